@@ -1,0 +1,170 @@
+//! Protocol revisions, and the edits that take a payload from one to another.
+
+use serde::{Deserialize, Serialize};
+use strum::{EnumString, IntoStaticStr, VariantArray};
+
+use super::meta::{self, LogLevel};
+use super::{ErrorCode, Json, ListKind, Method, Object, Reply};
+
+pub const RESULT_TYPE: &str = "resultType";
+pub const REQUEST_STATE: &str = "requestState";
+pub const INPUT_REQUESTS: &str = "inputRequests";
+pub const INPUT_RESPONSES: &str = "inputResponses";
+pub const INPUT_REQUIRED: &str = "input_required";
+
+const URL_ELICITATION_REQUIRED: ErrorCode = ErrorCode(-32042);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Era {
+    /// Begins with `initialize`.
+    Legacy,
+    /// Stateless: every request says who asks and what they can do.
+    Modern,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumString, IntoStaticStr, VariantArray)]
+pub enum Revision {
+    #[strum(serialize = "2024-11-05")]
+    Nov2024,
+    #[strum(serialize = "2025-03-26")]
+    Mar2025,
+    #[strum(serialize = "2025-06-18")]
+    Jun2025,
+    #[strum(serialize = "2025-11-25")]
+    Nov2025,
+    #[strum(serialize = "2026-07-28")]
+    Jul2026,
+}
+
+impl Revision {
+    pub const LAST_LEGACY: Self = Self::Nov2025;
+    pub const MODERN: Self = Self::Jul2026;
+
+    pub fn era(self) -> Era {
+        if self > Self::LAST_LEGACY { Era::Modern } else { Era::Legacy }
+    }
+
+    pub fn as_str(self) -> &'static str {
+        self.into()
+    }
+
+    /// Every revision that the proxy speaks, newest first.
+    pub fn supported() -> Vec<&'static str> {
+        Self::VARIANTS.iter().rev().map(|revision| revision.as_str()).collect()
+    }
+}
+
+pub fn is_input_required(result: &Object) -> bool {
+    result.str(RESULT_TYPE).is_some_and(|kind| kind == INPUT_REQUIRED)
+}
+
+/// Makes a request's params fit a server of the given era.
+pub fn adapt_request(params: &mut Object, era: Era, capabilities: &Json, log_level: Option<LogLevel>) {
+    const MODERN_VERSION: Json = Json::literal("\"2026-07-28\"");
+    const MODERN_KEYS: [&str; 4] =
+        [meta::PROTOCOL_VERSION, meta::CLIENT_CAPABILITIES, meta::CLIENT_INFO, meta::LOG_LEVEL];
+    if era == Era::Legacy {
+        params.remove(INPUT_RESPONSES);
+        return meta::remove(params, |key| MODERN_KEYS.contains(&key));
+    }
+    if meta::get(params, meta::PROTOCOL_VERSION).is_some() {
+        return;
+    }
+    params.remove("task");
+    let terms = params.object_or_insert(meta::META);
+    terms.set(meta::PROTOCOL_VERSION, MODERN_VERSION);
+    terms.set(meta::CLIENT_CAPABILITIES, capabilities.clone());
+    terms.set(meta::CLIENT_INFO, Json::of(&super::identity()));
+    if let Some(level) = log_level {
+        terms.set(meta::LOG_LEVEL, Json::of(&level));
+    }
+}
+
+/// Makes the reply to `method` fit a client of the given revision.
+pub fn adapt_reply(reply: &mut Reply, method: &Method, revision: Revision) {
+    let cacheable = matches!(method, Method::ReadResource | Method::Discover) || ListKind::listed_by(method).is_some();
+    match (reply, revision.era()) {
+        (Reply::Result(result), Era::Modern) => {
+            set_default(result, RESULT_TYPE, "\"complete\"");
+            if cacheable && !is_input_required(result) {
+                set_default(result, "ttlMs", "0");
+                set_default(result, "cacheScope", "\"private\"");
+            }
+        }
+        (Reply::Result(result), Era::Legacy) => {
+            result.retain(|key| key != RESULT_TYPE && !(cacheable && matches!(key, "ttlMs" | "cacheScope")));
+            match method {
+                Method::CallTool => downgrade_tool_result(result, revision),
+                Method::GetPrompt => result.edit_each("messages", |message| {
+                    message.object_mut("content").is_some_and(|block| downgrade_block(block, revision))
+                }),
+                _ => {}
+            }
+        }
+        (Reply::Error(error), Era::Modern) => match error.decode("code") {
+            Some(ErrorCode::RESOURCE_NOT_FOUND) => error.set("code", Json::of(&ErrorCode::INVALID_PARAMS)),
+            Some(URL_ELICITATION_REQUIRED) => error.set("code", Json::of(&ErrorCode::INTERNAL_ERROR)),
+            _ => {}
+        },
+        (Reply::Error(_), Era::Legacy) => {}
+    }
+}
+
+/// A tool's definition without the schemas for which legacy clients reject a whole list: an `outputSchema` that
+/// isn't of type object, and properties that are just `true` or `false`. `None` if it fits as it is.
+pub fn legacy_tool(definition: &Json) -> Option<Json> {
+    let mut tool = definition.object()?;
+    let fits = tool.object("outputSchema").is_some_and(|schema| schema.str("type").as_deref() == Some("object"));
+    let mut is_edited = !fits && tool.remove("outputSchema").is_some();
+    for key in ["inputSchema", "outputSchema"] {
+        let properties = tool.object_mut(key).and_then(|schema| schema.object_mut("properties"));
+        is_edited |= properties.is_some_and(|properties| {
+            properties.replace_values(|schema| match schema.text() {
+                "true" => Some(Json::EMPTY_OBJECT),
+                "false" => Some(Json::literal(r#"{"not":{}}"#)),
+                _ => None,
+            })
+        });
+    }
+    is_edited.then(|| tool.to_json())
+}
+
+fn set_default(object: &mut Object, key: &'static str, literal: &'static str) {
+    if !object.has(key) {
+        object.set(key, Json::literal(literal));
+    }
+}
+
+fn downgrade_tool_result(result: &mut Object, revision: Revision) {
+    const STRUCTURED: &str = "structuredContent";
+    // Only the modern era allows other values than objects here.
+    if let Some(value) = result.get(STRUCTURED).filter(|value| !value.is_object() && *value != Json::NULL) {
+        result.remove(STRUCTURED);
+        if result.get("content").and_then(|content| content.elements()).is_none_or(|blocks| blocks.is_empty()) {
+            result.set("content", Json::array([&text_block(value.text()).to_json()]));
+        }
+    }
+    if revision < Revision::Jun2025 {
+        result.edit_each("content", |block| downgrade_block(block, revision));
+    }
+}
+
+/// Turns a content block that `revision` doesn't know into text. False if it fits as it is.
+fn downgrade_block(block: &mut Object, revision: Revision) -> bool {
+    let field = |key| block.str(key).unwrap_or_default();
+    let text = match &*field("type") {
+        "resource_link" if revision < Revision::Jun2025 => format!("Resource {}: {}", field("name"), field("uri")),
+        "audio" if revision < Revision::Mar2025 => {
+            format!("Audio ({}) was left out: protocol revision {} has none.", field("mimeType"), revision.as_str())
+        }
+        _ => return false,
+    };
+    *block = text_block(&text);
+    true
+}
+
+pub fn text_block(text: &str) -> Object {
+    Object::default().with("type", "text").with("text", text)
+}

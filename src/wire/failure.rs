@@ -1,0 +1,107 @@
+//! The proxy's own failures. Each says whether the request was sent, and only here do they become replies.
+
+use std::time::Duration;
+
+use rmcp::model::{CallToolResult, ContentBlock, ErrorData};
+use serde::Serialize;
+use strum::IntoStaticStr;
+
+use super::{Json, Method, Object, Reply, meta};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[strum(prefix = "MCP_", serialize_all = "SCREAMING_SNAKE_CASE")]
+pub enum Code {
+    ToolTimeout,
+    ConnectionClosed,
+    ResultTooLarge,
+    ServerUnavailable,
+    Overloaded,
+    RateLimited,
+    Denied,
+    AuthRequired,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// There is proof that the request did not run.
+    NotSent,
+    Unknown,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct Failure {
+    pub code: Code,
+    pub outcome: Outcome,
+    /// A phrase for people, free of secrets.
+    pub cause: String,
+    pub retry_after: Option<Duration>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Detail<'a> {
+    code: &'static str,
+    outcome: Outcome,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    server: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tool: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    retry_after_ms: Option<u128>,
+}
+
+const UNKNOWN_ADVICE: &str = "The remote outcome is unknown: side effects may already have happened, and remote \
+    cancellation is not confirmed. Use a server-specific status/read tool to see what happened before retrying.";
+const NOT_SENT_ADVICE: &str = "The request did not run, so retrying is safe.";
+
+impl Failure {
+    pub fn new(code: Code, outcome: Outcome, cause: impl Into<String>) -> Self {
+        Self { code, outcome, cause: cause.into(), retry_after: None }
+    }
+
+    pub fn not_sent(code: Code, cause: impl Into<String>) -> Self {
+        Self::new(code, Outcome::NotSent, cause)
+    }
+
+    pub fn unavailable(cause: impl Into<String>) -> Self {
+        Self::not_sent(Code::ServerUnavailable, cause)
+    }
+
+    /// The connection broke: what that means depends on whether the request had left.
+    pub fn disconnected(outcome: Outcome, cause: impl Into<String>) -> Self {
+        match outcome {
+            Outcome::NotSent => Self::unavailable(cause),
+            Outcome::Unknown => Self::new(Code::ConnectionClosed, outcome, cause),
+        }
+    }
+
+    pub fn too_large(limit: usize) -> Self {
+        let cause = format!("the reply is larger than maxMessageBytes ({limit})");
+        Self::new(Code::ResultTooLarge, Outcome::Unknown, cause)
+    }
+
+    pub fn retry_after(self, delay: Duration) -> Self {
+        Self { retry_after: Some(delay), ..self }
+    }
+
+    /// On `tools/call` a result that the model can read; on other methods an internal error.
+    pub fn reply(&self, method: &Method, server: Option<&str>, tool: Option<&str>) -> Reply {
+        let code = self.code.into();
+        let retry_after_ms = self.retry_after.map(|delay| delay.as_millis().max(1));
+        let detail = Detail { code, outcome: self.outcome, server, tool, retry_after_ms };
+        let advice = match self.outcome {
+            Outcome::NotSent => NOT_SENT_ADVICE,
+            Outcome::Unknown => UNKNOWN_ADVICE,
+        };
+        let subject = server.map(|name| format!("server {name:?}: ")).unwrap_or_default();
+        let text = format!("{code}: {subject}{}. {advice}", self.cause.trim_end_matches('.'));
+        if *method != Method::CallTool {
+            return ErrorData::internal_error(text, serde_json::to_value(detail).ok()).into();
+        }
+        let mut result = Object::of(&CallToolResult::error(vec![ContentBlock::text(text)]));
+        result.object_or_insert(meta::META).set(meta::ERROR, Json::of(&detail));
+        Reply::Result(result)
+    }
+}

@@ -1,0 +1,164 @@
+//! MCP's HTTP headers, and the parts of a request that they mirror.
+
+use std::borrow::Cow;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use http::{HeaderName, HeaderValue};
+use rmcp::transport::common::http_header::{BASE64_HEADER_PREFIX, BASE64_HEADER_SUFFIX, HEADER_MCP_PARAM_PREFIX};
+use serde_json::Value;
+
+use super::{Json, Object};
+
+pub const SESSION_ID: HeaderName = HeaderName::from_static("mcp-session-id");
+pub const PROTOCOL_VERSION: HeaderName = HeaderName::from_static("mcp-protocol-version");
+pub const METHOD: HeaderName = HeaderName::from_static("mcp-method");
+pub const NAME: HeaderName = HeaderName::from_static("mcp-name");
+pub const LAST_EVENT_ID: HeaderName = HeaderName::from_static("last-event-id");
+
+pub const JSON: &str = "application/json";
+pub const EVENT_STREAM: &str = "text/event-stream";
+pub const ACCEPT_BOTH: &str = "application/json, text/event-stream";
+
+const MARKER: &str = "x-mcp-header";
+
+/// Text as a header value, in Base64 unless it is plain ASCII.
+pub fn encode(text: &str) -> HeaderValue {
+    let plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~')) && text.trim() == text && encoded(text).is_none();
+    let safe = match plain {
+        true => Cow::Borrowed(text),
+        false => format!("{BASE64_HEADER_PREFIX}{}{BASE64_HEADER_SUFFIX}", BASE64_STANDARD.encode(text)).into(),
+    };
+    HeaderValue::from_str(&safe).expect("printable ASCII is a valid header value")
+}
+
+pub fn decode(value: &HeaderValue) -> Option<Cow<'_, str>> {
+    let text = value.to_str().ok()?;
+    match encoded(text) {
+        Some(base64) => String::from_utf8(BASE64_STANDARD.decode(base64).ok()?).ok().map(Cow::Owned),
+        None => Some(text.into()),
+    }
+}
+
+fn encoded(text: &str) -> Option<&str> {
+    text.strip_prefix(BASE64_HEADER_PREFIX)?.strip_suffix(BASE64_HEADER_SUFFIX)
+}
+
+/// Headers that belong to the transport, which no config, client or hook may set.
+pub fn is_reserved(name: &HeaderName) -> bool {
+    let framing = ["connection", "content-length", "content-type", "transfer-encoding", "upgrade"];
+    framing.contains(&name.as_str()) || [SESSION_ID, PROTOCOL_VERSION, METHOD, NAME, LAST_EVENT_ID].contains(name)
+}
+
+/// A tool parameter that its schema marks with `x-mcp-header`.
+#[derive(Debug)]
+pub struct ParamHeader {
+    pub name: HeaderName,
+    path: Vec<String>,
+}
+
+impl ParamHeader {
+    /// The marked parameters of an input schema, or why the marks are invalid.
+    pub fn find_all(schema: &Json) -> Result<Vec<Self>, &'static str> {
+        let mut found = Vec::new();
+        if schema.text().contains(MARKER) {
+            let schema: Value = schema.decode().ok_or("the schema is too deeply nested")?;
+            collect(&schema, Some(Vec::new()), &mut found)?;
+        }
+        Ok(found)
+    }
+
+    /// What the header must say for these call params, if it is to be sent at all.
+    pub fn value(&self, params: &Object) -> Option<String> {
+        let value = self.path.iter().try_fold(params.get("arguments")?, |value, key| value.object()?.get(key))?;
+        match value.decode()? {
+            Value::String(text) => Some(text),
+            Value::Bool(flag) => Some(flag.to_string()),
+            // `42.0` is the integer 42, and prints as such once it is a float.
+            Value::Number(number) if number.is_f64() => number.as_f64().map(|number| number.to_string()),
+            Value::Number(number) => Some(number.to_string()),
+            _ => None,
+        }
+    }
+}
+
+/// `path` is `None` once the way from the root has passed anything but `properties`.
+fn collect(schema: &Value, path: Option<Vec<String>>, found: &mut Vec<ParamHeader>) -> Result<(), &'static str> {
+    if let Some(schemas) = schema.as_array() {
+        return schemas.iter().try_for_each(|schema| collect(schema, None, found));
+    }
+    for (keyword, value) in schema.as_object().into_iter().flatten() {
+        match keyword.as_str() {
+            MARKER => {
+                let path = path.clone().filter(|path| !path.is_empty());
+                let header = ParamHeader {
+                    name: header_name(value).ok_or("x-mcp-header is not a valid header name")?,
+                    path: path.ok_or("x-mcp-header is not on a plain property")?,
+                };
+                if !is_primitive(&schema["type"]) {
+                    return Err("x-mcp-header is on a parameter that is not a string, integer or boolean");
+                }
+                if found.iter().any(|other| other.name == header.name) {
+                    return Err("two parameters have the same x-mcp-header");
+                }
+                found.push(header);
+            }
+            "properties" => {
+                for (name, property) in value.as_object().into_iter().flatten() {
+                    collect(property, path.as_ref().map(|path| [path, std::slice::from_ref(name)].concat()), found)?;
+                }
+            }
+            "const" | "default" | "enum" | "examples" => {}
+            _ => collect(value, None, found)?,
+        }
+    }
+    Ok(())
+}
+
+fn header_name(mark: &Value) -> Option<HeaderName> {
+    let suffix = mark.as_str().filter(|suffix| !suffix.is_empty())?;
+    format!("{HEADER_MCP_PARAM_PREFIX}{suffix}").parse().ok()
+}
+
+fn is_primitive(kind: &Value) -> bool {
+    match kind {
+        Value::Array(kinds) => kinds.iter().all(|kind| kind == "null" || is_primitive(kind)),
+        _ => matches!(kind.as_str(), Some("string" | "integer" | "boolean")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn unsafe_text_travels_in_base64() {
+        for (text, header) in [("eu-1", "eu-1"), (" a", "=?base64?IGE=?="), ("é", "=?base64?w6k=?=")] {
+            assert_eq!(encode(text), header);
+        }
+        for text in ["", "a\nb", "=?base64?x?=", "世界"] {
+            assert_eq!(decode(&encode(text)).unwrap(), text);
+        }
+    }
+
+    #[test]
+    fn marks_count_only_on_plain_primitive_properties() {
+        let marked = json!({"type": "integer", MARKER: "N"});
+        let nested = json!({"properties": {"a": {"properties": {"n": marked}}}});
+        let found = ParamHeader::find_all(&Json::of(&nested)).unwrap();
+        let params = Object::of(&json!({"arguments": {"a": {"n": 42.0}}}));
+        assert_eq!((found[0].name.as_str(), found[0].value(&params).unwrap().as_str()), ("mcp-param-n", "42"));
+
+        for invalid in [
+            json!({"properties": {"a": {"items": marked}}}),
+            json!({"anyOf": [{"properties": {"a": marked}}]}),
+            json!({"properties": {"a": marked, "b": {"type": "string", MARKER: "n"}}}),
+            json!({"properties": {"a": {"type": "number", MARKER: "N"}}}),
+            json!({"properties": {"a": {"type": "string", MARKER: "a b"}}}),
+        ] {
+            assert!(ParamHeader::find_all(&Json::of(&invalid)).is_err(), "{invalid}");
+        }
+    }
+}

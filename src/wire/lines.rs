@@ -1,0 +1,68 @@
+//! Newline framing, as on stdio.
+
+use std::io;
+
+use bytes::{Bytes, BytesMut};
+use tokio_util::codec::Decoder;
+
+use super::{Collector, Frame};
+
+/// After such a line the read buffer is replaced, or an idle connection would keep all that memory.
+const LARGE_LINE: usize = 128 << 10;
+
+/// Yields each line without its LF or CRLF.
+#[derive(Debug)]
+pub struct LineDecoder {
+    limit: usize,
+    /// How much of the buffer is known to hold no line break.
+    scanned: usize,
+    /// Only an oversized line passes through here; others are split off the read buffer without a copy.
+    overflow: Collector,
+}
+
+impl LineDecoder {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, scanned: 0, overflow: Collector::new(limit) }
+    }
+
+    pub fn set_limit(&mut self, limit: usize) {
+        self.limit = limit;
+        self.overflow.set_limit(limit);
+    }
+
+    fn finish(&mut self, mut line: Bytes) -> Frame {
+        self.scanned = 0;
+        if line.ends_with(b"\r") {
+            line.truncate(line.len() - 1);
+        }
+        self.overflow.finish(line)
+    }
+}
+
+impl Decoder for LineDecoder {
+    type Item = Frame;
+    type Error = io::Error;
+
+    fn decode(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Frame>> {
+        if let Some(offset) = memchr::memchr(b'\n', &buffer[self.scanned..]) {
+            let mut line = buffer.split_to(self.scanned + offset + 1).freeze();
+            line.truncate(line.len() - 1);
+            if line.len() > LARGE_LINE {
+                *buffer = BytesMut::from(&buffer[..]);
+            }
+            return Ok(Some(self.finish(line)));
+        }
+        // The last byte stays, in case it is the CR of a CRLF.
+        let settled = buffer.len().saturating_sub(1);
+        if settled > self.limit || !self.overflow.is_empty() {
+            self.overflow.push(&buffer.split_to(settled));
+        }
+        self.scanned = buffer.len();
+        Ok(None)
+    }
+
+    fn decode_eof(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Frame>> {
+        let line = self.decode(buffer)?;
+        Ok(line.or_else(|| (!buffer.is_empty()).then(|| self.finish(buffer.split().freeze()))))
+    }
+}

@@ -1,0 +1,150 @@
+//! The methods and lists of MCP, over all revisions.
+
+use strum::{AsRefStr, EnumString};
+
+#[derive(Clone, Debug, PartialEq, Eq, AsRefStr, EnumString)]
+pub enum Method {
+    #[strum(serialize = "initialize")]
+    Initialize,
+    #[strum(serialize = "server/discover")]
+    Discover,
+    #[strum(serialize = "ping")]
+    Ping,
+    #[strum(serialize = "tools/list")]
+    ListTools,
+    #[strum(serialize = "tools/call")]
+    CallTool,
+    #[strum(serialize = "prompts/list")]
+    ListPrompts,
+    #[strum(serialize = "prompts/get")]
+    GetPrompt,
+    #[strum(serialize = "resources/list")]
+    ListResources,
+    #[strum(serialize = "resources/templates/list")]
+    ListTemplates,
+    #[strum(serialize = "resources/read")]
+    ReadResource,
+    #[strum(serialize = "resources/subscribe")]
+    Subscribe,
+    #[strum(serialize = "resources/unsubscribe")]
+    Unsubscribe,
+    #[strum(serialize = "subscriptions/listen")]
+    Listen,
+    #[strum(serialize = "completion/complete")]
+    Complete,
+    #[strum(serialize = "logging/setLevel")]
+    SetLogLevel,
+    #[strum(serialize = "tasks/get")]
+    GetTask,
+    #[strum(serialize = "tasks/update")]
+    UpdateTask,
+    #[strum(serialize = "tasks/cancel")]
+    CancelTask,
+    #[strum(serialize = "tasks/result")]
+    TaskResult,
+    #[strum(serialize = "elicitation/create")]
+    Elicit,
+    #[strum(serialize = "sampling/createMessage")]
+    Sample,
+    #[strum(serialize = "roots/list")]
+    ListRoots,
+    #[strum(serialize = "notifications/initialized")]
+    Initialized,
+    #[strum(serialize = "notifications/cancelled")]
+    Cancelled,
+    #[strum(serialize = "notifications/progress")]
+    Progress,
+    #[strum(serialize = "notifications/message")]
+    Log,
+    #[strum(serialize = "notifications/tools/list_changed")]
+    ToolsChanged,
+    #[strum(serialize = "notifications/prompts/list_changed")]
+    PromptsChanged,
+    #[strum(serialize = "notifications/resources/list_changed")]
+    ResourcesChanged,
+    #[strum(serialize = "notifications/roots/list_changed")]
+    RootsChanged,
+    #[strum(serialize = "notifications/resources/updated")]
+    ResourceUpdated,
+    #[strum(serialize = "notifications/tasks")]
+    TaskUpdated,
+    #[strum(serialize = "notifications/elicitation/complete")]
+    ElicitationComplete,
+    #[strum(serialize = "notifications/subscriptions/acknowledged")]
+    Acknowledged,
+    #[strum(default, transparent)]
+    Other(String),
+}
+
+impl Method {
+    /// The parameter that says what the request is about, which the `Mcp-Name` header mirrors.
+    pub fn subject_key(&self) -> Option<&'static str> {
+        match self {
+            Self::CallTool | Self::GetPrompt => Some("name"),
+            Self::ReadResource => Some("uri"),
+            Self::GetTask | Self::UpdateTask | Self::CancelTask => Some("taskId"),
+            _ => None,
+        }
+    }
+
+    /// Whether the modern era lets this request be answered with `input_required`.
+    pub fn may_ask(&self) -> bool {
+        matches!(self, Self::CallTool | Self::GetPrompt | Self::ReadResource)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ListKind {
+    Tools,
+    Prompts,
+    Resources,
+    Templates,
+}
+
+impl ListKind {
+    pub const ALL: [Self; 4] = [Self::Tools, Self::Prompts, Self::Resources, Self::Templates];
+
+    pub fn listed_by(method: &Method) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.method() == *method)
+    }
+
+    pub fn changed_by(method: &Method) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.changed() == *method)
+    }
+
+    /// The member of an item that identifies it.
+    pub fn name_key(self) -> &'static str {
+        match self {
+            Self::Tools | Self::Prompts => "name",
+            Self::Resources => "uri",
+            Self::Templates => "uriTemplate",
+        }
+    }
+
+    pub fn method(self) -> Method {
+        match self {
+            Self::Tools => Method::ListTools,
+            Self::Prompts => Method::ListPrompts,
+            Self::Resources => Method::ListResources,
+            Self::Templates => Method::ListTemplates,
+        }
+    }
+
+    /// The member of the result that holds the list.
+    pub fn key(self) -> &'static str {
+        match self {
+            Self::Tools => "tools",
+            Self::Prompts => "prompts",
+            Self::Resources => "resources",
+            Self::Templates => "resourceTemplates",
+        }
+    }
+
+    pub fn changed(self) -> Method {
+        match self {
+            Self::Tools => Method::ToolsChanged,
+            Self::Prompts => Method::PromptsChanged,
+            Self::Resources | Self::Templates => Method::ResourcesChanged,
+        }
+    }
+}

@@ -1,0 +1,321 @@
+//! A JSON object split into its members, so that one can be edited and every other byte kept.
+
+use std::borrow::Cow;
+
+use bytestring::ByteString;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::json::first_value;
+use super::{Json, JsonError};
+
+/// A member costs some 150 bytes however short its text, so their number needs a bound of its own.
+const MAX_MEMBERS: usize = 10_000;
+
+/// Keys are compared after unescaping. Of a repeated key the last one is read, and edits apply to all.
+#[derive(Clone, Debug, Default)]
+pub struct Object {
+    members: Vec<Member>,
+    /// The white space inside an object that arrived empty.
+    padding: ByteString,
+}
+
+#[derive(Clone, Debug)]
+struct Member {
+    key: ByteString,
+    /// Everything from the comma or brace to the value. Empty for the proxy's own plain keys.
+    head: ByteString,
+    value: Value,
+    tail: ByteString,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Text(Json),
+    Split(Object),
+}
+
+/// Decides from its depth and key whether a nested object is split in the same pass.
+type Descend = fn(usize, &str) -> bool;
+
+impl Object {
+    pub(super) fn read(text: &ByteString, descend: Descend) -> Result<Self, JsonError> {
+        let mut reader = Reader { text, at: 0, descend };
+        let object = reader.object(0)?;
+        match reader.peek() {
+            None => Ok(object),
+            Some(_) => Err(JsonError::Expected("the end", reader.at)),
+        }
+    }
+
+    /// One of the proxy's own values, which serializes as an object.
+    pub fn of(value: &impl Serialize) -> Self {
+        Json::of(value).object().unwrap_or_default()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.members.is_empty()
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.members.iter().map(|member| &*member.key)
+    }
+
+    pub fn entries(&self) -> impl Iterator<Item = (&str, Json)> {
+        self.members.iter().map(|member| (&*member.key, member.value.to_json()))
+    }
+
+    fn value(&self, key: &str) -> Option<&Value> {
+        self.members.iter().rev().find(|member| member.key == key).map(|member| &member.value)
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.value(key).is_some()
+    }
+
+    pub fn get(&self, key: &str) -> Option<Json> {
+        self.value(key).map(Value::to_json)
+    }
+
+    pub fn str(&self, key: &str) -> Option<Cow<'_, str>> {
+        match self.value(key)? {
+            Value::Text(json) => json.as_str(),
+            Value::Split(_) => None,
+        }
+    }
+
+    pub fn decode<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        self.get(key)?.decode()
+    }
+
+    pub fn object(&self, key: &str) -> Option<Cow<'_, Object>> {
+        match self.value(key)? {
+            Value::Text(json) => json.object().map(Cow::Owned),
+            Value::Split(object) => Some(Cow::Borrowed(object)),
+        }
+    }
+
+    pub fn object_mut(&mut self, key: &str) -> Option<&mut Object> {
+        let value = &mut self.members.iter_mut().rev().find(|member| member.key == key)?.value;
+        if let Value::Text(json) = value {
+            *value = Value::Split(json.object()?);
+        }
+        match value {
+            Value::Split(object) => Some(object),
+            Value::Text(_) => None,
+        }
+    }
+
+    /// The object under `key`, made anew if it is missing or of another type.
+    pub fn object_or_insert(&mut self, key: &'static str) -> &mut Object {
+        if self.object_mut(key).is_none() {
+            self.set(key, Object::default());
+        }
+        self.object_mut(key).expect("the member was just made an object")
+    }
+
+    /// Replaces a member's value in its place, or appends the member. `key` must need no escaping.
+    pub fn set(&mut self, key: &'static str, value: impl Into<Value>) {
+        let value = value.into();
+        if !self.has(key) {
+            let key = ByteString::from_static(key);
+            return self.members.push(Member { key, head: ByteString::new(), value, tail: ByteString::new() });
+        }
+        for member in self.members.iter_mut().filter(|member| member.key == key) {
+            member.value = value.clone();
+        }
+    }
+
+    pub fn with(mut self, key: &'static str, value: impl Into<Value>) -> Self {
+        self.set(key, value);
+        self
+    }
+
+    /// Appends a member whose key came from outside.
+    pub fn push(&mut self, key: &str, value: impl Into<Value>) {
+        let head = format!("{}:", Json::of(key).text()).into();
+        self.members.push(Member { key: key.into(), head, value: value.into(), tail: ByteString::new() });
+    }
+
+    pub fn remove(&mut self, key: &str) -> Option<Value> {
+        self.members.extract_if(.., |member| member.key == key).last().map(|member| member.value)
+    }
+
+    pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
+        self.members.retain(|member| keep(&member.key));
+    }
+
+    /// Replaces the values for which `edit` gives one. False if there was none.
+    pub fn replace_values(&mut self, edit: impl Fn(&Json) -> Option<Json>) -> bool {
+        let edits = self.members.iter_mut().filter_map(|member| Some((edit(&member.value.to_json())?, member)));
+        edits.map(|(value, member)| member.value = value.into()).count() > 0
+    }
+
+    /// Calls `edit` on each object in the array under `key`, and keeps those edits for which it returns true.
+    pub fn edit_each(&mut self, key: &'static str, mut edit: impl FnMut(&mut Object) -> bool) {
+        let edit = |element: &Json| element.object().and_then(|mut object| edit(&mut object).then(|| object.to_json()));
+        if let Some(edited) = self.get(key).and_then(|array| array.splice_elements(edit)) {
+            self.set(key, edited);
+        }
+    }
+
+    /// A key that some parser would take for another of this object's: Go's ignores letter case,
+    /// and folds the Kelvin sign and the long s into ASCII.
+    pub fn ambiguous_key(&self) -> Option<&str> {
+        const FEW: usize = 8;
+        if self.members.len() <= FEW && self.keys().all(str::is_ascii) {
+            let repeats =
+                |(at, key): &(usize, &str)| self.keys().take(*at).any(|other| other.eq_ignore_ascii_case(key));
+            return self.keys().enumerate().find(repeats).map(|(_, key)| key);
+        }
+        let mut seen = std::collections::HashSet::new();
+        self.keys().find(|key| !seen.insert(key.to_uppercase().to_lowercase()))
+    }
+
+    /// At least the length of the text, and close to it.
+    pub fn size(&self) -> usize {
+        let member_size = |member: &Member| {
+            let value = match &member.value {
+                Value::Text(json) => json.0.len(),
+                Value::Split(object) => object.size(),
+            };
+            member.head.len().max(member.key.len() + 3) + value + member.tail.len() + 1
+        };
+        self.members.iter().map(member_size).sum::<usize>() + self.padding.len() + 2
+    }
+
+    pub(super) fn write(&self, out: &mut String) {
+        out.push('{');
+        for (index, member) in self.members.iter().enumerate() {
+            if index > 0 {
+                out.push(',');
+            }
+            if member.head.is_empty() {
+                out.extend(["\"", &member.key, "\":"]);
+            }
+            out.push_str(&member.head);
+            match &member.value {
+                Value::Text(json) => out.push_str(&json.0),
+                Value::Split(object) => object.write(out),
+            }
+            out.push_str(&member.tail);
+        }
+        out.extend([&self.padding, "}"]);
+    }
+
+    pub fn to_json(&self) -> Json {
+        let mut text = String::with_capacity(self.size());
+        self.write(&mut text);
+        Json(text.into())
+    }
+}
+
+impl Value {
+    pub fn to_json(&self) -> Json {
+        match self {
+            Self::Text(json) => json.clone(),
+            Self::Split(object) => object.to_json(),
+        }
+    }
+
+    pub fn into_object(self) -> Option<Object> {
+        match self {
+            Self::Text(json) => json.object(),
+            Self::Split(object) => Some(object),
+        }
+    }
+}
+
+impl From<Json> for Value {
+    fn from(json: Json) -> Self {
+        Self::Text(json)
+    }
+}
+
+impl From<Object> for Value {
+    fn from(object: Object) -> Self {
+        Self::Split(object)
+    }
+}
+
+impl From<&str> for Value {
+    fn from(text: &str) -> Self {
+        Self::Text(Json::of(text))
+    }
+}
+
+/// Walks an object's punctuation and leaves keys and values to `serde_json`, so each byte is scanned once.
+struct Reader<'a> {
+    text: &'a ByteString,
+    at: usize,
+    descend: Descend,
+}
+
+impl Reader<'_> {
+    fn object(&mut self, depth: usize) -> Result<Object, JsonError> {
+        self.expect(b'{', "an object")?;
+        let mut start = self.at;
+        if self.peek() == Some(b'}') {
+            let padding = self.since(start);
+            self.at += 1;
+            return Ok(Object { members: Vec::new(), padding });
+        }
+        let mut members = Vec::with_capacity(4);
+        while members.len() < MAX_MEMBERS {
+            let key = self.key()?;
+            self.expect(b':', "a colon")?;
+            let nested = self.peek() == Some(b'{') && (self.descend)(depth, &key);
+            let head = self.since(start);
+            let value = if nested { self.object(depth + 1)?.into() } else { self.value()?.into() };
+            start = self.at;
+            let last = self.peek() == Some(b'}');
+            members.push(Member { key, head, value, tail: self.since(start) });
+            if last {
+                self.at += 1;
+                return Ok(Object { members, padding: ByteString::new() });
+            }
+            self.expect(b',', "a comma or a closing brace")?;
+            start = self.at;
+        }
+        Err(JsonError::TooWide(MAX_MEMBERS))
+    }
+
+    fn key(&mut self) -> Result<ByteString, JsonError> {
+        if self.peek() != Some(b'"') {
+            return Err(JsonError::Expected("a key in quotes", self.at));
+        }
+        let quoted = self.value()?;
+        Ok(match quoted.as_str() {
+            Some(Cow::Borrowed(plain)) => self.text.slice_ref(plain),
+            Some(Cow::Owned(unescaped)) => unescaped.into(),
+            // A lone surrogate: valid JSON, but no key that the proxy looks for.
+            None => quoted.0.clone(),
+        })
+    }
+
+    fn value(&mut self) -> Result<Json, JsonError> {
+        let value = first_value(&self.text[self.at..])?;
+        self.at += value.len();
+        Ok(Json(self.text.slice_ref(value)))
+    }
+
+    /// Skips white space.
+    fn peek(&mut self) -> Option<u8> {
+        let rest = &self.text.as_bytes()[self.at..];
+        let blank = rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
+        self.at += blank;
+        rest.get(blank).copied()
+    }
+
+    fn expect(&mut self, byte: u8, what: &'static str) -> Result<(), JsonError> {
+        if self.peek() != Some(byte) {
+            return Err(JsonError::Expected(what, self.at));
+        }
+        self.at += 1;
+        Ok(())
+    }
+
+    fn since(&self, start: usize) -> ByteString {
+        self.text.slice_ref(&self.text[start..self.at])
+    }
+}

@@ -1,0 +1,130 @@
+//! Server-sent events, decoded in bounded memory.
+
+use std::time::Duration;
+
+use bytes::{Buf, Bytes};
+
+use super::{Collector, Frame};
+
+/// The most that is kept of a field other than `data`.
+const MAX_FIELD_BYTES: usize = 1024;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct SseEvent {
+    /// Empty if the event had none, which means `message`.
+    pub name: String,
+    pub data: Frame,
+}
+
+#[derive(Debug)]
+pub struct SseDecoder {
+    place: Place,
+    /// The line so far, unless it is a `data` line.
+    field: Vec<u8>,
+    after_cr: bool,
+    name: String,
+    data: Collector,
+    has_data: bool,
+    id: Option<String>,
+    /// The id of the last whole event, from which a broken stream can be resumed.
+    pub last_id: Option<String>,
+    /// How long the server asks its clients to wait before they reconnect.
+    pub retry: Option<Duration>,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+enum Place {
+    Field,
+    /// Just past `data:`, where one space is dropped.
+    DataStart,
+    Data,
+}
+
+impl SseDecoder {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            place: Place::Field,
+            field: Vec::new(),
+            after_cr: false,
+            name: String::new(),
+            data: Collector::new(limit),
+            has_data: false,
+            id: None,
+            last_id: None,
+            retry: None,
+        }
+    }
+
+    /// Consumes `input` up to the end of the next event that has data, or all of it.
+    pub fn decode(&mut self, input: &mut Bytes) -> Option<SseEvent> {
+        while let Some(&byte) = input.first() {
+            if self.place == Place::Data && !matches!(byte, b'\r' | b'\n') {
+                let length = memchr::memchr2(b'\r', b'\n', input).unwrap_or(input.len());
+                self.data.push(&input[..length]);
+                input.advance(length);
+                continue;
+            }
+            let after_cr = std::mem::replace(&mut self.after_cr, byte == b'\r');
+            match (&self.place, byte) {
+                (_, b'\n') if after_cr => {}
+                (_, b'\r' | b'\n') => {
+                    if let Some(event) = self.end_line() {
+                        input.advance(1);
+                        return Some(event);
+                    }
+                }
+                (Place::Field, b':') if self.field_name() == b"data" => self.start_data(),
+                (Place::Field, _) if self.field.len() < MAX_FIELD_BYTES => self.field.push(byte),
+                (Place::Field, _) => {}
+                (_, b' ') => self.place = Place::Data,
+                (_, _) => {
+                    self.place = Place::Data;
+                    continue;
+                }
+            }
+            input.advance(1);
+        }
+        None
+    }
+
+    fn field_name(&self) -> &[u8] {
+        self.field.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.field)
+    }
+
+    fn start_data(&mut self) {
+        if std::mem::replace(&mut self.has_data, true) {
+            self.data.push(b"\n");
+        }
+        self.field.clear();
+        self.place = Place::DataStart;
+    }
+
+    fn end_line(&mut self) -> Option<SseEvent> {
+        if std::mem::replace(&mut self.place, Place::Field) != Place::Field {
+            return None;
+        }
+        if self.field.is_empty() {
+            return self.end_event();
+        }
+        let line = String::from_utf8_lossy(self.field_name()).into_owned();
+        self.field.clear();
+        let (name, value) = line.split_once(':').unwrap_or((&line, ""));
+        let value = value.strip_prefix(' ').unwrap_or(value);
+        match name {
+            "event" => value.clone_into(&mut self.name),
+            "id" => self.id = Some(value.to_owned()),
+            "retry" => self.retry = value.parse().ok().map(Duration::from_millis).or(self.retry),
+            _ => {}
+        }
+        None
+    }
+
+    fn end_event(&mut self) -> Option<SseEvent> {
+        if let Some(id) = self.id.take() {
+            self.last_id = Some(id).filter(|id| !id.is_empty());
+        }
+        self.has_data = false;
+        let name = std::mem::take(&mut self.name);
+        (!self.data.is_empty()).then(|| SseEvent { name, data: self.data.finish(Bytes::new()) })
+    }
+}
