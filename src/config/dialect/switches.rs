@@ -1,0 +1,70 @@
+//! Restrictions that some clients keep at the top of the file, apart from the servers they restrict.
+
+use super::Dialect;
+use crate::config::node::{Entry, Node, Value};
+use crate::config::reader::{Context, expected};
+
+/// Lists of server names, and whether being named is what lets a server run.
+const SERVER_LISTS: [(&[&str], bool); 4] = [
+    (&["mcp", "allowed"], true),
+    (&["mcp", "excluded"], false),
+    (&["allowMCPServers"], true),
+    (&["excludeMCPServers"], false),
+];
+
+/// The native keys that the top of the file implies for one server.
+pub fn for_server(dialect: Dialect, server: &str, root: &Node, context: &mut Context) -> Vec<Entry> {
+    let mut entries = Vec::new();
+    for (path, must_be_named) in SERVER_LISTS {
+        let list = path.iter().try_fold(root, |node, key| node.get(key));
+        let Some(list) = list.filter(|list| !super::is_server(list)) else { continue };
+        if !matches!(list.value, Value::List(_)) {
+            context.error(list.at, format!("{}: {}", path.join("."), expected("a list of server names", list)));
+        } else if list.items().iter().any(|name| name.text().map(str::trim) == Some(server)) != must_be_named {
+            entries.push(Entry::new("enabled", list.at, Value::Bool(false)));
+        }
+    }
+    if let Some(switches) = root.get("tools").filter(|_| dialect == Dialect::Opencode) {
+        entries.extend(tool_switches(server, switches, context));
+    }
+    entries
+}
+
+/// opencode maps globs over `server_tool` to booleans, and the last match wins.
+fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<Entry> {
+    if !switches.is_table() {
+        context.error(switches.at, format!("tools: {}", expected("an object of booleans", switches)));
+    }
+    let (mut allowed, mut denied) = (None::<Vec<Node>>, Vec::new());
+    for switch in switches.entries() {
+        let globs = after_prefix(&switch.key, &format!("{server}_"));
+        let matches_all = globs.contains(&"*");
+        let globs = globs.into_iter().map(|glob| Node { at: switch.at, value: Value::Text(glob.into()) });
+        match switch.node.flag() {
+            Some(on) if matches_all => (allowed, denied) = ((!on).then(Vec::new), Vec::new()),
+            Some(false) => denied.extend(globs),
+            // A narrower `false` before it stays in force: natively, deny wins.
+            Some(true) => allowed.iter_mut().for_each(|allowed| allowed.extend(globs.clone())),
+            None => context.error(switch.node.at, format!("tools: {}", expected("true or false", &switch.node))),
+        }
+    }
+    let denied = Some(denied).filter(|denied| !denied.is_empty());
+    let lists = [("allowTools", allowed), ("denyTools", denied)].into_iter();
+    lists.filter_map(|(key, globs)| Some(Entry::new(key, switches.at, Value::List(globs?)))).collect()
+}
+
+/// The globs that the rest of a name must match, for `prefix` and that rest to match `glob`.
+fn after_prefix<'a>(glob: &'a str, prefix: &str) -> Vec<&'a str> {
+    let mut rests = vec![glob];
+    for letter in prefix.chars() {
+        let step = |rest: &'a str| {
+            let past_stars = rest.trim_start_matches('*');
+            [rest.starts_with('*').then_some(rest), past_stars.strip_prefix([letter, '?'])]
+        };
+        rests = rests.into_iter().flat_map(step).flatten().collect();
+        rests.sort_unstable();
+        rests.dedup();
+    }
+    rests.retain(|rest| !rest.is_empty());
+    rests
+}

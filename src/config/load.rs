@@ -1,0 +1,225 @@
+//! Loads a whole file, and tells when it or a file that it refers to has changed.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use super::dialect::{self, Dialect};
+use super::node::{Entry, Node, Value};
+use super::problem::Problem;
+use super::reader::{Context, Setting};
+use super::server::Draft;
+use super::variables::{Mode, Variables};
+use super::{Endpoint, Origin, ServerConfig, Settings, syntax};
+
+const MAX_FILE_BYTES: u64 = 8 << 20;
+
+pub struct Config {
+    pub settings: Arc<Settings>,
+    /// In the file's order, the disabled and the broken included.
+    pub servers: Vec<Arc<ServerConfig>>,
+    /// Located reports of what took single servers out.
+    pub errors: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// Why nothing of a file can be used, with everything else that is wrong with it.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(String);
+
+/// Why an entry from the admin API isn't accepted.
+#[derive(Debug, thiserror::Error)]
+pub enum Refusal {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("command: the admin API may start programs only with `sidecar.adminMayRunCommands`")]
+    Command,
+}
+
+/// The files that a config was made from, each with the SHA-256 of what was read.
+#[derive(Clone, Default)]
+pub struct Sources(Vec<(PathBuf, Option<[u8; 32]>)>);
+
+impl Sources {
+    pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+        let content = read_bounded(path);
+        self.0.push((path.into(), digest(&content)));
+        content
+    }
+
+    pub fn have_changed(&self) -> bool {
+        self.0.iter().any(|(path, seen)| digest(&read_bounded(path)) != *seen)
+    }
+}
+
+fn digest(content: &io::Result<Vec<u8>>) -> Option<[u8; 32]> {
+    content.as_ref().ok().map(|bytes| Sha256::digest(bytes).into())
+}
+
+fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    match File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
+        ..=MAX_FILE_BYTES => Ok(bytes),
+        _ => Err(io::Error::other(format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20))),
+    }
+}
+
+impl Config {
+    /// The sources come back even on failure, so that a mended file is noticed.
+    pub fn load(path: &Path) -> (Result<Self, ConfigError>, Sources) {
+        let mut sources = Sources::default();
+        let config = match sources.read(path) {
+            Ok(bytes) => Self::parse(path, &bytes, &mut sources),
+            Err(error) => Err(ConfigError(format!("{}: can't read the config: {error}", path.display()))),
+        };
+        (config, sources)
+    }
+
+    pub fn parse(path: &Path, bytes: &[u8], sources: &mut Sources) -> Result<Self, ConfigError> {
+        let text = syntax::decode(bytes).map_err(|(text, problem)| ConfigError(problem.render(path, &text)))?;
+        let is_toml = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
+        let root = syntax::parse(&text, is_toml).map_err(|problem| ConfigError(problem.render(path, &text)))?;
+
+        let absolute = std::path::absolute(path).unwrap_or(path.into());
+        let (folder, inputs) = (dialect::project_folder(&absolute), dialect::inputs(&root));
+        let variables = Variables { folder, inputs, sources: std::mem::take(sources), ..Variables::default() };
+        let mut context = Context::new(variables);
+        let settings = read_settings(&root, &mut context);
+        let (section, entries) = dialect::find_servers(&root, &mut context);
+        let dialect = Dialect::detect(&absolute, section, &entries);
+        let mut problems = std::mem::take(&mut context.problems);
+        let is_usable = !problems.iter().any(|problem| problem.is_error);
+
+        context.variables.mode = if dialect.has_inline_variables() { Mode::ResolveInline } else { Mode::Resolve };
+        let mut servers: Vec<Arc<ServerConfig>> = Vec::new();
+        for (index, entry) in entries.iter().enumerate() {
+            let is_namesake = |other: &&Entry| other.key.trim() == entry.key.trim();
+            if entries[..index].iter().any(|other| is_namesake(&other)) {
+                continue;
+            }
+            let server = context.within(&entry.key, |context| {
+                if let Some(again) = entries[index + 1..].iter().find(is_namesake) {
+                    context.error(again.at, "another server has this name; rename one of them");
+                }
+                let native = dialect.translate(entry, &root, context)?;
+                let server = ServerConfig::read(&native, Origin::File, &settings, context);
+                let is_own = starts_proxy_on(&server, &absolute);
+                if is_own {
+                    context.warn(entry.at, "skipped, because it would start this proxy on this same file");
+                }
+                (!is_own).then_some(server)
+            });
+            servers.extend(server.map(Arc::new));
+            problems.append(&mut context.problems);
+        }
+        *sources = context.variables.sources;
+
+        let (errors, warnings) = render(problems, path, &text);
+        match is_usable {
+            true => Ok(Self { settings: Arc::new(settings), servers, errors, warnings }),
+            false => Err(ConfigError(errors.join("\n"))),
+        }
+    }
+
+    /// Leaves out the entries that point at the proxy's own address, as a client's file may have.
+    pub fn skip_servers_at(&mut self, address: SocketAddr) {
+        let is_own = |server: &mut Arc<ServerConfig>| {
+            let url = server.connection().and_then(|connection| connection.remote()).map(|remote| &remote.url);
+            let host = url.filter(|url| url.port() == Some(address.port())).and_then(|url| url.host_str());
+            host.is_some_and(|host| host == "localhost" || format!("{host}:{}", address.port()) == address.to_string())
+        };
+        for server in self.servers.extract_if(.., is_own) {
+            self.warnings.push(format!("{}: skipped, because its URL is this proxy's own", server.name));
+        }
+    }
+}
+
+/// Errors, then warnings, each in the file's order.
+fn render(mut problems: Vec<Problem>, path: &Path, text: &str) -> (Vec<String>, Vec<String>) {
+    // Rendering one scans the file, and nobody reads more than this.
+    const MAX_SHOWN: usize = 200;
+    problems.sort_by_key(|problem| problem.at);
+    let show = |is_error| {
+        let chosen = problems.iter().filter(move |problem| problem.is_error == is_error);
+        chosen.take(MAX_SHOWN).map(|problem| problem.render(path, text)).collect()
+    };
+    (show(true), show(false))
+}
+
+fn read_settings(root: &Node, context: &mut Context) -> Settings {
+    const KEY: &str = "sidecar";
+    let mut sections = root.entries().iter().filter(|entry| super::reader::closest(&entry.key, &[KEY]).is_some());
+    for entry in sections.clone().filter(|entry| !entry.is(KEY) && !dialect::is_server(&entry.node)) {
+        context.error(entry.at, format!("unknown key `{}`; did you mean `{KEY}`?", entry.key.escape_debug()));
+    }
+    let given = sections.find(|entry| entry.is(KEY) && !entry.node.is_null());
+    if let Some(again) = sections.find(|entry| entry.is(KEY)) {
+        context.error(again.at, format!("`{KEY}` is given twice; merge them"));
+    }
+    context.strict = true;
+    let settings = given.and_then(|entry| context.read(KEY, &entry.node));
+    context.strict = false;
+    let empty = Node { at: 0, value: Value::Table(Vec::new()) };
+    settings.or_else(|| context.read(KEY, &empty)).expect("an empty section is valid")
+}
+
+fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
+    let Some(Endpoint::Program(program)) = server.connection().map(|it| &it.endpoint) else { return false };
+    let args: Vec<&str> = program.args.iter().map(|arg| arg.0.as_str()).collect();
+    let named = args.iter().enumerate().find_map(|(at, arg)| match arg.strip_prefix("--config")? {
+        "" => args.get(at + 1).copied(),
+        joined => joined.strip_prefix('='),
+    });
+    let named = named.or(program.env.get("MCP_SIDECAR_CONFIG").map(|it| it.0.as_str())).unwrap_or("proxy-config.json");
+    let folder = program.cwd.as_ref().map_or("", |cwd| &cwd.0);
+    let is_same = Path::new(folder).join(named).canonicalize().is_ok_and(|it| config.canonicalize().ok() == Some(it));
+    is_same && args.contains(&"serve") && program.command.0.ends_with(env!("CARGO_PKG_NAME"))
+}
+
+impl ServerConfig {
+    /// Reads an entry that came through the admin API. It is `Broken` if it is invalid.
+    pub fn from_api(name: &str, keys: &serde_json::Value, settings: &Settings) -> (Self, Option<Refusal>) {
+        let entry = Entry { key: name.into(), at: 0, node: keys.into() };
+        let mut context = Context::new(Variables { mode: Mode::Refuse, ..Variables::default() });
+        context.strict = true;
+        let mut allowed = entry.clone();
+        if let Value::Table(entries) = &mut allowed.node.value {
+            for entry in entries.extract_if(.., |it| (it.is("envFile") || it.is("inheritEnv")) && !it.node.is_null()) {
+                context.error(0, format!("{}: not allowed in the admin API", entry.key));
+            }
+        }
+        let may_not_run = entry.node.get("command").is_some() && !settings.admin_may_run_commands;
+        if may_not_run {
+            context.error(0, Refusal::Command.to_string());
+        }
+        let server = Self::read(&allowed, Origin::Api, settings, &mut context);
+        let refusal =
+            server.error().map(|why| if may_not_run { Refusal::Command } else { Refusal::Invalid(why.into()) });
+        (server, refusal)
+    }
+}
+
+/// The JSON Schema of the native shape.
+pub fn schema() -> serde_json::Value {
+    let mut sidecar = Settings::schema();
+    sidecar["properties"]["defaults"] =
+        json!({"$ref": "#/$defs/server", "description": "Server keys for every server."});
+    json!({
+        "$schema": "https://json-schema.org/draft/2020-12/schema",
+        "title": "mcp-sidecar configuration",
+        "type": "object",
+        "allowTrailingCommas": true,
+        "allowComments": true,
+        "properties": {
+            "mcpServers": {"type": "object", "additionalProperties": {"$ref": "#/$defs/server"}},
+            "sidecar": sidecar,
+        },
+        "$defs": {"server": Draft::schema()},
+    })
+}

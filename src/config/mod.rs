@@ -1,0 +1,29 @@
+//! The configuration: from a file in any client's dialect to one typed, immutable shape.
+//!
+//! `syntax` parses text into located nodes, `dialect` rewrites those into the native shape, and `reader`
+//! types them while it gathers every problem.
+
+mod connection;
+mod dialect;
+mod load;
+mod node;
+mod problem;
+mod reader;
+mod secret;
+mod server;
+mod settings;
+mod syntax;
+#[cfg(test)]
+mod tests;
+mod values;
+mod variables;
+
+pub use connection::{Connection, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind};
+pub use load::{Config, ConfigError, Refusal, Sources, schema};
+pub use secret::{Redactor, Secret};
+pub use server::{Origin, ServerConfig, Standing, Summary};
+pub use settings::{Auth, Hook, Jwt, OnError, Profile, RateLimit, Settings};
+pub use values::{Globs, NamedHeader};
+
+/// The profile, user and thread of a caller that names none.
+pub const DEFAULT: &str = "default";

@@ -1,0 +1,127 @@
+//! A config file as a tree that remembers where each part was written.
+
+use std::hash::{Hash, Hasher};
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// The byte offset in the file.
+    pub at: usize,
+    pub value: Value,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    Null,
+    Bool(bool),
+    /// As it was spelt, so that `1.10` in `env` stays `1.10`.
+    Number(String),
+    Text(String),
+    List(Vec<Node>),
+    Table(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: String,
+    pub at: usize,
+    pub node: Node,
+}
+
+/// What is left of a key or keyword without its letter case and separators: `allow_tools` is `allowTools`.
+pub fn fold(word: &str) -> String {
+    word.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase()).collect()
+}
+
+impl Entry {
+    pub fn new(key: &str, at: usize, value: Value) -> Self {
+        Self { key: key.into(), at, node: Node { at, value } }
+    }
+
+    pub fn is(&self, key: &str) -> bool {
+        fold(&self.key) == fold(key)
+    }
+}
+
+impl Node {
+    pub fn entries(&self) -> &[Entry] {
+        match &self.value {
+            Value::Table(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn items(&self) -> &[Node] {
+        match &self.value {
+            Value::List(items) => items,
+            _ => &[],
+        }
+    }
+
+    pub fn text(&self) -> Option<&str> {
+        match &self.value {
+            Value::Text(text) => Some(text),
+            _ => None,
+        }
+    }
+
+    pub fn flag(&self) -> Option<bool> {
+        match &self.value {
+            Value::Bool(flag) => Some(*flag),
+            Value::Text(text) => text.trim().to_lowercase().parse().ok(),
+            _ => None,
+        }
+    }
+
+    pub fn is_null(&self) -> bool {
+        matches!(self.value, Value::Null)
+    }
+
+    pub fn is_table(&self) -> bool {
+        matches!(self.value, Value::Table(_))
+    }
+
+    /// A null counts as absent.
+    pub fn get(&self, key: &str) -> Option<&Node> {
+        self.entries().iter().find(|entry| entry.is(key) && !entry.node.is_null()).map(|entry| &entry.node)
+    }
+
+    pub fn kind(&self) -> &'static str {
+        match self.value {
+            Value::Null => "null",
+            Value::Bool(_) => "a boolean",
+            Value::Number(_) => "a number",
+            Value::Text(_) => "a string",
+            Value::List(_) => "a list",
+            Value::Table(_) => "an object",
+        }
+    }
+}
+
+/// Of the content, wherever it stands in the file.
+impl Hash for Node {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        match &self.value {
+            Value::Null => {}
+            Value::Bool(flag) => flag.hash(state),
+            Value::Number(text) | Value::Text(text) => text.hash(state),
+            Value::List(items) => items.hash(state),
+            Value::Table(entries) => entries.iter().for_each(|entry| (&entry.key, &entry.node).hash(state)),
+        }
+    }
+}
+
+impl From<&serde_json::Value> for Node {
+    fn from(json: &serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let entry = |(key, json): (&String, &Json)| Entry { key: key.clone(), at: 0, node: json.into() };
+        let value = match json {
+            Json::Null => Value::Null,
+            Json::Bool(flag) => Value::Bool(*flag),
+            Json::Number(number) => Value::Number(number.to_string()),
+            Json::String(text) => Value::Text(text.clone()),
+            Json::Array(items) => Value::List(items.iter().map(Node::from).collect()),
+            Json::Object(entries) => Value::Table(entries.iter().map(entry).collect()),
+        };
+        Self { at: 0, value }
+    }
+}

@@ -1,0 +1,210 @@
+//! The kinds of value that keys take.
+
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use globset::{Glob, GlobSet};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use serde_json::{Value as Schema, json};
+use url::Url;
+
+use super::Secret;
+use super::node::{Node, Value, fold};
+use super::reader::{Context, Setting, expected};
+use super::variables::Template;
+use crate::wire::headers;
+
+/// Implements [`Setting`] from a schema and the body of `read`.
+macro_rules! setting {
+    ($type:ty, $schema:tt, |$node:ident, $context:pat_param| $read:expr) => {
+        impl Setting for $type {
+            fn read($node: &Node, $context: &mut Context) -> Result<Self, String> {
+                $read
+            }
+
+            fn schema() -> serde_json::Value {
+                serde_json::json!($schema)
+            }
+        }
+    };
+}
+pub(super) use setting;
+
+setting!(Template, {"type": ["string", "number", "boolean"]}, |node, context| match &node.value {
+    Value::Text(text) => context.variables.expand(text),
+    Value::Number(number) => Ok(Template::literal(number)),
+    Value::Bool(flag) => Ok(Template::literal(&flag.to_string())),
+    _ => Err(expected("a string", node)),
+});
+
+setting!(String, {"type": "string"}, |node, context| {
+    Ok(Template::read(node, context)?.without_workspace()?.trim().to_owned())
+});
+
+setting!(Secret, {"type": "string"}, |node, context| {
+    let secret = String::read(node, context)?;
+    context.variables.secrets.add(&secret);
+    Ok(Secret::new(secret))
+});
+
+setting!(PathBuf, {"type": "string"}, |node, context| {
+    let path = String::read(node, context)?;
+    Ok(context.variables.locate(&path))
+});
+
+setting!(bool, {"type": "boolean"}, |node, context| {
+    let word = String::read(node, context)?;
+    word.to_lowercase().parse().map_err(|_| "expected true or false".into())
+});
+
+setting!(usize, {"type": "integer", "minimum": 1}, |node, context| {
+    let number = f64::read(node, context).ok().filter(|number| number.fract() == 0.0 && *number <= u32::MAX.into());
+    number.map(|number| number as usize).ok_or_else(|| format!("expected a whole number from 1 to {}", u32::MAX))
+});
+
+setting!(f64, {"type": "number", "exclusiveMinimum": 0}, |node, context| {
+    let number = String::read(node, context)?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
+    number.ok_or_else(|| "expected a number above 0".into())
+});
+
+setting!(Duration, {"type": ["string", "number"], "examples": ["250ms", "30s", "5m"]}, |node, context| {
+    // Far enough to mean "never", and near enough to add to a clock.
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    let text = String::read(node, context)?;
+    let duration = match text.parse() {
+        Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
+        Err(_) => humantime::parse_duration(&text).ok(),
+    };
+    let mend = r#"expected a duration such as "250ms", "30s" or "5m", or a number of seconds"#;
+    duration.map(|duration| duration.min(LONGEST)).ok_or_else(|| mend.into())
+});
+
+/// A duration that isn't zero, which would fail or expire everything at once.
+pub struct Timeout(pub Duration);
+
+setting!(Timeout, (Duration::schema()), |node, context| {
+    Some(Duration::read(node, context)?).filter(|time| !time.is_zero()).map(Timeout).ok_or("must be more than 0".into())
+});
+
+setting!(SocketAddr, {"type": "string", "examples": ["127.0.0.1:7300"]}, |node, context| {
+    let text = String::read(node, context)?;
+    let local = text.strip_prefix("localhost:").and_then(|port| port.parse().ok());
+    let address = local.map(|port| (IpAddr::V4(Ipv4Addr::LOCALHOST), port).into()).or_else(|| text.parse().ok());
+    address.ok_or_else(|| r#"expected an IP address and port, such as "127.0.0.1:7300""#.into())
+});
+
+setting!(Url, {"type": "string"}, |node, context| {
+    let url = Url::parse(&String::read(node, context)?).ok();
+    let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
+    let url = url.ok_or(r#"expected an http or https URL with a host, such as "https://example.com/mcp""#)?;
+    url.password().into_iter().for_each(|password| context.variables.secrets.add(password));
+    url.query_pairs().for_each(|(_, value)| context.variables.secrets.add(&value));
+    Ok(url)
+});
+
+impl<T: Setting> Setting for Vec<T> {
+    fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
+        let Value::List(items) = &node.value else { return Err(expected("a list in [brackets]", node)) };
+        Ok(items.iter().enumerate().filter_map(|(index, item)| context.read(&index.to_string(), item)).collect())
+    }
+
+    fn schema() -> Schema {
+        json!({"type": "array", "items": T::schema()})
+    }
+}
+
+/// An object whose keys the user chooses, in the file's order and without its nulls.
+pub struct Pairs<T>(pub Vec<(String, T)>);
+
+impl<T: Setting> Setting for Pairs<T> {
+    fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
+        let Value::Table(entries) = &node.value else { return Err(expected("an object", node)) };
+        let given = entries.iter().filter(|entry| !entry.node.is_null());
+        let pairs = given.filter_map(|entry| Some((entry.key.trim().into(), context.read(&entry.key, &entry.node)?)));
+        Ok(Self(pairs.collect()))
+    }
+
+    fn schema() -> Schema {
+        json!({"type": "object", "additionalProperties": T::schema()})
+    }
+}
+
+setting!(HeaderMap, {"type": "object", "additionalProperties": (Template::schema())}, |node, context| {
+    let mut map = HeaderMap::new();
+    for (name, value) in Pairs::<Secret>::read(node, context)?.0.iter().filter(|(name, _)| !name.is_empty()) {
+        let invalid = |_| format!("the value of {name:?} has a line break or control character");
+        let mut value = HeaderValue::from_str(value.expose()).map_err(invalid)?;
+        value.set_sensitive(true);
+        map.try_insert(NamedHeader::parse(name)?.name, value).map_err(|_| "too many headers")?;
+    }
+    Ok(map)
+});
+
+/// A header name that keeps its spelling, for `_meta.headers`.
+#[derive(Clone, Debug, PartialEq)]
+pub struct NamedHeader {
+    pub name: HeaderName,
+    pub spelling: String,
+}
+
+impl NamedHeader {
+    pub fn parse(spelling: &str) -> Result<Self, String> {
+        match spelling.parse() {
+            Ok(name) if headers::is_reserved(&name) => Err(format!("the proxy sets {spelling} itself; remove it")),
+            Ok(name) => Ok(Self { name, spelling: spelling.into() }),
+            Err(_) => Err("a header name may have only letters, digits and dashes".into()),
+        }
+    }
+}
+
+setting!(NamedHeader, {"type": "string"}, |node, context| NamedHeader::parse(&String::read(node, context)?));
+
+#[derive(Clone, Debug, Default)]
+pub struct Globs {
+    patterns: Vec<String>,
+    set: GlobSet,
+}
+
+impl Globs {
+    pub fn new(patterns: Vec<String>) -> Result<Self, String> {
+        let globs: Result<Vec<_>, _> = patterns.iter().map(|pattern| Glob::new(pattern)).collect();
+        let set = globs.and_then(GlobSet::new).map_err(|error| error.to_string())?;
+        Ok(Self { patterns, set })
+    }
+
+    pub fn matches(&self, name: &str) -> bool {
+        self.set.is_match(name)
+    }
+
+    pub fn patterns(&self) -> &[String] {
+        &self.patterns
+    }
+}
+
+impl PartialEq for Globs {
+    fn eq(&self, other: &Self) -> bool {
+        self.patterns == other.patterns
+    }
+}
+
+setting!(Globs, (Vec::<String>::schema()), |node, context| Globs::new(Vec::read(node, context)?));
+
+/// One of a few words, in any letter case.
+pub fn keyword<T: Copy>(node: &Node, context: &mut Context, words: &[(&str, T)]) -> Result<T, String> {
+    let given = fold(&String::read(node, context)?);
+    words.iter().find(|(word, _)| fold(word) == given).map(|&(_, value)| value).ok_or_else(|| {
+        let words: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
+        format!("expected one of: {}", words.join(", "))
+    })
+}
+
+/// Implements [`Setting`] for an enum from its words.
+macro_rules! keywords {
+    ($type:ty { $($word:literal => $variant:ident),+ $(,)? }) => {
+        setting!($type, {"enum": [$($word),+]}, |node, context| {
+            $crate::config::values::keyword(node, context, &[$(($word, <$type>::$variant)),+])
+        });
+    };
+}
+pub(super) use keywords;
