@@ -1,0 +1,111 @@
+//! Everything that depends on the operating system.
+
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use rustix::net::sockopt;
+use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use tokio::signal::unix::{SignalKind, signal};
+
+/// Opens a URL in the user's browser.
+pub const OPENER: &str = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+
+/// Gives a child a process group of its own and, on Linux, ends it when the proxy dies.
+///
+/// The kernel sends that signal when the spawning *thread* ends, so spawn from the runtime's own threads
+/// and never from its blocking pool.
+pub fn confine(command: &mut std::process::Command) {
+    command.process_group(0);
+    #[cfg(target_os = "linux")]
+    {
+        let proxy = process::getpid();
+        let die_with_proxy = move || {
+            process::set_parent_process_death_signal(Some(Signal::KILL))?;
+            if process::getppid() == Some(proxy) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+        };
+        // SAFETY: between fork and exec the closure makes two system calls, and neither allocates nor locks.
+        #[allow(unsafe_code)]
+        unsafe {
+            command.pre_exec(die_with_proxy)
+        };
+    }
+}
+
+/// A confined child and its descendants. Whatever is left of them is killed on drop.
+pub struct ProcessGroup(Option<Pid>);
+
+impl ProcessGroup {
+    pub fn led_by(pid: Option<u32>) -> Self {
+        Self(pid.and_then(|pid| Pid::from_raw(pid.try_into().ok()?)))
+    }
+
+    pub fn terminate(&mut self) {
+        self.0 = self.0.filter(|&group| process::kill_process_group(group, Signal::TERM).is_ok());
+    }
+
+    /// Once the group is gone its id is forgotten, since another process may get it.
+    pub fn is_alive(&mut self) -> bool {
+        self.0 = self.0.filter(|&group| process::test_kill_process_group(group).is_ok());
+        self.0.is_some()
+    }
+}
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        if let Some(group) = self.0 {
+            let _ = process::kill_process_group(group, Signal::KILL);
+        }
+    }
+}
+
+/// Has the kernel drop a client that has vanished or stopped reading. Best effort.
+pub fn tune_client_socket(socket: &tokio::net::TcpStream, stall_limit: Duration) {
+    let _ = socket.set_nodelay(true);
+    let _ = sockopt::set_socket_keepalive(socket, true);
+    #[cfg(target_os = "linux")]
+    let _ = sockopt::set_tcp_user_timeout(socket, stall_limit.as_millis() as u32);
+    #[cfg(not(target_os = "linux"))]
+    let _ = stall_limit;
+}
+
+/// The usual soft limit of 1024 descriptors is less than a full pool needs.
+pub fn raise_descriptor_limit() {
+    // Children inherit the limit, and some loop over every descriptor that it allows.
+    const ENOUGH: u64 = 65_536;
+    let limit = process::getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < ENOUGH) {
+        let current = Some(limit.maximum.map_or(ENOUGH, |maximum| maximum.min(ENOUGH)));
+        let _ = process::setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+    }
+}
+
+pub fn is_init() -> bool {
+    process::getpid().is_init()
+}
+
+/// As PID 1, runs the same command line as a child, passes signals on and reaps orphans.
+///
+/// That takes a process of its own: waiting for any child would steal the exit statuses of the proxy's.
+pub async fn run_as_init() -> io::Result<ExitCode> {
+    let (mut exits, mut hangups) = (signal(SignalKind::child())?, signal(SignalKind::hangup())?);
+    let (mut terms, mut interrupts) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let child = std::process::Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).spawn()?;
+    let proxy = Pid::from_child(&child);
+    loop {
+        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+            if pid == proxy {
+                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                return Ok(ExitCode::from(code.unwrap_or(1) as u8));
+            }
+        }
+        let passed_on = tokio::select! {
+            _ = exits.recv() => continue,
+            _ = hangups.recv() => Signal::HUP,
+            _ = terms.recv() => Signal::TERM,
+            _ = interrupts.recv() => Signal::INT,
+        };
+        let _ = process::kill_process(proxy, passed_on);
+    }
+}
