@@ -1,5 +1,6 @@
 mod auth;
 mod config;
+mod link;
 mod platform;
 mod store;
 mod telemetry;

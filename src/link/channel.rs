@@ -1,0 +1,202 @@
+//! Carries messages to and from one server, before and after its handshake.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use http::HeaderMap;
+use tokio::sync::{Semaphore, mpsc};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use super::http::{self as web, Http};
+use super::switchboard::Switchboard;
+use super::ticket::Ticket;
+use super::{Connector, Purpose, Question};
+use crate::wire::{ErrorCode, Failure, Frame, Malformed, Message, Method, Outcome, Reply, Request};
+
+/// Notifications and answers that may be on their way to one server at once. More are dropped.
+const MAX_ERRANDS: usize = 1024;
+const ERRAND_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// What is left to do for a message once it is queued.
+pub type Delivery = BoxFuture<'static, Result<(), Failure>>;
+
+pub enum Transport {
+    Pipe { queue: mpsc::Sender<Ticket>, pid: Option<u32> },
+    Http(Box<Http>),
+}
+
+pub struct Channel {
+    pub transport: Transport,
+    pub board: Switchboard,
+    pub connector: Arc<Connector>,
+    /// Tells the channel's tasks to wind up.
+    pub closing: CancellationToken,
+    lost: CancellationToken,
+    tasks: TaskTracker,
+    errands: Arc<Semaphore>,
+}
+
+impl Channel {
+    pub fn new(connector: &Arc<Connector>, purpose: &Purpose, transport: Transport) -> Arc<Self> {
+        let closing = CancellationToken::new();
+        Arc::new(Self {
+            transport,
+            board: Switchboard::new(purpose.unprompted.clone()),
+            connector: connector.clone(),
+            lost: closing.child_token(),
+            closing,
+            tasks: TaskTracker::new(),
+            errands: Arc::new(Semaphore::new(MAX_ERRANDS)),
+        })
+    }
+
+    /// Runs a task that both `close` and the proxy's shutdown wait for.
+    pub fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> tokio::task::JoinHandle<T> {
+        self.connector.environment.tasks.spawn(self.tasks.track_future(task))
+    }
+
+    /// `request` is the message's id, if it has a mailbox to answer into.
+    pub fn deliver(
+        self: &Arc<Self>,
+        message: &Message,
+        headers: HeaderMap,
+        request: Option<u64>,
+    ) -> (Ticket, Option<Delivery>) {
+        let ticket = Ticket::new(if self.has_headers() { message.encode() } else { message.encode_line() });
+        let delivery: Option<Delivery> = match &self.transport {
+            _ if self.is_lost() && request.is_some() => {
+                Some(Box::pin(std::future::ready(Err(Failure::unavailable("the connection was lost")))))
+            }
+            Transport::Http(http) => {
+                Some(web::post(self.clone(), http.headers(message, headers), ticket.clone(), request))
+            }
+            // If the queue is closed, the channel is lost, and its mailboxes are about to close.
+            Transport::Pipe { queue, .. } => queue.try_send(ticket.clone()).err().map(|_| {
+                let (queue, ticket) = (queue.clone(), ticket.clone());
+                Box::pin(async move { Ok(queue.send(ticket).await.unwrap_or_default()) }) as Delivery
+            }),
+        };
+        (ticket, delivery)
+    }
+
+    /// Sends a message that nobody waits for.
+    pub fn tell(self: &Arc<Self>, message: Message) {
+        let Ok(permit) = self.errands.clone().try_acquire_owned() else { return };
+        if let (_, Some(delivery)) = self.deliver(&message, HeaderMap::new(), None) {
+            let closing = self.closing.clone();
+            self.spawn(async move {
+                let _permit = permit;
+                let grace = async {
+                    closing.cancelled().await;
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                };
+                tokio::select! {
+                    _ = tokio::time::timeout(ERRAND_TIMEOUT, delivery) => {}
+                    () = grace => {}
+                }
+            });
+        }
+    }
+
+    /// Takes in one frame from the server. `origin` is the request on whose own stream it came.
+    pub async fn receive(self: &Arc<Self>, frame: Frame, origin: Option<u64>) {
+        let is_whole = matches!(frame, Frame::Whole(_));
+        match frame.parse_aside().await {
+            Ok(Message::Response { id, reply }) if is_whole => self.board.finish(&id, Ok(reply)),
+            Ok(Message::Response { id, .. }) => {
+                self.board.finish(&id, Err(Failure::too_large(self.max_message_bytes())))
+            }
+            Ok(Message::Notification { method, params }) if is_whole => self.board.note(method, params, origin),
+            Ok(Message::Request(request)) if is_whole => self.serve(request, origin),
+            Ok(Message::Request(Request { id, .. })) => {
+                let reply = Reply::error(ErrorCode::INVALID_REQUEST, "The request is larger than maxMessageBytes.");
+                self.tell(Message::Response { id, reply });
+            }
+            Err(Malformed::Response { id, reason }) => {
+                self.board.finish(
+                    &id,
+                    Err(Failure::disconnected(Outcome::Unknown, format!("its reply is invalid: {reason}"))),
+                );
+            }
+            Ok(Message::Notification { .. }) | Err(_) => {
+                tracing::debug!(server = self.connector.name, "skipped output that is not a usable JSON-RPC message");
+            }
+        }
+        // A burst must not overflow a mailbox before its reader has had a turn.
+        tokio::task::coop::consume_budget().await;
+    }
+
+    fn serve(self: &Arc<Self>, Request { id, method, params }: Request, origin: Option<u64>) {
+        if !matches!(method, Method::Elicit | Method::Sample | Method::ListRoots) {
+            let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
+            return self
+                .tell(Message::Response { id, reply: if method == Method::Ping { Reply::empty() } else { unknown } });
+        }
+        let (question, answer) = Question::new(method, params);
+        let moot = self.board.ask(id.clone(), question, origin);
+        let this = self.clone();
+        self.spawn(async move {
+            let reply = match moot {
+                None => answer.await,
+                Some(moot) => tokio::select! {
+                    biased;
+                    reply = answer => reply,
+                    _ = moot => Reply::error(ErrorCode::INTERNAL_ERROR, "The request that raised this has ended."),
+                },
+            };
+            this.board.answered(&id);
+            this.tell(Message::Response { id, reply });
+        });
+    }
+
+    pub fn max_message_bytes(&self) -> usize {
+        self.connector.environment.max_message_bytes()
+    }
+
+    pub fn http(&self) -> Option<&Http> {
+        match &self.transport {
+            Transport::Http(http) => Some(http),
+            Transport::Pipe { .. } => None,
+        }
+    }
+
+    pub fn has_headers(&self) -> bool {
+        self.http().is_some()
+    }
+
+    pub fn cancels_by_hanging_up(&self) -> bool {
+        self.http().is_some_and(Http::is_modern)
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        match self.transport {
+            Transport::Pipe { pid, .. } => pid,
+            Transport::Http(_) => None,
+        }
+    }
+
+    /// No new request may use this channel. Those with an HTTP stream of their own go on.
+    pub fn lose(&self) {
+        self.lost.cancel();
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.lost.is_cancelled()
+    }
+
+    pub async fn lost(&self) {
+        self.lost.cancelled().await;
+    }
+
+    pub async fn close(&self) {
+        self.closing.cancel();
+        self.board.close("the proxy closed its session".into());
+        self.tasks.close();
+        self.tasks.wait().await;
+    }
+}

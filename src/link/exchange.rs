@@ -1,0 +1,111 @@
+//! One request to a server, and what comes back for it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderMap;
+use tokio::sync::mpsc;
+
+use super::Question;
+use super::channel::{Channel, Delivery};
+use super::switchboard::{Attention, CallerId, Mail, Party};
+use super::ticket::Ticket;
+use crate::wire::{Failure, Json, Message, Method, Object, Outcome, Reply, Request, meta};
+
+/// What a server says before its reply, or with no request to reply to.
+pub enum Interim {
+    Note(Method, Object),
+    Question(Question),
+}
+
+pub enum Event {
+    Interim(Interim),
+    Done(Result<Reply, Failure>),
+}
+
+pub struct Exchange {
+    channel: Arc<Channel>,
+    id: u64,
+    ticket: Ticket,
+    mailbox: mpsc::Receiver<Mail>,
+    /// The transport's work for this request. Over HTTP that includes reading the response, on the caller's task.
+    delivery: Option<Delivery>,
+    /// Whether the server must be told if the request is given up.
+    is_cancellable: bool,
+}
+
+impl Exchange {
+    pub(super) fn start(
+        channel: &Arc<Channel>,
+        method: Method,
+        mut params: Object,
+        headers: HeaderMap,
+        caller: Option<(&CallerId, Duration)>,
+    ) -> Self {
+        let party = match caller {
+            Some((caller, linger)) => Party::Caller(caller.clone(), linger),
+            None if method == Method::Listen => Party::Listener,
+            None => Party::Proxy,
+        };
+        let (id, mailbox) = channel.board.enter(party);
+        let wire_id = Json::of(&id);
+        // Two callers may use the same token; a request's id is unique on its link.
+        if let Some(meta) = params.object_mut(meta::META).filter(|meta| meta.has(meta::PROGRESS_TOKEN)) {
+            meta.set(meta::PROGRESS_TOKEN, wire_id.clone());
+        }
+        let is_cancellable = method != Method::Initialize && !channel.cancels_by_hanging_up();
+        let request = Message::Request(Request { id: wire_id, method, params });
+        let (ticket, delivery) = channel.deliver(&request, headers, Some(id));
+        Self { channel: channel.clone(), id, ticket, mailbox, delivery, is_cancellable }
+    }
+
+    /// Cancel safe. Not to be called after `Done`.
+    pub async fn next(&mut self) -> Event {
+        let mail = loop {
+            let Some(delivery) = &mut self.delivery else { break self.mailbox.recv().await };
+            tokio::select! {
+                biased;
+                mail = self.mailbox.recv() => break mail,
+                delivered = delivery => {
+                    self.delivery = None;
+                    if let Err(failure) = delivered {
+                        self.channel.board.fail(self.id, failure);
+                    }
+                }
+            }
+        };
+        match mail {
+            Some(Mail::Interim(interim)) => Event::Interim(interim),
+            Some(Mail::End(end)) => Event::Done(end),
+            None => Event::Done(Err(Failure::disconnected(self.ticket.withdraw(), self.channel.board.why_closed()))),
+        }
+    }
+
+    /// Waits for the end alone. Questions are refused.
+    pub async fn reply(mut self) -> Result<Reply, Failure> {
+        loop {
+            if let Event::Done(end) = self.next().await {
+                return end;
+            }
+        }
+    }
+
+    pub fn attention(&self) -> Attention {
+        self.channel.board.attention(self.id)
+    }
+
+    /// Gives the request up, and says whether it may have run.
+    pub fn abandon(self) -> Outcome {
+        self.ticket.withdraw()
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        let was_sent = self.ticket.withdraw() == Outcome::Unknown;
+        if self.channel.board.leave(self.id, was_sent) && was_sent && self.is_cancellable {
+            let params = Object::default().with("requestId", Json::of(&self.id));
+            self.channel.tell(Message::Notification { method: Method::Cancelled, params });
+        }
+    }
+}

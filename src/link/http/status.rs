@@ -1,0 +1,78 @@
+//! What an HTTP error status says about whether a request ran.
+
+use std::time::Duration;
+
+use http::StatusCode;
+use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use reqwest::Response;
+
+use super::{Flavor, Http};
+use crate::link::channel::Channel;
+use crate::link::switchboard::own_id;
+use crate::web;
+use crate::wire::{Code, ErrorCode, Failure, Frame, Message, Outcome, Reply};
+
+/// How servers word a 400 for a session that they don't know.
+const LOST_SESSION: [&str; 5] =
+    ["no valid session", "invalid session", "session not found", "unknown session", "server not initialized"];
+
+/// `Ok` if the body held the server's own reply to `request`, which is then in its mailbox.
+pub async fn interpret(
+    channel: &Channel,
+    http: &Http,
+    response: Response,
+    request: Option<u64>,
+) -> Result<(), Failure> {
+    let status = response.status();
+    let challenge = response.headers().get(WWW_AUTHENTICATE).cloned();
+    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    let body = match web::read_body(response, channel.max_message_bytes()).await {
+        Ok(Frame::Whole(body)) => body,
+        _ => bytes::Bytes::new(),
+    };
+    let (own, stray) = match Message::parse(body.clone()) {
+        Ok(Message::Response { id, reply }) if request.is_some() && own_id(&id) == request => (Some((id, reply)), None),
+        Ok(Message::Response { reply, .. }) => (None, reply.into_result().err()),
+        _ => (None, None),
+    };
+
+    let has_session = http.session_id.get().is_some() || (http.flavor == Flavor::Sse && http.endpoint.get().is_some());
+    if has_session && is_lost_session(status, &body, own.as_ref().map(|(_, reply)| reply)) {
+        channel.lose();
+        return Err(Failure::unavailable("it no longer knows the session"));
+    }
+    let wants_sign_in = status == StatusCode::UNAUTHORIZED
+        || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
+    if wants_sign_in {
+        let mend = "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
+        return Err(match &channel.connector.tokens {
+            Some(tokens) => tokens.refused(challenge.as_ref()).await,
+            None => Failure::not_sent(Code::AuthRequired, format!("it answered {status}; {mend}")),
+        });
+    }
+    if let Some((id, reply)) = own {
+        channel.board.finish(&id, Ok(reply));
+        return Ok(());
+    }
+    let detail = stray.map(|error| format!(": {}", channel.connector.secrets.redact(&error))).unwrap_or_default();
+    let cause = format!("it answered {status}{detail}");
+    Err(match status {
+        StatusCode::TOO_MANY_REQUESTS => {
+            Failure::not_sent(Code::RateLimited, cause).retry_after(Duration::from_secs(seconds.unwrap_or(1).into()))
+        }
+        _ if status.is_client_error() => Failure::unavailable(cause),
+        _ => Failure::disconnected(Outcome::Unknown, cause),
+    })
+}
+
+fn is_lost_session(status: StatusCode, body: &[u8], own_reply: Option<&Reply>) -> bool {
+    // A reply from the method itself shows that the request got past the session check, whatever its words.
+    let transport_codes = [ErrorCode(-32000), ErrorCode(-32001), ErrorCode::INVALID_REQUEST];
+    if own_reply.is_some_and(|reply| !reply.error_code().is_some_and(|code| transport_codes.contains(&code))) {
+        return false;
+    }
+    let text = String::from_utf8_lossy(&body[..body.len().min(1024)]).to_lowercase();
+    let says_so =
+        LOST_SESSION.iter().any(|phrase| text.contains(phrase)) || (own_reply.is_none() && text.contains("session"));
+    status == StatusCode::NOT_FOUND || (status == StatusCode::BAD_REQUEST && says_so)
+}

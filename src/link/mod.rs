@@ -1,0 +1,136 @@
+//! One connection to one server, over any transport and in either era.
+//!
+//! A [`Connector`] opens a [`Link`]; a request on it is an [`Exchange`]. Beneath, a `Channel` carries messages
+//! and its `Switchboard` decides whom each incoming one is for.
+
+mod channel;
+mod child;
+mod connector;
+mod exchange;
+mod handshake;
+mod http;
+mod pipe;
+mod question;
+mod stderr;
+mod switchboard;
+mod ticket;
+mod watch;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use ::http::{HeaderMap, HeaderValue};
+use parking_lot::Mutex;
+use tokio_util::sync::DropGuard;
+
+use self::channel::Channel;
+pub use self::connector::{Connector, Environment, Purpose, Speaks, Workspace};
+pub use self::exchange::{Event, Exchange, Interim};
+pub use self::handshake::{Features, Terms};
+pub use self::question::Question;
+pub use self::switchboard::{Attention, CallerId};
+pub use self::watch::{Topic, Watch};
+use crate::config::NamedHeader;
+use crate::wire::headers::{self, ParamHeader};
+use crate::wire::meta::{self, LogLevel};
+use crate::wire::{Era, Failure, Json, Message, Method, Object, Reply, era};
+
+/// What the proxy says it can answer when it asks on its own behalf. Some servers list more tools for it.
+const OWN_CAPABILITIES: Json = Json::literal(concat!(
+    r#"{"elicitation":{"form":{},"url":{}},"sampling":{},"#,
+    r#""extensions":{"io.modelcontextprotocol/ui":{"mimeTypes":["text/html;profile=mcp-app"]}}}"#
+));
+
+/// Headers that go with a request on a caller's behalf.
+pub type Forwarded = Vec<(NamedHeader, HeaderValue)>;
+
+/// Dropping a link closes it.
+pub struct Link {
+    channel: Arc<Channel>,
+    pub terms: Terms,
+    pub workspace: Option<Workspace>,
+    log_level: Mutex<Option<LogLevel>>,
+    _closer: DropGuard,
+}
+
+/// On whose behalf a request is sent. The default is the proxy's own.
+#[derive(Clone, Copy, Default)]
+pub struct Behalf<'a> {
+    /// Who, and for how long the server may go on with the request after they have given up.
+    pub caller: Option<(&'a CallerId, Duration)>,
+    pub capabilities: Option<&'a Json>,
+    pub log_level: Option<LogLevel>,
+    pub forwarded: &'a [(NamedHeader, HeaderValue)],
+    pub marked_params: &'a [ParamHeader],
+}
+
+impl Link {
+    pub fn era(&self) -> Era {
+        self.terms.revision.era()
+    }
+
+    /// Queues a request. Dropping the exchange withdraws it or, once it has left, cancels it.
+    pub fn send(&self, method: Method, mut params: Object, behalf: Behalf) -> Exchange {
+        era::adapt_request(&mut params, self.era(), behalf.capabilities.unwrap_or(&OWN_CAPABILITIES), behalf.log_level);
+        let mut extra = HeaderMap::new();
+        if self.channel.has_headers() {
+            extra.extend(behalf.forwarded.iter().map(|(header, value)| (header.name.clone(), value.clone())));
+            for param in behalf.marked_params.iter().filter(|_| self.era() == Era::Modern) {
+                extra.extend(param.value(&params).map(|value| (param.name.clone(), headers::encode(&value))));
+            }
+        } else if !behalf.forwarded.is_empty() {
+            let mut object = Object::default();
+            for (header, value) in behalf.forwarded {
+                object.push(&header.spelling, &*String::from_utf8_lossy(value.as_bytes()));
+            }
+            params.object_or_insert(meta::META).set(meta::HEADERS, object);
+        }
+        Exchange::start(&self.channel, method, params, extra, behalf.caller)
+    }
+
+    pub async fn request(&self, method: Method, params: Object) -> Result<Reply, Failure> {
+        self.send(method, params, Behalf::default()).reply().await
+    }
+
+    pub fn notify(&self, method: Method) {
+        self.channel.tell(Message::Notification { method, params: Object::default() });
+    }
+
+    /// A legacy server has one level for the whole session, so it gets the lowest that any caller has asked for.
+    pub async fn lower_log_level(&self, level: LogLevel) {
+        const PATIENCE: Duration = Duration::from_secs(2);
+        if self.era() == Era::Modern || !self.terms.features.logging {
+            return;
+        }
+        if self.log_level.lock().is_none_or(|current| level < current) {
+            *self.log_level.lock() = Some(level);
+            let request = self.request(Method::SetLogLevel, Object::default().with("level", Json::of(&level)));
+            let _ = tokio::time::timeout(PATIENCE, request).await;
+        }
+    }
+
+    /// Whether the server says anything at all within `patience`, when prodded.
+    pub async fn probe(&self, patience: Duration) -> bool {
+        let heard = self.channel.board.messages_heard();
+        let method = if self.era() == Era::Modern { Method::Discover } else { Method::Ping };
+        let ended = tokio::time::timeout(patience, self.request(method, Object::default())).await.is_ok();
+        ended || self.channel.board.messages_heard() != heard
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.channel.is_lost()
+    }
+
+    pub async fn lost(&self) {
+        self.channel.lost().await;
+    }
+
+    /// Fails what is in flight, and returns once the process is gone or the remote session ended.
+    pub async fn close(&self) {
+        self.channel.close().await;
+    }
+
+    pub fn pid(&self) -> Option<u32> {
+        self.channel.pid()
+    }
+}

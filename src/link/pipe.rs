@@ -1,0 +1,72 @@
+//! A child's stdin and stdout. Each has a task of its own, so reading never waits on writing.
+
+use std::io::{self, IoSlice};
+use std::sync::Arc;
+
+use bytes::{Buf, Bytes};
+use futures_util::StreamExt;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe;
+use tokio::process::ChildStdout;
+use tokio::sync::mpsc;
+use tokio_util::codec::FramedRead;
+
+use super::channel::Channel;
+use super::ticket::Ticket;
+use crate::wire::LineDecoder;
+
+const MAX_BATCH: usize = 32;
+
+pub async fn read(channel: Arc<Channel>, stdout: ChildStdout) {
+    let mut lines = FramedRead::new(stdout, LineDecoder::new(0));
+    loop {
+        let line = std::future::poll_fn(|context| {
+            lines.decoder_mut().set_limit(channel.max_message_bytes());
+            lines.poll_next_unpin(context)
+        });
+        match line.await {
+            Some(Ok(frame)) => channel.receive(frame, None).await,
+            Some(Err(_)) | None => return,
+        }
+    }
+}
+
+/// Ends only when the child has closed its stdin.
+pub async fn write(mut queue: mpsc::Receiver<Ticket>, mut stdin: pipe::Sender) -> io::Result<()> {
+    let mut batch = Vec::new();
+    while queue.recv_many(&mut batch, MAX_BATCH).await > 0 {
+        while !batch.is_empty() {
+            stdin.writable().await?;
+            match write_some(&stdin, &mut batch) {
+                Ok(mut rest) => stdin.write_all_buf(&mut rest).await?,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Err(error) => return Err(error),
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Writes as much of the batch as one system call takes, and returns the rest of a message that was cut.
+///
+/// The tickets stay locked meanwhile, so exactly those messages count as sent that had a byte written.
+fn write_some(stdin: &pipe::Sender, batch: &mut Vec<Ticket>) -> io::Result<Bytes> {
+    let mut stages: Vec<_> = batch.iter().map(Ticket::lock).collect();
+    let slices: Vec<IoSlice> = stages.iter().filter_map(|stage| stage.waiting()).map(|it| IoSlice::new(it)).collect();
+    let mut written = if slices.is_empty() { 0 } else { stdin.try_write_vectored(&slices)? };
+    let (mut rest, mut settled) = (Bytes::new(), 0);
+    for stage in &mut stages {
+        if written == 0 && stage.waiting().is_some() {
+            break;
+        }
+        if let Some(message) = stage.take() {
+            let length = message.len().min(written);
+            (rest, written) = (message, written - length);
+            rest.advance(length);
+        }
+        settled += 1;
+    }
+    drop(stages);
+    batch.drain(..settled);
+    Ok(rest)
+}

@@ -1,0 +1,34 @@
+//! A server's request to a client: elicitation, sampling or roots.
+
+use tokio::sync::oneshot;
+
+use crate::wire::{ErrorCode, Method, Object, Reply};
+
+/// Dropping a question refuses it, so a server is never left waiting.
+pub struct Question {
+    pub method: Method,
+    pub params: Object,
+    answer: oneshot::Sender<Reply>,
+}
+
+impl Question {
+    /// The question, and its answer to come. Dropping the answer withdraws the question.
+    pub fn new(method: Method, params: Object) -> (Self, impl Future<Output = Reply> + use<>) {
+        let (answer, answered) = oneshot::channel();
+        let unheard = |_| Reply::error(ErrorCode::INTERNAL_ERROR, "No client is there to answer this request.");
+        (Self { method, params, answer }, async move { answered.await.unwrap_or_else(unheard) })
+    }
+
+    pub fn answer(self, reply: Reply) {
+        let _ = self.answer.send(reply);
+    }
+
+    pub fn refuse(self, reason: &'static str) {
+        self.answer(Reply::error(ErrorCode::METHOD_NOT_FOUND, reason));
+    }
+
+    /// Completes when nobody waits for the answer any more.
+    pub async fn withdrawn(&mut self) {
+        self.answer.closed().await;
+    }
+}

@@ -1,0 +1,63 @@
+//! Settles the race between sending a message and giving up on it.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use parking_lot::{Mutex, MutexGuard};
+
+use crate::wire::Outcome;
+
+/// Shared by a message's sender and the transport. A withdrawn message is never written, and one that
+/// has had a byte written can't be withdrawn.
+#[derive(Clone)]
+pub struct Ticket(Arc<Mutex<Stage>>);
+
+pub enum Stage {
+    Waiting(Bytes),
+    Sent,
+    Withdrawn,
+}
+
+impl Ticket {
+    pub fn new(message: Bytes) -> Self {
+        Self(Arc::new(Mutex::new(Stage::Waiting(message))))
+    }
+
+    pub fn lock(&self) -> MutexGuard<'_, Stage> {
+        self.0.lock()
+    }
+
+    /// Hands the message to a transport that is about to write it.
+    pub fn take(&self) -> Option<Bytes> {
+        self.lock().take()
+    }
+
+    /// The server has proven that it didn't run the message, so it counts as unsent again.
+    pub fn hand_back(&self, message: Bytes) {
+        *self.lock() = Stage::Waiting(message);
+    }
+
+    pub fn withdraw(&self) -> Outcome {
+        let mut stage = self.lock();
+        if let Stage::Sent = *stage {
+            return Outcome::Unknown;
+        }
+        *stage = Stage::Withdrawn;
+        Outcome::NotSent
+    }
+}
+
+impl Stage {
+    pub fn waiting(&self) -> Option<&Bytes> {
+        match self {
+            Self::Waiting(message) => Some(message),
+            Self::Sent | Self::Withdrawn => None,
+        }
+    }
+
+    pub fn take(&mut self) -> Option<Bytes> {
+        let message = self.waiting()?.clone();
+        *self = Self::Sent;
+        Some(message)
+    }
+}
