@@ -2,6 +2,7 @@ mod auth;
 mod config;
 mod link;
 mod platform;
+mod pool;
 mod store;
 mod telemetry;
 mod web;

@@ -1,0 +1,236 @@
+//! One server under one connection, and how it has been doing.
+//!
+//! A reload that changes the connection makes a new `Upstream`, so work begun under the old entry can only
+//! ever affect the old one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::{Connection, CoolOff, Dial, Limits, Scope, Seat, workspace};
+use crate::config::{self, Endpoint, ServerConfig};
+use crate::link::{CallerId, Connector, Environment, Forwarded, Interim, Link, Purpose};
+use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
+use crate::wire::{Code, Era, Failure, ListKind};
+
+/// What a session said with no request in flight, other than that the shared lists changed.
+pub struct News {
+    pub upstream: Arc<Upstream>,
+    pub seat: Seat,
+    pub interim: Interim,
+}
+
+/// What all upstreams are connected to.
+#[derive(Clone)]
+pub struct Wiring {
+    pub environment: Arc<Environment>,
+    pub news: mpsc::Sender<News>,
+    /// Whether the proxy has just one client, which then owns every session.
+    pub has_sole_client: bool,
+}
+
+pub struct Upstream {
+    pub connector: Arc<Connector>,
+    pub config: ArcSwap<ServerConfig>,
+    pub metrics: Arc<ServerMetrics>,
+    pub cool_off: Mutex<CoolOff>,
+    /// How long the last successful connect took.
+    pub start_time: Mutex<Option<Duration>>,
+    /// Counts the times that its lists were found to need reading.
+    pub listings_wanted: watch::Sender<u64>,
+    /// Whether its lists have been read since the start, and since a connection was last lost.
+    pub is_verified: AtomicBool,
+    pub retired: CancellationToken,
+    id: u64,
+    wiring: Wiring,
+}
+
+impl Upstream {
+    pub fn new(
+        config: Arc<ServerConfig>,
+        connection: &config::Connection,
+        metrics: Arc<ServerMetrics>,
+        wiring: &Wiring,
+    ) -> Arc<Self> {
+        static LAST_ID: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            connector: Connector::new(
+                &config.name,
+                connection.clone(),
+                config.secrets.clone(),
+                wiring.environment.clone(),
+            ),
+            config: ArcSwap::new(config),
+            metrics,
+            cool_off: Mutex::default(),
+            start_time: Mutex::default(),
+            listings_wanted: watch::Sender::new(0),
+            is_verified: AtomicBool::new(false),
+            retired: CancellationToken::new(),
+            id: LAST_ID.fetch_add(1, Ordering::Relaxed),
+            wiring: wiring.clone(),
+        })
+    }
+
+    pub fn name(&self) -> &str {
+        &self.connector.name
+    }
+
+    pub fn default_seat(&self) -> Seat {
+        Seat { upstream: self.id, ..Seat::default() }
+    }
+
+    pub fn seat(&self, caller: &CallerId, era: Era, credentials: Forwarded) -> Seat {
+        let scope = Scope::of(caller, self.connector.connection.isolation);
+        Seat {
+            upstream: self.id,
+            scope,
+            is_for_legacy: era == Era::Legacy && self.connector.may_speak_both(),
+            credentials,
+        }
+    }
+
+    /// Returns the number of the listing that will satisfy this.
+    pub fn want_listing(&self) -> u64 {
+        self.listings_wanted.send_modify(|wanted| *wanted += 1);
+        *self.listings_wanted.borrow()
+    }
+
+    async fn open(self: &Arc<Self>, seat: &Seat, patience: Duration) -> Result<Link, Failure> {
+        let mut workspace = None;
+        if let Endpoint::Program(config::Program { workspace_root: Some(root), .. }) =
+            &self.connector.connection.endpoint
+        {
+            let made = workspace::prepare(root, &seat.scope).await;
+            workspace = Some(made.map_err(|error| Failure::unavailable(format!("can't make its workspace: {error}")))?);
+        }
+        let (this, source) = (self.clone(), seat.clone());
+        let purpose = Purpose {
+            prefers_legacy: seat.is_for_legacy,
+            has_owner: self.wiring.has_sole_client || seat.scope.client.is_some(),
+            serves_lists: seat.is_public(),
+            credentials: seat.credentials.clone(),
+            workspace,
+            patience,
+            unprompted: Arc::new(move |interim| this.hear(&source, interim)),
+        };
+        self.connector.open(&purpose).await
+    }
+
+    fn hear(self: &Arc<Self>, seat: &Seat, interim: Interim) {
+        match &interim {
+            Interim::Note(method, _) if seat.is_public() && ListKind::changed_by(method).is_some() => {
+                drop(self.want_listing())
+            }
+            _ => drop(self.wiring.news.try_send(News { upstream: self.clone(), seat: seat.clone(), interim })),
+        }
+    }
+
+    fn succeeded(&self, took: Duration) {
+        *self.cool_off.lock() = CoolOff::default();
+        *self.start_time.lock() = Some(took);
+        if !self.is_verified.swap(true, Ordering::Relaxed) {
+            self.want_listing();
+        }
+    }
+
+    /// No client comes to a proxy that isn't ready, so it must find out by itself how a required server is.
+    fn recheck_if_required(&self) {
+        if self.config.load().required && self.is_verified.swap(false, Ordering::Relaxed) {
+            self.want_listing();
+        }
+    }
+}
+
+impl Dial for Upstream {
+    type Link = Link;
+
+    fn limits(&self) -> Limits {
+        let config = self.config.load();
+        Limits {
+            connect_timeout: config.connect_timeout,
+            idle_timeout: config.idle_timeout,
+            max_calls: config.max_concurrent_calls,
+        }
+    }
+
+    fn metrics(&self) -> &ServerMetrics {
+        &self.metrics
+    }
+
+    fn check(&self, seat: &Seat) -> Result<(), Failure> {
+        if self.retired.is_cancelled() {
+            return Err(Failure::unavailable("its entry has just been changed"));
+        }
+        let cool_off = self.cool_off.lock();
+        let cause = cool_off.cause().filter(|_| cool_off.remaining().is_some());
+        // That the proxy itself isn't let in says nothing about a caller with credentials of their own.
+        cause.filter(|cause| seat.credentials.is_empty() || cause.code != Code::AuthRequired).map_or(Ok(()), Err)
+    }
+
+    async fn dial(self: Arc<Self>, seat: Seat) -> Result<Link, Failure> {
+        let (began, patience) = (Instant::now(), self.limits().connect_timeout);
+        let opened = tokio::time::timeout(patience, self.open(&seat, patience)).await.unwrap_or_else(|_| {
+            self.metrics.timed_out(Phase::Connect);
+            Err(Failure::unavailable(format!("it did not connect within {}", humantime::format_duration(patience))))
+        });
+        self.metrics.connected(opened.is_ok());
+        let (server, user, thread) = (self.name(), seat.scope.user(), seat.scope.thread());
+        match opened {
+            Ok(link) => {
+                tracing::info!(
+                    server,
+                    user,
+                    thread,
+                    pid = link.pid(),
+                    protocol = link.terms.revision.as_str(),
+                    "session opened"
+                );
+                if seat.credentials.is_empty() {
+                    self.succeeded(began.elapsed());
+                }
+                Ok(link)
+            }
+            // One caller's bad credentials must not shut the others out.
+            Err(failure) if !seat.credentials.is_empty() => Err(failure),
+            Err(failure) => {
+                tracing::warn!(server, "can't connect: {failure}");
+                let failure = self.cool_off.lock().fail(failure);
+                self.recheck_if_required();
+                Err(failure)
+            }
+        }
+    }
+
+    fn evicted(&self, reason: Eviction) {
+        tracing::info!(server = self.name(), reason = <&str>::from(reason), "session closed");
+        if matches!(reason, Eviction::Disconnected | Eviction::Unresponsive) {
+            self.recheck_if_required();
+            self.is_verified.store(false, Ordering::Relaxed);
+        }
+    }
+}
+
+impl Connection for Link {
+    fn is_lost(&self) -> bool {
+        self.is_lost()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
+    }
+
+    async fn probe(&self, patience: Duration) -> bool {
+        self.probe(patience).await
+    }
+
+    async fn close(&self) {
+        self.close().await;
+    }
+}

@@ -1,0 +1,48 @@
+//! The folder in which a scope's stdio sessions run.
+
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest, Sha256};
+
+use super::Scope;
+use crate::link::Workspace;
+
+pub async fn prepare(root: &Path, scope: &Scope) -> io::Result<Workspace> {
+    let folder = root.join(folder_name(scope.user())).join(folder_name(scope.thread()));
+    let temp = folder.join(".mcp/tmp");
+    tokio::task::spawn_blocking(move || {
+        fs::create_dir_all(&temp)?;
+        fs::set_permissions(&temp, Permissions::from_mode(0o700))?;
+        Ok(Workspace { folder, temp })
+    })
+    .await?
+}
+
+/// Part of the stored format: a change would cut users off from their folders.
+fn folder_name(name: &str) -> String {
+    const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
+    const MAX_LENGTH: usize = 255;
+    let encoded = utf8_percent_encode(name, ENCODED).to_string();
+    match encoded.len() {
+        ..=MAX_LENGTH => encoded,
+        // No encoded name has a `~`, so this collides with none.
+        _ => format!("{}~{}", &encoded[..64], hex::encode(Sha256::digest(name))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::folder_name;
+
+    #[test]
+    fn names_neither_escape_nor_collide() {
+        let names = ["a_b-1", "..", "a/b", "a%2Fb", "é"].map(folder_name);
+        assert_eq!(names, ["a_b-1", "%2E%2E", "a%2Fb", "a%252Fb", "%C3%A9"]);
+        let long = [folder_name(&"é".repeat(50)), folder_name(&"é".repeat(51))];
+        assert!(long[0] != long[1] && long[0].len() == 129);
+    }
+}
