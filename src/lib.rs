@@ -1,7 +1,9 @@
 mod auth;
+mod catalog;
 mod config;
 mod link;
 mod platform;
+mod policy;
 mod pool;
 mod store;
 mod telemetry;

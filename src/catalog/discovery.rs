@@ -1,0 +1,277 @@
+//! One task for each server reads its lists: once, however many ask, and again when there is reason to.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, SystemTime};
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, sleep, timeout};
+
+use super::listing::{Listing, Unlisted};
+use super::{Catalog, Server, pins};
+use crate::config::ServerConfig;
+use crate::link::{Behalf, Speaks};
+use crate::pool::{CoolOff, Lease, Upstream, Use};
+use crate::store::{Shelf, Store};
+use crate::telemetry::metrics::Phase;
+use crate::wire::{Code, Failure};
+
+/// The pause between listings grows within these bounds while a server keeps announcing changes.
+const SPACING: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(5)];
+/// A `ttlMs` of 0 must not turn every `tools/list` into a listing.
+const SHORTEST_TTL: Duration = Duration::from_secs(1);
+
+pub struct Source {
+    pub upstream: Arc<Upstream>,
+    /// Until then, lists wait for this server's first answer.
+    pub awaited_until: Instant,
+    pub freshness: Mutex<Freshness>,
+    /// The last of `upstream.listings_wanted` that has been dealt with, for better or worse.
+    done: watch::Sender<u64>,
+    hurry: Notify,
+}
+
+#[derive(Default)]
+pub struct Freshness {
+    pub listed_at: Option<SystemTime>,
+    pub cool_off: CoolOff,
+    server_ttl: Option<Duration>,
+    /// An operator asked, so the next listing may close another session to make room.
+    is_demanded: bool,
+}
+
+/// The stored format.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SavedListing {
+    connection: String,
+    listed_at: u64,
+    speaks: Speaks,
+    listing: Arc<Listing>,
+}
+
+/// What a saved listing tells beside the lists.
+pub struct Remembered(Speaks, SystemTime);
+
+impl SavedListing {
+    pub fn fitting(&self, config: &ServerConfig) -> Option<(Arc<Listing>, Remembered)> {
+        let listed_at = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(self.listed_at))?;
+        (config.connection()?.fingerprint() == self.connection)
+            .then(|| (self.listing.clone(), Remembered(self.speaks, listed_at)))
+    }
+}
+
+pub async fn saved_listings(store: &Store) -> HashMap<String, SavedListing> {
+    store.all(Shelf::Listings).await.unwrap_or_default().into_iter().collect()
+}
+
+impl Source {
+    pub fn start(
+        catalog: &Arc<Catalog>,
+        upstream: Arc<Upstream>,
+        wait: Duration,
+        saved: Option<Remembered>,
+        has_list: bool,
+    ) -> Arc<Self> {
+        let mut freshness = Freshness::default();
+        if saved.is_none() || upstream.config.load().required {
+            upstream.want_listing();
+        }
+        if let Some(Remembered(speaks, listed_at)) = saved {
+            *upstream.connector.speaks.lock() = speaks;
+            freshness.listed_at = Some(listed_at);
+        }
+        let awaited_until = Instant::now() + if has_list { Duration::ZERO } else { wait };
+        let (retired, freshness) = (upstream.retired.clone(), Mutex::new(freshness));
+        let source =
+            Arc::new(Self { upstream, awaited_until, freshness, done: watch::Sender::new(0), hurry: Notify::new() });
+        tokio::spawn(retired.run_until_cancelled_owned(source.clone().run(catalog.clone())));
+        source
+    }
+
+    /// The entry was read again, with the same connection.
+    pub fn reconfigure(&self, config: &Arc<ServerConfig>) {
+        let before = self.upstream.config.swap(config.clone());
+        let is_newly_required = config.required && !before.required;
+        if is_newly_required || (self.failure().is_some() && config.written != before.written) {
+            self.demand();
+        }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        *self.done.borrow() == 0 && Instant::now() < self.awaited_until
+    }
+
+    /// The number of the listing that is under way, if one is.
+    pub fn pending(&self) -> Option<u64> {
+        let (wanted, done) = (*self.upstream.listings_wanted.borrow(), *self.done.borrow());
+        (wanted > done && self.backoff().is_none()).then_some(wanted)
+    }
+
+    /// Completes when that listing has ended, or the server is no longer this one.
+    pub async fn listed(&self, number: u64) {
+        let mut done = self.done.subscribe();
+        self.upstream.retired.run_until_cancelled(async { done.wait_for(|&done| done >= number).await.is_ok() }).await;
+    }
+
+    /// Lifts the cool-off and lists now.
+    pub fn demand(&self) -> u64 {
+        self.upstream.cool_off.lock().lift();
+        let mut freshness = self.freshness.lock();
+        freshness.cool_off.lift();
+        freshness.is_demanded = true;
+        self.hurry.notify_one();
+        self.upstream.want_listing()
+    }
+
+    /// Has a list that is too old refreshed in the background.
+    pub fn refresh_if_stale(&self, config: &ServerConfig) {
+        let ttl = {
+            let freshness = self.freshness.lock();
+            let server_ttl = freshness.server_ttl.filter(|_| self.upstream.metrics.sessions.get() > 0);
+            let ttl = server_ttl.map_or(config.catalog_ttl, |ttl| ttl.max(SHORTEST_TTL).min(config.catalog_ttl));
+            freshness.listed_at.map(|time| (time, ttl))
+        };
+        let is_stale = ttl.is_some_and(|(time, ttl)| time.elapsed().is_ok_and(|age| age > ttl));
+        if is_stale && self.pending().is_none() && self.backoff().is_none() {
+            self.upstream.want_listing();
+        }
+    }
+
+    /// Why the last connect or listing failed, if it did.
+    pub fn failure(&self) -> Option<Failure> {
+        let connecting = self.upstream.cool_off.lock().cause();
+        connecting.or_else(|| self.freshness.lock().cool_off.cause())
+    }
+
+    fn backoff(&self) -> Option<Duration> {
+        let connecting = self.upstream.cool_off.lock().remaining();
+        connecting.max(self.freshness.lock().cool_off.remaining())
+    }
+
+    fn server(&self, catalog: &Catalog) -> Option<Arc<Server>> {
+        // The snapshot that this source belongs to may be just about to be published.
+        let _writing = catalog.writing.lock();
+        catalog.snapshot().server(self.upstream.name()).cloned()
+    }
+
+    async fn run(self: Arc<Self>, catalog: Arc<Catalog>) {
+        let mut wanted = self.upstream.listings_wanted.subscribe();
+        let (mut spacing, mut last_ended) = (Duration::ZERO, Instant::now());
+        loop {
+            let done = *self.done.borrow();
+            let _ = wanted.wait_for(|&wanted| wanted > done).await;
+            let quiet = last_ended.elapsed();
+            spacing = if done == 0 || quiet > spacing + SPACING[0] {
+                Duration::ZERO
+            } else {
+                (spacing * 2).clamp(SPACING[0], SPACING[1])
+            };
+            let _ = timeout(spacing, self.hurry.notified()).await;
+            while let Some(delay) = self.backoff() {
+                tokio::select! {
+                    () = sleep(delay) => {}
+                    () = self.hurry.notified() => {}
+                    // A session has opened after all.
+                    _ = wanted.changed() => {}
+                }
+            }
+
+            let number = *wanted.borrow_and_update();
+            let Some(server) = self.server(&catalog) else { return };
+            let is_listed = Box::pin(self.list(&catalog, &server)).await;
+            if !is_listed && (server.listing.is_none() || server.config.required || server.is_awaiting_rotation()) {
+                self.upstream.want_listing();
+            }
+            self.done.send_replace(number);
+            last_ended = Instant::now();
+        }
+    }
+
+    async fn list(&self, catalog: &Catalog, server: &Server) -> bool {
+        let (upstream, config) = (&self.upstream, &server.config);
+        let is_demanded = std::mem::take(&mut self.freshness.lock().is_demanded);
+        let purpose =
+            if is_demanded || server.listing.is_none() || config.required { Use::Standing } else { Use::Spare };
+        upstream.is_verified.store(true, Ordering::Relaxed);
+        let read = match catalog.pool.lease(upstream, &upstream.default_seat(), purpose).await {
+            Ok(lease) => read(&lease, upstream, Behalf::default(), server.listing.as_deref()).await,
+            Err(Failure { code: Code::Overloaded, .. }) if purpose == Use::Spare => return false,
+            Err(failure) => Err(Unlisted::Failed(failure)),
+        };
+        let (listing, ttl_ms) = match read {
+            Ok(read) => read,
+            Err(error) if error.wants_credentials() && !config.forward_headers.is_empty() => Default::default(),
+            Err(error) => {
+                upstream.is_verified.store(false, Ordering::Relaxed);
+                let failure = error.into_failure();
+                if upstream.cool_off.lock().remaining().is_none() {
+                    let failure = Failure { cause: upstream.connector.redact(&failure.cause), ..failure };
+                    tracing::warn!(server = upstream.name(), "can't list: {failure}");
+                    self.freshness.lock().cool_off.fail(failure);
+                }
+                return false;
+            }
+        };
+
+        let (listing, now) = (Arc::new(listing), SystemTime::now());
+        let is_new = server.listing.as_ref() != Some(&listing);
+        let pins = match config.pin && server.pins.is_none() {
+            true => pins::load(catalog.store(), config, Some(&listing)).await,
+            false => None,
+        };
+        let saved_at = {
+            let freshness = &mut *self.freshness.lock();
+            (freshness.cool_off, freshness.server_ttl) = (CoolOff::default(), ttl_ms.map(Duration::from_millis));
+            freshness.listed_at.replace(now)
+        };
+        if is_new || pins.is_some() {
+            tracing::info!(server = upstream.name(), tools = listing.tools.len(), "listed");
+            catalog
+                .amend(self, |server, limit| server.with(Some(listing.clone()), pins.or(server.pins.clone()), limit));
+        }
+        // A short `ttlMs` must not turn into a stream of writes.
+        let is_worth_saving =
+            is_new || saved_at.is_none_or(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(60)));
+        if is_worth_saving && !listing.is_per_caller(config) && catalog.store().error().is_none() {
+            self.save(catalog, listing, now);
+        }
+        true
+    }
+
+    /// In the background, so that no client waits for the disk.
+    fn save(&self, catalog: &Catalog, listing: Arc<Listing>, now: SystemTime) {
+        let (store, connector) = (catalog.store().clone(), self.upstream.connector.clone());
+        let listed_at = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let saved = SavedListing {
+            connection: connector.connection.fingerprint(),
+            listed_at,
+            speaks: *connector.speaks.lock(),
+            listing,
+        };
+        catalog.wiring.environment.tasks.spawn(async move {
+            if let Err(error) = store.put(Shelf::Listings, &connector.name, &saved).await {
+                tracing::warn!(server = connector.name, "can't save its lists: {error}");
+            }
+        });
+    }
+}
+
+/// Reads a session's lists within `connectTimeout`.
+pub(super) async fn read(
+    lease: &Lease,
+    upstream: &Upstream,
+    behalf: Behalf<'_>,
+    before: Option<&Listing>,
+) -> Result<(Listing, Option<u64>), Unlisted> {
+    let patience = upstream.config.load().connect_timeout;
+    let read = Listing::read(lease, behalf, before, patience).await;
+    if let Err(Unlisted::Failed(Failure { code: Code::ToolTimeout, .. })) = read {
+        upstream.metrics.timed_out(Phase::List);
+        lease.suspect();
+    }
+    read
+}

@@ -1,0 +1,211 @@
+//! What the servers offer, as immutable snapshots that clients read from memory.
+
+mod discovery;
+mod listing;
+mod names;
+mod offer;
+mod pins;
+mod private;
+mod resources;
+mod search;
+mod server;
+mod view;
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use parking_lot::Mutex;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use self::discovery::Source;
+pub use self::offer::{Item, LeftOut};
+pub use self::pins::Change;
+pub use self::private::Asker;
+pub use self::search::{CALL_TOOL, SEARCH_TOOL};
+pub use self::server::{Server, State};
+pub use self::view::{Route, View};
+use crate::config::{Profile, ServerConfig, Settings};
+use crate::pool::{Pool, Upstream, Wiring};
+use crate::store::{Shelf, Store};
+use crate::telemetry::metrics::{Eviction, Metrics};
+
+pub struct Catalog {
+    current: ArcSwap<Snapshot>,
+    /// Held while the next snapshot is made from the current one.
+    writing: Mutex<()>,
+    changed: watch::Sender<()>,
+    private: private::Views,
+    pool: Arc<Pool>,
+    metrics: Arc<Metrics>,
+    wiring: Wiring,
+}
+
+pub struct Snapshot {
+    pub settings: Arc<Settings>,
+    pub servers: Vec<Arc<Server>>,
+    /// Each profile's, built when it is first asked for.
+    views: HashMap<Arc<str>, OnceLock<Arc<View>>>,
+}
+
+impl Snapshot {
+    fn new(settings: Arc<Settings>, servers: Vec<Arc<Server>>) -> Arc<Self> {
+        let views = settings.profiles.keys().map(|name| (name.clone(), OnceLock::new())).collect();
+        Arc::new(Self { settings, servers, views })
+    }
+
+    pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
+        self.servers.iter().find(|server| server.name() == name)
+    }
+
+    /// A profile that has just been removed sees nothing.
+    pub fn view(&self, profile: &str) -> Arc<View> {
+        let limit = self.settings.max_tool_name_length;
+        match self.views.get(profile).zip(self.settings.profiles.get(profile)) {
+            Some((view, profile)) => view.get_or_init(|| View::new(&self.servers, profile, limit)).clone(),
+            None => View::new(&[], &Profile::default(), limit),
+        }
+    }
+
+    /// Everything, whatever the profiles say.
+    pub fn whole_view(&self) -> Arc<View> {
+        View::new(&self.servers, &Profile::default(), self.settings.max_tool_name_length)
+    }
+
+    pub fn has_required_servers(&self) -> bool {
+        self.servers.iter().all(|server| server.is_up() || !(server.config.required && server.config.is_enabled()))
+    }
+}
+
+/// Whether lists saved by an earlier run may stand in for asking the servers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Saved {
+    Use,
+    Ignore,
+}
+
+impl Catalog {
+    pub fn new(settings: Arc<Settings>, pool: Arc<Pool>, metrics: Arc<Metrics>, wiring: Wiring) -> Arc<Self> {
+        let current = ArcSwap::new(Snapshot::new(settings, Vec::new()));
+        let (writing, changed, private) = Default::default();
+        Arc::new(Self { current, writing, changed, private, pool, metrics, wiring })
+    }
+
+    pub fn snapshot(&self) -> Arc<Snapshot> {
+        self.current.load_full()
+    }
+
+    /// Fires for each new snapshot.
+    pub fn changes(&self) -> watch::Receiver<()> {
+        self.changed.subscribe()
+    }
+
+    fn store(&self) -> &Store {
+        &self.wiring.environment.store
+    }
+
+    /// Makes these the servers. It waits for no listing, and leaves alone each server whose connection is unchanged.
+    ///
+    /// Calls must not overlap.
+    pub async fn reconcile(self: &Arc<Self>, settings: Arc<Settings>, configs: &[Arc<ServerConfig>], saved: Saved) {
+        let mut listings = match saved {
+            Saved::Use => discovery::saved_listings(self.store()).await,
+            Saved::Ignore => HashMap::new(),
+        };
+        let mut pins = HashMap::new();
+        for config in configs.iter().filter(|config| config.pin) {
+            let listing = self
+                .snapshot()
+                .server(&config.name)
+                .filter(|it| it.keeps_list_under(config))
+                .and_then(|it| it.listing.clone());
+            let listing = listing.or_else(|| Some(listings.get(&config.name)?.fitting(config)?.0));
+            pins.insert(&config.name, pins::load(self.store(), config, listing.as_deref()).await);
+        }
+
+        let _writing = self.writing.lock();
+        let old = self.snapshot();
+        let mut servers = Vec::new();
+        for config in configs {
+            let before = old.server(&config.name);
+            let metrics = self.metrics.server(&config.name);
+            let mut listing = before.filter(|it| it.keeps_list_under(config)).and_then(|it| it.listing.clone());
+            let source = config.connection().map(|connection| match before.and_then(|it| it.source.clone()) {
+                Some(source) if source.upstream.connector.connection == *connection => {
+                    source.reconfigure(config);
+                    source
+                }
+                _ => {
+                    let upstream = Upstream::new(config.clone(), connection, metrics.clone(), &self.wiring);
+                    let saved = listings.remove(&config.name).and_then(|saved| saved.fitting(config));
+                    listing = listing.take().or(saved.as_ref().map(|(listing, _)| listing.clone()));
+                    Source::start(
+                        self,
+                        upstream,
+                        settings.discovery_wait,
+                        saved.map(|(_, speaks)| speaks),
+                        listing.is_some(),
+                    )
+                }
+            });
+            let pins = pins.remove(&config.name).flatten().or_else(|| before?.pins.clone());
+            servers.push(Server::new(config.clone(), metrics, source, listing, pins, settings.max_tool_name_length));
+            servers.last().inspect(|server| server.report_left_out(before));
+        }
+        self.pool.configure(settings.max_sessions, settings.queue_timeout);
+        let new = Snapshot::new(settings, servers);
+        self.publish(new.clone());
+
+        for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
+            if !new.server(upstream.name()).and_then(|it| it.upstream()).is_some_and(|it| Arc::ptr_eq(it, upstream)) {
+                upstream.retired.cancel();
+                self.pool.evict(Eviction::Config, |it, _| std::ptr::eq(it, &**upstream));
+            }
+        }
+        self.metrics.retain_servers(|name| new.server(name).is_some());
+    }
+
+    /// Replaces the server that has this source. If a reload has replaced the source, nothing happens.
+    fn amend(&self, source: &Source, change: impl FnOnce(&Server, usize) -> Arc<Server>) {
+        let _writing = self.writing.lock();
+        let old = self.snapshot();
+        let mut servers = old.servers.clone();
+        if let Some(server) =
+            servers.iter_mut().find(|it| it.source.as_deref().is_some_and(|it| std::ptr::eq(it, source)))
+        {
+            let amended = change(server, old.settings.max_tool_name_length);
+            amended.report_left_out(Some(server));
+            *server = amended;
+            self.publish(Snapshot::new(old.settings.clone(), servers));
+        }
+    }
+
+    fn publish(&self, snapshot: Arc<Snapshot>) {
+        self.current.store(snapshot);
+        self.changed.send_replace(());
+    }
+
+    /// Waits, for no longer than `discoveryWait` allows or `limit`, for the servers not yet heard from.
+    pub async fn first_discovery(&self, servers: &[Arc<Server>], limit: Duration) {
+        let give_up = Instant::now() + limit;
+        for source in servers.iter().filter_map(|server| server.source.as_ref()).filter(|it| it.is_awaited()) {
+            let _ = tokio::time::timeout_at(source.awaited_until.min(give_up), source.listed(1)).await;
+        }
+    }
+
+    /// Drops what is stored of a server that is gone for good. Best effort.
+    pub async fn forget(&self, name: &str, shelves: &[Shelf]) {
+        for &shelf in shelves {
+            if let Err(error) = self.store().remove(shelf, name).await {
+                tracing::warn!(server = name, "can't drop its stored {}: {error}", <&str>::from(shelf));
+            }
+        }
+    }
+
+    /// Ends all discovery.
+    pub fn stop(&self) {
+        self.snapshot().servers.iter().filter_map(|server| server.upstream()).for_each(|it| it.retired.cancel());
+    }
+}

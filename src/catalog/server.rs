@@ -1,0 +1,188 @@
+//! One configured server as a snapshot has it.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+use serde::Serialize;
+
+use super::discovery::Source;
+use super::listing::Listing;
+use super::offer::Offer;
+use super::pins::Pins;
+use crate::config::{ServerConfig, Standing};
+use crate::link::{CallerId, Features, Forwarded};
+use crate::pool::{Seat, Upstream};
+use crate::telemetry::logs::printable;
+use crate::telemetry::metrics::ServerMetrics;
+use crate::wire::{Code, Era, Failure, ListKind};
+
+pub struct Server {
+    pub config: Arc<ServerConfig>,
+    pub metrics: Arc<ServerMetrics>,
+    pub offer: Offer,
+    /// `None` if it is disabled or its entry is broken.
+    pub(super) source: Option<Arc<Source>>,
+    pub(super) listing: Option<Arc<Listing>>,
+    pub(super) pins: Option<Arc<Pins>>,
+    /// Whether its sessions are keyed by the credentials that callers bring.
+    pub(super) is_per_caller: bool,
+    /// In one caller's private view: why it couldn't be listed for that caller.
+    pub(super) private_failure: Option<Failure>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum State {
+    Disabled,
+    Invalid,
+    Connecting,
+    Connected,
+    /// Listed, with no session open.
+    Idle,
+    NeedsAuth,
+    Down,
+}
+
+impl Server {
+    pub(super) fn new(
+        config: Arc<ServerConfig>,
+        metrics: Arc<ServerMetrics>,
+        source: Option<Arc<Source>>,
+        listing: Option<Arc<Listing>>,
+        pins: Option<Arc<Pins>>,
+        max_name_length: usize,
+    ) -> Arc<Self> {
+        let offer =
+            listing.as_ref().map(|it| Offer::new(&config, it, pins.as_deref(), max_name_length)).unwrap_or_default();
+        let is_per_caller = listing.as_ref().is_some_and(|listing| listing.is_per_caller(&config));
+        if !is_per_caller {
+            let served: std::collections::HashSet<&str> =
+                offer.tools.iter().map(|tool| tool.own_name.as_str()).collect();
+            metrics.retain_tools(|name| served.contains(name));
+        }
+        metrics.tools.set(offer.tools.len() as i64);
+        Arc::new(Self { config, metrics, offer, source, listing, pins, is_per_caller, private_failure: None })
+    }
+
+    pub(super) fn with(
+        &self,
+        listing: Option<Arc<Listing>>,
+        pins: Option<Arc<Pins>>,
+        max_name_length: usize,
+    ) -> Arc<Self> {
+        Self::new(self.config.clone(), self.metrics.clone(), self.source.clone(), listing, pins, max_name_length)
+    }
+
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    pub fn upstream(&self) -> Option<&Arc<Upstream>> {
+        Some(&self.source.as_ref()?.upstream)
+    }
+
+    pub fn features(&self) -> Features {
+        self.listing.as_ref().map(|listing| listing.features).unwrap_or_default()
+    }
+
+    pub fn instructions(&self) -> Option<&str> {
+        self.listing.as_ref()?.instructions.as_deref()
+    }
+
+    pub fn has_resources(&self) -> bool {
+        self.features().resources && self.config.exposes(ListKind::Resources)
+    }
+
+    pub fn era(&self) -> Option<Era> {
+        self.upstream()?.connector.speaks.lock().era()
+    }
+
+    /// Those of a client's headers that this server is to get.
+    pub fn forwarded(&self, headers: &HeaderMap) -> Forwarded {
+        self.config.forward_headers.iter().filter_map(|it| Some((it.clone(), headers.get(&it.name)?.clone()))).collect()
+    }
+
+    /// Where a caller's requests to this server go.
+    pub fn seat(&self, caller: &CallerId, era: Era, headers: &HeaderMap) -> Result<(&Arc<Upstream>, Seat), Failure> {
+        let upstream = self.upstream().ok_or_else(|| Failure::unavailable("it is not enabled"))?;
+        let credentials = if self.is_per_caller { self.forwarded(headers) } else { Forwarded::new() };
+        Ok((upstream, upstream.seat(caller, era, credentials)))
+    }
+
+    /// Why it can't be used just now, if it can't.
+    pub fn failure(&self) -> Option<Failure> {
+        match &self.config.standing {
+            Standing::Broken(error) => Some(Failure::unavailable(format!("its entry is invalid: {error}"))),
+            _ if self.private_failure.is_some() => self.private_failure.clone(),
+            _ => self.source.as_ref()?.failure().filter(|it| !(self.is_per_caller && it.code == Code::AuthRequired)),
+        }
+    }
+
+    pub fn state(&self) -> State {
+        match (&self.config.standing, self.failure()) {
+            (Standing::Disabled, _) => State::Disabled,
+            (Standing::Broken(_), _) => State::Invalid,
+            (_, Some(Failure { code: Code::AuthRequired, .. })) => State::NeedsAuth,
+            (_, Some(_)) => State::Down,
+            _ if self.listing.is_none() || (self.config.required && !self.has_connected()) => State::Connecting,
+            _ if self.metrics.sessions.get() > 0 => State::Connected,
+            _ => State::Idle,
+        }
+    }
+
+    fn has_connected(&self) -> bool {
+        self.is_per_caller || self.upstream().is_some_and(|upstream| upstream.start_time.lock().is_some())
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.state(), State::Connected | State::Idle)
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.is_awaited())
+    }
+
+    /// Whether its list is still the one from before its headers changed.
+    pub(super) fn is_awaiting_rotation(&self) -> bool {
+        self.source.as_ref().is_some_and(|source| source.freshness.lock().listed_at.is_none())
+    }
+
+    /// Waits for the listing under way, within `connectTimeout`. `None` if there is none.
+    pub fn listing_in_progress(&self) -> Option<impl Future<Output = ()> + use<'_>> {
+        let source = self.source.as_ref()?;
+        let listed = tokio::time::timeout(self.config.connect_timeout, source.listed(source.pending()?));
+        Some(async { listed.await.unwrap_or_default() })
+    }
+
+    /// Lifts its cool-off and lists it again. The future completes when that has ended.
+    pub fn refresh(&self) -> impl Future<Output = ()> + use<> {
+        let demanded = self.source.clone().map(|source| (source.demand(), source));
+        async {
+            if let Some((number, source)) = demanded {
+                source.listed(number).await;
+            }
+        }
+    }
+
+    pub fn refresh_if_stale(&self) {
+        self.source.as_ref().inspect(|source| source.refresh_if_stale(&self.config));
+    }
+
+    /// Whether a name that isn't listed could be one of its own.
+    pub fn could_own(&self, name: &str) -> bool {
+        super::names::could_own(&self.config, name)
+    }
+
+    pub(super) fn keeps_list_under(&self, config: &ServerConfig) -> bool {
+        self.config.connection().zip(config.connection()).is_some_and(|(old, new)| old.differs_only_in_headers(new))
+    }
+
+    pub(super) fn report_left_out(&self, before: Option<&Arc<Self>>) {
+        let known = before.map(|before| before.offer.left_out.as_slice()).unwrap_or_default();
+        let faults = self.offer.left_out.iter().filter(|it| it.is_fault).take(50);
+        for left_out in faults.filter(|it| !known.contains(it)) {
+            tracing::warn!(server = self.name(), "`{}` is left out: {}", printable(&left_out.name), left_out.reason);
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! HTTP services that may refuse a call, change its arguments or add headers.
+
+use http::HeaderValue;
+use http::header::CONTENT_TYPE;
+use serde::Serialize;
+
+use crate::config::{Hook, NamedHeader, OnError};
+use crate::web::{self, Web};
+use crate::wire::{Code, Failure, Json, headers};
+
+#[derive(Serialize)]
+pub struct Inquiry<'a> {
+    pub server: &'a str,
+    pub tool: &'a str,
+    pub arguments: Json,
+    pub profile: &'a str,
+    pub user: &'a str,
+    pub thread: &'a str,
+}
+
+#[derive(Default)]
+pub struct Amendment {
+    pub arguments: Option<Json>,
+    pub headers: Vec<(NamedHeader, HeaderValue)>,
+}
+
+/// `number` says which hook it is in messages: its URL may hold a secret.
+pub async fn consult(
+    web: &Web,
+    hook: &Hook,
+    number: usize,
+    inquiry: &Inquiry<'_>,
+    limit: usize,
+) -> Result<Amendment, Failure> {
+    let request = web.client(&hook.url).post(hook.url.clone()).header(CONTENT_TYPE, headers::JSON);
+    let answer = web::fetch(request.body(Json::of(inquiry).into_bytes()), hook.timeout, limit).await;
+    let verdict = answer.and_then(|(status, body)| match status.is_success() {
+        true => read(number, body),
+        false => Err(format!("it answered {status}")),
+    });
+    match verdict {
+        Ok(Ok(amendment)) => Ok(amendment),
+        Ok(Err(reason)) => Err(Failure::not_sent(Code::Denied, format!("a hook refused the call: {reason}"))),
+        Err(cause) => {
+            tracing::warn!(hook = number, "the hook failed: {cause}");
+            match hook.on_error {
+                OnError::Allow => Ok(Amendment::default()),
+                OnError::Deny => Err(Failure::not_sent(Code::Denied, format!("hook {number} failed: {cause}"))),
+            }
+        }
+    }
+}
+
+/// The outer error is a broken answer; the inner one is a refusal.
+fn read(number: usize, body: bytes::Bytes) -> Result<Result<Amendment, String>, String> {
+    let answer = Json::parse(body).ok().and_then(|json| json.object()).ok_or("its answer is not a JSON object")?;
+    let field = |key| answer.get(key).filter(|value| *value != Json::NULL);
+    if let Some(deny) = field("deny").filter(|deny| deny.text() != "false") {
+        return Ok(Err(deny.decode().unwrap_or_else(|| "no reason was given".into())));
+    }
+    let arguments = field("arguments");
+    if arguments.as_ref().is_some_and(|arguments| !arguments.is_object()) {
+        return Err("its `arguments` is not an object".into());
+    }
+    let given = field("headers").unwrap_or(Json::EMPTY_OBJECT).object().unwrap_or_else(|| {
+        tracing::warn!(hook = number, "the hook's `headers` is not an object, and is ignored");
+        Default::default()
+    });
+    let header = |(name, value): (&str, Json)| {
+        let text = value.as_str().unwrap_or(value.text().into());
+        let mut value = HeaderValue::from_str(&text).map_err(|_| "one of its headers has a control character")?;
+        value.set_sensitive(true);
+        Ok::<_, String>((NamedHeader::parse(name)?, value))
+    };
+    let headers = given.entries().filter(|(_, value)| *value != Json::NULL).map(header).collect::<Result<_, _>>()?;
+    Ok(Ok(Amendment { arguments, headers }))
+}
