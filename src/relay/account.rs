@@ -1,0 +1,117 @@
+//! The metrics, span and audit line of one tool call. A call that is dropped midway counts as cancelled.
+
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use sha2::{Digest, Sha256};
+
+use super::Relay;
+use super::caller::Caller;
+use super::job::clipped;
+use crate::catalog::{Item, Route, Server};
+use crate::link::CallerId;
+use crate::telemetry::audit::AuditRecord;
+use crate::telemetry::metrics::CallOutcome;
+use crate::telemetry::traces::Span;
+use crate::wire::{Code, Failure, Json, Method, Object, Outcome, Reply};
+
+pub(super) struct Account {
+    began: Instant,
+    server: Option<Arc<Server>>,
+    tool: Option<Arc<Item>>,
+    outcome: CallOutcome,
+    audit: Option<Box<Audit>>,
+}
+
+struct Audit {
+    relay: Arc<Relay>,
+    caller: CallerId,
+    name: String,
+    arguments: Json,
+    code: Option<Code>,
+    result_bytes: usize,
+}
+
+impl Account {
+    pub fn open(relay: &Arc<Relay>, caller: &Caller, name: &str, params: &Object) -> Self {
+        let audit = relay.audit.load().is_some().then(|| {
+            let (name, arguments) = (clipped(name).into(), params.get("arguments").unwrap_or(Json::EMPTY_OBJECT));
+            Box::new(Audit {
+                relay: relay.clone(),
+                caller: caller.id.clone(),
+                name,
+                arguments,
+                code: None,
+                result_bytes: 0,
+            })
+        });
+        Self { began: Instant::now(), server: None, tool: None, outcome: CallOutcome::Cancelled, audit }
+    }
+
+    pub fn routed(&mut self, route: &Route, span: Option<&mut Span>) {
+        self.unlisted(&route.server);
+        self.tool = Some(route.item.clone());
+        if let Some(span) = span {
+            span.name(&Method::CallTool, &route.item.name);
+            span.set("mcp_sidecar.server", route.server.name());
+        }
+    }
+
+    /// The call is for this server, though its tool is in no list, and so can't be a label.
+    pub fn unlisted(&mut self, server: &Arc<Server>) {
+        server.metrics.calls_in_flight.inc();
+        self.server = Some(server.clone());
+    }
+
+    pub fn close(&mut self, ended: Result<&Reply, &Failure>, span: Option<&mut Span>) {
+        self.outcome = match ended {
+            Ok(Reply::Result(result)) if result.get("isError") == Some(Json::TRUE) => CallOutcome::ToolError,
+            Ok(Reply::Result(_)) => CallOutcome::Ok,
+            Ok(Reply::Error(_)) => CallOutcome::RpcError,
+            Err(Failure { outcome: Outcome::NotSent, .. }) => CallOutcome::NotSent,
+            Err(Failure { outcome: Outcome::Unknown, .. }) => CallOutcome::Unknown,
+        };
+        let code = ended.err().map(|failure| failure.code);
+        if let Some(audit) = &mut self.audit {
+            (audit.code, audit.result_bytes) = (code, ended.map_or(0, |reply| reply.payload().to_json().text().len()));
+        }
+        if let Some(span) = span {
+            span.set("mcp_sidecar.outcome", self.outcome.into());
+            let kind = code.map(<&str>::from).or((self.outcome == CallOutcome::ToolError).then_some("tool_error"));
+            kind.inspect(|kind| span.fail(kind));
+        }
+    }
+}
+
+impl Drop for Account {
+    fn drop(&mut self) {
+        let (took, outcome) = (self.began.elapsed(), <&str>::from(self.outcome));
+        if let Some(server) = &self.server {
+            let (tool, counters) = match &self.tool {
+                Some(tool) => (tool.own_name.as_str(), &tool.counters),
+                None => ("", &Default::default()),
+            };
+            server.metrics.calls_in_flight.dec();
+            server.metrics.duration.observe(took.as_secs_f64());
+            server.metrics.called(tool, counters, self.outcome);
+            tracing::debug!(server = server.name(), tool, outcome, ?took, "call ended");
+        }
+        let Some(audit) = &self.audit else { return };
+        let Some(log) = &*audit.relay.audit.load() else { return };
+        log.record(&AuditRecord {
+            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            profile: &audit.caller.profile,
+            user: &audit.caller.user,
+            thread: &audit.caller.thread,
+            credential: audit.caller.credential.as_deref(),
+            server: self.server.as_ref().map(|server| server.name()),
+            tool: &audit.name,
+            outcome,
+            code: audit.code.map(<&str>::from),
+            duration_ms: took.as_micros() as f64 / 1000.0,
+            arguments_bytes: audit.arguments.text().len(),
+            result_bytes: audit.result_bytes,
+            arguments_sha256: &hex::encode(Sha256::digest(audit.arguments.text())),
+        });
+    }
+}

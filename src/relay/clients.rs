@@ -1,0 +1,108 @@
+//! The clients that this process knows, and their session ids.
+//!
+//! A session id is sealed and holds all that `initialize` agreed, so the entries here are only a cache of what
+//! is in flight: one can be dropped while idle and made again by any process that has the same key.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use hashlink::LruCache;
+use parking_lot::Mutex;
+use rmcp::model::{RequestStateCodec, SealOptions};
+
+use super::{Arrival, Client};
+use crate::pool::Scope;
+use crate::wire::{Json, Revision};
+
+const SESSION_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Most clients never say goodbye, and their subscriptions keep sessions busy.
+const IDLE_LIFE: Duration = Duration::from_secs(30 * 60);
+const MAX_CLIENTS: usize = 50_000;
+const MAX_DELETED: usize = 100_000;
+
+pub struct Clients {
+    sealer: Arc<RequestStateCodec>,
+    known: Mutex<LruCache<u128, Arc<Client>>>,
+    deleted: Mutex<LruCache<u128, ()>>,
+    sole: OnceLock<Arc<Client>>,
+}
+
+impl Clients {
+    pub(super) fn new(sealer: Arc<RequestStateCodec>) -> Self {
+        let (known, deleted) = (LruCache::new_unbounded().into(), LruCache::new(MAX_DELETED).into());
+        Self { sealer, known, deleted, sole: OnceLock::new() }
+    }
+
+    /// A client that has yet to say `initialize`, if it ever does.
+    pub fn create(&self) -> Arc<Client> {
+        Client::new(u128::from_le_bytes(crate::platform::random()), None)
+    }
+
+    /// The one client of `serve --stdio`, or of a command.
+    pub fn sole(&self) -> Arc<Client> {
+        self.sole.get_or_init(|| self.create()).clone()
+    }
+
+    pub(super) fn is_sole(&self, client: &Client) -> bool {
+        self.sole.get().is_some_and(|sole| sole.id == client.id)
+    }
+
+    /// Returns the client that is known by that id from now on.
+    pub fn register(&self, client: Arc<Client>) -> Arc<Client> {
+        let known = &mut *self.known.lock();
+        if known.len() >= MAX_CLIENTS
+            && let Some(idle) = known.iter().find(|(_, client)| client.idle_time().is_some()).map(|(id, _)| *id)
+        {
+            known.remove(&idle).inspect(|client| client.close());
+        }
+        known.entry(client.id).or_insert(client).clone()
+    }
+
+    pub(super) fn owner_of(&self, scope: &Scope) -> Option<Arc<Client>> {
+        match scope.client {
+            Some(id) => self.known.lock().peek(&id).cloned(),
+            None => self.sole.get().cloned(),
+        }
+    }
+
+    /// `None` before the client's `initialize`.
+    pub fn session_id(&self, client: &Client, arrival: &Arrival) -> Option<String> {
+        let (revision, capabilities, _) = client.terms()?;
+        let payload = [&client.id.to_le_bytes(), revision.as_str().as_bytes(), capabilities.text().as_bytes()].concat();
+        Some(self.sealer.seal_with(&payload, &SealOptions::new().associated_data(&binding(arrival)).ttl(SESSION_LIFE)))
+    }
+
+    /// `None` if the id is forged, expired, deleted, or another credential's or profile's.
+    pub fn resume(&self, session_id: &str, arrival: &Arrival) -> Option<Arc<Client>> {
+        let payload = self.sealer.open_with(session_id, &binding(arrival)).ok()?;
+        let (id, terms) = payload.split_first_chunk()?;
+        let id = u128::from_le_bytes(*id);
+        if let Some(client) = self.known.lock().get(&id) {
+            client.touch();
+            return Some(client.clone());
+        }
+        let (revision, capabilities) = str::from_utf8(terms).ok()?.split_at_checked(Revision::MODERN.as_str().len())?;
+        let greeting = (revision.parse().ok()?, Json::parse(capabilities.to_owned()).ok()?);
+        let is_deleted = self.deleted.lock().contains_key(&id);
+        (!is_deleted).then(|| self.register(Client::new(id, Some(greeting))))
+    }
+
+    pub(super) fn remove(&self, client: &Client) {
+        self.deleted.lock().insert(client.id, ());
+        self.known.lock().remove(&client.id);
+        client.close();
+    }
+
+    pub(super) fn sweep(&self) {
+        let known = &mut *self.known.lock();
+        let has_left = |(_, client): &(_, &Arc<Client>)| client.idle_time().is_some_and(|time| time > IDLE_LIFE);
+        for id in known.iter().filter(has_left).map(|(id, _)| *id).collect::<Vec<_>>() {
+            known.remove(&id).inspect(|client| client.close());
+        }
+    }
+}
+
+/// Part of the format of session ids. A profile's name has no space in it.
+fn binding(arrival: &Arrival) -> Vec<u8> {
+    ["session ", &arrival.profile, " ", arrival.credential.id.as_deref().unwrap_or_default()].concat().into_bytes()
+}

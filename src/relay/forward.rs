@@ -1,0 +1,178 @@
+//! The server's edge of a request: lease a session, send, and follow it to its end. At most once.
+
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+
+use super::clock::{Clock, Stop};
+use super::held;
+use super::job::Job;
+use super::keyed::Keyed;
+use crate::catalog::Server;
+use crate::link::{Attention, Behalf, Event, Forwarded, Interim, Question};
+use crate::pool::{Lease, Use};
+use crate::telemetry::metrics::Phase;
+use crate::wire::era::{self, INPUT_REQUESTS, INPUT_RESPONSES, REQUEST_STATE};
+use crate::wire::headers::ParamHeader;
+use crate::wire::{Era, ErrorCode, Failure, Method, Object, Outcome, Reply};
+
+/// How often a request that provably didn't run is offered to a new session.
+const MAX_RECONNECTS: usize = 2;
+const MAX_ROUNDS: u32 = 32;
+
+pub(super) struct Outgoing<'a> {
+    pub params: Object,
+    pub forwarded: &'a Forwarded,
+    pub marked_params: &'a [ParamHeader],
+}
+
+pub(super) struct Forwarding<'a> {
+    job: &'a Job,
+    server: &'a Server,
+    clock: Clock<'a>,
+}
+
+impl Job {
+    /// Forwards a request other than a tool call.
+    pub async fn forward(&self, server: &Server, params: Object) -> Result<Reply, Reply> {
+        let outgoing = Outgoing { params, forwarded: &server.forwarded(&self.caller.headers), marked_params: &[] };
+        Forwarding::new(self, server, None).send(outgoing).await.map_err(|failure| self.failed(server, &failure))
+    }
+}
+
+impl<'a> Forwarding<'a> {
+    pub fn new(job: &'a Job, server: &'a Server, keyed: Option<&'a Keyed>) -> Self {
+        Self { job, server, clock: Clock::start(&server.config, keyed) }
+    }
+
+    pub async fn send(&mut self, mut outgoing: Outgoing<'_>) -> Result<Reply, Failure> {
+        self.job.strip_own_meta(&mut outgoing.params);
+        let mut reconnects = 0;
+        loop {
+            let lease = self.lease().await?;
+            // To a legacy server a retry is a new call, which would run the tool again.
+            if lease.era() == Era::Legacy && outgoing.params.has(REQUEST_STATE) {
+                return Ok(held::bad_state());
+            }
+            if let Some(level) = self.job.caller.log_level {
+                Box::pin(lease.lower_log_level(level)).await;
+            }
+            return match self.exchange(&lease, &outgoing).await {
+                Err(Failure { outcome: Outcome::NotSent, .. }) if lease.is_lost() && reconnects < MAX_RECONNECTS => {
+                    reconnects += 1;
+                    continue;
+                }
+                Ok(Reply::Result(result))
+                    if self.job.caller.era() == Era::Legacy && era::is_input_required(&result) =>
+                {
+                    Box::pin(self.converse(&lease, outgoing, result)).await
+                }
+                ended => ended,
+            };
+        }
+    }
+
+    async fn lease(&mut self) -> Result<Lease, Failure> {
+        let caller = &self.job.caller;
+        let (upstream, seat) = self.server.seat(&caller.id, caller.era(), &caller.headers)?;
+        let leased = self
+            .clock
+            .limit(Attention::NeverAsked, self.job.relay.catalog.pool.lease(upstream, &seat, Use::Call))
+            .await;
+        leased.unwrap_or_else(|stop| Err(self.stopped(stop, Outcome::NotSent)))
+    }
+
+    async fn exchange(&mut self, lease: &Lease, outgoing: &Outgoing<'_>) -> Result<Reply, Failure> {
+        let Job { caller, method, interims, .. } = self.job;
+        let behalf = Behalf {
+            caller: Some((&caller.id, self.clock.remaining())),
+            capabilities: Some(&caller.capabilities),
+            log_level: caller.log_level,
+            forwarded: outgoing.forwarded,
+            marked_params: outgoing.marked_params,
+        };
+        let mut exchange = lease.send(method.clone(), outgoing.params.clone(), behalf);
+        loop {
+            let event = tokio::select! {
+                biased;
+                event = exchange.next() => Some(event),
+                () = self.clock.alarm() => None,
+            };
+            let checked = match event {
+                Some(Event::Done(ended)) => return ended,
+                Some(Event::Interim(interim)) => {
+                    if matches!(interim, Interim::Note(Method::Progress, _) | Interim::Question(_)) {
+                        self.clock.restart();
+                    }
+                    let _ = interims.try_send(interim);
+                    // A server that never stops talking must not outrun the alarm.
+                    if self.clock.is_due() { self.clock.check(exchange.attention()) } else { Ok(()) }
+                }
+                None => self.clock.check(exchange.attention()),
+            };
+            if let Err(stop) = checked {
+                if stop != Stop::Cancelled {
+                    lease.suspect();
+                }
+                return Err(self.stopped(stop, exchange.abandon()));
+            }
+        }
+    }
+
+    /// Makes a modern server's rounds for a legacy client, which gets each input request as a question.
+    async fn converse(
+        &mut self,
+        lease: &Lease,
+        mut outgoing: Outgoing<'_>,
+        mut result: Object,
+    ) -> Result<Reply, Failure> {
+        // The first round was sent, whatever becomes of a later one.
+        let unknown = |failure| Failure { outcome: Outcome::Unknown, ..failure };
+        for round in 0..MAX_ROUNDS {
+            let answers = self.clock.limit(Attention::Asking, ask_all(self.job, &result, round)).await;
+            let answers = match answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))? {
+                Ok(answers) => answers,
+                Err(refusal) => return Ok(refusal),
+            };
+            self.clock.restart();
+            outgoing.params.retain(|key| key != INPUT_RESPONSES && key != REQUEST_STATE);
+            if !answers.is_empty() {
+                outgoing.params.set(INPUT_RESPONSES, answers);
+            }
+            result.get(REQUEST_STATE).into_iter().for_each(|state| outgoing.params.set(REQUEST_STATE, state));
+            result = match self.exchange(lease, &outgoing).await.map_err(unknown)? {
+                Reply::Result(result) if era::is_input_required(&result) => result,
+                reply => return Ok(reply),
+            };
+        }
+        Ok(Reply::error(ErrorCode::INTERNAL_ERROR, format!("The server still wants input after {MAX_ROUNDS} rounds.")))
+    }
+
+    fn stopped(&self, stop: Stop, outcome: Outcome) -> Failure {
+        if stop != Stop::Cancelled {
+            self.server.metrics.timed_out(Phase::Call);
+        }
+        stop.failure(outcome)
+    }
+}
+
+/// A round has no way to carry an error, so a question that the client can't answer ends the request.
+async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Reply> {
+    let requests = result.object(INPUT_REQUESTS).unwrap_or_default();
+    if requests.is_empty() {
+        // The server only wants to be asked again later.
+        tokio::time::sleep(Duration::from_millis(50) * round).await;
+    }
+    let answers = try_join_all(requests.entries().map(|(key, request)| async move {
+        let request = request.object().unwrap_or_default();
+        let method = request.str("method").and_then(|name| name.parse().ok()).unwrap_or(Method::Other(String::new()));
+        let (question, answer) = Question::new(method, request.object("params").unwrap_or_default().into_owned());
+        let _ = job.interims.send(Interim::Question(question)).await;
+        let unanswered =
+            |why| Reply::error(ErrorCode::INTERNAL_ERROR, format!("The server's question went unanswered: {why}"));
+        answer.await.into_result().map(|answer| (key, answer)).map_err(unanswered)
+    }));
+    let mut responses = Object::default();
+    answers.await?.into_iter().for_each(|(key, answer)| responses.push(key, answer));
+    Ok(responses)
+}

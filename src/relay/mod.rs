@@ -1,0 +1,145 @@
+//! One request's way through the proxy.
+//!
+//! A front hands in a request and gets a [`Response`] to read. Behind it a `Job` does the work, knowing nothing
+//! of the client's era or transport: it emits notes and questions, and ends in a reply. `Response` is the edge
+//! that turns those into the client's own era.
+
+mod account;
+mod call;
+mod caller;
+mod client;
+mod clients;
+mod clock;
+mod fingerprint;
+mod forward;
+mod held;
+mod job;
+mod keyed;
+mod lists;
+mod paths;
+mod resources;
+mod response;
+mod subscriptions;
+mod tasks;
+
+use std::sync::Arc;
+
+use arc_swap::ArcSwapOption;
+use rmcp::model::RequestStateCodec;
+use tokio::sync::{broadcast, mpsc};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+pub use self::caller::{Arrival, Caller, unsupported_version};
+pub use self::client::Client;
+pub use self::clients::Clients;
+pub use self::response::Response;
+use crate::catalog::Catalog;
+use crate::link::Interim;
+use crate::policy::RateLimiter;
+use crate::pool::{News, Seat};
+use crate::telemetry::audit::AuditLog;
+use crate::telemetry::metrics::{Eviction, Metrics};
+use crate::telemetry::traces::Tracer;
+use crate::wire::{ListKind, Method, Object};
+
+pub struct Relay {
+    pub catalog: Arc<Catalog>,
+    pub metrics: Arc<Metrics>,
+    pub clients: Clients,
+    pub audit: ArcSwapOption<AuditLog>,
+    /// Tells standing streams to end.
+    pub draining: CancellationToken,
+    /// The work that a drain waits for.
+    pub work: TaskTracker,
+    tracer: Option<Arc<Tracer>>,
+    /// Seals session ids, task ids and the state of held calls.
+    sealer: Arc<RequestStateCodec>,
+    rates: RateLimiter,
+    held: held::HeldCalls,
+    keyed: keyed::KeyedCalls,
+    links: resources::SeenLinks,
+    narrowings: caller::Narrowings,
+    /// List changes of sessions other than the default scope's.
+    private_changes: broadcast::Sender<(Seat, ListKind)>,
+}
+
+impl Relay {
+    pub fn start(
+        catalog: Arc<Catalog>,
+        news: mpsc::Receiver<News>,
+        tracer: Option<Arc<Tracer>>,
+        session_key: [u8; 32],
+    ) -> Arc<Self> {
+        let sealer = Arc::new(RequestStateCodec::new_unchecked(session_key));
+        let relay = Arc::new(Self {
+            clients: Clients::new(sealer.clone()),
+            audit: ArcSwapOption::empty(),
+            draining: CancellationToken::new(),
+            work: TaskTracker::new(),
+            rates: RateLimiter::default(),
+            held: Default::default(),
+            keyed: Default::default(),
+            links: Default::default(),
+            narrowings: Default::default(),
+            private_changes: broadcast::Sender::new(256),
+            metrics: catalog.metrics.clone(),
+            catalog,
+            tracer,
+            sealer,
+        });
+        tokio::spawn(relay.clone().keep_house(news));
+        relay
+    }
+
+    async fn keep_house(self: Arc<Self>, mut news: mpsc::Receiver<News>) {
+        let mut sweeps = tokio::time::interval(std::time::Duration::from_secs(30));
+        loop {
+            tokio::select! {
+                Some(news) = news.recv() => self.pass_on(news),
+                _ = sweeps.tick() => {
+                    self.clients.sweep();
+                    self.keyed.sweep();
+                }
+            }
+        }
+    }
+
+    /// What a session says with no call in flight reaches only a client that has the session to itself.
+    fn pass_on(&self, News { seat, interim }: News) {
+        if let Interim::Note(method, _) = &interim
+            && let Some(kind) = ListKind::changed_by(method)
+        {
+            self.catalog.forget_private(&seat);
+            let _ = self.private_changes.send((seat, kind));
+        } else if let Some(owner) = self.clients.owner_of(&seat.scope) {
+            owner.hear(interim);
+        }
+    }
+
+    /// Takes in a client's notification.
+    pub fn notify(&self, caller: &Caller, method: &Method, params: &Object) {
+        match (method, &caller.client) {
+            (Method::Cancelled, client) => {
+                let Some(id) = params.get("requestId") else { return };
+                self.keyed.cancel(&caller.id, &id);
+                client.as_ref().inspect(|client| client.cancel(&id));
+            }
+            // A session that opened before its owner had declared roots is told to ask again.
+            (Method::RootsChanged | Method::Initialized, Some(client)) if client.has_roots() => {
+                let is_own = |scope| self.clients.owner_of(scope).is_some_and(|owner| Arc::ptr_eq(&owner, client));
+                for session in &self.catalog.pool.sessions() {
+                    let link = session.link.as_ref().filter(|link| link.era() == crate::wire::Era::Legacy);
+                    link.filter(|_| is_own(&session.seat.scope)).inspect(|link| link.notify(Method::RootsChanged));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
+    pub fn dismiss(&self, client: &Client) {
+        self.clients.remove(client);
+        self.catalog.pool.evict(Eviction::Requested, |_, seat| seat.scope.client == Some(client.id));
+    }
+}
