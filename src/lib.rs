@@ -1,11 +1,35 @@
-mod auth;
+//! A pooling proxy for the Model Context Protocol.
+//!
+//! This crate is a program, and its interface is its command line, config, routes and metrics. The library
+//! has just the one function that the binary calls.
+
+// From the top down: a module imports only from those below it.
+mod cli;
+
+mod app;
+
+mod front;
+mod ops;
+
+mod httpd;
+mod relay;
+
 mod catalog;
-mod config;
-mod link;
-mod platform;
-mod policy;
+
 mod pool;
+
+mod link;
+
+mod auth;
+mod policy;
+
+mod platform;
 mod store;
 mod telemetry;
 mod web;
+
+mod config;
+
 mod wire;
+
+pub use cli::run;

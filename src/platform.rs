@@ -7,6 +7,10 @@ use std::time::Duration;
 
 use rustix::net::sockopt;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use std::os::fd::{AsFd, BorrowedFd};
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::UnixStream;
+use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
 
 /// Opens a URL in the user's browser.
@@ -79,6 +83,50 @@ pub fn raise_descriptor_limit() {
         let current = Some(limit.maximum.map_or(ENOUGH, |maximum| maximum.min(ENOUGH)));
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
+}
+
+/// SIGTERM and SIGINT. Once this exists, they no longer end the process by themselves.
+pub struct StopSignals([tokio::signal::unix::Signal; 2]);
+
+impl StopSignals {
+    pub fn new() -> io::Result<Self> {
+        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+    }
+
+    pub async fn next(&mut self) {
+        let [terminate, interrupt] = &mut self.0;
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    }
+}
+
+/// Stdin and stdout. Pipes and sockets are polled directly, which saves two thread switches for each message.
+pub fn standard_streams() -> (Box<dyn AsyncRead + Send + Unpin>, Box<dyn AsyncWrite + Send + Unpin>) {
+    let socket = |stream: BorrowedFd| {
+        let socket = std::os::unix::net::UnixStream::from(stream.try_clone_to_owned()?);
+        socket.local_addr().and_then(|_| socket.set_nonblocking(true)).and_then(|()| UnixStream::from_std(socket))
+    };
+    let (stdin, stdout) = (io::stdin(), io::stdout());
+    (
+        match (stdin.as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd), socket(stdin.as_fd())) {
+            (Ok(pipe), _) => Box::new(pipe),
+            (_, Ok(socket)) => Box::new(socket),
+            _ => Box::new(tokio::io::stdin()),
+        },
+        match (stdout.as_fd().try_clone_to_owned().and_then(pipe::Sender::from_owned_fd), socket(stdout.as_fd())) {
+            (Ok(pipe), _) => Box::new(pipe),
+            (_, Ok(socket)) => Box::new(socket),
+            _ => Box::new(tokio::io::stdout()),
+        },
+    )
+}
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the operating system has a source of randomness");
+    bytes
 }
 
 pub fn is_init() -> bool {

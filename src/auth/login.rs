@@ -10,7 +10,7 @@ use super::Tokens;
 use super::tokens::{Issuer, Record, TIMEOUT};
 use crate::config::Grant;
 use crate::store::Shelf;
-use crate::wire::{Era, Json, Message, Method, Object, Request, Revision, era, headers};
+use crate::wire::{Era, Framing, Json, Message, Method, Object, Request, Revision, era, headers};
 
 /// A sign-in that waits for the browser to come back.
 pub struct SignIn {
@@ -43,7 +43,7 @@ impl Tokens {
             .header(ACCEPT, headers::ACCEPT_BOTH)
             .header(headers::PROTOCOL_VERSION, Revision::MODERN.as_str())
             .header(headers::METHOD, Method::Discover.as_ref());
-        let response = request.body(probe.encode()).timeout(TIMEOUT).send().await.ok()?;
+        let response = request.body(probe.encode(Framing::Bare)).timeout(TIMEOUT).send().await.ok()?;
         Some(response.headers().get(WWW_AUTHENTICATE)?.to_str().ok()?.into())
     }
 }
@@ -111,12 +111,6 @@ impl SignIn {
             issuer.token_url.clear();
         }
         Ok(Self { tokens, session, issuer, scope, url })
-    }
-
-    /// Whether a request to the redirect address belongs to this sign-in.
-    pub fn is_answered_by(&self, callback: &Url) -> bool {
-        let state = |url: &Url| url.query_pairs().find(|(key, _)| key == "state").map(|(_, value)| value.into_owned());
-        state(callback) == state(&self.url)
     }
 
     pub async fn finish(self, callback: &Url) -> Result<(), String> {

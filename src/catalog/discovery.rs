@@ -28,6 +28,8 @@ pub struct Source {
     pub upstream: Arc<Upstream>,
     /// Until then, lists wait for this server's first answer.
     pub awaited_until: Instant,
+    /// A server that a reload adds must not make the proxy unready.
+    pub is_from_the_start: bool,
     pub freshness: Mutex<Freshness>,
     /// The last of `upstream.listings_wanted` that has been dealt with, for better or worse.
     done: watch::Sender<u64>,
@@ -86,8 +88,15 @@ impl Source {
         }
         let awaited_until = Instant::now() + if has_list { Duration::ZERO } else { wait };
         let (retired, freshness) = (upstream.retired.clone(), Mutex::new(freshness));
-        let source =
-            Arc::new(Self { upstream, awaited_until, freshness, done: watch::Sender::new(0), hurry: Notify::new() });
+        let is_from_the_start = catalog.snapshot().is_blank;
+        let source = Arc::new(Self {
+            is_from_the_start,
+            upstream,
+            awaited_until,
+            freshness,
+            done: watch::Sender::new(0),
+            hurry: Notify::new(),
+        });
         tokio::spawn(retired.run_until_cancelled_owned(source.clone().run(catalog.clone())));
         source
     }

@@ -17,10 +17,11 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 use self::discovery::Source;
+pub use self::names::could_own;
 pub use self::offer::{Item, LeftOut};
 pub use self::pins::Change;
 pub use self::private::Asker;
@@ -28,9 +29,11 @@ pub use self::search::{CALL_TOOL, SEARCH_TOOL};
 pub use self::server::{Server, State};
 pub use self::view::{Route, View};
 use crate::config::{Profile, ServerConfig, Settings};
-use crate::pool::{Pool, Upstream, Wiring};
+use crate::link::Environment;
+use crate::pool::{News, Pool, Upstream, Wiring};
 use crate::store::{Shelf, Store};
 use crate::telemetry::metrics::{Eviction, Metrics};
+use crate::web::Web;
 
 pub struct Catalog {
     current: ArcSwap<Snapshot>,
@@ -38,14 +41,16 @@ pub struct Catalog {
     writing: Mutex<()>,
     changed: watch::Sender<()>,
     private: private::Views,
-    pool: Arc<Pool>,
-    metrics: Arc<Metrics>,
+    pub pool: Arc<Pool>,
+    pub metrics: Arc<Metrics>,
     wiring: Wiring,
 }
 
 pub struct Snapshot {
     pub settings: Arc<Settings>,
     pub servers: Vec<Arc<Server>>,
+    /// Whether this is the snapshot from before the first reconcile.
+    is_blank: bool,
     /// Each profile's, built when it is first asked for.
     views: HashMap<Arc<str>, OnceLock<Arc<View>>>,
 }
@@ -53,7 +58,11 @@ pub struct Snapshot {
 impl Snapshot {
     fn new(settings: Arc<Settings>, servers: Vec<Arc<Server>>) -> Arc<Self> {
         let views = settings.profiles.keys().map(|name| (name.clone(), OnceLock::new())).collect();
-        Arc::new(Self { settings, servers, views })
+        Arc::new(Self { settings, servers, is_blank: false, views })
+    }
+
+    fn blank(settings: Arc<Settings>) -> Self {
+        Self { settings, servers: Vec::new(), is_blank: true, views: HashMap::new() }
     }
 
     pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
@@ -74,6 +83,12 @@ impl Snapshot {
         View::new(&self.servers, &Profile::default(), self.settings.max_tool_name_length)
     }
 
+    pub fn is_in_first_discovery(&self) -> bool {
+        self.servers
+            .iter()
+            .any(|server| server.is_awaited() && server.source.as_ref().is_some_and(|it| it.is_from_the_start))
+    }
+
     pub fn has_required_servers(&self) -> bool {
         self.servers.iter().all(|server| server.is_up() || !(server.config.required && server.config.is_enabled()))
     }
@@ -87,10 +102,26 @@ pub enum Saved {
 }
 
 impl Catalog {
-    pub fn new(settings: Arc<Settings>, pool: Arc<Pool>, metrics: Arc<Metrics>, wiring: Wiring) -> Arc<Self> {
-        let current = ArcSwap::new(Snapshot::new(settings, Vec::new()));
+    /// An empty catalog with a pool of its own, and the news from that pool's sessions.
+    pub fn new(
+        settings: Arc<Settings>,
+        metrics: Arc<Metrics>,
+        environment: Arc<Environment>,
+        has_sole_client: bool,
+    ) -> (Arc<Self>, mpsc::Receiver<News>) {
+        let (pool, (news, heard)) = (Pool::new(settings.max_sessions, settings.queue_timeout), mpsc::channel(1024));
+        let (current, wiring) =
+            (ArcSwap::from_pointee(Snapshot::blank(settings)), Wiring { environment, news, has_sole_client });
         let (writing, changed, private) = Default::default();
-        Arc::new(Self { current, writing, changed, private, pool, metrics, wiring })
+        (Arc::new(Self { current, writing, changed, private, pool, metrics, wiring }), heard)
+    }
+
+    pub fn settings(&self) -> Arc<Settings> {
+        self.current.load().settings.clone()
+    }
+
+    pub fn web(&self) -> &Arc<Web> {
+        &self.wiring.environment.web
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -102,7 +133,7 @@ impl Catalog {
         self.changed.subscribe()
     }
 
-    fn store(&self) -> &Store {
+    pub fn store(&self) -> &Store {
         &self.wiring.environment.store
     }
 
@@ -151,9 +182,14 @@ impl Catalog {
                 }
             });
             let pins = pins.remove(&config.name).flatten().or_else(|| before?.pins.clone());
+            // What another process has approved may be newer than the list here.
+            if before.is_some_and(|before| before.pins.is_some() && before.pins != pins) {
+                source.as_ref().inspect(|source| _ = source.upstream.want_listing());
+            }
             servers.push(Server::new(config.clone(), metrics, source, listing, pins, settings.max_tool_name_length));
             servers.last().inspect(|server| server.report_left_out(before));
         }
+        self.wiring.environment.set_max_message_bytes(settings.max_message_bytes);
         self.pool.configure(settings.max_sessions, settings.queue_timeout);
         let new = Snapshot::new(settings, servers);
         self.publish(new.clone());
@@ -183,15 +219,28 @@ impl Catalog {
     }
 
     fn publish(&self, snapshot: Arc<Snapshot>) {
+        // Only unprefixed servers can take each other's names, and finding out costs a whole view.
+        if snapshot.servers.iter().filter(|it| it.config.prefix.is_none() && it.is_listed()).count() > 1 {
+            let before = self.snapshot().whole_view();
+            for (server, left_out) in
+                snapshot.whole_view().left_out.iter().filter(|it| !before.left_out.contains(it)).take(50)
+            {
+                left_out.report(server);
+            }
+        }
         self.current.store(snapshot);
         self.changed.send_replace(());
     }
 
     /// Waits, for no longer than `discoveryWait` allows or `limit`, for the servers not yet heard from.
     pub async fn first_discovery(&self, servers: &[Arc<Server>], limit: Duration) {
-        let give_up = Instant::now() + limit;
+        let give_up = Instant::now().checked_add(limit);
         for source in servers.iter().filter_map(|server| server.source.as_ref()).filter(|it| it.is_awaited()) {
-            let _ = tokio::time::timeout_at(source.awaited_until.min(give_up), source.listed(1)).await;
+            let _ = tokio::time::timeout_at(
+                give_up.map_or(source.awaited_until, |it| it.min(source.awaited_until)),
+                source.listed(1),
+            )
+            .await;
         }
     }
 
@@ -204,8 +253,22 @@ impl Catalog {
         }
     }
 
-    /// Ends all discovery.
-    pub fn stop(&self) {
+    /// Lists a server apart from all others, keeps nothing of it, and gives what `judge` makes of the result.
+    pub async fn try_out<T>(&self, config: ServerConfig, judge: impl FnOnce(&Server) -> T) -> T {
+        let environment = Environment::new(self.web().clone(), Store::none());
+        let (trial, _) = Self::new(self.settings(), Arc::new(Metrics::new()), environment, false);
+        trial.reconcile(self.settings(), &[Arc::new(config)], Saved::Ignore).await;
+        trial.snapshot().servers[0].first_listing().await;
+        let verdict = judge(&trial.snapshot().servers[0]);
+        self.wiring.environment.tasks.spawn(async move { trial.shut_down().await });
+        verdict
+    }
+
+    /// Ends discovery and every session, and waits until their processes are gone.
+    pub async fn shut_down(&self) {
         self.snapshot().servers.iter().filter_map(|server| server.upstream()).for_each(|it| it.retired.cancel());
+        self.pool.shut_down().await;
+        self.wiring.environment.tasks.close();
+        self.wiring.environment.tasks.wait().await;
     }
 }

@@ -9,6 +9,7 @@ use super::listing::Listing;
 use super::names;
 use super::pins::Pins;
 use crate::config::ServerConfig;
+use crate::telemetry::logs::printable;
 use crate::telemetry::metrics::ToolCounters;
 use crate::wire::headers::ParamHeader;
 use crate::wire::{Json, ListKind, Object};
@@ -42,6 +43,12 @@ pub struct LeftOut {
     /// False if the config asked for it.
     #[serde(skip)]
     pub is_fault: bool,
+}
+
+impl LeftOut {
+    pub(super) fn report(&self, server: &str) {
+        tracing::warn!(server, "`{}` is left out: {}", printable(&self.name), self.reason);
+    }
 }
 
 impl Item {

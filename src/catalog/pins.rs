@@ -12,7 +12,7 @@ use crate::store::{Shelf, Store, StoreError};
 use crate::wire::Json;
 
 /// The stored format. Whole definitions are kept and compared, so that `approve` can show what changed.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pins(BTreeMap<String, Json>);
 
 pub struct Change {

@@ -30,8 +30,10 @@ pub struct Asker<'a> {
     pub headers: &'a HeaderMap,
 }
 
-/// By profile, and the sessions that the private lists came from.
-pub(super) struct Views(Mutex<LruCache<(Arc<str>, Vec<Seat>), Arc<Slot>>>);
+pub(super) struct Views(Mutex<LruCache<Key, Arc<Slot>>>);
+
+/// The profile, and the sessions that the private lists came from.
+type Key = (Arc<str>, Vec<Seat>);
 
 struct Slot {
     snapshot: Weak<Snapshot>,
@@ -49,13 +51,7 @@ impl Catalog {
     pub async fn view_for(&self, asker: Asker<'_>, kind: ListKind) -> Arc<View> {
         let snapshot = self.snapshot();
         let shared = snapshot.view(&asker.id.profile);
-        let own_seat = |server: &Arc<Server>| {
-            let differs = server.is_per_caller || (matches!(kind, ListKind::Resources) && server.has_resources());
-            differs
-                .then(|| server.seat(asker.id, asker.era, asker.headers).ok())?
-                .map(|(_, seat)| seat)
-                .filter(|seat| !seat.is_public() && server.is_per_caller != seat.credentials.is_empty())
-        };
+        let own_seat = |server: &Arc<Server>| server.private_seat(asker, kind);
         let seats: Vec<Seat> = shared.servers.iter().filter_map(own_seat).collect();
         if seats.is_empty() {
             return shared;
@@ -116,6 +112,14 @@ impl Catalog {
 }
 
 impl Server {
+    /// The session from which a caller's list of this kind comes, if that isn't the shared list.
+    pub fn private_seat(&self, asker: Asker<'_>, kind: ListKind) -> Option<Seat> {
+        let may_differ = self.is_per_caller || (kind == ListKind::Resources && self.has_resources());
+        let (_, seat) = may_differ.then(|| self.seat(asker.id, asker.era, asker.headers).ok())??;
+        let is_private = if self.is_per_caller { !seat.credentials.is_empty() } else { !seat.is_public() };
+        is_private.then_some(seat)
+    }
+
     fn privately(&self, listing: Option<Listing>, private_failure: Option<Failure>, offer: Offer) -> Arc<Self> {
         Arc::new(Self {
             config: self.config.clone(),

@@ -12,7 +12,6 @@ use super::pins::Pins;
 use crate::config::{ServerConfig, Standing};
 use crate::link::{CallerId, Features, Forwarded};
 use crate::pool::{Seat, Upstream};
-use crate::telemetry::logs::printable;
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Code, Era, Failure, ListKind};
 
@@ -139,6 +138,15 @@ impl Server {
         matches!(self.state(), State::Connected | State::Idle)
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.listing.is_some()
+    }
+
+    /// Only for naming a tool that is in no list.
+    pub fn unprefixed<'a>(&self, name: &'a str) -> &'a str {
+        name.strip_prefix(&super::names::prefix(&self.config)).unwrap_or(name)
+    }
+
     pub fn is_awaited(&self) -> bool {
         self.source.as_ref().is_some_and(|source| source.is_awaited())
     }
@@ -153,6 +161,13 @@ impl Server {
         let source = self.source.as_ref()?;
         let listed = tokio::time::timeout(self.config.connect_timeout, source.listed(source.pending()?));
         Some(async { listed.await.unwrap_or_default() })
+    }
+
+    /// Waits until its first listing has ended, however that went.
+    pub async fn first_listing(&self) {
+        if let Some(source) = &self.source {
+            source.listed(1).await;
+        }
     }
 
     /// Lifts its cool-off and lists it again. The future completes when that has ended.
@@ -181,8 +196,6 @@ impl Server {
     pub(super) fn report_left_out(&self, before: Option<&Arc<Self>>) {
         let known = before.map(|before| before.offer.left_out.as_slice()).unwrap_or_default();
         let faults = self.offer.left_out.iter().filter(|it| it.is_fault).take(50);
-        for left_out in faults.filter(|it| !known.contains(it)) {
-            tracing::warn!(server = self.name(), "`{}` is left out: {}", printable(&left_out.name), left_out.reason);
-        }
+        faults.filter(|it| !known.contains(it)).for_each(|left_out| left_out.report(self.name()));
     }
 }

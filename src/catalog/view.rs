@@ -14,8 +14,8 @@ pub struct View {
     pub profile: Profile,
     /// The profile's servers, the disabled and the broken included.
     pub servers: Vec<Arc<Server>>,
-    /// Tools that lost their name to another server's, by the name of their own.
-    pub shadowed: Vec<(String, LeftOut)>,
+    /// What the profile hides, and what lost its name to another server, by the name of its own server.
+    pub left_out: Vec<(String, LeftOut)>,
     tables: [Table; 4],
     index: OnceLock<Index>,
 }
@@ -50,8 +50,8 @@ impl Route {
 impl View {
     pub fn new(servers: &[Arc<Server>], profile: &Profile, max_name_length: usize) -> Arc<Self> {
         let servers: Vec<_> = servers.iter().filter(|server| profile.includes(server.name())).cloned().collect();
-        let (shadowed, tables, index) = Default::default();
-        let mut view = Self { profile: profile.clone(), servers: servers.clone(), shadowed, tables, index };
+        let (left_out, tables, index) = Default::default();
+        let mut view = Self { profile: profile.clone(), servers: servers.clone(), left_out, tables, index };
         // Resources first: a tool's definition may name one.
         for kind in [ListKind::Resources, ListKind::Templates, ListKind::Prompts, ListKind::Tools] {
             for server in &servers {
@@ -61,7 +61,13 @@ impl View {
         let tools = &mut view.tables[ListKind::Tools as usize];
         if profile.allow_tools.is_some() || !profile.deny_tools.patterns().is_empty() {
             let is_allowed = |route: &Route| profile.allow_tools.as_ref().is_none_or(|allowed| route.matches(allowed));
-            tools.routes.retain(|route| is_allowed(route) && !route.matches(&profile.deny_tools));
+            for Route { server, item } in
+                tools.routes.extract_if(.., |route| !is_allowed(route) || route.matches(&profile.deny_tools))
+            {
+                let left_out =
+                    LeftOut { name: item.own_name.clone(), reason: "the profile hides it".into(), is_fault: false };
+                view.left_out.push((server.name().into(), left_out));
+            }
             tools.by_name = tools.routes.iter().enumerate().map(|(at, route)| (route.item.name.clone(), at)).collect();
         }
         Arc::new(view)
@@ -81,7 +87,7 @@ impl View {
                     rival.server.name()
                 );
                 return self
-                    .shadowed
+                    .left_out
                     .push((server.name().into(), LeftOut { name: item.own_name.clone(), reason, is_fault: true }));
             }
             item = Arc::new(item.renamed(kind, name));

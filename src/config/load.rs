@@ -10,7 +10,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::dialect::{self, Dialect};
-use super::node::{Entry, Node, Value};
+use super::node::{Entry, Node, Value, fold};
 use super::problem::Problem;
 use super::reader::{Context, Setting};
 use super::server::Draft;
@@ -203,6 +203,11 @@ impl ServerConfig {
             server.error().map(|why| if may_not_run { Refusal::Command } else { Refusal::Invalid(why.into()) });
         (server, refusal)
     }
+}
+
+/// The spelling that the docs use for a server's key.
+pub fn native_key(key: &str) -> Option<String> {
+    Draft::schema()["properties"].as_object()?.keys().find(|native| fold(native) == fold(key)).cloned()
 }
 
 /// The JSON Schema of the native shape.

@@ -54,6 +54,8 @@ impl Section for Settings {
         profiles.entry(Arc::from(DEFAULT)).or_default();
         let audit_log = keys.get::<String>("auditLog", "A file, or \"stderr\", that gets a JSON line for each call.");
         let audit_log = audit_log.map(|to| if to == "stderr" { to.into() } else { keys.context.variables.locate(&to) });
+        let max_message_bytes =
+            keys.get("maxMessageBytes", "The largest message. Default: 32 MiB.").unwrap_or(32 * MIB);
         let settings = Self {
             listen: keys.get("listen", "Where MCP is served. Default: 127.0.0.1:7300.").unwrap_or(local(7300)),
             ops_listen: keys
@@ -71,7 +73,7 @@ impl Section for Settings {
             discovery_wait: keys
                 .get("discoveryWait", "How long a list waits for new servers. Default: 10s.")
                 .unwrap_or(seconds(10)),
-            max_message_bytes: keys.get("maxMessageBytes", "The largest message. Default: 32 MiB.").unwrap_or(32 * MIB),
+            max_message_bytes,
             max_tool_name_length: keys.get("maxToolNameLength", "From 16 to 64. Default: 64.").unwrap_or(64),
             max_connections: keys.get("maxConnections", "Open client connections. Default: 10000.").unwrap_or(10_000),
             max_requests: keys
@@ -79,7 +81,7 @@ impl Section for Settings {
                 .unwrap_or(8192),
             max_bytes_in_flight: keys
                 .get("maxBytesInFlight", "Bytes of messages in flight. Default: 128 MiB.")
-                .unwrap_or(128 * MIB),
+                .unwrap_or(max_message_bytes.max(128 * MIB)),
             drain_timeout: keys
                 .get("drainTimeout", "How long calls may finish at shutdown. Default: 25s.")
                 .unwrap_or(seconds(25)),
@@ -107,6 +109,9 @@ impl Settings {
     fn check(&self, keys: &mut Keys) {
         if !(16..=64).contains(&self.max_tool_name_length) {
             keys.error("maxToolNameLength", "`maxToolNameLength` must be from 16 to 64");
+        }
+        if self.max_bytes_in_flight < self.max_message_bytes {
+            keys.error("maxBytesInFlight", "`maxBytesInFlight` must be at least `maxMessageBytes`");
         }
         if self.workers > 256 {
             keys.error("workers", "`workers` is at most 256");

@@ -87,11 +87,14 @@ setting!(Timeout, (Duration::schema()), |node, context| {
     Some(Duration::read(node, context)?).filter(|time| !time.is_zero()).map(Timeout).ok_or("must be more than 0".into())
 });
 
-setting!(SocketAddr, {"type": "string", "examples": ["127.0.0.1:7300"]}, |node, context| {
-    let text = String::read(node, context)?;
+pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let local = text.strip_prefix("localhost:").and_then(|port| port.parse().ok());
     let address = local.map(|port| (IpAddr::V4(Ipv4Addr::LOCALHOST), port).into()).or_else(|| text.parse().ok());
     address.ok_or_else(|| r#"expected an IP address and port, such as "127.0.0.1:7300""#.into())
+}
+
+setting!(SocketAddr, {"type": "string", "examples": ["127.0.0.1:7300"]}, |node, context| {
+    parse_address(&String::read(node, context)?)
 });
 
 setting!(Url, {"type": "string"}, |node, context| {

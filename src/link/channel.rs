@@ -13,7 +13,7 @@ use super::http::{self as web, Http};
 use super::switchboard::Switchboard;
 use super::ticket::Ticket;
 use super::{Connector, Purpose, Question};
-use crate::wire::{ErrorCode, Failure, Frame, Malformed, Message, Method, Outcome, Reply, Request};
+use crate::wire::{ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Reply, Request};
 
 /// Notifications and answers that may be on their way to one server at once. More are dropped.
 const MAX_ERRANDS: usize = 1024;
@@ -67,7 +67,7 @@ impl Channel {
         headers: HeaderMap,
         request: Option<u64>,
     ) -> (Ticket, Option<Delivery>) {
-        let ticket = Ticket::new(if self.has_headers() { message.encode() } else { message.encode_line() });
+        let ticket = Ticket::new(message.encode(if self.has_headers() { Framing::Bare } else { Framing::Line }));
         let delivery: Option<Delivery> = match &self.transport {
             _ if self.is_lost() && request.is_some() => {
                 Some(Box::pin(std::future::ready(Err(Failure::unavailable("the connection was lost")))))
@@ -78,7 +78,7 @@ impl Channel {
             // If the queue is closed, the channel is lost, and its mailboxes are about to close.
             Transport::Pipe { queue, .. } => queue.try_send(ticket.clone()).err().map(|_| {
                 let (queue, ticket) = (queue.clone(), ticket.clone());
-                Box::pin(async move { Ok(queue.send(ticket).await.unwrap_or_default()) }) as Delivery
+                Box::pin(async move { queue.send(ticket).await.or(Ok(())) }) as Delivery
             }),
         };
         (ticket, delivery)

@@ -33,8 +33,8 @@ pub struct Environment {
 }
 
 impl Environment {
-    pub fn new(web: Arc<Web>, store: Store, max_message_bytes: usize) -> Arc<Self> {
-        Arc::new(Self { web, store, tasks: TaskTracker::new(), max_message_bytes: max_message_bytes.into() })
+    pub fn new(web: Arc<Web>, store: Store) -> Arc<Self> {
+        Arc::new(Self { web, store, tasks: TaskTracker::new(), max_message_bytes: AtomicUsize::new(0) })
     }
 
     pub fn max_message_bytes(&self) -> usize {
@@ -180,7 +180,7 @@ impl Connector {
         if flavor == Flavor::Modern && purpose.serves_lists && terms.features.list_changes {
             watch::follow_lists(&channel, purpose.unprompted.clone()).await;
         }
-        Ok(Link { channel, terms, workspace: purpose.workspace.clone(), log_level: Mutex::default(), _closer })
+        Ok(Link { channel, terms, log_level: Mutex::default(), _closer })
     }
 
     fn remember(&self, flavor: Flavor, link: &Link, purpose: &Purpose, misses: &[Miss]) {

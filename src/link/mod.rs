@@ -48,7 +48,6 @@ pub type Forwarded = Vec<(NamedHeader, HeaderValue)>;
 pub struct Link {
     channel: Arc<Channel>,
     pub terms: Terms,
-    pub workspace: Option<Workspace>,
     log_level: Mutex<Option<LogLevel>>,
     _closer: DropGuard,
 }

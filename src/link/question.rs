@@ -27,6 +27,10 @@ impl Question {
         self.answer(Reply::error(ErrorCode::METHOD_NOT_FOUND, reason));
     }
 
+    pub fn is_wanted(&self) -> bool {
+        !self.answer.is_closed()
+    }
+
     /// Completes when nobody waits for the answer any more.
     pub async fn withdrawn(&mut self) {
         self.answer.closed().await;

@@ -44,6 +44,7 @@ pub enum Mail {
 }
 
 /// Whether a request is waiting for a person rather than for the server.
+#[derive(Clone, Copy)]
 pub enum Attention {
     Asking,
     LastAnswered(Instant),
@@ -133,7 +134,7 @@ impl Switchboard {
     pub fn finish(&self, id: &Json, end: Result<Reply, Failure>) {
         let mut state = self.state.lock();
         state.heard += 1;
-        let Some(id) = own_id(id) else { return };
+        let Some(id) = id.as_serial() else { return };
         match state.remove(id) {
             Some(entry) => drop(entry.mailbox.try_send(Mail::End(end))),
             None => drop(state.abandoned.remove(&id)),
@@ -166,11 +167,13 @@ impl Switchboard {
     pub fn note(&self, method: Method, params: Object, origin: Option<u64>) {
         let mut state = self.state.lock();
         state.heard += 1;
-        let subscription = meta::get(&params, meta::SUBSCRIPTION_ID).as_ref().and_then(own_id);
+        let subscription = meta::get(&params, meta::SUBSCRIPTION_ID).as_ref().and_then(Json::as_serial);
         let addressees = match (&method, subscription) {
             (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => None,
             (Method::Cancelled, _) => return state.cancel(params.get("requestId")),
-            (Method::Progress, _) => Some(params.get(meta::PROGRESS_TOKEN).iter().filter_map(own_id).collect()),
+            (Method::Progress, _) => {
+                Some(params.get(meta::PROGRESS_TOKEN).iter().filter_map(Json::as_serial).collect())
+            }
             (_, Some(id)) => Some(vec![id]),
             (Method::ResourceUpdated, None) => Some(state.subscribers_of(&params.str("uri").unwrap_or_default())),
             _ => match state.addressee(origin) {
@@ -261,7 +264,7 @@ impl State {
     fn cancel(&mut self, id: Option<Json>) {
         self.questions.retain(|open| Some(&open.id) != id.as_ref());
         let is_listener = |id: &u64| self.entries.get(id).is_some_and(|entry| matches!(entry.party, Party::Listener));
-        if let Some(entry) = id.as_ref().and_then(own_id).filter(is_listener).and_then(|id| self.remove(id)) {
+        if let Some(entry) = id.as_ref().and_then(Json::as_serial).filter(is_listener).and_then(|id| self.remove(id)) {
             let _ = entry.mailbox.try_send(Mail::End(Ok(Reply::empty())));
         }
     }
@@ -298,9 +301,4 @@ impl State {
             .filter(|ids: &Vec<u64>| !ids.is_empty())
             .map_or(Addressee::Owner, Addressee::Requests)
     }
-}
-
-/// Our ids are numbers, though some servers give them back as strings.
-pub fn own_id(id: &Json) -> Option<u64> {
-    id.text().trim_matches('"').parse().ok()
 }

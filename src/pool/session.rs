@@ -44,7 +44,8 @@ pub struct SessionInfo<D: Dial> {
     pub link: Option<Arc<D::Link>>,
     pub calls: usize,
     pub age: Duration,
-    pub idle: Duration,
+    /// `None` while it is busy.
+    pub idle: Option<Duration>,
 }
 
 impl<D: Dial> Session<D> {
@@ -86,7 +87,7 @@ impl<D: Dial> Session<D> {
     }
 
     pub fn info(&self) -> SessionInfo<D> {
-        let idle = self.idle_since().map(|since| since.elapsed()).unwrap_or_default();
+        let idle = self.idle_since().map(|since| since.elapsed());
         let (server, seat, link) = (self.server.clone(), self.seat.clone(), self.open_link().cloned());
         SessionInfo { server, seat, link, calls: self.usage.lock().calls, age: self.created.elapsed(), idle }
     }

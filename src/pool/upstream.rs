@@ -15,13 +15,12 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Connection, CoolOff, Dial, Limits, Scope, Seat, workspace};
 use crate::config::{self, Endpoint, ServerConfig};
-use crate::link::{CallerId, Connector, Environment, Forwarded, Interim, Link, Purpose};
+use crate::link::{CallerId, Connector, Environment, Forwarded, Interim, Link, Purpose, Workspace};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Code, Era, Failure, ListKind};
 
 /// What a session said with no request in flight, other than that the shared lists changed.
 pub struct News {
-    pub upstream: Arc<Upstream>,
     pub seat: Seat,
     pub interim: Interim,
 }
@@ -96,6 +95,16 @@ impl Upstream {
         }
     }
 
+    fn workspace(&self, scope: &Scope) -> Option<Workspace> {
+        let Endpoint::Program(program) = &self.connector.connection.endpoint else { return None };
+        Some(workspace::locate(program.workspace_root.as_ref()?, scope))
+    }
+
+    /// The folder in which a caller's session runs, if this server has workspaces.
+    pub fn workspace_of(&self, caller: &CallerId) -> Option<std::path::PathBuf> {
+        self.workspace(&Scope::of(caller, self.connector.connection.isolation)).map(|workspace| workspace.folder)
+    }
+
     /// Returns the number of the listing that will satisfy this.
     pub fn want_listing(&self) -> u64 {
         self.listings_wanted.send_modify(|wanted| *wanted += 1);
@@ -103,12 +112,10 @@ impl Upstream {
     }
 
     async fn open(self: &Arc<Self>, seat: &Seat, patience: Duration) -> Result<Link, Failure> {
-        let mut workspace = None;
-        if let Endpoint::Program(config::Program { workspace_root: Some(root), .. }) =
-            &self.connector.connection.endpoint
-        {
-            let made = workspace::prepare(root, &seat.scope).await;
-            workspace = Some(made.map_err(|error| Failure::unavailable(format!("can't make its workspace: {error}")))?);
+        let workspace = self.workspace(&seat.scope);
+        if let Some(workspace) = &workspace {
+            let made = workspace::create(workspace).await;
+            made.map_err(|error| Failure::unavailable(format!("can't make its workspace: {error}")))?;
         }
         let (this, source) = (self.clone(), seat.clone());
         let purpose = Purpose {
@@ -123,12 +130,12 @@ impl Upstream {
         self.connector.open(&purpose).await
     }
 
-    fn hear(self: &Arc<Self>, seat: &Seat, interim: Interim) {
+    fn hear(&self, seat: &Seat, interim: Interim) {
         match &interim {
             Interim::Note(method, _) if seat.is_public() && ListKind::changed_by(method).is_some() => {
-                drop(self.want_listing())
+                _ = self.want_listing()
             }
-            _ => drop(self.wiring.news.try_send(News { upstream: self.clone(), seat: seat.clone(), interim })),
+            _ => drop(self.wiring.news.try_send(News { seat: seat.clone(), interim })),
         }
     }
 

@@ -11,15 +11,16 @@ use sha2::{Digest, Sha256};
 use super::Scope;
 use crate::link::Workspace;
 
-pub async fn prepare(root: &Path, scope: &Scope) -> io::Result<Workspace> {
+pub fn locate(root: &Path, scope: &Scope) -> Workspace {
     let folder = root.join(folder_name(scope.user())).join(folder_name(scope.thread()));
-    let temp = folder.join(".mcp/tmp");
-    tokio::task::spawn_blocking(move || {
-        fs::create_dir_all(&temp)?;
-        fs::set_permissions(&temp, Permissions::from_mode(0o700))?;
-        Ok(Workspace { folder, temp })
-    })
-    .await?
+    Workspace { temp: folder.join(".mcp/tmp"), folder }
+}
+
+pub async fn create(workspace: &Workspace) -> io::Result<()> {
+    let temp = workspace.temp.clone();
+    let create =
+        move || fs::create_dir_all(&temp).and_then(|()| fs::set_permissions(&temp, Permissions::from_mode(0o700)));
+    tokio::task::spawn_blocking(create).await?
 }
 
 /// Part of the stored format: a change would cut users off from their folders.

@@ -10,7 +10,7 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
-use crate::wire::{Method, Object, meta};
+use crate::wire::{Json, Method, Object, meta};
 
 pub struct Tracer {
     provider: SdkTracerProvider,
@@ -54,7 +54,7 @@ impl Tracer {
     }
 
     /// Continues the trace in the params' `_meta`, or else the one in the HTTP headers.
-    pub fn start(&self, method: &Method, params: &Object, headers: &http::HeaderMap) -> Span {
+    pub fn start(&self, method: &Method, id: &Json, params: &Object, headers: &http::HeaderMap) -> Span {
         let in_params = meta::get(params, meta::TRACEPARENT).is_some();
         let field = |key: &str| match in_params {
             true => meta::get(params, key)?.decode::<String>(),
@@ -68,6 +68,7 @@ impl Tracer {
         let span = self.tracer.span_builder(name.to_owned()).with_kind(SpanKind::Server);
         let mut span = Span(Box::new(span.start_with_context(&self.tracer, &parent)));
         span.set("mcp.method.name", name);
+        span.set("jsonrpc.request.id", &id.text().trim_matches('"').chars().take(128).collect::<String>());
         span
     }
 

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use http::{HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue};
 use rmcp::transport::common::http_header::{BASE64_HEADER_PREFIX, BASE64_HEADER_SUFFIX, HEADER_MCP_PARAM_PREFIX};
 use serde_json::Value;
 
@@ -68,10 +68,13 @@ impl ParamHeader {
         Ok(found)
     }
 
+    fn argument(&self, params: &Object) -> Option<Value> {
+        self.path.iter().try_fold(params.get("arguments")?, |value, key| value.object()?.get(key))?.decode()
+    }
+
     /// What the header must say for these call params, if it is to be sent at all.
     pub fn value(&self, params: &Object) -> Option<String> {
-        let value = self.path.iter().try_fold(params.get("arguments")?, |value, key| value.object()?.get(key))?;
-        match value.decode()? {
+        match self.argument(params)? {
             Value::String(text) => Some(text),
             Value::Bool(flag) => Some(flag.to_string()),
             // `42.0` is the integer 42, and prints as such once it is a float.
@@ -79,6 +82,15 @@ impl ParamHeader {
             Value::Number(number) => Some(number.to_string()),
             _ => None,
         }
+    }
+
+    /// Whether the header, or its absence, says what the arguments say.
+    pub fn agrees(&self, params: &Object, headers: &HeaderMap) -> bool {
+        let Some(header) = headers.get(&self.name) else { return self.value(params).is_none() };
+        decode(header).is_some_and(|given| match self.argument(params) {
+            Some(Value::Number(number)) => given.parse().ok() == number.as_f64(),
+            _ => self.value(params).is_some_and(|value| value == given),
+        })
     }
 }
 

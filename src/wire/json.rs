@@ -73,6 +73,11 @@ impl Json {
         serde_json::from_str(&self.0).ok()
     }
 
+    /// One of the proxy's own ids. They are numbers, though some peers give them back as strings.
+    pub fn as_serial(&self) -> Option<u64> {
+        self.0.trim_matches('"').parse().ok()
+    }
+
     pub fn is_object(&self) -> bool {
         self.0.starts_with('{')
     }

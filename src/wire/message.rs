@@ -29,6 +29,29 @@ pub enum Reply {
     Error(Object),
 }
 
+/// How a transport marks where a message ends.
+#[derive(Clone, Copy)]
+pub enum Framing {
+    Bare,
+    Line,
+    Event,
+}
+
+impl Framing {
+    fn affixes(self) -> (&'static str, &'static str) {
+        match self {
+            Self::Bare => ("", ""),
+            Self::Line => ("", "\n"),
+            Self::Event => ("event: message\ndata: ", "\n\n"),
+        }
+    }
+
+    pub fn around(self, json: &Json) -> Bytes {
+        let (before, after) = self.affixes();
+        [before, json.text(), after].concat().into()
+    }
+}
+
 /// Text that is no JSON-RPC message.
 #[derive(Debug, thiserror::Error)]
 pub enum Malformed {
@@ -107,20 +130,17 @@ impl Message {
         Some(members.into_iter().map(|member| Self::parse(member.into_bytes())).collect())
     }
 
-    pub fn encode(&self) -> Bytes {
-        self.encode_between("", "")
+    pub fn to_json(&self) -> Json {
+        Json(self.write(Framing::Bare).into())
     }
 
-    pub fn encode_line(&self) -> Bytes {
-        self.encode_between("", "\n")
+    pub fn encode(&self, framing: Framing) -> Bytes {
+        self.write(framing).into()
     }
 
-    pub fn encode_event(&self) -> Bytes {
-        self.encode_between("event: message\ndata: ", "\n\n")
-    }
-
-    fn encode_between(&self, before: &str, after: &str) -> Bytes {
+    fn write(&self, framing: Framing) -> String {
         const ENVELOPE: usize = 96;
+        let (before, after) = framing.affixes();
         let (id, method, key, payload) = match self {
             Self::Request(Request { id, method, params }) => (Some(id), Some(method), "params", params),
             Self::Notification { method, params } => (None, Some(method), "params", params),
@@ -141,7 +161,7 @@ impl Message {
         out.extend([",\"", key, "\":"]);
         payload.write(&mut out);
         out.extend(["}", after]);
-        out.into()
+        out
     }
 }
 
@@ -158,6 +178,13 @@ impl Reply {
         Self::error(ErrorCode::INVALID_PARAMS, message)
     }
 
+    pub fn header_mismatch(header: &str) -> Self {
+        Self::error(
+            ErrorCode::HEADER_MISMATCH,
+            format!("Header mismatch: {header} is missing or differs from the body."),
+        )
+    }
+
     pub fn error_code(&self) -> Option<ErrorCode> {
         match self {
             Self::Error(error) => error.decode("code"),
@@ -168,6 +195,15 @@ impl Reply {
     pub fn payload(&self) -> &Object {
         let (Self::Result(payload) | Self::Error(payload)) = self;
         payload
+    }
+
+    /// A copy that doesn't keep a shared read buffer in memory.
+    pub fn detached(&self) -> Self {
+        let copy = self.payload().to_json().object().unwrap_or_default();
+        match self {
+            Self::Result(_) => Self::Result(copy),
+            Self::Error(_) => Self::Error(copy),
+        }
     }
 
     /// The result, or the error as a phrase for people.

@@ -19,9 +19,9 @@ pub use failure::{Code, Failure, Outcome};
 pub use frame::{Collector, Frame};
 pub use json::{Json, JsonError};
 pub use lines::LineDecoder;
-pub use message::{Malformed, Message, Reply, Request};
+pub use message::{Framing, Malformed, Message, Reply, Request};
 pub use method::{ListKind, Method};
-pub use object::Object;
+pub use object::{Object, same_key};
 pub use rmcp::model::ErrorCode;
 pub use sse::{SseDecoder, SseEvent};
 

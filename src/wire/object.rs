@@ -95,6 +95,14 @@ impl Object {
         }
     }
 
+    /// The object under `key`, if it is already split.
+    pub fn split(&self, key: &str) -> Option<&Object> {
+        match self.value(key)? {
+            Value::Split(object) => Some(object),
+            Value::Text(_) => None,
+        }
+    }
+
     pub fn object_mut(&mut self, key: &str) -> Option<&mut Object> {
         let value = &mut self.members.iter_mut().rev().find(|member| member.key == key)?.value;
         if let Value::Text(json) = value {
@@ -159,17 +167,15 @@ impl Object {
         }
     }
 
-    /// A key that some parser would take for another of this object's: Go's ignores letter case,
-    /// and folds the Kelvin sign and the long s into ASCII.
+    /// A key that some parser would take for another of this object's.
     pub fn ambiguous_key(&self) -> Option<&str> {
         const FEW: usize = 8;
-        if self.members.len() <= FEW && self.keys().all(str::is_ascii) {
-            let repeats =
-                |(at, key): &(usize, &str)| self.keys().take(*at).any(|other| other.eq_ignore_ascii_case(key));
+        if self.members.len() <= FEW {
+            let repeats = |(at, key): &(usize, &str)| self.keys().take(*at).any(|other| same_key(other, key));
             return self.keys().enumerate().find(repeats).map(|(_, key)| key);
         }
         let mut seen = std::collections::HashSet::new();
-        self.keys().find(|key| !seen.insert(key.to_uppercase().to_lowercase()))
+        self.keys().find(|key| !seen.insert(folded(key)))
     }
 
     /// At least the length of the text, and close to it.
@@ -208,6 +214,16 @@ impl Object {
         self.write(&mut text);
         Json(text.into())
     }
+}
+
+/// Whether some parser would take one key for the other: Go's ignores letter case, and folds the Kelvin sign
+/// and the long s into ASCII.
+pub fn same_key(one: &str, other: &str) -> bool {
+    one.eq_ignore_ascii_case(other) || (!(one.is_ascii() && other.is_ascii()) && folded(one) == folded(other))
+}
+
+fn folded(key: &str) -> String {
+    key.to_uppercase().to_lowercase()
 }
 
 impl Value {

@@ -67,7 +67,7 @@ proptest! {
         request.id = Json::of(&7);
         request.params.set("name", "new");
         let expected = format!(r#"{{"jsonrpc":"2.0","id":7,"method":"tools/call","params":{}}}"#, params("\"new\""));
-        prop_assert_eq!(Message::Request(request).encode(), expected);
+        prop_assert_eq!(Message::Request(request).encode(Framing::Bare), expected);
     }
 
     #[test]

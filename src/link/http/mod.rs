@@ -103,7 +103,8 @@ pub fn post(channel: Arc<Channel>, headers: HeaderMap, ticket: Ticket, request: 
         }
         let Some(id) = request.filter(|_| http.flavor != Flavor::Sse) else {
             // Read to its end, the connection can be used again.
-            return Ok(drop(web::read_body(response, 4096).await));
+            let _ = web::read_body(response, 4096).await;
+            return Ok(());
         };
         if streams::is_event_stream(&response) {
             return Box::pin(streams::read_reply(&channel, http, response, id)).await;

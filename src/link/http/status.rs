@@ -8,7 +8,6 @@ use reqwest::Response;
 
 use super::{Flavor, Http};
 use crate::link::channel::Channel;
-use crate::link::switchboard::own_id;
 use crate::web;
 use crate::wire::{Code, ErrorCode, Failure, Frame, Message, Outcome, Reply};
 
@@ -31,7 +30,9 @@ pub async fn interpret(
         _ => bytes::Bytes::new(),
     };
     let (own, stray) = match Message::parse(body.clone()) {
-        Ok(Message::Response { id, reply }) if request.is_some() && own_id(&id) == request => (Some((id, reply)), None),
+        Ok(Message::Response { id, reply }) if request.is_some() && id.as_serial() == request => {
+            (Some((id, reply)), None)
+        }
         Ok(Message::Response { reply, .. }) => (None, reply.into_result().err()),
         _ => (None, None),
     };

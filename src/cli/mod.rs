@@ -1,0 +1,257 @@
+//! The command line. Each command has a file.
+
+mod approve;
+mod call;
+mod check;
+mod demo;
+mod login;
+mod questions;
+mod serve;
+mod terminal;
+mod tools;
+
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use self::terminal::{say, tell};
+use crate::app::{self, Setup};
+use crate::catalog::Saved;
+use crate::config::{self, Config, ServerConfig, Sources};
+use crate::platform;
+use crate::relay::Relay;
+use crate::store::Store;
+use crate::telemetry::logs::{self, LogFormat};
+use crate::telemetry::traces::Tracer;
+
+const DEFAULT_CONFIG: &str = "proxy-config.json";
+
+/// One MCP server in front of many: pooled, lossless, and never running a call twice.
+#[derive(Parser)]
+#[command(version, after_help = "Example:\n  mcp-sidecar serve --config ~/.cursor/mcp.json")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    options: Options,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Options of every command")]
+struct Options {
+    /// The proxy's own config file, or any MCP client's [default: proxy-config.json]
+    #[arg(long, global = true, env = "MCP_SIDECAR_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Where lists, sign-ins, pins and added servers are kept [default: ~/.local/state/mcp-sidecar]
+    #[arg(long, global = true, env = "MCP_SIDECAR_STATE_DIR", value_name = "DIR")]
+    state_dir: Option<PathBuf>,
+    /// The format of the logs on stderr; RUST_LOG filters them
+    #[arg(long, global = true, env = "MCP_SIDECAR_LOG_FORMAT", value_enum, default_value_t, value_name = "FORMAT")]
+    log_format: LogFormat,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve MCP over HTTP, or on stdin and stdout
+    #[command(
+        after_help = "Examples:\n  mcp-sidecar serve --config proxy-config.json\n  mcp-sidecar serve --stdio --profile reader"
+    )]
+    Serve(serve::Args),
+    /// Validate the config, and start nothing
+    #[command(after_help = "Example:\n  mcp-sidecar check --config ~/.codex/config.toml")]
+    Check(check::Args),
+    /// Connect to each server and show its state and tools, or what is wrong with it
+    #[command(after_help = "Example:\n  mcp-sidecar tools --profile reader")]
+    Tools(tools::Args),
+    /// Call one tool and print its result
+    #[command(after_help = "Example:\n  mcp-sidecar call demo__echo '{\"text\": \"hello\"}'")]
+    Call(call::Args),
+    /// Sign in to a server that has `oauth` set
+    #[command(after_help = "Example:\n  mcp-sidecar login docs")]
+    Login { server: String },
+    /// Forget a server's tokens
+    #[command(after_help = "Example:\n  mcp-sidecar logout docs")]
+    Logout { server: String },
+    /// Show what changed in a pinned server's tools, and accept it
+    #[command(after_help = "Example:\n  mcp-sidecar approve git")]
+    Approve(approve::Args),
+    /// Print the config's JSON Schema
+    #[command(after_help = "Example:\n  mcp-sidecar schema > proxy-config.schema.json")]
+    Schema,
+    /// Print a shell's completion script
+    #[command(after_help = "Example:\n  source <(mcp-sidecar completions bash)")]
+    Completions { shell: clap_complete::Shell },
+    /// Run a small stdio MCP server for trying things out
+    #[command(
+        after_help = "Example, as a server's entry:\n  \"demo\": {\"command\": \"${self}\", \"args\": [\"demo-server\"]}"
+    )]
+    DemoServer,
+}
+
+/// Why a command didn't succeed. An empty text means that it has already said.
+enum Exit {
+    /// A call or a server failed.
+    Failed(String),
+    /// The usage or the config is bad.
+    Misuse(String),
+}
+
+impl From<std::io::Error> for Exit {
+    fn from(error: std::io::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
+/// Runs the command that the process's arguments name.
+pub fn run() -> ExitCode {
+    if platform::is_init() {
+        return block_on(1, async { Ok(platform::run_as_init().await?) }).unwrap_or(ExitCode::FAILURE);
+    }
+    let Cli { command, options } = Cli::parse();
+    let level = if let Command::Serve(_) = command { "info" } else { "error" };
+    let logs = logs::init(options.log_format, level);
+    let (status, text) = match dispatch(command, &options) {
+        Ok(()) => (0, String::new()),
+        Err(Exit::Failed(text)) => (1, text),
+        Err(Exit::Misuse(text)) => (2, text),
+    };
+    match options.log_format {
+        _ if text.is_empty() => {}
+        LogFormat::Json => tracing::error!("{text}"),
+        LogFormat::Text => {
+            drop(logs);
+            tell(text);
+        }
+    }
+    ExitCode::from(status)
+}
+
+fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
+    match command {
+        Command::Serve(args) => serve::run(args, options),
+        Command::Check(args) => check::run(&args, options),
+        Command::Tools(args) => options.with_setup(|setup| tools::run(args, setup)),
+        Command::Call(args) => options.with_setup(|setup| call::run(args, setup)),
+        Command::Login { server } => options.with_setup(|setup| login::sign_in(server, setup)),
+        Command::Logout { server } => options.with_setup(|setup| login::sign_out(server, setup)),
+        Command::Approve(args) => options.with_setup(|setup| approve::run(args, setup)),
+        Command::DemoServer => block_on(1, demo::run()),
+        Command::Schema => {
+            say(format!("{:#}", config::schema()));
+            Ok(())
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+            say(String::from_utf8_lossy(&script).trim_end());
+            Ok(())
+        }
+    }
+}
+
+impl Options {
+    fn path(&self) -> &Path {
+        self.config.as_deref().unwrap_or(DEFAULT_CONFIG.as_ref())
+    }
+
+    /// How to begin, if no config was named and there is none in the default place.
+    fn missing_config(&self) -> Option<String> {
+        let path = std::path::absolute(self.path()).ok().filter(|path| self.config.is_none() && !path.exists())?;
+        Some(format!(
+            "There is no config at {}. To begin, name the one that your MCP client already has:\n\n  \
+             mcp-sidecar tools --config ~/.cursor/mcp.json\n\nor write one:\n\n  \
+             echo '{{\"mcpServers\": {{\"demo\": {{\"command\": \"${{self}}\", \"args\": [\"demo-server\"]}}}}}}' > {DEFAULT_CONFIG}\n",
+            path.display()
+        ))
+    }
+
+    /// Without a file at the default path there are no servers, until one appears or the admin API adds some.
+    fn load(&self) -> Result<(Config, Sources), Exit> {
+        let (config, sources) = Config::load(self.path());
+        let empty = || Config::parse(self.path(), br#"{"mcpServers": {}}"#, &mut Sources::default());
+        let config = if self.missing_config().is_some() { empty() } else { config };
+        Ok((config.map_err(|error| Exit::Misuse(error.to_string()))?, sources))
+    }
+
+    fn state_dir(&self) -> Option<PathBuf> {
+        let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let base = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        self.state_dir.clone().or_else(|| Some(base?.join(env!("CARGO_PKG_NAME"))))
+    }
+
+    fn run<F: Future<Output = Result<(), Exit>>>(&self, command: impl FnOnce(Setup) -> F) -> Result<(), Exit> {
+        let ((config, sources), tracer) = (self.load()?, Tracer::from_environment().map(Arc::new));
+        let (store, workers) = (Store::open(self.state_dir().as_deref(), self.path()), config.settings.workers);
+        let result = block_on(
+            workers,
+            command(Setup { path: self.path().into(), config, sources, store, tracer: tracer.clone() }),
+        );
+        tracer.inspect(|tracer| tracer.shut_down());
+        result
+    }
+
+    /// For the commands that make no sense without a server.
+    fn with_setup<F: Future<Output = Result<(), Exit>>>(&self, command: impl FnOnce(Setup) -> F) -> Result<(), Exit> {
+        self.run(async |setup: Setup| match self.missing_config() {
+            Some(advice) if setup.servers().await.is_empty() => Err(Exit::Misuse(advice)),
+            _ => command(setup).await,
+        })
+    }
+}
+
+/// One thread costs the least CPU for each call, because no call ever crosses to another.
+fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> Result<T, Exit> {
+    let mut builder = match workers {
+        1 => tokio::runtime::Builder::new_current_thread(),
+        _ => tokio::runtime::Builder::new_multi_thread(),
+    };
+    let runtime = builder.worker_threads(workers).max_blocking_threads(16).enable_all().build()?;
+    let result = runtime.block_on(work);
+    // A read from a terminal can't be interrupted, and must not keep the process alive.
+    runtime.shutdown_background();
+    result
+}
+
+/// Connects to some servers for one command, and ends their processes afterwards, on Ctrl-C too.
+async fn with_servers(
+    setup: &Setup,
+    servers: &[Arc<ServerConfig>],
+    work: impl AsyncFnOnce(&Arc<Relay>) -> Result<(), Exit>,
+) -> Result<(), Exit> {
+    let mut signals = platform::StopSignals::new()?;
+    let relay = setup.start(true).await.map_err(Exit::Misuse)?;
+    relay.catalog.reconcile(setup.config.settings.clone(), servers, Saved::Ignore).await;
+    let result = tokio::select! {
+        result = work(&relay) => result,
+        () = signals.next() => Err(Exit::Failed("Interrupted.".into())),
+    };
+    app::shut_down(&relay).await;
+    result
+}
+
+fn find_profile(setup: &Setup, name: Option<&str>) -> Result<Arc<str>, Exit> {
+    let (profiles, name) = (&setup.config.settings.profiles, name.unwrap_or(config::DEFAULT));
+    let known = || profiles.keys().map(|name| &**name).collect::<std::collections::BTreeSet<_>>();
+    profiles.get_key_value(name).map(|(name, _)| name.clone()).ok_or_else(|| unknown("profile", name, known()))
+}
+
+async fn find_server(setup: &Setup, name: &str) -> Result<Arc<ServerConfig>, Exit> {
+    let servers = setup.servers().await;
+    let server = servers.iter().find(|server| server.name == name);
+    let server = server.ok_or_else(|| unknown("server", name, servers.iter().map(|server| server.name.as_str())))?;
+    match (server.connection(), server.error()) {
+        (Some(_), _) => Ok(server.clone()),
+        (_, error) => {
+            Err(Exit::Misuse(format!("The server {name:?} can't be used: {}.", error.unwrap_or("it is disabled"))))
+        }
+    }
+}
+
+fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Exit {
+    Exit::Misuse(format!(
+        "There is no {what} {name:?}. The config has: {}.",
+        known.into_iter().collect::<Vec<_>>().join(", ")
+    ))
+}

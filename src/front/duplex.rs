@@ -1,0 +1,74 @@
+//! A client with one connection for everything: stdio, or an HTTP+SSE stream.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt, stream};
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::budget::Charge;
+use super::streamable::STREAM_QUEUE;
+use super::{Front, Refusal};
+use crate::relay::{Arrival, Client};
+use crate::wire::{Frame, Framing, Message, Method, Object};
+
+pub struct Duplex {
+    pub client: Arc<Client>,
+    framing: Framing,
+    outbox: mpsc::Sender<Bytes>,
+    announcer: Mutex<Option<AbortOnDropHandle<()>>>,
+}
+
+impl Duplex {
+    /// Also gives what is to be written to the client. That ends once this is dropped, the client has fallen
+    /// silent, and its requests are answered.
+    pub fn new(client: Arc<Client>, framing: Framing) -> (Self, impl Stream<Item = Bytes> + use<>) {
+        let ((outbox, mut replies), (standing, mut told)) = (mpsc::channel(STREAM_QUEUE), mpsc::channel(STREAM_QUEUE));
+        client.attach(standing);
+        let told = stream::poll_fn(move |context| told.poll_recv(context))
+            .map(move |message: Message| message.encode(framing));
+        let output = stream::select(stream::poll_fn(move |context| replies.poll_recv(context)), told);
+        (Self { client, framing, outbox, announcer: Mutex::default() }, output)
+    }
+
+    pub(super) async fn take_in(
+        &self,
+        front: &Front,
+        mut arrival: Arrival,
+        bytes: Bytes,
+        charge: Charge,
+    ) -> Result<(), Refusal> {
+        arrival.client = Some(self.client.clone());
+        let (outbox, framing) = (self.outbox.clone(), self.framing);
+        if let Some(members) = Message::parse_batch(&bytes) {
+            let replies = front.accept_batch(&arrival, members, charge)?;
+            tokio::spawn(async move { outbox.send(framing.around(&replies.await?)).await.ok() });
+            return Ok(());
+        }
+        let message = Frame::Whole(bytes).parse_aside().await?;
+        if let Message::Notification { method: Method::Initialized, .. } = message
+            && let Ok(caller) = front.relay.identify_plainly(arrival.clone(), &Object::default())
+        {
+            *self.announcer.lock() =
+                Some(AbortOnDropHandle::new(tokio::spawn(front.relay.clone().announce_lists(caller))));
+        }
+        if let Some(mut serving) = front.accept(arrival, message, charge)? {
+            let budget = front.budget.clone();
+            tokio::spawn(async move {
+                while let Some(message) = serving.response.next().await {
+                    if outbox.capacity() == 0 {
+                        serving.response.detach();
+                    }
+                    let _ = outbox.send(budget.encode(message, &serving.response, framing)).await;
+                }
+            });
+        }
+        Ok(())
+    }
+
+    pub async fn send(&self, message: Message) {
+        let _ = self.outbox.send(message.encode(self.framing)).await;
+    }
+}

@@ -1,0 +1,64 @@
+//! What the two listeners share: accepting connections, the Host and Origin checks, and making responses.
+
+mod listener;
+mod origin;
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, StreamExt};
+use http::header::{CACHE_CONTROL, CONTENT_TYPE};
+use http::{HeaderName, HeaderValue, StatusCode};
+use http_body_util::combinators::UnsyncBoxBody;
+use http_body_util::{BodyExt, Either, Full, StreamBody};
+use hyper::body::{Frame, Incoming};
+
+pub use self::listener::{Handler, serve};
+pub use self::origin::{Site, check_site};
+use crate::wire::headers;
+
+/// How long a client may take over a request's body, or leave a response unread.
+pub const STALL_LIMIT: Duration = Duration::from_secs(30);
+/// Middleboxes cut streams that are silent for longer.
+pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
+
+pub type Request = http::Request<Incoming>;
+pub type Response = http::Response<Either<Full<Bytes>, UnsyncBoxBody<Bytes, Infallible>>>;
+
+pub fn empty(status: StatusCode) -> Response {
+    let mut response = Response::new(Either::Left(Full::default()));
+    *response.status_mut() = status;
+    response
+}
+
+pub fn full(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+    empty(status).map(|_| Either::Left(Full::new(body.into()))).with(CONTENT_TYPE, content_type)
+}
+
+pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
+    full(status, "text/plain; charset=utf-8", body)
+}
+
+/// A stream of encoded events, with a comment whenever it has been silent for a while.
+pub fn events(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
+    let kept_alive = futures_util::stream::unfold(Box::pin(events), async |mut events| {
+        let next = tokio::time::timeout(KEEP_ALIVE, events.next()).await.unwrap_or(Some(Bytes::from_static(b":\n\n")));
+        Some((Ok(Frame::data(next?)), events))
+    });
+    Response::new(Either::Right(StreamBody::new(kept_alive).boxed_unsync()))
+        .with(CONTENT_TYPE, headers::EVENT_STREAM)
+        .with(CACHE_CONTROL, "no-cache")
+        .with(HeaderName::from_static("x-accel-buffering"), "no")
+}
+
+pub trait ResponseExt {
+    fn with(self, name: HeaderName, value: &'static str) -> Self;
+}
+
+impl ResponseExt for Response {
+    fn with(mut self, name: HeaderName, value: &'static str) -> Self {
+        self.headers_mut().insert(name, HeaderValue::from_static(value));
+        self
+    }
+}

@@ -1,0 +1,50 @@
+//! Keeps web pages from reaching the proxy through the user's browser.
+
+use std::net::IpAddr;
+
+use http::HeaderMap;
+use http::header::{HOST, ORIGIN};
+
+use crate::config::Settings;
+use crate::telemetry::metrics::Rejection;
+
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub is_on_loopback: bool,
+    /// Whether the listener serves a page of its own, whose requests have the listener's own origin.
+    pub has_page: bool,
+}
+
+/// The error says which check failed, and how to allow the request.
+pub fn check_site(site: Site, settings: &Settings, headers: &HeaderMap) -> Result<(), (Rejection, &'static str)> {
+    let host = headers.get(HOST).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    let is_host_known = is_loopback(host)
+        || match &settings.allowed_hosts {
+            Some(allowed) => [host, without_port(host)].iter().any(|host| allowed.matches(&host.to_lowercase())),
+            None => !site.is_on_loopback,
+        };
+    if !is_host_known {
+        return Err((Rejection::Host, "This Host is not allowed; add it to sidecar.allowedHosts."));
+    }
+    let is_origin_known = |origin: &str| {
+        let authority = origin.split_once("://").map_or("", |(_, authority)| authority);
+        is_loopback(authority) || (site.has_page && authority == host) || settings.allowed_origins.matches(origin)
+    };
+    match headers.get(ORIGIN).is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known)) {
+        true => Ok(()),
+        false => Err((Rejection::Origin, "This Origin is not allowed; add it to sidecar.allowedOrigins.")),
+    }
+}
+
+fn without_port(authority: &str) -> &str {
+    authority
+        .rsplit_once(':')
+        .filter(|(_, port)| port.bytes().all(|it| it.is_ascii_digit()))
+        .map_or(authority, |(host, _)| host)
+}
+
+fn is_loopback(authority: &str) -> bool {
+    let host = without_port(authority);
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+}

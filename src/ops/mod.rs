@@ -1,0 +1,92 @@
+//! The operations listener: probes, metrics, the status page and the admin API.
+
+mod admin;
+mod entries;
+mod page;
+pub mod report;
+
+use std::sync::Arc;
+
+use http::{Method, StatusCode};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+
+use crate::config::Secret;
+use crate::httpd::{self, Handler, Request, Response, Site};
+use crate::relay::Relay;
+
+const MAX_CONNECTIONS: usize = 512;
+
+/// Asks the app to bring the running servers in line with what is configured.
+pub struct Reconcile {
+    /// Otherwise only the state store is read again.
+    pub reread_file: bool,
+    pub done: oneshot::Sender<Result<(), String>>,
+}
+
+pub struct Ops {
+    relay: Arc<Relay>,
+    reconcile: mpsc::Sender<Reconcile>,
+    admin_token: Option<Secret>,
+    site: Site,
+    connections: Arc<Semaphore>,
+}
+
+impl Ops {
+    pub fn new(
+        relay: Arc<Relay>,
+        reconcile: mpsc::Sender<Reconcile>,
+        admin_token: Option<Secret>,
+        is_on_loopback: bool,
+    ) -> Arc<Self> {
+        let (site, connections) = (Site { is_on_loopback, has_page: true }, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
+        Arc::new(Self { relay, reconcile, admin_token, site, connections })
+    }
+
+    fn readiness(&self) -> Response {
+        let snapshot = self.relay.catalog.snapshot();
+        let obstacle = match () {
+            () if self.relay.draining.is_cancelled() => "draining\n",
+            () if snapshot.is_in_first_discovery() => "waiting for servers to list their tools\n",
+            () if !snapshot.has_required_servers() => "a required server is down\n",
+            () => return httpd::text(StatusCode::OK, "ready\n"),
+        };
+        httpd::text(StatusCode::SERVICE_UNAVAILABLE, obstacle)
+    }
+
+    fn metrics(&self) -> Response {
+        self.relay.catalog.snapshot().servers.iter().for_each(|server| server.metrics.up.set(server.is_up().into()));
+        httpd::full(StatusCode::OK, prometheus::TEXT_FORMAT, self.relay.metrics.render())
+    }
+}
+
+impl Handler for Ops {
+    type Admission = OwnedSemaphorePermit;
+
+    fn admit(&self) -> Option<OwnedSemaphorePermit> {
+        self.connections.clone().try_acquire_owned().ok()
+    }
+
+    async fn handle(self: Arc<Self>, request: Request) -> Response {
+        let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+        // Exempt from the Host check: Kubernetes and Prometheus come by the pod's address.
+        match request.uri().path() {
+            "/healthz" if is_read => return httpd::text(StatusCode::OK, "ok\n"),
+            "/readyz" if is_read => return self.readiness(),
+            "/metrics" if is_read => return self.metrics(),
+            _ => {}
+        }
+        if let Err((reason, text)) = httpd::check_site(self.site, &self.relay.catalog.settings(), request.headers()) {
+            self.relay.metrics.rejected(reason);
+            return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
+        }
+        if request.uri().path().starts_with(admin::PREFIX) {
+            // A task of its own, so that a client that hangs up can't leave a change half made.
+            let unfinished =
+                |_| admin::Error(StatusCode::INTERNAL_SERVER_ERROR, "the request was not finished".into()).into();
+            return tokio::spawn(async move { self.admin(request).await }).await.unwrap_or_else(unfinished);
+        }
+        page::file(request.uri().path())
+            .filter(|_| is_read)
+            .unwrap_or_else(|| httpd::text(StatusCode::NOT_FOUND, "not found\n"))
+    }
+}

@@ -1,0 +1,135 @@
+//! Servers, tools and sessions as operators see them. Nothing here holds a secret.
+
+use serde::Serialize;
+
+use crate::catalog::{LeftOut, Route, Server, State, View};
+use crate::config::{Endpoint, Origin, Summary};
+use crate::pool::{SessionInfo, Upstream};
+use crate::wire::{Era, Json, ListKind};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ServerReport {
+    pub name: String,
+    pub display_name: String,
+    pub enabled: bool,
+    pub source: Origin,
+    pub state: State,
+    pub era: Option<Era>,
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub header_names: Vec<String>,
+    pub env_names: Vec<String>,
+    pub oauth: bool,
+    pub required: bool,
+    pub tool_count: usize,
+    /// The size of its tools' definitions, which a model reads with every request.
+    pub tool_bytes: usize,
+    pub sessions: i64,
+    pub start_ms: Option<u128>,
+    pub last_error: Option<String>,
+    pub retry_after_ms: Option<u128>,
+    pub stderr: Vec<String>,
+    pub left_out: Vec<LeftOut>,
+    pub awaiting_approval: Vec<String>,
+    /// Of a server from the admin API: those of its keys that can hold no secret.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub settings: Option<serde_json::Value>,
+}
+
+impl ServerReport {
+    pub fn new(server: &Server, view: &View) -> Self {
+        let (config, upstream, failure) = (&server.config, server.upstream(), server.failure());
+        let tools = view.routes(ListKind::Tools).iter().filter(|route| route.server.name() == server.name());
+        let mut left_out = server.offer.left_out.clone();
+        left_out.extend(view.left_out.iter().filter(|(name, _)| name == server.name()).map(|(_, it)| it.clone()));
+        let (header_names, env_names) = match config.connection().map(|connection| &connection.endpoint) {
+            Some(Endpoint::Remote(remote)) => (remote.headers.keys().map(ToString::to_string).collect(), Vec::new()),
+            Some(Endpoint::Program(program)) => (Vec::new(), program.env.keys().cloned().collect()),
+            None => Default::default(),
+        };
+        Self {
+            name: config.name.clone(),
+            display_name: config.display_name.clone(),
+            enabled: config.is_enabled(),
+            source: config.origin,
+            state: server.state(),
+            era: server.era(),
+            summary: config.summary.clone(),
+            header_names,
+            env_names,
+            oauth: upstream.is_some_and(|upstream| upstream.connector.tokens.is_some()),
+            required: config.required,
+            tool_count: tools.clone().count(),
+            tool_bytes: tools.map(|route| route.item.definition.text().len()).sum(),
+            sessions: server.metrics.sessions.get(),
+            start_ms: upstream.and_then(|upstream| *upstream.start_time.lock()).map(|time| time.as_millis()),
+            retry_after_ms: failure.as_ref().and_then(|failure| failure.retry_after).map(|time| time.as_millis()),
+            last_error: failure.map(|failure| failure.cause),
+            stderr: upstream.map(|upstream| upstream.connector.stderr.lines()).unwrap_or_default(),
+            left_out,
+            awaiting_approval: server.changes().into_iter().map(|change| change.tool).collect(),
+            settings: None,
+        }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct ToolReport<'a> {
+    pub name: &'a str,
+    pub server: &'a str,
+    pub own_name: &'a str,
+    pub definition: &'a Json,
+}
+
+impl<'a> From<&'a Route> for ToolReport<'a> {
+    fn from(Route { server, item }: &'a Route) -> Self {
+        Self { name: &item.name, server: server.name(), own_name: &item.own_name, definition: &item.definition }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SessionReport<'a> {
+    pub server: &'a str,
+    pub profile: &'a str,
+    pub user: &'a str,
+    pub thread: &'a str,
+    state: SessionState,
+    era: Option<Era>,
+    pid: Option<u32>,
+    calls: usize,
+    age_seconds: u64,
+    idle_seconds: u64,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum SessionState {
+    Opening,
+    Busy,
+    Idle,
+}
+
+impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
+    fn from(session: &'a SessionInfo<Upstream>) -> Self {
+        let (scope, link) = (&session.seat.scope, session.link.as_ref());
+        Self {
+            server: session.server.name(),
+            profile: scope.profile(),
+            user: scope.user(),
+            thread: scope.thread(),
+            state: match (link, session.idle) {
+                (None, _) => SessionState::Opening,
+                (_, None) => SessionState::Busy,
+                (_, Some(_)) => SessionState::Idle,
+            },
+            era: link.map(|link| link.era()),
+            pid: link.and_then(|link| link.pid()),
+            calls: session.calls,
+            age_seconds: session.age.as_secs(),
+            idle_seconds: session.idle.unwrap_or_default().as_secs(),
+        }
+    }
+}
