@@ -1,0 +1,7 @@
+# shellcheck shell=bash
+# Sourced by the scripts beside it: goes to this folder, and puts what `install` installed on the PATH.
+cd "$(dirname "${BASH_SOURCE[0]}")" || exit
+root=$(cd ../.. && pwd)
+export E2E_TOOLS=${E2E_TOOLS:-$root/target/e2e}
+export PATH=$E2E_TOOLS/python/bin:$E2E_TOOLS/conda/bin:$PWD/node_modules/.bin:$PATH:/usr/sbin
+export PYTHONDONTWRITEBYTECODE=1
