@@ -1,0 +1,34 @@
+"""Starts `server.py`, or has the proxy start it."""
+
+import socket
+import sys
+from typing import Any
+
+from rig import HERE, Rig, free_port, until
+
+MODULE = ["-B", "-S", "-m", "load.server"]
+
+
+def stdio_entry(*arguments: str) -> dict[str, Any]:
+    return {"command": sys.executable, "args": [*MODULE, *arguments], "cwd": str(HERE)}
+
+
+class HttpBackend:
+    def __init__(self, rig: Rig, name: str, *arguments: str) -> None:
+        self.rig, self.name, self.port = rig, name, free_port()
+        self.argv = [sys.executable, *MODULE, name, *arguments, f"--port={self.port}"]
+        self.start()
+
+    def entry(self) -> dict[str, Any]:
+        return {"url": f"http://127.0.0.1:{self.port}/mcp"}
+
+    def start(self) -> None:
+        """Tries until it listens: while it was down, an outgoing connection may have borrowed its port."""
+        self.process = self.rig.spawn(self.name, self.argv, cwd=HERE)
+        until(self._listens, self.name)
+
+    def _listens(self) -> bool:
+        if self.process.poll() is not None:
+            self.process = self.rig.spawn(self.name, self.argv, cwd=HERE)
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
