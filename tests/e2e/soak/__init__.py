@@ -1,0 +1,5 @@
+"""The parts of `test_soak.py`."""
+
+import pytest
+
+pytest.register_assert_rewrite("soak.audit", "soak.traffic")

@@ -1,0 +1,80 @@
+"""Calls with side effects, from many scopes and both eras, while everything that can go wrong does.
+
+The short form runs by default. The long one:
+
+    SOAK_SECONDS=600 SOAK_CALLS=100000 tests/e2e/run -s test_soak.py
+
+SOAK_SEED picks the calls and faults (their timing is the machine's), and SOAK_WORKERS sets the proxy's `workers`.
+"""
+
+import asyncio
+import os
+import time
+from random import Random
+from threading import Event
+
+from load import usage
+from rig import Rig, until
+from soak import audit, faults
+from soak.stage import Stage
+from soak.traffic import Client, Record
+
+SECONDS = float(os.environ.get("SOAK_SECONDS", 12))
+CALLS = int(os.environ.get("SOAK_CALLS", 2000))
+SEED = int(os.environ.get("SOAK_SEED", 1))
+WORKERS = int(os.environ.get("SOAK_WORKERS", 1))
+CLIENTS = 32
+# The allocator keeps some of what the busiest moment took, and a key's result is stored for ten minutes.
+MEMORY_SLACK, MEMORY_PER_KEY = 16 * usage.MIB, 2048
+
+MUST_HAPPEN = {
+    *(f"fault {fault.__name__}" for lane in faults.LANES for fault in lane),
+    *(f"{era} {habit}" for era in ("legacy", "modern") for habit in ("plain", "hang_up", "retry", "race", "resume")),
+    *(f"reply {outcome}" for outcome in ("ok", "tool_error", "rpc_error", "cancelled", "disabled")),
+    "MCP_TOOL_TIMEOUT unknown",
+    "MCP_CONNECTION_CLOSED unknown",
+    "MCP_SERVER_UNAVAILABLE not_sent",
+    "MCP_OVERLOADED not_sent",
+    "progress",
+}
+
+
+async def soak(stage: Stage, record: Record) -> None:
+    """Goes on past its time until all has happened that must, so a slow machine makes it longer and no weaker."""
+    stop, seeds = Event(), Random(SEED)
+    async with asyncio.TaskGroup() as group:
+        for number in range(CLIENTS):
+            group.create_task(Client(number, stage.proxy.port, Random(seeds.random()), record).run(stop))
+        for lane in faults.LANES:
+            group.create_task(
+                asyncio.to_thread(faults.inflict, lane, stage, Random(seeds.random()), record.events, stop)
+            )
+        try:
+            await asyncio.sleep(SECONDS)
+            deadline = time.monotonic() + max(SECONDS, 60)
+            while (missing := MUST_HAPPEN - set(record.events)) or len(record.calls) < CALLS:
+                assert time.monotonic() < deadline, f"{len(record.calls)} calls, and none of {missing}"
+                await asyncio.sleep(0.1)
+        finally:
+            stop.set()
+
+
+def test_soak(rig: Rig) -> None:
+    stage, record = Stage(rig, WORKERS), Record()
+    proxy = stage.proxy
+    began, memory_before = usage.at_rest(proxy), usage.memory(proxy)
+
+    asyncio.run(soak(stage, record))
+    until(lambda: proxy.metric("mcp_sidecar_calls_in_flight") == 0, "abandoned calls to end")
+    stage.await_rest()
+    ended, memory_after = usage.back_to(began, proxy), usage.memory(proxy)
+
+    ran = audit.check_journal(stage, record)
+    print(f"\nseed {SEED}, workers {WORKERS}: {len(record.calls)} calls, of which {ran} ran")
+    print(*(f"{count:9} {event}" for event, count in sorted(record.events.items())), sep="\n")
+    print(f"before: {began}, {memory_before / usage.MIB:.1f} MiB\nafter:  {ended}, {memory_after / usage.MIB:.1f} MiB")
+    assert ended == began
+    assert memory_after <= memory_before + MEMORY_SLACK + MEMORY_PER_KEY * record.events["keys"]
+    assert "panicked" not in (rig.folder / "proxy.log").read_text()
+    audit.check_metrics(stage, record)
+    stage.await_service()
