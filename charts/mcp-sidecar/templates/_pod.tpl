@@ -1,0 +1,132 @@
+{{/*
+What a pod needs to run the proxy. The chart's own Deployment is made of these, and a parent chart
+calls them with this chart's context: `include "mcp-sidecar.container" (index .Subcharts "mcp-sidecar")`.
+*/}}
+
+{{/* An item of `initContainers`; in a gateway, of `containers`. */}}
+{{- define "mcp-sidecar.container" -}}
+{{- $isGateway := eq .Values.mode "gateway" -}}
+- name: mcp-sidecar
+  {{- with .Values.image }}
+  image: "{{ .repository }}{{ if .digest }}@{{ .digest }}{{ else }}:{{ .tag | default $.Chart.AppVersion }}{{ end }}"
+  imagePullPolicy: {{ .pullPolicy }}
+  {{- end }}
+  {{- if not $isGateway }}
+  restartPolicy: Always
+  {{- end }}
+  args: [serve]
+  {{- /* Variables rather than flags, so that commands run by `kubectl exec` find the same config and state. */}}
+  env:
+    - name: MCP_SIDECAR_CONFIG
+      value: /etc/mcp-sidecar/proxy-config.json
+    - name: MCP_SIDECAR_STATE_DIR
+      value: /var/lib/mcp-sidecar
+    - name: MCP_SIDECAR_LISTEN
+      value: "{{ ternary .Values.bindAddress "127.0.0.1" $isGateway }}:{{ .Values.ports.mcp }}"
+    - name: MCP_SIDECAR_OPS_LISTEN
+      value: "{{ .Values.bindAddress }}:{{ .Values.ports.ops }}"
+    - name: MCP_SIDECAR_LOG_FORMAT
+      value: {{ .Values.logFormat }}
+    - name: MCP_SIDECAR_SESSION_KEY
+      valueFrom:
+        secretKeyRef: {name: {{ include "mcp-sidecar.secretName" . | quote }}, key: session-key}
+    {{- if .Values.adminApi }}
+    - name: MCP_SIDECAR_ADMIN_TOKEN
+      valueFrom:
+        secretKeyRef: {name: {{ include "mcp-sidecar.secretName" . | quote }}, key: admin-token}
+    {{- end }}
+    {{- if not (include "mcp-sidecar.setsHome" .) }}
+    - name: HOME
+      value: /tmp
+    {{- end }}
+    {{- with .Values.env }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+  {{- with .Values.envFrom }}
+  envFrom:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
+  ports:
+    {{- if $isGateway }}
+    - {name: mcp, containerPort: {{ .Values.ports.mcp }}}
+    {{- end }}
+    - {name: mcp-ops, containerPort: {{ .Values.ports.ops }}}
+  {{- /* A sidecar's startup probe is what holds the app back. A gateway has only traffic to hold back. */}}
+  {{- $paths := dict "startup" (ternary "/healthz" "/readyz" $isGateway) "readiness" "/readyz" "liveness" "/healthz" }}
+  {{- range $probe, $timings := .Values.probes }}
+  {{ $probe }}Probe:
+    {{- dict "httpGet" (dict "path" (get $paths $probe) "port" "mcp-ops") | merge (dict) $timings | toYaml | nindent 4 }}
+  {{- end }}
+  {{- if and $isGateway .Values.gateway.preStopSeconds }}
+  lifecycle:
+    preStop:
+      sleep: {seconds: {{ .Values.gateway.preStopSeconds }}}
+  {{- end }}
+  {{- /* Shows a config error in `kubectl describe pod`. */}}
+  terminationMessagePolicy: FallbackToLogsOnError
+  resources:
+    {{- toYaml .Values.resources | nindent 4 }}
+  securityContext:
+    {{- toYaml .Values.securityContext | nindent 4 }}
+  {{- /* Whole folders: the kubelet never updates a file that is mounted by `subPath`. */}}
+  volumeMounts:
+    - {name: mcp-sidecar-config, mountPath: /etc/mcp-sidecar, readOnly: true}
+    - {name: mcp-sidecar-state, mountPath: /var/lib/mcp-sidecar}
+    - {name: mcp-sidecar-tmp, mountPath: /tmp}
+    {{- range $index, $name := .Values.secretFiles }}
+    - {name: mcp-sidecar-secret-{{ $index }}, mountPath: /secrets/{{ $name }}, readOnly: true}
+    {{- end }}
+    {{- with concat (include "mcp-sidecar.appVolumeMounts" . | fromYamlArray) .Values.extraVolumeMounts }}
+    {{- toYaml . | nindent 4 }}
+    {{- end }}
+{{- end }}
+
+{{- define "mcp-sidecar.setsHome" -}}
+{{ range .Values.env }}{{ if eq .name "HOME" }}true{{ end }}{{ end }}
+{{- end }}
+
+{{/* Items of `volumes`. */}}
+{{- define "mcp-sidecar.volumes" -}}
+- name: mcp-sidecar-config
+  configMap: {name: {{ .Values.existingConfigMap | default (include "mcp-sidecar.fullname" .) | quote }}}
+{{- range $name := concat (list "state" "tmp") (ternary (list "workspaces") list .Values.workspaces.enabled) }}
+- name: mcp-sidecar-{{ $name }}
+  {{- (get $.Values $name).volume | default (dict "emptyDir" dict) | toYaml | nindent 2 }}
+{{- end }}
+{{- range $index, $name := .Values.secretFiles }}
+- name: mcp-sidecar-secret-{{ $index }}
+  secret: {secretName: {{ quote $name }}}
+{{- end }}
+{{- with .Values.extraVolumes }}
+{{ toYaml . }}
+{{- end }}
+{{- end }}
+
+{{/* The label by which the PodMonitor finds the pod. A parent's pod has `app.kubernetes.io` labels of its own. */}}
+{{- define "mcp-sidecar.podLabels" -}}
+mcp-sidecar/instance: {{ include "mcp-sidecar.fullname" . | quote }}
+{{- end }}
+
+{{/* Items of the app's `env`. */}}
+{{- define "mcp-sidecar.appEnv" -}}
+- name: MCP_URL
+  value: http://127.0.0.1:{{ .Values.ports.mcp }}/mcp
+{{- end }}
+
+{{/* Items of the app's `volumeMounts`: none, unless workspaces are on. */}}
+{{- define "mcp-sidecar.appVolumeMounts" -}}
+{{- if .Values.workspaces.enabled -}}
+- {name: mcp-sidecar-workspaces, mountPath: /workspaces}
+{{- end }}
+{{- end }}
+
+{{/* `terminationGracePeriodSeconds`: what comes before SIGTERM, the drain, and 10 s to end the servers' processes. */}}
+{{- define "mcp-sidecar.gracePeriod" -}}
+{{- $before := ternary .Values.gateway.preStopSeconds .Values.sidecar.appShutdownSeconds (eq .Values.mode "gateway") }}
+{{- $drain := dig "sidecar" "drainTimeout" "25s" .Values.config }}
+{{- if kindIs "string" $drain }}
+{{- /* Helm can parse a duration only by adding it to a date. */}}
+{{- $drain = toDate "2006-01-02Z07:00" "1970-01-01Z" | mustDateModify $drain | unixEpoch }}
+{{- end }}
+{{- add $before (ceil $drain) 10 }}
+{{- end }}

@@ -1,0 +1,13 @@
+{{- $monitor := .Values.monitoring.podMonitor }}
+{{- if $monitor.enabled }}
+apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  {{- include "mcp-sidecar.metadata" (dict "root" . "labels" $monitor.labels) | nindent 2 }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "mcp-sidecar.podLabels" . | nindent 6 }}
+  podMetricsEndpoints:
+    - {port: mcp-ops, path: /metrics, interval: {{ $monitor.interval }}}
+{{- end }}

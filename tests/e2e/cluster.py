@@ -1,0 +1,79 @@
+"""A real Kubernetes API server on loopback. It admits and stores objects; no node runs them."""
+
+import json
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from chart import NAMESPACE, run
+from rig import HERE, Rig, free_port, until
+
+TOKEN = "token-for-tests"
+
+
+@dataclass
+class Cluster:
+    kubeconfig: Path
+
+    def kubectl(self, *args: str | Path, stdin: str = "") -> str:
+        cache = f"--cache-dir={self.kubeconfig.parent}/cache"
+        return run("kubectl", f"--kubeconfig={self.kubeconfig}", cache, "-n", NAMESPACE, *args, stdin=stdin)
+
+    def helm(self, *args: str | Path) -> str:
+        cache = f"KUBECACHEDIR={self.kubeconfig.parent}/cache"
+        return run("env", cache, "helm", f"--kubeconfig={self.kubeconfig}", "-n", NAMESPACE, *args)
+
+    def admit(self, manifests: str) -> str:
+        """Unlike Helm's own dry run, this fails on an unknown field and on a Pod Security warning."""
+        return self.kubectl("apply", "--dry-run=server", "--warnings-as-errors", "-f", "-", stdin=manifests)
+
+
+def start(rig: Rig) -> Cluster:
+    """A cluster with one `restricted` namespace and the Prometheus operator's kinds."""
+    etcd, peer, port = f"http://127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}", free_port()
+    clients = [f"--listen-client-urls={etcd}", f"--advertise-client-urls={etcd}"]
+    peers = [f"--listen-peer-urls={peer}", f"--initial-advertise-peer-urls={peer}", f"--initial-cluster=default={peer}"]
+    rig.spawn("etcd", ["etcd", "--data-dir=etcd", *clients, *peers])
+
+    key, certificate = rig.folder / "key.pem", rig.folder / "certificate.pem"
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    run("openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject, "-keyout", key, "-out", certificate)
+    (rig.folder / "tokens.csv").write_text(f"{TOKEN},admin,1,system:masters\n")
+    flags = {
+        "etcd-servers": etcd,
+        "bind-address": "127.0.0.1",
+        "advertise-address": "127.0.0.1",
+        "endpoint-reconciler-type": "none",
+        "secure-port": port,
+        "tls-cert-file": certificate,
+        "tls-private-key-file": key,
+        "token-auth-file": "tokens.csv",
+        "service-account-issuer": "test",
+        "service-account-key-file": certificate,
+        "service-account-signing-key-file": key,
+        "service-cluster-ip-range": "10.0.0.0/24",
+    }
+    server = rig.spawn("apiserver", ["kube-apiserver", *(f"--{name}={value}" for name, value in flags.items())])
+
+    cluster = Cluster(rig.folder / "kubeconfig")
+    address = {"server": f"https://127.0.0.1:{port}", "certificate-authority": str(certificate)}
+    kubeconfig = {
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test", "user": "admin"}}],
+        "clusters": [{"name": "test", "cluster": address}],
+        "users": [{"name": "admin", "user": {"token": TOKEN}}],
+    }
+    cluster.kubeconfig.touch(0o600)
+    cluster.kubeconfig.write_text(json.dumps(kubeconfig))
+
+    def is_ready() -> bool:
+        assert server.poll() is None, (rig.folder / "apiserver.log").read_text()
+        probe = ["kubectl", f"--kubeconfig={cluster.kubeconfig}", "get", "--raw=/readyz"]
+        return subprocess.run(probe, capture_output=True).returncode == 0
+
+    until(is_ready, "the API server", seconds=120)
+    cluster.kubectl("create", "--validate=false", "-f", HERE / "cluster.yaml")
+    # `kubectl wait` fails on a definition that has no conditions yet.
+    established = 'jsonpath={.items[*].status.conditions[?(@.type=="Established")].status}'
+    until(lambda: cluster.kubectl("get", "crd", "-o", established) == "True True", "the custom kinds")
+    return cluster

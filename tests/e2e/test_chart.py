@@ -1,0 +1,186 @@
+"""The Helm chart, against a real API server and the real binary."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+import cluster as kubernetes
+from chart import CHART, RELEASE, Objects, Pod, contents, every_option, only, render, run, template
+from cluster import Cluster
+from rig import DEMO, Rig, free_port, http, until
+
+NAME = f"{RELEASE}-mcp-sidecar"
+OPEN_GATEWAY = ["--set=mode=gateway", "--set=config.sidecar.auth.anonymous=true"]
+SHARED_KINDS = {"ConfigMap", "Secret", "Deployment", "PodMonitor", "PrometheusRule"}
+GATEWAY_KINDS = {"Service", "HorizontalPodAutoscaler", "PodDisruptionBudget", "NetworkPolicy"}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
+    rig = Rig(tmp_path_factory.mktemp("cluster"))
+    try:
+        yield kubernetes.start(rig)
+    finally:
+        # Nothing in it is worth a graceful shutdown's seconds.
+        for process in rig.processes:
+            process.kill()
+        rig.close()
+
+
+@pytest.fixture(scope="module")
+def parent(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    charts = shutil.copytree(CHART.parent, tmp_path_factory.mktemp("parent") / "charts")
+    run("helm", "dependency", "update", "--skip-refresh", charts / "example-agent")
+    return charts / "example-agent"
+
+
+def free_ports() -> dict[str, Any]:
+    return {"ports": {"mcp": free_port(), "ops": free_port()}}
+
+
+def users_secrets(client_key: str = "first-key") -> Objects:
+    """The Secrets that the values in ci/ refer to."""
+    secrets = {"tokens": {"client": client_key, "server": "from-a-file"}, "variables": {"API_TOKEN": "from-env"}}
+    return {("Secret", name): {"kind": "Secret", "stringData": data} for name, data in secrets.items()}
+
+
+def bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
+@pytest.mark.parametrize(("shape", "kinds"), [("sidecar", SHARED_KINDS), ("gateway", SHARED_KINDS | GATEWAY_KINDS)])
+def test_a_shape_with_every_option_is_admitted(cluster: Cluster, shape: str, kinds: set[str]) -> None:
+    run("helm", "lint", "--strict", CHART, *every_option(shape))
+    admitted = cluster.admit(template(*every_option(shape)))
+    assert {line.split("/")[0].split(".")[0] for line in admitted.splitlines()} == {kind.lower() for kind in kinds}
+
+
+def test_the_defaults_and_the_parent_chart_are_admitted(cluster: Cluster, parent: Path) -> None:
+    assert f"deployment.apps/{NAME} created" in cluster.admit(template())
+    for workspaces in ("true", "false"):
+        manifests = template(f"--set=mcp-sidecar.workspaces.enabled={workspaces}", chart=parent)
+        assert f"deployment.apps/{RELEASE} created" in cluster.admit(manifests)
+
+
+@pytest.mark.parametrize(
+    ("setting", "complaint"),
+    [
+        ("securityContext.runAsNonRoot=false", "would violate PodSecurity"),
+        ("podSpec.nodeSelecter.a=b", "unknown field"),
+    ],
+)
+def test_the_cluster_refuses_what_it_is_there_to_catch(cluster: Cluster, setting: str, complaint: str) -> None:
+    manifests = template(f"--set={setting}")
+    with pytest.raises(AssertionError, match=complaint):
+        cluster.admit(manifests)
+
+
+def test_an_upgrade_keeps_the_secrets_and_a_config_edit_keeps_the_pods(cluster: Cluster) -> None:
+    def live(kind: str) -> Any:
+        return json.loads(cluster.kubectl("get", kind, "live-mcp-sidecar", "-o", "json"))
+
+    cluster.helm("install", "live", CHART, *OPEN_GATEWAY)
+    secrets, pods = contents(live("secret")), live("deployment")["spec"]["template"]
+    cluster.helm("upgrade", "live", CHART, *OPEN_GATEWAY, "--set=config.mcpServers.added.command=server")
+
+    assert "added" in json.loads(contents(live("configmap"))["proxy-config.json"])["mcpServers"]
+    assert live("deployment")["spec"]["template"] == pods
+    assert contents(live("secret")) == secrets
+    assert len(secrets["session-key"]) >= 32 and secrets["session-key"] != secrets["admin-token"]
+
+
+@pytest.mark.parametrize(("shape", "host"), [("sidecar", "127.0.0.1"), ("gateway", "0.0.0.0")])
+def test_what_is_rendered_runs_the_proxy(rig: Rig, shape: str, host: str) -> None:
+    values = free_ports()
+    objects = render(*every_option(shape), values=values) | users_secrets()
+    pod = Pod(rig, objects)
+    assert {"name": "MCP_SIDECAR_LISTEN", "value": f"{host}:{values['ports']['mcp']}"} in pod.container["env"]
+
+    proxy = pod.start()
+    until(lambda: pod.probe("readiness") == 200, "the readiness probe")
+    assert pod.probe("liveness") == 200
+    reply = proxy.call("demo__echo", {"text": "hello"}, headers=bearer("first-key"))
+    assert reply["result"]["content"][0]["text"] == "hello"
+    assert Path(pod.localize("/workspaces/default/default")).is_dir()
+    assert Path(pod.localize("/var/lib/mcp-sidecar/state.db")).is_file()
+    admin_token = contents(objects["Secret", NAME])["admin-token"]
+    assert http("GET", f"{proxy.ops}/api/v1/servers", headers=bearer(admin_token))[0] == 200
+
+    monitor, labels = only(objects, "PodMonitor")["spec"], only(objects, "Deployment")["spec"]["template"]["metadata"]
+    assert monitor["selector"]["matchLabels"].items() <= labels["labels"].items()
+    [endpoint] = monitor["podMetricsEndpoints"]
+    assert (
+        "mcp_sidecar_build_info" in http("GET", f"http://127.0.0.1:{pod.ports[endpoint['port']]}{endpoint['path']}")[1]
+    )
+
+
+def test_a_running_gateway_takes_an_edited_config_and_a_rotated_key(rig: Rig) -> None:
+    values = free_ports()
+    pod = Pod(rig, render(*every_option("gateway"), values=values) | users_secrets())
+    proxy = pod.start()
+
+    edited = values | {"config": {"mcpServers": {"added": DEMO}}}
+    pod.sync(render(*every_option("gateway"), values=edited) | users_secrets("second-key"))
+    until(lambda: "result" in proxy.call("added__now", headers=bearer("second-key")), "the new server and key")
+    assert http("POST", proxy.url, {}, bearer("first-key"))[0] == 401
+
+
+def test_a_parent_charts_app_finds_the_proxy_at_mcp_url(rig: Rig, parent: Path) -> None:
+    pod = Pod(rig, render(values={"mcp-sidecar": free_ports()}, chart=parent))
+    proxy = pod.start()
+    assert pod.container in pod.spec["initContainers"] and pod.container["restartPolicy"] == "Always"
+    assert {"name": "MCP_URL", "value": proxy.url} in pod.spec["containers"][0]["env"]
+    assert proxy.call("demo__echo", {"text": "hello"})["result"]["content"][0]["text"] == "hello"
+
+
+def test_the_app_is_held_back_while_a_required_server_is_down(rig: Rig) -> None:
+    config = {"mcpServers": {"vital": {"command": "/bin/false", "required": True}}}
+    pod = Pod(rig, render(values=free_ports() | {"config": config}))
+    pod.spawn()
+    until(lambda: pod.probe("liveness") == 200, "the liveness probe")
+    assert pod.probe("startup") == 503
+
+    pod.sync(render(values={"config": {"mcpServers": {"vital": DEMO | {"required": True}}}}))
+    until(lambda: pod.probe("startup") == 200, "the startup probe")
+
+
+@pytest.mark.parametrize("auth", [{}, {"keys": []}, {"anonymous": False}])
+def test_an_open_gateway_is_refused(auth: Any) -> None:
+    with pytest.raises(AssertionError, match="set config.sidecar.auth.keys"):
+        template(values={"mode": "gateway", "config": {"sidecar": {"auth": auth}}})
+
+
+@pytest.mark.parametrize(
+    "setting", ["gateway.replica=3", "mode=gatway", "config.sidecar.listen=[::]:80", "config.sidecar.drainTimeout=soon"]
+)
+def test_the_schema_refuses_a_mistake(setting: str) -> None:
+    with pytest.raises(AssertionError, match="don't meet the specifications of the schema"):
+        template(f"--set={setting}")
+
+
+@pytest.mark.parametrize(("drain", "seconds"), [("25s", 25), ("2m30s", 150), (90, 90), (0.5, 1)])
+def test_the_grace_period_outlasts_the_pre_stop_sleep_and_the_drain(drain: Any, seconds: int) -> None:
+    objects = render(*OPEN_GATEWAY, values={"config": {"sidecar": {"drainTimeout": drain}}})
+    spec = only(objects, "Deployment")["spec"]["template"]["spec"]
+    pre_stop = spec["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
+    assert spec["terminationGracePeriodSeconds"] == pre_stop + seconds + 10
+
+
+def test_a_network_policy_with_no_peers_admits_nobody() -> None:
+    objects = render(*OPEN_GATEWAY, values={"gateway": {"networkPolicy": {"enabled": True, "scrapers": []}}})
+    assert only(objects, "NetworkPolicy")["spec"]["ingress"] == [
+        {"ports": [{"port": 7300}], "from": [{"podSelector": {}}]}
+    ]
+
+
+def test_a_users_own_config_and_secret_replace_the_charts() -> None:
+    objects = render(values={"mode": "gateway", "existingConfigMap": "my-config", "existingSecret": "my-keys"})
+    assert {kind for kind, _ in objects} == {"Deployment", "Service"}
+    spec = only(objects, "Deployment")["spec"]["template"]["spec"]
+    assert {"name": "my-config"} in [volume.get("configMap") for volume in spec["volumes"]]
+    sources = [variable["valueFrom"] for variable in spec["containers"][0]["env"] if "valueFrom" in variable]
+    assert {source["secretKeyRef"]["name"] for source in sources} == {"my-keys"}
