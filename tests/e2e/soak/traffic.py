@@ -104,8 +104,8 @@ class Client:
             "scope": f"{caller.user}/{caller.thread}",
             "end": random.choices(["ok", "tool_error", "rpc_error"], [18, 1, 1])[0],
             "seconds": random.choices([0, 0.01, 1.2 * CALL_TIMEOUT], [70, 29, 1])[0],
-            # The large ones fill a pipe, so that they can be cut off midway.
-            "size": random.choices([0, 100_000], [99, 1])[0],
+            # Large messages fill a pipe, so they can be cut off midway. A stored one would blur the memory check.
+            "size": 0 if is_keyed else random.choices([0, 100_000], [99, 1])[0],
             "padding": " " * random.choices([0, 100_000], [99, 1])[0],
         }
         meta: dict[str, Any] = {"progressToken": "token"} if random.random() < 0.2 else {}
