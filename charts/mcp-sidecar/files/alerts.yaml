@@ -61,7 +61,8 @@ groups:
           description: For capacity, raise maxSessions or widen isolation. Otherwise the server is crashing or hanging.
 
       - alert: McpSidecarReloadFailed
-        expr: sum by (namespace, job) (increase(mcp_sidecar_config_reloads_total{job="mcp-sidecar", result="error"}[1h])) > 0
+        expr: min by (namespace, job) (mcp_sidecar_config_last_reload_successful{job="mcp-sidecar"}) == 0
+        for: 2m
         labels:
           severity: warning
         annotations:

@@ -84,17 +84,17 @@ tests:
               summary: Sessions of git keep being closed as capacity.
               description: For capacity, raise maxSessions or widen isolation. Otherwise the server is crashing or hanging.
 
-  - name: a failed reload alerts, and a good one does not
+  - name: a failed reload alerts for as long as the config stays broken
     interval: 1m
     input_series:
-      - {series: 'mcp_sidecar_config_reloads_total{job="mcp-sidecar", result="ok"}', values: 0 1x20}
-      - {series: 'mcp_sidecar_config_reloads_total{job="mcp-sidecar", result="error"}', values: 0x9 1x10}
+      - {series: 'mcp_sidecar_config_last_reload_successful{job="mcp-sidecar"}', values: 1x4 0x119 1x5}
     alert_rule_test:
-      - {eval_time: 9m, alertname: McpSidecarReloadFailed}
-      - eval_time: 10m
+      - {eval_time: 6m, alertname: McpSidecarReloadFailed}
+      - eval_time: 2h
         alertname: McpSidecarReloadFailed
         exp_alerts:
           - exp_labels: {severity: warning, job: mcp-sidecar}
             exp_annotations:
               summary: A changed config was refused.
               description: The last good one is still serving, but a new pod would not start. The log has the line and the mend.
+      - {eval_time: 2h6m, alertname: McpSidecarReloadFailed}
