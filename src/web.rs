@@ -8,7 +8,7 @@ use bytes::Bytes;
 use reqwest::{Client, ClientBuilder, RequestBuilder, Response, StatusCode};
 use url::{Host, Url};
 
-use crate::wire::{Collector, Frame};
+use crate::wire::{Claim, Collector, Excess, Frame, Priority, Room};
 
 /// Node and uvicorn close idle connections after 5 s. A request written just then would have an unknown outcome.
 const IDLE_CONNECTION_LIFE: Duration = Duration::from_secs(4);
@@ -55,27 +55,36 @@ pub fn is_loopback(host: Option<Host<impl AsRef<str>>>) -> bool {
 /// One small exchange, bounded in time and size.
 pub async fn fetch(request: RequestBuilder, timeout: Duration, limit: usize) -> Result<(StatusCode, Bytes), String> {
     let response = request.timeout(timeout).send().await.map_err(describe)?;
-    match (response.status(), read_body(response, limit).await?) {
-        (status, Frame::Whole(body)) => Ok((status, body)),
-        (_, Frame::Oversized(_)) => Err(format!("the answer is larger than {limit} bytes")),
-    }
+    let status = response.status();
+    let body = read_body(response, Room::for_each(limit).claim(Priority::Reply)).await?;
+    Ok((status, body.map_err(|_| format!("the answer is larger than {limit} bytes"))?))
 }
 
-/// Stops reading at `limit`, so the outline of an oversized body is not to be relied on.
-pub async fn read_body(mut response: Response, limit: usize) -> Result<Frame, String> {
+/// The outer error is a broken connection.
+pub async fn read_body(mut response: Response, claim: Claim) -> Result<Result<Bytes, Excess>, String> {
     let length = response.content_length().and_then(|length| usize::try_from(length).ok());
-    let (mut body, mut read) = (Collector::new(limit), 0);
+    let (mut body, mut read, mut last) = (Collector::new(claim), 0, Bytes::new());
     while let Some(chunk) = response.chunk().await.map_err(describe)? {
         read += chunk.len();
-        if Some(read) == length || read > limit {
-            return Ok(body.finish(chunk));
+        if Some(read) == length {
+            last = chunk;
+            break;
         }
-        if body.is_empty() {
-            body.reserve(length.unwrap_or_default());
+        if let Err(excess) = length.map_or(Ok(()), |length| body.expect(length)).and_then(|()| body.cover(read)) {
+            return Ok(Err(excess));
         }
         body.push(&chunk);
     }
-    Ok(body.finish(Bytes::new()))
+    Ok(match body.finish(last) {
+        Frame::Whole(body) => Ok(body),
+        Frame::Oversized(_, excess) => Err(excess),
+    })
+}
+
+/// Reads a short body to its end, which leaves the connection fit to be used again.
+pub async fn discard(mut response: Response) {
+    let mut chunks = 0..16;
+    while chunks.next().is_some() && matches!(response.chunk().await, Ok(Some(_))) {}
 }
 
 /// The root cause, which is the telling one and has no URL in it that could hold a secret.

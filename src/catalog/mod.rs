@@ -6,6 +6,7 @@ mod names;
 mod offer;
 mod pins;
 mod private;
+mod reconcile;
 mod resources;
 mod search;
 mod server;
@@ -25,15 +26,17 @@ pub use self::names::could_own;
 pub use self::offer::{Item, LeftOut};
 pub use self::pins::Change;
 pub use self::private::Asker;
+pub use self::reconcile::Saved;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
 pub use self::server::{Server, State};
 pub use self::view::{Route, View};
 use crate::config::{Profile, ServerConfig, Settings};
 use crate::link::Environment;
-use crate::pool::{News, Pool, Upstream, Wiring};
+use crate::pool::{News, Pool, Wiring};
 use crate::store::{Shelf, Store};
-use crate::telemetry::metrics::{Eviction, Metrics};
+use crate::telemetry::metrics::Metrics;
 use crate::web::Web;
+use crate::wire::Room;
 
 pub struct Catalog {
     current: ArcSwap<Snapshot>,
@@ -94,13 +97,6 @@ impl Snapshot {
     }
 }
 
-/// Whether lists saved by an earlier run may stand in for asking the servers.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Saved {
-    Use,
-    Ignore,
-}
-
 impl Catalog {
     /// An empty catalog with a pool of its own, and the news from that pool's sessions.
     pub fn new(
@@ -120,6 +116,10 @@ impl Catalog {
         self.current.load().settings.clone()
     }
 
+    pub fn room(&self) -> &Arc<Room> {
+        &self.wiring.environment.room
+    }
+
     pub fn web(&self) -> &Arc<Web> {
         &self.wiring.environment.web
     }
@@ -135,72 +135,6 @@ impl Catalog {
 
     pub fn store(&self) -> &Store {
         &self.wiring.environment.store
-    }
-
-    /// Makes these the servers. It waits for no listing, and leaves alone each server whose connection is unchanged.
-    ///
-    /// Calls must not overlap.
-    pub async fn reconcile(self: &Arc<Self>, settings: Arc<Settings>, configs: &[Arc<ServerConfig>], saved: Saved) {
-        let mut listings = match saved {
-            Saved::Use => discovery::saved_listings(self.store()).await,
-            Saved::Ignore => HashMap::new(),
-        };
-        let mut pins = HashMap::new();
-        for config in configs.iter().filter(|config| config.pin) {
-            let listing = self
-                .snapshot()
-                .server(&config.name)
-                .filter(|it| it.keeps_list_under(config))
-                .and_then(|it| it.listing.clone());
-            let listing = listing.or_else(|| Some(listings.get(&config.name)?.fitting(config)?.0));
-            pins.insert(&config.name, pins::load(self.store(), config, listing.as_deref()).await);
-        }
-
-        let _writing = self.writing.lock();
-        let old = self.snapshot();
-        let mut servers = Vec::new();
-        for config in configs {
-            let before = old.server(&config.name);
-            let metrics = self.metrics.server(&config.name);
-            let mut listing = before.filter(|it| it.keeps_list_under(config)).and_then(|it| it.listing.clone());
-            let source = config.connection().map(|connection| match before.and_then(|it| it.source.clone()) {
-                Some(source) if source.upstream.connector.connection == *connection => {
-                    source.reconfigure(config);
-                    source
-                }
-                _ => {
-                    let upstream = Upstream::new(config.clone(), connection, metrics.clone(), &self.wiring);
-                    let saved = listings.remove(&config.name).and_then(|saved| saved.fitting(config));
-                    listing = listing.take().or(saved.as_ref().map(|(listing, _)| listing.clone()));
-                    Source::start(
-                        self,
-                        upstream,
-                        settings.discovery_wait,
-                        saved.map(|(_, speaks)| speaks),
-                        listing.is_some(),
-                    )
-                }
-            });
-            let pins = pins.remove(&config.name).flatten().or_else(|| before?.pins.clone());
-            // What another process has approved may be newer than the list here.
-            if before.is_some_and(|before| before.pins.is_some() && before.pins != pins) {
-                source.as_ref().inspect(|source| _ = source.upstream.want_listing());
-            }
-            servers.push(Server::new(config.clone(), metrics, source, listing, pins, settings.max_tool_name_length));
-            servers.last().inspect(|server| server.report_left_out(before));
-        }
-        self.wiring.environment.set_max_message_bytes(settings.max_message_bytes);
-        self.pool.configure(settings.max_sessions, settings.queue_timeout);
-        let new = Snapshot::new(settings, servers);
-        self.publish(new.clone());
-
-        for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
-            if !new.server(upstream.name()).and_then(|it| it.upstream()).is_some_and(|it| Arc::ptr_eq(it, upstream)) {
-                upstream.retired.cancel();
-                self.pool.evict(Eviction::Config, |it, _| std::ptr::eq(it, &**upstream));
-            }
-        }
-        self.metrics.retain_servers(|name| new.server(name).is_some());
     }
 
     /// Replaces the server that has this source. If a reload has replaced the source, nothing happens.

@@ -121,15 +121,6 @@ impl Server {
     }
 
     fn privately(&self, listing: Option<Listing>, private_failure: Option<Failure>, offer: Offer) -> Arc<Self> {
-        Arc::new(Self {
-            config: self.config.clone(),
-            metrics: self.metrics.clone(),
-            source: self.source.clone(),
-            pins: self.pins.clone(),
-            is_per_caller: self.is_per_caller,
-            listing: listing.map(Arc::new),
-            private_failure,
-            offer,
-        })
+        Arc::new(Self { listing: listing.map(Arc::new), private_failure, offer: Arc::new(offer), ..self.clone() })
     }
 }

@@ -20,6 +20,9 @@ impl View {
         if let Some(route) = self.find(ListKind::Resources, uri).or_else(|| self.find(ListKind::Templates, uri)) {
             return Some((&route.server, &route.item.own_name));
         }
+        if let Some(server) = self.apps.get(uri) {
+            return Some((server, uri));
+        }
         if let Some((name, own)) = uri.strip_prefix(ALIAS_SCHEME).and_then(|rest| rest.split_once('/'))
             && let Some(server) =
                 self.with_resources().find(|it| it.name() == percent_decode_str(name).decode_utf8_lossy())
@@ -42,15 +45,21 @@ impl View {
         leads_astray.then(|| alias(server.name(), uri))
     }
 
-    /// A tool's definition with its MCP App's URI aliased, if that is needed.
-    pub(super) fn with_shown_app(&self, server: &Server, definition: &Json) -> Option<Json> {
+    /// Notes whose a tool's MCP App is, since its page need not be in any list. Gives the tool's definition
+    /// with the page's URI aliased, if another server has that URI.
+    pub(super) fn add_app(&mut self, server: &Arc<Server>, definition: &Json) -> Option<Json> {
         if !server.has_resources() || !definition.text().contains("resourceUri") {
             return None;
         }
         let tool = definition.object()?;
-        let shown = |uri: &str| uri.starts_with("ui://").then(|| self.alias_for(server, uri))?;
-        let metadata = tool.get(meta::META)?.splice_strings(shown)?;
-        Some(tool.with(meta::META, metadata).to_json())
+        let metadata = tool.get(meta::META)?.splice_strings(|uri| {
+            let is_app = uri.starts_with("ui://");
+            if is_app && self.locate(uri).is_none() {
+                self.apps.insert(uri.into(), server.clone());
+            }
+            is_app.then(|| self.alias_for(server, uri))?
+        });
+        Some(tool.with(meta::META, metadata?).to_json())
     }
 }
 

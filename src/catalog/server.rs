@@ -1,5 +1,6 @@
 //! One configured server as a snapshot has it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use http::HeaderMap;
@@ -15,10 +16,11 @@ use crate::pool::{Seat, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Code, Era, Failure, ListKind};
 
+#[derive(Clone)]
 pub struct Server {
     pub config: Arc<ServerConfig>,
     pub metrics: Arc<ServerMetrics>,
-    pub offer: Offer,
+    pub offer: Arc<Offer>,
     /// `None` if it is disabled or its entry is broken.
     pub(super) source: Option<Arc<Source>>,
     pub(super) listing: Option<Arc<Listing>>,
@@ -55,13 +57,24 @@ impl Server {
         let offer =
             listing.as_ref().map(|it| Offer::new(&config, it, pins.as_deref(), max_name_length)).unwrap_or_default();
         let is_per_caller = listing.as_ref().is_some_and(|listing| listing.is_per_caller(&config));
-        if !is_per_caller {
-            let served: std::collections::HashSet<&str> =
-                offer.tools.iter().map(|tool| tool.own_name.as_str()).collect();
-            metrics.retain_tools(|name| served.contains(name));
+        // A counter lasts as long as the server lists its tool, filtered or not. The empty name counts the unlisted.
+        if listing.is_some() && !is_per_caller {
+            let served = offer.tools.iter().map(|tool| tool.own_name.as_str());
+            let listed: HashSet<&str> =
+                served.chain(offer.left_out.iter().map(|it| it.name.as_str())).chain([""]).collect();
+            metrics.retain_tools(|name| listed.contains(name));
         }
         metrics.tools.set(offer.tools.len() as i64);
-        Arc::new(Self { config, metrics, offer, source, listing, pins, is_per_caller, private_failure: None })
+        Arc::new(Self {
+            config,
+            metrics,
+            offer: Arc::new(offer),
+            source,
+            listing,
+            pins,
+            is_per_caller,
+            private_failure: None,
+        })
     }
 
     pub(super) fn with(
@@ -71,6 +84,11 @@ impl Server {
         max_name_length: usize,
     ) -> Arc<Self> {
         Self::new(self.config.clone(), self.metrics.clone(), self.source.clone(), listing, pins, max_name_length)
+    }
+
+    /// The same server under an entry that serves the same, without the cost of working its offer out again.
+    pub(super) fn under(&self, config: Arc<ServerConfig>) -> Arc<Self> {
+        Arc::new(Self { config, ..self.clone() })
     }
 
     pub fn name(&self) -> &str {
@@ -189,8 +207,9 @@ impl Server {
         super::names::could_own(&self.config, name)
     }
 
-    pub(super) fn keeps_list_under(&self, config: &ServerConfig) -> bool {
-        self.config.connection().zip(config.connection()).is_some_and(|(old, new)| old.differs_only_in_headers(new))
+    pub(super) fn list_kept_under(&self, config: &ServerConfig) -> Option<Arc<Listing>> {
+        let (old, new) = self.config.connection().zip(config.connection())?;
+        self.listing.clone().filter(|_| old.differs_only_in_headers(new))
     }
 
     pub(super) fn report_left_out(&self, before: Option<&Arc<Self>>) {

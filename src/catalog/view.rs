@@ -16,6 +16,7 @@ pub struct View {
     pub servers: Vec<Arc<Server>>,
     /// What the profile hides, and what lost its name to another server, by the name of its own server.
     pub left_out: Vec<(String, LeftOut)>,
+    pub(super) apps: HashMap<String, Arc<Server>>,
     tables: [Table; 4],
     index: OnceLock<Index>,
 }
@@ -50,8 +51,8 @@ impl Route {
 impl View {
     pub fn new(servers: &[Arc<Server>], profile: &Profile, max_name_length: usize) -> Arc<Self> {
         let servers: Vec<_> = servers.iter().filter(|server| profile.includes(server.name())).cloned().collect();
-        let (left_out, tables, index) = Default::default();
-        let mut view = Self { profile: profile.clone(), servers: servers.clone(), left_out, tables, index };
+        let (left_out, apps, tables, index) = Default::default();
+        let mut view = Self { profile: profile.clone(), servers: servers.clone(), left_out, apps, tables, index };
         // Resources first: a tool's definition may name one.
         for kind in [ListKind::Resources, ListKind::Templates, ListKind::Prompts, ListKind::Tools] {
             for server in &servers {
@@ -92,9 +93,7 @@ impl View {
             }
             item = Arc::new(item.renamed(kind, name));
         }
-        if let Some(definition) =
-            (kind == ListKind::Tools).then(|| self.with_shown_app(server, &item.definition)).flatten()
-        {
+        if let Some(definition) = (kind == ListKind::Tools).then(|| self.add_app(server, &item.definition)).flatten() {
             item = Arc::new(Item { definition, ..Item::clone(&item) });
         }
         let table = &mut self.tables[kind as usize];

@@ -197,6 +197,14 @@ impl ServerConfig {
         !matches!(self.standing, Standing::Disabled)
     }
 
+    /// Whether the same lists would come out the same under both entries.
+    pub fn serves_like(&self, other: &Self) -> bool {
+        (self.connection(), &self.prefix, &self.expose, self.pin)
+            == (other.connection(), &other.prefix, &other.expose, other.pin)
+            && (&self.allow_tools, &self.deny_tools) == (&other.allow_tools, &other.deny_tools)
+            && (&self.rename_tools, &self.forward_headers) == (&other.rename_tools, &other.forward_headers)
+    }
+
     pub fn exposes(&self, kind: ListKind) -> bool {
         let feature = match kind {
             ListKind::Tools => Feature::Tools,

@@ -8,7 +8,6 @@ use parking_lot::Mutex;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::budget::Charge;
 use super::streamable::STREAM_QUEUE;
 use super::{Front, Refusal};
 use crate::relay::{Arrival, Client};
@@ -33,17 +32,11 @@ impl Duplex {
         (Self { client, framing, outbox, announcer: Mutex::default() }, output)
     }
 
-    pub(super) async fn take_in(
-        &self,
-        front: &Front,
-        mut arrival: Arrival,
-        bytes: Bytes,
-        charge: Charge,
-    ) -> Result<(), Refusal> {
+    pub(super) async fn take_in(&self, front: &Front, mut arrival: Arrival, bytes: Bytes) -> Result<(), Refusal> {
         arrival.client = Some(self.client.clone());
         let (outbox, framing) = (self.outbox.clone(), self.framing);
         if let Some(members) = Message::parse_batch(&bytes) {
-            let replies = front.accept_batch(&arrival, members, charge)?;
+            let replies = front.accept_batch(&arrival, members)?;
             tokio::spawn(async move { outbox.send(framing.around(&replies.await?)).await.ok() });
             return Ok(());
         }
@@ -54,7 +47,7 @@ impl Duplex {
             *self.announcer.lock() =
                 Some(AbortOnDropHandle::new(tokio::spawn(front.relay.clone().announce_lists(caller))));
         }
-        if let Some(mut serving) = front.accept(arrival, message, charge)? {
+        if let Some(mut serving) = front.accept(arrival, message)? {
             let budget = front.budget.clone();
             tokio::spawn(async move {
                 while let Some(message) = serving.response.next().await {

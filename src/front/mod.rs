@@ -15,7 +15,7 @@ use futures_util::future::join_all;
 use http::header::ALLOW;
 use http::{Method as Verb, StatusCode};
 
-use self::budget::{Budget, Charge};
+use self::budget::{Budget, Place};
 use crate::auth::Authenticator;
 use crate::httpd::{self, Handler, Request, Response, ResponseExt, Site};
 use crate::relay::{self, Arrival, Relay};
@@ -33,7 +33,7 @@ pub struct Front {
 /// A request that has been admitted.
 struct Serving {
     response: relay::Response,
-    _charge: Charge,
+    _place: Place,
 }
 
 /// A request that is turned away before it is served.
@@ -61,12 +61,12 @@ impl From<Malformed> for Refusal {
 
 impl Front {
     pub fn new(relay: Arc<Relay>, authenticator: Authenticator, is_on_loopback: bool) -> Arc<Self> {
-        let (budget, site) = (Budget::new(&relay), Site { is_on_loopback, has_page: false });
+        let (budget, site) = (Budget(relay.clone()), Site { is_on_loopback, has_page: false });
         Arc::new(Self { relay, budget, authenticator, site, sse_clients: Default::default() })
     }
 
     /// Takes in one message, from any transport. Only a request has anything to serve.
-    fn accept(&self, arrival: Arrival, message: Message, charge: Charge) -> Result<Option<Box<Serving>>, Refusal> {
+    fn accept(&self, arrival: Arrival, message: Message) -> Result<Option<Box<Serving>>, Refusal> {
         let request = match message {
             Message::Request(request) => request,
             Message::Response { id, reply } => {
@@ -91,9 +91,8 @@ impl Front {
             false => self.relay.identify(arrival, &request.params),
         };
         let caller = caller.map_err(invalid)?;
-        let _charge =
-            self.budget.admit(charge).map_err(|limit| budget::overloaded(&request, caller.revision, limit))?;
-        Ok(Some(Box::new(Serving { response: self.relay.serve(caller, request), _charge })))
+        let _place = self.budget.admit().map_err(|limit| budget::overloaded(&request, caller.revision, limit))?;
+        Ok(Some(Box::new(Serving { response: self.relay.serve(caller, request), _place })))
     }
 
     /// Serves a batch, and gives the array of its replies, if it has any.
@@ -101,17 +100,15 @@ impl Front {
         &self,
         arrival: &Arrival,
         members: Vec<Result<Message, Malformed>>,
-        charge: Charge,
     ) -> Result<impl Future<Output = Option<Json>> + use<>, Refusal> {
         if arrival.client.as_ref().and_then(|client| client.revision()).is_none_or(|it| it > Revision::Mar2025) {
             let text = "Batches are allowed only in a session of protocol revision 2025-03-26 or earlier.";
             return Err(Refusal::new(StatusCode::BAD_REQUEST, Rejection::Malformed, text));
         }
-        let accept = |member: Result<_, Malformed>| self.accept(arrival.clone(), member?, self.budget.charge(0));
+        let accept = |member: Result<_, Malformed>| self.accept(arrival.clone(), member?);
         let accepted: Vec<_> =
             members.into_iter().map(|member| accept(member).map_err(|it| self.refused(it))).collect();
         Ok(async move {
-            let _charge = charge;
             let replies = join_all(accepted.into_iter().map(async |member| match member {
                 Ok(serving) => serving?.response.reply().await,
                 Err(refusal) => Some(refusal),
@@ -160,9 +157,9 @@ impl Front {
 }
 
 impl Handler for Front {
-    type Admission = budget::Share;
+    type Admission = Place;
 
-    fn admit(&self) -> Option<budget::Share> {
+    fn admit(&self) -> Option<Place> {
         self.budget.connect()
     }
 

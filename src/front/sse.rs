@@ -44,7 +44,7 @@ impl Drop for Session {
 
 impl Front {
     pub(super) fn open_sse(self: &Arc<Self>, arrival: Arrival) -> Result<Response, Refusal> {
-        let (charge, client) = (self.budget.admit_stream()?, self.relay.clients.register(self.relay.clients.create()));
+        let (place, client) = (self.budget.admit_stream()?, self.relay.clients.register(self.relay.clients.create()));
         let owner = Owner::of(client.id, &arrival);
         let endpoint = format!("event: endpoint\ndata: /messages/{}?sessionId={:x}\n\n", owner.profile, owner.client);
         let (duplex, output) = Duplex::new(client, Framing::Event);
@@ -52,7 +52,7 @@ impl Front {
 
         let session = Session(self.clone(), owner);
         let until_drained = async move {
-            let (Session(front, owner), _charge) = (&session, charge);
+            let (Session(front, owner), _place) = (&session, place);
             front.relay.draining.cancelled().await;
             // The stream then ends by itself, after the last reply.
             let duplex = front.sse_clients.lock().remove(owner);
@@ -68,11 +68,11 @@ impl Front {
         query: Option<&str>,
         body: Incoming,
     ) -> Result<Response, Refusal> {
-        let (bytes, charge) = self.read_body(&arrival.headers, body).await?;
+        let bytes = self.read_body(&arrival.headers, body).await?;
         let client = query.and_then(|query| u128::from_str_radix(query.strip_prefix("sessionId=")?, 16).ok());
         let duplex = client.and_then(|client| self.sse_clients.lock().get(&Owner::of(client, &arrival)).cloned());
         let duplex = duplex.ok_or_else(|| unknown_session(&Json::NULL))?;
-        match duplex.take_in(self, arrival, bytes, charge).await {
+        match duplex.take_in(self, arrival, bytes).await {
             // It is a reply, and this transport's clients read replies only from the stream.
             Err(refusal) if refusal.status.is_success() => duplex.send(self.refused(refusal)).await,
             taken => taken?,

@@ -12,7 +12,7 @@ use super::duplex::Duplex;
 use super::{Front, body};
 use crate::platform;
 use crate::relay::{Arrival, Client};
-use crate::wire::{Frame, Framing, LineDecoder};
+use crate::wire::{Framing, LineDecoder, Revision};
 
 /// Fires `stop` at the end of either stream, and returns when the last reply has been written.
 pub async fn serve(front: Arc<Front>, client: Arc<Client>, profile: Arc<str>, stop: CancellationToken) {
@@ -20,18 +20,12 @@ pub async fn serve(front: Arc<Front>, client: Arc<Client>, profile: Arc<str>, st
     let (duplex, output) = Duplex::new(client.clone(), Framing::Line);
     let arrival = Arrival { credential: Default::default(), profile, headers: Default::default(), client: None };
     let read = async {
-        let (duplex, mut lines) = (duplex, FramedRead::new(stdin, LineDecoder::new(0)));
-        loop {
-            let limit = front.relay.catalog.settings().max_message_bytes;
-            lines.decoder_mut().set_limit(limit);
-            let taken = match stop.run_until_cancelled(lines.next()).await.flatten() {
-                Some(Ok(Frame::Whole(line))) if line.trim_ascii().is_empty() => continue,
-                Some(Ok(Frame::Whole(line))) => {
-                    let charge = front.budget.charge(line.len());
-                    duplex.take_in(&front, arrival.clone(), line, charge).await
-                }
-                Some(Ok(outline)) => Err(body::too_large(outline, limit)),
-                Some(Err(_)) | None => break,
+        let (duplex, mut lines) = (duplex, FramedRead::new(stdin, LineDecoder::new(front.budget.claim())));
+        while let Some(Ok(frame)) = stop.run_until_cancelled(lines.next()).await.flatten() {
+            let taken = match body::whole(frame, || client.revision().or(Some(Revision::MODERN))) {
+                Ok(line) if line.trim_ascii().is_empty() => continue,
+                Ok(line) => duplex.take_in(&front, arrival.clone(), line).await,
+                Err(refusal) => Err(refusal),
             };
             if let Err(refusal) = taken {
                 duplex.send(front.refused(refusal)).await;

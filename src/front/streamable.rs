@@ -31,11 +31,11 @@ enum Wants {
 
 impl Front {
     pub(super) async fn post(&self, mut arrival: Arrival, body: Incoming) -> Result<Response, Refusal> {
-        let (bytes, charge) = self.read_body(&arrival.headers, body).await?;
+        let bytes = self.read_body(&arrival.headers, body).await?;
         if let Some(members) = Message::parse_batch(&bytes) {
             arrival.client = self.session(&arrival, &Json::NULL)?;
             // Spawned, because a legacy client's hanging up cancels nothing.
-            return Ok(match tokio::spawn(self.accept_batch(&arrival, members, charge)?).await.ok().flatten() {
+            return Ok(match tokio::spawn(self.accept_batch(&arrival, members)?).await.ok().flatten() {
                 Some(replies) => httpd::full(StatusCode::OK, headers::JSON, replies.into_bytes()),
                 None => httpd::empty(StatusCode::ACCEPTED),
             });
@@ -43,7 +43,7 @@ impl Front {
         let message = Frame::Whole(bytes).parse_aside().await?;
         let greeter = self.find_client(&mut arrival, &message)?.map(|client| (client, arrival.clone()));
         let wants = wants(&arrival, &message);
-        let Some(serving) = self.accept(arrival, message, charge)? else {
+        let Some(serving) = self.accept(arrival, message)? else {
             return Ok(httpd::empty(StatusCode::ACCEPTED));
         };
         let mut response = Call { serving: Some(serving), budget: self.budget.clone() }.respond(wants).await;
@@ -96,10 +96,10 @@ impl Front {
         arrival.client = Some(client.clone());
         let invalid = |reply| Refusal::of(StatusCode::BAD_REQUEST, Rejection::Headers, Json::NULL, reply);
         let caller = self.relay.identify_plainly(arrival, &Object::default()).map_err(invalid)?;
-        let charge = self.budget.admit_stream()?;
+        let place = self.budget.admit_stream()?;
         let (sender, mut messages) = mpsc::channel(STREAM_QUEUE);
         client.attach(sender);
-        let announce = self.relay.clone().announce_lists(caller).map(move |()| drop(charge));
+        let announce = self.relay.clone().announce_lists(caller).map(move |()| drop(place));
         let messages =
             stream::poll_fn(move |context| messages.poll_recv(context)).map(|message| message.encode(Framing::Event));
         // Some intermediaries pass a response's headers on only with its first bytes.

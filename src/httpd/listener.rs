@@ -21,7 +21,8 @@ use crate::platform;
 
 /// Longer than the common clients keep an idle connection, so that it is never closed under a new request.
 const IDLE_LIMIT: Duration = Duration::from_secs(100);
-const MAX_BUFFER_BYTES: usize = 128 << 10;
+/// Bounds a request's headers, and what an idle connection keeps after a large body.
+const MAX_BUFFER_BYTES: usize = 32 << 10;
 const MOMENT: Duration = Duration::from_secs(1);
 
 pub trait Handler: Send + Sync + 'static {

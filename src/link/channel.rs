@@ -13,7 +13,9 @@ use super::http::{self as web, Http};
 use super::switchboard::Switchboard;
 use super::ticket::Ticket;
 use super::{Connector, Purpose, Question};
-use crate::wire::{ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Reply, Request};
+use crate::wire::{
+    Claim, ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply, Request,
+};
 
 /// Notifications and answers that may be on their way to one server at once. More are dropped.
 const MAX_ERRANDS: usize = 1024;
@@ -105,18 +107,19 @@ impl Channel {
 
     /// Takes in one frame from the server. `origin` is the request on whose own stream it came.
     pub async fn receive(self: &Arc<Self>, frame: Frame, origin: Option<u64>) {
-        let is_whole = matches!(frame, Frame::Whole(_));
+        let excess = if let Frame::Oversized(_, excess) = frame { Some(excess) } else { None };
         match frame.parse_aside().await {
-            Ok(Message::Response { id, reply }) if is_whole => self.board.finish(&id, Ok(reply)),
-            Ok(Message::Response { id, .. }) => {
-                self.board.finish(&id, Err(Failure::too_large(self.max_message_bytes())))
+            Ok(Message::Response { id, reply }) => {
+                self.board.finish(&id, excess.map_or(Ok(reply), |excess| Err(Failure::too_large(excess))));
             }
-            Ok(Message::Notification { method, params }) if is_whole => self.board.note(method, params, origin),
-            Ok(Message::Request(request)) if is_whole => self.serve(request, origin),
-            Ok(Message::Request(Request { id, .. })) => {
-                let reply = Reply::error(ErrorCode::INVALID_REQUEST, "The request is larger than maxMessageBytes.");
-                self.tell(Message::Response { id, reply });
-            }
+            Ok(Message::Notification { method, params }) if excess.is_none() => self.board.note(method, params, origin),
+            Ok(Message::Request(request)) => match excess {
+                None => self.serve(request, origin),
+                Some(excess) => {
+                    let reply = Reply::error(ErrorCode::INVALID_REQUEST, format!("The request is {excess}."));
+                    self.tell(Message::Response { id: request.id, reply });
+                }
+            },
             Err(Malformed::Response { id, reason }) => {
                 self.board.finish(
                     &id,
@@ -154,8 +157,9 @@ impl Channel {
         });
     }
 
-    pub fn max_message_bytes(&self) -> usize {
-        self.connector.environment.max_message_bytes()
+    /// For collecting the server's messages.
+    pub fn claim(&self) -> Claim {
+        self.connector.environment.room.claim(Priority::Reply)
     }
 
     pub fn http(&self) -> Option<&Http> {

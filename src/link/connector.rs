@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -18,7 +17,7 @@ use crate::config::{Connection, Endpoint, Protocol, Redactor, RemoteKind};
 use crate::store::Store;
 use crate::telemetry::logs::printable;
 use crate::web::Web;
-use crate::wire::{Code, Era, Failure};
+use crate::wire::{Code, Era, Failure, Room};
 
 /// A legacy server may never answer `server/discover`, so with other eras left to try, it gets only so long.
 const PROBE_PATIENCE: Duration = Duration::from_secs(10);
@@ -29,20 +28,12 @@ pub struct Environment {
     pub store: Store,
     /// Shutdown waits for these, which end the processes and remote sessions.
     pub tasks: TaskTracker,
-    max_message_bytes: AtomicUsize,
+    pub room: Arc<Room>,
 }
 
 impl Environment {
     pub fn new(web: Arc<Web>, store: Store) -> Arc<Self> {
-        Arc::new(Self { web, store, tasks: TaskTracker::new(), max_message_bytes: AtomicUsize::new(0) })
-    }
-
-    pub fn max_message_bytes(&self) -> usize {
-        self.max_message_bytes.load(Ordering::Relaxed)
-    }
-
-    pub fn set_max_message_bytes(&self, limit: usize) {
-        self.max_message_bytes.store(limit, Ordering::Relaxed);
+        Arc::new(Self { web, store, tasks: TaskTracker::new(), room: Room::for_each(0) })
     }
 }
 

@@ -102,7 +102,9 @@ pub async fn legacy(channel: &Arc<Channel>, offer_roots: bool) -> Result<Terms, 
     let result = ask(channel, Method::Initialize, params).await?.into_result();
     let result = result.map_err(|error| refused(&Method::Initialize, &error))?;
     let revision = result.str("protocolVersion").and_then(|version| version.parse().ok()).unwrap_or(Revision::Nov2024);
-    let revision = revision.min(Revision::LAST_LEGACY);
+    if revision.era() == Era::Modern {
+        return Err(refused(&Method::Initialize, "it chose a protocol version that has no such handshake"));
+    }
     channel.http().inspect(|http| _ = http.revision.set(revision));
 
     let note = Message::Notification { method: Method::Initialized, params: Object::default() };

@@ -18,16 +18,9 @@ use crate::wire::LineDecoder;
 const MAX_BATCH: usize = 32;
 
 pub async fn read(channel: Arc<Channel>, stdout: ChildStdout) {
-    let mut lines = FramedRead::new(stdout, LineDecoder::new(0));
-    loop {
-        let line = std::future::poll_fn(|context| {
-            lines.decoder_mut().set_limit(channel.max_message_bytes());
-            lines.poll_next_unpin(context)
-        });
-        match line.await {
-            Some(Ok(frame)) => channel.receive(frame, None).await,
-            Some(Err(_)) | None => return,
-        }
+    let mut lines = FramedRead::new(stdout, LineDecoder::new(channel.claim()));
+    while let Some(Ok(frame)) = lines.next().await {
+        channel.receive(frame, None).await;
     }
 }
 

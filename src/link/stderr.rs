@@ -12,7 +12,7 @@ use tokio_util::codec::FramedRead;
 
 use super::Connector;
 use crate::telemetry::logs::printable;
-use crate::wire::{Frame, LineDecoder};
+use crate::wire::{Frame, LineDecoder, Priority, Room};
 
 const TAIL_LINES: usize = 30;
 const MAX_LINE_BYTES: usize = 4096;
@@ -38,14 +38,15 @@ impl Tail {
 }
 
 pub async fn drain(connector: Arc<Connector>, stderr: ChildStderr) {
-    let mut lines = FramedRead::with_capacity(stderr, LineDecoder::new(MAX_LINE_BYTES), 512);
+    let mut lines =
+        FramedRead::with_capacity(stderr, LineDecoder::new(Room::for_each(MAX_LINE_BYTES).claim(Priority::Reply)), 512);
     let (mut second, mut count) = (Instant::now(), 0);
     while let Some(Ok(frame)) = lines.next().await {
         let line = match frame {
             Frame::Whole(line) if line.trim_ascii().is_empty() => continue,
             Frame::Whole(line) => connector.secrets.redact(&console::strip_ansi_codes(&String::from_utf8_lossy(&line))),
             // Cutting it could cut a secret in two, and leave half of it unmasked.
-            Frame::Oversized(_) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),
+            Frame::Oversized(..) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),
         };
         let line = printable(&line.replace('\t', "    "));
         if second.elapsed() >= Duration::from_secs(1) {

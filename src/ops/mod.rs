@@ -54,8 +54,9 @@ impl Ops {
     }
 
     fn metrics(&self) -> Response {
-        self.relay.catalog.snapshot().servers.iter().for_each(|server| server.metrics.up.set(server.is_up().into()));
-        httpd::full(StatusCode::OK, prometheus::TEXT_FORMAT, self.relay.metrics.render())
+        let (catalog, snapshot) = (&self.relay.catalog, self.relay.catalog.snapshot());
+        let up = snapshot.servers.iter().filter(|it| it.config.is_enabled()).map(|it| (it.name(), it.is_up()));
+        httpd::full(StatusCode::OK, prometheus::TEXT_FORMAT, self.relay.metrics.render(up, catalog.room().used()))
     }
 }
 

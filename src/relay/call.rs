@@ -151,9 +151,7 @@ impl Job {
         // A parser that ignores letter case would take `_Meta` for `_meta`.
         params.retain(|key| key == meta::META || !crate::wire::same_key(key, meta::META));
         meta::remove(params, is_own);
-        if let Some(span) = &self.span {
-            params.object_or_insert(meta::META).set(meta::TRACEPARENT, span.traceparent().as_str());
-        }
+        self.span.iter().for_each(|span| span.propagate(params));
     }
 }
 

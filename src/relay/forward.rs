@@ -100,7 +100,9 @@ impl<'a> Forwarding<'a> {
             };
             let checked = match event {
                 Some(Event::Done(ended)) => return ended,
-                Some(Event::Interim(interim)) => {
+                Some(Event::Interim(mut interim)) => {
+                    let (Interim::Note(_, params) | Interim::Question(Question { params, .. })) = &mut interim;
+                    self.job.show_related_task(self.server, params);
                     if matches!(interim, Interim::Note(Method::Progress, _) | Interim::Question(_)) {
                         self.clock.restart();
                     }

@@ -38,7 +38,12 @@ impl Job {
         } else if let Some(task) = result.object_mut("task").filter(|_| server.features().tasks) {
             self.seal_task(server, task);
         }
-        if let Some(related) = result.object_mut(meta::META).and_then(|meta| meta.object_mut(meta::RELATED_TASK)) {
+        self.show_related_task(server, result);
+    }
+
+    /// For anything that may say which task it belongs to: a result, a note or a question.
+    pub fn show_related_task(&self, server: &Server, payload: &mut Object) {
+        if let Some(related) = payload.object_mut(meta::META).and_then(|meta| meta.object_mut(meta::RELATED_TASK)) {
             self.seal_task(server, related);
         }
     }

@@ -73,7 +73,8 @@ pub struct Metrics {
     pub audit_dropped: IntCounter,
     pub client_connections: IntGauge,
     pub requests_in_flight: IntGauge,
-    pub bytes_in_flight: IntGauge,
+    bytes_in_flight: IntGauge,
+    last_reload: IntGauge,
 }
 
 /// The families that have a `server` label.
@@ -117,10 +118,13 @@ impl Metrics {
         let reloads = counters("config_reloads_total", "Reloads of the config.", &["result"]);
         let rejections = counters("rejected_requests_total", "Requests that reached no server.", &["reason"]);
         gauge(opts("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION"))).set(1);
+        let last_reload = gauge(opts("config_last_reload_successful", "0 while the config file can't be used."));
+        last_reload.set(1);
         #[cfg(target_os = "linux")]
         let _ = registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()));
         Self {
             families,
+            last_reload,
             servers: Mutex::default(),
             reloads: RESULTS.iter().map(|result| reloads.with_label_values(&[result])).collect(),
             rejections: Rejection::VARIANTS.iter().map(|reason| rejections.with_label_values(&[reason])).collect(),
@@ -128,18 +132,24 @@ impl Metrics {
             audit_dropped: add(&registry, IntCounter::with_opts(opts("audit_dropped_total", "Audit lines lost."))),
             client_connections: gauge(opts("client_connections", "Open connections to the MCP listener.")),
             requests_in_flight: gauge(opts("requests_in_flight", "Client requests under way, and open streams.")),
-            bytes_in_flight: gauge(opts("bytes_in_flight", "Bytes of requests under way and of unsent replies.")),
+            bytes_in_flight: gauge(opts("bytes_in_flight", "Bytes of messages above 16 KiB that are held.")),
             registry,
         }
     }
 
-    pub fn render(&self) -> String {
+    /// `up` has the enabled servers. A disabled one is neither up nor down.
+    pub fn render<'a>(&self, up: impl Iterator<Item = (&'a str, bool)>, bytes_in_flight: usize) -> String {
+        let _one_at_a_time = self.servers.lock();
+        self.families.up.reset();
+        up.for_each(|(server, is_up)| self.families.up.with_label_values(&[server]).set(is_up.into()));
+        self.bytes_in_flight.set(bytes_in_flight as i64);
         self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
         TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
     }
 
     pub fn reloaded(&self, ok: bool) {
         self.reloads[usize::from(!ok)].inc();
+        self.last_reload.set(ok.into());
     }
 
     pub fn rejected(&self, reason: Rejection) {
@@ -161,7 +171,6 @@ impl Metrics {
             duration: all.duration.with_label_values(&[name]),
             calls_in_flight: all.calls_in_flight.with_label_values(&[name]),
             sessions: all.sessions.with_label_values(&[name]),
-            up: all.up.with_label_values(&[name]),
             tools: all.tools.with_label_values(&[name]),
         };
         self.servers.lock().entry(name.into()).or_insert_with(|| Arc::new(create())).clone()
@@ -176,7 +185,7 @@ impl Metrics {
             remove_series(&all.timeouts, &[&name], Phase::VARIANTS);
             remove_series(&all.connects, &[&name], RESULTS);
             let _ = all.duration.remove_label_values(&[&name]);
-            for family in [&all.calls_in_flight, &all.sessions, &all.up, &all.tools] {
+            for family in [&all.calls_in_flight, &all.sessions, &all.tools] {
                 let _ = family.remove_label_values(&[&name]);
             }
         }
@@ -199,7 +208,6 @@ pub struct ServerMetrics {
     pub duration: Histogram,
     pub calls_in_flight: IntGauge,
     pub sessions: IntGauge,
-    pub up: IntGauge,
     pub tools: IntGauge,
 }
 

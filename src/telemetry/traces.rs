@@ -99,9 +99,14 @@ impl Span {
         self.0.set_status(Status::error(""));
     }
 
-    /// The `traceparent` that makes a server's spans children of this one.
-    pub fn traceparent(&self) -> String {
-        let span = self.0.span_context();
-        format!("00-{}-{}-{:02x}", span.trace_id(), span.span_id(), span.trace_flags().to_u8())
+    /// Makes a server's spans children of this one.
+    pub fn propagate(&self, params: &mut Object) {
+        let (span, meta) = (self.0.span_context(), params.object_or_insert(meta::META));
+        let parent = format!("00-{}-{}-{:02x}", span.trace_id(), span.span_id(), span.trace_flags().to_u8());
+        meta.set(meta::TRACEPARENT, parent.as_str());
+        let state = span.trace_state().header();
+        if !state.is_empty() && !meta.has(meta::TRACESTATE) {
+            meta.set(meta::TRACESTATE, state.as_str());
+        }
     }
 }

@@ -6,7 +6,7 @@ use rmcp::model::{CallToolResult, ContentBlock, ErrorData};
 use serde::Serialize;
 use strum::IntoStaticStr;
 
-use super::{Json, Method, Object, Reply, meta};
+use super::{Excess, Json, Method, Object, Reply, meta};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
 #[strum(prefix = "MCP_", serialize_all = "SCREAMING_SNAKE_CASE")]
@@ -77,9 +77,8 @@ impl Failure {
         }
     }
 
-    pub fn too_large(limit: usize) -> Self {
-        let cause = format!("the reply is larger than maxMessageBytes ({limit})");
-        Self::new(Code::ResultTooLarge, Outcome::Unknown, cause)
+    pub fn too_large(excess: Excess) -> Self {
+        Self::new(Code::ResultTooLarge, Outcome::Unknown, format!("the reply is {excess}"))
     }
 
     pub fn retry_after(self, delay: Duration) -> Self {

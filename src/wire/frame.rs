@@ -1,20 +1,20 @@
 //! Gathers one message in bounded memory, however large it is.
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 
-use super::{Malformed, Message};
+use super::{Claim, Excess, Malformed, Message};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     Whole(Bytes),
     /// Only the top level is left, as in `{"result":{},"id":7}`: enough to tell which request to fail.
-    Oversized(Bytes),
+    Oversized(Bytes, Excess),
 }
 
 impl Frame {
     /// Parses a whole frame, or the outline of an oversized one.
     pub fn parse(self) -> Result<Message, Malformed> {
-        let (Self::Whole(bytes) | Self::Oversized(bytes)) = self;
+        let (Self::Whole(bytes) | Self::Oversized(bytes, _)) = self;
         Message::parse(bytes)
     }
 
@@ -31,51 +31,54 @@ impl Frame {
     }
 }
 
-#[derive(Debug)]
 pub struct Collector {
-    limit: usize,
-    bytes: BytesMut,
-    outline: Option<Outline>,
+    claim: Claim,
+    bytes: Vec<u8>,
+    outline: Option<(Outline, Excess)>,
 }
 
 impl Collector {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, bytes: BytesMut::new(), outline: None }
-    }
-
-    /// Makes room at once for a message whose length is known.
-    pub fn reserve(&mut self, length: usize) {
-        if length <= self.limit {
-            self.bytes.reserve(length);
-        }
+    pub fn new(claim: Claim) -> Self {
+        Self { claim, bytes: Vec::new(), outline: None }
     }
 
     pub fn is_empty(&self) -> bool {
         self.bytes.is_empty() && self.outline.is_none()
     }
 
-    pub fn set_limit(&mut self, limit: usize) {
-        self.limit = limit;
+    /// Claims room for a message of this length, or else gives up on keeping it whole.
+    pub fn cover(&mut self, length: usize) -> Result<(), Excess> {
+        if let Some((_, excess)) = &self.outline {
+            return Err(*excess);
+        }
+        self.claim.cover(length).inspect_err(|&excess| {
+            self.outline.insert((Outline::default(), excess)).0.skim(&std::mem::take(&mut self.bytes));
+            self.claim.release();
+        })
+    }
+
+    /// Allocates at once for a message whose length is known.
+    pub fn expect(&mut self, length: usize) -> Result<(), Excess> {
+        self.cover(length).map(|()| self.bytes.reserve_exact(length - self.bytes.len().min(length)))
     }
 
     pub fn push(&mut self, part: &[u8]) {
-        if self.outline.is_none() && self.bytes.len() + part.len() <= self.limit {
-            return self.bytes.extend_from_slice(part);
+        let _ = self.cover(self.bytes.len() + part.len());
+        match &mut self.outline {
+            Some((outline, _)) => outline.skim(part),
+            None => self.bytes.extend_from_slice(part),
         }
-        let outline = self.outline.get_or_insert_default();
-        outline.skim(&std::mem::take(&mut self.bytes));
-        outline.skim(part);
     }
 
     /// Ends the message with `last`, which isn't copied if it is all there is, and starts the next.
     pub fn finish(&mut self, last: Bytes) -> Frame {
-        if self.is_empty() && last.len() <= self.limit {
-            return Frame::Whole(last);
+        if self.is_empty() && self.cover(last.len()).is_ok() {
+            return Frame::Whole(self.claim.hand_to(last));
         }
         self.push(&last);
         match self.outline.take() {
-            Some(outline) => Frame::Oversized(outline.kept.into()),
-            None => Frame::Whole(std::mem::take(&mut self.bytes).freeze()),
+            Some((outline, excess)) => Frame::Oversized(outline.kept.into(), excess),
+            None => Frame::Whole(self.claim.hand_to(std::mem::take(&mut self.bytes).into())),
         }
     }
 }

@@ -5,15 +5,13 @@ use std::io;
 use bytes::{Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
-use super::{Collector, Frame};
+use super::{Claim, Collector, Frame};
 
 /// After such a line the read buffer is replaced, or an idle connection would keep all that memory.
 const LARGE_LINE: usize = 128 << 10;
 
 /// Yields each line without its LF or CRLF.
-#[derive(Debug)]
 pub struct LineDecoder {
-    limit: usize,
     /// How much of the buffer is known to hold no line break.
     scanned: usize,
     /// Only an oversized line passes through here; others are split off the read buffer without a copy.
@@ -21,13 +19,8 @@ pub struct LineDecoder {
 }
 
 impl LineDecoder {
-    pub fn new(limit: usize) -> Self {
-        Self { limit, scanned: 0, overflow: Collector::new(limit) }
-    }
-
-    pub fn set_limit(&mut self, limit: usize) {
-        self.limit = limit;
-        self.overflow.set_limit(limit);
+    pub fn new(claim: Claim) -> Self {
+        Self { scanned: 0, overflow: Collector::new(claim) }
     }
 
     fn finish(&mut self, mut line: Bytes) -> Frame {
@@ -54,7 +47,7 @@ impl Decoder for LineDecoder {
         }
         // The last byte stays, in case it is the CR of a CRLF.
         let settled = buffer.len().saturating_sub(1);
-        if settled > self.limit || !self.overflow.is_empty() {
+        if self.overflow.cover(settled).is_err() {
             self.overflow.push(&buffer.split_to(settled));
         }
         self.scanned = buffer.len();

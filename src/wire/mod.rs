@@ -12,6 +12,7 @@ mod method;
 mod object;
 #[cfg(test)]
 mod properties;
+mod room;
 mod sse;
 
 pub use era::{Era, Revision};
@@ -23,6 +24,7 @@ pub use message::{Framing, Malformed, Message, Reply, Request};
 pub use method::{ListKind, Method};
 pub use object::{Object, same_key};
 pub use rmcp::model::ErrorCode;
+pub use room::{Claim, Excess, Priority, Room};
 pub use sse::{SseDecoder, SseEvent};
 
 /// How the proxy introduces itself, to clients and to servers.

@@ -37,7 +37,8 @@ fn cut(stream: &[u8], sizes: &[usize]) -> Vec<Bytes> {
 }
 
 fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
-    let (mut decoder, mut buffer, mut frames) = (LineDecoder::new(limit), BytesMut::new(), Vec::new());
+    let (mut decoder, mut buffer, mut frames) =
+        (LineDecoder::new(Room::for_each(limit).claim(Priority::Reply)), BytesMut::new(), Vec::new());
     for chunk in chunks {
         buffer.extend_from_slice(&chunk);
         frames.extend(std::iter::from_fn(|| decoder.decode(&mut buffer).unwrap()));
@@ -47,7 +48,7 @@ fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
 }
 
 fn events(chunks: Vec<Bytes>, limit: usize) -> (Vec<SseEvent>, Option<String>) {
-    let (mut decoder, mut events) = (SseDecoder::new(limit), Vec::new());
+    let (mut decoder, mut events) = (SseDecoder::new(Room::for_each(limit).claim(Priority::Reply)), Vec::new());
     for mut chunk in chunks {
         events.extend(std::iter::from_fn(|| decoder.decode(&mut chunk)));
     }
@@ -91,7 +92,7 @@ proptest! {
     #[test]
     fn an_oversized_reply_keeps_its_id(value in value()) {
         let line = format!("{{\"result\":{{\"v\":{value}}},\"jsonrpc\":\"2.0\",\"id\":9}}\n");
-        let [frame @ Frame::Oversized(_)] = &lines(vec![line.into()], 10)[..] else { panic!("not oversized") };
+        let [frame @ Frame::Oversized(..)] = &lines(vec![line.into()], 10)[..] else { panic!("not oversized") };
         let kept = matches!(frame.clone().parse(), Ok(Message::Response { id, .. }) if id.text() == "9");
         prop_assert!(kept);
     }
@@ -136,4 +137,17 @@ fn strings_are_spliced_at_any_depth_but_keys_are_not() {
     let json = Json::literal(r#"{"a" : ["a", {"b":"a"}, 1.10], "c":"\ud83d"}"#);
     let spliced = json.splice_strings(|text| (text == "a").then(|| "z".into())).unwrap();
     assert_eq!(spliced.text(), r#"{"a" : ["z", {"b":"z"}, 1.10], "c":"\ud83d"}"#);
+}
+
+#[test]
+fn a_large_message_holds_its_room_until_its_last_slice_is_gone() {
+    let room = Room::for_each(0);
+    room.resize(100_000, 100_000);
+    let collect = |priority| Collector::new(room.claim(priority)).finish(vec![b' '; 60_000].into());
+    let Frame::Whole(first) = collect(Priority::Request) else { panic!("there was room") };
+    let slice = { first }.slice(..1);
+    assert!(matches!(collect(Priority::Request), Frame::Oversized(_, Excess::Total)));
+    assert!(matches!(collect(Priority::Reply), Frame::Whole(_)));
+    drop(slice);
+    assert_eq!(room.used(), 0);
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use super::{Collector, Frame};
+use super::{Claim, Collector, Frame};
 
 /// The most that is kept of a field other than `data`.
 const MAX_FIELD_BYTES: usize = 1024;
@@ -16,7 +16,6 @@ pub struct SseEvent {
     pub data: Frame,
 }
 
-#[derive(Debug)]
 pub struct SseDecoder {
     place: Place,
     /// The line so far, unless it is a `data` line.
@@ -41,13 +40,13 @@ enum Place {
 }
 
 impl SseDecoder {
-    pub fn new(limit: usize) -> Self {
+    pub fn new(claim: Claim) -> Self {
         Self {
             place: Place::Field,
             field: Vec::new(),
             after_cr: false,
             name: String::new(),
-            data: Collector::new(limit),
+            data: Collector::new(claim),
             has_data: false,
             id: None,
             last_id: None,

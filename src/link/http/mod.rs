@@ -102,19 +102,16 @@ pub fn post(channel: Arc<Channel>, headers: HeaderMap, ticket: Ticket, request: 
             http.session_id.get_or_init(|| HeaderValue::from_bytes(id.as_bytes()).unwrap_or(id.clone()));
         }
         let Some(id) = request.filter(|_| http.flavor != Flavor::Sse) else {
-            // Read to its end, the connection can be used again.
-            let _ = web::read_body(response, 4096).await;
+            web::discard(response).await;
             return Ok(());
         };
         if streams::is_event_stream(&response) {
             return Box::pin(streams::read_reply(&channel, http, response, id)).await;
         }
-        let (status, limit) = (response.status(), channel.max_message_bytes());
+        let status = response.status();
         let broke = |cause| Failure::disconnected(Outcome::Unknown, format!("the connection broke: {cause}"));
-        match web::read_body(response, limit).await.map_err(broke)? {
-            Frame::Oversized(_) => return Err(Failure::too_large(limit)),
-            frame => channel.receive(frame, Some(id)).await,
-        }
+        let body = web::read_body(response, channel.claim()).await.map_err(broke)?;
+        channel.receive(Frame::Whole(body.map_err(Failure::too_large)?), Some(id)).await;
         match channel.board.is_waiting(id) {
             true => {
                 Err(Failure::disconnected(Outcome::Unknown, format!("it answered {status} with no JSON-RPC reply")))

@@ -9,7 +9,7 @@ use reqwest::Response;
 use super::{Flavor, Http};
 use crate::link::channel::Channel;
 use crate::web;
-use crate::wire::{Code, ErrorCode, Failure, Frame, Message, Outcome, Reply};
+use crate::wire::{Code, ErrorCode, Failure, Message, Outcome, Reply};
 
 /// How servers word a 400 for a session that they don't know.
 const LOST_SESSION: [&str; 5] =
@@ -25,10 +25,7 @@ pub async fn interpret(
     let status = response.status();
     let challenge = response.headers().get(WWW_AUTHENTICATE).cloned();
     let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-    let body = match web::read_body(response, channel.max_message_bytes()).await {
-        Ok(Frame::Whole(body)) => body,
-        _ => bytes::Bytes::new(),
-    };
+    let body = web::read_body(response, channel.claim()).await.ok().and_then(Result::ok).unwrap_or_default();
     let (own, stray) = match Message::parse(body.clone()) {
         Ok(Message::Response { id, reply }) if request.is_some() && id.as_serial() == request => {
             (Some((id, reply)), None)

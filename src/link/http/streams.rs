@@ -35,7 +35,7 @@ struct Events {
 
 impl Events {
     fn new(channel: &Channel, response: Response) -> Self {
-        Self { response, decoder: SseDecoder::new(channel.max_message_bytes()), unread: Bytes::new() }
+        Self { response, decoder: SseDecoder::new(channel.claim()), unread: Bytes::new() }
     }
 
     /// `None` at the end, clean or not.
@@ -77,7 +77,7 @@ pub async fn read_reply(channel: &Arc<Channel>, http: &Http, response: Response,
         events.relay(channel, Some(id)).await;
         if !channel.board.is_waiting(id) {
             // The stream's end follows at once, and only a stream read to its end leaves a reusable connection.
-            channel.spawn(timeout(FIRST_DELAY, web::read_body(events.response, 4096)));
+            channel.spawn(timeout(FIRST_DELAY, web::discard(events.response)));
             return Ok(());
         }
         let ended = || Failure::disconnected(Outcome::Unknown, "its stream ended without a reply");

@@ -1,0 +1,114 @@
+//! The memory that messages may take: each by itself, and all large ones together.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use bytes::Bytes;
+
+/// A message up to this size isn't counted, so that cancellations and errors always get through.
+const SMALL: usize = 16 << 10;
+
+pub struct Room {
+    per_message: AtomicUsize,
+    total: AtomicUsize,
+    used: AtomicUsize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Excess {
+    #[error("larger than maxMessageBytes ({0})")]
+    Message(usize),
+    #[error("more than is left of maxBytesInFlight")]
+    Total,
+}
+
+/// A refused request can be sent again, but a dropped reply is lost. So replies may take twice the total.
+#[derive(Clone, Copy)]
+pub enum Priority {
+    Request = 1,
+    Reply = 2,
+}
+
+/// One message's part of the room, given back on drop.
+pub struct Claim {
+    room: Arc<Room>,
+    priority: Priority,
+    bytes: usize,
+}
+
+impl Room {
+    /// Room for any number of messages of this size.
+    pub fn for_each(limit: usize) -> Arc<Self> {
+        Arc::new(Self { per_message: limit.into(), total: usize::MAX.into(), used: 0.into() })
+    }
+
+    pub fn resize(&self, per_message: usize, total: usize) {
+        self.per_message.store(per_message, Relaxed);
+        self.total.store(total, Relaxed);
+    }
+
+    pub fn used(&self) -> usize {
+        self.used.load(Relaxed)
+    }
+
+    pub fn is_overdrawn(&self) -> bool {
+        self.used() > self.total.load(Relaxed)
+    }
+
+    pub fn claim(self: &Arc<Self>, priority: Priority) -> Claim {
+        Claim { room: self.clone(), priority, bytes: 0 }
+    }
+
+    /// Counts a reply that the proxy has made, until it has been written.
+    pub fn hold(self: &Arc<Self>, reply: Bytes) -> Result<Bytes, Excess> {
+        if reply.len() <= SMALL {
+            return Ok(reply);
+        }
+        let mut claim = self.claim(Priority::Reply);
+        claim.grow(reply.len()).map(|()| claim.hand_to(reply))
+    }
+}
+
+impl Claim {
+    /// Makes room for a message that has reached this length.
+    pub fn cover(&mut self, length: usize) -> Result<(), Excess> {
+        match self.room.per_message.load(Relaxed) {
+            limit if length > limit => Err(Excess::Message(limit)),
+            _ if length <= self.bytes.max(SMALL) => Ok(()),
+            _ => self.grow(length - self.bytes),
+        }
+    }
+
+    fn grow(&mut self, more: usize) -> Result<(), Excess> {
+        let ceiling = self.room.total.load(Relaxed).saturating_mul(self.priority as usize);
+        let within = |used: usize| used.checked_add(more).filter(|&used| used <= ceiling);
+        self.room.used.fetch_update(Relaxed, Relaxed, within).map(|_| self.bytes += more).map_err(|_| Excess::Total)
+    }
+
+    pub fn release(&mut self) {
+        self.room.used.fetch_sub(std::mem::take(&mut self.bytes), Relaxed);
+    }
+
+    /// What has been claimed stays so until the last slice of `message` is dropped. This claim starts anew.
+    pub fn hand_to(&mut self, message: Bytes) -> Bytes {
+        struct Counted {
+            message: Bytes,
+            _claim: Claim,
+        }
+        impl AsRef<[u8]> for Counted {
+            fn as_ref(&self) -> &[u8] {
+                &self.message
+            }
+        }
+        match std::mem::take(&mut self.bytes) {
+            0 => message,
+            bytes => Bytes::from_owner(Counted { message, _claim: Claim { room: self.room.clone(), bytes, ..*self } }),
+        }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.release();
+    }
+}
