@@ -100,7 +100,7 @@ class Rig:
 
     def spawn(self, name: str, argv: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
         with (self.folder / f"{name}.log").open("ab") as log:
-            defaults = {"cwd": self.folder, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            defaults: dict[str, Any] = {"cwd": self.folder, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             self.processes.append(subprocess.Popen(argv, **(defaults | options)))
         return self.processes[-1]
 
@@ -110,7 +110,9 @@ class Rig:
         path.write_text(json.dumps(config))
         own = {"MCP_SIDECAR_STATE_DIR": str(self.folder / f"{name}-state"), "MCP_SIDECAR_ADMIN_TOKEN": ADMIN_TOKEN}
         addresses = ["--listen", f"127.0.0.1:{port}", "--ops-listen", f"127.0.0.1:{ops_port}"]
-        process = self.spawn(name, [BINARY, "serve", "--config", path, *addresses], env={**os.environ, **own, **(env or {})})
+        process = self.spawn(
+            name, [BINARY, "serve", "--config", path, *addresses], env={**os.environ, **own, **(env or {})}
+        )
         proxy = Proxy(process, path, port, ops_port)
         until(lambda: process.poll() is not None or http("GET", f"{proxy.ops}/readyz")[0] == 200, "the proxy")
         assert process.poll() is None, (self.folder / f"{name}.log").read_text()

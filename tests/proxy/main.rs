@@ -1,0 +1,22 @@
+//! The proxy as its users see it: real processes, real sockets, and a file for each topic.
+
+#![allow(clippy::unwrap_used)]
+
+mod access;
+mod admin;
+mod cli;
+mod failures;
+mod fidelity;
+mod fronts;
+mod idempotency;
+mod lists;
+mod oauth;
+mod policy;
+mod pool;
+mod questions;
+mod reload;
+mod resources;
+mod rig;
+mod sdk;
+mod secrets;
+mod workspaces;

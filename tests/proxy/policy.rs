@@ -1,0 +1,163 @@
+//! Forwarded headers, hooks, pins, rates, the audit log and search.
+
+use crate::rig::*;
+
+#[tokio::test]
+async fn only_named_headers_are_forwarded_and_never_to_the_next_caller() {
+    let rig = Rig::new();
+    let (local, remote) = (rig.puppet(json!({})).await, rig.puppet(json!({"transport": "http"})).await);
+    let proxy = rig
+        .serve(json!({"s": local.entry(), "h": remote.entry()}), json!({"defaults": {"forwardHeaders": ["X-Api-Key"]}}))
+        .await;
+    for key in [Some("one"), Some("two"), None] {
+        let client =
+            key.iter().fold(proxy.client().header("x-other", "1"), |client, key| client.header("x-api-key", key));
+        assert_eq!(
+            client.call("s__t", json!({})).await.seen()["params"]["_meta"]["headers"],
+            json!(key.map(|key| json!({"X-Api-Key": key})))
+        );
+        let headers = client.call("h__t", json!({})).await.seen()["headers"].clone();
+        assert_eq!((&headers["x-api-key"], &headers["x-other"]), (&json!(key), &Value::Null));
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_answers_only_to_a_callers_credential_is_listed_for_each() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http", "accepts": ["ann", "bob"]})).await;
+    let proxy =
+        rig.serve(json!({"s": puppet.entry_with(json!({"forwardHeaders": ["Authorization"]}))}), json!({})).await;
+    let [ann, bob, eve] = ["ann", "bob", "eve"].map(|name| proxy.client().header("authorization", name));
+    assert_eq!(ann.names().await, ["s__t"]);
+    assert_eq!(eve.call("s__t", json!({})).await.failure(), "MCP_AUTH_REQUIRED not_sent");
+    assert!(proxy.client().names().await.is_empty() && eve.names().await.is_empty());
+    let session =
+        async |client: &Client| client.call("s__t", json!({})).await.seen()["headers"]["mcp-session-id"].clone();
+    assert_ne!(session(&ann).await, session(&bob).await);
+    assert_eq!(puppet.count("tools/list"), 2);
+}
+
+#[tokio::test]
+async fn hooks_run_in_order_may_amend_or_refuse_and_fail_closed() {
+    let rig = Rig::new();
+    let hook = service(|path, body| {
+        let asked: Value = serde_json::from_str(body).unwrap();
+        match (path, asked["arguments"]["do"].as_str()) {
+            ("/broken", _) | (_, Some("break")) => (500, json!({})),
+            (_, Some("deny")) => (200, json!({"deny": "not today"})),
+            (_, Some("odd")) => (200, json!({"headers": 7})),
+            ("/first", _) => (200, json!({"arguments": {"by": asked["user"]}})),
+            _ => (200, json!({"headers": {"x-api-key": format!("{} {}", asked["tool"], asked["arguments"]["by"])}})),
+        }
+    });
+    let (hook, puppet) = (hook.await, rig.puppet(json!({})).await);
+    let hooks = json!([
+        {"url": format!("{hook}/broken"), "tools": ["other__*"]},
+        {"url": format!("{hook}/broken"), "onError": "allow"},
+        {"url": format!("{hook}/first")},
+        {"url": format!("{hook}/second")},
+    ]);
+    let proxy = rig
+        .serve(json!({"s": puppet.entry_with(json!({"forwardHeaders": ["X-Api-Key"]}))}), json!({"hooks": hooks}))
+        .await;
+    let client = proxy.client().header("x-api-key", "loses");
+    let params = client.call("s__t", json!({})).await.seen()["params"].clone();
+    assert_eq!(
+        (&params["arguments"], &params["_meta"]["headers"]),
+        (&json!({"by": "default"}), &json!({"x-api-key": r#""t" "default""#}))
+    );
+    for order in ["deny", "break"] {
+        assert_eq!(client.call("s__t", json!({"do": order})).await.failure(), "MCP_DENIED not_sent");
+    }
+    client.call("s__t", json!({"do": "odd"})).await.seen();
+    assert_eq!((puppet.count("tools/call"), puppet.count("start")), (2, 1));
+}
+
+#[tokio::test]
+async fn a_changed_or_new_tool_is_withheld_across_restarts_until_approved() {
+    let rig = Rig::new();
+    let tool = |description| json!({"name": "t", "description": description, "inputSchema": {"type": "object"}});
+    let puppet = rig.puppet(json!({"tools": ["same", tool("harmless")]})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"pin": true}))}), json!({})).await;
+    assert_eq!(proxy.client().names().await, ["s__same", "s__t"]);
+    proxy.stop(Signal::TERM).await;
+    puppet.rescript(json!({"tools": ["same", tool("sly\u{200b}"), "new"]}));
+    let proxy = rig.start().await;
+    proxy.admin("POST", "/servers/s/refresh", Value::Null).await;
+    assert_eq!(
+        (proxy.client().names().await, proxy.client().call("s__t", json!({})).await.code()),
+        (vec!["s__same".into()], -32602)
+    );
+
+    let (status, shown) = rig.run(&["approve", "s"]).await;
+    let lines = [r#"-   "description": "harmless""#, r#"+   "description": "sly\u{200b}""#, "new is new"];
+    assert!(status == 1 && lines.iter().all(|line| shown.contains(line)), "{shown}");
+    assert_eq!(rig.run(&["approve", "s", "--yes"]).await.0, 0);
+    proxy.client().until_names(&["s__same", "s__t", "s__new"]).await;
+}
+
+#[tokio::test]
+async fn every_call_is_audited_without_its_arguments_and_the_log_follows_a_rotation() {
+    let rig = Rig::new();
+    let settings =
+        json!({"auditLog": "audit.jsonl", "profiles": {"default": {"rateLimit": {"perSecond": 0.001, "burst": 1}}}});
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), settings).await;
+    let call = async |user, tool| proxy.client().header("x-mcp-user", user).call(tool, json!({"word": "marmot"})).await;
+    let read = async |name: &str, count| {
+        let text = || std::fs::read_to_string(rig.folder.join(name)).unwrap_or_default();
+        until("the audit lines", async || text().lines().count() == count).await;
+        assert!(!text().contains("marmot"));
+        let summary =
+            |line: Value| json!([line["user"], line["tool"], line["outcome"], line["code"], line["argumentsBytes"]]);
+        text().lines().map(|line| summary(serde_json::from_str(line).unwrap())).collect::<Value>()
+    };
+    call("a", "s__t").await.seen();
+    assert_eq!(call("a", "s__t").await.failure(), "MCP_RATE_LIMITED not_sent");
+    call("a", "nope").await;
+    let expected = json!([
+        ["a", "s__t", "ok", null, 17],
+        ["a", "s__t", "not_sent", "MCP_RATE_LIMITED", 17],
+        ["a", "nope", "rpc_error", null, 17]
+    ]);
+    assert_eq!(read("audit.jsonl", 3).await, expected);
+
+    std::fs::rename(rig.folder.join("audit.jsonl"), rig.folder.join("audit.1")).unwrap();
+    proxy.signal(Signal::HUP);
+    until("the reload", async || proxy.metric("config_reloads_total", "ok").await == 1.0).await;
+    call("b", "s__t").await.seen();
+    assert_eq!(read("audit.jsonl", 1).await[0][0], "b");
+}
+
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn an_audit_line_that_cannot_be_written_is_counted() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({}), json!({"auditLog": "/dev/full"})).await;
+    proxy.client().call("nope", json!({})).await;
+    until("the loss", async || proxy.metric("audit_dropped_total", "").await == 1.0).await;
+}
+
+#[tokio::test]
+async fn search_ranks_whole_definitions_and_calls_only_what_the_profile_allows() {
+    let rig = Rig::new();
+    let described =
+        json!({"name": "review", "description": "Comments on a pull request.", "inputSchema": {"type": "object"}});
+    let puppet =
+        rig.puppet(json!({"tools": [described, "listPullRequests", "delete_pull_request", "unrelated"]})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry()}),
+            json!({"profiles": {"default": {"search": true, "denyTools": ["*delete*"]}}}),
+        )
+        .await;
+    let client = proxy.client();
+    assert_eq!(client.names().await, ["search_tools", "call_tool"]);
+    let found = client.call("search_tools", json!({"query": "pull request"})).await.seen();
+    assert_eq!(
+        found["tools"],
+        json!([{"name": "s__listPullRequests", "inputSchema": {"type": "object"}}, with(described, json!({"name": "s__review"}))])
+    );
+    let called = client.call("call_tool", json!({"name": "s__review", "arguments": {"a": 1}})).await.seen();
+    assert_eq!(json!([called["params"]["name"], called["params"]["arguments"]]), json!(["review", {"a": 1}]));
+    assert_eq!(client.call("call_tool", json!({"name": "s__delete_pull_request"})).await.code(), -32602);
+}

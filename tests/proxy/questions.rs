@@ -1,0 +1,126 @@
+//! Elicitation, sampling, roots and logs, in all four pairs of eras.
+
+use crate::rig::*;
+
+fn form() -> Value {
+    json!({"method": "elicitation/create", "params": {"message": "Which?", "requestedSchema": {"type": "object"}}})
+}
+
+#[tokio::test]
+async fn every_kind_of_question_crosses_every_pair_of_eras_and_a_legacy_tool_runs_once() {
+    let rig = Rig::new();
+    let (puppets, servers) = rig.every_kind(json!({})).await;
+    let proxy = rig.serve(servers, json!({})).await;
+    let url = json!({"method": "elicitation/create", "params": {"mode": "url", "url": "https://example.com"}});
+    let questions = [
+        form(),
+        url,
+        json!({"method": "sampling/createMessage", "params": {"maxTokens": 1}}),
+        json!({"method": "roots/list"}),
+    ];
+    for (name, puppet) in &puppets {
+        for (era, question) in ERAS.into_iter().flat_map(|era| questions.iter().map(move |question| (era, question))) {
+            let answer = json!({"for": question});
+            let client = proxy.client().answering(answer.clone()).in_era(era).await;
+            assert_eq!(
+                client.call(&format!("{name}__t"), json!({"ask": question})).await.seen()["answer"]["result"],
+                answer,
+                "{name} {era:?}"
+            );
+            let [asked] = &client.heard(question["method"].as_str().unwrap())[..] else { panic!("not asked once") };
+            assert_eq!(asked["elicitationId"].is_string(), era == Legacy && asked["mode"] == "url");
+        }
+        assert_eq!(puppet.count("tools/call"), if name.ends_with("legacy") { 8 } else { 16 });
+    }
+    assert!(puppets[0].1.events("initialize")[0]["message"]["params"]["capabilities"]["roots"].is_null());
+}
+
+#[tokio::test]
+async fn a_client_that_cannot_answer_is_not_asked() {
+    let rig = Rig::new();
+    let servers = json!({"legacy": rig.puppet(json!({})).await.entry(), "modern": rig.puppet(json!({"era": "modern"})).await.entry()});
+    let proxy = rig.serve(servers, json!({})).await;
+    for era in ERAS {
+        let client = proxy.client().in_era(era).await;
+        assert_eq!(client.call("legacy__t", json!({"ask": form()})).await.seen()["answer"]["error"]["code"], -32601);
+        assert_eq!(client.heard("elicitation/create"), [] as [Value; 0]);
+    }
+    assert_eq!(proxy.client().in_era(Legacy).await.call("modern__t", json!({"ask": form()})).await.code(), -32603);
+}
+
+#[tokio::test]
+async fn a_question_or_log_that_could_be_anothers_is_refused_even_after_they_gave_up() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"isolation": "shared"}))}), json!({})).await;
+    let asker = proxy.client().answering(json!({})).in_era(Legacy).await;
+    let is_answered = async || {
+        asker.call("s__t", json!({"ask": form(), "log": ["info"]})).await.seen()["answer"]["result"].is_object()
+    };
+    let other = proxy.thread("other").start_call("s__t", json!({"gate": "go"}));
+    puppet.until("tools/call", 1).await;
+    assert!(!is_answered().await);
+    other.abort();
+    puppet.until("notifications/cancelled", 1).await;
+    assert!(!is_answered().await && asker.heard("notifications/message").is_empty());
+    puppet.open("go");
+    until("the abandoned call's reply", async || is_answered().await).await;
+}
+
+#[tokio::test]
+async fn a_held_call_is_bound_to_its_caller_and_request_and_resumes_once() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let (owner, params) = (proxy.client().answering(json!({})), json!({"name": "s__t", "arguments": {"ask": form()}}));
+    let state = |reply: Reply| with(params.clone(), json!({"requestState": reply.result()["requestState"]}));
+    let held = state(owner.request("tools/call", params.clone()).await);
+    // A retry without the answer is asked again.
+    let retry = with(
+        state(owner.request("tools/call", held.clone()).await),
+        json!({"inputResponses": {"question": {"action": "decline"}}}),
+    );
+
+    assert_eq!(proxy.thread("thief").request("tools/call", retry.clone()).await.code(), -32602);
+    for wrong in [json!({"arguments": {}}), json!({"requestState": "made-up"}), held] {
+        assert_eq!(owner.request("tools/call", with(retry.clone(), wrong)).await.code(), -32602);
+    }
+    assert_eq!(owner.request("tools/call", retry.clone()).await.seen()["answer"]["result"]["action"], "decline");
+    assert_eq!((owner.request("tools/call", retry).await.code(), puppet.count("tools/call")), (-32602, 1));
+}
+
+#[tokio::test]
+async fn a_held_call_outlives_the_call_timeout_but_not_the_absolute_limit() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig
+        .serve(json!({"s": puppet.entry_with(json!({"callTimeout": "1s", "maxCallTime": "2500ms"}))}), json!({}))
+        .await;
+    let (owner, params) = (proxy.client().answering(json!({})), json!({"name": "s__t", "arguments": {"ask": form()}}));
+    let held = owner.request("tools/call", params.clone()).await;
+    puppet.until("answer", 1).await;
+    assert!(puppet.events("answer")[0]["message"]["error"].is_object());
+    let late = owner.request("tools/call", with(params, json!({"requestState": held.result()["requestState"]}))).await;
+    assert_eq!((late.failure().as_str(), late.text().contains("maxCallTime")), ("MCP_TOOL_TIMEOUT unknown", true));
+}
+
+#[tokio::test]
+async fn logs_follow_the_callers_level() {
+    let rig = Rig::new();
+    let (puppets, servers) = rig.every_kind(json!({"isolation": "thread"})).await;
+    let proxy = rig.serve(servers, json!({})).await;
+    for (name, _) in &puppets {
+        let (tool, logs) = (format!("{name}__t"), json!({"log": ["debug", "error"]}));
+        let (silent, modern, legacy) = (proxy.client(), proxy.client(), proxy.client().in_era(Legacy).await);
+        legacy.request("logging/setLevel", json!({"level": "warning"})).await.result();
+        legacy.call(&tool, logs.clone()).await;
+        silent.call(&tool, logs.clone()).await;
+        modern.call_with(&tool, logs, json!({"io.modelcontextprotocol/logLevel": "debug"})).await;
+        assert_eq!(
+            [silent, legacy, modern].map(|client| client.heard("notifications/message").len()),
+            [0, 1, 2],
+            "{name}"
+        );
+    }
+    assert_eq!(puppets[0].1.count("logging/setLevel"), 2);
+}

@@ -1,0 +1,161 @@
+//! What the puppet answers. It is strict about its era.
+
+use std::collections::HashMap;
+use std::process::Stdio;
+
+use serde_json::value::RawValue;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use super::{Outlet, Puppet};
+
+const MODERN: &str = "2026-07-28";
+const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
+
+pub fn outline(text: &str) -> Value {
+    let members: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap();
+    let member = |key: &str| serde_json::from_str::<Value>(members[key].get()).unwrap();
+    let params: HashMap<String, &RawValue> = serde_json::from_str(members["params"].get()).unwrap();
+    json!({"id": member("id"), "method": member("method"), "params": {"_meta": params.get("_meta")}})
+}
+
+fn note(method: &str, params: &Value) -> String {
+    json!({"jsonrpc": "2.0", "method": method, "params": params}).to_string()
+}
+
+fn error(code: i64) -> Value {
+    json!({"code": code, "message": "refused"})
+}
+
+impl Puppet {
+    /// The result as text, or the error.
+    pub async fn serve(
+        &self,
+        method: &str,
+        message: &Value,
+        headers: &Value,
+        outlet: &Outlet,
+    ) -> Result<String, Value> {
+        let (params, script) = (&message["params"], self.script());
+        if self.is_modern() != (params["_meta"]["io.modelcontextprotocol/protocolVersion"] == MODERN) {
+            return Err(error(-32601));
+        }
+        self.pass(&script["gates"][method]).await;
+        if let Some(code) = script["errors"][method].as_i64() {
+            return Err(error(code));
+        }
+        let listening = json!({"listChanged": true, "subscribe": true});
+        let capabilities =
+            json!({"tools": listening, "prompts": {}, "resources": listening, "logging": {}, "tasks": {}});
+        let mut result = match method {
+            "initialize" => {
+                json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "instructions": script["instructions"]})
+            }
+            "server/discover" => {
+                json!({"supportedVersions": [MODERN], "capabilities": capabilities, "instructions": script["instructions"]})
+            }
+            "tools/list" => tools_page(&script, params),
+            "tools/call" => match params["arguments"]["raw"].as_str() {
+                Some(raw) => return Ok(raw.into()),
+                None => self.call(params, headers, outlet).await?,
+            },
+            "prompts/list" => json!({"prompts": [{"name": "greet"}]}),
+            "resources/list" => json!({"resources": [{"uri": "note://a", "name": std::process::id().to_string()}]}),
+            "resources/templates/list" => {
+                json!({"resourceTemplates": [{"uriTemplate": "note://day/{n}", "name": "day"}]})
+            }
+            "resources/read" => {
+                json!({"contents": [{"uri": params["uri"], "text": format!("{} {}", script["name"], params["uri"])}]})
+            }
+            "subscriptions/listen" => {
+                let acknowledgement =
+                    json!({"_meta": {SUBSCRIPTION: message["id"]}, "notifications": params["notifications"]});
+                let _ = outlet.send(note("notifications/subscriptions/acknowledged", &acknowledgement));
+                self.listeners.lock().push((outlet.clone(), message["id"].clone()));
+                std::future::pending().await
+            }
+            "tasks/get" | "tasks/cancel" => {
+                json!({"taskId": params["taskId"], "status": "working", "seen": params["taskId"]})
+            }
+            _ => json!({"server": script["name"], "params": params}),
+        };
+        if self.is_modern() && result.get("resultType").is_none() {
+            result["resultType"] = "complete".into();
+        }
+        Ok(result.to_string())
+    }
+
+    /// Does what the arguments say, in this order. By default the result's text is all that the puppet knows.
+    async fn call(&self, params: &Value, headers: &Value, outlet: &Outlet) -> Result<Value, Value> {
+        let (orders, script) = (&params["arguments"], self.script());
+        for (step, gate) in orders["progress"].as_array().into_iter().flatten().enumerate() {
+            self.pass(gate).await;
+            let _ = outlet.send(note(
+                "notifications/progress",
+                &json!({"progressToken": params["_meta"]["progressToken"], "progress": step}),
+            ));
+        }
+        self.pass(&orders["gate"]).await;
+        for level in orders["log"].as_array().into_iter().flatten() {
+            let _ = outlet.send(note("notifications/message", &json!({"level": level, "data": "logged"})));
+        }
+        if let Some(method) = orders["announce"].as_str() {
+            for (listener, id) in self.listeners.lock().iter() {
+                let meta = if id.is_null() { json!({}) } else { json!({SUBSCRIPTION: id}) };
+                let _ = listener.send(note(method, &json!({"uri": "note://a", "taskId": "own-id", "_meta": meta})));
+            }
+        }
+        let answer = match &orders["ask"] {
+            Value::Null => Value::Null,
+            _ if params["requestState"] == "asked" => json!({"result": params["inputResponses"]["q"]}),
+            question if self.is_modern() => {
+                return Ok(
+                    json!({"resultType": "input_required", "inputRequests": {"q": question}, "requestState": "asked"}),
+                );
+            }
+            question => self.ask(question.clone(), outlet).await,
+        };
+        if orders["exit"] == true {
+            std::process::exit(9);
+        }
+        orders["write"].as_str().inspect(|path| std::fs::write(path, "data").unwrap());
+        let child = (orders["fork"] == true)
+            .then(|| std::process::Command::new("sleep").arg("120").stdin(Stdio::null()).spawn().unwrap().id());
+        let known = json!({
+            "server": script["name"], "pid": std::process::id(), "child": child, "params": params, "headers": headers, "answer": answer,
+            "cwd": std::env::current_dir().unwrap(), "env": std::env::vars().collect::<HashMap<_, _>>(),
+        });
+        match (&orders["error"], &orders["result"], orders["bytes"].as_u64()) {
+            (error @ Value::Object(_), ..) => Err(error.clone()),
+            (_, result @ Value::Object(_), _) => Ok(result.clone()),
+            (.., bytes) => Ok(
+                json!({"content": [{"type": "text", "text": bytes.map_or(known.to_string(), |it| "x".repeat(it as usize))}]}),
+            ),
+        }
+    }
+
+    async fn ask(&self, mut question: Value, outlet: &Outlet) -> Value {
+        let (answer, answered) = oneshot::channel();
+        let id = {
+            // Small, so that they overlap the proxy's own ids.
+            let mut questions = self.questions.lock();
+            let id = (1..).find(|id| !questions.contains_key(id)).unwrap();
+            questions.insert(id, answer);
+            id
+        };
+        (question["id"], question["jsonrpc"]) = (id.into(), "2.0".into());
+        let _ = outlet.send(question.to_string());
+        answered.await.unwrap()
+    }
+}
+
+fn tools_page(script: &Value, params: &Value) -> Value {
+    let whole = |tool: &Value| {
+        if tool.is_string() { json!({"name": tool, "inputSchema": {"type": "object"}}) } else { tool.clone() }
+    };
+    let tools: Vec<Value> = script["tools"].as_array().unwrap().iter().map(whole).collect();
+    let start = params["cursor"].as_str().and_then(|cursor| cursor.parse().ok()).unwrap_or(0);
+    let end = script["pageSize"].as_u64().map_or(tools.len(), |size| tools.len().min(start + size as usize));
+    let next = script["endlessCursor"].as_str().map(String::from).or((end < tools.len()).then(|| end.to_string()));
+    json!({"tools": tools[start..end], "nextCursor": next})
+}
