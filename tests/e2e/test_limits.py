@@ -46,7 +46,9 @@ def assert_overloaded(response: Response, limit: str) -> None:
 def assert_recovers(proxy: Proxy, refusals: int) -> None:
     gauges = ["client_connections", "requests_in_flight", "bytes_in_flight"]
     until(lambda: not any(proxy.metric(f"mcp_sidecar_{gauge}") for gauge in gauges), "all room to be given back")
-    assert proxy.metric("mcp_sidecar_rejected_requests_total", reason="overloaded") == refusals
+    # A reply that is dropped as it arrives ends its call, and is counted there.
+    dropped = proxy.metric("mcp_sidecar_tool_calls_total", outcome="unknown")
+    assert proxy.metric("mcp_sidecar_rejected_requests_total", reason="overloaded") + dropped == refusals
     result = proxy.call(TOOL, {"nonce": "large", "padding": " " * MIB, "size": MIB})["result"]
     assert result["content"][0]["text"] == "large".ljust(MIB)
 
