@@ -12,6 +12,7 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// Opens a URL in the user's browser.
 pub const OPENER: &str = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
@@ -72,6 +73,19 @@ pub fn tune_client_socket(socket: &tokio::net::TcpStream, stall_limit: Duration)
     let _ = sockopt::set_tcp_user_timeout(socket, stall_limit.as_millis() as u32);
     #[cfg(not(target_os = "linux"))]
     let _ = stall_limit;
+}
+
+/// Lets a pipe take a large message without waking both ends for every 64 KiB. Keep the permit while it is open.
+///
+/// Only a few pipes get this: past 64 MiB in all, Linux shrinks every new pipe of the same user.
+pub fn widen_pipe(pipe: impl AsFd) -> Option<SemaphorePermit<'static>> {
+    static WIDE_PIPES: Semaphore = Semaphore::const_new(8);
+    let permit = WIDE_PIPES.try_acquire().ok()?;
+    #[cfg(target_os = "linux")]
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, 1 << 20);
+    #[cfg(not(target_os = "linux"))]
+    let _ = pipe;
+    Some(permit)
 }
 
 /// The usual soft limit of 1024 descriptors is less than a full pool needs.

@@ -79,8 +79,13 @@ impl Store {
         let Some(folder) = folder else {
             return Self(Err(StoreError("there is no home folder; give --state-dir".into())));
         };
-        // Not canonical: the target of a mounted ConfigMap's symlink changes with every edit.
-        let config = std::path::absolute(config).unwrap_or(config.into()).display().to_string();
+        // Only the folder is made canonical: the target of a mounted ConfigMap's symlink changes with every edit.
+        let absolute = std::path::absolute(config).unwrap_or(config.into());
+        let canonical = absolute
+            .parent()
+            .zip(absolute.file_name())
+            .and_then(|(folder, name)| Some(folder.canonicalize().ok()?.join(name)));
+        let config = canonical.unwrap_or(absolute).display().to_string();
         let database =
             |connection| Arc::new(Database { connection: Mutex::new(connection), folder: folder.into(), config });
         let locate = |StoreError(cause)| StoreError(format!("{}: {cause}", folder.join(FILE_NAME).display()));

@@ -10,7 +10,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::{Setup, all_servers, open_audit_log};
 use crate::catalog::{Saved, Server};
-use crate::config::{Config, Standing};
+use crate::config::{Config, ServerConfig, Standing};
 use crate::ops::Reconcile;
 use crate::relay::Relay;
 use crate::store::Shelf;
@@ -68,7 +68,11 @@ impl Keeper {
                     continue;
                 };
                 // Spawned, since it waits for any renewal under way.
-                tokio::spawn(async move { tokens.reconsider().await.then(|| drop(server.refresh())) });
+                tokio::spawn(async move {
+                    if tokens.reconsider().await {
+                        server.refresh().await;
+                    }
+                });
             }
         }
     }
@@ -83,9 +87,9 @@ impl Keeper {
     }
 
     async fn adopt_file(&mut self) -> Result<(), String> {
-        let path = self.setup.path.clone();
-        let (config, sources) =
-            tokio::task::spawn_blocking(move || Config::load(&path)).await.map_err(|it| it.to_string())?;
+        let (path, mut sources) = (self.setup.path.clone(), self.setup.sources.for_reload());
+        let load = tokio::task::spawn_blocking(move || (Config::load(&path, &mut sources), sources));
+        let (config, sources) = load.await.map_err(|error| error.to_string())?;
         self.setup.sources = sources;
         let mut config = config.map_err(|error| error.to_string())?;
         let (old, new) = (&self.setup.config.settings, &config.settings);
@@ -95,6 +99,14 @@ impl Keeper {
         }
         if (new.listen, new.ops_listen, new.workers) != (old.listen, old.ops_listen, old.workers) {
             tracing::warn!("changes to listen, opsListen and workers take effect at the next start");
+        }
+        // A secret's file may be gone for a moment while it is rotated.
+        for server in config.servers.iter_mut().filter(|server| server.lacks_file) {
+            let is_same = |old: &&Arc<ServerConfig>| old.name == server.name && old.written == server.written;
+            if let Some(old) = self.setup.config.servers.iter().find(is_same).filter(|old| old.connection().is_some()) {
+                tracing::warn!(server = server.name, "it goes on as it was, until the file that it needs is back");
+                *server = old.clone();
+            }
         }
         vet(&mut config, self.address);
         self.setup.config = config;
@@ -137,7 +149,9 @@ impl Keeper {
 }
 
 fn vet(config: &mut Config, own_address: Option<SocketAddr>) {
-    own_address.into_iter().for_each(|address| config.skip_servers_at(address));
+    if let Some(address) = own_address {
+        config.skip_servers_at(address);
+    }
     config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    config.errors.iter().for_each(|error| tracing::error!("a server is left out: {error}"));
+    config.errors.iter().for_each(|error| tracing::error!("a server's entry is invalid: {error}"));
 }

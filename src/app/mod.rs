@@ -36,9 +36,9 @@ impl Setup {
 
     /// A relay with no servers yet. `has_sole_client` says that it will never have more than one client.
     pub async fn start(&self, has_sole_client: bool) -> Result<Arc<Relay>, String> {
-        self.store
-            .error()
-            .inspect(|error| tracing::warn!("{error}; lists, sign-ins, pins and added servers can't be kept"));
+        if let Some(error) = self.store.error() {
+            tracing::warn!("{error}; lists, sign-ins, pins and added servers can't be kept");
+        }
         let (settings, metrics) = (self.config.settings.clone(), Arc::new(Metrics::new()));
         let audit = open_audit_log(&settings, &metrics)?;
         let environment = Environment::new(Arc::default(), self.store.clone());
@@ -68,16 +68,19 @@ impl Setup {
 pub async fn shut_down(relay: &Relay) {
     relay.draining.cancel();
     relay.catalog.shut_down().await;
-    relay.audit.load().as_ref().inspect(|audit| audit.flush());
+    if let Some(audit) = &*relay.audit.load() {
+        audit.flush();
+    }
 }
 
 async fn all_servers(config: &Config, store: &Store) -> Result<Vec<Arc<ServerConfig>>, StoreError> {
     let mut servers = config.servers.clone();
     let added = if store.error().is_none() { store.all(Shelf::Servers).await? } else { Vec::new() };
     for (name, entry) in added {
-        match config.servers.iter().any(|server| server.name == name) {
-            true => tracing::warn!(server = name, "the config file's entry hides the one from the admin API"),
-            false => servers.push(Arc::new(ServerConfig::from_api(&name, &entry, &config.settings).0)),
+        if config.servers.iter().any(|server| server.name == name) {
+            tracing::warn!(server = name, "the config file's entry hides the one from the admin API")
+        } else {
+            servers.push(Arc::new(ServerConfig::from_api(&name, &entry, &config.settings).0))
         }
     }
     Ok(servers)

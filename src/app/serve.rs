@@ -69,11 +69,18 @@ impl Serve {
                 if mcp.is_none() { relay.clients.sole() } else { relay.clients.register(relay.clients.create()) };
             fronts.spawn(front::stdio::serve(front.clone(), client, profile, stop.clone()));
         }
-        mcp.map(|listener| fronts.spawn(httpd::serve(listener, front, stop.clone())));
+        if let Some(listener) = mcp {
+            fronts.spawn(httpd::serve(listener, front, stop.clone()));
+        }
         if let Some(listener) = ops {
             let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN").ok().filter(|token| !token.trim().is_empty());
-            let ops =
-                Ops::new(relay.clone(), reconcile, token.map(|it| Secret::new(it.trim())), is_loopback(ops_address));
+            let ops = Ops::new(
+                relay.clone(),
+                reconcile,
+                token.map(|it| Secret::new(it.trim())),
+                is_loopback(ops_address),
+                address,
+            );
             // It outlives the drain, so that probes and a last scrape are answered.
             tokio::spawn(httpd::serve(listener, ops, CancellationToken::new()));
         }

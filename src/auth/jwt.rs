@@ -14,7 +14,7 @@ use url::Url;
 
 use super::Credential;
 use crate::config::Jwt;
-use crate::web::{self, Web};
+use crate::web::{Fetched, Web};
 
 /// How long a withdrawn key may still be accepted, while the issuer can be reached.
 const KEYS_TTL: Duration = Duration::from_secs(300);
@@ -93,9 +93,9 @@ impl Shared {
         if last_fetch.is_some_and(|time| time.elapsed() < FETCH_SPACING) {
             return;
         }
-        let answer = web::fetch(self.web.client(&url).get(url.clone()), Duration::from_secs(5), 1 << 20).await;
+        let answer = self.web.fetch(&url, Default::default(), None, (Duration::from_secs(5), 1 << 20)).await;
         *last_fetch = Some(Instant::now());
-        let keys = answer.and_then(|(status, body)| {
+        let keys = answer.and_then(|Fetched { status, body, .. }| {
             let set =
                 serde_json::from_slice::<Value>(&body).ok().filter(|set| status.is_success() && set["keys"].is_array());
             set.ok_or(format!("the answer ({status}) is not a key set"))

@@ -7,7 +7,7 @@ use rmcp::transport::auth::{AuthorizationRequest, AuthorizationSession, WWWAuthe
 use url::Url;
 
 use super::Tokens;
-use super::tokens::{Issuer, Record, TIMEOUT};
+use super::tokens::{Issuer, LIMITS, Record};
 use crate::config::Grant;
 use crate::store::Shelf;
 use crate::wire::{Era, Framing, Json, Message, Method, Object, Request, Revision, era, headers};
@@ -36,15 +36,16 @@ impl Tokens {
         let mut params = Object::default();
         era::adapt_request(&mut params, Era::Modern, &Json::EMPTY_OBJECT, None);
         let probe = Message::Request(Request { id: Json::of(&0), method: Method::Discover, params });
-        let request =
-            self.web.client(&self.remote.url).post(self.remote.url.clone()).headers(self.remote.headers.clone());
-        let request = request
-            .header(CONTENT_TYPE, headers::JSON)
-            .header(ACCEPT, headers::ACCEPT_BOTH)
-            .header(headers::PROTOCOL_VERSION, Revision::MODERN.as_str())
-            .header(headers::METHOD, Method::Discover.as_ref());
-        let response = request.body(probe.encode(Framing::Bare)).timeout(TIMEOUT).send().await.ok()?;
-        Some(response.headers().get(WWW_AUTHENTICATE)?.to_str().ok()?.into())
+        let mut all = self.remote.headers.clone();
+        let standard = [
+            (CONTENT_TYPE, headers::JSON),
+            (ACCEPT, headers::ACCEPT_BOTH),
+            (headers::PROTOCOL_VERSION, Revision::MODERN.as_str()),
+            (headers::METHOD, Method::Discover.as_ref()),
+        ];
+        all.extend(standard.map(|(name, value)| (name, headers::encode(value))));
+        let answer = self.web.fetch(&self.remote.url, all, Some(probe.encode(Framing::Bare)), LIMITS).await.ok()?;
+        Some(answer.headers.get(WWW_AUTHENTICATE)?.to_str().ok()?.into())
     }
 }
 

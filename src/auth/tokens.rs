@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwapOption;
-use http::HeaderValue;
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use rmcp::transport::auth::{AuthorizationManager, AuthorizationMetadata};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -15,10 +15,11 @@ use url::Url;
 
 use crate::config::{Grant, OAuth, Remote, Secret};
 use crate::store::{Shelf, Store};
-use crate::web::{self, Web};
+use crate::web::{self, Fetched, Web};
 use crate::wire::{Code, Failure};
 
-pub(super) const TIMEOUT: Duration = Duration::from_secs(20);
+/// On the time and the size of an answer from an authorization server.
+pub(super) const LIMITS: (Duration, usize) = (Duration::from_secs(20), 1 << 20);
 /// Callers that raced for one failed renewal share its error instead of each trying again.
 const RETRY_SPACING: Duration = Duration::from_secs(1);
 
@@ -98,26 +99,28 @@ impl Tokens {
     /// Gets a token other than `refused`. It runs as a task, so a caller that gives up can't lose a rotated token.
     pub async fn renew(self: &Arc<Self>, refused: Option<HeaderValue>) -> Result<Option<HeaderValue>, Failure> {
         let this = self.clone();
-        let renewal = tokio::spawn(async move {
-            let mut last_failure = this.last_failure.lock().await;
-            let _across_processes = tokio::time::timeout(TIMEOUT * 2, this.store.lock(&this.server)).await;
-            let record = this.load().await;
-            let usable = record.access.clone().filter(|access| access.header() != refused);
-            if usable.as_ref().is_none_or(|access| now_ms() >= access.renew_at_ms) && this.can_renew(&record) {
-                if last_failure.as_ref().is_none_or(|(time, _)| time.elapsed() > RETRY_SPACING) {
-                    match this.obtain(record).await {
-                        Ok(access) => return Ok(access.header()),
-                        Err(failure) => *last_failure = Some((Instant::now(), failure)),
-                    }
-                }
-                let has_expired = usable.as_ref().is_none_or(|access| now_ms() >= access.expires_at_ms);
-                if let Some((_, failure)) = last_failure.as_ref().filter(|_| has_expired) {
-                    return Err(failure.clone());
-                }
-            }
-            Ok(usable.and_then(|access| access.header()))
-        });
+        let renewal = tokio::spawn(async move { this.renew_alone(refused).await });
         renewal.await.unwrap_or_else(|_| Err(Failure::unavailable("the proxy is shutting down")))
+    }
+
+    async fn renew_alone(&self, refused: Option<HeaderValue>) -> Result<Option<HeaderValue>, Failure> {
+        let mut last_failure = self.last_failure.lock().await;
+        let _across_processes = tokio::time::timeout(LIMITS.0 * 2, self.store.lock(&self.server)).await;
+        let record = self.load().await;
+        // Another task or process may have renewed it meanwhile.
+        let usable = record.access.clone().filter(|access| access.header() != refused);
+        if usable.as_ref().is_some_and(|access| now_ms() < access.renew_at_ms) || !self.can_renew(&record) {
+            return Ok(usable.and_then(|access| access.header()));
+        }
+        let failure = match last_failure.as_ref().filter(|(time, _)| time.elapsed() < RETRY_SPACING) {
+            Some((_, failure)) => failure.clone(),
+            None => match self.obtain(record).await {
+                Ok(access) => return Ok(access.header()),
+                Err(failure) => last_failure.insert((Instant::now(), failure)).1.clone(),
+            },
+        };
+        // An early renewal that fails leaves a token that is still good.
+        usable.filter(|access| now_ms() < access.expires_at_ms).map(|access| access.header()).ok_or(failure)
     }
 
     /// The server turned a request down for its credentials, and renewing didn't help.
@@ -149,7 +152,9 @@ impl Tokens {
 
     fn sign_in_needed(&self, cause: &str) -> Failure {
         let mend = match self.oauth.grant {
-            Grant::AuthorizationCode => format!("run `mcp-sidecar login {}`", shell_words::quote(&self.server)),
+            Grant::AuthorizationCode => {
+                format!("run `mcp-sidecar login {}` with the proxy's --config", shell_words::quote(&self.server))
+            }
             Grant::ClientCredentials | Grant::RefreshToken => "check its `oauth` settings".into(),
         };
         Failure::not_sent(Code::AuthRequired, format!("{cause}; {mend}"))
@@ -208,12 +213,14 @@ impl Tokens {
 
         let url = self.oauth.token_url.clone().or_else(|| issuer.token_url.parse().ok());
         let url = url.ok_or(RenewalError::Passing("the token endpoint is not a URL".into()))?;
-        let mut request = self.web.client(&url).post(url).header(http::header::ACCEPT, crate::wire::headers::JSON);
+        let standard = [(ACCEPT, "application/json"), (CONTENT_TYPE, "application/x-www-form-urlencoded")];
+        let mut headers: HeaderMap =
+            standard.into_iter().map(|(name, it)| (name, HeaderValue::from_static(it))).collect();
         let secret = issuer.registered_secret.as_deref().or(self.oauth.client_secret.as_ref().map(Secret::expose));
         let escape = |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
         match (issuer.client_id.as_deref(), secret) {
             (Some(id), Some(secret)) if issuer.basic_auth => {
-                request = request.basic_auth(escape(id), Some(escape(secret)))
+                headers.insert(AUTHORIZATION, web::basic_auth(&escape(id), &escape(secret)));
             }
             (id, secret) => {
                 form.extend(id.map(|id| ("client_id", id)));
@@ -221,7 +228,9 @@ impl Tokens {
             }
         }
 
-        let (status, body) = web::fetch(request.form(&form), TIMEOUT, 1 << 20).await.map_err(RenewalError::Passing)?;
+        let form = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish();
+        let fetched = self.web.fetch(&url, headers, Some(form.into()), LIMITS).await;
+        let Fetched { status, body, .. } = fetched.map_err(RenewalError::Passing)?;
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
         if let Some(access) = status.is_success().then(|| record.accept(&answer)).flatten() {
             record.refresh_token.take_if(|token| Some(token.as_str()) == seed);

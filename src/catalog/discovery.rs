@@ -31,6 +31,8 @@ pub struct Source {
     /// A server that a reload adds must not make the proxy unready.
     pub is_from_the_start: bool,
     pub freshness: Mutex<Freshness>,
+    /// What a caller was last listed, if this pinned server lists only to callers and some of it was withheld.
+    pub withheld: Mutex<Option<Arc<Listing>>>,
     /// The last of `upstream.listings_wanted` that has been dealt with, for better or worse.
     done: watch::Sender<u64>,
     hurry: Notify,
@@ -43,6 +45,13 @@ pub struct Freshness {
     server_ttl: Option<Duration>,
     /// An operator asked, so the next listing may close another session to make room.
     is_demanded: bool,
+}
+
+#[derive(PartialEq)]
+enum Next {
+    Rest,
+    /// After the cool-off, and without a client asking.
+    Retry,
 }
 
 /// The stored format.
@@ -96,6 +105,7 @@ impl Source {
             freshness,
             done: watch::Sender::new(0),
             hurry: Notify::new(),
+            withheld: Mutex::default(),
         });
         tokio::spawn(retired.run_until_cancelled_owned(source.clone().run(catalog.clone())));
         source
@@ -191,8 +201,7 @@ impl Source {
 
             let number = *wanted.borrow_and_update();
             let Some(server) = self.server(&catalog) else { return };
-            let is_listed = Box::pin(self.list(&catalog, &server)).await;
-            if !is_listed && (server.listing.is_none() || server.config.required || server.is_awaiting_rotation()) {
+            if Box::pin(self.list(&catalog, &server)).await == Next::Retry {
                 self.upstream.want_listing();
             }
             self.done.send_replace(number);
@@ -200,7 +209,7 @@ impl Source {
         }
     }
 
-    async fn list(&self, catalog: &Catalog, server: &Server) -> bool {
+    async fn list(&self, catalog: &Catalog, server: &Server) -> Next {
         let (upstream, config) = (&self.upstream, &server.config);
         let is_demanded = std::mem::take(&mut self.freshness.lock().is_demanded);
         let purpose =
@@ -208,29 +217,20 @@ impl Source {
         upstream.is_verified.store(true, Ordering::Relaxed);
         let read = match catalog.pool.lease(upstream, &upstream.default_seat(), purpose).await {
             Ok(lease) => read(&lease, upstream, Behalf::default(), server.listing.as_deref()).await,
-            Err(Failure { code: Code::Overloaded, .. }) if purpose == Use::Spare => return false,
+            Err(Failure { code: Code::Overloaded, .. }) if purpose == Use::Spare => return Next::Rest,
             Err(failure) => Err(Unlisted::Failed(failure)),
         };
         let (listing, ttl_ms) = match read {
             Ok(read) => read,
-            Err(error) if error.wants_credentials() && !config.forward_headers.is_empty() => Default::default(),
-            Err(error) => {
-                upstream.is_verified.store(false, Ordering::Relaxed);
-                let failure = error.into_failure();
-                if upstream.cool_off.lock().remaining().is_none() {
-                    let failure = Failure { cause: upstream.connector.redact(&failure.cause), ..failure };
-                    tracing::warn!(server = upstream.name(), "can't list: {failure}");
-                    self.freshness.lock().cool_off.fail(failure);
-                }
-                return false;
-            }
+            Err(error) => return self.failed(catalog, server, error),
         };
 
         let (listing, now) = (Arc::new(listing), SystemTime::now());
         let is_new = server.listing.as_ref() != Some(&listing);
-        let pins = match config.pin && server.pins.is_none() {
-            true => pins::load(catalog.store(), config, Some(&listing)).await,
-            false => None,
+        let pins = if config.pin && server.pins.is_none() {
+            pins::load(catalog.store(), config, Some(&listing)).await
+        } else {
+            None
         };
         let saved_at = {
             let freshness = &mut *self.freshness.lock();
@@ -248,7 +248,25 @@ impl Source {
         if is_worth_saving && !listing.is_per_caller(config) && catalog.store().error().is_none() {
             self.save(catalog, listing, now);
         }
-        true
+        Next::Rest
+    }
+
+    fn failed(&self, catalog: &Catalog, server: &Server, error: Unlisted) -> Next {
+        let (upstream, config) = (&self.upstream, &server.config);
+        upstream.is_verified.store(false, Ordering::Relaxed);
+        // Callers may have better luck with credentials of their own. A list that there already is stands.
+        if error.wants_credentials() && !config.forward_headers.is_empty() && server.listing.is_none() {
+            catalog.amend(self, |server, limit| server.with(Some(Arc::default()), server.pins.clone(), limit));
+        }
+        if upstream.cool_off.lock().remaining().is_some() {
+            // It can't be reached. If it has a list of its own, the next call finds out whether it is back.
+            return if self.freshness.lock().listed_at.is_none() || config.required { Next::Retry } else { Next::Rest };
+        }
+        let failure = error.into_failure();
+        let failure = Failure { cause: upstream.connector.redact(&failure.cause), ..failure };
+        tracing::warn!(server = upstream.name(), "can't list: {failure}");
+        self.freshness.lock().cool_off.fail(failure);
+        Next::Retry
     }
 
     /// In the background, so that no client waits for the disk.

@@ -130,7 +130,10 @@ fn admit_tool(
     if config.pin {
         let unpinned = "it is to be pinned, but the state store is unavailable";
         let objection = pins.map_or(Some(unpinned), |pins| pins.objection(own_name, definition));
-        objection.map_or(Ok(()), |reason| Err((reason.into(), true)))?;
+        if let Some(reason) = objection {
+            let mend = format!("run `mcp-sidecar approve {}`", shell_words::quote(&config.name));
+            return Err((format!("{reason}; {mend}"), true));
+        }
     }
     let marked = match ParamHeader::find_all(&object.get("inputSchema").unwrap_or(Json::NULL)) {
         Err(reason) if config.summary.url.is_some() => return Err((reason.into(), true)),

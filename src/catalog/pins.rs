@@ -28,11 +28,16 @@ impl Pins {
         Self(listing.tools.iter().rev().filter_map(named).collect())
     }
 
+    pub(super) fn cover(&self, listing: &Listing) -> bool {
+        Self::of(listing).0.iter().all(|(name, definition)| self.objection(name, definition).is_none())
+    }
+
+    /// Why a tool is withheld, if it is.
     pub fn objection(&self, name: &str, definition: &Json) -> Option<&'static str> {
         match self.0.get(name) {
             Some(approved) if approved == definition => None,
-            Some(_) => Some("it has changed since it was pinned; run `mcp-sidecar approve`"),
-            None => Some("it is new since the server was pinned; run `mcp-sidecar approve`"),
+            Some(_) => Some("it has changed since it was pinned"),
+            None => Some("it is new since the server was pinned"),
         }
     }
 }
@@ -49,10 +54,19 @@ pub(super) async fn load(store: &Store, config: &ServerConfig, listing: Option<&
 }
 
 impl Server {
+    /// The tools that an approval would be of.
+    fn offered(&self) -> Option<Pins> {
+        let listing =
+            if self.is_per_caller { self.source.as_ref()?.withheld.lock().clone() } else { self.listing.clone() };
+        listing.as_deref().map(Pins::of)
+    }
+
     /// The tools that are withheld until they are approved.
     pub fn changes(&self) -> Vec<Change> {
-        let (Some(listing), Some(pins), true) = (&self.listing, &self.pins, self.config.pin) else { return Vec::new() };
-        let changed = Pins::of(listing).0.into_iter().filter(|(tool, offered)| pins.objection(tool, offered).is_some());
+        let (Some(offered), Some(pins), true) = (self.offered(), &self.pins, self.config.pin) else {
+            return Vec::new();
+        };
+        let changed = offered.0.into_iter().filter(|(tool, offered)| pins.objection(tool, offered).is_some());
         changed.map(|(tool, offered)| Change { approved: pins.0.get(&tool).cloned(), tool, offered }).collect()
     }
 }
@@ -60,9 +74,9 @@ impl Server {
 impl Catalog {
     /// Accepts exactly the tools that this snapshot of the server has, and not what it may have listed since.
     pub async fn approve(&self, server: &Server) -> Result<(), StoreError> {
-        let (Some(source), Some(listing)) = (&server.source, &server.listing) else { return Ok(()) };
+        let (Some(source), Some(offered)) = (&server.source, server.offered()) else { return Ok(()) };
         let mut pins = server.pins.as_deref().cloned().filter(|_| server.is_per_caller).unwrap_or_default();
-        pins.0.extend(Pins::of(listing).0);
+        pins.0.extend(offered.0);
         self.store().put(Shelf::Pins, server.name(), &pins).await?;
         self.amend(source, |server, limit| server.with(server.listing.clone(), Some(Arc::new(pins)), limit));
         Ok(())

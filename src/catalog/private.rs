@@ -94,10 +94,16 @@ impl Catalog {
         let lease = self.pool.lease(upstream, seat, Use::Standing).await?;
         let behalf = Behalf { forwarded: &seat.credentials, ..Behalf::default() };
         let (listing, _) = discovery::read(&lease, upstream, behalf, None).await.map_err(Unlisted::into_failure)?;
-        let pins = match &server.pins {
-            None if server.config.pin => pins::load(self.store(), &server.config, Some(&listing)).await,
-            pins => pins.clone(),
-        };
+        let (listing, mut pins) = (Arc::new(listing), server.pins.clone());
+        if let Some(source) = server.source.as_ref().filter(|_| server.config.pin && server.is_per_caller) {
+            if pins.is_none() {
+                pins = pins::load(self.store(), &server.config, Some(&listing)).await;
+                self.amend(source, |server, limit| server.with(server.listing.clone(), pins.clone(), limit));
+            }
+            if pins.as_ref().is_some_and(|pins| !pins.cover(&listing)) {
+                *source.withheld.lock() = Some(listing.clone());
+            }
+        }
         let offer = Offer::new(&server.config, &listing, pins.as_deref(), limit);
         Ok(server.privately(Some(listing), None, offer))
     }
@@ -120,7 +126,7 @@ impl Server {
         is_private.then_some(seat)
     }
 
-    fn privately(&self, listing: Option<Listing>, private_failure: Option<Failure>, offer: Offer) -> Arc<Self> {
-        Arc::new(Self { listing: listing.map(Arc::new), private_failure, offer: Arc::new(offer), ..self.clone() })
+    fn privately(&self, listing: Option<Arc<Listing>>, private_failure: Option<Failure>, offer: Offer) -> Arc<Self> {
+        Arc::new(Self { listing, private_failure, offer: Arc::new(offer), ..self.clone() })
     }
 }

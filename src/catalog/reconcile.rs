@@ -78,19 +78,15 @@ impl Catalog {
         });
 
         let (pins, name_length) = (stored.pins.or_else(|| before?.pins.clone()), settings.max_tool_name_length);
-        match (before, &source) {
-            // What another process has approved may be newer than the list here.
-            (Some(before), Some(source)) if before.pins.is_some() && before.pins != pins => {
-                _ = source.upstream.want_listing()
-            }
-            (Some(before), _)
-                if before.pins == pins
-                    && before.config.serves_like(config)
-                    && old.settings.max_tool_name_length == name_length =>
-            {
+        if let Some(before) = before {
+            let is_same = before.config.serves_like(config) && old.settings.max_tool_name_length == name_length;
+            if is_same && before.pins == pins {
                 return before.under(config.clone());
             }
-            _ => {}
+            // What another process has approved may be newer than the list here.
+            if let Some(source) = source.as_ref().filter(|_| before.pins.is_some() && before.pins != pins) {
+                source.upstream.want_listing();
+            }
         }
         let server = Server::new(config.clone(), metrics, source, listing, pins, name_length);
         server.report_left_out(before);

@@ -26,7 +26,7 @@ pub struct Server {
     pub(super) listing: Option<Arc<Listing>>,
     pub(super) pins: Option<Arc<Pins>>,
     /// Whether its sessions are keyed by the credentials that callers bring.
-    pub(super) is_per_caller: bool,
+    pub is_per_caller: bool,
     /// In one caller's private view: why it couldn't be listed for that caller.
     pub(super) private_failure: Option<Failure>,
 }
@@ -132,7 +132,11 @@ impl Server {
         match &self.config.standing {
             Standing::Broken(error) => Some(Failure::unavailable(format!("its entry is invalid: {error}"))),
             _ if self.private_failure.is_some() => self.private_failure.clone(),
-            _ => self.source.as_ref()?.failure().filter(|it| !(self.is_per_caller && it.code == Code::AuthRequired)),
+            // That it lists nothing to the proxy itself is no fault.
+            _ if self.is_per_caller => {
+                self.upstream()?.cool_off.lock().cause().filter(|it| it.code != Code::AuthRequired)
+            }
+            _ => self.source.as_ref()?.failure(),
         }
     }
 
@@ -169,11 +173,6 @@ impl Server {
         self.source.as_ref().is_some_and(|source| source.is_awaited())
     }
 
-    /// Whether its list is still the one from before its headers changed.
-    pub(super) fn is_awaiting_rotation(&self) -> bool {
-        self.source.as_ref().is_some_and(|source| source.freshness.lock().listed_at.is_none())
-    }
-
     /// Waits for the listing under way, within `connectTimeout`. `None` if there is none.
     pub fn listing_in_progress(&self) -> Option<impl Future<Output = ()> + use<'_>> {
         let source = self.source.as_ref()?;
@@ -199,7 +198,9 @@ impl Server {
     }
 
     pub fn refresh_if_stale(&self) {
-        self.source.as_ref().inspect(|source| source.refresh_if_stale(&self.config));
+        if let Some(source) = &self.source {
+            source.refresh_if_stale(&self.config);
+        }
     }
 
     /// Whether a name that isn't listed could be one of its own.

@@ -31,6 +31,10 @@ pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), E
         super::tools::wait_for_lists(&relay.catalog.snapshot()).await;
         let server = relay.catalog.snapshot().servers[0].clone();
         server.failure().map_or(Ok(()), |failure| Err(Exit::Failed(format!("Can't list {name}: {failure}"))))?;
+        if server.is_per_caller {
+            let advice = "It lists its tools only to callers, so only the running proxy has seen them. Approve them there, on the status page or through the admin API.";
+            return Err(Exit::Failed(advice.into()));
+        }
         let changes = server.changes();
         if changes.is_empty() {
             say(format!("The tools of {name} are as they were pinned."));

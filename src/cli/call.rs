@@ -107,8 +107,10 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
 
 fn print(result: &Object) {
     let blocks = result.get("content").and_then(|content| content.elements()).unwrap_or_default();
-    if blocks.is_empty() {
-        result.get("structuredContent").inspect(|content| say(content.text()));
+    if blocks.is_empty()
+        && let Some(content) = result.get("structuredContent")
+    {
+        say(content.text());
     }
     for block in blocks.iter().filter_map(Json::object) {
         let inner = block.object("resource").unwrap_or(std::borrow::Cow::Borrowed(&block));

@@ -27,9 +27,10 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
     let tokens = remote.and_then(|remote| Tokens::new(&name, remote, setup.store.clone(), Arc::default()));
     let tokens = tokens
         .ok_or_else(|| Exit::Misuse(format!("The server {name:?} needs a `url` and `oauth: true` for a sign-in.")))?;
-    let signed_in = match tokens.needs_a_browser() {
-        true => through_browser(tokens).await,
-        false => tokens.renew(None).await.map(drop).map_err(|failure| failure.cause),
+    let signed_in = if tokens.needs_a_browser() {
+        through_browser(tokens).await
+    } else {
+        tokens.renew(None).await.map(drop).map_err(|failure| failure.cause)
     };
     signed_in.map_err(|cause| {
         Exit::Failed(format!("Can't sign in to {name}: {}", harmless(&server.secrets.redact(&cause))))
@@ -41,9 +42,10 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
 pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
     // A renewal under way would otherwise put the tokens back.
     let _no_renewal = setup.store.lock(&name).await;
-    match setup.store.remove(Shelf::Tokens, &name).await.map_err(|error| Exit::Failed(error.to_string()))? {
-        true => say(format!("Signed out of {name}.")),
-        false => super::find_server(&setup, &name).await.map(|_| say(format!("There was no sign-in to {name}.")))?,
+    if setup.store.remove(Shelf::Tokens, &name).await.map_err(|error| Exit::Failed(error.to_string()))? {
+        say(format!("Signed out of {name}."))
+    } else {
+        super::find_server(&setup, &name).await.map(|_| say(format!("There was no sign-in to {name}.")))?
     }
     Ok(())
 }

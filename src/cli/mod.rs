@@ -169,7 +169,8 @@ impl Options {
 
     /// Without a file at the default path there are no servers, until one appears or the admin API adds some.
     fn load(&self) -> Result<(Config, Sources), Exit> {
-        let (config, sources) = Config::load(self.path());
+        let mut sources = Sources::default();
+        let config = Config::load(self.path(), &mut sources);
         let empty = || Config::parse(self.path(), br#"{"mcpServers": {}}"#, &mut Sources::default());
         let config = if self.missing_config().is_some() { empty() } else { config };
         Ok((config.map_err(|error| Exit::Misuse(error.to_string()))?, sources))
@@ -188,7 +189,9 @@ impl Options {
             workers,
             command(Setup { path: self.path().into(), config, sources, store, tracer: tracer.clone() }),
         );
-        tracer.inspect(|tracer| tracer.shut_down());
+        if let Some(tracer) = tracer {
+            tracer.shut_down();
+        }
         result
     }
 

@@ -38,7 +38,9 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
             ops_listen: address(args.ops_listen, "MCP_SIDECAR_OPS_LISTEN", setup.config.settings.ops_listen)?,
             stdio: args.stdio.then(|| super::find_profile(&setup, args.profile.as_deref())).transpose()?,
         };
-        options.missing_config().inspect(|advice| tracing::warn!("{advice}"));
+        if let Some(advice) = options.missing_config() {
+            tracing::warn!("{advice}");
+        }
         let served = serve.run(setup, |mcp, ops| announce(options.log_format, mcp, ops)).await;
         served.map_err(|error| match error {
             ServeError::Config(text) => Exit::Misuse(text),
@@ -62,5 +64,7 @@ fn announce(format: LogFormat, mcp: Option<SocketAddr>, ops: Option<SocketAddr>)
         tell(format!("MCP is at {url}. To connect a client, give it:"));
         tell(format!(r#"  {{"mcpServers": {{"sidecar": {{"type": "http", "url": "{url}"}}}}}}"#));
     }
-    ops.inspect(|url| tell(format!("The status page is at {url}, beside /metrics, /healthz and /readyz.")));
+    if let Some(url) = ops {
+        tell(format!("The status page is at {url}, beside /metrics, /healthz and /readyz."));
+    }
 }

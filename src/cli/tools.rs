@@ -1,6 +1,7 @@
 //! `tools`: the doctor.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use console::style;
 use futures_util::stream::{FuturesUnordered, StreamExt};
@@ -9,7 +10,8 @@ use serde::Serialize;
 use super::Exit;
 use super::terminal::{say, show_progress, table, tell};
 use crate::app::Setup;
-use crate::catalog::{Snapshot, State};
+use crate::catalog::{Server, Snapshot, State, View};
+use crate::config::Globs;
 use crate::ops::report::{ServerReport, ToolReport};
 use crate::telemetry::logs::printable;
 use crate::wire::{Json, ListKind};
@@ -50,6 +52,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
         } else {
             print(&findings)
         }
+        idle_denials(&view).for_each(tell);
         let any = |state| findings.servers.iter().any(|server| server.state == state);
         match () {
             () if any(State::Invalid) => Err(Exit::Misuse(String::new())),
@@ -62,13 +65,31 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 
 pub async fn wait_for_lists(snapshot: &Snapshot) {
     let mut waiting: BTreeSet<&str> = snapshot.servers.iter().map(|server| server.name()).collect();
-    let mut listings: FuturesUnordered<_> =
-        snapshot.servers.iter().map(async |it| (it.first_listing().await, it.name()).1).collect();
-    while !waiting.is_empty() {
+    let listed = async |server: &Arc<Server>| {
+        server.first_listing().await;
+        server.name().to_owned()
+    };
+    let mut listings: FuturesUnordered<_> = snapshot.servers.iter().map(listed).collect();
+    loop {
         show_progress(&format!("Starting {}", waiting.iter().copied().collect::<Vec<_>>().join(", ")));
-        listings.next().await.map(|name| waiting.remove(name));
+        let Some(name) = listings.next().await else { break };
+        waiting.remove(&*name);
     }
     show_progress("");
+}
+
+/// A server's globs are over its own names, and it is an easy slip to write them with the prefix.
+fn idle_denials(view: &View) -> impl Iterator<Item = String> {
+    view.servers.iter().filter(|server| server.is_listed()).flat_map(|server| {
+        let matches_none = |pattern: &&String| {
+            let glob = Globs::new(vec![pattern.to_string()]).unwrap_or_default();
+            !server.offer.left_out.iter().any(|tool| glob.matches(&tool.name))
+        };
+        let idle = server.config.deny_tools.patterns().iter().filter(matches_none);
+        idle.map(|pattern| {
+            format!("warning: {}: denyTools has {pattern:?}, which matches none of its own names", server.name())
+        })
+    })
 }
 
 fn print(findings: &Findings) {
@@ -84,7 +105,9 @@ fn print(findings: &Findings) {
             say(format!("  {}", style(printable(cause)).red()));
             let tail = &server.stderr[server.stderr.len().saturating_sub(STDERR_LINES)..];
             tail.iter().for_each(|line| say(format!("  {} {line}", style("stderr:").dim())));
-            likely_mend(cause, tail).inspect(|mend| say(format!("  {} {mend}", style("try:").yellow())));
+            if let Some(mend) = likely_mend(cause, tail) {
+                say(format!("  {} {mend}", style("try:").yellow()));
+            }
         }
         let width = tools.iter().map(|tool| tool.name.len()).max().unwrap_or(0);
         for tool in tools {

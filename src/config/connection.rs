@@ -171,10 +171,10 @@ impl Section for OAuth {
             keys.error("redirectPort", "`redirectPort` is at most 65535");
         }
         match oauth.grant {
-            Grant::ClientCredentials if oauth.client_id.is_none() || oauth.client_secret.is_none() => {
+            Grant::ClientCredentials if !keys.has("clientId") || !keys.has("clientSecret") => {
                 keys.error("grant", "the client_credentials grant needs `clientId` and `clientSecret`");
             }
-            Grant::RefreshToken if oauth.refresh_token.is_none() => {
+            Grant::RefreshToken if !keys.has("refreshToken") => {
                 keys.error("grant", "the refresh_token grant needs `refreshToken`");
             }
             _ => {}
@@ -203,13 +203,21 @@ setting!(EnvFile, {"type": "string"}, |node, context| {
         return Ok(EnvFile(Vec::new()));
     }
     let text = context.variables.read_file(&path)?;
-    // The parser's own error quotes the line, secret and all.
-    let pairs = dotenvy::from_read_iter(text.as_bytes()).enumerate().map(|(index, pair)| match pair {
-        Ok((name, value)) => Ok((name, Template::literal(&value))),
-        Err(_) => Err(format!("entry {} of {} is not NAME=value; quote values with spaces", index + 1, path.display())),
-    });
-    pairs.collect::<Result<_, _>>().map(EnvFile)
+    let lines = text.lines().map(str::trim).enumerate().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
+    let invalid = |index: usize| format!("line {} of {} is not NAME=value", index + 1, path.display());
+    lines.map(|(index, line)| assignment(line).ok_or_else(|| invalid(index))).collect::<Result<_, _>>().map(EnvFile)
 });
+
+/// Nothing is substituted, as the usual parsers do: a `$` in a password must stay.
+fn assignment(line: &str) -> Option<(String, Template)> {
+    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
+    let value = match value.trim().split_at_checked(1) {
+        Some(("'", rest)) => rest.rsplit_once('\'')?.0.to_owned(),
+        Some(("\"", rest)) => rest.rsplit_once('"')?.0.replace("\\n", "\n").replace("\\\"", "\""),
+        _ => value.split(" #").next()?.trim().to_owned(),
+    };
+    Some((name.trim().into(), Template::literal(&value)))
+}
 
 /// The connection keys of an entry, before they are checked against each other.
 pub(super) struct ConnectionKeys {
@@ -284,9 +292,8 @@ fn read_program(keys: &mut Keys) -> Option<Program> {
     }
     let variables = &mut keys.context.variables;
     env.iter().filter(|(name, _)| *name != "PATH").for_each(|(_, value)| variables.secrets.add(&value.0));
-    let cwd = cwd.map(|cwd| match cwd.needs_workspace() {
-        true => cwd,
-        false => Template::literal(&variables.locate(&cwd.0).to_string_lossy()),
+    let cwd = cwd.map(|cwd| {
+        if cwd.needs_workspace() { cwd } else { Template::literal(&variables.locate(&cwd.0).to_string_lossy()) }
     });
 
     let command = expand_home(command?.0.trim());

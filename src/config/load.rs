@@ -1,23 +1,18 @@
-//! Loads a whole file, and tells when it or a file that it refers to has changed.
+//! Loads a whole file.
 
-use std::fs::File;
-use std::io::{self, Read};
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::net::{IpAddr, SocketAddr};
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use super::dialect::{self, Dialect};
 use super::node::{Entry, Node, Value, fold};
 use super::problem::Problem;
 use super::reader::{Context, Setting};
 use super::server::Draft;
-use super::variables::{Mode, Variables};
-use super::{Endpoint, Origin, ServerConfig, Settings, syntax};
-
-const MAX_FILE_BYTES: u64 = 8 << 20;
+use super::variables::{Mode, Variables, own_path};
+use super::{Endpoint, Origin, ServerConfig, Settings, Sources, syntax};
 
 pub struct Config {
     pub settings: Arc<Settings>,
@@ -42,43 +37,11 @@ pub enum Refusal {
     Command,
 }
 
-/// The files that a config was made from, each with the SHA-256 of what was read.
-#[derive(Clone, Default)]
-pub struct Sources(Vec<(PathBuf, Option<[u8; 32]>)>);
-
-impl Sources {
-    pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
-        let content = read_bounded(path);
-        self.0.push((path.into(), digest(&content)));
-        content
-    }
-
-    pub fn have_changed(&self) -> bool {
-        self.0.iter().any(|(path, seen)| digest(&read_bounded(path)) != *seen)
-    }
-}
-
-fn digest(content: &io::Result<Vec<u8>>) -> Option<[u8; 32]> {
-    content.as_ref().ok().map(|bytes| Sha256::digest(bytes).into())
-}
-
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    match File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
-        ..=MAX_FILE_BYTES => Ok(bytes),
-        _ => Err(io::Error::other(format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20))),
-    }
-}
-
 impl Config {
-    /// The sources come back even on failure, so that a mended file is noticed.
-    pub fn load(path: &Path) -> (Result<Self, ConfigError>, Sources) {
-        let mut sources = Sources::default();
-        let config = match sources.read(path) {
-            Ok(bytes) => Self::parse(path, &bytes, &mut sources),
-            Err(error) => Err(ConfigError(format!("{}: can't read the config: {error}", path.display()))),
-        };
-        (config, sources)
+    /// `sources` is filled even on failure, so that a mended file is noticed.
+    pub fn load(path: &Path, sources: &mut Sources) -> Result<Self, ConfigError> {
+        let unreadable = |error| ConfigError(format!("{}: can't read the config: {error}", path.display()));
+        Self::parse(path, &sources.read(path).map_err(unreadable)?, sources)
     }
 
     pub fn parse(path: &Path, bytes: &[u8], sources: &mut Sources) -> Result<Self, ConfigError> {
@@ -121,20 +84,16 @@ impl Config {
         *sources = context.variables.sources;
 
         let (errors, warnings) = render(problems, path, &text);
-        match is_usable {
-            true => Ok(Self { settings: Arc::new(settings), servers, errors, warnings }),
-            false => Err(ConfigError(errors.join("\n"))),
+        if is_usable {
+            Ok(Self { settings: Arc::new(settings), servers, errors, warnings })
+        } else {
+            Err(ConfigError(errors.join("\n")))
         }
     }
 
     /// Leaves out the entries that point at the proxy's own address, as a client's file may have.
     pub fn skip_servers_at(&mut self, address: SocketAddr) {
-        let is_own = |server: &mut Arc<ServerConfig>| {
-            let url = server.connection().and_then(|connection| connection.remote()).map(|remote| &remote.url);
-            let host = url.filter(|url| url.port() == Some(address.port())).and_then(|url| url.host_str());
-            host.is_some_and(|host| host == "localhost" || format!("{host}:{}", address.port()) == address.to_string())
-        };
-        for server in self.servers.extract_if(.., is_own) {
+        for server in self.servers.extract_if(.., |server| server.points_at(address)) {
             self.warnings.push(format!("{}: skipped, because its URL is this proxy's own", server.name));
         }
     }
@@ -154,10 +113,20 @@ fn render(mut problems: Vec<Problem>, path: &Path, text: &str) -> (Vec<String>, 
 
 fn read_settings(root: &Node, context: &mut Context) -> Settings {
     const KEY: &str = "sidecar";
-    let mut sections = root.entries().iter().filter(|entry| super::reader::closest(&entry.key, &[KEY]).is_some());
-    for entry in sections.clone().filter(|entry| !entry.is(KEY) && !dialect::is_server(&entry.node)) {
-        context.error(entry.at, format!("unknown key `{}`; did you mean `{KEY}`?", entry.key.escape_debug()));
+    for entry in root.entries().iter().filter(|entry| !entry.is(KEY)) {
+        let is_ours = |inner: &Entry| Settings::schema()["properties"].get(&inner.key).is_some();
+        if super::reader::closest(&entry.key, &[KEY]).is_some() && entry.node.entries().iter().any(is_ours) {
+            context.error(entry.at, format!("unknown key `{}`; did you mean `{KEY}`?", entry.key.escape_debug()));
+        } else if root.get("mcpServers").is_some()
+            && ["auth", "profiles", "allowTools", "denyTools"].iter().any(|key| entry.is(key))
+        {
+            context.warn(
+                entry.at,
+                format!("`{}` is ignored here; the proxy's own settings go under `{KEY}`", entry.key.escape_debug()),
+            );
+        }
     }
+    let mut sections = root.entries().iter();
     let given = sections.find(|entry| entry.is(KEY) && !entry.node.is_null());
     if let Some(again) = sections.find(|entry| entry.is(KEY)) {
         context.error(again.at, format!("`{KEY}` is given twice; merge them"));
@@ -179,10 +148,22 @@ fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
     let named = named.or(program.env.get("MCP_SIDECAR_CONFIG").map(|it| it.0.as_str())).unwrap_or("proxy-config.json");
     let folder = program.cwd.as_ref().map_or("", |cwd| &cwd.0);
     let is_same = Path::new(folder).join(named).canonicalize().is_ok_and(|it| config.canonicalize().ok() == Some(it));
-    is_same && args.contains(&"serve") && program.command.0.ends_with(env!("CARGO_PKG_NAME"))
+    let is_proxy =
+        program.command.0.ends_with(env!("CARGO_PKG_NAME")) || own_path().is_ok_and(|own| own == *program.command.0);
+    is_same && args.contains(&"serve") && is_proxy
 }
 
 impl ServerConfig {
+    /// Whether it is reached at the address on which the proxy listens.
+    pub fn points_at(&self, address: SocketAddr) -> bool {
+        let url = self.connection().and_then(|connection| connection.remote()).map(|remote| &remote.url);
+        let host = url.filter(|url| url.port() == Some(address.port())).and_then(|url| url.host_str());
+        host.is_some_and(|host| match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(ip) => ip == address.ip() || (ip.is_loopback() && address.ip().is_unspecified()),
+            Err(_) => host == "localhost",
+        })
+    }
+
     /// Reads an entry that came through the admin API. It is `Broken` if it is invalid.
     pub fn from_api(name: &str, keys: &serde_json::Value, settings: &Settings) -> (Self, Option<Refusal>) {
         let entry = Entry { key: name.into(), at: 0, node: keys.into() };

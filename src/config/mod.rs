@@ -12,6 +12,7 @@ mod reader;
 mod secret;
 mod server;
 mod settings;
+mod sources;
 mod syntax;
 #[cfg(test)]
 mod tests;
@@ -19,11 +20,12 @@ mod values;
 mod variables;
 
 pub use connection::{Connection, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind};
-pub use load::{Config, Refusal, Sources, native_key, schema};
+pub use load::{Config, Refusal, native_key, schema};
 pub use reader::closest;
 pub use secret::{Redactor, Secret};
 pub use server::{Origin, ServerConfig, Standing, Summary};
 pub use settings::{Auth, Hook, Jwt, OnError, Profile, RateLimit, Settings};
+pub use sources::Sources;
 pub use values::{Globs, NamedHeader, parse_address};
 
 /// The profile, user and thread of a caller that names none.

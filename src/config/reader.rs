@@ -82,8 +82,12 @@ impl Keys<'_> {
         self.context.read(key, &entry.node)
     }
 
+    pub fn has(&self, key: &str) -> bool {
+        self.node.get(key).is_some()
+    }
+
     pub fn require<T: Setting>(&mut self, key: &'static str, meaning: &str) -> Option<T> {
-        if self.node.get(key).is_none() {
+        if !self.has(key) {
             self.error(key, format!("`{key}` is missing"));
         }
         self.get(key, meaning)
@@ -150,5 +154,8 @@ fn looks_like_a_filter(key: &str) -> bool {
     let key = fold(key);
     let verbs =
         ["allow", "block", "black", "deny", "denied", "disable", "enable", "exclude", "filter", "include", "white"];
-    (key.contains("tool") || key.contains("list")) && verbs.iter().any(|verb| key.contains(verb))
+    let is_about_tools = key.contains("tool") || key.contains("list");
+    verbs.iter().any(|verb| {
+        if is_about_tools { key.contains(verb) } else { key.strip_prefix(verb).is_some_and(|rest| rest.len() <= 2) }
+    })
 }

@@ -44,26 +44,46 @@ impl Redactor {
         present.into_iter().fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
     }
 
-    /// Learns the secrets among a command's arguments: values of flags such as `--api-key`, and passwords in URLs.
+    /// Learns a URL's password, or a user that stands alone, and its query's values, both as spelt and decoded.
+    pub(super) fn add_url(&mut self, url: &url::Url) {
+        let spelt =
+            url.query().into_iter().flat_map(|query| query.split('&')).filter_map(|pair| Some(pair.split_once('=')?.1));
+        for secret in spelt.chain([url.password().unwrap_or(url.username())]) {
+            self.add(secret);
+            self.add(&percent_encoding::percent_decode_str(secret).decode_utf8_lossy());
+        }
+    }
+
+    /// Learns the secrets among a command's arguments: those in URLs, and whatever follows a word such as `key` in
+    /// `--api-key X`, `-e API_KEY=X`, `Password=X;` or `{"apiKey": "X"}`.
     pub(super) fn add_arguments<'a>(&mut self, arguments: impl IntoIterator<Item = &'a str>) {
         let names_a_secret = |name: &str| {
             let name = name.to_lowercase();
-            ["auth", "credential", "key", "pass", "secret", "token"].iter().any(|word| name.contains(word))
+            ["auth", "bearer", "credential", "key", "pass", "secret", "token"].iter().any(|word| name.contains(word))
         };
-        let mut after_flag = false;
-        for argument in arguments {
-            if std::mem::take(&mut after_flag) && !argument.starts_with('-') {
-                self.add(argument);
-            } else if let Some(url) = argument.find("://").and_then(|_| url::Url::parse(argument).ok()) {
-                url.password().into_iter().for_each(|password| self.add(password));
-                url.query_pairs().for_each(|(_, value)| self.add(&value));
-            } else if let Some((name, value)) = argument.split_once(['=', ':']) {
-                if names_a_secret(name) {
-                    self.add(value.trim());
-                }
-            } else {
-                after_flag = argument.starts_with('-') && names_a_secret(argument);
+        let mut is_announced = false;
+        let words = arguments
+            .into_iter()
+            .flat_map(|it| it.split(|letter: char| letter.is_whitespace() || ";,\"'{}".contains(letter)));
+        for word in words.filter(|word| !matches!(*word, "" | ":" | "=")) {
+            if let Some((before, _)) = word.split_once("://") {
+                let start = before.rfind('=').map_or(0, |at| at + 1);
+                url::Url::parse(&word[start..]).iter().for_each(|url| self.add_url(url));
             }
+            if is_announced && !word.starts_with('-') && !matches!(word, "Basic" | "Bearer") {
+                self.add(word);
+                is_announced = false;
+                continue;
+            }
+            // Each name in `--env=API_KEY=X`, with all that follows it.
+            let pairs = word.match_indices(['=', ':']).map(|(at, _)| (&word[..at], &word[at + 1..]));
+            let value = pairs
+                .take_while(|(name, _)| !name.contains('/'))
+                .find(|(name, _)| names_a_secret(name))
+                .map(|(_, value)| value);
+            self.add(value.unwrap_or_default());
+            is_announced =
+                value.map_or(names_a_secret(word) && !word.contains(['/', '.', '@']), str::is_empty) || word == "Basic";
         }
     }
 

@@ -23,6 +23,8 @@ pub struct ServerConfig {
     pub secrets: Redactor,
     /// A hash of the entry as it was written, to tell an edit from a mere reload.
     pub written: u64,
+    /// Whether a file that it refers to could not be read.
+    pub lacks_file: bool,
     pub required: bool,
     pub prefix: Option<String>,
     pub allow_tools: Option<Globs>,
@@ -122,6 +124,7 @@ impl Section for Draft {
             summary: Summary::default(),
             secrets: Redactor::default(),
             written: 0,
+            lacks_file: false,
             prefix: None,
         };
         keys.also_known(dialect::foreign_keys());
@@ -135,7 +138,7 @@ impl ServerConfig {
         let node = with_defaults(entry, origin, settings, context);
         let enabled = node.get("enabled").and_then(|node| bool::read(node, context).ok()).unwrap_or(true);
         let mode = context.variables.mode;
-        let before = context.problems.len();
+        let (before, unreadable) = (context.problems.len(), context.variables.sources.unreadable());
         if !enabled && origin == Origin::File {
             context.variables.mode = Mode::Keep;
         }
@@ -174,9 +177,21 @@ impl ServerConfig {
             Prefix::None => None,
             Prefix::Custom(prefix) => Some(prefix),
         };
+        let lacks_file = context.variables.sources.unreadable() > unreadable;
         let written = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
         let display_name = if config.display_name.is_empty() { name.into() } else { config.display_name.clone() };
-        Self { name: name.into(), display_name, origin, standing, summary, secrets, prefix, written, ..config }
+        Self {
+            name: name.into(),
+            display_name,
+            origin,
+            standing,
+            summary,
+            secrets,
+            prefix,
+            written,
+            lacks_file,
+            ..config
+        }
     }
 
     pub fn connection(&self) -> Option<&Connection> {
@@ -215,7 +230,8 @@ impl ServerConfig {
     }
 }
 
-/// The entry's own keys, then the defaults that it doesn't override. `env` and `headers` merge name by name.
+/// The entry's own keys, then the defaults that it doesn't override. `env` and `headers` merge name by name,
+/// and `denyTools` add up.
 fn with_defaults(entry: &Entry, origin: Origin, settings: &Settings, context: &mut Context) -> Node {
     let own = &entry.node;
     if !own.is_table() {
@@ -244,6 +260,9 @@ fn with_defaults(entry: &Entry, origin: Origin, settings: &Settings, context: &m
             {
                 pairs.splice(..0, default.node.entries().iter().cloned());
             }
+            Some(Entry { node: Node { value: Value::List(globs), .. }, .. }) if default.is("denyTools") => {
+                globs.extend_from_slice(default.node.items());
+            }
             Some(_) => {}
         }
     }
@@ -269,9 +288,12 @@ setting!(Defaults, (Draft::schema()), |node, context| {
         return Err(format!("`{key}` belongs to one server; move it there"));
     }
     // Variables are resolved here, since an entry from the admin API may have none of its own.
-    let resolved = |entry: &Entry| match PROGRAM_KEYS.iter().chain(&REMOTE_KEYS).any(|key| entry.is(key)) {
-        true => entry.clone(),
-        false => Entry { node: resolve(&entry.node, context), ..entry.clone() },
+    let resolved = |entry: &Entry| {
+        if PROGRAM_KEYS.iter().chain(&REMOTE_KEYS).any(|key| entry.is(key)) {
+            entry.clone()
+        } else {
+            Entry { node: resolve(&entry.node, context), ..entry.clone() }
+        }
     };
     Ok(Defaults(node.entries().iter().map(resolved).collect()))
 });

@@ -49,13 +49,18 @@ impl Section for Settings {
         let seconds = Duration::from_secs;
         let defaults = keys.get::<Defaults>("defaults", "Server keys for every server.");
         let profiles = keys.get::<Pairs<Profile>>("profiles", "Views for agents, each served at /mcp/<name>.");
-        let mut profiles: HashMap<_, _> =
-            profiles.into_iter().flat_map(|it| it.0).map(|(k, v)| (k.into(), v)).collect();
+        let mut given = HashMap::new();
+        for (name, profile) in profiles.into_iter().flat_map(|pairs| pairs.0) {
+            if given.insert(Arc::from(&*name), profile).is_some() {
+                keys.error("profiles", format!("profiles: {name:?} is given twice; keep one"));
+            }
+        }
+        let mut profiles = given;
         profiles.entry(Arc::from(DEFAULT)).or_default();
         let audit_log = keys.get::<String>("auditLog", "A file, or \"stderr\", that gets a JSON line for each call.");
         let audit_log = audit_log.map(|to| if to == "stderr" { to.into() } else { keys.context.variables.locate(&to) });
         let max_message_bytes =
-            keys.get("maxMessageBytes", "The largest message. Default: 32 MiB.").unwrap_or(32 * MIB);
+            keys.get("maxMessageBytes", "The largest message, in bytes. Default: 33554432.").unwrap_or(32 * MIB);
         let settings = Self {
             listen: keys.get("listen", "Where MCP is served. Default: 127.0.0.1:7300.").unwrap_or(local(7300)),
             ops_listen: keys
@@ -80,7 +85,7 @@ impl Section for Settings {
                 .get("maxRequests", "Requests in flight, and open streams. Default: 8192.")
                 .unwrap_or(8192),
             max_bytes_in_flight: keys
-                .get("maxBytesInFlight", "Bytes of messages in flight. Default: 128 MiB.")
+                .get("maxBytesInFlight", "Bytes of messages in flight. Default: 134217728.")
                 .unwrap_or(max_message_bytes.max(128 * MIB)),
             drain_timeout: keys
                 .get("drainTimeout", "How long calls may finish at shutdown. Default: 25s.")

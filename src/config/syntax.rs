@@ -29,27 +29,40 @@ pub fn decode(bytes: &[u8]) -> Result<String, (String, Problem)> {
 }
 
 pub fn parse(text: &str, is_toml: bool) -> Result<Node, Problem> {
+    if text.trim().is_empty() {
+        return Err(Problem::error(0, "the file is empty"));
+    }
     if is_toml {
-        let invalid = |error: toml::de::Error| Problem::error(error.span().map_or(0, |at| at.start), error.message());
+        let invalid =
+            |error: toml::de::Error| explain(text, error.span().map_or(0, |at| at.start), "TOML", error.message());
         return from_toml_table(DeTable::parse(text).map_err(invalid)?.get_ref(), 0, 0);
     }
     let options = ParseOptions { allow_missing_commas: false, ..ParseOptions::default() };
-    let parsed = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options).map_err(|error| {
-        let at = error.range().start;
-        match text.get(at..).and_then(|rest| rest.chars().next()) {
-            Some('“' | '”' | '‘' | '’') => {
-                Problem::error(at, "this is a typographic quote; use a straight one (\")")
-            }
-            _ => Problem::error(at, format!("not valid JSON: {}", error.kind())),
-        }
-    })?;
-    from_json(&parsed.value.ok_or_else(|| Problem::error(0, "the file is empty"))?, 0)
+    let parsed = jsonc_parser::parse_to_ast(text, &CollectOptions::default(), &options);
+    let parsed = parsed.map_err(|error| explain(text, error.range().start, "JSON", &error.kind().to_string()))?;
+    from_json(&parsed.value.ok_or_else(|| Problem::error(0, "the file has only comments"))?, 0)
+}
+
+/// Adds the mend for the slips that come from copying and pasting.
+fn explain(text: &str, at: usize, syntax: &str, error: &str) -> Problem {
+    let (before, rest) = text.split_at(text.floor_char_boundary(at));
+    let line = &text[before.rfind('\n').map_or(0, |end| end + 1)..before.len() + rest.find('\n').unwrap_or(rest.len())];
+    let mend = match () {
+        () if text.trim_start().starts_with("```") => "; remove the ``` lines",
+        () if text.trim_start().starts_with('"') && syntax == "JSON" => "; put { and } around it all",
+        () if line.contains(['“', '”', '‘', '’']) => "; replace each typographic quote with a straight one",
+        () if line.contains('\u{a0}') => "; replace each no-break space with a plain one",
+        () if line.contains(":\\") => "; write each backslash in a string twice",
+        () => "",
+    };
+    Problem::error(at, format!("not valid {syntax}: {error}{mend}"))
 }
 
 fn deeper(depth: usize, at: usize) -> Result<usize, Problem> {
-    match depth < MAX_DEPTH {
-        true => Ok(depth + 1),
-        false => Err(Problem::error(at, format!("the file is nested more than {MAX_DEPTH} levels deep"))),
+    if depth < MAX_DEPTH {
+        Ok(depth + 1)
+    } else {
+        Err(Problem::error(at, format!("the file is nested more than {MAX_DEPTH} levels deep")))
     }
 }
 

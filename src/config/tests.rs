@@ -68,10 +68,14 @@ fn every_dialect_keeps_its_meaning() {
             "local: run inherit=EDITOR allow=read,write deny=write connect=20s call=2.5s; \
              api: URL authorization=Bearer mcp-sidecar x-region=eu x-client=mcp-sidecar",
         ),
-        (".copilot/mcp-config.json", "local: run allow=read call=500ms"),
+        (".copilot/mcp-config.json", "local: run allow=read call=1.5s"),
         ("deerflow/extensions_config.json", "api: URL Http ClientCredentials+1 connect=10s call=30s unprefixed"),
     ] {
-        let config = Config::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/dialects").join(file)).0.unwrap();
+        let config = Config::load(
+            &Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/dialects").join(file),
+            &mut Sources::default(),
+        )
+        .unwrap();
         assert_eq!(described(&config), expected.replace("URL", URL), "{file}");
         assert_eq!(config.warnings.len(), usize::from(file.starts_with("zed")), "{:?}", config.warnings);
     }
@@ -120,6 +124,7 @@ fn a_restriction_is_honoured_or_an_error() {
         (r#""excludeTool": []"#, "did you mean `excludeTools`?"),
         (r#""blockedTools": []"#, "filter tools with"),
         (r#""allowTools": ["a"], "includeTools": ["b"]"#, "given twice"),
+        (r#""exclude": ["a"]"#, "filter tools with"),
         (r#""denyTools": "a""#, "expected a list"),
         (r#""disabled": "yes""#, "true or false"),
     ] {
@@ -163,7 +168,8 @@ fn a_bad_file_or_sidecar_section_is_refused_whole() {
         (r#"{"theme": 1}"#.into(), "`context_servers`"),
         (r#"{“mcpServers”: {}}"#.into(), "typographic quote"),
         ("[".repeat(100) + &"]".repeat(100), "64 levels"),
-        (with(r#""sidcar": {}"#), "did you mean `sidecar`?"),
+        (with(r#""sidecar": {"profiles": {"p": {"denyTools": ["*"]}, "p": {}}}"#), "given twice"),
+        (with(r#""sidcar": {"auth": {}}"#), "did you mean `sidecar`?"),
         (with(r#""sidecar": {"colour": 1}"#), "sidecar: unknown key `colour`"),
         (with(r#""sidecar": {"defaults": {"callTimeout": 0}}"#), "sidecar.defaults.callTimeout"),
         (with(r#""sidecar": {"auth": {"keys": []}}"#), "`keys` is empty"),
@@ -196,6 +202,60 @@ fn an_entry_that_would_start_the_proxy_on_the_same_file_is_skipped() {
         serde_json::json!({"own": entry(&path), "nested": entry("/other.json".as_ref())}).to_string(),
     )
     .unwrap();
-    let config = Config::load(&path).0.unwrap();
+    let config = Config::load(&path, &mut Sources::default()).unwrap();
     assert_eq!((config.servers.len(), config.servers[0].name.as_str(), config.warnings.len()), (1, "nested", 1));
+}
+
+#[test]
+fn secrets_in_arguments_are_masked_in_every_usual_form() {
+    let args = [
+        "DATABASE_URI=postgresql://u:MARKER@h/db",
+        "--db-url=postgres://u:MARKER1@h",
+        "--header=Authorization: Bearer MARKER2",
+        "--env=API_KEY=MARKER3",
+        "https://h/mcp?key=MARKER4%3D",
+        "https://MARKER5@h/r",
+        r#"{"region":"eu","apiKey":"MARKER6"}"#,
+        "Server=h;Password=MARKER7",
+        "foo --token MARKER8",
+        "@scope/token-server",
+        "/home/keys",
+    ];
+    for (number, arg) in args.map(|arg| arg.replace("MARKER", "SECRET-")).iter().enumerate() {
+        let config = parse(serde_json::json!({"s": {"command": "c", "args": [arg, "visible"]}}).to_string()).unwrap();
+        let shown = &config.servers[0].summary.args;
+        assert!(!shown[0].contains("SECRET") && shown[1] == "visible" && (number < 9 || shown[0] == *arg), "{shown:?}");
+    }
+}
+
+#[test]
+fn an_env_file_is_taken_literally() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join(".env");
+    std::fs::write(&path, "# note\nA=p$ss # why\nexport B = \"a b#\"\r\nC='${NOPE}'\nD=\n").unwrap();
+    assert_eq!(
+        one(&serde_json::json!({"command": "c", "envFile": path}).to_string()),
+        "s: c A=p$ss B=a b# C=${NOPE} D="
+    );
+}
+
+#[test]
+fn restrictions_outside_an_entry_hold_too() {
+    for (text, expected) in [
+        (
+            r#"{"mcpServers": {"s": {"command": "c", "disabledTools": []}}, "sidecar": {"defaults": {"denyTools": ["x"]}}}"#,
+            "s: c deny=x",
+        ),
+        (
+            r#"{"mcpServers": {"s": {"command": "c", "_comment": ""}}, "disabledMcpServers": ["s"], "sidebar": {"width": 1}}"#,
+            "s: off",
+        ),
+        (
+            r#"{"mcp": {"a.b": {"command": ["c"]}}, "permission": {"a_b_push": "deny", "bash": {"*": "ask"}}}"#,
+            "a.b: c deny=push",
+        ),
+        (r#"{"a": {"command": "c"}, "b": {"comand": "c"}}"#, "a: c; b: unknown key `comand`; did you mean `command`?"),
+    ] {
+        assert_eq!(described(&parse(text).unwrap()), expected);
+    }
 }

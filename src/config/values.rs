@@ -101,8 +101,7 @@ setting!(Url, {"type": "string"}, |node, context| {
     let url = Url::parse(&String::read(node, context)?).ok();
     let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
     let url = url.ok_or(r#"expected an http or https URL with a host, such as "https://example.com/mcp""#)?;
-    url.password().into_iter().for_each(|password| context.variables.secrets.add(password));
-    url.query_pairs().for_each(|(_, value)| context.variables.secrets.add(&value));
+    context.variables.secrets.add_url(&url);
     Ok(url)
 });
 

@@ -173,7 +173,7 @@ pub fn expand_home(path: &str) -> String {
 }
 
 /// Asked once: after an upgrade replaces the binary, Linux gives its path with " (deleted)" appended.
-fn own_path() -> Result<PathBuf, String> {
+pub fn own_path() -> Result<PathBuf, String> {
     static PATH: std::sync::OnceLock<Option<PathBuf>> = std::sync::OnceLock::new();
     PATH.get_or_init(|| std::env::current_exe().ok()).clone().ok_or("the proxy can't find its own executable".into())
 }

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::streamable::STREAM_QUEUE;
 use super::{Front, Refusal};
 use crate::relay::{Arrival, Client};
-use crate::wire::{Frame, Framing, Message, Method, Object};
+use crate::wire::{Framing, Message, Method, Object};
 
 pub struct Duplex {
     pub client: Arc<Client>,
@@ -36,11 +36,11 @@ impl Duplex {
         arrival.client = Some(self.client.clone());
         let (outbox, framing) = (self.outbox.clone(), self.framing);
         if let Some(members) = Message::parse_batch(&bytes) {
-            let replies = front.accept_batch(&arrival, members)?;
-            tokio::spawn(async move { outbox.send(framing.around(&replies.await?)).await.ok() });
+            let replies = front.accept_batch(&arrival, members, framing)?;
+            tokio::spawn(async move { outbox.send(replies.await?).await.ok() });
             return Ok(());
         }
-        let message = Frame::Whole(bytes).parse_aside().await?;
+        let message = super::parse(bytes).await?;
         if let Message::Notification { method: Method::Initialized, .. } = message
             && let Ok(caller) = front.relay.identify_plainly(arrival.clone(), &Object::default())
         {

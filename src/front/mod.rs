@@ -11,6 +11,7 @@ mod streamable;
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::future::join_all;
 use http::header::ALLOW;
 use http::{Method as Verb, StatusCode};
@@ -20,7 +21,7 @@ use crate::auth::Authenticator;
 use crate::httpd::{self, Handler, Request, Response, ResponseExt, Site};
 use crate::relay::{self, Arrival, Relay};
 use crate::telemetry::metrics::Rejection;
-use crate::wire::{ErrorCode, Framing, Json, Malformed, Message, Method, Reply, Revision, headers};
+use crate::wire::{ErrorCode, Frame, Framing, Json, Malformed, Message, Method, Reply, Revision, headers};
 
 pub struct Front {
     relay: Arc<Relay>,
@@ -28,6 +29,16 @@ pub struct Front {
     authenticator: Authenticator,
     site: Site,
     sse_clients: sse::Connections,
+}
+
+/// A client's malformed answer still ends the question, as an error.
+async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
+    match Frame::Whole(bytes).parse_aside().await {
+        Err(Malformed::Response { id, reason }) => {
+            Ok(Message::Response { id, reply: Reply::error(ErrorCode::INVALID_REQUEST, reason) })
+        }
+        parsed => Ok(parsed?),
+    }
 }
 
 /// A request that has been admitted.
@@ -70,14 +81,15 @@ impl Front {
         let request = match message {
             Message::Request(request) => request,
             Message::Response { id, reply } => {
-                arrival.client.inspect(|client| client.answer(&id, reply));
+                if let Some(client) = arrival.client {
+                    client.answer(&id, reply);
+                }
                 return Ok(None);
             }
             Message::Notification { method, params } => {
-                self.relay
-                    .identify_plainly(arrival, &params)
-                    .iter()
-                    .for_each(|it| self.relay.notify(it, &method, &params));
+                if let Ok(caller) = self.relay.identify_plainly(arrival, &params) {
+                    self.relay.notify(&caller, &method, &params);
+                }
                 return Ok(None);
             }
         };
@@ -86,9 +98,10 @@ impl Front {
             client.greet(&request.params).map_err(invalid)?;
         }
         // A legacy client may ping before it has said `initialize`.
-        let caller = match request.method == Method::Ping && !mirror::names_version(&request) {
-            true => self.relay.identify_plainly(arrival, &request.params),
-            false => self.relay.identify(arrival, &request.params),
+        let caller = if request.method == Method::Ping && !mirror::names_version(&request) {
+            self.relay.identify_plainly(arrival, &request.params)
+        } else {
+            self.relay.identify(arrival, &request.params)
         };
         let caller = caller.map_err(invalid)?;
         let _place = self.budget.admit().map_err(|limit| budget::overloaded(&request, caller.revision, limit))?;
@@ -100,7 +113,8 @@ impl Front {
         &self,
         arrival: &Arrival,
         members: Vec<Result<Message, Malformed>>,
-    ) -> Result<impl Future<Output = Option<Json>> + use<>, Refusal> {
+        framing: Framing,
+    ) -> Result<impl Future<Output = Option<Bytes>> + use<>, Refusal> {
         if arrival.client.as_ref().and_then(|client| client.revision()).is_none_or(|it| it > Revision::Mar2025) {
             let text = "Batches are allowed only in a session of protocol revision 2025-03-26 or earlier.";
             return Err(Refusal::new(StatusCode::BAD_REQUEST, Rejection::Malformed, text));
@@ -108,13 +122,16 @@ impl Front {
         let accept = |member: Result<_, Malformed>| self.accept(arrival.clone(), member?);
         let accepted: Vec<_> =
             members.into_iter().map(|member| accept(member).map_err(|it| self.refused(it))).collect();
+        let budget = self.budget.clone();
         Ok(async move {
             let replies = join_all(accepted.into_iter().map(async |member| match member {
-                Ok(serving) => serving?.response.reply().await,
-                Err(refusal) => Some(refusal),
+                Ok(Some(mut it)) => Some(budget.encode(it.response.reply().await?, &it.response, Framing::Bare)),
+                Ok(None) => None,
+                Err(refusal) => Some(refusal.encode(Framing::Bare)),
             }));
-            let replies: Vec<Json> = replies.await.iter().flatten().map(Message::to_json).collect();
-            (!replies.is_empty()).then(|| Json::array(&replies))
+            let batch = framing.batch(replies.await.into_iter().flatten().collect())?;
+            // Its members have just been counted, and are gone now.
+            Some(budget.0.catalog.room().hold(batch.clone()).unwrap_or(batch))
         })
     }
 
@@ -168,9 +185,10 @@ impl Handler for Front {
             Ok(cors) => cors,
             Err(refusal) => return self.refuse(refusal),
         };
-        let mut response = match request.method() == Verb::OPTIONS {
-            true => httpd::empty(StatusCode::NO_CONTENT),
-            false => self.route(request).await.unwrap_or_else(|refusal| self.refuse(refusal)),
+        let mut response = if request.method() == Verb::OPTIONS {
+            httpd::empty(StatusCode::NO_CONTENT)
+        } else {
+            self.route(request).await.unwrap_or_else(|refusal| self.refuse(refusal))
         };
         response.headers_mut().extend(cors);
         response

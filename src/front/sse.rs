@@ -38,7 +38,9 @@ impl Drop for Session {
     fn drop(&mut self) {
         let Self(front, owner) = self;
         let duplex = front.sse_clients.lock().remove(owner);
-        duplex.inspect(|duplex| front.relay.dismiss(&duplex.client));
+        if let Some(duplex) = duplex {
+            front.relay.dismiss(&duplex.client);
+        }
     }
 }
 
@@ -56,7 +58,9 @@ impl Front {
             front.relay.draining.cancelled().await;
             // The stream then ends by itself, after the last reply.
             let duplex = front.sse_clients.lock().remove(owner);
-            duplex.inspect(|duplex| duplex.client.fall_silent());
+            if let Some(duplex) = duplex {
+                duplex.client.fall_silent();
+            }
             std::future::pending::<()>().await;
         };
         Ok(httpd::events(stream::iter([endpoint.into()]).chain(output.take_until(until_drained))))

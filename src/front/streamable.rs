@@ -14,7 +14,7 @@ use super::{Front, Refusal, Serving, mirror};
 use crate::httpd::{self, KEEP_ALIVE, Response};
 use crate::relay::{Arrival, Client};
 use crate::telemetry::metrics::Rejection;
-use crate::wire::{Era, ErrorCode, Frame, Framing, Json, Message, Method, Object, Reply, headers};
+use crate::wire::{Era, ErrorCode, Framing, Json, Message, Method, Object, Reply, headers};
 
 /// Messages that may wait for a client to read its standing stream.
 pub(super) const STREAM_QUEUE: usize = 256;
@@ -35,12 +35,12 @@ impl Front {
         if let Some(members) = Message::parse_batch(&bytes) {
             arrival.client = self.session(&arrival, &Json::NULL)?;
             // Spawned, because a legacy client's hanging up cancels nothing.
-            return Ok(match tokio::spawn(self.accept_batch(&arrival, members)?).await.ok().flatten() {
-                Some(replies) => httpd::full(StatusCode::OK, headers::JSON, replies.into_bytes()),
+            return Ok(match tokio::spawn(self.accept_batch(&arrival, members, Framing::Bare)?).await.ok().flatten() {
+                Some(replies) => httpd::full(StatusCode::OK, headers::JSON, replies),
                 None => httpd::empty(StatusCode::ACCEPTED),
             });
         }
-        let message = Frame::Whole(bytes).parse_aside().await?;
+        let message = super::parse(bytes).await?;
         let greeter = self.find_client(&mut arrival, &message)?.map(|client| (client, arrival.clone()));
         let wants = wants(&arrival, &message);
         let Some(serving) = self.accept(arrival, message)? else {
@@ -87,7 +87,9 @@ impl Front {
     }
 
     pub(super) fn delete(&self, arrival: Arrival) -> Result<Response, Refusal> {
-        self.session(&arrival, &Json::NULL)?.inspect(|client| self.relay.dismiss(client));
+        if let Some(client) = self.session(&arrival, &Json::NULL)? {
+            self.relay.dismiss(&client);
+        }
         Ok(httpd::empty(StatusCode::OK))
     }
 
@@ -144,7 +146,9 @@ impl Call {
             }
             first => first.map(|first| self.encode(first, Framing::Event)),
         };
-        self.serving.iter_mut().for_each(|serving| serving.response.detach());
+        if let Some(serving) = &mut self.serving {
+            serving.response.detach();
+        }
         let rest = stream::unfold(self, async |mut call| {
             let message = call.next(false).await?;
             Some((call.encode(message, Framing::Event), call))
@@ -187,7 +191,7 @@ impl Drop for Call {
     fn drop(&mut self) {
         let goes_on = !self.is_modern();
         if let Some(mut serving) = self.serving.take().filter(|serving| goes_on && !serving.response.is_over()) {
-            tokio::spawn(async move { drop((serving.response.reply().await, serving)) });
+            tokio::spawn(async move { serving.response.reply().await.is_some() });
         }
     }
 }

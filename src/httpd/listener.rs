@@ -39,9 +39,11 @@ pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: Canc
     let (connections, refusals) = (TaskTracker::new(), Arc::new(Semaphore::new(256)));
     let take = |socket| match handler.admit() {
         Some(admission) => drop(connections.spawn(converse(socket, handler.clone(), admission, stop.child_token()))),
-        None => refusals.clone().try_acquire_owned().into_iter().zip([socket]).for_each(|(permit, socket)| {
-            tokio::spawn(timeout(MOMENT, refuse(socket)).map(|_| drop(permit)));
-        }),
+        None => {
+            if let Ok(permit) = refusals.clone().try_acquire_owned() {
+                tokio::spawn(timeout(MOMENT, refuse(socket)).map(|_| drop(permit)));
+            }
+        }
     };
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         match accepted {

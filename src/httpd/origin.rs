@@ -1,7 +1,5 @@
 //! Keeps web pages from reaching the proxy through the user's browser.
 
-use std::net::IpAddr;
-
 use http::HeaderMap;
 use http::header::{HOST, ORIGIN};
 
@@ -30,9 +28,10 @@ pub fn check_site(site: Site, settings: &Settings, headers: &HeaderMap) -> Resul
         let authority = origin.split_once("://").map_or("", |(_, authority)| authority);
         is_loopback(authority) || (site.has_page && authority == host) || settings.allowed_origins.matches(origin)
     };
-    match headers.get(ORIGIN).is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known)) {
-        true => Ok(()),
-        false => Err((Rejection::Origin, "This Origin is not allowed; add it to sidecar.allowedOrigins.")),
+    if headers.get(ORIGIN).is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known)) {
+        Ok(())
+    } else {
+        Err((Rejection::Origin, "This Origin is not allowed; add it to sidecar.allowedOrigins."))
     }
 }
 
@@ -44,7 +43,5 @@ fn without_port(authority: &str) -> &str {
 }
 
 fn is_loopback(authority: &str) -> bool {
-    let host = without_port(authority);
-    host.eq_ignore_ascii_case("localhost")
-        || host.trim_matches(['[', ']']).parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    crate::wire::headers::is_loopback(without_port(authority))
 }

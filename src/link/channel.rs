@@ -11,8 +11,8 @@ use tokio_util::task::TaskTracker;
 
 use super::http::{self as web, Http};
 use super::switchboard::Switchboard;
-use super::ticket::Ticket;
 use super::{Connector, Purpose, Question};
+use crate::wire::Ticket;
 use crate::wire::{
     Claim, ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply, Request,
 };
@@ -66,7 +66,7 @@ impl Channel {
     pub fn deliver(
         self: &Arc<Self>,
         message: &Message,
-        headers: HeaderMap,
+        mut headers: HeaderMap,
         request: Option<u64>,
     ) -> (Ticket, Option<Delivery>) {
         let ticket = Ticket::new(message.encode(if self.has_headers() { Framing::Bare } else { Framing::Line }));
@@ -75,7 +75,8 @@ impl Channel {
                 Some(Box::pin(std::future::ready(Err(Failure::unavailable("the connection was lost")))))
             }
             Transport::Http(http) => {
-                Some(web::post(self.clone(), http.headers(message, headers), ticket.clone(), request))
+                http.mirror(message, &mut headers);
+                Some(web::post(self.clone(), headers, ticket.clone(), request))
             }
             // If the queue is closed, the channel is lost, and its mailboxes are about to close.
             Transport::Pipe { queue, .. } => queue.try_send(ticket.clone()).err().map(|_| {
@@ -159,7 +160,7 @@ impl Channel {
 
     /// For collecting the server's messages.
     pub fn claim(&self) -> Claim {
-        self.connector.environment.room.claim(Priority::Reply)
+        self.connector.environment.room.claim(Priority::Reply).within(&self.connector.share)
     }
 
     pub fn http(&self) -> Option<&Http> {
@@ -182,6 +183,11 @@ impl Channel {
             Transport::Pipe { pid, .. } => pid,
             Transport::Http(_) => None,
         }
+    }
+
+    /// Whether the server has answered anything on this channel.
+    pub fn is_established(&self) -> bool {
+        self.board.messages_heard() > 0
     }
 
     /// No new request may use this channel. Those with an HTTP stream of their own go on.

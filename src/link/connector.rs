@@ -1,5 +1,6 @@
 //! Opens links to one server, finding out how it speaks and remembering that.
 
+use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::config::{Connection, Endpoint, Protocol, Redactor, RemoteKind};
 use crate::store::Store;
 use crate::telemetry::logs::printable;
 use crate::web::Web;
-use crate::wire::{Code, Era, Failure, Room};
+use crate::wire::{Code, Era, Failure, Room, Share};
 
 /// A legacy server may never answer `server/discover`, so with other eras left to try, it gets only so long.
 const PROBE_PATIENCE: Duration = Duration::from_secs(10);
@@ -88,6 +89,7 @@ pub struct Connector {
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: Tail,
     pub speaks: Mutex<Speaks>,
+    pub(super) share: Arc<Share>,
     pub(super) environment: Arc<Environment>,
 }
 
@@ -95,8 +97,8 @@ impl Connector {
     pub fn new(name: &str, connection: Connection, secrets: Redactor, environment: Arc<Environment>) -> Arc<Self> {
         let (store, web) = (environment.store.clone(), environment.web.clone());
         let tokens = connection.remote().and_then(|remote| Tokens::new(name, remote, store, web));
-        let (stderr, speaks) = Default::default();
-        Arc::new(Self { name: name.into(), connection, secrets, tokens, stderr, speaks, environment })
+        let (stderr, speaks, share) = Default::default();
+        Arc::new(Self { name: name.into(), connection, secrets, tokens, stderr, speaks, share, environment })
     }
 
     /// Whether legacy callers should get links of their own, so that the server treats them as it would directly.
@@ -108,32 +110,34 @@ impl Connector {
 
     /// Cancel safe: whatever was started is ended.
     pub async fn open(self: &Arc<Self>, purpose: &Purpose) -> Result<Link, Failure> {
-        let mut attempts = self.attempts(purpose);
-        let mut misses = Vec::new();
-        while let Some(&flavor) = attempts.get(misses.len()) {
-            let is_probe = flavor == Flavor::Modern && attempts.len() > misses.len() + 1;
-            let patience = if is_probe { PROBE_PATIENCE.min(purpose.patience / 3) } else { purpose.patience };
-            match tokio::time::timeout(patience, self.attempt(flavor, purpose)).await {
+        let mut attempts = VecDeque::from(self.attempts(purpose));
+        let mut misses: Vec<(Flavor, Miss)> = Vec::new();
+        while let Some(flavor) = attempts.pop_front() {
+            let is_probe = flavor == Flavor::Modern && !attempts.is_empty();
+            let patience = if is_probe { PROBE_PATIENCE.min(purpose.patience / 3) } else { Duration::MAX };
+            let miss = match tokio::time::timeout(patience, self.attempt(flavor, purpose)).await {
                 Ok(Ok(link)) => {
-                    self.remember(flavor, &link, purpose, &misses);
+                    let refused_legacy = misses.iter().any(|it| matches!(it, (Flavor::Legacy, Miss::Refused(_))));
+                    self.remember(flavor, purpose, refused_legacy);
                     return Ok(link);
                 }
                 Ok(Err(Miss::Final(failure))) => return Err(self.shown(failure)),
-                Ok(Err(miss)) => misses.push(miss),
+                Ok(Err(miss)) => miss,
                 Err(_) => {
                     // It may just be slow to start: the modern era gets the rest of the time if nothing else works.
-                    attempts.extend(is_probe.then_some(flavor));
-                    misses.push(Miss::Refused(Failure::unavailable("it did not answer the handshake in time")));
+                    attempts.push_back(flavor);
+                    continue;
                 }
-            }
+            };
+            misses.push((flavor, miss));
         }
         // A refusal may only mean the wrong era; a break says more. Of refusals, the legacy era's is the plainest.
-        let telling = misses.iter().position(|miss| matches!(miss, Miss::Broke(_)));
-        let telling = telling.or(attempts.iter().position(|&flavor| flavor == Flavor::Legacy)).unwrap_or(0);
-        Err(self.shown(misses.swap_remove(telling).into_failure()))
+        let telling = misses
+            .into_iter()
+            .min_by_key(|(flavor, miss)| (matches!(miss, Miss::Refused(_)), *flavor != Flavor::Legacy));
+        Err(self.shown(telling.expect("there is always an attempt").1.into_failure()))
     }
 
-    /// Never empty.
     fn attempts(&self, purpose: &Purpose) -> Vec<Flavor> {
         use Flavor::{Legacy, Modern, Sse};
         let remote = self.connection.remote();
@@ -158,7 +162,7 @@ impl Connector {
     async fn attempt(self: &Arc<Self>, flavor: Flavor, purpose: &Purpose) -> Result<Link, Miss> {
         let channel = match &self.connection.endpoint {
             Endpoint::Program(program) => child::spawn(self, program, purpose).map_err(Miss::Final)?,
-            Endpoint::Remote(remote) => http::channel(self, remote, purpose, flavor),
+            Endpoint::Remote(remote) => http::channel(self, remote, purpose, flavor).map_err(Miss::Final)?,
         };
         let _closer = channel.closing.clone().drop_guard();
         if flavor == Flavor::Sse {
@@ -174,16 +178,14 @@ impl Connector {
         Ok(Link { channel, terms, log_level: Mutex::default(), _closer })
     }
 
-    fn remember(&self, flavor: Flavor, link: &Link, purpose: &Purpose, misses: &[Miss]) {
+    fn remember(&self, flavor: Flavor, purpose: &Purpose, refused_legacy: bool) {
         let mut speaks = self.speaks.lock();
-        *speaks = match (flavor, link.era()) {
-            (Flavor::Sse, _) => Speaks::Sse,
-            (_, Era::Legacy) if purpose.prefers_legacy => *speaks,
-            (_, Era::Legacy) => Speaks::Legacy,
-            (_, Era::Modern) if matches!(misses, [Miss::Refused(_), ..]) || *speaks == Speaks::ModernOnly => {
-                Speaks::ModernOnly
-            }
-            (_, Era::Modern) => Speaks::Modern,
+        *speaks = match flavor {
+            Flavor::Sse => Speaks::Sse,
+            Flavor::Legacy if purpose.prefers_legacy => *speaks,
+            Flavor::Legacy => Speaks::Legacy,
+            Flavor::Modern if refused_legacy || *speaks == Speaks::ModernOnly => Speaks::ModernOnly,
+            Flavor::Modern => Speaks::Modern,
         };
     }
 

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::Question;
 use super::channel::{Channel, Delivery};
 use super::switchboard::{Attention, CallerId, Mail, Party};
-use super::ticket::Ticket;
+use crate::wire::Ticket;
 use crate::wire::{Failure, Json, Message, Method, Object, Outcome, Reply, Request, meta};
 
 /// What a server says before its reply, or with no request to reply to.

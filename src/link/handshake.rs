@@ -80,9 +80,10 @@ pub async fn modern(channel: &Arc<Channel>) -> Result<Terms, Miss> {
         reply = ask(channel, Method::Discover, params).await?;
     }
     let result = reply.into_result().map_err(|error| refused(&Method::Discover, &error))?;
-    match lists_ours(result.decode("supportedVersions")) {
-        true => Ok(Terms::read(Revision::MODERN, &result)),
-        false => Err(refused(&Method::Discover, "it lists no protocol version that the proxy speaks")),
+    if lists_ours(result.decode("supportedVersions")) {
+        Ok(Terms::read(Revision::MODERN, &result))
+    } else {
+        Err(refused(&Method::Discover, "it lists no protocol version that the proxy speaks"))
     }
 }
 
@@ -105,7 +106,9 @@ pub async fn legacy(channel: &Arc<Channel>, offer_roots: bool) -> Result<Terms, 
     if revision.era() == Era::Modern {
         return Err(refused(&Method::Initialize, "it chose a protocol version that has no such handshake"));
     }
-    channel.http().inspect(|http| _ = http.revision.set(revision));
+    if let Some(http) = channel.http() {
+        let _ = http.revision.set(revision);
+    }
 
     let note = Message::Notification { method: Method::Initialized, params: Object::default() };
     if let (_, Some(delivery)) = channel.deliver(&note, HeaderMap::new(), None) {

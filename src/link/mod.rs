@@ -13,7 +13,6 @@ mod pipe;
 mod question;
 mod stderr;
 mod switchboard;
-mod ticket;
 mod watch;
 
 use std::sync::Arc;

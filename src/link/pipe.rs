@@ -12,14 +12,20 @@ use tokio::sync::mpsc;
 use tokio_util::codec::FramedRead;
 
 use super::channel::Channel;
-use super::ticket::Ticket;
-use crate::wire::LineDecoder;
+use crate::platform;
+use crate::wire::Ticket;
+use crate::wire::{Frame, LineDecoder};
 
 const MAX_BATCH: usize = 32;
+const FILLS_A_PIPE: usize = 64 << 10;
 
 pub async fn read(channel: Arc<Channel>, stdout: ChildStdout) {
     let mut lines = FramedRead::new(stdout, LineDecoder::new(channel.claim()));
+    let mut widened = None;
     while let Some(Ok(frame)) = lines.next().await {
+        if widened.is_none() && matches!(&frame, Frame::Whole(line) if line.len() > FILLS_A_PIPE) {
+            widened = platform::widen_pipe(lines.get_ref());
+        }
         channel.receive(frame, None).await;
     }
 }

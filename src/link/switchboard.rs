@@ -1,7 +1,6 @@
 //! The requests in flight on one link, and which of them each message from the server belongs to.
 
-use std::collections::BTreeMap;
-use std::hash::Hash;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -62,12 +61,16 @@ struct Open {
     id: Json,
     /// The requests that may have raised it. It is moot once they have all ended.
     suspects: Vec<u64>,
+    /// The one of them on which it was passed on.
+    messenger: Option<u64>,
     _is_wanted: oneshot::Sender<()>,
 }
 
 enum Addressee {
-    /// One caller's requests, oldest first.
-    Requests(Vec<u64>),
+    /// Requests that it names or that have subscribed to it.
+    Each(Vec<u64>),
+    /// One caller's requests, oldest first and never none.
+    Caller(Vec<u64>),
     /// No caller is in flight, so it is for the client that owns the session, if one does.
     Owner,
     Ambiguous,
@@ -79,6 +82,8 @@ struct State {
     entries: BTreeMap<u64, Entry>,
     /// Requests given up but not answered: the server may still ask or log on their behalf.
     abandoned: BTreeMap<u64, (CallerId, Instant)>,
+    /// Who created each task, oldest first.
+    tasks: VecDeque<(String, CallerId)>,
     /// Until then nothing can be attributed, because `abandoned` overflowed.
     muddled_until: Option<Instant>,
     questions: Vec<Open>,
@@ -135,10 +140,21 @@ impl Switchboard {
         let mut state = self.state.lock();
         state.heard += 1;
         let Some(id) = id.as_serial() else { return };
-        match state.remove(id) {
-            Some(entry) => drop(entry.mailbox.try_send(Mail::End(end))),
-            None => drop(state.abandoned.remove(&id)),
+        let Some(entry) = state.remove(id) else {
+            state.abandoned.remove(&id);
+            return;
+        };
+        if let (Ok(Reply::Result(result)), Party::Caller(caller, _)) = (&end, &entry.party)
+            && let Some(task) = meta::created_task(result)
+        {
+            state.tasks.push_back((task, caller.clone()));
+            if state.tasks.len() > MAX_ABANDONED {
+                state.tasks.pop_front();
+            }
+            // The server goes on working for this caller, as it may for one that has given up.
+            state.abandon(id, entry.party);
         }
+        let _ = entry.mailbox.try_send(Mail::End(end));
     }
 
     pub fn is_waiting(&self, id: u64) -> bool {
@@ -168,26 +184,28 @@ impl Switchboard {
         let mut state = self.state.lock();
         state.heard += 1;
         let subscription = meta::get(&params, meta::SUBSCRIPTION_ID).as_ref().and_then(Json::as_serial);
-        let addressees = match (&method, subscription) {
-            (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => None,
+        let addressee = match (&method, subscription) {
+            (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => Addressee::Owner,
             (Method::Cancelled, _) => return state.cancel(params.get("requestId")),
             (Method::Progress, _) => {
-                Some(params.get(meta::PROGRESS_TOKEN).iter().filter_map(Json::as_serial).collect())
+                Addressee::Each(params.get(meta::PROGRESS_TOKEN).iter().filter_map(Json::as_serial).collect())
             }
-            (_, Some(id)) => Some(vec![id]),
-            (Method::ResourceUpdated, None) => Some(state.subscribers_of(&params.str("uri").unwrap_or_default())),
-            _ => match state.addressee(origin) {
-                Addressee::Requests(ids) => Some(ids.last().copied().into_iter().collect()),
-                Addressee::Owner => None,
-                Addressee::Ambiguous => return,
-            },
+            (_, Some(id)) => Addressee::Each(vec![id]),
+            (Method::ResourceUpdated, None) => {
+                Addressee::Each(state.subscribers_of(&params.str("uri").unwrap_or_default()))
+            }
+            _ => state.addressee(&params, origin),
         };
-        let Some(ids) = addressees else {
-            drop(state);
-            return (self.unprompted)(Interim::Note(method, params));
-        };
-        for id in ids {
-            state.post(id, Interim::Note(method.clone(), params.clone()));
+        match addressee {
+            Addressee::Each(ids) => {
+                ids.into_iter().for_each(|id| state.post(id, Interim::Note(method.clone(), params.clone())))
+            }
+            Addressee::Caller(ids) => state.post(ids[ids.len() - 1], Interim::Note(method, params)),
+            Addressee::Owner => {
+                drop(state);
+                (self.unprompted)(Interim::Note(method, params));
+            }
+            Addressee::Ambiguous => {}
         }
     }
 
@@ -199,8 +217,8 @@ impl Switchboard {
             question.refuse("Too many requests to the client are open.");
             return None;
         }
-        let suspects = match state.addressee(origin) {
-            Addressee::Requests(ids) => ids,
+        let suspects = match state.addressee(&question.params, origin) {
+            Addressee::Each(ids) | Addressee::Caller(ids) => ids,
             Addressee::Owner => Vec::new(),
             Addressee::Ambiguous => {
                 question.refuse("The proxy can't tell which of this session's callers this request is for.");
@@ -208,10 +226,10 @@ impl Switchboard {
             }
         };
         // Any request of the one caller will do as the messenger. One that isn't yet waiting on a person is best.
-        let asked = state.questions.iter().filter(|open| open.suspects.iter().any(|it| suspects.contains(it))).count();
-        let messenger = suspects.iter().rev().cycle().nth(asked).copied();
+        let is_free = |id: &&u64| state.questions.iter().all(|open| open.messenger != Some(**id));
+        let messenger = suspects.iter().rev().find(is_free).or(suspects.last()).copied();
         let (_is_wanted, moot) = oneshot::channel();
-        state.questions.push(Open { id, suspects, _is_wanted });
+        state.questions.push(Open { id, suspects, messenger, _is_wanted });
         match messenger {
             Some(request) => state.post(request, Interim::Question(question)),
             None => {
@@ -281,24 +299,30 @@ impl State {
     }
 
     /// Never guesses between callers.
-    fn addressee(&mut self, origin: Option<u64>) -> Addressee {
-        if let Some(id) = origin {
-            return Addressee::Requests(vec![id]);
-        }
+    fn addressee(&mut self, params: &Object, origin: Option<u64>) -> Addressee {
         let now = Instant::now();
         self.abandoned.retain(|_, (_, until)| *until > now);
         let live = self.entries.iter().filter_map(|(&id, entry)| match &entry.party {
             Party::Caller(caller, _) => Some((id, caller)),
             _ => None,
         });
-        let mut callers =
-            live.clone().map(|(_, caller)| caller).chain(self.abandoned.values().map(|(caller, _)| caller));
-        let first = callers.next();
-        if self.muddled_until > Some(now) || callers.any(|other| Some(other) != first) {
-            return Addressee::Ambiguous;
+        let creator = meta::related_task(params).and_then(|id| self.tasks.iter().rev().find(|(task, _)| *task == id));
+        let ids: Vec<u64> = match (creator, origin) {
+            (Some((_, creator)), _) => live.filter(|(_, caller)| *caller == creator).map(|(id, _)| id).collect(),
+            (None, Some(id)) => vec![id],
+            (None, None) => {
+                let mut callers = live.clone().map(|(_, it)| it).chain(self.abandoned.values().map(|(it, _)| it));
+                let first = callers.next();
+                if self.muddled_until > Some(now) || callers.any(|other| Some(other) != first) {
+                    return Addressee::Ambiguous;
+                }
+                live.map(|(id, _)| id).collect()
+            }
+        };
+        match origin.filter(|id| ids.contains(id)) {
+            Some(id) => Addressee::Caller(vec![id]),
+            None if ids.is_empty() => Addressee::Owner,
+            None => Addressee::Caller(ids),
         }
-        Some(live.map(|(id, _)| id).collect())
-            .filter(|ids: &Vec<u64>| !ids.is_empty())
-            .map_or(Addressee::Owner, Addressee::Requests)
     }
 }

@@ -122,12 +122,10 @@ impl Ops {
     }
 
     fn check_not_in_file(&self, name: &str) -> Result<(), Error> {
-        match self.server(name).is_ok_and(|server| server.config.origin == Origin::File) {
-            true => Err(Error(
-                StatusCode::CONFLICT,
-                format!("name: {name:?} is a server of the config file; change it there"),
-            )),
-            false => Ok(()),
+        if self.server(name).is_ok_and(|server| server.config.origin == Origin::File) {
+            Err(Error(StatusCode::CONFLICT, format!("name: {name:?} is a server of the config file; change it there")))
+        } else {
+            Ok(())
         }
     }
 
@@ -159,7 +157,7 @@ impl Ops {
     async fn add(&self, mut entry: Entry) -> Answer {
         let name = take_name(&mut entry)?.ok_or_else(|| bad_request("name: missing"))?;
         let entry = entries::patch(Entry::new(), entry);
-        validate(&name, &entry, &self.relay.catalog.settings())?;
+        validate(&name, &entry, &self.relay.catalog.settings(), self.mcp_address)?;
         self.check_not_in_file(&name)?;
         let taken = Error(StatusCode::CONFLICT, format!("name: there is already a server {name:?}"));
         self.store()
@@ -177,10 +175,10 @@ impl Ops {
         if changes.get("enabled").is_some_and(Value::is_null) {
             return Err(bad_request("enabled: expected true or false, and not null"));
         }
-        let (settings, owned_name) = (self.relay.catalog.settings(), name.to_owned());
+        let (settings, owned_name, own_address) = (self.relay.catalog.settings(), name.to_owned(), self.mcp_address);
         let apply = move |old: Option<Entry>| {
             let entry = entries::patch(old.ok_or_else(|| not_found(&owned_name))?, changes);
-            validate(&owned_name, &entry, &settings).map(|_| entry)
+            validate(&owned_name, &entry, &settings, own_address).map(|_| entry)
         };
         self.store().update(Shelf::Servers, name, apply).await??;
         self.reconcile(false).await?;
@@ -213,9 +211,9 @@ impl Ops {
 
     async fn test(&self, mut entry: Entry) -> Answer {
         let (name, settings) = (take_name(&mut entry)?.unwrap_or("test".into()), self.relay.catalog.settings());
-        validate(&name, &entry, &settings)?;
+        validate(&name, &entry, &settings, self.mcp_address)?;
         entry.extend([("enabled".into(), true.into()), ("pin".into(), false.into())]);
-        let config = validate(&name, &entry, &settings)?;
+        let config = validate(&name, &entry, &settings, self.mcp_address)?;
         ok(&self.relay.catalog.try_out(config, Trial::of).await)
     }
 
@@ -295,8 +293,16 @@ fn take_name(entry: &mut Entry) -> Result<Option<String>, Error> {
         .ok_or_else(|| bad_request(format!("name: expected a string of 1 to {MAX_NAME_BYTES} bytes")))
 }
 
-fn validate(name: &str, entry: &Entry, settings: &Settings) -> Result<ServerConfig, Error> {
+fn validate(
+    name: &str,
+    entry: &Entry,
+    settings: &Settings,
+    own: Option<std::net::SocketAddr>,
+) -> Result<ServerConfig, Error> {
     match ServerConfig::from_api(name, &entry.clone().into(), settings) {
+        (config, None) if own.is_some_and(|own| config.points_at(own)) => {
+            Err(bad_request("url: this is the proxy's own address"))
+        }
         (config, None) => Ok(config),
         (_, Some(refusal @ Refusal::Command)) => Err(Error(StatusCode::FORBIDDEN, refusal.to_string())),
         (_, Some(Refusal::Invalid(why))) => Err(bad_request(why)),

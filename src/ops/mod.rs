@@ -5,6 +5,7 @@ mod entries;
 mod page;
 pub mod report;
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
@@ -28,6 +29,8 @@ pub struct Ops {
     reconcile: mpsc::Sender<Reconcile>,
     admin_token: Option<Secret>,
     site: Site,
+    /// Where MCP is served, if anywhere.
+    mcp_address: Option<SocketAddr>,
     connections: Arc<Semaphore>,
 }
 
@@ -37,9 +40,10 @@ impl Ops {
         reconcile: mpsc::Sender<Reconcile>,
         admin_token: Option<Secret>,
         is_on_loopback: bool,
+        mcp_address: Option<SocketAddr>,
     ) -> Arc<Self> {
         let (site, connections) = (Site { is_on_loopback, has_page: true }, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-        Arc::new(Self { relay, reconcile, admin_token, site, connections })
+        Arc::new(Self { relay, reconcile, admin_token, site, mcp_address, connections })
     }
 
     fn readiness(&self) -> Response {

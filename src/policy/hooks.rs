@@ -5,7 +5,7 @@ use http::header::CONTENT_TYPE;
 use serde::Serialize;
 
 use crate::config::{Hook, NamedHeader, OnError};
-use crate::web::{self, Web};
+use crate::web::{Fetched, Web};
 use crate::wire::{Code, Failure, Json, headers};
 
 #[derive(Serialize)]
@@ -32,12 +32,14 @@ pub async fn consult(
     inquiry: &Inquiry<'_>,
     limit: usize,
 ) -> Result<Amendment, Failure> {
-    let request = web.client(&hook.url).post(hook.url.clone()).header(CONTENT_TYPE, headers::JSON);
-    let answer = web::fetch(request.body(Json::of(inquiry).into_bytes()), hook.timeout, limit).await;
-    let verdict = answer.and_then(|(status, body)| match status.is_success() {
-        true => read(number, body),
-        false => Err(format!("it answered {status}")),
-    });
+    let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))].into_iter().collect();
+    let answer = web.fetch(&hook.url, headers, Some(Json::of(inquiry).into_bytes()), (hook.timeout, limit)).await;
+    let verdict =
+        answer.and_then(
+            |Fetched { status, body, .. }| {
+                if status.is_success() { read(number, body) } else { Err(format!("it answered {status}")) }
+            },
+        );
     match verdict {
         Ok(Ok(amendment)) => Ok(amendment),
         Ok(Err(reason)) => Err(Failure::not_sent(Code::Denied, format!("a hook refused the call: {reason}"))),

@@ -207,7 +207,7 @@ impl Dial for Upstream {
             // One caller's bad credentials must not shut the others out.
             Err(failure) if !seat.credentials.is_empty() => Err(failure),
             Err(failure) => {
-                tracing::warn!(server, "can't connect: {failure}");
+                tracing::warn!(server, "no session: {failure}");
                 let failure = self.cool_off.lock().fail(failure);
                 self.recheck_if_required();
                 Err(failure)

@@ -78,7 +78,9 @@ impl Account {
         if let Some(span) = span {
             span.set("mcp_sidecar.outcome", self.outcome.into());
             let kind = code.map(<&str>::from).or((self.outcome == CallOutcome::ToolError).then_some("tool_error"));
-            kind.inspect(|kind| span.fail(kind));
+            if let Some(kind) = kind {
+                span.fail(kind);
+            }
         }
     }
 }

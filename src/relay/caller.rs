@@ -15,11 +15,13 @@ use crate::config::Globs;
 use crate::link::CallerId;
 use crate::pool::Scope;
 use crate::wire::meta::{self, LogLevel};
-use crate::wire::{Era, ErrorCode, Json, Object, Reply, Revision};
+use crate::wire::{Era, ErrorCode, Json, Object, Reply, Revision, era, same_key};
 
 const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
 const THREAD_HEADER: HeaderName = HeaderName::from_static("x-mcp-thread");
 const TOOLS_HEADER: HeaderName = HeaderName::from_static("x-mcp-tools");
+
+const JUDGED_KEYS: [&str; 4] = ["arguments", meta::META, era::REQUEST_STATE, era::INPUT_RESPONSES];
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_NARROWING_BYTES: usize = 4096;
@@ -79,22 +81,36 @@ impl Relay {
         if let Some(key) = params.ambiguous_key().or_else(|| params.split(meta::META)?.ambiguous_key()) {
             return Err(Reply::invalid_params(format!("The key {key:?} is given twice.")));
         }
+        // The proxy would not see `Arguments`, and a parser that ignores letter case would run them.
+        let is_disguised = |key: &&str| JUDGED_KEYS.iter().any(|judged| key != judged && same_key(key, judged));
+        if let Some(key) = params.keys().find(is_disguised) {
+            return Err(Reply::invalid_params(format!("The key {key:?} is in the wrong letter case.")));
+        }
         let legacy = arrival.client.as_ref().and_then(|client| client.terms());
-        let (revision, capabilities, log_level) = match (meta::get(params, meta::PROTOCOL_VERSION), legacy) {
+        let declared = match (meta::get(params, meta::PROTOCOL_VERSION), legacy) {
             (None, Some(terms)) => terms,
             (version, _) => modern_terms(version, params)?,
         };
-        self.caller(arrival, params, (revision, capabilities, log_level))
+        self.caller(arrival, params, declared)
     }
 
     /// For messages that carry no terms: notifications, `initialize`, and the opening of a standing stream.
     pub fn identify_plainly(&self, arrival: Arrival, params: &Object) -> Result<Caller, Reply> {
         let terms = arrival.client.as_ref().and_then(|client| client.terms());
-        self.caller(arrival, params, terms.unwrap_or((Revision::LAST_LEGACY, Json::EMPTY_OBJECT, None)))
+        self.caller(
+            arrival,
+            params,
+            terms.unwrap_or(Declared {
+                revision: Revision::LAST_LEGACY,
+                capabilities: Json::EMPTY_OBJECT,
+                log_level: None,
+            }),
+        )
     }
 
-    fn caller(&self, arrival: Arrival, params: &Object, terms: Terms) -> Result<Caller, Reply> {
-        let (Arrival { credential, profile, headers, client }, (revision, capabilities, log_level)) = (arrival, terms);
+    fn caller(&self, arrival: Arrival, params: &Object, declared: Declared) -> Result<Caller, Reply> {
+        let Arrival { credential, profile, headers, client } = arrival;
+        let Declared { revision, capabilities, log_level } = declared;
         let user = credential.user.map_or_else(|| scope_part(&headers, &USER_HEADER, params, meta::USER), Ok)?;
         let thread = scope_part(&headers, &THREAD_HEADER, params, meta::THREAD)?;
         let own_id = client.as_ref().filter(|client| !self.clients.is_sole(client)).map(|client| client.id);
@@ -104,9 +120,15 @@ impl Relay {
     }
 }
 
-pub(super) type Terms = (Revision, Json, Option<LogLevel>);
+/// What a request says of itself in the modern era, and `initialize` and `logging/setLevel` in the legacy one.
+#[derive(Clone)]
+pub(super) struct Declared {
+    pub revision: Revision,
+    pub capabilities: Json,
+    pub log_level: Option<LogLevel>,
+}
 
-fn modern_terms(version: Option<Json>, params: &Object) -> Result<Terms, Reply> {
+fn modern_terms(version: Option<Json>, params: &Object) -> Result<Declared, Reply> {
     let missing = |key| Reply::invalid_params(format!("params._meta needs \"{key}\", or else send initialize first."));
     let version = version.as_ref().and_then(Json::as_str).ok_or_else(|| missing(meta::PROTOCOL_VERSION))?;
     if version != Revision::MODERN.as_str() {
@@ -115,7 +137,11 @@ fn modern_terms(version: Option<Json>, params: &Object) -> Result<Terms, Reply> 
     let capabilities = meta::get(params, meta::CLIENT_CAPABILITIES).filter(Json::is_object);
     let level = meta::get(params, meta::LOG_LEVEL).map(|level| level.decode().ok_or("The log level is not known."));
     let capabilities = capabilities.ok_or_else(|| missing(meta::CLIENT_CAPABILITIES))?;
-    Ok((Revision::MODERN, capabilities, level.transpose().map_err(Reply::invalid_params)?))
+    Ok(Declared {
+        revision: Revision::MODERN,
+        capabilities,
+        log_level: level.transpose().map_err(Reply::invalid_params)?,
+    })
 }
 
 pub fn unsupported_version(requested: &str) -> Reply {

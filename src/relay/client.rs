@@ -10,7 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::caller::Terms;
+use super::caller::Declared;
 use crate::link::{Interim, Question};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision};
@@ -85,18 +85,21 @@ impl Client {
     }
 
     /// `None` before its `initialize`.
-    pub(super) fn terms(&self) -> Option<Terms> {
+    pub(super) fn terms(&self) -> Option<Declared> {
         let state = self.state.lock();
-        state.greeting.clone().map(|(revision, capabilities)| (revision, capabilities, state.log_level))
+        state.greeting.clone().map(|(revision, capabilities)| Declared {
+            revision,
+            capabilities,
+            log_level: state.log_level,
+        })
     }
 
     pub fn revision(&self) -> Option<Revision> {
-        self.terms().map(|(revision, ..)| revision)
+        self.terms().map(|declared| declared.revision)
     }
 
     pub(super) fn has_roots(&self) -> bool {
-        self.terms()
-            .is_some_and(|(_, capabilities, _)| meta::can_answer(&capabilities, &Method::ListRoots, &Object::default()))
+        self.terms().is_some_and(|it| meta::can_answer(&it.capabilities, &Method::ListRoots, &Object::default()))
     }
 
     pub(super) fn set_log_level(&self, level: LogLevel) {
@@ -124,7 +127,7 @@ impl Client {
         let (client, request) = (self.clone(), Request { id: id.clone(), method: question.method.clone(), params });
         tokio::spawn(async move {
             tokio::select! {
-                reply = answered => reply.into_iter().zip([question]).for_each(|(reply, question)| question.answer(reply)),
+                reply = answered => if let Ok(reply) = reply { question.answer(reply) },
                 () = question.withdrawn() => {
                     client.state.lock().questions.remove(&number);
                     client.tell(Message::Notification { method: Method::Cancelled, params: Object::default().with("requestId", id) });
@@ -145,13 +148,13 @@ impl Client {
         let mut state = self.state.lock();
         let question = if let Message::Request(request) = &message { request.id.as_serial() } else { None };
         if state.stream.as_ref().is_none_or(|stream| stream.try_send(message).is_err()) {
-            question.and_then(|number| state.questions.remove(&number));
+            state.questions.retain(|number, _| Some(*number) != question);
         }
     }
 
     /// Passes on what a session that it owns said with no call in flight.
     pub(super) fn hear(self: &Arc<Self>, interim: Interim) {
-        let Some((_, capabilities, least)) = self.terms() else { return };
+        let Some(Declared { capabilities, log_level: least, .. }) = self.terms() else { return };
         match interim {
             Interim::Question(it) if meta::can_answer(&capabilities, &it.method, &it.params) => self.tell(self.ask(it)),
             Interim::Question(question) => question.refuse(super::response::UNDECLARED),

@@ -10,6 +10,7 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use rmcp::model::{RequestStateCodec, SealOptions};
 
+use super::caller::Declared;
 use super::{Arrival, Client};
 use crate::pool::Scope;
 use crate::wire::{Json, Revision};
@@ -52,8 +53,9 @@ impl Clients {
         let known = &mut *self.known.lock();
         if known.len() >= MAX_CLIENTS
             && let Some(idle) = known.iter().find(|(_, client)| client.idle_time().is_some()).map(|(id, _)| *id)
+            && let Some(client) = known.remove(&idle)
         {
-            known.remove(&idle).inspect(|client| client.close());
+            client.close();
         }
         known.entry(client.id).or_insert(client).clone()
     }
@@ -67,7 +69,7 @@ impl Clients {
 
     /// `None` before the client's `initialize`.
     pub fn session_id(&self, client: &Client, arrival: &Arrival) -> Option<String> {
-        let (revision, capabilities, _) = client.terms()?;
+        let Declared { revision, capabilities, .. } = client.terms()?;
         let payload = [&client.id.to_le_bytes(), revision.as_str().as_bytes(), capabilities.text().as_bytes()].concat();
         Some(self.sealer.seal_with(&payload, &SealOptions::new().associated_data(&binding(arrival)).ttl(SESSION_LIFE)))
     }
@@ -97,7 +99,9 @@ impl Clients {
         let known = &mut *self.known.lock();
         let has_left = |(_, client): &(_, &Arc<Client>)| client.idle_time().is_some_and(|time| time > IDLE_LIFE);
         for id in known.iter().filter(has_left).map(|(id, _)| *id).collect::<Vec<_>>() {
-            known.remove(&id).inspect(|client| client.close());
+            if let Some(client) = known.remove(&id) {
+                client.close();
+            }
         }
     }
 }

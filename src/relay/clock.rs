@@ -36,7 +36,9 @@ impl<'a> Clock<'a> {
     /// There was progress, or a person is being asked.
     pub fn restart(&mut self) {
         self.patient_until = Instant::now() + self.call_timeout;
-        self.keyed.inspect(|keyed| keyed.set_overdue(false));
+        if let Some(keyed) = self.keyed {
+            keyed.set_overdue(false);
+        }
     }
 
     pub fn remaining(&self) -> Duration {

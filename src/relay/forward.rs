@@ -14,9 +14,8 @@ use crate::pool::{Lease, Use};
 use crate::telemetry::metrics::Phase;
 use crate::wire::era::{self, INPUT_REQUESTS, INPUT_RESPONSES, REQUEST_STATE};
 use crate::wire::headers::ParamHeader;
-use crate::wire::{Era, ErrorCode, Failure, Method, Object, Outcome, Reply};
+use crate::wire::{Code, Era, ErrorCode, Failure, Method, Object, Outcome, Reply};
 
-/// How often a request that provably didn't run is offered to a new session.
 const MAX_RECONNECTS: usize = 2;
 const MAX_ROUNDS: u32 = 32;
 
@@ -30,6 +29,8 @@ pub(super) struct Forwarding<'a> {
     job: &'a Job,
     server: &'a Server,
     clock: Clock<'a>,
+    /// Kept between rounds, so that the session stays busy while a person is asked.
+    lease: Option<Lease>,
 }
 
 impl Job {
@@ -42,14 +43,27 @@ impl Job {
 
 impl<'a> Forwarding<'a> {
     pub fn new(job: &'a Job, server: &'a Server, keyed: Option<&'a Keyed>) -> Self {
-        Self { job, server, clock: Clock::start(&server.config, keyed) }
+        Self { job, server, clock: Clock::start(&server.config, keyed), lease: None }
     }
 
     pub async fn send(&mut self, mut outgoing: Outgoing<'_>) -> Result<Reply, Failure> {
         self.job.strip_own_meta(&mut outgoing.params);
-        let mut reconnects = 0;
+        match self.round(&outgoing).await? {
+            Reply::Result(result) if self.job.caller.era() == Era::Legacy && era::is_input_required(&result) => {
+                Box::pin(self.converse(outgoing, result)).await
+            }
+            reply => Ok(reply),
+        }
+    }
+
+    /// Sends once. Only a request that provably didn't run is offered to a new session.
+    async fn round(&mut self, outgoing: &Outgoing<'_>) -> Result<Reply, Failure> {
+        let mut reconnects = 0..MAX_RECONNECTS;
         loop {
-            let lease = self.lease().await?;
+            let lease = match self.lease.take().filter(|lease| !lease.is_lost()) {
+                Some(lease) => lease,
+                None => self.lease().await?,
+            };
             // To a legacy server a retry is a new call, which would run the tool again.
             if lease.era() == Era::Legacy && outgoing.params.has(REQUEST_STATE) {
                 return Ok(held::bad_state());
@@ -57,18 +71,12 @@ impl<'a> Forwarding<'a> {
             if let Some(level) = self.job.caller.log_level {
                 Box::pin(lease.lower_log_level(level)).await;
             }
-            return match self.exchange(&lease, &outgoing).await {
-                Err(Failure { outcome: Outcome::NotSent, .. }) if lease.is_lost() && reconnects < MAX_RECONNECTS => {
-                    reconnects += 1;
-                    continue;
-                }
-                Ok(Reply::Result(result))
-                    if self.job.caller.era() == Era::Legacy && era::is_input_required(&result) =>
-                {
-                    Box::pin(self.converse(&lease, outgoing, result)).await
-                }
-                ended => ended,
-            };
+            let ended = self.exchange(&lease, outgoing).await;
+            let is_unsent = matches!(ended, Err(Failure { outcome: Outcome::NotSent, .. }));
+            if !(is_unsent && lease.is_lost() && reconnects.next().is_some()) {
+                self.lease = Some(lease);
+                return ended;
+            }
         }
     }
 
@@ -102,7 +110,7 @@ impl<'a> Forwarding<'a> {
                 Some(Event::Done(ended)) => return ended,
                 Some(Event::Interim(mut interim)) => {
                     let (Interim::Note(_, params) | Interim::Question(Question { params, .. })) = &mut interim;
-                    self.job.show_related_task(self.server, params);
+                    self.job.show_tasks_in(self.server, params);
                     if matches!(interim, Interim::Note(Method::Progress, _) | Interim::Question(_)) {
                         self.clock.restart();
                     }
@@ -122,14 +130,12 @@ impl<'a> Forwarding<'a> {
     }
 
     /// Makes a modern server's rounds for a legacy client, which gets each input request as a question.
-    async fn converse(
-        &mut self,
-        lease: &Lease,
-        mut outgoing: Outgoing<'_>,
-        mut result: Object,
-    ) -> Result<Reply, Failure> {
+    async fn converse(&mut self, mut outgoing: Outgoing<'_>, mut result: Object) -> Result<Reply, Failure> {
         // The first round was sent, whatever becomes of a later one.
-        let unknown = |failure| Failure { outcome: Outcome::Unknown, ..failure };
+        let unknown = |failure: Failure| match (failure.code, failure.outcome) {
+            (Code::ToolTimeout, _) | (_, Outcome::Unknown) => Failure { outcome: Outcome::Unknown, ..failure },
+            _ => Failure::disconnected(Outcome::Unknown, failure.cause),
+        };
         for round in 0..MAX_ROUNDS {
             let answers = self.clock.limit(Attention::Asking, ask_all(self.job, &result, round)).await;
             let answers = match answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))? {
@@ -141,8 +147,10 @@ impl<'a> Forwarding<'a> {
             if !answers.is_empty() {
                 outgoing.params.set(INPUT_RESPONSES, answers);
             }
-            result.get(REQUEST_STATE).into_iter().for_each(|state| outgoing.params.set(REQUEST_STATE, state));
-            result = match self.exchange(lease, &outgoing).await.map_err(unknown)? {
+            if let Some(state) = result.get(REQUEST_STATE) {
+                outgoing.params.set(REQUEST_STATE, state);
+            }
+            result = match self.round(&outgoing).await.map_err(unknown)? {
                 Reply::Result(result) if era::is_input_required(&result) => result,
                 reply => return Ok(reply),
             };

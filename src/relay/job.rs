@@ -64,7 +64,9 @@ impl Job {
             (Method::SetLogLevel, Legacy) => {
                 let level =
                     params.decode("level").ok_or_else(|| Reply::invalid_params("The log level is not known."))?;
-                self.caller.client.as_ref().inspect(|client| client.set_log_level(level));
+                if let Some(client) = &self.caller.client {
+                    client.set_log_level(level);
+                }
                 Ok(Reply::empty())
             }
             (Method::GetPrompt, _) => Box::pin(self.get_prompt(params)).await,

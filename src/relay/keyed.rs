@@ -2,20 +2,23 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::Caller;
 use super::clock::Stop;
 use super::fingerprint;
 use super::job::Job;
 use crate::catalog::Route;
 use crate::link::{CallerId, Forwarded, Interim};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Code, Failure, Json, Object, Outcome, Reply, era, meta};
+use crate::wire::{Code, Failure, Framing, Json, Message, Object, Outcome, Reply, era, meta};
 
 const RESULT_LIFE: Duration = Duration::from_secs(600);
 const MAX_RESULT_BYTES: usize = 64 << 20;
@@ -29,6 +32,13 @@ type Name = (CallerId, String);
 pub(super) struct Key {
     name: Name,
     fingerprint: [u8; 32],
+}
+
+/// What a key that is in use stands for.
+pub(super) enum Known {
+    Running(Arc<Keyed>),
+    Finished(Result<Reply, Failure>),
+    ForAnotherCall,
 }
 
 #[derive(Default)]
@@ -46,7 +56,8 @@ struct Table {
 
 struct Stored {
     fingerprint: [u8; 32],
-    end: Result<Reply, Failure>,
+    /// A reply as text, which takes a tenth of the memory that it does when it is split.
+    end: Result<Bytes, Failure>,
 }
 
 pub(super) struct Keyed {
@@ -55,7 +66,23 @@ pub(super) struct Keyed {
     state: watch::Sender<State>,
     /// Whichever waiter holds the lock relays the notes and questions.
     interims: tokio::sync::Mutex<mpsc::Receiver<Interim>>,
-    requests: Mutex<VecDeque<(Option<u128>, Json)>>,
+    requests: Mutex<VecDeque<RequestName>>,
+}
+
+/// What `notifications/cancelled` names. It carries no scope of its own, so where there is a client, that decides.
+#[derive(PartialEq)]
+enum RequestName {
+    OfClient(u128, Json),
+    OfCaller(CallerId, Json),
+}
+
+impl RequestName {
+    fn new(caller: &Caller, id: &Json) -> Self {
+        match &caller.client {
+            Some(client) => Self::OfClient(client.id, id.detached()),
+            None => Self::OfCaller(caller.id.clone(), id.detached()),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -83,38 +110,38 @@ impl Job {
     }
 
     pub async fn run_keyed(
-        &mut self,
+        &self,
         key: Key,
         route: &Route,
         params: Object,
         forwarded: Forwarded,
     ) -> Result<Reply, Failure> {
-        let keyed = {
+        let known = {
             let table = &mut *self.relay.keyed.0.lock();
-            let (running, stored) = (table.running.get(&key.name), table.finished.get(&key.name));
-            if running
-                .map(|it| it.fingerprint)
-                .or(stored.map(|it| it.fingerprint))
-                .is_some_and(|it| it != key.fingerprint)
-            {
-                return Ok(Reply::invalid_params(
-                    "This idempotency key has been used with another tool or other arguments.",
-                ));
-            }
-            match (running, stored) {
-                (_, Some(stored)) => return stored.end.clone(),
-                (Some(running), _) => running.clone(),
-                _ if table.running.len() + table.finished.len() >= MAX_KEYS => {
+            // Another request with this key may have been admitted meanwhile.
+            match table.find(&key) {
+                Some(known) => known,
+                None if table.running.len() + table.finished.len() >= MAX_KEYS => {
                     let full = Failure::not_sent(Code::Overloaded, "too many idempotency keys are in use");
                     return Err(full.retry_after(Duration::from_secs(30)));
                 }
-                _ => {
+                None => {
                     let keyed = self.launch(&key, route.clone(), params, forwarded);
-                    table.running.entry(key.name).or_insert(keyed).clone()
+                    Known::Running(table.running.entry(key.name).or_insert(keyed).clone())
                 }
             }
         };
-        self.wait_for(&keyed, route).await
+        self.join(known, route).await
+    }
+
+    pub async fn join(&self, known: Known, route: &Route) -> Result<Reply, Failure> {
+        match known {
+            Known::Running(keyed) => self.wait_for(&keyed, route).await,
+            Known::Finished(end) => end,
+            Known::ForAnotherCall => {
+                Ok(Reply::invalid_params("This idempotency key has been used with another tool or other arguments."))
+            }
+        }
     }
 
     fn launch(&self, key: &Key, route: Route, mut params: Object, forwarded: Forwarded) -> Arc<Keyed> {
@@ -138,11 +165,14 @@ impl Job {
     async fn wait_for(&self, keyed: &Keyed, route: &Route) -> Result<Reply, Failure> {
         {
             let mut requests = keyed.requests.lock();
-            requests.push_front((self.caller.id.client, self.id.detached()));
+            requests.push_front(RequestName::new(&self.caller, &self.id));
             requests.truncate(MAX_REQUEST_IDS);
         }
+        // Only the waiter that hears the progress and the questions has reason to wait past `callTimeout`.
+        let is_informed = AtomicBool::new(false);
         let pass_on = async {
             let mut interims = keyed.interims.lock().await;
+            is_informed.store(true, Ordering::Relaxed);
             while let Some(interim) = interims.recv().await {
                 let _ = self.interims.try_send(interim);
             }
@@ -152,7 +182,12 @@ impl Job {
         let wait = async {
             let mut state = keyed.state.subscribe();
             let _ = tokio::time::timeout(patience, state.wait_for(|state| state.end.is_some())).await;
-            state.wait_for(|state| state.end.is_some() || state.is_overdue).await.ok()?.end.clone()
+            state
+                .wait_for(|it| it.end.is_some() || it.is_overdue || !is_informed.load(Ordering::Relaxed))
+                .await
+                .ok()?
+                .end
+                .clone()
         };
         let end = tokio::select! {
             biased;
@@ -169,14 +204,15 @@ impl Job {
 }
 
 impl KeyedCalls {
-    pub fn cancel(&self, caller: &CallerId, id: &Json) {
-        let (principal, request) = (CallerId { client: None, ..caller.clone() }, (caller.client, id.clone()));
-        let table = self.0.lock();
-        let own = table
-            .running
-            .iter()
-            .filter(|((owner, _), keyed)| *owner == principal && keyed.requests.lock().contains(&request));
-        own.for_each(|(_, keyed)| keyed.cancelled.cancel());
+    pub fn find(&self, key: &Key) -> Option<Known> {
+        self.0.lock().find(key)
+    }
+
+    pub fn cancel(&self, caller: &Caller, id: &Json) {
+        let request = RequestName::new(caller, id);
+        for keyed in self.0.lock().running.values().filter(|keyed| keyed.requests.lock().contains(&request)) {
+            keyed.cancelled.cancel();
+        }
     }
 
     pub fn sweep(&self) {
@@ -189,13 +225,22 @@ impl KeyedCalls {
 }
 
 impl Table {
+    fn find(&self, key: &Key) -> Option<Known> {
+        match (self.running.get(&key.name), self.finished.get(&key.name)) {
+            (Some(running), _) if running.fingerprint == key.fingerprint => Some(Known::Running(running.clone())),
+            (_, Some(stored)) if stored.fingerprint == key.fingerprint => Some(Known::Finished(stored.end())),
+            (None, None) => None,
+            _ => Some(Known::ForAnotherCall),
+        }
+    }
+
     fn finish(&mut self, name: Name, fingerprint: [u8; 32], end: &Result<Reply, Failure>) {
         self.running.remove(&name);
         let end = match end {
             Err(Failure { outcome: Outcome::NotSent, .. }) => return,
             // Not final: the next round comes with the same key.
             Ok(Reply::Result(result)) if era::is_input_required(result) => return,
-            Ok(reply) => Ok(reply.detached()),
+            Ok(reply) => Ok(Message::Response { id: Json::NULL, reply: reply.clone() }.encode(Framing::Bare)),
             Err(failure) => Err(failure.clone()),
         };
         let stored = Stored { fingerprint, end };
@@ -215,7 +260,14 @@ impl Table {
 }
 
 impl Stored {
+    fn end(&self) -> Result<Reply, Failure> {
+        match Message::parse(self.end.clone()?) {
+            Ok(Message::Response { reply, .. }) => Ok(reply),
+            _ => Err(Failure::disconnected(Outcome::Unknown, "the call has run, but its result can't be read again")),
+        }
+    }
+
     fn size(&self) -> usize {
-        self.end.as_ref().map_or(0, |reply| reply.payload().size())
+        self.end.as_ref().map_or(0, Bytes::len)
     }
 }

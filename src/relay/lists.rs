@@ -59,7 +59,9 @@ impl Job {
             }
         }
         result.set("capabilities", Json::of(&capabilities));
-        view.instructions().inspect(|instructions| result.set("instructions", instructions.as_str()));
+        if let Some(instructions) = view.instructions() {
+            result.set("instructions", instructions.as_str());
+        }
         Reply::Result(result)
     }
 

@@ -122,15 +122,19 @@ impl Relay {
         match (method, &caller.client) {
             (Method::Cancelled, client) => {
                 let Some(id) = params.get("requestId") else { return };
-                self.keyed.cancel(&caller.id, &id);
-                client.as_ref().inspect(|client| client.cancel(&id));
+                self.keyed.cancel(caller, &id);
+                if let Some(client) = &client {
+                    client.cancel(&id);
+                }
             }
             // A session that opened before its owner had declared roots is told to ask again.
             (Method::RootsChanged | Method::Initialized, Some(client)) if client.has_roots() => {
                 let is_own = |scope| self.clients.owner_of(scope).is_some_and(|owner| Arc::ptr_eq(&owner, client));
                 for session in &self.catalog.pool.sessions() {
                     let link = session.link.as_ref().filter(|link| link.era() == crate::wire::Era::Legacy);
-                    link.filter(|_| is_own(&session.seat.scope)).inspect(|link| link.notify(Method::RootsChanged));
+                    if let Some(link) = link.filter(|_| is_own(&session.seat.scope)) {
+                        link.notify(Method::RootsChanged);
+                    }
                 }
             }
             _ => {}

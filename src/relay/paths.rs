@@ -35,7 +35,7 @@ impl Mount {
         })
     }
 
-    pub fn inward(&self, mut params: Object) -> Object {
+    pub fn inward(&self, params: &mut Object) {
         let real = |text: &str| {
             let rest = text.strip_prefix(&self.mount_as).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
             let step = |depth: usize, part| match part {
@@ -45,12 +45,9 @@ impl Mount {
             };
             Path::new(rest).components().try_fold(0, step).map(|_| format!("{}{rest}", self.folder.display()))
         };
-        params
-            .get("arguments")
-            .and_then(|it| it.splice_strings(real))
-            .into_iter()
-            .for_each(|it| params.set("arguments", it));
-        params
+        if let Some(arguments) = params.get("arguments").and_then(|it| it.splice_strings(real)) {
+            params.set("arguments", arguments);
+        }
     }
 
     pub async fn outward(self, result: &mut Object) {
@@ -116,9 +113,10 @@ impl Finder<'_> {
             let shown = self.existing(&Url::parse(word).ok()?.to_file_path().ok()?)?;
             return Url::from_file_path(shown).ok().map(String::from);
         }
-        match word.contains('/') {
-            true => self.existing(&self.mount.folder.join(word)),
-            false => self.existing(self.changed.get_or_init(|| self.walk()).get(std::ffi::OsStr::new(word))?.as_ref()?),
+        if word.contains('/') {
+            self.existing(&self.mount.folder.join(word))
+        } else {
+            self.existing(self.changed.get_or_init(|| self.walk()).get(std::ffi::OsStr::new(word))?.as_ref()?)
         }
     }
 

@@ -74,7 +74,11 @@ impl Job {
         if let (Reply::Result(result), true) = (&mut reply, own_uri != uri || view.with_resources().count() > 1) {
             result.edit_each("contents", |content| match content.str("uri") {
                 Some(given) if given != own_uri => self.show_uri(&view, &server, content),
-                _ => (own_uri != uri).then(|| content.set("uri", uri.as_str())).is_some(),
+                _ if own_uri != uri => {
+                    content.set("uri", uri.as_str());
+                    true
+                }
+                _ => false,
             });
         }
         Ok(reply)
@@ -86,7 +90,9 @@ impl Job {
 
     pub async fn get_prompt(&mut self, mut params: Object) -> Handled {
         let route = self.prompt(&text_param(&params, "name")?).await?;
-        self.span.iter_mut().for_each(|span| span.name(&self.method, &route.item.name));
+        if let Some(span) = &mut self.span {
+            span.name(&self.method, &route.item.name);
+        }
         params.set("name", route.item.own_name.as_str());
         let mut reply = self.forward(&route.server, params).await?;
         if let (Reply::Result(result), Some(view)) = (&mut reply, self.view_if_links_matter(&route.server)) {
@@ -148,6 +154,8 @@ impl Job {
         if view.locate(&uri).is_none() {
             self.relay.links.note(&self.caller, &uri, server);
         }
-        view.alias_for(server, &uri).map(|alias| holder.set("uri", alias.as_str())).is_some()
+        let Some(alias) = view.alias_for(server, &uri) else { return false };
+        holder.set("uri", alias.as_str());
+        true
     }
 }

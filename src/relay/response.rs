@@ -86,14 +86,13 @@ pub struct Response {
 impl Relay {
     pub fn serve(self: &Arc<Self>, caller: Caller, request: Request) -> Response {
         let (Request { id, method, params }, caller) = (request, Arc::new(caller));
-        let Resumed { flight, unanswered } = match held::is_retry(&caller, &params) {
-            true => self.held.resume(self, &caller, &method, &params),
-            false => {
-                let (sender, interims) = mpsc::channel(UNREAD_NOTES);
-                let job = Job::new(self.clone(), caller.clone(), id.clone(), method.clone(), &params, sender);
-                let work = Work::Running(job.run(params.clone()));
-                Resumed { flight: Flight { work, interims }, unanswered: None }
-            }
+        let Resumed { flight, unanswered } = if held::is_retry(&caller, &params) {
+            self.held.resume(self, &caller, &method, &params)
+        } else {
+            let (sender, interims) = mpsc::channel(UNREAD_NOTES);
+            let job = Job::new(self.clone(), caller.clone(), id.clone(), method.clone(), &params, sender);
+            let work = Work::Running(job.run(params.clone()));
+            Resumed { flight: Flight { work, interims }, unanswered: None }
         };
         let cancellable = caller.client.as_ref().map(|client| client.track(&id));
         let (relay, flight, _work) = (self.clone(), Some(flight), self.work.token());
@@ -131,7 +130,10 @@ impl Response {
                 Some(Step::Interim(Interim::Note(method, params))) => self.note(method, params),
                 Some(Step::Interim(Interim::Question(question))) => self.question(question),
                 Some(Step::Done(reply)) => Some(self.finish(reply)),
-                None => self.flight.take().and(None),
+                None => {
+                    self.flight = None;
+                    return None;
+                }
             };
             if message.is_some() {
                 return message;
@@ -152,7 +154,9 @@ impl Response {
 
     /// Call this before waiting on a client that may be slow to read.
     pub fn detach(&mut self) {
-        self.flight.as_mut().map(Flight::detach);
+        if let Some(flight) = &mut self.flight {
+            flight.detach();
+        }
     }
 
     pub fn is_over(&self) -> bool {

@@ -46,7 +46,9 @@ impl Job {
 
     pub fn unsubscribe(&self, params: &Object) -> Handled {
         let uri = text_param(params, "uri")?;
-        self.caller.client.as_ref().inspect(|client| client.unsubscribe(&uri));
+        if let Some(client) = &self.caller.client {
+            client.unsubscribe(&uri);
+        }
         Ok(Reply::empty())
     }
 
@@ -141,9 +143,8 @@ impl Subscription {
                     tokio::select! { update = watch.next() => update, () = lease.evicted() => None }
                 {
                     deliver(method, self.show(params));
-                    delay = Duration::ZERO;
                 }
-                delay = if began.elapsed() > LONGEST_DELAY { Duration::ZERO } else { delay };
+                delay = if began.elapsed() > Duration::from_secs(1) { Duration::ZERO } else { delay };
             }
             tokio::time::sleep(delay).await;
             delay = (delay * 2).clamp(Duration::from_millis(100), LONGEST_DELAY);

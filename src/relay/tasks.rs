@@ -6,9 +6,8 @@ use rmcp::model::SealOptions;
 
 use super::job::{Handled, Job, text_param};
 use crate::catalog::Server;
+use crate::wire::meta::TASK_ID;
 use crate::wire::{Json, Object, Reply, era, meta};
-
-const TASK_ID: &str = "taskId";
 
 impl Job {
     fn seal_task(&self, server: &Server, holder: &mut Object) {
@@ -41,8 +40,13 @@ impl Job {
         self.show_related_task(server, result);
     }
 
-    /// For anything that may say which task it belongs to: a result, a note or a question.
-    pub fn show_related_task(&self, server: &Server, payload: &mut Object) {
+    /// For the params of a note or a question.
+    pub fn show_tasks_in(&self, server: &Server, params: &mut Object) {
+        self.seal_task(server, params);
+        self.show_related_task(server, params);
+    }
+
+    fn show_related_task(&self, server: &Server, payload: &mut Object) {
         if let Some(related) = payload.object_mut(meta::META).and_then(|meta| meta.object_mut(meta::RELATED_TASK)) {
             self.seal_task(server, related);
         }
@@ -58,7 +62,9 @@ impl Job {
             }
             self.show_task(&server, result);
             self.show_links(&server, result);
-            result.object_mut("result").into_iter().for_each(|finished| self.show_links(&server, finished));
+            if let Some(finished) = result.object_mut("result") {
+                self.show_links(&server, finished);
+            }
         }
         Ok(reply)
     }

@@ -37,12 +37,11 @@ impl AuditLog {
     pub fn open(path: &Path, dropped: IntCounter) -> io::Result<Self> {
         const QUEUE: usize = 16_384;
         let lost = dropped.clone();
-        let sink = match path == "stderr" {
-            true => Sink::new(io::stderr(), QUEUE, move || lost.inc()),
-            false => {
-                let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
-                Sink::new(file, QUEUE, move || lost.inc())
-            }
+        let sink = if path == "stderr" {
+            Sink::new(io::stderr(), QUEUE, move || lost.inc())
+        } else {
+            let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
+            Sink::new(file, QUEUE, move || lost.inc())
         };
         Ok(Self { sink, dropped })
     }

@@ -56,9 +56,12 @@ impl Tracer {
     /// Continues the trace in the params' `_meta`, or else the one in the HTTP headers.
     pub fn start(&self, method: &Method, id: &Json, params: &Object, headers: &http::HeaderMap) -> Span {
         let in_params = meta::get(params, meta::TRACEPARENT).is_some();
-        let field = |key: &str| match in_params {
-            true => meta::get(params, key)?.decode::<String>(),
-            false => Some(headers.get(key)?.to_str().ok()?.to_owned()),
+        let field = |key: &str| {
+            if in_params {
+                meta::get(params, key)?.decode::<String>()
+            } else {
+                Some(headers.get(key)?.to_str().ok()?.to_owned())
+            }
         };
         let fields =
             [meta::TRACEPARENT, meta::TRACESTATE].into_iter().filter_map(|key| Some((key.into(), field(key)?)));

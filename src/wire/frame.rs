@@ -20,7 +20,7 @@ impl Frame {
 
     /// Parses a large frame on another thread: at up to 2 ms for each MiB, it would hold up every other call.
     pub async fn parse_aside(self) -> Result<Message, Malformed> {
-        const LARGE: usize = 512 << 10;
+        const LARGE: usize = 2 << 20;
         match &self {
             Self::Whole(bytes) if bytes.len() > LARGE => {
                 let frame = self.clone();
@@ -51,15 +51,12 @@ impl Collector {
         if let Some((_, excess)) = &self.outline {
             return Err(*excess);
         }
-        self.claim.cover(length).inspect_err(|&excess| {
-            self.outline.insert((Outline::default(), excess)).0.skim(&std::mem::take(&mut self.bytes));
-            self.claim.release();
-        })
-    }
-
-    /// Allocates at once for a message whose length is known.
-    pub fn expect(&mut self, length: usize) -> Result<(), Excess> {
-        self.cover(length).map(|()| self.bytes.reserve_exact(length - self.bytes.len().min(length)))
+        let Err(excess) = self.claim.cover(length) else { return Ok(()) };
+        let mut outline = Outline::default();
+        outline.skim(&std::mem::take(&mut self.bytes));
+        self.outline = Some((outline, excess));
+        self.claim.release();
+        Err(excess)
     }
 
     pub fn push(&mut self, part: &[u8]) {

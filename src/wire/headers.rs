@@ -25,9 +25,10 @@ const MARKER: &str = "x-mcp-header";
 /// Text as a header value, in Base64 unless it is plain ASCII.
 pub fn encode(text: &str) -> HeaderValue {
     let plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~')) && text.trim() == text && encoded(text).is_none();
-    let safe = match plain {
-        true => Cow::Borrowed(text),
-        false => format!("{BASE64_HEADER_PREFIX}{}{BASE64_HEADER_SUFFIX}", BASE64_STANDARD.encode(text)).into(),
+    let safe = if plain {
+        Cow::Borrowed(text)
+    } else {
+        format!("{BASE64_HEADER_PREFIX}{}{BASE64_HEADER_SUFFIX}", BASE64_STANDARD.encode(text)).into()
     };
     HeaderValue::from_str(&safe).expect("printable ASCII is a valid header value")
 }
@@ -42,6 +43,12 @@ pub fn decode(value: &HeaderValue) -> Option<Cow<'_, str>> {
 
 fn encoded(text: &str) -> Option<&str> {
     text.strip_prefix(BASE64_HEADER_PREFIX)?.strip_suffix(BASE64_HEADER_SUFFIX)
+}
+
+/// Whether a host, as it stands in a URL, is this machine.
+pub fn is_loopback(host: &str) -> bool {
+    let is_own = |address: std::net::IpAddr| address.is_loopback();
+    host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse().is_ok_and(is_own)
 }
 
 /// Headers that belong to the transport, which no config, client or hook may set.

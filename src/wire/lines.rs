@@ -7,8 +7,10 @@ use tokio_util::codec::Decoder;
 
 use super::{Claim, Collector, Frame};
 
-/// After such a line the read buffer is replaced, or an idle connection would keep all that memory.
-const LARGE_LINE: usize = 128 << 10;
+/// From this length on a line is read in large pieces, with fewer system calls. Afterwards the read buffer is
+/// replaced, or an idle connection would keep all that memory.
+const LONG_LINE: usize = 32 << 10;
+const LARGE_PIECE: usize = 256 << 10;
 
 /// Yields each line without its LF or CRLF.
 pub struct LineDecoder {
@@ -40,7 +42,7 @@ impl Decoder for LineDecoder {
         if let Some(offset) = memchr::memchr(b'\n', &buffer[self.scanned..]) {
             let mut line = buffer.split_to(self.scanned + offset + 1).freeze();
             line.truncate(line.len() - 1);
-            if line.len() > LARGE_LINE {
+            if line.len() >= LONG_LINE {
                 *buffer = BytesMut::from(&buffer[..]);
             }
             return Ok(Some(self.finish(line)));
@@ -51,6 +53,9 @@ impl Decoder for LineDecoder {
             self.overflow.push(&buffer.split_to(settled));
         }
         self.scanned = buffer.len();
+        if self.scanned >= LONG_LINE && self.overflow.is_empty() {
+            buffer.reserve(LARGE_PIECE);
+        }
         Ok(None)
     }
 

@@ -46,9 +46,11 @@ impl Framing {
         }
     }
 
-    pub fn around(self, json: &Json) -> Bytes {
+    /// The array of some bare messages. `None` if there are none.
+    pub fn batch(self, members: Vec<Bytes>) -> Option<Bytes> {
         let (before, after) = self.affixes();
-        [before, json.text(), after].concat().into()
+        let members = Some(members).filter(|members| !members.is_empty())?.join(&b","[..]);
+        Some([before.as_bytes(), b"[", &members, b"]", after.as_bytes()].concat().into())
     }
 }
 
@@ -130,15 +132,7 @@ impl Message {
         Some(members.into_iter().map(|member| Self::parse(member.into_bytes())).collect())
     }
 
-    pub fn to_json(&self) -> Json {
-        Json(self.write(Framing::Bare).into())
-    }
-
     pub fn encode(&self, framing: Framing) -> Bytes {
-        self.write(framing).into()
-    }
-
-    fn write(&self, framing: Framing) -> String {
         const ENVELOPE: usize = 96;
         let (before, after) = framing.affixes();
         let (id, method, key, payload) = match self {
@@ -161,7 +155,7 @@ impl Message {
         out.extend([",\"", key, "\":"]);
         payload.write(&mut out);
         out.extend(["}", after]);
-        out
+        out.into()
     }
 }
 
@@ -195,15 +189,6 @@ impl Reply {
     pub fn payload(&self) -> &Object {
         let (Self::Result(payload) | Self::Error(payload)) = self;
         payload
-    }
-
-    /// A copy that doesn't keep a shared read buffer in memory.
-    pub fn detached(&self) -> Self {
-        let copy = self.payload().to_json().object().unwrap_or_default();
-        match self {
-            Self::Result(_) => Self::Result(copy),
-            Self::Error(_) => Self::Error(copy),
-        }
     }
 
     /// The result, or the error as a phrase for people.

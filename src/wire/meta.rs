@@ -6,6 +6,7 @@ use super::{Json, Method, Object};
 
 pub const META: &str = "_meta";
 pub const PROGRESS_TOKEN: &str = "progressToken";
+pub const TASK_ID: &str = "taskId";
 pub const HEADERS: &str = "headers";
 pub const TRACEPARENT: &str = "traceparent";
 pub const TRACESTATE: &str = "tracestate";
@@ -40,6 +41,19 @@ pub fn remove(holder: &mut Object, unwanted: impl Fn(&str) -> bool) {
             holder.remove(META);
         }
     }
+}
+
+/// The id of the task that a result announces, in either era's form.
+pub fn created_task(result: &Object) -> Option<String> {
+    match result.str(super::era::RESULT_TYPE).as_deref() {
+        Some("task") => result.decode(TASK_ID),
+        _ => result.object("task")?.decode(TASK_ID),
+    }
+}
+
+/// The id of the task that a note or question belongs to.
+pub fn related_task(params: &Object) -> Option<String> {
+    get(params, RELATED_TASK).and_then(|related| related.object()?.decode(TASK_ID)).or_else(|| params.decode(TASK_ID))
 }
 
 /// Unlike rmcp's type of the same name, these are ordered.

@@ -14,6 +14,7 @@ mod object;
 mod properties;
 mod room;
 mod sse;
+mod ticket;
 
 pub use era::{Era, Revision};
 pub use failure::{Code, Failure, Outcome};
@@ -24,8 +25,9 @@ pub use message::{Framing, Malformed, Message, Reply, Request};
 pub use method::{ListKind, Method};
 pub use object::{Object, same_key};
 pub use rmcp::model::ErrorCode;
-pub use room::{Claim, Excess, Priority, Room};
+pub use room::{Claim, Excess, Priority, Room, Share};
 pub use sse::{SseDecoder, SseEvent};
+pub use ticket::Ticket;
 
 /// How the proxy introduces itself, to clients and to servers.
 pub fn identity() -> rmcp::model::Implementation {

@@ -300,13 +300,13 @@ impl Reader<'_> {
         if self.peek() != Some(b'"') {
             return Err(JsonError::Expected("a key in quotes", self.at));
         }
-        let quoted = self.value()?;
-        Ok(match quoted.as_str() {
-            Some(Cow::Borrowed(plain)) => self.text.slice_ref(plain),
-            Some(Cow::Owned(unescaped)) => unescaped.into(),
-            // A lone surrogate: valid JSON, but no key that the proxy looks for.
-            None => quoted.0.clone(),
-        })
+        let quoted = first_value(&self.text[self.at..])?;
+        self.at += quoted.len();
+        if !quoted.contains('\\') {
+            return Ok(self.text.slice_ref(&quoted[1..quoted.len() - 1]));
+        }
+        // A lone surrogate is valid JSON but no string. Nor is it any key that the proxy looks for.
+        Ok(serde_json::from_str::<String>(quoted).map_or_else(|_| self.text.slice_ref(quoted), ByteString::from))
     }
 
     fn value(&mut self) -> Result<Json, JsonError> {

@@ -33,8 +33,13 @@ pub enum Priority {
 pub struct Claim {
     room: Arc<Room>,
     priority: Priority,
+    share: Option<Arc<Share>>,
     bytes: usize,
 }
+
+/// What one server's messages hold. It is never more than the total, so one that stalls midway shuts nobody out.
+#[derive(Default)]
+pub struct Share(AtomicUsize);
 
 impl Room {
     /// Room for any number of messages of this size.
@@ -56,7 +61,7 @@ impl Room {
     }
 
     pub fn claim(self: &Arc<Self>, priority: Priority) -> Claim {
-        Claim { room: self.clone(), priority, bytes: 0 }
+        Claim { room: self.clone(), priority, share: None, bytes: 0 }
     }
 
     /// Counts a reply that the proxy has made, until it has been written.
@@ -70,6 +75,11 @@ impl Room {
 }
 
 impl Claim {
+    pub fn within(mut self, share: &Arc<Share>) -> Self {
+        self.share = Some(share.clone());
+        self
+    }
+
     /// Makes room for a message that has reached this length.
     pub fn cover(&mut self, length: usize) -> Result<(), Excess> {
         match self.room.per_message.load(Relaxed) {
@@ -80,13 +90,25 @@ impl Claim {
     }
 
     fn grow(&mut self, more: usize) -> Result<(), Excess> {
-        let ceiling = self.room.total.load(Relaxed).saturating_mul(self.priority as usize);
-        let within = |used: usize| used.checked_add(more).filter(|&used| used <= ceiling);
-        self.room.used.fetch_update(Relaxed, Relaxed, within).map(|_| self.bytes += more).map_err(|_| Excess::Total)
+        let total = self.room.total.load(Relaxed);
+        let used = self.room.used.fetch_add(more, Relaxed) + more;
+        let shared = self.share.as_ref().map_or(0, |share| share.0.fetch_add(more, Relaxed) + more);
+        self.bytes += more;
+        if used > total.saturating_mul(self.priority as usize) || shared > total {
+            self.release();
+            return Err(Excess::Total);
+        }
+        Ok(())
     }
 
     pub fn release(&mut self) {
-        self.room.used.fetch_sub(std::mem::take(&mut self.bytes), Relaxed);
+        let bytes = std::mem::take(&mut self.bytes);
+        if bytes > 0 {
+            self.room.used.fetch_sub(bytes, Relaxed);
+            if let Some(share) = &self.share {
+                share.0.fetch_sub(bytes, Relaxed);
+            }
+        }
     }
 
     /// What has been claimed stays so until the last slice of `message` is dropped. This claim starts anew.
@@ -102,7 +124,10 @@ impl Claim {
         }
         match std::mem::take(&mut self.bytes) {
             0 => message,
-            bytes => Bytes::from_owner(Counted { message, _claim: Claim { room: self.room.clone(), bytes, ..*self } }),
+            bytes => Bytes::from_owner(Counted {
+                message,
+                _claim: Claim { room: self.room.clone(), share: self.share.clone(), bytes, ..*self },
+            }),
         }
     }
 }

@@ -52,6 +52,7 @@ async fn bad_and_dangerous_requests_are_refused_by_field_and_change_nothing() {
     for (keys, status, field) in [
         (json!({"url": "ftp://x"}), 400, "url"),
         (json!({"url": null}), 400, "url"),
+        (json!({"url": proxy.url}), 400, "own address"),
         (json!({"headers": {"K": "${HOME}"}}), 400, "headers.K"),
         (json!({"headers": {"K": "${file:proxy-config.json}"}, "enabled": false}), 400, "headers.K"),
         (json!({"envFile": "x"}), 400, "envFile"),

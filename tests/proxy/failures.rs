@@ -238,3 +238,25 @@ async fn https_works_with_a_trusted_certificate_and_only_then() {
         assert_eq!(rig.run(&["call", "s__t"]).await.0, 0);
     }
 }
+
+#[tokio::test]
+async fn a_modern_server_that_is_rolled_back_is_spoken_to_in_the_legacy_era() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http", "era": "modern", "lostStatus": 400})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    proxy.client().pid("s__t").await;
+    puppet.rescript(json!({"era": "legacy"}));
+    proxy.client().pid("s__t").await;
+    assert_eq!((puppet.count("tools/call"), puppet.count("initialize")), (2, 1));
+}
+
+#[tokio::test]
+async fn a_remote_server_is_reached_through_the_proxy_that_the_environment_names() {
+    let mut rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http"})).await;
+    rig.env.push(("HTTP_PROXY", puppet.entry()["url"].as_str().unwrap().replace("/mcp", "").replace("//", "//u:p@")));
+    rig.configure(json!({"s": {"url": "http://server.invalid/mcp"}}), json!({}));
+    assert_eq!(rig.run(&["call", "s__t"]).await.0, 0);
+    let headers = &puppet.events("tools/call")[0]["headers"];
+    assert_eq!(json!([headers["host"], headers["proxy-authorization"]]), json!(["server.invalid", "Basic dTpw"]));
+}

@@ -81,6 +81,7 @@ async fn a_second_name_cannot_slip_past_the_filter() {
             format!(r#"{{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{{"{key}":"secret","name":"s__t"}}}}"#);
         assert_eq!(client.post(&Value::Null, body).await.code(), -32602);
     }
+    assert_eq!(client.request("tools/call", json!({"name": "s__t", "Arguments": {}})).await.code(), -32602);
     assert_eq!(puppet.count("tools/call"), 0);
 }
 

@@ -64,3 +64,29 @@ async fn a_call_that_was_not_sent_frees_its_key() {
     puppet.rescript(json!({"accepts": null}));
     keyed(&proxy.client(), "k", json!({})).await.seen();
 }
+
+#[tokio::test]
+async fn a_retry_is_not_refused_by_the_rate_limit_as_if_nothing_had_run() {
+    let rig = Rig::new();
+    let profiles = json!({"profiles": {"default": {"rateLimit": {"perSecond": 0.001}}}});
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), profiles).await;
+    assert_eq!(
+        keyed(&proxy.client(), "k", json!({})).await.seen(),
+        keyed(&proxy.client(), "k", json!({})).await.seen()
+    );
+    assert_eq!(keyed(&proxy.client(), "new", json!({})).await.failure(), "MCP_RATE_LIMITED not_sent");
+}
+
+#[tokio::test]
+async fn a_legacy_client_cancels_a_call_whose_scope_was_in_its_meta() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.client().in_era(Legacy).await;
+    let meta = json!({"mcp-sidecar/idempotencyKey": "k", "mcp-sidecar/thread": "t"});
+    tokio::join!(client.call_with("s__t", json!({"gate": "never"}), meta), async {
+        puppet.until("tools/call", 1).await;
+        client.notify("notifications/cancelled", json!({"requestId": 1})).await;
+    });
+    puppet.until("notifications/cancelled", 1).await;
+}

@@ -199,3 +199,16 @@ async fn an_old_list_is_served_and_refreshed_behind_the_reply() {
     puppet.open("go");
     proxy.client().until_names(&["s__new"]).await;
 }
+
+#[tokio::test]
+async fn a_failed_listing_keeps_the_old_list_and_is_retried() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"forwardHeaders": ["X-Id"]}))}), json!({})).await;
+    proxy.client().names().await;
+    puppet.rescript(json!({"errors": {"tools/list": -32603}}));
+    assert_eq!(proxy.admin("POST", "/servers/s/refresh", Value::Null).await.1["ok"], false);
+    assert_eq!(proxy.client().names().await, ["s__t"]);
+    puppet.rescript(json!({"errors": {}}));
+    until("the server to count as up", async || proxy.metric("server_up", "").await == 1.0).await;
+}

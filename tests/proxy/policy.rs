@@ -161,3 +161,18 @@ async fn search_ranks_whole_definitions_and_calls_only_what_the_profile_allows()
     assert_eq!(json!([called["params"]["name"], called["params"]["arguments"]]), json!(["review", {"a": 1}]));
     assert_eq!(client.call("call_tool", json!({"name": "s__delete_pull_request"})).await.code(), -32602);
 }
+
+#[tokio::test]
+async fn tools_that_are_listed_only_to_callers_are_pinned_and_approved_too() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http", "accepts": ["ann", "bob"]})).await;
+    let proxy = rig
+        .serve(json!({"s": puppet.entry_with(json!({"forwardHeaders": ["Authorization"], "pin": true}))}), json!({}))
+        .await;
+    let [ann, bob] = ["ann", "bob"].map(|name| proxy.client().header("authorization", name));
+    assert_eq!(ann.names().await, ["s__t"]);
+    puppet.rescript(json!({"tools": ["t", "new"]}));
+    assert_eq!(bob.names().await, ["s__t"]);
+    assert_eq!(proxy.admin("POST", "/servers/s/approve", Value::Null).await.1, json!({"approved": ["new"]}));
+    assert_eq!(bob.names().await, ["s__t", "s__new"]);
+}

@@ -124,3 +124,40 @@ async fn logs_follow_the_callers_level() {
     }
     assert_eq!(puppets[0].1.count("logging/setLevel"), 2);
 }
+
+#[tokio::test]
+async fn each_of_one_callers_calls_gets_its_own_question() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({})).await;
+    let client = proxy.client().answering(json!({"action": "accept"}));
+    client.request("tools/call", json!({"name": "s__t", "arguments": {"ask": form()}})).await.result();
+    assert_eq!(client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["result"]["action"], "accept");
+}
+
+#[tokio::test]
+async fn a_malformed_answer_ends_the_question_as_an_error() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({})).await;
+    let client = proxy.client().answering(json!(7)).in_era(Legacy).await;
+    assert_eq!(client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["error"]["code"], -32600);
+}
+
+#[tokio::test]
+async fn a_tasks_question_never_reaches_another_caller_on_a_shared_session() {
+    let rig = Rig::new();
+    let proxy = rig
+        .serve(json!({"s": rig.puppet(json!({})).await.entry_with(json!({"isolation": "shared"}))}), json!({}))
+        .await;
+    let (owner, other) = (proxy.thread("a").answering(json!({})), proxy.thread("b").answering(json!({})));
+    owner.call("s__t", json!({"result": {"task": {"taskId": "own-id"}}})).await.result();
+    let mut related = form();
+    related["params"]["_meta"] = json!({"io.modelcontextprotocol/related-task": {"taskId": "own-id"}});
+    for (client, question, is_asked) in [(&other, &related, false), (&other, &form(), false), (&owner, &related, true)]
+    {
+        assert_eq!(
+            client.call("s__t", json!({"ask": question})).await.seen()["answer"]["result"].is_object(),
+            is_asked
+        );
+    }
+    assert!(!owner.heard("elicitation/create")[0].to_string().contains("own-id"));
+}

@@ -69,6 +69,9 @@ async fn after_a_secret_rotates_the_old_list_stands_until_the_new_one_is_in() {
         rig.serve(json!({"s": puppet.entry_with(json!({"headers": {"X-Key": "${file:token}"}}))}), json!({})).await;
     proxy.client().names().await;
     puppet.rescript(json!({"tools": ["t", "new"], "gates": {"tools/list": "go"}}));
+    std::fs::remove_file(rig.folder.join("token")).unwrap();
+    proxy.reload().await;
+    assert_eq!(proxy.client().call("s__t", json!({})).await.seen()["headers"]["x-key"], "one");
     rig.write("token", "two\n");
     puppet.until("tools/list", 2).await;
     assert_eq!(proxy.client().names().await, ["s__t"]);

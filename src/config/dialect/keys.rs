@@ -42,6 +42,7 @@ const RULES: &[(&str, Rule)] = &[
     ("autoApprove", Ignore),
     ("alwaysAllow", Ignore),
     ("trust", Ignore),
+    ("comment", Ignore),
     ("description", Ignore),
     ("dev", Ignore),
     ("gallery", Ignore),
@@ -201,7 +202,8 @@ fn timeout(entry: &Entry, to: &mut Translation) {
         Dialect::Milliseconds | Dialect::ShellLike | Dialect::Opencode => false,
         Dialect::Unknown => number <= 3600.0,
     };
-    if to.dialect == Dialect::Unknown && number >= 1000.0 {
+    let is_doubtful = if to.dialect == Dialect::Unknown { number >= 1000.0 } else { !is_in_seconds && number < 1000.0 };
+    if is_doubtful {
         let unit = if is_in_seconds { "seconds" } else { "milliseconds" };
         to.context.warn(entry.node.at, format!("timeout: {number} is read as {unit}; `callTimeout` takes a unit"));
     }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 pub use keys::foreign_keys;
 
 use super::node::{Entry, Node, Value, fold};
-use super::reader::{Context, expected};
+use super::reader::{Context, closest, expected};
 
 /// Where each client keeps its servers, in the order in which they are looked for.
 const SECTIONS: [&[&str]; 5] = [&["mcpServers"], &["servers"], &["context_servers"], &["mcp", "servers"], &["mcp"]];
@@ -83,7 +83,9 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
             let looked_for = "`mcpServers`, `servers`, `context_servers`, `mcp` and `mcp_servers`, or at the top level";
             context.error(root.at, format!("there are no servers here; they are looked for under {looked_for}"));
         }
-        return ("", root.entries().iter().filter(|entry| is_server(&entry.node)).cloned().collect());
+        let is_near = |key: &Entry| closest(&key.key, &["command", "url", "serverUrl", "httpUrl"]).is_some();
+        let is_meant_as_one = |entry: &&Entry| entry.node.entries().iter().any(is_near);
+        return ("", root.entries().iter().filter(is_meant_as_one).cloned().collect());
     };
     if !node.is_table() {
         context.error(node.at, format!("{section}: {}", expected("an object of servers by name", node)));

@@ -1,13 +1,17 @@
 //! Restrictions that some clients keep at the top of the file, apart from the servers they restrict.
 
+use std::collections::BTreeSet;
+
 use super::Dialect;
 use crate::config::node::{Entry, Node, Value};
 use crate::config::reader::{Context, expected};
 
 /// Lists of server names, and whether being named is what lets a server run.
-const SERVER_LISTS: [(&[&str], bool); 4] = [
+const SERVER_LISTS: [(&[&str], bool); 6] = [
     (&["mcp", "allowed"], true),
     (&["mcp", "excluded"], false),
+    (&["disabledMcpServers"], false),
+    (&["disabledMcpjsonServers"], false),
     (&["allowMCPServers"], true),
     (&["excludeMCPServers"], false),
 ];
@@ -27,6 +31,12 @@ pub fn for_server(dialect: Dialect, server: &str, root: &Node, context: &mut Con
     if let Some(switches) = root.get("tools").filter(|_| dialect == Dialect::Opencode) {
         entries.extend(tool_switches(server, switches, context));
     }
+    if let Some(permissions) = root.get("permission").filter(|_| dialect == Dialect::Opencode) {
+        let switch = |it: &Entry| Entry::new(&it.key, it.at, Value::Bool(it.node.text() != Some("deny")));
+        let switches =
+            Node { at: permissions.at, value: Value::Table(permissions.entries().iter().map(switch).collect()) };
+        entries.extend(tool_switches(server, &switches, context));
+    }
     entries
 }
 
@@ -36,10 +46,13 @@ fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<En
         context.error(switches.at, format!("tools: {}", expected("an object of booleans", switches)));
     }
     let (mut allowed, mut denied) = (None::<Vec<Node>>, Vec::new());
+    // A name with odd characters may be written either way.
+    let prefixes = [server.into(), server.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_")]
+        .map(|it: String| it + "_");
     for switch in switches.entries() {
-        let globs = after_prefix(&switch.key, &format!("{server}_"));
-        let matches_all = globs.contains(&"*");
-        let globs = globs.into_iter().map(|glob| Node { at: switch.at, value: Value::Text(glob.into()) });
+        let globs: BTreeSet<&str> = prefixes.iter().flat_map(|prefix| after_prefix(&switch.key, prefix)).collect();
+        let matches_all = globs.contains("*");
+        let globs = globs.iter().map(|&glob| Node { at: switch.at, value: Value::Text(glob.into()) });
         match switch.node.flag() {
             Some(on) if matches_all => (allowed, denied) = ((!on).then(Vec::new), Vec::new()),
             Some(false) => denied.extend(globs),

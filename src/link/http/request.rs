@@ -1,113 +1,78 @@
 //! One HTTP request, sent again only on proof that it didn't run: a redirect, or a token that was refused.
 
-use std::io;
-use std::pin::Pin;
-use std::task::{Context, Poll};
-
-use bytes::Bytes;
 use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, Method, StatusCode};
-use hyper::body::{Body, Frame, SizeHint};
-use reqwest::Response;
-use url::Url;
 
 use super::Http;
 use crate::link::channel::Channel;
-use crate::link::ticket::Ticket;
-use crate::web;
-use crate::wire::{Failure, Outcome};
+use crate::web::{Response, Target, Trouble};
+use crate::wire::{Failure, Outcome, Ticket};
 
 const MAX_REDIRECTS: usize = 3;
 
 pub struct Outgoing<'a> {
     pub method: Method,
-    pub url: &'a Url,
-    pub headers: HeaderMap,
+    pub target: &'a Target,
+    /// Headers beyond the session's own, which they win over.
+    pub headers: &'a HeaderMap,
     pub ticket: Option<&'a Ticket>,
 }
 
-pub async fn send(channel: &Channel, http: &Http, outgoing: Outgoing<'_>) -> Result<Response, Failure> {
-    let Outgoing { method, url, mut headers, ticket } = outgoing;
-    let message = ticket.and_then(|ticket| ticket.lock().waiting().cloned()).unwrap_or_default();
+/// Also gives where the request ended up, if it was redirected.
+pub async fn send(
+    channel: &Channel,
+    http: &Http,
+    outgoing: Outgoing<'_>,
+) -> Result<(Response, Option<Box<Target>>), Failure> {
+    let Outgoing { method, target, headers: extra, ticket } = outgoing;
+    let message = ticket.and_then(Ticket::waiting);
     // A caller's own credential wins over the proxy's token.
-    let tokens = channel.connector.tokens.as_ref().filter(|_| !headers.contains_key(AUTHORIZATION));
-    if let Some(tokens) = tokens {
-        headers.extend(Box::pin(tokens.bearer()).await?.map(|bearer| (AUTHORIZATION, bearer)));
-    }
-    let (mut moved, mut redirects, mut may_renew) = (None, 0, tokens);
+    let has_own = || extra.contains_key(AUTHORIZATION) || http.fixed_headers.contains_key(AUTHORIZATION);
+    let mut tokens = channel.connector.tokens.as_ref().filter(|_| !has_own());
+    let mut bearer = if let Some(tokens) = tokens { Box::pin(tokens.bearer()).await? } else { None };
+    let (mut moved, mut redirects) = (None::<Box<Target>>, 0);
     loop {
-        let mut request =
-            http.client.request(method.clone(), moved.as_ref().unwrap_or(url).clone()).headers(headers.clone());
-        if let Some(ticket) = ticket {
-            request = request.body(reqwest::Body::wrap(TicketBody { ticket: ticket.clone(), length: message.len() }));
+        let (target, mut headers) = (moved.as_deref().unwrap_or(target), http.headers(&method, extra));
+        headers.extend(bearer.clone().map(|bearer| (AUTHORIZATION, bearer)));
+        let response =
+            target.send(method.clone(), headers, ticket).await.map_err(|it| failure(channel, &it, ticket))?;
+        let is_redirect = matches!(response.status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+        if !is_redirect && response.status != StatusCode::UNAUTHORIZED {
+            return Ok((response, moved));
         }
-        let response = request.send().await.map_err(|error| broken(channel, error, ticket))?;
-        let status = response.status();
-        let is_redirect = matches!(status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
-        if !is_redirect && status != StatusCode::UNAUTHORIZED {
-            if let Some(moved) = moved.filter(|_| status.is_success() && ticket.is_some()) {
-                http.endpoint.get_or_init(|| moved);
-            }
-            return Ok(response);
+        if let Some((ticket, message)) = ticket.zip(message.clone()) {
+            ticket.hand_back(message);
         }
-        ticket.inspect(|ticket| ticket.hand_back(message.clone()));
         if is_redirect {
             redirects += 1;
-            moved = Some(destination(&response, redirects)?);
+            moved = Some(Box::new(destination(channel, target, &response, redirects)?));
             continue;
         }
-        let Some(tokens) = may_renew.take() else { return Ok(response) };
-        match Box::pin(tokens.renew(headers.remove(AUTHORIZATION))).await? {
-            Some(bearer) => headers.insert(AUTHORIZATION, bearer),
-            None => return Ok(response),
-        };
+        let Some(tokens) = tokens.take() else { return Ok((response, moved)) };
+        bearer = Box::pin(tokens.renew(bearer)).await?;
+        if bearer.is_none() {
+            return Ok((response, moved));
+        }
     }
 }
 
-fn destination(response: &Response, redirects: usize) -> Result<Url, Failure> {
-    let location = response.headers().get(LOCATION).and_then(|value| response.url().join(value.to_str().ok()?).ok());
+fn destination(channel: &Channel, from: &Target, response: &Response, redirects: usize) -> Result<Target, Failure> {
+    let location = response.headers.get(LOCATION).and_then(|value| from.url.join(value.to_str().ok()?).ok());
     match location {
-        Some(url) if url.origin() != response.url().origin() => {
+        Some(url) if url.origin() != from.url.origin() => {
             let origin = url.origin().ascii_serialization();
             Err(Failure::unavailable(format!(
                 "it redirects to another origin, {origin}; if that is right, put it in `url`"
             )))
         }
-        Some(url) if redirects <= MAX_REDIRECTS => Ok(url),
+        Some(url) if redirects <= MAX_REDIRECTS => super::target(&channel.connector, &url),
         _ => Err(Failure::unavailable("its redirects lead nowhere")),
     }
 }
 
-fn broken(channel: &Channel, error: reqwest::Error, ticket: Option<&Ticket>) -> Failure {
-    let outcome = ticket.map_or(Outcome::NotSent, Ticket::withdraw);
-    if !error.is_connect() {
-        return Failure::disconnected(outcome, format!("the connection broke: {}", web::describe(error)));
+fn failure(channel: &Channel, trouble: &Trouble, ticket: Option<&Ticket>) -> Failure {
+    if let Trouble::Connect(_) = trouble {
+        channel.lose();
     }
-    channel.lose();
-    Failure::disconnected(outcome, format!("can't connect: {}", web::describe(error)))
-}
-
-/// A body that is taken from its ticket only as it is written. Without it, no server can run the request.
-struct TicketBody {
-    ticket: Ticket,
-    length: usize,
-}
-
-impl Body for TicketBody {
-    type Data = Bytes;
-    type Error = io::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let is_due = std::mem::take(&mut self.length) > 0;
-        let take = || self.ticket.take().map(Frame::data).ok_or_else(|| io::Error::other("the request was withdrawn"));
-        Poll::Ready(is_due.then(take))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.length == 0
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.length as u64)
-    }
+    Failure::disconnected(ticket.map_or(Outcome::NotSent, Ticket::withdraw), trouble.to_string())
 }

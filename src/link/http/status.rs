@@ -2,18 +2,27 @@
 
 use std::time::Duration;
 
+use crate::web::Response;
 use http::StatusCode;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
-use reqwest::Response;
 
 use super::{Flavor, Http};
 use crate::link::channel::Channel;
-use crate::web;
 use crate::wire::{Code, ErrorCode, Failure, Message, Outcome, Reply};
 
 /// How servers word a 400 for a session that they don't know.
-const LOST_SESSION: [&str; 5] =
-    ["no valid session", "invalid session", "session not found", "unknown session", "server not initialized"];
+const LOST_SESSION: [&str; 8] = [
+    "no valid session",
+    "invalid session",
+    "missing session",
+    "unknown session",
+    "session not found",
+    "session expired",
+    "mcp-session-id",
+    "server not initialized",
+];
+/// The codes with which a transport refuses a request before any method sees it.
+const TRANSPORT_ERRORS: [ErrorCode; 3] = [ErrorCode(-32000), ErrorCode(-32001), ErrorCode::INVALID_REQUEST];
 
 /// `Ok` if the body held the server's own reply to `request`, which is then in its mailbox.
 pub async fn interpret(
@@ -22,15 +31,15 @@ pub async fn interpret(
     response: Response,
     request: Option<u64>,
 ) -> Result<(), Failure> {
-    let status = response.status();
-    let challenge = response.headers().get(WWW_AUTHENTICATE).cloned();
-    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-    let body = web::read_body(response, channel.claim()).await.ok().and_then(Result::ok).unwrap_or_default();
+    let status = response.status;
+    let challenge = response.headers.get(WWW_AUTHENTICATE).cloned();
+    let seconds = response.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    let body = response.read(channel.claim()).await.ok().and_then(Result::ok).unwrap_or_default();
     let (own, stray) = match Message::parse(body.clone()) {
         Ok(Message::Response { id, reply }) if request.is_some() && id.as_serial() == request => {
             (Some((id, reply)), None)
         }
-        Ok(Message::Response { reply, .. }) => (None, reply.into_result().err()),
+        Ok(Message::Response { reply, .. }) => (None, Some(reply)),
         _ => (None, None),
     };
 
@@ -52,7 +61,18 @@ pub async fn interpret(
         channel.board.finish(&id, Ok(reply));
         return Ok(());
     }
-    let detail = stray.map(|error| format!(": {}", channel.connector.secrets.redact(&error))).unwrap_or_default();
+    // The server has been replaced by a legacy one, which the next handshake will find out.
+    if http.is_modern()
+        && channel.is_established()
+        && status == StatusCode::BAD_REQUEST
+        && stray.as_ref().is_some_and(is_transport_error)
+    {
+        channel.lose();
+    }
+    let detail = stray
+        .and_then(|reply| reply.into_result().err())
+        .map(|error| format!(": {}", channel.connector.secrets.redact(&error)))
+        .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     Err(match status {
         StatusCode::TOO_MANY_REQUESTS => {
@@ -63,14 +83,18 @@ pub async fn interpret(
     })
 }
 
+fn is_transport_error(reply: &Reply) -> bool {
+    reply.error_code().is_some_and(|code| TRANSPORT_ERRORS.contains(&code))
+}
+
+/// A yes has the request sent again, so mere talk of some session is not enough.
 fn is_lost_session(status: StatusCode, body: &[u8], own_reply: Option<&Reply>) -> bool {
-    // A reply from the method itself shows that the request got past the session check, whatever its words.
-    let transport_codes = [ErrorCode(-32000), ErrorCode(-32001), ErrorCode::INVALID_REQUEST];
-    if own_reply.is_some_and(|reply| !reply.error_code().is_some_and(|code| transport_codes.contains(&code))) {
-        return false;
-    }
     let text = String::from_utf8_lossy(&body[..body.len().min(1024)]).to_lowercase();
-    let says_so =
-        LOST_SESSION.iter().any(|phrase| text.contains(phrase)) || (own_reply.is_none() && text.contains("session"));
-    status == StatusCode::NOT_FOUND || (status == StatusCode::BAD_REQUEST && says_so)
+    match (status, own_reply) {
+        // A reply from the method itself shows that the request got past the session check, whatever its words.
+        (_, Some(reply)) if !is_transport_error(reply) => false,
+        (StatusCode::NOT_FOUND, _) => true,
+        (StatusCode::BAD_REQUEST, _) => LOST_SESSION.iter().any(|phrase| text.contains(phrase)),
+        _ => false,
+    }
 }

@@ -3,17 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::web::Response;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
-use http::{HeaderValue, Method, StatusCode};
-use reqwest::Response;
+use http::{HeaderMap, HeaderValue, Method, StatusCode};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::request::{self, Outgoing};
 use super::{Flavor, Http, status};
 use crate::link::channel::Channel;
-use crate::web;
 use crate::wire::{Failure, Frame, Outcome, SseDecoder, SseEvent, headers};
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
@@ -22,8 +21,7 @@ const LONGEST_DELAY: Duration = Duration::from_secs(30);
 const MAX_IDLE_RESUMPTIONS: usize = 3;
 
 pub fn is_event_stream(response: &Response) -> bool {
-    let kind =
-        response.headers().get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..headers::EVENT_STREAM.len()));
+    let kind = response.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..headers::EVENT_STREAM.len()));
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(headers::EVENT_STREAM.as_bytes()))
 }
 
@@ -63,9 +61,10 @@ impl Events {
 }
 
 async fn get(channel: &Channel, http: &Http, last_id: Option<&str>) -> Result<Response, Failure> {
-    let mut all = http.session_headers(headers::EVENT_STREAM);
-    all.extend(last_id.and_then(|id| HeaderValue::from_str(id).ok()).map(|id| (headers::LAST_EVENT_ID, id)));
-    request::send(channel, http, Outgoing { method: Method::GET, url: &http.url, headers: all, ticket: None }).await
+    let last_id = last_id.and_then(|id| HeaderValue::from_str(id).ok());
+    let headers = &last_id.into_iter().map(|id| (headers::LAST_EVENT_ID, id)).collect();
+    let outgoing = Outgoing { method: Method::GET, target: &http.target, headers, ticket: None };
+    request::send(channel, http, outgoing).await.map(|(response, _)| response)
 }
 
 /// Reads a request's stream to its reply. A legacy stream with event ids is resumed, which sends nothing again.
@@ -77,7 +76,7 @@ pub async fn read_reply(channel: &Arc<Channel>, http: &Http, response: Response,
         events.relay(channel, Some(id)).await;
         if !channel.board.is_waiting(id) {
             // The stream's end follows at once, and only a stream read to its end leaves a reusable connection.
-            channel.spawn(timeout(FIRST_DELAY, web::discard(events.response)));
+            channel.spawn(timeout(FIRST_DELAY, events.response.discard()));
             return Ok(());
         }
         let ended = || Failure::disconnected(Outcome::Unknown, "its stream ended without a reply");
@@ -90,7 +89,7 @@ pub async fn read_reply(channel: &Arc<Channel>, http: &Http, response: Response,
         let response = get(channel, http, last_id.as_deref()).await.ok();
         events = Events::new(
             channel,
-            response.filter(|it| it.status().is_success() && is_event_stream(it)).ok_or_else(ended)?,
+            response.filter(|it| it.status.is_success() && is_event_stream(it)).ok_or_else(ended)?,
         );
         (events.decoder.last_id, events.decoder.retry) = (last_id, retry);
     }
@@ -109,10 +108,9 @@ pub async fn keep_session(channel: Arc<Channel>, initialized: oneshot::Receiver<
     };
     channel.closing.run_until_cancelled(Box::pin(keep)).await;
     if http.session_id.get().is_some() {
-        let headers = http.session_headers(headers::ACCEPT_BOTH);
-        let url = http.endpoint.get().unwrap_or(&http.url);
-        let delete = request::send(&channel, http, Outgoing { method: Method::DELETE, url, headers, ticket: None });
-        let _ = timeout(Duration::from_secs(2), Box::pin(delete)).await;
+        let delete =
+            Outgoing { method: Method::DELETE, target: http.endpoint(), headers: &HeaderMap::new(), ticket: None };
+        let _ = timeout(Duration::from_secs(2), Box::pin(request::send(&channel, http, delete))).await;
     }
 }
 
@@ -122,7 +120,7 @@ async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<
         let (response, began) = (get(channel, http, last_id.as_deref()).await, Instant::now());
         listening.take();
         match response {
-            Ok(response) if response.status().is_success() && is_event_stream(&response) => {
+            Ok(response) if response.status.is_success() && is_event_stream(&response) => {
                 let mut events = Events::new(channel, response);
                 events.relay(channel, None).await;
                 has_worked = true;
@@ -130,9 +128,9 @@ async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<
                 delay = if began.elapsed() > LONGEST_DELAY { FIRST_DELAY } else { delay };
                 delay = delay.max(events.decoder.retry.unwrap_or_default().min(LONGEST_DELAY));
             }
-            Ok(response) if response.status() == StatusCode::METHOD_NOT_ALLOWED => return,
+            Ok(response) if response.status == StatusCode::METHOD_NOT_ALLOWED => return,
             // The stream is optional, and servers without one refuse it in many ways.
-            Ok(response) if !has_worked && !response.status().is_server_error() => return,
+            Ok(response) if !has_worked && !response.status.is_server_error() => return,
             // It may be the event id that is refused, and not the session.
             Ok(_) if last_id.take().is_some() => {}
             Ok(response) => drop(status::interpret(channel, http, response, None).await),
@@ -146,11 +144,12 @@ async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<
 /// Opens the stream of an HTTP+SSE server. The session lasts exactly as long as the stream.
 pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
     let Some(http) = channel.http() else { return Ok(()) };
-    let response = get(channel, http, None).await?;
-    if !response.status().is_success() {
+    let outgoing = Outgoing { method: Method::GET, target: &http.target, headers: &HeaderMap::new(), ticket: None };
+    let (response, moved) = request::send(channel, http, outgoing).await?;
+    if !response.status.is_success() {
         return status::interpret(channel, http, response, None).await;
     }
-    let (base, mut events) = (response.url().clone(), Events::new(channel, response));
+    let (base, mut events) = (&moved.as_deref().unwrap_or(&http.target).url, Events::new(channel, response));
     let endpoint = loop {
         match events.next().await.filter(|_| is_event_stream(&events.response)) {
             Some(SseEvent { name, data: Frame::Whole(data) }) if name == "endpoint" => break data,
@@ -161,6 +160,7 @@ pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
     let endpoint =
         base.join(String::from_utf8_lossy(&endpoint).trim()).ok().filter(|url| url.origin() == base.origin());
     let endpoint = endpoint.ok_or_else(|| Failure::unavailable("its `endpoint` event names another origin"))?;
+    let endpoint = Box::new(super::target(&channel.connector, &endpoint)?);
     http.endpoint.get_or_init(|| endpoint);
 
     let reader = channel.clone();

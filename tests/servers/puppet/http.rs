@@ -118,7 +118,9 @@ async fn respond(
     }
     let Some(first) = lines.recv().await else { return status(202) };
     match fault {
-        Value::Number(code) => status(code.as_u64().unwrap()),
+        Value::Number(code) => {
+            plain(code.as_u64().unwrap(), ("content-type", "text/plain"), "no checkout session".into())
+        }
         Value::String(_) => Err(io::Error::other("dropped on purpose")),
         _ if first.starts_with(r#"{"jsonrpc""#) || first.starts_with(r#"{"method""#) => {
             events(format!("data: {first}\n\n"), lines)

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use parking_lot::{Mutex, MutexGuard};
 
-use crate::wire::Outcome;
+use super::Outcome;
 
 /// Shared by a message's sender and the transport. A withdrawn message is never written, and one that
 /// has had a byte written can't be withdrawn.
@@ -25,6 +25,10 @@ impl Ticket {
 
     pub fn lock(&self) -> MutexGuard<'_, Stage> {
         self.0.lock()
+    }
+
+    pub fn waiting(&self) -> Option<Bytes> {
+        self.lock().waiting().cloned()
     }
 
     /// Hands the message to a transport that is about to write it.
