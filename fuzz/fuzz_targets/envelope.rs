@@ -12,7 +12,8 @@ fn is_json(bytes: &[u8]) -> bool {
 
 fn splice(original: &Object) {
     let edited = original.clone().with("name", "new").to_json().object().expect("still an object");
-    let others = |object: &Object| object.entries().filter(|(key, _)| *key != "name").map(|(_, it)| it).collect::<Vec<_>>();
+    let others =
+        |object: &Object| object.entries().filter(|(key, _)| *key != "name").map(|(_, it)| it).collect::<Vec<_>>();
     assert_eq!((edited.str("name").as_deref(), others(&edited)), (Some("new"), others(original)));
 
     let whole = original.to_json();
@@ -22,7 +23,11 @@ fn splice(original: &Object) {
         era::adapt_request(&mut params, era, &Json::EMPTY_OBJECT, None);
         outputs.push(Some(params.to_json()));
     }
-    for (method, revision) in [(Method::CallTool, Revision::Nov2024), (Method::GetPrompt, Revision::Nov2024), (Method::ReadResource, Revision::MODERN)] {
+    for (method, revision) in [
+        (Method::CallTool, Revision::Nov2024),
+        (Method::GetPrompt, Revision::Nov2024),
+        (Method::ReadResource, Revision::MODERN),
+    ] {
         let mut reply = Reply::Result(original.clone());
         era::adapt_reply(&mut reply, &method, revision);
         outputs.push(Some(reply.payload().to_json()));

@@ -4,7 +4,7 @@
 //! is in flight: one can be dropped while idle and made again by any process that has the same key.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use hashlink::LruCache;
 use parking_lot::Mutex;
@@ -25,13 +25,17 @@ pub struct Clients {
     sealer: Arc<RequestStateCodec>,
     known: Mutex<LruCache<u128, Arc<Client>>>,
     deleted: Mutex<LruCache<u128, ()>>,
+    opened: Mutex<Opened>,
     sole: OnceLock<Arc<Client>>,
 }
+
+/// By binding and session id: what the id holds, and until when that is taken on trust.
+type Opened = LruCache<(Vec<u8>, String), (Arc<[u8]>, Instant)>;
 
 impl Clients {
     pub(super) fn new(sealer: Arc<RequestStateCodec>) -> Self {
         let (known, deleted) = (LruCache::new_unbounded().into(), LruCache::new(MAX_DELETED).into());
-        Self { sealer, known, deleted, sole: OnceLock::new() }
+        Self { sealer, known, deleted, opened: LruCache::new(1024).into(), sole: OnceLock::new() }
     }
 
     /// A client that has yet to say `initialize`, if it ever does.
@@ -76,7 +80,7 @@ impl Clients {
 
     /// `None` if the id is forged, expired, deleted, or another credential's or profile's.
     pub fn resume(&self, session_id: &str, arrival: &Arrival) -> Option<Arc<Client>> {
-        let payload = self.sealer.open_with(session_id, &binding(arrival)).ok()?;
+        let payload = self.open(session_id, arrival)?;
         let (id, terms) = payload.split_first_chunk()?;
         let id = u128::from_le_bytes(*id);
         if let Some(client) = self.known.lock().get(&id) {
@@ -87,6 +91,17 @@ impl Clients {
         let greeting = (revision.parse().ok()?, Json::parse(capabilities.to_owned()).ok()?);
         let is_deleted = self.deleted.lock().contains_key(&id);
         (!is_deleted).then(|| self.register(Client::new(id, Some(greeting))))
+    }
+
+    /// Checking the signature was a twelfth of a small call, so its result is kept for a moment.
+    fn open(&self, session_id: &str, arrival: &Arrival) -> Option<Arc<[u8]>> {
+        let (key, now) = ((binding(arrival), session_id.to_owned()), Instant::now());
+        if let Some((payload, _)) = self.opened.lock().get(&key).filter(|(_, until)| now < *until) {
+            return Some(payload.clone());
+        }
+        let payload: Arc<[u8]> = self.sealer.open_with(session_id, &key.0).ok()?.into();
+        self.opened.lock().insert(key, (payload.clone(), now + Duration::from_secs(5)));
+        Some(payload)
     }
 
     pub(super) fn remove(&self, client: &Client) {

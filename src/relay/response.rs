@@ -74,7 +74,9 @@ pub struct Response {
     caller: Arc<Caller>,
     id: Json,
     method: Method,
-    params: Object,
+    progress_token: Option<Json>,
+    /// Kept only if the call could come to be held.
+    params: Option<Object>,
     /// `None` once the last message is out.
     flight: Option<Flight>,
     /// A question that the client's retry didn't answer.
@@ -86,17 +88,19 @@ pub struct Response {
 impl Relay {
     pub fn serve(self: &Arc<Self>, caller: Caller, request: Request) -> Response {
         let (Request { id, method, params }, caller) = (request, Arc::new(caller));
+        let progress_token = meta::get(&params, meta::PROGRESS_TOKEN);
+        let may_be_held = caller.era() == Era::Modern && method.may_ask() && caller.capabilities != Json::EMPTY_OBJECT;
+        let kept = may_be_held.then(|| params.clone());
         let Resumed { flight, unanswered } = if held::is_retry(&caller, &params) {
             self.held.resume(self, &caller, &method, &params)
         } else {
             let (sender, interims) = mpsc::channel(UNREAD_NOTES);
             let job = Job::new(self.clone(), caller.clone(), id.clone(), method.clone(), &params, sender);
-            let work = Work::Running(job.run(params.clone()));
-            Resumed { flight: Flight { work, interims }, unanswered: None }
+            Resumed { flight: Flight { work: Work::Running(job.run(params)), interims }, unanswered: None }
         };
         let cancellable = caller.client.as_ref().map(|client| client.track(&id));
         let (relay, flight, _work) = (self.clone(), Some(flight), self.work.token());
-        Response { relay, caller, id, method, params, flight, unanswered, cancellable, _work }
+        Response { relay, caller, id, method, progress_token, params: kept, flight, unanswered, cancellable, _work }
     }
 }
 
@@ -165,7 +169,7 @@ impl Response {
 
     fn note(&self, method: Method, mut params: Object) -> Option<Message> {
         match (&method, self.caller.era()) {
-            (Method::Progress, _) => params.set(meta::PROGRESS_TOKEN, meta::get(&self.params, meta::PROGRESS_TOKEN)?),
+            (Method::Progress, _) => params.set(meta::PROGRESS_TOKEN, self.progress_token.clone()?),
             (Method::Log, _) if !self.caller.wants_log(&params) => return None,
             (Method::ElicitationComplete, Era::Modern) => return None,
             _ if self.method == Method::Listen => {
@@ -178,12 +182,11 @@ impl Response {
 
     fn question(&mut self, question: Question) -> Option<Message> {
         let is_declared = meta::can_answer(&self.caller.capabilities, &question.method, &question.params);
-        match (self.caller.era(), &self.caller.client) {
-            (Era::Legacy, Some(client)) if is_declared => return Some(client.ask(question)),
-            (Era::Modern, _) if is_declared && self.method.may_ask() && self.relay.held.has_room() => {
+        match (self.caller.era(), &self.caller.client, &self.params) {
+            (Era::Legacy, Some(client), _) if is_declared => return Some(client.ask(question)),
+            (_, _, Some(params)) if is_declared && self.relay.held.has_room() => {
                 let flight = self.flight.take()?;
-                let reply =
-                    self.relay.held.hold(&self.relay, &self.caller, &self.method, &self.params, flight, question);
+                let reply = self.relay.held.hold(&self.relay, &self.caller, &self.method, params, flight, question);
                 return Some(self.finish(reply));
             }
             _ if is_declared => question.refuse("The client can't be asked during this request."),

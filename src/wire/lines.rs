@@ -11,18 +11,21 @@ use super::{Claim, Collector, Frame};
 /// replaced, or an idle connection would keep all that memory.
 const LONG_LINE: usize = 32 << 10;
 const LARGE_PIECE: usize = 256 << 10;
+const LONGEST_GUESS: usize = 4 << 20;
 
 /// Yields each line without its LF or CRLF.
 pub struct LineDecoder {
     /// How much of the buffer is known to hold no line break.
     scanned: usize,
+    /// A peer that has sent one long line tends to send more of that length, and growing a buffer copies it.
+    last_long_line: usize,
     /// Only an oversized line passes through here; others are split off the read buffer without a copy.
     overflow: Collector,
 }
 
 impl LineDecoder {
     pub fn new(claim: Claim) -> Self {
-        Self { scanned: 0, overflow: Collector::new(claim) }
+        Self { scanned: 0, last_long_line: 0, overflow: Collector::new(claim) }
     }
 
     fn finish(&mut self, mut line: Bytes) -> Frame {
@@ -43,6 +46,7 @@ impl Decoder for LineDecoder {
             let mut line = buffer.split_to(self.scanned + offset + 1).freeze();
             line.truncate(line.len() - 1);
             if line.len() >= LONG_LINE {
+                self.last_long_line = line.len();
                 *buffer = BytesMut::from(&buffer[..]);
             }
             return Ok(Some(self.finish(line)));
@@ -54,7 +58,10 @@ impl Decoder for LineDecoder {
         }
         self.scanned = buffer.len();
         if self.scanned >= LONG_LINE && self.overflow.is_empty() {
-            buffer.reserve(LARGE_PIECE);
+            let expected = self.last_long_line.min(LONGEST_GUESS).saturating_sub(self.scanned);
+            if buffer.capacity() - self.scanned < LONG_LINE {
+                buffer.reserve(expected + LARGE_PIECE);
+            }
         }
         Ok(None)
     }

@@ -18,7 +18,8 @@ TOOLS = Path(os.environ.get("E2E_TOOLS", ROOT / "target/e2e"))
 BINARY = Path(os.environ.get("MCP_SIDECAR_BIN", ROOT / "target/debug/mcp-sidecar")).resolve()
 ADMIN_TOKEN = "admin-token-for-tests-0123456789"
 DEMO = {"command": "${self}", "args": ["demo-server"]}
-MODERN = "2026-07-28"
+MODERN, LEGACY = "2026-07-28", "2025-11-25"
+CONFORMANCE_SUITE = HERE / "node_modules/@modelcontextprotocol/conformance"
 
 T = TypeVar("T")
 _given_ports: set[int] = set()

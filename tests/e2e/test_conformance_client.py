@@ -9,11 +9,10 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rig import BINARY, HERE, MODERN
+from rig import BINARY, CONFORMANCE_SUITE, HERE, MODERN
 
-SUITE = HERE / "node_modules/@modelcontextprotocol/conformance"
 COUNTS = {"2025-11-25": 18, MODERN: 32}
-REQUIRED = {it: yaml.safe_load((SUITE / f"requirements/{it}.yaml").read_text())["client"] for it in COUNTS}
+REQUIRED = {it: yaml.safe_load((CONFORMANCE_SUITE / f"requirements/{it}.yaml").read_text())["client"] for it in COUNTS}
 
 # Here the suite accepts a client that fails for any reason, so the proxy must also give the right one.
 REFUSALS = {
@@ -34,7 +33,15 @@ def test_every_required_scenario_is_run() -> None:
 @pytest.mark.parametrize(("revision", "scenario"), [(it, name) for it, names in REQUIRED.items() for name in names])
 def test_scenario(revision: str, scenario: str, tmp_path: Path) -> None:
     driver = shlex.join([sys.executable, str(HERE / "conformance_driver.py")])
-    suite = ["node", "-r", str(HERE / "loopback.cjs"), str(SUITE / "dist/index.js"), "client", "--command", driver]
+    suite = [
+        "node",
+        "-r",
+        str(HERE / "loopback.cjs"),
+        str(CONFORMANCE_SUITE / "dist/index.js"),
+        "client",
+        "--command",
+        driver,
+    ]
     argv = [*suite, "--scenario", scenario, "--spec-version", revision]
     env = {**os.environ, "MCP_SIDECAR_BIN": str(BINARY)}
     run = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=120)

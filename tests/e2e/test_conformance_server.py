@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from rig import HERE, MODERN, ROOT, Rig, free_port, http, until
+from rig import CONFORMANCE_SUITE, HERE, LEGACY, MODERN, ROOT, Rig, free_port, http, until
 
-LEGACY = "2025-11-25"
-SUITE = HERE / "node_modules/@modelcontextprotocol/conformance"
 SERVER = ROOT / "target/debug/examples/conformance-server"
 
 # docs/protocol.md says why each of these can't cross from a modern client to a legacy server.
@@ -60,17 +58,17 @@ def test_the_required_scenarios_pass(rig: Rig, revision: str, server_era: str, c
         "node",
         "-r",
         HERE / "loopback.cjs",
-        SUITE / "dist/index.js",
+        CONFORMANCE_SUITE / "dist/index.js",
         "server",
         "--url",
         proxy.url,
     ]
     run = subprocess.run([*suite, "--requirements", revision, "-o", results], capture_output=True, timeout=600)
 
-    required = yaml.safe_load((SUITE / f"requirements/{revision}.yaml").read_text())["server"]
+    required = yaml.safe_load((CONFORMANCE_SUITE / f"requirements/{revision}.yaml").read_text())["server"]
     failed = {scenario: found for scenario in required if (found := faults(results, scenario))}
     excused = CANNOT_CROSS if (revision, server_era) == (MODERN, "legacy") else set()
-    assert (len(required), failed.keys()) == (count, excused), json.dumps(failed, indent=1)
+    assert (len(required), set(failed)) == (count, excused), json.dumps(failed, indent=1)
     assert all("capability" in fault.partition(":")[0] for fault in failed.get("server-stateless", []))
     assert (run.returncode == 0) == (not excused), run.stdout.decode()[-2000:]
     reached = set(re.findall(r"^reached (.+)$", (rig.folder / "server.log").read_text(), re.MULTILINE))

@@ -11,10 +11,9 @@ from typing import Any
 
 import pytest
 
-from rig import BINARY, DEMO, HERE, MODERN, TOOLS, Proxy, Rig, free_port, http, until
+from rig import BINARY, DEMO, HERE, LEGACY, MODERN, TOOLS, Proxy, Rig, free_port, http, until
 from sdk_clients import NODE, Agent, python, text_of, typescript
 
-LEGACY = "2025-11-25"
 # The proxy is then ready only once every server is listed, even on a busy machine.
 PATIENT = {"discoveryWait": "60s"}
 

@@ -183,3 +183,17 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
         assert_eq!(keys(&spec["components"]["schemas"][name]["properties"]), keys(&value), "{name}");
     }
 }
+
+#[tokio::test]
+async fn a_state_file_of_format_1_opens_whole() {
+    let mut rig = Rig::new();
+    let dump =
+        include_str!("../state/v1.sql").replace("CONFIG", rig.folder.join("proxy-config.json").to_str().unwrap());
+    std::fs::create_dir(rig.folder.join("state")).unwrap();
+    rusqlite::Connection::open(rig.folder.join("state/state.db")).unwrap().execute_batch(&dump).unwrap();
+    // Tokens are bound to their server's URL, so the puppet stands in for a fixed one as its HTTP proxy.
+    let puppet = rig.puppet(json!({"transport": "http", "accepts": ["Bearer kept"]})).await;
+    rig.env.push(("HTTP_PROXY", puppet.entry()["url"].as_str().unwrap().replace("/mcp", "")));
+    let proxy = rig.serve(json!({"signed-in": {"url": "http://server.invalid/mcp", "oauth": true}}), json!({})).await;
+    assert_eq!(proxy.client().names().await, ["signed-in__t", "added__same"]);
+}
