@@ -23,7 +23,9 @@ SMALL_CALL = Caller().call(TOOL, {"nonce": "small"})
 def capped_proxy(rig: Rig, **limits: int) -> Proxy:
     """RLIMIT_DATA counts all private memory, touched or not, so it is stricter than a container's limit."""
     usage.allow_many_sockets()
-    proxy = rig.proxy({"mcpServers": {"work": HttpBackend(rig, "work", "modern").entry()}, "sidecar": limits})
+    config = {"mcpServers": {"work": HttpBackend(rig, "work", "modern").entry()}, "sidecar": limits}
+    # Otherwise the allocator maps a gibibyte before the cap is set, and never asks for more.
+    proxy = rig.proxy(config, env={"MIMALLOC_ARENA_RESERVE": "32MiB"})
     resource.prlimit(proxy.process.pid, resource.RLIMIT_CORE, (0, 0))
     resource.prlimit(proxy.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
     return proxy
