@@ -5,11 +5,12 @@ use std::fmt;
 
 use bytes::Bytes;
 use bytestring::ByteString;
-use serde::de::{DeserializeOwned, IgnoredAny};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
 use super::Object;
+use super::scan::Scanner;
 
 /// One valid JSON value with no line break in it. Clones share the text.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -19,8 +20,6 @@ pub struct Json(pub(super) ByteString);
 pub enum JsonError {
     #[error("the text is not UTF-8")]
     Encoding,
-    #[error(transparent)]
-    Syntax(#[from] serde_json::Error),
     #[error("expected {0} at byte {1}")]
     Expected(&'static str, usize),
     #[error("an object has more than {0} members")]
@@ -42,8 +41,7 @@ impl Json {
 
     pub fn parse(bytes: impl Into<Bytes>) -> Result<Self, JsonError> {
         let text = one_line(bytes.into())?;
-        let value: &RawValue = serde_json::from_str(&text)?;
-        Ok(Self(text.slice_ref(value.get())))
+        Ok(Self(text.slice_ref(sole_value(&text)?)))
     }
 
     pub fn array<'a>(elements: impl IntoIterator<Item = &'a Json>) -> Self {
@@ -111,7 +109,7 @@ impl Json {
         // In valid JSON, every quote outside a string opens one.
         while let Some(offset) = self.0[at..].find('"') {
             let start = at + offset;
-            let string = Self(self.0.slice_ref(first_value(&self.0[start..]).ok()?));
+            let string = Self(self.0.slice_ref(Scanner::new(&self.0[start..]).value().ok()?));
             at = start + string.0.len();
             let is_key = self.0[at..].trim_start().starts_with(':');
             if let Some(replacement) = string.as_str().filter(|_| !is_key).and_then(|text| edit(&text)) {
@@ -123,9 +121,10 @@ impl Json {
     }
 }
 
-/// The JSON value that `text` starts with, validated but not decoded.
-pub(super) fn first_value(text: &str) -> serde_json::Result<&str> {
-    <&RawValue>::deserialize(&mut serde_json::Deserializer::from_str(text)).map(RawValue::get)
+fn sole_value(text: &str) -> Result<&str, JsonError> {
+    let mut scanner = Scanner::new(text);
+    let value = scanner.value()?;
+    scanner.end().map(|()| value)
 }
 
 /// Line breaks would break both framings, so they become spaces. That comes after validation:
@@ -135,7 +134,7 @@ pub(super) fn one_line(bytes: Bytes) -> Result<ByteString, JsonError> {
     if memchr::memchr2(b'\n', b'\r', text.as_bytes()).is_none() {
         return Ok(text);
     }
-    serde_json::from_str::<IgnoredAny>(&text)?;
+    sole_value(&text)?;
     Ok(text.replace(['\n', '\r'], " ").into())
 }
 

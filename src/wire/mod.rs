@@ -13,6 +13,7 @@ mod object;
 #[cfg(test)]
 mod properties;
 mod room;
+mod scan;
 mod sse;
 mod ticket;
 

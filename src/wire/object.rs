@@ -6,7 +6,7 @@ use bytestring::ByteString;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::json::first_value;
+use super::scan::Scanner;
 use super::{Json, JsonError};
 
 /// A member costs some 150 bytes however short its text, so their number needs a bound of its own.
@@ -40,12 +40,9 @@ type Descend = fn(usize, &str) -> bool;
 
 impl Object {
     pub(super) fn read(text: &ByteString, descend: Descend) -> Result<Self, JsonError> {
-        let mut reader = Reader { text, at: 0, descend };
+        let mut reader = Reader { text, scanner: Scanner::new(text), descend };
         let object = reader.object(0)?;
-        match reader.peek() {
-            None => Ok(object),
-            Some(_) => Err(JsonError::Expected("the end", reader.at)),
-        }
+        reader.scanner.end().map(|()| object)
     }
 
     /// One of the proxy's own values, which serializes as an object.
@@ -260,48 +257,46 @@ impl From<&str> for Value {
     }
 }
 
-/// Walks an object's punctuation and leaves keys and values to `serde_json`, so each byte is scanned once.
+/// Splits an object as it is scanned, so each byte is looked at once.
 struct Reader<'a> {
     text: &'a ByteString,
-    at: usize,
+    scanner: Scanner<'a>,
     descend: Descend,
 }
 
 impl Reader<'_> {
     fn object(&mut self, depth: usize) -> Result<Object, JsonError> {
-        self.expect(b'{', "an object")?;
-        let mut start = self.at;
-        if self.peek() == Some(b'}') {
+        self.scanner.expect(b'{', "an object")?;
+        let mut start = self.scanner.at();
+        if self.scanner.peek() == Some(b'}') {
             let padding = self.since(start);
-            self.at += 1;
+            self.scanner.take(b'}');
             return Ok(Object { members: Vec::new(), padding });
         }
         let mut members = Vec::with_capacity(4);
         while members.len() < MAX_MEMBERS {
             let key = self.key()?;
-            self.expect(b':', "a colon")?;
-            let nested = self.peek() == Some(b'{') && (self.descend)(depth, &key);
+            self.scanner.expect(b':', "a colon")?;
+            let nested = self.scanner.peek() == Some(b'{') && (self.descend)(depth, &key);
             let head = self.since(start);
-            let value = if nested { self.object(depth + 1)?.into() } else { self.value()?.into() };
-            start = self.at;
-            let last = self.peek() == Some(b'}');
+            let value = match nested {
+                true => Value::Split(self.object(depth + 1)?),
+                false => Value::Text(Json(self.text.slice_ref(self.scanner.value()?))),
+            };
+            start = self.scanner.at();
+            self.scanner.peek();
             members.push(Member { key, head, value, tail: self.since(start) });
-            if last {
-                self.at += 1;
+            if self.scanner.take(b'}') {
                 return Ok(Object { members, padding: ByteString::new() });
             }
-            self.expect(b',', "a comma or a closing brace")?;
-            start = self.at;
+            self.scanner.expect(b',', "a comma or a closing brace")?;
+            start = self.scanner.at();
         }
         Err(JsonError::TooWide(MAX_MEMBERS))
     }
 
     fn key(&mut self) -> Result<ByteString, JsonError> {
-        if self.peek() != Some(b'"') {
-            return Err(JsonError::Expected("a key in quotes", self.at));
-        }
-        let quoted = first_value(&self.text[self.at..])?;
-        self.at += quoted.len();
+        let quoted = self.scanner.key()?;
         if !quoted.contains('\\') {
             return Ok(self.text.slice_ref(&quoted[1..quoted.len() - 1]));
         }
@@ -309,29 +304,7 @@ impl Reader<'_> {
         Ok(serde_json::from_str::<String>(quoted).map_or_else(|_| self.text.slice_ref(quoted), ByteString::from))
     }
 
-    fn value(&mut self) -> Result<Json, JsonError> {
-        let value = first_value(&self.text[self.at..])?;
-        self.at += value.len();
-        Ok(Json(self.text.slice_ref(value)))
-    }
-
-    /// Skips white space.
-    fn peek(&mut self) -> Option<u8> {
-        let rest = &self.text.as_bytes()[self.at..];
-        let blank = rest.iter().take_while(|byte| matches!(byte, b' ' | b'\t')).count();
-        self.at += blank;
-        rest.get(blank).copied()
-    }
-
-    fn expect(&mut self, byte: u8, what: &'static str) -> Result<(), JsonError> {
-        if self.peek() != Some(byte) {
-            return Err(JsonError::Expected(what, self.at));
-        }
-        self.at += 1;
-        Ok(())
-    }
-
     fn since(&self, start: usize) -> ByteString {
-        self.text.slice_ref(&self.text[start..self.at])
+        self.text.slice_ref(&self.text[start..self.scanner.at()])
     }
 }

@@ -29,6 +29,10 @@ fn members(value: impl Strategy<Value = String>) -> impl Strategy<Value = Vec<St
     prop::collection::vec(member.prop_map(|(a, key, b, value, c)| format!("{a}\"{key}\"{b}:{a}{value}{c}")), 0..4)
 }
 
+fn is_json(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok())
+}
+
 fn cut(stream: &[u8], sizes: &[usize]) -> Vec<Bytes> {
     let mut rest = Bytes::copy_from_slice(stream);
     let mut chunks: Vec<Bytes> = sizes.iter().map(|&size| rest.split_to(size.min(rest.len()))).collect();
@@ -85,8 +89,21 @@ proptest! {
         let mut text = format!(r#"{{"jsonrpc":"2.0","id":1,"result":{{"_meta":{value}}}}}"#).into_bytes();
         let at = at.index(text.len());
         text[at] = byte;
-        let valid = str::from_utf8(&text).is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok());
+        let valid = is_json(&text);
         prop_assert_eq!(!matches!(Message::parse(text.into()), Err(Malformed::Syntax(_))), valid);
+    }
+
+    #[test]
+    fn the_scanner_agrees_with_serde_on_every_change_of_one_byte(value in value(), at: prop::sample::Index) {
+        // Long enough for the change to fall in and between the blocks that strings are scanned in.
+        let mut text = format!(r#"[{value},"some words \u00e9 and then more of them\/",-0.5E-1,{{}}]"#).into_bytes();
+        let at = at.index(text.len());
+        for byte in 0..128 {
+            text[at] = byte;
+            for text in [&text[..], &text[..=at]] {
+                prop_assert_eq!(Json::parse(text.to_vec()).is_ok(), is_json(text), "{}", text.escape_ascii());
+            }
+        }
     }
 
     #[test]
@@ -121,6 +138,17 @@ fn events_join_their_data_lines_and_skip_what_is_empty() {
 fn line_breaks_become_spaces_only_between_tokens() {
     assert_eq!(Json::parse("{\r\n\"a\":\n1}").unwrap().text(), "{  \"a\": 1}");
     assert!(Json::parse("\"a\nb\"").is_err());
+}
+
+#[test]
+fn no_depth_overflows_the_stack() {
+    assert!(Json::parse("[{\"a\":".repeat(200_000) + "0" + &"}]".repeat(200_000)).is_ok());
+}
+
+#[test]
+fn a_syntax_error_counts_from_the_start_of_the_message() {
+    let error = Message::parse(r#"{"id":1,"params":{"a":[1,]}}"#.into()).unwrap_err();
+    assert_eq!(error.to_string(), "Parse error: expected a value at byte 25");
 }
 
 #[test]
