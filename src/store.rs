@@ -3,8 +3,8 @@
 //! Rows are keyed by the config file's path, so proxies with different files never see each other's servers.
 //! Each write is a transaction in SQLite's default journal mode, which is on disk before it returns.
 
-use std::fs::{DirBuilder, File, OpenOptions, TryLockError};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::fs::{DirBuilder, File, OpenOptions, Permissions, TryLockError};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
@@ -115,7 +115,7 @@ impl Store {
         Ok(text.as_deref().map(serde_json::from_str).transpose()?)
     }
 
-    /// Every record on a shelf by server name, oldest first.
+    /// Every readable record on a shelf by server name, oldest first.
     pub async fn all<T: DeserializeOwned>(&self, shelf: Shelf) -> Result<Vec<(String, T)>, StoreError> {
         let rows: Vec<(String, String)> = self
             .run(move |connection, config| {
@@ -125,7 +125,12 @@ impl Store {
                 Ok(rows.collect::<Result<_, _>>()?)
             })
             .await?;
-        rows.into_iter().map(|(server, text)| Ok((server, serde_json::from_str(&text)?))).collect()
+        let read = |(server, text): (String, String)| {
+            let skip = |_: &_| tracing::warn!(server, "its record in the stored {} is unreadable", <&str>::from(shelf));
+            let value = serde_json::from_str(&text).inspect_err(skip).ok()?;
+            Some((server, value))
+        };
+        Ok(rows.into_iter().filter_map(read).collect())
     }
 
     pub async fn put(&self, shelf: Shelf, server: &str, value: &impl Serialize) -> Result<(), StoreError> {
@@ -231,6 +236,8 @@ fn connect(folder: &Path, migrations: &[&str]) -> Result<Connection, StoreError>
         transaction.pragma_update(None, "user_version", reached)?;
     }
     transaction.commit()?;
+    // A restored backup may have come with a wider mode.
+    let _ = std::fs::set_permissions(folder.join(FILE_NAME), Permissions::from_mode(0o600));
     Ok(connection)
 }
 
@@ -260,6 +267,7 @@ mod tests {
         for (server, value) in [("z", 1), ("a", 2), ("z", 3)] {
             one.put(Shelf::Servers, server, &value).await.unwrap();
         }
+        one.put(Shelf::Servers, "unreadable", &"no number").await.unwrap();
         assert_eq!(one.all::<u8>(Shelf::Servers).await.unwrap(), [("z".into(), 3), ("a".into(), 2)]);
         assert_eq!(other.all::<u8>(Shelf::Servers).await.unwrap(), []);
     }

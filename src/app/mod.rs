@@ -80,7 +80,11 @@ async fn all_servers(config: &Config, store: &Store) -> Result<Vec<Arc<ServerCon
         if config.servers.iter().any(|server| server.name == name) {
             tracing::warn!(server = name, "the config file's entry hides the one from the admin API")
         } else {
-            servers.push(Arc::new(ServerConfig::from_api(&name, &entry, &config.settings).0))
+            let (server, refusal) = ServerConfig::from_api(&name, &entry, &config.settings);
+            if let Some(why) = refusal {
+                tracing::error!(server = name, "its entry from the admin API is invalid now: {why}");
+            }
+            servers.push(Arc::new(server));
         }
     }
     Ok(servers)

@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::terminal::{say, tell};
 use crate::app::{self, Setup};
@@ -109,7 +109,7 @@ pub fn run() -> ExitCode {
     if platform::is_init() {
         return block_on(1, async { Ok(platform::run_as_init().await?) }).unwrap_or(ExitCode::FAILURE);
     }
-    let Cli { command, options } = Cli::parse();
+    let Cli { command, options } = parse_arguments();
     let level = if let Command::Serve(_) = command { "info" } else { "error" };
     let logs = logs::init(options.log_format, level);
     let (status, text) = match dispatch(command, &options) {
@@ -126,6 +126,13 @@ pub fn run() -> ExitCode {
         }
     }
     ExitCode::from(status)
+}
+
+/// An empty variable counts as unset, since templates and compose files leave many.
+fn parse_arguments() -> Cli {
+    let is_empty = |name: &std::ffi::OsStr| std::env::var_os(name).is_some_and(|value| value.is_empty());
+    let command = Cli::command().mut_args(|arg| if arg.get_env().is_some_and(is_empty) { arg.env(None) } else { arg });
+    Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
 fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {

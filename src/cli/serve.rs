@@ -28,7 +28,7 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
     options.run(async |setup: Setup| {
         let address = |flag: Option<SocketAddr>, variable: &str, configured| match (flag, std::env::var(variable)) {
             _ if flag.is_some() || args.stdio => Ok(flag),
-            (_, Ok(text)) => {
+            (_, Ok(text)) if !text.is_empty() => {
                 parse_address(&text).map(Some).map_err(|error| Exit::Misuse(format!("{variable}: {error}")))
             }
             _ => Ok(Some(configured)),

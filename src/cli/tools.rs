@@ -52,7 +52,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
         } else {
             print(&findings)
         }
-        idle_denials(&view).for_each(tell);
+        idle_filters(&relay.catalog.snapshot(), &view).iter().for_each(|warning| tell(format!("warning: {warning}")));
         let any = |state| findings.servers.iter().any(|server| server.state == state);
         match () {
             () if any(State::Invalid) => Err(Exit::Misuse(String::new())),
@@ -78,18 +78,27 @@ pub async fn wait_for_lists(snapshot: &Snapshot) {
     show_progress("");
 }
 
-/// A server's globs are over its own names, and it is an easy slip to write them with the prefix.
-fn idle_denials(view: &View) -> impl Iterator<Item = String> {
-    view.servers.iter().filter(|server| server.is_listed()).flat_map(|server| {
-        let matches_none = |pattern: &&String| {
-            let glob = Globs::new(vec![pattern.to_string()]).unwrap_or_default();
-            !server.offer.left_out.iter().any(|tool| glob.matches(&tool.name))
-        };
-        let idle = server.config.deny_tools.patterns().iter().filter(matches_none);
-        idle.map(|pattern| {
-            format!("warning: {}: denyTools has {pattern:?}, which matches none of its own names", server.name())
-        })
-    })
+/// A server's globs are over its own names and the others over listed ones. Mixing them up restricts nothing.
+fn idle_filters(snapshot: &Snapshot, view: &View) -> Vec<String> {
+    let mut warnings = Vec::new();
+    let mut check = |key: &str, globs: &Globs, names: &str, is_used: &dyn Fn(&Globs) -> bool| {
+        let is_idle = |pattern: &&String| !is_used(&Globs::new(vec![pattern.to_string()]).unwrap_or_default());
+        let idle = globs.patterns().iter().filter(is_idle);
+        warnings.extend(idle.map(|pattern| format!("{key} has {pattern:?}, which matches none of {names}")));
+    };
+    for server in view.servers.iter().filter(|server| server.is_listed()) {
+        let is_used = |glob: &Globs| server.offer.left_out.iter().any(|tool| glob.matches(&tool.name));
+        check(&format!("{}: denyTools", server.name()), &server.config.deny_tools, "its own names", &is_used);
+    }
+    let whole = snapshot.whole_view();
+    let is_used = |glob: &Globs| whole.routes(ListKind::Tools).iter().any(|route| route.matches(glob));
+    check("the profile's denyTools", &view.profile.deny_tools, "the listed names", &is_used);
+    // A hook may be meant for a server that this profile doesn't have.
+    let hooks = snapshot.settings.hooks.iter().filter(|_| view.profile.servers.is_none());
+    for globs in hooks.filter_map(|hook| hook.tools.as_ref()) {
+        check("a hook's tools", globs, "the listed names", &is_used);
+    }
+    warnings
 }
 
 fn print(findings: &Findings) {

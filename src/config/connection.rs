@@ -9,10 +9,11 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use url::Url;
 
+use super::env_file::EnvFile;
 use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Pairs, keywords, setting};
-use super::variables::{Mode, Template, expand_home};
+use super::variables::{Template, expand_home};
 use super::{Globs, Secret};
 
 #[derive(Clone, PartialEq)]
@@ -194,30 +195,6 @@ setting!(InheritEnv, {"anyOf": [{"type": "boolean"}, (Globs::schema())]}, |node,
     Some(all) => Globs::new(if all { vec!["*".into()] } else { Vec::new() }).map(InheritEnv),
     None => Globs::read(node, context).map(InheritEnv),
 });
-
-struct EnvFile(Vec<(String, Template)>);
-
-setting!(EnvFile, {"type": "string"}, |node, context| {
-    let path = PathBuf::read(node, context)?;
-    if context.variables.mode == Mode::Keep {
-        return Ok(EnvFile(Vec::new()));
-    }
-    let text = context.variables.read_file(&path)?;
-    let lines = text.lines().map(str::trim).enumerate().filter(|(_, line)| !line.is_empty() && !line.starts_with('#'));
-    let invalid = |index: usize| format!("line {} of {} is not NAME=value", index + 1, path.display());
-    lines.map(|(index, line)| assignment(line).ok_or_else(|| invalid(index))).collect::<Result<_, _>>().map(EnvFile)
-});
-
-/// Nothing is substituted, as the usual parsers do: a `$` in a password must stay.
-fn assignment(line: &str) -> Option<(String, Template)> {
-    let (name, value) = line.strip_prefix("export ").unwrap_or(line).split_once('=')?;
-    let value = match value.trim().split_at_checked(1) {
-        Some(("'", rest)) => rest.rsplit_once('\'')?.0.to_owned(),
-        Some(("\"", rest)) => rest.rsplit_once('"')?.0.replace("\\n", "\n").replace("\\\"", "\""),
-        _ => value.split(" #").next()?.trim().to_owned(),
-    };
-    Some((name.trim().into(), Template::literal(&value)))
-}
 
 /// The connection keys of an entry, before they are checked against each other.
 pub(super) struct ConnectionKeys {

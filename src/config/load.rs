@@ -11,8 +11,9 @@ use super::node::{Entry, Node, Value, fold};
 use super::problem::Problem;
 use super::reader::{Context, Setting};
 use super::server::Draft;
+use super::settings::SECTION;
 use super::variables::{Mode, Variables, own_path};
-use super::{Endpoint, Origin, ServerConfig, Settings, Sources, syntax};
+use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
 
 pub struct Config {
     pub settings: Arc<Settings>,
@@ -55,6 +56,7 @@ impl Config {
         let mut context = Context::new(variables);
         let settings = read_settings(&root, &mut context);
         let (section, entries) = dialect::find_servers(&root, &mut context);
+        misplaced::report(&root, &entries, &mut context);
         let dialect = Dialect::detect(&absolute, section, &entries);
         let mut problems = std::mem::take(&mut context.problems);
         let is_usable = !problems.iter().any(|problem| problem.is_error);
@@ -112,30 +114,16 @@ fn render(mut problems: Vec<Problem>, path: &Path, text: &str) -> (Vec<String>, 
 }
 
 fn read_settings(root: &Node, context: &mut Context) -> Settings {
-    const KEY: &str = "sidecar";
-    for entry in root.entries().iter().filter(|entry| !entry.is(KEY)) {
-        let is_ours = |inner: &Entry| Settings::schema()["properties"].get(&inner.key).is_some();
-        if super::reader::closest(&entry.key, &[KEY]).is_some() && entry.node.entries().iter().any(is_ours) {
-            context.error(entry.at, format!("unknown key `{}`; did you mean `{KEY}`?", entry.key.escape_debug()));
-        } else if root.get("mcpServers").is_some()
-            && ["auth", "profiles", "allowTools", "denyTools"].iter().any(|key| entry.is(key))
-        {
-            context.warn(
-                entry.at,
-                format!("`{}` is ignored here; the proxy's own settings go under `{KEY}`", entry.key.escape_debug()),
-            );
-        }
-    }
     let mut sections = root.entries().iter();
-    let given = sections.find(|entry| entry.is(KEY) && !entry.node.is_null());
-    if let Some(again) = sections.find(|entry| entry.is(KEY)) {
-        context.error(again.at, format!("`{KEY}` is given twice; merge them"));
+    let given = sections.find(|entry| entry.is(SECTION) && !entry.node.is_null());
+    if let Some(again) = sections.find(|entry| entry.is(SECTION)) {
+        context.error(again.at, format!("`{SECTION}` is given twice; merge them"));
     }
     context.strict = true;
-    let settings = given.and_then(|entry| context.read(KEY, &entry.node));
+    let settings = given.and_then(|entry| context.read(SECTION, &entry.node));
     context.strict = false;
     let empty = Node { at: 0, value: Value::Table(Vec::new()) };
-    settings.or_else(|| context.read(KEY, &empty)).expect("an empty section is valid")
+    settings.or_else(|| context.read(SECTION, &empty)).expect("an empty section is valid")
 }
 
 fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {

@@ -5,7 +5,9 @@
 
 mod connection;
 mod dialect;
+mod env_file;
 mod load;
+mod misplaced;
 mod node;
 mod problem;
 mod reader;

@@ -93,9 +93,15 @@ impl Keys<'_> {
         self.get(key, meaning)
     }
 
-    /// Lets a misspelling of these be recognized, though they are translated away before this section is read.
-    pub fn also_known(&mut self, keys: impl IntoIterator<Item = &'static str>) {
-        self.known.extend(keys);
+    /// Another client's key. It is translated away from a file's entries, but a misspelling of it is recognized.
+    pub fn translated(&mut self, foreign: &'static str, native: &str) {
+        self.known.push(foreign);
+        if self.has(foreign) {
+            self.error(
+                foreign,
+                format!("`{foreign}` is read only in a config file's own entries; use `{native}` here"),
+            );
+        }
     }
 
     /// Reports at the key's value, or else at the section.
@@ -153,9 +159,9 @@ pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
 fn looks_like_a_filter(key: &str) -> bool {
     let key = fold(key);
     let verbs =
-        ["allow", "block", "black", "deny", "denied", "disable", "enable", "exclude", "filter", "include", "white"];
+        "allow black block deny denied disable enable exclude filter forbid hid ignore include only restrict white";
     let is_about_tools = key.contains("tool") || key.contains("list");
-    verbs.iter().any(|verb| {
+    verbs.split(' ').any(|verb| {
         if is_about_tools { key.contains(verb) } else { key.strip_prefix(verb).is_some_and(|rest| rest.len() <= 2) }
     })
 }

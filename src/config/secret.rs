@@ -32,7 +32,7 @@ impl Redactor {
     const MIN_LENGTH: usize = 6;
 
     pub fn add(&mut self, secret: &str) {
-        let token = ["Bearer ", "Basic ", "token "].iter().find_map(|scheme| secret.strip_prefix(scheme));
+        let token = secret.split_once(' ').filter(|(word, _)| is_scheme(word)).map(|(_, token)| token);
         let lines = token.unwrap_or(secret).lines().map(str::trim);
         self.0.extend(lines.filter(|line| line.len() >= Self::MIN_LENGTH).map(Secret::new));
     }
@@ -57,20 +57,20 @@ impl Redactor {
     /// Learns the secrets among a command's arguments: those in URLs, and whatever follows a word such as `key` in
     /// `--api-key X`, `-e API_KEY=X`, `Password=X;` or `{"apiKey": "X"}`.
     pub(super) fn add_arguments<'a>(&mut self, arguments: impl IntoIterator<Item = &'a str>) {
-        let names_a_secret = |name: &str| {
-            let name = name.to_lowercase();
-            ["auth", "bearer", "credential", "key", "pass", "secret", "token"].iter().any(|word| name.contains(word))
-        };
+        let arguments: Vec<&str> = arguments.into_iter().collect();
+        for (before, argument) in std::iter::once(&"").chain(&arguments).zip(&arguments) {
+            self.add(whole_secret(before, argument).unwrap_or_default());
+        }
         let mut is_announced = false;
         let words = arguments
-            .into_iter()
+            .iter()
             .flat_map(|it| it.split(|letter: char| letter.is_whitespace() || ";,\"'{}".contains(letter)));
         for word in words.filter(|word| !matches!(*word, "" | ":" | "=")) {
             if let Some((before, _)) = word.split_once("://") {
                 let start = before.rfind('=').map_or(0, |at| at + 1);
                 url::Url::parse(&word[start..]).iter().for_each(|url| self.add_url(url));
             }
-            if is_announced && !word.starts_with('-') && !matches!(word, "Basic" | "Bearer") {
+            if is_announced && !word.starts_with('-') && !is_scheme(word) {
                 self.add(word);
                 is_announced = false;
                 continue;
@@ -96,4 +96,30 @@ impl Redactor {
         let place = percent_encoding::percent_decode_str(place).decode_utf8_lossy();
         self.redact(&format!("{}://{user}{place}{query}", url.scheme()))
     }
+}
+
+fn names_a_secret(name: &str) -> bool {
+    const SIGNS: [&str; 9] = ["auth", "bearer", "cookie", "credential", "key", "pass", "pwd", "secret", "token"];
+    let name = name.to_lowercase();
+    SIGNS.iter().any(|sign| name.contains(sign))
+}
+
+fn is_scheme(word: &str) -> bool {
+    ["basic", "bearer", "token"].iter().any(|scheme| word.eq_ignore_ascii_case(scheme))
+}
+
+/// A secret that may have spaces or punctuation in it: a flag's value, a header's, or the password of a URL.
+fn whole_secret<'a>(before: &str, argument: &'a str) -> Option<&'a str> {
+    let is_secret_name = |name: &str| {
+        names_a_secret(name) && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
+    };
+    if before.starts_with('-') && is_secret_name(before) && !argument.starts_with('-') {
+        return Some(argument);
+    }
+    let named = argument.split_once([':', '=']).filter(|(name, _)| is_secret_name(name)).map(|(_, value)| value.trim());
+    named.or_else(|| {
+        let (user, password) = argument.split_once("://")?.1.rsplit_once('@')?.0.split_once(':')?;
+        let is_port = password.split_once('/').is_some_and(|(port, _)| port.parse::<u16>().is_ok());
+        (!user.contains('/') && !is_port).then_some(password)
+    })
 }

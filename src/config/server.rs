@@ -127,7 +127,7 @@ impl Section for Draft {
             lacks_file: false,
             prefix: None,
         };
-        keys.also_known(dialect::foreign_keys());
+        dialect::foreign_keys().for_each(|(foreign, native)| keys.translated(foreign, native));
         Self { config, connection, prefix: prefix.unwrap_or(Prefix::Name) }
     }
 }

@@ -15,6 +15,7 @@ use super::server::Defaults;
 use super::values::{Pairs, Timeout, keywords, setting};
 use super::{DEFAULT, Globs, Secret};
 
+pub(super) const SECTION: &str = "sidecar";
 const MIB: usize = 1 << 20;
 
 pub struct Settings {
@@ -57,8 +58,7 @@ impl Section for Settings {
         }
         let mut profiles = given;
         profiles.entry(Arc::from(DEFAULT)).or_default();
-        let audit_log = keys.get::<String>("auditLog", "A file, or \"stderr\", that gets a JSON line for each call.");
-        let audit_log = audit_log.map(|to| if to == "stderr" { to.into() } else { keys.context.variables.locate(&to) });
+        let audit_log = keys.get::<AuditLog>("auditLog", "A file, or \"stderr\", that gets a JSON line for each call.");
         let max_message_bytes =
             keys.get("maxMessageBytes", "The largest message, in bytes. Default: 33554432.").unwrap_or(32 * MIB);
         let settings = Self {
@@ -100,7 +100,7 @@ impl Section for Settings {
                 .flatten()
                 .flatten()
                 .collect(),
-            audit_log,
+            audit_log: audit_log.map(|it| it.0),
             admin_may_run_commands: keys
                 .get("adminMayRunCommands", "Lets the admin API add stdio servers.")
                 .unwrap_or(false),
@@ -142,6 +142,14 @@ impl Settings {
         ))
     }
 }
+
+struct AuditLog(PathBuf);
+
+setting!(AuditLog, {"type": "string"}, |node, context| match String::read(node, context)?.as_str() {
+    "true" | "false" | "" => Err("expected a file or \"stderr\"; remove the key to have no audit log".into()),
+    "stderr" => Ok(AuditLog("stderr".into())),
+    path => Ok(AuditLog(context.variables.locate(path))),
+});
 
 pub struct Workspaces {
     pub root: PathBuf,

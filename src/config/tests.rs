@@ -125,6 +125,10 @@ fn a_restriction_is_honoured_or_an_error() {
         (r#""blockedTools": []"#, "filter tools with"),
         (r#""allowTools": ["a"], "includeTools": ["b"]"#, "given twice"),
         (r#""exclude": ["a"]"#, "filter tools with"),
+        (r#""onlyTools": ["a"]"#, "filter tools with"),
+        (r#""tools": {"include": ["a"]}"#, "filter tools with"),
+        (r#""tools": {"a": {"disabled": true}}"#, "deny=a"),
+        (r#""isActive": false"#, "s: off"),
         (r#""denyTools": "a""#, "expected a list"),
         (r#""disabled": "yes""#, "true or false"),
     ] {
@@ -170,6 +174,13 @@ fn a_bad_file_or_sidecar_section_is_refused_whole() {
         ("[".repeat(100) + &"]".repeat(100), "64 levels"),
         (with(r#""sidecar": {"profiles": {"p": {"denyTools": ["*"]}, "p": {}}}"#), "given twice"),
         (with(r#""sidcar": {"auth": {}}"#), "did you mean `sidecar`?"),
+        (with(r#""sidcar": {"audit_log": "a"}"#), "did you mean `sidecar`?"),
+        (with(r#""auth": {"keys": [{"key": "${UNSET}", "profiles": ["p"]}]}"#), "go under `sidecar`"),
+        (with(r#""hooks": [{"url": "http://h/"}]"#), "go under `sidecar`"),
+        (with(r#""defaults": {"denyTools": ["*"]}"#), "go under `sidecar`"),
+        (r#"{"mcpServers": {"sidecar": {"auth": {}}}}"#.into(), "move it to the top level"),
+        (with(r#""sidecar": {"defaults": {"disabledTools": ["a"]}}"#), "use `denyTools` here"),
+        (with(r#""sidecar": {"auditLog": false}"#), "remove the key"),
         (with(r#""sidecar": {"colour": 1}"#), "sidecar: unknown key `colour`"),
         (with(r#""sidecar": {"defaults": {"callTimeout": 0}}"#), "sidecar.defaults.callTimeout"),
         (with(r#""sidecar": {"auth": {"keys": []}}"#), "`keys` is empty"),
@@ -218,25 +229,65 @@ fn secrets_in_arguments_are_masked_in_every_usual_form() {
         r#"{"region":"eu","apiKey":"MARKER6"}"#,
         "Server=h;Password=MARKER7",
         "foo --token MARKER8",
+        "Authorization: Token MARKER9",
+        "Authorization: bearer MARKER10",
+        "--password=correct horse MARKER11.",
+        "postgresql://app:a;b#c/MARKER12@db/x",
+        "Uid=u;Pwd=MARKER13;",
+        "Cookie: id=MARKER14",
+        "https://h:8080/@scope/name",
         "@scope/token-server",
         "/home/keys",
     ];
     for (number, arg) in args.map(|arg| arg.replace("MARKER", "SECRET-")).iter().enumerate() {
         let config = parse(serde_json::json!({"s": {"command": "c", "args": [arg, "visible"]}}).to_string()).unwrap();
         let shown = &config.servers[0].summary.args;
-        assert!(!shown[0].contains("SECRET") && shown[1] == "visible" && (number < 9 || shown[0] == *arg), "{shown:?}");
+        assert!(
+            !shown[0].contains("SECRET") && shown[1] == "visible" && (number < 15 || shown[0] == *arg),
+            "{shown:?}"
+        );
     }
+}
+
+#[test]
+fn the_whole_value_of_a_secret_flag_is_masked() {
+    let config = parse(r#"{"s": {"command": "c", "args": ["--password", "correct horse battery"]}}"#).unwrap();
+    assert_eq!(config.servers[0].summary.args, ["--password", "***"]);
+}
+
+#[test]
+fn other_programs_top_level_keys_pass_in_silence_but_a_stray_server_or_setting_does_not() {
+    for (keys, warnings) in [
+        (r#""hooks": {"Stop": [{"matcher": ""}]}, "profiles": {"fast": {"model": "m"}, "new": {}}, "auth": "none""#, 0),
+        (r#""docs": {"url": "http://h/"}"#, 1),
+        (r#""auditLog": "stderr""#, 1),
+    ] {
+        assert_eq!(parse(format!(r#"{{"mcpServers": {{}}, {keys}}}"#)).unwrap().warnings.len(), warnings, "{keys}");
+    }
+}
+
+#[test]
+fn a_files_name_decides_its_dialect_before_the_keys_of_an_entry() {
+    let text = r#"{"mcpServers": {"s": {"command": "c", "timeout": 1800, "trust": true}}}"#;
+    let config = Config::parse("cline_mcp_settings.json".as_ref(), text.as_bytes(), &mut Sources::default());
+    assert_eq!(described(&config.unwrap()), "s: c call=1800s");
 }
 
 #[test]
 fn an_env_file_is_taken_literally() {
     let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join(".env");
-    std::fs::write(&path, "# note\nA=p$ss # why\nexport B = \"a b#\"\r\nC='${NOPE}'\nD=\n").unwrap();
-    assert_eq!(
-        one(&serde_json::json!({"command": "c", "envFile": path}).to_string()),
-        "s: c A=p$ss B=a b# C=${NOPE} D="
-    );
+    for (text, expected) in [
+        ("# note\nA=p$ss # why\nexport B = \"a b#\"\r\nC='${NOPE}'\nD=\n", "s: c A=p$ss B=a b# C=${NOPE} D="),
+        ("A=\"a\" # the \"prod\" one\nB='b' # it's\nC=\"c\";\nD=\"{\"d\":1}\"", r#"s: c A=a B=b C=c D={"d":1}"#),
+        ("KEY=\"one\ntwo \\\" three\"\nB=b", "s: c B=b KEY=one\ntwo \" three"),
+        ("A=a\n\nnothing\nB=b", "line 3 of"),
+        ("A='open\nB=b", "line 1 of"),
+    ] {
+        std::fs::write(&path, text).unwrap();
+        let read = one(&serde_json::json!({"command": "c", "envFile": path}).to_string());
+        assert!(read == expected || (expected.starts_with("line") && read.contains(expected)), "{read}");
+    }
 }
 
 #[test]
@@ -254,6 +305,10 @@ fn restrictions_outside_an_entry_hold_too() {
             r#"{"mcp": {"a.b": {"command": ["c"]}}, "permission": {"a_b_push": "deny", "bash": {"*": "ask"}}}"#,
             "a.b: c deny=push",
         ),
+        (r#"{"mcp": {"s": {"command": ["c"]}}, "permission": "deny", "tools": {"s_*": false}}"#, "s: c allow="),
+        (r#"{"mcp": {"s": {"command": ["c"]}}, "permission": {"s_push": {"*": "deny"}}}"#, "s: c deny=push"),
+        (r#"{"mcpServers": {"s": {"command": "c"}}, "tools": {"exclude": ["s__a", "b"]}}"#, "s: c deny=a deny=b"),
+        (r#"{"servers": {"s": {"comand": "c"}}}"#, "s: unknown key `comand`; did you mean `command`?"),
         (r#"{"a": {"command": "c"}, "b": {"comand": "c"}}"#, "a: c; b: unknown key `comand`; did you mean `command`?"),
     ] {
         assert_eq!(described(&parse(text).unwrap()), expected);

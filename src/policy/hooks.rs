@@ -34,12 +34,10 @@ pub async fn consult(
 ) -> Result<Amendment, Failure> {
     let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))].into_iter().collect();
     let answer = web.fetch(&hook.url, headers, Some(Json::of(inquiry).into_bytes()), (hook.timeout, limit)).await;
-    let verdict =
-        answer.and_then(
-            |Fetched { status, body, .. }| {
-                if status.is_success() { read(number, body) } else { Err(format!("it answered {status}")) }
-            },
-        );
+    let verdict = answer.and_then(|Fetched { status, body, .. }| match status.is_success() {
+        true => read(number, body),
+        false => Err(format!("it answered {status}")),
+    });
     match verdict {
         Ok(Ok(amendment)) => Ok(amendment),
         Ok(Err(reason)) => Err(Failure::not_sent(Code::Denied, format!("a hook refused the call: {reason}"))),
@@ -56,6 +54,10 @@ pub async fn consult(
 /// The outer error is a broken answer; the inner one is a refusal.
 fn read(number: usize, body: bytes::Bytes) -> Result<Result<Amendment, String>, String> {
     let answer = Json::parse(body).ok().and_then(|json| json.object()).ok_or("its answer is not a JSON object")?;
+    // Such as `{"allow": false}`, which must not pass for consent.
+    if !answer.is_empty() && !["deny", "arguments", "headers"].iter().any(|key| answer.has(key)) {
+        return Err("its answer is not `{}`, and has none of `deny`, `arguments` and `headers`".into());
+    }
     let field = |key| answer.get(key).filter(|value| *value != Json::NULL);
     if let Some(deny) = field("deny").filter(|deny| deny.text() != "false") {
         return Ok(Err(deny.decode().unwrap_or_else(|| "no reason was given".into())));

@@ -58,6 +58,8 @@ async fn bad_and_dangerous_requests_are_refused_by_field_and_change_nothing() {
         (json!({"envFile": "x"}), 400, "envFile"),
         (json!({"callTimeout": "soon"}), 400, "callTimeout"),
         (json!({"colour": 1}), 400, "colour"),
+        (json!({"disabledTools": ["t"]}), 400, "`denyTools`"),
+        (json!({"http_headers": {"K": "v"}}), 400, "`headers`"),
         (json!({"name": 7}), 400, "name"),
         (json!({"url": null, "command": "true"}), 403, "command"),
     ] {

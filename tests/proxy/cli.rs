@@ -96,3 +96,12 @@ async fn every_command_has_an_example_and_a_closed_pipe_is_no_panic() {
     let status = rig.command(&["completions", "bash"]).stdout(Stdio::from(writer)).status().await.unwrap();
     assert!(status.success());
 }
+
+#[tokio::test]
+async fn an_empty_variable_counts_as_unset() {
+    let mut rig = Rig::new();
+    rig.configure(json!({}), json!({}));
+    rig.env =
+        ["MCP_SIDECAR_CONFIG", "MCP_SIDECAR_LOG_FORMAT", "MCP_SIDECAR_STATE_DIR"].map(|it| (it, String::new())).into();
+    assert_eq!(rig.run(&["tools"]).await.0, 0);
+}

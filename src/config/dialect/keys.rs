@@ -6,34 +6,36 @@ use crate::config::reader::{Context, expected};
 
 enum Rule {
     Rename(&'static str),
-    Convert(fn(&Entry, &mut Translation)),
+    /// With the native key that says the same.
+    Convert(&'static str, fn(&Entry, &mut Translation)),
     /// Says nothing about what may be called, or how the server is reached.
     Ignore,
 }
 use Rule::{Convert, Ignore, Rename};
 
 const RULES: &[(&str, Rule)] = &[
-    ("type", Convert(transport)),
-    ("transport", Convert(transport)),
-    ("transportType", Convert(transport)),
-    ("command", Convert(command)),
+    ("type", Convert("type", transport)),
+    ("transport", Convert("type", transport)),
+    ("transportType", Convert("type", transport)),
+    ("command", Convert("command", command)),
     ("environment", Rename("env")),
     ("env_vars", Rename("inheritEnv")),
-    ("url", Convert(url)),
+    ("url", Convert("url", url)),
     ("serverUrl", Rename("url")),
     ("httpUrl", Rename("url")),
     ("http_headers", Rename("headers")),
-    ("env_http_headers", Convert(headers_from_environment)),
-    ("bearer_token_env_var", Convert(bearer_from_environment)),
-    ("oauth", Convert(oauth)),
-    ("disabled", Convert(disabled)),
-    ("tools", Convert(tools)),
+    ("env_http_headers", Convert("headers", headers_from_environment)),
+    ("bearer_token_env_var", Convert("headers", bearer_from_environment)),
+    ("oauth", Convert("oauth", oauth)),
+    ("disabled", Convert("enabled", disabled)),
+    ("isActive", Rename("enabled")),
+    ("tools", Convert("allowTools", tools)),
     ("includeTools", Rename("allowTools")),
     ("enabled_tools", Rename("allowTools")),
     ("excludeTools", Rename("denyTools")),
     ("disabledTools", Rename("denyTools")),
     ("tool_name_prefix", Rename("prefix")),
-    ("timeout", Convert(timeout)),
+    ("timeout", Convert("callTimeout", timeout)),
     ("startup_timeout_sec", Rename("connectTimeout")),
     ("session_init_timeout", Rename("connectTimeout")),
     ("tool_timeout_sec", Rename("callTimeout")),
@@ -51,8 +53,12 @@ const RULES: &[(&str, Rule)] = &[
     ("version", Ignore),
 ];
 
-pub fn foreign_keys() -> impl Iterator<Item = &'static str> {
-    RULES.iter().filter(|(_, rule)| !matches!(rule, Ignore)).map(|&(key, _)| key)
+/// Each key that only other clients have, and its native counterpart.
+pub fn foreign_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
+    RULES.iter().filter_map(|(key, rule)| match rule {
+        Rename(native) | Convert(native, _) if key != native => Some((*key, *native)),
+        _ => None,
+    })
 }
 
 struct Translation<'a> {
@@ -82,7 +88,7 @@ pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<
         match RULES.iter().find(|(key, _)| entry.is(key)).map(|(_, rule)| rule) {
             None => translation.keep(&entry.key, entry),
             Some(Rename(key)) => translation.keep(key, entry),
-            Some(Convert(convert)) => convert(entry, &mut translation),
+            Some(Convert(_, convert)) => convert(entry, &mut translation),
             Some(Ignore) => {}
         }
     }
@@ -96,6 +102,9 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
         let earlier = merged.iter_mut().find(|earlier| earlier.is(&entry.key)).map(|earlier| &mut earlier.node.value);
         match (fold(&entry.key).as_str(), earlier, &entry.node.value) {
             ("denytools", Some(Value::List(all)), Value::List(more)) => all.extend_from_slice(more),
+            ("allowtools", Some(Value::List(first)), Value::List(second)) if first.is_empty() || second.is_empty() => {
+                first.clear()
+            }
             ("headers", Some(Value::Table(all)), Value::Table(more)) => all.extend_from_slice(more),
             ("enabled", Some(on), Value::Bool(false)) => *on = Value::Bool(false),
             ("enabled", Some(_), Value::Bool(true)) => {}
@@ -179,11 +188,18 @@ fn disabled(entry: &Entry, to: &mut Translation) {
 
 /// An allow-list only as a list. As a map it holds each tool's settings, of which only a switch matters here.
 fn tools(entry: &Entry, to: &mut Translation) {
-    let is_off = |tool: &&Entry| tool.node.get("enabled").unwrap_or(&tool.node).flag() == Some(false);
+    let is_off = |Entry { node, .. }: &&Entry| {
+        node.get("enabled").unwrap_or(node).flag() == Some(false)
+            || node.get("disabled").and_then(Node::flag) == Some(true)
+    };
+    let is_list = |tool: &Entry| matches!(tool.node.value, Value::List(_));
     let name = |tool: &Entry| Node { at: tool.at, value: Value::Text(globset::escape(&tool.key)) };
     match &entry.node.value {
         Value::List(_) => to.keep("allowTools", entry),
         Value::Text(text) if text == "*" => {}
+        Value::Table(tools) if tools.iter().any(is_list) => {
+            to.context.error(entry.at, "tools: filter tools with `allowTools` or `denyTools`");
+        }
         Value::Table(tools) if !tools.iter().any(|tool| is_off(&tool)) => {}
         Value::Table(tools) => to.put("denyTools", entry, Value::List(tools.iter().filter(is_off).map(name).collect())),
         _ => to.refuse(entry, "a list of tool names"),

@@ -14,6 +14,8 @@ use super::reader::{Context, closest, expected};
 /// Where each client keeps its servers, in the order in which they are looked for.
 const SECTIONS: [&[&str]; 5] = [&["mcpServers"], &["servers"], &["context_servers"], &["mcp", "servers"], &["mcp"]];
 
+const LAUNCH_KEYS: [&str; 4] = ["command", "url", "serverUrl", "httpUrl"];
+
 /// The ways in which the same key means different things.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
@@ -41,8 +43,10 @@ impl Dialect {
         let names = path.iter().rev().take(2).filter_map(|name| name.to_str()).filter(|name| name.contains('.'));
         let keys = servers.iter().flat_map(|server| server.node.entries()).map(|entry| entry.key.as_str());
         let types = servers.iter().filter_map(|server| server.node.get("type")?.text());
-        let signs: Vec<&str> = names.chain([section]).chain(keys).chain(types).collect();
-        let shown = SIGNS.iter().find(|(_, known)| known.iter().any(|sign| signs.contains(sign)));
+        // People copy entries between clients, so the file itself says more than they do.
+        let evidence: [Vec<&str>; 2] = [names.chain([section]).collect(), keys.chain(types).collect()];
+        let fitting = |signs: &Vec<&str>| SIGNS.iter().find(|(_, known)| known.iter().any(|it| signs.contains(it)));
+        let shown = evidence.iter().find_map(fitting);
         shown.map_or(Self::Unknown, |&(dialect, _)| dialect)
     }
 
@@ -67,7 +71,12 @@ impl Dialect {
 }
 
 pub fn is_server(node: &Node) -> bool {
-    ["command", "url", "serverUrl", "httpUrl"].iter().any(|key| node.get(key).is_some())
+    LAUNCH_KEYS.iter().any(|key| node.get(key).is_some())
+}
+
+fn is_meant_as_server(entry: &&Entry) -> bool {
+    let is_misspelt = |key: &Entry| !key.node.is_table() && closest(&key.key, &LAUNCH_KEYS).is_some();
+    is_server(&entry.node) || entry.node.entries().iter().any(is_misspelt)
 }
 
 /// The name of the section that holds the servers, and its entries.
@@ -76,22 +85,26 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
     let mut found = SECTIONS.iter().filter_map(|path| {
         let node = path.iter().try_fold(root, |node, key| node.get(key))?;
         let is_empty = node.is_table() && node.entries().is_empty();
-        (path[0] == "mcpServers" || holds_servers(node) || is_empty).then_some((*path.last()?, node))
+        let is_meant = node.entries().iter().any(|entry| is_meant_as_server(&entry));
+        (path[0] == "mcpServers" || is_meant || is_empty).then_some((*path.last()?, node))
     });
     let Some((section, node)) = found.next() else {
         if !holds_servers(root) {
             let looked_for = "`mcpServers`, `servers`, `context_servers`, `mcp` and `mcp_servers`, or at the top level";
             context.error(root.at, format!("there are no servers here; they are looked for under {looked_for}"));
         }
-        let is_near = |key: &Entry| closest(&key.key, &["command", "url", "serverUrl", "httpUrl"]).is_some();
-        let is_meant_as_one = |entry: &&Entry| entry.node.entries().iter().any(is_near);
-        return ("", root.entries().iter().filter(is_meant_as_one).cloned().collect());
+        return ("", root.entries().iter().filter(is_meant_as_server).cloned().collect());
     };
     if !node.is_table() {
         context.error(node.at, format!("{section}: {}", expected("an object of servers by name", node)));
     }
     for (other, node) in found.filter(|(_, node)| holds_servers(node)) {
         context.warn(node.at, format!("the servers under `{other}` are ignored, because there is `{section}`"));
+    }
+    let can_launch = |node: &Node| node.get("command").is_some() || node.get("url").and_then(Node::text).is_some();
+    for stray in root.entries().iter().filter(|entry| can_launch(&entry.node)) {
+        let key = stray.key.escape_debug();
+        context.warn(stray.at, format!("`{key}` is ignored; if it is a server, move it into `{section}`"));
     }
     // A section that was pasted in twice is read as one, so a repeated name is still caught.
     let again = root.entries().iter().filter(|entry| fold(&entry.key) == fold(section) && entry.node.at != node.at);

@@ -17,7 +17,7 @@ const SERVER_LISTS: [(&[&str], bool); 6] = [
 ];
 
 /// The native keys that the top of the file implies for one server.
-pub fn for_server(dialect: Dialect, server: &str, root: &Node, context: &mut Context) -> Vec<Entry> {
+pub fn for_server<'a>(dialect: Dialect, server: &str, root: &'a Node, context: &mut Context) -> Vec<Entry> {
     let mut entries = Vec::new();
     for (path, must_be_named) in SERVER_LISTS {
         let list = path.iter().try_fold(root, |node, key| node.get(key));
@@ -28,13 +28,26 @@ pub fn for_server(dialect: Dialect, server: &str, root: &Node, context: &mut Con
             entries.push(Entry::new("enabled", list.at, Value::Bool(false)));
         }
     }
+    // Gemini CLI names a tool by itself or as `server__tool`.
+    for list in
+        [root.get("excludeTools"), root.get("tools").and_then(|tools| tools.get("exclude"))].into_iter().flatten()
+    {
+        let own = |name: &'a str| name.strip_prefix(server).and_then(|rest| rest.strip_prefix("__")).unwrap_or(name);
+        let glob = |name| Node { at: list.at, value: Value::Text(globset::escape(own(name))) };
+        let globs = list.items().iter().filter_map(Node::text).map(glob).collect();
+        entries.push(Entry::new("denyTools", list.at, Value::List(globs)));
+    }
     if let Some(switches) = root.get("tools").filter(|_| dialect == Dialect::Opencode) {
         entries.extend(tool_switches(server, switches, context));
     }
     if let Some(permissions) = root.get("permission").filter(|_| dialect == Dialect::Opencode) {
-        let switch = |it: &Entry| Entry::new(&it.key, it.at, Value::Bool(it.node.text() != Some("deny")));
-        let switches =
-            Node { at: permissions.at, value: Value::Table(permissions.entries().iter().map(switch).collect()) };
+        // A rule is a word, or words by pattern, of which only `*` applies to an MCP tool.
+        let for_all = |rule: &'a Node| rule.entries().iter().rfind(|it| it.key == "*").map_or(rule, |it| &it.node);
+        let switch =
+            |glob, rule: &'a Node| Entry::new(glob, rule.at, Value::Bool(for_all(rule).text() != Some("deny")));
+        let rules = permissions.entries().iter().map(|it| switch(&it.key, &it.node));
+        let rules = if permissions.is_table() { rules.collect() } else { vec![switch("*", permissions)] };
+        let switches = Node { at: permissions.at, value: Value::Table(rules) };
         entries.extend(tool_switches(server, &switches, context));
     }
     entries
