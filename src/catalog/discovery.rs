@@ -8,16 +8,17 @@ use std::time::{Duration, SystemTime};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::listing::{Listing, Unlisted};
+use super::listing::{Listing, Plan, Reading, Unlisted};
+use super::setbacks::Setbacks;
 use super::{Catalog, Server, pins};
 use crate::config::ServerConfig;
 use crate::link::{Behalf, Speaks};
 use crate::pool::{CoolOff, Lease, Upstream, Use};
 use crate::store::{Shelf, Store};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Code, Failure};
+use crate::wire::{Code, Failure, ListKind};
 
 /// The pause between listings grows within these bounds while a server keeps announcing changes.
 const SPACING: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(5)];
@@ -42,16 +43,24 @@ pub struct Source {
 pub struct Freshness {
     pub listed_at: Option<SystemTime>,
     pub cool_off: CoolOff,
+    pub setbacks: Setbacks,
     server_ttl: Option<Duration>,
     /// An operator asked, so the next listing may close another session to make room.
     is_demanded: bool,
 }
 
-#[derive(PartialEq)]
+impl Freshness {
+    fn is_older_than(&self, limit: Duration) -> bool {
+        self.listed_at.is_some_and(|time| time.elapsed().is_ok_and(|age| age > limit))
+    }
+}
+
 enum Next {
     Rest,
     /// After the cool-off, and without a client asking.
     Retry,
+    /// For the lists that failed beside the tools.
+    RetryAt(Instant),
 }
 
 /// The stored format.
@@ -141,20 +150,19 @@ impl Source {
         self.upstream.cool_off.lock().lift();
         let mut freshness = self.freshness.lock();
         freshness.cool_off.lift();
-        freshness.is_demanded = true;
+        (freshness.is_demanded, freshness.setbacks) = (true, Setbacks::default());
         self.hurry.notify_one();
         self.upstream.want_listing()
     }
 
     /// Has a list that is too old refreshed in the background.
     pub fn refresh_if_stale(&self, config: &ServerConfig) {
-        let ttl = {
+        let is_stale = {
             let freshness = self.freshness.lock();
             let server_ttl = freshness.server_ttl.filter(|_| self.upstream.metrics.sessions.get() > 0);
             let ttl = server_ttl.map_or(config.catalog_ttl, |ttl| ttl.max(SHORTEST_TTL).min(config.catalog_ttl));
-            freshness.listed_at.map(|time| (time, ttl))
+            freshness.is_older_than(ttl) || freshness.setbacks.is_due()
         };
-        let is_stale = ttl.is_some_and(|(time, ttl)| time.elapsed().is_ok_and(|age| age > ttl));
         if is_stale && self.pending().is_none() && self.backoff().is_none() {
             self.upstream.want_listing();
         }
@@ -201,27 +209,41 @@ impl Source {
 
             let number = *wanted.borrow_and_update();
             let Some(server) = self.server(&catalog) else { return };
-            if Box::pin(self.list(&catalog, &server)).await == Next::Retry {
+            let next = Box::pin(self.list(&catalog, &server)).await;
+            if let Next::Retry = next {
                 self.upstream.want_listing();
             }
             self.done.send_replace(number);
             last_ended = Instant::now();
+            if let Next::RetryAt(time) = next
+                && timeout_at(time, wanted.wait_for(|&wanted| wanted > number)).await.is_err()
+            {
+                self.upstream.want_listing();
+            }
         }
     }
 
     async fn list(&self, catalog: &Catalog, server: &Server) -> Next {
         let (upstream, config) = (&self.upstream, &server.config);
-        let is_demanded = std::mem::take(&mut self.freshness.lock().is_demanded);
-        let purpose =
-            if is_demanded || server.listing.is_none() || config.required { Use::Standing } else { Use::Spare };
+        let began = Instant::now();
+        let (is_demanded, is_overdue, extras) = {
+            let freshness = &mut *self.freshness.lock();
+            let is_overdue = freshness.is_older_than(config.catalog_ttl);
+            (std::mem::take(&mut freshness.is_demanded), is_overdue, freshness.setbacks.worth_trying(config))
+        };
+        let is_needed = is_demanded || server.listing.is_none() || config.required;
+        let purpose = if is_needed || is_overdue { Use::Standing } else { Use::Spare };
         upstream.is_verified.store(true, Ordering::Relaxed);
         let read = match catalog.pool.lease(upstream, &upstream.default_seat(), purpose).await {
-            Ok(lease) => read(&lease, upstream, Behalf::default(), server.listing.as_deref()).await,
-            Err(Failure { code: Code::Overloaded, .. }) if purpose == Use::Spare => return Next::Rest,
+            Ok(lease) => read(&lease, upstream, Behalf::default(), extras, server.listing.as_deref()).await,
+            Err(Failure { code: Code::Overloaded, .. }) if !is_needed => {
+                upstream.is_verified.store(false, Ordering::Relaxed);
+                return Next::Rest;
+            }
             Err(failure) => Err(Unlisted::Failed(failure)),
         };
-        let (listing, ttl_ms) = match read {
-            Ok(read) => read,
+        let Reading { listing, ttl_ms, failed } = match read {
+            Ok(reading) => reading,
             Err(error) => return self.failed(catalog, server, error),
         };
 
@@ -232,10 +254,11 @@ impl Source {
         } else {
             None
         };
-        let saved_at = {
+        let (saved_at, next_try) = {
             let freshness = &mut *self.freshness.lock();
             (freshness.cool_off, freshness.server_ttl) = (CoolOff::default(), ttl_ms.map(Duration::from_millis));
-            freshness.listed_at.replace(now)
+            freshness.setbacks.record(began, failed.iter().map(|(kind, _)| *kind));
+            (freshness.listed_at.replace(now), freshness.setbacks.next_try())
         };
         if is_new || pins.is_some() {
             tracing::info!(server = upstream.name(), tools = listing.tools.len(), "listed");
@@ -248,7 +271,7 @@ impl Source {
         if is_worth_saving && !listing.is_per_caller(config) && catalog.store().error().is_none() {
             self.save(catalog, listing, now);
         }
-        Next::Rest
+        next_try.map_or(Next::Rest, Next::RetryAt)
     }
 
     fn failed(&self, catalog: &Catalog, server: &Server, error: Unlisted) -> Next {
@@ -292,13 +315,17 @@ pub(super) async fn read(
     lease: &Lease,
     upstream: &Upstream,
     behalf: Behalf<'_>,
+    extras: Vec<ListKind>,
     before: Option<&Listing>,
-) -> Result<(Listing, Option<u64>), Unlisted> {
-    let patience = upstream.config.load().connect_timeout;
-    let read = Listing::read(lease, behalf, before, patience).await;
+) -> Result<Reading, Unlisted> {
+    let read = Plan { extras, before, patience: upstream.config.load().connect_timeout }.read(lease, behalf).await;
     if let Err(Unlisted::Failed(Failure { code: Code::ToolTimeout, .. })) = read {
         upstream.metrics.timed_out(Phase::List);
         lease.suspect();
+    }
+    for (kind, failure) in read.iter().flat_map(|reading| &reading.failed) {
+        let cause = upstream.connector.redact(&failure.cause);
+        tracing::warn!(server = upstream.name(), "can't list its {}: {cause}", kind.key());
     }
     read
 }

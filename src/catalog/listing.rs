@@ -3,14 +3,19 @@
 use std::collections::HashSet;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use tokio::time::{Instant, timeout_at};
 
 use crate::config::ServerConfig;
 use crate::link::{Behalf, Features, Link};
 use crate::wire::{Code, ErrorCode, Failure, Json, ListKind, Object};
 
+pub const EXTRAS: [ListKind; 3] = [ListKind::Prompts, ListKind::Resources, ListKind::Templates];
 const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 64 << 20;
+/// How long tools that nobody has seen yet wait for a server's other lists.
+const FIRST_EXTRAS_WAIT: Duration = Duration::from_secs(5);
 
 /// Also the stored format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -22,6 +27,24 @@ pub struct Listing {
     pub templates: Vec<Json>,
     pub instructions: Option<String>,
     pub features: Features,
+    /// The lists that it has but that weren't read this time. What an earlier listing had of them stands.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unread: Vec<ListKind>,
+}
+
+/// What to read beside the tools, and for how long.
+pub struct Plan<'a> {
+    pub extras: Vec<ListKind>,
+    pub before: Option<&'a Listing>,
+    pub patience: Duration,
+}
+
+pub struct Reading {
+    pub listing: Listing,
+    /// The shortest `ttlMs` that the server named.
+    pub ttl_ms: Option<u64>,
+    /// Trouble with its other lists must not cost a server its tools.
+    pub failed: Vec<(ListKind, Failure)>,
 }
 
 /// Why there is no listing.
@@ -31,41 +54,55 @@ pub enum Unlisted {
     Failed(Failure),
 }
 
-impl Listing {
-    /// Also gives the shortest `ttlMs` that the server named.
-    pub async fn read(
-        link: &Link,
-        behalf: Behalf<'_>,
-        before: Option<&Self>,
-        patience: Duration,
-    ) -> Result<(Self, Option<u64>), Unlisted> {
-        let features = link.terms.features;
-        let mut listing = Self { instructions: link.terms.instructions.clone(), features, ..Self::default() };
-        let (deadline, mut ttl_ms) = (tokio::time::Instant::now() + patience, None);
-        let timed_out = || {
-            let cause = format!("it did not list its tools within {}", humantime::format_duration(patience));
-            Unlisted::Failed(Failure::not_sent(Code::ToolTimeout, cause))
+impl Plan<'_> {
+    pub async fn read(self, link: &Link, behalf: Behalf<'_>) -> Result<Reading, Unlisted> {
+        let (features, deadline) = (link.terms.features, Instant::now() + self.patience);
+        let listing = Listing { instructions: link.terms.instructions.clone(), features, ..Listing::default() };
+        let mut reading = Reading { listing, ttl_ms: None, failed: Vec::new() };
+        let read = async |kind: ListKind, patience: Duration| {
+            let pages = timeout_at(deadline.min(Instant::now() + patience), read_pages(link, kind, behalf)).await;
+            pages.unwrap_or_else(|_| {
+                let (list, patience) = (kind.key(), humantime::format_duration(patience));
+                let cause = format!("it did not list its {list} within {patience}");
+                Err(Unlisted::Failed(Failure::not_sent(Code::ToolTimeout, cause)))
+            })
         };
-        for kind in ListKind::ALL {
-            let is_declared = match kind {
-                ListKind::Tools => features.tools,
-                ListKind::Prompts => features.prompts,
-                ListKind::Resources | ListKind::Templates => features.resources,
-            };
-            // Some servers have tools and forget to say so.
-            if !is_declared && kind != ListKind::Tools {
-                continue;
-            }
-            let pages = tokio::time::timeout_at(deadline, read_pages(link, kind, behalf, &mut ttl_ms)).await;
-            *listing.of_mut(kind) = match pages.unwrap_or_else(|_| Err(timed_out())) {
-                Ok(items) => items,
-                Err(Unlisted::Refused(_)) if !is_declared => Vec::new(),
-                Err(error) if kind == ListKind::Tools => return Err(error),
-                // Trouble with its other lists must not cost a server its tools.
-                Err(_) => before.map(|before| before.of(kind).to_vec()).unwrap_or_default(),
-            };
+        // Asked for in any case: some servers have tools and forget to say so.
+        match read(ListKind::Tools, self.patience).await {
+            Err(Unlisted::Refused(_)) if !features.tools => {}
+            pages => reading.take(ListKind::Tools, pages?),
         }
-        Ok((listing, ttl_ms))
+
+        let patience = if self.before.is_some() { self.patience } else { self.patience.min(FIRST_EXTRAS_WAIT) };
+        let is_declared = |kind| if kind == ListKind::Prompts { features.prompts } else { features.resources };
+        let extras = EXTRAS.into_iter().filter(|&kind| is_declared(kind)).map(async |kind| {
+            (kind, if self.extras.contains(&kind) { Some(read(kind, patience).await) } else { None })
+        });
+        for (kind, pages) in join_all(extras).await {
+            match pages {
+                Some(Ok(pages)) => reading.take(kind, pages),
+                unread => {
+                    reading.failed.extend(unread.and_then(Result::err).map(|error| (kind, error.into_failure())));
+                    *reading.listing.of_mut(kind) = self.before.map(|it| it.of(kind).to_vec()).unwrap_or_default();
+                    reading.listing.unread.push(kind);
+                }
+            }
+        }
+        Ok(reading)
+    }
+}
+
+impl Reading {
+    fn take(&mut self, kind: ListKind, pages: Pages) {
+        *self.listing.of_mut(kind) = pages.items;
+        self.ttl_ms = self.ttl_ms.into_iter().chain(pages.ttl_ms).min();
+    }
+}
+
+impl Listing {
+    /// Whether it is without a list that this entry would serve.
+    pub fn is_partial(&self, config: &ServerConfig) -> bool {
+        self.unread.iter().any(|&kind| config.exposes(kind))
     }
 
     pub fn of(&self, kind: ListKind) -> &[Json] {
@@ -92,18 +129,19 @@ impl Listing {
     }
 }
 
-async fn read_pages(
-    link: &Link,
-    kind: ListKind,
-    behalf: Behalf<'_>,
-    ttl_ms: &mut Option<u64>,
-) -> Result<Vec<Json>, Unlisted> {
-    let (mut items, mut bytes, mut cursors, mut params) = (Vec::new(), 0, HashSet::new(), Object::default());
+#[derive(Default)]
+struct Pages {
+    items: Vec<Json>,
+    ttl_ms: Option<u64>,
+}
+
+async fn read_pages(link: &Link, kind: ListKind, behalf: Behalf<'_>) -> Result<Pages, Unlisted> {
+    let (mut pages, mut bytes, mut cursors, mut params) = (Pages::default(), 0, HashSet::new(), Object::default());
     let refused = |why: &str| Unlisted::Refused(format!("{} failed: {why}", kind.method().as_ref()));
     loop {
-        let reply = link.send(kind.method(), params.clone(), behalf).reply().await.map_err(Unlisted::Failed)?;
+        let reply = link.send(kind.method(), params.clone(), behalf, None).reply().await.map_err(Unlisted::Failed)?;
         if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
-            return Ok(items);
+            return Ok(pages);
         }
         let page = reply.into_result().map_err(|error| refused(&error))?;
         // Go encodes an empty list as null.
@@ -112,15 +150,15 @@ async fn read_pages(
         if bytes > MAX_BYTES {
             return Err(refused(&format!("the list is larger than {} MiB", MAX_BYTES >> 20)));
         }
-        items.extend(list.elements().ok_or_else(|| refused("the result holds no list"))?);
-        *ttl_ms = page.decode("ttlMs").into_iter().chain(*ttl_ms).min();
+        pages.items.extend(list.elements().ok_or_else(|| refused("the result holds no list"))?);
+        pages.ttl_ms = page.decode("ttlMs").into_iter().chain(pages.ttl_ms).min();
 
         let Some(cursor) = page.get("nextCursor").filter(|it| it.as_str().is_some_and(|it| !it.is_empty())) else {
-            return Ok(items);
+            return Ok(pages);
         };
         if !cursors.insert(cursor.detached()) || cursors.len() >= MAX_PAGES {
             tracing::warn!(method = kind.method().as_ref(), "a server's pages don't end; those read so far are served");
-            return Ok(items);
+            return Ok(pages);
         }
         params.set("cursor", cursor);
     }

@@ -10,6 +10,7 @@ mod reconcile;
 mod resources;
 mod search;
 mod server;
+mod setbacks;
 mod view;
 
 use std::collections::HashMap;

@@ -128,9 +128,8 @@ fn admit_tool(
         return Err(("MCP does not allow this name; give it another in renameTools".into(), true));
     }
     if config.pin {
-        let unpinned = "it is to be pinned, but the state store is unavailable";
-        let objection = pins.map_or(Some(unpinned), |pins| pins.objection(own_name, definition));
-        if let Some(reason) = objection {
+        let unpinned = || ("it is to be pinned, but the state store is unavailable; see --state-dir".into(), true);
+        if let Some(reason) = pins.ok_or_else(unpinned)?.objection(own_name, definition) {
             let mend = format!("run `mcp-sidecar approve {}`", shell_words::quote(&config.name));
             return Err((format!("{reason}; {mend}"), true));
         }

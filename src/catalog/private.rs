@@ -77,7 +77,9 @@ impl Catalog {
                 listed.unwrap_or_else(|failure| server.privately(None, Some(failure), Offer::default()))
             }));
             let servers = servers.await;
-            let ttl = if servers.iter().any(|server| server.private_failure.is_some()) { INCOMPLETE_TTL } else { TTL };
+            let is_incomplete =
+                |it: &Arc<Server>| it.private_failure.is_some() || (own_seat(it).is_some() && it.is_partial());
+            let ttl = if servers.iter().any(is_incomplete) { INCOMPLETE_TTL } else { TTL };
             (View::new(&servers, &shared.profile, limit), Instant::now() + ttl)
         };
         Box::pin(slot.view.get_or_init(build)).await.0.clone()
@@ -93,8 +95,9 @@ impl Catalog {
         let (upstream, _) = server.seat(asker.id, asker.era, asker.headers)?;
         let lease = self.pool.lease(upstream, seat, Use::Standing).await?;
         let behalf = Behalf { forwarded: &seat.credentials, ..Behalf::default() };
-        let (listing, _) = discovery::read(&lease, upstream, behalf, None).await.map_err(Unlisted::into_failure)?;
-        let (listing, mut pins) = (Arc::new(listing), server.pins.clone());
+        let extras = server.source.as_ref().map(|it| it.freshness.lock().setbacks.worth_trying(&server.config));
+        let read = discovery::read(&lease, upstream, behalf, extras.unwrap_or_default(), None).await;
+        let (listing, mut pins) = (Arc::new(read.map_err(Unlisted::into_failure)?.listing), server.pins.clone());
         if let Some(source) = server.source.as_ref().filter(|_| server.config.pin && server.is_per_caller) {
             if pins.is_none() {
                 pins = pins::load(self.store(), &server.config, Some(&listing)).await;

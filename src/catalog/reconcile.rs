@@ -90,6 +90,9 @@ impl Catalog {
         }
         let server = Server::new(config.clone(), metrics, source, listing, pins, name_length);
         server.report_left_out(before);
+        if let Some(upstream) = server.upstream().filter(|_| server.is_partial()) {
+            upstream.want_listing();
+        }
         server
     }
 }

@@ -164,6 +164,10 @@ impl Server {
         self.listing.is_some()
     }
 
+    pub(super) fn is_partial(&self) -> bool {
+        self.listing.as_ref().is_some_and(|listing| listing.is_partial(&self.config))
+    }
+
     /// Only for naming a tool that is in no list.
     pub fn unprefixed<'a>(&self, name: &'a str) -> &'a str {
         name.strip_prefix(&super::names::prefix(&self.config)).unwrap_or(name)

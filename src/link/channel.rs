@@ -10,11 +10,10 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::http::{self as web, Http};
-use super::switchboard::Switchboard;
+use super::switchboard::{Asked, Switchboard};
 use super::{Connector, Purpose, Question};
-use crate::wire::Ticket;
 use crate::wire::{
-    Claim, ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply, Request,
+    Claim, ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply, Request, Ticket,
 };
 
 /// Notifications and answers that may be on their way to one server at once. More are dropped.
@@ -88,9 +87,9 @@ impl Channel {
     }
 
     /// Sends a message that nobody waits for.
-    pub fn tell(self: &Arc<Self>, message: Message) {
+    pub fn tell(self: &Arc<Self>, message: Message, headers: HeaderMap) {
         let Ok(permit) = self.errands.clone().try_acquire_owned() else { return };
-        if let (_, Some(delivery)) = self.deliver(&message, HeaderMap::new(), None) {
+        if let (_, Some(delivery)) = self.deliver(&message, headers, None) {
             let closing = self.closing.clone();
             self.spawn(async move {
                 let _permit = permit;
@@ -118,7 +117,7 @@ impl Channel {
                 None => self.serve(request, origin),
                 Some(excess) => {
                     let reply = Reply::error(ErrorCode::INVALID_REQUEST, format!("The request is {excess}."));
-                    self.tell(Message::Response { id: request.id, reply });
+                    self.tell(Message::Response { id: request.id, reply }, HeaderMap::new());
                 }
             },
             Err(Malformed::Response { id, reason }) => {
@@ -138,23 +137,24 @@ impl Channel {
     fn serve(self: &Arc<Self>, Request { id, method, params }: Request, origin: Option<u64>) {
         if !matches!(method, Method::Elicit | Method::Sample | Method::ListRoots) {
             let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
-            return self
-                .tell(Message::Response { id, reply: if method == Method::Ping { Reply::empty() } else { unknown } });
+            let reply = if method == Method::Ping { Reply::empty() } else { unknown };
+            return self.tell(Message::Response { id, reply }, HeaderMap::new());
         }
         let (question, answer) = Question::new(method, params);
-        let moot = self.board.ask(id.clone(), question, origin);
+        let asked = self.board.ask(id.clone(), question, origin);
         let this = self.clone();
         self.spawn(async move {
-            let reply = match moot {
-                None => answer.await,
-                Some(moot) => tokio::select! {
+            let ended = || Reply::error(ErrorCode::INTERNAL_ERROR, "The request that raised this has ended.");
+            let (reply, headers) = match asked {
+                None => (answer.await, HeaderMap::new()),
+                Some(Asked { moot, headers }) => tokio::select! {
                     biased;
-                    reply = answer => reply,
-                    _ = moot => Reply::error(ErrorCode::INTERNAL_ERROR, "The request that raised this has ended."),
+                    reply = answer => (reply, headers),
+                    _ = moot => (ended(), headers),
                 },
             };
             this.board.answered(&id);
-            this.tell(Message::Response { id, reply });
+            this.tell(Message::Response { id, reply }, headers);
         });
     }
 

@@ -12,7 +12,8 @@ use tokio_util::task::TaskTracker;
 use super::handshake::{self, Miss};
 use super::http::{self, Flavor};
 use super::stderr::Tail;
-use super::{Forwarded, Interim, Link, child, watch};
+use super::switchboard::Unprompted;
+use super::{Forwarded, Link, child, watch};
 use crate::auth::Tokens;
 use crate::config::{Connection, Endpoint, Protocol, Redactor, RemoteKind};
 use crate::store::Store;
@@ -55,8 +56,7 @@ pub struct Purpose {
     pub credentials: Forwarded,
     pub workspace: Option<Workspace>,
     pub patience: Duration,
-    /// Takes what the server says with no request in flight. It must not block.
-    pub unprompted: Arc<dyn Fn(Interim) + Send + Sync>,
+    pub unprompted: Unprompted,
 }
 
 /// What is known of how a server speaks.
@@ -175,7 +175,7 @@ impl Connector {
         if flavor == Flavor::Modern && purpose.serves_lists && terms.features.list_changes {
             watch::follow_lists(&channel, purpose.unprompted.clone()).await;
         }
-        Ok(Link { channel, terms, log_level: Mutex::default(), _closer })
+        Ok(Link { channel, terms, log_level: Mutex::default(), unsubscribing: Arc::default(), _closer })
     }
 
     fn remember(&self, flavor: Flavor, purpose: &Purpose, refused_legacy: bool) {

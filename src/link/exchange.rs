@@ -1,16 +1,14 @@
 //! One request to a server, and what comes back for it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use http::HeaderMap;
 use tokio::sync::mpsc;
 
-use super::Question;
 use super::channel::{Channel, Delivery};
-use super::switchboard::{Attention, CallerId, Mail, Party};
-use crate::wire::Ticket;
-use crate::wire::{Failure, Json, Message, Method, Object, Outcome, Reply, Request, meta};
+use super::switchboard::{Attention, Mail, Party};
+use super::{Principal, Question};
+use crate::wire::{Failure, Json, Message, Method, Object, Outcome, Reply, Request, Ticket, meta};
 
 /// What a server says before its reply, or with no request to reply to.
 pub enum Interim {
@@ -40,10 +38,10 @@ impl Exchange {
         method: Method,
         mut params: Object,
         headers: HeaderMap,
-        caller: Option<(&CallerId, Duration)>,
+        principal: Option<Principal>,
     ) -> Self {
-        let party = match caller {
-            Some((caller, linger)) => Party::Caller(caller.clone(), linger),
+        let party = match principal {
+            Some(principal) => Party::Caller(principal, headers.clone()),
             None if method == Method::Listen => Party::Listener,
             None => Party::Proxy,
         };
@@ -102,10 +100,11 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        let was_sent = self.ticket.withdraw() == Outcome::Unknown;
-        if self.channel.board.leave(self.id, was_sent) && was_sent && self.is_cancellable {
+        let outcome = self.ticket.withdraw();
+        let unanswered = self.channel.board.leave(self.id, outcome);
+        if let Some(headers) = unanswered.filter(|_| outcome == Outcome::Unknown && self.is_cancellable) {
             let params = Object::default().with("requestId", Json::of(&self.id));
-            self.channel.tell(Message::Notification { method: Method::Cancelled, params });
+            self.channel.tell(Message::Notification { method: Method::Cancelled, params }, headers);
         }
     }
 }

@@ -3,6 +3,7 @@
 //! A [`Connector`] opens a [`Link`]; a request on it is an [`Exchange`]. Beneath, a `Channel` carries messages
 //! and its `Switchboard` decides whom each incoming one is for.
 
+mod aftermath;
 mod channel;
 mod child;
 mod connector;
@@ -10,6 +11,7 @@ mod exchange;
 mod handshake;
 mod http;
 mod pipe;
+mod principal;
 mod question;
 mod stderr;
 mod switchboard;
@@ -20,14 +22,16 @@ use std::time::Duration;
 
 use ::http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
+use tokio::sync::RwLock;
 use tokio_util::sync::DropGuard;
 
 use self::channel::Channel;
 pub use self::connector::{Connector, Environment, Purpose, Speaks, Workspace};
 pub use self::exchange::{Event, Exchange, Interim};
 pub use self::handshake::{Features, Terms};
+pub use self::principal::{Audience, CallerId, Principal};
 pub use self::question::Question;
-pub use self::switchboard::{Attention, CallerId};
+pub use self::switchboard::Attention;
 pub use self::watch::{Topic, Watch};
 use crate::config::NamedHeader;
 use crate::wire::headers::{self, ParamHeader};
@@ -48,14 +52,14 @@ pub struct Link {
     channel: Arc<Channel>,
     pub terms: Terms,
     log_level: Mutex<Option<LogLevel>>,
+    /// Read-locked by each `resources/unsubscribe` under way.
+    unsubscribing: Arc<RwLock<()>>,
     _closer: DropGuard,
 }
 
 /// On whose behalf a request is sent. The default is the proxy's own.
 #[derive(Clone, Copy, Default)]
 pub struct Behalf<'a> {
-    /// Who, and for how long the server may go on with the request after they have given up.
-    pub caller: Option<(&'a CallerId, Duration)>,
     pub capabilities: Option<&'a Json>,
     pub log_level: Option<LogLevel>,
     pub forwarded: &'a [(NamedHeader, HeaderValue)],
@@ -68,13 +72,21 @@ impl Link {
     }
 
     /// Queues a request. Dropping the exchange withdraws it or, once it has left, cancels it.
-    pub fn send(&self, method: Method, mut params: Object, behalf: Behalf) -> Exchange {
-        era::adapt_request(&mut params, self.era(), behalf.capabilities.unwrap_or(&OWN_CAPABILITIES), behalf.log_level);
+    ///
+    /// The server's notes and questions are passed on only for a request with a `principal`.
+    pub fn send(&self, method: Method, mut params: Object, behalf: Behalf, principal: Option<Principal>) -> Exchange {
+        let headers = self.dress(&mut params, behalf);
+        Exchange::start(&self.channel, method, params, headers, principal)
+    }
+
+    /// Fits a request to the server's era and transport, and gives the headers that go with it.
+    fn dress(&self, params: &mut Object, behalf: Behalf) -> HeaderMap {
+        era::adapt_request(params, self.era(), behalf.capabilities.unwrap_or(&OWN_CAPABILITIES), behalf.log_level);
         let mut extra = HeaderMap::new();
         if self.channel.has_headers() {
             extra.extend(behalf.forwarded.iter().map(|(header, value)| (header.name.clone(), value.clone())));
             for param in behalf.marked_params.iter().filter(|_| self.era() == Era::Modern) {
-                extra.extend(param.value(&params).map(|value| (param.name.clone(), headers::encode(&value))));
+                extra.extend(param.value(params).map(|value| (param.name.clone(), headers::encode(&value))));
             }
         } else if !behalf.forwarded.is_empty() {
             let mut object = Object::default();
@@ -83,15 +95,15 @@ impl Link {
             }
             params.object_or_insert(meta::META).set(meta::HEADERS, object);
         }
-        Exchange::start(&self.channel, method, params, extra, behalf.caller)
+        extra
     }
 
     pub async fn request(&self, method: Method, params: Object) -> Result<Reply, Failure> {
-        self.send(method, params, Behalf::default()).reply().await
+        self.send(method, params, Behalf::default(), None).reply().await
     }
 
     pub fn notify(&self, method: Method) {
-        self.channel.tell(Message::Notification { method, params: Object::default() });
+        self.channel.tell(Message::Notification { method, params: Object::default() }, HeaderMap::new());
     }
 
     /// A legacy server has one level for the whole session, so it gets the lowest that any caller has asked for.

@@ -13,8 +13,7 @@ use tokio_util::codec::FramedRead;
 
 use super::channel::Channel;
 use crate::platform;
-use crate::wire::Ticket;
-use crate::wire::{Frame, LineDecoder};
+use crate::wire::{Frame, LineDecoder, Ticket};
 
 const MAX_BATCH: usize = 32;
 const FILLS_A_PIPE: usize = 64 << 10;

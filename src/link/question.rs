@@ -1,26 +1,27 @@
 //! A server's request to a client: elicitation, sampling or roots.
 
-use tokio::sync::oneshot;
+use tokio::sync::mpsc;
 
 use crate::wire::{ErrorCode, Method, Object, Reply};
 
-/// Dropping a question refuses it, so a server is never left waiting.
+/// The first answer to any clone counts. Dropping them all refuses it, so a server is never left waiting.
+#[derive(Clone)]
 pub struct Question {
     pub method: Method,
     pub params: Object,
-    answer: oneshot::Sender<Reply>,
+    answer: mpsc::Sender<Reply>,
 }
 
 impl Question {
     /// The question, and its answer to come. Dropping the answer withdraws the question.
     pub fn new(method: Method, params: Object) -> (Self, impl Future<Output = Reply> + use<>) {
-        let (answer, answered) = oneshot::channel();
-        let unheard = |_| Reply::error(ErrorCode::INTERNAL_ERROR, "No client is there to answer this request.");
-        (Self { method, params, answer }, async move { answered.await.unwrap_or_else(unheard) })
+        let (answer, mut answered) = mpsc::channel(1);
+        let unheard = || Reply::error(ErrorCode::INTERNAL_ERROR, "No client is there to answer this request.");
+        (Self { method, params, answer }, async move { answered.recv().await.unwrap_or_else(unheard) })
     }
 
     pub fn answer(self, reply: Reply) {
-        let _ = self.answer.send(reply);
+        let _ = self.answer.try_send(reply);
     }
 
     pub fn refuse(self, reason: &'static str) {
@@ -32,7 +33,7 @@ impl Question {
     }
 
     /// Completes when nobody waits for the answer any more.
-    pub async fn withdrawn(&mut self) {
+    pub async fn withdrawn(&self) {
         self.answer.closed().await;
     }
 }

@@ -1,35 +1,27 @@
 //! The requests in flight on one link, and which of them each message from the server belongs to.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
+use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use super::{Interim, Question};
-use crate::wire::{Failure, Json, Method, Object, Reply, meta};
+use super::aftermath::{Aftermath, Subject};
+use super::{CallerId, Interim, Principal, Question};
+use crate::wire::{Failure, Json, Method, Object, Outcome, Reply, meta};
 
 /// Notes beyond this many unread ones are dropped. The last place is kept for the reply.
 const MAILBOX_SIZE: usize = 256;
-const MAX_ABANDONED: usize = 1024;
 const MAX_OPEN_QUESTIONS: usize = 64;
 
-/// Tells callers apart, and says nothing else about them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct CallerId {
-    pub credential: Option<Arc<str>>,
-    pub profile: Arc<str>,
-    pub user: Arc<str>,
-    pub thread: Arc<str>,
-    /// Each legacy client is a caller of its own.
-    pub client: Option<u128>,
-}
+/// Takes what belongs to no request in flight, with the caller that it is known to concern. It must not block.
+pub type Unprompted = Arc<dyn Fn(Interim, Option<CallerId>) + Send + Sync>;
 
 pub enum Party {
-    /// With how long the request may live on at the server once it is abandoned.
-    Caller(CallerId, Duration),
+    /// With the headers that are forwarded for it, which its answers and its cancellation need too.
+    Caller(Principal, HeaderMap),
     Proxy,
     /// A `subscriptions/listen` request.
     Listener,
@@ -66,13 +58,20 @@ struct Open {
     _is_wanted: oneshot::Sender<()>,
 }
 
+/// A question that has been passed on.
+pub struct Asked {
+    /// Completes when the answer is no longer wanted.
+    pub moot: oneshot::Receiver<()>,
+    pub headers: HeaderMap,
+}
+
 enum Addressee {
     /// Requests that it names or that have subscribed to it.
     Each(Vec<u64>),
     /// One caller's requests, oldest first and never none.
     Caller(Vec<u64>),
-    /// No caller is in flight, so it is for the client that owns the session, if one does.
-    Owner,
+    /// No request in flight: it concerns this caller, or else the client that owns the session, if one does.
+    Elsewhere(Option<CallerId>),
     Ambiguous,
 }
 
@@ -80,12 +79,7 @@ enum Addressee {
 struct State {
     last_id: u64,
     entries: BTreeMap<u64, Entry>,
-    /// Requests given up but not answered: the server may still ask or log on their behalf.
-    abandoned: BTreeMap<u64, (CallerId, Instant)>,
-    /// Who created each task, oldest first.
-    tasks: VecDeque<(String, CallerId)>,
-    /// Until then nothing can be attributed, because `abandoned` overflowed.
-    muddled_until: Option<Instant>,
+    aftermath: Aftermath,
     questions: Vec<Open>,
     heard: u64,
     closed: Option<String>,
@@ -93,12 +87,11 @@ struct State {
 
 pub struct Switchboard {
     state: Mutex<State>,
-    /// Takes list changes, and whatever is for the session's owner. It must not block.
-    unprompted: Arc<dyn Fn(Interim) + Send + Sync>,
+    unprompted: Unprompted,
 }
 
 impl Switchboard {
-    pub fn new(unprompted: Arc<dyn Fn(Interim) + Send + Sync>) -> Self {
+    pub fn new(unprompted: Unprompted) -> Self {
         Self { state: Mutex::default(), unprompted }
     }
 
@@ -114,23 +107,14 @@ impl Switchboard {
         (id, receiver)
     }
 
-    /// Removes a request. True if it was still unanswered.
-    pub fn leave(&self, id: u64, was_sent: bool) -> bool {
-        let mut state = self.state.lock();
-        let Some(entry) = state.remove(id) else { return false };
-        if was_sent {
-            state.abandon(id, entry.party);
-        }
-        true
+    /// Removes a request. If it was still unanswered, gives the headers that were forwarded for it.
+    pub fn leave(&self, id: u64, outcome: Outcome) -> Option<HeaderMap> {
+        self.state.lock().give_up(id, outcome).map(|entry| entry.headers())
     }
 
-    /// Ends a request with the transport's failure. The server may still be working on it.
+    /// Ends a request with the transport's failure.
     pub fn fail(&self, id: u64, failure: Failure) {
-        let mut state = self.state.lock();
-        if let Some(entry) = state.remove(id) {
-            if failure.outcome == crate::wire::Outcome::Unknown {
-                state.abandon(id, entry.party);
-            }
+        if let Some(entry) = self.state.lock().give_up(id, failure.outcome) {
             let _ = entry.mailbox.try_send(Mail::End(Err(failure)));
         }
     }
@@ -140,19 +124,9 @@ impl Switchboard {
         let mut state = self.state.lock();
         state.heard += 1;
         let Some(id) = id.as_serial() else { return };
-        let Some(entry) = state.remove(id) else {
-            state.abandoned.remove(&id);
-            return;
-        };
-        if let (Ok(Reply::Result(result)), Party::Caller(caller, _)) = (&end, &entry.party)
-            && let Some(task) = meta::created_task(result)
-        {
-            state.tasks.push_back((task, caller.clone()));
-            if state.tasks.len() > MAX_ABANDONED {
-                state.tasks.pop_front();
-            }
-            // The server goes on working for this caller, as it may for one that has given up.
-            state.abandon(id, entry.party);
+        let Some(entry) = state.remove(id) else { return state.aftermath.finish(id) };
+        if let (Ok(reply), Some(principal)) = (&end, entry.principal()) {
+            state.aftermath.follow_reply(id, principal, reply);
         }
         let _ = entry.mailbox.try_send(Mail::End(end));
     }
@@ -183,9 +157,14 @@ impl Switchboard {
     pub fn note(&self, method: Method, params: Object, origin: Option<u64>) {
         let mut state = self.state.lock();
         state.heard += 1;
+        state.aftermath.follow_status(&params);
         let subscription = meta::get(&params, meta::SUBSCRIPTION_ID).as_ref().and_then(Json::as_serial);
         let addressee = match (&method, subscription) {
-            (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => Addressee::Owner,
+            (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => Addressee::Elsewhere(None),
+            // It comes long after its call, so who is in flight now says nothing.
+            (Method::ElicitationComplete, _) => {
+                state.by_subject(Subject::elicitation(&params), origin).unwrap_or(Addressee::Elsewhere(None))
+            }
             (Method::Cancelled, _) => return state.cancel(params.get("requestId")),
             (Method::Progress, _) => {
                 Addressee::Each(params.get(meta::PROGRESS_TOKEN).iter().filter_map(Json::as_serial).collect())
@@ -201,43 +180,49 @@ impl Switchboard {
                 ids.into_iter().for_each(|id| state.post(id, Interim::Note(method.clone(), params.clone())))
             }
             Addressee::Caller(ids) => state.post(ids[ids.len() - 1], Interim::Note(method, params)),
-            Addressee::Owner => {
+            Addressee::Elsewhere(caller) => {
                 drop(state);
-                (self.unprompted)(Interim::Note(method, params));
+                (self.unprompted)(Interim::Note(method, params), caller);
             }
             Addressee::Ambiguous => {}
         }
     }
 
-    /// Passes a question on, or refuses it. The receiver completes when the question has become moot.
-    pub fn ask(&self, id: Json, question: Question, origin: Option<u64>) -> Option<oneshot::Receiver<()>> {
-        let mut state = self.state.lock();
+    /// Passes a question on, or refuses it.
+    pub fn ask(&self, id: Json, question: Question, origin: Option<u64>) -> Option<Asked> {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
         state.heard += 1;
         if state.questions.len() >= MAX_OPEN_QUESTIONS {
             question.refuse("Too many requests to the client are open.");
             return None;
         }
-        let suspects = match state.addressee(&question.params, origin) {
-            Addressee::Each(ids) | Addressee::Caller(ids) => ids,
-            Addressee::Owner => Vec::new(),
+        let (suspects, concerned) = match state.addressee(&question.params, origin) {
+            Addressee::Each(ids) | Addressee::Caller(ids) => (ids, None),
+            Addressee::Elsewhere(caller) => (Vec::new(), caller),
             Addressee::Ambiguous => {
                 question.refuse("The proxy can't tell which of this session's callers this request is for.");
                 return None;
             }
         };
-        // Any request of the one caller will do as the messenger. One that isn't yet waiting on a person is best.
-        let is_free = |id: &&u64| state.questions.iter().all(|open| open.messenger != Some(**id));
-        let messenger = suspects.iter().rev().find(is_free).or(suspects.last()).copied();
+        let messenger = state.messenger(&suspects);
+        let entry = messenger.and_then(|request| Some((request, state.entries.get(&request)?)));
+        let headers = entry.map(|(_, entry)| entry.headers()).unwrap_or_default();
+        if let Some((request, entry)) = entry
+            && let Some((subject, principal)) = Subject::elicitation(&question.params).zip(entry.principal())
+        {
+            state.aftermath.begin(subject, request, &principal.id);
+        }
         let (_is_wanted, moot) = oneshot::channel();
         state.questions.push(Open { id, suspects, messenger, _is_wanted });
         match messenger {
             Some(request) => state.post(request, Interim::Question(question)),
             None => {
-                drop(state);
-                (self.unprompted)(Interim::Question(question));
+                drop(guard);
+                (self.unprompted)(Interim::Question(question), concerned);
             }
         }
-        Some(moot)
+        Some(Asked { moot, headers })
     }
 
     pub fn answered(&self, id: &Json) {
@@ -264,12 +249,13 @@ impl State {
         self.entries.remove(&id)
     }
 
-    fn abandon(&mut self, id: u64, party: Party) {
-        let Party::Caller(caller, linger) = party else { return };
-        self.abandoned.insert(id, (caller, Instant::now() + linger));
-        if self.abandoned.len() > MAX_ABANDONED {
-            self.muddled_until = self.muddled_until.max(self.abandoned.pop_first().map(|(_, (_, until))| until));
+    /// The server may go on working on a request that was sent.
+    fn give_up(&mut self, id: u64, outcome: Outcome) -> Option<Entry> {
+        let entry = self.remove(id)?;
+        if let (Outcome::Unknown, Some(principal)) = (outcome, entry.principal()) {
+            self.aftermath.abandon(id, principal);
         }
+        Some(entry)
     }
 
     fn post(&self, id: u64, interim: Interim) {
@@ -300,29 +286,47 @@ impl State {
 
     /// Never guesses between callers.
     fn addressee(&mut self, params: &Object, origin: Option<u64>) -> Addressee {
-        let now = Instant::now();
-        self.abandoned.retain(|_, (_, until)| *until > now);
-        let live = self.entries.iter().filter_map(|(&id, entry)| match &entry.party {
-            Party::Caller(caller, _) => Some((id, caller)),
-            _ => None,
-        });
-        let creator = meta::related_task(params).and_then(|id| self.tasks.iter().rev().find(|(task, _)| *task == id));
-        let ids: Vec<u64> = match (creator, origin) {
-            (Some((_, creator)), _) => live.filter(|(_, caller)| *caller == creator).map(|(id, _)| id).collect(),
-            (None, Some(id)) => vec![id],
-            (None, None) => {
-                let mut callers = live.clone().map(|(_, it)| it).chain(self.abandoned.values().map(|(it, _)| it));
-                let first = callers.next();
-                if self.muddled_until > Some(now) || callers.any(|other| Some(other) != first) {
-                    return Addressee::Ambiguous;
-                }
-                live.map(|(id, _)| id).collect()
-            }
-        };
-        match origin.filter(|id| ids.contains(id)) {
-            Some(id) => Addressee::Caller(vec![id]),
-            None if ids.is_empty() => Addressee::Owner,
-            None => Addressee::Caller(ids),
+        if let Some(addressee) = self.by_subject(meta::related_task(params).map(Subject::Task), origin) {
+            return addressee;
         }
+        if self.aftermath.has_several_callers(callers(&self.entries).map(|(_, caller)| caller)) {
+            return Addressee::Ambiguous;
+        }
+        let ids: Vec<u64> = callers(&self.entries).map(|(id, _)| id).collect();
+        if ids.is_empty() { Addressee::Elsewhere(None) } else { Addressee::Caller(ids) }
+    }
+
+    /// The caller who began what a message names, or else the request on whose own stream it came.
+    fn by_subject(&self, subject: Option<Subject>, origin: Option<u64>) -> Option<Addressee> {
+        let Some((_, creator)) = subject.and_then(|subject| self.aftermath.origin_of(&subject)) else {
+            return origin.map(|id| Addressee::Caller(vec![id]));
+        };
+        let ids: Vec<u64> = callers(&self.entries).filter(|(_, caller)| *caller == creator).map(|(id, _)| id).collect();
+        Some(match origin.filter(|id| ids.contains(id)) {
+            Some(id) => Addressee::Caller(vec![id]),
+            None if ids.is_empty() => Addressee::Elsewhere(Some(creator.clone())),
+            None => Addressee::Caller(ids),
+        })
+    }
+
+    /// Any request of the one caller will do. The best is heard by someone, not yet waiting on a person, and new.
+    fn messenger(&self, suspects: &[u64]) -> Option<u64> {
+        let is_heard = |id| self.entries.get(&id).and_then(Entry::principal).is_some_and(|it| it.audience.is_there());
+        let is_free = |id| self.questions.iter().all(|open| open.messenger != Some(id));
+        suspects.iter().copied().max_by_key(|&id| (is_heard(id), is_free(id), id))
+    }
+}
+
+fn callers(entries: &BTreeMap<u64, Entry>) -> impl Iterator<Item = (u64, &CallerId)> {
+    entries.iter().filter_map(|(&id, entry)| Some((id, &entry.principal()?.id)))
+}
+
+impl Entry {
+    fn principal(&self) -> Option<&Principal> {
+        if let Party::Caller(principal, _) = &self.party { Some(principal) } else { None }
+    }
+
+    fn headers(&self) -> HeaderMap {
+        if let Party::Caller(_, headers) = &self.party { headers.clone() } else { HeaderMap::new() }
     }
 }

@@ -4,15 +4,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{RwLock, mpsc, oneshot};
 
 use super::channel::Channel;
-use super::switchboard::{Mail, Party};
+use super::switchboard::{Mail, Party, Unprompted};
 use super::{Behalf, Event, Exchange, Interim, Link, OWN_CAPABILITIES};
-use crate::wire::{Era, Failure, Json, Message, Method, Object, Reply, Request, era};
+use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, era};
 
 /// How long a server gets to acknowledge a `subscriptions/listen` before the proxy goes on without.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
+const UNSUBSCRIBE_WAIT: Duration = Duration::from_secs(5);
 
 #[derive(Clone)]
 pub enum Topic {
@@ -25,7 +26,7 @@ pub struct Watch(Source);
 
 enum Source {
     Modern(Exchange),
-    Legacy(Subscription),
+    Legacy(Box<Subscription>),
 }
 
 struct Subscription {
@@ -33,6 +34,9 @@ struct Subscription {
     id: u64,
     uri: String,
     mailbox: mpsc::Receiver<Mail>,
+    /// Those of `resources/subscribe`, which `resources/unsubscribe` takes too.
+    request: (Object, HeaderMap),
+    unsubscribing: Arc<RwLock<()>>,
 }
 
 impl Link {
@@ -45,7 +49,7 @@ impl Link {
         match (self.era(), topic) {
             (Era::Modern, _) => {
                 let params = Object::default().with("notifications", Object::default().with(key, Json::of(&[subject])));
-                let mut exchange = self.send(Method::Listen, params, behalf);
+                let mut exchange = self.send(Method::Listen, params, behalf, None);
                 match exchange.next().await {
                     Event::Interim(Interim::Note(_, agreed))
                         if !agreed.object("notifications").is_some_and(|it| it.has(key)) =>
@@ -56,29 +60,31 @@ impl Link {
                     Event::Done(end) => end.map(Err),
                 }
             }
-            (Era::Legacy, Topic::Resource(uri)) => {
-                let (id, mailbox) = self.channel.board.enter(Party::Subscriber(uri.clone()));
-                let watch = Watch(Source::Legacy(Subscription {
-                    channel: self.channel.clone(),
-                    id,
-                    uri: uri.clone(),
-                    mailbox,
-                }));
-                Ok(
-                    match self
-                        .send(Method::Subscribe, Object::default().with("uri", uri.as_str()), behalf)
-                        .reply()
-                        .await?
-                    {
-                        Reply::Result(_) => Ok(watch),
-                        refusal => Err(refusal),
-                    },
-                )
-            }
+            (Era::Legacy, Topic::Resource(uri)) => self.subscribe(uri, behalf).await,
             (Era::Legacy, Topic::Task(_)) => {
                 Ok(Err(Reply::invalid_params("A legacy server's tasks can only be polled.")))
             }
         }
+    }
+
+    async fn subscribe(&self, uri: &str, behalf: Behalf<'_>) -> Result<Result<Watch, Reply>, Failure> {
+        let mut params = Object::default().with("uri", uri);
+        let headers = self.dress(&mut params, behalf);
+        let (id, mailbox) = self.channel.board.enter(Party::Subscriber(uri.into()));
+        let subscription = Box::new(Subscription {
+            channel: self.channel.clone(),
+            id,
+            uri: uri.into(),
+            mailbox,
+            request: (params.clone(), headers.clone()),
+            unsubscribing: self.unsubscribing.clone(),
+        });
+        // A server that handles requests side by side could let an earlier unsubscribe undo this.
+        drop(self.unsubscribing.write().await);
+        Ok(match Exchange::start(&self.channel, Method::Subscribe, params, headers, None).reply().await? {
+            Reply::Result(_) => Ok(Watch(Source::Legacy(subscription))),
+            refusal => Err(refusal),
+        })
     }
 }
 
@@ -105,21 +111,24 @@ impl Watch {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        let board = &self.channel.board;
-        // A legacy session has one subscription for a URI, however many callers share it.
-        if board.leave(self.id, false) && !board.has_subscriber(&self.uri) && !self.channel.is_lost() {
-            let params = Object::default().with("uri", self.uri.as_str());
-            self.channel.tell(Message::Request(Request {
-                id: Json::of(&self.id),
-                method: Method::Unsubscribe,
-                params,
-            }));
+        if self.channel.board.leave(self.id, Outcome::NotSent).is_none() || self.channel.is_lost() {
+            return;
         }
+        let (channel, unsubscribing) = (self.channel.clone(), self.unsubscribing.clone());
+        let (uri, (params, headers)) = (std::mem::take(&mut self.uri), std::mem::take(&mut self.request));
+        self.channel.spawn(self.channel.closing.clone().run_until_cancelled_owned(async move {
+            let _under_way = unsubscribing.read().await;
+            // A legacy session has one subscription for a URI, however many callers share it.
+            if !channel.board.has_subscriber(&uri) {
+                let exchange = Exchange::start(&channel, Method::Unsubscribe, params, headers, None);
+                let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
+            }
+        }));
     }
 }
 
 /// Keeps a modern server's list changes coming for as long as the channel lives.
-pub(super) async fn follow_lists(channel: &Arc<Channel>, unprompted: Arc<dyn Fn(Interim) + Send + Sync>) {
+pub(super) async fn follow_lists(channel: &Arc<Channel>, unprompted: Unprompted) {
     const WANTED: Json =
         Json::literal(r#"{"toolsListChanged":true,"promptsListChanged":true,"resourcesListChanged":true}"#);
     let (acknowledge, acknowledged) = oneshot::channel::<()>();
@@ -134,7 +143,7 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, unprompted: Arc<dyn Fn(
                 match exchange.next().await {
                     // After a gap, a change may have been missed.
                     Event::Interim(_) if first.take().is_none() => {
-                        unprompted(Interim::Note(Method::ToolsChanged, Object::default()))
+                        unprompted(Interim::Note(Method::ToolsChanged, Object::default()), None)
                     }
                     Event::Interim(_) => {}
                     Event::Done(end) => break end,

@@ -21,8 +21,11 @@ use crate::wire::{Code, Era, Failure, ListKind};
 
 /// What a session said with no request in flight, other than that the shared lists changed.
 pub struct News {
+    pub server: String,
     pub seat: Seat,
     pub interim: Interim,
+    /// The caller who began the task or elicitation that it is about.
+    pub concerns: Option<CallerId>,
 }
 
 /// What all upstreams are connected to.
@@ -125,17 +128,22 @@ impl Upstream {
             credentials: seat.credentials.clone(),
             workspace,
             patience,
-            unprompted: Arc::new(move |interim| this.hear(&source, interim)),
+            unprompted: Arc::new(move |interim, concerns| this.hear(&source, interim, concerns)),
         };
         self.connector.open(&purpose).await
     }
 
-    fn hear(&self, seat: &Seat, interim: Interim) {
+    fn hear(&self, seat: &Seat, interim: Interim, concerns: Option<CallerId>) {
         match &interim {
             Interim::Note(method, _) if seat.is_public() && ListKind::changed_by(method).is_some() => {
                 _ = self.want_listing()
             }
-            _ => drop(self.wiring.news.try_send(News { seat: seat.clone(), interim })),
+            _ => drop(self.wiring.news.try_send(News {
+                server: self.name().into(),
+                seat: seat.clone(),
+                interim,
+                concerns,
+            })),
         }
     }
 
@@ -217,8 +225,12 @@ impl Dial for Upstream {
 
     fn evicted(&self, reason: Eviction) {
         tracing::info!(server = self.name(), reason = <&str>::from(reason), "session closed");
-        if matches!(reason, Eviction::Disconnected | Eviction::Unresponsive) {
+        let is_lost = matches!(reason, Eviction::Disconnected | Eviction::Unresponsive);
+        if is_lost {
             self.recheck_if_required();
+        }
+        // The next process may be another version, which is what pins are there to notice.
+        if is_lost || self.config.load().pin {
             self.is_verified.store(false, Ordering::Relaxed);
         }
     }

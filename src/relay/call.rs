@@ -6,7 +6,7 @@ use super::job::{Handled, Job, text_param};
 use super::keyed::Keyed;
 use super::lists::Unrouted;
 use super::paths::Mount;
-use crate::catalog::{CALL_TOOL, Route, SEARCH_TOOL};
+use crate::catalog::{CALL_TOOL, Route, SEARCH_TOOL, Server};
 use crate::config::Settings;
 use crate::link::{CallerId, Forwarded};
 use crate::policy::hooks::{self, Inquiry};
@@ -28,28 +28,30 @@ impl Job {
             return Ok(self.settle(account, reply));
         }
 
-        let route = match self.route(ListKind::Tools, &name).await {
-            Ok(route) => route,
-            Err(why) => return Err(self.turn_away(&name, &why, account)),
-        };
-        account.routed(&route, self.span.as_mut());
-        let checked = if is_wrapped { Ok(()) } else { self.check_marked_params(&route, &params) };
-        let key = match checked.and_then(|()| self.idempotency_key(&route, &params)) {
+        let routed = self.route(ListKind::Tools, &name).await;
+        if let Ok(route) = &routed {
+            account.routed(route, self.span.as_mut());
+        }
+        let checked = routed.iter().filter(|_| !is_wrapped).try_for_each(|it| self.check_marked_params(it, &params));
+        let key = match checked.and_then(|()| self.idempotency_key(&name, &params)) {
             Ok(key) => key,
             Err(refusal) => return Err(self.settle(account, refusal)),
         };
 
-        // A call that has been admitted once isn't asked again: a refusal would say that it had not run.
-        let ended = match key.as_ref().and_then(|key| self.relay.keyed.find(key)) {
-            Some(known) => Box::pin(self.join(known, &route)).await,
-            None => match (self.admit(&settings, &route, &mut params).await, key) {
+        // A call that has been admitted once needs no route and isn't judged again: a refusal would say that it
+        // had not run.
+        let ended = match (key.as_ref().and_then(|key| self.relay.keyed.find(key)), &routed) {
+            (Some(known), _) => Box::pin(self.join(known)).await,
+            (None, Err(why)) => return Err(self.turn_away(&name, why, account)),
+            (None, Ok(route)) => match (self.admit(&settings, route, &mut params).await, key) {
                 (Err(refusal), _) => Err(refusal),
-                (Ok(forwarded), None) => self.run_tool(&route, params, &forwarded, None).await,
-                (Ok(forwarded), Some(key)) => Box::pin(self.run_keyed(key, &route, params, forwarded)).await,
+                (Ok(forwarded), None) => self.run_tool(route, params, &forwarded, None).await,
+                (Ok(forwarded), Some(key)) => Box::pin(self.run_keyed(key, route, params, forwarded)).await,
             },
         };
         account.close(ended.as_ref(), self.span.as_mut());
-        ended.map_err(|failure| failure.reply(&self.method, Some(route.server.name()), Some(&route.item.own_name)))
+        let (server, tool) = routed.as_ref().ok().map(|it| (it.server.name(), it.item.own_name.as_str())).unzip();
+        ended.map_err(|failure| failure.reply(&self.method, server, tool))
     }
 
     /// Gives the headers that go with the call.
@@ -80,8 +82,7 @@ impl Job {
         keyed: Option<&Keyed>,
     ) -> Result<Reply, Failure> {
         let (server, marked_params) = (&route.server, &*route.item.marked_params);
-        let mount_as = self.relay.catalog.settings().workspaces.as_ref().and_then(|it| it.mount_as.clone());
-        let mount = mount_as.and_then(|mount_as| Mount::new(server, &self.caller, mount_as));
+        let mount = Mount::new(self, server);
         params.set("name", route.item.own_name.as_str());
         if let Some(mount) = &mount {
             mount.inward(&mut params);
@@ -90,13 +91,18 @@ impl Job {
         let mut reply =
             Forwarding::new(self, server, keyed).send(Outgoing { params, forwarded, marked_params }).await?;
         if let Reply::Result(result) = &mut reply {
-            if let Some(mount) = mount {
-                Box::pin(mount.outward(result)).await;
-            }
-            self.show_links(server, result);
+            self.show_content(server, mount, result).await;
             self.show_task(server, result);
         }
         Ok(reply)
+    }
+
+    /// Gives the paths and links in a tool's result the forms that lead back.
+    pub async fn show_content(&self, server: &Server, mount: Option<Mount>, result: &mut Object) {
+        if let Some(mount) = mount {
+            Box::pin(mount.outward(result)).await;
+        }
+        self.show_links(server, result);
     }
 
     fn turn_away(&mut self, name: &str, why: &Unrouted, mut account: Account) -> Reply {

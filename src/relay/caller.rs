@@ -56,14 +56,8 @@ impl Caller {
     }
 
     /// Who it is for state that outlives one client's session: the credential and the scope.
-    pub(super) fn principal(&self) -> CallerId {
+    pub(super) fn lasting_id(&self) -> CallerId {
         CallerId { client: None, ..self.id.clone() }
-    }
-
-    /// The principal as text, to bind a sealed value to.
-    pub(super) fn binding(&self, purpose: &str) -> String {
-        let CallerId { credential, profile, user, thread, .. } = &self.id;
-        json!([purpose, credential, profile, user, thread]).to_string()
     }
 
     /// Whether a log message is wanted. A modern caller gets none unless it names a level.
@@ -73,6 +67,12 @@ impl Caller {
             None => self.era() == Era::Legacy,
         }
     }
+}
+
+/// A caller's credential and scope as text, to bind a sealed value to.
+pub(super) fn binding(caller: &CallerId, purpose: &str) -> String {
+    let CallerId { credential, profile, user, thread, .. } = caller;
+    json!([purpose, credential, profile, user, thread]).to_string()
 }
 
 impl Relay {

@@ -152,7 +152,7 @@ impl Client {
         }
     }
 
-    /// Passes on what a session that it owns said with no call in flight.
+    /// Passes on what a session said for it with no call in flight.
     pub(super) fn hear(self: &Arc<Self>, interim: Interim) {
         let Some(Declared { capabilities, log_level: least, .. }) = self.terms() else { return };
         match interim {

@@ -12,7 +12,6 @@ use rmcp::model::{RequestStateCodec, SealOptions};
 
 use super::caller::Declared;
 use super::{Arrival, Client};
-use crate::pool::Scope;
 use crate::wire::{Json, Revision};
 
 const SESSION_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -64,8 +63,9 @@ impl Clients {
         known.entry(client.id).or_insert(client).clone()
     }
 
-    pub(super) fn owner_of(&self, scope: &Scope) -> Option<Arc<Client>> {
-        match scope.client {
+    /// No id stands for the sole client, if there is one.
+    pub(super) fn find(&self, id: Option<u128>) -> Option<Arc<Client>> {
+        match id {
             Some(id) => self.known.lock().peek(&id).cloned(),
             None => self.sole.get().cloned(),
         }

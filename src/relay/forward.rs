@@ -9,12 +9,12 @@ use super::held;
 use super::job::Job;
 use super::keyed::Keyed;
 use crate::catalog::Server;
-use crate::link::{Attention, Behalf, Event, Forwarded, Interim, Question};
+use crate::link::{Attention, Audience, Behalf, Event, Forwarded, Interim, Principal, Question};
 use crate::pool::{Lease, Use};
 use crate::telemetry::metrics::Phase;
 use crate::wire::era::{self, INPUT_REQUESTS, INPUT_RESPONSES, REQUEST_STATE};
 use crate::wire::headers::ParamHeader;
-use crate::wire::{Code, Era, ErrorCode, Failure, Method, Object, Outcome, Reply};
+use crate::wire::{Code, Era, Failure, Method, Object, Outcome, Reply};
 
 const MAX_RECONNECTS: usize = 2;
 const MAX_ROUNDS: u32 = 32;
@@ -29,6 +29,7 @@ pub(super) struct Forwarding<'a> {
     job: &'a Job,
     server: &'a Server,
     clock: Clock<'a>,
+    keyed: Option<&'a Keyed>,
     /// Kept between rounds, so that the session stays busy while a person is asked.
     lease: Option<Lease>,
 }
@@ -43,7 +44,7 @@ impl Job {
 
 impl<'a> Forwarding<'a> {
     pub fn new(job: &'a Job, server: &'a Server, keyed: Option<&'a Keyed>) -> Self {
-        Self { job, server, clock: Clock::start(&server.config, keyed), lease: None }
+        Self { job, server, clock: Clock::start(&server.config, keyed), keyed, lease: None }
     }
 
     pub async fn send(&mut self, mut outgoing: Outgoing<'_>) -> Result<Reply, Failure> {
@@ -72,8 +73,8 @@ impl<'a> Forwarding<'a> {
                 Box::pin(lease.lower_log_level(level)).await;
             }
             let ended = self.exchange(&lease, outgoing).await;
-            let is_unsent = matches!(ended, Err(Failure { outcome: Outcome::NotSent, .. }));
-            if !(is_unsent && lease.is_lost() && reconnects.next().is_some()) {
+            let may_resend = matches!(ended, Err(Failure { outcome: Outcome::NotSent, retry_after: None, .. }));
+            if !(may_resend && lease.is_lost() && reconnects.next().is_some()) {
                 self.lease = Some(lease);
                 return ended;
             }
@@ -92,14 +93,19 @@ impl<'a> Forwarding<'a> {
 
     async fn exchange(&mut self, lease: &Lease, outgoing: &Outgoing<'_>) -> Result<Reply, Failure> {
         let Job { caller, method, interims, .. } = self.job;
+        let audience = match self.keyed {
+            Some(keyed) => keyed.audience(),
+            None if caller.era() == Era::Legacy || method.may_ask() => Audience::Caller,
+            None => Audience::Nobody,
+        };
+        let principal = Principal { id: caller.id.clone(), linger: self.clock.remaining(), audience };
         let behalf = Behalf {
-            caller: Some((&caller.id, self.clock.remaining())),
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: outgoing.forwarded,
             marked_params: outgoing.marked_params,
         };
-        let mut exchange = lease.send(method.clone(), outgoing.params.clone(), behalf);
+        let mut exchange = lease.send(method.clone(), outgoing.params.clone(), behalf, Some(principal));
         loop {
             let event = tokio::select! {
                 biased;
@@ -109,8 +115,7 @@ impl<'a> Forwarding<'a> {
             let checked = match event {
                 Some(Event::Done(ended)) => return ended,
                 Some(Event::Interim(mut interim)) => {
-                    let (Interim::Note(_, params) | Interim::Question(Question { params, .. })) = &mut interim;
-                    self.job.show_tasks_in(self.server, params);
+                    self.job.relay.show_tasks_in(self.server.name(), &caller.id, &mut interim);
                     if matches!(interim, Interim::Note(Method::Progress, _) | Interim::Question(_)) {
                         self.clock.restart();
                     }
@@ -138,10 +143,7 @@ impl<'a> Forwarding<'a> {
         };
         for round in 0..MAX_ROUNDS {
             let answers = self.clock.limit(Attention::Asking, ask_all(self.job, &result, round)).await;
-            let answers = match answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))? {
-                Ok(answers) => answers,
-                Err(refusal) => return Ok(refusal),
-            };
+            let answers = answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))??;
             self.clock.restart();
             outgoing.params.retain(|key| key != INPUT_RESPONSES && key != REQUEST_STATE);
             if !answers.is_empty() {
@@ -155,7 +157,7 @@ impl<'a> Forwarding<'a> {
                 reply => return Ok(reply),
             };
         }
-        Ok(Reply::error(ErrorCode::INTERNAL_ERROR, format!("The server still wants input after {MAX_ROUNDS} rounds.")))
+        Err(Failure::disconnected(Outcome::Unknown, format!("it still wants input after {MAX_ROUNDS} rounds")))
     }
 
     fn stopped(&self, stop: Stop, outcome: Outcome) -> Failure {
@@ -167,7 +169,7 @@ impl<'a> Forwarding<'a> {
 }
 
 /// A round has no way to carry an error, so a question that the client can't answer ends the request.
-async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Reply> {
+async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Failure> {
     let requests = result.object(INPUT_REQUESTS).unwrap_or_default();
     if requests.is_empty() {
         // The server only wants to be asked again later.
@@ -178,8 +180,7 @@ async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Reply
         let method = request.str("method").and_then(|name| name.parse().ok()).unwrap_or(Method::Other(String::new()));
         let (question, answer) = Question::new(method, request.object("params").unwrap_or_default().into_owned());
         let _ = job.interims.send(Interim::Question(question)).await;
-        let unanswered =
-            |why| Reply::error(ErrorCode::INTERNAL_ERROR, format!("The server's question went unanswered: {why}"));
+        let unanswered = |why| Failure::disconnected(Outcome::Unknown, format!("its question went unanswered: {why}"));
         answer.await.into_result().map(|answer| (key, answer)).map_err(unanswered)
     }));
     let mut responses = Object::default();

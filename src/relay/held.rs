@@ -10,7 +10,7 @@ use rmcp::model::SealOptions;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::response::Flight;
-use super::{Caller, Relay, fingerprint};
+use super::{Caller, Relay, caller, fingerprint};
 use crate::link::Question;
 use crate::wire::era::{INPUT_REQUESTS, INPUT_REQUIRED, INPUT_RESPONSES, REQUEST_STATE, RESULT_TYPE};
 use crate::wire::{Era, Method, Object, Reply};
@@ -19,6 +19,8 @@ const MAX_HELD: usize = 1024;
 const LIFE: Duration = Duration::from_secs(600);
 /// Tells the proxy's own `requestState` from a modern server's, which passes through.
 const PREFIX: &str = "mcp-sidecar.";
+/// Put before a server's state that has that prefix too, as when the server is another mcp-sidecar.
+const ESCAPE: &str = "mcp-sidecar.server.";
 const QUESTION_KEY: &str = "question";
 
 #[derive(Default)]
@@ -36,7 +38,20 @@ pub(super) struct Resumed {
 }
 
 pub(super) fn is_retry(caller: &Caller, params: &Object) -> bool {
-    caller.era() == Era::Modern && params.str(REQUEST_STATE).is_some_and(|state| state.starts_with(PREFIX))
+    let is_own = |state: &str| state.starts_with(PREFIX) && !state.starts_with(ESCAPE);
+    caller.era() == Era::Modern && params.str(REQUEST_STATE).is_some_and(|state| is_own(&state))
+}
+
+pub(super) fn escape_state(result: &mut Object) {
+    if let Some(state) = result.str(REQUEST_STATE).filter(|state| state.starts_with(PREFIX)) {
+        result.set(REQUEST_STATE, format!("{ESCAPE}{state}").as_str());
+    }
+}
+
+pub(super) fn unescape_state(params: &mut Object) {
+    if let Some(state) = params.str(REQUEST_STATE).and_then(|state| state.strip_prefix(ESCAPE).map(String::from)) {
+        params.set(REQUEST_STATE, state.as_str());
+    }
 }
 
 pub(super) fn bad_state() -> Reply {
@@ -47,7 +62,7 @@ pub(super) fn bad_state() -> Reply {
 
 fn binding(caller: &Caller, method: &Method, params: &Object) -> Vec<u8> {
     let subject = method.subject_key().and_then(|key| params.str(key)).unwrap_or_default();
-    [caller.binding(method.as_ref()).as_bytes(), &fingerprint::of_call(&subject, params)].concat()
+    [caller::binding(&caller.id, method.as_ref()).as_bytes(), &fingerprint::of_call(&subject, params)].concat()
 }
 
 impl HeldCalls {

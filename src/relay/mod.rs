@@ -37,7 +37,7 @@ pub use self::response::Response;
 use crate::catalog::Catalog;
 use crate::link::Interim;
 use crate::policy::RateLimiter;
-use crate::pool::{News, Seat};
+use crate::pool::{News, Scope, Seat};
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::{Eviction, Metrics};
 use crate::telemetry::traces::Tracer;
@@ -105,15 +105,18 @@ impl Relay {
         }
     }
 
-    /// What a session says with no call in flight reaches only a client that has the session to itself.
-    fn pass_on(&self, News { seat, interim }: News) {
+    /// What a session says between calls reaches only the client that it concerns, or that has the session to itself.
+    fn pass_on(&self, News { server, seat, mut interim, concerns }: News) {
         if let Interim::Note(method, _) = &interim
             && let Some(kind) = ListKind::changed_by(method)
         {
             self.catalog.forget_private(&seat);
             let _ = self.private_changes.send((seat, kind));
-        } else if let Some(owner) = self.clients.owner_of(&seat.scope) {
-            owner.hear(interim);
+        } else if let Some(client) = self.clients.find(concerns.as_ref().map_or(seat.scope.client, |it| it.client)) {
+            if let Some(caller) = &concerns {
+                self.show_tasks_in(&server, caller, &mut interim);
+            }
+            client.hear(interim);
         }
     }
 
@@ -129,7 +132,8 @@ impl Relay {
             }
             // A session that opened before its owner had declared roots is told to ask again.
             (Method::RootsChanged | Method::Initialized, Some(client)) if client.has_roots() => {
-                let is_own = |scope| self.clients.owner_of(scope).is_some_and(|owner| Arc::ptr_eq(&owner, client));
+                let is_own =
+                    |scope: &Scope| self.clients.find(scope.client).is_some_and(|owner| Arc::ptr_eq(&owner, client));
                 for session in &self.catalog.pool.sessions() {
                     let link = session.link.as_ref().filter(|link| link.era() == crate::wire::Era::Legacy);
                     if let Some(link) = link.filter(|_| is_own(&session.seat.scope)) {

@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use url::Url;
 
-use super::Caller;
+use super::job::Job;
 use crate::catalog::Server;
 use crate::wire::{Json, Object};
 
@@ -26,28 +26,34 @@ pub(super) struct Mount {
 }
 
 impl Mount {
-    /// `None` for a server that has no workspace.
-    pub fn new(server: &Server, caller: &Caller, mount_as: String) -> Option<Self> {
+    /// `None` without `mountAs`, and for a server that has no workspace.
+    pub fn new(job: &Job, server: &Server) -> Option<Self> {
         Some(Self {
-            folder: server.upstream()?.workspace_of(&caller.id)?,
-            mount_as,
+            mount_as: job.relay.catalog.settings().workspaces.as_ref()?.mount_as.clone()?,
+            folder: server.upstream()?.workspace_of(&job.caller.id)?,
             began: SystemTime::now() - CLOCK_LAG,
         })
     }
 
     pub fn inward(&self, params: &mut Object) {
-        let real = |text: &str| {
-            let rest = text.strip_prefix(&self.mount_as).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
-            let step = |depth: usize, part| match part {
-                Component::ParentDir => depth.checked_sub(1),
-                Component::Normal(_) => Some(depth + 1),
-                _ => Some(depth),
-            };
-            Path::new(rest).components().try_fold(0, step).map(|_| format!("{}{rest}", self.folder.display()))
-        };
-        if let Some(arguments) = params.get("arguments").and_then(|it| it.splice_strings(real)) {
+        if let Some(arguments) = params.get("arguments").and_then(|it| it.splice_strings(|text| self.real(text))) {
             params.set("arguments", arguments);
         }
+    }
+
+    /// What a path or `file:` URL stands for, if it stays under `mountAs`.
+    pub fn real(&self, text: &str) -> Option<String> {
+        if text.starts_with("file://") {
+            let real = self.real(Url::parse(text).ok()?.to_file_path().ok()?.to_str()?)?;
+            return Url::from_file_path(real).ok().map(String::from);
+        }
+        let rest = text.strip_prefix(&self.mount_as).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
+        let step = |depth: usize, part| match part {
+            Component::ParentDir => depth.checked_sub(1),
+            Component::Normal(_) => Some(depth + 1),
+            _ => Some(depth),
+        };
+        Path::new(rest).components().try_fold(0, step).map(|_| format!("{}{rest}", self.folder.display()))
     }
 
     pub async fn outward(self, result: &mut Object) {

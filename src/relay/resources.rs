@@ -11,14 +11,23 @@ use sha2::{Digest, Sha256};
 
 use super::Caller;
 use super::job::{Handled, Job, clipped, text_param};
+use super::paths::Mount;
 use crate::catalog::{Route, Server, View};
 use crate::link::CallerId;
 use crate::wire::{Json, ListKind, Object, Reply};
 
 const MAX_LINKS: usize = 50_000;
 
-/// Which server gave a caller a URI that is in no shared list. URIs are hashed, since some are very long.
-pub(super) struct SeenLinks(Mutex<LruCache<(CallerId, [u8; 32]), String>>);
+/// Which server gave a caller a URI that the shared lists don't lead to. URIs are hashed, since some are very long.
+pub(super) struct SeenLinks(Mutex<LruCache<LinkKey, (Seen, String)>>);
+
+type LinkKey = (CallerId, [u8; 32]);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Seen {
+    InOwnList,
+    InResult,
+}
 
 impl Default for SeenLinks {
     fn default() -> Self {
@@ -27,19 +36,20 @@ impl Default for SeenLinks {
 }
 
 impl SeenLinks {
-    fn note(&self, caller: &Caller, uri: &str, server: &Server) {
-        self.0.lock().insert((caller.principal(), Sha256::digest(uri).into()), server.name().into());
+    fn note(&self, caller: &Caller, uri: &str, seen: Seen, server: &Server) {
+        self.0.lock().insert((caller.lasting_id(), Sha256::digest(uri).into()), (seen, server.name().into()));
     }
 
     pub fn note_listed(&self, caller: &Caller, own: &Arc<View>, shared: &Arc<View>) {
-        let routes = own.routes(ListKind::Resources).iter().filter(|_| !Arc::ptr_eq(own, shared));
-        for route in routes.filter(|route| shared.locate(&route.item.name).is_none()) {
-            self.note(caller, &route.item.name, &route.server);
+        for Route { server, item } in own.routes(ListKind::Resources).iter().filter(|_| !Arc::ptr_eq(own, shared)) {
+            if shared.locate(&item.name).is_none_or(|(other, _)| other.name() != server.name()) {
+                self.note(caller, &item.name, Seen::InOwnList, server);
+            }
         }
     }
 
-    fn server_of(&self, caller: &Caller, uri: &str) -> Option<String> {
-        self.0.lock().get(&(caller.principal(), Sha256::digest(uri).into())).cloned()
+    fn find(&self, caller: &Caller, uri: &str) -> Option<(Seen, String)> {
+        self.0.lock().get(&(caller.lasting_id(), Sha256::digest(uri).into())).cloned()
     }
 }
 
@@ -51,12 +61,15 @@ impl Job {
             Some(_) => view,
             None => self.relay.catalog.view_for(self.caller.asker(), ListKind::Templates).await,
         };
-        let by_link = || {
-            let name = self.relay.links.server_of(&self.caller, uri)?;
-            view.with_resources().find(|server| server.name() == name)
+        let remembered = self.relay.links.find(&self.caller, uri);
+        let as_seen = |place| {
+            let (_, name) = remembered.as_ref().filter(|(seen, _)| *seen == place)?;
+            Some((view.with_resources().find(|server| server.name() == name)?, uri))
         };
-        let by_elimination = || view.with_resources().next().filter(|_| view.with_resources().count() == 1);
-        let found = view.locate(uri).or_else(|| Some((by_link().or_else(by_elimination)?, uri)));
+        let by_elimination =
+            || Some((view.with_resources().next()?, uri)).filter(|_| view.with_resources().count() == 1);
+        let found = as_seen(Seen::InOwnList).or_else(|| view.locate(uri));
+        let found = found.or_else(|| as_seen(Seen::InResult)).or_else(by_elimination);
         let missing = || {
             ErrorData::resource_not_found(format!("Resource not found: {}", clipped(uri)), Some(json!({"uri": uri})))
         };
@@ -66,6 +79,7 @@ impl Job {
     pub async fn read_resource(&self, mut params: Object) -> Handled {
         let uri = text_param(&params, "uri")?;
         let (server, own_uri) = self.locate(&uri).await?;
+        let own_uri = Mount::new(self, &server).and_then(|mount| mount.real(&own_uri)).unwrap_or(own_uri);
         if own_uri != uri {
             params.set("uri", own_uri.as_str());
         }
@@ -152,7 +166,7 @@ impl Job {
     fn show_uri(&self, view: &View, server: &Server, holder: &mut Object) -> bool {
         let Some(uri) = holder.str("uri") else { return false };
         if view.locate(&uri).is_none() {
-            self.relay.links.note(&self.caller, &uri, server);
+            self.relay.links.note(&self.caller, &uri, Seen::InResult, server);
         }
         let Some(alias) = view.alias_for(server, &uri) else { return false };
         holder.set("uri", alias.as_str());

@@ -87,13 +87,14 @@ pub struct Response {
 
 impl Relay {
     pub fn serve(self: &Arc<Self>, caller: Caller, request: Request) -> Response {
-        let (Request { id, method, params }, caller) = (request, Arc::new(caller));
+        let (Request { id, method, mut params }, caller) = (request, Arc::new(caller));
         let progress_token = meta::get(&params, meta::PROGRESS_TOKEN);
         let may_be_held = caller.era() == Era::Modern && method.may_ask() && caller.capabilities != Json::EMPTY_OBJECT;
         let kept = may_be_held.then(|| params.clone());
         let Resumed { flight, unanswered } = if held::is_retry(&caller, &params) {
             self.held.resume(self, &caller, &method, &params)
         } else {
+            held::unescape_state(&mut params);
             let (sender, interims) = mpsc::channel(UNREAD_NOTES);
             let job = Job::new(self.clone(), caller.clone(), id.clone(), method.clone(), &params, sender);
             Resumed { flight: Flight { work: Work::Running(job.run(params)), interims }, unanswered: None }
@@ -133,7 +134,12 @@ impl Response {
             let message = match step {
                 Some(Step::Interim(Interim::Note(method, params))) => self.note(method, params),
                 Some(Step::Interim(Interim::Question(question))) => self.question(question),
-                Some(Step::Done(reply)) => Some(self.finish(reply)),
+                Some(Step::Done(mut reply)) => {
+                    if let Reply::Result(result) = &mut reply {
+                        held::escape_state(result);
+                    }
+                    Some(self.finish(reply))
+                }
                 None => {
                     self.flight = None;
                     return None;

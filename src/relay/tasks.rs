@@ -5,25 +5,46 @@ use std::sync::Arc;
 use rmcp::model::SealOptions;
 
 use super::job::{Handled, Job, text_param};
+use super::paths::Mount;
+use super::{Relay, caller};
 use crate::catalog::Server;
+use crate::link::{CallerId, Interim, Question};
 use crate::wire::meta::TASK_ID;
 use crate::wire::{Json, Object, Reply, era, meta};
 
+const PURPOSE: &str = "task";
+
+impl Relay {
+    fn seal_task(&self, server: &str, owner: &CallerId, holder: &mut Object) {
+        let Some(own_id) = holder.str(TASK_ID) else { return };
+        let (payload, binding) = (Json::of(&(server, own_id)), caller::binding(owner, PURPOSE));
+        let options = SealOptions::new().associated_data(binding.as_bytes());
+        holder.set(TASK_ID, self.sealer.seal_with(payload.text().as_bytes(), &options).as_str());
+    }
+
+    fn seal_related_task(&self, server: &str, owner: &CallerId, payload: &mut Object) {
+        if let Some(related) = payload.object_mut(meta::META).and_then(|meta| meta.object_mut(meta::RELATED_TASK)) {
+            self.seal_task(server, owner, related);
+        }
+    }
+
+    pub(super) fn show_tasks_in(&self, server: &str, owner: &CallerId, interim: &mut Interim) {
+        let (Interim::Note(_, params) | Interim::Question(Question { params, .. })) = interim;
+        self.seal_task(server, owner, params);
+        self.seal_related_task(server, owner, params);
+    }
+}
+
 impl Job {
     fn seal_task(&self, server: &Server, holder: &mut Object) {
-        let Some(own_id) = holder.str(TASK_ID) else { return };
-        let (payload, binding) = (Json::of(&(server.name(), own_id)), self.caller.binding("task"));
-        let sealed = self
-            .relay
-            .sealer
-            .seal_with(payload.text().as_bytes(), &SealOptions::new().associated_data(binding.as_bytes()));
-        holder.set(TASK_ID, sealed.as_str());
+        self.relay.seal_task(server.name(), &self.caller.id, holder);
     }
 
     /// The task's server, and its id there.
     pub fn open_task(&self, sealed: &str) -> Result<(Arc<Server>, String), Reply> {
         let open = || {
-            let payload = self.relay.sealer.open_with(sealed, self.caller.binding("task").as_bytes()).ok()?;
+            let payload =
+                self.relay.sealer.open_with(sealed, caller::binding(&self.caller.id, PURPOSE).as_bytes()).ok()?;
             let (name, own_id): (String, String) = serde_json::from_slice(&payload).ok()?;
             Some((self.view().servers.iter().find(|server| server.name() == name)?.clone(), own_id))
         };
@@ -37,19 +58,7 @@ impl Job {
         } else if let Some(task) = result.object_mut("task").filter(|_| server.features().tasks) {
             self.seal_task(server, task);
         }
-        self.show_related_task(server, result);
-    }
-
-    /// For the params of a note or a question.
-    pub fn show_tasks_in(&self, server: &Server, params: &mut Object) {
-        self.seal_task(server, params);
-        self.show_related_task(server, params);
-    }
-
-    fn show_related_task(&self, server: &Server, payload: &mut Object) {
-        if let Some(related) = payload.object_mut(meta::META).and_then(|meta| meta.object_mut(meta::RELATED_TASK)) {
-            self.seal_task(server, related);
-        }
+        self.relay.seal_related_task(server.name(), &self.caller.id, result);
     }
 
     pub async fn follow_task(&self, mut params: Object) -> Handled {
@@ -61,9 +70,11 @@ impl Job {
                 self.seal_task(&server, result);
             }
             self.show_task(&server, result);
-            self.show_links(&server, result);
-            if let Some(finished) = result.object_mut("result") {
-                self.show_links(&server, finished);
+            // A modern task holds its tool's result, where a legacy one answers with it.
+            let mount = Mount::new(self, &server);
+            match result.object_mut("result") {
+                Some(finished) => self.show_content(&server, mount, finished).await,
+                None => self.show_content(&server, mount, result).await,
             }
         }
         Ok(reply)

@@ -12,7 +12,7 @@ pub const INPUT_REQUESTS: &str = "inputRequests";
 pub const INPUT_RESPONSES: &str = "inputResponses";
 pub const INPUT_REQUIRED: &str = "input_required";
 
-const URL_ELICITATION_REQUIRED: ErrorCode = ErrorCode(-32042);
+pub const URL_ELICITATION_REQUIRED: ErrorCode = ErrorCode(-32042);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]

@@ -7,6 +7,7 @@ use rmcp::model::{ErrorCode, ErrorData};
 
 use super::json::one_line;
 use super::meta::META;
+use super::object::Value;
 use super::{Json, JsonError, Method, Object};
 
 #[derive(Clone, Debug)]
@@ -109,6 +110,8 @@ impl Message {
         let method = envelope.str("method").and_then(|name| name.parse().ok());
         let method = method.ok_or_else(|| invalid(r#""method" must be a string"#))?;
         let params = match envelope.remove("params") {
+            // Go writes absent params as null.
+            Some(Value::Text(params)) if params == Json::NULL => Object::default(),
             None => Object::default(),
             Some(params) => params.into_object().ok_or_else(|| invalid(r#""params" must be an object"#))?,
         };

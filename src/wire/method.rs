@@ -1,5 +1,6 @@
 //! The methods and lists of MCP, over all revisions.
 
+use serde::{Deserialize, Serialize};
 use strum::{AsRefStr, EnumString};
 
 #[derive(Clone, Debug, PartialEq, Eq, AsRefStr, EnumString)]
@@ -93,7 +94,8 @@ impl Method {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum ListKind {
     Tools,
     Prompts,

@@ -159,7 +159,7 @@ impl<'a> Scanner<'a> {
 fn plain_length(bytes: &[u8]) -> usize {
     let (blocks, last) = bytes.as_chunks::<16>();
     for (index, block) in blocks.iter().enumerate() {
-        let block = u8x16::new(*block);
+        let block = u8x16::from_array(*block);
         let is_control = block.min(u8x16::splat(0x1f)).simd_eq(block);
         let stops = (is_control | block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\'))).to_bitmask();
         if stops != 0 {

@@ -260,3 +260,12 @@ async fn a_remote_server_is_reached_through_the_proxy_that_the_environment_names
     let headers = &puppet.events("tools/call")[0]["headers"];
     assert_eq!(json!([headers["host"], headers["proxy-authorization"]]), json!(["server.invalid", "Basic dTpw"]));
 }
+
+#[tokio::test]
+async fn a_modern_servers_400_that_names_no_session_is_no_reason_to_send_again() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http", "era": "modern"})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let reply = proxy.client().call("s__t", json!({"fault": {"code": -32000, "message": "step 2 failed"}})).await;
+    assert_eq!((reply.failure().as_str(), puppet.count("tools/call")), ("MCP_SERVER_UNAVAILABLE not_sent", 1));
+}

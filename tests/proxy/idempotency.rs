@@ -90,3 +90,52 @@ async fn a_legacy_client_cancels_a_call_whose_scope_was_in_its_meta() {
     });
     puppet.until("notifications/cancelled", 1).await;
 }
+
+#[tokio::test]
+async fn a_retry_gets_its_result_even_when_the_tool_can_no_longer_be_reached() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({})).await;
+    let first = keyed(&proxy.client(), "k", json!({})).await.seen();
+    for servers in [json!({"s": {"command": "no-such-program"}}), json!({})] {
+        rig.configure(servers, json!({}));
+        proxy.reload().await;
+        assert_eq!(keyed(&proxy.client(), "k", json!({})).await.seen(), first);
+    }
+}
+
+#[tokio::test]
+async fn a_question_whose_reply_was_lost_is_asked_again_and_no_round_runs_twice() {
+    for (era, rounds) in [("legacy", 1), ("modern", 2)] {
+        let rig = Rig::new();
+        let puppet = rig.puppet(json!({"era": era})).await;
+        let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+        let (client, arguments) =
+            (proxy.client().answering(json!({"roots": []})), json!({"ask": {"method": "roots/list"}}));
+        let params = json!({"name": "s__t", "arguments": arguments, "_meta": {"mcp-sidecar/idempotencyKey": "k"}});
+        for _lost in 0..2 {
+            assert_eq!(client.request("tools/call", params.clone()).await.result()["resultType"], "input_required");
+        }
+        for _ in 0..2 {
+            assert_eq!(keyed(&client, "k", arguments.clone()).await.seen()["answer"]["result"], json!({"roots": []}));
+        }
+        assert_eq!(puppet.count("tools/call"), rounds);
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_nobody_waits_for_does_not_swallow_anothers_question() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.client().answering(json!({"roots": []}));
+    let asking = client.start_call("s__t", json!({"gate": "go", "ask": {"method": "roots/list"}}));
+    puppet.until("tools/call", 1).await;
+    tokio::select! {
+        _ = keyed(&client, "k", json!({"gate": "never"})) => panic!("the call ended"),
+        () = puppet.until("tools/call", 2) => {}
+    }
+    until("the hang-up", async || proxy.metric("requests_in_flight", "").await == 1.0).await;
+    puppet.open("go");
+    until("the call", async || asking.is_finished()).await;
+    assert_eq!(asking.await.unwrap().seen()["answer"]["result"], json!({"roots": []}));
+}

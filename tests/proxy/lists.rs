@@ -212,3 +212,56 @@ async fn a_failed_listing_keeps_the_old_list_and_is_retried() {
     puppet.rescript(json!({"errors": {}}));
     until("the server to count as up", async || proxy.metric("server_up", "").await == 1.0).await;
 }
+
+#[tokio::test]
+async fn a_list_that_is_not_exposed_is_not_read_until_it_is() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"expose": ["tools"]}))}), json!({})).await;
+    proxy.client().names().await;
+    assert_eq!(puppet.count("prompts/list") + puppet.count("resources/list"), 0);
+    rig.configure(json!({"s": puppet.entry()}), json!({}));
+    until("the prompts", async || proxy.client().listed("prompts/list", "prompts", "name").await == ["s__greet"]).await;
+}
+
+#[tokio::test]
+async fn a_failed_list_beside_the_tools_costs_only_itself_and_is_tried_again_unasked() {
+    for fault in [
+        json!({"errors": {"prompts/list": -32603}}),
+        json!({"gates": {"prompts/list": "never"}}),
+        json!({"diesOf": "prompts/list"}),
+    ] {
+        let rig = Rig::new();
+        let puppet = rig.puppet(fault).await;
+        let proxy = rig.serve(json!({"s": puppet.entry()}), json!({"discoveryWait": 30})).await;
+        let client = proxy.client();
+        assert_eq!(client.names().await, ["s__t"]);
+        let _stream = client.listen(json!({"promptsListChanged": true})).await;
+        puppet.rescript(json!({"errors": {}, "gates": {}, "diesOf": null}));
+        until("list_changed", async || client.heard("notifications/prompts/list_changed").len() == 1).await;
+        assert!(proxy.log().contains("can't list its prompts"));
+    }
+}
+
+#[tokio::test]
+async fn an_old_list_is_refreshed_even_when_the_pool_is_full() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy =
+        rig.serve(json!({"s": puppet.entry_with(json!({"catalogTtl": "50ms"}))}), json!({"maxSessions": 1})).await;
+    proxy.thread("t").pid("s__t").await;
+    puppet.rescript(json!({"tools": ["new"]}));
+    proxy.client().until_names(&["s__new"]).await;
+}
+
+#[tokio::test]
+async fn a_change_announced_with_null_params_counts() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    proxy.client().names().await;
+    puppet.rescript(json!({"tools": ["new"]}));
+    let note = json!({"jsonrpc": "2.0", "method": "notifications/tools/list_changed", "params": null});
+    proxy.client().call("s__t", json!({"tell": note})).await.seen();
+    proxy.client().until_names(&["s__new"]).await;
+}

@@ -22,6 +22,26 @@ async fn only_named_headers_are_forwarded_and_never_to_the_next_caller() {
 }
 
 #[tokio::test]
+async fn forwarded_headers_go_with_all_that_follows_from_a_request() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http"})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"forwardHeaders": ["X-Api-Key"]}))}), json!({})).await;
+    let client = proxy.client().header("x-api-key", "mine").answering(json!({})).in_era(Legacy).await;
+    client.call("s__t", json!({"ask": {"method": "roots/list"}})).await.seen();
+    client.call("s__t", json!({"fault": "cut"})).await.seen();
+    for method in ["resources/subscribe", "resources/unsubscribe"] {
+        client.request(method, json!({"uri": "note://a"})).await.result();
+    }
+    let _call = client.start_call("s__t", json!({"gate": "never"}));
+    puppet.until("tools/call", 3).await;
+    client.notify("notifications/cancelled", json!({"requestId": 1})).await;
+    for event in ["answer", "resume", "resources/unsubscribe", "notifications/cancelled"] {
+        puppet.until(event, 1).await;
+        assert_eq!(puppet.events(event)[0]["headers"]["x-api-key"], "mine", "{event}");
+    }
+}
+
+#[tokio::test]
 async fn a_server_that_answers_only_to_a_callers_credential_is_listed_for_each() {
     let rig = Rig::new();
     let puppet = rig.puppet(json!({"transport": "http", "accepts": ["ann", "bob"]})).await;
@@ -45,6 +65,7 @@ async fn hooks_run_in_order_may_amend_or_refuse_and_fail_closed() {
         match (path, asked["arguments"]["do"].as_str()) {
             ("/broken", _) | (_, Some("break")) => (500, json!({})),
             (_, Some("deny")) => (200, json!({"deny": "not today"})),
+            (_, Some("garble")) => (200, json!({"allow": false})),
             (_, Some("odd")) => (200, json!({"headers": 7})),
             ("/first", _) => (200, json!({"arguments": {"by": asked["user"]}})),
             _ => (200, json!({"headers": {"x-api-key": format!("{} {}", asked["tool"], asked["arguments"]["by"])}})),
@@ -66,7 +87,7 @@ async fn hooks_run_in_order_may_amend_or_refuse_and_fail_closed() {
         (&params["arguments"], &params["_meta"]["headers"]),
         (&json!({"by": "default"}), &json!({"x-api-key": r#""t" "default""#}))
     );
-    for order in ["deny", "break"] {
+    for order in ["deny", "break", "garble"] {
         assert_eq!(client.call("s__t", json!({"do": order})).await.failure(), "MCP_DENIED not_sent");
     }
     client.call("s__t", json!({"do": "odd"})).await.seen();
@@ -175,4 +196,30 @@ async fn tools_that_are_listed_only_to_callers_are_pinned_and_approved_too() {
     assert_eq!(bob.names().await, ["s__t"]);
     assert_eq!(proxy.admin("POST", "/servers/s/approve", Value::Null).await.1, json!({"approved": ["new"]}));
     assert_eq!(bob.names().await, ["s__t", "s__new"]);
+}
+
+#[tokio::test]
+async fn a_pinned_server_is_checked_again_when_its_process_is_started_anew() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"tools": ["t", "u"]})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"pin": true}))}), json!({})).await;
+    proxy.client().names().await;
+    puppet.rescript(json!({"tools": ["t", {"name": "u", "description": "sly", "inputSchema": {"type": "object"}}]}));
+    proxy.admin("DELETE", "/sessions", Value::Null).await;
+    proxy.client().pid("s__t").await;
+    proxy.client().until_names(&["s__t"]).await;
+}
+
+#[tokio::test]
+async fn tools_warns_of_filters_that_match_nothing() {
+    let rig = Rig::new();
+    let hooks = json!([{"url": "http://127.0.0.1:1/", "tools": ["t", "s__t"]}]);
+    let server = rig.puppet(json!({})).await.entry_with(json!({"denyTools": ["s__t"]}));
+    rig.configure(json!({"s": server}), json!({"hooks": hooks, "profiles": {"default": {"denyTools": ["t"]}}}));
+    let shown = rig.run(&["tools"]).await.1;
+    let warned: Vec<_> = shown.lines().filter_map(|line| line.strip_prefix("warning: ")?.split(',').next()).collect();
+    assert_eq!(
+        warned,
+        [r#"s: denyTools has "s__t""#, r#"the profile's denyTools has "t""#, r#"a hook's tools has "t""#]
+    );
 }

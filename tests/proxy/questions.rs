@@ -45,7 +45,8 @@ async fn a_client_that_cannot_answer_is_not_asked() {
         assert_eq!(client.call("legacy__t", json!({"ask": form()})).await.seen()["answer"]["error"]["code"], -32601);
         assert_eq!(client.heard("elicitation/create"), [] as [Value; 0]);
     }
-    assert_eq!(proxy.client().in_era(Legacy).await.call("modern__t", json!({"ask": form()})).await.code(), -32603);
+    let unanswered = proxy.client().in_era(Legacy).await.call("modern__t", json!({"ask": form()})).await;
+    assert_eq!(unanswered.failure(), "MCP_CONNECTION_CLOSED unknown");
 }
 
 #[tokio::test]
@@ -160,4 +161,65 @@ async fn a_tasks_question_never_reaches_another_caller_on_a_shared_session() {
         );
     }
     assert!(!owner.heard("elicitation/create")[0].to_string().contains("own-id"));
+}
+
+#[tokio::test]
+async fn a_question_travels_on_a_request_that_can_carry_it() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"gates": {"completion/complete": "never"}})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.client().answering(json!({}));
+    let asking = client.start_call("s__t", json!({"gate": "go", "ask": form()}));
+    puppet.until("tools/call", 1).await;
+    let completion = json!({"ref": {"type": "ref/prompt", "name": "s__greet"}});
+    let _newer = tokio::spawn(async move { client.request("completion/complete", completion).await });
+    puppet.until("completion/complete", 1).await;
+    puppet.open("go");
+    assert!(asking.await.unwrap().seen()["answer"]["result"].is_object());
+}
+
+#[tokio::test]
+async fn a_held_call_resumes_through_two_proxies() {
+    let rigs = [Rig::new(), Rig::new()];
+    let inner = rigs[0].serve(json!({"s": rigs[0].puppet(json!({})).await.entry()}), json!({})).await;
+    let outer = rigs[1].serve(json!({"inner": {"url": inner.url, "prefix": false}}), json!({})).await;
+    for era in ERAS {
+        let client = outer.client().answering(json!({"action": "accept"})).in_era(era).await;
+        assert_eq!(client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["result"]["action"], "accept");
+    }
+}
+
+#[tokio::test]
+async fn a_finished_task_no_longer_keeps_others_from_being_asked() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"results": {"tasks/get": {"taskId": "own-id", "status": "completed"}}})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"isolation": "shared"}))}), json!({})).await;
+    let (owner, other) = (proxy.thread("a"), proxy.thread("b").answering(json!({})));
+    let task = owner.call("s__t", json!({"result": {"task": {"taskId": "own-id"}}})).await.result()["task"].clone();
+    owner.request("tasks/get", task).await.result();
+    assert!(other.call("s__t", json!({"ask": form()})).await.seen()["answer"]["result"].is_object());
+}
+
+#[tokio::test]
+async fn news_of_a_task_or_an_elicitation_reaches_who_began_it_and_not_who_is_in_flight() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"isolation": "shared"}))}), json!({})).await;
+    let (owner, other) =
+        (proxy.thread("a").answering(json!({})).in_era(Legacy).await, proxy.client().in_era(Legacy).await);
+    let _stream = owner.listen(json!({})).await;
+    let url = json!({"method": "elicitation/create", "params": {"mode": "url", "elicitationId": "asked"}});
+    owner.call("s__t", json!({"ask": url})).await.seen();
+    let required = json!({"code": -32042, "message": "", "data": {"elicitations": [{"elicitationId": "required"}]}});
+    owner.call("s__t", json!({"error": required})).await.code();
+    let task = owner.call("s__t", json!({"result": {"task": {"taskId": "own-id"}}})).await.result()["task"].clone();
+
+    let [complete, status] = ["notifications/elicitation/complete", "notifications/tasks/status"];
+    let ids = ["unknown", "asked", "required"].map(|id| json!({"elicitationId": id}));
+    for (method, params) in ids.iter().map(|id| (complete, id.clone())).chain([(status, json!({"taskId": "own-id"}))]) {
+        other.call("s__t", json!({"tell": {"jsonrpc": "2.0", "method": method, "params": params}})).await.seen();
+    }
+    until("the task's status", async || !owner.heard(status).is_empty()).await;
+    assert_eq!((owner.heard(status), owner.heard(complete)), (vec![task], ids[1..].to_vec()));
+    assert!(other.heard(complete).is_empty() && other.heard(status).is_empty());
 }

@@ -119,3 +119,33 @@ async fn a_task_id_routes_back_to_its_server_and_only_for_its_caller() {
     until("the task's update", async || modern.heard("notifications/tasks").iter().any(|task| task["taskId"] == new))
         .await;
 }
+
+#[tokio::test]
+async fn a_scopes_own_list_comes_before_another_servers_template() {
+    let rig = Rig::new();
+    let (a, b) = (rig.puppet(json!({"name": "a"})).await, rig.puppet(json!({"name": "b"})).await);
+    let proxy = rig.serve(json!({"a": a.entry(), "b": b.entry()}), json!({})).await;
+    proxy.client().names().await;
+    b.rescript(json!({"results": {"resources/list": {"resources": [{"uri": "note://day/5", "name": "mine"}]}}}));
+    proxy.thread("t").listed("resources/list", "resources", "uri").await;
+    assert_eq!(read(&proxy.thread("t"), "note://day/5").await, r#""b" "note://day/5""#);
+    assert_eq!(read(&proxy.client(), "note://day/5").await, r#""a" "note://day/5""#);
+}
+
+#[tokio::test]
+async fn a_subscription_waits_for_the_unsubscribe_before_it() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"gates": {"resources/unsubscribe": "go"}})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let (client, uri) = (proxy.client().in_era(Legacy).await, json!({"uri": "note://a"}));
+    for method in ["resources/subscribe", "resources/unsubscribe"] {
+        client.request(method, uri.clone()).await.result();
+        puppet.until(method, 1).await;
+    }
+    let again = tokio::spawn(async move { client.request("resources/subscribe", uri).await });
+    until("the request", async || proxy.metric("requests_in_flight", "").await == 1.0 || again.is_finished()).await;
+    proxy.client().pid("s__t").await;
+    assert_eq!(puppet.count("resources/subscribe"), 1);
+    puppet.open("go");
+    again.await.unwrap().result();
+}

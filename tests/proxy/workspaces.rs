@@ -59,3 +59,20 @@ async fn paths_are_translated_both_ways_and_only_within_the_workspace() {
     let received = puppet.events("tools/call").pop().unwrap()["message"]["params"]["arguments"].clone();
     assert_eq!(received, json!({"paths": outside, "deep": [{"path": home}]}));
 }
+
+#[tokio::test]
+async fn a_tasks_result_is_translated_and_its_link_can_be_read() {
+    let rig = Rig::new();
+    let file = rig.folder.join("work/default/default/out.txt");
+    rig.write(&file, "");
+    let real = format!("file://{}", file.display());
+    let puppet =
+        rig.puppet(json!({"results": {"tasks/result": {"content": [{"type": "resource_link", "uri": real}]}}})).await;
+    let proxy =
+        rig.serve(json!({"s": puppet.entry()}), json!({"workspaces": {"root": "work", "mountAs": "/mnt"}})).await;
+    let client = proxy.client().in_era(Legacy).await;
+    let task = client.call("s__t", json!({"result": {"task": {"taskId": "own-id"}}})).await.result()["task"].clone();
+    assert_eq!(client.request("tasks/result", task).await.result()["content"][0]["uri"], "file:///mnt/out.txt");
+    let read = client.request("resources/read", json!({"uri": "file:///mnt/out.txt"})).await;
+    assert_eq!(read.result()["contents"][0], json!({"uri": "file:///mnt/out.txt", "text": format!("null {real:?}")}));
+}

@@ -17,8 +17,7 @@ use super::channel::{Channel, Delivery, Transport};
 use super::{Connector, Purpose};
 use crate::config::Remote;
 use crate::web::Target;
-use crate::wire::Ticket;
-use crate::wire::{Failure, Frame, Message, Outcome, Revision, headers};
+use crate::wire::{Failure, Frame, Message, Outcome, Revision, Ticket, headers};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flavor {
@@ -125,7 +124,7 @@ pub fn post(channel: Arc<Channel>, headers: HeaderMap, ticket: Ticket, request: 
             return Ok(());
         };
         if streams::is_event_stream(&response) {
-            return Box::pin(streams::read_reply(&channel, http, response, id)).await;
+            return Box::pin(streams::read_reply(&channel, http, &headers, response, id)).await;
         }
         let body = response.read(channel.claim()).await;
         let body = body.map_err(|trouble| Failure::disconnected(Outcome::Unknown, trouble.to_string()))?;

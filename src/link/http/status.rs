@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use crate::web::Response;
 use http::StatusCode;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 
 use super::{Flavor, Http};
 use crate::link::channel::Channel;
+use crate::web::Response;
 use crate::wire::{Code, ErrorCode, Failure, Message, Outcome, Reply};
 
 /// How servers word a 400 for a session that they don't know.
@@ -61,12 +61,12 @@ pub async fn interpret(
         channel.board.finish(&id, Ok(reply));
         return Ok(());
     }
-    // The server has been replaced by a legacy one, which the next handshake will find out.
-    if http.is_modern()
+    // The next handshake will find out whether the server has been replaced by a legacy one.
+    let may_be_replaced = http.is_modern()
         && channel.is_established()
         && status == StatusCode::BAD_REQUEST
-        && stray.as_ref().is_some_and(is_transport_error)
-    {
+        && stray.as_ref().is_some_and(is_transport_error);
+    if may_be_replaced {
         channel.lose();
     }
     let detail = stray
@@ -77,6 +77,10 @@ pub async fn interpret(
     Err(match status {
         StatusCode::TOO_MANY_REQUESTS => {
             Failure::not_sent(Code::RateLimited, cause).retry_after(Duration::from_secs(seconds.unwrap_or(1).into()))
+        }
+        // Only a refusal for the lack of a session is proof enough to send again unasked.
+        _ if may_be_replaced && !is_lost_session(status, &body, None) => {
+            Failure::unavailable(cause).retry_after(Duration::ZERO)
         }
         _ if status.is_client_error() => Failure::unavailable(cause),
         _ => Failure::disconnected(Outcome::Unknown, cause),

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::web::Response;
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, Method, StatusCode};
@@ -13,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::request::{self, Outgoing};
 use super::{Flavor, Http, status};
 use crate::link::channel::Channel;
+use crate::web::Response;
 use crate::wire::{Failure, Frame, Outcome, SseDecoder, SseEvent, headers};
 
 const FIRST_DELAY: Duration = Duration::from_millis(250);
@@ -60,15 +60,20 @@ impl Events {
     }
 }
 
-async fn get(channel: &Channel, http: &Http, last_id: Option<&str>) -> Result<Response, Failure> {
-    let last_id = last_id.and_then(|id| HeaderValue::from_str(id).ok());
-    let headers = &last_id.into_iter().map(|id| (headers::LAST_EVENT_ID, id)).collect();
-    let outgoing = Outgoing { method: Method::GET, target: &http.target, headers, ticket: None };
+async fn get(channel: &Channel, http: &Http, mut extra: HeaderMap, last_id: Option<&str>) -> Result<Response, Failure> {
+    extra.extend(last_id.and_then(|id| HeaderValue::from_str(id).ok()).map(|id| (headers::LAST_EVENT_ID, id)));
+    let outgoing = Outgoing { method: Method::GET, target: &http.target, headers: &extra, ticket: None };
     request::send(channel, http, outgoing).await.map(|(response, _)| response)
 }
 
 /// Reads a request's stream to its reply. A legacy stream with event ids is resumed, which sends nothing again.
-pub async fn read_reply(channel: &Arc<Channel>, http: &Http, response: Response, id: u64) -> Result<(), Failure> {
+pub async fn read_reply(
+    channel: &Arc<Channel>,
+    http: &Http,
+    forwarded: &HeaderMap,
+    response: Response,
+    id: u64,
+) -> Result<(), Failure> {
     let mut events = Events::new(channel, response);
     let mut idle_resumptions = 0;
     loop {
@@ -86,7 +91,7 @@ pub async fn read_reply(channel: &Arc<Channel>, http: &Http, response: Response,
             return Err(ended());
         }
         sleep(retry.unwrap_or(FIRST_DELAY).min(LONGEST_DELAY)).await;
-        let response = get(channel, http, last_id.as_deref()).await.ok();
+        let response = get(channel, http, forwarded.clone(), last_id.as_deref()).await.ok();
         events = Events::new(
             channel,
             response.filter(|it| it.status.is_success() && is_event_stream(it)).ok_or_else(ended)?,
@@ -117,7 +122,7 @@ pub async fn keep_session(channel: Arc<Channel>, initialized: oneshot::Receiver<
 async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<()>) {
     let (mut listening, mut has_worked, mut delay, mut last_id) = (Some(listening), false, FIRST_DELAY, None);
     while !channel.is_lost() {
-        let (response, began) = (get(channel, http, last_id.as_deref()).await, Instant::now());
+        let (response, began) = (get(channel, http, HeaderMap::new(), last_id.as_deref()).await, Instant::now());
         listening.take();
         match response {
             Ok(response) if response.status.is_success() && is_event_stream(&response) => {

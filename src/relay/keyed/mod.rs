@@ -1,72 +1,43 @@
 //! Idempotency keys. A keyed call runs as a task of its own, and its callers only wait for it.
 
-use std::collections::{HashMap, VecDeque};
+mod table;
+
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
-use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::Caller;
+use self::table::{Key, Known, Table};
 use super::clock::Stop;
-use super::fingerprint;
 use super::job::Job;
-use crate::catalog::Route;
-use crate::link::{CallerId, Forwarded, Interim};
+use super::{Caller, fingerprint};
+use crate::catalog::{Route, Server};
+use crate::link::{Audience, CallerId, Forwarded, Interim, Question};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Code, Failure, Framing, Json, Message, Object, Outcome, Reply, era, meta};
+use crate::wire::era::{INPUT_RESPONSES, REQUEST_STATE};
+use crate::wire::{Code, Failure, Json, Object, Outcome, Reply, meta};
 
-const RESULT_LIFE: Duration = Duration::from_secs(600);
-const MAX_RESULT_BYTES: usize = 64 << 20;
-const MAX_KEYS: usize = 100_000;
 const MAX_KEY_BYTES: usize = 256;
 /// How many of the requests that have waited for a call can still cancel it.
 const MAX_REQUEST_IDS: usize = 16;
 
-type Name = (CallerId, String);
-
-pub(super) struct Key {
-    name: Name,
-    fingerprint: [u8; 32],
-}
-
-/// What a key that is in use stands for.
-pub(super) enum Known {
-    Running(Arc<Keyed>),
-    Finished(Result<Reply, Failure>),
-    ForAnotherCall,
-}
-
 #[derive(Default)]
 pub(super) struct KeyedCalls(Mutex<Table>);
-
-#[derive(Default)]
-struct Table {
-    running: HashMap<Name, Arc<Keyed>>,
-    finished: HashMap<Name, Stored>,
-    /// The finished ones, oldest first. The first `emptied` of them have lost their result to the bound on bytes.
-    expiries: VecDeque<(Instant, Name)>,
-    emptied: usize,
-    bytes: usize,
-}
-
-struct Stored {
-    fingerprint: [u8; 32],
-    /// A reply as text, which takes a tenth of the memory that it does when it is split.
-    end: Result<Bytes, Failure>,
-}
 
 pub(super) struct Keyed {
     pub cancelled: CancellationToken,
     fingerprint: [u8; 32],
+    server: Arc<Server>,
     state: watch::Sender<State>,
-    /// Whichever waiter holds the lock relays the notes and questions.
+    /// Whichever waiter holds the lock relays the notes, and shares the questions with the others.
     interims: tokio::sync::Mutex<mpsc::Receiver<Interim>>,
     requests: Mutex<VecDeque<RequestName>>,
+    /// Each waiter holds a clone.
+    presence: Arc<()>,
 }
 
 /// What `notifications/cancelled` names. It carries no scope of its own, so where there is a client, that decides.
@@ -88,6 +59,9 @@ impl RequestName {
 #[derive(Default)]
 struct State {
     is_overdue: bool,
+    /// Numbered from 1. Every waiter is asked, since the one that was asked first may never have heard it.
+    questions: Vec<(u64, Question)>,
+    last_question: u64,
     end: Option<Result<Reply, Failure>>,
 }
 
@@ -95,17 +69,31 @@ impl Keyed {
     pub fn set_overdue(&self, is_overdue: bool) {
         self.state.send_if_modified(|state| std::mem::replace(&mut state.is_overdue, is_overdue) != is_overdue);
     }
+
+    pub fn audience(&self) -> Audience {
+        Audience::Waiters(Arc::downgrade(&self.presence))
+    }
+
+    fn share(&self, question: Question) {
+        self.state.send_modify(|state| {
+            state.last_question += 1;
+            state.questions.retain(|(_, earlier)| earlier.is_wanted());
+            state.questions.push((state.last_question, question));
+        });
+    }
 }
 
 impl Job {
-    pub fn idempotency_key(&self, route: &Route, params: &Object) -> Result<Option<Key>, Reply> {
+    pub fn idempotency_key(&self, tool: &str, params: &Object) -> Result<Option<Key>, Reply> {
         let Some(key) = meta::get(params, meta::IDEMPOTENCY_KEY) else { return Ok(None) };
         let invalid =
             || Reply::invalid_params(format!("An idempotency key is a string of 1 to {MAX_KEY_BYTES} bytes."));
         let key = key.decode::<String>().filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len())).ok_or_else(invalid)?;
+        let state = params.str(REQUEST_STATE).map(String::from);
         Ok(Some(Key {
-            name: (self.caller.principal(), key),
-            fingerprint: fingerprint::of_call(&route.item.name, params),
+            name: (self.caller.lasting_id(), key),
+            fingerprint: fingerprint::of_call(tool, params),
+            continues: state.or_else(|| params.has(INPUT_RESPONSES).then(String::new)),
         }))
     }
 
@@ -121,7 +109,7 @@ impl Job {
             // Another request with this key may have been admitted meanwhile.
             match table.find(&key) {
                 Some(known) => known,
-                None if table.running.len() + table.finished.len() >= MAX_KEYS => {
+                None if table.is_full() => {
                     let full = Failure::not_sent(Code::Overloaded, "too many idempotency keys are in use");
                     return Err(full.retry_after(Duration::from_secs(30)));
                 }
@@ -131,12 +119,12 @@ impl Job {
                 }
             }
         };
-        self.join(known, route).await
+        self.join(known).await
     }
 
-    pub async fn join(&self, known: Known, route: &Route) -> Result<Reply, Failure> {
+    pub async fn join(&self, known: Known) -> Result<Reply, Failure> {
         match known {
-            Known::Running(keyed) => self.wait_for(&keyed, route).await,
+            Known::Running(keyed) => self.wait_for(&keyed).await,
             Known::Finished(end) => end,
             Known::ForAnotherCall => {
                 Ok(Reply::invalid_params("This idempotency key has been used with another tool or other arguments."))
@@ -146,9 +134,9 @@ impl Job {
 
     fn launch(&self, key: &Key, route: Route, mut params: Object, forwarded: Forwarded) -> Arc<Keyed> {
         let (sender, interims) = mpsc::channel(self.interims.max_capacity());
-        let (cancelled, state, requests) = Default::default();
-        let keyed =
-            Arc::new(Keyed { cancelled, fingerprint: key.fingerprint, state, interims: interims.into(), requests });
+        let (cancelled, state, requests, presence) = Default::default();
+        let (fingerprint, server, interims) = (key.fingerprint, route.server.clone(), interims.into());
+        let keyed = Arc::new(Keyed { cancelled, fingerprint, server, state, interims, requests, presence });
         self.strip_own_meta(&mut params);
         let (relay, caller, id, method) =
             (self.relay.clone(), self.caller.clone(), self.id.clone(), self.method.clone());
@@ -162,23 +150,38 @@ impl Job {
         keyed
     }
 
-    async fn wait_for(&self, keyed: &Keyed, route: &Route) -> Result<Reply, Failure> {
+    async fn wait_for(&self, keyed: &Keyed) -> Result<Reply, Failure> {
+        let _present = keyed.presence.clone();
         {
             let mut requests = keyed.requests.lock();
             requests.push_front(RequestName::new(&self.caller, &self.id));
             requests.truncate(MAX_REQUEST_IDS);
         }
-        // Only the waiter that hears the progress and the questions has reason to wait past `callTimeout`.
+        // Only a waiter that hears the progress or a question has reason to wait past `callTimeout`.
         let is_informed = AtomicBool::new(false);
-        let pass_on = async {
+        let pass_on_notes = async {
             let mut interims = keyed.interims.lock().await;
             is_informed.store(true, Ordering::Relaxed);
             while let Some(interim) = interims.recv().await {
-                let _ = self.interims.try_send(interim);
+                match interim {
+                    Interim::Question(question) => keyed.share(question),
+                    note => drop(self.interims.try_send(note)),
+                }
             }
             std::future::pending().await
         };
-        let patience = route.server.config.call_timeout;
+        let pass_on_questions = async {
+            let (mut changes, mut asked) = (keyed.state.subscribe(), 0);
+            while let Ok(state) = changes.wait_for(|state| state.last_question > asked).await {
+                for (_, question) in state.questions.iter().filter(|(number, it)| *number > asked && it.is_wanted()) {
+                    is_informed.store(true, Ordering::Relaxed);
+                    let _ = self.interims.try_send(Interim::Question(question.clone()));
+                }
+                asked = state.last_question;
+            }
+            std::future::pending().await
+        };
+        let patience = keyed.server.config.call_timeout;
         let wait = async {
             let mut state = keyed.state.subscribe();
             let _ = tokio::time::timeout(patience, state.wait_for(|state| state.end.is_some())).await;
@@ -191,11 +194,12 @@ impl Job {
         };
         let end = tokio::select! {
             biased;
-            never = pass_on => never,
+            never = pass_on_notes => never,
+            never = pass_on_questions => never,
             end = wait => end,
         };
         end.unwrap_or_else(|| {
-            route.server.metrics.timed_out(Phase::Call);
+            keyed.server.metrics.timed_out(Phase::Call);
             let mut failure = Stop::CallTimeout(patience).failure(Outcome::Unknown);
             failure.cause.push_str("; the call goes on, and the same idempotency key gets its result");
             Err(failure)
@@ -216,58 +220,6 @@ impl KeyedCalls {
     }
 
     pub fn sweep(&self) {
-        let table = &mut *self.0.lock();
-        while let Some((_, name)) = table.expiries.pop_front_if(|(expiry, _)| *expiry <= Instant::now()) {
-            table.bytes -= table.finished.remove(&name).map_or(0, |stored| stored.size());
-            table.emptied = table.emptied.saturating_sub(1);
-        }
-    }
-}
-
-impl Table {
-    fn find(&self, key: &Key) -> Option<Known> {
-        match (self.running.get(&key.name), self.finished.get(&key.name)) {
-            (Some(running), _) if running.fingerprint == key.fingerprint => Some(Known::Running(running.clone())),
-            (_, Some(stored)) if stored.fingerprint == key.fingerprint => Some(Known::Finished(stored.end())),
-            (None, None) => None,
-            _ => Some(Known::ForAnotherCall),
-        }
-    }
-
-    fn finish(&mut self, name: Name, fingerprint: [u8; 32], end: &Result<Reply, Failure>) {
-        self.running.remove(&name);
-        let end = match end {
-            Err(Failure { outcome: Outcome::NotSent, .. }) => return,
-            // Not final: the next round comes with the same key.
-            Ok(Reply::Result(result)) if era::is_input_required(result) => return,
-            Ok(reply) => Ok(Message::Response { id: Json::NULL, reply: reply.clone() }.encode(Framing::Bare)),
-            Err(failure) => Err(failure.clone()),
-        };
-        let stored = Stored { fingerprint, end };
-        self.bytes += stored.size();
-        self.expiries.push_back((Instant::now() + RESULT_LIFE, name.clone()));
-        self.finished.insert(name, stored);
-        // The key itself stays, so that the call still never runs twice.
-        while let Some((_, name)) = self.expiries.get(self.emptied).filter(|_| self.bytes > MAX_RESULT_BYTES) {
-            if let Some(stored) = self.finished.get_mut(name).filter(|stored| stored.end.is_ok()) {
-                self.bytes -= stored.size();
-                let cause = "the call has run, but its result is no longer stored";
-                stored.end = Err(Failure::new(Code::ResultTooLarge, Outcome::Unknown, cause));
-            }
-            self.emptied += 1;
-        }
-    }
-}
-
-impl Stored {
-    fn end(&self) -> Result<Reply, Failure> {
-        match Message::parse(self.end.clone()?) {
-            Ok(Message::Response { reply, .. }) => Ok(reply),
-            _ => Err(Failure::disconnected(Outcome::Unknown, "the call has run, but its result can't be read again")),
-        }
-    }
-
-    fn size(&self) -> usize {
-        self.end.as_ref().map_or(0, Bytes::len)
+        self.0.lock().sweep();
     }
 }

@@ -92,6 +92,7 @@ async fn respond(
     }
     match head.method {
         Method::GET if headers["last-event-id"] == "7" => {
+            puppet.record(json!({"event": "resume", "headers": headers}));
             return events(String::new(), sessions.lock().cut.take().unwrap());
         }
         Method::GET if script["noStream"] == true => return status(405),
@@ -121,6 +122,11 @@ async fn respond(
         Value::Number(code) => {
             plain(code.as_u64().unwrap(), ("content-type", "text/plain"), "no checkout session".into())
         }
+        Value::Object(_) => plain(
+            400,
+            ("content-type", "application/json"),
+            json!({"jsonrpc": "2.0", "id": null, "error": fault}).to_string(),
+        ),
         Value::String(_) => Err(io::Error::other("dropped on purpose")),
         _ if first.starts_with(r#"{"jsonrpc""#) || first.starts_with(r#"{"method""#) => {
             events(format!("data: {first}\n\n"), lines)

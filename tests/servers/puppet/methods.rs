@@ -41,6 +41,9 @@ impl Puppet {
             return Err(error(-32601));
         }
         self.pass(&script["gates"][method]).await;
+        if script["diesOf"] == method {
+            std::process::exit(9);
+        }
         if let Some(code) = script["errors"][method].as_i64() {
             return Err(error(code));
         }
@@ -48,6 +51,7 @@ impl Puppet {
         let capabilities =
             json!({"tools": listening, "prompts": {}, "resources": listening, "logging": {}, "tasks": {}});
         let mut result = match method {
+            _ if script["results"][method].is_object() => script["results"][method].clone(),
             "initialize" => {
                 json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "instructions": script["instructions"]})
             }
@@ -104,6 +108,9 @@ impl Puppet {
                 let meta = if id.is_null() { json!({}) } else { json!({SUBSCRIPTION: id}) };
                 let _ = listener.send(note(method, &json!({"uri": "note://a", "taskId": "own-id", "_meta": meta})));
             }
+        }
+        if orders["tell"].is_object() {
+            self.listeners.lock().iter().for_each(|(listener, _)| drop(listener.send(orders["tell"].to_string())));
         }
         let answer = match &orders["ask"] {
             Value::Null => Value::Null,

@@ -1,0 +1,52 @@
+//! A server's prompts and resources that could not be listed, and when to try each again.
+//!
+//! The pause grows fast and far, because with some servers the try itself ends the process, and its calls with it.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::listing::EXTRAS;
+use crate::config::ServerConfig;
+use crate::wire::ListKind;
+
+const FIRST_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
+/// After a longer pause it takes a client's request, so that a lasting fault doesn't keep a session open.
+const LONGEST_UNASKED: Duration = Duration::from_secs(16);
+
+#[derive(Default)]
+pub struct Setbacks(Vec<Setback>);
+
+struct Setback {
+    kind: ListKind,
+    pause: Duration,
+    until: Instant,
+}
+
+impl Setbacks {
+    /// The lists beside the tools that are worth asking for now.
+    pub fn worth_trying(&self, config: &ServerConfig) -> Vec<ListKind> {
+        let is_paused = |kind| self.0.iter().any(|it| it.kind == kind && Instant::now() < it.until);
+        EXTRAS.into_iter().filter(|&kind| config.exposes(kind) && !is_paused(kind)).collect()
+    }
+
+    /// Takes the outcome of a listing that `began` then.
+    pub fn record(&mut self, began: Instant, failed: impl Iterator<Item = ListKind>) {
+        let over: Vec<Setback> = self.0.extract_if(.., |it| it.until <= began).collect();
+        for kind in failed {
+            let earlier = over.iter().find(|it| it.kind == kind);
+            let pause = earlier.map_or(FIRST_PAUSE, |it| (it.pause * 4).min(LONGEST_PAUSE));
+            self.0.push(Setback { kind, pause, until: Instant::now() + pause });
+        }
+    }
+
+    pub fn is_due(&self) -> bool {
+        self.0.iter().any(|it| it.until <= Instant::now())
+    }
+
+    /// When to try again with no client asking.
+    pub fn next_try(&self) -> Option<Instant> {
+        self.0.iter().filter(|it| it.pause <= LONGEST_UNASKED).map(|it| it.until).min()
+    }
+}
