@@ -1,14 +1,17 @@
 //! OpenTelemetry spans over OTLP/HTTP, named by the MCP semantic conventions.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{Span as _, SpanKind, Status, Tracer as _, TracerProvider};
 use opentelemetry::{Context, KeyValue};
 use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData};
 
 use crate::wire::{Json, Method, Object, meta};
 
@@ -39,9 +42,11 @@ impl Tracer {
                 return None;
             }
         };
-        let exporter = SpanExporter::builder().with_http().with_protocol(protocol).build();
-        let exporter =
-            exporter.inspect_err(|_| tracing::warn!("traces are off: the OTEL_* variables are invalid")).ok()?;
+        let Ok(otlp) = SpanExporter::builder().with_http().with_protocol(protocol).build() else {
+            tracing::warn!("traces are off: the OTEL_* variables are invalid");
+            return None;
+        };
+        let exporter = Exporter { otlp, is_failing: AtomicBool::new(false) };
         let mut resource =
             Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
         let is_named = variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="));
@@ -77,7 +82,7 @@ impl Tracer {
 
     /// Sends what is left. Blocks.
     pub fn shut_down(&self) {
-        let _ = self.provider.shutdown_with_timeout(std::time::Duration::from_secs(2));
+        let _ = self.provider.shutdown_with_timeout(Duration::from_secs(2));
     }
 }
 
@@ -111,5 +116,33 @@ impl Span {
         if !state.is_empty() && !meta.has(meta::TRACESTATE) {
             meta.set(meta::TRACESTATE, state.as_str());
         }
+    }
+}
+
+/// Logs when exports begin to fail and when they work again, since the library's own logs are filtered out.
+#[derive(Debug)]
+struct Exporter {
+    otlp: SpanExporter,
+    is_failing: AtomicBool,
+}
+
+impl opentelemetry_sdk::trace::SpanExporter for Exporter {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        let result = self.otlp.export(batch).await;
+        let was_failing = self.is_failing.swap(result.is_err(), Ordering::Relaxed);
+        match &result {
+            Err(error) if !was_failing => tracing::warn!("spans are lost until the collector takes them: {error}"),
+            Ok(()) if was_failing => tracing::info!("the collector takes spans again"),
+            _ => {}
+        }
+        result
+    }
+
+    fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
+        self.otlp.shutdown_with_timeout(timeout)
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.otlp.set_resource(resource);
     }
 }

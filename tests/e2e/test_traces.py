@@ -22,13 +22,15 @@ OTHER_TRACEPARENT = f"00-{'1' * 32}-{'2' * 16}-01"
 class Receiver(HTTPServer):
     def __init__(self) -> None:
         self.exports: list[tuple[dict[str, str], bytes]] = []
-        exports = self.exports
+        self.status = 200
+        receiver = self
 
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self) -> None:
                 headers = {name.lower(): value for name, value in self.headers.items()}
-                exports.append((headers | {":path": self.path}, self.rfile.read(int(headers["content-length"]))))
-                self.send_response(200)
+                body = self.rfile.read(int(headers["content-length"]))
+                self.send_response(receiver.status)
+                receiver.exports.append((headers | {":path": self.path}, body))
                 self.end_headers()
 
         super().__init__(("127.0.0.1", 0), Handler)
@@ -142,6 +144,28 @@ def test_the_standard_variables_shape_the_export(rig: Rig, receiver: Receiver) -
     [batch] = json.loads(body)["resourceSpans"]
     assert {"key": "service.name", "value": {"stringValue": "gateway"}} in batch["resource"]["attributes"]
     assert [span["traceId"] for span in batch["scopeSpans"][0]["spans"]] == [TRACE]
+
+
+def test_a_collector_that_refuses_is_logged_once_without_secrets(rig: Rig, receiver: Receiver) -> None:
+    env = {
+        "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"{receiver.url}/?key=hidden",
+        "OTEL_EXPORTER_OTLP_HEADERS": "authorization=hidden",
+        "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "1",
+    }
+    receiver.status = 401
+    proxy = start(rig, env)
+    proxy.call("mirror__params")
+    proxy.call("mirror__params")
+    until(lambda: len(receiver.exports) == 2, "both refusals")
+    receiver.status = 200
+    proxy.call("mirror__params")
+    stop(proxy)
+
+    log = (rig.folder / "proxy.log").read_text()
+    [failure] = [line for line in log.splitlines() if "spans are lost" in line]
+    assert "401" in failure
+    assert log.count("the collector takes spans again") == 1
+    assert "hidden" not in log
 
 
 @pytest.mark.parametrize(
