@@ -31,6 +31,8 @@ pub enum Unauthorized {
     Missing,
     #[error("the bearer token is not accepted: {0}")]
     Invalid(&'static str),
+    #[error("the bearer token can't be checked, because the issuer's keys can't be fetched")]
+    NoKeys,
 }
 
 pub struct Authenticator {
@@ -60,7 +62,7 @@ impl Authenticator {
                     profiles: key.profiles.clone(),
                 })
             }
-            (None, Some(jwt)) => Box::pin(self.keys.verify(jwt, token)).await.map_err(Unauthorized::Invalid),
+            (None, Some(jwt)) => Box::pin(self.keys.verify(jwt, token)).await,
             (None, None) => Err(Unauthorized::Invalid("it is not a known key")),
         }
     }

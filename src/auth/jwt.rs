@@ -9,16 +9,17 @@ use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 use serde_json::Value;
 use tokio::sync::Mutex;
+use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use url::Url;
 
-use super::Credential;
+use super::{Credential, Unauthorized};
 use crate::config::Jwt;
 use crate::web::{Fetched, Web};
 
 /// How long a withdrawn key may still be accepted, while the issuer can be reached.
 const KEYS_TTL: Duration = Duration::from_secs(300);
-/// Tokens with made-up key ids must not turn into a flood of requests to the issuer.
+/// Made-up tokens must not turn into a flood of requests to the issuer.
 const FETCH_SPACING: Duration = Duration::from_secs(2);
 
 pub struct KeyCache(Arc<Shared>);
@@ -36,8 +37,19 @@ struct Keys {
 }
 
 impl Keys {
-    fn named<'a>(&'a self, id: Option<&'a str>) -> impl Iterator<Item = &'a DecodingKey> {
-        self.by_id.iter().filter(move |(known, _)| id.is_none() || known.as_deref() == id).map(|(_, key)| key)
+    /// The token's claims, or what is wrong with them. `None` if none of these keys signed it.
+    fn open(&self, token: &str, id: Option<&str>, validation: &Validation) -> Option<Result<Value, &'static str>> {
+        let mut named = self.by_id.iter().filter(|(known, _)| id.is_none() || known.as_deref() == id);
+        named.find_map(|(_, key)| match jsonwebtoken::decode(token, key, validation).map_err(|it| it.into_kind()) {
+            Ok(verified) => Some(Ok(verified.claims)),
+            Err(ErrorKind::ExpiredSignature | ErrorKind::ImmatureSignature) => {
+                Some(Err("it is expired or not yet valid"))
+            }
+            Err(ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_)) => {
+                Some(Err("its iss, aud or exp is missing or not for this proxy"))
+            }
+            Err(_) => None,
+        })
     }
 }
 
@@ -46,10 +58,11 @@ impl KeyCache {
         Self(Arc::new(Shared { web, keys: ArcSwapOption::empty(), last_fetch: Mutex::default() }))
     }
 
-    pub async fn verify(&self, jwt: &Jwt, token: &str) -> Result<Credential, &'static str> {
-        let header = jsonwebtoken::decode_header(token).map_err(|_| "it is neither a known key nor a JWT")?;
+    pub async fn verify(&self, jwt: &Jwt, token: &str) -> Result<Credential, Unauthorized> {
+        let header = jsonwebtoken::decode_header(token)
+            .map_err(|_| Unauthorized::Invalid("it is neither a known key nor a JWT of a supported algorithm"))?;
         if matches!(header.alg, Algorithm::HS256 | Algorithm::HS384 | Algorithm::HS512) {
-            return Err("it is not signed with a public-key algorithm");
+            return Err(Unauthorized::Invalid("it is not signed with a public-key algorithm"));
         }
         let mut validation = Validation::new(header.alg);
         validation.set_issuer(&[&jwt.issuer]);
@@ -57,32 +70,29 @@ impl KeyCache {
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.validate_nbf = true;
 
-        let keys = self.keys_for(&jwt.jwks_url, header.kid.as_deref()).await.ok_or("its signing key is not known")?;
-        let mut reason = "its signature is not valid";
-        for key in keys.named(header.kid.as_deref()) {
-            match jsonwebtoken::decode::<Value>(token, key, &validation).map_err(|error| error.into_kind()) {
-                Ok(verified) => return credential(jwt, &verified.claims),
-                Err(ErrorKind::ExpiredSignature | ErrorKind::ImmatureSignature) => {
-                    reason = "it is expired or not yet valid"
-                }
-                Err(ErrorKind::InvalidIssuer | ErrorKind::InvalidAudience | ErrorKind::MissingRequiredClaim(_)) => {
-                    reason = "its iss, aud or exp is missing or not for this proxy";
-                }
-                Err(_) => {}
+        let open = |keys: Arc<Keys>| keys.open(token, header.kid.as_deref(), &validation);
+        let claims = match self.cached(&jwt.jwks_url).and_then(open) {
+            Some(claims) => claims,
+            None => {
+                let _ = self.refresh(&jwt.jwks_url).await;
+                let keys = self.cached(&jwt.jwks_url).ok_or(Unauthorized::NoKeys)?;
+                open(keys).unwrap_or(Err("it is not signed with one of the issuer's keys"))
             }
-        }
-        Err(reason)
+        };
+        claims.and_then(|claims| credential(jwt, &claims)).map_err(Unauthorized::Invalid)
     }
 
-    async fn keys_for(&self, url: &Url, id: Option<&str>) -> Option<Arc<Keys>> {
-        let cached = || self.0.keys.load_full().filter(|keys| keys.url == *url && keys.named(id).next().is_some());
-        let fetch = || tokio::spawn(self.0.clone().fetch(url.clone()));
-        match cached() {
-            Some(keys) if keys.fetched.elapsed() > KEYS_TTL && self.0.last_fetch.try_lock().is_ok() => drop(fetch()),
-            Some(_) => {}
-            None => fetch().await.ok()?,
+    /// Old keys are still given, while new ones are fetched.
+    fn cached(&self, url: &Url) -> Option<Arc<Keys>> {
+        let keys = self.0.keys.load_full().filter(|keys| keys.url == *url)?;
+        if keys.fetched.elapsed() > KEYS_TTL && self.0.last_fetch.try_lock().is_ok() {
+            self.refresh(url);
         }
-        cached()
+        Some(keys)
+    }
+
+    fn refresh(&self, url: &Url) -> JoinHandle<()> {
+        tokio::spawn(self.0.clone().fetch(url.clone()))
     }
 }
 
@@ -118,8 +128,8 @@ impl Shared {
 fn credential(jwt: &Jwt, claims: &Value) -> Result<Credential, &'static str> {
     // A name is first taken whole, since many are URLs, and then as a path such as `realm_access.roles`.
     let claim = |name: &str| claims.get(name).or_else(|| name.split('.').try_fold(claims, |value, key| value.get(key)));
-    let user =
-        claim(&jwt.user_claim).and_then(Value::as_str).filter(|user| !user.is_empty()).ok_or("it names no user")?;
+    let user = claim(&jwt.user_claim).and_then(Value::as_str).filter(|user| !user.is_empty());
+    let user = user.ok_or("its user claim is missing, empty or not a string")?;
     let profiles = jwt.profiles_claim.as_deref().map(|name| match claim(name) {
         Some(Value::Array(names)) => names.iter().filter_map(Value::as_str).map(String::from).collect(),
         Some(Value::String(names)) => names.split_whitespace().map(String::from).collect(),

@@ -7,7 +7,7 @@ use serde_json::json;
 use super::{Front, Refusal};
 use crate::auth::Unauthorized;
 use crate::config::DEFAULT;
-use crate::httpd::{self, Response};
+use crate::httpd::{self, Response, ResponseExt};
 use crate::relay::Arrival;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::headers;
@@ -56,12 +56,15 @@ impl Front {
     }
 
     fn challenge(&self, headers: &HeaderMap, path: &str, why: &Unauthorized) -> Response {
-        let mut response = self.refuse(Refusal::new(
-            StatusCode::UNAUTHORIZED,
-            Rejection::Unauthorized,
-            format!("Unauthorized: {why}."),
-        ));
-        let error = if let Unauthorized::Invalid(_) = why { r#"error="invalid_token", "# } else { "" };
+        let refuse =
+            |status| self.refuse(Refusal::new(status, Rejection::Unauthorized, format!("Unauthorized: {why}.")));
+        let error = match why {
+            Unauthorized::Missing => "",
+            Unauthorized::Invalid(_) => r#"error="invalid_token", "#,
+            // A 401 would have the client drop a token that may well be good.
+            Unauthorized::NoKeys => return refuse(StatusCode::SERVICE_UNAVAILABLE).with(header::RETRY_AFTER, "2"),
+        };
+        let mut response = refuse(StatusCode::UNAUTHORIZED);
         let location = own_url(headers, &format!("{METADATA_PATH}{path}")).replace(['"', '\\'], "");
         let challenge = HeaderValue::try_from(format!(r#"Bearer {error}resource_metadata="{location}""#));
         response

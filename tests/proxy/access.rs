@@ -12,6 +12,10 @@ fn bearer(client: Client, token: &str) -> Client {
     client.header("authorization", &format!("Bearer {token}"))
 }
 
+fn signing_key() -> EncodingKey {
+    EncodingKey::from_ec_der(&rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_der())
+}
+
 async fn status(client: Client) -> u16 {
     client.request("tools/list", json!({})).await.status
 }
@@ -59,9 +63,7 @@ async fn a_key_fixes_the_user_the_profiles_and_the_session() {
 #[tokio::test]
 async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
     let rig = Rig::new();
-    let [old, new] = [(); 2].map(|()| {
-        EncodingKey::from_ec_der(&rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_der())
-    });
+    let (old, new) = (signing_key(), signing_key());
     let public = |key, id| with(json!(Jwk::from_encoding_key(key, Algorithm::ES256).unwrap()), json!({"kid": id}));
     let published = Arc::new(Mutex::new((public(&old, "old"), 0)));
     let issuer = published.clone();
@@ -87,11 +89,9 @@ async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
     {
         assert_eq!(status(signed(&old, "old", changes)).await, 401);
     }
-    assert_eq!(
-        (status(signed(&new, "old", json!({}))).await, status(signed(&old, "old", json!({"access": {}}))).await),
-        (401, 403)
-    );
+    assert_eq!(status(signed(&old, "old", json!({"access": {}}))).await, 403);
     assert_eq!(published.lock().1, 1);
+    assert_eq!(status(signed(&new, "old", json!({}))).await, 401);
     published.lock().0 = public(&new, "new");
     until("the new key", async || status(signed(&new, "new", json!({}))).await == 200).await;
     assert_eq!(status(signed(&old, "old", json!({}))).await, 401);
@@ -101,6 +101,23 @@ async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
     let metadata: Value =
         serde_json::from_str(&web().get(location).send().await.unwrap().text().await.unwrap()).unwrap();
     assert_eq!((&metadata["resource"], &metadata["authorization_servers"]), (&json!(proxy.url), &json!([issuer])));
+}
+
+#[tokio::test]
+async fn an_issuer_that_is_down_is_not_a_bad_token_and_keys_without_ids_rotate_too() {
+    let (rig, published) = (Rig::new(), Arc::new(Mutex::new((503, Value::Null))));
+    let answer = published.clone();
+    let issuer = service(move |_, _| answer.lock().clone()).await;
+    let jwt = json!({"issuer": issuer, "audience": "proxy", "jwksUrl": issuer});
+    let proxy = rig.serve(json!({}), json!({"auth": {"jwt": jwt}})).await;
+    let claims = json!({"iss": issuer, "aud": "proxy", "exp": u32::MAX, "sub": "ann"});
+    for (key, unpublished) in [(signing_key(), 503), (signing_key(), 401)] {
+        let client =
+            bearer(proxy.client(), &jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &key).unwrap());
+        assert_eq!(status(client.clone()).await, unpublished);
+        *published.lock() = (200, json!({"keys": [Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap()]}));
+        until("the key to be fetched", async || status(client.clone()).await == 200).await;
+    }
 }
 
 #[tokio::test]
