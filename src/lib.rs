@@ -23,13 +23,13 @@ mod link;
 mod auth;
 mod policy;
 
-mod platform;
 mod store;
 mod telemetry;
 mod web;
 
 mod config;
 
+mod platform;
 mod wire;
 
 pub use cli::run;

@@ -1,13 +1,16 @@
 //! Everything that depends on the operating system.
 
+use std::fs::File;
 use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use rustix::fs::{self, Mode, OFlags};
 use rustix::net::sockopt;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
-use std::os::fd::{AsFd, BorrowedFd};
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe;
@@ -135,6 +138,31 @@ pub fn standard_streams() -> (Box<dyn AsyncRead + Send + Unpin>, Box<dyn AsyncWr
             _ => Box::new(tokio::io::stdout()),
         },
     )
+}
+
+/// Puts back on drop what [`standard_streams`] changes: the next command of a script may inherit the same pipes.
+pub struct StreamModes([rustix::io::Result<OFlags>; 2]);
+
+impl StreamModes {
+    pub fn save() -> Self {
+        Self([fs::fcntl_getfl(io::stdin()), fs::fcntl_getfl(io::stdout())])
+    }
+}
+
+impl Drop for StreamModes {
+    fn drop(&mut self) {
+        let [stdin, stdout] = self.0;
+        let _ = stdin.and_then(|mode| fs::fcntl_setfl(io::stdin(), mode));
+        let _ = stdout.and_then(|mode| fs::fcntl_setfl(io::stdout(), mode));
+    }
+}
+
+/// Creates the file for its owner alone. A named pipe that nobody reads is an error, where `File` would wait.
+pub fn open_to_append(path: &Path) -> io::Result<File> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let file = fs::open(path, flags, Mode::RUSR | Mode::WUSR)?;
+    fs::fcntl_setfl(&file, OFlags::APPEND)?;
+    Ok(file.into())
 }
 
 pub fn random<const N: usize>() -> [u8; N] {

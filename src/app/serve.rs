@@ -90,6 +90,7 @@ impl Serve {
         stop.cancel();
         drop(keeper);
         tracing::info!("draining");
+        relay.clients.fall_silent();
         fronts.close();
         relay.work.close();
         let drained = async {

@@ -66,9 +66,12 @@ impl Section for Settings {
             ops_listen: keys
                 .get("opsListen", "Where operations are served. Default: 127.0.0.1:7301.")
                 .unwrap_or(local(7301)),
-            allowed_hosts: keys.get("allowedHosts", "Globs over the Host header, beside loopback."),
+            allowed_hosts: keys
+                .get::<Sites>("allowedHosts", "Globs over the Host header, beside loopback.")
+                .map(|it| it.0),
             allowed_origins: keys
-                .get("allowedOrigins", "Globs over the Origin header, beside loopback.")
+                .get::<Sites>("allowedOrigins", "Globs over the Origin header, beside loopback.")
+                .map(|it| it.0)
                 .unwrap_or_default(),
             defaults: defaults.map(|it| it.0).unwrap_or_default(),
             max_sessions: keys.get("maxSessions", "The pool's size over all servers. Default: 256.").unwrap_or(256),
@@ -310,3 +313,11 @@ impl Section for Option<Hook> {
         Some(Hook { url: url?, tools, timeout, on_error })
     }
 }
+
+/// Hosts or origins as people copy them from an address bar, in the form that they are compared in.
+struct Sites(Globs);
+
+setting!(Sites, (Globs::schema()), |node, context| {
+    let sites = Vec::<String>::read(node, context)?;
+    Globs::new(sites.iter().map(|site| site.trim_end_matches('/').to_lowercase()).collect()).map(Sites)
+});

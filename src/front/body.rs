@@ -4,18 +4,37 @@ use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::{Body as _, Incoming};
 
 use super::{Front, Refusal, budget};
 use crate::httpd::STALL_LIMIT;
+use crate::relay::Client;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Collector, ErrorCode, Excess, Frame, Json, Message, Reply, Revision, headers};
 
+/// It is read to its end even if it is refused, so that a client that is still sending gets the refusal, not a reset.
+pub(super) struct Body(Option<Incoming>);
+
+impl From<Incoming> for Body {
+    fn from(body: Incoming) -> Self {
+        Self(Some(body))
+    }
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        if let Some(mut unread) = self.0.take().filter(|body| !body.is_end_stream()) {
+            let discard = async move { while let Some(Ok(_)) = unread.frame().await {} };
+            tokio::spawn(tokio::time::timeout(STALL_LIMIT, discard));
+        }
+    }
+}
+
 impl Front {
-    /// A body that is too large is still read to its end, so that the client gets the refusal and not a reset.
-    pub(super) async fn read_body(&self, given: &HeaderMap, mut body: Incoming) -> Result<Bytes, Refusal> {
+    pub(super) async fn read_body(&self, given: &HeaderMap, mut body: Body) -> Result<Frame, Refusal> {
         let mut collector = Collector::new(self.budget.claim());
         let read = async {
+            let mut body = body.0.take()?;
             while let Some(frame) = body.frame().await {
                 let part = frame.ok()?.into_data().unwrap_or_default();
                 if body.is_end_stream() {
@@ -36,30 +55,27 @@ impl Front {
             let text = "Content-Type must be application/json.";
             return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, Rejection::Headers, text));
         }
-        whole(frame, || given.get(headers::PROTOCOL_VERSION)?.to_str().ok()?.parse().ok())
+        Ok(frame)
     }
 }
 
-/// A frame's message, or the refusal of the request that its outline shows.
-pub(super) fn whole(frame: Frame, revision: impl FnOnce() -> Option<Revision>) -> Result<Bytes, Refusal> {
-    let (outline, excess) = match frame {
-        Frame::Whole(bytes) => return Ok(bytes),
-        Frame::Oversized(outline, excess) => (outline, excess),
+/// Refuses a message of which only the outline was kept. If it was an answer, its question ends as an error.
+pub(super) fn oversized(outline: Bytes, excess: Excess, sender: Option<&Client>, revision: Revision) -> Refusal {
+    let too_large = Reply::error(ErrorCode::INVALID_REQUEST, format!("The message is {excess}."));
+    let request = match (Message::parse(outline), sender) {
+        (Ok(Message::Request(request)), _) => Some(request),
+        (Ok(Message::Response { id, .. }), Some(client)) => {
+            client.answer(&id, too_large.clone());
+            None
+        }
+        _ => None,
     };
-    let request = if let Ok(Message::Request(request)) = Message::parse(outline) { Some(request) } else { None };
-    Err(match (excess, request) {
+    match (excess, request) {
         (Excess::Total, None) => budget::unavailable("maxBytesInFlight"),
-        (Excess::Total, Some(it)) => {
-            budget::overloaded(&it, revision().unwrap_or(Revision::LAST_LEGACY), "maxBytesInFlight")
-        }
+        (Excess::Total, Some(request)) => budget::overloaded(&request, revision, "maxBytesInFlight"),
         (Excess::Message(_), request) => {
-            let reply = Reply::error(ErrorCode::INVALID_REQUEST, format!("The message is {excess}."));
-            Refusal::of(
-                StatusCode::PAYLOAD_TOO_LARGE,
-                Rejection::TooLarge,
-                request.map_or(Json::NULL, |it| it.id),
-                reply,
-            )
+            let id = request.map_or(Json::NULL, |request| request.id);
+            Refusal::of(StatusCode::PAYLOAD_TOO_LARGE, Rejection::TooLarge, id, too_large)
         }
-    })
+    }
 }

@@ -9,9 +9,9 @@ use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::streamable::STREAM_QUEUE;
-use super::{Front, Refusal};
+use super::{Front, Refusal, body};
 use crate::relay::{Arrival, Client};
-use crate::wire::{Framing, Message, Method, Object};
+use crate::wire::{Frame, Framing, Message, Method, Object, Revision};
 
 pub struct Duplex {
     pub client: Arc<Client>,
@@ -32,7 +32,14 @@ impl Duplex {
         (Self { client, framing, outbox, announcer: Mutex::default() }, output)
     }
 
-    pub(super) async fn take_in(&self, front: &Front, mut arrival: Arrival, bytes: Bytes) -> Result<(), Refusal> {
+    pub(super) async fn take_in(&self, front: &Front, mut arrival: Arrival, frame: Frame) -> Result<(), Refusal> {
+        let bytes = match frame {
+            Frame::Whole(bytes) => bytes,
+            Frame::Oversized(outline, excess) => {
+                let revision = self.client.revision().unwrap_or(Revision::MODERN);
+                return Err(body::oversized(outline, excess, Some(&self.client), revision));
+            }
+        };
         arrival.client = Some(self.client.clone());
         let (outbox, framing) = (self.outbox.clone(), self.framing);
         if let Some(members) = Message::parse_batch(&bytes) {

@@ -16,6 +16,7 @@ use futures_util::future::join_all;
 use http::header::ALLOW;
 use http::{Method as Verb, StatusCode};
 
+use self::body::Body;
 use self::budget::{Budget, Place};
 use crate::auth::Authenticator;
 use crate::httpd::{self, Handler, Request, Response, ResponseExt, Site};
@@ -145,7 +146,7 @@ impl Front {
         httpd::full(refusal.status, headers::JSON, self.refused(refusal).encode(Framing::Bare))
     }
 
-    async fn route(self: &Arc<Self>, request: Request) -> Result<Response, Refusal> {
+    async fn route(self: &Arc<Self>, request: http::Request<Body>) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let path = head.uri.path().trim_end_matches('/');
         if let Some(resource) = path.strip_prefix(gate::METADATA_PATH) {
@@ -181,6 +182,7 @@ impl Handler for Front {
     }
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {
+        let request = request.map(Body::from);
         let cors = match self.check_site(request.headers()) {
             Ok(cors) => cors,
             Err(refusal) => return self.refuse(refusal),

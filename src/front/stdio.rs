@@ -8,26 +8,23 @@ use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio_util::codec::FramedRead;
 use tokio_util::sync::CancellationToken;
 
+use super::Front;
 use super::duplex::Duplex;
-use super::{Front, body};
 use crate::platform;
 use crate::relay::{Arrival, Client};
-use crate::wire::{Framing, LineDecoder, Revision};
+use crate::wire::{Frame, Framing, LineDecoder};
 
 /// Fires `stop` at the end of either stream, and returns when the last reply has been written.
 pub async fn serve(front: Arc<Front>, client: Arc<Client>, profile: Arc<str>, stop: CancellationToken) {
+    let _modes = platform::StreamModes::save();
     let (stdin, stdout) = platform::standard_streams();
     let (duplex, output) = Duplex::new(client.clone(), Framing::Line);
     let arrival = Arrival { credential: Default::default(), profile, headers: Default::default(), client: None };
     let read = async {
         let (duplex, mut lines) = (duplex, FramedRead::new(stdin, LineDecoder::new(front.budget.claim())));
         while let Some(Ok(frame)) = stop.run_until_cancelled(lines.next()).await.flatten() {
-            let taken = match body::whole(frame, || client.revision().or(Some(Revision::MODERN))) {
-                Ok(line) if line.trim_ascii().is_empty() => continue,
-                Ok(line) => duplex.take_in(&front, arrival.clone(), line).await,
-                Err(refusal) => Err(refusal),
-            };
-            if let Err(refusal) = taken {
+            let is_blank = matches!(&frame, Frame::Whole(line) if line.trim_ascii().is_empty());
+            if !is_blank && let Err(refusal) = duplex.take_in(&front, arrival.clone(), frame).await {
                 duplex.send(front.refused(refusal)).await;
             }
         }

@@ -6,15 +6,15 @@ use bytes::Bytes;
 use futures_util::{FutureExt, StreamExt, stream};
 use http::header::ACCEPT;
 use http::{HeaderValue, StatusCode};
-use hyper::body::Incoming;
 use tokio::sync::mpsc;
 
+use super::body::{self, Body};
 use super::budget::Budget;
 use super::{Front, Refusal, Serving, mirror};
 use crate::httpd::{self, KEEP_ALIVE, Response};
 use crate::relay::{Arrival, Client};
 use crate::telemetry::metrics::Rejection;
-use crate::wire::{Era, ErrorCode, Framing, Json, Message, Method, Object, Reply, headers};
+use crate::wire::{Era, ErrorCode, Frame, Framing, Json, Message, Method, Object, Reply, Revision, headers};
 
 /// Messages that may wait for a client to read its standing stream.
 pub(super) const STREAM_QUEUE: usize = 256;
@@ -30,8 +30,21 @@ enum Wants {
 }
 
 impl Front {
-    pub(super) async fn post(&self, mut arrival: Arrival, body: Incoming) -> Result<Response, Refusal> {
-        let bytes = self.read_body(&arrival.headers, body).await?;
+    pub(super) async fn post(&self, mut arrival: Arrival, body: Body) -> Result<Response, Refusal> {
+        let bytes = match self.read_body(&arrival.headers, body).await? {
+            Frame::Whole(bytes) => bytes,
+            Frame::Oversized(outline, excess) => {
+                let sender = self.session(&arrival, &Json::NULL).ok().flatten();
+                let revision =
+                    arrival.headers.get(headers::PROTOCOL_VERSION).and_then(|it| it.to_str().ok()?.parse().ok());
+                return Err(body::oversized(
+                    outline,
+                    excess,
+                    sender.as_deref(),
+                    revision.unwrap_or(Revision::LAST_LEGACY),
+                ));
+            }
+        };
         if let Some(members) = Message::parse_batch(&bytes) {
             arrival.client = self.session(&arrival, &Json::NULL)?;
             // Spawned, because a legacy client's hanging up cancels nothing.

@@ -75,6 +75,17 @@ pub(super) fn binding(caller: &CallerId, purpose: &str) -> String {
     json!([purpose, credential, profile, user, thread]).to_string()
 }
 
+impl Arrival {
+    /// Takes the user, thread and tools that it doesn't name itself from the request that opened its connection.
+    pub fn inherit_scope(&mut self, opening: &HeaderMap) {
+        for name in [USER_HEADER, THREAD_HEADER, TOOLS_HEADER] {
+            if !self.headers.contains_key(&name) {
+                self.headers.extend(opening.get_all(&name).iter().map(|value| (name.clone(), value.clone())));
+            }
+        }
+    }
+}
+
 impl Relay {
     /// A request that names its protocol version is modern. Any other is on the terms of the client's `initialize`.
     pub fn identify(&self, arrival: Arrival, params: &Object) -> Result<Caller, Reply> {

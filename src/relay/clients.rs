@@ -110,6 +110,11 @@ impl Clients {
         client.close();
     }
 
+    /// For a drain: no answer can get in any more, so no call may wait for one.
+    pub fn fall_silent(&self) {
+        self.known.lock().iter().for_each(|(_, client)| client.fall_silent());
+    }
+
     pub(super) fn sweep(&self) {
         let known = &mut *self.known.lock();
         let has_left = |(_, client): &(_, &Arc<Client>)| client.idle_time().is_some_and(|time| time > IDLE_LIFE);

@@ -189,6 +189,7 @@ impl Response {
     fn question(&mut self, question: Question) -> Option<Message> {
         let is_declared = meta::can_answer(&self.caller.capabilities, &question.method, &question.params);
         match (self.caller.era(), &self.caller.client, &self.params) {
+            _ if self.relay.draining.is_cancelled() => question.refuse("The proxy is shutting down."),
             (Era::Legacy, Some(client), _) if is_declared => return Some(client.ask(question)),
             (_, _, Some(params)) if is_declared && self.relay.held.has_room() => {
                 let flight = self.flight.take()?;

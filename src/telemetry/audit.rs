@@ -1,14 +1,13 @@
 //! One JSON line for each tool call.
 
-use std::fs::OpenOptions;
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
 use prometheus::IntCounter;
 use serde::Serialize;
 
 use super::sink::Sink;
+use crate::platform;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -40,8 +39,7 @@ impl AuditLog {
         let sink = if path == "stderr" {
             Sink::new(io::stderr(), QUEUE, move || lost.inc())
         } else {
-            let file = OpenOptions::new().create(true).append(true).mode(0o600).open(path)?;
-            Sink::new(file, QUEUE, move || lost.inc())
+            Sink::new(platform::open_to_append(path)?, QUEUE, move || lost.inc())
         };
         Ok(Self { sink, dropped })
     }

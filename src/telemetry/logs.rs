@@ -25,7 +25,8 @@ pub fn init(format: LogFormat, default_level: &str) -> Logs {
         LogFormat::Text => layer.with_ansi(console::colors_enabled_stderr()).boxed(),
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
     };
-    let wanted = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default_level));
+    // The default stands unless it is overridden, so a value that is empty or meant for another program hides nothing.
+    let wanted = EnvFilter::new(format!("{default_level},{}", std::env::var("RUST_LOG").unwrap_or_default()));
     // Libraries log URLs, headers and tokens, whatever the level that the operator asks for.
     let own = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
     let _ = tracing::subscriber::set_global_default(

@@ -1,6 +1,7 @@
 //! Prometheus metrics. Handles are resolved once, so counting a call looks up no label.
 
 use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -168,6 +169,7 @@ impl Metrics {
             connects: series(&all.connects, RESULTS),
             tool_calls: all.tool_calls.clone(),
             called_tools: Mutex::default(),
+            is_removed: AtomicBool::new(false),
             duration: all.duration.with_label_values(&[name]),
             calls_in_flight: all.calls_in_flight.with_label_values(&[name]),
             sessions: all.sessions.with_label_values(&[name]),
@@ -180,6 +182,7 @@ impl Metrics {
     pub fn retain_servers(&self, keep: impl Fn(&str) -> bool) {
         let all = &self.families;
         for (name, server) in self.servers.lock().extract_if(|name, _| !keep(name)) {
+            server.is_removed.store(true, Ordering::Relaxed);
             server.retain_tools(|_| false);
             remove_series(&all.evictions, &[&name], Eviction::VARIANTS);
             remove_series(&all.timeouts, &[&name], Phase::VARIANTS);
@@ -205,6 +208,8 @@ pub struct ServerMetrics {
     connects: Vec<IntCounter>,
     tool_calls: IntCounterVec,
     called_tools: Mutex<HashMap<String, Arc<ToolCounters>>>,
+    /// A call that outlives its server must not bring a series back.
+    is_removed: AtomicBool,
     pub duration: Histogram,
     pub calls_in_flight: IntGauge,
     pub sessions: IntGauge,
@@ -230,6 +235,9 @@ impl ServerMetrics {
 
     /// `handles` caches the counters of `tool`, which must come from a list and never from a client.
     pub fn called(&self, tool: &str, handles: &OnceLock<Arc<ToolCounters>>, outcome: CallOutcome) {
+        if self.is_removed.load(Ordering::Relaxed) {
+            return;
+        }
         let counters = handles.get_or_init(|| self.called_tools.lock().entry(tool.into()).or_default().clone());
         let resolve = || self.tool_calls.with_label_values(&[self.name.as_str(), tool, outcome.into()]);
         counters.0[outcome as usize].get_or_init(resolve).inc();

@@ -105,3 +105,21 @@ async fn an_empty_variable_counts_as_unset() {
         ["MCP_SIDECAR_CONFIG", "MCP_SIDECAR_LOG_FORMAT", "MCP_SIDECAR_STATE_DIR"].map(|it| (it, String::new())).into();
     assert_eq!(rig.run(&["tools"]).await.0, 0);
 }
+
+#[tokio::test]
+async fn a_log_filter_that_is_empty_or_for_another_program_hides_no_error() {
+    let mut rig = Rig::new();
+    for (filter, is_debug) in [("", false), ("warning", false), ("other=debug", false), ("debug", true)] {
+        rig.env = vec![("RUST_LOG", filter.into())];
+        let proxy =
+            rig.serve(json!({"bad": {}, "d": {"command": "${self}", "args": ["demo-server"]}}), json!({})).await;
+        proxy.client().call("d__echo", json!({"text": "hi"})).await;
+        proxy.reload().await;
+        until("the reload's line", async || proxy.log().contains("reloaded the config")).await;
+        assert_eq!(
+            (proxy.log().contains("is invalid"), proxy.log().contains("call ended")),
+            (true, is_debug),
+            "{filter}"
+        );
+    }
+}

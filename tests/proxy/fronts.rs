@@ -1,9 +1,12 @@
 //! The transports that clients use, and bad input on them.
 
+use std::io::Write;
 use std::process::Stdio;
 
 use http::Method;
+use rustix::fs::{OFlags, fcntl_getfl};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
 
 use crate::rig::*;
 
@@ -22,7 +25,7 @@ fn greeting(version: &str, capabilities: Value) -> Value {
 #[tokio::test]
 async fn bad_requests_get_errors_that_name_the_cause() {
     let rig = Rig::new();
-    let proxy = rig.serve(demo(), json!({"maxMessageBytes": 50_000, "allowedOrigins": ["https://app.example"]})).await;
+    let proxy = rig.serve(demo(), json!({"maxMessageBytes": 50_000, "allowedOrigins": ["https://App.example/"], "allowedHosts": ["Box.local"]})).await;
     let (client, big) = (proxy.client(), json!({"name": "d__echo", "arguments": {"text": "x".repeat(60_000)}}));
     let list = async |client: Client| client.request("tools/list", json!({})).await;
     for (reply, status, code, word) in [
@@ -45,7 +48,14 @@ async fn bad_requests_get_errors_that_name_the_cause() {
         client.header("origin", "https://app.example").open(Method::OPTIONS, &Value::Null, String::new()).await;
     assert_eq!(preflight.headers()["access-control-allow-origin"], "https://app.example");
     assert_eq!(
-        proxy.client().profile("").header("accept", "*/*").call("d__echo", json!({"text": "hi"})).await.text(),
+        proxy
+            .client()
+            .profile("")
+            .header("accept", "*/*")
+            .header("host", "Box.local")
+            .call("d__echo", json!({"text": "hi"}))
+            .await
+            .text(),
         "hi"
     );
 }
@@ -94,13 +104,14 @@ async fn the_sse_transport_answers_on_its_stream_and_ends_with_it() {
     let rig = Rig::new();
     let proxy = rig.serve(demo(), json!({})).await;
     let origin = proxy.url.trim_end_matches("/mcp");
-    let mut stream = web().get(format!("{origin}/sse")).send().await.unwrap();
+    let mut stream = web().get(format!("{origin}/sse")).header("x-mcp-user", "ann").send().await.unwrap();
     let mut next = async || String::from_utf8(stream.chunk().await.unwrap().unwrap().into()).unwrap();
     let client = Client::new(&format!("{origin}{}", next().await.split_once("data: ").unwrap().1.trim()));
     for (message, expected) in [(greeting("2024-11-05", json!({})), "2024-11-05"), (echo(1), "\"hi\"")] {
         assert_eq!(client.post(&Value::Null, message.to_string()).await.status, 202);
         assert!(next().await.contains(expected));
     }
+    assert_eq!(proxy.admin("GET", "/sessions?user=ann", Value::Null).await.1[0]["server"], "d");
     drop(stream);
     until("the session to end", async || client.post(&Value::Null, echo(2).to_string()).await.status == 404).await;
 }
@@ -160,4 +171,59 @@ async fn past_max_requests_a_call_is_refused_as_not_sent_and_cancellations_still
     client.notify("notifications/cancelled", json!({"requestId": 1})).await;
     assert_eq!(first.await.unwrap().code(), -32800);
     client.call("s__t", json!({})).await.seen();
+}
+
+#[tokio::test]
+async fn on_the_sse_transport_a_call_past_max_bytes_in_flight_is_refused_on_the_stream() {
+    let rig = Rig::new();
+    let proxy = rig.serve(demo(), json!({"maxMessageBytes": 100_000, "maxBytesInFlight": 100_000})).await;
+    let origin = proxy.url.trim_end_matches("/mcp");
+    let mut stream = web().get(format!("{origin}/sse")).send().await.unwrap();
+    let mut next = async || String::from_utf8(stream.chunk().await.unwrap().unwrap().into()).unwrap();
+    let client = Client::new(&format!("{origin}{}", next().await.split_once("data: ").unwrap().1.trim()));
+    client.post(&Value::Null, greeting("2024-11-05", json!({})).to_string()).await;
+    next().await;
+
+    let mut unfinished = Vec::new();
+    let large = with(echo(1), json!({"params": {"name": "d__echo", "arguments": {"text": "x".repeat(45_000)}}}));
+    until("a refusal", async || {
+        unfinished.push(start_post(&proxy, 90_000, 80_000).await);
+        assert_eq!(client.post(&Value::Null, large.to_string()).await.status, 202);
+        let mut event = next().await;
+        while !event.ends_with("\n\n") {
+            event += &next().await;
+        }
+        event.contains("MCP_OVERLOADED")
+    })
+    .await;
+}
+
+/// Writes a POST up to `sent` bytes of its body, without looking for a response meanwhile.
+async fn start_post(proxy: &Proxy, length: usize, sent: usize) -> TcpStream {
+    let host = proxy.url.split('/').nth(2).unwrap();
+    let mut socket = TcpStream::connect(host).await.unwrap();
+    let head = format!("POST /mcp HTTP/1.1\r\nhost: {host}\r\ncontent-length: {length}\r\n\r\n");
+    socket.write_all((head + &" ".repeat(sent)).as_bytes()).await.unwrap();
+    socket
+}
+
+#[tokio::test]
+async fn a_client_that_is_refused_while_it_still_sends_gets_the_refusal() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({}), json!({"auth": {"keys": [{"key": "not-shown"}]}})).await;
+    let response = BufReader::new(start_post(&proxy, 20 << 20, 20 << 20).await);
+    assert_eq!(response.lines().next_line().await.unwrap().unwrap(), "HTTP/1.1 401 Unauthorized");
+}
+
+#[tokio::test]
+async fn stdio_refuses_a_question_after_eof_and_leaves_its_pipes_blocking() {
+    let rig = Rig::new();
+    rig.configure(json!({"s": rig.puppet(json!({})).await.entry()}), json!({"drainTimeout": "1h"}));
+    let call = with(echo(1), json!({"params": {"name": "s__t", "arguments": {"ask": {"method": "roots/list"}}}}));
+    let (stdin, mut script) = std::io::pipe().unwrap();
+    writeln!(script, "{}\n{call}", greeting("2025-06-18", json!({"roots": {}}))).unwrap();
+    drop(script);
+    let output = rig.command(&["serve", "--stdio"]).stdin(stdin.try_clone().unwrap()).output().await.unwrap();
+    assert!(String::from_utf8(output.stdout).unwrap().contains("The proxy is shutting down."));
+    assert!(!fcntl_getfl(&stdin).unwrap().contains(OFlags::NONBLOCK));
 }

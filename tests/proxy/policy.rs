@@ -159,6 +159,14 @@ async fn an_audit_line_that_cannot_be_written_is_counted() {
 }
 
 #[tokio::test]
+async fn an_audit_log_on_a_pipe_that_nobody_reads_is_an_error_and_no_hang() {
+    let rig = Rig::new();
+    assert!(std::process::Command::new("mkfifo").arg(rig.folder.join("pipe")).status().unwrap().success());
+    rig.configure(json!({}), json!({"auditLog": "pipe"}));
+    assert!(matches!(rig.run(&["serve", "--stdio"]).await, (2, output) if output.contains("auditLog: can't open")));
+}
+
+#[tokio::test]
 async fn search_ranks_whole_definitions_and_calls_only_what_the_profile_allows() {
     let rig = Rig::new();
     let described =

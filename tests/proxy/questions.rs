@@ -136,11 +136,24 @@ async fn each_of_one_callers_calls_gets_its_own_question() {
 }
 
 #[tokio::test]
-async fn a_malformed_answer_ends_the_question_as_an_error() {
+async fn a_malformed_or_oversized_answer_ends_the_question_as_an_error() {
     let rig = Rig::new();
-    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({})).await;
-    let client = proxy.client().answering(json!(7)).in_era(Legacy).await;
-    assert_eq!(client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["error"]["code"], -32600);
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({"maxMessageBytes": 50_000})).await;
+    for answer in [json!(7), json!({"content": "x".repeat(60_000)})] {
+        let client = proxy.client().answering(answer).in_era(Legacy).await;
+        assert_eq!(client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["error"]["code"], -32600);
+    }
+}
+
+#[tokio::test]
+async fn a_drain_ends_an_open_question_whose_answer_could_not_get_in() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({"drainTimeout": "1h"})).await;
+    let client = proxy.client().answering(Value::Null).in_era(Legacy).await;
+    let call = client.start_call("s__t", json!({"ask": form()}));
+    until("the question", async || !client.heard("elicitation/create").is_empty()).await;
+    assert_eq!(proxy.stop(Signal::TERM).await, Some(0));
+    assert!(call.await.unwrap().seen()["answer"]["error"].is_object());
 }
 
 #[tokio::test]

@@ -137,3 +137,17 @@ async fn a_hundred_rewrites_fail_no_call_to_an_untouched_server_and_leave_no_pro
     assert!(churned.count("start") > 0 && steady.count("tools/call") > 1);
     assert_eq!((steady.count("start"), proxy.metric("sessions", "").await), (1, 1.0));
 }
+
+#[tokio::test]
+async fn a_call_that_outlives_its_server_leaves_no_series() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let call = proxy.client().start_call("s__t", json!({"gate": "go"}));
+    puppet.until("tools/call", 1).await;
+    rig.configure(json!({}), json!({}));
+    proxy.reload().await;
+    puppet.open("go");
+    call.await.unwrap().seen();
+    assert!(!proxy.get("metrics").await.1.contains(r#"server="s""#));
+}
