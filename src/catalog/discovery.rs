@@ -18,7 +18,7 @@ use crate::link::{Behalf, Speaks};
 use crate::pool::{CoolOff, Lease, Upstream, Use};
 use crate::store::{Shelf, Store};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Code, Failure, ListKind};
+use crate::wire::{Code, Failure};
 
 /// The pause between listings grows within these bounds while a server keeps announcing changes.
 const SPACING: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(5)];
@@ -234,15 +234,16 @@ impl Source {
         let is_needed = is_demanded || server.listing.is_none() || config.required;
         let purpose = if is_needed || is_overdue { Use::Standing } else { Use::Spare };
         upstream.is_verified.store(true, Ordering::Relaxed);
+        let plan = Plan { extras, before: server.listing.as_deref(), are_tools_awaited: server.listing.is_none() };
         let read = match catalog.pool.lease(upstream, &upstream.default_seat(), purpose).await {
-            Ok(lease) => read(&lease, upstream, Behalf::default(), extras, server.listing.as_deref()).await,
+            Ok(lease) => read(&lease, upstream, Behalf::default(), plan).await,
             Err(Failure { code: Code::Overloaded, .. }) if !is_needed => {
                 upstream.is_verified.store(false, Ordering::Relaxed);
                 return Next::Rest;
             }
             Err(failure) => Err(Unlisted::Failed(failure)),
         };
-        let Reading { listing, ttl_ms, failed } = match read {
+        let Reading { listing, ttl_ms, failed, is_session_lost } = match read {
             Ok(reading) => reading,
             Err(error) => return self.failed(catalog, server, error),
         };
@@ -257,7 +258,7 @@ impl Source {
         let (saved_at, next_try) = {
             let freshness = &mut *self.freshness.lock();
             (freshness.cool_off, freshness.server_ttl) = (CoolOff::default(), ttl_ms.map(Duration::from_millis));
-            freshness.setbacks.record(began, failed.iter().map(|(kind, _)| *kind));
+            freshness.setbacks.record(began, failed.iter().map(|(kind, _)| *kind), is_session_lost);
             (freshness.listed_at.replace(now), freshness.setbacks.next_try())
         };
         if is_new || pins.is_some() {
@@ -315,10 +316,9 @@ pub(super) async fn read(
     lease: &Lease,
     upstream: &Upstream,
     behalf: Behalf<'_>,
-    extras: Vec<ListKind>,
-    before: Option<&Listing>,
+    plan: Plan<'_>,
 ) -> Result<Reading, Unlisted> {
-    let read = Plan { extras, before, patience: upstream.config.load().connect_timeout }.read(lease, behalf).await;
+    let read = plan.read(lease, behalf, upstream.config.load().connect_timeout).await;
     if let Err(Unlisted::Failed(Failure { code: Code::ToolTimeout, .. })) = read {
         upstream.metrics.timed_out(Phase::List);
         lease.suspect();

@@ -32,11 +32,12 @@ pub struct Listing {
     pub unread: Vec<ListKind>,
 }
 
-/// What to read beside the tools, and for how long.
+/// What to read beside the tools.
 pub struct Plan<'a> {
     pub extras: Vec<ListKind>,
     pub before: Option<&'a Listing>,
-    pub patience: Duration,
+    /// Whether somebody is waiting to see the tools at all.
+    pub are_tools_awaited: bool,
 }
 
 pub struct Reading {
@@ -45,6 +46,7 @@ pub struct Reading {
     pub ttl_ms: Option<u64>,
     /// Trouble with its other lists must not cost a server its tools.
     pub failed: Vec<(ListKind, Failure)>,
+    pub is_session_lost: bool,
 }
 
 /// Why there is no listing.
@@ -55,10 +57,10 @@ pub enum Unlisted {
 }
 
 impl Plan<'_> {
-    pub async fn read(self, link: &Link, behalf: Behalf<'_>) -> Result<Reading, Unlisted> {
-        let (features, deadline) = (link.terms.features, Instant::now() + self.patience);
+    pub async fn read(self, link: &Link, behalf: Behalf<'_>, patience: Duration) -> Result<Reading, Unlisted> {
+        let (features, deadline) = (link.terms.features, Instant::now() + patience);
         let listing = Listing { instructions: link.terms.instructions.clone(), features, ..Listing::default() };
-        let mut reading = Reading { listing, ttl_ms: None, failed: Vec::new() };
+        let mut reading = Reading { listing, ttl_ms: None, failed: Vec::new(), is_session_lost: false };
         let read = async |kind: ListKind, patience: Duration| {
             let pages = timeout_at(deadline.min(Instant::now() + patience), read_pages(link, kind, behalf)).await;
             pages.unwrap_or_else(|_| {
@@ -68,12 +70,12 @@ impl Plan<'_> {
             })
         };
         // Asked for in any case: some servers have tools and forget to say so.
-        match read(ListKind::Tools, self.patience).await {
+        match read(ListKind::Tools, patience).await {
             Err(Unlisted::Refused(_)) if !features.tools => {}
             pages => reading.take(ListKind::Tools, pages?),
         }
 
-        let patience = if self.before.is_some() { self.patience } else { self.patience.min(FIRST_EXTRAS_WAIT) };
+        let patience = if self.are_tools_awaited { patience.min(FIRST_EXTRAS_WAIT) } else { patience };
         let is_declared = |kind| if kind == ListKind::Prompts { features.prompts } else { features.resources };
         let extras = EXTRAS.into_iter().filter(|&kind| is_declared(kind)).map(async |kind| {
             (kind, if self.extras.contains(&kind) { Some(read(kind, patience).await) } else { None })
@@ -88,7 +90,7 @@ impl Plan<'_> {
                 }
             }
         }
-        Ok(reading)
+        Ok(Reading { is_session_lost: link.is_lost(), ..reading })
     }
 }
 

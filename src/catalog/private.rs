@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::listing::{Listing, Unlisted};
+use super::listing::{Listing, Plan, Unlisted};
 use super::offer::Offer;
 use super::{Catalog, Server, Snapshot, View, discovery, pins};
 use crate::link::{Behalf, CallerId};
@@ -95,8 +95,9 @@ impl Catalog {
         let (upstream, _) = server.seat(asker.id, asker.era, asker.headers)?;
         let lease = self.pool.lease(upstream, seat, Use::Standing).await?;
         let behalf = Behalf { forwarded: &seat.credentials, ..Behalf::default() };
-        let extras = server.source.as_ref().map(|it| it.freshness.lock().setbacks.worth_trying(&server.config));
-        let read = discovery::read(&lease, upstream, behalf, extras.unwrap_or_default(), None).await;
+        let extras = server.source.as_ref().map(|it| it.freshness.lock().setbacks.safe_to_try(&server.config));
+        let plan = Plan { extras: extras.unwrap_or_default(), before: None, are_tools_awaited: server.is_per_caller };
+        let read = discovery::read(&lease, upstream, behalf, plan).await;
         let (listing, mut pins) = (Arc::new(read.map_err(Unlisted::into_failure)?.listing), server.pins.clone());
         if let Some(source) = server.source.as_ref().filter(|_| server.config.pin && server.is_per_caller) {
             if pins.is_none() {

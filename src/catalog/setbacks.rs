@@ -22,22 +22,33 @@ struct Setback {
     kind: ListKind,
     pause: Duration,
     until: Instant,
+    /// The session ended during the try.
+    was_fatal: bool,
 }
 
 impl Setbacks {
     /// The lists beside the tools that are worth asking for now.
     pub fn worth_trying(&self, config: &ServerConfig) -> Vec<ListKind> {
-        let is_paused = |kind| self.0.iter().any(|it| it.kind == kind && Instant::now() < it.until);
+        self.exposed_unless_paused(config, |_| true)
+    }
+
+    /// The same for a caller's own session, which may well have what the default scope was refused.
+    pub fn safe_to_try(&self, config: &ServerConfig) -> Vec<ListKind> {
+        self.exposed_unless_paused(config, |setback| setback.was_fatal)
+    }
+
+    fn exposed_unless_paused(&self, config: &ServerConfig, counts: fn(&Setback) -> bool) -> Vec<ListKind> {
+        let is_paused = |kind| self.0.iter().any(|it| it.kind == kind && counts(it) && Instant::now() < it.until);
         EXTRAS.into_iter().filter(|&kind| config.exposes(kind) && !is_paused(kind)).collect()
     }
 
     /// Takes the outcome of a listing that `began` then.
-    pub fn record(&mut self, began: Instant, failed: impl Iterator<Item = ListKind>) {
+    pub fn record(&mut self, began: Instant, failed: impl Iterator<Item = ListKind>, was_fatal: bool) {
         let over: Vec<Setback> = self.0.extract_if(.., |it| it.until <= began).collect();
         for kind in failed {
             let earlier = over.iter().find(|it| it.kind == kind);
             let pause = earlier.map_or(FIRST_PAUSE, |it| (it.pause * 4).min(LONGEST_PAUSE));
-            self.0.push(Setback { kind, pause, until: Instant::now() + pause });
+            self.0.push(Setback { kind, pause, until: Instant::now() + pause, was_fatal });
         }
     }
 
@@ -47,6 +58,20 @@ impl Setbacks {
 
     /// When to try again with no client asking.
     pub fn next_try(&self) -> Option<Instant> {
-        self.0.iter().filter(|it| it.pause <= LONGEST_UNASKED).map(|it| it.until).min()
+        self.0.iter().filter(|it| !it.was_fatal && it.pause <= LONGEST_UNASKED).map(|it| it.until).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_try_that_ended_the_session_is_not_repeated_unasked() {
+        for was_fatal in [false, true] {
+            let mut setbacks = Setbacks::default();
+            setbacks.record(Instant::now(), [ListKind::Prompts].into_iter(), was_fatal);
+            assert_eq!(setbacks.next_try().is_none(), was_fatal);
+        }
     }
 }

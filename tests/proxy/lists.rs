@@ -226,18 +226,14 @@ async fn a_list_that_is_not_exposed_is_not_read_until_it_is() {
 
 #[tokio::test]
 async fn a_failed_list_beside_the_tools_costs_only_itself_and_is_tried_again_unasked() {
-    for fault in [
-        json!({"errors": {"prompts/list": -32603}}),
-        json!({"gates": {"prompts/list": "never"}}),
-        json!({"diesOf": "prompts/list"}),
-    ] {
+    for fault in [json!({"errors": {"prompts/list": -32603}}), json!({"gates": {"prompts/list": "never"}})] {
         let rig = Rig::new();
         let puppet = rig.puppet(fault).await;
         let proxy = rig.serve(json!({"s": puppet.entry()}), json!({"discoveryWait": 30})).await;
         let client = proxy.client();
         assert_eq!(client.names().await, ["s__t"]);
         let _stream = client.listen(json!({"promptsListChanged": true})).await;
-        puppet.rescript(json!({"errors": {}, "gates": {}, "diesOf": null}));
+        puppet.rescript(json!({"errors": {}, "gates": {}}));
         until("list_changed", async || client.heard("notifications/prompts/list_changed").len() == 1).await;
         assert!(proxy.log().contains("can't list its prompts"));
     }
@@ -264,4 +260,15 @@ async fn a_change_announced_with_null_params_counts() {
     let note = json!({"jsonrpc": "2.0", "method": "notifications/tools/list_changed", "params": null});
     proxy.client().call("s__t", json!({"tell": note})).await.seen();
     proxy.client().until_names(&["s__new"]).await;
+}
+
+#[tokio::test]
+async fn a_list_that_ends_its_server_costs_no_tool_and_is_tried_again_on_request() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"diesOf": "prompts/list"})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.client();
+    assert_eq!(client.names().await, ["s__t"]);
+    puppet.rescript(json!({"diesOf": null}));
+    until("the prompts", async || client.listed("prompts/list", "prompts", "name").await == ["s__greet"]).await;
 }

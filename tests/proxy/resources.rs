@@ -149,3 +149,17 @@ async fn a_subscription_waits_for_the_unsubscribe_before_it() {
     puppet.open("go");
     again.await.unwrap().result();
 }
+
+#[tokio::test]
+async fn a_list_that_the_default_scope_was_refused_is_still_read_for_another() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"errors": {"resources/list": -32603}})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    until("a second refusal, and so a long pause", async || {
+        proxy.log().matches("can't list its resources").count() > 1
+    })
+    .await;
+    puppet.rescript(json!({"errors": {}}));
+    let client = proxy.thread("1");
+    assert_eq!(client.listed("resources/list", "resources", "name").await, [client.pid("s__t").await.to_string()]);
+}
