@@ -2,7 +2,7 @@
 
 use tokio::sync::mpsc;
 
-use crate::wire::{ErrorCode, Method, Object, Reply};
+use crate::wire::{ErrorCode, Json, Method, Object, Reply, meta};
 
 /// The first answer to any clone counts. Dropping them all refuses it, so a server is never left waiting.
 #[derive(Clone)]
@@ -26,6 +26,11 @@ impl Question {
 
     pub fn refuse(self, reason: &'static str) {
         self.answer(Reply::error(ErrorCode::METHOD_NOT_FOUND, reason));
+    }
+
+    /// Whether a client that has declared these may be asked it.
+    pub fn fits(&self, capabilities: &Json) -> bool {
+        meta::can_answer(capabilities, &self.method, &self.params)
     }
 
     pub fn is_wanted(&self) -> bool {

@@ -156,7 +156,7 @@ impl Client {
     pub(super) fn hear(self: &Arc<Self>, interim: Interim) {
         let Some(Declared { capabilities, log_level: least, .. }) = self.terms() else { return };
         match interim {
-            Interim::Question(it) if meta::can_answer(&capabilities, &it.method, &it.params) => self.tell(self.ask(it)),
+            Interim::Question(it) if it.fits(&capabilities) => self.tell(self.ask(it)),
             Interim::Question(question) => question.refuse(super::response::UNDECLARED),
             Interim::Note(Method::Log, params) if params.decode("level") < least => {}
             Interim::Note(method, params) => self.tell(Message::Notification { method, params }),

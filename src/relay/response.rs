@@ -16,6 +16,7 @@ use crate::link::{Interim, Question};
 use crate::wire::{Era, ErrorCode, Json, Message, Method, Object, Reply, Request, era, meta};
 
 pub(super) const UNDECLARED: &str = "The client has not declared the capability that this request needs.";
+pub(super) const DRAINING: &str = "The proxy is shutting down.";
 
 /// Notes beyond this many unread ones are dropped.
 const UNREAD_NOTES: usize = 256;
@@ -187,9 +188,9 @@ impl Response {
     }
 
     fn question(&mut self, question: Question) -> Option<Message> {
-        let is_declared = meta::can_answer(&self.caller.capabilities, &question.method, &question.params);
+        let is_declared = question.fits(&self.caller.capabilities);
         match (self.caller.era(), &self.caller.client, &self.params) {
-            _ if self.relay.draining.is_cancelled() => question.refuse("The proxy is shutting down."),
+            _ if self.relay.draining.is_cancelled() => question.refuse(DRAINING),
             (Era::Legacy, Some(client), _) if is_declared => return Some(client.ask(question)),
             (_, _, Some(params)) if is_declared && self.relay.held.has_room() => {
                 let flight = self.flight.take()?;

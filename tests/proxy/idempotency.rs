@@ -139,3 +139,21 @@ async fn a_call_that_nobody_waits_for_does_not_swallow_anothers_question() {
     until("the call", async || asking.is_finished()).await;
     assert_eq!(asking.await.unwrap().seen()["answer"]["result"], json!({"roots": []}));
 }
+
+#[tokio::test]
+async fn an_open_question_outlasts_a_waiter_that_cannot_answer_but_not_a_drain() {
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({"drainTimeout": "1h"})).await;
+    let start = |client: Client| {
+        tokio::spawn(async move { keyed(&client, "k", json!({"ask": {"method": "roots/list"}})).await.seen() })
+    };
+    let asked = proxy.client().answering(Value::Null).in_era(Legacy).await;
+    let first = start(asked.clone());
+    until("the question", async || !asked.heard("roots/list").is_empty()).await;
+    let second = start(proxy.client());
+    until("both to wait", async || proxy.metric("requests_in_flight", "").await == 2.0).await;
+    assert_eq!(proxy.stop(Signal::TERM).await, Some(0));
+    for waiter in [first, second] {
+        assert!(waiter.await.unwrap()["answer"]["error"].is_object());
+    }
+}

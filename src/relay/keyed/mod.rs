@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use self::table::{Key, Known, Table};
 use super::clock::Stop;
 use super::job::Job;
+use super::response::{DRAINING, UNDECLARED};
 use super::{Caller, fingerprint};
 use crate::catalog::{Route, Server};
 use crate::link::{Audience, CallerId, Forwarded, Interim, Question};
@@ -32,6 +33,8 @@ pub(super) struct Keyed {
     pub cancelled: CancellationToken,
     fingerprint: [u8; 32],
     server: Arc<Server>,
+    /// What the caller that began it declared, and so what the server may ask.
+    capabilities: Json,
     state: watch::Sender<State>,
     /// Whichever waiter holds the lock relays the notes, and shares the questions with the others.
     interims: tokio::sync::Mutex<mpsc::Receiver<Interim>>,
@@ -75,11 +78,18 @@ impl Keyed {
     }
 
     fn share(&self, question: Question) {
+        if !question.fits(&self.capabilities) {
+            return question.refuse(UNDECLARED);
+        }
         self.state.send_modify(|state| {
             state.last_question += 1;
             state.questions.retain(|(_, earlier)| earlier.is_wanted());
             state.questions.push((state.last_question, question));
         });
+    }
+
+    fn refuse_questions(&self, reason: &'static str) {
+        self.state.send_modify(|state| state.questions.drain(..).for_each(|(_, question)| question.refuse(reason)));
     }
 }
 
@@ -136,14 +146,24 @@ impl Job {
         let (sender, interims) = mpsc::channel(self.interims.max_capacity());
         let (cancelled, state, requests, presence) = Default::default();
         let (fingerprint, server, interims) = (key.fingerprint, route.server.clone(), interims.into());
-        let keyed = Arc::new(Keyed { cancelled, fingerprint, server, state, interims, requests, presence });
+        let capabilities = self.caller.capabilities.detached();
+        let keyed =
+            Arc::new(Keyed { cancelled, fingerprint, server, capabilities, state, interims, requests, presence });
         self.strip_own_meta(&mut params);
         let (relay, caller, id, method) =
             (self.relay.clone(), self.caller.clone(), self.id.clone(), self.method.clone());
         let (job, running, name) =
             (Job { relay, caller, id, method, interims: sender, span: None }, keyed.clone(), key.name.clone());
         self.relay.work.spawn(async move {
-            let end = job.run_tool(&route, params, &forwarded, Some(&running)).await;
+            let refuse_at_drain = async {
+                job.relay.draining.cancelled().await;
+                running.refuse_questions(DRAINING);
+                std::future::pending().await
+            };
+            let end = tokio::select! {
+                end = job.run_tool(&route, params, &forwarded, Some(&running)) => end,
+                never = refuse_at_drain => never,
+            };
             job.relay.keyed.0.lock().finish(name, running.fingerprint, &end);
             running.state.send_modify(|state| state.end = Some(end));
         });
@@ -173,7 +193,8 @@ impl Job {
         let pass_on_questions = async {
             let (mut changes, mut asked) = (keyed.state.subscribe(), 0);
             while let Ok(state) = changes.wait_for(|state| state.last_question > asked).await {
-                for (_, question) in state.questions.iter().filter(|(number, it)| *number > asked && it.is_wanted()) {
+                let unasked = state.questions.iter().filter(|(number, _)| *number > asked).map(|(_, it)| it);
+                for question in unasked.filter(|it| it.is_wanted() && it.fits(&self.caller.capabilities)) {
                     is_informed.store(true, Ordering::Relaxed);
                     let _ = self.interims.try_send(Interim::Question(question.clone()));
                 }
