@@ -49,14 +49,22 @@ fn assignment(text: &str) -> Option<(&str, String, &str)> {
     (!name.contains('\n')).then_some((name.trim(), value, after))
 }
 
-/// Splits at the closing quote. People leave quotes inside unescaped, so one that ends its line is preferred.
+/// Splits at the closing quote. People leave quotes inside unescaped, and end Windows paths in a backslash.
 fn unquote(text: &str, quote: char) -> Option<(&str, &str)> {
-    let is_escaped = |value: &str| quote == '"' && (value.len() - value.trim_end_matches('\\').len()) % 2 == 1;
-    let splits = text.match_indices(quote).map(|(at, _)| (&text[..at], &text[at + 1..]));
-    let mut splits = splits.filter(|(value, _)| !is_escaped(value)).peekable();
-    let first = *splits.peek()?;
-    let ends_line =
-        |after: &str| after.trim_start_matches([' ', '\t']).chars().next().is_none_or(|it| "#\n".contains(it));
-    let mut on_that_line = splits.take_while(|(value, _)| !value[first.0.len()..].contains('\n'));
-    Some(on_that_line.find(|(_, after)| ends_line(after)).unwrap_or(first))
+    let is_bare = |&at: &usize| quote != '"' || (at - text[..at].trim_end_matches('\\').len()).is_multiple_of(2);
+    let ends_line = |&at: &usize| {
+        let after = &text[at + 1..];
+        match after.trim_start_matches([' ', '\t']).chars().next() {
+            None | Some('\n') => true,
+            next => next == Some('#') && !after.starts_with('#'),
+        }
+    };
+    let quotes = || text.match_indices(quote).map(|(at, _)| at);
+    let line_length = text.find('\n').unwrap_or(text.len());
+    let on_first_line = || quotes().take_while(|&at| at < line_length);
+    let closing = (on_first_line().filter(is_bare).find(ends_line))
+        .or_else(|| on_first_line().find(is_bare))
+        .or_else(|| quotes().find(is_bare).filter(ends_line))
+        .or_else(|| on_first_line().find(ends_line))?;
+    Some((&text[..closing], &text[closing + 1..]))
 }

@@ -22,7 +22,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub ops_listen: SocketAddr,
     pub allowed_hosts: Option<Globs>,
-    pub allowed_origins: Globs,
+    allowed_origins: Globs,
     pub(super) defaults: Vec<Entry>,
     pub max_sessions: usize,
     pub queue_timeout: Duration,
@@ -114,6 +114,10 @@ impl Section for Settings {
 }
 
 impl Settings {
+    pub fn allows_origin(&self, origin: &str) -> bool {
+        self.allowed_origins.matches(&origin.to_lowercase())
+    }
+
     fn check(&self, keys: &mut Keys) {
         if !(16..=64).contains(&self.max_tool_name_length) {
             keys.error("maxToolNameLength", "`maxToolNameLength` must be from 16 to 64");

@@ -281,6 +281,9 @@ fn an_env_file_is_taken_literally() {
         ("# note\nA=p$ss # why\nexport B = \"a b#\"\r\nC='${NOPE}'\nD=\n", "s: c A=p$ss B=a b# C=${NOPE} D="),
         ("A=\"a\" # the \"prod\" one\nB='b' # it's\nC=\"c\";\nD=\"{\"d\":1}\"", r#"s: c A=a B=b C=c D={"d":1}"#),
         ("KEY=\"one\ntwo \\\" three\"\nB=b", "s: c B=b KEY=one\ntwo \" three"),
+        ("A=\"C:\\dir\\\"\nB=\"b\"", r"s: c A=C:\dir\ B=b"),
+        ("A='pa'#ss'\nB=\"{\"c\":\"#fff\"}\"\nC='c'#d", r##"s: c A=pa'#ss B={"c":"#fff"} C=c"##),
+        ("A='open\nB='b'", "line 1 of"),
         ("A=a\n\nnothing\nB=b", "line 3 of"),
         ("A='open\nB=b", "line 1 of"),
     ] {

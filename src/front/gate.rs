@@ -22,7 +22,7 @@ impl Front {
         httpd::check_site(self.site, &settings, given).map_err(foreign)?;
         let mut cors = HeaderMap::new();
         if let Some(origin) =
-            given.get(header::ORIGIN).filter(|it| it.to_str().is_ok_and(|it| settings.allowed_origins.matches(it)))
+            given.get(header::ORIGIN).filter(|it| it.to_str().is_ok_and(|it| settings.allows_origin(it)))
         {
             let asked_for = given.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
             cors.extend(asked_for.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())));

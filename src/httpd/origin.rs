@@ -26,7 +26,7 @@ pub fn check_site(site: Site, settings: &Settings, headers: &HeaderMap) -> Resul
     }
     let is_origin_known = |origin: &str| {
         let authority = origin.split_once("://").map_or("", |(_, authority)| authority);
-        is_loopback(authority) || (site.has_page && authority == host) || settings.allowed_origins.matches(origin)
+        is_loopback(authority) || (site.has_page && authority == host) || settings.allows_origin(origin)
     };
     if headers.get(ORIGIN).is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known)) {
         Ok(())

@@ -7,6 +7,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
+use percent_encoding::percent_decode_str;
 use url::Url;
 
 use super::job::Job;
@@ -41,19 +42,15 @@ impl Mount {
         }
     }
 
-    /// What a path or `file:` URL stands for, if it stays under `mountAs`.
+    /// What a path or `file:` URL stands for, if it stays under `mountAs`. Only its start changes.
     pub fn real(&self, text: &str) -> Option<String> {
         if text.starts_with("file://") {
-            let real = self.real(Url::parse(text).ok()?.to_file_path().ok()?.to_str()?)?;
-            return Url::from_file_path(real).ok().map(String::from);
+            let rest = text.strip_prefix(Url::from_file_path(&self.mount_as).ok()?.as_str())?;
+            let folder = Url::from_file_path(&self.folder).ok()?;
+            return stays_inside(&percent_decode_str(rest).decode_utf8_lossy()).then(|| format!("{folder}{rest}"));
         }
-        let rest = text.strip_prefix(&self.mount_as).filter(|rest| rest.is_empty() || rest.starts_with('/'))?;
-        let step = |depth: usize, part| match part {
-            Component::ParentDir => depth.checked_sub(1),
-            Component::Normal(_) => Some(depth + 1),
-            _ => Some(depth),
-        };
-        Path::new(rest).components().try_fold(0, step).map(|_| format!("{}{rest}", self.folder.display()))
+        let rest = text.strip_prefix(&self.mount_as)?;
+        stays_inside(rest).then(|| format!("{}{rest}", self.folder.display()))
     }
 
     pub async fn outward(self, result: &mut Object) {
@@ -69,6 +66,16 @@ impl Mount {
             result.set("content", content);
         }
     }
+}
+
+/// Whether a folder's path with `rest` after it is still in that folder.
+fn stays_inside(rest: &str) -> bool {
+    let step = |depth: usize, part| match part {
+        Component::ParentDir => depth.checked_sub(1),
+        Component::Normal(_) => Some(depth + 1),
+        _ => Some(depth),
+    };
+    (rest.is_empty() || rest.starts_with('/')) && Path::new(rest).components().try_fold(0, step).is_some()
 }
 
 /// Blocks on the file system.

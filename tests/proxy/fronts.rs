@@ -45,8 +45,8 @@ async fn bad_requests_get_errors_that_name_the_cause() {
         assert_eq!((reply.status, reply.code(), reply.raw.contains(word)), (status, code, true), "{reply:?}");
     }
     let preflight =
-        client.header("origin", "https://app.example").open(Method::OPTIONS, &Value::Null, String::new()).await;
-    assert_eq!(preflight.headers()["access-control-allow-origin"], "https://app.example");
+        client.header("origin", "https://APP.example").open(Method::OPTIONS, &Value::Null, String::new()).await;
+    assert_eq!(preflight.headers()["access-control-allow-origin"], "https://APP.example");
     assert_eq!(
         proxy
             .client()

@@ -54,10 +54,14 @@ async fn paths_are_translated_both_ways_and_only_within_the_workspace() {
     let untouched = format!("See {real}/link {real}/absent https://example.com/old.txt old.txt");
     until("old.txt to count as unchanged", async || say(untouched.clone()).await == untouched).await;
 
-    let outside = json!(["/mnt/data/../x", "/mnt/database", "see /mnt/data/x"]);
-    proxy.client().call("s__t", json!({"paths": outside, "deep": [{"path": "/mnt/data"}]})).await;
+    let outside = json!(["/mnt/data/../x", "/mnt/database", "see /mnt/data/x", "file:///mnt/data/%2e%2e/data/x"]);
+    let urls = |root: &str| ["/", "/a.html?q=1#top", "/a b.py is broken\n"].map(|rest| format!("file://{root}{rest}"));
+    proxy
+        .client()
+        .call("s__t", json!({"paths": outside, "deep": [{"path": "/mnt/data"}], "urls": urls("/mnt/data")}))
+        .await;
     let received = puppet.events("tools/call").pop().unwrap()["message"]["params"]["arguments"].clone();
-    assert_eq!(received, json!({"paths": outside, "deep": [{"path": home}]}));
+    assert_eq!(received, json!({"paths": outside, "deep": [{"path": home}], "urls": urls(&real.to_string())}));
 }
 
 #[tokio::test]
