@@ -8,19 +8,32 @@ use sha2::{Digest, Sha256};
 use super::Relay;
 use super::caller::Caller;
 use super::job::clipped;
-use crate::catalog::{Item, Route, Server};
+use crate::catalog::{Item, Route};
 use crate::link::CallerId;
 use crate::telemetry::audit::AuditRecord;
-use crate::telemetry::metrics::CallOutcome;
+use crate::telemetry::metrics::{CallOutcome, ServerMetrics};
 use crate::telemetry::traces::Span;
 use crate::wire::{Code, Failure, Json, Method, Object, Outcome, Reply};
 
 pub(super) struct Account {
     began: Instant,
-    server: Option<Arc<Server>>,
+    server: Option<Arc<ServerMetrics>>,
     tool: Option<Arc<Item>>,
     outcome: CallOutcome,
     audit: Option<Box<Audit>>,
+}
+
+/// Whom a call is put down to. Unlike its route, this keeps nothing of a server alive.
+#[derive(Clone)]
+pub(super) struct Target {
+    pub server: Arc<ServerMetrics>,
+    tool: Arc<Item>,
+}
+
+impl From<&Route> for Target {
+    fn from(route: &Route) -> Self {
+        Self { server: route.server.metrics.clone(), tool: route.item.clone() }
+    }
 }
 
 struct Audit {
@@ -48,19 +61,27 @@ impl Account {
         Self { began: Instant::now(), server: None, tool: None, outcome: CallOutcome::Cancelled, audit }
     }
 
-    pub fn routed(&mut self, route: &Route, span: Option<&mut Span>) {
-        self.unlisted(&route.server);
-        self.tool = Some(route.item.clone());
+    pub fn routed(&mut self, Target { server, tool }: Target, span: Option<&mut Span>) {
         if let Some(span) = span {
-            span.name(&Method::CallTool, &route.item.name);
-            span.set("mcp_sidecar.server", route.server.name());
+            span.name(&Method::CallTool, &tool.name);
+            span.set("mcp_sidecar.server", &server.name);
         }
+        self.unlisted(server);
+        self.tool = Some(tool);
     }
 
     /// The call is for this server, though its tool is in no list, and so can't be a label.
-    pub fn unlisted(&mut self, server: &Arc<Server>) {
-        server.metrics.calls_in_flight.inc();
-        self.server = Some(server.clone());
+    pub fn unlisted(&mut self, server: Arc<ServerMetrics>) {
+        server.calls_in_flight.inc();
+        self.server = Some(server);
+    }
+
+    pub fn server(&self) -> Option<&str> {
+        self.server.as_ref().map(|server| server.name.as_str())
+    }
+
+    pub fn tool(&self) -> Option<&str> {
+        self.tool.as_ref().map(|tool| tool.own_name.as_str())
     }
 
     pub fn close(&mut self, ended: Result<&Reply, &Failure>, span: Option<&mut Span>) {
@@ -93,10 +114,10 @@ impl Drop for Account {
                 Some(tool) => (tool.own_name.as_str(), &tool.counters),
                 None => ("", &Default::default()),
             };
-            server.metrics.calls_in_flight.dec();
-            server.metrics.duration.observe(took.as_secs_f64());
-            server.metrics.called(tool, counters, self.outcome);
-            tracing::debug!(server = server.name(), tool, outcome, ?took, "call ended");
+            server.calls_in_flight.dec();
+            server.duration.observe(took.as_secs_f64());
+            server.called(tool, counters, self.outcome);
+            tracing::debug!(server = server.name, tool, outcome, ?took, "call ended");
         }
         let Some(audit) = &self.audit else { return };
         let Some(log) = &*audit.relay.audit.load() else { return };
@@ -106,7 +127,7 @@ impl Drop for Account {
             user: &audit.caller.user,
             thread: &audit.caller.thread,
             credential: audit.caller.credential.as_deref(),
-            server: self.server.as_ref().map(|server| server.name()),
+            server: self.server(),
             tool: &audit.name,
             outcome,
             code: audit.code.map(<&str>::from),

@@ -30,7 +30,7 @@ impl Job {
 
         let routed = self.route(ListKind::Tools, &name).await;
         if let Ok(route) = &routed {
-            account.routed(route, self.span.as_mut());
+            account.routed(route.into(), self.span.as_mut());
         }
         let checked = routed.iter().filter(|_| !is_wrapped).try_for_each(|it| self.check_marked_params(it, &params));
         let key = match checked.and_then(|()| self.idempotency_key(&name, &params)) {
@@ -41,7 +41,12 @@ impl Job {
         // A call that has been admitted once needs no route and isn't judged again: a refusal would say that it
         // had not run.
         let ended = match (key.as_ref().and_then(|key| self.relay.keyed.find(key)), &routed) {
-            (Some(known), _) => Box::pin(self.join(known)).await,
+            (Some(known), _) => {
+                if let Some(target) = known.target().filter(|_| routed.is_err()) {
+                    account.routed(target.clone(), self.span.as_mut());
+                }
+                Box::pin(self.join(known)).await
+            }
             (None, Err(why)) => return Err(self.turn_away(&name, why, account)),
             (None, Ok(route)) => match (self.admit(&settings, route, &mut params).await, key) {
                 (Err(refusal), _) => Err(refusal),
@@ -50,8 +55,7 @@ impl Job {
             },
         };
         account.close(ended.as_ref(), self.span.as_mut());
-        let (server, tool) = routed.as_ref().ok().map(|it| (it.server.name(), it.item.own_name.as_str())).unzip();
-        ended.map_err(|failure| failure.reply(&self.method, server, tool))
+        ended.map_err(|failure| failure.reply(&self.method, account.server(), account.tool()))
     }
 
     /// Gives the headers that go with the call.
@@ -109,7 +113,7 @@ impl Job {
         let reply = self.unrouted(ListKind::Tools, name, why);
         match why {
             Unrouted::Unlisted(server, failure) => {
-                account.unlisted(server);
+                account.unlisted(server.metrics.clone());
                 account.close(Err(failure), self.span.as_mut());
             }
             Unrouted::Unknown | Unrouted::Disabled(_) => {

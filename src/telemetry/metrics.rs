@@ -202,7 +202,7 @@ fn remove_series(family: &IntCounterVec, fixed: &[&str], last: &[&str]) {
 }
 
 pub struct ServerMetrics {
-    name: String,
+    pub name: String,
     evictions: Vec<IntCounter>,
     timeouts: Vec<IntCounter>,
     connects: Vec<IntCounter>,

@@ -104,6 +104,19 @@ async fn a_retry_gets_its_result_even_when_the_tool_can_no_longer_be_reached() {
 }
 
 #[tokio::test]
+async fn a_retry_is_put_down_to_its_server_even_while_that_is_disabled() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let first = keyed(&proxy.client(), "k", json!({"exit": true})).await;
+    assert_eq!(first.failure(), "MCP_CONNECTION_CLOSED unknown");
+    rig.configure(json!({"s": puppet.entry_with(json!({"enabled": false}))}), json!({}));
+    proxy.reload().await;
+    assert_eq!(keyed(&proxy.client(), "k", json!({"exit": true})).await.json, first.json);
+    assert_eq!(proxy.metric("tool_calls_total", r#"outcome="unknown",server="s",tool="t""#).await, 2.0);
+}
+
+#[tokio::test]
 async fn a_question_whose_reply_was_lost_is_asked_again_and_no_round_runs_twice() {
     for (era, rounds) in [("legacy", 1), ("modern", 2)] {
         let rig = Rig::new();

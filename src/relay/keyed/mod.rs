@@ -12,11 +12,12 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::table::{Key, Known, Table};
+use super::account::Target;
 use super::clock::Stop;
 use super::job::Job;
 use super::response::{DRAINING, UNDECLARED};
 use super::{Caller, fingerprint};
-use crate::catalog::{Route, Server};
+use crate::catalog::Route;
 use crate::link::{Audience, CallerId, Forwarded, Interim, Question};
 use crate::telemetry::metrics::Phase;
 use crate::wire::era::{INPUT_RESPONSES, REQUEST_STATE};
@@ -32,7 +33,8 @@ pub(super) struct KeyedCalls(Mutex<Table>);
 pub(super) struct Keyed {
     pub cancelled: CancellationToken,
     fingerprint: [u8; 32],
-    server: Arc<Server>,
+    target: Target,
+    call_timeout: Duration,
     /// What the caller that began it declared, and so what the server may ask.
     capabilities: Json,
     state: watch::Sender<State>,
@@ -135,7 +137,7 @@ impl Job {
     pub async fn join(&self, known: Known) -> Result<Reply, Failure> {
         match known {
             Known::Running(keyed) => self.wait_for(&keyed).await,
-            Known::Finished(end) => end,
+            Known::Finished(_, end) => end,
             Known::ForAnotherCall => {
                 Ok(Reply::invalid_params("This idempotency key has been used with another tool or other arguments."))
             }
@@ -145,10 +147,17 @@ impl Job {
     fn launch(&self, key: &Key, route: Route, mut params: Object, forwarded: Forwarded) -> Arc<Keyed> {
         let (sender, interims) = mpsc::channel(self.interims.max_capacity());
         let (cancelled, state, requests, presence) = Default::default();
-        let (fingerprint, server, interims) = (key.fingerprint, route.server.clone(), interims.into());
-        let capabilities = self.caller.capabilities.detached();
-        let keyed =
-            Arc::new(Keyed { cancelled, fingerprint, server, capabilities, state, interims, requests, presence });
+        let keyed = Arc::new(Keyed {
+            cancelled,
+            fingerprint: key.fingerprint,
+            target: (&route).into(),
+            call_timeout: route.server.config.call_timeout,
+            capabilities: self.caller.capabilities.detached(),
+            state,
+            interims: interims.into(),
+            requests,
+            presence,
+        });
         self.strip_own_meta(&mut params);
         let (relay, caller, id, method) =
             (self.relay.clone(), self.caller.clone(), self.id.clone(), self.method.clone());
@@ -164,7 +173,7 @@ impl Job {
                 end = job.run_tool(&route, params, &forwarded, Some(&running)) => end,
                 never = refuse_at_drain => never,
             };
-            job.relay.keyed.0.lock().finish(name, running.fingerprint, &end);
+            job.relay.keyed.0.lock().finish(name, &running, &end);
             running.state.send_modify(|state| state.end = Some(end));
         });
         keyed
@@ -202,7 +211,7 @@ impl Job {
             }
             std::future::pending().await
         };
-        let patience = keyed.server.config.call_timeout;
+        let patience = keyed.call_timeout;
         let wait = async {
             let mut state = keyed.state.subscribe();
             let _ = tokio::time::timeout(patience, state.wait_for(|state| state.end.is_some())).await;
@@ -220,7 +229,7 @@ impl Job {
             end = wait => end,
         };
         end.unwrap_or_else(|| {
-            keyed.server.metrics.timed_out(Phase::Call);
+            keyed.target.server.timed_out(Phase::Call);
             let mut failure = Stop::CallTimeout(patience).failure(Outcome::Unknown);
             failure.cause.push_str("; the call goes on, and the same idempotency key gets its result");
             Err(failure)

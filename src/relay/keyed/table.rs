@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::Keyed;
+use super::{Keyed, Target};
 use crate::link::CallerId;
 use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Code, Failure, Framing, Json, Message, Outcome, Reply};
@@ -28,8 +28,18 @@ pub struct Key {
 /// What a key that is in use stands for.
 pub(in crate::relay) enum Known {
     Running(Arc<Keyed>),
-    Finished(Result<Reply, Failure>),
+    Finished(Target, Result<Reply, Failure>),
     ForAnotherCall,
+}
+
+impl Known {
+    pub fn target(&self) -> Option<&Target> {
+        match self {
+            Self::Running(keyed) => Some(&keyed.target),
+            Self::Finished(target, _) => Some(target),
+            Self::ForAnotherCall => None,
+        }
+    }
 }
 
 #[derive(Default)]
@@ -44,6 +54,7 @@ pub(super) struct Table {
 
 struct Stored {
     fingerprint: [u8; 32],
+    target: Target,
     expiry: Instant,
     /// A reply as text, which takes a tenth of the memory that it does when it is split.
     end: Result<Bytes, Failure>,
@@ -64,21 +75,26 @@ impl Table {
                 {
                     None
                 }
-                (end, _) => Some(Known::Finished(end)),
+                (end, _) => Some(Known::Finished(stored.target.clone(), end)),
             },
             (None, None) => None,
             _ => Some(Known::ForAnotherCall),
         }
     }
 
-    pub fn finish(&mut self, name: Name, fingerprint: [u8; 32], end: &Result<Reply, Failure>) {
+    pub fn finish(&mut self, name: Name, call: &Keyed, end: &Result<Reply, Failure>) {
         self.running.remove(&name);
         let end = match end {
             Err(Failure { outcome: Outcome::NotSent, .. }) => return,
             Ok(reply) => Ok(Message::Response { id: Json::NULL, reply: reply.clone() }.encode(Framing::Bare)),
             Err(failure) => Err(failure.clone()),
         };
-        let stored = Stored { fingerprint, expiry: Instant::now() + RESULT_LIFE, end };
+        let stored = Stored {
+            fingerprint: call.fingerprint,
+            target: call.target.clone(),
+            expiry: Instant::now() + RESULT_LIFE,
+            end,
+        };
         self.bytes += stored.size();
         self.expiries.push_back((stored.expiry, name.clone()));
         self.bytes -= self.finished.insert(name, stored).map_or(0, |earlier_round| earlier_round.size());
