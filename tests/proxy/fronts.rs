@@ -22,6 +22,22 @@ fn greeting(version: &str, capabilities: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": {"protocolVersion": version, "capabilities": capabilities}})
 }
 
+/// A client that posts to the address that the stream names, and that stream.
+async fn open_sse(proxy: &Proxy, user: &str) -> (Client, reqwest::Response) {
+    let origin = proxy.url.trim_end_matches("/mcp");
+    let mut stream = web().get(format!("{origin}/sse")).header("x-mcp-user", user).send().await.unwrap();
+    let endpoint = next_event(&mut stream).await;
+    (Client::new(&format!("{origin}{}", endpoint.split_once("data: ").unwrap().1.trim())), stream)
+}
+
+async fn next_event(stream: &mut reqwest::Response) -> String {
+    let mut event = String::new();
+    while !event.ends_with("\n\n") {
+        event += str::from_utf8(&stream.chunk().await.unwrap().unwrap()).unwrap();
+    }
+    event
+}
+
 #[tokio::test]
 async fn bad_requests_get_errors_that_name_the_cause() {
     let rig = Rig::new();
@@ -44,9 +60,11 @@ async fn bad_requests_get_errors_that_name_the_cause() {
     ] {
         assert_eq!((reply.status, reply.code(), reply.raw.contains(word)), (status, code, true), "{reply:?}");
     }
-    let preflight =
-        client.header("origin", "https://APP.example").open(Method::OPTIONS, &Value::Null, String::new()).await;
-    assert_eq!(preflight.headers()["access-control-allow-origin"], "https://APP.example");
+    for origin in ["https://app.example", "https://APP.example"] {
+        let preflight =
+            client.clone().header("origin", origin).open(Method::OPTIONS, &Value::Null, String::new()).await;
+        assert_eq!(preflight.headers()["access-control-allow-origin"], origin);
+    }
     assert_eq!(
         proxy
             .client()
@@ -103,13 +121,10 @@ async fn batches_are_served_to_the_revision_that_has_them() {
 async fn the_sse_transport_answers_on_its_stream_and_ends_with_it() {
     let rig = Rig::new();
     let proxy = rig.serve(demo(), json!({})).await;
-    let origin = proxy.url.trim_end_matches("/mcp");
-    let mut stream = web().get(format!("{origin}/sse")).header("x-mcp-user", "ann").send().await.unwrap();
-    let mut next = async || String::from_utf8(stream.chunk().await.unwrap().unwrap().into()).unwrap();
-    let client = Client::new(&format!("{origin}{}", next().await.split_once("data: ").unwrap().1.trim()));
+    let (client, mut stream) = open_sse(&proxy, "ann").await;
     for (message, expected) in [(greeting("2024-11-05", json!({})), "2024-11-05"), (echo(1), "\"hi\"")] {
         assert_eq!(client.post(&Value::Null, message.to_string()).await.status, 202);
-        assert!(next().await.contains(expected));
+        assert!(next_event(&mut stream).await.contains(expected));
     }
     assert_eq!(proxy.admin("GET", "/sessions?user=ann", Value::Null).await.1[0]["server"], "d");
     drop(stream);
@@ -177,23 +192,16 @@ async fn past_max_requests_a_call_is_refused_as_not_sent_and_cancellations_still
 async fn on_the_sse_transport_a_call_past_max_bytes_in_flight_is_refused_on_the_stream() {
     let rig = Rig::new();
     let proxy = rig.serve(demo(), json!({"maxMessageBytes": 100_000, "maxBytesInFlight": 100_000})).await;
-    let origin = proxy.url.trim_end_matches("/mcp");
-    let mut stream = web().get(format!("{origin}/sse")).send().await.unwrap();
-    let mut next = async || String::from_utf8(stream.chunk().await.unwrap().unwrap().into()).unwrap();
-    let client = Client::new(&format!("{origin}{}", next().await.split_once("data: ").unwrap().1.trim()));
+    let (client, mut stream) = open_sse(&proxy, "ann").await;
     client.post(&Value::Null, greeting("2024-11-05", json!({})).to_string()).await;
-    next().await;
+    next_event(&mut stream).await;
 
     let mut unfinished = Vec::new();
     let large = with(echo(1), json!({"params": {"name": "d__echo", "arguments": {"text": "x".repeat(45_000)}}}));
     until("a refusal", async || {
         unfinished.push(start_post(&proxy, 90_000, 80_000).await);
         assert_eq!(client.post(&Value::Null, large.to_string()).await.status, 202);
-        let mut event = next().await;
-        while !event.ends_with("\n\n") {
-            event += &next().await;
-        }
-        event.contains("MCP_OVERLOADED")
+        next_event(&mut stream).await.contains("MCP_OVERLOADED")
     })
     .await;
 }
