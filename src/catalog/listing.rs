@@ -102,11 +102,6 @@ impl Reading {
 }
 
 impl Listing {
-    /// Whether it is without a list that this entry would serve.
-    pub fn is_partial(&self, config: &ServerConfig) -> bool {
-        self.unread.iter().any(|&kind| config.exposes(kind))
-    }
-
     pub fn of(&self, kind: ListKind) -> &[Json] {
         match kind {
             ListKind::Tools => &self.tools,

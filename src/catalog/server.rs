@@ -164,8 +164,9 @@ impl Server {
         self.listing.is_some()
     }
 
+    /// Whether it is without a list that its entry would serve.
     pub(super) fn is_partial(&self) -> bool {
-        self.listing.as_ref().is_some_and(|listing| listing.is_partial(&self.config))
+        self.listing.iter().flat_map(|listing| &listing.unread).any(|&kind| self.config.exposes(kind))
     }
 
     /// Only for naming a tool that is in no list.

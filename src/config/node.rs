@@ -85,6 +85,10 @@ impl Node {
         self.entries().iter().find(|entry| entry.is(key) && !entry.node.is_null()).map(|entry| &entry.node)
     }
 
+    pub fn get_nested(&self, path: &[&str]) -> Option<&Node> {
+        path.iter().try_fold(self, |node, key| node.get(key))
+    }
+
     pub fn kind(&self) -> &'static str {
         match self.value {
             Value::Null => "null",

@@ -1,7 +1,7 @@
 //! Finds where a JSON value ends, and checks it on the way. Nothing is decoded.
 //!
 //! It accepts exactly what `serde_json` does, which the tests and the fuzzer hold it to. Skipping with
-//! `serde_json` itself took a third of the CPU of a large reply.
+//! `serde_json` itself would be a third of the CPU of a large reply.
 
 use wide::u8x16;
 

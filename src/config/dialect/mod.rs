@@ -83,7 +83,7 @@ fn is_meant_as_server(entry: &&Entry) -> bool {
 pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<Entry>) {
     let holds_servers = |node: &Node| node.entries().iter().any(|entry| is_server(&entry.node));
     let mut found = SECTIONS.iter().filter_map(|path| {
-        let node = path.iter().try_fold(root, |node, key| node.get(key))?;
+        let node = root.get_nested(path)?;
         let is_empty = node.is_table() && node.entries().is_empty();
         let is_meant = node.entries().iter().any(|entry| is_meant_as_server(&entry));
         (path[0] == "mcpServers" || is_meant || is_empty).then_some((*path.last()?, node))

@@ -20,8 +20,7 @@ const SERVER_LISTS: [(&[&str], bool); 6] = [
 pub fn for_server<'a>(dialect: Dialect, server: &str, root: &'a Node, context: &mut Context) -> Vec<Entry> {
     let mut entries = Vec::new();
     for (path, must_be_named) in SERVER_LISTS {
-        let list = path.iter().try_fold(root, |node, key| node.get(key));
-        let Some(list) = list.filter(|list| !super::is_server(list)) else { continue };
+        let Some(list) = root.get_nested(path).filter(|list| !super::is_server(list)) else { continue };
         if !matches!(list.value, Value::List(_)) {
             context.error(list.at, format!("{}: {}", path.join("."), expected("a list of server names", list)));
         } else if list.items().iter().any(|name| name.text().map(str::trim) == Some(server)) != must_be_named {
@@ -29,9 +28,7 @@ pub fn for_server<'a>(dialect: Dialect, server: &str, root: &'a Node, context: &
         }
     }
     // Gemini CLI names a tool by itself or as `server__tool`.
-    for list in
-        [root.get("excludeTools"), root.get("tools").and_then(|tools| tools.get("exclude"))].into_iter().flatten()
-    {
+    for list in [root.get("excludeTools"), root.get_nested(&["tools", "exclude"])].into_iter().flatten() {
         let own = |name: &'a str| name.strip_prefix(server).and_then(|rest| rest.strip_prefix("__")).unwrap_or(name);
         let glob = |name| Node { at: list.at, value: Value::Text(globset::escape(own(name))) };
         let globs = list.items().iter().filter_map(Node::text).map(glob).collect();

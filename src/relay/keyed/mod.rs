@@ -90,8 +90,11 @@ impl Keyed {
         });
     }
 
-    fn refuse_questions(&self, reason: &'static str) {
-        self.state.send_modify(|state| state.questions.drain(..).for_each(|(_, question)| question.refuse(reason)));
+    /// Its questions are kept here for later waiters, so a client's falling silent doesn't end them.
+    async fn refuse_questions_at(&self, draining: &CancellationToken) -> ! {
+        draining.cancelled().await;
+        self.state.send_modify(|state| state.questions.drain(..).for_each(|(_, question)| question.refuse(DRAINING)));
+        std::future::pending().await
     }
 }
 
@@ -164,14 +167,9 @@ impl Job {
         let (job, running, name) =
             (Job { relay, caller, id, method, interims: sender, span: None }, keyed.clone(), key.name.clone());
         self.relay.work.spawn(async move {
-            let refuse_at_drain = async {
-                job.relay.draining.cancelled().await;
-                running.refuse_questions(DRAINING);
-                std::future::pending().await
-            };
             let end = tokio::select! {
                 end = job.run_tool(&route, params, &forwarded, Some(&running)) => end,
-                never = refuse_at_drain => never,
+                never = running.refuse_questions_at(&job.relay.draining) => never,
             };
             job.relay.keyed.0.lock().finish(name, &running, &end);
             running.state.send_modify(|state| state.end = Some(end));
