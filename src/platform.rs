@@ -18,7 +18,11 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
 /// Opens a URL in the user's browser.
-pub const OPENER: &str = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+pub const OPENER: &str = if cfg!(target_os = "macos") {
+    "open"
+} else {
+    "xdg-open"
+};
 
 /// Gives a child a process group of its own and, on Linux, ends it when the proxy dies.
 ///
@@ -31,7 +35,11 @@ pub fn confine(command: &mut std::process::Command) {
         let proxy = process::getpid();
         let die_with_proxy = move || {
             process::set_parent_process_death_signal(Some(Signal::KILL))?;
-            if process::getppid() == Some(proxy) { Ok(()) } else { Err(io::ErrorKind::Interrupted.into()) }
+            if process::getppid() == Some(proxy) {
+                Ok(())
+            } else {
+                Err(io::ErrorKind::Interrupted.into())
+            }
         };
         // SAFETY: between fork and exec the closure makes two system calls, and neither allocates nor locks.
         #[allow(unsafe_code)]
@@ -50,12 +58,16 @@ impl ProcessGroup {
     }
 
     pub fn terminate(&mut self) {
-        self.0 = self.0.filter(|&group| process::kill_process_group(group, Signal::TERM).is_ok());
+        self.0 = self
+            .0
+            .filter(|&group| process::kill_process_group(group, Signal::TERM).is_ok());
     }
 
     /// Once the group is gone its id is forgotten, since another process may get it.
     pub fn is_alive(&mut self) -> bool {
-        self.0 = self.0.filter(|&group| process::test_kill_process_group(group).is_ok());
+        self.0 = self
+            .0
+            .filter(|&group| process::test_kill_process_group(group).is_ok());
         self.0.is_some()
     }
 }
@@ -107,7 +119,10 @@ pub struct StopSignals([tokio::signal::unix::Signal; 2]);
 
 impl StopSignals {
     pub fn new() -> io::Result<Self> {
-        Ok(Self([signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?]))
+        Ok(Self([
+            signal(SignalKind::terminate())?,
+            signal(SignalKind::interrupt())?,
+        ]))
     }
 
     pub async fn next(&mut self) {
@@ -120,19 +135,37 @@ impl StopSignals {
 }
 
 /// Stdin and stdout. Pipes and sockets are polled directly, which saves two thread switches for each message.
-pub fn standard_streams() -> (Box<dyn AsyncRead + Send + Unpin>, Box<dyn AsyncWrite + Send + Unpin>) {
+pub fn standard_streams() -> (
+    Box<dyn AsyncRead + Send + Unpin>,
+    Box<dyn AsyncWrite + Send + Unpin>,
+) {
     let socket = |stream: BorrowedFd| {
         let socket = std::os::unix::net::UnixStream::from(stream.try_clone_to_owned()?);
-        socket.local_addr().and_then(|_| socket.set_nonblocking(true)).and_then(|()| UnixStream::from_std(socket))
+        socket
+            .local_addr()
+            .and_then(|_| socket.set_nonblocking(true))
+            .and_then(|()| UnixStream::from_std(socket))
     };
     let (stdin, stdout) = (io::stdin(), io::stdout());
     (
-        match (stdin.as_fd().try_clone_to_owned().and_then(pipe::Receiver::from_owned_fd), socket(stdin.as_fd())) {
+        match (
+            stdin
+                .as_fd()
+                .try_clone_to_owned()
+                .and_then(pipe::Receiver::from_owned_fd),
+            socket(stdin.as_fd()),
+        ) {
             (Ok(pipe), _) => Box::new(pipe),
             (_, Ok(socket)) => Box::new(socket),
             _ => Box::new(tokio::io::stdin()),
         },
-        match (stdout.as_fd().try_clone_to_owned().and_then(pipe::Sender::from_owned_fd), socket(stdout.as_fd())) {
+        match (
+            stdout
+                .as_fd()
+                .try_clone_to_owned()
+                .and_then(pipe::Sender::from_owned_fd),
+            socket(stdout.as_fd()),
+        ) {
             (Ok(pipe), _) => Box::new(pipe),
             (_, Ok(socket)) => Box::new(socket),
             _ => Box::new(tokio::io::stdout()),
@@ -159,7 +192,8 @@ impl Drop for StreamModes {
 
 /// Creates the file for its owner alone. A named pipe that nobody reads is an error, where `File` would wait.
 pub fn open_to_append(path: &Path) -> io::Result<File> {
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let flags =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
     let file = fs::open(path, flags, Mode::RUSR | Mode::WUSR)?;
     fs::fcntl_setfl(&file, OFlags::APPEND)?;
     Ok(file.into())
@@ -180,13 +214,20 @@ pub fn is_init() -> bool {
 /// That takes a process of its own: waiting for any child would steal the exit statuses of the proxy's.
 pub async fn run_as_init() -> io::Result<ExitCode> {
     let (mut exits, mut hangups) = (signal(SignalKind::child())?, signal(SignalKind::hangup())?);
-    let (mut terms, mut interrupts) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let child = std::process::Command::new(std::env::current_exe()?).args(std::env::args_os().skip(1)).spawn()?;
+    let (mut terms, mut interrupts) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
+    let child = std::process::Command::new(std::env::current_exe()?)
+        .args(std::env::args_os().skip(1))
+        .spawn()?;
     let proxy = Pid::from_child(&child);
     loop {
         while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
             if pid == proxy {
-                let code = status.exit_status().or(status.terminating_signal().map(|signal| 128 + signal));
+                let code = status
+                    .exit_status()
+                    .or(status.terminating_signal().map(|signal| 128 + signal));
                 return Ok(ExitCode::from(code.unwrap_or(1) as u8));
             }
         }

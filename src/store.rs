@@ -77,7 +77,9 @@ impl Store {
     /// Never fails: a store that can't be opened refuses each use, with the reason.
     pub fn open(folder: Option<&Path>, config: &Path) -> Self {
         let Some(folder) = folder else {
-            return Self(Err(StoreError("there is no home folder; give --state-dir".into())));
+            return Self(Err(StoreError(
+                "there is no home folder; give --state-dir".into(),
+            )));
         };
         // Only the folder is made canonical: the target of a mounted ConfigMap's symlink changes with every edit.
         let absolute = std::path::absolute(config).unwrap_or(config.into());
@@ -86,9 +88,16 @@ impl Store {
             .zip(absolute.file_name())
             .and_then(|(folder, name)| Some(folder.canonicalize().ok()?.join(name)));
         let config = canonical.unwrap_or(absolute).display().to_string();
-        let database =
-            |connection| Arc::new(Database { connection: Mutex::new(connection), folder: folder.into(), config });
-        let locate = |StoreError(cause)| StoreError(format!("{}: {cause}", folder.join(FILE_NAME).display()));
+        let database = |connection| {
+            Arc::new(Database {
+                connection: Mutex::new(connection),
+                folder: folder.into(),
+                config,
+            })
+        };
+        let locate = |StoreError(cause)| {
+            StoreError(format!("{}: {cause}", folder.join(FILE_NAME).display()))
+        };
         Self(connect(folder, MIGRATIONS).map(database).map_err(locate))
     }
 
@@ -106,36 +115,61 @@ impl Store {
         work: impl FnOnce(&mut Connection, &str) -> Result<T, StoreError> + Send + 'static,
     ) -> Result<T, StoreError> {
         let database = self.0.clone()?;
-        tokio::task::spawn_blocking(move || work(&mut database.connection.lock(), &database.config)).await?
+        tokio::task::spawn_blocking(move || work(&mut database.connection.lock(), &database.config))
+            .await?
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, shelf: Shelf, server: &str) -> Result<Option<T>, StoreError> {
+    pub async fn get<T: DeserializeOwned>(
+        &self,
+        shelf: Shelf,
+        server: &str,
+    ) -> Result<Option<T>, StoreError> {
         let server = server.to_owned();
-        let text = self.run(move |connection, config| select(connection, (config, shelf.into(), &server))).await?;
+        let text = self
+            .run(move |connection, config| select(connection, (config, shelf.into(), &server)))
+            .await?;
         Ok(text.as_deref().map(serde_json::from_str).transpose()?)
     }
 
     /// Every readable record on a shelf by server name, oldest first.
-    pub async fn all<T: DeserializeOwned>(&self, shelf: Shelf) -> Result<Vec<(String, T)>, StoreError> {
+    pub async fn all<T: DeserializeOwned>(
+        &self,
+        shelf: Shelf,
+    ) -> Result<Vec<(String, T)>, StoreError> {
         let rows: Vec<(String, String)> = self
             .run(move |connection, config| {
-                let mut query = connection
-                    .prepare("SELECT server, value FROM records WHERE config = ? AND shelf = ? ORDER BY id")?;
+                let mut query = connection.prepare(
+                    "SELECT server, value FROM records WHERE config = ? AND shelf = ? ORDER BY id",
+                )?;
                 let rows = query.query_map([config, shelf.into()], |row| row.try_into())?;
                 Ok(rows.collect::<Result<_, _>>()?)
             })
             .await?;
         let read = |(server, text): (String, String)| {
-            let skip = |_: &_| tracing::warn!(server, "its record in the stored {} is unreadable", <&str>::from(shelf));
+            let skip = |_: &_| {
+                tracing::warn!(
+                    server,
+                    "its record in the stored {} is unreadable",
+                    <&str>::from(shelf)
+                )
+            };
             let value = serde_json::from_str(&text).inspect_err(skip).ok()?;
             Some((server, value))
         };
         Ok(rows.into_iter().filter_map(read).collect())
     }
 
-    pub async fn put(&self, shelf: Shelf, server: &str, value: &impl Serialize) -> Result<(), StoreError> {
+    pub async fn put(
+        &self,
+        shelf: Shelf,
+        server: &str,
+        value: &impl Serialize,
+    ) -> Result<(), StoreError> {
         let (server, text) = (server.to_owned(), serde_json::to_string(value)?);
-        self.run(move |connection, config| upsert(connection, (config, shelf.into(), &server), &text)).await
+        self.run(move |connection, config| {
+            upsert(connection, (config, shelf.into(), &server), &text)
+        })
+        .await
     }
 
     /// Reads, decides and writes in one transaction, which other processes wait for. Nothing changes on an error.
@@ -151,9 +185,15 @@ impl Store {
     {
         let server = server.to_owned();
         self.run(move |connection, config| {
-            let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+            let transaction =
+                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
             let key = (config, shelf.into(), server.as_str());
-            let decision = decide(select(&transaction, key)?.as_deref().map(serde_json::from_str).transpose()?);
+            let decision = decide(
+                select(&transaction, key)?
+                    .as_deref()
+                    .map(serde_json::from_str)
+                    .transpose()?,
+            );
             if let Ok(value) = &decision {
                 upsert(&transaction, key, &serde_json::to_string(value)?)?;
                 transaction.commit()?;
@@ -167,32 +207,57 @@ impl Store {
     pub async fn remove(&self, shelf: Shelf, server: &str) -> Result<bool, StoreError> {
         let server = server.to_owned();
         let delete = "DELETE FROM records WHERE config = ? AND shelf = ? AND server = ?";
-        self.run(move |connection, config| Ok(connection.execute(delete, [config, shelf.into(), &server])? > 0)).await
+        self.run(move |connection, config| {
+            Ok(connection.execute(delete, [config, shelf.into(), &server])? > 0)
+        })
+        .await
     }
 
     /// The secret of this name that the first process to ask brought along.
-    pub async fn shared_secret(&self, name: &'static str, candidate: Vec<u8>) -> Result<Vec<u8>, StoreError> {
+    pub async fn shared_secret(
+        &self,
+        name: &'static str,
+        candidate: Vec<u8>,
+    ) -> Result<Vec<u8>, StoreError> {
         self.run(move |connection, _| {
-            connection.execute("INSERT OR IGNORE INTO secrets VALUES (?, ?)", (name, candidate))?;
-            Ok(connection.query_row("SELECT value FROM secrets WHERE name = ?", [name], |row| row.get(0))?)
+            connection.execute(
+                "INSERT OR IGNORE INTO secrets VALUES (?, ?)",
+                (name, candidate),
+            )?;
+            Ok(
+                connection.query_row(
+                    "SELECT value FROM secrets WHERE name = ?",
+                    [name],
+                    |row| row.get(0),
+                )?,
+            )
         })
         .await
     }
 
     /// A number that changes whenever another process writes.
     pub async fn revision(&self) -> Result<i64, StoreError> {
-        self.run(|connection, _| Ok(connection.pragma_query_value(None, "data_version", |row| row.get(0))?)).await
+        self.run(|connection, _| {
+            Ok(connection.pragma_query_value(None, "data_version", |row| row.get(0))?)
+        })
+        .await
     }
 
     /// Waits for a lock on one server that holds across processes, until the file is dropped or the process dies.
     pub async fn lock(&self, server: &str) -> Result<File, StoreError> {
         let database = self.0.clone()?;
         let digest = Sha256::digest(format!("{}\0{server}", database.config));
-        let file = private_file(&database.folder.join(format!("{}.lock", hex::encode(&digest[..8]))))?;
+        let file = private_file(
+            &database
+                .folder
+                .join(format!("{}.lock", hex::encode(&digest[..8]))),
+        )?;
         loop {
             match file.try_lock() {
                 Ok(()) => return Ok(file),
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(25)).await,
+                Err(TryLockError::WouldBlock) => {
+                    tokio::time::sleep(Duration::from_millis(25)).await
+                }
                 Err(TryLockError::Error(error)) => return Err(error.into()),
             }
         }
@@ -203,21 +268,36 @@ type Key<'a> = (&'a str, &'a str, &'a str);
 
 fn select(connection: &Connection, key: Key) -> Result<Option<String>, StoreError> {
     let query = "SELECT value FROM records WHERE config = ? AND shelf = ? AND server = ?";
-    Ok(connection.query_row(query, key, |row| row.get(0)).optional()?)
+    Ok(connection
+        .query_row(query, key, |row| row.get(0))
+        .optional()?)
 }
 
-fn upsert(connection: &Connection, (config, shelf, server): Key, value: &str) -> Result<(), StoreError> {
+fn upsert(
+    connection: &Connection,
+    (config, shelf, server): Key,
+    value: &str,
+) -> Result<(), StoreError> {
     let statement = "INSERT INTO records (config, shelf, server, value) VALUES (?, ?, ?, ?)
         ON CONFLICT DO UPDATE SET value = excluded.value WHERE value != excluded.value";
-    Ok(connection.execute(statement, [config, shelf, server, value]).map(drop)?)
+    Ok(connection
+        .execute(statement, [config, shelf, server, value])
+        .map(drop)?)
 }
 
 fn private_file(path: &Path) -> std::io::Result<File> {
-    OpenOptions::new().create(true).append(true).mode(0o600).open(path)
+    OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(0o600)
+        .open(path)
 }
 
 fn connect(folder: &Path, migrations: &[&str]) -> Result<Connection, StoreError> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(folder)?;
     private_file(&folder.join(FILE_NAME))?;
     let mut connection = Connection::open(folder.join(FILE_NAME))?;
     connection.busy_timeout(Duration::from_secs(10))?;
@@ -225,11 +305,15 @@ fn connect(folder: &Path, migrations: &[&str]) -> Result<Connection, StoreError>
     connection.execute_batch("PRAGMA secure_delete = ON; PRAGMA cache_size = -128;")?;
     let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
     if transaction.query_row("PRAGMA quick_check(1)", [], |row| row.get::<_, String>(0))? != "ok" {
-        return Err(StoreError("the file is corrupt; move it away to start afresh".into()));
+        return Err(StoreError(
+            "the file is corrupt; move it away to start afresh".into(),
+        ));
     }
     let version: u32 = transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
     let Some(pending) = migrations.get(version as usize..) else {
-        return Err(StoreError(format!("its format ({version}) is from a newer mcp-sidecar; upgrade to use it")));
+        return Err(StoreError(format!(
+            "its format ({version}) is from a newer mcp-sidecar; upgrade to use it"
+        )));
     };
     for (migration, reached) in pending.iter().zip(version + 1..) {
         transaction.execute_batch(migration)?;
@@ -253,22 +337,36 @@ mod tests {
 
         let later = [MIGRATIONS, &["ALTER TABLE records ADD COLUMN note TEXT"]].concat();
         let connection = connect(folder.path(), &later).unwrap();
-        assert_eq!(select(&connection, ("/a.json", "servers", "s")).unwrap().as_deref(), Some("7"));
+        assert_eq!(
+            select(&connection, ("/a.json", "servers", "s"))
+                .unwrap()
+                .as_deref(),
+            Some("7")
+        );
 
         let before = std::fs::read(folder.path().join(FILE_NAME)).unwrap();
         assert!(open().error().unwrap().to_string().contains("newer"));
-        assert_eq!(std::fs::read(folder.path().join(FILE_NAME)).unwrap(), before);
+        assert_eq!(
+            std::fs::read(folder.path().join(FILE_NAME)).unwrap(),
+            before
+        );
     }
 
     #[tokio::test]
     async fn records_belong_to_one_config_and_keep_their_order_when_edited() {
         let folder = tempfile::tempdir().unwrap();
-        let [one, other] = ["/a.json", "/b.json"].map(|config| Store::open(Some(folder.path()), config.as_ref()));
+        let [one, other] =
+            ["/a.json", "/b.json"].map(|config| Store::open(Some(folder.path()), config.as_ref()));
         for (server, value) in [("z", 1), ("a", 2), ("z", 3)] {
             one.put(Shelf::Servers, server, &value).await.unwrap();
         }
-        one.put(Shelf::Servers, "unreadable", &"no number").await.unwrap();
-        assert_eq!(one.all::<u8>(Shelf::Servers).await.unwrap(), [("z".into(), 3), ("a".into(), 2)]);
+        one.put(Shelf::Servers, "unreadable", &"no number")
+            .await
+            .unwrap();
+        assert_eq!(
+            one.all::<u8>(Shelf::Servers).await.unwrap(),
+            [("z".into(), 3), ("a".into(), 2)]
+        );
         assert_eq!(other.all::<u8>(Shelf::Servers).await.unwrap(), []);
     }
 }

@@ -14,20 +14,37 @@ pub fn draw(rows: &[(&str, Vec<(Kind, f64)>)]) -> String {
     );
     for (name, costs) in rows {
         y += LINE + 6;
-        shapes.push(format!(r#"<text x="16" y="{y}" font-weight="bold">{name}</text>"#));
+        shapes.push(format!(
+            r#"<text x="16" y="{y}" font-weight="bold">{name}</text>"#
+        ));
         let highest = costs.iter().map(|(_, cost)| *cost).fold(0.0, f64::max);
         for (kind, cost) in costs {
             y += LINE;
-            let (width, colour) =
-                (LONGEST_BAR * cost / highest, if *kind == Kind::Sidecar { "#2563eb" } else { "#a8b0bd" });
+            let (width, colour) = (
+                LONGEST_BAR * cost / highest,
+                if *kind == Kind::Sidecar {
+                    "#2563eb"
+                } else {
+                    "#a8b0bd"
+                },
+            );
             shapes.push(format!(r#"<text x="16" y="{y}">{}</text>"#, kind.name()));
-            shapes.push(format!(r#"<rect x="110" y="{}" width="{width:.1}" height="13" fill="{colour}"/>"#, y - 11));
-            shapes.push(format!(r#"<text x="{:.1}" y="{y}">{cost:.0} µs</text>"#, 116.0 + width));
+            shapes.push(format!(
+                r#"<rect x="110" y="{}" width="{width:.1}" height="13" fill="{colour}"/>"#,
+                y - 11
+            ));
+            shapes.push(format!(
+                r#"<text x="{:.1}" y="{y}">{cost:.0} µs</text>"#,
+                116.0 + width
+            ));
         }
     }
     let open = format!(
         r#"<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 720 {}" font-family="sans-serif" font-size="12">"#,
         y + LINE
     );
-    format!("{open}\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}\n</svg>\n", shapes.join("\n"))
+    format!(
+        "{open}\n<rect width=\"100%\" height=\"100%\" fill=\"white\"/>\n{}\n</svg>\n",
+        shapes.join("\n")
+    )
 }

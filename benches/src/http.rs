@@ -20,12 +20,20 @@ pub fn read(stream: &mut BufReader<TcpStream>) -> io::Result<(String, String)> {
         stream.take(length).read_to_end(&mut body)
     };
     if header(&head, "transfer-encoding").is_none() {
-        take(stream, header(&head, "content-length").and_then(|length| length.parse().ok()).unwrap_or(0))?;
+        take(
+            stream,
+            header(&head, "content-length")
+                .and_then(|length| length.parse().ok())
+                .unwrap_or(0),
+        )?;
     }
     while header(&head, "transfer-encoding").is_some() {
         let mut line = String::new();
         stream.read_line(&mut line)?;
-        let length = take(stream, u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?)?;
+        let length = take(
+            stream,
+            u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?,
+        )?;
         stream.read_line(&mut line)?;
         if length == 0 {
             break;
@@ -35,5 +43,7 @@ pub fn read(stream: &mut BufReader<TcpStream>) -> io::Result<(String, String)> {
 }
 
 pub fn header<'a>(head: &'a str, name: &str) -> Option<&'a str> {
-    head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(':')).map(str::trim)
+    head.lines()
+        .find_map(|line| line.strip_prefix(name)?.strip_prefix(':'))
+        .map(str::trim)
 }

@@ -23,18 +23,72 @@ struct Row {
     connections: usize,
 }
 
-const fn row(name: &'static str, backend: Backend, era: Era, work: Work, connections: usize) -> Row {
-    Row { name, backend, era, work, connections }
+const fn row(
+    name: &'static str,
+    backend: Backend,
+    era: Era,
+    work: Work,
+    connections: usize,
+) -> Row {
+    Row {
+        name,
+        backend,
+        era,
+        work,
+        connections,
+    }
 }
 
 const ROWS: [Row; 7] = [
-    row("Small call, stdio server, 1 connection", Backend::Stdio, Era::Legacy, Work::Small, 1),
-    row("Small call, stdio server, 16 connections", Backend::Stdio, Era::Legacy, Work::Small, 16),
-    row("Small call, HTTP server, legacy, 16 connections", Backend::Http, Era::Legacy, Work::Small, 16),
-    row("Small call, HTTP server, modern, 16 connections", Backend::Http, Era::Modern, Work::Small, 16),
-    row("1 MiB text result", Backend::Stdio, Era::Legacy, Work::Text, 1),
-    row("Result of 10,000 small objects", Backend::Stdio, Era::Legacy, Work::Objects, 1),
-    row("tools/list of 1,000 tools", Backend::Stdio, Era::Legacy, Work::List, 1),
+    row(
+        "Small call, stdio server, 1 connection",
+        Backend::Stdio,
+        Era::Legacy,
+        Work::Small,
+        1,
+    ),
+    row(
+        "Small call, stdio server, 16 connections",
+        Backend::Stdio,
+        Era::Legacy,
+        Work::Small,
+        16,
+    ),
+    row(
+        "Small call, HTTP server, legacy, 16 connections",
+        Backend::Http,
+        Era::Legacy,
+        Work::Small,
+        16,
+    ),
+    row(
+        "Small call, HTTP server, modern, 16 connections",
+        Backend::Http,
+        Era::Modern,
+        Work::Small,
+        16,
+    ),
+    row(
+        "1 MiB text result",
+        Backend::Stdio,
+        Era::Legacy,
+        Work::Text,
+        1,
+    ),
+    row(
+        "Result of 10,000 small objects",
+        Backend::Stdio,
+        Era::Legacy,
+        Work::Objects,
+        1,
+    ),
+    row(
+        "tools/list of 1,000 tools",
+        Backend::Stdio,
+        Era::Legacy,
+        Work::List,
+        1,
+    ),
 ];
 
 #[derive(Clone, Copy)]
@@ -48,14 +102,20 @@ struct Sample {
 fn main() {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
-        ["--serve-stdio", tools] => return server::serve_stdio(tools.parse().expect("a number of tools")),
+        ["--serve-stdio", tools] => {
+            return server::serve_stdio(tools.parse().expect("a number of tools"));
+        }
         ["--serve-http", port] => return server::serve_http(port.parse().expect("a port")),
         _ => {}
     }
     let is_chosen = |name: &str| args.is_empty() || args.iter().any(|word| name.contains(word));
     println!("| Work | Proxy | CPU for each reply | Replies a second | p50 | p99 | Memory after |");
     println!("|---|---|--:|--:|--:|--:|--:|");
-    let costs: Vec<_> = ROWS.iter().filter(|row| is_chosen(row.name)).map(|row| (row.name, compare(row))).collect();
+    let costs: Vec<_> = ROWS
+        .iter()
+        .filter(|row| is_chosen(row.name))
+        .map(|row| (row.name, compare(row)))
+        .collect();
     if is_chosen("idle") {
         report_idle_memory();
     }
@@ -70,19 +130,40 @@ fn main() {
 /// The rounds are interleaved, so that a slow spell of the machine hits every proxy. Gives each one's median CPU.
 fn compare(row: &Row) -> Vec<(Kind, f64)> {
     let tools = if row.work == Work::List { 1000 } else { 0 };
-    let kinds = Kind::ALL.into_iter().filter(|&kind| kind != Kind::Nginx || row.backend == Backend::Http);
-    let subjects: Vec<Subject> = kinds.filter_map(|kind| Subject::start(kind, &[row.backend], tools)).collect();
-    let rounds: Vec<Vec<_>> =
-        (0..=ROUNDS).map(|_| subjects.iter().map(|subject| measure(subject, row)).collect()).collect();
+    let kinds = Kind::ALL
+        .into_iter()
+        .filter(|&kind| kind != Kind::Nginx || row.backend == Backend::Http);
+    let subjects: Vec<Subject> = kinds
+        .filter_map(|kind| Subject::start(kind, &[row.backend], tools))
+        .collect();
+    let rounds: Vec<Vec<_>> = (0..=ROUNDS)
+        .map(|_| {
+            subjects
+                .iter()
+                .map(|subject| measure(subject, row))
+                .collect()
+        })
+        .collect();
     let mut costs = Vec::new();
     for (at, subject) in subjects.iter().enumerate() {
         let (title, proxy) = (if at == 0 { row.name } else { "" }, subject.kind.name());
         // The first round only warms up.
-        match rounds[1..].iter().map(|round| round[at].clone()).collect::<Result<Vec<_>, _>>() {
+        match rounds[1..]
+            .iter()
+            .map(|round| round[at].clone())
+            .collect::<Result<Vec<_>, _>>()
+        {
             Ok(mut samples) => {
                 samples.sort_by(|one, other| one.cpu_micros.total_cmp(&other.cpu_micros));
-                let (Sample { cpu_micros, per_second, p50, p99 }, memory) =
-                    (samples[ROUNDS / 2], subject.resident_mib());
+                let (
+                    Sample {
+                        cpu_micros,
+                        per_second,
+                        p50,
+                        p99,
+                    },
+                    memory,
+                ) = (samples[ROUNDS / 2], subject.resident_mib());
                 println!(
                     "| {title} | {proxy} | {cpu_micros:.1} µs | {per_second:.0} | {p50:.1?} | {p99:.1?} | {memory:.1} MiB |"
                 );
@@ -95,8 +176,9 @@ fn compare(row: &Row) -> Vec<(Kind, f64)> {
 }
 
 fn measure(subject: &Subject, row: &Row) -> Result<Sample, String> {
-    let clients: Vec<Client> =
-        (0..row.connections).map(|_| Client::connect(subject, row.era)).collect::<Result<_, _>>()?;
+    let clients: Vec<Client> = (0..row.connections)
+        .map(|_| Client::connect(subject, row.era))
+        .collect::<Result<_, _>>()?;
     let (cpu, began) = (subject.cpu(), Instant::now());
     let drive = |mut client: Client| {
         let mut latencies = Vec::new();
@@ -107,22 +189,43 @@ fn measure(subject: &Subject, row: &Row) -> Result<Sample, String> {
         Ok::<_, String>((latencies, client))
     };
     let driven: Result<Vec<_>, _> = std::thread::scope(|scope| {
-        let threads: Vec<_> = clients.into_iter().map(|client| scope.spawn(|| drive(client))).collect();
-        threads.into_iter().map(|thread| thread.join().expect("a client does not panic")).collect()
+        let threads: Vec<_> = clients
+            .into_iter()
+            .map(|client| scope.spawn(|| drive(client)))
+            .collect();
+        threads
+            .into_iter()
+            .map(|thread| thread.join().expect("a client does not panic"))
+            .collect()
     });
     let (cpu, elapsed) = (subject.cpu() - cpu, began.elapsed());
-    let mut latencies: Vec<Duration> = driven?.into_iter().flat_map(|(latencies, _)| latencies).collect();
+    let mut latencies: Vec<Duration> = driven?
+        .into_iter()
+        .flat_map(|(latencies, _)| latencies)
+        .collect();
     latencies.sort();
     let count = latencies.len();
-    let (cpu_micros, per_second) = (cpu.as_secs_f64() * 1e6 / count as f64, count as f64 / elapsed.as_secs_f64());
-    Ok(Sample { cpu_micros, per_second, p50: latencies[count / 2], p99: latencies[count * 99 / 100] })
+    let (cpu_micros, per_second) = (
+        cpu.as_secs_f64() * 1e6 / count as f64,
+        count as f64 / elapsed.as_secs_f64(),
+    );
+    Ok(Sample {
+        cpu_micros,
+        per_second,
+        p50: latencies[count / 2],
+        p99: latencies[count * 99 / 100],
+    })
 }
 
 fn report_idle_memory() {
     println!("\n| Proxy | Resident memory, idle with two servers |\n|---|--:|");
     for kind in [Kind::Sidecar, Kind::Peer] {
-        let Some(subject) = Subject::start(kind, &[Backend::Stdio, Backend::Http], 0) else { continue };
-        Client::connect(&subject, Era::Legacy).and_then(|mut it| it.exchange(Work::Small)).expect("the proxy works");
+        let Some(subject) = Subject::start(kind, &[Backend::Stdio, Backend::Http], 0) else {
+            continue;
+        };
+        Client::connect(&subject, Era::Legacy)
+            .and_then(|mut it| it.exchange(Work::Small))
+            .expect("the proxy works");
         std::thread::sleep(Duration::from_secs(2));
         println!("| {} | {:.1} MiB |", kind.name(), subject.resident_mib());
     }
@@ -130,22 +233,39 @@ fn report_idle_memory() {
 
 /// The large results come from a second server, so that the only thing shared is the proxy.
 fn report_small_beside_large() {
-    println!("\n| Proxy | Small call, p99 alone | Beside a stream of 10 MiB results |\n|---|--:|--:|");
+    println!(
+        "\n| Proxy | Small call, p99 alone | Beside a stream of 10 MiB results |\n|---|--:|--:|"
+    );
     for kind in [Kind::Sidecar, Kind::Peer] {
-        let Some(subject) = Subject::start(kind, &[Backend::Stdio, Backend::Stdio], 0) else { continue };
+        let Some(subject) = Subject::start(kind, &[Backend::Stdio, Backend::Stdio], 0) else {
+            continue;
+        };
         let p99 = || {
             // Paced, or most calls would fall into the gaps between the large ones.
             let mut client = Client::connect(&subject, Era::Legacy).expect("the proxy works");
-            let paced = |_| (std::thread::sleep(Duration::from_millis(2)), client.exchange(Work::Small)).1;
-            let mut latencies = (0..1000).map(paced).collect::<Result<Vec<_>, _>>().expect("the replies are correct");
+            let paced = |_| {
+                (
+                    std::thread::sleep(Duration::from_millis(2)),
+                    client.exchange(Work::Small),
+                )
+                    .1
+            };
+            let mut latencies = (0..1000)
+                .map(paced)
+                .collect::<Result<Vec<_>, _>>()
+                .expect("the replies are correct");
             *latencies.select_nth_unstable(990).1
         };
         let (alone, is_done) = (p99(), AtomicBool::new(false));
         let beside = std::thread::scope(|scope| {
             scope.spawn(|| {
-                let mut client = Client::connect(&subject, Era::Legacy).expect("the proxy works").of_server(1);
+                let mut client = Client::connect(&subject, Era::Legacy)
+                    .expect("the proxy works")
+                    .of_server(1);
                 while !is_done.load(Ordering::Relaxed) {
-                    client.exchange(Work::Huge).expect("the large reply is correct");
+                    client
+                        .exchange(Work::Huge)
+                        .expect("the large reply is correct");
                 }
             });
             (p99(), is_done.store(true, Ordering::Relaxed)).0

@@ -23,7 +23,10 @@ fn prose(bytes: usize) -> String {
 fn answer(line: &str, extra_tools: usize, is_http: bool) -> Option<String> {
     let request: Value = serde_json::from_str(line).ok()?;
     let (id, params) = (request.get("id")?, &request["params"]);
-    let is_modern = params["_meta"].get("io.modelcontextprotocol/protocolVersion").is_some() && is_http;
+    let is_modern = params["_meta"]
+        .get("io.modelcontextprotocol/protocolVersion")
+        .is_some()
+        && is_http;
     let text = |text: &str| [r#""content":[{"type":"text","text":"#, text, "}]"].concat();
     let members = match (request["method"].as_str()?, params["name"].as_str()) {
         ("initialize", _) => {
@@ -44,8 +47,14 @@ fn answer(line: &str, extra_tools: usize, is_http: bool) -> Option<String> {
             ));
         }
     };
-    let kind = if is_modern { r#","resultType":"complete""# } else { "" };
-    Some(format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{{{members}{kind}}}}}"#))
+    let kind = if is_modern {
+        r#","resultType":"complete""#
+    } else {
+        ""
+    };
+    Some(format!(
+        r#"{{"jsonrpc":"2.0","id":{id},"result":{{{members}{kind}}}}}"#
+    ))
 }
 
 fn tools(extra: usize) -> Value {
@@ -53,19 +62,30 @@ fn tools(extra: usize) -> Value {
         .map(String::from)
         .into_iter()
         .chain((0..extra).map(|n| format!("tool_{n}")));
-    let properties =
-        json!({"text": {"type": "string", "description": "What to work on."}, "limit": {"type": "integer"}});
+    let properties = json!({"text": {"type": "string", "description": "What to work on."}, "limit": {"type": "integer"}});
     let schema = json!({"type": "object", "properties": properties, "required": ["text"]});
     names.map(|name| json!({"name": name, "description": "Does one thing, and says how that went.", "inputSchema": schema})).collect()
 }
 
 pub fn serve_stdio(extra_tools: usize) {
-    let (mut input, mut line) = (BufReader::with_capacity(1 << 16, std::io::stdin()), String::new());
+    let (mut input, mut line) = (
+        BufReader::with_capacity(1 << 16, std::io::stdin()),
+        String::new(),
+    );
     let mut output = BufWriter::new(std::io::stdout().lock());
     while input.read_line(&mut line).is_ok_and(|length| length > 0) {
-        let written =
-            answer(&line, extra_tools, false).map_or(Ok(()), |reply| output.write_all((reply + "\n").as_bytes()));
-        if written.and_then(|()| if input.buffer().is_empty() { output.flush() } else { Ok(()) }).is_err() {
+        let written = answer(&line, extra_tools, false)
+            .map_or(Ok(()), |reply| output.write_all((reply + "\n").as_bytes()));
+        if written
+            .and_then(|()| {
+                if input.buffer().is_empty() {
+                    output.flush()
+                } else {
+                    Ok(())
+                }
+            })
+            .is_err()
+        {
             return;
         }
         line.clear();
@@ -73,7 +93,11 @@ pub fn serve_stdio(extra_tools: usize) {
 }
 
 pub fn serve_http(port: u16) {
-    for stream in TcpListener::bind(("127.0.0.1", port)).expect("the port is free").incoming().flatten() {
+    for stream in TcpListener::bind(("127.0.0.1", port))
+        .expect("the port is free")
+        .incoming()
+        .flatten()
+    {
         std::thread::spawn(|| converse(stream));
     }
 }

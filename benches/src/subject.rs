@@ -53,17 +53,26 @@ impl Subject {
     /// `None` if this proxy isn't installed.
     pub fn start(kind: Kind, backends: &[Backend], extra_tools: usize) -> Option<Self> {
         let port = free_port();
-        let mut subject =
-            Self { kind, port, processes: Vec::new(), folder: std::env::temp_dir().join(format!("mcp-bench-{port}")) };
+        let mut subject = Self {
+            kind,
+            port,
+            processes: Vec::new(),
+            folder: std::env::temp_dir().join(format!("mcp-bench-{port}")),
+        };
         fs::create_dir_all(&subject.folder).expect("the temp folder is writable");
         let own = std::env::current_exe().expect("the benchmark has a path");
         let mut servers = Vec::new();
         for backend in backends {
             let port = free_port();
             servers.push(match backend {
-                Backend::Stdio => json!({"command": own, "args": ["--serve-stdio", extra_tools.to_string()]}),
+                Backend::Stdio => {
+                    json!({"command": own, "args": ["--serve-stdio", extra_tools.to_string()]})
+                }
                 Backend::Http => {
-                    subject.spawn(Command::new(&own).args(["--serve-http", &port.to_string()]), port)?;
+                    subject.spawn(
+                        Command::new(&own).args(["--serve-http", &port.to_string()]),
+                        port,
+                    )?;
                     json!({"url": format!("http://127.0.0.1:{port}/mcp")})
                 }
             });
@@ -77,7 +86,14 @@ impl Subject {
     }
 
     fn spawn(&mut self, command: &mut Command, port: u16) -> Option<()> {
-        self.processes.push(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok()?);
+        self.processes.push(
+            command
+                .stdin(Stdio::null())
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .ok()?,
+        );
         let is_up = |_| {
             TcpStream::connect(("127.0.0.1", port))
                 .inspect_err(|_| std::thread::sleep(Duration::from_millis(20)))
@@ -88,45 +104,68 @@ impl Subject {
     }
 
     fn proc(&self) -> PathBuf {
-        format!("/proc/{}", self.processes.last().expect("it has been started").id()).into()
+        format!(
+            "/proc/{}",
+            self.processes.last().expect("it has been started").id()
+        )
+        .into()
     }
 
     /// The time that the proxy's threads have run, in the kernel too. Its children's is not included.
     pub fn cpu(&self) -> Duration {
-        let threads = fs::read_dir(self.proc().join("task")).expect("the proxy is running").flatten();
+        let threads = fs::read_dir(self.proc().join("task"))
+            .expect("the proxy is running")
+            .flatten();
         let ran = |thread: fs::DirEntry| {
-            fs::read_to_string(thread.path().join("schedstat")).ok()?.split(' ').next()?.parse::<u64>().ok()
+            fs::read_to_string(thread.path().join("schedstat"))
+                .ok()?
+                .split(' ')
+                .next()?
+                .parse::<u64>()
+                .ok()
         };
         Duration::from_nanos(threads.filter_map(ran).sum())
     }
 
     pub fn resident_mib(&self) -> f64 {
         let status = fs::read_to_string(self.proc().join("status")).expect("the proxy is running");
-        let kib =
-            crate::http::header(&status, "VmRSS").and_then(|size| size.trim_end_matches(" kB").parse::<f64>().ok());
+        let kib = crate::http::header(&status, "VmRSS")
+            .and_then(|size| size.trim_end_matches(" kB").parse::<f64>().ok());
         kib.expect("the kernel reports resident memory") / 1024.0
     }
 }
 
 impl Drop for Subject {
     fn drop(&mut self) {
-        self.processes.iter_mut().rev().for_each(|process| drop((process.kill(), process.wait())));
+        self.processes
+            .iter_mut()
+            .rev()
+            .for_each(|process| drop((process.kill(), process.wait())));
         let _ = fs::remove_dir_all(&self.folder);
     }
 }
 
 fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").and_then(|listener| listener.local_addr()).expect("a port is free").port()
+    TcpListener::bind("127.0.0.1:0")
+        .and_then(|listener| listener.local_addr())
+        .expect("a port is free")
+        .port()
 }
 
 /// Each with its default settings. mcp-sidecar has a tool filter too, and always has metrics and timeouts.
 fn configure(kind: Kind, port: u16, servers: &[Value], folder: &Path) -> Command {
-    let named = servers.iter().enumerate().map(|(at, server)| (format!("s{at}"), server.clone()));
+    let named = servers
+        .iter()
+        .enumerate()
+        .map(|(at, server)| (format!("s{at}"), server.clone()));
     let (file, mut command) = (folder.join("config"), Command::new(kind.name()));
     let content = match kind {
         Kind::Sidecar => {
             command = std::env::var_os("MCP_SIDECAR_BIN").map_or(command, Command::new);
-            command.args(["serve", "--ops-listen", "127.0.0.1:0", "--state-dir"]).arg(folder).arg("--config");
+            command
+                .args(["serve", "--ops-listen", "127.0.0.1:0", "--state-dir"])
+                .arg(folder)
+                .arg("--config");
             let workers = std::env::var("BENCH_WORKERS").ok();
             let settings = json!({"listen": format!("127.0.0.1:{port}"), "defaults": {"denyTools": ["secret_*"]}, "workers": workers});
             json!({"mcpServers": named.collect::<Value>(), "sidecar": settings}).to_string()
@@ -134,19 +173,24 @@ fn configure(kind: Kind, port: u16, servers: &[Value], folder: &Path) -> Command
         Kind::Peer => {
             command.arg("--config");
             let backend = |(name, server): (String, Value)| match server.get("url") {
-                Some(url) => format!("[[backends]]\nname = {name:?}\ntransport = \"http\"\nurl = {url}\n"),
+                Some(url) => {
+                    format!("[[backends]]\nname = {name:?}\ntransport = \"http\"\nurl = {url}\n")
+                }
                 None => format!(
                     "[[backends]]\nname = {name:?}\ntransport = \"stdio\"\ncommand = {}\nargs = {}\n",
                     server["command"], server["args"]
                 ),
             };
-            format!("[proxy]\nname = \"bench\"\n[proxy.listen]\nhost = \"127.0.0.1\"\nport = {port}\n")
-                + &named.map(backend).collect::<String>()
+            format!(
+                "[proxy]\nname = \"bench\"\n[proxy.listen]\nhost = \"127.0.0.1\"\nport = {port}\n"
+            ) + &named.map(backend).collect::<String>()
         }
         Kind::Nginx => {
             command.args(["-e", "stderr", "-p"]).arg(folder).arg("-c");
-            let upstream =
-                servers[0]["url"].as_str().and_then(|url| url.split('/').nth(2)).expect("nginx needs an HTTP server");
+            let upstream = servers[0]["url"]
+                .as_str()
+                .and_then(|url| url.split('/').nth(2))
+                .expect("nginx needs an HTTP server");
             let temp = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
                 .map(|name| format!("{name}_temp_path {name};"))
                 .concat();

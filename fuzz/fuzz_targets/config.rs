@@ -6,7 +6,10 @@ use mcp_sidecar_fuzz::config::{Config, Sources};
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     // `${file:…}` and `envFile` could name a device, and reading one could block.
-    if data.windows(4).any(|word| word.eq_ignore_ascii_case(b"dev/")) {
+    if data
+        .windows(4)
+        .any(|word| word.eq_ignore_ascii_case(b"dev/"))
+    {
         return;
     }
     for name in ["c.json", "c.toml"] {

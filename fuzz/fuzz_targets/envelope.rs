@@ -4,20 +4,39 @@
 
 use bytes::Bytes;
 use mcp_sidecar_fuzz::wire::headers::ParamHeader;
-use mcp_sidecar_fuzz::wire::{Era, Framing, Json, JsonError, Malformed, Message, Method, Object, Reply, Revision, era};
+use mcp_sidecar_fuzz::wire::{
+    Era, Framing, Json, JsonError, Malformed, Message, Method, Object, Reply, Revision, era,
+};
 
 fn is_json(bytes: &[u8]) -> bool {
-    str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok())
+    str::from_utf8(bytes)
+        .is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok())
 }
 
 fn splice(original: &Object) {
-    let edited = original.clone().with("name", "new").to_json().object().expect("still an object");
-    let others =
-        |object: &Object| object.entries().filter(|(key, _)| *key != "name").map(|(_, it)| it).collect::<Vec<_>>();
-    assert_eq!((edited.str("name").as_deref(), others(&edited)), (Some("new"), others(original)));
+    let edited = original
+        .clone()
+        .with("name", "new")
+        .to_json()
+        .object()
+        .expect("still an object");
+    let others = |object: &Object| {
+        object
+            .entries()
+            .filter(|(key, _)| *key != "name")
+            .map(|(_, it)| it)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        (edited.str("name").as_deref(), others(&edited)),
+        (Some("new"), others(original))
+    );
 
     let whole = original.to_json();
-    let mut outputs = vec![whole.splice_strings(|text| Some(format!("{text}\""))), era::legacy_tool(&whole)];
+    let mut outputs = vec![
+        whole.splice_strings(|text| Some(format!("{text}\""))),
+        era::legacy_tool(&whole),
+    ];
     for era in [Era::Legacy, Era::Modern] {
         let mut params = original.clone();
         era::adapt_request(&mut params, era, &Json::EMPTY_OBJECT, None);
@@ -32,8 +51,16 @@ fn splice(original: &Object) {
         era::adapt_reply(&mut reply, &method, revision);
         outputs.push(Some(reply.payload().to_json()));
     }
-    assert!(outputs.iter().flatten().all(|json| is_json(json.text().as_bytes())));
-    ParamHeader::find_all(&whole).iter().flatten().for_each(|marked| drop(marked.value(original)));
+    assert!(
+        outputs
+            .iter()
+            .flatten()
+            .all(|json| is_json(json.text().as_bytes()))
+    );
+    ParamHeader::find_all(&whole)
+        .iter()
+        .flatten()
+        .for_each(|marked| drop(marked.value(original)));
 }
 
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
@@ -45,15 +72,28 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         Err(error) => return assert_eq!(is_json(data), !matches!(error, Malformed::Syntax(_))),
     };
     let encoded = message.encode(Framing::Bare);
-    assert!(is_json(data) && is_json(&encoded) && !encoded.contains(&b'\n') && !encoded.contains(&b'\r'));
-    assert_eq!(Message::parse(encoded.clone()).expect("it reads its own output").encode(Framing::Bare), encoded);
+    assert!(
+        is_json(data)
+            && is_json(&encoded)
+            && !encoded.contains(&b'\n')
+            && !encoded.contains(&b'\r')
+    );
+    assert_eq!(
+        Message::parse(encoded.clone())
+            .expect("it reads its own output")
+            .encode(Framing::Bare),
+        encoded
+    );
 
     let payload = match &message {
         Message::Request(request) => &request.params,
         Message::Notification { params, .. } => params,
         Message::Response { reply, .. } => reply.payload(),
     };
-    let (sent, kept) = (String::from_utf8_lossy(data).replace(['\r', '\n'], " "), payload.to_json());
+    let (sent, kept) = (
+        String::from_utf8_lossy(data).replace(['\r', '\n'], " "),
+        payload.to_json(),
+    );
     assert!(payload.is_empty() || sent.contains(kept.text()));
     splice(payload);
 });

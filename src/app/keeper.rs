@@ -30,7 +30,10 @@ impl Keeper {
         self.store_revision = self.setup.store.revision().await.ok();
         vet(&mut self.setup.config, self.address);
         let servers = self.setup.servers().await;
-        self.relay.catalog.reconcile(self.setup.config.settings.clone(), &servers, Saved::Use).await;
+        self.relay
+            .catalog
+            .reconcile(self.setup.config.settings.clone(), &servers, Saved::Use)
+            .await;
     }
 
     pub async fn run(mut self, mut requests: mpsc::Receiver<Reconcile>, mut hangups: Signal) {
@@ -56,7 +59,10 @@ impl Keeper {
 
     async fn check(&mut self) {
         let sources = self.setup.sources.clone();
-        if tokio::task::spawn_blocking(move || sources.have_changed()).await.unwrap_or(false) {
+        if tokio::task::spawn_blocking(move || sources.have_changed())
+            .await
+            .unwrap_or(false)
+        {
             let _ = self.reload().await;
         }
         // Another process has added a server, approved its tools or signed in to it.
@@ -64,7 +70,10 @@ impl Keeper {
         if revision.is_some() && std::mem::replace(&mut self.store_revision, revision) != revision {
             let _ = self.apply().await;
             for server in self.relay.catalog.snapshot().servers.clone() {
-                let Some(tokens) = server.upstream().and_then(|upstream| upstream.connector.tokens.clone()) else {
+                let Some(tokens) = server
+                    .upstream()
+                    .and_then(|upstream| upstream.connector.tokens.clone())
+                else {
                     continue;
                 };
                 // Spawned, since it waits for any renewal under way.
@@ -88,23 +97,41 @@ impl Keeper {
 
     async fn adopt_file(&mut self) -> Result<(), String> {
         let (path, mut sources) = (self.setup.path.clone(), self.setup.sources.for_reload());
-        let load = tokio::task::spawn_blocking(move || (Config::load(&path, &mut sources), sources));
+        let load =
+            tokio::task::spawn_blocking(move || (Config::load(&path, &mut sources), sources));
         let (config, sources) = load.await.map_err(|error| error.to_string())?;
         self.setup.sources = sources;
         let mut config = config.map_err(|error| error.to_string())?;
         let (old, new) = (&self.setup.config.settings, &config.settings);
-        self.address.map(|address| new.check_exposure(address)).transpose()?;
+        self.address
+            .map(|address| new.check_exposure(address))
+            .transpose()?;
         if new.audit_log != old.audit_log {
-            self.relay.audit.store(open_audit_log(new, &self.relay.metrics)?);
+            self.relay
+                .audit
+                .store(open_audit_log(new, &self.relay.metrics)?);
         }
         if (new.listen, new.ops_listen, new.workers) != (old.listen, old.ops_listen, old.workers) {
-            tracing::warn!("changes to listen, opsListen and workers take effect at the next start");
+            tracing::warn!(
+                "changes to listen, opsListen and workers take effect at the next start"
+            );
         }
         // A secret's file may be gone for a moment while it is rotated.
         for server in config.servers.iter_mut().filter(|server| server.lacks_file) {
-            let is_same = |old: &&Arc<ServerConfig>| old.name == server.name && old.written == server.written;
-            if let Some(old) = self.setup.config.servers.iter().find(is_same).filter(|old| old.connection().is_some()) {
-                tracing::warn!(server = server.name, "it goes on as it was, until the file that it needs is back");
+            let is_same =
+                |old: &&Arc<ServerConfig>| old.name == server.name && old.written == server.written;
+            if let Some(old) = self
+                .setup
+                .config
+                .servers
+                .iter()
+                .find(is_same)
+                .filter(|old| old.connection().is_some())
+            {
+                tracing::warn!(
+                    server = server.name,
+                    "it goes on as it was, until the file that it needs is back"
+                );
                 *server = old.clone();
             }
         }
@@ -122,17 +149,24 @@ impl Keeper {
             self.store_revision = None;
             let added = before.servers.iter().map(|server| server.config.clone());
             let added = added.filter(|it| {
-                it.origin == crate::config::Origin::Api && config.servers.iter().all(|own| own.name != it.name)
+                it.origin == crate::config::Origin::Api
+                    && config.servers.iter().all(|own| own.name != it.name)
             });
             config.servers.iter().cloned().chain(added).collect()
         });
-        catalog.reconcile(config.settings.clone(), &servers, Saved::Ignore).await;
+        catalog
+            .reconcile(config.settings.clone(), &servers, Saved::Ignore)
+            .await;
 
         let after = catalog.snapshot();
         let terms = |server: &Server| Some(server.upstream()?.connector.tokens.as_ref()?.terms());
         for old in &before.servers {
             match after.server(old.name()) {
-                None => catalog.forget(old.name(), &[Shelf::Tokens, Shelf::Listings]).await,
+                None => {
+                    catalog
+                        .forget(old.name(), &[Shelf::Tokens, Shelf::Listings])
+                        .await
+                }
                 // An entry that is disabled or broken for the moment keeps its sign-in.
                 Some(new)
                     if matches!(new.config.standing, Standing::Enabled(_))
@@ -152,6 +186,12 @@ fn vet(config: &mut Config, own_address: Option<SocketAddr>) {
     if let Some(address) = own_address {
         config.skip_servers_at(address);
     }
-    config.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    config.errors.iter().for_each(|error| tracing::error!("a server's entry is invalid: {error}"));
+    config
+        .warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
+    config
+        .errors
+        .iter()
+        .for_each(|error| tracing::error!("a server's entry is invalid: {error}"));
 }

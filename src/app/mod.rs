@@ -31,7 +31,9 @@ pub struct Setup {
 impl Setup {
     /// The file's servers, then those added through the admin API.
     pub async fn servers(&self) -> Vec<Arc<ServerConfig>> {
-        all_servers(&self.config, &self.store).await.unwrap_or_else(|_| self.config.servers.clone())
+        all_servers(&self.config, &self.store)
+            .await
+            .unwrap_or_else(|_| self.config.servers.clone())
     }
 
     /// A relay with no servers yet. `has_sole_client` says that it will never have more than one client.
@@ -50,15 +52,23 @@ impl Setup {
 
     async fn session_key(&self) -> [u8; 32] {
         const VARIABLE: &str = "MCP_SIDECAR_SESSION_KEY";
-        let key = match std::env::var(VARIABLE).ok().filter(|key| !key.trim().is_empty()) {
+        let key = match std::env::var(VARIABLE)
+            .ok()
+            .filter(|key| !key.trim().is_empty())
+        {
             Some(key) => key.trim().into(),
             None => {
                 let fresh = platform::random::<32>().to_vec();
-                self.store.shared_secret("session-key", fresh.clone()).await.unwrap_or(fresh)
+                self.store
+                    .shared_secret("session-key", fresh.clone())
+                    .await
+                    .unwrap_or(fresh)
             }
         };
         if key.len() < 16 {
-            tracing::warn!("{VARIABLE} is short enough to be guessed; use 32 random characters or more");
+            tracing::warn!(
+                "{VARIABLE} is short enough to be guessed; use 32 random characters or more"
+            );
         }
         Sha256::digest(key).into()
     }
@@ -75,14 +85,24 @@ pub async fn shut_down(relay: &Relay) {
 
 async fn all_servers(config: &Config, store: &Store) -> Result<Vec<Arc<ServerConfig>>, StoreError> {
     let mut servers = config.servers.clone();
-    let added = if store.error().is_none() { store.all(Shelf::Servers).await? } else { Vec::new() };
+    let added = if store.error().is_none() {
+        store.all(Shelf::Servers).await?
+    } else {
+        Vec::new()
+    };
     for (name, entry) in added {
         if config.servers.iter().any(|server| server.name == name) {
-            tracing::warn!(server = name, "the config file's entry hides the one from the admin API")
+            tracing::warn!(
+                server = name,
+                "the config file's entry hides the one from the admin API"
+            )
         } else {
             let (server, refusal) = ServerConfig::from_api(&name, &entry, &config.settings);
             if let Some(why) = refusal {
-                tracing::error!(server = name, "its entry from the admin API is invalid now: {why}");
+                tracing::error!(
+                    server = name,
+                    "its entry from the admin API is invalid now: {why}"
+                );
             }
             servers.push(Arc::new(server));
         }
@@ -93,7 +113,9 @@ async fn all_servers(config: &Config, store: &Store) -> Result<Vec<Arc<ServerCon
 fn open_audit_log(settings: &Settings, metrics: &Metrics) -> Result<Option<Arc<AuditLog>>, String> {
     let open = |path: &Path| {
         let opened = AuditLog::open(path, metrics.audit_dropped.clone());
-        opened.map(Arc::new).map_err(|error| format!("sidecar.auditLog: can't open {}: {error}", path.display()))
+        opened
+            .map(Arc::new)
+            .map_err(|error| format!("sidecar.auditLog: can't open {}: {error}", path.display()))
     };
     settings.audit_log.as_deref().map(open).transpose()
 }

@@ -33,8 +33,14 @@ pub struct Serve {
 pub enum ServeError {
     #[error("{0}")]
     Config(String),
-    #[error("can't listen on {address}: {error}; is another proxy running? Choose another address with {flag}")]
-    Bind { address: SocketAddr, flag: &'static str, error: io::Error },
+    #[error(
+        "can't listen on {address}: {error}; is another proxy running? Choose another address with {flag}"
+    )]
+    Bind {
+        address: SocketAddr,
+        flag: &'static str,
+        error: io::Error,
+    },
     #[error(transparent)]
     Io(#[from] io::Error),
 }
@@ -51,29 +57,58 @@ impl Serve {
             .transpose()
             .map_err(ServeError::Config)?;
         platform::raise_descriptor_limit();
-        let (mut stop_signals, hangups) = (platform::StopSignals::new()?, signal(SignalKind::hangup())?);
-        let (mcp, ops) = (bind(self.listen, "--listen")?, bind(self.ops_listen, "--ops-listen")?);
-        let [address, ops_address] = [&mcp, &ops].map(|listener| listener.as_ref().and_then(|it| it.local_addr().ok()));
-        let is_loopback = |address: Option<SocketAddr>| address.is_some_and(|it| it.ip().to_canonical().is_loopback());
+        let (mut stop_signals, hangups) =
+            (platform::StopSignals::new()?, signal(SignalKind::hangup())?);
+        let (mcp, ops) = (
+            bind(self.listen, "--listen")?,
+            bind(self.ops_listen, "--ops-listen")?,
+        );
+        let [address, ops_address] =
+            [&mcp, &ops].map(|listener| listener.as_ref().and_then(|it| it.local_addr().ok()));
+        let is_loopback = |address: Option<SocketAddr>| {
+            address.is_some_and(|it| it.ip().to_canonical().is_loopback())
+        };
 
-        let relay = setup.start(mcp.is_none()).await.map_err(ServeError::Config)?;
-        let mut keeper = Keeper { setup, relay: relay.clone(), address, store_revision: None };
+        let relay = setup
+            .start(mcp.is_none())
+            .await
+            .map_err(ServeError::Config)?;
+        let mut keeper = Keeper {
+            setup,
+            relay: relay.clone(),
+            address,
+            store_revision: None,
+        };
         keeper.start().await;
         let (reconcile, requests) = mpsc::channel(16);
         let keeper = AbortOnDropHandle::new(tokio::spawn(keeper.run(requests, hangups)));
 
-        let front = Front::new(relay.clone(), Authenticator::new(relay.catalog.web().clone()), is_loopback(address));
+        let front = Front::new(
+            relay.clone(),
+            Authenticator::new(relay.catalog.web().clone()),
+            is_loopback(address),
+        );
         let (fronts, stop) = (TaskTracker::new(), relay.draining.clone());
         if let Some(profile) = self.stdio {
-            let client =
-                if mcp.is_none() { relay.clients.sole() } else { relay.clients.register(relay.clients.create()) };
-            fronts.spawn(front::stdio::serve(front.clone(), client, profile, stop.clone()));
+            let client = if mcp.is_none() {
+                relay.clients.sole()
+            } else {
+                relay.clients.register(relay.clients.create())
+            };
+            fronts.spawn(front::stdio::serve(
+                front.clone(),
+                client,
+                profile,
+                stop.clone(),
+            ));
         }
         if let Some(listener) = mcp {
             fronts.spawn(httpd::serve(listener, front, stop.clone()));
         }
         if let Some(listener) = ops {
-            let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN").ok().filter(|token| !token.trim().is_empty());
+            let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN")
+                .ok()
+                .filter(|token| !token.trim().is_empty());
             let ops = Ops::new(
                 relay.clone(),
                 reconcile,
@@ -107,14 +142,29 @@ impl Serve {
     }
 }
 
-fn bind(address: Option<SocketAddr>, flag: &'static str) -> Result<Option<TcpListener>, ServeError> {
+fn bind(
+    address: Option<SocketAddr>,
+    flag: &'static str,
+) -> Result<Option<TcpListener>, ServeError> {
     /// The default of 128 drops connections when thousands of clients come back after a restart.
     const BACKLOG: u32 = 4096;
     let listen = |address: SocketAddr| {
-        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        let socket = if address.is_ipv4() {
+            TcpSocket::new_v4()
+        } else {
+            TcpSocket::new_v6()
+        }?;
         socket.set_reuseaddr(true)?;
         socket.bind(address)?;
         socket.listen(BACKLOG)
     };
-    address.map(|address| listen(address).map_err(|error| ServeError::Bind { address, flag, error })).transpose()
+    address
+        .map(|address| {
+            listen(address).map_err(|error| ServeError::Bind {
+                address,
+                flag,
+                error,
+            })
+        })
+        .transpose()
 }

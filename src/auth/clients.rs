@@ -21,7 +21,9 @@ pub struct Credential {
 
 impl Credential {
     pub fn opens(&self, profile: &str) -> bool {
-        self.profiles.as_ref().is_none_or(|profiles| profiles.iter().any(|name| name == profile))
+        self.profiles
+            .as_ref()
+            .is_none_or(|profiles| profiles.iter().any(|name| name == profile))
     }
 }
 
@@ -41,18 +43,27 @@ pub struct Authenticator {
 
 impl Authenticator {
     pub fn new(web: Arc<Web>) -> Self {
-        Self { keys: KeyCache::new(web) }
+        Self {
+            keys: KeyCache::new(web),
+        }
     }
 
-    pub async fn identify(&self, auth: &Auth, headers: &HeaderMap) -> Result<Credential, Unauthorized> {
+    pub async fn identify(
+        &self,
+        auth: &Auth,
+        headers: &HeaderMap,
+    ) -> Result<Credential, Unauthorized> {
         if !auth.is_on() {
             return Ok(Credential::default());
         }
         let token = bearer_token(headers).ok_or(Unauthorized::Missing)?;
         let digest = Sha256::digest(token);
         // Every key is compared, so the time taken doesn't say which one came close.
-        let key =
-            auth.keys.iter().fold(None, |found, key| bool::from(key.digest.ct_eq(&digest)).then_some(key).or(found));
+        let key = auth.keys.iter().fold(None, |found, key| {
+            bool::from(key.digest.ct_eq(&digest))
+                .then_some(key)
+                .or(found)
+        });
         match (key, &auth.jwt) {
             (Some(key), _) => {
                 let id = format!("key:{}", hex::encode(&Sha256::digest(digest)[..8]));
@@ -69,7 +80,11 @@ impl Authenticator {
 }
 
 pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers.get(http::header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
+    let (scheme, token) = headers
+        .get(http::header::AUTHORIZATION)?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 

@@ -78,18 +78,33 @@ impl Tokens {
     pub fn new(server: &str, remote: &Remote, store: Store, web: Arc<Web>) -> Option<Arc<Self>> {
         let (oauth, remote) = (remote.oauth.clone()?, remote.clone());
         let (current, last_failure) = Default::default();
-        Some(Arc::new(Self { server: server.into(), remote, oauth, store, web, current, last_failure }))
+        Some(Arc::new(Self {
+            server: server.into(),
+            remote,
+            oauth,
+            store,
+            web,
+            current,
+            last_failure,
+        }))
     }
 
     /// Equal for two entries exactly when one's tokens are good for the other.
     pub fn terms(&self) -> String {
-        hex::encode(Sha256::digest(format!("{} {}", self.remote.url, self.oauth.fingerprint())))
+        hex::encode(Sha256::digest(format!(
+            "{} {}",
+            self.remote.url,
+            self.oauth.fingerprint()
+        )))
     }
 
     /// The `Authorization` to send. `None` before a sign-in: some servers answer without one.
     pub async fn bearer(self: &Arc<Self>) -> Result<Option<HeaderValue>, Failure> {
         match self.current.load().as_deref() {
-            Some(Record { access: Some(access), .. }) if now_ms() < access.renew_at_ms => return Ok(access.header()),
+            Some(Record {
+                access: Some(access),
+                ..
+            }) if now_ms() < access.renew_at_ms => return Ok(access.header()),
             Some(record) if record.access.is_none() && !self.can_renew(record) => return Ok(None),
             _ => {}
         }
@@ -97,22 +112,41 @@ impl Tokens {
     }
 
     /// Gets a token other than `refused`. It runs as a task, so a caller that gives up can't lose a rotated token.
-    pub async fn renew(self: &Arc<Self>, refused: Option<HeaderValue>) -> Result<Option<HeaderValue>, Failure> {
+    pub async fn renew(
+        self: &Arc<Self>,
+        refused: Option<HeaderValue>,
+    ) -> Result<Option<HeaderValue>, Failure> {
         let this = self.clone();
         let renewal = tokio::spawn(async move { this.renew_alone(refused).await });
-        renewal.await.unwrap_or_else(|_| Err(Failure::unavailable("the proxy is shutting down")))
+        renewal
+            .await
+            .unwrap_or_else(|_| Err(Failure::unavailable("the proxy is shutting down")))
     }
 
-    async fn renew_alone(&self, refused: Option<HeaderValue>) -> Result<Option<HeaderValue>, Failure> {
+    async fn renew_alone(
+        &self,
+        refused: Option<HeaderValue>,
+    ) -> Result<Option<HeaderValue>, Failure> {
         let mut last_failure = self.last_failure.lock().await;
-        let _across_processes = tokio::time::timeout(LIMITS.0 * 2, self.store.lock(&self.server)).await;
+        let _across_processes =
+            tokio::time::timeout(LIMITS.0 * 2, self.store.lock(&self.server)).await;
         let record = self.load().await;
         // Another task or process may have renewed it meanwhile.
-        let usable = record.access.clone().filter(|access| access.header() != refused);
-        if usable.as_ref().is_some_and(|access| now_ms() < access.renew_at_ms) || !self.can_renew(&record) {
+        let usable = record
+            .access
+            .clone()
+            .filter(|access| access.header() != refused);
+        if usable
+            .as_ref()
+            .is_some_and(|access| now_ms() < access.renew_at_ms)
+            || !self.can_renew(&record)
+        {
             return Ok(usable.and_then(|access| access.header()));
         }
-        let failure = match last_failure.as_ref().filter(|(time, _)| time.elapsed() < RETRY_SPACING) {
+        let failure = match last_failure
+            .as_ref()
+            .filter(|(time, _)| time.elapsed() < RETRY_SPACING)
+        {
             Some((_, failure)) => failure.clone(),
             None => match self.obtain(record).await {
                 Ok(access) => return Ok(access.header()),
@@ -120,16 +154,28 @@ impl Tokens {
             },
         };
         // An early renewal that fails leaves a token that is still good.
-        usable.filter(|access| now_ms() < access.expires_at_ms).map(|access| access.header()).ok_or(failure)
+        usable
+            .filter(|access| now_ms() < access.expires_at_ms)
+            .map(|access| access.header())
+            .ok_or(failure)
     }
 
     /// The server turned a request down for its credentials, and renewing didn't help.
     pub async fn refused(&self, challenge: Option<&HeaderValue>) -> Failure {
-        if let Some(challenge) = challenge.and_then(|value| value.to_str().ok()).map(String::from) {
+        if let Some(challenge) = challenge
+            .and_then(|value| value.to_str().ok())
+            .map(String::from)
+        {
             let terms = self.terms();
             let note = move |record: Option<Record>| {
-                let record = record.filter(|record| record.terms == terms).unwrap_or_default();
-                Ok::<_, ()>(Record { terms, challenge: Some(challenge), ..record })
+                let record = record
+                    .filter(|record| record.terms == terms)
+                    .unwrap_or_default();
+                Ok::<_, ()>(Record {
+                    terms,
+                    challenge: Some(challenge),
+                    ..record
+                })
             };
             let _ = self.store.update(Shelf::Tokens, &self.server, note).await;
         }
@@ -140,7 +186,12 @@ impl Tokens {
     pub async fn reconsider(&self) -> bool {
         let _no_renewal = self.last_failure.lock().await;
         let serial = self.current.load().as_ref().map(|record| record.serial);
-        if self.store.get::<Record>(Shelf::Tokens, &self.server).await.is_ok_and(|record| record.is_none()) {
+        if self
+            .store
+            .get::<Record>(Shelf::Tokens, &self.server)
+            .await
+            .is_ok_and(|record| record.is_none())
+        {
             self.current.store(None);
         }
         serial.is_some() && serial != Some(self.load().await.serial)
@@ -153,7 +204,10 @@ impl Tokens {
     fn sign_in_needed(&self, cause: &str) -> Failure {
         let mend = match self.oauth.grant {
             Grant::AuthorizationCode => {
-                format!("run `mcp-sidecar login {}` with the proxy's --config", shell_words::quote(&self.server))
+                format!(
+                    "run `mcp-sidecar login {}` with the proxy's --config",
+                    shell_words::quote(&self.server)
+                )
             }
             Grant::ClientCredentials | Grant::RefreshToken => "check its `oauth` settings".into(),
         };
@@ -163,16 +217,33 @@ impl Tokens {
     /// The newer of the stored record and the one in memory, which is ahead if saving failed.
     pub(super) async fn load(&self) -> Record {
         let terms = self.terms();
-        let stored = self.store.get::<Record>(Shelf::Tokens, &self.server).await.ok().flatten();
-        let known = self.current.load().as_deref().cloned().into_iter().chain(stored.filter(|it| it.terms == terms));
-        let record = known.max_by_key(|record| record.serial).unwrap_or(Record { terms, ..Record::default() });
+        let stored = self
+            .store
+            .get::<Record>(Shelf::Tokens, &self.server)
+            .await
+            .ok()
+            .flatten();
+        let known = self
+            .current
+            .load()
+            .as_deref()
+            .cloned()
+            .into_iter()
+            .chain(stored.filter(|it| it.terms == terms));
+        let record = known.max_by_key(|record| record.serial).unwrap_or(Record {
+            terms,
+            ..Record::default()
+        });
         self.current.store(Some(Arc::new(record.clone())));
         record
     }
 
     async fn save(&self, record: Record) {
         if let Err(error) = self.store.put(Shelf::Tokens, &self.server, &record).await {
-            tracing::warn!(server = self.server, "its tokens are kept only in memory: {error}");
+            tracing::warn!(
+                server = self.server,
+                "its tokens are kept only in memory: {error}"
+            );
         }
         self.current.store(Some(Arc::new(record)));
     }
@@ -185,11 +256,17 @@ impl Tokens {
             }
             Err(RenewalError::Revoked(cause)) => {
                 if record.refresh_token.take().is_some() {
-                    self.save(Record { serial: record.serial + 1, ..record }).await;
+                    self.save(Record {
+                        serial: record.serial + 1,
+                        ..record
+                    })
+                    .await;
                 }
                 Err(self.sign_in_needed(&cause))
             }
-            Err(RenewalError::Passing(cause)) => Err(Failure::unavailable(format!("can't get a token: {cause}"))),
+            Err(RenewalError::Passing(cause)) => {
+                Err(Failure::unavailable(format!("can't get a token: {cause}")))
+            }
         }
     }
 
@@ -207,17 +284,49 @@ impl Tokens {
             _ => vec![("grant_type", "client_credentials")],
         };
         form.push(("resource", &issuer.resource));
-        form.extend(self.oauth.scope.as_deref().filter(|_| record.issuer.is_none()).map(|scope| ("scope", scope)));
-        form.extend(self.oauth.audience.as_deref().map(|audience| ("audience", audience)));
-        form.extend(self.oauth.extra_token_params.iter().map(|(key, value)| (key.as_str(), value.expose())));
+        form.extend(
+            self.oauth
+                .scope
+                .as_deref()
+                .filter(|_| record.issuer.is_none())
+                .map(|scope| ("scope", scope)),
+        );
+        form.extend(
+            self.oauth
+                .audience
+                .as_deref()
+                .map(|audience| ("audience", audience)),
+        );
+        form.extend(
+            self.oauth
+                .extra_token_params
+                .iter()
+                .map(|(key, value)| (key.as_str(), value.expose())),
+        );
 
-        let url = self.oauth.token_url.clone().or_else(|| issuer.token_url.parse().ok());
-        let url = url.ok_or(RenewalError::Passing("the token endpoint is not a URL".into()))?;
-        let standard = [(ACCEPT, "application/json"), (CONTENT_TYPE, "application/x-www-form-urlencoded")];
-        let mut headers: HeaderMap =
-            standard.into_iter().map(|(name, it)| (name, HeaderValue::from_static(it))).collect();
-        let secret = issuer.registered_secret.as_deref().or(self.oauth.client_secret.as_ref().map(Secret::expose));
-        let escape = |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+        let url = self
+            .oauth
+            .token_url
+            .clone()
+            .or_else(|| issuer.token_url.parse().ok());
+        let url = url.ok_or(RenewalError::Passing(
+            "the token endpoint is not a URL".into(),
+        ))?;
+        let standard = [
+            (ACCEPT, "application/json"),
+            (CONTENT_TYPE, "application/x-www-form-urlencoded"),
+        ];
+        let mut headers: HeaderMap = standard
+            .into_iter()
+            .map(|(name, it)| (name, HeaderValue::from_static(it)))
+            .collect();
+        let secret = issuer.registered_secret.as_deref().or(self
+            .oauth
+            .client_secret
+            .as_ref()
+            .map(Secret::expose));
+        let escape =
+            |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
         match (issuer.client_id.as_deref(), secret) {
             (Some(id), Some(secret)) if issuer.basic_auth => {
                 headers.insert(AUTHORIZATION, web::basic_auth(&escape(id), &escape(secret)));
@@ -228,20 +337,35 @@ impl Tokens {
             }
         }
 
-        let form = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(form).finish();
-        let fetched = self.web.fetch(&url, headers, Some(form.into()), LIMITS).await;
+        let form = url::form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(form)
+            .finish();
+        let fetched = self
+            .web
+            .fetch(&url, headers, Some(form.into()), LIMITS)
+            .await;
         let Fetched { status, body, .. } = fetched.map_err(RenewalError::Passing)?;
         let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        if let Some(access) = status.is_success().then(|| record.accept(&answer)).flatten() {
-            record.refresh_token.take_if(|token| Some(token.as_str()) == seed);
+        if let Some(access) = status
+            .is_success()
+            .then(|| record.accept(&answer))
+            .flatten()
+        {
+            record
+                .refresh_token
+                .take_if(|token| Some(token.as_str()) == seed);
             return Ok(access);
         }
         // Only the error's code is shown: its description may quote what was sent.
         Err(match answer["error"].as_str() {
-            Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client")) if !status.is_server_error() => {
+            Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client"))
+                if !status.is_server_error() =>
+            {
                 RenewalError::Revoked(format!("the token endpoint answered {code}"))
             }
-            _ => RenewalError::Passing(format!("the token endpoint answered {status} with no token")),
+            _ => RenewalError::Passing(format!(
+                "the token endpoint answered {status} with no token"
+            )),
         })
     }
 
@@ -257,7 +381,12 @@ impl Tokens {
                 basic_auth: false,
             });
         }
-        let found = self.manager().await?.resolve_metadata().await.map_err(|error| error.to_string())?;
+        let found = self
+            .manager()
+            .await?
+            .resolve_metadata()
+            .await
+            .map_err(|error| error.to_string())?;
         Ok(Issuer::new(&found.metadata, resource, client_id))
     }
 
@@ -272,16 +401,32 @@ impl Tokens {
 
     pub(super) async fn manager(&self) -> Result<AuthorizationManager, String> {
         // In a cluster or behind a VPN, the identity provider has a private address.
-        AuthorizationManager::new_allowing_private_addresses(self.resource()).await.map_err(|error| error.to_string())
+        AuthorizationManager::new_allowing_private_addresses(self.resource())
+            .await
+            .map_err(|error| error.to_string())
     }
 }
 
 impl Issuer {
-    pub fn new(metadata: &AuthorizationMetadata, resource: String, client_id: Option<String>) -> Self {
-        let methods = metadata.additional_fields.get("token_endpoint_auth_methods_supported").and_then(Value::as_array);
-        let supports = |method: &str| methods.is_some_and(|methods| methods.iter().any(|it| it == method));
+    pub fn new(
+        metadata: &AuthorizationMetadata,
+        resource: String,
+        client_id: Option<String>,
+    ) -> Self {
+        let methods = metadata
+            .additional_fields
+            .get("token_endpoint_auth_methods_supported")
+            .and_then(Value::as_array);
+        let supports =
+            |method: &str| methods.is_some_and(|methods| methods.iter().any(|it| it == method));
         let basic_auth = supports("client_secret_basic") || !supports("client_secret_post");
-        Self { token_url: metadata.token_endpoint.clone(), resource, client_id, registered_secret: None, basic_auth }
+        Self {
+            token_url: metadata.token_endpoint.clone(),
+            resource,
+            client_id,
+            registered_secret: None,
+            basic_auth,
+        }
     }
 }
 
@@ -289,8 +434,12 @@ impl Record {
     /// Takes in a token endpoint's answer. A refresh token that it doesn't replace stays good.
     pub fn accept(&mut self, answer: &Value) -> Option<Access> {
         let text = |key: &str| answer[key].as_str().map(String::from);
-        let seconds = answer["expires_in"].as_f64().or_else(|| text("expires_in")?.parse().ok());
-        let life_ms = seconds.map_or(u64::from(u32::MAX) * 1000, |seconds| (seconds * 1000.0) as u64);
+        let seconds = answer["expires_in"]
+            .as_f64()
+            .or_else(|| text("expires_in")?.parse().ok());
+        let life_ms = seconds.map_or(u64::from(u32::MAX) * 1000, |seconds| {
+            (seconds * 1000.0) as u64
+        });
         let expires_at_ms = now_ms().saturating_add(life_ms);
         let access = Access {
             token: text("access_token")?,
@@ -314,5 +463,8 @@ impl Access {
 }
 
 fn now_ms() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64
+    SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis() as u64
 }

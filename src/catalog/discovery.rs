@@ -51,7 +51,8 @@ pub struct Freshness {
 
 impl Freshness {
     fn is_older_than(&self, limit: Duration) -> bool {
-        self.listed_at.is_some_and(|time| time.elapsed().is_ok_and(|age| age > limit))
+        self.listed_at
+            .is_some_and(|time| time.elapsed().is_ok_and(|age| age > limit))
     }
 }
 
@@ -85,7 +86,12 @@ impl SavedListing {
 }
 
 pub async fn saved_listings(store: &Store) -> HashMap<String, SavedListing> {
-    store.all(Shelf::Listings).await.unwrap_or_default().into_iter().collect()
+    store
+        .all(Shelf::Listings)
+        .await
+        .unwrap_or_default()
+        .into_iter()
+        .collect()
 }
 
 impl Source {
@@ -142,7 +148,10 @@ impl Source {
     /// Completes when that listing has ended, or the server is no longer this one.
     pub async fn listed(&self, number: u64) {
         let mut done = self.done.subscribe();
-        self.upstream.retired.run_until_cancelled(async { done.wait_for(|&done| done >= number).await.is_ok() }).await;
+        self.upstream
+            .retired
+            .run_until_cancelled(async { done.wait_for(|&done| done >= number).await.is_ok() })
+            .await;
     }
 
     /// Lifts the cool-off and lists now.
@@ -159,8 +168,12 @@ impl Source {
     pub fn refresh_if_stale(&self, config: &ServerConfig) {
         let is_stale = {
             let freshness = self.freshness.lock();
-            let server_ttl = freshness.server_ttl.filter(|_| self.upstream.metrics.sessions.get() > 0);
-            let ttl = server_ttl.map_or(config.catalog_ttl, |ttl| ttl.max(SHORTEST_TTL).min(config.catalog_ttl));
+            let server_ttl = freshness
+                .server_ttl
+                .filter(|_| self.upstream.metrics.sessions.get() > 0);
+            let ttl = server_ttl.map_or(config.catalog_ttl, |ttl| {
+                ttl.max(SHORTEST_TTL).min(config.catalog_ttl)
+            });
             freshness.is_older_than(ttl) || freshness.setbacks.is_due()
         };
         if is_stale && self.pending().is_none() && self.backoff().is_none() {
@@ -208,7 +221,9 @@ impl Source {
             }
 
             let number = *wanted.borrow_and_update();
-            let Some(server) = self.server(&catalog) else { return };
+            let Some(server) = self.server(&catalog) else {
+                return;
+            };
             let next = Box::pin(self.list(&catalog, &server)).await;
             if let Next::Retry = next {
                 self.upstream.want_listing();
@@ -216,7 +231,9 @@ impl Source {
             self.done.send_replace(number);
             last_ended = Instant::now();
             if let Next::RetryAt(time) = next
-                && timeout_at(time, wanted.wait_for(|&wanted| wanted > number)).await.is_err()
+                && timeout_at(time, wanted.wait_for(|&wanted| wanted > number))
+                    .await
+                    .is_err()
             {
                 self.upstream.want_listing();
             }
@@ -229,21 +246,45 @@ impl Source {
         let (is_demanded, is_overdue, extras) = {
             let freshness = &mut *self.freshness.lock();
             let is_overdue = freshness.is_older_than(config.catalog_ttl);
-            (std::mem::take(&mut freshness.is_demanded), is_overdue, freshness.setbacks.worth_trying(config))
+            (
+                std::mem::take(&mut freshness.is_demanded),
+                is_overdue,
+                freshness.setbacks.worth_trying(config),
+            )
         };
         let is_needed = is_demanded || server.listing.is_none() || config.required;
-        let purpose = if is_needed || is_overdue { Use::Standing } else { Use::Spare };
+        let purpose = if is_needed || is_overdue {
+            Use::Standing
+        } else {
+            Use::Spare
+        };
         upstream.is_verified.store(true, Ordering::Relaxed);
-        let plan = Plan { extras, before: server.listing.as_deref(), are_tools_awaited: server.listing.is_none() };
-        let read = match catalog.pool.lease(upstream, &upstream.default_seat(), purpose).await {
+        let plan = Plan {
+            extras,
+            before: server.listing.as_deref(),
+            are_tools_awaited: server.listing.is_none(),
+        };
+        let read = match catalog
+            .pool
+            .lease(upstream, &upstream.default_seat(), purpose)
+            .await
+        {
             Ok(lease) => read(&lease, upstream, Behalf::default(), plan).await,
-            Err(Failure { code: Code::Overloaded, .. }) if !is_needed => {
+            Err(Failure {
+                code: Code::Overloaded,
+                ..
+            }) if !is_needed => {
                 upstream.is_verified.store(false, Ordering::Relaxed);
                 return Next::Rest;
             }
             Err(failure) => Err(Unlisted::Failed(failure)),
         };
-        let Reading { listing, ttl_ms, failed, is_session_lost } = match read {
+        let Reading {
+            listing,
+            ttl_ms,
+            failed,
+            is_session_lost,
+        } = match read {
             Ok(reading) => reading,
             Err(error) => return self.failed(catalog, server, error),
         };
@@ -257,18 +298,32 @@ impl Source {
         };
         let (saved_at, next_try) = {
             let freshness = &mut *self.freshness.lock();
-            (freshness.cool_off, freshness.server_ttl) = (CoolOff::default(), ttl_ms.map(Duration::from_millis));
-            freshness.setbacks.record(began, failed.iter().map(|(kind, _)| *kind), is_session_lost);
-            (freshness.listed_at.replace(now), freshness.setbacks.next_try())
+            (freshness.cool_off, freshness.server_ttl) =
+                (CoolOff::default(), ttl_ms.map(Duration::from_millis));
+            freshness
+                .setbacks
+                .record(began, failed.iter().map(|(kind, _)| *kind), is_session_lost);
+            (
+                freshness.listed_at.replace(now),
+                freshness.setbacks.next_try(),
+            )
         };
         if is_new || pins.is_some() {
-            tracing::info!(server = upstream.name(), tools = listing.tools.len(), "listed");
-            catalog
-                .amend(self, |server, limit| server.with(Some(listing.clone()), pins.or(server.pins.clone()), limit));
+            tracing::info!(
+                server = upstream.name(),
+                tools = listing.tools.len(),
+                "listed"
+            );
+            catalog.amend(self, |server, limit| {
+                server.with(Some(listing.clone()), pins.or(server.pins.clone()), limit)
+            });
         }
         // A short `ttlMs` must not turn into a stream of writes.
-        let is_worth_saving =
-            is_new || saved_at.is_none_or(|time| time.elapsed().is_ok_and(|age| age > Duration::from_secs(60)));
+        let is_worth_saving = is_new
+            || saved_at.is_none_or(|time| {
+                time.elapsed()
+                    .is_ok_and(|age| age > Duration::from_secs(60))
+            });
         if is_worth_saving && !listing.is_per_caller(config) && catalog.store().error().is_none() {
             self.save(catalog, listing, now);
         }
@@ -279,15 +334,27 @@ impl Source {
         let (upstream, config) = (&self.upstream, &server.config);
         upstream.is_verified.store(false, Ordering::Relaxed);
         // Callers may have better luck with credentials of their own. A list that there already is stands.
-        if error.wants_credentials() && !config.forward_headers.is_empty() && server.listing.is_none() {
-            catalog.amend(self, |server, limit| server.with(Some(Arc::default()), server.pins.clone(), limit));
+        if error.wants_credentials()
+            && !config.forward_headers.is_empty()
+            && server.listing.is_none()
+        {
+            catalog.amend(self, |server, limit| {
+                server.with(Some(Arc::default()), server.pins.clone(), limit)
+            });
         }
         if upstream.cool_off.lock().remaining().is_some() {
             // It can't be reached. If it has a list of its own, the next call finds out whether it is back.
-            return if self.freshness.lock().listed_at.is_none() || config.required { Next::Retry } else { Next::Rest };
+            return if self.freshness.lock().listed_at.is_none() || config.required {
+                Next::Retry
+            } else {
+                Next::Rest
+            };
         }
         let failure = error.into_failure();
-        let failure = Failure { cause: upstream.connector.redact(&failure.cause), ..failure };
+        let failure = Failure {
+            cause: upstream.connector.redact(&failure.cause),
+            ..failure
+        };
         tracing::warn!(server = upstream.name(), "can't list: {failure}");
         self.freshness.lock().cool_off.fail(failure);
         Next::Retry
@@ -296,7 +363,10 @@ impl Source {
     /// In the background, so that no client waits for the disk.
     fn save(&self, catalog: &Catalog, listing: Arc<Listing>, now: SystemTime) {
         let (store, connector) = (catalog.store().clone(), self.upstream.connector.clone());
-        let listed_at = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let listed_at = now
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default()
+            .as_secs();
         let saved = SavedListing {
             connection: connector.connection.fingerprint(),
             listed_at,
@@ -318,14 +388,24 @@ pub(super) async fn read(
     behalf: Behalf<'_>,
     plan: Plan<'_>,
 ) -> Result<Reading, Unlisted> {
-    let read = plan.read(lease, behalf, upstream.config.load().connect_timeout).await;
-    if let Err(Unlisted::Failed(Failure { code: Code::ToolTimeout, .. })) = read {
+    let read = plan
+        .read(lease, behalf, upstream.config.load().connect_timeout)
+        .await;
+    if let Err(Unlisted::Failed(Failure {
+        code: Code::ToolTimeout,
+        ..
+    })) = read
+    {
         upstream.metrics.timed_out(Phase::List);
         lease.suspect();
     }
     for (kind, failure) in read.iter().flat_map(|reading| &reading.failed) {
         let cause = upstream.connector.redact(&failure.cause);
-        tracing::warn!(server = upstream.name(), "can't list its {}: {cause}", kind.key());
+        tracing::warn!(
+            server = upstream.name(),
+            "can't list its {}: {cause}",
+            kind.key()
+        );
     }
     read
 }

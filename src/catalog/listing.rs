@@ -57,16 +57,37 @@ pub enum Unlisted {
 }
 
 impl Plan<'_> {
-    pub async fn read(self, link: &Link, behalf: Behalf<'_>, patience: Duration) -> Result<Reading, Unlisted> {
+    pub async fn read(
+        self,
+        link: &Link,
+        behalf: Behalf<'_>,
+        patience: Duration,
+    ) -> Result<Reading, Unlisted> {
         let (features, deadline) = (link.terms.features, Instant::now() + patience);
-        let listing = Listing { instructions: link.terms.instructions.clone(), features, ..Listing::default() };
-        let mut reading = Reading { listing, ttl_ms: None, failed: Vec::new(), is_session_lost: false };
+        let listing = Listing {
+            instructions: link.terms.instructions.clone(),
+            features,
+            ..Listing::default()
+        };
+        let mut reading = Reading {
+            listing,
+            ttl_ms: None,
+            failed: Vec::new(),
+            is_session_lost: false,
+        };
         let read = async |kind: ListKind, patience: Duration| {
-            let pages = timeout_at(deadline.min(Instant::now() + patience), read_pages(link, kind, behalf)).await;
+            let pages = timeout_at(
+                deadline.min(Instant::now() + patience),
+                read_pages(link, kind, behalf),
+            )
+            .await;
             pages.unwrap_or_else(|_| {
                 let (list, patience) = (kind.key(), humantime::format_duration(patience));
                 let cause = format!("it did not list its {list} within {patience}");
-                Err(Unlisted::Failed(Failure::not_sent(Code::ToolTimeout, cause)))
+                Err(Unlisted::Failed(Failure::not_sent(
+                    Code::ToolTimeout,
+                    cause,
+                )))
             })
         };
         // Asked for in any case: some servers have tools and forget to say so.
@@ -75,22 +96,52 @@ impl Plan<'_> {
             pages => reading.take(ListKind::Tools, pages?),
         }
 
-        let patience = if self.are_tools_awaited { patience.min(FIRST_EXTRAS_WAIT) } else { patience };
-        let is_declared = |kind| if kind == ListKind::Prompts { features.prompts } else { features.resources };
-        let extras = EXTRAS.into_iter().filter(|&kind| is_declared(kind)).map(async |kind| {
-            (kind, if self.extras.contains(&kind) { Some(read(kind, patience).await) } else { None })
-        });
+        let patience = if self.are_tools_awaited {
+            patience.min(FIRST_EXTRAS_WAIT)
+        } else {
+            patience
+        };
+        let is_declared = |kind| {
+            if kind == ListKind::Prompts {
+                features.prompts
+            } else {
+                features.resources
+            }
+        };
+        let extras = EXTRAS
+            .into_iter()
+            .filter(|&kind| is_declared(kind))
+            .map(async |kind| {
+                (
+                    kind,
+                    if self.extras.contains(&kind) {
+                        Some(read(kind, patience).await)
+                    } else {
+                        None
+                    },
+                )
+            });
         for (kind, pages) in join_all(extras).await {
             match pages {
                 Some(Ok(pages)) => reading.take(kind, pages),
                 unread => {
-                    reading.failed.extend(unread.and_then(Result::err).map(|error| (kind, error.into_failure())));
-                    *reading.listing.of_mut(kind) = self.before.map(|it| it.of(kind).to_vec()).unwrap_or_default();
+                    reading.failed.extend(
+                        unread
+                            .and_then(Result::err)
+                            .map(|error| (kind, error.into_failure())),
+                    );
+                    *reading.listing.of_mut(kind) = self
+                        .before
+                        .map(|it| it.of(kind).to_vec())
+                        .unwrap_or_default();
                     reading.listing.unread.push(kind);
                 }
             }
         }
-        Ok(Reading { is_session_lost: link.is_lost(), ..reading })
+        Ok(Reading {
+            is_session_lost: link.is_lost(),
+            ..reading
+        })
     }
 }
 
@@ -133,28 +184,50 @@ struct Pages {
 }
 
 async fn read_pages(link: &Link, kind: ListKind, behalf: Behalf<'_>) -> Result<Pages, Unlisted> {
-    let (mut pages, mut bytes, mut cursors, mut params) = (Pages::default(), 0, HashSet::new(), Object::default());
-    let refused = |why: &str| Unlisted::Refused(format!("{} failed: {why}", kind.method().as_ref()));
+    let (mut pages, mut bytes, mut cursors, mut params) =
+        (Pages::default(), 0, HashSet::new(), Object::default());
+    let refused =
+        |why: &str| Unlisted::Refused(format!("{} failed: {why}", kind.method().as_ref()));
     loop {
-        let reply = link.send(kind.method(), params.clone(), behalf, None).reply().await.map_err(Unlisted::Failed)?;
+        let reply = link
+            .send(kind.method(), params.clone(), behalf, None)
+            .reply()
+            .await
+            .map_err(Unlisted::Failed)?;
         if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
             return Ok(pages);
         }
         let page = reply.into_result().map_err(|error| refused(&error))?;
         // Go encodes an empty list as null.
-        let list = page.get(kind.key()).filter(|list| *list != Json::NULL).unwrap_or(Json::literal("[]")).detached();
+        let list = page
+            .get(kind.key())
+            .filter(|list| *list != Json::NULL)
+            .unwrap_or(Json::literal("[]"))
+            .detached();
         bytes += list.text().len();
         if bytes > MAX_BYTES {
-            return Err(refused(&format!("the list is larger than {} MiB", MAX_BYTES >> 20)));
+            return Err(refused(&format!(
+                "the list is larger than {} MiB",
+                MAX_BYTES >> 20
+            )));
         }
-        pages.items.extend(list.elements().ok_or_else(|| refused("the result holds no list"))?);
+        pages.items.extend(
+            list.elements()
+                .ok_or_else(|| refused("the result holds no list"))?,
+        );
         pages.ttl_ms = page.decode("ttlMs").into_iter().chain(pages.ttl_ms).min();
 
-        let Some(cursor) = page.get("nextCursor").filter(|it| it.as_str().is_some_and(|it| !it.is_empty())) else {
+        let Some(cursor) = page
+            .get("nextCursor")
+            .filter(|it| it.as_str().is_some_and(|it| !it.is_empty()))
+        else {
             return Ok(pages);
         };
         if !cursors.insert(cursor.detached()) || cursors.len() >= MAX_PAGES {
-            tracing::warn!(method = kind.method().as_ref(), "a server's pages don't end; those read so far are served");
+            tracing::warn!(
+                method = kind.method().as_ref(),
+                "a server's pages don't end; those read so far are served"
+            );
             return Ok(pages);
         }
         params.set("cursor", cursor);
@@ -164,14 +237,28 @@ async fn read_pages(link: &Link, kind: ListKind, behalf: Behalf<'_>) -> Result<P
 impl Unlisted {
     /// Whether other credentials might have got a list.
     pub fn wants_credentials(&self) -> bool {
-        matches!(self, Self::Refused(_) | Self::Failed(Failure { code: Code::AuthRequired, .. }))
+        matches!(
+            self,
+            Self::Refused(_)
+                | Self::Failed(Failure {
+                    code: Code::AuthRequired,
+                    ..
+                })
+        )
     }
 
     /// What a call that needed the list fails with. That call was not sent.
     pub fn into_failure(self) -> Failure {
         match self {
-            Self::Failed(failure @ Failure { code: Code::AuthRequired, .. }) => failure,
-            Self::Failed(Failure { cause, .. }) | Self::Refused(cause) => Failure::unavailable(cause),
+            Self::Failed(
+                failure @ Failure {
+                    code: Code::AuthRequired,
+                    ..
+                },
+            ) => failure,
+            Self::Failed(Failure { cause, .. }) | Self::Refused(cause) => {
+                Failure::unavailable(cause)
+            }
         }
     }
 }

@@ -61,12 +61,26 @@ pub struct Snapshot {
 
 impl Snapshot {
     fn new(settings: Arc<Settings>, servers: Vec<Arc<Server>>) -> Arc<Self> {
-        let views = settings.profiles.keys().map(|name| (name.clone(), OnceLock::new())).collect();
-        Arc::new(Self { settings, servers, is_blank: false, views })
+        let views = settings
+            .profiles
+            .keys()
+            .map(|name| (name.clone(), OnceLock::new()))
+            .collect();
+        Arc::new(Self {
+            settings,
+            servers,
+            is_blank: false,
+            views,
+        })
     }
 
     fn blank(settings: Arc<Settings>) -> Self {
-        Self { settings, servers: Vec::new(), is_blank: true, views: HashMap::new() }
+        Self {
+            settings,
+            servers: Vec::new(),
+            is_blank: true,
+            views: HashMap::new(),
+        }
     }
 
     pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
@@ -76,25 +90,41 @@ impl Snapshot {
     /// A profile that has just been removed sees nothing.
     pub fn view(&self, profile: &str) -> Arc<View> {
         let limit = self.settings.max_tool_name_length;
-        match self.views.get(profile).zip(self.settings.profiles.get(profile)) {
-            Some((view, profile)) => view.get_or_init(|| View::new(&self.servers, profile, limit)).clone(),
+        match self
+            .views
+            .get(profile)
+            .zip(self.settings.profiles.get(profile))
+        {
+            Some((view, profile)) => view
+                .get_or_init(|| View::new(&self.servers, profile, limit))
+                .clone(),
             None => View::new(&[], &Profile::default(), limit),
         }
     }
 
     /// Everything, whatever the profiles say.
     pub fn whole_view(&self) -> Arc<View> {
-        View::new(&self.servers, &Profile::default(), self.settings.max_tool_name_length)
+        View::new(
+            &self.servers,
+            &Profile::default(),
+            self.settings.max_tool_name_length,
+        )
     }
 
     pub fn is_in_first_discovery(&self) -> bool {
-        self.servers
-            .iter()
-            .any(|server| server.is_awaited() && server.source.as_ref().is_some_and(|it| it.is_from_the_start))
+        self.servers.iter().any(|server| {
+            server.is_awaited()
+                && server
+                    .source
+                    .as_ref()
+                    .is_some_and(|it| it.is_from_the_start)
+        })
     }
 
     pub fn has_required_servers(&self) -> bool {
-        self.servers.iter().all(|server| server.is_up() || !(server.config.required && server.config.is_enabled()))
+        self.servers
+            .iter()
+            .all(|server| server.is_up() || !(server.config.required && server.config.is_enabled()))
     }
 }
 
@@ -106,11 +136,31 @@ impl Catalog {
         environment: Arc<Environment>,
         has_sole_client: bool,
     ) -> (Arc<Self>, mpsc::Receiver<News>) {
-        let (pool, (news, heard)) = (Pool::new(settings.max_sessions, settings.queue_timeout), mpsc::channel(1024));
-        let (current, wiring) =
-            (ArcSwap::from_pointee(Snapshot::blank(settings)), Wiring { environment, news, has_sole_client });
+        let (pool, (news, heard)) = (
+            Pool::new(settings.max_sessions, settings.queue_timeout),
+            mpsc::channel(1024),
+        );
+        let (current, wiring) = (
+            ArcSwap::from_pointee(Snapshot::blank(settings)),
+            Wiring {
+                environment,
+                news,
+                has_sole_client,
+            },
+        );
         let (writing, changed, private) = Default::default();
-        (Arc::new(Self { current, writing, changed, private, pool, metrics, wiring }), heard)
+        (
+            Arc::new(Self {
+                current,
+                writing,
+                changed,
+                private,
+                pool,
+                metrics,
+                wiring,
+            }),
+            heard,
+        )
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -143,9 +193,11 @@ impl Catalog {
         let _writing = self.writing.lock();
         let old = self.snapshot();
         let mut servers = old.servers.clone();
-        if let Some(server) =
-            servers.iter_mut().find(|it| it.source.as_deref().is_some_and(|it| std::ptr::eq(it, source)))
-        {
+        if let Some(server) = servers.iter_mut().find(|it| {
+            it.source
+                .as_deref()
+                .is_some_and(|it| std::ptr::eq(it, source))
+        }) {
             let amended = change(server, old.settings.max_tool_name_length);
             amended.report_left_out(Some(server));
             *server = amended;
@@ -155,10 +207,20 @@ impl Catalog {
 
     fn publish(&self, snapshot: Arc<Snapshot>) {
         // Only unprefixed servers can take each other's names, and finding out costs a whole view.
-        if snapshot.servers.iter().filter(|it| it.config.prefix.is_none() && it.is_listed()).count() > 1 {
+        if snapshot
+            .servers
+            .iter()
+            .filter(|it| it.config.prefix.is_none() && it.is_listed())
+            .count()
+            > 1
+        {
             let before = self.snapshot().whole_view();
-            for (server, left_out) in
-                snapshot.whole_view().left_out.iter().filter(|it| !before.left_out.contains(it)).take(50)
+            for (server, left_out) in snapshot
+                .whole_view()
+                .left_out
+                .iter()
+                .filter(|it| !before.left_out.contains(it))
+                .take(50)
             {
                 left_out.report(server);
             }
@@ -170,7 +232,11 @@ impl Catalog {
     /// Waits, for no longer than `discoveryWait` allows or `limit`, for the servers not yet heard from.
     pub async fn first_discovery(&self, servers: &[Arc<Server>], limit: Duration) {
         let give_up = Instant::now().checked_add(limit);
-        for source in servers.iter().filter_map(|server| server.source.as_ref()).filter(|it| it.is_awaited()) {
+        for source in servers
+            .iter()
+            .filter_map(|server| server.source.as_ref())
+            .filter(|it| it.is_awaited())
+        {
             let _ = tokio::time::timeout_at(
                 give_up.map_or(source.awaited_until, |it| it.min(source.awaited_until)),
                 source.listed(1),
@@ -183,7 +249,11 @@ impl Catalog {
     pub async fn forget(&self, name: &str, shelves: &[Shelf]) {
         for &shelf in shelves {
             if let Err(error) = self.store().remove(shelf, name).await {
-                tracing::warn!(server = name, "can't drop its stored {}: {error}", <&str>::from(shelf));
+                tracing::warn!(
+                    server = name,
+                    "can't drop its stored {}: {error}",
+                    <&str>::from(shelf)
+                );
             }
         }
     }
@@ -191,17 +261,31 @@ impl Catalog {
     /// Lists a server apart from all others, keeps nothing of it, and gives what `judge` makes of the result.
     pub async fn try_out<T>(&self, config: ServerConfig, judge: impl FnOnce(&Server) -> T) -> T {
         let environment = Environment::new(self.web().clone(), Store::none());
-        let (trial, _) = Self::new(self.settings(), Arc::new(Metrics::new()), environment, false);
-        trial.reconcile(self.settings(), &[Arc::new(config)], Saved::Ignore).await;
+        let (trial, _) = Self::new(
+            self.settings(),
+            Arc::new(Metrics::new()),
+            environment,
+            false,
+        );
+        trial
+            .reconcile(self.settings(), &[Arc::new(config)], Saved::Ignore)
+            .await;
         trial.snapshot().servers[0].first_listing().await;
         let verdict = judge(&trial.snapshot().servers[0]);
-        self.wiring.environment.tasks.spawn(async move { trial.shut_down().await });
+        self.wiring
+            .environment
+            .tasks
+            .spawn(async move { trial.shut_down().await });
         verdict
     }
 
     /// Ends discovery and every session, and waits until their processes are gone.
     pub async fn shut_down(&self) {
-        self.snapshot().servers.iter().filter_map(|server| server.upstream()).for_each(|it| it.retired.cancel());
+        self.snapshot()
+            .servers
+            .iter()
+            .filter_map(|server| server.upstream())
+            .for_each(|it| it.retired.cancel());
         self.pool.shut_down().await;
         self.wiring.environment.tasks.close();
         self.wiring.environment.tasks.wait().await;

@@ -47,19 +47,38 @@ pub struct LeftOut {
 
 impl LeftOut {
     pub(super) fn report(&self, server: &str) {
-        tracing::warn!(server, "`{}` is left out: {}", printable(&self.name), self.reason);
+        tracing::warn!(
+            server,
+            "`{}` is left out: {}",
+            printable(&self.name),
+            self.reason
+        );
     }
 }
 
 impl Item {
     pub fn renamed(&self, kind: ListKind, name: String) -> Self {
-        let definition = self.definition.object().unwrap_or_default().with(kind.name_key(), name.as_str()).to_json();
-        Self { name, definition, ..self.clone() }
+        let definition = self
+            .definition
+            .object()
+            .unwrap_or_default()
+            .with(kind.name_key(), name.as_str())
+            .to_json();
+        Self {
+            name,
+            definition,
+            ..self.clone()
+        }
     }
 }
 
 impl Offer {
-    pub fn new(config: &ServerConfig, listing: &Listing, pins: Option<&Pins>, max_name_length: usize) -> Self {
+    pub fn new(
+        config: &ServerConfig,
+        listing: &Listing,
+        pins: Option<&Pins>,
+        max_name_length: usize,
+    ) -> Self {
         let mut left_out = Vec::new();
         let prefix = names::prefix(config);
         let [tools, prompts, resources, templates] = ListKind::ALL.map(|kind| {
@@ -70,18 +89,32 @@ impl Offer {
                 let own_name = object.str(kind.name_key()).unwrap_or_default().into_owned();
                 let admitted = match check(kind, &object) {
                     Err(reason) => Err((format!("its definition is malformed: {reason}"), true)),
-                    Ok(()) if !seen.insert(own_name.clone()) => Err(("the server lists it twice".into(), true)),
-                    Ok(()) if kind == ListKind::Tools => admit_tool(config, pins, &own_name, definition, &object),
+                    Ok(()) if !seen.insert(own_name.clone()) => {
+                        Err(("the server lists it twice".into(), true))
+                    }
+                    Ok(()) if kind == ListKind::Tools => {
+                        admit_tool(config, pins, &own_name, definition, &object)
+                    }
                     Ok(()) => Ok((own_name.clone(), Vec::new())),
                 };
                 let note = |(reason, is_fault)| {
-                    left_out.push(LeftOut { name: own_name.chars().take(200).collect(), reason, is_fault })
+                    left_out.push(LeftOut {
+                        name: own_name.chars().take(200).collect(),
+                        reason,
+                        is_fault,
+                    })
                 };
                 let (name, marked) = admitted.map_err(note).ok()?;
-                let name =
-                    if matches!(kind, ListKind::Tools | ListKind::Prompts) { prefix.clone() + &name } else { name };
-                let definition =
-                    if name == own_name { definition.clone() } else { object.with("name", name.as_str()).to_json() };
+                let name = if matches!(kind, ListKind::Tools | ListKind::Prompts) {
+                    prefix.clone() + &name
+                } else {
+                    name
+                };
+                let definition = if name == own_name {
+                    definition.clone()
+                } else {
+                    object.with("name", name.as_str()).to_json()
+                };
                 Some(Item {
                     uncut_name: name.clone(),
                     name,
@@ -94,9 +127,15 @@ impl Offer {
             items.collect::<Vec<Item>>()
         });
         let tools = make_safe(tools, &config.name, max_name_length);
-        let [tools, prompts, resources, templates] =
-            [tools, prompts, resources, templates].map(|items| items.into_iter().map(Arc::new).collect());
-        Self { tools, prompts, resources, templates, left_out }
+        let [tools, prompts, resources, templates] = [tools, prompts, resources, templates]
+            .map(|items| items.into_iter().map(Arc::new).collect());
+        Self {
+            tools,
+            prompts,
+            resources,
+            templates,
+            left_out,
+        }
     }
 
     pub fn of(&self, kind: ListKind) -> &[Arc<Item>] {
@@ -120,17 +159,35 @@ fn admit_tool(
     if config.deny_tools.matches(own_name) {
         return Err(("it matches denyTools".into(), false));
     }
-    if config.allow_tools.as_ref().is_some_and(|allowed| !allowed.matches(own_name)) {
+    if config
+        .allow_tools
+        .as_ref()
+        .is_some_and(|allowed| !allowed.matches(own_name))
+    {
         return Err(("it is not in allowTools".into(), false));
     }
-    let name = config.rename_tools.get(own_name).map_or(own_name, String::as_str);
+    let name = config
+        .rename_tools
+        .get(own_name)
+        .map_or(own_name, String::as_str);
     if !names::is_allowed(name) {
-        return Err(("MCP does not allow this name; give it another in renameTools".into(), true));
+        return Err((
+            "MCP does not allow this name; give it another in renameTools".into(),
+            true,
+        ));
     }
     if config.pin {
-        let unpinned = || ("it is to be pinned, but the state store is unavailable; see --state-dir".into(), true);
+        let unpinned = || {
+            (
+                "it is to be pinned, but the state store is unavailable; see --state-dir".into(),
+                true,
+            )
+        };
         if let Some(reason) = pins.ok_or_else(unpinned)?.objection(own_name, definition) {
-            let mend = format!("run `mcp-sidecar approve {}`", shell_words::quote(&config.name));
+            let mend = format!(
+                "run `mcp-sidecar approve {}`",
+                shell_words::quote(&config.name)
+            );
             return Err((format!("{reason}; {mend}"), true));
         }
     }
@@ -144,8 +201,11 @@ fn admit_tool(
 /// A name that needs no change keeps it, wherever it stands in the list.
 fn make_safe(tools: Vec<Item>, server: &str, max_length: usize) -> Vec<Item> {
     let is_verbatim = |tool: &Item| !tool.name.contains('.') && tool.name.ends_with(&tool.own_name);
-    let mut taken: HashSet<String> =
-        tools.iter().filter(|tool| is_verbatim(tool)).map(|tool| tool.name.clone()).collect();
+    let mut taken: HashSet<String> = tools
+        .iter()
+        .filter(|tool| is_verbatim(tool))
+        .map(|tool| tool.name.clone())
+        .collect();
     let make_safe = |tool: Item| {
         let safe = names::safe(&tool.name);
         let is_free = is_verbatim(&tool) || taken.insert(safe.clone());
@@ -154,31 +214,68 @@ fn make_safe(tools: Vec<Item>, server: &str, max_length: usize) -> Vec<Item> {
         } else {
             names::hashed(&safe, server, &tool.own_name, max_length)
         };
-        if name == tool.name { tool } else { Item { uncut_name: safe, ..tool.renamed(ListKind::Tools, name) } }
+        if name == tool.name {
+            tool
+        } else {
+            Item {
+                uncut_name: safe,
+                ..tool.renamed(ListKind::Tools, name)
+            }
+        }
     };
     tools.into_iter().map(make_safe).collect()
 }
 
 /// The SDKs reject a whole list for one item that fails these checks.
 fn check(kind: ListKind, item: &Object) -> Result<(), &'static str> {
-    let fits =
-        |object: &Object, key, start: &[char]| object.get(key).is_none_or(|value| value.text().starts_with(start));
+    let fits = |object: &Object, key, start: &[char]| {
+        object
+            .get(key)
+            .is_none_or(|value| value.text().starts_with(start))
+    };
     let require = |holds: bool, reason| if holds { Ok(()) } else { Err(reason) };
-    require(item.str(kind.name_key()).is_some() && item.str("name").is_some(), "it has no name or URI")?;
+    require(
+        item.str(kind.name_key()).is_some() && item.str("name").is_some(),
+        "it has no name or URI",
+    )?;
     require(item.ambiguous_key().is_none(), "it has a key twice")?;
     require(
-        ["title", "description", "mimeType"].iter().all(|key| fits(item, key, &['"'])),
+        ["title", "description", "mimeType"]
+            .iter()
+            .all(|key| fits(item, key, &['"'])),
         "a text field is no string",
     )?;
-    require(["annotations", "_meta"].iter().all(|key| fits(item, key, &['{'])), "annotations or _meta is no object")?;
-    require(["icons", "arguments"].iter().all(|key| fits(item, key, &['['])), "icons or arguments is no list")?;
+    require(
+        ["annotations", "_meta"]
+            .iter()
+            .all(|key| fits(item, key, &['{'])),
+        "annotations or _meta is no object",
+    )?;
+    require(
+        ["icons", "arguments"]
+            .iter()
+            .all(|key| fits(item, key, &['['])),
+        "icons or arguments is no list",
+    )?;
     if kind != ListKind::Tools {
         return Ok(());
     }
-    let schema = item.object("inputSchema").filter(|schema| schema.str("type").as_deref() == Some("object"));
+    let schema = item
+        .object("inputSchema")
+        .filter(|schema| schema.str("type").as_deref() == Some("object"));
     let schema = schema.ok_or("inputSchema is missing or not of type object")?;
-    require(fits(&schema, "properties", &['{']) && fits(&schema, "required", &['[']), "inputSchema is invalid")?;
-    let hints = ["readOnlyHint", "destructiveHint", "idempotentHint", "openWorldHint"];
-    let are_flags = item.object("annotations").is_none_or(|it| hints.iter().all(|hint| fits(&it, hint, &['t', 'f'])));
+    require(
+        fits(&schema, "properties", &['{']) && fits(&schema, "required", &['[']),
+        "inputSchema is invalid",
+    )?;
+    let hints = [
+        "readOnlyHint",
+        "destructiveHint",
+        "idempotentHint",
+        "openWorldHint",
+    ];
+    let are_flags = item
+        .object("annotations")
+        .is_none_or(|it| hints.iter().all(|hint| fits(&it, hint, &['t', 'f'])));
     require(are_flags, "a hint in annotations is no boolean")
 }

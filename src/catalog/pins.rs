@@ -29,7 +29,10 @@ impl Pins {
     }
 
     pub(super) fn cover(&self, listing: &Listing) -> bool {
-        Self::of(listing).0.iter().all(|(name, definition)| self.objection(name, definition).is_none())
+        Self::of(listing)
+            .0
+            .iter()
+            .all(|(name, definition)| self.objection(name, definition).is_none())
     }
 
     /// Why a tool is withheld, if it is.
@@ -43,11 +46,21 @@ impl Pins {
 }
 
 /// The stored pins. If there are none, `listing` is the first sight of the server and becomes them.
-pub(super) async fn load(store: &Store, config: &ServerConfig, listing: Option<&Listing>) -> Option<Arc<Pins>> {
-    let pins = match listing.filter(|listing| !listing.is_per_caller(config)).map(Pins::of) {
-        Some(first) => {
-            store.update(Shelf::Pins, &config.name, |pins| Ok::<_, ()>(pins.unwrap_or(first))).await.map(Result::ok)
-        }
+pub(super) async fn load(
+    store: &Store,
+    config: &ServerConfig,
+    listing: Option<&Listing>,
+) -> Option<Arc<Pins>> {
+    let pins = match listing
+        .filter(|listing| !listing.is_per_caller(config))
+        .map(Pins::of)
+    {
+        Some(first) => store
+            .update(Shelf::Pins, &config.name, |pins| {
+                Ok::<_, ()>(pins.unwrap_or(first))
+            })
+            .await
+            .map(Result::ok),
         None => store.get(Shelf::Pins, &config.name).await,
     };
     pins.ok()?.map(Arc::new)
@@ -56,29 +69,51 @@ pub(super) async fn load(store: &Store, config: &ServerConfig, listing: Option<&
 impl Server {
     /// The tools that an approval would be of.
     fn offered(&self) -> Option<Pins> {
-        let listing =
-            if self.is_per_caller { self.source.as_ref()?.withheld.lock().clone() } else { self.listing.clone() };
+        let listing = if self.is_per_caller {
+            self.source.as_ref()?.withheld.lock().clone()
+        } else {
+            self.listing.clone()
+        };
         listing.as_deref().map(Pins::of)
     }
 
     /// The tools that are withheld until they are approved.
     pub fn changes(&self) -> Vec<Change> {
-        let (Some(offered), Some(pins), true) = (self.offered(), &self.pins, self.config.pin) else {
+        let (Some(offered), Some(pins), true) = (self.offered(), &self.pins, self.config.pin)
+        else {
             return Vec::new();
         };
-        let changed = offered.0.into_iter().filter(|(tool, offered)| pins.objection(tool, offered).is_some());
-        changed.map(|(tool, offered)| Change { approved: pins.0.get(&tool).cloned(), tool, offered }).collect()
+        let changed = offered
+            .0
+            .into_iter()
+            .filter(|(tool, offered)| pins.objection(tool, offered).is_some());
+        changed
+            .map(|(tool, offered)| Change {
+                approved: pins.0.get(&tool).cloned(),
+                tool,
+                offered,
+            })
+            .collect()
     }
 }
 
 impl Catalog {
     /// Accepts exactly the tools that this snapshot of the server has, and not what it may have listed since.
     pub async fn approve(&self, server: &Server) -> Result<(), StoreError> {
-        let (Some(source), Some(offered)) = (&server.source, server.offered()) else { return Ok(()) };
-        let mut pins = server.pins.as_deref().cloned().filter(|_| server.is_per_caller).unwrap_or_default();
+        let (Some(source), Some(offered)) = (&server.source, server.offered()) else {
+            return Ok(());
+        };
+        let mut pins = server
+            .pins
+            .as_deref()
+            .cloned()
+            .filter(|_| server.is_per_caller)
+            .unwrap_or_default();
         pins.0.extend(offered.0);
         self.store().put(Shelf::Pins, server.name(), &pins).await?;
-        self.amend(source, |server, limit| server.with(server.listing.clone(), Some(Arc::new(pins)), limit));
+        self.amend(source, |server, limit| {
+            server.with(server.listing.clone(), Some(Arc::new(pins)), limit)
+        });
         Ok(())
     }
 }

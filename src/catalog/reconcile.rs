@@ -25,34 +25,63 @@ struct Stored {
 
 impl Catalog {
     /// Waits for no listing, and leaves alone each server whose connection is unchanged. Calls must not overlap.
-    pub async fn reconcile(self: &Arc<Self>, settings: Arc<Settings>, configs: &[Arc<ServerConfig>], saved: Saved) {
-        let listings =
-            if saved == Saved::Use { discovery::saved_listings(self.store()).await } else { Default::default() };
+    pub async fn reconcile(
+        self: &Arc<Self>,
+        settings: Arc<Settings>,
+        configs: &[Arc<ServerConfig>],
+        saved: Saved,
+    ) {
+        let listings = if saved == Saved::Use {
+            discovery::saved_listings(self.store()).await
+        } else {
+            Default::default()
+        };
         let mut stored = Vec::new();
         for config in configs {
-            let listing = listings.get(&config.name).and_then(|saved| saved.fitting(config));
-            let known = self.snapshot().server(&config.name).and_then(|server| server.list_kept_under(config));
-            let known = known.as_deref().or(listing.as_ref().map(|(listing, _)| &**listing));
-            let pins = if config.pin { pins::load(self.store(), config, known).await } else { None };
+            let listing = listings
+                .get(&config.name)
+                .and_then(|saved| saved.fitting(config));
+            let known = self
+                .snapshot()
+                .server(&config.name)
+                .and_then(|server| server.list_kept_under(config));
+            let known = known
+                .as_deref()
+                .or(listing.as_ref().map(|(listing, _)| &**listing));
+            let pins = if config.pin {
+                pins::load(self.store(), config, known).await
+            } else {
+                None
+            };
             stored.push(Stored { listing, pins });
         }
 
         let _writing = self.writing.lock();
         let old = self.snapshot();
-        self.room().resize(settings.max_message_bytes, settings.max_bytes_in_flight);
-        let servers =
-            configs.iter().zip(stored).map(|(config, stored)| self.successor(&old, &settings, config, stored));
+        self.room()
+            .resize(settings.max_message_bytes, settings.max_bytes_in_flight);
+        let servers = configs
+            .iter()
+            .zip(stored)
+            .map(|(config, stored)| self.successor(&old, &settings, config, stored));
         let new = Snapshot::new(settings.clone(), servers.collect());
-        self.pool.configure(settings.max_sessions, settings.queue_timeout);
+        self.pool
+            .configure(settings.max_sessions, settings.queue_timeout);
         self.publish(new.clone());
 
         for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
-            if !new.server(upstream.name()).and_then(|it| it.upstream()).is_some_and(|it| Arc::ptr_eq(it, upstream)) {
+            if !new
+                .server(upstream.name())
+                .and_then(|it| it.upstream())
+                .is_some_and(|it| Arc::ptr_eq(it, upstream))
+            {
                 upstream.retired.cancel();
-                self.pool.evict(Eviction::Config, |it, _| std::ptr::eq(it, &**upstream));
+                self.pool
+                    .evict(Eviction::Config, |it, _| std::ptr::eq(it, &**upstream));
             }
         }
-        self.metrics.retain_servers(|name| new.server(name).is_some());
+        self.metrics
+            .retain_servers(|name| new.server(name).is_some());
     }
 
     /// The server for an entry, with all that it can keep from the snapshot before.
@@ -65,26 +94,44 @@ impl Catalog {
     ) -> Arc<Server> {
         let (before, metrics) = (old.server(&config.name), self.metrics.server(&config.name));
         let (saved, remembered) = stored.listing.unzip();
-        let listing = before.and_then(|before| before.list_kept_under(config)).or(saved);
-        let source = config.connection().map(|connection| match before.and_then(|before| before.source.clone()) {
-            Some(source) if source.upstream.connector.connection == *connection => {
-                source.reconfigure(config);
-                source
-            }
-            _ => {
-                let upstream = Upstream::new(config.clone(), connection, metrics.clone(), &self.wiring);
-                Source::start(self, upstream, settings.discovery_wait, remembered, listing.is_some())
+        let listing = before
+            .and_then(|before| before.list_kept_under(config))
+            .or(saved);
+        let source = config.connection().map(|connection| {
+            match before.and_then(|before| before.source.clone()) {
+                Some(source) if source.upstream.connector.connection == *connection => {
+                    source.reconfigure(config);
+                    source
+                }
+                _ => {
+                    let upstream =
+                        Upstream::new(config.clone(), connection, metrics.clone(), &self.wiring);
+                    Source::start(
+                        self,
+                        upstream,
+                        settings.discovery_wait,
+                        remembered,
+                        listing.is_some(),
+                    )
+                }
             }
         });
 
-        let (pins, name_length) = (stored.pins.or_else(|| before?.pins.clone()), settings.max_tool_name_length);
+        let (pins, name_length) = (
+            stored.pins.or_else(|| before?.pins.clone()),
+            settings.max_tool_name_length,
+        );
         if let Some(before) = before {
-            let is_same = before.config.serves_like(config) && old.settings.max_tool_name_length == name_length;
+            let is_same = before.config.serves_like(config)
+                && old.settings.max_tool_name_length == name_length;
             if is_same && before.pins == pins {
                 return before.under(config.clone());
             }
             // What another process has approved may be newer than the list here.
-            if let Some(source) = source.as_ref().filter(|_| before.pins.is_some() && before.pins != pins) {
+            if let Some(source) = source
+                .as_ref()
+                .filter(|_| before.pins.is_some() && before.pins != pins)
+            {
                 source.upstream.want_listing();
             }
         }

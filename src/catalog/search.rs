@@ -48,17 +48,25 @@ impl Index {
             let definition = tool.item.definition.object().unwrap_or_default();
             let field = |key| definition.str(key).unwrap_or_default();
             let mut counts = HashMap::<String, f32>::new();
-            for (text, weight) in
-                [(&*tool.item.uncut_name, NAME_WEIGHT), (&field("title"), 1.0), (&field("description"), 1.0)]
-            {
+            for (text, weight) in [
+                (&*tool.item.uncut_name, NAME_WEIGHT),
+                (&field("title"), 1.0),
+                (&field("description"), 1.0),
+            ] {
                 words(text).for_each(|word| *counts.entry(word).or_default() += weight);
             }
             lengths.push(counts.values().sum::<f32>());
-            counts.into_iter().for_each(|(word, count)| postings.entry(word).or_default().push((at, count)));
+            counts
+                .into_iter()
+                .for_each(|(word, count)| postings.entry(word).or_default().push((at, count)));
         }
-        let (total, average) = (tools.len() as f32, lengths.iter().sum::<f32>() / tools.len() as f32);
+        let (total, average) = (
+            tools.len() as f32,
+            lengths.iter().sum::<f32>() / tools.len() as f32,
+        );
         for holders in postings.values_mut() {
-            let rarity = (1.0 + (total - holders.len() as f32 + 0.5) / (holders.len() as f32 + 0.5)).ln();
+            let rarity =
+                (1.0 + (total - holders.len() as f32 + 0.5) / (holders.len() as f32 + 0.5)).ln();
             for (at, weight) in holders {
                 let norm = 1.0 - LENGTH_PENALTY + LENGTH_PENALTY * lengths[*at] / average;
                 *weight = rarity * *weight / (*weight + SATURATION * norm);
@@ -69,36 +77,48 @@ impl Index {
 
     pub fn rank(&self, query: &str) -> Vec<usize> {
         let mut scores = HashMap::<usize, f32>::new();
-        for &(at, weight) in words(query).take(MAX_QUERY_WORDS).filter_map(|word| self.0.get(&word)).flatten() {
+        for &(at, weight) in words(query)
+            .take(MAX_QUERY_WORDS)
+            .filter_map(|word| self.0.get(&word))
+            .flatten()
+        {
             *scores.entry(at).or_default() += weight;
         }
         let mut ranked: Vec<_> = scores.into_iter().collect();
-        ranked.sort_by(|(at, score), (other_at, other)| other.total_cmp(score).then(at.cmp(other_at)));
+        ranked.sort_by(|(at, score), (other_at, other)| {
+            other.total_cmp(score).then(at.cmp(other_at))
+        });
         ranked.into_iter().map(|(at, _)| at).collect()
     }
 }
 
 /// Splits on punctuation and on changes of case, as in `getHTTPStatus`, and drops a plural's `s`.
 fn words(text: &str) -> impl Iterator<Item = String> {
-    text.split(|letter: char| !letter.is_alphanumeric()).flat_map(|run| {
-        let letters: Vec<char> = run.chars().collect();
-        let mut words: Vec<String> = Vec::new();
-        for (at, letter) in letters.iter().enumerate() {
-            let ends_acronym =
-                letters.get(at + 1).is_some_and(|next| next.is_lowercase()) && letters[at + 1..] != ['s'];
-            match words
-                .last_mut()
-                .filter(|_| !letter.is_uppercase() || (letters[at - 1].is_uppercase() && !ends_acronym))
-            {
-                Some(word) => word.extend(letter.to_lowercase()),
-                None => words.push(letter.to_lowercase().collect()),
+    text.split(|letter: char| !letter.is_alphanumeric())
+        .flat_map(|run| {
+            let letters: Vec<char> = run.chars().collect();
+            let mut words: Vec<String> = Vec::new();
+            for (at, letter) in letters.iter().enumerate() {
+                let ends_acronym = letters.get(at + 1).is_some_and(|next| next.is_lowercase())
+                    && letters[at + 1..] != ['s'];
+                match words.last_mut().filter(|_| {
+                    !letter.is_uppercase() || (letters[at - 1].is_uppercase() && !ends_acronym)
+                }) {
+                    Some(word) => word.extend(letter.to_lowercase()),
+                    None => words.push(letter.to_lowercase().collect()),
+                }
             }
-        }
-        words.into_iter().map(|word| match word.strip_suffix("ies") {
-            Some(stem) => format!("{stem}y"),
-            None => word.strip_suffix('s').filter(|stem| stem.len() > 1).unwrap_or(&word).into(),
+            words
+                .into_iter()
+                .map(|word| match word.strip_suffix("ies") {
+                    Some(stem) => format!("{stem}y"),
+                    None => word
+                        .strip_suffix('s')
+                        .filter(|stem| stem.len() > 1)
+                        .unwrap_or(&word)
+                        .into(),
+                })
         })
-    })
 }
 
 #[cfg(test)]

@@ -54,14 +54,20 @@ impl Server {
         pins: Option<Arc<Pins>>,
         max_name_length: usize,
     ) -> Arc<Self> {
-        let offer =
-            listing.as_ref().map(|it| Offer::new(&config, it, pins.as_deref(), max_name_length)).unwrap_or_default();
-        let is_per_caller = listing.as_ref().is_some_and(|listing| listing.is_per_caller(&config));
+        let offer = listing
+            .as_ref()
+            .map(|it| Offer::new(&config, it, pins.as_deref(), max_name_length))
+            .unwrap_or_default();
+        let is_per_caller = listing
+            .as_ref()
+            .is_some_and(|listing| listing.is_per_caller(&config));
         // A counter lasts as long as the server lists its tool, filtered or not. The empty name counts the unlisted.
         if listing.is_some() && !is_per_caller {
             let served = offer.tools.iter().map(|tool| tool.own_name.as_str());
-            let listed: HashSet<&str> =
-                served.chain(offer.left_out.iter().map(|it| it.name.as_str())).chain([""]).collect();
+            let listed: HashSet<&str> = served
+                .chain(offer.left_out.iter().map(|it| it.name.as_str()))
+                .chain([""])
+                .collect();
             metrics.retain_tools(|name| listed.contains(name));
         }
         metrics.tools.set(offer.tools.len() as i64);
@@ -83,12 +89,22 @@ impl Server {
         pins: Option<Arc<Pins>>,
         max_name_length: usize,
     ) -> Arc<Self> {
-        Self::new(self.config.clone(), self.metrics.clone(), self.source.clone(), listing, pins, max_name_length)
+        Self::new(
+            self.config.clone(),
+            self.metrics.clone(),
+            self.source.clone(),
+            listing,
+            pins,
+            max_name_length,
+        )
     }
 
     /// The same server under an entry that serves the same, without the cost of working its offer out again.
     pub(super) fn under(&self, config: Arc<ServerConfig>) -> Arc<Self> {
-        Arc::new(Self { config, ..self.clone() })
+        Arc::new(Self {
+            config,
+            ..self.clone()
+        })
     }
 
     pub fn name(&self) -> &str {
@@ -100,7 +116,10 @@ impl Server {
     }
 
     pub fn features(&self) -> Features {
-        self.listing.as_ref().map(|listing| listing.features).unwrap_or_default()
+        self.listing
+            .as_ref()
+            .map(|listing| listing.features)
+            .unwrap_or_default()
     }
 
     pub fn instructions(&self) -> Option<&str> {
@@ -117,25 +136,45 @@ impl Server {
 
     /// Those of a client's headers that this server is to get.
     pub fn forwarded(&self, headers: &HeaderMap) -> Forwarded {
-        self.config.forward_headers.iter().filter_map(|it| Some((it.clone(), headers.get(&it.name)?.clone()))).collect()
+        self.config
+            .forward_headers
+            .iter()
+            .filter_map(|it| Some((it.clone(), headers.get(&it.name)?.clone())))
+            .collect()
     }
 
     /// Where a caller's requests to this server go.
-    pub fn seat(&self, caller: &CallerId, era: Era, headers: &HeaderMap) -> Result<(&Arc<Upstream>, Seat), Failure> {
-        let upstream = self.upstream().ok_or_else(|| Failure::unavailable("it is not enabled"))?;
-        let credentials = if self.is_per_caller { self.forwarded(headers) } else { Forwarded::new() };
+    pub fn seat(
+        &self,
+        caller: &CallerId,
+        era: Era,
+        headers: &HeaderMap,
+    ) -> Result<(&Arc<Upstream>, Seat), Failure> {
+        let upstream = self
+            .upstream()
+            .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
+        let credentials = if self.is_per_caller {
+            self.forwarded(headers)
+        } else {
+            Forwarded::new()
+        };
         Ok((upstream, upstream.seat(caller, era, credentials)))
     }
 
     /// Why it can't be used just now, if it can't.
     pub fn failure(&self) -> Option<Failure> {
         match &self.config.standing {
-            Standing::Broken(error) => Some(Failure::unavailable(format!("its entry is invalid: {error}"))),
+            Standing::Broken(error) => Some(Failure::unavailable(format!(
+                "its entry is invalid: {error}"
+            ))),
             _ if self.private_failure.is_some() => self.private_failure.clone(),
             // That it lists nothing to the proxy itself is no fault.
-            _ if self.is_per_caller => {
-                self.upstream()?.cool_off.lock().cause().filter(|it| it.code != Code::AuthRequired)
-            }
+            _ if self.is_per_caller => self
+                .upstream()?
+                .cool_off
+                .lock()
+                .cause()
+                .filter(|it| it.code != Code::AuthRequired),
             _ => self.source.as_ref()?.failure(),
         }
     }
@@ -144,16 +183,27 @@ impl Server {
         match (&self.config.standing, self.failure()) {
             (Standing::Disabled, _) => State::Disabled,
             (Standing::Broken(_), _) => State::Invalid,
-            (_, Some(Failure { code: Code::AuthRequired, .. })) => State::NeedsAuth,
+            (
+                _,
+                Some(Failure {
+                    code: Code::AuthRequired,
+                    ..
+                }),
+            ) => State::NeedsAuth,
             (_, Some(_)) => State::Down,
-            _ if self.listing.is_none() || (self.config.required && !self.has_connected()) => State::Connecting,
+            _ if self.listing.is_none() || (self.config.required && !self.has_connected()) => {
+                State::Connecting
+            }
             _ if self.metrics.sessions.get() > 0 => State::Connected,
             _ => State::Idle,
         }
     }
 
     fn has_connected(&self) -> bool {
-        self.is_per_caller || self.upstream().is_some_and(|upstream| upstream.start_time.lock().is_some())
+        self.is_per_caller
+            || self
+                .upstream()
+                .is_some_and(|upstream| upstream.start_time.lock().is_some())
     }
 
     pub fn is_up(&self) -> bool {
@@ -166,22 +216,31 @@ impl Server {
 
     /// Whether it is without a list that its entry would serve.
     pub(super) fn is_partial(&self) -> bool {
-        self.listing.iter().flat_map(|listing| &listing.unread).any(|&kind| self.config.exposes(kind))
+        self.listing
+            .iter()
+            .flat_map(|listing| &listing.unread)
+            .any(|&kind| self.config.exposes(kind))
     }
 
     /// Only for naming a tool that is in no list.
     pub fn unprefixed<'a>(&self, name: &'a str) -> &'a str {
-        name.strip_prefix(&super::names::prefix(&self.config)).unwrap_or(name)
+        name.strip_prefix(&super::names::prefix(&self.config))
+            .unwrap_or(name)
     }
 
     pub fn is_awaited(&self) -> bool {
-        self.source.as_ref().is_some_and(|source| source.is_awaited())
+        self.source
+            .as_ref()
+            .is_some_and(|source| source.is_awaited())
     }
 
     /// Waits for the listing under way, within `connectTimeout`. `None` if there is none.
     pub fn listing_in_progress(&self) -> Option<impl Future<Output = ()> + use<'_>> {
         let source = self.source.as_ref()?;
-        let listed = tokio::time::timeout(self.config.connect_timeout, source.listed(source.pending()?));
+        let listed = tokio::time::timeout(
+            self.config.connect_timeout,
+            source.listed(source.pending()?),
+        );
         Some(async { listed.await.unwrap_or_default() })
     }
 
@@ -215,12 +274,18 @@ impl Server {
 
     pub(super) fn list_kept_under(&self, config: &ServerConfig) -> Option<Arc<Listing>> {
         let (old, new) = self.config.connection().zip(config.connection())?;
-        self.listing.clone().filter(|_| old.differs_only_in_headers(new))
+        self.listing
+            .clone()
+            .filter(|_| old.differs_only_in_headers(new))
     }
 
     pub(super) fn report_left_out(&self, before: Option<&Arc<Self>>) {
-        let known = before.map(|before| before.offer.left_out.as_slice()).unwrap_or_default();
+        let known = before
+            .map(|before| before.offer.left_out.as_slice())
+            .unwrap_or_default();
         let faults = self.offer.left_out.iter().filter(|it| it.is_fault).take(50);
-        faults.filter(|it| !known.contains(it)).for_each(|left_out| left_out.report(self.name()));
+        faults
+            .filter(|it| !known.contains(it))
+            .for_each(|left_out| left_out.report(self.name()));
     }
 }

@@ -37,18 +37,39 @@ impl Setbacks {
         self.exposed_unless_paused(config, |setback| setback.was_fatal)
     }
 
-    fn exposed_unless_paused(&self, config: &ServerConfig, counts: fn(&Setback) -> bool) -> Vec<ListKind> {
-        let is_paused = |kind| self.0.iter().any(|it| it.kind == kind && counts(it) && Instant::now() < it.until);
-        EXTRAS.into_iter().filter(|&kind| config.exposes(kind) && !is_paused(kind)).collect()
+    fn exposed_unless_paused(
+        &self,
+        config: &ServerConfig,
+        counts: fn(&Setback) -> bool,
+    ) -> Vec<ListKind> {
+        let is_paused = |kind| {
+            self.0
+                .iter()
+                .any(|it| it.kind == kind && counts(it) && Instant::now() < it.until)
+        };
+        EXTRAS
+            .into_iter()
+            .filter(|&kind| config.exposes(kind) && !is_paused(kind))
+            .collect()
     }
 
     /// Takes the outcome of a listing that `began` then.
-    pub fn record(&mut self, began: Instant, failed: impl Iterator<Item = ListKind>, was_fatal: bool) {
+    pub fn record(
+        &mut self,
+        began: Instant,
+        failed: impl Iterator<Item = ListKind>,
+        was_fatal: bool,
+    ) {
         let over: Vec<Setback> = self.0.extract_if(.., |it| it.until <= began).collect();
         for kind in failed {
             let earlier = over.iter().find(|it| it.kind == kind);
             let pause = earlier.map_or(FIRST_PAUSE, |it| (it.pause * 4).min(LONGEST_PAUSE));
-            self.0.push(Setback { kind, pause, until: Instant::now() + pause, was_fatal });
+            self.0.push(Setback {
+                kind,
+                pause,
+                until: Instant::now() + pause,
+                was_fatal,
+            });
         }
     }
 
@@ -58,7 +79,11 @@ impl Setbacks {
 
     /// When to try again with no client asking.
     pub fn next_try(&self) -> Option<Instant> {
-        self.0.iter().filter(|it| !it.was_fatal && it.pause <= LONGEST_UNASKED).map(|it| it.until).min()
+        self.0
+            .iter()
+            .filter(|it| !it.was_fatal && it.pause <= LONGEST_UNASKED)
+            .map(|it| it.until)
+            .min()
     }
 }
 

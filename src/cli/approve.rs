@@ -26,7 +26,9 @@ pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), E
             "The server {name:?} does not have `pin: true`, so it has nothing to approve."
         )));
     }
-    setup.store.error().map_or(Ok(()), |error| Err(Exit::Failed(format!("Can't approve: {error}"))))?;
+    setup.store.error().map_or(Ok(()), |error| {
+        Err(Exit::Failed(format!("Can't approve: {error}")))
+    })?;
     super::with_servers(&setup, &[config], async |relay| {
         super::tools::wait_for_lists(&relay.catalog.snapshot()).await;
         let server = relay.catalog.snapshot().servers[0].clone();
@@ -53,14 +55,26 @@ pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), E
 
 fn print(change: &Change) {
     let pretty = |json: &Json| {
-        json.decode::<serde_json::Value>().map_or_else(|| json.text().into(), |it| format!("{it:#}")) + "\n"
+        json.decode::<serde_json::Value>()
+            .map_or_else(|| json.text().into(), |it| format!("{it:#}"))
+            + "\n"
     };
-    let (mut old, mut new) = (change.approved.as_ref().map(pretty).unwrap_or_default(), pretty(&change.offered));
+    let (mut old, mut new) = (
+        change.approved.as_ref().map(pretty).unwrap_or_default(),
+        pretty(&change.offered),
+    );
     // What pretty-printing hides, such as a repeated key, must still be seen.
     if let Some(approved) = change.approved.as_ref().filter(|_| old == new) {
-        (old, new) = (format!("{}\n", approved.text()), format!("{}\n", change.offered.text()));
+        (old, new) = (
+            format!("{}\n", approved.text()),
+            format!("{}\n", change.offered.text()),
+        );
     }
-    let verb = if change.approved.is_some() { "has changed" } else { "is new" };
+    let verb = if change.approved.is_some() {
+        "has changed"
+    } else {
+        "is new"
+    };
     say(style(format!("{} {verb}", printable(&change.tool))).bold());
     for line in TextDiff::from_lines(&old, &new).iter_all_changes() {
         // Instructions can be hidden in characters that a terminal doesn't show.
@@ -68,7 +82,12 @@ fn print(change: &Change) {
             '"' | '\'' | '\\' => letter.into(),
             _ => letter.escape_debug().to_string(),
         };
-        let text: String = line.value().trim_end_matches('\n').chars().map(spell).collect();
+        let text: String = line
+            .value()
+            .trim_end_matches('\n')
+            .chars()
+            .map(spell)
+            .collect();
         say(match line.tag() {
             ChangeTag::Delete => style(format!("- {text}")).red(),
             ChangeTag::Insert => style(format!("+ {text}")).green(),

@@ -31,16 +31,24 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
         Some("-") => std::io::read_to_string(std::io::stdin())?,
         given => given.unwrap_or("{}").into(),
     };
-    let arguments =
-        Json::parse(text).map_err(|error| Exit::Misuse(format!("The arguments are not valid JSON: {error}")))?;
+    let arguments = Json::parse(text)
+        .map_err(|error| Exit::Misuse(format!("The arguments are not valid JSON: {error}")))?;
     if !arguments.is_object() {
-        return Err(Exit::Misuse(r#"The arguments must be a JSON object, such as '{"text": "hello"}'."#.into()));
+        return Err(Exit::Misuse(
+            r#"The arguments must be a JSON object, such as '{"text": "hello"}'."#.into(),
+        ));
     }
-    let mut params = Object::default().with("name", args.name.as_str()).with("arguments", arguments);
+    let mut params = Object::default()
+        .with("name", args.name.as_str())
+        .with("arguments", arguments);
     if setup.config.settings.profiles[&profile].search {
-        params = Object::default().with("name", crate::catalog::CALL_TOOL).with("arguments", params);
+        params = Object::default()
+            .with("name", crate::catalog::CALL_TOOL)
+            .with("arguments", params);
     }
-    params.object_or_insert(meta::META).set(meta::PROGRESS_TOKEN, "call");
+    params
+        .object_or_insert(meta::META)
+        .set(meta::PROGRESS_TOKEN, "call");
 
     // Only the servers that could have the tool are started.
     let mut servers = setup.servers().await;
@@ -53,14 +61,27 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
         }
         let result = reply.into_result().map_err(|error| {
             let view = relay.catalog.snapshot().view(&profile);
-            let names: Vec<&str> = view.routes(ListKind::Tools).iter().map(|route| route.item.name.as_str()).collect();
+            let names: Vec<&str> = view
+                .routes(ListKind::Tools)
+                .iter()
+                .map(|route| route.item.name.as_str())
+                .collect();
             let hint = crate::config::closest(&args.name, &names).filter(|name| *name != args.name);
-            Exit::Failed(harmless(&error) + &hint.map(|name| format!("\nDid you mean {name}?")).unwrap_or_default())
+            Exit::Failed(
+                harmless(&error)
+                    + &hint
+                        .map(|name| format!("\nDid you mean {name}?"))
+                        .unwrap_or_default(),
+            )
         })?;
         if !args.json {
             print(&result);
         }
-        if result.get("isError") == Some(Json::TRUE) { Err(Exit::Failed(String::new())) } else { Ok(()) }
+        if result.get("isError") == Some(Json::TRUE) {
+            Err(Exit::Failed(String::new()))
+        } else {
+            Ok(())
+        }
     })
     .await
 }
@@ -68,14 +89,32 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 /// Acts as a legacy client, to which any server's questions come as plain requests.
 async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
     let client = relay.clients.sole();
-    let capabilities = if terminal::is_interactive() { r#"{"elicitation":{"form":{},"url":{}}}"# } else { "{}" };
+    let capabilities = if terminal::is_interactive() {
+        r#"{"elicitation":{"form":{},"url":{}}}"#
+    } else {
+        "{}"
+    };
     let greeting = Object::default()
         .with("protocolVersion", Revision::LAST_LEGACY.as_str())
         .with("capabilities", Json::literal(capabilities));
-    let arrival =
-        Arrival { credential: Default::default(), profile, headers: Default::default(), client: Some(client.clone()) };
-    let mut response = match client.greet(&greeting).and_then(|()| relay.identify(arrival, &params)) {
-        Ok(caller) => relay.serve(caller, Request { id: Json::of(&1), method: Method::CallTool, params }),
+    let arrival = Arrival {
+        credential: Default::default(),
+        profile,
+        headers: Default::default(),
+        client: Some(client.clone()),
+    };
+    let mut response = match client
+        .greet(&greeting)
+        .and_then(|()| relay.identify(arrival, &params))
+    {
+        Ok(caller) => relay.serve(
+            caller,
+            Request {
+                id: Json::of(&1),
+                method: Method::CallTool,
+                params,
+            },
+        ),
         Err(refusal) => return refusal,
     };
     // Its timeouts must go on running while a person is typing.
@@ -86,15 +125,30 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
             Message::Response { reply, .. } => return reply,
             Message::Request(question) => {
                 show_progress("");
-                client.answer(&question.id, Reply::Result(questions::ask(&question.params).await));
+                client.answer(
+                    &question.id,
+                    Reply::Result(questions::ask(&question.params).await),
+                );
             }
-            Message::Notification { method: Method::Progress, params } => {
+            Message::Notification {
+                method: Method::Progress,
+                params,
+            } => {
                 let number = |key| params.get(key).map(|number| number.text().to_owned());
-                let count =
-                    [number("progress"), number("total")].into_iter().flatten().collect::<Vec<_>>().join(" of ");
-                show_progress(&format!("{count} {}", params.str("message").unwrap_or_default()));
+                let count = [number("progress"), number("total")]
+                    .into_iter()
+                    .flatten()
+                    .collect::<Vec<_>>()
+                    .join(" of ");
+                show_progress(&format!(
+                    "{count} {}",
+                    params.str("message").unwrap_or_default()
+                ));
             }
-            Message::Notification { method: Method::Log, params } => {
+            Message::Notification {
+                method: Method::Log,
+                params,
+            } => {
                 let data = params.get("data").unwrap_or(Json::NULL);
                 show_progress("");
                 tell(harmless(&data.as_str().unwrap_or(data.text().into())));
@@ -106,19 +160,31 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
 }
 
 fn print(result: &Object) {
-    let blocks = result.get("content").and_then(|content| content.elements()).unwrap_or_default();
+    let blocks = result
+        .get("content")
+        .and_then(|content| content.elements())
+        .unwrap_or_default();
     if blocks.is_empty()
         && let Some(content) = result.get("structuredContent")
     {
         say(content.text());
     }
     for block in blocks.iter().filter_map(Json::object) {
-        let inner = block.object("resource").unwrap_or(std::borrow::Cow::Borrowed(&block));
+        let inner = block
+            .object("resource")
+            .unwrap_or(std::borrow::Cow::Borrowed(&block));
         let text = inner.str("text").map(String::from).unwrap_or_else(|| {
             let facts = [block.str("type"), inner.str("mimeType"), inner.str("uri")];
-            format!("[{}]", facts.into_iter().flatten().collect::<Vec<_>>().join(" "))
+            format!(
+                "[{}]",
+                facts.into_iter().flatten().collect::<Vec<_>>().join(" ")
+            )
         });
         // Piped text is the tool's result, and stays exactly as it came.
-        say(if std::io::stdout().is_terminal() { harmless(&text) } else { text });
+        say(if std::io::stdout().is_terminal() {
+            harmless(&text)
+        } else {
+            text
+        });
     }
 }

@@ -42,30 +42,76 @@ impl<'a> Checked<'a> {
 }
 
 pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
-    options.missing_config().map_or(Ok(()), |advice| Err(Exit::Misuse(advice)))?;
-    let (Config { settings, servers, mut errors, warnings }, _) = options.load()?;
+    options
+        .missing_config()
+        .map_or(Ok(()), |advice| Err(Exit::Misuse(advice)))?;
+    let (
+        Config {
+            settings,
+            servers,
+            mut errors,
+            warnings,
+        },
+        _,
+    ) = options.load()?;
     errors.extend(
-        settings.check_exposure(settings.listen).err().map(|why| format!("{}: {why}", options.path().display())),
+        settings
+            .check_exposure(settings.listen)
+            .err()
+            .map(|why| format!("{}: {why}", options.path().display())),
     );
     if args.json {
         let servers: Vec<Checked> = servers.iter().map(|server| Checked::new(server)).collect();
-        say(format!("{:#}", json!({"servers": servers, "warnings": warnings})));
+        say(format!(
+            "{:#}",
+            json!({"servers": servers, "warnings": warnings})
+        ));
     } else {
         let rows: Vec<_> = servers.iter().map(|server| row(server)).collect();
-        say(table(["SERVER", "TYPE", "ENTRY", "CONNECT", "CALL", "TARGET"], &rows));
-        warnings.iter().for_each(|warning| tell(format!("{} {warning}", style("warning:").yellow().for_stderr())));
+        say(table(
+            ["SERVER", "TYPE", "ENTRY", "CONNECT", "CALL", "TARGET"],
+            &rows,
+        ));
+        warnings.iter().for_each(|warning| {
+            tell(format!(
+                "{} {warning}",
+                style("warning:").yellow().for_stderr()
+            ))
+        });
     }
-    if errors.is_empty() { Ok(()) } else { Err(Exit::Misuse(errors.join("\n"))) }
+    if errors.is_empty() {
+        Ok(())
+    } else {
+        Err(Exit::Misuse(errors.join("\n")))
+    }
 }
 
 fn row(server: &ServerConfig) -> [String; 6] {
-    let Checked { name, summary, connect_timeout, call_timeout, .. } = Checked::new(server);
+    let Checked {
+        name,
+        summary,
+        connect_timeout,
+        call_timeout,
+        ..
+    } = Checked::new(server);
     let verdict = match server.standing {
         Standing::Enabled(_) => style("ok").green(),
         Standing::Disabled => style("disabled").dim(),
         Standing::Broken(_) => style("invalid").red(),
     };
-    let words: Vec<&str> = summary.command.iter().chain(&summary.args).map(String::as_str).collect();
+    let words: Vec<&str> = summary
+        .command
+        .iter()
+        .chain(&summary.args)
+        .map(String::as_str)
+        .collect();
     let target = printable(&summary.url.clone().unwrap_or_else(|| words.join(" ")));
-    [printable(name), summary.kind.unwrap_or("-").into(), verdict.to_string(), connect_timeout, call_timeout, target]
+    [
+        printable(name),
+        summary.kind.unwrap_or("-").into(),
+        verdict.to_string(),
+        connect_timeout,
+        call_timeout,
+        target,
+    ]
 }

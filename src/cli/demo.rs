@@ -31,17 +31,26 @@ struct Wait {
 
 #[tool_router]
 impl Demo {
-    #[tool(description = "Returns the text that it is given.", annotations(read_only_hint = true))]
+    #[tool(
+        description = "Returns the text that it is given.",
+        annotations(read_only_hint = true)
+    )]
     fn echo(&self, Parameters(Text { text }): Parameters<Text>) -> String {
         text
     }
 
-    #[tool(description = "Returns the current time in UTC.", annotations(read_only_hint = true))]
+    #[tool(
+        description = "Returns the current time in UTC.",
+        annotations(read_only_hint = true)
+    )]
     fn now(&self) -> String {
         humantime::format_rfc3339_seconds(SystemTime::now()).to_string()
     }
 
-    #[tool(description = "Returns the SHA-256 of a text, in hex.", annotations(read_only_hint = true))]
+    #[tool(
+        description = "Returns the SHA-256 of a text, in hex.",
+        annotations(read_only_hint = true)
+    )]
     fn sha256(&self, Parameters(Text { text }): Parameters<Text>) -> String {
         hex::encode(Sha256::digest(text))
     }
@@ -53,18 +62,27 @@ impl Demo {
         notes.join("\n")
     }
 
-    #[tool(description = "Waits for some seconds, and reports its progress.", annotations(read_only_hint = true))]
+    #[tool(
+        description = "Waits for some seconds, and reports its progress.",
+        annotations(read_only_hint = true)
+    )]
     async fn wait(
         &self,
         Parameters(Wait { seconds }): Parameters<Wait>,
         context: RequestContext<RoleServer>,
     ) -> String {
         for second in 1..=seconds {
-            if context.ct.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await.is_none() {
+            if context
+                .ct
+                .run_until_cancelled(tokio::time::sleep(Duration::from_secs(1)))
+                .await
+                .is_none()
+            {
                 break;
             }
             if let Some(token) = context.meta.get_progress_token() {
-                let progress = ProgressNotificationParam::new(token, second.into()).with_total(seconds.into());
+                let progress =
+                    ProgressNotificationParam::new(token, second.into()).with_total(seconds.into());
                 let _ = context.peer.notify_progress(progress).await;
             }
         }
@@ -76,12 +94,19 @@ impl Demo {
 impl ServerHandler for Demo {
     fn get_info(&self) -> ServerConfig {
         let identity = Implementation::new("mcp-sidecar-demo", env!("CARGO_PKG_VERSION"));
-        ServerConfig::new(ServerCapabilities::builder().enable_tools().build()).with_server_info(identity)
+        ServerConfig::new(ServerCapabilities::builder().enable_tools().build())
+            .with_server_info(identity)
     }
 }
 
 pub async fn run() -> Result<(), Exit> {
-    let service =
-        Demo::default().serve(rmcp::transport::stdio()).await.map_err(|error| Exit::Failed(error.to_string()))?;
-    service.waiting().await.map(drop).map_err(|error| Exit::Failed(error.to_string()))
+    let service = Demo::default()
+        .serve(rmcp::transport::stdio())
+        .await
+        .map_err(|error| Exit::Failed(error.to_string()))?;
+    service
+        .waiting()
+        .await
+        .map(drop)
+        .map_err(|error| Exit::Failed(error.to_string()))
 }

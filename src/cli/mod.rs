@@ -30,7 +30,10 @@ const DEFAULT_CONFIG: &str = "proxy-config.json";
 
 /// One MCP server in front of many: pooled, lossless, and never running a call twice.
 #[derive(Parser)]
-#[command(version, after_help = "Example:\n  mcp-sidecar serve --config ~/.cursor/mcp.json")]
+#[command(
+    version,
+    after_help = "Example:\n  mcp-sidecar serve --config ~/.cursor/mcp.json"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -48,7 +51,14 @@ struct Options {
     #[arg(long, global = true, env = "MCP_SIDECAR_STATE_DIR", value_name = "DIR")]
     state_dir: Option<PathBuf>,
     /// The format of the logs on stderr; RUST_LOG filters them
-    #[arg(long, global = true, env = "MCP_SIDECAR_LOG_FORMAT", value_enum, default_value_t, value_name = "FORMAT")]
+    #[arg(
+        long,
+        global = true,
+        env = "MCP_SIDECAR_LOG_FORMAT",
+        value_enum,
+        default_value_t,
+        value_name = "FORMAT"
+    )]
     log_format: LogFormat,
 }
 
@@ -107,10 +117,15 @@ impl From<std::io::Error> for Exit {
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
     if platform::is_init() {
-        return block_on(1, async { Ok(platform::run_as_init().await?) }).unwrap_or(ExitCode::FAILURE);
+        return block_on(1, async { Ok(platform::run_as_init().await?) })
+            .unwrap_or(ExitCode::FAILURE);
     }
     let Cli { command, options } = parse_arguments();
-    let level = if let Command::Serve(_) = command { "info" } else { "error" };
+    let level = if let Command::Serve(_) = command {
+        "info"
+    } else {
+        "error"
+    };
     let logs = logs::init(options.log_format, level);
     let (status, text) = match dispatch(command, &options) {
         Ok(()) => (0, String::new()),
@@ -130,8 +145,15 @@ pub fn run() -> ExitCode {
 
 /// An empty variable counts as unset, since templates and compose files leave many.
 fn parse_arguments() -> Cli {
-    let is_empty = |name: &std::ffi::OsStr| std::env::var_os(name).is_some_and(|value| value.is_empty());
-    let command = Cli::command().mut_args(|arg| if arg.get_env().is_some_and(is_empty) { arg.env(None) } else { arg });
+    let is_empty =
+        |name: &std::ffi::OsStr| std::env::var_os(name).is_some_and(|value| value.is_empty());
+    let command = Cli::command().mut_args(|arg| {
+        if arg.get_env().is_some_and(is_empty) {
+            arg.env(None)
+        } else {
+            arg
+        }
+    });
     Cli::from_arg_matches(&command.get_matches()).unwrap_or_else(|error| error.exit())
 }
 
@@ -151,7 +173,12 @@ fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
         }
         Command::Completions { shell } => {
             let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), env!("CARGO_PKG_NAME"), &mut script);
+            clap_complete::generate(
+                shell,
+                &mut Cli::command(),
+                env!("CARGO_PKG_NAME"),
+                &mut script,
+            );
             say(String::from_utf8_lossy(&script).trim_end());
             Ok(())
         }
@@ -165,7 +192,9 @@ impl Options {
 
     /// How to begin, if no config was named and there is none in the default place.
     fn missing_config(&self) -> Option<String> {
-        let path = std::path::absolute(self.path()).ok().filter(|path| self.config.is_none() && !path.exists())?;
+        let path = std::path::absolute(self.path())
+            .ok()
+            .filter(|path| self.config.is_none() && !path.exists())?;
         Some(format!(
             "There is no config at {}. To begin, name the one that your MCP client already has:\n\n  \
              mcp-sidecar tools --config ~/.cursor/mcp.json\n\nor write one:\n\n  \
@@ -178,23 +207,52 @@ impl Options {
     fn load(&self) -> Result<(Config, Sources), Exit> {
         let mut sources = Sources::default();
         let config = Config::load(self.path(), &mut sources);
-        let empty = || Config::parse(self.path(), br#"{"mcpServers": {}}"#, &mut Sources::default());
-        let config = if self.missing_config().is_some() { empty() } else { config };
-        Ok((config.map_err(|error| Exit::Misuse(error.to_string()))?, sources))
+        let empty = || {
+            Config::parse(
+                self.path(),
+                br#"{"mcpServers": {}}"#,
+                &mut Sources::default(),
+            )
+        };
+        let config = if self.missing_config().is_some() {
+            empty()
+        } else {
+            config
+        };
+        Ok((
+            config.map_err(|error| Exit::Misuse(error.to_string()))?,
+            sources,
+        ))
     }
 
     fn state_dir(&self) -> Option<PathBuf> {
-        let xdg = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+        let xdg = std::env::var_os("XDG_STATE_HOME")
+            .map(PathBuf::from)
+            .filter(|path| path.is_absolute());
         let base = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        self.state_dir.clone().or_else(|| Some(base?.join(env!("CARGO_PKG_NAME"))))
+        self.state_dir
+            .clone()
+            .or_else(|| Some(base?.join(env!("CARGO_PKG_NAME"))))
     }
 
-    fn run<F: Future<Output = Result<(), Exit>>>(&self, command: impl FnOnce(Setup) -> F) -> Result<(), Exit> {
+    fn run<F: Future<Output = Result<(), Exit>>>(
+        &self,
+        command: impl FnOnce(Setup) -> F,
+    ) -> Result<(), Exit> {
         let ((config, sources), tracer) = (self.load()?, Tracer::from_environment().map(Arc::new));
-        let (store, workers) = (Store::open(self.state_dir().as_deref(), self.path()), config.settings.workers);
+        let (store, workers) = (
+            Store::open(self.state_dir().as_deref(), self.path()),
+            config.settings.workers,
+        );
         let result = block_on(
             workers,
-            command(Setup { path: self.path().into(), config, sources, store, tracer: tracer.clone() }),
+            command(Setup {
+                path: self.path().into(),
+                config,
+                sources,
+                store,
+                tracer: tracer.clone(),
+            }),
         );
         if let Some(tracer) = tracer {
             tracer.shut_down();
@@ -203,7 +261,10 @@ impl Options {
     }
 
     /// For the commands that make no sense without a server.
-    fn with_setup<F: Future<Output = Result<(), Exit>>>(&self, command: impl FnOnce(Setup) -> F) -> Result<(), Exit> {
+    fn with_setup<F: Future<Output = Result<(), Exit>>>(
+        &self,
+        command: impl FnOnce(Setup) -> F,
+    ) -> Result<(), Exit> {
         self.run(async |setup: Setup| match self.missing_config() {
             Some(advice) if setup.servers().await.is_empty() => Err(Exit::Misuse(advice)),
             _ => command(setup).await,
@@ -217,7 +278,11 @@ fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> R
         1 => tokio::runtime::Builder::new_current_thread(),
         _ => tokio::runtime::Builder::new_multi_thread(),
     };
-    let runtime = builder.worker_threads(workers).max_blocking_threads(16).enable_all().build()?;
+    let runtime = builder
+        .worker_threads(workers)
+        .max_blocking_threads(16)
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(work);
     // A read from a terminal can't be interrupted, and must not keep the process alive.
     runtime.shutdown_background();
@@ -232,7 +297,10 @@ async fn with_servers(
 ) -> Result<(), Exit> {
     let mut signals = platform::StopSignals::new()?;
     let relay = setup.start(true).await.map_err(Exit::Misuse)?;
-    relay.catalog.reconcile(setup.config.settings.clone(), servers, Saved::Ignore).await;
+    relay
+        .catalog
+        .reconcile(setup.config.settings.clone(), servers, Saved::Ignore)
+        .await;
     let result = tokio::select! {
         result = work(&relay) => result,
         () = signals.next() => Err(Exit::Failed("Interrupted.".into())),
@@ -242,20 +310,38 @@ async fn with_servers(
 }
 
 fn find_profile(setup: &Setup, name: Option<&str>) -> Result<Arc<str>, Exit> {
-    let (profiles, name) = (&setup.config.settings.profiles, name.unwrap_or(config::DEFAULT));
-    let known = || profiles.keys().map(|name| &**name).collect::<std::collections::BTreeSet<_>>();
-    profiles.get_key_value(name).map(|(name, _)| name.clone()).ok_or_else(|| unknown("profile", name, known()))
+    let (profiles, name) = (
+        &setup.config.settings.profiles,
+        name.unwrap_or(config::DEFAULT),
+    );
+    let known = || {
+        profiles
+            .keys()
+            .map(|name| &**name)
+            .collect::<std::collections::BTreeSet<_>>()
+    };
+    profiles
+        .get_key_value(name)
+        .map(|(name, _)| name.clone())
+        .ok_or_else(|| unknown("profile", name, known()))
 }
 
 async fn find_server(setup: &Setup, name: &str) -> Result<Arc<ServerConfig>, Exit> {
     let servers = setup.servers().await;
     let server = servers.iter().find(|server| server.name == name);
-    let server = server.ok_or_else(|| unknown("server", name, servers.iter().map(|server| server.name.as_str())))?;
+    let server = server.ok_or_else(|| {
+        unknown(
+            "server",
+            name,
+            servers.iter().map(|server| server.name.as_str()),
+        )
+    })?;
     match (server.connection(), server.error()) {
         (Some(_), _) => Ok(server.clone()),
-        (_, error) => {
-            Err(Exit::Misuse(format!("The server {name:?} can't be used: {}.", error.unwrap_or("it is disabled"))))
-        }
+        (_, error) => Err(Exit::Misuse(format!(
+            "The server {name:?} can't be used: {}.",
+            error.unwrap_or("it is disabled")
+        ))),
     }
 }
 

@@ -26,22 +26,38 @@ pub struct Args {
 
 pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
     options.run(async |setup: Setup| {
-        let address = |flag: Option<SocketAddr>, variable: &str, configured| match (flag, std::env::var(variable)) {
+        let address = |flag: Option<SocketAddr>, variable: &str, configured| match (
+            flag,
+            std::env::var(variable),
+        ) {
             _ if flag.is_some() || args.stdio => Ok(flag),
-            (_, Ok(text)) if !text.is_empty() => {
-                parse_address(&text).map(Some).map_err(|error| Exit::Misuse(format!("{variable}: {error}")))
-            }
+            (_, Ok(text)) if !text.is_empty() => parse_address(&text)
+                .map(Some)
+                .map_err(|error| Exit::Misuse(format!("{variable}: {error}"))),
             _ => Ok(Some(configured)),
         };
         let serve = Serve {
-            listen: address(args.listen, "MCP_SIDECAR_LISTEN", setup.config.settings.listen)?,
-            ops_listen: address(args.ops_listen, "MCP_SIDECAR_OPS_LISTEN", setup.config.settings.ops_listen)?,
-            stdio: args.stdio.then(|| super::find_profile(&setup, args.profile.as_deref())).transpose()?,
+            listen: address(
+                args.listen,
+                "MCP_SIDECAR_LISTEN",
+                setup.config.settings.listen,
+            )?,
+            ops_listen: address(
+                args.ops_listen,
+                "MCP_SIDECAR_OPS_LISTEN",
+                setup.config.settings.ops_listen,
+            )?,
+            stdio: args
+                .stdio
+                .then(|| super::find_profile(&setup, args.profile.as_deref()))
+                .transpose()?,
         };
         if let Some(advice) = options.missing_config() {
             tracing::warn!("{advice}");
         }
-        let served = serve.run(setup, |mcp, ops| announce(options.log_format, mcp, ops)).await;
+        let served = serve
+            .run(setup, |mcp, ops| announce(options.log_format, mcp, ops))
+            .await;
         served.map_err(|error| match error {
             ServeError::Config(text) => Exit::Misuse(text),
             error => Exit::Failed(error.to_string()),
@@ -56,15 +72,22 @@ fn announce(format: LogFormat, mcp: Option<SocketAddr>, ops: Option<SocketAddr>)
         }
         format!("http://{address}{path}")
     };
-    let (mcp, ops) = (mcp.map(|address| url(address, "/mcp")), ops.map(|address| url(address, "/")));
+    let (mcp, ops) = (
+        mcp.map(|address| url(address, "/mcp")),
+        ops.map(|address| url(address, "/")),
+    );
     if format == LogFormat::Json {
         return tracing::info!(mcp, ops, "listening");
     }
     if let Some(url) = mcp {
         tell(format!("MCP is at {url}. To connect a client, give it:"));
-        tell(format!(r#"  {{"mcpServers": {{"sidecar": {{"type": "http", "url": "{url}"}}}}}}"#));
+        tell(format!(
+            r#"  {{"mcpServers": {{"sidecar": {{"type": "http", "url": "{url}"}}}}}}"#
+        ));
     }
     if let Some(url) = ops {
-        tell(format!("The status page is at {url}, beside /metrics, /healthz and /readyz."));
+        tell(format!(
+            "The status page is at {url}, beside /metrics, /healthz and /readyz."
+        ));
     }
 }

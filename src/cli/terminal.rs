@@ -17,7 +17,10 @@ pub fn tell(text: impl Display) {
 
 /// A server's text with its lines kept, but nothing in it that could drive the terminal.
 pub fn harmless(text: &str) -> String {
-    text.lines().map(|line| printable(&line.replace('\t', "    "))).collect::<Vec<_>>().join("\n")
+    text.lines()
+        .map(|line| printable(&line.replace('\t', "    ")))
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 pub fn is_interactive() -> bool {
@@ -29,9 +32,9 @@ pub fn show_progress(text: &str) {
     let terminal = Term::stderr();
     if terminal.is_term() {
         let width = usize::from(terminal.size().1).saturating_sub(1);
-        let _ = terminal
-            .clear_line()
-            .and_then(|()| terminal.write_str(&console::truncate_str(&printable(text), width, "…")));
+        let _ = terminal.clear_line().and_then(|()| {
+            terminal.write_str(&console::truncate_str(&printable(text), width, "…"))
+        });
     }
 }
 
@@ -43,17 +46,26 @@ pub async fn prompt(question: &str) -> Option<String> {
 }
 
 pub async fn confirm(question: &str) -> bool {
-    prompt(&format!("{question} [y/N]")).await.is_some_and(|answer| matches!(&*answer.to_lowercase(), "y" | "yes"))
+    prompt(&format!("{question} [y/N]"))
+        .await
+        .is_some_and(|answer| matches!(&*answer.to_lowercase(), "y" | "yes"))
 }
 
 /// Lines up columns, under a bold first row.
 pub fn table<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> String {
     let header = header.map(|title| console::style(title).bold().to_string());
     let rows = || [&header].into_iter().chain(rows);
-    let widths: [usize; N] =
-        std::array::from_fn(|at| rows().map(|row| console::measure_text_width(&row[at])).max().unwrap_or(0));
+    let widths: [usize; N] = std::array::from_fn(|at| {
+        rows()
+            .map(|row| console::measure_text_width(&row[at]))
+            .max()
+            .unwrap_or(0)
+    });
     let line = |row: &[String; N]| {
-        let cells = row.iter().zip(widths).map(|(cell, width)| console::pad_str(cell, width, Alignment::Left, None));
+        let cells = row
+            .iter()
+            .zip(widths)
+            .map(|(cell, width)| console::pad_str(cell, width, Alignment::Left, None));
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
     rows().map(line).collect::<Vec<_>>().join("\n")

@@ -115,15 +115,32 @@ impl Connection {
             Endpoint::Program(it) => {
                 let folders = [it.workspace_root.clone(), std::env::current_dir().ok()];
                 let folders = folders.map(|folder| folder.map(|path| path.display().to_string()));
-                json!([it.command, it.args, it.env, it.cwd, it.inherit_env.patterns(), folders])
+                json!([
+                    it.command,
+                    it.args,
+                    it.env,
+                    it.cwd,
+                    it.inherit_env.patterns(),
+                    folders
+                ])
             }
             Endpoint::Remote(it) => {
-                let headers: Vec<_> =
-                    it.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes())).collect();
-                json!([it.url.as_str(), headers, it.kind, it.oauth.as_ref().map(OAuth::fingerprint)])
+                let headers: Vec<_> = it
+                    .headers
+                    .iter()
+                    .map(|(name, value)| (name.as_str(), value.as_bytes()))
+                    .collect();
+                json!([
+                    it.url.as_str(),
+                    headers,
+                    it.kind,
+                    it.oauth.as_ref().map(OAuth::fingerprint)
+                ])
             }
         };
-        hex::encode(Sha256::digest(json!([endpoint, self.protocol, self.isolation]).to_string()))
+        hex::encode(Sha256::digest(
+            json!([endpoint, self.protocol, self.isolation]).to_string(),
+        ))
     }
 
     pub fn remote(&self) -> Option<&Remote> {
@@ -146,25 +163,55 @@ impl Connection {
 impl OAuth {
     /// Covers what decides whose tokens these are, so tokens got under other settings aren't used.
     pub fn fingerprint(&self) -> String {
-        let (token_url, seed) = (self.token_url.as_ref().map(Url::as_str), self.refresh_token.as_ref());
-        let terms = json!([self.grant, self.client_id, token_url, seed.map(Secret::expose), self.scope, self.audience]);
+        let (token_url, seed) = (
+            self.token_url.as_ref().map(Url::as_str),
+            self.refresh_token.as_ref(),
+        );
+        let terms = json!([
+            self.grant,
+            self.client_id,
+            token_url,
+            seed.map(Secret::expose),
+            self.scope,
+            self.audience
+        ]);
         hex::encode(Sha256::digest(terms.to_string()))
     }
 }
 
 impl Section for OAuth {
     fn read(keys: &mut Keys) -> Self {
-        let port = keys.get::<usize>("redirectPort", "A fixed loopback port for the sign-in's redirect.");
-        let extra = keys.get::<Pairs<Secret>>("extraTokenParams", "More form fields for the token endpoint.");
+        let port = keys.get::<usize>(
+            "redirectPort",
+            "A fixed loopback port for the sign-in's redirect.",
+        );
+        let extra = keys.get::<Pairs<Secret>>(
+            "extraTokenParams",
+            "More form fields for the token endpoint.",
+        );
         let oauth = Self {
-            grant: keys.get("grant", "How tokens are got. Default: authorization_code.").unwrap_or_default(),
-            client_id: keys.get("clientId", "A client registered beforehand. Default: the proxy registers itself."),
+            grant: keys
+                .get("grant", "How tokens are got. Default: authorization_code.")
+                .unwrap_or_default(),
+            client_id: keys.get(
+                "clientId",
+                "A client registered beforehand. Default: the proxy registers itself.",
+            ),
             client_secret: keys.get("clientSecret", "That client's secret."),
-            client_metadata_url: keys.get("clientMetadataUrl", "A client ID metadata document, used where supported."),
+            client_metadata_url: keys.get(
+                "clientMetadataUrl",
+                "A client ID metadata document, used where supported.",
+            ),
             redirect_port: port.and_then(|port| port.try_into().ok()),
             token_url: keys.get("tokenUrl", "The token endpoint. Default: discovered."),
-            refresh_token: keys.get("refreshToken", "The first refresh token, for the refresh_token grant."),
-            scope: keys.get("scope", "Scopes, separated by spaces. Default: those the server asks for."),
+            refresh_token: keys.get(
+                "refreshToken",
+                "The first refresh token, for the refresh_token grant.",
+            ),
+            scope: keys.get(
+                "scope",
+                "Scopes, separated by spaces. Default: those the server asks for.",
+            ),
             audience: keys.get("audience", "The `audience` that some providers need."),
             extra_token_params: extra.map(|pairs| pairs.0).unwrap_or_default(),
         };
@@ -173,7 +220,10 @@ impl Section for OAuth {
         }
         match oauth.grant {
             Grant::ClientCredentials if !keys.has("clientId") || !keys.has("clientSecret") => {
-                keys.error("grant", "the client_credentials grant needs `clientId` and `clientSecret`");
+                keys.error(
+                    "grant",
+                    "the client_credentials grant needs `clientId` and `clientSecret`",
+                );
             }
             Grant::RefreshToken if !keys.has("refreshToken") => {
                 keys.error("grant", "the refresh_token grant needs `refreshToken`");
@@ -210,14 +260,22 @@ pub(super) const REMOTE_KEYS: [&str; 2] = ["headers", "oauth"];
 
 impl ConnectionKeys {
     pub fn read(keys: &mut Keys) -> Self {
-        let kind = keys.get("type", "The transport. Default: stdio for `command`; for `url`, http and then sse.");
+        let kind = keys.get(
+            "type",
+            "The transport. Default: stdio for `command`; for `url`, http and then sse.",
+        );
         Self {
             kind,
             program: read_program(keys),
             remote: read_remote(keys, kind),
-            protocol: keys.get("protocol", "Pins the server's era. Default: auto.").unwrap_or_default(),
+            protocol: keys
+                .get("protocol", "Pins the server's era. Default: auto.")
+                .unwrap_or_default(),
             isolation: keys
-                .get("isolation", "How much of a scope keys a session. Default: thread.")
+                .get(
+                    "isolation",
+                    "How much of a scope keys a session. Default: thread.",
+                )
                 .unwrap_or_default(),
         }
     }
@@ -235,9 +293,17 @@ impl ConnectionKeys {
         let endpoint = match (self.kind, self.program, self.remote) {
             (None, Some(_), Some(_)) => return Err("give `command` or `url`, not both"),
             (None | Some(Type::Stdio), Some(program), _) => {
-                let program = Program { workspace_root: workspace_root.map(Path::to_owned), ..program };
-                let mut templates = program.args.iter().chain(program.env.values()).chain(&program.cwd);
-                let needs_workspace = program.command.needs_workspace() || templates.any(Template::needs_workspace);
+                let program = Program {
+                    workspace_root: workspace_root.map(Path::to_owned),
+                    ..program
+                };
+                let mut templates = program
+                    .args
+                    .iter()
+                    .chain(program.env.values())
+                    .chain(&program.cwd);
+                let needs_workspace =
+                    program.command.needs_workspace() || templates.any(Template::needs_workspace);
                 if needs_workspace && workspace_root.is_none() {
                     return Err("${workspace} needs `sidecar.workspaces.root`");
                 }
@@ -246,56 +312,113 @@ impl ConnectionKeys {
             (Some(Type::Sse), ..) if self.protocol == Protocol::Modern => {
                 return Err("`type` sse has no modern era; remove `protocol`");
             }
-            (None | Some(Type::Http | Type::Sse), _, Some(remote)) => Endpoint::Remote(Box::new(remote)),
+            (None | Some(Type::Http | Type::Sse), _, Some(remote)) => {
+                Endpoint::Remote(Box::new(remote))
+            }
             (Some(Type::Stdio), None, _) => return Err("`type` stdio needs a `command`"),
             (Some(_), _, None) => return Err("this `type` needs a `url`"),
             (None, None, None) => return Err("give a `command` to start or a `url` to reach"),
         };
-        Ok(Connection { endpoint, protocol: self.protocol, isolation: self.isolation })
+        Ok(Connection {
+            endpoint,
+            protocol: self.protocol,
+            isolation: self.isolation,
+        })
     }
 }
 
 fn read_program(keys: &mut Keys) -> Option<Program> {
     let command: Option<Template> = keys.get("command", "The program of a stdio server.");
     let args: Vec<Template> = keys.get("args", "Its arguments.").unwrap_or_default();
-    let from_file = keys.get::<EnvFile>("envFile", "A file of NAME=value lines; `env` wins over it.");
+    let from_file =
+        keys.get::<EnvFile>("envFile", "A file of NAME=value lines; `env` wins over it.");
     let given = keys.get::<Pairs<Template>>("env", "Its environment variables.");
     let cwd = keys.get::<Template>("cwd", "Its working folder.");
-    let inherit = keys.get::<InheritEnv>("inheritEnv", "True, or globs: variables of the proxy that it also gets.");
+    let inherit = keys.get::<InheritEnv>(
+        "inheritEnv",
+        "True, or globs: variables of the proxy that it also gets.",
+    );
 
-    let env: BTreeMap<_, _> = from_file.map(|it| it.0).into_iter().chain(given.map(|it| it.0)).flatten().collect();
-    if env.keys().any(|name| name.is_empty() || name.contains(['=', '\0'])) {
+    let env: BTreeMap<_, _> = from_file
+        .map(|it| it.0)
+        .into_iter()
+        .chain(given.map(|it| it.0))
+        .flatten()
+        .collect();
+    if env
+        .keys()
+        .any(|name| name.is_empty() || name.contains(['=', '\0']))
+    {
         keys.error("env", "a name in `env` is empty or has an = in it");
     }
     let variables = &mut keys.context.variables;
-    env.iter().filter(|(name, _)| *name != "PATH").for_each(|(_, value)| variables.secrets.add(&value.0));
+    env.iter()
+        .filter(|(name, _)| *name != "PATH")
+        .for_each(|(_, value)| variables.secrets.add(&value.0));
     let cwd = cwd.map(|cwd| {
-        if cwd.needs_workspace() { cwd } else { Template::literal(&variables.locate(&cwd.0).to_string_lossy()) }
+        if cwd.needs_workspace() {
+            cwd
+        } else {
+            Template::literal(&variables.locate(&cwd.0).to_string_lossy())
+        }
     });
 
     let command = expand_home(command?.0.trim());
-    let is_a_line = args.is_empty() && command.contains(char::is_whitespace) && !is_program(&command);
-    let words = if is_a_line { shell_words::split(&command).unwrap_or_default() } else { vec![command] };
-    let mut words = words.into_iter().chain(args.into_iter().map(|arg| arg.0)).map(|word| Template(expand_home(&word)));
+    let is_a_line =
+        args.is_empty() && command.contains(char::is_whitespace) && !is_program(&command);
+    let words = if is_a_line {
+        shell_words::split(&command).unwrap_or_default()
+    } else {
+        vec![command]
+    };
+    let mut words = words
+        .into_iter()
+        .chain(args.into_iter().map(|arg| arg.0))
+        .map(|word| Template(expand_home(&word)));
     let Some(command) = words.next().filter(|command| !command.0.is_empty()) else {
         keys.error("command", "`command` is empty or has an unclosed quote");
         return None;
     };
     let args: Vec<Template> = words.collect();
-    variables.secrets.add_arguments(args.iter().map(|arg| arg.0.as_str()));
+    variables
+        .secrets
+        .add_arguments(args.iter().map(|arg| arg.0.as_str()));
     let inherit_env = inherit.map(|it| it.0).unwrap_or_default();
-    Some(Program { command, args, env, cwd, inherit_env, workspace_root: None })
+    Some(Program {
+        command,
+        args,
+        env,
+        cwd,
+        inherit_env,
+        workspace_root: None,
+    })
 }
 
 fn is_program(name: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    Path::new(name).is_file() || std::env::split_paths(&path).any(|folder| folder.join(name).is_file())
+    Path::new(name).is_file()
+        || std::env::split_paths(&path).any(|folder| folder.join(name).is_file())
 }
 
 fn read_remote(keys: &mut Keys, kind: Option<Type>) -> Option<Remote> {
     let url = keys.get("url", "The address of a remote server.");
-    let headers = keys.get("headers", "Headers sent with each request to it.").unwrap_or_default();
-    let oauth = keys.get("oauth", "True, or how to get OAuth tokens for it.").flatten();
-    let kind = kind.map(|kind| if kind == Type::Sse { RemoteKind::Sse } else { RemoteKind::Http });
-    Some(Remote { url: url?, headers, kind, oauth })
+    let headers = keys
+        .get("headers", "Headers sent with each request to it.")
+        .unwrap_or_default();
+    let oauth = keys
+        .get("oauth", "True, or how to get OAuth tokens for it.")
+        .flatten();
+    let kind = kind.map(|kind| {
+        if kind == Type::Sse {
+            RemoteKind::Sse
+        } else {
+            RemoteKind::Http
+        }
+    });
+    Some(Remote {
+        url: url?,
+        headers,
+        kind,
+        oauth,
+    })
 }

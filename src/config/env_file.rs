@@ -28,19 +28,23 @@ fn parse(text: &str) -> Result<EnvFile, usize> {
             pairs.push((name.into(), Template::literal(&value)));
             rest = after;
         }
-        rest = rest.split_once('\n').map_or("", |(_comment, next)| next.trim_start());
+        rest = rest
+            .split_once('\n')
+            .map_or("", |(_comment, next)| next.trim_start());
     }
     Ok(EnvFile(pairs))
 }
 
 /// The name and value that `text` starts with, and what follows them. A quoted value may span lines.
 fn assignment(text: &str) -> Option<(&str, String, &str)> {
-    let (name, rest) = text.strip_prefix("export ").unwrap_or(text).split_once('=')?;
+    let (name, rest) = text
+        .strip_prefix("export ")
+        .unwrap_or(text)
+        .split_once('=')?;
     let (value, after) = match rest.trim_start_matches([' ', '\t']).split_at_checked(1) {
         Some(("'", quoted)) => unquote(quoted, '\'').map(|(value, after)| (value.into(), after))?,
-        Some(("\"", quoted)) => {
-            unquote(quoted, '"').map(|(value, after)| (value.replace("\\n", "\n").replace("\\\"", "\""), after))?
-        }
+        Some(("\"", quoted)) => unquote(quoted, '"')
+            .map(|(value, after)| (value.replace("\\n", "\n").replace("\\\"", "\""), after))?,
         _ => {
             let (line, after) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
             (line.split(" #").next()?.trim().into(), after)
@@ -51,7 +55,9 @@ fn assignment(text: &str) -> Option<(&str, String, &str)> {
 
 /// Splits at the closing quote. People leave quotes inside unescaped, and end Windows paths in a backslash.
 fn unquote(text: &str, quote: char) -> Option<(&str, &str)> {
-    let is_bare = |&at: &usize| quote != '"' || (at - text[..at].trim_end_matches('\\').len()).is_multiple_of(2);
+    let is_bare = |&at: &usize| {
+        quote != '"' || (at - text[..at].trim_end_matches('\\').len()).is_multiple_of(2)
+    };
     let ends_line = |&at: &usize| {
         let after = &text[at + 1..];
         match after.trim_start_matches([' ', '\t']).chars().next() {

@@ -21,7 +21,9 @@ mod tests;
 mod values;
 mod variables;
 
-pub use connection::{Connection, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind};
+pub use connection::{
+    Connection, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind,
+};
 pub use load::{Config, Refusal, native_key, schema};
 pub use reader::closest;
 pub use secret::{Redactor, Secret};

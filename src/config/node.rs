@@ -29,12 +29,19 @@ pub struct Entry {
 
 /// What is left of a key or keyword without its letter case and separators: `allow_tools` is `allowTools`.
 pub fn fold(word: &str) -> String {
-    word.chars().filter(char::is_ascii_alphanumeric).map(|letter| letter.to_ascii_lowercase()).collect()
+    word.chars()
+        .filter(char::is_ascii_alphanumeric)
+        .map(|letter| letter.to_ascii_lowercase())
+        .collect()
 }
 
 impl Entry {
     pub fn new(key: &str, at: usize, value: Value) -> Self {
-        Self { key: key.into(), at, node: Node { at, value } }
+        Self {
+            key: key.into(),
+            at,
+            node: Node { at, value },
+        }
     }
 
     pub fn is(&self, key: &str) -> bool {
@@ -82,7 +89,10 @@ impl Node {
 
     /// A null counts as absent.
     pub fn get(&self, key: &str) -> Option<&Node> {
-        self.entries().iter().find(|entry| entry.is(key) && !entry.node.is_null()).map(|entry| &entry.node)
+        self.entries()
+            .iter()
+            .find(|entry| entry.is(key) && !entry.node.is_null())
+            .map(|entry| &entry.node)
     }
 
     pub fn get_nested(&self, path: &[&str]) -> Option<&Node> {
@@ -109,7 +119,9 @@ impl Hash for Node {
             Value::Bool(flag) => flag.hash(state),
             Value::Number(text) | Value::Text(text) => text.hash(state),
             Value::List(items) => items.hash(state),
-            Value::Table(entries) => entries.iter().for_each(|entry| (&entry.key, &entry.node).hash(state)),
+            Value::Table(entries) => entries
+                .iter()
+                .for_each(|entry| (&entry.key, &entry.node).hash(state)),
         }
     }
 }
@@ -117,7 +129,11 @@ impl Hash for Node {
 impl From<&serde_json::Value> for Node {
     fn from(json: &serde_json::Value) -> Self {
         use serde_json::Value as Json;
-        let entry = |(key, json): (&String, &Json)| Entry { key: key.clone(), at: 0, node: json.into() };
+        let entry = |(key, json): (&String, &Json)| Entry {
+            key: key.clone(),
+            at: 0,
+            node: json.into(),
+        };
         let value = match json {
             Json::Null => Value::Null,
             Json::Bool(flag) => Value::Bool(*flag),

@@ -12,7 +12,11 @@ pub struct Problem {
 
 impl Problem {
     pub fn error(at: usize, message: impl Into<String>) -> Self {
-        Self { at, message: message.into(), is_error: true }
+        Self {
+            at,
+            message: message.into(),
+            is_error: true,
+        }
     }
 
     /// `FILE:LINE:COLUMN: message`, then the line with a caret.
@@ -26,7 +30,11 @@ impl Problem {
         if !source.trim().is_empty() {
             let (left, right) = excerpt(source, before.len() - start);
             let (gutter, indent) = (line.to_string().len(), console::measure_text_width(&left));
-            let _ = write!(shown, "\n  {line} | {left}{right}\n  {:gutter$} | {:indent$}^", "", "");
+            let _ = write!(
+                shown,
+                "\n  {line} | {left}{right}\n  {:gutter$} | {:indent$}^",
+                "", ""
+            );
         }
         shown
     }
@@ -48,7 +56,13 @@ fn excerpt(line: &str, caret: usize) -> (String, String) {
         };
         let (token, next) = rest.split_at(length);
         let starts_line = line[..at].trim().is_empty();
-        let is_key = next.trim_start().starts_with(if first == '"' && !starts_line { &[':'][..] } else { &[':', '='] })
+        let is_key = next
+            .trim_start()
+            .starts_with(if first == '"' && !starts_line {
+                &[':'][..]
+            } else {
+                &[':', '=']
+            })
             && (first == '"' || starts_line)
             && token.trim_matches('"').chars().all(is_plain);
         let shown = match first {
@@ -57,11 +71,19 @@ fn excerpt(line: &str, caret: usize) -> (String, String) {
             '"' => "\"…\"",
             _ => "…",
         };
-        if at + length <= caret { &mut left } else { &mut right }.push_str(shown);
+        if at + length <= caret {
+            &mut left
+        } else {
+            &mut right
+        }
+        .push_str(shown);
         at += length;
     }
     let skipped = left.chars().count().saturating_sub(REACH);
-    (left.chars().skip(skipped).collect(), right.chars().take(REACH).collect())
+    (
+        left.chars().skip(skipped).collect(),
+        right.chars().take(REACH).collect(),
+    )
 }
 
 fn closing_quote(text: &str, quote: char) -> Option<usize> {

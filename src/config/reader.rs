@@ -31,7 +31,10 @@ pub struct Context {
 
 impl Context {
     pub fn new(variables: Variables) -> Self {
-        Self { variables, ..Self::default() }
+        Self {
+            variables,
+            ..Self::default()
+        }
     }
 
     pub fn within<T>(&mut self, key: &str, work: impl FnOnce(&mut Self) -> T) -> T {
@@ -42,7 +45,11 @@ impl Context {
     }
 
     pub fn read<T: Setting>(&mut self, key: &str, node: &Node) -> Option<T> {
-        self.within(key, |context| T::read(node, context).map_err(|message| context.error(node.at, message)).ok())
+        self.within(key, |context| {
+            T::read(node, context)
+                .map_err(|message| context.error(node.at, message))
+                .ok()
+        })
     }
 
     pub fn error(&mut self, at: usize, message: impl AsRef<str>) {
@@ -54,8 +61,16 @@ impl Context {
     }
 
     fn report(&mut self, at: usize, message: &str, is_error: bool) {
-        let message = if self.path.is_empty() { message.into() } else { format!("{}: {message}", self.path.join(".")) };
-        self.problems.push(Problem { at, message, is_error });
+        let message = if self.path.is_empty() {
+            message.into()
+        } else {
+            format!("{}: {message}", self.path.join("."))
+        };
+        self.problems.push(Problem {
+            at,
+            message,
+            is_error,
+        });
     }
 }
 
@@ -74,10 +89,15 @@ impl Keys<'_> {
         if let Some(properties) = &mut self.properties {
             properties.entry(key).or_insert(T::schema())["description"] = meaning.into();
         }
-        let mut given = self.node.entries().iter().filter(|entry| entry.is(key) && !entry.node.is_null());
+        let mut given = self
+            .node
+            .entries()
+            .iter()
+            .filter(|entry| entry.is(key) && !entry.node.is_null());
         let entry = given.next()?;
         if let Some(again) = given.next() {
-            self.context.error(again.at, format!("`{key}` is given twice; keep one"));
+            self.context
+                .error(again.at, format!("`{key}` is given twice; keep one"));
         }
         self.context.read(key, &entry.node)
     }
@@ -99,24 +119,39 @@ impl Keys<'_> {
         if self.has(foreign) {
             self.error(
                 foreign,
-                format!("`{foreign}` is read only in a config file's own entries; use `{native}` here"),
+                format!(
+                    "`{foreign}` is read only in a config file's own entries; use `{native}` here"
+                ),
             );
         }
     }
 
     /// Reports at the key's value, or else at the section.
     pub fn error(&mut self, key: &str, message: impl AsRef<str>) {
-        self.context.error(self.node.get(key).unwrap_or(self.node).at, message);
+        self.context
+            .error(self.node.get(key).unwrap_or(self.node).at, message);
     }
 
     fn report_unknown(&mut self) {
-        for entry in self.node.entries().iter().filter(|entry| !self.known.iter().any(|key| entry.is(key))) {
+        for entry in self
+            .node
+            .entries()
+            .iter()
+            .filter(|entry| !self.known.iter().any(|key| entry.is(key)))
+        {
             let unknown = format!("unknown key `{}`", entry.key.escape_debug());
             match closest(&entry.key, &self.known) {
-                Some(key) => self.context.error(entry.at, format!("{unknown}; did you mean `{key}`?")),
-                None if self.context.strict => self.context.error(entry.at, format!("{unknown}; remove it")),
+                Some(key) => self
+                    .context
+                    .error(entry.at, format!("{unknown}; did you mean `{key}`?")),
+                None if self.context.strict => self
+                    .context
+                    .error(entry.at, format!("{unknown}; remove it")),
                 None if looks_like_a_filter(&entry.key) => {
-                    self.context.error(entry.at, format!("{unknown}; filter tools with `allowTools` or `denyTools`"));
+                    self.context.error(
+                        entry.at,
+                        format!("{unknown}; filter tools with `allowTools` or `denyTools`"),
+                    );
                 }
                 None => self.context.warn(entry.at, format!("{unknown} is ignored")),
             }
@@ -129,15 +164,31 @@ impl<T: Section> Setting for T {
         if !node.is_table() {
             return Err(expected("an object", node));
         }
-        let mut keys = Keys { node, context, known: Vec::new(), properties: None };
+        let mut keys = Keys {
+            node,
+            context,
+            known: Vec::new(),
+            properties: None,
+        };
         let section = T::read(&mut keys);
         keys.report_unknown();
         Ok(section)
     }
 
     fn schema() -> Schema {
-        let (node, context) = (&Node { at: 0, value: Value::Null }, &mut Context::default());
-        let mut keys = Keys { node, context, known: Vec::new(), properties: Some(Map::new()) };
+        let (node, context) = (
+            &Node {
+                at: 0,
+                value: Value::Null,
+            },
+            &mut Context::default(),
+        );
+        let mut keys = Keys {
+            node,
+            context,
+            known: Vec::new(),
+            properties: Some(Map::new()),
+        };
         T::read(&mut keys);
         json!({"type": "object", "properties": keys.properties, "additionalProperties": false})
     }
@@ -150,18 +201,24 @@ pub fn expected(what: &str, node: &Node) -> String {
 /// The known word that `word` is likely a slip for.
 pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word = fold(word);
-    let distances = known.iter().map(|&key| (strsim::damerau_levenshtein(&word, &fold(key)), key));
+    let distances = known
+        .iter()
+        .map(|&key| (strsim::damerau_levenshtein(&word, &fold(key)), key));
     let near = distances.filter(|(distance, key)| *distance <= if key.len() > 5 { 2 } else { 1 });
-    near.min_by_key(|(distance, _)| *distance).map(|(_, key)| key)
+    near.min_by_key(|(distance, _)| *distance)
+        .map(|(_, key)| key)
 }
 
 /// Ignoring a restriction would expose what the user meant to hide.
 fn looks_like_a_filter(key: &str) -> bool {
     let key = fold(key);
-    let verbs =
-        "allow black block deny denied disable enable exclude filter forbid hid ignore include only restrict white";
+    let verbs = "allow black block deny denied disable enable exclude filter forbid hid ignore include only restrict white";
     let is_about_tools = key.contains("tool") || key.contains("list");
     verbs.split(' ').any(|verb| {
-        if is_about_tools { key.contains(verb) } else { key.strip_prefix(verb).is_some_and(|rest| rest.len() <= 2) }
+        if is_about_tools {
+            key.contains(verb)
+        } else {
+            key.strip_prefix(verb).is_some_and(|rest| rest.len() <= 2)
+        }
     })
 }

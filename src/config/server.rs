@@ -95,29 +95,79 @@ pub(super) struct Draft {
 impl Section for Draft {
     fn read(keys: &mut Keys) -> Self {
         let connection = ConnectionKeys::read(keys);
-        keys.get::<bool>("enabled", "False keeps the entry but not the server. Default: true.");
-        let prefix = keys.get("prefix", "What its names start with, or false for nothing. Default: its name.");
-        let renames = keys.get::<Pairs<String>>("renameTools", "From a tool's own name to the name after the prefix.");
+        keys.get::<bool>(
+            "enabled",
+            "False keeps the entry but not the server. Default: true.",
+        );
+        let prefix = keys.get(
+            "prefix",
+            "What its names start with, or false for nothing. Default: its name.",
+        );
+        let renames = keys.get::<Pairs<String>>(
+            "renameTools",
+            "From a tool's own name to the name after the prefix.",
+        );
         let mut time = |key, seconds, meaning: &str| {
             let default = Duration::from_secs(seconds);
-            let meaning = format!("{meaning} Default: {}.", humantime::format_duration(default));
-            keys.get::<Timeout>(key, &meaning).map_or(default, |time| time.0)
+            let meaning = format!(
+                "{meaning} Default: {}.",
+                humantime::format_duration(default)
+            );
+            keys.get::<Timeout>(key, &meaning)
+                .map_or(default, |time| time.0)
         };
         let config = ServerConfig {
-            connect_timeout: time("connectTimeout", 60, "For starting or connecting, the handshake, and each listing."),
-            call_timeout: time("callTimeout", 60, "Restarts on progress, and pauses while a user is being asked."),
+            connect_timeout: time(
+                "connectTimeout",
+                60,
+                "For starting or connecting, the handshake, and each listing.",
+            ),
+            call_timeout: time(
+                "callTimeout",
+                60,
+                "Restarts on progress, and pauses while a user is being asked.",
+            ),
             max_call_time: time("maxCallTime", 1800, "The absolute limit of a call."),
-            idle_timeout: time("idleTimeout", 1800, "An unused session is closed after this."),
-            catalog_ttl: time("catalogTtl", 3600, "Older lists are refreshed behind the reply."),
-            display_name: keys.get("displayName", "Its name for people. Default: its name.").unwrap_or_default(),
-            required: keys.get("required", "The proxy is ready only while this server connects.").unwrap_or(false),
-            allow_tools: keys.get("allowTools", "Globs over its own tool names: only these are served."),
-            deny_tools: keys.get("denyTools", "Globs over its own tool names: never served.").unwrap_or_default(),
+            idle_timeout: time(
+                "idleTimeout",
+                1800,
+                "An unused session is closed after this.",
+            ),
+            catalog_ttl: time(
+                "catalogTtl",
+                3600,
+                "Older lists are refreshed behind the reply.",
+            ),
+            display_name: keys
+                .get("displayName", "Its name for people. Default: its name.")
+                .unwrap_or_default(),
+            required: keys
+                .get(
+                    "required",
+                    "The proxy is ready only while this server connects.",
+                )
+                .unwrap_or(false),
+            allow_tools: keys.get(
+                "allowTools",
+                "Globs over its own tool names: only these are served.",
+            ),
+            deny_tools: keys
+                .get("denyTools", "Globs over its own tool names: never served.")
+                .unwrap_or_default(),
             rename_tools: renames.into_iter().flat_map(|pairs| pairs.0).collect(),
             expose: keys.get("expose", "Which of its features are served. Default: all."),
-            max_concurrent_calls: keys.get("maxConcurrentCalls", "Per session. Default: 256.").unwrap_or(256),
-            forward_headers: keys.get("forwardHeaders", "Client headers passed on with each call.").unwrap_or_default(),
-            pin: keys.get("pin", "Withholds changed and new tools until they are approved.").unwrap_or(false),
+            max_concurrent_calls: keys
+                .get("maxConcurrentCalls", "Per session. Default: 256.")
+                .unwrap_or(256),
+            forward_headers: keys
+                .get("forwardHeaders", "Client headers passed on with each call.")
+                .unwrap_or_default(),
+            pin: keys
+                .get(
+                    "pin",
+                    "Withholds changed and new tools until they are approved.",
+                )
+                .unwrap_or(false),
             name: String::new(),
             origin: Origin::File,
             standing: Standing::Disabled,
@@ -128,22 +178,41 @@ impl Section for Draft {
             prefix: None,
         };
         dialect::foreign_keys().for_each(|(foreign, native)| keys.translated(foreign, native));
-        Self { config, connection, prefix: prefix.unwrap_or(Prefix::Name) }
+        Self {
+            config,
+            connection,
+            prefix: prefix.unwrap_or(Prefix::Name),
+        }
     }
 }
 
 impl ServerConfig {
     /// Reads an entry in the native shape. What is wrong with it is added to `context`, and makes it `Broken`.
-    pub(super) fn read(entry: &Entry, origin: Origin, settings: &Settings, context: &mut Context) -> Self {
+    pub(super) fn read(
+        entry: &Entry,
+        origin: Origin,
+        settings: &Settings,
+        context: &mut Context,
+    ) -> Self {
         let node = with_defaults(entry, origin, settings, context);
-        let enabled = node.get("enabled").and_then(|node| bool::read(node, context).ok()).unwrap_or(true);
+        let enabled = node
+            .get("enabled")
+            .and_then(|node| bool::read(node, context).ok())
+            .unwrap_or(true);
         let mode = context.variables.mode;
-        let (before, unreadable) = (context.problems.len(), context.variables.sources.unreadable());
+        let (before, unreadable) = (
+            context.problems.len(),
+            context.variables.sources.unreadable(),
+        );
         if !enabled && origin == Origin::File {
             context.variables.mode = Mode::Keep;
         }
         context.variables.secrets = Redactor::default();
-        let Draft { config, connection, prefix } = <Draft as Setting>::read(&node, context).expect("it is a table");
+        let Draft {
+            config,
+            connection,
+            prefix,
+        } = <Draft as Setting>::read(&node, context).expect("it is a table");
         if std::mem::replace(&mut context.variables.mode, mode) == Mode::Keep {
             // With its variables unresolved, a disabled entry's values can't be judged.
             context.problems.truncate(before);
@@ -153,21 +222,40 @@ impl ServerConfig {
         let secrets = std::mem::take(&mut context.variables.secrets);
         let summary = summarize(&connection, &secrets);
         if name.is_empty() || name.contains(char::is_control) {
-            context.error(entry.at, "a server's name must not be empty or have control characters");
+            context.error(
+                entry.at,
+                "a server's name must not be empty or have control characters",
+            );
         }
-        if settings.auth.is_on() && config.forward_headers.iter().any(|it| it.name == http::header::AUTHORIZATION) {
-            context.error(entry.at, "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential");
+        if settings.auth.is_on()
+            && config
+                .forward_headers
+                .iter()
+                .any(|it| it.name == http::header::AUTHORIZATION)
+        {
+            context.error(
+                entry.at,
+                "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
+            );
         }
-        let connection = connection.finish(settings.workspaces.as_ref().map(|it| it.root.as_path()));
+        let connection =
+            connection.finish(settings.workspaces.as_ref().map(|it| it.root.as_path()));
         let is_sound = |context: &Context| !context.problems.iter().any(|problem| problem.is_error);
         match &connection {
-            Err(reason) if is_sound(context) && (enabled || origin == Origin::Api) => context.error(entry.at, reason),
+            Err(reason) if is_sound(context) && (enabled || origin == Origin::Api) => {
+                context.error(entry.at, reason)
+            }
             _ => {}
         }
         let standing = match connection {
             _ if !is_sound(context) => {
                 let errors = context.problems.iter().filter(|problem| problem.is_error);
-                Standing::Broken(errors.map(|problem| problem.message.as_str()).collect::<Vec<_>>().join("; "))
+                Standing::Broken(
+                    errors
+                        .map(|problem| problem.message.as_str())
+                        .collect::<Vec<_>>()
+                        .join("; "),
+                )
             }
             Ok(connection) if enabled => Standing::Enabled(connection),
             _ => Standing::Disabled,
@@ -179,7 +267,11 @@ impl ServerConfig {
         };
         let lacks_file = context.variables.sources.unreadable() > unreadable;
         let written = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
-        let display_name = if config.display_name.is_empty() { name.into() } else { config.display_name.clone() };
+        let display_name = if config.display_name.is_empty() {
+            name.into()
+        } else {
+            config.display_name.clone()
+        };
         Self {
             name: name.into(),
             display_name,
@@ -217,7 +309,8 @@ impl ServerConfig {
         (self.connection(), &self.prefix, &self.expose, self.pin)
             == (other.connection(), &other.prefix, &other.expose, other.pin)
             && (&self.allow_tools, &self.deny_tools) == (&other.allow_tools, &other.deny_tools)
-            && (&self.rename_tools, &self.forward_headers) == (&other.rename_tools, &other.forward_headers)
+            && (&self.rename_tools, &self.forward_headers)
+                == (&other.rename_tools, &other.forward_headers)
     }
 
     pub fn exposes(&self, kind: ListKind) -> bool {
@@ -226,16 +319,26 @@ impl ServerConfig {
             ListKind::Prompts => Feature::Prompts,
             ListKind::Resources | ListKind::Templates => Feature::Resources,
         };
-        self.expose.as_ref().is_none_or(|features| features.contains(&feature))
+        self.expose
+            .as_ref()
+            .is_none_or(|features| features.contains(&feature))
     }
 }
 
 /// The entry's own keys, then the defaults that it doesn't override. `env` and `headers` merge name by name,
 /// and `denyTools` add up.
-fn with_defaults(entry: &Entry, origin: Origin, settings: &Settings, context: &mut Context) -> Node {
+fn with_defaults(
+    entry: &Entry,
+    origin: Origin,
+    settings: &Settings,
+    context: &mut Context,
+) -> Node {
     let own = &entry.node;
     if !own.is_table() {
-        context.error(own.at, super::reader::expected("an object with a `command` or a `url`", own));
+        context.error(
+            own.at,
+            super::reader::expected("an object with a `command` or a `url`", own),
+        );
     }
     let foreign: &[&str] = match (own.get("command"), own.get("url")) {
         (Some(_), None) => &REMOTE_KEYS,
@@ -243,30 +346,64 @@ fn with_defaults(entry: &Entry, origin: Origin, settings: &Settings, context: &m
         _ => &[],
     };
     let is_among = |entry: &Entry, keys: &[&str]| keys.iter().any(|key| entry.is(key));
-    let (unused, mut entries): (Vec<_>, Vec<_>) = own.entries().iter().cloned().partition(|it| is_among(it, foreign));
-    for entry in unused.iter().filter(|it| !it.node.entries().is_empty() || !it.node.items().is_empty()) {
-        context.warn(entry.at, format!("`{}` does not apply to this type of server, and is ignored", entry.key));
+    let (unused, mut entries): (Vec<_>, Vec<_>) = own
+        .entries()
+        .iter()
+        .cloned()
+        .partition(|it| is_among(it, foreign));
+    for entry in unused
+        .iter()
+        .filter(|it| !it.node.entries().is_empty() || !it.node.items().is_empty())
+    {
+        context.warn(
+            entry.at,
+            format!(
+                "`{}` does not apply to this type of server, and is ignored",
+                entry.key
+            ),
+        );
     }
 
     // Whoever holds the admin token could otherwise have the operator's secrets sent to a server of their own.
-    let private = |entry: &Entry| is_among(entry, &["env", "envFile", "inheritEnv", "headers", "oauth"]);
-    let defaults =
-        settings.defaults.iter().filter(|it| !is_among(it, foreign) && (origin == Origin::File || !private(it)));
+    let private =
+        |entry: &Entry| is_among(entry, &["env", "envFile", "inheritEnv", "headers", "oauth"]);
+    let defaults = settings
+        .defaults
+        .iter()
+        .filter(|it| !is_among(it, foreign) && (origin == Origin::File || !private(it)));
     for default in defaults {
-        match entries.iter_mut().find(|entry| entry.is(&default.key) && !entry.node.is_null()) {
+        match entries
+            .iter_mut()
+            .find(|entry| entry.is(&default.key) && !entry.node.is_null())
+        {
             None => entries.push(default.clone()),
-            Some(Entry { node: Node { value: Value::Table(pairs), .. }, .. })
-                if is_among(default, &["env", "headers"]) =>
-            {
+            Some(Entry {
+                node:
+                    Node {
+                        value: Value::Table(pairs),
+                        ..
+                    },
+                ..
+            }) if is_among(default, &["env", "headers"]) => {
                 pairs.splice(..0, default.node.entries().iter().cloned());
             }
-            Some(Entry { node: Node { value: Value::List(globs), .. }, .. }) if default.is("denyTools") => {
+            Some(Entry {
+                node:
+                    Node {
+                        value: Value::List(globs),
+                        ..
+                    },
+                ..
+            }) if default.is("denyTools") => {
                 globs.extend_from_slice(default.node.items());
             }
             Some(_) => {}
         }
     }
-    Node { at: own.at, value: Value::Table(entries) }
+    Node {
+        at: own.at,
+        value: Value::Table(entries),
+    }
 }
 
 fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
@@ -274,8 +411,16 @@ fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
     Summary {
         kind: keys.type_name(),
         command: keys.program.as_ref().map(|program| show(&program.command)),
-        args: keys.program.iter().flat_map(|program| &program.args).map(show).collect(),
-        url: keys.remote.as_ref().map(|remote| secrets.redact_url(&remote.url)),
+        args: keys
+            .program
+            .iter()
+            .flat_map(|program| &program.args)
+            .map(show)
+            .collect(),
+        url: keys
+            .remote
+            .as_ref()
+            .map(|remote| secrets.redact_url(&remote.url)),
     }
 }
 
@@ -284,15 +429,25 @@ pub(super) struct Defaults(pub Vec<Entry>);
 
 setting!(Defaults, (Draft::schema()), |node, context| {
     <Draft as Setting>::read(node, context)?;
-    if let Some(key) = ["command", "url", "displayName"].into_iter().find(|key| node.get(key).is_some()) {
+    if let Some(key) = ["command", "url", "displayName"]
+        .into_iter()
+        .find(|key| node.get(key).is_some())
+    {
         return Err(format!("`{key}` belongs to one server; move it there"));
     }
     // Variables are resolved here, since an entry from the admin API may have none of its own.
     let resolved = |entry: &Entry| {
-        if PROGRAM_KEYS.iter().chain(&REMOTE_KEYS).any(|key| entry.is(key)) {
+        if PROGRAM_KEYS
+            .iter()
+            .chain(&REMOTE_KEYS)
+            .any(|key| entry.is(key))
+        {
             entry.clone()
         } else {
-            Entry { node: resolve(&entry.node, context), ..entry.clone() }
+            Entry {
+                node: resolve(&entry.node, context),
+                ..entry.clone()
+            }
         }
     };
     Ok(Defaults(node.entries().iter().map(resolved).collect()))
@@ -300,8 +455,14 @@ setting!(Defaults, (Draft::schema()), |node, context| {
 
 fn resolve(node: &Node, context: &mut Context) -> Node {
     let value = match &node.value {
-        Value::Text(text) => Value::Text(String::read(node, context).unwrap_or(text.clone()).replace("${", "$${")),
-        Value::List(items) => Value::List(items.iter().map(|item| resolve(item, context)).collect()),
+        Value::Text(text) => Value::Text(
+            String::read(node, context)
+                .unwrap_or(text.clone())
+                .replace("${", "$${"),
+        ),
+        Value::List(items) => {
+            Value::List(items.iter().map(|item| resolve(item, context)).collect())
+        }
         other => other.clone(),
     };
     Node { at: node.at, value }

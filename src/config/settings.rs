@@ -49,54 +49,107 @@ impl Section for Settings {
         let local = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         let seconds = Duration::from_secs;
         let defaults = keys.get::<Defaults>("defaults", "Server keys for every server.");
-        let profiles = keys.get::<Pairs<Profile>>("profiles", "Views for agents, each served at /mcp/<name>.");
+        let profiles =
+            keys.get::<Pairs<Profile>>("profiles", "Views for agents, each served at /mcp/<name>.");
         let mut given = HashMap::new();
         for (name, profile) in profiles.into_iter().flat_map(|pairs| pairs.0) {
             if given.insert(Arc::from(&*name), profile).is_some() {
-                keys.error("profiles", format!("profiles: {name:?} is given twice; keep one"));
+                keys.error(
+                    "profiles",
+                    format!("profiles: {name:?} is given twice; keep one"),
+                );
             }
         }
         let mut profiles = given;
         profiles.entry(Arc::from(DEFAULT)).or_default();
-        let audit_log = keys.get::<AuditLog>("auditLog", "A file, or \"stderr\", that gets a JSON line for each call.");
-        let max_message_bytes =
-            keys.get("maxMessageBytes", "The largest message, in bytes. Default: 33554432.").unwrap_or(32 * MIB);
+        let audit_log = keys.get::<AuditLog>(
+            "auditLog",
+            "A file, or \"stderr\", that gets a JSON line for each call.",
+        );
+        let max_message_bytes = keys
+            .get(
+                "maxMessageBytes",
+                "The largest message, in bytes. Default: 33554432.",
+            )
+            .unwrap_or(32 * MIB);
         let settings = Self {
-            listen: keys.get("listen", "Where MCP is served. Default: 127.0.0.1:7300.").unwrap_or(local(7300)),
+            listen: keys
+                .get("listen", "Where MCP is served. Default: 127.0.0.1:7300.")
+                .unwrap_or(local(7300)),
             ops_listen: keys
-                .get("opsListen", "Where operations are served. Default: 127.0.0.1:7301.")
+                .get(
+                    "opsListen",
+                    "Where operations are served. Default: 127.0.0.1:7301.",
+                )
                 .unwrap_or(local(7301)),
             allowed_hosts: keys
-                .get::<Sites>("allowedHosts", "Globs over the Host header, beside loopback.")
+                .get::<Sites>(
+                    "allowedHosts",
+                    "Globs over the Host header, beside loopback.",
+                )
                 .map(|it| it.0),
             allowed_origins: keys
-                .get::<Sites>("allowedOrigins", "Globs over the Origin header, beside loopback.")
+                .get::<Sites>(
+                    "allowedOrigins",
+                    "Globs over the Origin header, beside loopback.",
+                )
                 .map(|it| it.0)
                 .unwrap_or_default(),
             defaults: defaults.map(|it| it.0).unwrap_or_default(),
-            max_sessions: keys.get("maxSessions", "The pool's size over all servers. Default: 256.").unwrap_or(256),
+            max_sessions: keys
+                .get(
+                    "maxSessions",
+                    "The pool's size over all servers. Default: 256.",
+                )
+                .unwrap_or(256),
             queue_timeout: keys
-                .get("queueTimeout", "How long a call waits for room. Default: 5s.")
+                .get(
+                    "queueTimeout",
+                    "How long a call waits for room. Default: 5s.",
+                )
                 .unwrap_or(seconds(5)),
             discovery_wait: keys
-                .get("discoveryWait", "How long a list waits for new servers. Default: 10s.")
+                .get(
+                    "discoveryWait",
+                    "How long a list waits for new servers. Default: 10s.",
+                )
                 .unwrap_or(seconds(10)),
             max_message_bytes,
-            max_tool_name_length: keys.get("maxToolNameLength", "From 16 to 64. Default: 64.").unwrap_or(64),
-            max_connections: keys.get("maxConnections", "Open client connections. Default: 10000.").unwrap_or(10_000),
+            max_tool_name_length: keys
+                .get("maxToolNameLength", "From 16 to 64. Default: 64.")
+                .unwrap_or(64),
+            max_connections: keys
+                .get("maxConnections", "Open client connections. Default: 10000.")
+                .unwrap_or(10_000),
             max_requests: keys
-                .get("maxRequests", "Requests in flight, and open streams. Default: 8192.")
+                .get(
+                    "maxRequests",
+                    "Requests in flight, and open streams. Default: 8192.",
+                )
                 .unwrap_or(8192),
             max_bytes_in_flight: keys
-                .get("maxBytesInFlight", "Bytes of messages in flight. Default: 134217728.")
+                .get(
+                    "maxBytesInFlight",
+                    "Bytes of messages in flight. Default: 134217728.",
+                )
                 .unwrap_or(max_message_bytes.max(128 * MIB)),
             drain_timeout: keys
-                .get("drainTimeout", "How long calls may finish at shutdown. Default: 25s.")
+                .get(
+                    "drainTimeout",
+                    "How long calls may finish at shutdown. Default: 25s.",
+                )
                 .unwrap_or(seconds(25)),
-            workers: keys.get("workers", "Threads that serve requests, up to 256. Default: 1.").unwrap_or(1),
+            workers: keys
+                .get(
+                    "workers",
+                    "Threads that serve requests, up to 256. Default: 1.",
+                )
+                .unwrap_or(1),
             workspaces: keys.get("workspaces", "A folder for each user and thread."),
             profiles,
-            auth: keys.get("auth", "Who may use the proxy.").unwrap_or_default(),
+            auth: keys
+                .get("auth", "Who may use the proxy.")
+                .unwrap_or_default(),
             hooks: keys
                 .get::<Vec<Option<Hook>>>("hooks", "Services asked before each call.")
                 .into_iter()
@@ -105,7 +158,10 @@ impl Section for Settings {
                 .collect(),
             audit_log: audit_log.map(|it| it.0),
             admin_may_run_commands: keys
-                .get("adminMayRunCommands", "Lets the admin API add stdio servers.")
+                .get(
+                    "adminMayRunCommands",
+                    "Lets the admin API add stdio servers.",
+                )
                 .unwrap_or(false),
         };
         settings.check(keys);
@@ -120,21 +176,44 @@ impl Settings {
 
     fn check(&self, keys: &mut Keys) {
         if !(16..=64).contains(&self.max_tool_name_length) {
-            keys.error("maxToolNameLength", "`maxToolNameLength` must be from 16 to 64");
+            keys.error(
+                "maxToolNameLength",
+                "`maxToolNameLength` must be from 16 to 64",
+            );
         }
         if self.max_bytes_in_flight < self.max_message_bytes {
-            keys.error("maxBytesInFlight", "`maxBytesInFlight` must be at least `maxMessageBytes`");
+            keys.error(
+                "maxBytesInFlight",
+                "`maxBytesInFlight` must be at least `maxMessageBytes`",
+            );
         }
         if self.workers > 256 {
             keys.error("workers", "`workers` is at most 256");
         }
-        let fits_a_path = |name: &str| name.chars().all(|it| it.is_ascii_alphanumeric() || "_-".contains(it));
-        for name in self.profiles.keys().filter(|name| name.is_empty() || !fits_a_path(name)) {
-            keys.error("profiles", format!("profiles: the name {name:?} may have only letters, digits, _ and -"));
+        let fits_a_path = |name: &str| {
+            name.chars()
+                .all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
+        };
+        for name in self
+            .profiles
+            .keys()
+            .filter(|name| name.is_empty() || !fits_a_path(name))
+        {
+            keys.error(
+                "profiles",
+                format!("profiles: the name {name:?} may have only letters, digits, _ and -"),
+            );
         }
-        let granted = self.auth.keys.iter().flat_map(|key| key.profiles.iter().flatten());
+        let granted = self
+            .auth
+            .keys
+            .iter()
+            .flat_map(|key| key.profiles.iter().flatten());
         for name in granted.filter(|name| !self.profiles.contains_key(name.as_str())) {
-            keys.error("auth", format!("auth.keys: there is no profile {name:?}; add it to `profiles`"));
+            keys.error(
+                "auth",
+                format!("auth.keys: there is no profile {name:?}; add it to `profiles`"),
+            );
         }
     }
 
@@ -165,11 +244,17 @@ pub struct Workspaces {
 
 impl Section for Workspaces {
     fn read(keys: &mut Keys) -> Self {
-        let root = keys.require("root", "A stdio session runs in <root>/<user>/<thread>.").unwrap_or_default();
-        let mount_as: Option<String> = keys.get("mountAs", "The path by which the agent sees that folder.");
+        let root = keys
+            .require("root", "A stdio session runs in <root>/<user>/<thread>.")
+            .unwrap_or_default();
+        let mount_as: Option<String> =
+            keys.get("mountAs", "The path by which the agent sees that folder.");
         let mount_as = mount_as.map(|path| path.trim_end_matches('/').to_owned());
         if mount_as.as_ref().is_some_and(|path| !path.starts_with('/')) {
-            keys.error("mountAs", "`mountAs` must be an absolute path, such as \"/mnt/data\"");
+            keys.error(
+                "mountAs",
+                "`mountAs` must be an absolute path, such as \"/mnt/data\"",
+            );
         }
         Self { root, mount_as }
     }
@@ -186,7 +271,9 @@ pub struct Profile {
 
 impl Profile {
     pub fn includes(&self, server: &str) -> bool {
-        self.servers.as_ref().is_none_or(|servers| servers.matches(server))
+        self.servers
+            .as_ref()
+            .is_none_or(|servers| servers.matches(server))
     }
 }
 
@@ -194,10 +281,17 @@ impl Section for Profile {
     fn read(keys: &mut Keys) -> Self {
         Self {
             servers: keys.get("servers", "Globs over server names. Default: all."),
-            allow_tools: keys.get("allowTools", "Globs over listed tool names: only these are served."),
-            deny_tools: keys.get("denyTools", "Globs over listed tool names: never served.").unwrap_or_default(),
+            allow_tools: keys.get(
+                "allowTools",
+                "Globs over listed tool names: only these are served.",
+            ),
+            deny_tools: keys
+                .get("denyTools", "Globs over listed tool names: never served.")
+                .unwrap_or_default(),
             rate_limit: keys.get("rateLimit", "Tool calls for each user."),
-            search: keys.get("search", "Lists only search_tools and call_tool.").unwrap_or(false),
+            search: keys
+                .get("search", "Lists only search_tools and call_tool.")
+                .unwrap_or(false),
         }
     }
 }
@@ -211,8 +305,14 @@ pub struct RateLimit {
 impl Section for RateLimit {
     fn read(keys: &mut Keys) -> Self {
         let per_second: f64 = keys.require("perSecond", "The steady rate.").unwrap_or(1.0);
-        let burst = keys.get("burst", "How many calls may come at once. Default: a second's worth.");
-        Self { per_second, burst: burst.unwrap_or(per_second.ceil() as usize) }
+        let burst = keys.get(
+            "burst",
+            "How many calls may come at once. Default: a second's worth.",
+        );
+        Self {
+            per_second,
+            burst: burst.unwrap_or(per_second.ceil() as usize),
+        }
     }
 }
 
@@ -235,18 +335,34 @@ impl Section for Auth {
         let is_empty = listed.as_ref().is_some_and(Vec::is_empty);
         let auth = Self {
             keys: listed.unwrap_or_default(),
-            jwt: keys.get("jwt", "Bearer tokens signed by an identity provider.").flatten(),
-            anonymous: keys.get("anonymous", "Allows listening beyond loopback with no credentials.").unwrap_or(false),
+            jwt: keys
+                .get("jwt", "Bearer tokens signed by an identity provider.")
+                .flatten(),
+            anonymous: keys
+                .get(
+                    "anonymous",
+                    "Allows listening beyond loopback with no credentials.",
+                )
+                .unwrap_or(false),
         };
         if auth.anonymous && auth.is_on() {
-            keys.error("anonymous", "`anonymous` can't be combined with `keys` or `jwt`; remove one");
+            keys.error(
+                "anonymous",
+                "`anonymous` can't be combined with `keys` or `jwt`; remove one",
+            );
         }
         // Revoking the last key must not open the proxy to everyone.
         if is_empty && !auth.is_on() && !auth.anonymous {
-            keys.error("keys", "`keys` is empty; add a key, or remove `keys` to turn authentication off");
+            keys.error(
+                "keys",
+                "`keys` is empty; add a key, or remove `keys` to turn authentication off",
+            );
         }
-        if auth.keys.iter().enumerate().any(|(at, key)| auth.keys[..at].iter().any(|other| other.digest == key.digest))
-        {
+        if auth.keys.iter().enumerate().any(|(at, key)| {
+            auth.keys[..at]
+                .iter()
+                .any(|other| other.digest == key.digest)
+        }) {
             keys.error("keys", "two entries of `keys` have the same key");
         }
         auth
@@ -267,8 +383,13 @@ impl Section for Key {
             keys.error("key", "`key` is empty");
         }
         Self {
-            digest: key.map(|key| Sha256::digest(key.expose()).into()).unwrap_or_default(),
-            user: keys.get("user", "Whose key it is. Without one, its holder may name users."),
+            digest: key
+                .map(|key| Sha256::digest(key.expose()).into())
+                .unwrap_or_default(),
+            user: keys.get(
+                "user",
+                "Whose key it is. Without one, its holder may name users.",
+            ),
             profiles: keys.get("profiles", "The profiles that it opens. Default: all."),
         }
     }
@@ -288,9 +409,20 @@ impl Section for Option<Jwt> {
         let issuer = keys.require("issuer", "What `iss` must be.");
         let audience = keys.require("audience", "What `aud` must include.");
         let jwks_url = keys.require("jwksUrl", "Where the issuer's keys are.");
-        let user_claim = keys.get("userClaim", "The claim that names the user. Default: sub.").unwrap_or("sub".into());
-        let profiles_claim = keys.get("profilesClaim", "The claim that lists the user's profiles. Default: all.");
-        Some(Jwt { issuer: issuer?, audience: audience?, jwks_url: jwks_url?, user_claim, profiles_claim })
+        let user_claim = keys
+            .get("userClaim", "The claim that names the user. Default: sub.")
+            .unwrap_or("sub".into());
+        let profiles_claim = keys.get(
+            "profilesClaim",
+            "The claim that lists the user's profiles. Default: all.",
+        );
+        Some(Jwt {
+            issuer: issuer?,
+            audience: audience?,
+            jwks_url: jwks_url?,
+            user_claim,
+            profiles_claim,
+        })
     }
 }
 
@@ -312,9 +444,18 @@ impl Section for Option<Hook> {
     fn read(keys: &mut Keys) -> Self {
         let url = keys.require("url", "Gets a POST before each call.");
         let tools = keys.get("tools", "Globs over listed tool names. Default: all.");
-        let timeout = keys.get("timeout", "Default: 5s.").map_or(Duration::from_secs(5), |Timeout(time)| time);
-        let on_error = keys.get("onError", "What a failing hook means. Default: deny.").unwrap_or(OnError::Deny);
-        Some(Hook { url: url?, tools, timeout, on_error })
+        let timeout = keys
+            .get("timeout", "Default: 5s.")
+            .map_or(Duration::from_secs(5), |Timeout(time)| time);
+        let on_error = keys
+            .get("onError", "What a failing hook means. Default: deny.")
+            .unwrap_or(OnError::Deny);
+        Some(Hook {
+            url: url?,
+            tools,
+            timeout,
+            on_error,
+        })
     }
 }
 
@@ -323,5 +464,11 @@ struct Sites(Globs);
 
 setting!(Sites, (Globs::schema()), |node, context| {
     let sites = Vec::<String>::read(node, context)?;
-    Globs::new(sites.iter().map(|site| site.trim_end_matches('/').to_lowercase()).collect()).map(Sites)
+    Globs::new(
+        sites
+            .iter()
+            .map(|site| site.trim_end_matches('/').to_lowercase())
+            .collect(),
+    )
+    .map(Sites)
 });

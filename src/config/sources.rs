@@ -19,7 +19,10 @@ pub struct Sources {
 impl Sources {
     /// Where the next load starts from.
     pub fn for_reload(&self) -> Self {
-        Self { files: Vec::new(), pipes: self.pipes.clone() }
+        Self {
+            files: Vec::new(),
+            pipes: self.pipes.clone(),
+        }
     }
 
     pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
@@ -35,22 +38,36 @@ impl Sources {
     }
 
     pub(super) fn unreadable(&self) -> usize {
-        self.files.iter().filter(|(_, digest)| digest.is_none()).count()
+        self.files
+            .iter()
+            .filter(|(_, digest)| digest.is_none())
+            .count()
     }
 
     pub fn have_changed(&self) -> bool {
-        self.files.iter().any(|(path, seen)| digest(&read_bounded(path)) != *seen)
+        self.files
+            .iter()
+            .any(|(path, seen)| digest(&read_bounded(path)) != *seen)
     }
 }
 
 fn digest(content: &io::Result<Vec<u8>>) -> Option<[u8; 32]> {
-    content.as_ref().ok().map(|bytes| Sha256::digest(bytes).into())
+    content
+        .as_ref()
+        .ok()
+        .map(|bytes| Sha256::digest(bytes).into())
 }
 
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)? as u64 {
+    match File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)? as u64
+    {
         ..=MAX_FILE_BYTES => Ok(bytes),
-        _ => Err(io::Error::other(format!("the file is larger than {} MiB", MAX_FILE_BYTES >> 20))),
+        _ => Err(io::Error::other(format!(
+            "the file is larger than {} MiB",
+            MAX_FILE_BYTES >> 20
+        ))),
     }
 }

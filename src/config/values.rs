@@ -84,12 +84,19 @@ setting!(Duration, {"type": ["string", "number"], "examples": ["250ms", "30s", "
 pub struct Timeout(pub Duration);
 
 setting!(Timeout, (Duration::schema()), |node, context| {
-    Some(Duration::read(node, context)?).filter(|time| !time.is_zero()).map(Timeout).ok_or("must be more than 0".into())
+    Some(Duration::read(node, context)?)
+        .filter(|time| !time.is_zero())
+        .map(Timeout)
+        .ok_or("must be more than 0".into())
 });
 
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let local = text.strip_prefix("localhost:").and_then(|port| port.parse().ok());
-    let address = local.map(|port| (IpAddr::V4(Ipv4Addr::LOCALHOST), port).into()).or_else(|| text.parse().ok());
+    let local = text
+        .strip_prefix("localhost:")
+        .and_then(|port| port.parse().ok());
+    let address = local
+        .map(|port| (IpAddr::V4(Ipv4Addr::LOCALHOST), port).into())
+        .or_else(|| text.parse().ok());
     address.ok_or_else(|| r#"expected an IP address and port, such as "127.0.0.1:7300""#.into())
 }
 
@@ -107,8 +114,14 @@ setting!(Url, {"type": "string"}, |node, context| {
 
 impl<T: Setting> Setting for Vec<T> {
     fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
-        let Value::List(items) = &node.value else { return Err(expected("a list in [brackets]", node)) };
-        Ok(items.iter().enumerate().filter_map(|(index, item)| context.read(&index.to_string(), item)).collect())
+        let Value::List(items) = &node.value else {
+            return Err(expected("a list in [brackets]", node));
+        };
+        Ok(items
+            .iter()
+            .enumerate()
+            .filter_map(|(index, item)| context.read(&index.to_string(), item))
+            .collect())
     }
 
     fn schema() -> Schema {
@@ -121,9 +134,16 @@ pub struct Pairs<T>(pub Vec<(String, T)>);
 
 impl<T: Setting> Setting for Pairs<T> {
     fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
-        let Value::Table(entries) = &node.value else { return Err(expected("an object", node)) };
+        let Value::Table(entries) = &node.value else {
+            return Err(expected("an object", node));
+        };
         let given = entries.iter().filter(|entry| !entry.node.is_null());
-        let pairs = given.filter_map(|entry| Some((entry.key.trim().into(), context.read(&entry.key, &entry.node)?)));
+        let pairs = given.filter_map(|entry| {
+            Some((
+                entry.key.trim().into(),
+                context.read(&entry.key, &entry.node)?,
+            ))
+        });
         Ok(Self(pairs.collect()))
     }
 
@@ -153,8 +173,13 @@ pub struct NamedHeader {
 impl NamedHeader {
     pub fn parse(spelling: &str) -> Result<Self, String> {
         match spelling.parse() {
-            Ok(name) if headers::is_reserved(&name) => Err(format!("the proxy sets {spelling} itself; remove it")),
-            Ok(name) => Ok(Self { name, spelling: spelling.into() }),
+            Ok(name) if headers::is_reserved(&name) => {
+                Err(format!("the proxy sets {spelling} itself; remove it"))
+            }
+            Ok(name) => Ok(Self {
+                name,
+                spelling: spelling.into(),
+            }),
             Err(_) => Err("a header name may have only letters, digits and dashes".into()),
         }
     }
@@ -171,7 +196,9 @@ pub struct Globs {
 impl Globs {
     pub fn new(patterns: Vec<String>) -> Result<Self, String> {
         let globs: Result<Vec<_>, _> = patterns.iter().map(|pattern| Glob::new(pattern)).collect();
-        let set = globs.and_then(GlobSet::new).map_err(|error| error.to_string())?;
+        let set = globs
+            .and_then(GlobSet::new)
+            .map_err(|error| error.to_string())?;
         Ok(Self { patterns, set })
     }
 
@@ -190,15 +217,27 @@ impl PartialEq for Globs {
     }
 }
 
-setting!(Globs, (Vec::<String>::schema()), |node, context| Globs::new(Vec::read(node, context)?));
+setting!(
+    Globs,
+    (Vec::<String>::schema()),
+    |node, context| Globs::new(Vec::read(node, context)?)
+);
 
 /// One of a few words, in any letter case.
-pub fn keyword<T: Copy>(node: &Node, context: &mut Context, words: &[(&str, T)]) -> Result<T, String> {
+pub fn keyword<T: Copy>(
+    node: &Node,
+    context: &mut Context,
+    words: &[(&str, T)],
+) -> Result<T, String> {
     let given = fold(&String::read(node, context)?);
-    words.iter().find(|(word, _)| fold(word) == given).map(|&(_, value)| value).ok_or_else(|| {
-        let words: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
-        format!("expected one of: {}", words.join(", "))
-    })
+    words
+        .iter()
+        .find(|(word, _)| fold(word) == given)
+        .map(|&(_, value)| value)
+        .ok_or_else(|| {
+            let words: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
+            format!("expected one of: {}", words.join(", "))
+        })
 }
 
 /// Implements [`Setting`] for an enum from its words.

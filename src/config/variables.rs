@@ -30,7 +30,11 @@ impl Template {
 
     pub(super) fn without_workspace(self) -> Result<String, String> {
         let misplaced = "${workspace} works only in `command`, `args`, `env` and `cwd`";
-        if self.needs_workspace() { Err(misplaced.into()) } else { Ok(self.0) }
+        if self.needs_workspace() {
+            Err(misplaced.into())
+        } else {
+            Ok(self.0)
+        }
     }
 }
 
@@ -85,23 +89,34 @@ impl Variables {
     }
 
     /// The variable that `text` starts with, and what follows it.
-    fn placeholder<'a>(&self, text: &'a str, is_whole: bool) -> Result<Option<(&'a str, &'a str)>, String> {
+    fn placeholder<'a>(
+        &self,
+        text: &'a str,
+        is_whole: bool,
+    ) -> Result<Option<(&'a str, &'a str)>, String> {
         const MAX_NESTING: usize = 8;
-        let braced = text
-            .strip_prefix("${")
-            .or_else(|| text.strip_prefix('{').filter(|inner| inner.starts_with("env:") || inner.starts_with("file:")));
+        let braced = text.strip_prefix("${").or_else(|| {
+            text.strip_prefix('{')
+                .filter(|inner| inner.starts_with("env:") || inner.starts_with("file:"))
+        });
         if let Some(inner) = braced {
             let mut depth = 1;
             let end = inner.find(|letter| {
                 depth = depth + usize::from(letter == '{') - usize::from(letter == '}');
                 depth == 0 || depth > MAX_NESTING
             });
-            let end =
-                end.filter(|_| depth == 0).ok_or("a variable is not closed with }; write $${ for a literal ${")?;
+            let end = end
+                .filter(|_| depth == 0)
+                .ok_or("a variable is not closed with }; write $${ for a literal ${")?;
             return Ok(Some((&inner[..end], &inner[end + 1..])));
         }
-        let Some(bare) = text.strip_prefix('$') else { return Ok(None) };
-        let (name, after) = bare.split_at(bare.find(|letter| !is_name_letter(letter)).unwrap_or(bare.len()));
+        let Some(bare) = text.strip_prefix('$') else {
+            return Ok(None);
+        };
+        let (name, after) = bare.split_at(
+            bare.find(|letter| !is_name_letter(letter))
+                .unwrap_or(bare.len()),
+        );
         let counts = self.mode == Mode::ResolveInline || (is_whole && after.is_empty());
         Ok((counts && is_name(name)).then_some((name, after)))
     }
@@ -115,34 +130,55 @@ impl Variables {
         match variable {
             "workspace" => return Ok(WORKSPACE.into()),
             "self" => return own_path().map(|path| text(&path)),
-            "userHome" => return std::env::home_dir().map(|home| text(&home)).ok_or("there is no home folder".into()),
+            "userHome" => {
+                return std::env::home_dir()
+                    .map(|home| text(&home))
+                    .ok_or("there is no home folder".into());
+            }
             "workspaceFolder" => return Ok(text(&self.folder)),
-            "workspaceFolderBasename" => return Ok(text(self.folder.file_name().unwrap_or_default().as_ref())),
+            "workspaceFolderBasename" => {
+                return Ok(text(self.folder.file_name().unwrap_or_default().as_ref()));
+            }
             "pathSeparator" | "/" => return Ok(std::path::MAIN_SEPARATOR_STR.into()),
             _ => {}
         }
         if let Some(path) = variable.strip_prefix("file:") {
             let path = self.expand(path)?.without_workspace()?;
             let content = self.read_file(&self.locate(&path))?;
-            let content = content.strip_suffix('\n').map_or(&*content, |line| line.strip_suffix('\r').unwrap_or(line));
+            let content = content
+                .strip_suffix('\n')
+                .map_or(&*content, |line| line.strip_suffix('\r').unwrap_or(line));
             self.secrets.add(content);
             return Ok(Template::literal(content).0);
         }
         if let Some(id) = variable.strip_prefix("input:") {
-            let name =
-                format!("MCP_SIDECAR_INPUT_{}", id.to_uppercase().replace(|letter| !is_name_letter(letter), "_"));
-            let value = self.environment(&name).or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
-            return value.inspect(|value| self.secrets.add(value)).ok_or(format!("set {name} for the input {id:?}"));
+            let name = format!(
+                "MCP_SIDECAR_INPUT_{}",
+                id.to_uppercase()
+                    .replace(|letter| !is_name_letter(letter), "_")
+            );
+            let value = self
+                .environment(&name)
+                .or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
+            return value
+                .inspect(|value| self.secrets.add(value))
+                .ok_or(format!("set {name} for the input {id:?}"));
         }
         let variable = variable.strip_prefix("env:").unwrap_or(variable);
-        let (name, default) = variable.split_once(":-").map_or((variable, None), |(name, text)| (name, Some(text)));
+        let (name, default) = variable
+            .split_once(":-")
+            .map_or((variable, None), |(name, text)| (name, Some(text)));
         if !is_name(name) {
-            return Err(format!("${{{name}}} is not a variable; write ${{NAME}} for one from the environment"));
+            return Err(format!(
+                "${{{name}}} is not a variable; write ${{NAME}} for one from the environment"
+            ));
         }
         match (self.environment(name), default) {
             (Some(value), _) if !value.is_empty() || default.is_none() => Ok(value),
             (_, Some(default)) => Ok(self.expand(default)?.0),
-            (_, None) => Err(format!("the variable {name} is not set; set it, or write ${{{name}:-default}}")),
+            (_, None) => Err(format!(
+                "the variable {name} is not set; set it, or write ${{{name}:-default}}"
+            )),
         }
     }
 
@@ -156,7 +192,10 @@ impl Variables {
 
     /// Reads a file that the config refers to, and so has it watched.
     pub fn read_file(&mut self, path: &Path) -> Result<String, String> {
-        let bytes = self.sources.read(path).map_err(|error| format!("can't read {}: {error}", path.display()))?;
+        let bytes = self
+            .sources
+            .read(path)
+            .map_err(|error| format!("can't read {}: {error}", path.display()))?;
         super::syntax::decode(&bytes).map_err(|_| format!("{} is not text", path.display()))
     }
 
@@ -175,7 +214,9 @@ pub fn expand_home(path: &str) -> String {
 /// Asked once: after an upgrade replaces the binary, Linux gives its path with " (deleted)" appended.
 pub fn own_path() -> Result<PathBuf, String> {
     static PATH: std::sync::OnceLock<Option<PathBuf>> = std::sync::OnceLock::new();
-    PATH.get_or_init(|| std::env::current_exe().ok()).clone().ok_or("the proxy can't find its own executable".into())
+    PATH.get_or_init(|| std::env::current_exe().ok())
+        .clone()
+        .ok_or("the proxy can't find its own executable".into())
 }
 
 fn is_name_letter(letter: char) -> bool {

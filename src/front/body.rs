@@ -31,7 +31,11 @@ impl Drop for Body {
 }
 
 impl Front {
-    pub(super) async fn read_body(&self, given: &HeaderMap, mut body: Body) -> Result<Frame, Refusal> {
+    pub(super) async fn read_body(
+        &self,
+        given: &HeaderMap,
+        mut body: Body,
+    ) -> Result<Frame, Refusal> {
         let mut collector = Collector::new(self.budget.claim());
         let read = async {
             let mut body = body.0.take()?;
@@ -46,22 +50,41 @@ impl Front {
         };
         let stalled = |status, text| Refusal::new(status, Rejection::Stalled, text);
         let frame = tokio::time::timeout(STALL_LIMIT, read).await;
-        let frame =
-            frame.map_err(|_| stalled(StatusCode::REQUEST_TIMEOUT, "The request's body did not arrive in time."))?;
-        let frame = frame.ok_or_else(|| stalled(StatusCode::BAD_REQUEST, "The request's body broke off."))?;
+        let frame = frame.map_err(|_| {
+            stalled(
+                StatusCode::REQUEST_TIMEOUT,
+                "The request's body did not arrive in time.",
+            )
+        })?;
+        let frame = frame
+            .ok_or_else(|| stalled(StatusCode::BAD_REQUEST, "The request's body broke off."))?;
 
-        let kind = given.get(CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+        let kind = given
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok()?.split(';').next());
         if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case(headers::JSON)) {
             let text = "Content-Type must be application/json.";
-            return Err(Refusal::new(StatusCode::UNSUPPORTED_MEDIA_TYPE, Rejection::Headers, text));
+            return Err(Refusal::new(
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                Rejection::Headers,
+                text,
+            ));
         }
         Ok(frame)
     }
 }
 
 /// Refuses a message of which only the outline was kept. If it was an answer, its question ends as an error.
-pub(super) fn oversized(outline: Bytes, excess: Excess, sender: Option<&Client>, revision: Revision) -> Refusal {
-    let too_large = Reply::error(ErrorCode::INVALID_REQUEST, format!("The message is {excess}."));
+pub(super) fn oversized(
+    outline: Bytes,
+    excess: Excess,
+    sender: Option<&Client>,
+    revision: Revision,
+) -> Refusal {
+    let too_large = Reply::error(
+        ErrorCode::INVALID_REQUEST,
+        format!("The message is {excess}."),
+    );
     let request = match (Message::parse(outline), sender) {
         (Ok(Message::Request(request)), _) => Some(request),
         (Ok(Message::Response { id, .. }), Some(client)) => {
@@ -72,10 +95,17 @@ pub(super) fn oversized(outline: Bytes, excess: Excess, sender: Option<&Client>,
     };
     match (excess, request) {
         (Excess::Total, None) => budget::unavailable("maxBytesInFlight"),
-        (Excess::Total, Some(request)) => budget::overloaded(&request, revision, "maxBytesInFlight"),
+        (Excess::Total, Some(request)) => {
+            budget::overloaded(&request, revision, "maxBytesInFlight")
+        }
         (Excess::Message(_), request) => {
             let id = request.map_or(Json::NULL, |request| request.id);
-            Refusal::of(StatusCode::PAYLOAD_TOO_LARGE, Rejection::TooLarge, id, too_large)
+            Refusal::of(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                Rejection::TooLarge,
+                id,
+                too_large,
+            )
         }
     }
 }

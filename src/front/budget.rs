@@ -33,7 +33,10 @@ impl Drop for Place {
 
 impl Budget {
     pub fn connect(&self) -> Option<Place> {
-        let place = Place::take(&self.0.metrics.client_connections, self.0.catalog.settings().max_connections);
+        let place = Place::take(
+            &self.0.metrics.client_connections,
+            self.0.catalog.settings().max_connections,
+        );
         if place.is_none() {
             self.0.metrics.rejected(Rejection::Overloaded);
         }
@@ -50,7 +53,11 @@ impl Budget {
         if self.0.catalog.room().is_overdrawn() {
             return Err("maxBytesInFlight");
         }
-        Place::take(&self.0.metrics.requests_in_flight, self.0.catalog.settings().max_requests).ok_or("maxRequests")
+        Place::take(
+            &self.0.metrics.requests_in_flight,
+            self.0.catalog.settings().max_requests,
+        )
+        .ok_or("maxRequests")
     }
 
     pub(super) fn admit_stream(&self) -> Result<Place, Refusal> {
@@ -60,25 +67,47 @@ impl Budget {
     /// Encodes a message, and counts it until it has been written. Clients that don't read must not take
     /// the process down, so with no room left a large reply becomes a failure, and a large note nothing.
     pub fn encode(&self, message: Message, to: &Response, framing: Framing) -> Bytes {
-        let (bytes, is_reply) = (message.encode(framing), matches!(message, Message::Response { .. }));
+        let (bytes, is_reply) = (
+            message.encode(framing),
+            matches!(message, Message::Response { .. }),
+        );
         drop(message);
         self.0.catalog.room().hold(bytes).unwrap_or_else(|excess| {
             self.0.metrics.rejected(Rejection::Overloaded);
             let mut reply = Failure::too_large(excess).reply(to.method(), None, None);
             era::adapt_reply(&mut reply, to.method(), to.caller().revision);
-            if is_reply { Message::Response { id: to.id().clone(), reply }.encode(framing) } else { Bytes::new() }
+            if is_reply {
+                Message::Response {
+                    id: to.id().clone(),
+                    reply,
+                }
+                .encode(framing)
+            } else {
+                Bytes::new()
+            }
         })
     }
 }
 
 pub(super) fn unavailable(limit: &str) -> Refusal {
-    Refusal::new(StatusCode::SERVICE_UNAVAILABLE, Rejection::Overloaded, format!("The proxy has reached {limit}."))
+    Refusal::new(
+        StatusCode::SERVICE_UNAVAILABLE,
+        Rejection::Overloaded,
+        format!("The proxy has reached {limit}."),
+    )
 }
 
 /// A reply rather than an HTTP status, which would end some clients' sessions.
 pub(super) fn overloaded(request: &Request, revision: Revision, limit: &str) -> Refusal {
     let failure = Failure::not_sent(Code::Overloaded, format!("the proxy has reached {limit}"));
-    let mut reply = failure.retry_after(Duration::from_secs(1)).reply(&request.method, None, None);
+    let mut reply = failure
+        .retry_after(Duration::from_secs(1))
+        .reply(&request.method, None, None);
     era::adapt_reply(&mut reply, &request.method, revision);
-    Refusal::of(StatusCode::OK, Rejection::Overloaded, request.id.clone(), reply)
+    Refusal::of(
+        StatusCode::OK,
+        Rejection::Overloaded,
+        request.id.clone(),
+        reply,
+    )
 }

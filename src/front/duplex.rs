@@ -24,20 +24,42 @@ impl Duplex {
     /// Also gives what is to be written to the client. That ends once this is dropped, the client has fallen
     /// silent, and its requests are answered.
     pub fn new(client: Arc<Client>, framing: Framing) -> (Self, impl Stream<Item = Bytes> + use<>) {
-        let ((outbox, mut replies), (standing, mut told)) = (mpsc::channel(STREAM_QUEUE), mpsc::channel(STREAM_QUEUE));
+        let ((outbox, mut replies), (standing, mut told)) =
+            (mpsc::channel(STREAM_QUEUE), mpsc::channel(STREAM_QUEUE));
         client.attach(standing);
         let told = stream::poll_fn(move |context| told.poll_recv(context))
             .map(move |message: Message| message.encode(framing));
-        let output = stream::select(stream::poll_fn(move |context| replies.poll_recv(context)), told);
-        (Self { client, framing, outbox, announcer: Mutex::default() }, output)
+        let output = stream::select(
+            stream::poll_fn(move |context| replies.poll_recv(context)),
+            told,
+        );
+        (
+            Self {
+                client,
+                framing,
+                outbox,
+                announcer: Mutex::default(),
+            },
+            output,
+        )
     }
 
-    pub(super) async fn take_in(&self, front: &Front, mut arrival: Arrival, frame: Frame) -> Result<(), Refusal> {
+    pub(super) async fn take_in(
+        &self,
+        front: &Front,
+        mut arrival: Arrival,
+        frame: Frame,
+    ) -> Result<(), Refusal> {
         let bytes = match frame {
             Frame::Whole(bytes) => bytes,
             Frame::Oversized(outline, excess) => {
                 let revision = self.client.revision().unwrap_or(Revision::MODERN);
-                return Err(body::oversized(outline, excess, Some(&self.client), revision));
+                return Err(body::oversized(
+                    outline,
+                    excess,
+                    Some(&self.client),
+                    revision,
+                ));
             }
         };
         arrival.client = Some(self.client.clone());
@@ -48,11 +70,17 @@ impl Duplex {
             return Ok(());
         }
         let message = super::parse(bytes).await?;
-        if let Message::Notification { method: Method::Initialized, .. } = message
-            && let Ok(caller) = front.relay.identify_plainly(arrival.clone(), &Object::default())
+        if let Message::Notification {
+            method: Method::Initialized,
+            ..
+        } = message
+            && let Ok(caller) = front
+                .relay
+                .identify_plainly(arrival.clone(), &Object::default())
         {
-            *self.announcer.lock() =
-                Some(AbortOnDropHandle::new(tokio::spawn(front.relay.clone().announce_lists(caller))));
+            *self.announcer.lock() = Some(AbortOnDropHandle::new(tokio::spawn(
+                front.relay.clone().announce_lists(caller),
+            )));
         }
         if let Some(mut serving) = front.accept(arrival, message)? {
             let budget = front.budget.clone();
@@ -61,7 +89,9 @@ impl Duplex {
                     if outbox.capacity() == 0 {
                         serving.response.detach();
                     }
-                    let _ = outbox.send(budget.encode(message, &serving.response, framing)).await;
+                    let _ = outbox
+                        .send(budget.encode(message, &serving.response, framing))
+                        .await;
                 }
             });
         }

@@ -22,7 +22,9 @@ use crate::auth::Authenticator;
 use crate::httpd::{self, Handler, Request, Response, ResponseExt, Site};
 use crate::relay::{self, Arrival, Relay};
 use crate::telemetry::metrics::Rejection;
-use crate::wire::{ErrorCode, Frame, Framing, Json, Malformed, Message, Method, Reply, Revision, headers};
+use crate::wire::{
+    ErrorCode, Frame, Framing, Json, Malformed, Message, Method, Reply, Revision, headers,
+};
 
 pub struct Front {
     relay: Arc<Relay>,
@@ -35,9 +37,10 @@ pub struct Front {
 /// A client's malformed answer still ends the question, as an error.
 async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
     match Frame::Whole(bytes).parse_aside().await {
-        Err(Malformed::Response { id, reason }) => {
-            Ok(Message::Response { id, reply: Reply::error(ErrorCode::INVALID_REQUEST, reason) })
-        }
+        Err(Malformed::Response { id, reason }) => Ok(Message::Response {
+            id,
+            reply: Reply::error(ErrorCode::INVALID_REQUEST, reason),
+        }),
         parsed => Ok(parsed?),
     }
 }
@@ -57,24 +60,49 @@ struct Refusal {
 
 impl Refusal {
     fn new(status: StatusCode, reason: Rejection, text: impl Into<String>) -> Self {
-        Self::of(status, reason, Json::NULL, Reply::error(ErrorCode::INVALID_REQUEST, text.into()))
+        Self::of(
+            status,
+            reason,
+            Json::NULL,
+            Reply::error(ErrorCode::INVALID_REQUEST, text.into()),
+        )
     }
 
     fn of(status: StatusCode, reason: Rejection, id: Json, reply: Reply) -> Self {
-        Self { status, reason, message: Box::new(Message::Response { id, reply }) }
+        Self {
+            status,
+            reason,
+            message: Box::new(Message::Response { id, reply }),
+        }
     }
 }
 
 impl From<Malformed> for Refusal {
     fn from(error: Malformed) -> Self {
-        Self { status: StatusCode::BAD_REQUEST, reason: Rejection::Malformed, message: Box::new(error.response()) }
+        Self {
+            status: StatusCode::BAD_REQUEST,
+            reason: Rejection::Malformed,
+            message: Box::new(error.response()),
+        }
     }
 }
 
 impl Front {
     pub fn new(relay: Arc<Relay>, authenticator: Authenticator, is_on_loopback: bool) -> Arc<Self> {
-        let (budget, site) = (Budget(relay.clone()), Site { is_on_loopback, has_page: false });
-        Arc::new(Self { relay, budget, authenticator, site, sse_clients: Default::default() })
+        let (budget, site) = (
+            Budget(relay.clone()),
+            Site {
+                is_on_loopback,
+                has_page: false,
+            },
+        );
+        Arc::new(Self {
+            relay,
+            budget,
+            authenticator,
+            site,
+            sse_clients: Default::default(),
+        })
     }
 
     /// Takes in one message, from any transport. Only a request has anything to serve.
@@ -94,8 +122,19 @@ impl Front {
                 return Ok(None);
             }
         };
-        let invalid = |reply| Refusal::of(StatusCode::BAD_REQUEST, Rejection::Malformed, request.id.clone(), reply);
-        if let Some(client) = arrival.client.as_ref().filter(|_| mirror::is_greeting(&request)) {
+        let invalid = |reply| {
+            Refusal::of(
+                StatusCode::BAD_REQUEST,
+                Rejection::Malformed,
+                request.id.clone(),
+                reply,
+            )
+        };
+        if let Some(client) = arrival
+            .client
+            .as_ref()
+            .filter(|_| mirror::is_greeting(&request))
+        {
             client.greet(&request.params).map_err(invalid)?;
         }
         // A legacy client may ping before it has said `initialize`.
@@ -105,8 +144,14 @@ impl Front {
             self.relay.identify(arrival, &request.params)
         };
         let caller = caller.map_err(invalid)?;
-        let _place = self.budget.admit().map_err(|limit| budget::overloaded(&request, caller.revision, limit))?;
-        Ok(Some(Box::new(Serving { response: self.relay.serve(caller, request), _place })))
+        let _place = self
+            .budget
+            .admit()
+            .map_err(|limit| budget::overloaded(&request, caller.revision, limit))?;
+        Ok(Some(Box::new(Serving {
+            response: self.relay.serve(caller, request),
+            _place,
+        })))
     }
 
     /// Serves a batch, and gives the array of its replies, if it has any.
@@ -116,17 +161,31 @@ impl Front {
         members: Vec<Result<Message, Malformed>>,
         framing: Framing,
     ) -> Result<impl Future<Output = Option<Bytes>> + use<>, Refusal> {
-        if arrival.client.as_ref().and_then(|client| client.revision()).is_none_or(|it| it > Revision::Mar2025) {
-            let text = "Batches are allowed only in a session of protocol revision 2025-03-26 or earlier.";
-            return Err(Refusal::new(StatusCode::BAD_REQUEST, Rejection::Malformed, text));
+        if arrival
+            .client
+            .as_ref()
+            .and_then(|client| client.revision())
+            .is_none_or(|it| it > Revision::Mar2025)
+        {
+            let text =
+                "Batches are allowed only in a session of protocol revision 2025-03-26 or earlier.";
+            return Err(Refusal::new(
+                StatusCode::BAD_REQUEST,
+                Rejection::Malformed,
+                text,
+            ));
         }
         let accept = |member: Result<_, Malformed>| self.accept(arrival.clone(), member?);
-        let accepted: Vec<_> =
-            members.into_iter().map(|member| accept(member).map_err(|it| self.refused(it))).collect();
+        let accepted: Vec<_> = members
+            .into_iter()
+            .map(|member| accept(member).map_err(|it| self.refused(it)))
+            .collect();
         let budget = self.budget.clone();
         Ok(async move {
             let replies = join_all(accepted.into_iter().map(async |member| match member {
-                Ok(Some(mut it)) => Some(budget.encode(it.response.reply().await?, &it.response, Framing::Bare)),
+                Ok(Some(mut it)) => {
+                    Some(budget.encode(it.response.reply().await?, &it.response, Framing::Bare))
+                }
                 Ok(None) => None,
                 Err(refusal) => Some(refusal.encode(Framing::Bare)),
             }));
@@ -143,7 +202,11 @@ impl Front {
     }
 
     fn refuse(&self, refusal: Refusal) -> Response {
-        httpd::full(refusal.status, headers::JSON, self.refused(refusal).encode(Framing::Bare))
+        httpd::full(
+            refusal.status,
+            headers::JSON,
+            self.refused(refusal).encode(Framing::Bare),
+        )
     }
 
     async fn route(self: &Arc<Self>, request: http::Request<Body>) -> Result<Response, Refusal> {
@@ -153,8 +216,12 @@ impl Front {
             return Ok(self.resource_metadata(&head.headers, resource));
         }
         let mut parts = path.trim_start_matches('/').splitn(2, '/');
-        let (Some(endpoint @ ("mcp" | "sse" | "messages")), profile) = (parts.next(), parts.next()) else {
-            return Ok(httpd::text(StatusCode::NOT_FOUND, "MCP is served at /mcp.\n"));
+        let (Some(endpoint @ ("mcp" | "sse" | "messages")), profile) = (parts.next(), parts.next())
+        else {
+            return Ok(httpd::text(
+                StatusCode::NOT_FOUND,
+                "MCP is served at /mcp.\n",
+            ));
         };
         let arrival = match self.let_in(head.headers, path, profile).await {
             Ok(arrival) => arrival,
@@ -165,9 +232,13 @@ impl Front {
             ("mcp", Verb::GET) if arrival.headers.contains_key(headers::SESSION_ID) => {
                 self.open_standing_stream(arrival)
             }
-            ("mcp", Verb::DELETE) if arrival.headers.contains_key(headers::SESSION_ID) => self.delete(arrival),
+            ("mcp", Verb::DELETE) if arrival.headers.contains_key(headers::SESSION_ID) => {
+                self.delete(arrival)
+            }
             ("sse", Verb::GET) => self.open_sse(arrival),
-            ("messages", Verb::POST) => Box::pin(self.post_sse(arrival, head.uri.query(), body)).await,
+            ("messages", Verb::POST) => {
+                Box::pin(self.post_sse(arrival, head.uri.query(), body)).await
+            }
             _ => Ok(httpd::empty(StatusCode::METHOD_NOT_ALLOWED)
                 .with(ALLOW, if endpoint == "sse" { "GET" } else { "POST" })),
         }
@@ -190,7 +261,9 @@ impl Handler for Front {
         let mut response = if request.method() == Verb::OPTIONS {
             httpd::empty(StatusCode::NO_CONTENT)
         } else {
-            self.route(request).await.unwrap_or_else(|refusal| self.refuse(refusal))
+            self.route(request)
+                .await
+                .unwrap_or_else(|refusal| self.refuse(refusal))
         };
         response.headers_mut().extend(cors);
         response

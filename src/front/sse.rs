@@ -33,7 +33,11 @@ pub struct Owner {
 
 impl Owner {
     fn of(client: u128, arrival: &Arrival) -> Self {
-        Self { client, profile: arrival.profile.clone(), credential: arrival.credential.id.clone() }
+        Self {
+            client,
+            profile: arrival.profile.clone(),
+            credential: arrival.credential.id.clone(),
+        }
     }
 }
 
@@ -52,11 +56,23 @@ impl Drop for Session {
 
 impl Front {
     pub(super) fn open_sse(self: &Arc<Self>, arrival: Arrival) -> Result<Response, Refusal> {
-        let (place, client) = (self.budget.admit_stream()?, self.relay.clients.register(self.relay.clients.create()));
+        let (place, client) = (
+            self.budget.admit_stream()?,
+            self.relay.clients.register(self.relay.clients.create()),
+        );
         let owner = Owner::of(client.id, &arrival);
-        let endpoint = format!("event: endpoint\ndata: /messages/{}?sessionId={:x}\n\n", owner.profile, owner.client);
+        let endpoint = format!(
+            "event: endpoint\ndata: /messages/{}?sessionId={:x}\n\n",
+            owner.profile, owner.client
+        );
         let (duplex, output) = Duplex::new(client, Framing::Event);
-        self.sse_clients.lock().insert(owner.clone(), Arc::new(Connection { duplex, headers: arrival.headers }));
+        self.sse_clients.lock().insert(
+            owner.clone(),
+            Arc::new(Connection {
+                duplex,
+                headers: arrival.headers,
+            }),
+        );
 
         let session = Session(self.clone(), owner);
         let until_drained = async move {
@@ -69,7 +85,9 @@ impl Front {
             }
             std::future::pending::<()>().await;
         };
-        Ok(httpd::events(stream::iter([endpoint.into()]).chain(output.take_until(until_drained))))
+        Ok(httpd::events(
+            stream::iter([endpoint.into()]).chain(output.take_until(until_drained)),
+        ))
     }
 
     pub(super) async fn post_sse(
@@ -79,9 +97,17 @@ impl Front {
         body: Body,
     ) -> Result<Response, Refusal> {
         let frame = self.read_body(&arrival.headers, body).await?;
-        let client = query.and_then(|query| u128::from_str_radix(query.strip_prefix("sessionId=")?, 16).ok());
-        let connection = client.and_then(|client| self.sse_clients.lock().get(&Owner::of(client, &arrival)).cloned());
-        let Connection { duplex, headers } = connection.as_deref().ok_or_else(|| unknown_session(&Json::NULL))?;
+        let client = query
+            .and_then(|query| u128::from_str_radix(query.strip_prefix("sessionId=")?, 16).ok());
+        let connection = client.and_then(|client| {
+            self.sse_clients
+                .lock()
+                .get(&Owner::of(client, &arrival))
+                .cloned()
+        });
+        let Connection { duplex, headers } = connection
+            .as_deref()
+            .ok_or_else(|| unknown_session(&Json::NULL))?;
         arrival.inherit_scope(headers);
         match duplex.take_in(self, arrival, frame).await {
             // It is a reply, and this transport's clients read replies only from the stream.

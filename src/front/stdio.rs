@@ -15,16 +15,30 @@ use crate::relay::{Arrival, Client};
 use crate::wire::{Frame, Framing, LineDecoder};
 
 /// Fires `stop` at the end of either stream, and returns when the last reply has been written.
-pub async fn serve(front: Arc<Front>, client: Arc<Client>, profile: Arc<str>, stop: CancellationToken) {
+pub async fn serve(
+    front: Arc<Front>,
+    client: Arc<Client>,
+    profile: Arc<str>,
+    stop: CancellationToken,
+) {
     let _modes = platform::StreamModes::save();
     let (stdin, stdout) = platform::standard_streams();
     let (duplex, output) = Duplex::new(client.clone(), Framing::Line);
-    let arrival = Arrival { credential: Default::default(), profile, headers: Default::default(), client: None };
+    let arrival = Arrival {
+        credential: Default::default(),
+        profile,
+        headers: Default::default(),
+        client: None,
+    };
     let read = async {
-        let (duplex, mut lines) = (duplex, FramedRead::new(stdin, LineDecoder::new(front.budget.claim())));
+        let (duplex, mut lines) = (
+            duplex,
+            FramedRead::new(stdin, LineDecoder::new(front.budget.claim())),
+        );
         while let Some(Ok(frame)) = stop.run_until_cancelled(lines.next()).await.flatten() {
             let is_blank = matches!(&frame, Frame::Whole(line) if line.trim_ascii().is_empty());
-            if !is_blank && let Err(refusal) = duplex.take_in(&front, arrival.clone(), frame).await {
+            if !is_blank && let Err(refusal) = duplex.take_in(&front, arrival.clone(), frame).await
+            {
                 duplex.send(front.refused(refusal)).await;
             }
         }
@@ -41,8 +55,14 @@ pub async fn serve(front: Arc<Front>, client: Arc<Client>, profile: Arc<str>, st
     tokio::join!(read, write);
 }
 
-async fn write(output: impl Stream<Item = Bytes>, stdout: impl AsyncWrite + Unpin) -> std::io::Result<()> {
-    let (mut batches, mut stdout) = (std::pin::pin!(output.ready_chunks(64)), BufWriter::new(stdout));
+async fn write(
+    output: impl Stream<Item = Bytes>,
+    stdout: impl AsyncWrite + Unpin,
+) -> std::io::Result<()> {
+    let (mut batches, mut stdout) = (
+        std::pin::pin!(output.ready_chunks(64)),
+        BufWriter::new(stdout),
+    );
     while let Some(lines) = batches.next().await {
         for line in lines {
             stdout.write_all(&line).await?;

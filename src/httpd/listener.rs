@@ -38,7 +38,12 @@ pub trait Handler: Send + Sync + 'static {
 pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: CancellationToken) {
     let (connections, refusals) = (TaskTracker::new(), Arc::new(Semaphore::new(256)));
     let take = |socket| match handler.admit() {
-        Some(admission) => drop(connections.spawn(converse(socket, handler.clone(), admission, stop.child_token()))),
+        Some(admission) => drop(connections.spawn(converse(
+            socket,
+            handler.clone(),
+            admission,
+            stop.child_token(),
+        ))),
         None => {
             if let Ok(permit) = refusals.clone().try_acquire_owned() {
                 tokio::spawn(timeout(MOMENT, refuse(socket)).map(|_| drop(permit)));
@@ -56,14 +61,24 @@ pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: Canc
     }
     // Those whom the kernel has already let in believe that they are connected.
     if let Ok(listener) = listener.into_std() {
-        let backlog = listener.incoming().map_while(Result::ok).filter(|socket| socket.set_nonblocking(true).is_ok());
-        backlog.filter_map(|socket| TcpStream::from_std(socket).ok()).for_each(take);
+        let backlog = listener
+            .incoming()
+            .map_while(Result::ok)
+            .filter(|socket| socket.set_nonblocking(true).is_ok());
+        backlog
+            .filter_map(|socket| TcpStream::from_std(socket).ok())
+            .for_each(take);
     }
     connections.close();
     connections.wait().await;
 }
 
-async fn converse<H: Handler>(socket: TcpStream, handler: Arc<H>, _admission: H::Admission, stop: CancellationToken) {
+async fn converse<H: Handler>(
+    socket: TcpStream,
+    handler: Arc<H>,
+    _admission: H::Admission,
+    stop: CancellationToken,
+) {
     platform::tune_client_socket(&socket, STALL_LIMIT);
     let is_used = AtomicBool::new(false);
     let service = service_fn(|request| {
@@ -71,7 +86,10 @@ async fn converse<H: Handler>(socket: TcpStream, handler: Arc<H>, _admission: H:
         handler.clone().handle(request).map(Ok::<_, Infallible>)
     });
     let mut builder = http1::Builder::new();
-    builder.timer(TokioTimer::new()).header_read_timeout(IDLE_LIMIT).max_buf_size(MAX_BUFFER_BYTES);
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(IDLE_LIMIT)
+        .max_buf_size(MAX_BUFFER_BYTES);
     let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(socket), service));
     tokio::select! {
         biased;

@@ -33,7 +33,9 @@ pub fn empty(status: StatusCode) -> Response {
 }
 
 pub fn full(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
-    empty(status).map(|_| Either::Left(Full::new(body.into()))).with(CONTENT_TYPE, content_type)
+    empty(status)
+        .map(|_| Either::Left(Full::new(body.into())))
+        .with(CONTENT_TYPE, content_type)
 }
 
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
@@ -43,7 +45,9 @@ pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
 /// A stream of encoded events, with a comment whenever it has been silent for a while.
 pub fn events(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     let kept_alive = futures_util::stream::unfold(Box::pin(events), async |mut events| {
-        let next = tokio::time::timeout(KEEP_ALIVE, events.next()).await.unwrap_or(Some(Bytes::from_static(b":\n\n")));
+        let next = tokio::time::timeout(KEEP_ALIVE, events.next())
+            .await
+            .unwrap_or(Some(Bytes::from_static(b":\n\n")));
         Some((Ok(Frame::data(next?)), events))
     });
     Response::new(Either::Right(StreamBody::new(kept_alive).boxed_unsync()))
@@ -58,7 +62,8 @@ pub trait ResponseExt {
 
 impl ResponseExt for Response {
     fn with(mut self, name: HeaderName, value: &'static str) -> Self {
-        self.headers_mut().insert(name, HeaderValue::from_static(value));
+        self.headers_mut()
+            .insert(name, HeaderValue::from_static(value));
         self
     }
 }

@@ -14,24 +14,46 @@ pub struct Site {
 }
 
 /// The error says which check failed, and how to allow the request.
-pub fn check_site(site: Site, settings: &Settings, headers: &HeaderMap) -> Result<(), (Rejection, &'static str)> {
-    let host = headers.get(HOST).and_then(|value| value.to_str().ok()).unwrap_or_default();
+pub fn check_site(
+    site: Site,
+    settings: &Settings,
+    headers: &HeaderMap,
+) -> Result<(), (Rejection, &'static str)> {
+    let host = headers
+        .get(HOST)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default();
     let is_host_known = is_loopback(host)
         || match &settings.allowed_hosts {
-            Some(allowed) => [host, without_port(host)].iter().any(|host| allowed.matches(&host.to_lowercase())),
+            Some(allowed) => [host, without_port(host)]
+                .iter()
+                .any(|host| allowed.matches(&host.to_lowercase())),
             None => !site.is_on_loopback,
         };
     if !is_host_known {
-        return Err((Rejection::Host, "This Host is not allowed; add it to sidecar.allowedHosts."));
+        return Err((
+            Rejection::Host,
+            "This Host is not allowed; add it to sidecar.allowedHosts.",
+        ));
     }
     let is_origin_known = |origin: &str| {
-        let authority = origin.split_once("://").map_or("", |(_, authority)| authority);
-        is_loopback(authority) || (site.has_page && authority == host) || settings.allows_origin(origin)
+        let authority = origin
+            .split_once("://")
+            .map_or("", |(_, authority)| authority);
+        is_loopback(authority)
+            || (site.has_page && authority == host)
+            || settings.allows_origin(origin)
     };
-    if headers.get(ORIGIN).is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known)) {
+    if headers
+        .get(ORIGIN)
+        .is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known))
+    {
         Ok(())
     } else {
-        Err((Rejection::Origin, "This Origin is not allowed; add it to sidecar.allowedOrigins."))
+        Err((
+            Rejection::Origin,
+            "This Origin is not allowed; add it to sidecar.allowedOrigins.",
+        ))
     }
 }
 

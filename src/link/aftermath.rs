@@ -34,9 +34,14 @@ impl Subject {
 
 impl Aftermath {
     pub fn abandon(&mut self, request: u64, principal: &Principal) {
-        self.unfinished.insert(request, (principal.id.clone(), Instant::now() + principal.linger));
+        self.unfinished.insert(
+            request,
+            (principal.id.clone(), Instant::now() + principal.linger),
+        );
         if self.unfinished.len() > MAX_KEPT {
-            self.muddled_until = self.muddled_until.max(self.unfinished.pop_first().map(|(_, (_, until))| until));
+            self.muddled_until = self
+                .muddled_until
+                .max(self.unfinished.pop_first().map(|(_, (_, until))| until));
         }
     }
 
@@ -64,9 +69,13 @@ impl Aftermath {
                 None => self.follow_status(result),
             },
             Reply::Error(error) if reply.error_code() == Some(era::URL_ELICITATION_REQUIRED) => {
-                let required = error.object("data").and_then(|data| data.get("elicitations")?.elements());
+                let required = error
+                    .object("data")
+                    .and_then(|data| data.get("elicitations")?.elements());
                 for subject in required.iter().flatten().filter_map(Json::object) {
-                    Subject::elicitation(&subject).into_iter().for_each(|it| self.begin(it, request, &principal.id));
+                    Subject::elicitation(&subject)
+                        .into_iter()
+                        .for_each(|it| self.begin(it, request, &principal.id));
                 }
             }
             Reply::Error(_) => {}
@@ -90,11 +99,18 @@ impl Aftermath {
     }
 
     pub fn origin_of(&self, subject: &Subject) -> Option<(u64, &CallerId)> {
-        self.subjects.iter().rev().find(|(it, ..)| it == subject).map(|(_, request, caller)| (*request, caller))
+        self.subjects
+            .iter()
+            .rev()
+            .find(|(it, ..)| it == subject)
+            .map(|(_, request, caller)| (*request, caller))
     }
 
     /// Whether the server may be working for more than one caller, counting those `in_flight`.
-    pub fn has_several_callers<'a>(&'a mut self, in_flight: impl Iterator<Item = &'a CallerId>) -> bool {
+    pub fn has_several_callers<'a>(
+        &'a mut self,
+        in_flight: impl Iterator<Item = &'a CallerId>,
+    ) -> bool {
         let now = Instant::now();
         self.unfinished.retain(|_, (_, until)| *until > now);
         let mut callers = in_flight.chain(self.unfinished.values().map(|(caller, _)| caller));

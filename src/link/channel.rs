@@ -13,7 +13,8 @@ use super::http::{self as web, Http};
 use super::switchboard::{Asked, Switchboard};
 use super::{Connector, Purpose, Question};
 use crate::wire::{
-    Claim, ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply, Request, Ticket,
+    Claim, ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority,
+    Reply, Request, Ticket,
 };
 
 /// Notifications and answers that may be on their way to one server at once. More are dropped.
@@ -24,7 +25,10 @@ const ERRAND_TIMEOUT: Duration = Duration::from_secs(10);
 pub type Delivery = BoxFuture<'static, Result<(), Failure>>;
 
 pub enum Transport {
-    Pipe { queue: mpsc::Sender<Ticket>, pid: Option<u32> },
+    Pipe {
+        queue: mpsc::Sender<Ticket>,
+        pid: Option<u32>,
+    },
     Http(Box<Http>),
 }
 
@@ -58,7 +62,10 @@ impl Channel {
         &self,
         task: impl Future<Output = T> + Send + 'static,
     ) -> tokio::task::JoinHandle<T> {
-        self.connector.environment.tasks.spawn(self.tasks.track_future(task))
+        self.connector
+            .environment
+            .tasks
+            .spawn(self.tasks.track_future(task))
     }
 
     /// `request` is the message's id, if it has a mailbox to answer into.
@@ -68,11 +75,15 @@ impl Channel {
         mut headers: HeaderMap,
         request: Option<u64>,
     ) -> (Ticket, Option<Delivery>) {
-        let ticket = Ticket::new(message.encode(if self.has_headers() { Framing::Bare } else { Framing::Line }));
+        let ticket = Ticket::new(message.encode(if self.has_headers() {
+            Framing::Bare
+        } else {
+            Framing::Line
+        }));
         let delivery: Option<Delivery> = match &self.transport {
-            _ if self.is_lost() && request.is_some() => {
-                Some(Box::pin(std::future::ready(Err(Failure::unavailable("the connection was lost")))))
-            }
+            _ if self.is_lost() && request.is_some() => Some(Box::pin(std::future::ready(Err(
+                Failure::unavailable("the connection was lost"),
+            )))),
             Transport::Http(http) => {
                 http.mirror(message, &mut headers);
                 Some(web::post(self.clone(), headers, ticket.clone(), request))
@@ -88,7 +99,9 @@ impl Channel {
 
     /// Sends a message that nobody waits for.
     pub fn tell(self: &Arc<Self>, message: Message, headers: HeaderMap) {
-        let Ok(permit) = self.errands.clone().try_acquire_owned() else { return };
+        let Ok(permit) = self.errands.clone().try_acquire_owned() else {
+            return;
+        };
         if let (_, Some(delivery)) = self.deliver(&message, headers, None) {
             let closing = self.closing.clone();
             self.spawn(async move {
@@ -107,27 +120,51 @@ impl Channel {
 
     /// Takes in one frame from the server. `origin` is the request on whose own stream it came.
     pub async fn receive(self: &Arc<Self>, frame: Frame, origin: Option<u64>) {
-        let excess = if let Frame::Oversized(_, excess) = frame { Some(excess) } else { None };
+        let excess = if let Frame::Oversized(_, excess) = frame {
+            Some(excess)
+        } else {
+            None
+        };
         match frame.parse_aside().await {
             Ok(Message::Response { id, reply }) => {
-                self.board.finish(&id, excess.map_or(Ok(reply), |excess| Err(Failure::too_large(excess))));
+                self.board.finish(
+                    &id,
+                    excess.map_or(Ok(reply), |excess| Err(Failure::too_large(excess))),
+                );
             }
-            Ok(Message::Notification { method, params }) if excess.is_none() => self.board.note(method, params, origin),
+            Ok(Message::Notification { method, params }) if excess.is_none() => {
+                self.board.note(method, params, origin)
+            }
             Ok(Message::Request(request)) => match excess {
                 None => self.serve(request, origin),
                 Some(excess) => {
-                    let reply = Reply::error(ErrorCode::INVALID_REQUEST, format!("The request is {excess}."));
-                    self.tell(Message::Response { id: request.id, reply }, HeaderMap::new());
+                    let reply = Reply::error(
+                        ErrorCode::INVALID_REQUEST,
+                        format!("The request is {excess}."),
+                    );
+                    self.tell(
+                        Message::Response {
+                            id: request.id,
+                            reply,
+                        },
+                        HeaderMap::new(),
+                    );
                 }
             },
             Err(Malformed::Response { id, reason }) => {
                 self.board.finish(
                     &id,
-                    Err(Failure::disconnected(Outcome::Unknown, format!("its reply is invalid: {reason}"))),
+                    Err(Failure::disconnected(
+                        Outcome::Unknown,
+                        format!("its reply is invalid: {reason}"),
+                    )),
                 );
             }
             Ok(Message::Notification { .. }) | Err(_) => {
-                tracing::debug!(server = self.connector.name, "skipped output that is not a usable JSON-RPC message");
+                tracing::debug!(
+                    server = self.connector.name,
+                    "skipped output that is not a usable JSON-RPC message"
+                );
             }
         }
         // A burst must not overflow a mailbox before its reader has had a turn.
@@ -137,14 +174,23 @@ impl Channel {
     fn serve(self: &Arc<Self>, Request { id, method, params }: Request, origin: Option<u64>) {
         if !matches!(method, Method::Elicit | Method::Sample | Method::ListRoots) {
             let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
-            let reply = if method == Method::Ping { Reply::empty() } else { unknown };
+            let reply = if method == Method::Ping {
+                Reply::empty()
+            } else {
+                unknown
+            };
             return self.tell(Message::Response { id, reply }, HeaderMap::new());
         }
         let (question, answer) = Question::new(method, params);
         let asked = self.board.ask(id.clone(), question, origin);
         let this = self.clone();
         self.spawn(async move {
-            let ended = || Reply::error(ErrorCode::INTERNAL_ERROR, "The request that raised this has ended.");
+            let ended = || {
+                Reply::error(
+                    ErrorCode::INTERNAL_ERROR,
+                    "The request that raised this has ended.",
+                )
+            };
             let (reply, headers) = match asked {
                 None => (answer.await, HeaderMap::new()),
                 Some(Asked { moot, headers }) => tokio::select! {
@@ -160,7 +206,11 @@ impl Channel {
 
     /// For collecting the server's messages.
     pub fn claim(&self) -> Claim {
-        self.connector.environment.room.claim(Priority::Reply).within(&self.connector.share)
+        self.connector
+            .environment
+            .room
+            .claim(Priority::Reply)
+            .within(&self.connector.share)
     }
 
     pub fn http(&self) -> Option<&Http> {

@@ -49,51 +49,98 @@ const INHERITED: [&str; 21] = [
 ];
 const INHERITED_PREFIXES: [&str; 2] = ["LC_", "XDG_"];
 
-pub fn spawn(connector: &Arc<Connector>, program: &Program, purpose: &Purpose) -> Result<Arc<Channel>, Failure> {
+pub fn spawn(
+    connector: &Arc<Connector>,
+    program: &Program,
+    purpose: &Purpose,
+) -> Result<Arc<Channel>, Failure> {
     let mut command = command(program, purpose);
     let start = || {
         let mut child = command.spawn()?;
-        let pipes = child.stdin.take().zip(child.stdout.take()).zip(child.stderr.take());
+        let pipes = child
+            .stdin
+            .take()
+            .zip(child.stdout.take())
+            .zip(child.stderr.take());
         let ((stdin, stdout), stderr) = pipes.ok_or(io::ErrorKind::BrokenPipe)?;
-        io::Result::Ok((child, Sender::from_owned_fd(stdin.into_owned_fd()?)?, stdout, stderr))
+        io::Result::Ok((
+            child,
+            Sender::from_owned_fd(stdin.into_owned_fd()?)?,
+            stdout,
+            stderr,
+        ))
     };
     let (child, stdin, stdout, stderr) =
         { start }().map_err(|error| Failure::unavailable(explain(command.as_std(), &error)))?;
 
     let (queue, queued) = mpsc::channel(WRITE_QUEUE);
-    let channel = Channel::new(connector, purpose, Transport::Pipe { queue, pid: child.id() });
+    let channel = Channel::new(
+        connector,
+        purpose,
+        Transport::Pipe {
+            queue,
+            pid: child.id(),
+        },
+    );
     let pipes = Pipes {
         stdin: channel.spawn(pipe::write(queued, stdin)),
         stdout: channel.spawn(pipe::read(channel.clone(), stdout)),
         stderr: channel.spawn(stderr::drain(connector.clone(), stderr)),
     };
-    channel.spawn(supervise(channel.clone(), ProcessGroup::led_by(child.id()), child, pipes));
+    channel.spawn(supervise(
+        channel.clone(),
+        ProcessGroup::led_by(child.id()),
+        child,
+        pipes,
+    ));
     Ok(channel)
 }
 
 fn command(program: &Program, purpose: &Purpose) -> Command {
     let workspace = purpose.workspace.as_ref();
-    let folder = workspace.map(|it| it.folder.to_string_lossy()).unwrap_or_default();
+    let folder = workspace
+        .map(|it| it.folder.to_string_lossy())
+        .unwrap_or_default();
     let path = program.command.fill(&folder);
     // A relative path must not come to mean a file in the workspace, which the agent may write.
     let is_relative = path.contains('/') && program.cwd.is_none();
-    let mut command = Command::new(std::path::absolute(&path).ok().filter(|_| is_relative).unwrap_or(path.into()));
+    let mut command = Command::new(
+        std::path::absolute(&path)
+            .ok()
+            .filter(|_| is_relative)
+            .unwrap_or(path.into()),
+    );
     command.args(program.args.iter().map(|arg| arg.fill(&folder)));
 
     let is_inherited = |name: &str| {
         let is_standard = INHERITED.iter().any(|it| it.eq_ignore_ascii_case(name))
-            || INHERITED_PREFIXES.iter().any(|prefix| name.starts_with(prefix));
+            || INHERITED_PREFIXES
+                .iter()
+                .any(|prefix| name.starts_with(prefix));
         !name.starts_with("MCP_SIDECAR_") && (is_standard || program.inherit_env.matches(name))
     };
-    command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_inherited)));
+    command
+        .env_clear()
+        .envs(std::env::vars_os().filter(|(name, _)| name.to_str().is_some_and(is_inherited)));
     if let Some(workspace) = workspace {
-        command.current_dir(&workspace.folder).envs(["TMPDIR", "TMP", "TEMP"].map(|name| (name, &workspace.temp)));
+        command
+            .current_dir(&workspace.folder)
+            .envs(["TMPDIR", "TMP", "TEMP"].map(|name| (name, &workspace.temp)));
     }
-    command.envs(program.env.iter().map(|(name, value)| (name, value.fill(&folder))));
+    command.envs(
+        program
+            .env
+            .iter()
+            .map(|(name, value)| (name, value.fill(&folder))),
+    );
     if let Some(cwd) = &program.cwd {
         command.current_dir(cwd.fill(&folder));
     }
-    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
+    command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .kill_on_drop(true);
     platform::confine(command.as_std_mut());
     command
 }
@@ -101,9 +148,13 @@ fn command(program: &Program, purpose: &Purpose) -> Command {
 fn explain(command: &std::process::Command, error: &io::Error) -> String {
     let program = Path::new(command.get_program());
     match (error.kind(), command.get_current_dir()) {
-        (io::ErrorKind::NotFound, Some(cwd)) if !cwd.is_dir() => format!("its `cwd` {cwd:?} does not exist"),
+        (io::ErrorKind::NotFound, Some(cwd)) if !cwd.is_dir() => {
+            format!("its `cwd` {cwd:?} does not exist")
+        }
         (io::ErrorKind::NotFound, _) if program.components().count() == 1 => {
-            format!("the program {program:?} is not on PATH; install it, or give its full path in `command`")
+            format!(
+                "the program {program:?} is not on PATH; install it, or give its full path in `command`"
+            )
         }
         _ => format!("can't start {program:?}: {error}"),
     }
@@ -115,7 +166,12 @@ struct Pipes {
     stderr: JoinHandle<()>,
 }
 
-async fn supervise(channel: Arc<Channel>, mut group: ProcessGroup, mut child: Child, mut pipes: Pipes) {
+async fn supervise(
+    channel: Arc<Channel>,
+    mut group: ProcessGroup,
+    mut child: Child,
+    mut pipes: Pipes,
+) {
     let symptom = tokio::select! {
         biased;
         () = channel.closing.cancelled() => None,
@@ -126,9 +182,13 @@ async fn supervise(channel: Arc<Channel>, mut group: ProcessGroup, mut child: Ch
     channel.lose();
     let mut cause = symptom.unwrap_or("the proxy closed its session").to_owned();
     if symptom.is_some() {
-        let outputs = [&mut pipes.stdout, &mut pipes.stderr].into_iter().filter(|task| !task.is_finished());
-        let _ =
-            timeout(LAST_WORDS, async { tokio::join!(futures_util::future::join_all(outputs), child.wait()) }).await;
+        let outputs = [&mut pipes.stdout, &mut pipes.stderr]
+            .into_iter()
+            .filter(|task| !task.is_finished());
+        let _ = timeout(LAST_WORDS, async {
+            tokio::join!(futures_util::future::join_all(outputs), child.wait())
+        })
+        .await;
         if let Ok(Some(status)) = child.try_wait() {
             cause = format!("the process ended ({status})");
         }

@@ -35,7 +35,12 @@ pub struct Environment {
 
 impl Environment {
     pub fn new(web: Arc<Web>, store: Store) -> Arc<Self> {
-        Arc::new(Self { web, store, tasks: TaskTracker::new(), room: Room::for_each(0) })
+        Arc::new(Self {
+            web,
+            store,
+            tasks: TaskTracker::new(),
+            room: Room::for_each(0),
+        })
     }
 }
 
@@ -94,11 +99,27 @@ pub struct Connector {
 }
 
 impl Connector {
-    pub fn new(name: &str, connection: Connection, secrets: Redactor, environment: Arc<Environment>) -> Arc<Self> {
+    pub fn new(
+        name: &str,
+        connection: Connection,
+        secrets: Redactor,
+        environment: Arc<Environment>,
+    ) -> Arc<Self> {
         let (store, web) = (environment.store.clone(), environment.web.clone());
-        let tokens = connection.remote().and_then(|remote| Tokens::new(name, remote, store, web));
+        let tokens = connection
+            .remote()
+            .and_then(|remote| Tokens::new(name, remote, store, web));
         let (stderr, speaks, share) = Default::default();
-        Arc::new(Self { name: name.into(), connection, secrets, tokens, stderr, speaks, share, environment })
+        Arc::new(Self {
+            name: name.into(),
+            connection,
+            secrets,
+            tokens,
+            stderr,
+            speaks,
+            share,
+            environment,
+        })
     }
 
     /// Whether legacy callers should get links of their own, so that the server treats them as it would directly.
@@ -114,10 +135,16 @@ impl Connector {
         let mut misses: Vec<(Flavor, Miss)> = Vec::new();
         while let Some(flavor) = attempts.pop_front() {
             let is_probe = flavor == Flavor::Modern && !attempts.is_empty();
-            let patience = if is_probe { PROBE_PATIENCE.min(purpose.patience / 3) } else { Duration::MAX };
+            let patience = if is_probe {
+                PROBE_PATIENCE.min(purpose.patience / 3)
+            } else {
+                Duration::MAX
+            };
             let miss = match tokio::time::timeout(patience, self.attempt(flavor, purpose)).await {
                 Ok(Ok(link)) => {
-                    let refused_legacy = misses.iter().any(|it| matches!(it, (Flavor::Legacy, Miss::Refused(_))));
+                    let refused_legacy = misses
+                        .iter()
+                        .any(|it| matches!(it, (Flavor::Legacy, Miss::Refused(_))));
                     self.remember(flavor, purpose, refused_legacy);
                     return Ok(link);
                 }
@@ -132,10 +159,15 @@ impl Connector {
             misses.push((flavor, miss));
         }
         // A refusal may only mean the wrong era; a break says more. Of refusals, the legacy era's is the plainest.
-        let telling = misses
-            .into_iter()
-            .min_by_key(|(flavor, miss)| (matches!(miss, Miss::Refused(_)), *flavor != Flavor::Legacy));
-        Err(self.shown(telling.expect("there is always an attempt").1.into_failure()))
+        let telling = misses.into_iter().min_by_key(|(flavor, miss)| {
+            (matches!(miss, Miss::Refused(_)), *flavor != Flavor::Legacy)
+        });
+        Err(self.shown(
+            telling
+                .expect("there is always an attempt")
+                .1
+                .into_failure(),
+        ))
     }
 
     fn attempts(&self, purpose: &Purpose) -> Vec<Flavor> {
@@ -161,12 +193,18 @@ impl Connector {
     /// Each attempt has a process of its own, since some servers keep to the era of their first message.
     async fn attempt(self: &Arc<Self>, flavor: Flavor, purpose: &Purpose) -> Result<Link, Miss> {
         let channel = match &self.connection.endpoint {
-            Endpoint::Program(program) => child::spawn(self, program, purpose).map_err(Miss::Final)?,
-            Endpoint::Remote(remote) => http::channel(self, remote, purpose, flavor).map_err(Miss::Final)?,
+            Endpoint::Program(program) => {
+                child::spawn(self, program, purpose).map_err(Miss::Final)?
+            }
+            Endpoint::Remote(remote) => {
+                http::channel(self, remote, purpose, flavor).map_err(Miss::Final)?
+            }
         };
         let _closer = channel.closing.clone().drop_guard();
         if flavor == Flavor::Sse {
-            http::connect_sse(&channel).await.map_err(|failure| Miss::of(&channel, failure))?;
+            http::connect_sse(&channel)
+                .await
+                .map_err(|failure| Miss::of(&channel, failure))?;
         }
         let terms = match flavor {
             Flavor::Modern => handshake::modern(&channel).await?,
@@ -175,7 +213,13 @@ impl Connector {
         if flavor == Flavor::Modern && purpose.serves_lists && terms.features.list_changes {
             watch::follow_lists(&channel, purpose.unprompted.clone()).await;
         }
-        Ok(Link { channel, terms, log_level: Mutex::default(), unsubscribing: Arc::default(), _closer })
+        Ok(Link {
+            channel,
+            terms,
+            log_level: Mutex::default(),
+            unsubscribing: Arc::default(),
+            _closer,
+        })
     }
 
     fn remember(&self, flavor: Flavor, purpose: &Purpose, refused_legacy: bool) {
@@ -192,8 +236,15 @@ impl Connector {
     /// Whatever went wrong in a handshake, no caller's request was sent.
     fn shown(&self, failure: Failure) -> Failure {
         let is_specific = matches!(failure.code, Code::AuthRequired | Code::RateLimited);
-        let code = if is_specific { failure.code } else { Code::ServerUnavailable };
-        Failure { retry_after: failure.retry_after, ..Failure::not_sent(code, self.redact(&failure.cause)) }
+        let code = if is_specific {
+            failure.code
+        } else {
+            Code::ServerUnavailable
+        };
+        Failure {
+            retry_after: failure.retry_after,
+            ..Failure::not_sent(code, self.redact(&failure.cause))
+        }
     }
 
     /// The server's own words, fit to be logged and shown.

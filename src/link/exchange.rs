@@ -48,19 +48,35 @@ impl Exchange {
         let (id, mailbox) = channel.board.enter(party);
         let wire_id = Json::of(&id);
         // Two callers may use the same token; a request's id is unique on its link.
-        if let Some(meta) = params.object_mut(meta::META).filter(|meta| meta.has(meta::PROGRESS_TOKEN)) {
+        if let Some(meta) = params
+            .object_mut(meta::META)
+            .filter(|meta| meta.has(meta::PROGRESS_TOKEN))
+        {
             meta.set(meta::PROGRESS_TOKEN, wire_id.clone());
         }
         let is_cancellable = method != Method::Initialize && !channel.cancels_by_hanging_up();
-        let request = Message::Request(Request { id: wire_id, method, params });
+        let request = Message::Request(Request {
+            id: wire_id,
+            method,
+            params,
+        });
         let (ticket, delivery) = channel.deliver(&request, headers, Some(id));
-        Self { channel: channel.clone(), id, ticket, mailbox, delivery, is_cancellable }
+        Self {
+            channel: channel.clone(),
+            id,
+            ticket,
+            mailbox,
+            delivery,
+            is_cancellable,
+        }
     }
 
     /// Cancel safe. Not to be called after `Done`.
     pub async fn next(&mut self) -> Event {
         let mail = loop {
-            let Some(delivery) = &mut self.delivery else { break self.mailbox.recv().await };
+            let Some(delivery) = &mut self.delivery else {
+                break self.mailbox.recv().await;
+            };
             tokio::select! {
                 biased;
                 mail = self.mailbox.recv() => break mail,
@@ -75,7 +91,10 @@ impl Exchange {
         match mail {
             Some(Mail::Interim(interim)) => Event::Interim(interim),
             Some(Mail::End(end)) => Event::Done(end),
-            None => Event::Done(Err(Failure::disconnected(self.ticket.withdraw(), self.channel.board.why_closed()))),
+            None => Event::Done(Err(Failure::disconnected(
+                self.ticket.withdraw(),
+                self.channel.board.why_closed(),
+            ))),
         }
     }
 
@@ -102,9 +121,17 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let outcome = self.ticket.withdraw();
         let unanswered = self.channel.board.leave(self.id, outcome);
-        if let Some(headers) = unanswered.filter(|_| outcome == Outcome::Unknown && self.is_cancellable) {
+        if let Some(headers) =
+            unanswered.filter(|_| outcome == Outcome::Unknown && self.is_cancellable)
+        {
             let params = Object::default().with("requestId", Json::of(&self.id));
-            self.channel.tell(Message::Notification { method: Method::Cancelled, params }, headers);
+            self.channel.tell(
+                Message::Notification {
+                    method: Method::Cancelled,
+                    params,
+                },
+                headers,
+            );
         }
     }
 }

@@ -10,7 +10,9 @@ use tokio::sync::oneshot;
 
 use super::channel::Channel;
 use super::{Exchange, OWN_CAPABILITIES, http as web};
-use crate::wire::{Code, Era, ErrorCode, Failure, Json, Message, Method, Object, Reply, Revision, era, meta};
+use crate::wire::{
+    Code, Era, ErrorCode, Failure, Json, Message, Method, Object, Reply, Revision, era, meta,
+};
 
 /// Some servers send a stream's headers only with its first event, so the wait for them is short.
 const STREAM_WAIT: Duration = Duration::from_millis(250);
@@ -59,11 +61,17 @@ impl Miss {
 }
 
 async fn ask(channel: &Arc<Channel>, method: Method, params: Object) -> Result<Reply, Miss> {
-    Exchange::start(channel, method, params, HeaderMap::new(), None).reply().await.map_err(|it| Miss::of(channel, it))
+    Exchange::start(channel, method, params, HeaderMap::new(), None)
+        .reply()
+        .await
+        .map_err(|it| Miss::of(channel, it))
 }
 
 fn refused(method: &Method, why: &str) -> Miss {
-    Miss::Refused(Failure::unavailable(format!("it refused {}: {why}", method.as_ref())))
+    Miss::Refused(Failure::unavailable(format!(
+        "it refused {}: {why}",
+        method.as_ref()
+    )))
 }
 
 pub async fn modern(channel: &Arc<Channel>) -> Result<Terms, Miss> {
@@ -75,15 +83,25 @@ pub async fn modern(channel: &Arc<Channel>) -> Result<Terms, Miss> {
     let mut reply = ask(channel, Method::Discover, params.clone()).await?;
     // The negotiation is to try again with a version that the error lists, even if it is the one just tried.
     if reply.error_code() == Some(ErrorCode::UNSUPPORTED_PROTOCOL_VERSION)
-        && lists_ours(reply.payload().object("data").and_then(|data| data.decode("supported")))
+        && lists_ours(
+            reply
+                .payload()
+                .object("data")
+                .and_then(|data| data.decode("supported")),
+        )
     {
         reply = ask(channel, Method::Discover, params).await?;
     }
-    let result = reply.into_result().map_err(|error| refused(&Method::Discover, &error))?;
+    let result = reply
+        .into_result()
+        .map_err(|error| refused(&Method::Discover, &error))?;
     if lists_ours(result.decode("supportedVersions")) {
         Ok(Terms::read(Revision::MODERN, &result))
     } else {
-        Err(refused(&Method::Discover, "it lists no protocol version that the proxy speaks"))
+        Err(refused(
+            &Method::Discover,
+            "it lists no protocol version that the proxy speaks",
+        ))
     }
 }
 
@@ -97,20 +115,32 @@ pub async fn legacy(channel: &Arc<Channel>, offer_roots: bool) -> Result<Terms, 
         .with("protocolVersion", Revision::LAST_LEGACY.as_str())
         .with("capabilities", capabilities)
         .with("clientInfo", Json::of(&crate::wire::identity()));
-    let ((initialized, may_listen), (tried_stream, listening)) = (oneshot::channel(), oneshot::channel());
+    let ((initialized, may_listen), (tried_stream, listening)) =
+        (oneshot::channel(), oneshot::channel());
     channel.spawn(web::keep_session(channel.clone(), may_listen, tried_stream));
 
-    let result = ask(channel, Method::Initialize, params).await?.into_result();
+    let result = ask(channel, Method::Initialize, params)
+        .await?
+        .into_result();
     let result = result.map_err(|error| refused(&Method::Initialize, &error))?;
-    let revision = result.str("protocolVersion").and_then(|version| version.parse().ok()).unwrap_or(Revision::Nov2024);
+    let revision = result
+        .str("protocolVersion")
+        .and_then(|version| version.parse().ok())
+        .unwrap_or(Revision::Nov2024);
     if revision.era() == Era::Modern {
-        return Err(refused(&Method::Initialize, "it chose a protocol version that has no such handshake"));
+        return Err(refused(
+            &Method::Initialize,
+            "it chose a protocol version that has no such handshake",
+        ));
     }
     if let Some(http) = channel.http() {
         let _ = http.revision.set(revision);
     }
 
-    let note = Message::Notification { method: Method::Initialized, params: Object::default() };
+    let note = Message::Notification {
+        method: Method::Initialized,
+        params: Object::default(),
+    };
     if let (_, Some(delivery)) = channel.deliver(&note, HeaderMap::new(), None) {
         delivery.await.map_err(Miss::Final)?;
     }
@@ -128,11 +158,19 @@ impl Terms {
             tools: has("tools"),
             prompts: has("prompts"),
             resources: has("resources"),
-            list_changes: ["tools", "prompts", "resources"].iter().any(|key| declared[key]["listChanged"] == true),
+            list_changes: ["tools", "prompts", "resources"]
+                .iter()
+                .any(|key| declared[key]["listChanged"] == true),
             logging: has("logging"),
             tasks: has("tasks") || declared["extensions"][meta::TASKS_EXTENSION].is_object(),
         };
-        let instructions = result.decode::<String>("instructions").filter(|text| !text.trim().is_empty());
-        Self { revision, features, instructions }
+        let instructions = result
+            .decode::<String>("instructions")
+            .filter(|text| !text.trim().is_empty());
+        Self {
+            revision,
+            features,
+            instructions,
+        }
     }
 }

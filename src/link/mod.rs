@@ -74,36 +74,73 @@ impl Link {
     /// Queues a request. Dropping the exchange withdraws it or, once it has left, cancels it.
     ///
     /// The server's notes and questions are passed on only for a request with a `principal`.
-    pub fn send(&self, method: Method, mut params: Object, behalf: Behalf, principal: Option<Principal>) -> Exchange {
+    pub fn send(
+        &self,
+        method: Method,
+        mut params: Object,
+        behalf: Behalf,
+        principal: Option<Principal>,
+    ) -> Exchange {
         let headers = self.dress(&mut params, behalf);
         Exchange::start(&self.channel, method, params, headers, principal)
     }
 
     /// Fits a request to the server's era and transport, and gives the headers that go with it.
     fn dress(&self, params: &mut Object, behalf: Behalf) -> HeaderMap {
-        era::adapt_request(params, self.era(), behalf.capabilities.unwrap_or(&OWN_CAPABILITIES), behalf.log_level);
+        era::adapt_request(
+            params,
+            self.era(),
+            behalf.capabilities.unwrap_or(&OWN_CAPABILITIES),
+            behalf.log_level,
+        );
         let mut extra = HeaderMap::new();
         if self.channel.has_headers() {
-            extra.extend(behalf.forwarded.iter().map(|(header, value)| (header.name.clone(), value.clone())));
-            for param in behalf.marked_params.iter().filter(|_| self.era() == Era::Modern) {
-                extra.extend(param.value(params).map(|value| (param.name.clone(), headers::encode(&value))));
+            extra.extend(
+                behalf
+                    .forwarded
+                    .iter()
+                    .map(|(header, value)| (header.name.clone(), value.clone())),
+            );
+            for param in behalf
+                .marked_params
+                .iter()
+                .filter(|_| self.era() == Era::Modern)
+            {
+                extra.extend(
+                    param
+                        .value(params)
+                        .map(|value| (param.name.clone(), headers::encode(&value))),
+                );
             }
         } else if !behalf.forwarded.is_empty() {
             let mut object = Object::default();
             for (header, value) in behalf.forwarded {
-                object.push(&header.spelling, &*String::from_utf8_lossy(value.as_bytes()));
+                object.push(
+                    &header.spelling,
+                    &*String::from_utf8_lossy(value.as_bytes()),
+                );
             }
-            params.object_or_insert(meta::META).set(meta::HEADERS, object);
+            params
+                .object_or_insert(meta::META)
+                .set(meta::HEADERS, object);
         }
         extra
     }
 
     pub async fn request(&self, method: Method, params: Object) -> Result<Reply, Failure> {
-        self.send(method, params, Behalf::default(), None).reply().await
+        self.send(method, params, Behalf::default(), None)
+            .reply()
+            .await
     }
 
     pub fn notify(&self, method: Method) {
-        self.channel.tell(Message::Notification { method, params: Object::default() }, HeaderMap::new());
+        self.channel.tell(
+            Message::Notification {
+                method,
+                params: Object::default(),
+            },
+            HeaderMap::new(),
+        );
     }
 
     /// A legacy server has one level for the whole session, so it gets the lowest that any caller has asked for.
@@ -114,7 +151,10 @@ impl Link {
         }
         if self.log_level.lock().is_none_or(|current| level < current) {
             *self.log_level.lock() = Some(level);
-            let request = self.request(Method::SetLogLevel, Object::default().with("level", Json::of(&level)));
+            let request = self.request(
+                Method::SetLogLevel,
+                Object::default().with("level", Json::of(&level)),
+            );
             let _ = tokio::time::timeout(PATIENCE, request).await;
         }
     }
@@ -122,8 +162,14 @@ impl Link {
     /// Whether the server says anything at all within `patience`, when prodded.
     pub async fn probe(&self, patience: Duration) -> bool {
         let heard = self.channel.board.messages_heard();
-        let method = if self.era() == Era::Modern { Method::Discover } else { Method::Ping };
-        let ended = tokio::time::timeout(patience, self.request(method, Object::default())).await.is_ok();
+        let method = if self.era() == Era::Modern {
+            Method::Discover
+        } else {
+            Method::Ping
+        };
+        let ended = tokio::time::timeout(patience, self.request(method, Object::default()))
+            .await
+            .is_ok();
         ended || self.channel.board.messages_heard() != heard
     }
 

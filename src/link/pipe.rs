@@ -50,8 +50,16 @@ pub async fn write(mut queue: mpsc::Receiver<Ticket>, mut stdin: pipe::Sender) -
 /// The tickets stay locked meanwhile, so exactly those messages count as sent that had a byte written.
 fn write_some(stdin: &pipe::Sender, batch: &mut Vec<Ticket>) -> io::Result<Bytes> {
     let mut stages: Vec<_> = batch.iter().map(Ticket::lock).collect();
-    let slices: Vec<IoSlice> = stages.iter().filter_map(|stage| stage.waiting()).map(|it| IoSlice::new(it)).collect();
-    let mut written = if slices.is_empty() { 0 } else { stdin.try_write_vectored(&slices)? };
+    let slices: Vec<IoSlice> = stages
+        .iter()
+        .filter_map(|stage| stage.waiting())
+        .map(|it| IoSlice::new(it))
+        .collect();
+    let mut written = if slices.is_empty() {
+        0
+    } else {
+        stdin.try_write_vectored(&slices)?
+    };
     let (mut rest, mut settled) = (Bytes::new(), 0);
     for stage in &mut stages {
         if written == 0 && stage.waiting().is_some() {

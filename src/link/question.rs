@@ -16,8 +16,20 @@ impl Question {
     /// The question, and its answer to come. Dropping the answer withdraws the question.
     pub fn new(method: Method, params: Object) -> (Self, impl Future<Output = Reply> + use<>) {
         let (answer, mut answered) = mpsc::channel(1);
-        let unheard = || Reply::error(ErrorCode::INTERNAL_ERROR, "No client is there to answer this request.");
-        (Self { method, params, answer }, async move { answered.recv().await.unwrap_or_else(unheard) })
+        let unheard = || {
+            Reply::error(
+                ErrorCode::INTERNAL_ERROR,
+                "No client is there to answer this request.",
+            )
+        };
+        (
+            Self {
+                method,
+                params,
+                answer,
+            },
+            async move { answered.recv().await.unwrap_or_else(unheard) },
+        )
     }
 
     pub fn answer(self, reply: Reply) {

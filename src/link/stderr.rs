@@ -38,13 +38,18 @@ impl Tail {
 }
 
 pub async fn drain(connector: Arc<Connector>, stderr: ChildStderr) {
-    let mut lines =
-        FramedRead::with_capacity(stderr, LineDecoder::new(Room::for_each(MAX_LINE_BYTES).claim(Priority::Reply)), 512);
+    let mut lines = FramedRead::with_capacity(
+        stderr,
+        LineDecoder::new(Room::for_each(MAX_LINE_BYTES).claim(Priority::Reply)),
+        512,
+    );
     let (mut second, mut count) = (Instant::now(), 0);
     while let Some(Ok(frame)) = lines.next().await {
         let line = match frame {
             Frame::Whole(line) if line.trim_ascii().is_empty() => continue,
-            Frame::Whole(line) => connector.secrets.redact(&console::strip_ansi_codes(&String::from_utf8_lossy(&line))),
+            Frame::Whole(line) => connector
+                .secrets
+                .redact(&console::strip_ansi_codes(&String::from_utf8_lossy(&line))),
             // Cutting it could cut a secret in two, and leave half of it unmasked.
             Frame::Oversized(..) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),
         };
@@ -54,8 +59,13 @@ pub async fn drain(connector: Arc<Connector>, stderr: ChildStderr) {
         }
         count += 1;
         match count {
-            ..LOGGED_PER_SECOND => tracing::info!(server = connector.name, stream = "stderr", "{line}"),
-            LOGGED_PER_SECOND => tracing::warn!(server = connector.name, "its stderr is too busy to be logged in full"),
+            ..LOGGED_PER_SECOND => {
+                tracing::info!(server = connector.name, stream = "stderr", "{line}")
+            }
+            LOGGED_PER_SECOND => tracing::warn!(
+                server = connector.name,
+                "its stderr is too busy to be logged in full"
+            ),
             _ => {}
         }
         connector.stderr.push(line);

@@ -92,7 +92,10 @@ pub struct Switchboard {
 
 impl Switchboard {
     pub fn new(unprompted: Unprompted) -> Self {
-        Self { state: Mutex::default(), unprompted }
+        Self {
+            state: Mutex::default(),
+            unprompted,
+        }
     }
 
     /// The mailbox of a closed board is closed from the start.
@@ -102,14 +105,24 @@ impl Switchboard {
         state.last_id += 1;
         let id = state.last_id;
         if state.closed.is_none() {
-            state.entries.insert(id, Entry { party, mailbox, last_answered: None });
+            state.entries.insert(
+                id,
+                Entry {
+                    party,
+                    mailbox,
+                    last_answered: None,
+                },
+            );
         }
         (id, receiver)
     }
 
     /// Removes a request. If it was still unanswered, gives the headers that were forwarded for it.
     pub fn leave(&self, id: u64, outcome: Outcome) -> Option<HeaderMap> {
-        self.state.lock().give_up(id, outcome).map(|entry| entry.headers())
+        self.state
+            .lock()
+            .give_up(id, outcome)
+            .map(|entry| entry.headers())
     }
 
     /// Ends a request with the transport's failure.
@@ -124,7 +137,9 @@ impl Switchboard {
         let mut state = self.state.lock();
         state.heard += 1;
         let Some(id) = id.as_serial() else { return };
-        let Some(entry) = state.remove(id) else { return state.aftermath.finish(id) };
+        let Some(entry) = state.remove(id) else {
+            return state.aftermath.finish(id);
+        };
         if let (Ok(reply), Some(principal)) = (&end, entry.principal()) {
             state.aftermath.follow_reply(id, principal, reply);
         }
@@ -136,7 +151,11 @@ impl Switchboard {
     }
 
     pub fn has_subscriber(&self, uri: &str) -> bool {
-        self.state.lock().entries.values().any(|entry| matches!(&entry.party, Party::Subscriber(it) if it == uri))
+        self.state
+            .lock()
+            .entries
+            .values()
+            .any(|entry| matches!(&entry.party, Party::Subscriber(it) if it == uri))
     }
 
     pub fn messages_heard(&self) -> u64 {
@@ -146,7 +165,10 @@ impl Switchboard {
     /// Closes every mailbox. The first cause stands.
     pub fn close(&self, cause: String) {
         let mut state = self.state.lock();
-        *state = State { closed: state.closed.take().or(Some(cause)), ..State::default() };
+        *state = State {
+            closed: state.closed.take().or(Some(cause)),
+            ..State::default()
+        };
     }
 
     pub fn why_closed(&self) -> String {
@@ -158,17 +180,25 @@ impl Switchboard {
         let mut state = self.state.lock();
         state.heard += 1;
         state.aftermath.follow_status(&params);
-        let subscription = meta::get(&params, meta::SUBSCRIPTION_ID).as_ref().and_then(Json::as_serial);
+        let subscription = meta::get(&params, meta::SUBSCRIPTION_ID)
+            .as_ref()
+            .and_then(Json::as_serial);
         let addressee = match (&method, subscription) {
-            (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => Addressee::Elsewhere(None),
+            (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => {
+                Addressee::Elsewhere(None)
+            }
             // It comes long after its call, so who is in flight now says nothing.
-            (Method::ElicitationComplete, _) => {
-                state.by_subject(Subject::elicitation(&params), origin).unwrap_or(Addressee::Elsewhere(None))
-            }
+            (Method::ElicitationComplete, _) => state
+                .by_subject(Subject::elicitation(&params), origin)
+                .unwrap_or(Addressee::Elsewhere(None)),
             (Method::Cancelled, _) => return state.cancel(params.get("requestId")),
-            (Method::Progress, _) => {
-                Addressee::Each(params.get(meta::PROGRESS_TOKEN).iter().filter_map(Json::as_serial).collect())
-            }
+            (Method::Progress, _) => Addressee::Each(
+                params
+                    .get(meta::PROGRESS_TOKEN)
+                    .iter()
+                    .filter_map(Json::as_serial)
+                    .collect(),
+            ),
             (_, Some(id)) => Addressee::Each(vec![id]),
             (Method::ResourceUpdated, None) => {
                 Addressee::Each(state.subscribers_of(&params.str("uri").unwrap_or_default()))
@@ -176,9 +206,9 @@ impl Switchboard {
             _ => state.addressee(&params, origin),
         };
         match addressee {
-            Addressee::Each(ids) => {
-                ids.into_iter().for_each(|id| state.post(id, Interim::Note(method.clone(), params.clone())))
-            }
+            Addressee::Each(ids) => ids
+                .into_iter()
+                .for_each(|id| state.post(id, Interim::Note(method.clone(), params.clone()))),
             Addressee::Caller(ids) => state.post(ids[ids.len() - 1], Interim::Note(method, params)),
             Addressee::Elsewhere(caller) => {
                 drop(state);
@@ -201,7 +231,9 @@ impl Switchboard {
             Addressee::Each(ids) | Addressee::Caller(ids) => (ids, None),
             Addressee::Elsewhere(caller) => (Vec::new(), caller),
             Addressee::Ambiguous => {
-                question.refuse("The proxy can't tell which of this session's callers this request is for.");
+                question.refuse(
+                    "The proxy can't tell which of this session's callers this request is for.",
+                );
                 return None;
             }
         };
@@ -209,12 +241,18 @@ impl Switchboard {
         let entry = messenger.and_then(|request| Some((request, state.entries.get(&request)?)));
         let headers = entry.map(|(_, entry)| entry.headers()).unwrap_or_default();
         if let Some((request, entry)) = entry
-            && let Some((subject, principal)) = Subject::elicitation(&question.params).zip(entry.principal())
+            && let Some((subject, principal)) =
+                Subject::elicitation(&question.params).zip(entry.principal())
         {
             state.aftermath.begin(subject, request, &principal.id);
         }
         let (_is_wanted, moot) = oneshot::channel();
-        state.questions.push(Open { id, suspects, messenger, _is_wanted });
+        state.questions.push(Open {
+            id,
+            suspects,
+            messenger,
+            _is_wanted,
+        });
         match messenger {
             Some(request) => state.post(request, Interim::Question(question)),
             None => {
@@ -226,15 +264,26 @@ impl Switchboard {
     }
 
     pub fn answered(&self, id: &Json) {
-        let State { questions, entries, .. } = &mut *self.state.lock();
-        for suspect in questions.extract_if(.., |open| open.id == *id).flat_map(|open| open.suspects) {
-            entries.entry(suspect).and_modify(|entry| entry.last_answered = Some(Instant::now()));
+        let State {
+            questions, entries, ..
+        } = &mut *self.state.lock();
+        for suspect in questions
+            .extract_if(.., |open| open.id == *id)
+            .flat_map(|open| open.suspects)
+        {
+            entries
+                .entry(suspect)
+                .and_modify(|entry| entry.last_answered = Some(Instant::now()));
         }
     }
 
     pub fn attention(&self, id: u64) -> Attention {
         let state = self.state.lock();
-        if state.questions.iter().any(|open| open.suspects.contains(&id)) {
+        if state
+            .questions
+            .iter()
+            .any(|open| open.suspects.contains(&id))
+        {
             return Attention::Asking;
         }
         let last_answered = state.entries.get(&id).and_then(|entry| entry.last_answered);
@@ -245,7 +294,9 @@ impl Switchboard {
 impl State {
     fn remove(&mut self, id: u64) -> Option<Entry> {
         self.questions.retain(|open| open.suspects != [id]);
-        self.questions.iter_mut().for_each(|open| open.suspects.retain(|&suspect| suspect != id));
+        self.questions
+            .iter_mut()
+            .for_each(|open| open.suspects.retain(|&suspect| suspect != id));
         self.entries.remove(&id)
     }
 
@@ -259,7 +310,11 @@ impl State {
     }
 
     fn post(&self, id: u64, interim: Interim) {
-        if let Some(entry) = self.entries.get(&id).filter(|entry| entry.mailbox.capacity() > 1) {
+        if let Some(entry) = self
+            .entries
+            .get(&id)
+            .filter(|entry| entry.mailbox.capacity() > 1)
+        {
             let _ = entry.mailbox.try_send(Mail::Interim(interim));
         }
     }
@@ -267,8 +322,17 @@ impl State {
     /// The server withdraws a question of its own, or ends a `subscriptions/listen`.
     fn cancel(&mut self, id: Option<Json>) {
         self.questions.retain(|open| Some(&open.id) != id.as_ref());
-        let is_listener = |id: &u64| self.entries.get(id).is_some_and(|entry| matches!(entry.party, Party::Listener));
-        if let Some(entry) = id.as_ref().and_then(Json::as_serial).filter(is_listener).and_then(|id| self.remove(id)) {
+        let is_listener = |id: &u64| {
+            self.entries
+                .get(id)
+                .is_some_and(|entry| matches!(entry.party, Party::Listener))
+        };
+        if let Some(entry) = id
+            .as_ref()
+            .and_then(Json::as_serial)
+            .filter(is_listener)
+            .and_then(|id| self.remove(id))
+        {
             let _ = entry.mailbox.try_send(Mail::End(Ok(Reply::empty())));
         }
     }
@@ -279,29 +343,44 @@ impl State {
             uri.strip_prefix(whole.trim_end_matches('/'))
                 .is_some_and(|part| part.is_empty() || part.starts_with(['/', '#']))
         };
-        let subscribed =
-            self.entries.iter().filter(|(_, entry)| matches!(&entry.party, Party::Subscriber(it) if covers(it)));
+        let subscribed = self
+            .entries
+            .iter()
+            .filter(|(_, entry)| matches!(&entry.party, Party::Subscriber(it) if covers(it)));
         subscribed.map(|(&id, _)| id).collect()
     }
 
     /// Never guesses between callers.
     fn addressee(&mut self, params: &Object, origin: Option<u64>) -> Addressee {
-        if let Some(addressee) = self.by_subject(meta::related_task(params).map(Subject::Task), origin) {
+        if let Some(addressee) =
+            self.by_subject(meta::related_task(params).map(Subject::Task), origin)
+        {
             return addressee;
         }
-        if self.aftermath.has_several_callers(callers(&self.entries).map(|(_, caller)| caller)) {
+        if self
+            .aftermath
+            .has_several_callers(callers(&self.entries).map(|(_, caller)| caller))
+        {
             return Addressee::Ambiguous;
         }
         let ids: Vec<u64> = callers(&self.entries).map(|(id, _)| id).collect();
-        if ids.is_empty() { Addressee::Elsewhere(None) } else { Addressee::Caller(ids) }
+        if ids.is_empty() {
+            Addressee::Elsewhere(None)
+        } else {
+            Addressee::Caller(ids)
+        }
     }
 
     /// The caller who began what a message names, or else the request on whose own stream it came.
     fn by_subject(&self, subject: Option<Subject>, origin: Option<u64>) -> Option<Addressee> {
-        let Some((_, creator)) = subject.and_then(|subject| self.aftermath.origin_of(&subject)) else {
+        let Some((_, creator)) = subject.and_then(|subject| self.aftermath.origin_of(&subject))
+        else {
             return origin.map(|id| Addressee::Caller(vec![id]));
         };
-        let ids: Vec<u64> = callers(&self.entries).filter(|(_, caller)| *caller == creator).map(|(id, _)| id).collect();
+        let ids: Vec<u64> = callers(&self.entries)
+            .filter(|(_, caller)| *caller == creator)
+            .map(|(id, _)| id)
+            .collect();
         Some(match origin.filter(|id| ids.contains(id)) {
             Some(id) => Addressee::Caller(vec![id]),
             None if ids.is_empty() => Addressee::Elsewhere(Some(creator.clone())),
@@ -311,22 +390,40 @@ impl State {
 
     /// Any request of the one caller will do. The best is heard by someone, not yet waiting on a person, and new.
     fn messenger(&self, suspects: &[u64]) -> Option<u64> {
-        let is_heard = |id| self.entries.get(&id).and_then(Entry::principal).is_some_and(|it| it.audience.is_there());
+        let is_heard = |id| {
+            self.entries
+                .get(&id)
+                .and_then(Entry::principal)
+                .is_some_and(|it| it.audience.is_there())
+        };
         let is_free = |id| self.questions.iter().all(|open| open.messenger != Some(id));
-        suspects.iter().copied().max_by_key(|&id| (is_heard(id), is_free(id), id))
+        suspects
+            .iter()
+            .copied()
+            .max_by_key(|&id| (is_heard(id), is_free(id), id))
     }
 }
 
 fn callers(entries: &BTreeMap<u64, Entry>) -> impl Iterator<Item = (u64, &CallerId)> {
-    entries.iter().filter_map(|(&id, entry)| Some((id, &entry.principal()?.id)))
+    entries
+        .iter()
+        .filter_map(|(&id, entry)| Some((id, &entry.principal()?.id)))
 }
 
 impl Entry {
     fn principal(&self) -> Option<&Principal> {
-        if let Party::Caller(principal, _) = &self.party { Some(principal) } else { None }
+        if let Party::Caller(principal, _) = &self.party {
+            Some(principal)
+        } else {
+            None
+        }
     }
 
     fn headers(&self) -> HeaderMap {
-        if let Party::Caller(_, headers) = &self.party { headers.clone() } else { HeaderMap::new() }
+        if let Party::Caller(_, headers) = &self.party {
+            headers.clone()
+        } else {
+            HeaderMap::new()
+        }
     }
 }

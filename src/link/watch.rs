@@ -41,33 +41,46 @@ struct Subscription {
 
 impl Link {
     /// The inner error is the server's own refusal.
-    pub async fn watch(&self, topic: &Topic, behalf: Behalf<'_>) -> Result<Result<Watch, Reply>, Failure> {
+    pub async fn watch(
+        &self,
+        topic: &Topic,
+        behalf: Behalf<'_>,
+    ) -> Result<Result<Watch, Reply>, Failure> {
         let (key, subject) = match topic {
             Topic::Resource(uri) => ("resourceSubscriptions", uri),
             Topic::Task(id) => ("taskIds", id),
         };
         match (self.era(), topic) {
             (Era::Modern, _) => {
-                let params = Object::default().with("notifications", Object::default().with(key, Json::of(&[subject])));
+                let params = Object::default().with(
+                    "notifications",
+                    Object::default().with(key, Json::of(&[subject])),
+                );
                 let mut exchange = self.send(Method::Listen, params, behalf, None);
                 match exchange.next().await {
                     Event::Interim(Interim::Note(_, agreed))
                         if !agreed.object("notifications").is_some_and(|it| it.has(key)) =>
                     {
-                        Ok(Err(Reply::invalid_params("The server does not offer this subscription.")))
+                        Ok(Err(Reply::invalid_params(
+                            "The server does not offer this subscription.",
+                        )))
                     }
                     Event::Interim(_) => Ok(Ok(Watch(Source::Modern(exchange)))),
                     Event::Done(end) => end.map(Err),
                 }
             }
             (Era::Legacy, Topic::Resource(uri)) => self.subscribe(uri, behalf).await,
-            (Era::Legacy, Topic::Task(_)) => {
-                Ok(Err(Reply::invalid_params("A legacy server's tasks can only be polled.")))
-            }
+            (Era::Legacy, Topic::Task(_)) => Ok(Err(Reply::invalid_params(
+                "A legacy server's tasks can only be polled.",
+            ))),
         }
     }
 
-    async fn subscribe(&self, uri: &str, behalf: Behalf<'_>) -> Result<Result<Watch, Reply>, Failure> {
+    async fn subscribe(
+        &self,
+        uri: &str,
+        behalf: Behalf<'_>,
+    ) -> Result<Result<Watch, Reply>, Failure> {
         let mut params = Object::default().with("uri", uri);
         let headers = self.dress(&mut params, behalf);
         let (id, mailbox) = self.channel.board.enter(Party::Subscriber(uri.into()));
@@ -81,10 +94,15 @@ impl Link {
         });
         // A server that handles requests side by side could let an earlier unsubscribe undo this.
         drop(self.unsubscribing.write().await);
-        Ok(match Exchange::start(&self.channel, Method::Subscribe, params, headers, None).reply().await? {
-            Reply::Result(_) => Ok(Watch(Source::Legacy(subscription))),
-            refusal => Err(refusal),
-        })
+        Ok(
+            match Exchange::start(&self.channel, Method::Subscribe, params, headers, None)
+                .reply()
+                .await?
+            {
+                Reply::Result(_) => Ok(Watch(Source::Legacy(subscription))),
+                refusal => Err(refusal),
+            },
+        )
     }
 }
 
@@ -102,7 +120,9 @@ impl Watch {
                     Mail::End(_) => return None,
                 },
             };
-            if let Interim::Note(method @ (Method::ResourceUpdated | Method::TaskUpdated), params) = interim {
+            if let Interim::Note(method @ (Method::ResourceUpdated | Method::TaskUpdated), params) =
+                interim
+            {
                 return Some((method, params));
             }
         }
@@ -111,26 +131,42 @@ impl Watch {
 
 impl Drop for Subscription {
     fn drop(&mut self) {
-        if self.channel.board.leave(self.id, Outcome::NotSent).is_none() || self.channel.is_lost() {
+        if self
+            .channel
+            .board
+            .leave(self.id, Outcome::NotSent)
+            .is_none()
+            || self.channel.is_lost()
+        {
             return;
         }
         let (channel, unsubscribing) = (self.channel.clone(), self.unsubscribing.clone());
-        let (uri, (params, headers)) = (std::mem::take(&mut self.uri), std::mem::take(&mut self.request));
-        self.channel.spawn(self.channel.closing.clone().run_until_cancelled_owned(async move {
-            let _under_way = unsubscribing.read().await;
-            // A legacy session has one subscription for a URI, however many callers share it.
-            if !channel.board.has_subscriber(&uri) {
-                let exchange = Exchange::start(&channel, Method::Unsubscribe, params, headers, None);
-                let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
-            }
-        }));
+        let (uri, (params, headers)) = (
+            std::mem::take(&mut self.uri),
+            std::mem::take(&mut self.request),
+        );
+        self.channel.spawn(
+            self.channel
+                .closing
+                .clone()
+                .run_until_cancelled_owned(async move {
+                    let _under_way = unsubscribing.read().await;
+                    // A legacy session has one subscription for a URI, however many callers share it.
+                    if !channel.board.has_subscriber(&uri) {
+                        let exchange =
+                            Exchange::start(&channel, Method::Unsubscribe, params, headers, None);
+                        let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
+                    }
+                }),
+        );
     }
 }
 
 /// Keeps a modern server's list changes coming for as long as the channel lives.
 pub(super) async fn follow_lists(channel: &Arc<Channel>, unprompted: Unprompted) {
-    const WANTED: Json =
-        Json::literal(r#"{"toolsListChanged":true,"promptsListChanged":true,"resourcesListChanged":true}"#);
+    const WANTED: Json = Json::literal(
+        r#"{"toolsListChanged":true,"promptsListChanged":true,"resourcesListChanged":true}"#,
+    );
     let (acknowledge, acknowledged) = oneshot::channel::<()>();
     let listener = channel.clone();
     let listen = async move {
@@ -138,7 +174,13 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, unprompted: Unprompted)
         let mut params = Object::default().with("notifications", WANTED);
         era::adapt_request(&mut params, Era::Modern, &OWN_CAPABILITIES, None);
         while !listener.is_lost() {
-            let mut exchange = Exchange::start(&listener, Method::Listen, params.clone(), HeaderMap::new(), None);
+            let mut exchange = Exchange::start(
+                &listener,
+                Method::Listen,
+                params.clone(),
+                HeaderMap::new(),
+                None,
+            );
             let end = loop {
                 match exchange.next().await {
                     // After a gap, a change may have been missed.

@@ -32,13 +32,20 @@ pub fn patch(mut entry: Entry, changes: Entry) -> Entry {
         entry.retain(|key, _| key != "headers" && key != "oauth");
     }
     let token_url = |entry: &Entry| {
-        entry.get("oauth")?.as_object()?.iter().find(|(key, _)| is_same(key, "tokenUrl")).map(|it| it.1.clone())
+        entry
+            .get("oauth")?
+            .as_object()?
+            .iter()
+            .find(|(key, _)| is_same(key, "tokenUrl"))
+            .map(|it| it.1.clone())
     };
     if moves(token_url(&entry).as_ref(), token_url(&changes).as_ref())
         && let Some(Value::Object(oauth)) = entry.get_mut("oauth")
     {
         oauth.retain(|key, _| {
-            !["clientSecret", "refreshToken", "extraTokenParams"].iter().any(|secret| is_same(key, secret))
+            !["clientSecret", "refreshToken", "extraTokenParams"]
+                .iter()
+                .any(|secret| is_same(key, secret))
         });
     }
     merge(&mut entry, changes, false);
@@ -46,23 +53,36 @@ pub fn patch(mut entry: Entry, changes: Entry) -> Entry {
 }
 
 fn moves(from: Option<&Value>, to: Option<&Value>) -> bool {
-    let origin = |url: Option<&Value>| Url::parse(url?.as_str()?.trim()).ok().map(|url| url.origin());
+    let origin = |url: Option<&Value>| {
+        Url::parse(url?.as_str()?.trim())
+            .ok()
+            .map(|url| url.origin())
+    };
     to.is_some() && origin(from) != origin(to)
 }
 
 fn is_same(key: &str, other: &str) -> bool {
-    key.trim().replace('_', "").eq_ignore_ascii_case(&other.trim().replace('_', ""))
+    key.trim()
+        .replace('_', "")
+        .eq_ignore_ascii_case(&other.trim().replace('_', ""))
 }
 
 /// `is_lenient` is for objects whose keys have several spellings.
 fn merge(target: &mut Entry, changes: Entry, is_lenient: bool) {
     for (key, change) in changes {
-        let existing = target.keys().find(|it| **it == key || (is_lenient && is_same(it, &key))).cloned();
+        let existing = target
+            .keys()
+            .find(|it| **it == key || (is_lenient && is_same(it, &key)))
+            .cloned();
         let old = existing.and_then(|key| target.shift_remove(&key));
         let value = match change {
             Value::Null => continue,
             Value::Object(changes) => {
-                let mut inner = if let Some(Value::Object(inner)) = old { inner } else { Entry::new() };
+                let mut inner = if let Some(Value::Object(inner)) = old {
+                    inner
+                } else {
+                    Entry::new()
+                };
                 merge(&mut inner, changes, key == "headers" || key == "oauth");
                 inner.into()
             }

@@ -42,8 +42,21 @@ impl Ops {
         is_on_loopback: bool,
         mcp_address: Option<SocketAddr>,
     ) -> Arc<Self> {
-        let (site, connections) = (Site { is_on_loopback, has_page: true }, Arc::new(Semaphore::new(MAX_CONNECTIONS)));
-        Arc::new(Self { relay, reconcile, admin_token, site, mcp_address, connections })
+        let (site, connections) = (
+            Site {
+                is_on_loopback,
+                has_page: true,
+            },
+            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
+        );
+        Arc::new(Self {
+            relay,
+            reconcile,
+            admin_token,
+            site,
+            mcp_address,
+            connections,
+        })
     }
 
     fn readiness(&self) -> Response {
@@ -59,8 +72,16 @@ impl Ops {
 
     fn metrics(&self) -> Response {
         let (catalog, snapshot) = (&self.relay.catalog, self.relay.catalog.snapshot());
-        let up = snapshot.servers.iter().filter(|it| it.config.is_enabled()).map(|it| (it.name(), it.is_up()));
-        httpd::full(StatusCode::OK, prometheus::TEXT_FORMAT, self.relay.metrics.render(up, catalog.room().used()))
+        let up = snapshot
+            .servers
+            .iter()
+            .filter(|it| it.config.is_enabled())
+            .map(|it| (it.name(), it.is_up()));
+        httpd::full(
+            StatusCode::OK,
+            prometheus::TEXT_FORMAT,
+            self.relay.metrics.render(up, catalog.room().used()),
+        )
     }
 }
 
@@ -80,15 +101,24 @@ impl Handler for Ops {
             "/metrics" if is_read => return self.metrics(),
             _ => {}
         }
-        if let Err((reason, text)) = httpd::check_site(self.site, &self.relay.catalog.settings(), request.headers()) {
+        if let Err((reason, text)) =
+            httpd::check_site(self.site, &self.relay.catalog.settings(), request.headers())
+        {
             self.relay.metrics.rejected(reason);
             return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
         }
         if request.uri().path().starts_with(admin::PREFIX) {
             // A task of its own, so that a client that hangs up can't leave a change half made.
-            let unfinished =
-                |_| admin::Error(StatusCode::INTERNAL_SERVER_ERROR, "the request was not finished".into()).into();
-            return tokio::spawn(async move { self.admin(request).await }).await.unwrap_or_else(unfinished);
+            let unfinished = |_| {
+                admin::Error(
+                    StatusCode::INTERNAL_SERVER_ERROR,
+                    "the request was not finished".into(),
+                )
+                .into()
+            };
+            return tokio::spawn(async move { self.admin(request).await })
+                .await
+                .unwrap_or_else(unfinished);
         }
         page::file(request.uri().path())
             .filter(|_| is_read)

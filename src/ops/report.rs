@@ -40,11 +40,25 @@ pub struct ServerReport {
 impl ServerReport {
     pub fn new(server: &Server, view: &View) -> Self {
         let (config, upstream, failure) = (&server.config, server.upstream(), server.failure());
-        let tools = view.routes(ListKind::Tools).iter().filter(|route| route.server.name() == server.name());
+        let tools = view
+            .routes(ListKind::Tools)
+            .iter()
+            .filter(|route| route.server.name() == server.name());
         let mut left_out = server.offer.left_out.clone();
-        left_out.extend(view.left_out.iter().filter(|(name, _)| name == server.name()).map(|(_, it)| it.clone()));
-        let (header_names, env_names) = match config.connection().map(|connection| &connection.endpoint) {
-            Some(Endpoint::Remote(remote)) => (remote.headers.keys().map(ToString::to_string).collect(), Vec::new()),
+        left_out.extend(
+            view.left_out
+                .iter()
+                .filter(|(name, _)| name == server.name())
+                .map(|(_, it)| it.clone()),
+        );
+        let (header_names, env_names) = match config
+            .connection()
+            .map(|connection| &connection.endpoint)
+        {
+            Some(Endpoint::Remote(remote)) => (
+                remote.headers.keys().map(ToString::to_string).collect(),
+                Vec::new(),
+            ),
             Some(Endpoint::Program(program)) => (Vec::new(), program.env.keys().cloned().collect()),
             None => Default::default(),
         };
@@ -63,12 +77,23 @@ impl ServerReport {
             tool_count: tools.clone().count(),
             tool_bytes: tools.map(|route| route.item.definition.text().len()).sum(),
             sessions: server.metrics.sessions.get(),
-            start_ms: upstream.and_then(|upstream| *upstream.start_time.lock()).map(|time| time.as_millis()),
-            retry_after_ms: failure.as_ref().and_then(|failure| failure.retry_after).map(|time| time.as_millis()),
+            start_ms: upstream
+                .and_then(|upstream| *upstream.start_time.lock())
+                .map(|time| time.as_millis()),
+            retry_after_ms: failure
+                .as_ref()
+                .and_then(|failure| failure.retry_after)
+                .map(|time| time.as_millis()),
             last_error: failure.map(|failure| failure.cause),
-            stderr: upstream.map(|upstream| upstream.connector.stderr.lines()).unwrap_or_default(),
+            stderr: upstream
+                .map(|upstream| upstream.connector.stderr.lines())
+                .unwrap_or_default(),
             left_out,
-            awaiting_approval: server.changes().into_iter().map(|change| change.tool).collect(),
+            awaiting_approval: server
+                .changes()
+                .into_iter()
+                .map(|change| change.tool)
+                .collect(),
             settings: None,
         }
     }
@@ -85,7 +110,12 @@ pub struct ToolReport<'a> {
 
 impl<'a> From<&'a Route> for ToolReport<'a> {
     fn from(Route { server, item }: &'a Route) -> Self {
-        Self { name: &item.name, server: server.name(), own_name: &item.own_name, definition: &item.definition }
+        Self {
+            name: &item.name,
+            server: server.name(),
+            own_name: &item.own_name,
+            definition: &item.definition,
+        }
     }
 }
 

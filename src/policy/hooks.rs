@@ -32,20 +32,35 @@ pub async fn consult(
     inquiry: &Inquiry<'_>,
     limit: usize,
 ) -> Result<Amendment, Failure> {
-    let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))].into_iter().collect();
-    let answer = web.fetch(&hook.url, headers, Some(Json::of(inquiry).into_bytes()), (hook.timeout, limit)).await;
+    let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))]
+        .into_iter()
+        .collect();
+    let answer = web
+        .fetch(
+            &hook.url,
+            headers,
+            Some(Json::of(inquiry).into_bytes()),
+            (hook.timeout, limit),
+        )
+        .await;
     let verdict = answer.and_then(|Fetched { status, body, .. }| match status.is_success() {
         true => read(number, body),
         false => Err(format!("it answered {status}")),
     });
     match verdict {
         Ok(Ok(amendment)) => Ok(amendment),
-        Ok(Err(reason)) => Err(Failure::not_sent(Code::Denied, format!("a hook refused the call: {reason}"))),
+        Ok(Err(reason)) => Err(Failure::not_sent(
+            Code::Denied,
+            format!("a hook refused the call: {reason}"),
+        )),
         Err(cause) => {
             tracing::warn!(hook = number, "the hook failed: {cause}");
             match hook.on_error {
                 OnError::Allow => Ok(Amendment::default()),
-                OnError::Deny => Err(Failure::not_sent(Code::Denied, format!("hook {number} failed: {cause}"))),
+                OnError::Deny => Err(Failure::not_sent(
+                    Code::Denied,
+                    format!("hook {number} failed: {cause}"),
+                )),
             }
         }
     }
@@ -53,29 +68,54 @@ pub async fn consult(
 
 /// The outer error is a broken answer; the inner one is a refusal.
 fn read(number: usize, body: bytes::Bytes) -> Result<Result<Amendment, String>, String> {
-    let answer = Json::parse(body).ok().and_then(|json| json.object()).ok_or("its answer is not a JSON object")?;
+    let answer = Json::parse(body)
+        .ok()
+        .and_then(|json| json.object())
+        .ok_or("its answer is not a JSON object")?;
     // Such as `{"allow": false}`, which must not pass for consent.
-    if !answer.is_empty() && !["deny", "arguments", "headers"].iter().any(|key| answer.has(key)) {
-        return Err("its answer is not `{}`, and has none of `deny`, `arguments` and `headers`".into());
+    if !answer.is_empty()
+        && !["deny", "arguments", "headers"]
+            .iter()
+            .any(|key| answer.has(key))
+    {
+        return Err(
+            "its answer is not `{}`, and has none of `deny`, `arguments` and `headers`".into(),
+        );
     }
     let field = |key| answer.get(key).filter(|value| *value != Json::NULL);
     if let Some(deny) = field("deny").filter(|deny| deny.text() != "false") {
-        return Ok(Err(deny.decode().unwrap_or_else(|| "no reason was given".into())));
+        return Ok(Err(deny
+            .decode()
+            .unwrap_or_else(|| "no reason was given".into())));
     }
     let arguments = field("arguments");
-    if arguments.as_ref().is_some_and(|arguments| !arguments.is_object()) {
+    if arguments
+        .as_ref()
+        .is_some_and(|arguments| !arguments.is_object())
+    {
         return Err("its `arguments` is not an object".into());
     }
-    let given = field("headers").unwrap_or(Json::EMPTY_OBJECT).object().unwrap_or_else(|| {
-        tracing::warn!(hook = number, "the hook's `headers` is not an object, and is ignored");
-        Default::default()
-    });
+    let given = field("headers")
+        .unwrap_or(Json::EMPTY_OBJECT)
+        .object()
+        .unwrap_or_else(|| {
+            tracing::warn!(
+                hook = number,
+                "the hook's `headers` is not an object, and is ignored"
+            );
+            Default::default()
+        });
     let header = |(name, value): (&str, Json)| {
         let text = value.as_str().unwrap_or(value.text().into());
-        let mut value = HeaderValue::from_str(&text).map_err(|_| "one of its headers has a control character")?;
+        let mut value = HeaderValue::from_str(&text)
+            .map_err(|_| "one of its headers has a control character")?;
         value.set_sensitive(true);
         Ok::<_, String>((NamedHeader::parse(name)?, value))
     };
-    let headers = given.entries().filter(|(_, value)| *value != Json::NULL).map(header).collect::<Result<_, _>>()?;
+    let headers = given
+        .entries()
+        .filter(|(_, value)| *value != Json::NULL)
+        .map(header)
+        .collect::<Result<_, _>>()?;
     Ok(Ok(Amendment { arguments, headers }))
 }

@@ -24,14 +24,20 @@ impl CoolOff {
         if self.remaining().is_none() {
             let delay = match failure.code {
                 Code::AuthRequired => UNTIL_SIGN_IN,
-                _ => FIRST.saturating_mul(2u32.saturating_pow(self.failures)).min(LONGEST),
+                _ => FIRST
+                    .saturating_mul(2u32.saturating_pow(self.failures))
+                    .min(LONGEST),
             };
             let asked_for = failure.retry_after.unwrap_or_default().min(LONGEST);
-            self.until = Some(Instant::now() + delay.mul_f64(0.8 + 0.4 * fastrand::f64()).max(asked_for));
+            self.until =
+                Some(Instant::now() + delay.mul_f64(0.8 + 0.4 * fastrand::f64()).max(asked_for));
             self.failures += 1;
         }
         self.cause = Some(failure.clone());
-        Failure { retry_after: self.remaining(), ..failure }
+        Failure {
+            retry_after: self.remaining(),
+            ..failure
+        }
     }
 
     /// Allows the next attempt at once. The cause stands until one succeeds.
@@ -40,11 +46,17 @@ impl CoolOff {
     }
 
     pub fn remaining(&self) -> Option<Duration> {
-        self.until?.checked_duration_since(Instant::now()).filter(|left| !left.is_zero())
+        self.until?
+            .checked_duration_since(Instant::now())
+            .filter(|left| !left.is_zero())
     }
 
     /// The last attempt's failure, if it failed, with the time until the next.
     pub fn cause(&self) -> Option<Failure> {
-        Some(self.cause.clone()?.retry_after(self.remaining().unwrap_or(FIRST)))
+        Some(
+            self.cause
+                .clone()?
+                .retry_after(self.remaining().unwrap_or(FIRST)),
+        )
     }
 }

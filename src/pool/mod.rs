@@ -39,7 +39,10 @@ pub trait Dial: Send + Sync + 'static {
     fn metrics(&self) -> &ServerMetrics;
     /// Why no session may be opened now, if so.
     fn check(&self, seat: &Seat) -> Result<(), Failure>;
-    fn dial(self: Arc<Self>, seat: Seat) -> impl Future<Output = Result<Self::Link, Failure>> + Send;
+    fn dial(
+        self: Arc<Self>,
+        seat: Seat,
+    ) -> impl Future<Output = Result<Self::Link, Failure>> + Send;
     fn evicted(&self, reason: Eviction);
 }
 
@@ -92,8 +95,18 @@ enum Claim<D: Dial> {
 
 impl<D: Dial> Pool<D> {
     pub fn new(max_sessions: usize, queue_timeout: Duration) -> Arc<Self> {
-        let table = Mutex::new(Table { sessions: HashMap::new(), busy: 0, max_sessions, queue_timeout });
-        Arc::new(Self { table, room: Notify::new(), shutdown: CancellationToken::new(), tasks: TaskTracker::new() })
+        let table = Mutex::new(Table {
+            sessions: HashMap::new(),
+            busy: 0,
+            max_sessions,
+            queue_timeout,
+        });
+        Arc::new(Self {
+            table,
+            room: Notify::new(),
+            shutdown: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        })
     }
 
     /// Also has every session read its server's limits again.
@@ -106,7 +119,12 @@ impl<D: Dial> Pool<D> {
     }
 
     /// The seat's session, opened if need be. Cancel safe, and every failure is `not_sent`.
-    pub async fn lease(self: &Arc<Self>, server: &Arc<D>, seat: &Seat, purpose: Use) -> Result<Lease<D>, Failure> {
+    pub async fn lease(
+        self: &Arc<Self>,
+        server: &Arc<D>,
+        seat: &Seat,
+        purpose: Use,
+    ) -> Result<Lease<D>, Failure> {
         let session = match self.claim(server, seat, purpose)? {
             Claim::Granted(session) => session,
             _ => Box::pin(self.queue(server, seat, purpose)).await?,
@@ -114,7 +132,12 @@ impl<D: Dial> Pool<D> {
         Lease::when_open(self.clone(), session, purpose).await
     }
 
-    async fn queue(self: &Arc<Self>, server: &Arc<D>, seat: &Seat, purpose: Use) -> Result<Arc<Session<D>>, Failure> {
+    async fn queue(
+        self: &Arc<Self>,
+        server: &Arc<D>,
+        seat: &Seat,
+        purpose: Use,
+    ) -> Result<Arc<Session<D>>, Failure> {
         let patience = self.table.lock().queue_timeout;
         let deadline = Instant::now() + patience;
         loop {
@@ -125,19 +148,30 @@ impl<D: Dial> Pool<D> {
                     return Err(Failure::not_sent(Code::Overloaded, "the pool is full"));
                 }
                 Claim::PoolFull => (tokio::time::timeout_at(deadline, room).await, "maxSessions"),
-                Claim::SessionFull(full) => {
-                    (tokio::time::timeout_at(deadline, full.vacancy()).await, "maxConcurrentCalls")
-                }
+                Claim::SessionFull(full) => (
+                    tokio::time::timeout_at(deadline, full.vacancy()).await,
+                    "maxConcurrentCalls",
+                ),
             };
             if waited.is_err() {
                 server.metrics().timed_out(Phase::Queue);
-                let cause = format!("there was no room under {limit} within {}", humantime::format_duration(patience));
-                return Err(Failure::not_sent(Code::Overloaded, cause).retry_after(Duration::from_secs(1)));
+                let cause = format!(
+                    "there was no room under {limit} within {}",
+                    humantime::format_duration(patience)
+                );
+                return Err(
+                    Failure::not_sent(Code::Overloaded, cause).retry_after(Duration::from_secs(1))
+                );
             }
         }
     }
 
-    fn claim(self: &Arc<Self>, server: &Arc<D>, seat: &Seat, purpose: Use) -> Result<Claim<D>, Failure> {
+    fn claim(
+        self: &Arc<Self>,
+        server: &Arc<D>,
+        seat: &Seat,
+        purpose: Use,
+    ) -> Result<Claim<D>, Failure> {
         let table = &mut *self.table.lock();
         let session = match table.sessions.get(seat).cloned() {
             Some(session) if !session.is_lost() => session,
@@ -154,7 +188,8 @@ impl<D: Dial> Pool<D> {
                         return Ok(Claim::PoolFull);
                     }
                 }
-                let session = Session::new(server.clone(), seat.clone(), self.shutdown.child_token());
+                let session =
+                    Session::new(server.clone(), seat.clone(), self.shutdown.child_token());
                 table.sessions.insert(seat.clone(), session.clone());
                 server.metrics().sessions.inc();
                 self.tasks.spawn(session.clone().live(self.clone()));
@@ -191,8 +226,13 @@ impl<D: Dial> Pool<D> {
         if table.busy == table.sessions.len() {
             return false;
         }
-        let idle = table.sessions.values().filter_map(|session| Some((session.idle_since()?, session)));
-        let victim = idle.min_by_key(|(since, _)| *since).map(|(_, session)| session.clone());
+        let idle = table
+            .sessions
+            .values()
+            .filter_map(|session| Some((session.idle_since()?, session)));
+        let victim = idle
+            .min_by_key(|(since, _)| *since)
+            .map(|(_, session)| session.clone());
         victim.is_some_and(|victim| self.remove(table, &victim, Some(Eviction::Capacity)))
     }
 
@@ -217,7 +257,12 @@ impl<D: Dial> Pool<D> {
     /// Evicts the chosen sessions and counts them. On request that is at once; otherwise their calls finish first.
     pub fn evict(&self, reason: Eviction, choose: impl Fn(&D, &Seat) -> bool) -> usize {
         let table = &mut *self.table.lock();
-        let chosen: Vec<_> = table.sessions.values().filter(|it| choose(&it.server, &it.seat)).cloned().collect();
+        let chosen: Vec<_> = table
+            .sessions
+            .values()
+            .filter(|it| choose(&it.server, &it.seat))
+            .cloned()
+            .collect();
         for session in &chosen {
             self.remove(table, session, Some(reason));
             if reason == Eviction::Requested {
@@ -228,7 +273,12 @@ impl<D: Dial> Pool<D> {
     }
 
     pub fn sessions(&self) -> Vec<SessionInfo<D>> {
-        self.table.lock().sessions.values().map(|session| session.info()).collect()
+        self.table
+            .lock()
+            .sessions
+            .values()
+            .map(|session| session.info())
+            .collect()
     }
 
     /// Closes every session at once, and waits until they are gone.

@@ -17,7 +17,8 @@ pub struct Scope {
 
 impl Scope {
     pub fn of(caller: &CallerId, isolation: Isolation) -> Self {
-        let part = |name: &Arc<str>, from| (isolation >= from && &**name != DEFAULT).then(|| name.clone());
+        let part =
+            |name: &Arc<str>, from| (isolation >= from && &**name != DEFAULT).then(|| name.clone());
         Self {
             profile: part(&caller.profile, Isolation::User),
             user: part(&caller.user, Isolation::User),
@@ -69,6 +70,8 @@ impl Eq for Seat {}
 impl Hash for Seat {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.upstream, &self.scope, self.is_for_legacy).hash(state);
-        self.credentials.iter().for_each(|(_, value)| value.hash(state));
+        self.credentials
+            .iter()
+            .for_each(|(_, value)| value.hash(state));
     }
 }

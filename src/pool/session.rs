@@ -53,7 +53,12 @@ impl<D: Dial> Session<D> {
         Arc::new(Self {
             server,
             seat,
-            usage: Mutex::new(Usage { leases: 0, calls: 0, last_used: Instant::now(), is_listed: true }),
+            usage: Mutex::new(Usage {
+                leases: 0,
+                calls: 0,
+                last_used: Instant::now(),
+                is_listed: true,
+            }),
             vacancy: Notify::new(),
             evicted: aborted.child_token(),
             aborted,
@@ -83,18 +88,34 @@ impl<D: Dial> Session<D> {
     }
 
     pub async fn vacancy(&self) {
-        self.evicted.run_until_cancelled(self.vacancy.notified()).await;
+        self.evicted
+            .run_until_cancelled(self.vacancy.notified())
+            .await;
     }
 
     pub fn info(&self) -> SessionInfo<D> {
         let idle = self.idle_since().map(|since| since.elapsed());
-        let (server, seat, link) = (self.server.clone(), self.seat.clone(), self.open_link().cloned());
-        SessionInfo { server, seat, link, calls: self.usage.lock().calls, age: self.created.elapsed(), idle }
+        let (server, seat, link) = (
+            self.server.clone(),
+            self.seat.clone(),
+            self.open_link().cloned(),
+        );
+        SessionInfo {
+            server,
+            seat,
+            link,
+            calls: self.usage.lock().calls,
+            age: self.created.elapsed(),
+            idle,
+        }
     }
 
     pub async fn live(self: Arc<Self>, pool: Arc<Pool<D>>) {
         let closed = || Failure::unavailable("its session was closed while it opened");
-        let dialed = self.evicted.run_until_cancelled(Box::pin(self.server.clone().dial(self.seat.clone()))).await;
+        let dialed = self
+            .evicted
+            .run_until_cancelled(Box::pin(self.server.clone().dial(self.seat.clone())))
+            .await;
         let link = match dialed.unwrap_or_else(|| Err(closed())) {
             Ok(link) => Arc::new(link),
             Err(failure) => {
@@ -102,7 +123,11 @@ impl<D: Dial> Session<D> {
                 return drop(self.link.set(Err(failure)));
             }
         };
-        let _ = self.link.set(if self.evicted.is_cancelled() { Err(closed()) } else { Ok(link.clone()) });
+        let _ = self.link.set(if self.evicted.is_cancelled() {
+            Err(closed())
+        } else {
+            Ok(link.clone())
+        });
 
         let reason = tokio::select! {
             () = self.evicted.cancelled() => None,
@@ -110,7 +135,13 @@ impl<D: Dial> Session<D> {
             () = self.tend(&pool, &link) => None,
         };
         pool.remove(&mut pool.table.lock(), &self, reason);
-        while self.idle_since().is_none() && self.aborted.run_until_cancelled(self.nudged.notified()).await.is_some() {}
+        while self.idle_since().is_none()
+            && self
+                .aborted
+                .run_until_cancelled(self.nudged.notified())
+                .await
+                .is_some()
+        {}
         link.close().await;
     }
 
@@ -118,18 +149,23 @@ impl<D: Dial> Session<D> {
     async fn tend(&self, pool: &Pool<D>, link: &D::Link) {
         loop {
             let limits = self.server.limits();
-            let is_silent =
-                self.is_suspect.swap(false, Ordering::Relaxed) && !Box::pin(link.probe(limits.connect_timeout)).await;
+            let is_silent = self.is_suspect.swap(false, Ordering::Relaxed)
+                && !Box::pin(link.probe(limits.connect_timeout)).await;
             // Decided under the table's lock, so no call can begin in between.
             let idle_until = {
                 let table = &mut *pool.table.lock();
-                let idle_until = self.idle_since().unwrap_or_else(Instant::now) + limits.idle_timeout;
+                let idle_until =
+                    self.idle_since().unwrap_or_else(Instant::now) + limits.idle_timeout;
                 let is_unresponsive = is_silent && self.usage.lock().calls == 0;
                 if is_unresponsive || idle_until <= Instant::now() {
                     pool.remove(
                         table,
                         self,
-                        Some(if is_unresponsive { Eviction::Unresponsive } else { Eviction::Idle }),
+                        Some(if is_unresponsive {
+                            Eviction::Unresponsive
+                        } else {
+                            Eviction::Idle
+                        }),
                     );
                     return;
                 }
@@ -156,8 +192,16 @@ struct Hold<D: Dial> {
 }
 
 impl<D: Dial> Lease<D> {
-    pub(super) async fn when_open(pool: Arc<Pool<D>>, session: Arc<Session<D>>, purpose: Use) -> Result<Self, Failure> {
-        let hold = Hold { pool, session, purpose };
+    pub(super) async fn when_open(
+        pool: Arc<Pool<D>>,
+        session: Arc<Session<D>>,
+        purpose: Use,
+    ) -> Result<Self, Failure> {
+        let hold = Hold {
+            pool,
+            session,
+            purpose,
+        };
         let link = hold.session.link.wait().await.clone()?;
         Ok(Self { link, hold })
     }

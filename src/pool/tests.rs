@@ -29,7 +29,11 @@ impl Dial for Server {
     type Link = Arc<Wire>;
 
     fn limits(&self) -> Limits {
-        Limits { connect_timeout: 10 * SECOND, idle_timeout: 100 * SECOND, max_calls: 3 }
+        Limits {
+            connect_timeout: 10 * SECOND,
+            idle_timeout: 100 * SECOND,
+            max_calls: 3,
+        }
     }
 
     fn metrics(&self) -> &ServerMetrics {
@@ -42,7 +46,10 @@ impl Dial for Server {
 
     async fn dial(self: Arc<Self>, _: Seat) -> Result<Arc<Wire>, Failure> {
         sleep(SECOND).await;
-        let wire = Arc::new(Wire { closing_takes: self.closing_takes, ..Wire::default() });
+        let wire = Arc::new(Wire {
+            closing_takes: self.closing_takes,
+            ..Wire::default()
+        });
         self.links.lock().push(wire.clone());
         Ok(wire)
     }
@@ -80,13 +87,28 @@ struct Rig(Arc<Pool<Server>>, Arc<Server>);
 impl Rig {
     fn new(max_sessions: usize, closing_takes: Duration) -> Self {
         let (links, evictions) = Default::default();
-        let server = Server { metrics: Metrics::new().server("s"), links, evictions, closing_takes };
+        let server = Server {
+            metrics: Metrics::new().server("s"),
+            links,
+            evictions,
+            closing_takes,
+        };
         Self(Pool::new(max_sessions, 5 * SECOND), Arc::new(server))
     }
 
     fn lease(&self, seat: u64) -> tokio::task::JoinHandle<Result<Lease<Server>, Failure>> {
         let Self(pool, server) = self.clone();
-        tokio::spawn(async move { pool.lease(&server, &Seat { upstream: seat, ..Seat::default() }, Use::Call).await })
+        tokio::spawn(async move {
+            pool.lease(
+                &server,
+                &Seat {
+                    upstream: seat,
+                    ..Seat::default()
+                },
+                Use::Call,
+            )
+            .await
+        })
     }
 
     async fn hold(&self, seat: u64) -> Lease<Server> {
@@ -95,7 +117,12 @@ impl Rig {
 
     async fn closes(&self) -> Vec<usize> {
         sleep(SECOND).await;
-        self.1.links.lock().iter().map(|link| link.closes.load(SeqCst)).collect()
+        self.1
+            .links
+            .lock()
+            .iter()
+            .map(|link| link.closes.load(SeqCst))
+            .collect()
     }
 
     fn evictions(&self) -> Vec<Eviction> {
@@ -114,7 +141,10 @@ async fn a_late_failure_does_not_evict_the_replacement() {
     drop(old);
     sleep(30 * SECOND).await;
     assert!(Arc::ptr_eq(&new, &*rig.hold(1).await));
-    assert_eq!((rig.closes().await, rig.evictions()), (vec![1, 0], vec![Eviction::Disconnected]));
+    assert_eq!(
+        (rig.closes().await, rig.evictions()),
+        (vec![1, 0], vec![Eviction::Disconnected])
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -135,7 +165,10 @@ async fn a_session_closed_while_opening_stays_closed() {
     let waiter = rig.lease(1);
     sleep(SECOND / 2).await;
     assert_eq!(rig.0.evict(Eviction::Config, |_, _| true), 1);
-    assert_eq!(waiter.await.unwrap().err().unwrap().outcome, Outcome::NotSent);
+    assert_eq!(
+        waiter.await.unwrap().err().unwrap().outcome,
+        Outcome::NotSent
+    );
     assert_eq!((rig.closes().await.len(), rig.0.sessions().len()), (0, 0));
 }
 
@@ -145,7 +178,10 @@ async fn a_victim_that_will_not_die_delays_nobody() {
     rig.hold(1).await;
     let began = Instant::now();
     rig.hold(2).await;
-    assert_eq!((began.elapsed(), rig.evictions()), (SECOND, vec![Eviction::Capacity]));
+    assert_eq!(
+        (began.elapsed(), rig.evictions()),
+        (SECOND, vec![Eviction::Capacity])
+    );
     rig.0.shut_down().await;
     assert_eq!(rig.closes().await, [1, 1]);
 }
@@ -160,7 +196,10 @@ async fn the_least_recently_used_idle_session_goes_and_a_busy_one_never() {
     }
     assert_eq!(rig.closes().await, [0, 0, 1, 0]);
     let _all_busy = (rig.hold(2).await, rig.hold(4).await);
-    assert_eq!(rig.lease(5).await.unwrap().err().unwrap().code, Code::Overloaded);
+    assert_eq!(
+        rig.lease(5).await.unwrap().err().unwrap().code,
+        Code::Overloaded
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -186,7 +225,10 @@ async fn only_a_silent_session_with_no_call_is_evicted_after_a_timeout() {
         lease.suspect();
     }
     sleep(11 * SECOND).await;
-    assert_eq!((rig.closes().await, rig.evictions()), (vec![0, 0, 1], vec![Eviction::Unresponsive]));
+    assert_eq!(
+        (rig.closes().await, rig.evictions()),
+        (vec![0, 0, 1], vec![Eviction::Unresponsive])
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -198,19 +240,27 @@ async fn idle_time_counts_from_the_end_of_the_last_call() {
     sleep(98 * SECOND).await;
     assert_eq!(rig.closes().await, [0]);
     sleep(SECOND).await;
-    assert_eq!((rig.closes().await, rig.evictions()), (vec![1], vec![Eviction::Idle]));
+    assert_eq!(
+        (rig.closes().await, rig.evictions()),
+        (vec![1], vec![Eviction::Idle])
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn whatever_happens_each_session_is_closed_exactly_once() {
-    let (rig, mut random, mut calls) = (Rig::new(3, SECOND), fastrand::Rng::with_seed(1), Vec::new());
+    let (rig, mut random, mut calls) =
+        (Rig::new(3, SECOND), fastrand::Rng::with_seed(1), Vec::new());
     for _ in 0..3000 {
         let seat = random.u64(0..6);
         match random.u8(0..8) {
-            0 => drop(
-                rig.0.evict([Eviction::Config, Eviction::Requested][random.usize(0..2)], |_, it| it.upstream == seat),
-            ),
-            1 => random.choice(rig.1.links.lock().iter().rev().take(3)).into_iter().for_each(|link| link.lost.cancel()),
+            0 => drop(rig.0.evict(
+                [Eviction::Config, Eviction::Requested][random.usize(0..2)],
+                |_, it| it.upstream == seat,
+            )),
+            1 => random
+                .choice(rig.1.links.lock().iter().rev().take(3))
+                .into_iter()
+                .for_each(|link| link.lost.cancel()),
             2..5 if !calls.is_empty() => {
                 tokio::task::JoinHandle::abort(&calls.swap_remove(random.usize(0..calls.len())))
             }
@@ -221,8 +271,14 @@ async fn whatever_happens_each_session_is_closed_exactly_once() {
     }
     rig.0.shut_down().await;
     let closes = rig.closes().await;
-    assert!(closes.len() > 100 && closes.iter().all(|&count| count == 1), "{closes:?}");
-    assert_eq!((rig.0.table.lock().busy, rig.1.metrics.sessions.get()), (0, 0));
+    assert!(
+        closes.len() > 100 && closes.iter().all(|&count| count == 1),
+        "{closes:?}"
+    );
+    assert_eq!(
+        (rig.0.table.lock().busy, rig.1.metrics.sessions.get()),
+        (0, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -230,8 +286,14 @@ async fn the_cool_off_doubles_to_a_minute_and_counts_racing_failures_once() {
     let mut cool_off = CoolOff::default();
     for seconds in [1, 2, 4, 8, 16, 32, 60, 60] {
         cool_off.fail(Failure::unavailable("down"));
-        let delay = cool_off.fail(Failure::unavailable("down")).retry_after.unwrap();
-        assert!((0.8..=1.2).contains(&(delay.as_secs_f64() / f64::from(seconds))), "{delay:?}");
+        let delay = cool_off
+            .fail(Failure::unavailable("down"))
+            .retry_after
+            .unwrap();
+        assert!(
+            (0.8..=1.2).contains(&(delay.as_secs_f64() / f64::from(seconds))),
+            "{delay:?}"
+        );
         sleep(delay).await;
     }
 }

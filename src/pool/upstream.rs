@@ -85,7 +85,10 @@ impl Upstream {
     }
 
     pub fn default_seat(&self) -> Seat {
-        Seat { upstream: self.id, ..Seat::default() }
+        Seat {
+            upstream: self.id,
+            ..Seat::default()
+        }
     }
 
     pub fn seat(&self, caller: &CallerId, era: Era, credentials: Forwarded) -> Seat {
@@ -99,13 +102,16 @@ impl Upstream {
     }
 
     fn workspace(&self, scope: &Scope) -> Option<Workspace> {
-        let Endpoint::Program(program) = &self.connector.connection.endpoint else { return None };
+        let Endpoint::Program(program) = &self.connector.connection.endpoint else {
+            return None;
+        };
         Some(workspace::locate(program.workspace_root.as_ref()?, scope))
     }
 
     /// The folder in which a caller's session runs, if this server has workspaces.
     pub fn workspace_of(&self, caller: &CallerId) -> Option<std::path::PathBuf> {
-        self.workspace(&Scope::of(caller, self.connector.connection.isolation)).map(|workspace| workspace.folder)
+        self.workspace(&Scope::of(caller, self.connector.connection.isolation))
+            .map(|workspace| workspace.folder)
     }
 
     /// Returns the number of the listing that will satisfy this.
@@ -118,7 +124,9 @@ impl Upstream {
         let workspace = self.workspace(&seat.scope);
         if let Some(workspace) = &workspace {
             let made = workspace::create(workspace).await;
-            made.map_err(|error| Failure::unavailable(format!("can't make its workspace: {error}")))?;
+            made.map_err(|error| {
+                Failure::unavailable(format!("can't make its workspace: {error}"))
+            })?;
         }
         let (this, source) = (self.clone(), seat.clone());
         let purpose = Purpose {
@@ -135,7 +143,9 @@ impl Upstream {
 
     fn hear(&self, seat: &Seat, interim: Interim, concerns: Option<CallerId>) {
         match &interim {
-            Interim::Note(method, _) if seat.is_public() && ListKind::changed_by(method).is_some() => {
+            Interim::Note(method, _)
+                if seat.is_public() && ListKind::changed_by(method).is_some() =>
+            {
                 _ = self.want_listing()
             }
             _ => drop(self.wiring.news.try_send(News {
@@ -186,15 +196,22 @@ impl Dial for Upstream {
         let cool_off = self.cool_off.lock();
         let cause = cool_off.cause().filter(|_| cool_off.remaining().is_some());
         // That the proxy itself isn't let in says nothing about a caller with credentials of their own.
-        cause.filter(|cause| seat.credentials.is_empty() || cause.code != Code::AuthRequired).map_or(Ok(()), Err)
+        cause
+            .filter(|cause| seat.credentials.is_empty() || cause.code != Code::AuthRequired)
+            .map_or(Ok(()), Err)
     }
 
     async fn dial(self: Arc<Self>, seat: Seat) -> Result<Link, Failure> {
         let (began, patience) = (Instant::now(), self.limits().connect_timeout);
-        let opened = tokio::time::timeout(patience, self.open(&seat, patience)).await.unwrap_or_else(|_| {
-            self.metrics.timed_out(Phase::Connect);
-            Err(Failure::unavailable(format!("it did not connect within {}", humantime::format_duration(patience))))
-        });
+        let opened = tokio::time::timeout(patience, self.open(&seat, patience))
+            .await
+            .unwrap_or_else(|_| {
+                self.metrics.timed_out(Phase::Connect);
+                Err(Failure::unavailable(format!(
+                    "it did not connect within {}",
+                    humantime::format_duration(patience)
+                )))
+            });
         self.metrics.connected(opened.is_ok());
         let (server, user, thread) = (self.name(), seat.scope.user(), seat.scope.thread());
         match opened {
@@ -224,7 +241,11 @@ impl Dial for Upstream {
     }
 
     fn evicted(&self, reason: Eviction) {
-        tracing::info!(server = self.name(), reason = <&str>::from(reason), "session closed");
+        tracing::info!(
+            server = self.name(),
+            reason = <&str>::from(reason),
+            "session closed"
+        );
         let is_lost = matches!(reason, Eviction::Disconnected | Eviction::Unresponsive);
         if is_lost {
             self.recheck_if_required();

@@ -12,14 +12,21 @@ use super::Scope;
 use crate::link::Workspace;
 
 pub fn locate(root: &Path, scope: &Scope) -> Workspace {
-    let folder = root.join(folder_name(scope.user())).join(folder_name(scope.thread()));
-    Workspace { temp: folder.join(".mcp/tmp"), folder }
+    let folder = root
+        .join(folder_name(scope.user()))
+        .join(folder_name(scope.thread()));
+    Workspace {
+        temp: folder.join(".mcp/tmp"),
+        folder,
+    }
 }
 
 pub async fn create(workspace: &Workspace) -> io::Result<()> {
     let temp = workspace.temp.clone();
-    let create =
-        move || fs::create_dir_all(&temp).and_then(|()| fs::set_permissions(&temp, Permissions::from_mode(0o700)));
+    let create = move || {
+        fs::create_dir_all(&temp)
+            .and_then(|()| fs::set_permissions(&temp, Permissions::from_mode(0o700)))
+    };
     tokio::task::spawn_blocking(create).await?
 }
 

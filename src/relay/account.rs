@@ -32,7 +32,10 @@ pub(super) struct Target {
 
 impl From<&Route> for Target {
     fn from(route: &Route) -> Self {
-        Self { server: route.server.metrics.clone(), tool: route.item.clone() }
+        Self {
+            server: route.server.metrics.clone(),
+            tool: route.item.clone(),
+        }
     }
 }
 
@@ -48,7 +51,10 @@ struct Audit {
 impl Account {
     pub fn open(relay: &Arc<Relay>, caller: &Caller, name: &str, params: &Object) -> Self {
         let audit = relay.audit.load().is_some().then(|| {
-            let (name, arguments) = (clipped(name).into(), params.get("arguments").unwrap_or(Json::EMPTY_OBJECT));
+            let (name, arguments) = (
+                clipped(name).into(),
+                params.get("arguments").unwrap_or(Json::EMPTY_OBJECT),
+            );
             Box::new(Audit {
                 relay: relay.clone(),
                 caller: caller.id.clone(),
@@ -58,7 +64,13 @@ impl Account {
                 result_bytes: 0,
             })
         });
-        Self { began: Instant::now(), server: None, tool: None, outcome: CallOutcome::Cancelled, audit }
+        Self {
+            began: Instant::now(),
+            server: None,
+            tool: None,
+            outcome: CallOutcome::Cancelled,
+            audit,
+        }
     }
 
     pub fn routed(&mut self, Target { server, tool }: Target, span: Option<&mut Span>) {
@@ -86,19 +98,32 @@ impl Account {
 
     pub fn close(&mut self, ended: Result<&Reply, &Failure>, span: Option<&mut Span>) {
         self.outcome = match ended {
-            Ok(Reply::Result(result)) if result.get("isError") == Some(Json::TRUE) => CallOutcome::ToolError,
+            Ok(Reply::Result(result)) if result.get("isError") == Some(Json::TRUE) => {
+                CallOutcome::ToolError
+            }
             Ok(Reply::Result(_)) => CallOutcome::Ok,
             Ok(Reply::Error(_)) => CallOutcome::RpcError,
-            Err(Failure { outcome: Outcome::NotSent, .. }) => CallOutcome::NotSent,
-            Err(Failure { outcome: Outcome::Unknown, .. }) => CallOutcome::Unknown,
+            Err(Failure {
+                outcome: Outcome::NotSent,
+                ..
+            }) => CallOutcome::NotSent,
+            Err(Failure {
+                outcome: Outcome::Unknown,
+                ..
+            }) => CallOutcome::Unknown,
         };
         let code = ended.err().map(|failure| failure.code);
         if let Some(audit) = &mut self.audit {
-            (audit.code, audit.result_bytes) = (code, ended.map_or(0, |reply| reply.payload().to_json().text().len()));
+            (audit.code, audit.result_bytes) = (
+                code,
+                ended.map_or(0, |reply| reply.payload().to_json().text().len()),
+            );
         }
         if let Some(span) = span {
             span.set("mcp_sidecar.outcome", self.outcome.into());
-            let kind = code.map(<&str>::from).or((self.outcome == CallOutcome::ToolError).then_some("tool_error"));
+            let kind = code
+                .map(<&str>::from)
+                .or((self.outcome == CallOutcome::ToolError).then_some("tool_error"));
             if let Some(kind) = kind {
                 span.fail(kind);
             }
@@ -120,7 +145,9 @@ impl Drop for Account {
             tracing::debug!(server = server.name, tool, outcome, ?took, "call ended");
         }
         let Some(audit) = &self.audit else { return };
-        let Some(log) = &*audit.relay.audit.load() else { return };
+        let Some(log) = &*audit.relay.audit.load() else {
+            return;
+        };
         log.record(&AuditRecord {
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
             profile: &audit.caller.profile,

@@ -16,7 +16,10 @@ use crate::wire::{Era, Failure, Json, ListKind, Object, Reply, era, meta};
 impl Job {
     pub async fn call_tool(&mut self, mut params: Object) -> Handled {
         let settings = self.relay.catalog.settings();
-        let is_wrapped = settings.profiles.get(&self.caller.id.profile).is_some_and(|profile| profile.search);
+        let is_wrapped = settings
+            .profiles
+            .get(&self.caller.id.profile)
+            .is_some_and(|profile| profile.search);
         let mut name = text_param(&params, "name")?;
         let is_direct = is_wrapped && name != CALL_TOOL;
         if is_wrapped && !is_direct {
@@ -32,7 +35,10 @@ impl Job {
         if let Ok(route) = &routed {
             account.routed(route.into(), self.span.as_mut());
         }
-        let checked = routed.iter().filter(|_| !is_wrapped).try_for_each(|it| self.check_marked_params(it, &params));
+        let checked = routed
+            .iter()
+            .filter(|_| !is_wrapped)
+            .try_for_each(|it| self.check_marked_params(it, &params));
         let key = match checked.and_then(|()| self.idempotency_key(&name, &params)) {
             Ok(key) => key,
             Err(refusal) => return Err(self.settle(account, refusal)),
@@ -40,7 +46,10 @@ impl Job {
 
         // A call that has been admitted once needs no route and isn't judged again: a refusal would say that it
         // had not run.
-        let ended = match (key.as_ref().and_then(|key| self.relay.keyed.find(key)), &routed) {
+        let ended = match (
+            key.as_ref().and_then(|key| self.relay.keyed.find(key)),
+            &routed,
+        ) {
             (Some(known), _) => {
                 if let Some(target) = known.target().filter(|_| routed.is_err()) {
                     account.routed(target.clone(), self.span.as_mut());
@@ -51,7 +60,9 @@ impl Job {
             (None, Ok(route)) => match (self.admit(&settings, route, &mut params).await, key) {
                 (Err(refusal), _) => Err(refusal),
                 (Ok(forwarded), None) => self.run_tool(route, params, &forwarded, None).await,
-                (Ok(forwarded), Some(key)) => Box::pin(self.run_keyed(key, route, params, forwarded)).await,
+                (Ok(forwarded), Some(key)) => {
+                    Box::pin(self.run_keyed(key, route, params, forwarded)).await
+                }
             },
         };
         account.close(ended.as_ref(), self.span.as_mut());
@@ -59,9 +70,18 @@ impl Job {
     }
 
     /// Gives the headers that go with the call.
-    async fn admit(&self, settings: &Settings, route: &Route, params: &mut Object) -> Result<Forwarded, Failure> {
+    async fn admit(
+        &self,
+        settings: &Settings,
+        route: &Route,
+        params: &mut Object,
+    ) -> Result<Forwarded, Failure> {
         let CallerId { profile, user, .. } = &self.caller.id;
-        if let Some(limit) = settings.profiles.get(profile).and_then(|profile| profile.rate_limit) {
+        if let Some(limit) = settings
+            .profiles
+            .get(profile)
+            .and_then(|profile| profile.rate_limit)
+        {
             self.relay.rates.admit(profile, user, limit)?;
         }
         let mut forwarded = route.server.forwarded(&self.caller.headers);
@@ -92,8 +112,13 @@ impl Job {
             mount.inward(&mut params);
         }
 
-        let mut reply =
-            Forwarding::new(self, server, keyed).send(Outgoing { params, forwarded, marked_params }).await?;
+        let mut reply = Forwarding::new(self, server, keyed)
+            .send(Outgoing {
+                params,
+                forwarded,
+                marked_params,
+            })
+            .await?;
         if let Reply::Result(result) = &mut reply {
             self.show_content(server, mount, result).await;
             self.show_task(server, result);
@@ -127,7 +152,11 @@ impl Job {
     /// A modern HTTP client's `Mcp-Param-*` headers must say what its arguments say.
     fn check_marked_params(&self, route: &Route, params: &Object) -> Result<(), Reply> {
         let is_checked = self.caller.era() == Era::Modern && self.caller.client.is_none();
-        match route.item.marked_params.iter().find(|marked| is_checked && !marked.agrees(params, &self.caller.headers))
+        match route
+            .item
+            .marked_params
+            .iter()
+            .find(|marked| is_checked && !marked.agrees(params, &self.caller.headers))
         {
             Some(marked) => Err(Reply::header_mismatch(marked.name.as_str())),
             None => Ok(()),
@@ -142,14 +171,28 @@ impl Job {
         forwarded: &mut Forwarded,
     ) -> Result<(), Failure> {
         let id = &self.caller.id;
-        let applies =
-            |(_, hook): &(usize, &crate::config::Hook)| hook.tools.as_ref().is_none_or(|tools| route.matches(tools));
+        let applies = |(_, hook): &(usize, &crate::config::Hook)| {
+            hook.tools.as_ref().is_none_or(|tools| route.matches(tools))
+        };
         for (number, hook) in settings.hooks.iter().enumerate().filter(applies) {
             let arguments = params.get("arguments").unwrap_or(Json::EMPTY_OBJECT);
             let (server, tool) = (route.server.name(), route.item.own_name.as_str());
-            let inquiry = Inquiry { server, tool, arguments, profile: &id.profile, user: &id.user, thread: &id.thread };
-            let amendment =
-                hooks::consult(self.relay.catalog.web(), hook, number, &inquiry, settings.max_message_bytes).await?;
+            let inquiry = Inquiry {
+                server,
+                tool,
+                arguments,
+                profile: &id.profile,
+                user: &id.user,
+                thread: &id.thread,
+            };
+            let amendment = hooks::consult(
+                self.relay.catalog.web(),
+                hook,
+                number,
+                &inquiry,
+                settings.max_message_bytes,
+            )
+            .await?;
             if let Some(arguments) = amendment.arguments {
                 params.set("arguments", arguments);
             }
@@ -170,20 +213,40 @@ impl Job {
             )));
         }
         let arguments = params.object("arguments").unwrap_or_default();
-        let query =
-            arguments.str("query").ok_or_else(|| Reply::invalid_params("search_tools needs a query, as a string."))?;
-        let limit = arguments.decode::<f64>("limit").map_or(5, |limit| limit.clamp(1.0, 50.0) as usize);
+        let query = arguments
+            .str("query")
+            .ok_or_else(|| Reply::invalid_params("search_tools needs a query, as a string."))?;
+        let limit = arguments
+            .decode::<f64>("limit")
+            .map_or(5, |limit| limit.clamp(1.0, 50.0) as usize);
         let view = self.own_view(ListKind::Tools).await;
-        let is_shown = |route: &&Route| self.caller.narrowing.as_ref().is_none_or(|globs| route.matches(globs));
-        let found = view.search(&query).filter(is_shown).take(limit).map(|route| &route.item.definition);
-        let found = Object::default().with("tools", Json::array(found)).to_json();
+        let is_shown = |route: &&Route| {
+            self.caller
+                .narrowing
+                .as_ref()
+                .is_none_or(|globs| route.matches(globs))
+        };
+        let found = view
+            .search(&query)
+            .filter(is_shown)
+            .take(limit)
+            .map(|route| &route.item.definition);
+        let found = Object::default()
+            .with("tools", Json::array(found))
+            .to_json();
         let content = Json::array([&era::text_block(found.text()).to_json()]);
-        Ok(Reply::Result(Object::default().with("content", content).with("structuredContent", found)))
+        Ok(Reply::Result(
+            Object::default()
+                .with("content", content)
+                .with("structuredContent", found),
+        ))
     }
 
     /// What only the proxy may say to a server, or only a client to the proxy.
     pub fn strip_own_meta(&self, params: &mut Object) {
-        let is_own = |key: &str| key.starts_with(meta::OWN_PREFIX) || crate::wire::same_key(key, meta::HEADERS);
+        let is_own = |key: &str| {
+            key.starts_with(meta::OWN_PREFIX) || crate::wire::same_key(key, meta::HEADERS)
+        };
         meta::remove(params, is_own);
         if let Some(span) = &self.span {
             span.propagate(params);
@@ -194,6 +257,15 @@ impl Job {
 /// Makes a `call_tool` call the call that it wraps. Returns that tool's name.
 fn unwrap_call(params: &mut Object) -> Result<String, Reply> {
     let wrapped = params.object("arguments").unwrap_or_default().into_owned();
-    params.set("arguments", wrapped.get("arguments").filter(|it| *it != Json::NULL).unwrap_or(Json::EMPTY_OBJECT));
-    wrapped.str("name").map(String::from).ok_or_else(|| Reply::invalid_params("call_tool needs a name, as a string."))
+    params.set(
+        "arguments",
+        wrapped
+            .get("arguments")
+            .filter(|it| *it != Json::NULL)
+            .unwrap_or(Json::EMPTY_OBJECT),
+    );
+    wrapped
+        .str("name")
+        .map(String::from)
+        .ok_or_else(|| Reply::invalid_params("call_tool needs a name, as a string."))
 }

@@ -21,7 +21,12 @@ const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
 const THREAD_HEADER: HeaderName = HeaderName::from_static("x-mcp-thread");
 const TOOLS_HEADER: HeaderName = HeaderName::from_static("x-mcp-tools");
 
-const JUDGED_KEYS: [&str; 4] = ["arguments", meta::META, era::REQUEST_STATE, era::INPUT_RESPONSES];
+const JUDGED_KEYS: [&str; 4] = [
+    "arguments",
+    meta::META,
+    era::REQUEST_STATE,
+    era::INPUT_RESPONSES,
+];
 
 const MAX_NAME_BYTES: usize = 256;
 const MAX_NARROWING_BYTES: usize = 4096;
@@ -52,18 +57,27 @@ impl Caller {
     }
 
     pub(super) fn asker(&self) -> Asker<'_> {
-        Asker { id: &self.id, era: self.era(), headers: &self.headers }
+        Asker {
+            id: &self.id,
+            era: self.era(),
+            headers: &self.headers,
+        }
     }
 
     /// Who it is for state that outlives one client's session: the credential and the scope.
     pub(super) fn lasting_id(&self) -> CallerId {
-        CallerId { client: None, ..self.id.clone() }
+        CallerId {
+            client: None,
+            ..self.id.clone()
+        }
     }
 
     /// Whether a log message is wanted. A modern caller gets none unless it names a level.
     pub(super) fn wants_log(&self, params: &Object) -> bool {
         match self.log_level {
-            Some(least) => params.decode("level").is_none_or(|level: LogLevel| level >= least),
+            Some(least) => params
+                .decode("level")
+                .is_none_or(|level: LogLevel| level >= least),
             None => self.era() == Era::Legacy,
         }
     }
@@ -71,7 +85,13 @@ impl Caller {
 
 /// A caller's credential and scope as text, to bind a sealed value to.
 pub(super) fn binding(caller: &CallerId, purpose: &str) -> String {
-    let CallerId { credential, profile, user, thread, .. } = caller;
+    let CallerId {
+        credential,
+        profile,
+        user,
+        thread,
+        ..
+    } = caller;
     json!([purpose, credential, profile, user, thread]).to_string()
 }
 
@@ -80,7 +100,12 @@ impl Arrival {
     pub fn inherit_scope(&mut self, opening: &HeaderMap) {
         for name in [USER_HEADER, THREAD_HEADER, TOOLS_HEADER] {
             if !self.headers.contains_key(&name) {
-                self.headers.extend(opening.get_all(&name).iter().map(|value| (name.clone(), value.clone())));
+                self.headers.extend(
+                    opening
+                        .get_all(&name)
+                        .iter()
+                        .map(|value| (name.clone(), value.clone())),
+                );
             }
         }
     }
@@ -89,13 +114,24 @@ impl Arrival {
 impl Relay {
     /// A request that names its protocol version is modern. Any other is on the terms of the client's `initialize`.
     pub fn identify(&self, arrival: Arrival, params: &Object) -> Result<Caller, Reply> {
-        if let Some(key) = params.ambiguous_key().or_else(|| params.split(meta::META)?.ambiguous_key()) {
-            return Err(Reply::invalid_params(format!("The key {key:?} is given twice.")));
+        if let Some(key) = params
+            .ambiguous_key()
+            .or_else(|| params.split(meta::META)?.ambiguous_key())
+        {
+            return Err(Reply::invalid_params(format!(
+                "The key {key:?} is given twice."
+            )));
         }
         // The proxy would not see `Arguments`, and a parser that ignores letter case would run them.
-        let is_disguised = |key: &&str| JUDGED_KEYS.iter().any(|judged| key != judged && same_key(key, judged));
+        let is_disguised = |key: &&str| {
+            JUDGED_KEYS
+                .iter()
+                .any(|judged| key != judged && same_key(key, judged))
+        };
         if let Some(key) = params.keys().find(is_disguised) {
-            return Err(Reply::invalid_params(format!("The key {key:?} is in the wrong letter case.")));
+            return Err(Reply::invalid_params(format!(
+                "The key {key:?} is in the wrong letter case."
+            )));
         }
         let legacy = arrival.client.as_ref().and_then(|client| client.terms());
         let declared = match (meta::get(params, meta::PROTOCOL_VERSION), legacy) {
@@ -119,15 +155,51 @@ impl Relay {
         )
     }
 
-    fn caller(&self, arrival: Arrival, params: &Object, declared: Declared) -> Result<Caller, Reply> {
-        let Arrival { credential, profile, headers, client } = arrival;
-        let Declared { revision, capabilities, log_level } = declared;
-        let user = credential.user.map_or_else(|| scope_part(&headers, &USER_HEADER, params, meta::USER), Ok)?;
+    fn caller(
+        &self,
+        arrival: Arrival,
+        params: &Object,
+        declared: Declared,
+    ) -> Result<Caller, Reply> {
+        let Arrival {
+            credential,
+            profile,
+            headers,
+            client,
+        } = arrival;
+        let Declared {
+            revision,
+            capabilities,
+            log_level,
+        } = declared;
+        let user = credential.user.map_or_else(
+            || scope_part(&headers, &USER_HEADER, params, meta::USER),
+            Ok,
+        )?;
         let thread = scope_part(&headers, &THREAD_HEADER, params, meta::THREAD)?;
-        let own_id = client.as_ref().filter(|client| !self.clients.is_sole(client)).map(|client| client.id);
-        let id = CallerId { credential: credential.id, profile, user, thread, client: own_id };
-        let narrowing = sole(&headers, &TOOLS_HEADER)?.map(|value| self.narrowings.compile(value)).transpose()?;
-        Ok(Caller { id, revision, capabilities, log_level, client, narrowing, headers })
+        let own_id = client
+            .as_ref()
+            .filter(|client| !self.clients.is_sole(client))
+            .map(|client| client.id);
+        let id = CallerId {
+            credential: credential.id,
+            profile,
+            user,
+            thread,
+            client: own_id,
+        };
+        let narrowing = sole(&headers, &TOOLS_HEADER)?
+            .map(|value| self.narrowings.compile(value))
+            .transpose()?;
+        Ok(Caller {
+            id,
+            revision,
+            capabilities,
+            log_level,
+            client,
+            narrowing,
+            headers,
+        })
     }
 }
 
@@ -140,13 +212,21 @@ pub(super) struct Declared {
 }
 
 fn modern_terms(version: Option<Json>, params: &Object) -> Result<Declared, Reply> {
-    let missing = |key| Reply::invalid_params(format!("params._meta needs \"{key}\", or else send initialize first."));
-    let version = version.as_ref().and_then(Json::as_str).ok_or_else(|| missing(meta::PROTOCOL_VERSION))?;
+    let missing = |key| {
+        Reply::invalid_params(format!(
+            "params._meta needs \"{key}\", or else send initialize first."
+        ))
+    };
+    let version = version
+        .as_ref()
+        .and_then(Json::as_str)
+        .ok_or_else(|| missing(meta::PROTOCOL_VERSION))?;
     if version != Revision::MODERN.as_str() {
         return Err(unsupported_version(&version));
     }
     let capabilities = meta::get(params, meta::CLIENT_CAPABILITIES).filter(Json::is_object);
-    let level = meta::get(params, meta::LOG_LEVEL).map(|level| level.decode().ok_or("The log level is not known."));
+    let level = meta::get(params, meta::LOG_LEVEL)
+        .map(|level| level.decode().ok_or("The log level is not known."));
     let capabilities = capabilities.ok_or_else(|| missing(meta::CLIENT_CAPABILITIES))?;
     Ok(Declared {
         revision: Revision::MODERN,
@@ -157,7 +237,12 @@ fn modern_terms(version: Option<Json>, params: &Object) -> Result<Declared, Repl
 
 pub fn unsupported_version(requested: &str) -> Reply {
     let data = json!({"supported": Revision::supported(), "requested": requested});
-    ErrorData::new(ErrorCode::UNSUPPORTED_PROTOCOL_VERSION, "Unsupported protocol version", Some(data)).into()
+    ErrorData::new(
+        ErrorCode::UNSUPPORTED_PROTOCOL_VERSION,
+        "Unsupported protocol version",
+        Some(data),
+    )
+    .into()
 }
 
 /// If a gateway in front appends a header, the client's own copy must not be the one that counts.
@@ -165,21 +250,34 @@ fn sole<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Result<Option<&'a Head
     let mut values = headers.get_all(name).into_iter();
     match (values.next(), values.next()) {
         (value, None) => Ok(value),
-        _ => Err(Reply::invalid_params(format!("The header {name} is given twice."))),
+        _ => Err(Reply::invalid_params(format!(
+            "The header {name} is given twice."
+        ))),
     }
 }
 
-fn scope_part(headers: &HeaderMap, header: &HeaderName, params: &Object, key: &str) -> Result<Arc<str>, Reply> {
+fn scope_part(
+    headers: &HeaderMap,
+    header: &HeaderName,
+    params: &Object,
+    key: &str,
+) -> Result<Arc<str>, Reply> {
     let name = match sole(headers, header)?.filter(|value| !value.is_empty()) {
         Some(value) => str::from_utf8(value.as_bytes()).ok().map(Arc::from),
-        None => match meta::get(params, key).filter(|value| !matches!(value.text(), "null" | "\"\"")) {
-            Some(value) => value.as_str().map(Arc::from),
-            None => return Ok(Scope::default_name()),
-        },
+        None => {
+            match meta::get(params, key).filter(|value| !matches!(value.text(), "null" | "\"\"")) {
+                Some(value) => value.as_str().map(Arc::from),
+                None => return Ok(Scope::default_name()),
+            }
+        }
     };
-    let invalid =
-        || Reply::invalid_params(format!("{header} and \"{key}\" take text of up to {MAX_NAME_BYTES} bytes."));
-    name.filter(|name: &Arc<str>| name.len() <= MAX_NAME_BYTES).ok_or_else(invalid)
+    let invalid = || {
+        Reply::invalid_params(format!(
+            "{header} and \"{key}\" take text of up to {MAX_NAME_BYTES} bytes."
+        ))
+    };
+    name.filter(|name: &Arc<str>| name.len() <= MAX_NAME_BYTES)
+        .ok_or_else(invalid)
 }
 
 /// Compiled `X-Mcp-Tools` headers: compiling one costs more than the rest of a call.
@@ -197,9 +295,17 @@ impl Narrowings {
             return Ok(globs.clone());
         }
         let invalid = |why: &str| Reply::invalid_params(format!("X-Mcp-Tools is invalid: {why}."));
-        let text = value.to_str().ok().filter(|text| text.len() <= MAX_NARROWING_BYTES && !text.contains('{'));
-        let text = text.ok_or_else(|| invalid("it takes up to 4096 bytes of ASCII, and no braces"))?;
-        let patterns = text.split(',').map(str::trim).filter(|glob| !glob.is_empty()).map(String::from);
+        let text = value
+            .to_str()
+            .ok()
+            .filter(|text| text.len() <= MAX_NARROWING_BYTES && !text.contains('{'));
+        let text =
+            text.ok_or_else(|| invalid("it takes up to 4096 bytes of ASCII, and no braces"))?;
+        let patterns = text
+            .split(',')
+            .map(str::trim)
+            .filter(|glob| !glob.is_empty())
+            .map(String::from);
         let globs = Arc::new(Globs::new(patterns.collect()).map_err(|error| invalid(&error))?);
         self.0.lock().insert(value.as_bytes().into(), globs.clone());
         Ok(globs)

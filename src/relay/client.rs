@@ -63,7 +63,10 @@ impl Client {
             known_lists: None,
             last_seen,
         };
-        Arc::new(Self { id, state: Mutex::new(state) })
+        Arc::new(Self {
+            id,
+            state: Mutex::new(state),
+        })
     }
 
     /// Takes the terms of an `initialize` request.
@@ -73,8 +76,16 @@ impl Client {
         let version = params
             .str("protocolVersion")
             .ok_or_else(|| Reply::invalid_params("initialize needs a protocolVersion."))?;
-        let revision = version.parse().unwrap_or(Revision::LAST_LEGACY).min(Revision::LAST_LEGACY);
-        let capabilities = meta::portable_capabilities(params.object("capabilities").unwrap_or_default().into_owned());
+        let revision = version
+            .parse()
+            .unwrap_or(Revision::LAST_LEGACY)
+            .min(Revision::LAST_LEGACY);
+        let capabilities = meta::portable_capabilities(
+            params
+                .object("capabilities")
+                .unwrap_or_default()
+                .into_owned(),
+        );
         if capabilities.text().len() > MAX_CAPABILITY_BYTES {
             return Err(Reply::invalid_params(format!(
                 "The capabilities are longer than {MAX_CAPABILITY_BYTES} bytes."
@@ -87,11 +98,14 @@ impl Client {
     /// `None` before its `initialize`.
     pub(super) fn terms(&self) -> Option<Declared> {
         let state = self.state.lock();
-        state.greeting.clone().map(|(revision, capabilities)| Declared {
-            revision,
-            capabilities,
-            log_level: state.log_level,
-        })
+        state
+            .greeting
+            .clone()
+            .map(|(revision, capabilities)| Declared {
+                revision,
+                capabilities,
+                log_level: state.log_level,
+            })
     }
 
     pub fn revision(&self) -> Option<Revision> {
@@ -99,7 +113,9 @@ impl Client {
     }
 
     pub(super) fn has_roots(&self) -> bool {
-        self.terms().is_some_and(|it| meta::can_answer(&it.capabilities, &Method::ListRoots, &Object::default()))
+        self.terms().is_some_and(|it| {
+            meta::can_answer(&it.capabilities, &Method::ListRoots, &Object::default())
+        })
     }
 
     pub(super) fn set_log_level(&self, level: LogLevel) {
@@ -108,12 +124,22 @@ impl Client {
 
     pub(super) fn track(self: &Arc<Self>, id: &Json) -> Cancellable {
         let ((cancel, cancelled), serial) = (oneshot::channel(), serial());
-        self.state.lock().requests.insert(serial, (id.clone(), cancel));
-        Cancellable { client: self.clone(), serial, cancelled }
+        self.state
+            .lock()
+            .requests
+            .insert(serial, (id.clone(), cancel));
+        Cancellable {
+            client: self.clone(),
+            serial,
+            cancelled,
+        }
     }
 
     pub(super) fn cancel(&self, id: &Json) {
-        self.state.lock().requests.retain(|_, (theirs, _)| theirs != id);
+        self.state
+            .lock()
+            .requests
+            .retain(|_, (theirs, _)| theirs != id);
     }
 
     /// Turns a question into a request for this client, and sees to it that the answer gets back.
@@ -124,7 +150,14 @@ impl Client {
         if params.str("mode").as_deref() == Some("url") && !params.has("elicitationId") {
             params.set("elicitationId", number.to_string().as_str());
         }
-        let (client, request) = (self.clone(), Request { id: id.clone(), method: question.method.clone(), params });
+        let (client, request) = (
+            self.clone(),
+            Request {
+                id: id.clone(),
+                method: question.method.clone(),
+                params,
+            },
+        );
         tokio::spawn(async move {
             tokio::select! {
                 reply = answered => if let Ok(reply) = reply { question.answer(reply) },
@@ -138,7 +171,10 @@ impl Client {
     }
 
     pub fn answer(&self, id: &Json, reply: Reply) {
-        if let Some(answer) = id.as_serial().and_then(|number| self.state.lock().questions.remove(&number)) {
+        if let Some(answer) = id
+            .as_serial()
+            .and_then(|number| self.state.lock().questions.remove(&number))
+        {
             let _ = answer.send(reply);
         }
     }
@@ -146,15 +182,32 @@ impl Client {
     /// Sends on its standing stream. A question that can't be sent is refused; anything else is dropped.
     pub fn tell(&self, message: Message) {
         let mut state = self.state.lock();
-        let question = if let Message::Request(request) = &message { request.id.as_serial() } else { None };
-        if state.stream.as_ref().is_none_or(|stream| stream.try_send(message).is_err()) {
-            state.questions.retain(|number, _| Some(*number) != question);
+        let question = if let Message::Request(request) = &message {
+            request.id.as_serial()
+        } else {
+            None
+        };
+        if state
+            .stream
+            .as_ref()
+            .is_none_or(|stream| stream.try_send(message).is_err())
+        {
+            state
+                .questions
+                .retain(|number, _| Some(*number) != question);
         }
     }
 
     /// Passes on what a session said for it with no call in flight.
     pub(super) fn hear(self: &Arc<Self>, interim: Interim) {
-        let Some(Declared { capabilities, log_level: least, .. }) = self.terms() else { return };
+        let Some(Declared {
+            capabilities,
+            log_level: least,
+            ..
+        }) = self.terms()
+        else {
+            return;
+        };
         match interim {
             Interim::Question(it) if it.fits(&capabilities) => self.tell(self.ask(it)),
             Interim::Question(question) => question.refuse(super::response::UNDECLARED),
@@ -172,10 +225,16 @@ impl Client {
         self.state.lock().known_lists.replace(digests)
     }
 
-    pub(super) fn keep_subscription(&self, uri: String, keeper: AbortOnDropHandle<()>) -> Result<(), Reply> {
+    pub(super) fn keep_subscription(
+        &self,
+        uri: String,
+        keeper: AbortOnDropHandle<()>,
+    ) -> Result<(), Reply> {
         let subscriptions = &mut self.state.lock().subscriptions;
         if subscriptions.len() >= MAX_SUBSCRIPTIONS && !subscriptions.contains_key(&uri) {
-            return Err(Reply::invalid_params(format!("A client may have {MAX_SUBSCRIPTIONS} subscriptions.")));
+            return Err(Reply::invalid_params(format!(
+                "A client may have {MAX_SUBSCRIPTIONS} subscriptions."
+            )));
         }
         subscriptions.insert(uri, keeper);
         Ok(())
@@ -192,7 +251,12 @@ impl Client {
     /// How long it has had no request in flight and no stream open.
     pub(super) fn idle_time(&self) -> Option<Duration> {
         let mut state = self.state.lock();
-        if !state.requests.is_empty() || state.stream.as_ref().is_some_and(|stream| !stream.is_closed()) {
+        if !state.requests.is_empty()
+            || state
+                .stream
+                .as_ref()
+                .is_some_and(|stream| !stream.is_closed())
+        {
             state.last_seen = Instant::now();
             return None;
         }

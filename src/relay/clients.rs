@@ -33,8 +33,17 @@ type Opened = LruCache<(Vec<u8>, String), (Arc<[u8]>, Instant)>;
 
 impl Clients {
     pub(super) fn new(sealer: Arc<RequestStateCodec>) -> Self {
-        let (known, deleted) = (LruCache::new_unbounded().into(), LruCache::new(MAX_DELETED).into());
-        Self { sealer, known, deleted, opened: LruCache::new(1024).into(), sole: OnceLock::new() }
+        let (known, deleted) = (
+            LruCache::new_unbounded().into(),
+            LruCache::new(MAX_DELETED).into(),
+        );
+        Self {
+            sealer,
+            known,
+            deleted,
+            opened: LruCache::new(1024).into(),
+            sole: OnceLock::new(),
+        }
     }
 
     /// A client that has yet to say `initialize`, if it ever does.
@@ -55,7 +64,10 @@ impl Clients {
     pub fn register(&self, client: Arc<Client>) -> Arc<Client> {
         let known = &mut *self.known.lock();
         if known.len() >= MAX_CLIENTS
-            && let Some(idle) = known.iter().find(|(_, client)| client.idle_time().is_some()).map(|(id, _)| *id)
+            && let Some(idle) = known
+                .iter()
+                .find(|(_, client)| client.idle_time().is_some())
+                .map(|(id, _)| *id)
             && let Some(client) = known.remove(&idle)
         {
             client.close();
@@ -73,9 +85,25 @@ impl Clients {
 
     /// `None` before the client's `initialize`.
     pub fn session_id(&self, client: &Client, arrival: &Arrival) -> Option<String> {
-        let Declared { revision, capabilities, .. } = client.terms()?;
-        let payload = [&client.id.to_le_bytes(), revision.as_str().as_bytes(), capabilities.text().as_bytes()].concat();
-        Some(self.sealer.seal_with(&payload, &SealOptions::new().associated_data(&binding(arrival)).ttl(SESSION_LIFE)))
+        let Declared {
+            revision,
+            capabilities,
+            ..
+        } = client.terms()?;
+        let payload = [
+            &client.id.to_le_bytes(),
+            revision.as_str().as_bytes(),
+            capabilities.text().as_bytes(),
+        ]
+        .concat();
+        Some(
+            self.sealer.seal_with(
+                &payload,
+                &SealOptions::new()
+                    .associated_data(&binding(arrival))
+                    .ttl(SESSION_LIFE),
+            ),
+        )
     }
 
     /// `None` if the id is forged, expired, deleted, or another credential's or profile's.
@@ -87,8 +115,13 @@ impl Clients {
             client.touch();
             return Some(client.clone());
         }
-        let (revision, capabilities) = str::from_utf8(terms).ok()?.split_at_checked(Revision::MODERN.as_str().len())?;
-        let greeting = (revision.parse().ok()?, Json::parse(capabilities.to_owned()).ok()?);
+        let (revision, capabilities) = str::from_utf8(terms)
+            .ok()?
+            .split_at_checked(Revision::MODERN.as_str().len())?;
+        let greeting = (
+            revision.parse().ok()?,
+            Json::parse(capabilities.to_owned()).ok()?,
+        );
         let is_deleted = self.deleted.lock().contains_key(&id);
         (!is_deleted).then(|| self.register(Client::new(id, Some(greeting))))
     }
@@ -96,11 +129,18 @@ impl Clients {
     /// Checking the signature was a twelfth of a small call, so its result is kept for a moment.
     fn open(&self, session_id: &str, arrival: &Arrival) -> Option<Arc<[u8]>> {
         let (key, now) = ((binding(arrival), session_id.to_owned()), Instant::now());
-        if let Some((payload, _)) = self.opened.lock().get(&key).filter(|(_, until)| now < *until) {
+        if let Some((payload, _)) = self
+            .opened
+            .lock()
+            .get(&key)
+            .filter(|(_, until)| now < *until)
+        {
             return Some(payload.clone());
         }
         let payload: Arc<[u8]> = self.sealer.open_with(session_id, &key.0).ok()?.into();
-        self.opened.lock().insert(key, (payload.clone(), now + Duration::from_secs(5)));
+        self.opened
+            .lock()
+            .insert(key, (payload.clone(), now + Duration::from_secs(5)));
         Some(payload)
     }
 
@@ -112,13 +152,23 @@ impl Clients {
 
     /// For a drain: no answer can get in any more, so no call may wait for one.
     pub fn fall_silent(&self) {
-        self.known.lock().iter().for_each(|(_, client)| client.fall_silent());
+        self.known
+            .lock()
+            .iter()
+            .for_each(|(_, client)| client.fall_silent());
     }
 
     pub(super) fn sweep(&self) {
         let known = &mut *self.known.lock();
-        let has_left = |(_, client): &(_, &Arc<Client>)| client.idle_time().is_some_and(|time| time > IDLE_LIFE);
-        for id in known.iter().filter(has_left).map(|(id, _)| *id).collect::<Vec<_>>() {
+        let has_left = |(_, client): &(_, &Arc<Client>)| {
+            client.idle_time().is_some_and(|time| time > IDLE_LIFE)
+        };
+        for id in known
+            .iter()
+            .filter(has_left)
+            .map(|(id, _)| *id)
+            .collect::<Vec<_>>()
+        {
             if let Some(client) = known.remove(&id) {
                 client.close();
             }
@@ -128,5 +178,12 @@ impl Clients {
 
 /// Part of the format of session ids. A profile's name has no space in it.
 fn binding(arrival: &Arrival) -> Vec<u8> {
-    ["session ", &arrival.profile, " ", arrival.credential.id.as_deref().unwrap_or_default()].concat().into_bytes()
+    [
+        "session ",
+        &arrival.profile,
+        " ",
+        arrival.credential.id.as_deref().unwrap_or_default(),
+    ]
+    .concat()
+    .into_bytes()
 }

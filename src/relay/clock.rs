@@ -29,8 +29,15 @@ pub(super) enum Stop {
 
 impl<'a> Clock<'a> {
     pub fn start(config: &ServerConfig, keyed: Option<&'a Keyed>) -> Self {
-        let (now, call_timeout, max_call_time) = (Instant::now(), config.call_timeout, config.max_call_time);
-        Self { call_timeout, max_call_time, patient_until: now + call_timeout, ends: now + max_call_time, keyed }
+        let (now, call_timeout, max_call_time) =
+            (Instant::now(), config.call_timeout, config.max_call_time);
+        Self {
+            call_timeout,
+            max_call_time,
+            patient_until: now + call_timeout,
+            ends: now + max_call_time,
+            keyed,
+        }
     }
 
     /// There was progress, or a person is being asked.
@@ -46,7 +53,8 @@ impl<'a> Clock<'a> {
     }
 
     pub fn is_due(&self) -> bool {
-        Instant::now() >= self.patient_until.min(self.ends) || self.keyed.is_some_and(|it| it.cancelled.is_cancelled())
+        Instant::now() >= self.patient_until.min(self.ends)
+            || self.keyed.is_some_and(|it| it.cancelled.is_cancelled())
     }
 
     /// Completes when it is time for a [`Clock::check`].
@@ -77,7 +85,11 @@ impl<'a> Clock<'a> {
     }
 
     /// Runs work during which the request's state doesn't change.
-    pub async fn limit<T>(&mut self, attention: Attention, work: impl Future<Output = T>) -> Result<T, Stop> {
+    pub async fn limit<T>(
+        &mut self,
+        attention: Attention,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Stop> {
         let mut work = std::pin::pin!(work);
         loop {
             tokio::select! {
@@ -94,12 +106,17 @@ impl Stop {
         let (limit, key) = match self {
             Self::CallTimeout(limit) => (limit, "callTimeout"),
             Self::MaxCallTime(limit) => (limit, "maxCallTime"),
-            Self::Cancelled => return Failure::disconnected(outcome, "the caller cancelled the call"),
+            Self::Cancelled => {
+                return Failure::disconnected(outcome, "the caller cancelled the call");
+            }
         };
         Failure::new(
             Code::ToolTimeout,
             outcome,
-            format!("no reply within {} ({key})", humantime::format_duration(limit)),
+            format!(
+                "no reply within {} ({key})",
+                humantime::format_duration(limit)
+            ),
         )
     }
 }

@@ -12,7 +12,11 @@ const MAX_SPLIT_BYTES: usize = 256 << 10;
 pub fn of_call(subject: &str, params: &Object) -> [u8; 32] {
     let mut digest = Sha256::new();
     part(&mut digest, b's', subject);
-    value(&mut digest, &params.get("arguments").unwrap_or(Json::EMPTY_OBJECT), 0);
+    value(
+        &mut digest,
+        &params.get("arguments").unwrap_or(Json::EMPTY_OBJECT),
+        0,
+    );
     digest.finalize().into()
 }
 
@@ -31,7 +35,9 @@ fn value(digest: &mut Sha256, json: &Json, depth: usize) {
         }
     } else if let Some(elements) = may_split.then(|| json.elements()).flatten() {
         part(digest, b'[', &elements.len().to_string());
-        elements.iter().for_each(|element| value(digest, element, depth + 1));
+        elements
+            .iter()
+            .for_each(|element| value(digest, element, depth + 1));
     } else {
         part(digest, b'=', json.text());
     }
@@ -49,9 +55,20 @@ mod tests {
 
     #[test]
     fn spelling_does_not_count_but_every_digit_does() {
-        let of = |arguments| of_call("t", &Object::default().with("arguments", Json::literal(arguments)));
-        assert_eq!(of(r#"{"a":[1,"é"],"b":{}}"#), of(r#"{ "b": {}, "a": [1, "\u00e9"] }"#));
-        assert_ne!(of(r#"{"n":12345678901234567890123}"#), of(r#"{"n":12345678901234567890124}"#));
+        let of = |arguments| {
+            of_call(
+                "t",
+                &Object::default().with("arguments", Json::literal(arguments)),
+            )
+        };
+        assert_eq!(
+            of(r#"{"a":[1,"é"],"b":{}}"#),
+            of(r#"{ "b": {}, "a": [1, "\u00e9"] }"#)
+        );
+        assert_ne!(
+            of(r#"{"n":12345678901234567890123}"#),
+            of(r#"{"n":12345678901234567890124}"#)
+        );
         assert_ne!(of(r#"{"a":"1"}"#), of(r#"{"a":1}"#));
     }
 }

@@ -37,20 +37,35 @@ pub(super) struct Forwarding<'a> {
 impl Job {
     /// Forwards a request other than a tool call.
     pub async fn forward(&self, server: &Server, params: Object) -> Result<Reply, Reply> {
-        let outgoing = Outgoing { params, forwarded: &server.forwarded(&self.caller.headers), marked_params: &[] };
-        Forwarding::new(self, server, None).send(outgoing).await.map_err(|failure| self.failed(server, &failure))
+        let outgoing = Outgoing {
+            params,
+            forwarded: &server.forwarded(&self.caller.headers),
+            marked_params: &[],
+        };
+        Forwarding::new(self, server, None)
+            .send(outgoing)
+            .await
+            .map_err(|failure| self.failed(server, &failure))
     }
 }
 
 impl<'a> Forwarding<'a> {
     pub fn new(job: &'a Job, server: &'a Server, keyed: Option<&'a Keyed>) -> Self {
-        Self { job, server, clock: Clock::start(&server.config, keyed), keyed, lease: None }
+        Self {
+            job,
+            server,
+            clock: Clock::start(&server.config, keyed),
+            keyed,
+            lease: None,
+        }
     }
 
     pub async fn send(&mut self, mut outgoing: Outgoing<'_>) -> Result<Reply, Failure> {
         self.job.strip_own_meta(&mut outgoing.params);
         match self.round(&outgoing).await? {
-            Reply::Result(result) if self.job.caller.era() == Era::Legacy && era::is_input_required(&result) => {
+            Reply::Result(result)
+                if self.job.caller.era() == Era::Legacy && era::is_input_required(&result) =>
+            {
                 Box::pin(self.converse(outgoing, result)).await
             }
             reply => Ok(reply),
@@ -73,7 +88,14 @@ impl<'a> Forwarding<'a> {
                 Box::pin(lease.lower_log_level(level)).await;
             }
             let ended = self.exchange(&lease, outgoing).await;
-            let may_resend = matches!(ended, Err(Failure { outcome: Outcome::NotSent, retry_after: None, .. }));
+            let may_resend = matches!(
+                ended,
+                Err(Failure {
+                    outcome: Outcome::NotSent,
+                    retry_after: None,
+                    ..
+                })
+            );
             if !(may_resend && lease.is_lost() && reconnects.next().is_some()) {
                 self.lease = Some(lease);
                 return ended;
@@ -83,29 +105,52 @@ impl<'a> Forwarding<'a> {
 
     async fn lease(&mut self) -> Result<Lease, Failure> {
         let caller = &self.job.caller;
-        let (upstream, seat) = self.server.seat(&caller.id, caller.era(), &caller.headers)?;
+        let (upstream, seat) = self
+            .server
+            .seat(&caller.id, caller.era(), &caller.headers)?;
         let leased = self
             .clock
-            .limit(Attention::NeverAsked, self.job.relay.catalog.pool.lease(upstream, &seat, Use::Call))
+            .limit(
+                Attention::NeverAsked,
+                self.job
+                    .relay
+                    .catalog
+                    .pool
+                    .lease(upstream, &seat, Use::Call),
+            )
             .await;
         leased.unwrap_or_else(|stop| Err(self.stopped(stop, Outcome::NotSent)))
     }
 
     async fn exchange(&mut self, lease: &Lease, outgoing: &Outgoing<'_>) -> Result<Reply, Failure> {
-        let Job { caller, method, interims, .. } = self.job;
+        let Job {
+            caller,
+            method,
+            interims,
+            ..
+        } = self.job;
         let audience = match self.keyed {
             Some(keyed) => keyed.audience(),
             None if caller.era() == Era::Legacy || method.may_ask() => Audience::Caller,
             None => Audience::Nobody,
         };
-        let principal = Principal { id: caller.id.clone(), linger: self.clock.remaining(), audience };
+        let principal = Principal {
+            id: caller.id.clone(),
+            linger: self.clock.remaining(),
+            audience,
+        };
         let behalf = Behalf {
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: outgoing.forwarded,
             marked_params: outgoing.marked_params,
         };
-        let mut exchange = lease.send(method.clone(), outgoing.params.clone(), behalf, Some(principal));
+        let mut exchange = lease.send(
+            method.clone(),
+            outgoing.params.clone(),
+            behalf,
+            Some(principal),
+        );
         loop {
             let event = tokio::select! {
                 biased;
@@ -115,13 +160,22 @@ impl<'a> Forwarding<'a> {
             let checked = match event {
                 Some(Event::Done(ended)) => return ended,
                 Some(Event::Interim(mut interim)) => {
-                    self.job.relay.show_tasks_in(self.server.name(), &caller.id, &mut interim);
-                    if matches!(interim, Interim::Note(Method::Progress, _) | Interim::Question(_)) {
+                    self.job
+                        .relay
+                        .show_tasks_in(self.server.name(), &caller.id, &mut interim);
+                    if matches!(
+                        interim,
+                        Interim::Note(Method::Progress, _) | Interim::Question(_)
+                    ) {
                         self.clock.restart();
                     }
                     let _ = interims.try_send(interim);
                     // A server that never stops talking must not outrun the alarm.
-                    if self.clock.is_due() { self.clock.check(exchange.attention()) } else { Ok(()) }
+                    if self.clock.is_due() {
+                        self.clock.check(exchange.attention())
+                    } else {
+                        Ok(())
+                    }
                 }
                 None => self.clock.check(exchange.attention()),
             };
@@ -135,17 +189,29 @@ impl<'a> Forwarding<'a> {
     }
 
     /// Makes a modern server's rounds for a legacy client, which gets each input request as a question.
-    async fn converse(&mut self, mut outgoing: Outgoing<'_>, mut result: Object) -> Result<Reply, Failure> {
+    async fn converse(
+        &mut self,
+        mut outgoing: Outgoing<'_>,
+        mut result: Object,
+    ) -> Result<Reply, Failure> {
         // The first round was sent, whatever becomes of a later one.
         let unknown = |failure: Failure| match (failure.code, failure.outcome) {
-            (Code::ToolTimeout, _) | (_, Outcome::Unknown) => Failure { outcome: Outcome::Unknown, ..failure },
+            (Code::ToolTimeout, _) | (_, Outcome::Unknown) => Failure {
+                outcome: Outcome::Unknown,
+                ..failure
+            },
             _ => Failure::disconnected(Outcome::Unknown, failure.cause),
         };
         for round in 0..MAX_ROUNDS {
-            let answers = self.clock.limit(Attention::Asking, ask_all(self.job, &result, round)).await;
+            let answers = self
+                .clock
+                .limit(Attention::Asking, ask_all(self.job, &result, round))
+                .await;
             let answers = answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))??;
             self.clock.restart();
-            outgoing.params.retain(|key| key != INPUT_RESPONSES && key != REQUEST_STATE);
+            outgoing
+                .params
+                .retain(|key| key != INPUT_RESPONSES && key != REQUEST_STATE);
             if !answers.is_empty() {
                 outgoing.params.set(INPUT_RESPONSES, answers);
             }
@@ -157,7 +223,10 @@ impl<'a> Forwarding<'a> {
                 reply => return Ok(reply),
             };
         }
-        Err(Failure::disconnected(Outcome::Unknown, format!("it still wants input after {MAX_ROUNDS} rounds")))
+        Err(Failure::disconnected(
+            Outcome::Unknown,
+            format!("it still wants input after {MAX_ROUNDS} rounds"),
+        ))
     }
 
     fn stopped(&self, stop: Stop, outcome: Outcome) -> Failure {
@@ -177,13 +246,31 @@ async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Failu
     }
     let answers = try_join_all(requests.entries().map(|(key, request)| async move {
         let request = request.object().unwrap_or_default();
-        let method = request.str("method").and_then(|name| name.parse().ok()).unwrap_or(Method::Other(String::new()));
-        let (question, answer) = Question::new(method, request.object("params").unwrap_or_default().into_owned());
+        let method = request
+            .str("method")
+            .and_then(|name| name.parse().ok())
+            .unwrap_or(Method::Other(String::new()));
+        let (question, answer) = Question::new(
+            method,
+            request.object("params").unwrap_or_default().into_owned(),
+        );
         let _ = job.interims.send(Interim::Question(question)).await;
-        let unanswered = |why| Failure::disconnected(Outcome::Unknown, format!("its question went unanswered: {why}"));
-        answer.await.into_result().map(|answer| (key, answer)).map_err(unanswered)
+        let unanswered = |why| {
+            Failure::disconnected(
+                Outcome::Unknown,
+                format!("its question went unanswered: {why}"),
+            )
+        };
+        answer
+            .await
+            .into_result()
+            .map(|answer| (key, answer))
+            .map_err(unanswered)
     }));
     let mut responses = Object::default();
-    answers.await?.into_iter().for_each(|(key, answer)| responses.push(key, answer));
+    answers
+        .await?
+        .into_iter()
+        .for_each(|(key, answer)| responses.push(key, answer));
     Ok(responses)
 }

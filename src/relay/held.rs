@@ -12,7 +12,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::response::Flight;
 use super::{Caller, Relay, caller, fingerprint};
 use crate::link::Question;
-use crate::wire::era::{INPUT_REQUESTS, INPUT_REQUIRED, INPUT_RESPONSES, REQUEST_STATE, RESULT_TYPE};
+use crate::wire::era::{
+    INPUT_REQUESTS, INPUT_REQUIRED, INPUT_RESPONSES, REQUEST_STATE, RESULT_TYPE,
+};
 use crate::wire::{Era, Method, Object, Reply};
 
 const MAX_HELD: usize = 1024;
@@ -39,17 +41,26 @@ pub(super) struct Resumed {
 
 pub(super) fn is_retry(caller: &Caller, params: &Object) -> bool {
     let is_own = |state: &str| state.starts_with(PREFIX) && !state.starts_with(ESCAPE);
-    caller.era() == Era::Modern && params.str(REQUEST_STATE).is_some_and(|state| is_own(&state))
+    caller.era() == Era::Modern
+        && params
+            .str(REQUEST_STATE)
+            .is_some_and(|state| is_own(&state))
 }
 
 pub(super) fn escape_state(result: &mut Object) {
-    if let Some(state) = result.str(REQUEST_STATE).filter(|state| state.starts_with(PREFIX)) {
+    if let Some(state) = result
+        .str(REQUEST_STATE)
+        .filter(|state| state.starts_with(PREFIX))
+    {
         result.set(REQUEST_STATE, format!("{ESCAPE}{state}").as_str());
     }
 }
 
 pub(super) fn unescape_state(params: &mut Object) {
-    if let Some(state) = params.str(REQUEST_STATE).and_then(|state| state.strip_prefix(ESCAPE).map(String::from)) {
+    if let Some(state) = params
+        .str(REQUEST_STATE)
+        .and_then(|state| state.strip_prefix(ESCAPE).map(String::from))
+    {
         params.set(REQUEST_STATE, state.as_str());
     }
 }
@@ -61,8 +72,15 @@ pub(super) fn bad_state() -> Reply {
 }
 
 fn binding(caller: &Caller, method: &Method, params: &Object) -> Vec<u8> {
-    let subject = method.subject_key().and_then(|key| params.str(key)).unwrap_or_default();
-    [caller::binding(&caller.id, method.as_ref()).as_bytes(), &fingerprint::of_call(&subject, params)].concat()
+    let subject = method
+        .subject_key()
+        .and_then(|key| params.str(key))
+        .unwrap_or_default();
+    [
+        caller::binding(&caller.id, method.as_ref()).as_bytes(),
+        &fingerprint::of_call(&subject, params),
+    ]
+    .concat()
 }
 
 impl HeldCalls {
@@ -81,11 +99,15 @@ impl HeldCalls {
         question: Question,
     ) -> Reply {
         let nonce = crate::platform::random();
-        let state =
-            relay.sealer.seal_with(&nonce, &SealOptions::new().associated_data(&binding(caller, method, params)));
+        let state = relay.sealer.seal_with(
+            &nonce,
+            &SealOptions::new().associated_data(&binding(caller, method, params)),
+        );
         let mut asked = question.params.clone();
         asked.remove("elicitationId");
-        let request = Object::default().with("method", question.method.as_ref()).with("params", asked);
+        let request = Object::default()
+            .with("method", question.method.as_ref())
+            .with("params", asked);
 
         flight.detach();
         let relay = relay.clone();
@@ -93,26 +115,62 @@ impl HeldCalls {
             tokio::time::sleep(LIFE).await;
             relay.held.0.lock().remove(&nonce);
         }));
-        self.0.lock().insert(nonce, Held { flight, question, _expiry });
+        self.0.lock().insert(
+            nonce,
+            Held {
+                flight,
+                question,
+                _expiry,
+            },
+        );
         let result = Object::default().with(RESULT_TYPE, INPUT_REQUIRED);
-        let result = result.with(INPUT_REQUESTS, Object::default().with(QUESTION_KEY, request));
+        let result = result.with(
+            INPUT_REQUESTS,
+            Object::default().with(QUESTION_KEY, request),
+        );
         Reply::Result(result.with(REQUEST_STATE, format!("{PREFIX}{state}").as_str()))
     }
 
-    pub fn resume(&self, relay: &Relay, caller: &Caller, method: &Method, params: &Object) -> Resumed {
+    pub fn resume(
+        &self,
+        relay: &Relay,
+        caller: &Caller,
+        method: &Method,
+        params: &Object,
+    ) -> Resumed {
         let take = || {
             let state = params.str(REQUEST_STATE)?;
-            let nonce = relay.sealer.open_with(state.strip_prefix(PREFIX)?, &binding(caller, method, params)).ok()?;
+            let nonce = relay
+                .sealer
+                .open_with(
+                    state.strip_prefix(PREFIX)?,
+                    &binding(caller, method, params),
+                )
+                .ok()?;
             self.0.lock().remove(nonce.as_slice())
         };
-        let Some(Held { flight, question, .. }) = take() else {
-            return Resumed { flight: Flight::finished(bad_state()), unanswered: None };
-        };
-        let Some(answer) = params.object(INPUT_RESPONSES).and_then(|answers| answers.get(QUESTION_KEY)?.object())
+        let Some(Held {
+            flight, question, ..
+        }) = take()
         else {
-            return Resumed { flight, unanswered: Some(question).filter(Question::is_wanted) };
+            return Resumed {
+                flight: Flight::finished(bad_state()),
+                unanswered: None,
+            };
+        };
+        let Some(answer) = params
+            .object(INPUT_RESPONSES)
+            .and_then(|answers| answers.get(QUESTION_KEY)?.object())
+        else {
+            return Resumed {
+                flight,
+                unanswered: Some(question).filter(Question::is_wanted),
+            };
         };
         question.answer(Reply::Result(answer));
-        Resumed { flight, unanswered: None }
+        Resumed {
+            flight,
+            unanswered: None,
+        }
     }
 }

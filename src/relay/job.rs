@@ -33,8 +33,18 @@ impl Job {
         params: &Object,
         interims: mpsc::Sender<Interim>,
     ) -> Self {
-        let span = relay.tracer.as_ref().map(|tracer| tracer.start(&method, &id, params, &caller.headers));
-        Self { relay, caller, id, method, interims, span }
+        let span = relay
+            .tracer
+            .as_ref()
+            .map(|tracer| tracer.start(&method, &id, params, &caller.headers));
+        Self {
+            relay,
+            caller,
+            id,
+            method,
+            interims,
+            span,
+        }
     }
 
     /// Tool calls get a future of their own, so that the common case allocates no room for all the others.
@@ -62,8 +72,9 @@ impl Job {
             (Method::Initialize, Legacy) | (Method::Discover, Modern) => Ok(self.introduce().await),
             (Method::Ping, Legacy) => Ok(Reply::empty()),
             (Method::SetLogLevel, Legacy) => {
-                let level =
-                    params.decode("level").ok_or_else(|| Reply::invalid_params("The log level is not known."))?;
+                let level = params
+                    .decode("level")
+                    .ok_or_else(|| Reply::invalid_params("The log level is not known."))?;
                 if let Some(client) = &self.caller.client {
                     client.set_log_level(level);
                 }
@@ -75,10 +86,13 @@ impl Job {
             (Method::Subscribe, Legacy) => Box::pin(self.subscribe(&params)).await,
             (Method::Unsubscribe, Legacy) => self.unsubscribe(&params),
             (Method::Listen, Modern) => Box::pin(self.listen(&params)).await,
-            (Method::GetTask | Method::CancelTask, _) | (Method::UpdateTask, Modern) | (Method::TaskResult, Legacy) => {
-                Box::pin(self.follow_task(params)).await
-            }
-            _ => Err(Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found")),
+            (Method::GetTask | Method::CancelTask, _)
+            | (Method::UpdateTask, Modern)
+            | (Method::TaskResult, Legacy) => Box::pin(self.follow_task(params)).await,
+            _ => Err(Reply::error(
+                ErrorCode::METHOD_NOT_FOUND,
+                "Method not found",
+            )),
         }
     }
 
@@ -97,7 +111,10 @@ impl Job {
 }
 
 pub(super) fn text_param(params: &Object, key: &str) -> Result<String, Reply> {
-    params.str(key).map(String::from).ok_or_else(|| Reply::invalid_params(format!("params.{key} must be a string.")))
+    params
+        .str(key)
+        .map(String::from)
+        .ok_or_else(|| Reply::invalid_params(format!("params.{key} must be a string.")))
 }
 
 /// A client's own text, short enough to be said back to it or written down.

@@ -28,7 +28,10 @@ impl Job {
 
     /// The view once the servers that have just been started have been heard from, or `limit` has passed.
     pub async fn discovered_view(&self, limit: Duration) -> Arc<View> {
-        self.relay.catalog.first_discovery(&self.view().servers, limit).await;
+        self.relay
+            .catalog
+            .first_discovery(&self.view().servers, limit)
+            .await;
         self.view()
     }
 
@@ -43,19 +46,28 @@ impl Job {
             "logging": {},
             "extensions": {meta::APPS_EXTENSION: {}},
         });
-        let has_tasks = |era| view.servers.iter().any(|server| server.features().tasks && server.era() == Some(era));
+        let has_tasks = |era| {
+            view.servers
+                .iter()
+                .any(|server| server.features().tasks && server.era() == Some(era))
+        };
         let (identity, mut result) = (Json::of(&crate::wire::identity()), Object::default());
         match self.caller.era() {
             Era::Modern => {
                 capabilities["extensions"][meta::TASKS_EXTENSION] = json!({});
                 result.set("supportedVersions", Json::of(&Revision::supported()));
-                result.object_or_insert(meta::META).set(meta::SERVER_INFO, identity);
+                result
+                    .object_or_insert(meta::META)
+                    .set(meta::SERVER_INFO, identity);
             }
             Era::Legacy => {
                 if self.caller.revision == Revision::Nov2025 && has_tasks(Era::Legacy) {
-                    capabilities["tasks"] = json!({"cancel": {}, "requests": {"tools": {"call": {}}}});
+                    capabilities["tasks"] =
+                        json!({"cancel": {}, "requests": {"tools": {"call": {}}}});
                 }
-                result = result.with("protocolVersion", self.caller.revision.as_str()).with("serverInfo", identity);
+                result = result
+                    .with("protocolVersion", self.caller.revision.as_str())
+                    .with("serverInfo", identity);
             }
         }
         result.set("capabilities", Json::of(&capabilities));
@@ -66,12 +78,19 @@ impl Job {
     }
 
     pub async fn list(&self, kind: ListKind, params: &Object) -> Handled {
-        if params.str("cursor").is_some_and(|cursor| !cursor.is_empty()) {
-            return Err(Reply::invalid_params("The cursor is not valid: every list has just one page."));
+        if params
+            .str("cursor")
+            .is_some_and(|cursor| !cursor.is_empty())
+        {
+            return Err(Reply::invalid_params(
+                "The cursor is not valid: every list has just one page.",
+            ));
         }
         let view = self.own_view(kind).await;
         if kind == ListKind::Resources {
-            self.relay.links.note_listed(&self.caller, &view, &self.view());
+            self.relay
+                .links
+                .note_listed(&self.caller, &view, &self.view());
         }
         let list = view.list(kind, self.caller.era(), self.caller.narrowing.as_deref());
         Ok(Reply::Result(Object::default().with(kind.key(), list)))
@@ -80,7 +99,10 @@ impl Job {
     /// All that the caller is served, its private lists included.
     pub async fn own_view(&self, kind: ListKind) -> Arc<View> {
         let shared = self.discovered_view(Duration::MAX).await;
-        shared.servers.iter().for_each(|server| server.refresh_if_stale());
+        shared
+            .servers
+            .iter()
+            .for_each(|server| server.refresh_if_stale());
         self.relay.catalog.view_for(self.caller.asker(), kind).await
     }
 
@@ -88,29 +110,55 @@ impl Job {
     pub async fn route(&self, kind: ListKind, name: &str) -> Result<Route, Unrouted> {
         let view = self.view();
         let route = match view.find(kind, name) {
-            Some(route) if route.server.config.prefix.is_some() || !view.servers.iter().any(|it| it.is_awaited()) => {
+            Some(route)
+                if route.server.config.prefix.is_some()
+                    || !view.servers.iter().any(|it| it.is_awaited()) =>
+            {
                 route.clone()
             }
             _ => Box::pin(self.route_slowly(kind, name, &view)).await?,
         };
-        let is_hidden =
-            kind == ListKind::Tools && self.caller.narrowing.as_ref().is_some_and(|globs| !route.matches(globs));
-        if is_hidden { Err(Unrouted::Unknown) } else { Ok(route) }
+        let is_hidden = kind == ListKind::Tools
+            && self
+                .caller
+                .narrowing
+                .as_ref()
+                .is_some_and(|globs| !route.matches(globs));
+        if is_hidden {
+            Err(Unrouted::Unknown)
+        } else {
+            Ok(route)
+        }
     }
 
-    async fn route_slowly(&self, kind: ListKind, name: &str, view: &View) -> Result<Route, Unrouted> {
-        let candidates =
-            |view: &View| -> Vec<_> { view.servers.iter().filter(|it| it.could_own(name)).cloned().collect() };
+    async fn route_slowly(
+        &self,
+        kind: ListKind,
+        name: &str,
+        view: &View,
+    ) -> Result<Route, Unrouted> {
+        let candidates = |view: &View| -> Vec<_> {
+            view.servers
+                .iter()
+                .filter(|it| it.could_own(name))
+                .cloned()
+                .collect()
+        };
         let servers = candidates(view);
-        let mut listings: FuturesUnordered<_> =
-            servers.iter().filter_map(|server| server.listing_in_progress()).collect();
+        let mut listings: FuturesUnordered<_> = servers
+            .iter()
+            .filter_map(|server| server.listing_in_progress())
+            .collect();
         while self.view().find(kind, name).is_none() && listings.next().await.is_some() {}
         if let Some(route) = self.view().find(kind, name) {
             // Of unprefixed servers the first in the file wins, and not the quickest to start.
-            let earlier = servers
-                .iter()
-                .take_while(|it| it.name() != route.server.name() && route.server.config.prefix.is_none());
-            self.relay.catalog.first_discovery(&earlier.cloned().collect::<Vec<_>>(), Duration::MAX).await;
+            let earlier = servers.iter().take_while(|it| {
+                it.name() != route.server.name() && route.server.config.prefix.is_none()
+            });
+            self.relay
+                .catalog
+                .first_discovery(&earlier.cloned().collect::<Vec<_>>(), Duration::MAX)
+                .await;
             return Ok(self.view().find(kind, name).unwrap_or(route).clone());
         }
         let view = self.relay.catalog.view_for(self.caller.asker(), kind).await;
@@ -119,29 +167,43 @@ impl Job {
         }
         let explain = |server: Arc<Server>| match server.is_listed() {
             true => None,
-            false if !server.config.is_enabled() => {
-                server.config.prefix.is_some().then_some(Unrouted::Disabled(server))
-            }
+            false if !server.config.is_enabled() => server
+                .config
+                .prefix
+                .is_some()
+                .then_some(Unrouted::Disabled(server)),
             false => {
-                let failure =
-                    server.failure().unwrap_or_else(|| Failure::unavailable("it has not listed its tools yet"));
+                let failure = server
+                    .failure()
+                    .unwrap_or_else(|| Failure::unavailable("it has not listed its tools yet"));
                 Some(Unrouted::Unlisted(server, failure))
             }
         };
         // The longest prefix that fits is the likeliest, and an unprefixed server is blamed only if none does.
-        let likeliest = candidates(&view)
-            .into_iter()
-            .max_by_key(|it| (it.config.prefix.as_ref().map(String::len), !it.is_listed() && it.config.is_enabled()));
+        let likeliest = candidates(&view).into_iter().max_by_key(|it| {
+            (
+                it.config.prefix.as_ref().map(String::len),
+                !it.is_listed() && it.config.is_enabled(),
+            )
+        });
         Err(likeliest.and_then(explain).unwrap_or(Unrouted::Unknown))
     }
 
     pub fn unrouted(&self, kind: ListKind, name: &str, why: &Unrouted) -> Reply {
-        let (what, name) = (if kind == ListKind::Tools { "tool" } else { "prompt" }, clipped(name));
+        let (what, name) = (
+            if kind == ListKind::Tools {
+                "tool"
+            } else {
+                "prompt"
+            },
+            clipped(name),
+        );
         match why {
             Unrouted::Unknown => Reply::invalid_params(format!("Unknown {what}: {name}")),
-            Unrouted::Disabled(server) => {
-                Reply::invalid_params(format!("The {what} {name} is disabled, with its server {:?}.", server.name()))
-            }
+            Unrouted::Disabled(server) => Reply::invalid_params(format!(
+                "The {what} {name} is disabled, with its server {:?}.",
+                server.name()
+            )),
             Unrouted::Unlisted(server, failure) => {
                 let own_name = Some(server.unprefixed(name)).filter(|_| kind == ListKind::Tools);
                 failure.reply(&self.method, Some(server.name()), own_name)

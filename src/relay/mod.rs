@@ -106,13 +106,24 @@ impl Relay {
     }
 
     /// What a session says between calls reaches only the client that it concerns, or that has the session to itself.
-    fn pass_on(&self, News { server, seat, mut interim, concerns }: News) {
+    fn pass_on(
+        &self,
+        News {
+            server,
+            seat,
+            mut interim,
+            concerns,
+        }: News,
+    ) {
         if let Interim::Note(method, _) = &interim
             && let Some(kind) = ListKind::changed_by(method)
         {
             self.catalog.forget_private(&seat);
             let _ = self.private_changes.send((seat, kind));
-        } else if let Some(client) = self.clients.find(concerns.as_ref().map_or(seat.scope.client, |it| it.client)) {
+        } else if let Some(client) = self
+            .clients
+            .find(concerns.as_ref().map_or(seat.scope.client, |it| it.client))
+        {
             if let Some(caller) = &concerns {
                 self.show_tasks_in(&server, caller, &mut interim);
             }
@@ -124,7 +135,9 @@ impl Relay {
     pub fn notify(&self, caller: &Caller, method: &Method, params: &Object) {
         match (method, &caller.client) {
             (Method::Cancelled, client) => {
-                let Some(id) = params.get("requestId") else { return };
+                let Some(id) = params.get("requestId") else {
+                    return;
+                };
                 self.keyed.cancel(caller, &id);
                 if let Some(client) = &client {
                     client.cancel(&id);
@@ -132,10 +145,16 @@ impl Relay {
             }
             // A session that opened before its owner had declared roots is told to ask again.
             (Method::RootsChanged | Method::Initialized, Some(client)) if client.has_roots() => {
-                let is_own =
-                    |scope: &Scope| self.clients.find(scope.client).is_some_and(|owner| Arc::ptr_eq(&owner, client));
+                let is_own = |scope: &Scope| {
+                    self.clients
+                        .find(scope.client)
+                        .is_some_and(|owner| Arc::ptr_eq(&owner, client))
+                };
                 for session in &self.catalog.pool.sessions() {
-                    let link = session.link.as_ref().filter(|link| link.era() == crate::wire::Era::Legacy);
+                    let link = session
+                        .link
+                        .as_ref()
+                        .filter(|link| link.era() == crate::wire::Era::Legacy);
                     if let Some(link) = link.filter(|_| is_own(&session.seat.scope)) {
                         link.notify(Method::RootsChanged);
                     }
@@ -148,6 +167,8 @@ impl Relay {
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
     pub fn dismiss(&self, client: &Client) {
         self.clients.remove(client);
-        self.catalog.pool.evict(Eviction::Requested, |_, seat| seat.scope.client == Some(client.id));
+        self.catalog.pool.evict(Eviction::Requested, |_, seat| {
+            seat.scope.client == Some(client.id)
+        });
     }
 }

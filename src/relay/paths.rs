@@ -30,14 +30,24 @@ impl Mount {
     /// `None` without `mountAs`, and for a server that has no workspace.
     pub fn new(job: &Job, server: &Server) -> Option<Self> {
         Some(Self {
-            mount_as: job.relay.catalog.settings().workspaces.as_ref()?.mount_as.clone()?,
+            mount_as: job
+                .relay
+                .catalog
+                .settings()
+                .workspaces
+                .as_ref()?
+                .mount_as
+                .clone()?,
             folder: server.upstream()?.workspace_of(&job.caller.id)?,
             began: SystemTime::now() - CLOCK_LAG,
         })
     }
 
     pub fn inward(&self, params: &mut Object) {
-        if let Some(arguments) = params.get("arguments").and_then(|it| it.splice_strings(|text| self.real(text))) {
+        if let Some(arguments) = params
+            .get("arguments")
+            .and_then(|it| it.splice_strings(|text| self.real(text)))
+        {
             params.set("arguments", arguments);
         }
     }
@@ -47,19 +57,28 @@ impl Mount {
         if text.starts_with("file://") {
             let rest = text.strip_prefix(Url::from_file_path(&self.mount_as).ok()?.as_str())?;
             let folder = Url::from_file_path(&self.folder).ok()?;
-            return stays_inside(&percent_decode_str(rest).decode_utf8_lossy()).then(|| format!("{folder}{rest}"));
+            return stays_inside(&percent_decode_str(rest).decode_utf8_lossy())
+                .then(|| format!("{folder}{rest}"));
         }
         let rest = text.strip_prefix(&self.mount_as)?;
         stays_inside(rest).then(|| format!("{}{rest}", self.folder.display()))
     }
 
     pub async fn outward(self, result: &mut Object) {
-        let has_paths =
-            |content: &Json| content.text().contains("\"text\"") || content.text().contains("\"resource_link\"");
-        let Some(content) = result.get("content").filter(has_paths) else { return };
+        let has_paths = |content: &Json| {
+            content.text().contains("\"text\"") || content.text().contains("\"resource_link\"")
+        };
+        let Some(content) = result.get("content").filter(has_paths) else {
+            return;
+        };
         let translate = move || {
             let root = self.folder.canonicalize().ok()?;
-            let finder = Finder { mount: &self, root, changed: OnceCell::new(), tries: Cell::new(0) };
+            let finder = Finder {
+                mount: &self,
+                root,
+                changed: OnceCell::new(),
+                tries: Cell::new(0),
+            };
             content.splice_elements(|block| finder.block(block.object()?))
         };
         if let Ok(Some(content)) = tokio::task::spawn_blocking(translate).await {
@@ -75,7 +94,8 @@ fn stays_inside(rest: &str) -> bool {
         Component::Normal(_) => Some(depth + 1),
         _ => Some(depth),
     };
-    (rest.is_empty() || rest.starts_with('/')) && Path::new(rest).components().try_fold(0, step).is_some()
+    (rest.is_empty() || rest.starts_with('/'))
+        && Path::new(rest).components().try_fold(0, step).is_some()
 }
 
 /// Blocks on the file system.
@@ -99,7 +119,8 @@ impl Finder<'_> {
     }
 
     fn text(&self, text: &str) -> Option<String> {
-        let ends_word = |letter: char| letter.is_whitespace() || "\"'`<>()[]{},;|*=".contains(letter);
+        let ends_word =
+            |letter: char| letter.is_whitespace() || "\"'`<>()[]{},;|*=".contains(letter);
         let (mut shown, mut copied, mut at) = (String::new(), 0, 0);
         while let Some(offset) = text[at..].find(|letter| !ends_word(letter)) {
             let (start, rest) = (at + offset, &text[at + offset..]);
@@ -107,9 +128,17 @@ impl Finder<'_> {
             let is_inside = [&self.mount.folder, &self.root]
                 .iter()
                 .any(|root| root.to_str().is_some_and(|it| rest.starts_with(it)));
-            let ends = rest.match_indices(ends_word).map(|(end, _)| end).chain([rest.len()]);
-            let ends: Vec<usize> = ends.take(if is_inside { MAX_WORDS_IN_A_PATH } else { 1 }).collect();
-            let mut words = ends.iter().rev().map(|&end| rest[..end].trim_end_matches(['.', ':', '!', '?']));
+            let ends = rest
+                .match_indices(ends_word)
+                .map(|(end, _)| end)
+                .chain([rest.len()]);
+            let ends: Vec<usize> = ends
+                .take(if is_inside { MAX_WORDS_IN_A_PATH } else { 1 })
+                .collect();
+            let mut words = ends
+                .iter()
+                .rev()
+                .map(|&end| rest[..end].trim_end_matches(['.', ':', '!', '?']));
             at = start + ends[0];
             if let Some((word, path)) = words.find_map(|word| Some((word, self.path(word)?))) {
                 shown.extend([&text[copied..start], &path]);
@@ -129,33 +158,63 @@ impl Finder<'_> {
         if word.contains('/') {
             self.existing(&self.mount.folder.join(word))
         } else {
-            self.existing(self.changed.get_or_init(|| self.walk()).get(std::ffi::OsStr::new(word))?.as_ref()?)
+            self.existing(
+                self.changed
+                    .get_or_init(|| self.walk())
+                    .get(std::ffi::OsStr::new(word))?
+                    .as_ref()?,
+            )
         }
     }
 
     fn existing(&self, path: &Path) -> Option<String> {
         let may_try = self.tries.replace(self.tries.get() + 1) < MAX_PATHS_TRIED;
-        let real = may_try.then(|| path.canonicalize().ok())?.filter(|real| real.is_file())?;
-        Some(format!("{}/{}", self.mount.mount_as, real.strip_prefix(&self.root).ok()?.to_str()?))
+        let real = may_try
+            .then(|| path.canonicalize().ok())?
+            .filter(|real| real.is_file())?;
+        Some(format!(
+            "{}/{}",
+            self.mount.mount_as,
+            real.strip_prefix(&self.root).ok()?.to_str()?
+        ))
     }
 
     /// Empty if the workspace is too large to tell which names are unique.
     fn walk(&self) -> HashMap<OsString, Option<PathBuf>> {
-        let since = self.mount.began.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let since = self
+            .mount
+            .began
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default();
         let since = (since.as_secs() as i64, i64::from(since.subsec_nanos()));
-        let is_worth_it =
-            |entry: &walkdir::DirEntry| entry.file_name() != ".git" && entry.file_name() != "node_modules";
-        let mut entries = walkdir::WalkDir::new(&self.root).into_iter().filter_entry(is_worth_it).flatten();
+        let is_worth_it = |entry: &walkdir::DirEntry| {
+            entry.file_name() != ".git" && entry.file_name() != "node_modules"
+        };
+        let mut entries = walkdir::WalkDir::new(&self.root)
+            .into_iter()
+            .filter_entry(is_worth_it)
+            .flatten();
         let mut changed = HashMap::new();
-        for entry in entries.by_ref().take(MAX_WALKED).filter(|entry| entry.file_type().is_file()) {
+        for entry in entries
+            .by_ref()
+            .take(MAX_WALKED)
+            .filter(|entry| entry.file_type().is_file())
+        {
             // The status time also moves for a file that was renamed, or copied with its old times.
-            if entry.metadata().is_ok_and(|it| (it.ctime(), it.ctime_nsec()) >= since) {
+            if entry
+                .metadata()
+                .is_ok_and(|it| (it.ctime(), it.ctime_nsec()) >= since)
+            {
                 changed
                     .entry(entry.file_name().into())
                     .and_modify(|path| *path = None)
                     .or_insert(Some(entry.into_path()));
             }
         }
-        if entries.next().is_some() { HashMap::new() } else { changed }
+        if entries.next().is_some() {
+            HashMap::new()
+        } else {
+            changed
+        }
     }
 }

@@ -15,7 +15,8 @@ use super::{Caller, Relay};
 use crate::link::{Interim, Question};
 use crate::wire::{Era, ErrorCode, Json, Message, Method, Object, Reply, Request, era, meta};
 
-pub(super) const UNDECLARED: &str = "The client has not declared the capability that this request needs.";
+pub(super) const UNDECLARED: &str =
+    "The client has not declared the capability that this request needs.";
 pub(super) const DRAINING: &str = "The proxy is shutting down.";
 
 /// Notes beyond this many unread ones are dropped.
@@ -39,7 +40,10 @@ pub(super) enum Step {
 
 impl Flight {
     pub fn finished(reply: Reply) -> Self {
-        Self { work: Work::Finished(reply), interims: mpsc::channel(1).1 }
+        Self {
+            work: Work::Finished(reply),
+            interims: mpsc::channel(1).1,
+        }
     }
 
     /// Cancel safe.
@@ -62,8 +66,16 @@ impl Flight {
     /// Lets the job go on by itself, so that its timeouts work while nobody reads. Dropping still cancels it.
     pub fn detach(&mut self) {
         if let Work::Running(work) = &mut self.work {
-            let task = AbortOnDropHandle::new(tokio::spawn(std::mem::replace(work, std::future::pending().boxed())));
-            let failed = |_| Reply::error(ErrorCode::INTERNAL_ERROR, "The proxy failed while it served the request.");
+            let task = AbortOnDropHandle::new(tokio::spawn(std::mem::replace(
+                work,
+                std::future::pending().boxed(),
+            )));
+            let failed = |_| {
+                Reply::error(
+                    ErrorCode::INTERNAL_ERROR,
+                    "The proxy failed while it served the request.",
+                )
+            };
             *work = task.map(move |reply| reply.unwrap_or_else(failed)).boxed();
         }
     }
@@ -88,21 +100,54 @@ pub struct Response {
 
 impl Relay {
     pub fn serve(self: &Arc<Self>, caller: Caller, request: Request) -> Response {
-        let (Request { id, method, mut params }, caller) = (request, Arc::new(caller));
+        let (
+            Request {
+                id,
+                method,
+                mut params,
+            },
+            caller,
+        ) = (request, Arc::new(caller));
         let progress_token = meta::get(&params, meta::PROGRESS_TOKEN);
-        let may_be_held = caller.era() == Era::Modern && method.may_ask() && caller.capabilities != Json::EMPTY_OBJECT;
+        let may_be_held = caller.era() == Era::Modern
+            && method.may_ask()
+            && caller.capabilities != Json::EMPTY_OBJECT;
         let kept = may_be_held.then(|| params.clone());
         let Resumed { flight, unanswered } = if held::is_retry(&caller, &params) {
             self.held.resume(self, &caller, &method, &params)
         } else {
             held::unescape_state(&mut params);
             let (sender, interims) = mpsc::channel(UNREAD_NOTES);
-            let job = Job::new(self.clone(), caller.clone(), id.clone(), method.clone(), &params, sender);
-            Resumed { flight: Flight { work: Work::Running(job.run(params)), interims }, unanswered: None }
+            let job = Job::new(
+                self.clone(),
+                caller.clone(),
+                id.clone(),
+                method.clone(),
+                &params,
+                sender,
+            );
+            Resumed {
+                flight: Flight {
+                    work: Work::Running(job.run(params)),
+                    interims,
+                },
+                unanswered: None,
+            }
         };
         let cancellable = caller.client.as_ref().map(|client| client.track(&id));
         let (relay, flight, _work) = (self.clone(), Some(flight), self.work.token());
-        Response { relay, caller, id, method, progress_token, params: kept, flight, unanswered, cancellable, _work }
+        Response {
+            relay,
+            caller,
+            id,
+            method,
+            progress_token,
+            params: kept,
+            flight,
+            unanswered,
+            cancellable,
+            _work,
+        }
     }
 }
 
@@ -179,9 +224,9 @@ impl Response {
             (Method::Progress, _) => params.set(meta::PROGRESS_TOKEN, self.progress_token.clone()?),
             (Method::Log, _) if !self.caller.wants_log(&params) => return None,
             (Method::ElicitationComplete, Era::Modern) => return None,
-            _ if self.method == Method::Listen => {
-                params.object_or_insert(meta::META).set(meta::SUBSCRIPTION_ID, self.id.clone())
-            }
+            _ if self.method == Method::Listen => params
+                .object_or_insert(meta::META)
+                .set(meta::SUBSCRIPTION_ID, self.id.clone()),
             _ => {}
         }
         Some(Message::Notification { method, params })
@@ -194,7 +239,14 @@ impl Response {
             (Era::Legacy, Some(client), _) if is_declared => return Some(client.ask(question)),
             (_, _, Some(params)) if is_declared && self.relay.held.has_room() => {
                 let flight = self.flight.take()?;
-                let reply = self.relay.held.hold(&self.relay, &self.caller, &self.method, params, flight, question);
+                let reply = self.relay.held.hold(
+                    &self.relay,
+                    &self.caller,
+                    &self.method,
+                    params,
+                    flight,
+                    question,
+                );
                 return Some(self.finish(reply));
             }
             _ if is_declared => question.refuse("The client can't be asked during this request."),
@@ -206,6 +258,9 @@ impl Response {
     fn finish(&mut self, mut reply: Reply) -> Message {
         self.flight = None;
         era::adapt_reply(&mut reply, &self.method, self.caller.revision);
-        Message::Response { id: self.id.clone(), reply }
+        Message::Response {
+            id: self.id.clone(),
+            reply,
+        }
     }
 }

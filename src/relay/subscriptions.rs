@@ -39,9 +39,14 @@ impl Job {
         };
         let (server, own_uri) = self.locate(&uri).await?;
         let recipient = client.clone();
-        let deliver = move |method, params| recipient.tell(Message::Notification { method, params });
-        let keeper = self.watch(&server, Topic::Resource(own_uri), &uri, deliver).await?;
-        client.keep_subscription(uri, keeper).map(|()| Reply::empty())
+        let deliver =
+            move |method, params| recipient.tell(Message::Notification { method, params });
+        let keeper = self
+            .watch(&server, Topic::Resource(own_uri), &uri, deliver)
+            .await?;
+        client
+            .keep_subscription(uri, keeper)
+            .map(|()| Reply::empty())
     }
 
     pub fn unsubscribe(&self, params: &Object) -> Handled {
@@ -57,33 +62,54 @@ impl Job {
         let wanted = params
             .object("notifications")
             .ok_or_else(|| Reply::invalid_params("params.notifications must be an object."))?;
-        let lists = LIST_FILTERS.iter().filter(|(key, _)| wanted.get(key) == Some(Json::TRUE));
-        let mut agreed = lists.clone().fold(Object::default(), |agreed, (key, _)| agreed.with(key, Json::TRUE));
+        let lists = LIST_FILTERS
+            .iter()
+            .filter(|(key, _)| wanted.get(key) == Some(Json::TRUE));
+        let mut agreed = lists.clone().fold(Object::default(), |agreed, (key, _)| {
+            agreed.with(key, Json::TRUE)
+        });
         let known = self.relay.list_digests(&self.caller);
 
         // Updates wait here until the acknowledgement is out.
         let (updates, mut pending) = tokio::sync::mpsc::channel(self.interims.max_capacity());
         let deliver = move |method, params| drop(updates.try_send(Interim::Note(method, params)));
         let mut keepers = Vec::new();
-        for key in ["resourceSubscriptions", "taskIds"].into_iter().filter(|key| wanted.has(key)) {
-            let subjects = wanted.decode::<Vec<String>>(key).filter(|subjects| subjects.len() <= MAX_TOPICS);
-            let subjects =
-                subjects.ok_or_else(|| Reply::invalid_params(format!("{key} takes up to {MAX_TOPICS} strings.")))?;
+        for key in ["resourceSubscriptions", "taskIds"]
+            .into_iter()
+            .filter(|key| wanted.has(key))
+        {
+            let subjects = wanted
+                .decode::<Vec<String>>(key)
+                .filter(|subjects| subjects.len() <= MAX_TOPICS);
+            let subjects = subjects.ok_or_else(|| {
+                Reply::invalid_params(format!("{key} takes up to {MAX_TOPICS} strings."))
+            })?;
             let watches = join_all(subjects.iter().map(async |subject| {
                 let (server, topic) = match key {
-                    "taskIds" => self.open_task(subject).map(|(server, id)| (server, Topic::Task(id))),
-                    _ => self.locate(subject).await.map(|(server, uri)| (server, Topic::Resource(uri))),
+                    "taskIds" => self
+                        .open_task(subject)
+                        .map(|(server, id)| (server, Topic::Task(id))),
+                    _ => self
+                        .locate(subject)
+                        .await
+                        .map(|(server, uri)| (server, Topic::Resource(uri))),
                 }
                 .ok()?;
-                Some((subject, self.watch(&server, topic, subject, deliver.clone()).await.ok()?))
+                Some((
+                    subject,
+                    self.watch(&server, topic, subject, deliver.clone())
+                        .await
+                        .ok()?,
+                ))
             }));
             let (granted, more): (Vec<_>, Vec<_>) = watches.await.into_iter().flatten().unzip();
             agreed.set(key, Json::of(&granted));
             keepers.extend(more);
         }
-        let _ = self
-            .interims
-            .try_send(Interim::Note(Method::Acknowledged, Object::default().with("notifications", agreed)));
+        let _ = self.interims.try_send(Interim::Note(
+            Method::Acknowledged,
+            Object::default().with("notifications", agreed),
+        ));
 
         let announce = |method: Method| {
             if lists.clone().any(|(_, kind)| kind.changed() == method) {
@@ -100,7 +126,9 @@ impl Job {
             () = pass_on => {}
         }
         let mut result = Object::default();
-        result.object_or_insert(meta::META).set(meta::SUBSCRIPTION_ID, self.id.clone());
+        result
+            .object_or_insert(meta::META)
+            .set(meta::SUBSCRIPTION_ID, self.id.clone());
         Ok(Reply::Result(result))
     }
 
@@ -113,24 +141,58 @@ impl Job {
         deliver: impl Fn(Method, Object) + Send + Sync + 'static,
     ) -> Result<AbortOnDropHandle<()>, Reply> {
         let (relay, caller) = (self.relay.clone(), self.caller.clone());
-        let subscription = Subscription { relay, caller, server: server.name().into(), topic, shown: shown.into() };
-        let first = subscription.open(server).await.map_err(|failure| self.failed(server, &failure))??;
-        Ok(AbortOnDropHandle::new(tokio::spawn(subscription.keep(first, deliver))))
+        let subscription = Subscription {
+            relay,
+            caller,
+            server: server.name().into(),
+            topic,
+            shown: shown.into(),
+        };
+        let first = subscription
+            .open(server)
+            .await
+            .map_err(|failure| self.failed(server, &failure))??;
+        Ok(AbortOnDropHandle::new(tokio::spawn(
+            subscription.keep(first, deliver),
+        )))
     }
 }
 
 impl Subscription {
     async fn open(&self, server: &Server) -> Result<Result<(Watch, Lease), Reply>, Failure> {
-        let Self { relay, caller, topic, .. } = self;
+        let Self {
+            relay,
+            caller,
+            topic,
+            ..
+        } = self;
         let (upstream, seat) = server.seat(&caller.id, caller.era(), &caller.headers)?;
         let forwarded = server.forwarded(&caller.headers);
-        let behalf = Behalf { capabilities: Some(&caller.capabilities), forwarded: &forwarded, ..Behalf::default() };
+        let behalf = Behalf {
+            capabilities: Some(&caller.capabilities),
+            forwarded: &forwarded,
+            ..Behalf::default()
+        };
         let open = Box::pin(async {
-            let lease = relay.catalog.pool.lease(upstream, &seat, Use::Standing).await?;
-            Ok(lease.watch(topic, behalf).await?.map(|watch| (watch, lease)))
+            let lease = relay
+                .catalog
+                .pool
+                .lease(upstream, &seat, Use::Standing)
+                .await?;
+            Ok(lease
+                .watch(topic, behalf)
+                .await?
+                .map(|watch| (watch, lease)))
         });
-        let timed_out = |_| Err(Failure::not_sent(Code::ToolTimeout, "it did not confirm the subscription in time"));
-        tokio::time::timeout(server.config.call_timeout, open).await.unwrap_or_else(timed_out)
+        let timed_out = |_| {
+            Err(Failure::not_sent(
+                Code::ToolTimeout,
+                "it did not confirm the subscription in time",
+            ))
+        };
+        tokio::time::timeout(server.config.call_timeout, open)
+            .await
+            .unwrap_or_else(timed_out)
     }
 
     /// Renews the subscription on each new session.
@@ -144,12 +206,20 @@ impl Subscription {
                 {
                     deliver(method, self.show(params));
                 }
-                delay = if began.elapsed() > Duration::from_secs(1) { Duration::ZERO } else { delay };
+                delay = if began.elapsed() > Duration::from_secs(1) {
+                    Duration::ZERO
+                } else {
+                    delay
+                };
             }
             tokio::time::sleep(delay).await;
             delay = (delay * 2).clamp(Duration::from_millis(100), LONGEST_DELAY);
             let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
-            current = match view.servers.iter().find(|server| server.name() == self.server) {
+            current = match view
+                .servers
+                .iter()
+                .find(|server| server.name() == self.server)
+            {
                 Some(server) => self.open(server).await.ok().and_then(Result::ok),
                 None => None,
             };
@@ -161,8 +231,13 @@ impl Subscription {
         match &self.topic {
             Topic::Task(_) => params.set("taskId", self.shown.as_str()),
             Topic::Resource(own) => {
-                let alias = self.shown.strip_suffix(own.as_str()).filter(|alias| !alias.is_empty());
-                if let Some(uri) = alias.and_then(|alias| Some(format!("{alias}{}", params.str("uri")?))) {
+                let alias = self
+                    .shown
+                    .strip_suffix(own.as_str())
+                    .filter(|alias| !alias.is_empty());
+                if let Some(uri) =
+                    alias.and_then(|alias| Some(format!("{alias}{}", params.str("uri")?)))
+                {
                     params.set("uri", uri.as_str());
                 }
             }
@@ -183,17 +258,28 @@ impl Relay {
         let now = self.list_digests(&caller);
         let announce = |method| {
             client.swap_known_lists(self.list_digests(&caller));
-            client.tell(Message::Notification { method, params: Object::default() });
+            client.tell(Message::Notification {
+                method,
+                params: Object::default(),
+            });
         };
-        self.follow_lists(&caller, client.swap_known_lists(now).unwrap_or(now), announce).await;
+        self.follow_lists(
+            &caller,
+            client.swap_known_lists(now).unwrap_or(now),
+            announce,
+        )
+        .await;
     }
 
     /// Announces a list only when what this caller sees of it has changed.
     async fn follow_lists(&self, caller: &Caller, mut known: [u64; 4], announce: impl Fn(Method)) {
-        let (mut changes, mut private_changes) = (self.catalog.changes(), self.private_changes.subscribe());
+        let (mut changes, mut private_changes) =
+            (self.catalog.changes(), self.private_changes.subscribe());
         loop {
             let now = self.list_digests(caller);
-            let changed = ListKind::ALL.into_iter().filter(|&kind| known[kind as usize] != now[kind as usize]);
+            let changed = ListKind::ALL
+                .into_iter()
+                .filter(|&kind| known[kind as usize] != now[kind as usize]);
             let mut methods: Vec<Method> = changed.map(ListKind::changed).collect();
             methods.dedup();
             methods.into_iter().for_each(&announce);

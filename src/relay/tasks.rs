@@ -16,14 +16,24 @@ const PURPOSE: &str = "task";
 
 impl Relay {
     fn seal_task(&self, server: &str, owner: &CallerId, holder: &mut Object) {
-        let Some(own_id) = holder.str(TASK_ID) else { return };
+        let Some(own_id) = holder.str(TASK_ID) else {
+            return;
+        };
         let (payload, binding) = (Json::of(&(server, own_id)), caller::binding(owner, PURPOSE));
         let options = SealOptions::new().associated_data(binding.as_bytes());
-        holder.set(TASK_ID, self.sealer.seal_with(payload.text().as_bytes(), &options).as_str());
+        holder.set(
+            TASK_ID,
+            self.sealer
+                .seal_with(payload.text().as_bytes(), &options)
+                .as_str(),
+        );
     }
 
     fn seal_related_task(&self, server: &str, owner: &CallerId, payload: &mut Object) {
-        if let Some(related) = payload.object_mut(meta::META).and_then(|meta| meta.object_mut(meta::RELATED_TASK)) {
+        if let Some(related) = payload
+            .object_mut(meta::META)
+            .and_then(|meta| meta.object_mut(meta::RELATED_TASK))
+        {
             self.seal_task(server, owner, related);
         }
     }
@@ -43,10 +53,20 @@ impl Job {
     /// The task's server, and its id there.
     pub fn open_task(&self, sealed: &str) -> Result<(Arc<Server>, String), Reply> {
         let open = || {
-            let payload =
-                self.relay.sealer.open_with(sealed, caller::binding(&self.caller.id, PURPOSE).as_bytes()).ok()?;
+            let payload = self
+                .relay
+                .sealer
+                .open_with(sealed, caller::binding(&self.caller.id, PURPOSE).as_bytes())
+                .ok()?;
             let (name, own_id): (String, String) = serde_json::from_slice(&payload).ok()?;
-            Some((self.view().servers.iter().find(|server| server.name() == name)?.clone(), own_id))
+            Some((
+                self.view()
+                    .servers
+                    .iter()
+                    .find(|server| server.name() == name)?
+                    .clone(),
+                own_id,
+            ))
         };
         open().ok_or_else(|| Reply::invalid_params("Task not found."))
     }
@@ -55,10 +75,14 @@ impl Job {
     pub fn show_task(&self, server: &Server, result: &mut Object) {
         if result.str(era::RESULT_TYPE).as_deref() == Some("task") {
             self.seal_task(server, result);
-        } else if let Some(task) = result.object_mut("task").filter(|_| server.features().tasks) {
+        } else if let Some(task) = result
+            .object_mut("task")
+            .filter(|_| server.features().tasks)
+        {
             self.seal_task(server, task);
         }
-        self.relay.seal_related_task(server.name(), &self.caller.id, result);
+        self.relay
+            .seal_related_task(server.name(), &self.caller.id, result);
     }
 
     pub async fn follow_task(&self, mut params: Object) -> Handled {

@@ -7,13 +7,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use prometheus::core::Collector;
 use prometheus::{
-    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts, Registry,
-    TextEncoder,
+    Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
+    Registry, TextEncoder,
 };
 use strum::{EnumCount, IntoStaticStr, VariantNames};
 
-const DURATION_BUCKETS: [f64; 14] =
-    [0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0];
+const DURATION_BUCKETS: [f64; 14] = [
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0,
+];
 const RESULTS: &[&str] = &["ok", "error"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantNames)]
@@ -93,59 +94,134 @@ struct Families {
 
 impl Metrics {
     pub fn new() -> Self {
-        fn add<C: Collector + Clone + 'static>(registry: &Registry, collector: prometheus::Result<C>) -> C {
+        fn add<C: Collector + Clone + 'static>(
+            registry: &Registry,
+            collector: prometheus::Result<C>,
+        ) -> C {
             let collector = collector.expect("the metric's name and labels are valid");
-            registry.register(Box::new(collector.clone())).expect("the metric's name is unique");
+            registry
+                .register(Box::new(collector.clone()))
+                .expect("the metric's name is unique");
             collector
         }
         let registry = Registry::new();
         let opts = |name, help| Opts::new(name, help).namespace("mcp_sidecar");
-        let counters = |name, help, labels: &[&str]| add(&registry, IntCounterVec::new(opts(name, help), labels));
+        let counters = |name, help, labels: &[&str]| {
+            add(&registry, IntCounterVec::new(opts(name, help), labels))
+        };
         let gauges = |name, help| add(&registry, IntGaugeVec::new(opts(name, help), &["server"]));
         let gauge = |opts| add(&registry, IntGauge::with_opts(opts));
 
-        let duration = HistogramOpts::from(opts("tool_call_duration_seconds", "How long tool calls took."));
+        let duration = HistogramOpts::from(opts(
+            "tool_call_duration_seconds",
+            "How long tool calls took.",
+        ));
         let families = Families {
             evictions: counters("evictions_total", "Sessions closed.", &["server", "reason"]),
-            timeouts: counters("timeouts_total", "Time limits that ran out.", &["server", "phase"]),
-            connects: counters("connects_total", "Attempts to open a session.", &["server", "result"]),
-            tool_calls: counters("tool_calls_total", "Tool calls that ended.", &["server", "tool", "outcome"]),
-            duration: add(&registry, HistogramVec::new(duration.buckets(DURATION_BUCKETS.into()), &["server"])),
+            timeouts: counters(
+                "timeouts_total",
+                "Time limits that ran out.",
+                &["server", "phase"],
+            ),
+            connects: counters(
+                "connects_total",
+                "Attempts to open a session.",
+                &["server", "result"],
+            ),
+            tool_calls: counters(
+                "tool_calls_total",
+                "Tool calls that ended.",
+                &["server", "tool", "outcome"],
+            ),
+            duration: add(
+                &registry,
+                HistogramVec::new(duration.buckets(DURATION_BUCKETS.into()), &["server"]),
+            ),
             calls_in_flight: gauges("calls_in_flight", "Tool calls under way."),
             sessions: gauges("sessions", "Pooled sessions, open or opening."),
-            up: gauges("server_up", "1 if the server has a list and its last connect did not fail."),
+            up: gauges(
+                "server_up",
+                "1 if the server has a list and its last connect did not fail.",
+            ),
             tools: gauges("tools", "Tools served."),
         };
-        let reloads = counters("config_reloads_total", "Reloads of the config.", &["result"]);
-        let rejections = counters("rejected_requests_total", "Requests that reached no server.", &["reason"]);
-        gauge(opts("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION"))).set(1);
-        let last_reload = gauge(opts("config_last_reload_successful", "0 while the config file can't be used."));
+        let reloads = counters(
+            "config_reloads_total",
+            "Reloads of the config.",
+            &["result"],
+        );
+        let rejections = counters(
+            "rejected_requests_total",
+            "Requests that reached no server.",
+            &["reason"],
+        );
+        gauge(opts("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION")))
+            .set(1);
+        let last_reload = gauge(opts(
+            "config_last_reload_successful",
+            "0 while the config file can't be used.",
+        ));
         last_reload.set(1);
         #[cfg(target_os = "linux")]
-        let _ = registry.register(Box::new(prometheus::process_collector::ProcessCollector::for_self()));
+        let _ = registry.register(Box::new(
+            prometheus::process_collector::ProcessCollector::for_self(),
+        ));
         Self {
             families,
             last_reload,
             servers: Mutex::default(),
-            reloads: RESULTS.iter().map(|result| reloads.with_label_values(&[result])).collect(),
-            rejections: Rejection::VARIANTS.iter().map(|reason| rejections.with_label_values(&[reason])).collect(),
+            reloads: RESULTS
+                .iter()
+                .map(|result| reloads.with_label_values(&[result]))
+                .collect(),
+            rejections: Rejection::VARIANTS
+                .iter()
+                .map(|reason| rejections.with_label_values(&[reason]))
+                .collect(),
             tasks: gauge(opts("tasks", "Live tasks of the async runtime.")),
-            audit_dropped: add(&registry, IntCounter::with_opts(opts("audit_dropped_total", "Audit lines lost."))),
-            client_connections: gauge(opts("client_connections", "Open connections to the MCP listener.")),
-            requests_in_flight: gauge(opts("requests_in_flight", "Client requests under way, and open streams.")),
-            bytes_in_flight: gauge(opts("bytes_in_flight", "Bytes of messages above 16 KiB that are held.")),
+            audit_dropped: add(
+                &registry,
+                IntCounter::with_opts(opts("audit_dropped_total", "Audit lines lost.")),
+            ),
+            client_connections: gauge(opts(
+                "client_connections",
+                "Open connections to the MCP listener.",
+            )),
+            requests_in_flight: gauge(opts(
+                "requests_in_flight",
+                "Client requests under way, and open streams.",
+            )),
+            bytes_in_flight: gauge(opts(
+                "bytes_in_flight",
+                "Bytes of messages above 16 KiB that are held.",
+            )),
             registry,
         }
     }
 
     /// `up` has the enabled servers. A disabled one is neither up nor down.
-    pub fn render<'a>(&self, up: impl Iterator<Item = (&'a str, bool)>, bytes_in_flight: usize) -> String {
+    pub fn render<'a>(
+        &self,
+        up: impl Iterator<Item = (&'a str, bool)>,
+        bytes_in_flight: usize,
+    ) -> String {
         let _one_at_a_time = self.servers.lock();
         self.families.up.reset();
-        up.for_each(|(server, is_up)| self.families.up.with_label_values(&[server]).set(is_up.into()));
+        up.for_each(|(server, is_up)| {
+            self.families
+                .up
+                .with_label_values(&[server])
+                .set(is_up.into())
+        });
         self.bytes_in_flight.set(bytes_in_flight as i64);
-        self.tasks.set(tokio::runtime::Handle::current().metrics().num_alive_tasks() as i64);
-        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+        self.tasks.set(
+            tokio::runtime::Handle::current()
+                .metrics()
+                .num_alive_tasks() as i64,
+        );
+        TextEncoder::new()
+            .encode_to_string(&self.registry.gather())
+            .unwrap_or_default()
     }
 
     pub fn reloaded(&self, ok: bool) {
@@ -160,7 +236,10 @@ impl Metrics {
     pub fn server(&self, name: &str) -> Arc<ServerMetrics> {
         let all = &self.families;
         let series = |family: &IntCounterVec, labels: &[&str]| {
-            labels.iter().map(|label| family.with_label_values(&[name, label])).collect()
+            labels
+                .iter()
+                .map(|label| family.with_label_values(&[name, label]))
+                .collect()
         };
         let create = || ServerMetrics {
             name: name.into(),
@@ -175,7 +254,11 @@ impl Metrics {
             sessions: all.sessions.with_label_values(&[name]),
             tools: all.tools.with_label_values(&[name]),
         };
-        self.servers.lock().entry(name.into()).or_insert_with(|| Arc::new(create())).clone()
+        self.servers
+            .lock()
+            .entry(name.into())
+            .or_insert_with(|| Arc::new(create()))
+            .clone()
     }
 
     /// Drops the series of servers that are gone.
@@ -238,14 +321,27 @@ impl ServerMetrics {
         if self.is_removed.load(Ordering::Relaxed) {
             return;
         }
-        let counters = handles.get_or_init(|| self.called_tools.lock().entry(tool.into()).or_default().clone());
-        let resolve = || self.tool_calls.with_label_values(&[self.name.as_str(), tool, outcome.into()]);
+        let counters = handles.get_or_init(|| {
+            self.called_tools
+                .lock()
+                .entry(tool.into())
+                .or_default()
+                .clone()
+        });
+        let resolve = || {
+            self.tool_calls
+                .with_label_values(&[self.name.as_str(), tool, outcome.into()])
+        };
         counters.0[outcome as usize].get_or_init(resolve).inc();
     }
 
     pub fn retain_tools(&self, keep: impl Fn(&str) -> bool) {
         for (tool, _) in self.called_tools.lock().extract_if(|tool, _| !keep(tool)) {
-            remove_series(&self.tool_calls, &[&self.name, &tool], CallOutcome::VARIANTS);
+            remove_series(
+                &self.tool_calls,
+                &[&self.name, &tool],
+                CallOutcome::VARIANTS,
+            );
         }
     }
 }

@@ -14,7 +14,11 @@ pub struct Sink(SyncSender<Order>);
 
 impl Sink {
     /// `on_loss` hears of each line that `target` didn't take. The thread ends with the last clone.
-    pub fn new(mut target: impl Write + Send + 'static, capacity: usize, on_loss: impl Fn() + Send + 'static) -> Self {
+    pub fn new(
+        mut target: impl Write + Send + 'static,
+        capacity: usize,
+        on_loss: impl Fn() + Send + 'static,
+    ) -> Self {
         let (orders, queue) = mpsc::sync_channel(capacity);
         std::thread::spawn(move || {
             for order in queue {

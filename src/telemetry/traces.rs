@@ -28,38 +28,62 @@ impl Tracer {
     pub fn from_environment() -> Option<Self> {
         let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
         let otlp = |name| {
-            variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}")).or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
+            variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+                .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
         };
-        let is_on = variable("OTEL_TRACES_EXPORTER").map_or(otlp("ENDPOINT").is_some(), |it| it.contains("otlp"));
-        if !is_on || variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true")) {
+        let is_on = variable("OTEL_TRACES_EXPORTER")
+            .map_or(otlp("ENDPOINT").is_some(), |it| it.contains("otlp"));
+        if !is_on || variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"))
+        {
             return None;
         }
         let protocol = match otlp("PROTOCOL").as_deref() {
             None | Some("http/protobuf") => Protocol::HttpBinary,
             Some("http/json") => Protocol::HttpJson,
             Some(other) => {
-                tracing::warn!("traces are off: the OTLP protocol {other:?} is not supported; use http/protobuf");
+                tracing::warn!(
+                    "traces are off: the OTLP protocol {other:?} is not supported; use http/protobuf"
+                );
                 return None;
             }
         };
-        let Ok(otlp) = SpanExporter::builder().with_http().with_protocol(protocol).build() else {
+        let Ok(otlp) = SpanExporter::builder()
+            .with_http()
+            .with_protocol(protocol)
+            .build()
+        else {
             tracing::warn!("traces are off: the OTEL_* variables are invalid");
             return None;
         };
-        let exporter = Exporter { otlp, is_failing: AtomicBool::new(false) };
-        let mut resource =
-            Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
-        let is_named = variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="));
+        let exporter = Exporter {
+            otlp,
+            is_failing: AtomicBool::new(false),
+        };
+        let mut resource = Resource::builder()
+            .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+        let is_named =
+            variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="));
         if !is_named && variable("OTEL_SERVICE_NAME").is_none() {
             resource = resource.with_service_name(env!("CARGO_PKG_NAME"));
         }
-        let provider =
-            SdkTracerProvider::builder().with_resource(resource.build()).with_batch_exporter(exporter).build();
-        Some(Self { tracer: provider.tracer(env!("CARGO_PKG_NAME")), provider })
+        let provider = SdkTracerProvider::builder()
+            .with_resource(resource.build())
+            .with_batch_exporter(exporter)
+            .build();
+        Some(Self {
+            tracer: provider.tracer(env!("CARGO_PKG_NAME")),
+            provider,
+        })
     }
 
     /// Continues the trace in the params' `_meta`, or else the one in the HTTP headers.
-    pub fn start(&self, method: &Method, id: &Json, params: &Object, headers: &http::HeaderMap) -> Span {
+    pub fn start(
+        &self,
+        method: &Method,
+        id: &Json,
+        params: &Object,
+        headers: &http::HeaderMap,
+    ) -> Span {
         let in_params = meta::get(params, meta::TRACEPARENT).is_some();
         let field = |key: &str| {
             if in_params {
@@ -68,15 +92,30 @@ impl Tracer {
                 Some(headers.get(key)?.to_str().ok()?.to_owned())
             }
         };
-        let fields =
-            [meta::TRACEPARENT, meta::TRACESTATE].into_iter().filter_map(|key| Some((key.into(), field(key)?)));
+        let fields = [meta::TRACEPARENT, meta::TRACESTATE]
+            .into_iter()
+            .filter_map(|key| Some((key.into(), field(key)?)));
         let carrier: HashMap<String, String> = fields.collect();
         let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier);
-        let name = if let Method::Other(_) = method { "_OTHER" } else { method.as_ref() };
-        let span = self.tracer.span_builder(name.to_owned()).with_kind(SpanKind::Server);
+        let name = if let Method::Other(_) = method {
+            "_OTHER"
+        } else {
+            method.as_ref()
+        };
+        let span = self
+            .tracer
+            .span_builder(name.to_owned())
+            .with_kind(SpanKind::Server);
         let mut span = Span(Box::new(span.start_with_context(&self.tracer, &parent)));
         span.set("mcp.method.name", name);
-        span.set("jsonrpc.request.id", &id.text().trim_matches('"').chars().take(128).collect::<String>());
+        span.set(
+            "jsonrpc.request.id",
+            &id.text()
+                .trim_matches('"')
+                .chars()
+                .take(128)
+                .collect::<String>(),
+        );
         span
     }
 
@@ -110,7 +149,12 @@ impl Span {
     /// Makes a server's spans children of this one.
     pub fn propagate(&self, params: &mut Object) {
         let (span, meta) = (self.0.span_context(), params.object_or_insert(meta::META));
-        let parent = format!("00-{}-{}-{:02x}", span.trace_id(), span.span_id(), span.trace_flags().to_u8());
+        let parent = format!(
+            "00-{}-{}-{:02x}",
+            span.trace_id(),
+            span.span_id(),
+            span.trace_flags().to_u8()
+        );
         meta.set(meta::TRACEPARENT, parent.as_str());
         let state = span.trace_state().header();
         if !state.is_empty() && !meta.has(meta::TRACESTATE) {
@@ -131,7 +175,9 @@ impl opentelemetry_sdk::trace::SpanExporter for Exporter {
         let result = self.otlp.export(batch).await;
         let was_failing = self.is_failing.swap(result.is_err(), Ordering::Relaxed);
         match &result {
-            Err(error) if !was_failing => tracing::warn!("spans are lost until the collector takes them: {error}"),
+            Err(error) if !was_failing => {
+                tracing::warn!("spans are lost until the collector takes them: {error}")
+            }
             Ok(()) if was_failing => tracing::info!("the collector takes spans again"),
             _ => {}
         }

@@ -29,30 +29,61 @@ impl Dialer {
     /// Loopback is never reached through a proxy.
     pub fn proxy_for(&self, origin: &Uri) -> Option<Intercept> {
         let is_remote = !crate::wire::headers::is_loopback(origin.host()?);
-        is_remote.then(|| self.proxies.get_or_init(Matcher::from_env).intercept(origin))?
+        is_remote.then(|| {
+            self.proxies
+                .get_or_init(Matcher::from_env)
+                .intercept(origin)
+        })?
     }
 
-    pub async fn dial(&self, origin: &Uri, proxy: Option<&Intercept>) -> Result<Stream, Box<dyn Error + Send + Sync>> {
+    pub async fn dial(
+        &self,
+        origin: &Uri,
+        proxy: Option<&Intercept>,
+    ) -> Result<Stream, Box<dyn Error + Send + Sync>> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         tcp.set_keepalive(Some(Duration::from_secs(15)));
         if origin.scheme_str() != Some("https") {
-            return Ok(Either::Left(tcp.call(proxy.map_or(origin, Intercept::uri).clone()).await?.into_inner()));
+            return Ok(Either::Left(
+                tcp.call(proxy.map_or(origin, Intercept::uri).clone())
+                    .await?
+                    .into_inner(),
+            ));
         }
-        let socket = match proxy.map(|proxy| (Tunnel::new(proxy.uri().clone(), tcp.clone()), proxy.basic_auth())) {
-            Some((tunnel, Some(auth))) => tunnel.with_auth(auth.clone()).call(origin.clone()).await?,
+        let socket = match proxy.map(|proxy| {
+            (
+                Tunnel::new(proxy.uri().clone(), tcp.clone()),
+                proxy.basic_auth(),
+            )
+        }) {
+            Some((tunnel, Some(auth))) => {
+                tunnel.with_auth(auth.clone()).call(origin.clone()).await?
+            }
             Some((mut tunnel, None)) => tunnel.call(origin.clone()).await?,
             None => tcp.call(origin.clone()).await?,
         };
-        let name = origin.host().unwrap_or_default().trim_matches(['[', ']']).to_owned().try_into()?;
+        let name = origin
+            .host()
+            .unwrap_or_default()
+            .trim_matches(['[', ']'])
+            .to_owned()
+            .try_into()?;
         let tls = self.tls.get_or_init(trusting_the_system).clone()?;
-        Ok(Either::Right(Box::new(tls.connect(name, socket.into_inner()).await?)))
+        Ok(Either::Right(Box::new(
+            tls.connect(name, socket.into_inner()).await?,
+        )))
     }
 }
 
 fn trusting_the_system() -> Result<TlsConnector, rustls::Error> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(rustls::crypto::aws_lc_rs::default_provider()));
-    let config = builder.with_safe_default_protocol_versions()?.with_platform_verifier()?.with_no_client_auth();
+    let builder = ClientConfig::builder_with_provider(Arc::new(
+        rustls::crypto::aws_lc_rs::default_provider(),
+    ));
+    let config = builder
+        .with_safe_default_protocol_versions()?
+        .with_platform_verifier()?
+        .with_no_client_auth();
     Ok(Arc::new(config).into())
 }

@@ -24,7 +24,11 @@ use crate::wire::Ticket;
 
 /// Node and uvicorn close idle connections after 5 s. A request written just then would have an unknown outcome.
 const IDLE_LIFE: Duration = Duration::from_secs(4);
-const AGENT: HeaderValue = HeaderValue::from_static(concat!(env!("CARGO_PKG_NAME"), "/", env!("CARGO_PKG_VERSION")));
+const AGENT: HeaderValue = HeaderValue::from_static(concat!(
+    env!("CARGO_PKG_NAME"),
+    "/",
+    env!("CARGO_PKG_VERSION")
+));
 
 pub type Connection = http1::SendRequest<TicketBody>;
 
@@ -49,8 +53,14 @@ fn unusable(_: impl Sized) -> Trouble {
 
 impl Host {
     pub fn new(url: &Url, dialer: &Arc<Dialer>) -> Result<Arc<Self>, Trouble> {
-        let origin: Uri = url.origin().ascii_serialization().parse().map_err(unusable)?;
-        let name = url[Position::BeforeHost..Position::AfterPort].parse().map_err(unusable)?;
+        let origin: Uri = url
+            .origin()
+            .ascii_serialization()
+            .parse()
+            .map_err(unusable)?;
+        let name = url[Position::BeforeHost..Position::AfterPort]
+            .parse()
+            .map_err(unusable)?;
         Ok(Arc::new(Self {
             proxy: dialer.proxy_for(&origin),
             origin,
@@ -62,12 +72,19 @@ impl Host {
 
     /// The proxy that gets the requests themselves, rather than a tunnel.
     fn plain_proxy(&self) -> Option<&Intercept> {
-        self.proxy.as_ref().filter(|_| self.origin.scheme_str() == Some("http"))
+        self.proxy
+            .as_ref()
+            .filter(|_| self.origin.scheme_str() == Some("http"))
     }
 
     pub fn uri(&self, path_and_query: &str) -> Result<Uri, Trouble> {
-        let origin = self.plain_proxy().map(|_| self.origin.to_string()).unwrap_or_default();
-        format!("{}{path_and_query}", origin.trim_end_matches('/')).parse().map_err(unusable)
+        let origin = self
+            .plain_proxy()
+            .map(|_| self.origin.to_string())
+            .unwrap_or_default();
+        format!("{}{path_and_query}", origin.trim_end_matches('/'))
+            .parse()
+            .map_err(unusable)
     }
 
     pub async fn send(
@@ -79,11 +96,19 @@ impl Host {
     ) -> Result<Response, Trouble> {
         headers.entry(HOST).or_insert_with(|| self.name.clone());
         headers.entry(USER_AGENT).or_insert(AGENT);
-        headers
-            .extend(self.plain_proxy().and_then(Intercept::basic_auth).map(|auth| (PROXY_AUTHORIZATION, auth.clone())));
-        let mut request =
-            Request::new(TicketBody(body.and_then(|ticket| Some((ticket.clone(), ticket.waiting()?.len())))));
-        (*request.method_mut(), *request.uri_mut(), *request.headers_mut()) = (method, uri, headers);
+        headers.extend(
+            self.plain_proxy()
+                .and_then(Intercept::basic_auth)
+                .map(|auth| (PROXY_AUTHORIZATION, auth.clone())),
+        );
+        let mut request = Request::new(TicketBody(
+            body.and_then(|ticket| Some((ticket.clone(), ticket.waiting()?.len()))),
+        ));
+        (
+            *request.method_mut(),
+            *request.uri_mut(),
+            *request.headers_mut(),
+        ) = (method, uri, headers);
         loop {
             let kept = self.idle.lock().connections.pop_back();
             let is_new = kept.is_none();
@@ -108,8 +133,12 @@ impl Host {
     async fn connect(&self) -> Result<Connection, Trouble> {
         let stream = self.dialer.dial(&self.origin, self.proxy.as_ref()).await;
         let stream = stream.map_err(|error| Trouble::Connect(root_cause(&*error)))?;
-        let handshake = http1::Builder::new().max_buf_size(128 << 10).handshake(TokioIo::new(stream)).await;
-        let (connection, driver) = handshake.map_err(|error| Trouble::Connect(root_cause(&error)))?;
+        let handshake = http1::Builder::new()
+            .max_buf_size(128 << 10)
+            .handshake(TokioIo::new(stream))
+            .await;
+        let (connection, driver) =
+            handshake.map_err(|error| Trouble::Connect(root_cause(&error)))?;
         tokio::spawn(driver);
         Ok(connection)
     }
@@ -117,7 +146,8 @@ impl Host {
     /// Takes back a connection whose response has been read to its end.
     pub fn keep(self: Arc<Self>, connection: Connection) {
         let mut idle = self.idle.lock();
-        idle.connections.push_back((Instant::now() + IDLE_LIFE, connection));
+        idle.connections
+            .push_back((Instant::now() + IDLE_LIFE, connection));
         if !std::mem::replace(&mut idle.has_reaper, true) {
             tokio::spawn(self.clone().reap());
         }
@@ -126,7 +156,11 @@ impl Host {
     async fn reap(self: Arc<Self>) {
         let next_expiry = || {
             let idle = &mut *self.idle.lock();
-            while idle.connections.pop_front_if(|(expiry, _)| *expiry <= Instant::now()).is_some() {}
+            while idle
+                .connections
+                .pop_front_if(|(expiry, _)| *expiry <= Instant::now())
+                .is_some()
+            {}
             idle.has_reaper = !idle.connections.is_empty();
             idle.connections.front().map(|(expiry, _)| *expiry)
         };
@@ -143,9 +177,16 @@ impl Body for TicketBody {
     type Data = Bytes;
     type Error = io::Error;
 
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<io::Result<Frame<Bytes>>>> {
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        _: &mut Context<'_>,
+    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
         let withdrawn = || io::Error::other("the request was withdrawn");
-        Poll::Ready(self.0.take().map(|(ticket, _)| ticket.take().map(Frame::data).ok_or_else(withdrawn)))
+        Poll::Ready(
+            self.0
+                .take()
+                .map(|(ticket, _)| ticket.take().map(Frame::data).ok_or_else(withdrawn)),
+        )
     }
 
     fn is_end_stream(&self) -> bool {

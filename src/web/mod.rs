@@ -65,10 +65,16 @@ impl Web {
             }
         };
         let uri = host.uri(&url[Position::BeforePath..Position::AfterQuery])?;
-        let [user, password] =
-            [url.username(), url.password().unwrap_or_default()].map(|it| percent_decode_str(it).decode_utf8_lossy());
-        let credentials = (!user.is_empty() || !password.is_empty()).then(|| basic_auth(&user, &password));
-        Ok(Target { url: url.clone(), uri, host, credentials })
+        let [user, password] = [url.username(), url.password().unwrap_or_default()]
+            .map(|it| percent_decode_str(it).decode_utf8_lossy());
+        let credentials =
+            (!user.is_empty() || !password.is_empty()).then(|| basic_auth(&user, &password));
+        Ok(Target {
+            url: url.clone(),
+            uri,
+            host,
+            credentials,
+        })
     }
 
     /// One small exchange, bounded in time and size: a POST if there is a body, and otherwise a GET.
@@ -80,14 +86,30 @@ impl Web {
         (time, size): (Duration, usize),
     ) -> Result<Fetched, String> {
         let exchange = async {
-            let method = if body.is_some() { Method::POST } else { Method::GET };
-            let mut response = self.target(url)?.send(method, headers, body.map(Ticket::new).as_ref()).await?;
+            let method = if body.is_some() {
+                Method::POST
+            } else {
+                Method::GET
+            };
+            let mut response = self
+                .target(url)?
+                .send(method, headers, body.map(Ticket::new).as_ref())
+                .await?;
             let (status, headers) = (response.status, std::mem::take(&mut response.headers));
-            let body = response.read(Room::for_each(size).claim(Priority::Reply)).await?;
-            Ok::<_, Trouble>(body.map(|body| Fetched { status, headers, body }))
+            let body = response
+                .read(Room::for_each(size).claim(Priority::Reply))
+                .await?;
+            Ok::<_, Trouble>(body.map(|body| Fetched {
+                status,
+                headers,
+                body,
+            }))
         };
         let timed_out = |_| format!("no answer within {}", humantime::format_duration(time));
-        let fetched = tokio::time::timeout(time, exchange).await.map_err(timed_out)?.map_err(|it| it.to_string())?;
+        let fetched = tokio::time::timeout(time, exchange)
+            .await
+            .map_err(timed_out)?
+            .map_err(|it| it.to_string())?;
         fetched.map_err(|_| format!("the answer is larger than {size} bytes"))
     }
 }
@@ -107,14 +129,21 @@ impl Target {
         body: Option<&Ticket>,
     ) -> Result<Response, Trouble> {
         if let Some(credentials) = &self.credentials {
-            headers.entry(AUTHORIZATION).or_insert_with(|| credentials.clone());
+            headers
+                .entry(AUTHORIZATION)
+                .or_insert_with(|| credentials.clone());
         }
-        self.host.send(method, self.uri.clone(), headers, body).await
+        self.host
+            .send(method, self.uri.clone(), headers, body)
+            .await
     }
 }
 
 pub fn basic_auth(user: &str, password: &str) -> HeaderValue {
-    let encoded = format!("Basic {}", BASE64_STANDARD.encode(format!("{user}:{password}")));
+    let encoded = format!(
+        "Basic {}",
+        BASE64_STANDARD.encode(format!("{user}:{password}"))
+    );
     let mut value = HeaderValue::try_from(encoded).expect("Base64 is a valid header value");
     value.set_sensitive(true);
     value
@@ -122,5 +151,8 @@ pub fn basic_auth(user: &str, password: &str) -> HeaderValue {
 
 /// The innermost cause is the telling one.
 fn root_cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |&error| error.source()).last().unwrap_or(error).to_string()
+    std::iter::successors(Some(error), |&error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
 }

@@ -19,15 +19,32 @@ pub struct Response {
 }
 
 impl Response {
-    pub(super) fn new(response: http::Response<Incoming>, connection: Connection, host: Arc<Host>) -> Self {
+    pub(super) fn new(
+        response: http::Response<Incoming>,
+        connection: Connection,
+        host: Arc<Host>,
+    ) -> Self {
         let (head, body) = response.into_parts();
-        Self { status: head.status, headers: head.headers, body, home: Some((host, connection)) }
+        Self {
+            status: head.status,
+            headers: head.headers,
+            body,
+            home: Some((host, connection)),
+        }
     }
 
     /// `None` at the end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, Trouble> {
-        let frame = self.body.frame().await.transpose().map_err(|error| Trouble::Broke(root_cause(&error)))?;
-        if let Some((host, connection)) = self.home.take_if(|_| frame.is_none() || self.body.is_end_stream()) {
+        let frame = self
+            .body
+            .frame()
+            .await
+            .transpose()
+            .map_err(|error| Trouble::Broke(root_cause(&error)))?;
+        if let Some((host, connection)) = self
+            .home
+            .take_if(|_| frame.is_none() || self.body.is_end_stream())
+        {
             host.keep(connection);
         }
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))

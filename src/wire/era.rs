@@ -24,7 +24,9 @@ pub enum Era {
     Modern,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumString, IntoStaticStr, VariantArray)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumString, IntoStaticStr, VariantArray,
+)]
 pub enum Revision {
     #[strum(serialize = "2024-11-05")]
     Nov2024,
@@ -43,7 +45,11 @@ impl Revision {
     pub const MODERN: Self = Self::Jul2026;
 
     pub fn era(self) -> Era {
-        if self > Self::LAST_LEGACY { Era::Modern } else { Era::Legacy }
+        if self > Self::LAST_LEGACY {
+            Era::Modern
+        } else {
+            Era::Legacy
+        }
     }
 
     pub fn as_str(self) -> &'static str {
@@ -52,19 +58,34 @@ impl Revision {
 
     /// Every revision that the proxy speaks, newest first.
     pub fn supported() -> Vec<&'static str> {
-        Self::VARIANTS.iter().rev().map(|revision| revision.as_str()).collect()
+        Self::VARIANTS
+            .iter()
+            .rev()
+            .map(|revision| revision.as_str())
+            .collect()
     }
 }
 
 pub fn is_input_required(result: &Object) -> bool {
-    result.str(RESULT_TYPE).is_some_and(|kind| kind == INPUT_REQUIRED)
+    result
+        .str(RESULT_TYPE)
+        .is_some_and(|kind| kind == INPUT_REQUIRED)
 }
 
 /// Makes a request's params fit a server of the given era.
-pub fn adapt_request(params: &mut Object, era: Era, capabilities: &Json, log_level: Option<LogLevel>) {
+pub fn adapt_request(
+    params: &mut Object,
+    era: Era,
+    capabilities: &Json,
+    log_level: Option<LogLevel>,
+) {
     const MODERN_VERSION: Json = Json::literal("\"2026-07-28\"");
-    const MODERN_KEYS: [&str; 4] =
-        [meta::PROTOCOL_VERSION, meta::CLIENT_CAPABILITIES, meta::CLIENT_INFO, meta::LOG_LEVEL];
+    const MODERN_KEYS: [&str; 4] = [
+        meta::PROTOCOL_VERSION,
+        meta::CLIENT_CAPABILITIES,
+        meta::CLIENT_INFO,
+        meta::LOG_LEVEL,
+    ];
     if era == Era::Legacy {
         params.remove(INPUT_RESPONSES);
         return meta::remove(params, |key| MODERN_KEYS.contains(&key));
@@ -84,7 +105,8 @@ pub fn adapt_request(params: &mut Object, era: Era, capabilities: &Json, log_lev
 
 /// Makes the reply to `method` fit a client of the given revision.
 pub fn adapt_reply(reply: &mut Reply, method: &Method, revision: Revision) {
-    let cacheable = matches!(method, Method::ReadResource | Method::Discover) || ListKind::listed_by(method).is_some();
+    let cacheable = matches!(method, Method::ReadResource | Method::Discover)
+        || ListKind::listed_by(method).is_some();
     match (reply, revision.era()) {
         (Reply::Result(result), Era::Modern) => {
             set_default(result, RESULT_TYPE, "\"complete\"");
@@ -94,18 +116,26 @@ pub fn adapt_reply(reply: &mut Reply, method: &Method, revision: Revision) {
             }
         }
         (Reply::Result(result), Era::Legacy) => {
-            result.retain(|key| key != RESULT_TYPE && !(cacheable && matches!(key, "ttlMs" | "cacheScope")));
+            result.retain(|key| {
+                key != RESULT_TYPE && !(cacheable && matches!(key, "ttlMs" | "cacheScope"))
+            });
             match method {
                 Method::CallTool => downgrade_tool_result(result, revision),
                 Method::GetPrompt => result.edit_each("messages", |message| {
-                    message.object_mut("content").is_some_and(|block| downgrade_block(block, revision))
+                    message
+                        .object_mut("content")
+                        .is_some_and(|block| downgrade_block(block, revision))
                 }),
                 _ => {}
             }
         }
         (Reply::Error(error), Era::Modern) => match error.decode("code") {
-            Some(ErrorCode::RESOURCE_NOT_FOUND) => error.set("code", Json::of(&ErrorCode::INVALID_PARAMS)),
-            Some(URL_ELICITATION_REQUIRED) => error.set("code", Json::of(&ErrorCode::INTERNAL_ERROR)),
+            Some(ErrorCode::RESOURCE_NOT_FOUND) => {
+                error.set("code", Json::of(&ErrorCode::INVALID_PARAMS))
+            }
+            Some(URL_ELICITATION_REQUIRED) => {
+                error.set("code", Json::of(&ErrorCode::INTERNAL_ERROR))
+            }
             _ => {}
         },
         (Reply::Error(_), Era::Legacy) => {}
@@ -116,10 +146,14 @@ pub fn adapt_reply(reply: &mut Reply, method: &Method, revision: Revision) {
 /// isn't of type object, and properties that are just `true` or `false`. `None` if it fits as it is.
 pub fn legacy_tool(definition: &Json) -> Option<Json> {
     let mut tool = definition.object()?;
-    let fits = tool.object("outputSchema").is_some_and(|schema| schema.str("type").as_deref() == Some("object"));
+    let fits = tool
+        .object("outputSchema")
+        .is_some_and(|schema| schema.str("type").as_deref() == Some("object"));
     let mut is_edited = !fits && tool.remove("outputSchema").is_some();
     for key in ["inputSchema", "outputSchema"] {
-        let properties = tool.object_mut(key).and_then(|schema| schema.object_mut("properties"));
+        let properties = tool
+            .object_mut(key)
+            .and_then(|schema| schema.object_mut("properties"));
         is_edited |= properties.is_some_and(|properties| {
             properties.replace_values(|schema| match schema.text() {
                 "true" => Some(Json::EMPTY_OBJECT),
@@ -140,10 +174,20 @@ fn set_default(object: &mut Object, key: &'static str, literal: &'static str) {
 fn downgrade_tool_result(result: &mut Object, revision: Revision) {
     const STRUCTURED: &str = "structuredContent";
     // Only the modern era allows other values than objects here.
-    if let Some(value) = result.get(STRUCTURED).filter(|value| !value.is_object() && *value != Json::NULL) {
+    if let Some(value) = result
+        .get(STRUCTURED)
+        .filter(|value| !value.is_object() && *value != Json::NULL)
+    {
         result.remove(STRUCTURED);
-        if result.get("content").and_then(|content| content.elements()).is_none_or(|blocks| blocks.is_empty()) {
-            result.set("content", Json::array([&text_block(value.text()).to_json()]));
+        if result
+            .get("content")
+            .and_then(|content| content.elements())
+            .is_none_or(|blocks| blocks.is_empty())
+        {
+            result.set(
+                "content",
+                Json::array([&text_block(value.text()).to_json()]),
+            );
         }
     }
     if revision < Revision::Jun2025 {
@@ -155,9 +199,15 @@ fn downgrade_tool_result(result: &mut Object, revision: Revision) {
 fn downgrade_block(block: &mut Object, revision: Revision) -> bool {
     let field = |key| block.str(key).unwrap_or_default();
     let text = match &*field("type") {
-        "resource_link" if revision < Revision::Jun2025 => format!("Resource {}: {}", field("name"), field("uri")),
+        "resource_link" if revision < Revision::Jun2025 => {
+            format!("Resource {}: {}", field("name"), field("uri"))
+        }
         "audio" if revision < Revision::Mar2025 => {
-            format!("Audio ({}) was left out: protocol revision {} has none.", field("mimeType"), revision.as_str())
+            format!(
+                "Audio ({}) was left out: protocol revision {} has none.",
+                field("mimeType"),
+                revision.as_str()
+            )
         }
         _ => return false,
     };

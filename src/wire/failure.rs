@@ -58,7 +58,12 @@ const NOT_SENT_ADVICE: &str = "The request did not run, so retrying is safe.";
 
 impl Failure {
     pub fn new(code: Code, outcome: Outcome, cause: impl Into<String>) -> Self {
-        Self { code, outcome, cause: cause.into(), retry_after: None }
+        Self {
+            code,
+            outcome,
+            cause: cause.into(),
+            retry_after: None,
+        }
     }
 
     pub fn not_sent(code: Code, cause: impl Into<String>) -> Self {
@@ -78,29 +83,49 @@ impl Failure {
     }
 
     pub fn too_large(excess: Excess) -> Self {
-        Self::new(Code::ResultTooLarge, Outcome::Unknown, format!("the reply is {excess}"))
+        Self::new(
+            Code::ResultTooLarge,
+            Outcome::Unknown,
+            format!("the reply is {excess}"),
+        )
     }
 
     pub fn retry_after(self, delay: Duration) -> Self {
-        Self { retry_after: Some(delay), ..self }
+        Self {
+            retry_after: Some(delay),
+            ..self
+        }
     }
 
     /// On `tools/call` a result that the model can read; on other methods an internal error.
     pub fn reply(&self, method: &Method, server: Option<&str>, tool: Option<&str>) -> Reply {
         let code = self.code.into();
         let retry_after_ms = self.retry_after.map(|delay| delay.as_millis().max(1));
-        let detail = Detail { code, outcome: self.outcome, server, tool, retry_after_ms };
+        let detail = Detail {
+            code,
+            outcome: self.outcome,
+            server,
+            tool,
+            retry_after_ms,
+        };
         let advice = match self.outcome {
             Outcome::NotSent => NOT_SENT_ADVICE,
             Outcome::Unknown => UNKNOWN_ADVICE,
         };
-        let subject = server.map(|name| format!("server {name:?}: ")).unwrap_or_default();
-        let text = format!("{code}: {subject}{}. {advice}", self.cause.trim_end_matches('.'));
+        let subject = server
+            .map(|name| format!("server {name:?}: "))
+            .unwrap_or_default();
+        let text = format!(
+            "{code}: {subject}{}. {advice}",
+            self.cause.trim_end_matches('.')
+        );
         if *method != Method::CallTool {
             return ErrorData::internal_error(text, serde_json::to_value(detail).ok()).into();
         }
         let mut result = Object::of(&CallToolResult::error(vec![ContentBlock::text(text)]));
-        result.object_or_insert(meta::META).set(meta::ERROR, Json::of(&detail));
+        result
+            .object_or_insert(meta::META)
+            .set(meta::ERROR, Json::of(&detail));
         Reply::Result(result)
     }
 }

@@ -24,7 +24,9 @@ impl Frame {
         match &self {
             Self::Whole(bytes) if bytes.len() > LARGE => {
                 let frame = self.clone();
-                tokio::task::spawn_blocking(|| frame.parse()).await.unwrap_or_else(|_| self.parse())
+                tokio::task::spawn_blocking(|| frame.parse())
+                    .await
+                    .unwrap_or_else(|_| self.parse())
             }
             _ => self.parse(),
         }
@@ -39,7 +41,11 @@ pub struct Collector {
 
 impl Collector {
     pub fn new(claim: Claim) -> Self {
-        Self { claim, bytes: Vec::new(), outline: None }
+        Self {
+            claim,
+            bytes: Vec::new(),
+            outline: None,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -51,7 +57,9 @@ impl Collector {
         if let Some((_, excess)) = &self.outline {
             return Err(*excess);
         }
-        let Err(excess) = self.claim.cover(length) else { return Ok(()) };
+        let Err(excess) = self.claim.cover(length) else {
+            return Ok(());
+        };
         let mut outline = Outline::default();
         outline.skim(&std::mem::take(&mut self.bytes));
         self.outline = Some((outline, excess));

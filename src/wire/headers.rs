@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use http::{HeaderMap, HeaderName, HeaderValue};
-use rmcp::transport::common::http_header::{BASE64_HEADER_PREFIX, BASE64_HEADER_SUFFIX, HEADER_MCP_PARAM_PREFIX};
+use rmcp::transport::common::http_header::{
+    BASE64_HEADER_PREFIX, BASE64_HEADER_SUFFIX, HEADER_MCP_PARAM_PREFIX,
+};
 use serde_json::Value;
 
 use super::{Json, Object};
@@ -24,11 +26,17 @@ const MARKER: &str = "x-mcp-header";
 
 /// Text as a header value, in Base64 unless it is plain ASCII.
 pub fn encode(text: &str) -> HeaderValue {
-    let plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~')) && text.trim() == text && encoded(text).is_none();
+    let plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        && text.trim() == text
+        && encoded(text).is_none();
     let safe = if plain {
         Cow::Borrowed(text)
     } else {
-        format!("{BASE64_HEADER_PREFIX}{}{BASE64_HEADER_SUFFIX}", BASE64_STANDARD.encode(text)).into()
+        format!(
+            "{BASE64_HEADER_PREFIX}{}{BASE64_HEADER_SUFFIX}",
+            BASE64_STANDARD.encode(text)
+        )
+        .into()
     };
     HeaderValue::from_str(&safe).expect("printable ASCII is a valid header value")
 }
@@ -36,25 +44,36 @@ pub fn encode(text: &str) -> HeaderValue {
 pub fn decode(value: &HeaderValue) -> Option<Cow<'_, str>> {
     let text = value.to_str().ok()?;
     match encoded(text) {
-        Some(base64) => String::from_utf8(BASE64_STANDARD.decode(base64).ok()?).ok().map(Cow::Owned),
+        Some(base64) => String::from_utf8(BASE64_STANDARD.decode(base64).ok()?)
+            .ok()
+            .map(Cow::Owned),
         None => Some(text.into()),
     }
 }
 
 fn encoded(text: &str) -> Option<&str> {
-    text.strip_prefix(BASE64_HEADER_PREFIX)?.strip_suffix(BASE64_HEADER_SUFFIX)
+    text.strip_prefix(BASE64_HEADER_PREFIX)?
+        .strip_suffix(BASE64_HEADER_SUFFIX)
 }
 
 /// Whether a host, as it stands in a URL, is this machine.
 pub fn is_loopback(host: &str) -> bool {
     let is_own = |address: std::net::IpAddr| address.is_loopback();
-    host.eq_ignore_ascii_case("localhost") || host.trim_matches(['[', ']']).parse().is_ok_and(is_own)
+    host.eq_ignore_ascii_case("localhost")
+        || host.trim_matches(['[', ']']).parse().is_ok_and(is_own)
 }
 
 /// Headers that belong to the transport, which no config, client or hook may set.
 pub fn is_reserved(name: &HeaderName) -> bool {
-    let framing = ["connection", "content-length", "content-type", "transfer-encoding", "upgrade"];
-    framing.contains(&name.as_str()) || [SESSION_ID, PROTOCOL_VERSION, METHOD, NAME, LAST_EVENT_ID].contains(name)
+    let framing = [
+        "connection",
+        "content-length",
+        "content-type",
+        "transfer-encoding",
+        "upgrade",
+    ];
+    framing.contains(&name.as_str())
+        || [SESSION_ID, PROTOCOL_VERSION, METHOD, NAME, LAST_EVENT_ID].contains(name)
 }
 
 /// A tool parameter that its schema marks with `x-mcp-header`.
@@ -76,7 +95,12 @@ impl ParamHeader {
     }
 
     fn argument(&self, params: &Object) -> Option<Value> {
-        self.path.iter().try_fold(params.get("arguments")?, |value, key| value.object()?.get(key))?.decode()
+        self.path
+            .iter()
+            .try_fold(params.get("arguments")?, |value, key| {
+                value.object()?.get(key)
+            })?
+            .decode()
     }
 
     /// What the header must say for these call params, if it is to be sent at all.
@@ -85,7 +109,9 @@ impl ParamHeader {
             Value::String(text) => Some(text),
             Value::Bool(flag) => Some(flag.to_string()),
             // `42.0` is the integer 42, and prints as such once it is a float.
-            Value::Number(number) if number.is_f64() => number.as_f64().map(|number| number.to_string()),
+            Value::Number(number) if number.is_f64() => {
+                number.as_f64().map(|number| number.to_string())
+            }
             Value::Number(number) => Some(number.to_string()),
             _ => None,
         }
@@ -93,7 +119,9 @@ impl ParamHeader {
 
     /// Whether the header, or its absence, says what the arguments say.
     pub fn agrees(&self, params: &Object, headers: &HeaderMap) -> bool {
-        let Some(header) = headers.get(&self.name) else { return self.value(params).is_none() };
+        let Some(header) = headers.get(&self.name) else {
+            return self.value(params).is_none();
+        };
         decode(header).is_some_and(|given| match self.argument(params) {
             Some(Value::Number(number)) => given.parse().ok() == number.as_f64(),
             _ => self.value(params).is_some_and(|value| value == given),
@@ -102,9 +130,15 @@ impl ParamHeader {
 }
 
 /// `path` is `None` once the way from the root has passed anything but `properties`.
-fn collect(schema: &Value, path: Option<Vec<String>>, found: &mut Vec<ParamHeader>) -> Result<(), &'static str> {
+fn collect(
+    schema: &Value,
+    path: Option<Vec<String>>,
+    found: &mut Vec<ParamHeader>,
+) -> Result<(), &'static str> {
     if let Some(schemas) = schema.as_array() {
-        return schemas.iter().try_for_each(|schema| collect(schema, None, found));
+        return schemas
+            .iter()
+            .try_for_each(|schema| collect(schema, None, found));
     }
     for (keyword, value) in schema.as_object().into_iter().flatten() {
         match keyword.as_str() {
@@ -115,7 +149,9 @@ fn collect(schema: &Value, path: Option<Vec<String>>, found: &mut Vec<ParamHeade
                     path: path.ok_or("x-mcp-header is not on a plain property")?,
                 };
                 if !is_primitive(&schema["type"]) {
-                    return Err("x-mcp-header is on a parameter that is not a string, integer or boolean");
+                    return Err(
+                        "x-mcp-header is on a parameter that is not a string, integer or boolean",
+                    );
                 }
                 if found.iter().any(|other| other.name == header.name) {
                     return Err("two parameters have the same x-mcp-header");
@@ -124,7 +160,12 @@ fn collect(schema: &Value, path: Option<Vec<String>>, found: &mut Vec<ParamHeade
             }
             "properties" => {
                 for (name, property) in value.as_object().into_iter().flatten() {
-                    collect(property, path.as_ref().map(|path| [path, std::slice::from_ref(name)].concat()), found)?;
+                    collect(
+                        property,
+                        path.as_ref()
+                            .map(|path| [path, std::slice::from_ref(name)].concat()),
+                        found,
+                    )?;
                 }
             }
             "const" | "default" | "enum" | "examples" => {}
@@ -141,7 +182,9 @@ fn header_name(mark: &Value) -> Option<HeaderName> {
 
 fn is_primitive(kind: &Value) -> bool {
     match kind {
-        Value::Array(kinds) => kinds.iter().all(|kind| kind == "null" || is_primitive(kind)),
+        Value::Array(kinds) => kinds
+            .iter()
+            .all(|kind| kind == "null" || is_primitive(kind)),
         _ => matches!(kind.as_str(), Some("string" | "integer" | "boolean")),
     }
 }
@@ -154,7 +197,11 @@ mod tests {
 
     #[test]
     fn unsafe_text_travels_in_base64() {
-        for (text, header) in [("eu-1", "eu-1"), (" a", "=?base64?IGE=?="), ("é", "=?base64?w6k=?=")] {
+        for (text, header) in [
+            ("eu-1", "eu-1"),
+            (" a", "=?base64?IGE=?="),
+            ("é", "=?base64?w6k=?="),
+        ] {
             assert_eq!(encode(text), header);
         }
         for text in ["", "a\nb", "=?base64?x?=", "世界"] {
@@ -168,7 +215,13 @@ mod tests {
         let nested = json!({"properties": {"a": {"properties": {"n": marked}}}});
         let found = ParamHeader::find_all(&Json::of(&nested)).unwrap();
         let params = Object::of(&json!({"arguments": {"a": {"n": 42.0}}}));
-        assert_eq!((found[0].name.as_str(), found[0].value(&params).unwrap().as_str()), ("mcp-param-n", "42"));
+        assert_eq!(
+            (
+                found[0].name.as_str(),
+                found[0].value(&params).unwrap().as_str()
+            ),
+            ("mcp-param-n", "42")
+        );
 
         for invalid in [
             json!({"properties": {"a": {"items": marked}}}),
@@ -177,7 +230,10 @@ mod tests {
             json!({"properties": {"a": {"type": "number", MARKER: "N"}}}),
             json!({"properties": {"a": {"type": "string", MARKER: "a b"}}}),
         ] {
-            assert!(ParamHeader::find_all(&Json::of(&invalid)).is_err(), "{invalid}");
+            assert!(
+                ParamHeader::find_all(&Json::of(&invalid)).is_err(),
+                "{invalid}"
+            );
         }
     }
 }

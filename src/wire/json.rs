@@ -36,7 +36,11 @@ impl Json {
     }
 
     pub fn of(value: &(impl Serialize + ?Sized)) -> Self {
-        Self(serde_json::to_string(value).expect("the proxy's own values have string keys").into())
+        Self(
+            serde_json::to_string(value)
+                .expect("the proxy's own values have string keys")
+                .into(),
+        )
     }
 
     pub fn parse(bytes: impl Into<Bytes>) -> Result<Self, JsonError> {
@@ -64,7 +68,11 @@ impl Json {
 
     pub fn as_str(&self) -> Option<Cow<'_, str>> {
         let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        if inner.contains('\\') { self.decode().map(Cow::Owned) } else { Some(Cow::Borrowed(inner)) }
+        if inner.contains('\\') {
+            self.decode().map(Cow::Owned)
+        } else {
+            Some(Cow::Borrowed(inner))
+        }
     }
 
     pub fn decode<T: DeserializeOwned>(&self) -> Option<T> {
@@ -86,7 +94,12 @@ impl Json {
 
     pub fn elements(&self) -> Option<Vec<Json>> {
         let elements: Vec<&RawValue> = serde_json::from_str(&self.0).ok()?;
-        Some(elements.into_iter().map(|element| Self(self.0.slice_ref(element.get()))).collect())
+        Some(
+            elements
+                .into_iter()
+                .map(|element| Self(self.0.slice_ref(element.get())))
+                .collect(),
+        )
     }
 
     /// Replaces the elements of an array for which `edit` gives a value, and keeps every other byte.
@@ -109,10 +122,17 @@ impl Json {
         // In valid JSON, every quote outside a string opens one.
         while let Some(offset) = self.0[at..].find('"') {
             let start = at + offset;
-            let string = Self(self.0.slice_ref(Scanner::new(&self.0[start..]).value().ok()?));
+            let string = Self(
+                self.0
+                    .slice_ref(Scanner::new(&self.0[start..]).value().ok()?),
+            );
             at = start + string.0.len();
             let is_key = self.0[at..].trim_start().starts_with(':');
-            if let Some(replacement) = string.as_str().filter(|_| !is_key).and_then(|text| edit(&text)) {
+            if let Some(replacement) = string
+                .as_str()
+                .filter(|_| !is_key)
+                .and_then(|text| edit(&text))
+            {
                 spliced.extend([&self.0[copied..start], Json::of(&replacement).text()]);
                 copied = at;
             }
@@ -146,7 +166,9 @@ impl fmt::Debug for Json {
 
 impl Serialize for Json {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serde_json::from_str::<&RawValue>(&self.0).map_err(serde::ser::Error::custom)?.serialize(serializer)
+        serde_json::from_str::<&RawValue>(&self.0)
+            .map_err(serde::ser::Error::custom)?
+            .serialize(serializer)
     }
 }
 

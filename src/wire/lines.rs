@@ -25,7 +25,11 @@ pub struct LineDecoder {
 
 impl LineDecoder {
     pub fn new(claim: Claim) -> Self {
-        Self { scanned: 0, last_long_line: 0, overflow: Collector::new(claim) }
+        Self {
+            scanned: 0,
+            last_long_line: 0,
+            overflow: Collector::new(claim),
+        }
     }
 
     fn finish(&mut self, mut line: Bytes) -> Frame {
@@ -58,7 +62,10 @@ impl Decoder for LineDecoder {
         }
         self.scanned = buffer.len();
         if self.scanned >= LONG_LINE && self.overflow.is_empty() {
-            let expected = self.last_long_line.min(LONGEST_GUESS).saturating_sub(self.scanned);
+            let expected = self
+                .last_long_line
+                .min(LONGEST_GUESS)
+                .saturating_sub(self.scanned);
             if buffer.capacity() - self.scanned < LONG_LINE {
                 buffer.reserve(expected + LARGE_PIECE);
             }

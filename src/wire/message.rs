@@ -50,8 +50,14 @@ impl Framing {
     /// The array of some bare messages. `None` if there are none.
     pub fn batch(self, members: Vec<Bytes>) -> Option<Bytes> {
         let (before, after) = self.affixes();
-        let members = Some(members).filter(|members| !members.is_empty())?.join(&b","[..]);
-        Some([before.as_bytes(), b"[", &members, b"]", after.as_bytes()].concat().into())
+        let members = Some(members)
+            .filter(|members| !members.is_empty())?
+            .join(&b","[..]);
+        Some(
+            [before.as_bytes(), b"[", &members, b"]", after.as_bytes()]
+                .concat()
+                .into(),
+        )
     }
 }
 
@@ -74,19 +80,27 @@ impl Malformed {
             Self::Request { id, .. } => (id.clone(), ErrorCode::INVALID_REQUEST),
             Self::Response { .. } => (Json::NULL, ErrorCode::INVALID_REQUEST),
         };
-        Message::Response { id, reply: Reply::error(code, self.to_string()) }
+        Message::Response {
+            id,
+            reply: Reply::error(code, self.to_string()),
+        }
     }
 }
 
 impl Message {
     pub fn parse(bytes: Bytes) -> Result<Self, Malformed> {
         let text = one_line(bytes)?;
-        let descend = |depth, key: &str| matches!((depth, key), (0, "params" | "result" | "error") | (1, META));
+        let descend = |depth, key: &str| {
+            matches!((depth, key), (0, "params" | "result" | "error") | (1, META))
+        };
         match Object::read(&text, descend) {
             Ok(envelope) => Self::from_envelope(envelope),
             Err(JsonError::Expected("an object", _)) => {
                 Json::parse(text.into_bytes())?;
-                Err(Malformed::Request { id: Json::NULL, reason: "a message is a JSON object" })
+                Err(Malformed::Request {
+                    id: Json::NULL,
+                    reason: "a message is a JSON object",
+                })
             }
             Err(error) => Err(error.into()),
         }
@@ -94,17 +108,28 @@ impl Message {
 
     fn from_envelope(mut envelope: Object) -> Result<Self, Malformed> {
         let id = envelope.get("id");
-        let usable_id = id.clone().filter(|id| matches!(id.text().as_bytes(), [b'"' | b'-' | b'0'..=b'9', ..]));
-        let invalid = |reason| Malformed::Request { id: usable_id.clone().unwrap_or(Json::NULL), reason };
+        let usable_id = id
+            .clone()
+            .filter(|id| matches!(id.text().as_bytes(), [b'"' | b'-' | b'0'..=b'9', ..]));
+        let invalid = |reason| Malformed::Request {
+            id: usable_id.clone().unwrap_or(Json::NULL),
+            reason,
+        };
         if envelope.str("jsonrpc").as_deref() != Some("2.0") {
             return Err(invalid(r#""jsonrpc" must be "2.0""#));
         }
         if !envelope.has("method") && (envelope.has("result") || envelope.has("error")) {
             let id = id.unwrap_or(Json::NULL);
             let mut member = |key| envelope.remove(key).and_then(|value| value.into_object());
-            return match member("error").map(Reply::Error).or_else(|| member("result").map(Reply::Result)) {
+            return match member("error")
+                .map(Reply::Error)
+                .or_else(|| member("result").map(Reply::Result))
+            {
                 Some(reply) => Ok(Self::Response { id, reply }),
-                None => Err(Malformed::Response { id, reason: r#""result" or "error" must be an object"# }),
+                None => Err(Malformed::Response {
+                    id,
+                    reason: r#""result" or "error" must be an object"#,
+                }),
             };
         }
         let method = envelope.str("method").and_then(|name| name.parse().ok());
@@ -113,7 +138,9 @@ impl Message {
             // Go writes absent params as null.
             Some(Value::Text(params)) if params == Json::NULL => Object::default(),
             None => Object::default(),
-            Some(params) => params.into_object().ok_or_else(|| invalid(r#""params" must be an object"#))?,
+            Some(params) => params
+                .into_object()
+                .ok_or_else(|| invalid(r#""params" must be an object"#))?,
         };
         match (id, &usable_id) {
             (None, _) => Ok(Self::Notification { method, params }),
@@ -131,18 +158,33 @@ impl Message {
         let batch = Json::parse(bytes.clone()).ok()?;
         // Counted first: splitting millions of tiny members would take many times the message's size.
         let count = batch.decode::<Vec<serde::de::IgnoredAny>>()?.len();
-        let members = (1..=MAX_MEMBERS).contains(&count).then(|| batch.elements())??;
-        Some(members.into_iter().map(|member| Self::parse(member.into_bytes())).collect())
+        let members = (1..=MAX_MEMBERS)
+            .contains(&count)
+            .then(|| batch.elements())??;
+        Some(
+            members
+                .into_iter()
+                .map(|member| Self::parse(member.into_bytes()))
+                .collect(),
+        )
     }
 
     pub fn encode(&self, framing: Framing) -> Bytes {
         const ENVELOPE: usize = 96;
         let (before, after) = framing.affixes();
         let (id, method, key, payload) = match self {
-            Self::Request(Request { id, method, params }) => (Some(id), Some(method), "params", params),
+            Self::Request(Request { id, method, params }) => {
+                (Some(id), Some(method), "params", params)
+            }
             Self::Notification { method, params } => (None, Some(method), "params", params),
-            Self::Response { id, reply: Reply::Result(result) } => (Some(id), None, "result", result),
-            Self::Response { id, reply: Reply::Error(error) } => (Some(id), None, "error", error),
+            Self::Response {
+                id,
+                reply: Reply::Result(result),
+            } => (Some(id), None, "result", result),
+            Self::Response {
+                id,
+                reply: Reply::Error(error),
+            } => (Some(id), None, "error", error),
         };
         let size = before.len() + ENVELOPE + id.map_or(0, |id| id.text().len()) + payload.size();
         let mut out = String::with_capacity(size);
@@ -199,8 +241,16 @@ impl Reply {
         match self {
             Self::Result(result) => Ok(result),
             Self::Error(error) => {
-                let message: String = error.str("message").unwrap_or_default().chars().take(300).collect();
-                Err(format!("{message} (error {})", error.decode::<i64>("code").unwrap_or_default()))
+                let message: String = error
+                    .str("message")
+                    .unwrap_or_default()
+                    .chars()
+                    .take(300)
+                    .collect();
+                Err(format!(
+                    "{message} (error {})",
+                    error.decode::<i64>("code").unwrap_or_default()
+                ))
             }
         }
     }

@@ -53,7 +53,9 @@ pub fn created_task(result: &Object) -> Option<String> {
 
 /// The id of the task that a note or question belongs to.
 pub fn related_task(params: &Object) -> Option<String> {
-    get(params, RELATED_TASK).and_then(|related| related.object()?.decode(TASK_ID)).or_else(|| params.decode(TASK_ID))
+    get(params, RELATED_TASK)
+        .and_then(|related| related.object()?.decode(TASK_ID))
+        .or_else(|| params.decode(TASK_ID))
 }
 
 /// Unlike rmcp's type of the same name, these are ordered.
@@ -72,14 +74,20 @@ pub enum LogLevel {
 
 /// Whether a client that declared `capabilities` can answer this question.
 pub fn can_answer(capabilities: &Json, method: &Method, params: &Object) -> bool {
-    let Some(capabilities) = capabilities.object() else { return false };
+    let Some(capabilities) = capabilities.object() else {
+        return false;
+    };
     match method {
-        Method::Elicit => capabilities.object("elicitation").is_some_and(|modes| match params.str("mode").as_deref() {
-            // Before there were modes, an empty object stood for forms.
-            None | Some("form") => modes.has("form") || !modes.has("url"),
-            Some(mode) => modes.has(mode),
+        Method::Elicit => capabilities.object("elicitation").is_some_and(|modes| {
+            match params.str("mode").as_deref() {
+                // Before there were modes, an empty object stood for forms.
+                None | Some("form") => modes.has("form") || !modes.has("url"),
+                Some(mode) => modes.has(mode),
+            }
         }),
-        Method::Sample => capabilities.object("sampling").is_some_and(|it| it.has("tools") || !params.has("tools")),
+        Method::Sample => capabilities
+            .object("sampling")
+            .is_some_and(|it| it.has("tools") || !params.has("tools")),
         Method::ListRoots => capabilities.object("roots").is_some(),
         _ => false,
     }

@@ -40,7 +40,11 @@ type Descend = fn(usize, &str) -> bool;
 
 impl Object {
     pub(super) fn read(text: &ByteString, descend: Descend) -> Result<Self, JsonError> {
-        let mut reader = Reader { text, scanner: Scanner::new(text), descend };
+        let mut reader = Reader {
+            text,
+            scanner: Scanner::new(text),
+            descend,
+        };
         let object = reader.object(0)?;
         reader.scanner.end().map(|()| object)
     }
@@ -59,11 +63,17 @@ impl Object {
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&str, Json)> {
-        self.members.iter().map(|member| (&*member.key, member.value.to_json()))
+        self.members
+            .iter()
+            .map(|member| (&*member.key, member.value.to_json()))
     }
 
     fn value(&self, key: &str) -> Option<&Value> {
-        self.members.iter().rev().find(|member| member.key == key).map(|member| &member.value)
+        self.members
+            .iter()
+            .rev()
+            .find(|member| member.key == key)
+            .map(|member| &member.value)
     }
 
     pub fn has(&self, key: &str) -> bool {
@@ -101,7 +111,12 @@ impl Object {
     }
 
     pub fn object_mut(&mut self, key: &str) -> Option<&mut Object> {
-        let value = &mut self.members.iter_mut().rev().find(|member| member.key == key)?.value;
+        let value = &mut self
+            .members
+            .iter_mut()
+            .rev()
+            .find(|member| member.key == key)?
+            .value;
         if let Value::Text(json) = value {
             *value = Value::Split(json.object()?);
         }
@@ -116,7 +131,8 @@ impl Object {
         if self.object_mut(key).is_none() {
             self.set(key, Object::default());
         }
-        self.object_mut(key).expect("the member was just made an object")
+        self.object_mut(key)
+            .expect("the member was just made an object")
     }
 
     /// Replaces a member's value in its place, or appends the member. `key` must need no escaping.
@@ -124,7 +140,12 @@ impl Object {
         let value = value.into();
         if !self.has(key) {
             let key = ByteString::from_static(key);
-            return self.members.push(Member { key, head: ByteString::new(), value, tail: ByteString::new() });
+            return self.members.push(Member {
+                key,
+                head: ByteString::new(),
+                value,
+                tail: ByteString::new(),
+            });
         }
         for member in self.members.iter_mut().filter(|member| member.key == key) {
             member.value = value.clone();
@@ -139,11 +160,19 @@ impl Object {
     /// Appends a member whose key came from outside.
     pub fn push(&mut self, key: &str, value: impl Into<Value>) {
         let head = format!("{}:", Json::of(key).text()).into();
-        self.members.push(Member { key: key.into(), head, value: value.into(), tail: ByteString::new() });
+        self.members.push(Member {
+            key: key.into(),
+            head,
+            value: value.into(),
+            tail: ByteString::new(),
+        });
     }
 
     pub fn remove(&mut self, key: &str) -> Option<Value> {
-        self.members.extract_if(.., |member| member.key == key).last().map(|member| member.value)
+        self.members
+            .extract_if(.., |member| member.key == key)
+            .last()
+            .map(|member| member.value)
     }
 
     pub fn retain(&mut self, keep: impl Fn(&str) -> bool) {
@@ -152,13 +181,23 @@ impl Object {
 
     /// Replaces the values for which `edit` gives one. False if there was none.
     pub fn replace_values(&mut self, edit: impl Fn(&Json) -> Option<Json>) -> bool {
-        let edits = self.members.iter_mut().filter_map(|member| Some((edit(&member.value.to_json())?, member)));
-        edits.map(|(value, member)| member.value = value.into()).count() > 0
+        let edits = self
+            .members
+            .iter_mut()
+            .filter_map(|member| Some((edit(&member.value.to_json())?, member)));
+        edits
+            .map(|(value, member)| member.value = value.into())
+            .count()
+            > 0
     }
 
     /// Calls `edit` on each object in the array under `key`, and keeps those edits for which it returns true.
     pub fn edit_each(&mut self, key: &'static str, mut edit: impl FnMut(&mut Object) -> bool) {
-        let edit = |element: &Json| element.object().and_then(|mut object| edit(&mut object).then(|| object.to_json()));
+        let edit = |element: &Json| {
+            element
+                .object()
+                .and_then(|mut object| edit(&mut object).then(|| object.to_json()))
+        };
         if let Some(edited) = self.get(key).and_then(|array| array.splice_elements(edit)) {
             self.set(key, edited);
         }
@@ -168,7 +207,8 @@ impl Object {
     pub fn ambiguous_key(&self) -> Option<&str> {
         const FEW: usize = 8;
         if self.members.len() <= FEW {
-            let repeats = |(at, key): &(usize, &str)| self.keys().take(*at).any(|other| same_key(other, key));
+            let repeats =
+                |(at, key): &(usize, &str)| self.keys().take(*at).any(|other| same_key(other, key));
             return self.keys().enumerate().find(repeats).map(|(_, key)| key);
         }
         let mut seen = std::collections::HashSet::new();
@@ -216,7 +256,8 @@ impl Object {
 /// Whether some parser would take one key for the other: Go's ignores letter case, and folds the Kelvin sign
 /// and the long s into ASCII.
 pub fn same_key(one: &str, other: &str) -> bool {
-    one.eq_ignore_ascii_case(other) || (!(one.is_ascii() && other.is_ascii()) && folded(one) == folded(other))
+    one.eq_ignore_ascii_case(other)
+        || (!(one.is_ascii() && other.is_ascii()) && folded(one) == folded(other))
 }
 
 fn folded(key: &str) -> String {
@@ -271,7 +312,10 @@ impl Reader<'_> {
         if self.scanner.peek() == Some(b'}') {
             let padding = self.since(start);
             self.scanner.take(b'}');
-            return Ok(Object { members: Vec::new(), padding });
+            return Ok(Object {
+                members: Vec::new(),
+                padding,
+            });
         }
         let mut members = Vec::with_capacity(4);
         while members.len() < MAX_MEMBERS {
@@ -285,9 +329,17 @@ impl Reader<'_> {
             };
             start = self.scanner.at();
             self.scanner.peek();
-            members.push(Member { key, head, value, tail: self.since(start) });
+            members.push(Member {
+                key,
+                head,
+                value,
+                tail: self.since(start),
+            });
             if self.scanner.take(b'}') {
-                return Ok(Object { members, padding: ByteString::new() });
+                return Ok(Object {
+                    members,
+                    padding: ByteString::new(),
+                });
             }
             self.scanner.expect(b',', "a comma or a closing brace")?;
             start = self.scanner.at();
@@ -301,7 +353,8 @@ impl Reader<'_> {
             return Ok(self.text.slice_ref(&quoted[1..quoted.len() - 1]));
         }
         // A lone surrogate is valid JSON but no string. Nor is it any key that the proxy looks for.
-        Ok(serde_json::from_str::<String>(quoted).map_or_else(|_| self.text.slice_ref(quoted), ByteString::from))
+        Ok(serde_json::from_str::<String>(quoted)
+            .map_or_else(|_| self.text.slice_ref(quoted), ByteString::from))
     }
 
     fn since(&self, start: usize) -> ByteString {

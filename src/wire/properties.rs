@@ -19,30 +19,50 @@ fn value() -> impl Strategy<Value = String> {
         "null|true|false",
     ];
     leaf.prop_recursive(3, 16, 4, |inner| {
-        let array = prop::collection::vec(inner.clone(), 0..4).prop_map(|items| format!("[{}]", items.join(" ,")));
-        prop_oneof![array, members(inner).prop_map(|members| format!("{{{}}}", members.join(",")))]
+        let array = prop::collection::vec(inner.clone(), 0..4)
+            .prop_map(|items| format!("[{}]", items.join(" ,")));
+        prop_oneof![
+            array,
+            members(inner).prop_map(|members| format!("{{{}}}", members.join(",")))
+        ]
     })
 }
 
 fn members(value: impl Strategy<Value = String>) -> impl Strategy<Value = Vec<String>> {
-    let member = (blank(), r"[a-c]{1,2}|\\u0061|_meta", blank(), value, blank());
-    prop::collection::vec(member.prop_map(|(a, key, b, value, c)| format!("{a}\"{key}\"{b}:{a}{value}{c}")), 0..4)
+    let member = (
+        blank(),
+        r"[a-c]{1,2}|\\u0061|_meta",
+        blank(),
+        value,
+        blank(),
+    );
+    prop::collection::vec(
+        member.prop_map(|(a, key, b, value, c)| format!("{a}\"{key}\"{b}:{a}{value}{c}")),
+        0..4,
+    )
 }
 
 fn is_json(bytes: &[u8]) -> bool {
-    str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok())
+    str::from_utf8(bytes)
+        .is_ok_and(|text| serde_json::from_str::<serde::de::IgnoredAny>(text).is_ok())
 }
 
 fn cut(stream: &[u8], sizes: &[usize]) -> Vec<Bytes> {
     let mut rest = Bytes::copy_from_slice(stream);
-    let mut chunks: Vec<Bytes> = sizes.iter().map(|&size| rest.split_to(size.min(rest.len()))).collect();
+    let mut chunks: Vec<Bytes> = sizes
+        .iter()
+        .map(|&size| rest.split_to(size.min(rest.len())))
+        .collect();
     chunks.push(rest);
     chunks
 }
 
 fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
-    let (mut decoder, mut buffer, mut frames) =
-        (LineDecoder::new(Room::for_each(limit).claim(Priority::Reply)), BytesMut::new(), Vec::new());
+    let (mut decoder, mut buffer, mut frames) = (
+        LineDecoder::new(Room::for_each(limit).claim(Priority::Reply)),
+        BytesMut::new(),
+        Vec::new(),
+    );
     for chunk in chunks {
         buffer.extend_from_slice(&chunk);
         frames.extend(std::iter::from_fn(|| decoder.decode(&mut buffer).unwrap()));
@@ -52,7 +72,10 @@ fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
 }
 
 fn events(chunks: Vec<Bytes>, limit: usize) -> (Vec<SseEvent>, Option<String>) {
-    let (mut decoder, mut events) = (SseDecoder::new(Room::for_each(limit).claim(Priority::Reply)), Vec::new());
+    let (mut decoder, mut events) = (
+        SseDecoder::new(Room::for_each(limit).claim(Priority::Reply)),
+        Vec::new(),
+    );
     for mut chunk in chunks {
         events.extend(std::iter::from_fn(|| decoder.decode(&mut chunk)));
     }
@@ -130,13 +153,22 @@ proptest! {
 #[test]
 fn events_join_their_data_lines_and_skip_what_is_empty() {
     let stream = "\u{feff}: hi\r\n\r\nid: 4\r\ndata:\r\n\r\nevent: e\rdata: a\r\ndata:  b\n\nid: 5\ndata: cut";
-    let event = SseEvent { name: "e".into(), data: Frame::Whole("a\n b".into()) };
-    assert_eq!(events(vec![stream.into()], 99), (vec![event], Some("4".into())));
+    let event = SseEvent {
+        name: "e".into(),
+        data: Frame::Whole("a\n b".into()),
+    };
+    assert_eq!(
+        events(vec![stream.into()], 99),
+        (vec![event], Some("4".into()))
+    );
 }
 
 #[test]
 fn line_breaks_become_spaces_only_between_tokens() {
-    assert_eq!(Json::parse("{\r\n\"a\":\n1}").unwrap().text(), "{  \"a\": 1}");
+    assert_eq!(
+        Json::parse("{\r\n\"a\":\n1}").unwrap().text(),
+        "{  \"a\": 1}"
+    );
     assert!(Json::parse("\"a\nb\"").is_err());
 }
 
@@ -148,12 +180,21 @@ fn no_depth_overflows_the_stack() {
 #[test]
 fn a_syntax_error_counts_from_the_start_of_the_message() {
     let error = Message::parse(r#"{"id":1,"params":{"a":[1,]}}"#.into()).unwrap_err();
-    assert_eq!(error.to_string(), "Parse error: expected a value at byte 25");
+    assert_eq!(
+        error.to_string(),
+        "Parse error: expected a value at byte 25"
+    );
 }
 
 #[test]
 fn keys_that_another_parser_would_merge_are_ambiguous() {
-    let ambiguous = |text: &'static str| Json::literal(text).object().unwrap().ambiguous_key().is_some();
+    let ambiguous = |text: &'static str| {
+        Json::literal(text)
+            .object()
+            .unwrap()
+            .ambiguous_key()
+            .is_some()
+    };
     assert!(ambiguous(r#"{"name":1,"n\u0061me":2}"#));
     assert!(ambiguous(r#"{"name":1,"Name":2}"#));
     assert!(ambiguous(r#"{"arguments":1,"argumentſ":2}"#));
@@ -163,8 +204,13 @@ fn keys_that_another_parser_would_merge_are_ambiguous() {
 #[test]
 fn strings_are_spliced_at_any_depth_but_keys_are_not() {
     let json = Json::literal(r#"{"a" : ["a", {"b":"a"}, 1.10], "c":"\ud83d"}"#);
-    let spliced = json.splice_strings(|text| (text == "a").then(|| "z".into())).unwrap();
-    assert_eq!(spliced.text(), r#"{"a" : ["z", {"b":"z"}, 1.10], "c":"\ud83d"}"#);
+    let spliced = json
+        .splice_strings(|text| (text == "a").then(|| "z".into()))
+        .unwrap();
+    assert_eq!(
+        spliced.text(),
+        r#"{"a" : ["z", {"b":"z"}, 1.10], "c":"\ud83d"}"#
+    );
 }
 
 #[test]
@@ -172,9 +218,14 @@ fn a_large_message_holds_its_room_until_its_last_slice_is_gone() {
     let room = Room::for_each(0);
     room.resize(100_000, 100_000);
     let collect = |priority| Collector::new(room.claim(priority)).finish(vec![b' '; 60_000].into());
-    let Frame::Whole(first) = collect(Priority::Request) else { panic!("there was room") };
+    let Frame::Whole(first) = collect(Priority::Request) else {
+        panic!("there was room")
+    };
     let slice = { first }.slice(..1);
-    assert!(matches!(collect(Priority::Request), Frame::Oversized(_, Excess::Total)));
+    assert!(matches!(
+        collect(Priority::Request),
+        Frame::Oversized(_, Excess::Total)
+    ));
     assert!(matches!(collect(Priority::Reply), Frame::Whole(_)));
     drop(slice);
     assert_eq!(room.used(), 0);

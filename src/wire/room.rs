@@ -44,7 +44,11 @@ pub struct Share(AtomicUsize);
 impl Room {
     /// Room for any number of messages of this size.
     pub fn for_each(limit: usize) -> Arc<Self> {
-        Arc::new(Self { per_message: limit.into(), total: usize::MAX.into(), used: 0.into() })
+        Arc::new(Self {
+            per_message: limit.into(),
+            total: usize::MAX.into(),
+            used: 0.into(),
+        })
     }
 
     pub fn resize(&self, per_message: usize, total: usize) {
@@ -61,7 +65,12 @@ impl Room {
     }
 
     pub fn claim(self: &Arc<Self>, priority: Priority) -> Claim {
-        Claim { room: self.clone(), priority, share: None, bytes: 0 }
+        Claim {
+            room: self.clone(),
+            priority,
+            share: None,
+            bytes: 0,
+        }
     }
 
     /// Counts a reply that the proxy has made, until it has been written.
@@ -92,7 +101,10 @@ impl Claim {
     fn grow(&mut self, more: usize) -> Result<(), Excess> {
         let total = self.room.total.load(Relaxed);
         let used = self.room.used.fetch_add(more, Relaxed) + more;
-        let shared = self.share.as_ref().map_or(0, |share| share.0.fetch_add(more, Relaxed) + more);
+        let shared = self
+            .share
+            .as_ref()
+            .map_or(0, |share| share.0.fetch_add(more, Relaxed) + more);
         self.bytes += more;
         if used > total.saturating_mul(self.priority as usize) || shared > total {
             self.release();
@@ -126,7 +138,12 @@ impl Claim {
             0 => message,
             bytes => Bytes::from_owner(Counted {
                 message,
-                _claim: Claim { room: self.room.clone(), share: self.share.clone(), bytes, ..*self },
+                _claim: Claim {
+                    room: self.room.clone(),
+                    share: self.share.clone(),
+                    bytes,
+                    ..*self
+                },
             }),
         }
     }

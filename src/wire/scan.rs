@@ -42,11 +42,19 @@ impl<'a> Scanner<'a> {
     }
 
     pub fn expect(&mut self, mark: u8, what: &'static str) -> Scanned {
-        if self.take(mark) { Ok(()) } else { self.lacks(what) }
+        if self.take(mark) {
+            Ok(())
+        } else {
+            self.lacks(what)
+        }
     }
 
     pub fn end(&mut self) -> Scanned {
-        if self.peek().is_none() { Ok(()) } else { self.lacks("the end") }
+        if self.peek().is_none() {
+            Ok(())
+        } else {
+            self.lacks("the end")
+        }
     }
 
     pub fn value(&mut self) -> Result<&'a str, JsonError> {
@@ -106,8 +114,16 @@ impl<'a> Scanner<'a> {
             self.at += plain_length(self.rest());
             self.at += match self.rest() {
                 [b'"', ..] => break,
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) => 6,
+                [
+                    b'\\',
+                    b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
+                    ..,
+                ] => 2,
+                [b'\\', b'u', a, b, c, d, ..]
+                    if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) =>
+                {
+                    6
+                }
                 [b'\\', ..] => return self.lacks("a valid escape"),
                 [_, ..] => return self.lacks("an escape in place of a control character"),
                 [] => return self.lacks("a closing quote"),
@@ -133,9 +149,17 @@ impl<'a> Scanner<'a> {
     }
 
     fn pass_digits(&mut self) -> Scanned {
-        let count = self.rest().iter().take_while(|byte| byte.is_ascii_digit()).count();
+        let count = self
+            .rest()
+            .iter()
+            .take_while(|byte| byte.is_ascii_digit())
+            .count();
         self.at += count;
-        if count > 0 { Ok(()) } else { self.lacks("a digit") }
+        if count > 0 {
+            Ok(())
+        } else {
+            self.lacks("a digit")
+        }
     }
 
     /// Passes `bytes` if they come right here, with no white space first.
@@ -161,10 +185,16 @@ fn plain_length(bytes: &[u8]) -> usize {
     for (index, block) in blocks.iter().enumerate() {
         let block = u8x16::from_array(*block);
         let is_control = block.min(u8x16::splat(0x1f)).simd_eq(block);
-        let stops = (is_control | block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\'))).to_bitmask();
+        let stops =
+            (is_control | block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')))
+                .to_bitmask();
         if stops != 0 {
             return index * 16 + stops.trailing_zeros() as usize;
         }
     }
-    blocks.len() * 16 + last.iter().take_while(|byte| !matches!(byte, ..0x20 | b'"' | b'\\')).count()
+    blocks.len() * 16
+        + last
+            .iter()
+            .take_while(|byte| !matches!(byte, ..0x20 | b'"' | b'\\'))
+            .count()
 }

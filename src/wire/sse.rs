@@ -87,7 +87,9 @@ impl SseDecoder {
     }
 
     fn field_name(&self) -> &[u8] {
-        self.field.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.field)
+        self.field
+            .strip_prefix("\u{feff}".as_bytes())
+            .unwrap_or(&self.field)
     }
 
     fn start_data(&mut self) {
@@ -124,6 +126,9 @@ impl SseDecoder {
         }
         self.has_data = false;
         let name = std::mem::take(&mut self.name);
-        (!self.data.is_empty()).then(|| SseEvent { name, data: self.data.finish(Bytes::new()) })
+        (!self.data.is_empty()).then(|| SseEvent {
+            name,
+            data: self.data.finish(Bytes::new()),
+        })
     }
 }

@@ -13,7 +13,11 @@ fn bearer(client: Client, token: &str) -> Client {
 }
 
 fn signing_key() -> EncodingKey {
-    EncodingKey::from_ec_der(&rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap().serialize_der())
+    EncodingKey::from_ec_der(
+        &rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+            .unwrap()
+            .serialize_der(),
+    )
 }
 
 async fn status(client: Client) -> u16 {
@@ -25,19 +29,43 @@ async fn profiles_and_the_tools_header_only_narrow() {
     let (rig, long) = (Rig::new(), format!("{}_secret", "x".repeat(70)));
     let puppet = rig.puppet(json!({"tools": ["a", "b", long]})).await;
     let profiles = json!({"profiles": {"p": {"servers": ["s"], "denyTools": ["*_secret"]}}});
-    let proxy = rig.serve(json!({"other": puppet.entry(), "s": puppet.entry()}), profiles).await;
-    let (client, narrowed) =
-        (proxy.client().profile("p"), proxy.client().profile("p").header("x-mcp-tools", "s__a, other__*"));
+    let proxy = rig
+        .serve(
+            json!({"other": puppet.entry(), "s": puppet.entry()}),
+            profiles,
+        )
+        .await;
+    let (client, narrowed) = (
+        proxy.client().profile("p"),
+        proxy
+            .client()
+            .profile("p")
+            .header("x-mcp-tools", "s__a, other__*"),
+    );
     assert_eq!(
         (client.names().await, narrowed.names().await),
         (vec!["s__a".into(), "s__b".into()], vec!["s__a".to_owned()])
     );
     let hidden = proxy.client().names().await.pop().unwrap();
-    for (client, name) in [(&client, &*hidden), (&client, "other__a"), (&narrowed, "s__b"), (&narrowed, "other__a")] {
+    for (client, name) in [
+        (&client, &*hidden),
+        (&client, "other__a"),
+        (&narrowed, "s__b"),
+        (&narrowed, "other__a"),
+    ] {
         assert_eq!(client.call(name, json!({})).await.code(), -32602);
     }
-    assert_eq!(client.request("prompts/get", json!({"name": "other__greet"})).await.code(), -32602);
-    assert_eq!(client.listed("resources/list", "resources", "uri").await, ["note://a"]);
+    assert_eq!(
+        client
+            .request("prompts/get", json!({"name": "other__greet"}))
+            .await
+            .code(),
+        -32602
+    );
+    assert_eq!(
+        client.listed("resources/list", "resources", "uri").await,
+        ["note://a"]
+    );
 }
 
 #[tokio::test]
@@ -51,20 +79,42 @@ async fn a_key_fixes_the_user_the_profiles_and_the_session() {
         )
         .await;
     for (token, expected) in [("", 401), ("of-c", 401), ("of-ci", 403), ("of-app", 200)] {
-        assert_eq!(status(bearer(proxy.client(), token)).await, expected, "{token}");
+        assert_eq!(
+            status(bearer(proxy.client(), token)).await,
+            expected,
+            "{token}"
+        );
     }
-    let pid =
-        async |token, user| bearer(proxy.client().profile("p"), token).header("x-mcp-user", user).pid("s__t").await;
+    let pid = async |token, user| {
+        bearer(proxy.client().profile("p"), token)
+            .header("x-mcp-user", user)
+            .pid("s__t")
+            .await
+    };
     assert_eq!(pid("of-ci", "eve").await, pid("of-app", "ci").await);
     assert_ne!(pid("of-ci", "eve").await, pid("of-app", "eve").await);
-    assert_eq!(status(bearer(bearer(proxy.client().profile("p"), "of-ci").in_era(Legacy).await, "of-app")).await, 404);
+    assert_eq!(
+        status(bearer(
+            bearer(proxy.client().profile("p"), "of-ci")
+                .in_era(Legacy)
+                .await,
+            "of-app"
+        ))
+        .await,
+        404
+    );
 }
 
 #[tokio::test]
 async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
     let rig = Rig::new();
     let (old, new) = (signing_key(), signing_key());
-    let public = |key, id| with(json!(Jwk::from_encoding_key(key, Algorithm::ES256).unwrap()), json!({"kid": id}));
+    let public = |key, id| {
+        with(
+            json!(Jwk::from_encoding_key(key, Algorithm::ES256).unwrap()),
+            json!({"kid": id}),
+        )
+    };
     let published = Arc::new(Mutex::new((public(&old, "old"), 0)));
     let issuer = published.clone();
     let issuer = service(move |_, _| {
@@ -74,33 +124,82 @@ async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
     });
     let issuer = issuer.await;
     let jwt = json!({"issuer": issuer, "audience": "proxy", "jwksUrl": issuer, "userClaim": "email", "profilesClaim": "access.roles"});
-    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({"auth": {"jwt": jwt}})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": rig.puppet(json!({})).await.entry()}),
+            json!({"auth": {"jwt": jwt}}),
+        )
+        .await;
     let signed = |key, id: &str, changes| {
-        let claims =
-            json!({"iss": issuer, "aud": "proxy", "exp": u32::MAX, "email": "ann", "access": {"roles": ["default"]}});
-        let header = Header { kid: Some(id.into()), ..Header::new(Algorithm::ES256) };
-        bearer(proxy.client(), &jsonwebtoken::encode(&header, &with(claims, changes), key).unwrap())
+        let claims = json!({"iss": issuer, "aud": "proxy", "exp": u32::MAX, "email": "ann", "access": {"roles": ["default"]}});
+        let header = Header {
+            kid: Some(id.into()),
+            ..Header::new(Algorithm::ES256)
+        };
+        bearer(
+            proxy.client(),
+            &jsonwebtoken::encode(&header, &with(claims, changes), key).unwrap(),
+        )
     };
 
-    signed(&old, "old", json!({})).header("x-mcp-user", "eve").pid("s__t").await;
-    assert_eq!(proxy.admin("GET", "/sessions?user=ann", Value::Null).await.1[0]["server"], "s");
-    for changes in
-        [json!({"iss": "x"}), json!({"aud": "x"}), json!({"exp": 1}), json!({"exp": null}), json!({"email": null})]
-    {
+    signed(&old, "old", json!({}))
+        .header("x-mcp-user", "eve")
+        .pid("s__t")
+        .await;
+    assert_eq!(
+        proxy
+            .admin("GET", "/sessions?user=ann", Value::Null)
+            .await
+            .1[0]["server"],
+        "s"
+    );
+    for changes in [
+        json!({"iss": "x"}),
+        json!({"aud": "x"}),
+        json!({"exp": 1}),
+        json!({"exp": null}),
+        json!({"email": null}),
+    ] {
         assert_eq!(status(signed(&old, "old", changes)).await, 401);
     }
-    assert_eq!(status(signed(&old, "old", json!({"access": {}}))).await, 403);
+    assert_eq!(
+        status(signed(&old, "old", json!({"access": {}}))).await,
+        403
+    );
     assert_eq!(published.lock().1, 1);
     assert_eq!(status(signed(&new, "old", json!({}))).await, 401);
     published.lock().0 = public(&new, "new");
-    until("the new key", async || status(signed(&new, "new", json!({}))).await == 200).await;
+    until("the new key", async || {
+        status(signed(&new, "new", json!({}))).await == 200
+    })
+    .await;
     assert_eq!(status(signed(&old, "old", json!({}))).await, 401);
 
-    let refusal = proxy.client().open(http::Method::POST, &Value::Null, String::new()).await;
-    let location = refusal.headers()["www-authenticate"].to_str().unwrap().split('"').nth(1).unwrap();
-    let metadata: Value =
-        serde_json::from_str(&web().get(location).send().await.unwrap().text().await.unwrap()).unwrap();
-    assert_eq!((&metadata["resource"], &metadata["authorization_servers"]), (&json!(proxy.url), &json!([issuer])));
+    let refusal = proxy
+        .client()
+        .open(http::Method::POST, &Value::Null, String::new())
+        .await;
+    let location = refusal.headers()["www-authenticate"]
+        .to_str()
+        .unwrap()
+        .split('"')
+        .nth(1)
+        .unwrap();
+    let metadata: Value = serde_json::from_str(
+        &web()
+            .get(location)
+            .send()
+            .await
+            .unwrap()
+            .text()
+            .await
+            .unwrap(),
+    )
+    .unwrap();
+    assert_eq!(
+        (&metadata["resource"], &metadata["authorization_servers"]),
+        (&json!(proxy.url), &json!([issuer]))
+    );
 }
 
 #[tokio::test]
@@ -112,11 +211,19 @@ async fn an_issuer_that_is_down_is_not_a_bad_token_and_keys_without_ids_rotate_t
     let proxy = rig.serve(json!({}), json!({"auth": {"jwt": jwt}})).await;
     let claims = json!({"iss": issuer, "aud": "proxy", "exp": u32::MAX, "sub": "ann"});
     for (key, unpublished) in [(signing_key(), 503), (signing_key(), 401)] {
-        let client =
-            bearer(proxy.client(), &jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &key).unwrap());
+        let client = bearer(
+            proxy.client(),
+            &jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &key).unwrap(),
+        );
         assert_eq!(status(client.clone()).await, unpublished);
-        *published.lock() = (200, json!({"keys": [Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap()]}));
-        until("the key to be fetched", async || status(client.clone()).await == 200).await;
+        *published.lock() = (
+            200,
+            json!({"keys": [Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap()]}),
+        );
+        until("the key to be fetched", async || {
+            status(client.clone()).await == 200
+        })
+        .await;
     }
 }
 

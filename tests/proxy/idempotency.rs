@@ -3,7 +3,13 @@
 use crate::rig::*;
 
 async fn keyed(client: &Client, key: &str, arguments: Value) -> Reply {
-    client.call_with("s__t", arguments, json!({"mcp-sidecar/idempotencyKey": key})).await
+    client
+        .call_with(
+            "s__t",
+            arguments,
+            json!({"mcp-sidecar/idempotencyKey": key}),
+        )
+        .await
 }
 
 #[tokio::test]
@@ -11,23 +17,42 @@ async fn a_caller_that_timed_out_gets_the_result_later_and_the_tool_runs_once() 
     let rig = Rig::new();
     let puppet = rig.puppet(json!({})).await;
     let proxy = rig
-        .serve(json!({"s": puppet.entry_with(json!({"callTimeout": "300ms", "isolation": "shared"}))}), json!({}))
+        .serve(
+            json!({"s": puppet.entry_with(json!({"callTimeout": "300ms", "isolation": "shared"}))}),
+            json!({}),
+        )
         .await;
     let arguments = json!({"gate": "go", "bytes": 3});
     for era in ERAS {
         assert_eq!(
-            keyed(&proxy.client().in_era(era).await, "k", arguments.clone()).await.failure(),
+            keyed(&proxy.client().in_era(era).await, "k", arguments.clone())
+                .await
+                .failure(),
             "MCP_TOOL_TIMEOUT unknown"
         );
     }
     puppet.open("go");
-    until("the result", async || keyed(&proxy.client(), "k", json!({"bytes": 3, "gate": "go"})).await.text() == "xxx")
-        .await;
-    assert_eq!((puppet.count("tools/call"), puppet.count("notifications/cancelled")), (1, 0));
+    until("the result", async || {
+        keyed(&proxy.client(), "k", json!({"bytes": 3, "gate": "go"}))
+            .await
+            .text()
+            == "xxx"
+    })
+    .await;
+    assert_eq!(
+        (
+            puppet.count("tools/call"),
+            puppet.count("notifications/cancelled")
+        ),
+        (1, 0)
+    );
 
     assert_eq!(keyed(&proxy.client(), "k", json!({})).await.code(), -32602);
     until("another caller's own call", async || {
-        keyed(&proxy.thread("other"), "k", arguments.clone()).await.text() == "xxx"
+        keyed(&proxy.thread("other"), "k", arguments.clone())
+            .await
+            .text()
+            == "xxx"
     })
     .await;
     assert_eq!(puppet.count("tools/call"), 2);
@@ -43,13 +68,23 @@ async fn it_outlives_a_hang_up_but_not_a_cancellation_and_unknown_stays_unknown(
         _ = keyed(&client, "k", json!({"gate": "never"})) => panic!("the call ended"),
         () = puppet.until("tools/call", 1) => {}
     }
-    until("the hang-up", async || proxy.metric("requests_in_flight", "").await == 0.0).await;
+    until("the hang-up", async || {
+        proxy.metric("requests_in_flight", "").await == 0.0
+    })
+    .await;
     client.pid("s__t").await;
     assert_eq!(puppet.count("notifications/cancelled"), 0);
 
-    client.notify("notifications/cancelled", json!({"requestId": 1})).await;
+    client
+        .notify("notifications/cancelled", json!({"requestId": 1}))
+        .await;
     puppet.until("notifications/cancelled", 1).await;
-    assert!(keyed(&client, "k", json!({"gate": "never"})).await.failure().ends_with("unknown"));
+    assert!(
+        keyed(&client, "k", json!({"gate": "never"}))
+            .await
+            .failure()
+            .ends_with("unknown")
+    );
     assert_eq!(puppet.count("tools/call"), 2);
 }
 
@@ -60,7 +95,10 @@ async fn a_call_that_was_not_sent_frees_its_key() {
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
     proxy.client().names().await;
     puppet.rescript(json!({"accepts": []}));
-    assert_eq!(keyed(&proxy.client(), "k", json!({})).await.failure(), "MCP_AUTH_REQUIRED not_sent");
+    assert_eq!(
+        keyed(&proxy.client(), "k", json!({})).await.failure(),
+        "MCP_AUTH_REQUIRED not_sent"
+    );
     puppet.rescript(json!({"accepts": null}));
     keyed(&proxy.client(), "k", json!({})).await.seen();
 }
@@ -69,12 +107,17 @@ async fn a_call_that_was_not_sent_frees_its_key() {
 async fn a_retry_is_not_refused_by_the_rate_limit_as_if_nothing_had_run() {
     let rig = Rig::new();
     let profiles = json!({"profiles": {"default": {"rateLimit": {"perSecond": 0.001}}}});
-    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), profiles).await;
+    let proxy = rig
+        .serve(json!({"s": rig.puppet(json!({})).await.entry()}), profiles)
+        .await;
     assert_eq!(
         keyed(&proxy.client(), "k", json!({})).await.seen(),
         keyed(&proxy.client(), "k", json!({})).await.seen()
     );
-    assert_eq!(keyed(&proxy.client(), "new", json!({})).await.failure(), "MCP_RATE_LIMITED not_sent");
+    assert_eq!(
+        keyed(&proxy.client(), "new", json!({})).await.failure(),
+        "MCP_RATE_LIMITED not_sent"
+    );
 }
 
 #[tokio::test]
@@ -84,17 +127,24 @@ async fn a_legacy_client_cancels_a_call_whose_scope_was_in_its_meta() {
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
     let client = proxy.client().in_era(Legacy).await;
     let meta = json!({"mcp-sidecar/idempotencyKey": "k", "mcp-sidecar/thread": "t"});
-    tokio::join!(client.call_with("s__t", json!({"gate": "never"}), meta), async {
-        puppet.until("tools/call", 1).await;
-        client.notify("notifications/cancelled", json!({"requestId": 1})).await;
-    });
+    tokio::join!(
+        client.call_with("s__t", json!({"gate": "never"}), meta),
+        async {
+            puppet.until("tools/call", 1).await;
+            client
+                .notify("notifications/cancelled", json!({"requestId": 1}))
+                .await;
+        }
+    );
     puppet.until("notifications/cancelled", 1).await;
 }
 
 #[tokio::test]
 async fn a_retry_gets_its_result_even_when_the_tool_can_no_longer_be_reached() {
     let rig = Rig::new();
-    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({})).await;
+    let proxy = rig
+        .serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({}))
+        .await;
     let first = keyed(&proxy.client(), "k", json!({})).await.seen();
     for servers in [json!({"s": {"command": "no-such-program"}}), json!({})] {
         rig.configure(servers, json!({}));
@@ -110,10 +160,26 @@ async fn a_retry_is_put_down_to_its_server_even_while_that_is_disabled() {
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
     let first = keyed(&proxy.client(), "k", json!({"exit": true})).await;
     assert_eq!(first.failure(), "MCP_CONNECTION_CLOSED unknown");
-    rig.configure(json!({"s": puppet.entry_with(json!({"enabled": false}))}), json!({}));
+    rig.configure(
+        json!({"s": puppet.entry_with(json!({"enabled": false}))}),
+        json!({}),
+    );
     proxy.reload().await;
-    assert_eq!(keyed(&proxy.client(), "k", json!({"exit": true})).await.json, first.json);
-    assert_eq!(proxy.metric("tool_calls_total", r#"outcome="unknown",server="s",tool="t""#).await, 2.0);
+    assert_eq!(
+        keyed(&proxy.client(), "k", json!({"exit": true}))
+            .await
+            .json,
+        first.json
+    );
+    assert_eq!(
+        proxy
+            .metric(
+                "tool_calls_total",
+                r#"outcome="unknown",server="s",tool="t""#
+            )
+            .await,
+        2.0
+    );
 }
 
 #[tokio::test]
@@ -122,14 +188,22 @@ async fn a_question_whose_reply_was_lost_is_asked_again_and_no_round_runs_twice(
         let rig = Rig::new();
         let puppet = rig.puppet(json!({"era": era})).await;
         let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
-        let (client, arguments) =
-            (proxy.client().answering(json!({"roots": []})), json!({"ask": {"method": "roots/list"}}));
+        let (client, arguments) = (
+            proxy.client().answering(json!({"roots": []})),
+            json!({"ask": {"method": "roots/list"}}),
+        );
         let params = json!({"name": "s__t", "arguments": arguments, "_meta": {"mcp-sidecar/idempotencyKey": "k"}});
         for _lost in 0..2 {
-            assert_eq!(client.request("tools/call", params.clone()).await.result()["resultType"], "input_required");
+            assert_eq!(
+                client.request("tools/call", params.clone()).await.result()["resultType"],
+                "input_required"
+            );
         }
         for _ in 0..2 {
-            assert_eq!(keyed(&client, "k", arguments.clone()).await.seen()["answer"]["result"], json!({"roots": []}));
+            assert_eq!(
+                keyed(&client, "k", arguments.clone()).await.seen()["answer"]["result"],
+                json!({"roots": []})
+            );
         }
         assert_eq!(puppet.count("tools/call"), rounds);
     }
@@ -141,30 +215,54 @@ async fn a_call_that_nobody_waits_for_does_not_swallow_anothers_question() {
     let puppet = rig.puppet(json!({})).await;
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
     let client = proxy.client().answering(json!({"roots": []}));
-    let asking = client.start_call("s__t", json!({"gate": "go", "ask": {"method": "roots/list"}}));
+    let asking = client.start_call(
+        "s__t",
+        json!({"gate": "go", "ask": {"method": "roots/list"}}),
+    );
     puppet.until("tools/call", 1).await;
     tokio::select! {
         _ = keyed(&client, "k", json!({"gate": "never"})) => panic!("the call ended"),
         () = puppet.until("tools/call", 2) => {}
     }
-    until("the hang-up", async || proxy.metric("requests_in_flight", "").await == 1.0).await;
+    until("the hang-up", async || {
+        proxy.metric("requests_in_flight", "").await == 1.0
+    })
+    .await;
     puppet.open("go");
     until("the call", async || asking.is_finished()).await;
-    assert_eq!(asking.await.unwrap().seen()["answer"]["result"], json!({"roots": []}));
+    assert_eq!(
+        asking.await.unwrap().seen()["answer"]["result"],
+        json!({"roots": []})
+    );
 }
 
 #[tokio::test]
 async fn an_open_question_outlasts_a_waiter_that_cannot_answer_but_not_a_drain() {
     let rig = Rig::new();
-    let proxy = rig.serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({"drainTimeout": "1h"})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": rig.puppet(json!({})).await.entry()}),
+            json!({"drainTimeout": "1h"}),
+        )
+        .await;
     let start = |client: Client| {
-        tokio::spawn(async move { keyed(&client, "k", json!({"ask": {"method": "roots/list"}})).await.seen() })
+        tokio::spawn(async move {
+            keyed(&client, "k", json!({"ask": {"method": "roots/list"}}))
+                .await
+                .seen()
+        })
     };
     let asked = proxy.client().answering(Value::Null).in_era(Legacy).await;
     let first = start(asked.clone());
-    until("the question", async || !asked.heard("roots/list").is_empty()).await;
+    until("the question", async || {
+        !asked.heard("roots/list").is_empty()
+    })
+    .await;
     let second = start(proxy.client());
-    until("both to wait", async || proxy.metric("requests_in_flight", "").await == 2.0).await;
+    until("both to wait", async || {
+        proxy.metric("requests_in_flight", "").await == 2.0
+    })
+    .await;
     assert_eq!(proxy.stop(Signal::TERM).await, Some(0));
     for waiter in [first, second] {
         assert!(waiter.await.unwrap()["answer"]["error"].is_object());

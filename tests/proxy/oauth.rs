@@ -31,9 +31,14 @@ impl Issuer {
 
     fn answer(&mut self, path: &str, body: &str) -> (u16, Value) {
         let ((path, query), origin) = (path.split_once('?').unwrap_or((path, body)), &self.origin);
-        let form: HashMap<String, String> = url::form_urlencoded::parse(query.as_bytes()).into_owned().collect();
+        let form: HashMap<String, String> = url::form_urlencoded::parse(query.as_bytes())
+            .into_owned()
+            .collect();
         match path {
-            "/resource" => (200, json!({"resource": self.resource, "authorization_servers": [origin]})),
+            "/resource" => (
+                200,
+                json!({"resource": self.resource, "authorization_servers": [origin]}),
+            ),
             "/.well-known/oauth-authorization-server" => {
                 let endpoints = ["authorization", "token", "registration"]
                     .map(|name| (format!("{name}_endpoint"), format!("{origin}/{name}")));
@@ -46,15 +51,26 @@ impl Issuer {
                 )
             }
             "/registration" => (201, json!({"client_id": "registered", "redirect_uris": []})),
-            "/authorization" => (302, json!(format!("{}?code=c&state={}", form["redirect_uri"], form["state"]))),
+            "/authorization" => (
+                302,
+                json!(format!(
+                    "{}?code=c&state={}",
+                    form["redirect_uri"], form["state"]
+                )),
+            ),
             "/token" if self.is_down => (503, json!({})),
-            "/token" if form.get("refresh_token").is_some_and(|it| *it != format!("refresh-{}", self.issued)) => {
+            "/token"
+                if form
+                    .get("refresh_token")
+                    .is_some_and(|it| *it != format!("refresh-{}", self.issued)) =>
+            {
                 (400, json!({"error": "invalid_grant"}))
             }
             "/token" => {
                 self.issued += 1;
                 self.forms.push(form);
-                let [access, refresh] = ["access", "refresh"].map(|kind| format!("{kind}-{}", self.issued));
+                let [access, refresh] =
+                    ["access", "refresh"].map(|kind| format!("{kind}-{}", self.issued));
                 (
                     200,
                     json!({"access_token": access, "refresh_token": refresh, "token_type": "Bearer", "expires_in": 3600}),
@@ -71,8 +87,13 @@ fn accept_only(puppet: &Puppet, number: usize) {
 
 async fn protected_server(rig: &Rig) -> (Arc<Mutex<Issuer>>, Puppet) {
     let issuer = Issuer::start().await;
-    let challenge = format!(r#"Bearer resource_metadata="{}/resource""#, issuer.lock().origin);
-    let puppet = rig.puppet(json!({"transport": "http", "challenge": challenge, "noStream": true})).await;
+    let challenge = format!(
+        r#"Bearer resource_metadata="{}/resource""#,
+        issuer.lock().origin
+    );
+    let puppet = rig
+        .puppet(json!({"transport": "http", "challenge": challenge, "noStream": true}))
+        .await;
     issuer.lock().resource = puppet.entry()["url"].clone();
     accept_only(&puppet, 1);
     (issuer, puppet)
@@ -101,20 +122,36 @@ async fn sign_in(rig: &Rig, server: &str) {
 async fn a_sign_in_and_a_sign_out_take_effect_without_a_restart() {
     let rig = Rig::new();
     let (issuer, puppet) = protected_server(&rig).await;
-    let proxy = rig.serve(json!({"s": puppet.entry_with(json!({"oauth": true}))}), json!({})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry_with(json!({"oauth": true}))}),
+            json!({}),
+        )
+        .await;
     let refused = proxy.client().call("s__t", json!({})).await;
     assert_eq!(
-        (refused.failure().as_str(), refused.text().contains("mcp-sidecar login s")),
+        (
+            refused.failure().as_str(),
+            refused.text().contains("mcp-sidecar login s")
+        ),
         ("MCP_AUTH_REQUIRED not_sent", true)
     );
-    assert!(refused.result()["_meta"]["mcp-sidecar/error"]["retryAfterMs"].as_u64() > Some(120_000));
+    assert!(
+        refused.result()["_meta"]["mcp-sidecar/error"]["retryAfterMs"].as_u64() > Some(120_000)
+    );
 
     sign_in(&rig, "s").await;
     assert!(issuer.lock().forms[0].contains_key("code_verifier"));
     proxy.client().until_names(&["s__t"]).await;
     accept_only(&puppet, 2);
     proxy.client().call("s__t", json!({})).await.seen();
-    assert_eq!((puppet.count("tools/call"), issuer.lock().forms[1]["client_id"].as_str()), (1, "registered"));
+    assert_eq!(
+        (
+            puppet.count("tools/call"),
+            issuer.lock().forms[1]["client_id"].as_str()
+        ),
+        (1, "registered")
+    );
 
     assert_eq!(rig.run(&["logout", "s"]).await.0, 0);
     until("the sign-out", async || {
@@ -128,22 +165,40 @@ async fn a_rotating_token_is_refreshed_once_across_processes_and_survives_an_out
     let rig = Rig::new();
     let (issuer, puppet) = protected_server(&rig).await;
     let oauth = json!({"grant": "refresh_token", "refreshToken": "refresh-0", "tokenUrl": format!("{}/token", issuer.lock().origin)});
-    let proxies =
-        [rig.serve(json!({"s": puppet.entry_with(json!({"oauth": oauth}))}), json!({})).await, rig.start().await];
+    let proxies = [
+        rig.serve(
+            json!({"s": puppet.entry_with(json!({"oauth": oauth}))}),
+            json!({}),
+        )
+        .await,
+        rig.start().await,
+    ];
     let race = async || {
-        join_all((0..12).map(async |n: usize| proxies[n % 2].client().call("s__t", json!({})).await.failure()))
-            .await
-            .concat()
+        join_all((0..12).map(async |n: usize| {
+            proxies[n % 2]
+                .client()
+                .call("s__t", json!({}))
+                .await
+                .failure()
+        }))
+        .await
+        .concat()
     };
     for number in 1..=3 {
         accept_only(&puppet, number);
-        assert_eq!((race().await, issuer.lock().issued), (String::new(), number));
+        assert_eq!(
+            (race().await, issuer.lock().issued),
+            (String::new(), number)
+        );
     }
     issuer.lock().is_down = true;
     accept_only(&puppet, 4);
     assert_eq!(race().await, "MCP_SERVER_UNAVAILABLE not_sent".repeat(12));
     issuer.lock().is_down = false;
-    until("the issuer to be tried again", async || race().await.is_empty()).await;
+    until("the issuer to be tried again", async || {
+        race().await.is_empty()
+    })
+    .await;
     assert_eq!(issuer.lock().issued, 4);
 }
 
@@ -152,10 +207,24 @@ async fn client_credentials_find_their_endpoint_and_carry_the_audience() {
     let rig = Rig::new();
     let (issuer, puppet) = protected_server(&rig).await;
     let oauth = json!({"grant": "client_credentials", "clientId": "id", "clientSecret": "secret", "scope": "a b", "audience": "api"});
-    rig.configure(json!({"s": puppet.entry_with(json!({"oauth": oauth}))}), json!({}));
-    assert_eq!([rig.run(&["call", "s__t"]).await.0, rig.run(&["call", "s__t"]).await.0], [0, 0]);
-    let [form] = &issuer.lock().forms[..] else { panic!("not one token request") };
-    assert_eq!(["grant_type", "scope", "audience"].map(|key| &*form[key]), ["client_credentials", "a b", "api"]);
+    rig.configure(
+        json!({"s": puppet.entry_with(json!({"oauth": oauth}))}),
+        json!({}),
+    );
+    assert_eq!(
+        [
+            rig.run(&["call", "s__t"]).await.0,
+            rig.run(&["call", "s__t"]).await.0
+        ],
+        [0, 0]
+    );
+    let [form] = &issuer.lock().forms[..] else {
+        panic!("not one token request")
+    };
+    assert_eq!(
+        ["grant_type", "scope", "audience"].map(|key| &*form[key]),
+        ["client_credentials", "a b", "api"]
+    );
 }
 
 #[tokio::test]
@@ -164,15 +233,28 @@ async fn tokens_are_dropped_when_their_server_goes_moves_or_stops_using_oauth() 
     let (issuer, puppet) = protected_server(&rig).await;
     let proxy = rig.serve(json!({}), json!({})).await;
     let moved = json!({"url": format!("{}/", puppet.entry()["url"].as_str().unwrap())});
-    for (name, verb, body) in
-        [("a", "DELETE", Value::Null), ("b", "PATCH", moved), ("c", "PATCH", json!({"oauth": false}))]
-    {
-        proxy.admin("POST", "/servers", puppet.entry_with(json!({"name": name, "oauth": true}))).await;
+    for (name, verb, body) in [
+        ("a", "DELETE", Value::Null),
+        ("b", "PATCH", moved),
+        ("c", "PATCH", json!({"oauth": false})),
+    ] {
+        proxy
+            .admin(
+                "POST",
+                "/servers",
+                puppet.entry_with(json!({"name": name, "oauth": true})),
+            )
+            .await;
         sign_in(&rig, name).await;
         let token = format!("access-{}", issuer.lock().issued);
-        let is_stored =
-            || String::from_utf8_lossy(&std::fs::read(rig.folder.join("state/state.db")).unwrap()).contains(&token);
+        let is_stored = || {
+            String::from_utf8_lossy(&std::fs::read(rig.folder.join("state/state.db")).unwrap())
+                .contains(&token)
+        };
         until("the token to be stored", async || is_stored()).await;
-        assert!(proxy.admin(verb, &format!("/servers/{name}"), body).await.0 < 300 && !is_stored(), "{name}");
+        assert!(
+            proxy.admin(verb, &format!("/servers/{name}"), body).await.0 < 300 && !is_stored(),
+            "{name}"
+        );
     }
 }

@@ -7,61 +7,125 @@ use crate::rig::*;
 #[tokio::test]
 async fn each_scope_runs_in_its_own_folder_unless_the_entry_says_otherwise() {
     let rig = Rig::new();
-    let (puppet, remote) = (rig.puppet(json!({})).await, rig.puppet(json!({"transport": "http"})).await);
+    let (puppet, remote) = (
+        rig.puppet(json!({})).await,
+        rig.puppet(json!({"transport": "http"})).await,
+    );
     let servers = json!({
         "s": puppet.entry_with(json!({"env": {"W": "${workspace}/in"}})),
         "own": puppet.entry_with(json!({"cwd": ".", "env": {"TMP": "/mine"}, "isolation": "user"})),
         "remote": remote.entry(),
     });
-    let proxy = rig.serve(servers, json!({"workspaces": {"root": "work"}})).await;
-    let (client, home) = (proxy.thread("../t").header("x-mcp-user", "u"), rig.folder.join("work/u/%2E%2E%2Ft"));
+    let proxy = rig
+        .serve(servers, json!({"workspaces": {"root": "work"}}))
+        .await;
+    let (client, home) = (
+        proxy.thread("../t").header("x-mcp-user", "u"),
+        rig.folder.join("work/u/%2E%2E%2Ft"),
+    );
     let seen = client.call("s__t", json!({})).await.seen();
     assert_eq!(
         json!([seen["cwd"], seen["env"]["W"], seen["env"]["TMPDIR"]]),
         json!([home, home.join("in"), home.join(".mcp/tmp")])
     );
-    assert_eq!(home.join(".mcp/tmp").metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    assert_eq!(
+        home.join(".mcp/tmp")
+            .metadata()
+            .unwrap()
+            .permissions()
+            .mode()
+            & 0o777,
+        0o700
+    );
 
     let seen = client.call("own__t", json!({})).await.seen();
-    let expected = json!([rig.folder, "/mine", rig.folder.join("work/u/default/.mcp/tmp")]);
-    assert_eq!(json!([seen["cwd"], seen["env"]["TMP"], seen["env"]["TEMP"]]), expected);
-    proxy.client().header("x-mcp-user", "far").call("remote__t", json!({})).await.seen();
+    let expected = json!([
+        rig.folder,
+        "/mine",
+        rig.folder.join("work/u/default/.mcp/tmp")
+    ]);
+    assert_eq!(
+        json!([seen["cwd"], seen["env"]["TMP"], seen["env"]["TEMP"]]),
+        expected
+    );
+    proxy
+        .client()
+        .header("x-mcp-user", "far")
+        .call("remote__t", json!({}))
+        .await
+        .seen();
     assert!(!rig.folder.join("work/far").exists());
 }
 
 #[tokio::test]
 async fn paths_are_translated_both_ways_and_only_within_the_workspace() {
     let rig = Rig::new();
-    let (puppet, home) = (rig.puppet(json!({})).await, rig.folder.join("work/default/default"));
+    let (puppet, home) = (
+        rig.puppet(json!({})).await,
+        rig.folder.join("work/default/default"),
+    );
     for name in ["old.txt", "sub/a b.txt"] {
         rig.write(home.join(name), "");
     }
     symlink(rig.folder.join("proxy-config.json"), home.join("link")).unwrap();
-    let proxy =
-        rig.serve(json!({"s": puppet.entry()}), json!({"workspaces": {"root": "work", "mountAs": "/mnt/data/"}})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry()}),
+            json!({"workspaces": {"root": "work", "mountAs": "/mnt/data/"}}),
+        )
+        .await;
     let real = home.display();
     let say = async |text: String| {
         let content = json!([{"type": "text", "text": text}, {"type": "resource_link", "uri": format!("file://{real}/sub/a%20b.txt")}]);
         let reply = proxy
             .client()
-            .call("s__t", json!({"write": "/mnt/data/sub/new.png", "result": {"content": content}}))
+            .call(
+                "s__t",
+                json!({"write": "/mnt/data/sub/new.png", "result": {"content": content}}),
+            )
             .await;
-        assert_eq!(reply.result()["content"][1]["uri"], "file:///mnt/data/sub/a%20b.txt");
+        assert_eq!(
+            reply.result()["content"][1]["uri"],
+            "file:///mnt/data/sub/a%20b.txt"
+        );
         reply.text().to_owned()
     };
-    let shown = say(format!("Saved new.png, (./old.txt) and {real}/sub/a b.txt too.")).await;
-    assert_eq!(shown, "Saved /mnt/data/sub/new.png, (/mnt/data/old.txt) and /mnt/data/sub/a b.txt too.");
+    let shown = say(format!(
+        "Saved new.png, (./old.txt) and {real}/sub/a b.txt too."
+    ))
+    .await;
+    assert_eq!(
+        shown,
+        "Saved /mnt/data/sub/new.png, (/mnt/data/old.txt) and /mnt/data/sub/a b.txt too."
+    );
     let untouched = format!("See {real}/link {real}/absent https://example.com/old.txt old.txt");
-    until("old.txt to count as unchanged", async || say(untouched.clone()).await == untouched).await;
+    until("old.txt to count as unchanged", async || {
+        say(untouched.clone()).await == untouched
+    })
+    .await;
 
-    let outside = json!(["/mnt/data/../x", "/mnt/database", "see /mnt/data/x", "file:///mnt/data/%2e%2e/data/x"]);
-    let urls = |root: &str| ["/", "/a.html?q=1#top", "/a b.py is broken\n"].map(|rest| format!("file://{root}{rest}"));
+    let outside = json!([
+        "/mnt/data/../x",
+        "/mnt/database",
+        "see /mnt/data/x",
+        "file:///mnt/data/%2e%2e/data/x"
+    ]);
+    let urls = |root: &str| {
+        ["/", "/a.html?q=1#top", "/a b.py is broken\n"].map(|rest| format!("file://{root}{rest}"))
+    };
     proxy
         .client()
-        .call("s__t", json!({"paths": outside, "deep": [{"path": "/mnt/data"}], "urls": urls("/mnt/data")}))
+        .call(
+            "s__t",
+            json!({"paths": outside, "deep": [{"path": "/mnt/data"}], "urls": urls("/mnt/data")}),
+        )
         .await;
-    let received = puppet.events("tools/call").pop().unwrap()["message"]["params"]["arguments"].clone();
-    assert_eq!(received, json!({"paths": outside, "deep": [{"path": home}], "urls": urls(&real.to_string())}));
+    let received =
+        puppet.events("tools/call").pop().unwrap()["message"]["params"]["arguments"].clone();
+    assert_eq!(
+        received,
+        json!({"paths": outside, "deep": [{"path": home}], "urls": urls(&real.to_string())})
+    );
 }
 
 #[tokio::test]
@@ -72,11 +136,27 @@ async fn a_tasks_result_is_translated_and_its_link_can_be_read() {
     let real = format!("file://{}", file.display());
     let puppet =
         rig.puppet(json!({"results": {"tasks/result": {"content": [{"type": "resource_link", "uri": real}]}}})).await;
-    let proxy =
-        rig.serve(json!({"s": puppet.entry()}), json!({"workspaces": {"root": "work", "mountAs": "/mnt"}})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry()}),
+            json!({"workspaces": {"root": "work", "mountAs": "/mnt"}}),
+        )
+        .await;
     let client = proxy.client().in_era(Legacy).await;
-    let task = client.call("s__t", json!({"result": {"task": {"taskId": "own-id"}}})).await.result()["task"].clone();
-    assert_eq!(client.request("tasks/result", task).await.result()["content"][0]["uri"], "file:///mnt/out.txt");
-    let read = client.request("resources/read", json!({"uri": "file:///mnt/out.txt"})).await;
-    assert_eq!(read.result()["contents"][0], json!({"uri": "file:///mnt/out.txt", "text": format!("null {real:?}")}));
+    let task = client
+        .call("s__t", json!({"result": {"task": {"taskId": "own-id"}}}))
+        .await
+        .result()["task"]
+        .clone();
+    assert_eq!(
+        client.request("tasks/result", task).await.result()["content"][0]["uri"],
+        "file:///mnt/out.txt"
+    );
+    let read = client
+        .request("resources/read", json!({"uri": "file:///mnt/out.txt"}))
+        .await;
+    assert_eq!(
+        read.result()["contents"][0],
+        json!({"uri": "file:///mnt/out.txt", "text": format!("null {real:?}")})
+    );
 }

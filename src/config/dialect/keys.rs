@@ -24,8 +24,14 @@ const RULES: &[(&str, Rule)] = &[
     ("serverUrl", Rename("url")),
     ("httpUrl", Rename("url")),
     ("http_headers", Rename("headers")),
-    ("env_http_headers", Convert("headers", headers_from_environment)),
-    ("bearer_token_env_var", Convert("headers", bearer_from_environment)),
+    (
+        "env_http_headers",
+        Convert("headers", headers_from_environment),
+    ),
+    (
+        "bearer_token_env_var",
+        Convert("headers", bearer_from_environment),
+    ),
     ("oauth", Convert("oauth", oauth)),
     ("disabled", Convert("enabled", disabled)),
     ("isActive", Rename("enabled")),
@@ -70,7 +76,14 @@ struct Translation<'a> {
 
 impl Translation<'_> {
     fn put(&mut self, key: &str, from: &Entry, value: Value) {
-        self.entries.push(Entry { key: key.into(), at: from.at, node: Node { at: from.node.at, value } });
+        self.entries.push(Entry {
+            key: key.into(),
+            at: from.at,
+            node: Node {
+                at: from.node.at,
+                value,
+            },
+        });
     }
 
     fn keep(&mut self, key: &str, from: &Entry) {
@@ -78,14 +91,30 @@ impl Translation<'_> {
     }
 
     fn refuse(&mut self, entry: &Entry, wanted: &str) {
-        self.context.error(entry.node.at, format!("{}: {}", entry.key, expected(wanted, &entry.node)));
+        self.context.error(
+            entry.node.at,
+            format!("{}: {}", entry.key, expected(wanted, &entry.node)),
+        );
     }
 }
 
 pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<Entry> {
-    let mut translation = Translation { dialect, server, context, entries: Vec::new() };
-    for entry in server.entries().iter().filter(|entry| !entry.node.is_null()) {
-        match RULES.iter().find(|(key, _)| entry.is(key)).map(|(_, rule)| rule) {
+    let mut translation = Translation {
+        dialect,
+        server,
+        context,
+        entries: Vec::new(),
+    };
+    for entry in server
+        .entries()
+        .iter()
+        .filter(|entry| !entry.node.is_null())
+    {
+        match RULES
+            .iter()
+            .find(|(key, _)| entry.is(key))
+            .map(|(_, rule)| rule)
+        {
             None => translation.keep(&entry.key, entry),
             Some(Rename(key)) => translation.keep(key, entry),
             Some(Convert(_, convert)) => convert(entry, &mut translation),
@@ -99,16 +128,22 @@ pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<
 pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
     let mut merged: Vec<Entry> = Vec::new();
     for entry in entries {
-        let earlier = merged.iter_mut().find(|earlier| earlier.is(&entry.key)).map(|earlier| &mut earlier.node.value);
+        let earlier = merged
+            .iter_mut()
+            .find(|earlier| earlier.is(&entry.key))
+            .map(|earlier| &mut earlier.node.value);
         match (fold(&entry.key).as_str(), earlier, &entry.node.value) {
             ("denytools", Some(Value::List(all)), Value::List(more)) => all.extend_from_slice(more),
-            ("allowtools", Some(Value::List(first)), Value::List(second)) if first.is_empty() || second.is_empty() => {
+            ("allowtools", Some(Value::List(first)), Value::List(second))
+                if first.is_empty() || second.is_empty() =>
+            {
                 first.clear()
             }
             ("headers", Some(Value::Table(all)), Value::Table(more)) => all.extend_from_slice(more),
             ("enabled", Some(on), Value::Bool(false)) => *on = Value::Bool(false),
             ("enabled", Some(_), Value::Bool(true)) => {}
-            ("type", Some(Value::Text(first)), Value::Text(second)) if fold(first) == fold(second) => {}
+            ("type", Some(Value::Text(first)), Value::Text(second))
+                if fold(first) == fold(second) => {}
             _ => merged.push(entry),
         }
     }
@@ -130,7 +165,9 @@ fn command(entry: &Entry, to: &mut Translation) {
             to.put("command", entry, words[0].value.clone());
             to.put("args", entry, Value::List(words[1..].to_vec()));
         }
-        Value::Table(parts) => parts.iter().for_each(|it| to.keep(if it.is("path") { "command" } else { &it.key }, it)),
+        Value::Table(parts) => parts
+            .iter()
+            .for_each(|it| to.keep(if it.is("path") { "command" } else { &it.key }, it)),
         _ => to.keep("command", entry),
     }
 }
@@ -142,7 +179,13 @@ fn url(entry: &Entry, to: &mut Translation) {
 }
 
 fn headers_from_environment(entry: &Entry, to: &mut Translation) {
-    let header = |it: &Entry| Some(Entry::new(&it.key, it.node.at, Value::Text(format!("${{{}}}", it.node.text()?))));
+    let header = |it: &Entry| {
+        Some(Entry::new(
+            &it.key,
+            it.node.at,
+            Value::Text(format!("${{{}}}", it.node.text()?)),
+        ))
+    };
     match entry.node.entries().iter().map(header).collect() {
         Some(headers) if entry.node.is_table() => to.put("headers", entry, Value::Table(headers)),
         _ => to.refuse(entry, "an object of variable names"),
@@ -150,8 +193,14 @@ fn headers_from_environment(entry: &Entry, to: &mut Translation) {
 }
 
 fn bearer_from_environment(entry: &Entry, to: &mut Translation) {
-    let Some(name) = entry.node.text() else { return to.refuse(entry, "a variable's name") };
-    let header = Entry::new("Authorization", entry.node.at, Value::Text(format!("Bearer ${{{name}}}")));
+    let Some(name) = entry.node.text() else {
+        return to.refuse(entry, "a variable's name");
+    };
+    let header = Entry::new(
+        "Authorization",
+        entry.node.at,
+        Value::Text(format!("Bearer ${{{name}}}")),
+    );
     to.put("headers", entry, Value::Table(vec![header]));
 }
 
@@ -164,17 +213,35 @@ fn oauth(entry: &Entry, to: &mut Translation) {
         return to.put("oauth", entry, Value::Bool(false));
     }
     let native = |it: &Entry| match fold(&it.key).as_str() {
-        "granttype" => Entry { key: "grant".into(), ..it.clone() },
+        "granttype" => Entry {
+            key: "grant".into(),
+            ..it.clone()
+        },
         "scopes" => {
-            let scopes: Vec<&str> = it.node.items().iter().chain([&it.node]).filter_map(Node::text).collect();
+            let scopes: Vec<&str> = it
+                .node
+                .items()
+                .iter()
+                .chain([&it.node])
+                .filter_map(Node::text)
+                .collect();
             Entry::new("scope", it.node.at, Value::Text(scopes.join(" ")))
         }
         _ => it.clone(),
     };
-    let mut keys: Vec<Entry> = given.entries().iter().filter(|it| !it.is("enabled")).map(native).collect();
+    let mut keys: Vec<Entry> = given
+        .entries()
+        .iter()
+        .filter(|it| !it.is("enabled"))
+        .map(native)
+        .collect();
     // DeerFlow, known by this spelling, has another default.
     if keys.iter().any(|it| it.key == "token_url") && !keys.iter().any(|it| it.is("grant")) {
-        keys.push(Entry::new("grant", given.at, Value::Text("client_credentials".into())));
+        keys.push(Entry::new(
+            "grant",
+            given.at,
+            Value::Text("client_credentials".into()),
+        ));
     }
     to.put("oauth", entry, Value::Table(keys));
 }
@@ -193,35 +260,75 @@ fn tools(entry: &Entry, to: &mut Translation) {
             || node.get("disabled").and_then(Node::flag) == Some(true)
     };
     let is_list = |tool: &Entry| matches!(tool.node.value, Value::List(_));
-    let name = |tool: &Entry| Node { at: tool.at, value: Value::Text(globset::escape(&tool.key)) };
+    let name = |tool: &Entry| Node {
+        at: tool.at,
+        value: Value::Text(globset::escape(&tool.key)),
+    };
     match &entry.node.value {
         Value::List(_) => to.keep("allowTools", entry),
         Value::Text(text) if text == "*" => {}
         Value::Table(tools) if tools.iter().any(is_list) => {
-            to.context.error(entry.at, "tools: filter tools with `allowTools` or `denyTools`");
+            to.context.error(
+                entry.at,
+                "tools: filter tools with `allowTools` or `denyTools`",
+            );
         }
         Value::Table(tools) if !tools.iter().any(|tool| is_off(&tool)) => {}
-        Value::Table(tools) => to.put("denyTools", entry, Value::List(tools.iter().filter(is_off).map(name).collect())),
+        Value::Table(tools) => to.put(
+            "denyTools",
+            entry,
+            Value::List(tools.iter().filter(is_off).map(name).collect()),
+        ),
         _ => to.refuse(entry, "a list of tool names"),
     }
 }
 
 fn timeout(entry: &Entry, to: &mut Translation) {
-    let key = if to.dialect == Dialect::Opencode { "connectTimeout" } else { "callTimeout" };
+    let key = if to.dialect == Dialect::Opencode {
+        "connectTimeout"
+    } else {
+        "callTimeout"
+    };
     if to.server.get(key).is_some() {
         return;
     }
-    let (Value::Number(text) | Value::Text(text)) = &entry.node.value else { return to.keep(key, entry) };
-    let Ok(number) = text.trim().parse::<f64>() else { return to.keep(key, entry) };
+    let (Value::Number(text) | Value::Text(text)) = &entry.node.value else {
+        return to.keep(key, entry);
+    };
+    let Ok(number) = text.trim().parse::<f64>() else {
+        return to.keep(key, entry);
+    };
     let is_in_seconds = match to.dialect {
         Dialect::Seconds => true,
         Dialect::Milliseconds | Dialect::ShellLike | Dialect::Opencode => false,
         Dialect::Unknown => number <= 3600.0,
     };
-    let is_doubtful = if to.dialect == Dialect::Unknown { number >= 1000.0 } else { !is_in_seconds && number < 1000.0 };
+    let is_doubtful = if to.dialect == Dialect::Unknown {
+        number >= 1000.0
+    } else {
+        !is_in_seconds && number < 1000.0
+    };
     if is_doubtful {
-        let unit = if is_in_seconds { "seconds" } else { "milliseconds" };
-        to.context.warn(entry.node.at, format!("timeout: {number} is read as {unit}; `callTimeout` takes a unit"));
+        let unit = if is_in_seconds {
+            "seconds"
+        } else {
+            "milliseconds"
+        };
+        to.context.warn(
+            entry.node.at,
+            format!("timeout: {number} is read as {unit}; `callTimeout` takes a unit"),
+        );
     }
-    to.put(key, entry, Value::Number((if is_in_seconds { number } else { number / 1000.0 }).to_string()));
+    to.put(
+        key,
+        entry,
+        Value::Number(
+            (if is_in_seconds {
+                number
+            } else {
+                number / 1000.0
+            })
+            .to_string(),
+        ),
+    );
 }

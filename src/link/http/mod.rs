@@ -54,13 +54,25 @@ pub fn channel(
         endpoint: OnceLock::new(),
         fixed_headers,
         session_id: OnceLock::new(),
-        revision: if flavor == Flavor::Modern { Revision::MODERN.into() } else { OnceLock::new() },
+        revision: if flavor == Flavor::Modern {
+            Revision::MODERN.into()
+        } else {
+            OnceLock::new()
+        },
     };
-    Ok(Channel::new(connector, purpose, Transport::Http(Box::new(http))))
+    Ok(Channel::new(
+        connector,
+        purpose,
+        Transport::Http(Box::new(http)),
+    ))
 }
 
 fn target(connector: &Connector, url: &Url) -> Result<Target, Failure> {
-    connector.environment.web.target(url).map_err(|trouble| Failure::unavailable(trouble.to_string()))
+    connector
+        .environment
+        .web
+        .target(url)
+        .map_err(|trouble| Failure::unavailable(trouble.to_string()))
 }
 
 impl Http {
@@ -76,7 +88,10 @@ impl Http {
     pub fn mirror(&self, message: &Message, extra: &mut HeaderMap) {
         if let (Flavor::Modern, Message::Request(request)) = (self.flavor, message) {
             extra.insert(headers::METHOD, headers::encode(request.method.as_ref()));
-            let subject = request.method.subject_key().and_then(|key| request.params.str(key));
+            let subject = request
+                .method
+                .subject_key()
+                .and_then(|key| request.params.str(key));
             extra.extend(subject.map(|subject| (headers::NAME, headers::encode(&subject))));
         }
     }
@@ -85,25 +100,52 @@ impl Http {
         const STANDARD: usize = 8;
         let mut all = HeaderMap::with_capacity(STANDARD + self.fixed_headers.len() + extra.len());
         if method == Method::POST {
-            all.insert(CONTENT_TYPE, const { HeaderValue::from_static(headers::JSON) });
+            all.insert(
+                CONTENT_TYPE,
+                const { HeaderValue::from_static(headers::JSON) },
+            );
         }
-        all.extend(self.session_id.get().map(|id| (headers::SESSION_ID, id.clone())));
-        all.extend(self.revision.get().map(|it| (headers::PROTOCOL_VERSION, HeaderValue::from_static(it.as_str()))));
+        all.extend(
+            self.session_id
+                .get()
+                .map(|id| (headers::SESSION_ID, id.clone())),
+        );
+        all.extend(self.revision.get().map(|it| {
+            (
+                headers::PROTOCOL_VERSION,
+                HeaderValue::from_static(it.as_str()),
+            )
+        }));
         for (name, value) in self.fixed_headers.iter().chain(extra) {
             all.insert(name, value.clone());
         }
-        let accept = if method == Method::GET { headers::EVENT_STREAM } else { headers::ACCEPT_BOTH };
+        let accept = if method == Method::GET {
+            headers::EVENT_STREAM
+        } else {
+            headers::ACCEPT_BOTH
+        };
         all.insert(ACCEPT, HeaderValue::from_static(accept));
         all
     }
 }
 
 /// Posts a message and, if it is the request `request`, reads what comes back into its mailbox.
-pub fn post(channel: Arc<Channel>, headers: HeaderMap, ticket: Ticket, request: Option<u64>) -> Delivery {
+pub fn post(
+    channel: Arc<Channel>,
+    headers: HeaderMap,
+    ticket: Ticket,
+    request: Option<u64>,
+) -> Delivery {
     async move {
-        let Some(http) = channel.http() else { return Ok(()) };
-        let outgoing =
-            Outgoing { method: Method::POST, target: http.endpoint(), headers: &headers, ticket: Some(&ticket) };
+        let Some(http) = channel.http() else {
+            return Ok(());
+        };
+        let outgoing = Outgoing {
+            method: Method::POST,
+            target: http.endpoint(),
+            headers: &headers,
+            ticket: Some(&ticket),
+        };
         let (response, moved) = request::send(&channel, http, outgoing).await?;
         let status = response.status;
         if !status.is_success() {
@@ -117,7 +159,8 @@ pub fn post(channel: Arc<Channel>, headers: HeaderMap, ticket: Ticket, request: 
             && let Some(id) = response.headers.get(headers::SESSION_ID)
         {
             // Copied, or it would keep the connection's whole read buffer for as long as the session lives.
-            http.session_id.get_or_init(|| HeaderValue::from_bytes(id.as_bytes()).unwrap_or(id.clone()));
+            http.session_id
+                .get_or_init(|| HeaderValue::from_bytes(id.as_bytes()).unwrap_or(id.clone()));
         }
         let Some(id) = request.filter(|_| http.flavor != Flavor::Sse) else {
             Box::pin(response.discard()).await;
@@ -127,10 +170,16 @@ pub fn post(channel: Arc<Channel>, headers: HeaderMap, ticket: Ticket, request: 
             return Box::pin(streams::read_reply(&channel, http, &headers, response, id)).await;
         }
         let body = response.read(channel.claim()).await;
-        let body = body.map_err(|trouble| Failure::disconnected(Outcome::Unknown, trouble.to_string()))?;
-        channel.receive(Frame::Whole(body.map_err(Failure::too_large)?), Some(id)).await;
+        let body =
+            body.map_err(|trouble| Failure::disconnected(Outcome::Unknown, trouble.to_string()))?;
+        channel
+            .receive(Frame::Whole(body.map_err(Failure::too_large)?), Some(id))
+            .await;
         if channel.board.is_waiting(id) {
-            Err(Failure::disconnected(Outcome::Unknown, format!("it answered {status} with no JSON-RPC reply")))
+            Err(Failure::disconnected(
+                Outcome::Unknown,
+                format!("it answered {status} with no JSON-RPC reply"),
+            ))
         } else {
             Ok(())
         }

@@ -24,19 +24,37 @@ pub async fn send(
     http: &Http,
     outgoing: Outgoing<'_>,
 ) -> Result<(Response, Option<Box<Target>>), Failure> {
-    let Outgoing { method, target, headers: extra, ticket } = outgoing;
+    let Outgoing {
+        method,
+        target,
+        headers: extra,
+        ticket,
+    } = outgoing;
     let message = ticket.and_then(Ticket::waiting);
     // A caller's own credential wins over the proxy's token.
-    let has_own = || extra.contains_key(AUTHORIZATION) || http.fixed_headers.contains_key(AUTHORIZATION);
+    let has_own =
+        || extra.contains_key(AUTHORIZATION) || http.fixed_headers.contains_key(AUTHORIZATION);
     let mut tokens = channel.connector.tokens.as_ref().filter(|_| !has_own());
-    let mut bearer = if let Some(tokens) = tokens { Box::pin(tokens.bearer()).await? } else { None };
+    let mut bearer = if let Some(tokens) = tokens {
+        Box::pin(tokens.bearer()).await?
+    } else {
+        None
+    };
     let (mut moved, mut redirects) = (None::<Box<Target>>, 0);
     loop {
-        let (target, mut headers) = (moved.as_deref().unwrap_or(target), http.headers(&method, extra));
+        let (target, mut headers) = (
+            moved.as_deref().unwrap_or(target),
+            http.headers(&method, extra),
+        );
         headers.extend(bearer.clone().map(|bearer| (AUTHORIZATION, bearer)));
-        let response =
-            target.send(method.clone(), headers, ticket).await.map_err(|it| failure(channel, &it, ticket))?;
-        let is_redirect = matches!(response.status, StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT);
+        let response = target
+            .send(method.clone(), headers, ticket)
+            .await
+            .map_err(|it| failure(channel, &it, ticket))?;
+        let is_redirect = matches!(
+            response.status,
+            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
+        );
         if !is_redirect && response.status != StatusCode::UNAUTHORIZED {
             return Ok((response, moved));
         }
@@ -45,10 +63,14 @@ pub async fn send(
         }
         if is_redirect {
             redirects += 1;
-            moved = Some(Box::new(destination(channel, target, &response, redirects)?));
+            moved = Some(Box::new(destination(
+                channel, target, &response, redirects,
+            )?));
             continue;
         }
-        let Some(tokens) = tokens.take() else { return Ok((response, moved)) };
+        let Some(tokens) = tokens.take() else {
+            return Ok((response, moved));
+        };
         bearer = Box::pin(tokens.renew(bearer)).await?;
         if bearer.is_none() {
             return Ok((response, moved));
@@ -56,8 +78,16 @@ pub async fn send(
     }
 }
 
-fn destination(channel: &Channel, from: &Target, response: &Response, redirects: usize) -> Result<Target, Failure> {
-    let location = response.headers.get(LOCATION).and_then(|value| from.url.join(value.to_str().ok()?).ok());
+fn destination(
+    channel: &Channel,
+    from: &Target,
+    response: &Response,
+    redirects: usize,
+) -> Result<Target, Failure> {
+    let location = response
+        .headers
+        .get(LOCATION)
+        .and_then(|value| from.url.join(value.to_str().ok()?).ok());
     match location {
         Some(url) if url.origin() != from.url.origin() => {
             let origin = url.origin().ascii_serialization();
@@ -74,5 +104,8 @@ fn failure(channel: &Channel, trouble: &Trouble, ticket: Option<&Ticket>) -> Fai
     if let Trouble::Connect(_) = trouble {
         channel.lose();
     }
-    Failure::disconnected(ticket.map_or(Outcome::NotSent, Ticket::withdraw), trouble.to_string())
+    Failure::disconnected(
+        ticket.map_or(Outcome::NotSent, Ticket::withdraw),
+        trouble.to_string(),
+    )
 }

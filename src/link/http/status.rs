@@ -22,7 +22,11 @@ const LOST_SESSION: [&str; 8] = [
     "server not initialized",
 ];
 /// The codes with which a transport refuses a request before any method sees it.
-const TRANSPORT_ERRORS: [ErrorCode; 3] = [ErrorCode(-32000), ErrorCode(-32001), ErrorCode::INVALID_REQUEST];
+const TRANSPORT_ERRORS: [ErrorCode; 3] = [
+    ErrorCode(-32000),
+    ErrorCode(-32001),
+    ErrorCode::INVALID_REQUEST,
+];
 
 /// `Ok` if the body held the server's own reply to `request`, which is then in its mailbox.
 pub async fn interpret(
@@ -33,8 +37,16 @@ pub async fn interpret(
 ) -> Result<(), Failure> {
     let status = response.status;
     let challenge = response.headers.get(WWW_AUTHENTICATE).cloned();
-    let seconds = response.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-    let body = response.read(channel.claim()).await.ok().and_then(Result::ok).unwrap_or_default();
+    let seconds = response
+        .headers
+        .get(RETRY_AFTER)
+        .and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
+    let body = response
+        .read(channel.claim())
+        .await
+        .ok()
+        .and_then(Result::ok)
+        .unwrap_or_default();
     let (own, stray) = match Message::parse(body.clone()) {
         Ok(Message::Response { id, reply }) if request.is_some() && id.as_serial() == request => {
             (Some((id, reply)), None)
@@ -43,7 +55,8 @@ pub async fn interpret(
         _ => (None, None),
     };
 
-    let has_session = http.session_id.get().is_some() || (http.flavor == Flavor::Sse && http.endpoint.get().is_some());
+    let has_session = http.session_id.get().is_some()
+        || (http.flavor == Flavor::Sse && http.endpoint.get().is_some());
     if has_session && is_lost_session(status, &body, own.as_ref().map(|(_, reply)| reply)) {
         channel.lose();
         return Err(Failure::unavailable("it no longer knows the session"));
@@ -51,7 +64,8 @@ pub async fn interpret(
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
         || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
     if wants_sign_in {
-        let mend = "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
+        let mend =
+            "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
         return Err(match &channel.connector.tokens {
             Some(tokens) => tokens.refused(challenge.as_ref()).await,
             None => Failure::not_sent(Code::AuthRequired, format!("it answered {status}; {mend}")),
@@ -75,9 +89,8 @@ pub async fn interpret(
         .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     Err(match status {
-        StatusCode::TOO_MANY_REQUESTS => {
-            Failure::not_sent(Code::RateLimited, cause).retry_after(Duration::from_secs(seconds.unwrap_or(1).into()))
-        }
+        StatusCode::TOO_MANY_REQUESTS => Failure::not_sent(Code::RateLimited, cause)
+            .retry_after(Duration::from_secs(seconds.unwrap_or(1).into())),
         // Only a refusal for the lack of a session is proof enough to send again unasked.
         _ if may_be_replaced && !is_lost_session(status, &body, None) => {
             Failure::unavailable(cause).retry_after(Duration::ZERO)
@@ -88,7 +101,9 @@ pub async fn interpret(
 }
 
 fn is_transport_error(reply: &Reply) -> bool {
-    reply.error_code().is_some_and(|code| TRANSPORT_ERRORS.contains(&code))
+    reply
+        .error_code()
+        .is_some_and(|code| TRANSPORT_ERRORS.contains(&code))
 }
 
 /// A yes has the request sent again, so mere talk of some session is not enough.

@@ -21,7 +21,10 @@ const LONGEST_DELAY: Duration = Duration::from_secs(30);
 const MAX_IDLE_RESUMPTIONS: usize = 3;
 
 pub fn is_event_stream(response: &Response) -> bool {
-    let kind = response.headers.get(CONTENT_TYPE).and_then(|value| value.as_bytes().get(..headers::EVENT_STREAM.len()));
+    let kind = response
+        .headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.as_bytes().get(..headers::EVENT_STREAM.len()));
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(headers::EVENT_STREAM.as_bytes()))
 }
 
@@ -33,7 +36,11 @@ struct Events {
 
 impl Events {
     fn new(channel: &Channel, response: Response) -> Self {
-        Self { response, decoder: SseDecoder::new(channel.claim()), unread: Bytes::new() }
+        Self {
+            response,
+            decoder: SseDecoder::new(channel.claim()),
+            unread: Bytes::new(),
+        }
     }
 
     /// `None` at the end, clean or not.
@@ -60,10 +67,26 @@ impl Events {
     }
 }
 
-async fn get(channel: &Channel, http: &Http, mut extra: HeaderMap, last_id: Option<&str>) -> Result<Response, Failure> {
-    extra.extend(last_id.and_then(|id| HeaderValue::from_str(id).ok()).map(|id| (headers::LAST_EVENT_ID, id)));
-    let outgoing = Outgoing { method: Method::GET, target: &http.target, headers: &extra, ticket: None };
-    request::send(channel, http, outgoing).await.map(|(response, _)| response)
+async fn get(
+    channel: &Channel,
+    http: &Http,
+    mut extra: HeaderMap,
+    last_id: Option<&str>,
+) -> Result<Response, Failure> {
+    extra.extend(
+        last_id
+            .and_then(|id| HeaderValue::from_str(id).ok())
+            .map(|id| (headers::LAST_EVENT_ID, id)),
+    );
+    let outgoing = Outgoing {
+        method: Method::GET,
+        target: &http.target,
+        headers: &extra,
+        ticket: None,
+    };
+    request::send(channel, http, outgoing)
+        .await
+        .map(|(response, _)| response)
 }
 
 /// Reads a request's stream to its reply. A legacy stream with event ids is resumed, which sends nothing again.
@@ -86,15 +109,26 @@ pub async fn read_reply(
         }
         let ended = || Failure::disconnected(Outcome::Unknown, "its stream ended without a reply");
         let SseDecoder { last_id, retry, .. } = events.decoder;
-        idle_resumptions = if last_id == resumed_from { idle_resumptions + 1 } else { 0 };
-        if last_id.is_none() || http.flavor != Flavor::Legacy || idle_resumptions > MAX_IDLE_RESUMPTIONS {
+        idle_resumptions = if last_id == resumed_from {
+            idle_resumptions + 1
+        } else {
+            0
+        };
+        if last_id.is_none()
+            || http.flavor != Flavor::Legacy
+            || idle_resumptions > MAX_IDLE_RESUMPTIONS
+        {
             return Err(ended());
         }
         sleep(retry.unwrap_or(FIRST_DELAY).min(LONGEST_DELAY)).await;
-        let response = get(channel, http, forwarded.clone(), last_id.as_deref()).await.ok();
+        let response = get(channel, http, forwarded.clone(), last_id.as_deref())
+            .await
+            .ok();
         events = Events::new(
             channel,
-            response.filter(|it| it.status.is_success() && is_event_stream(it)).ok_or_else(ended)?,
+            response
+                .filter(|it| it.status.is_success() && is_event_stream(it))
+                .ok_or_else(ended)?,
         );
         (events.decoder.last_id, events.decoder.retry) = (last_id, retry);
     }
@@ -103,8 +137,14 @@ pub async fn read_reply(
 /// Looks after a legacy session from its `initialize` on, and deletes it when the channel closes.
 ///
 /// Once `initialized` fires, it holds the standing stream open; `listening` is dropped after the first try.
-pub async fn keep_session(channel: Arc<Channel>, initialized: oneshot::Receiver<()>, listening: oneshot::Sender<()>) {
-    let Some(http) = channel.http().filter(|http| http.flavor == Flavor::Legacy) else { return };
+pub async fn keep_session(
+    channel: Arc<Channel>,
+    initialized: oneshot::Receiver<()>,
+    listening: oneshot::Sender<()>,
+) {
+    let Some(http) = channel.http().filter(|http| http.flavor == Flavor::Legacy) else {
+        return;
+    };
     let keep = async {
         if initialized.await.is_ok() {
             listen(&channel, http, listening).await;
@@ -113,16 +153,28 @@ pub async fn keep_session(channel: Arc<Channel>, initialized: oneshot::Receiver<
     };
     channel.closing.run_until_cancelled(Box::pin(keep)).await;
     if http.session_id.get().is_some() {
-        let delete =
-            Outgoing { method: Method::DELETE, target: http.endpoint(), headers: &HeaderMap::new(), ticket: None };
-        let _ = timeout(Duration::from_secs(2), Box::pin(request::send(&channel, http, delete))).await;
+        let delete = Outgoing {
+            method: Method::DELETE,
+            target: http.endpoint(),
+            headers: &HeaderMap::new(),
+            ticket: None,
+        };
+        let _ = timeout(
+            Duration::from_secs(2),
+            Box::pin(request::send(&channel, http, delete)),
+        )
+        .await;
     }
 }
 
 async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<()>) {
-    let (mut listening, mut has_worked, mut delay, mut last_id) = (Some(listening), false, FIRST_DELAY, None);
+    let (mut listening, mut has_worked, mut delay, mut last_id) =
+        (Some(listening), false, FIRST_DELAY, None);
     while !channel.is_lost() {
-        let (response, began) = (get(channel, http, HeaderMap::new(), last_id.as_deref()).await, Instant::now());
+        let (response, began) = (
+            get(channel, http, HeaderMap::new(), last_id.as_deref()).await,
+            Instant::now(),
+        );
         listening.take();
         match response {
             Ok(response) if response.status.is_success() && is_event_stream(&response) => {
@@ -130,7 +182,11 @@ async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<
                 events.relay(channel, None).await;
                 has_worked = true;
                 last_id = events.decoder.last_id.or(last_id);
-                delay = if began.elapsed() > LONGEST_DELAY { FIRST_DELAY } else { delay };
+                delay = if began.elapsed() > LONGEST_DELAY {
+                    FIRST_DELAY
+                } else {
+                    delay
+                };
                 delay = delay.max(events.decoder.retry.unwrap_or_default().min(LONGEST_DELAY));
             }
             Ok(response) if response.status == StatusCode::METHOD_NOT_ALLOWED => return,
@@ -148,29 +204,52 @@ async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<
 
 /// Opens the stream of an HTTP+SSE server. The session lasts exactly as long as the stream.
 pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
-    let Some(http) = channel.http() else { return Ok(()) };
-    let outgoing = Outgoing { method: Method::GET, target: &http.target, headers: &HeaderMap::new(), ticket: None };
+    let Some(http) = channel.http() else {
+        return Ok(());
+    };
+    let outgoing = Outgoing {
+        method: Method::GET,
+        target: &http.target,
+        headers: &HeaderMap::new(),
+        ticket: None,
+    };
     let (response, moved) = request::send(channel, http, outgoing).await?;
     if !response.status.is_success() {
         return status::interpret(channel, http, response, None).await;
     }
-    let (base, mut events) = (&moved.as_deref().unwrap_or(&http.target).url, Events::new(channel, response));
+    let (base, mut events) = (
+        &moved.as_deref().unwrap_or(&http.target).url,
+        Events::new(channel, response),
+    );
     let endpoint = loop {
-        match events.next().await.filter(|_| is_event_stream(&events.response)) {
-            Some(SseEvent { name, data: Frame::Whole(data) }) if name == "endpoint" => break data,
+        match events
+            .next()
+            .await
+            .filter(|_| is_event_stream(&events.response))
+        {
+            Some(SseEvent {
+                name,
+                data: Frame::Whole(data),
+            }) if name == "endpoint" => break data,
             Some(_) => {}
             None => return Err(Failure::unavailable("it sent no `endpoint` event")),
         }
     };
-    let endpoint =
-        base.join(String::from_utf8_lossy(&endpoint).trim()).ok().filter(|url| url.origin() == base.origin());
-    let endpoint = endpoint.ok_or_else(|| Failure::unavailable("its `endpoint` event names another origin"))?;
+    let endpoint = base
+        .join(String::from_utf8_lossy(&endpoint).trim())
+        .ok()
+        .filter(|url| url.origin() == base.origin());
+    let endpoint = endpoint
+        .ok_or_else(|| Failure::unavailable("its `endpoint` event names another origin"))?;
     let endpoint = Box::new(super::target(&channel.connector, &endpoint)?);
     http.endpoint.get_or_init(|| endpoint);
 
     let reader = channel.clone();
     channel.spawn(async move {
-        reader.closing.run_until_cancelled(events.relay(&reader, None)).await;
+        reader
+            .closing
+            .run_until_cancelled(events.relay(&reader, None))
+            .await;
         reader.lose();
         reader.board.close("its event stream ended".into());
     });

@@ -72,7 +72,9 @@ struct State {
 
 impl Keyed {
     pub fn set_overdue(&self, is_overdue: bool) {
-        self.state.send_if_modified(|state| std::mem::replace(&mut state.is_overdue, is_overdue) != is_overdue);
+        self.state.send_if_modified(|state| {
+            std::mem::replace(&mut state.is_overdue, is_overdue) != is_overdue
+        });
     }
 
     pub fn audience(&self) -> Audience {
@@ -93,17 +95,30 @@ impl Keyed {
     /// Its questions are kept here for later waiters, so a client's falling silent doesn't end them.
     async fn refuse_questions_at(&self, draining: &CancellationToken) -> ! {
         draining.cancelled().await;
-        self.state.send_modify(|state| state.questions.drain(..).for_each(|(_, question)| question.refuse(DRAINING)));
+        self.state.send_modify(|state| {
+            state
+                .questions
+                .drain(..)
+                .for_each(|(_, question)| question.refuse(DRAINING))
+        });
         std::future::pending().await
     }
 }
 
 impl Job {
     pub fn idempotency_key(&self, tool: &str, params: &Object) -> Result<Option<Key>, Reply> {
-        let Some(key) = meta::get(params, meta::IDEMPOTENCY_KEY) else { return Ok(None) };
-        let invalid =
-            || Reply::invalid_params(format!("An idempotency key is a string of 1 to {MAX_KEY_BYTES} bytes."));
-        let key = key.decode::<String>().filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len())).ok_or_else(invalid)?;
+        let Some(key) = meta::get(params, meta::IDEMPOTENCY_KEY) else {
+            return Ok(None);
+        };
+        let invalid = || {
+            Reply::invalid_params(format!(
+                "An idempotency key is a string of 1 to {MAX_KEY_BYTES} bytes."
+            ))
+        };
+        let key = key
+            .decode::<String>()
+            .filter(|key| (1..=MAX_KEY_BYTES).contains(&key.len()))
+            .ok_or_else(invalid)?;
         let state = params.str(REQUEST_STATE).map(String::from);
         Ok(Some(Key {
             name: (self.caller.lasting_id(), key),
@@ -125,7 +140,8 @@ impl Job {
             match table.find(&key) {
                 Some(known) => known,
                 None if table.is_full() => {
-                    let full = Failure::not_sent(Code::Overloaded, "too many idempotency keys are in use");
+                    let full =
+                        Failure::not_sent(Code::Overloaded, "too many idempotency keys are in use");
                     return Err(full.retry_after(Duration::from_secs(30)));
                 }
                 None => {
@@ -141,13 +157,19 @@ impl Job {
         match known {
             Known::Running(keyed) => self.wait_for(&keyed).await,
             Known::Finished(_, end) => end,
-            Known::ForAnotherCall => {
-                Ok(Reply::invalid_params("This idempotency key has been used with another tool or other arguments."))
-            }
+            Known::ForAnotherCall => Ok(Reply::invalid_params(
+                "This idempotency key has been used with another tool or other arguments.",
+            )),
         }
     }
 
-    fn launch(&self, key: &Key, route: Route, mut params: Object, forwarded: Forwarded) -> Arc<Keyed> {
+    fn launch(
+        &self,
+        key: &Key,
+        route: Route,
+        mut params: Object,
+        forwarded: Forwarded,
+    ) -> Arc<Keyed> {
         let (sender, interims) = mpsc::channel(self.interims.max_capacity());
         let (cancelled, state, requests, presence) = Default::default();
         let keyed = Arc::new(Keyed {
@@ -162,10 +184,24 @@ impl Job {
             presence,
         });
         self.strip_own_meta(&mut params);
-        let (relay, caller, id, method) =
-            (self.relay.clone(), self.caller.clone(), self.id.clone(), self.method.clone());
-        let (job, running, name) =
-            (Job { relay, caller, id, method, interims: sender, span: None }, keyed.clone(), key.name.clone());
+        let (relay, caller, id, method) = (
+            self.relay.clone(),
+            self.caller.clone(),
+            self.id.clone(),
+            self.method.clone(),
+        );
+        let (job, running, name) = (
+            Job {
+                relay,
+                caller,
+                id,
+                method,
+                interims: sender,
+                span: None,
+            },
+            keyed.clone(),
+            key.name.clone(),
+        );
         self.relay.work.spawn(async move {
             let end = tokio::select! {
                 end = job.run_tool(&route, params, &forwarded, Some(&running)) => end,
@@ -200,8 +236,14 @@ impl Job {
         let pass_on_questions = async {
             let (mut changes, mut asked) = (keyed.state.subscribe(), 0);
             while let Ok(state) = changes.wait_for(|state| state.last_question > asked).await {
-                let unasked = state.questions.iter().filter(|(number, _)| *number > asked).map(|(_, it)| it);
-                for question in unasked.filter(|it| it.is_wanted() && it.fits(&self.caller.capabilities)) {
+                let unasked = state
+                    .questions
+                    .iter()
+                    .filter(|(number, _)| *number > asked)
+                    .map(|(_, it)| it);
+                for question in
+                    unasked.filter(|it| it.is_wanted() && it.fits(&self.caller.capabilities))
+                {
                     is_informed.store(true, Ordering::Relaxed);
                     let _ = self.interims.try_send(Interim::Question(question.clone()));
                 }
@@ -212,9 +254,12 @@ impl Job {
         let patience = keyed.call_timeout;
         let wait = async {
             let mut state = keyed.state.subscribe();
-            let _ = tokio::time::timeout(patience, state.wait_for(|state| state.end.is_some())).await;
+            let _ =
+                tokio::time::timeout(patience, state.wait_for(|state| state.end.is_some())).await;
             state
-                .wait_for(|it| it.end.is_some() || it.is_overdue || !is_informed.load(Ordering::Relaxed))
+                .wait_for(|it| {
+                    it.end.is_some() || it.is_overdue || !is_informed.load(Ordering::Relaxed)
+                })
                 .await
                 .ok()?
                 .end
@@ -229,7 +274,9 @@ impl Job {
         end.unwrap_or_else(|| {
             keyed.target.server.timed_out(Phase::Call);
             let mut failure = Stop::CallTimeout(patience).failure(Outcome::Unknown);
-            failure.cause.push_str("; the call goes on, and the same idempotency key gets its result");
+            failure
+                .cause
+                .push_str("; the call goes on, and the same idempotency key gets its result");
             Err(failure)
         })
     }
@@ -242,7 +289,13 @@ impl KeyedCalls {
 
     pub fn cancel(&self, caller: &Caller, id: &Json) {
         let request = RequestName::new(caller, id);
-        for keyed in self.0.lock().running.values().filter(|keyed| keyed.requests.lock().contains(&request)) {
+        for keyed in self
+            .0
+            .lock()
+            .running
+            .values()
+            .filter(|keyed| keyed.requests.lock().contains(&request))
+        {
             keyed.cancelled.cancel();
         }
     }

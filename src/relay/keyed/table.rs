@@ -68,15 +68,20 @@ impl Table {
     /// `None` if the request is to be sent: its key is new, or it is the round that the server has asked for.
     pub fn find(&self, key: &Key) -> Option<Known> {
         match (self.running.get(&key.name), self.finished.get(&key.name)) {
-            (Some(running), _) if running.fingerprint == key.fingerprint => Some(Known::Running(running.clone())),
-            (None, Some(stored)) if stored.fingerprint == key.fingerprint => match (stored.end(), &key.continues) {
-                (Ok(Reply::Result(result)), Some(state))
-                    if era::is_input_required(&result) && result.str(REQUEST_STATE).unwrap_or_default() == *state =>
-                {
-                    None
+            (Some(running), _) if running.fingerprint == key.fingerprint => {
+                Some(Known::Running(running.clone()))
+            }
+            (None, Some(stored)) if stored.fingerprint == key.fingerprint => {
+                match (stored.end(), &key.continues) {
+                    (Ok(Reply::Result(result)), Some(state))
+                        if era::is_input_required(&result)
+                            && result.str(REQUEST_STATE).unwrap_or_default() == *state =>
+                    {
+                        None
+                    }
+                    (end, _) => Some(Known::Finished(stored.target.clone(), end)),
                 }
-                (end, _) => Some(Known::Finished(stored.target.clone(), end)),
-            },
+            }
             (None, None) => None,
             _ => Some(Known::ForAnotherCall),
         }
@@ -85,8 +90,15 @@ impl Table {
     pub fn finish(&mut self, name: Name, call: &Keyed, end: &Result<Reply, Failure>) {
         self.running.remove(&name);
         let end = match end {
-            Err(Failure { outcome: Outcome::NotSent, .. }) => return,
-            Ok(reply) => Ok(Message::Response { id: Json::NULL, reply: reply.clone() }.encode(Framing::Bare)),
+            Err(Failure {
+                outcome: Outcome::NotSent,
+                ..
+            }) => return,
+            Ok(reply) => Ok(Message::Response {
+                id: Json::NULL,
+                reply: reply.clone(),
+            }
+            .encode(Framing::Bare)),
             Err(failure) => Err(failure.clone()),
         };
         let stored = Stored {
@@ -97,10 +109,21 @@ impl Table {
         };
         self.bytes += stored.size();
         self.expiries.push_back((stored.expiry, name.clone()));
-        self.bytes -= self.finished.insert(name, stored).map_or(0, |earlier_round| earlier_round.size());
+        self.bytes -= self
+            .finished
+            .insert(name, stored)
+            .map_or(0, |earlier_round| earlier_round.size());
         // The key itself stays, so that the call still never runs twice.
-        while let Some((_, name)) = self.expiries.get(self.emptied).filter(|_| self.bytes > MAX_RESULT_BYTES) {
-            if let Some(stored) = self.finished.get_mut(name).filter(|stored| stored.end.is_ok()) {
+        while let Some((_, name)) = self
+            .expiries
+            .get(self.emptied)
+            .filter(|_| self.bytes > MAX_RESULT_BYTES)
+        {
+            if let Some(stored) = self
+                .finished
+                .get_mut(name)
+                .filter(|stored| stored.end.is_ok())
+            {
                 self.bytes -= stored.size();
                 let cause = "the call has run, but its result is no longer stored";
                 stored.end = Err(Failure::new(Code::ResultTooLarge, Outcome::Unknown, cause));
@@ -110,9 +133,19 @@ impl Table {
     }
 
     pub fn sweep(&mut self) {
-        while let Some((expiry, name)) = self.expiries.pop_front_if(|(expiry, _)| *expiry <= Instant::now()) {
-            if self.finished.get(&name).is_some_and(|stored| stored.expiry <= expiry) {
-                self.bytes -= self.finished.remove(&name).map_or(0, |stored| stored.size());
+        while let Some((expiry, name)) = self
+            .expiries
+            .pop_front_if(|(expiry, _)| *expiry <= Instant::now())
+        {
+            if self
+                .finished
+                .get(&name)
+                .is_some_and(|stored| stored.expiry <= expiry)
+            {
+                self.bytes -= self
+                    .finished
+                    .remove(&name)
+                    .map_or(0, |stored| stored.size());
             }
             self.emptied = self.emptied.saturating_sub(1);
         }
@@ -123,7 +156,10 @@ impl Stored {
     fn end(&self) -> Result<Reply, Failure> {
         match Message::parse(self.end.clone()?) {
             Ok(Message::Response { reply, .. }) => Ok(reply),
-            _ => Err(Failure::disconnected(Outcome::Unknown, "the call has run, but its result can't be read again")),
+            _ => Err(Failure::disconnected(
+                Outcome::Unknown,
+                "the call has run, but its result can't be read again",
+            )),
         }
     }
 

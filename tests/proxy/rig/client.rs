@@ -18,7 +18,11 @@ pub const ERAS: [Era; 2] = [Legacy, Modern];
 const MODERN: &str = "2026-07-28";
 
 pub fn web() -> reqwest::Client {
-    reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap()
+    reqwest::Client::builder()
+        .no_proxy()
+        .tls_certs_only([])
+        .build()
+        .unwrap()
 }
 
 #[derive(Clone)]
@@ -41,11 +45,15 @@ pub struct Reply {
 
 impl Reply {
     pub fn result(&self) -> &Value {
-        self.json.get("result").unwrap_or_else(|| panic!("no result: {self:?}"))
+        self.json
+            .get("result")
+            .unwrap_or_else(|| panic!("no result: {self:?}"))
     }
 
     pub fn code(&self) -> i64 {
-        self.json["error"]["code"].as_i64().unwrap_or_else(|| panic!("no error: {self:?}"))
+        self.json["error"]["code"]
+            .as_i64()
+            .unwrap_or_else(|| panic!("no error: {self:?}"))
     }
 
     pub fn text(&self) -> &str {
@@ -60,7 +68,11 @@ impl Reply {
     /// The code and outcome of the proxy's own failure, as in `MCP_DENIED not_sent`. Empty if there was none.
     pub fn failure(&self) -> String {
         let detail = &self.result()["_meta"]["mcp-sidecar/error"];
-        ["code", "outcome"].iter().filter_map(|key| detail[key].as_str()).collect::<Vec<_>>().join(" ")
+        ["code", "outcome"]
+            .iter()
+            .filter_map(|key| detail[key].as_str())
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 }
 
@@ -77,12 +89,16 @@ impl Client {
     }
 
     pub fn header(mut self, name: &'static str, value: &str) -> Self {
-        self.headers.insert(HeaderName::from_static(name), value.parse().unwrap());
+        self.headers
+            .insert(HeaderName::from_static(name), value.parse().unwrap());
         self
     }
 
     pub fn profile(self, name: &str) -> Self {
-        Self { url: format!("{}/{name}", self.url), ..self }
+        Self {
+            url: format!("{}/{name}", self.url),
+            ..self
+        }
     }
 
     pub fn answering(self, answer: Value) -> Self {
@@ -94,15 +110,26 @@ impl Client {
     }
 
     pub async fn in_era(self, era: Era) -> Self {
-        if era == Legacy { self.greet("2025-11-25").await } else { self }
+        if era == Legacy {
+            self.greet("2025-11-25").await
+        } else {
+            self
+        }
     }
 
     pub async fn greet(mut self, version: &'static str) -> Self {
         self.version = version;
-        let greeting =
-            self.message("initialize", json!({"protocolVersion": version, "capabilities": self.capabilities}));
-        let response = self.open(Method::POST, &greeting, greeting.to_string()).await;
-        self.headers.insert("mcp-session-id", response.headers()["mcp-session-id"].clone());
+        let greeting = self.message(
+            "initialize",
+            json!({"protocolVersion": version, "capabilities": self.capabilities}),
+        );
+        let response = self
+            .open(Method::POST, &greeting, greeting.to_string())
+            .await;
+        self.headers.insert(
+            "mcp-session-id",
+            response.headers()["mcp-session-id"].clone(),
+        );
         self.notify("notifications/initialized", json!({})).await;
         self
     }
@@ -110,7 +137,8 @@ impl Client {
     pub fn message(&self, method: &str, mut params: Value) -> Value {
         if self.version == MODERN {
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = MODERN.into();
-            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = self.capabilities.clone();
+            params["_meta"]["io.modelcontextprotocol/clientCapabilities"] =
+                self.capabilities.clone();
         }
         // Always the same id: the proxy must keep requests apart by itself.
         json!({"jsonrpc": "2.0", "id": 1, "method": method, "params": params})
@@ -119,7 +147,9 @@ impl Client {
     /// The headers mirror `message`, whatever `body` is.
     pub async fn open(&self, verb: Method, message: &Value, body: String) -> reqwest::Response {
         let params = &message["params"];
-        let mut request = web().request(verb, &self.url).header("content-type", "application/json");
+        let mut request = web()
+            .request(verb, &self.url)
+            .header("content-type", "application/json");
         request = request
             .header("accept", "application/json, text/event-stream")
             .header("mcp-protocol-version", self.version);
@@ -133,24 +163,44 @@ impl Client {
                 request = request.header(name, value);
             }
         }
-        request.headers(self.headers.clone()).body(body).send().await.unwrap()
+        request
+            .headers(self.headers.clone())
+            .body(body)
+            .send()
+            .await
+            .unwrap()
     }
 
     pub async fn post(&self, message: &Value, body: String) -> Reply {
-        self.read(self.open(Method::POST, message, body).await).await
+        self.read(self.open(Method::POST, message, body).await)
+            .await
     }
 
     async fn read(&self, mut response: reqwest::Response) -> Reply {
         let status = response.status().as_u16();
-        let reply = |raw: &str| Reply { status, json: serde_json::from_str(raw).unwrap_or_default(), raw: raw.into() };
-        if response.headers().get("content-type").is_none_or(|kind| kind != "text/event-stream") {
+        let reply = |raw: &str| Reply {
+            status,
+            json: serde_json::from_str(raw).unwrap_or_default(),
+            raw: raw.into(),
+        };
+        if response
+            .headers()
+            .get("content-type")
+            .is_none_or(|kind| kind != "text/event-stream")
+        {
             return reply(&response.text().await.unwrap());
         }
         let mut unread = String::new();
         while let Ok(Some(chunk)) = response.chunk().await {
             unread.push_str(&String::from_utf8_lossy(&chunk));
-            let whole: String = unread.drain(..unread.rfind('\n').map_or(0, |end| end + 1)).collect();
-            for message in whole.lines().filter_map(|line| line.strip_prefix("data: ")).map(reply) {
+            let whole: String = unread
+                .drain(..unread.rfind('\n').map_or(0, |end| end + 1))
+                .collect();
+            for message in whole
+                .lines()
+                .filter_map(|line| line.strip_prefix("data: "))
+                .map(reply)
+            {
                 if message.json.get("method").is_none() {
                     return message;
                 }
@@ -187,9 +237,14 @@ impl Client {
         let mut params = json!({"name": name, "arguments": arguments, "_meta": meta});
         loop {
             let reply = self.request("tools/call", params.clone()).await;
-            let Some(questions) = reply.json["result"]["inputRequests"].as_object() else { return reply };
+            let Some(questions) = reply.json["result"]["inputRequests"].as_object() else {
+                return reply;
+            };
             self.heard.lock().extend(questions.values().cloned());
-            params["inputResponses"] = questions.keys().map(|key| (key.clone(), self.answer.clone())).collect();
+            params["inputResponses"] = questions
+                .keys()
+                .map(|key| (key.clone(), self.answer.clone()))
+                .collect();
             params["requestState"] = reply.result()["requestState"].clone();
         }
     }
@@ -206,7 +261,12 @@ impl Client {
 
     pub async fn listed(&self, method: &str, list: &str, key: &str) -> Vec<String> {
         let reply = self.request(method, json!({})).await;
-        reply.result()[list].as_array().unwrap().iter().map(|item| item[key].as_str().unwrap().into()).collect()
+        reply.result()[list]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|item| item[key].as_str().unwrap().into())
+            .collect()
     }
 
     pub async fn names(&self) -> Vec<String> {
@@ -214,12 +274,20 @@ impl Client {
     }
 
     pub async fn until_names(&self, names: &[&str]) {
-        until(&format!("the list {names:?}"), async || self.names().await == names).await;
+        until(&format!("the list {names:?}"), async || {
+            self.names().await == names
+        })
+        .await;
     }
 
     /// The params of the notes and questions with this method so far.
     pub fn heard(&self, method: &str) -> Vec<Value> {
-        self.heard.lock().iter().filter(|it| it["method"] == method).map(|it| it["params"].clone()).collect()
+        self.heard
+            .lock()
+            .iter()
+            .filter(|it| it["method"] == method)
+            .map(|it| it["params"].clone())
+            .collect()
     }
 
     /// Starts to hear of changes to the tools, and of what else `filter` names in the modern era's words.
@@ -227,14 +295,25 @@ impl Client {
         let client = self.clone();
         if self.version == MODERN {
             let params = json!({"notifications": with(json!({"toolsListChanged": true}), filter)});
-            let stream = tokio::spawn(async move { client.request("subscriptions/listen", params).await });
-            until("an acknowledgement", async || !self.heard("notifications/subscriptions/acknowledged").is_empty())
-                .await;
+            let stream =
+                tokio::spawn(async move { client.request("subscriptions/listen", params).await });
+            until("an acknowledgement", async || {
+                !self
+                    .heard("notifications/subscriptions/acknowledged")
+                    .is_empty()
+            })
+            .await;
             return stream;
         }
         let response = self.open(Method::GET, &Value::Null, String::new()).await;
-        for uri in filter["resourceSubscriptions"].as_array().into_iter().flatten() {
-            self.request("resources/subscribe", json!({"uri": uri})).await.result();
+        for uri in filter["resourceSubscriptions"]
+            .as_array()
+            .into_iter()
+            .flatten()
+        {
+            self.request("resources/subscribe", json!({"uri": uri}))
+                .await
+                .result();
         }
         tokio::spawn(async move { client.read(response).await })
     }

@@ -27,10 +27,22 @@ pub async fn until(what: &str, mut condition: impl AsyncFnMut() -> bool) {
 }
 
 pub fn is_alive(pid: &Value) -> bool {
-    let state =
-        std::process::Command::new("ps").args(["-o", "stat=", "-p", &pid.to_string()]).output().map(|it| it.stdout);
-    let stat = || std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z"));
-    state.map_or_else(|_| stat(), |state| state.trim_ascii().first().is_some_and(|&letter| letter != b'Z'))
+    let state = std::process::Command::new("ps")
+        .args(["-o", "stat=", "-p", &pid.to_string()])
+        .output()
+        .map(|it| it.stdout);
+    let stat = || {
+        std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z"))
+    };
+    state.map_or_else(
+        |_| stat(),
+        |state| {
+            state
+                .trim_ascii()
+                .first()
+                .is_some_and(|&letter| letter != b'Z')
+        },
+    )
 }
 
 pub async fn until_gone(pid: &Value) {
@@ -38,13 +50,17 @@ pub async fn until_gone(pid: &Value) {
 }
 
 pub fn signal(pid: &Value, signal: Signal) {
-    let _ =
-        rustix::process::kill_process(rustix::process::Pid::from_raw(pid.as_i64().unwrap() as i32).unwrap(), signal);
+    let _ = rustix::process::kill_process(
+        rustix::process::Pid::from_raw(pid.as_i64().unwrap() as i32).unwrap(),
+        signal,
+    );
 }
 
 /// A shallow merge.
 pub fn with(mut base: Value, more: Value) -> Value {
-    base.as_object_mut().unwrap().extend(more.as_object().unwrap().clone());
+    base.as_object_mut()
+        .unwrap()
+        .extend(more.as_object().unwrap().clone());
     base
 }
 
@@ -57,7 +73,11 @@ pub struct Rig {
 impl Rig {
     pub fn new() -> Self {
         let temp = tempfile::tempdir().unwrap();
-        Self { folder: temp.path().canonicalize().unwrap(), env: Vec::new(), _folder: temp }
+        Self {
+            folder: temp.path().canonicalize().unwrap(),
+            env: Vec::new(),
+            _folder: temp,
+        }
     }
 
     /// Replaces a file in one step, so that no reader sees half of it.
@@ -66,24 +86,41 @@ impl Rig {
     }
 
     pub fn configure(&self, servers: Value, sidecar: Value) {
-        self.write("proxy-config.json", json!({"mcpServers": servers, "sidecar": sidecar}));
+        self.write(
+            "proxy-config.json",
+            json!({"mcpServers": servers, "sidecar": sidecar}),
+        );
     }
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(env!("CARGO_BIN_EXE_mcp-sidecar"));
-        command.args(args).current_dir(&self.folder).env_clear().env("PATH", std::env::var_os("PATH").unwrap());
+        command
+            .args(args)
+            .current_dir(&self.folder)
+            .env_clear()
+            .env("PATH", std::env::var_os("PATH").unwrap());
         command
             .env("HOME", &self.folder)
             .env("MCP_SIDECAR_STATE_DIR", "state")
             .env("MCP_SIDECAR_ADMIN_TOKEN", ADMIN_TOKEN);
-        command.envs(self.env.clone()).stdin(Stdio::null()).kill_on_drop(true);
+        command
+            .envs(self.env.clone())
+            .stdin(Stdio::null())
+            .kill_on_drop(true);
         command
     }
 
     /// The exit status, and stdout followed by stderr.
     pub async fn run(&self, args: &[&str]) -> (i32, String) {
-        let Output { status, stdout, stderr } = self.command(args).output().await.unwrap();
-        (status.code().unwrap(), String::from_utf8([stdout, stderr].concat()).unwrap())
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = self.command(args).output().await.unwrap();
+        (
+            status.code().unwrap(),
+            String::from_utf8([stdout, stderr].concat()).unwrap(),
+        )
     }
 
     pub async fn serve(&self, servers: Value, sidecar: Value) -> Proxy {
@@ -93,19 +130,38 @@ impl Rig {
 
     pub async fn start(&self) -> Proxy {
         let log = self.folder.join(format!("{}.log", fastrand::u64(..)));
-        let mut command =
-            self.command(&["serve", "--listen=127.0.0.1:0", "--ops-listen=127.0.0.1:0", "--log-format=json"]);
-        let process = command.stderr(std::fs::File::create(&log).unwrap()).spawn().unwrap();
-        let mut proxy = Proxy { process, log, url: String::new(), ops: String::new() };
+        let mut command = self.command(&[
+            "serve",
+            "--listen=127.0.0.1:0",
+            "--ops-listen=127.0.0.1:0",
+            "--log-format=json",
+        ]);
+        let process = command
+            .stderr(std::fs::File::create(&log).unwrap())
+            .spawn()
+            .unwrap();
+        let mut proxy = Proxy {
+            process,
+            log,
+            url: String::new(),
+            ops: String::new(),
+        };
         until("the proxy to listen", async || {
-            assert!(proxy.process.try_wait().unwrap().is_none(), "{}", proxy.log());
+            assert!(
+                proxy.process.try_wait().unwrap().is_none(),
+                "{}",
+                proxy.log()
+            );
             let line = proxy
                 .log()
                 .lines()
                 .filter_map(|line| serde_json::from_str::<Value>(line).ok())
                 .find(|it| it["ops"].is_string());
-            line.map(|line| [proxy.url, proxy.ops] = ["mcp", "ops"].map(|key| line[key].as_str().unwrap().into()))
-                .is_some()
+            line.map(|line| {
+                [proxy.url, proxy.ops] =
+                    ["mcp", "ops"].map(|key| line[key].as_str().unwrap().into())
+            })
+            .is_some()
         })
         .await;
         proxy
@@ -150,29 +206,51 @@ impl Proxy {
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {
-        let response = web().get(format!("{}{path}", self.ops)).send().await.unwrap();
+        let response = web()
+            .get(format!("{}{path}", self.ops))
+            .send()
+            .await
+            .unwrap();
         (response.status().as_u16(), response.text().await.unwrap())
     }
 
     pub async fn admin(&self, method: &str, path: &str, body: Value) -> (u16, Value) {
-        let request =
-            web().request(method.parse().unwrap(), format!("{}api/v1{path}", self.ops)).bearer_auth(ADMIN_TOKEN);
-        let response =
-            request.body(if body.is_null() { String::new() } else { body.to_string() }).send().await.unwrap();
-        (response.status().as_u16(), serde_json::from_str(&response.text().await.unwrap()).unwrap_or_default())
+        let request = web()
+            .request(method.parse().unwrap(), format!("{}api/v1{path}", self.ops))
+            .bearer_auth(ADMIN_TOKEN);
+        let response = request
+            .body(if body.is_null() {
+                String::new()
+            } else {
+                body.to_string()
+            })
+            .send()
+            .await
+            .unwrap();
+        (
+            response.status().as_u16(),
+            serde_json::from_str(&response.text().await.unwrap()).unwrap_or_default(),
+        )
     }
 
     pub async fn reload(&self) {
-        assert_eq!(self.admin("POST", "/reload", Value::Null).await, (200, json!({"ok": true})));
+        assert_eq!(
+            self.admin("POST", "/reload", Value::Null).await,
+            (200, json!({"ok": true}))
+        );
     }
 
     /// The sum of a metric's series that have `label` among their labels.
     pub async fn metric(&self, name: &str, label: &str) -> f64 {
         let text = self.get("metrics").await.1;
-        let series =
-            text.lines().filter_map(|line| line.strip_prefix("mcp_sidecar_")?.strip_prefix(name)?.rsplit_once(' '));
-        let chosen =
-            series.filter(|(labels, _)| (labels.is_empty() || labels.starts_with('{')) && labels.contains(label));
+        let series = text.lines().filter_map(|line| {
+            line.strip_prefix("mcp_sidecar_")?
+                .strip_prefix(name)?
+                .rsplit_once(' ')
+        });
+        let chosen = series.filter(|(labels, _)| {
+            (labels.is_empty() || labels.starts_with('{')) && labels.contains(label)
+        });
         chosen.map(|(_, value)| value.parse::<f64>().unwrap()).sum()
     }
 }

@@ -5,8 +5,13 @@ use std::path::{Path, PathBuf};
 use super::*;
 
 pub fn example(name: &str) -> PathBuf {
-    let path = Path::new(env!("CARGO_BIN_EXE_mcp-sidecar")).with_file_name("examples").join(name);
-    assert!(path.exists(), "run plain `cargo test`, or `cargo build --examples` first");
+    let path = Path::new(env!("CARGO_BIN_EXE_mcp-sidecar"))
+        .with_file_name("examples")
+        .join(name);
+    assert!(
+        path.exists(),
+        "run plain `cargo test`, or `cargo build --examples` first"
+    );
     path
 }
 
@@ -18,8 +23,14 @@ pub struct Puppet {
 impl Rig {
     /// By default it is a legacy stdio server with one tool, `t`.
     pub async fn puppet(&self, script: Value) -> Puppet {
-        let mut puppet = Puppet { folder: self.folder.join(format!("puppet-{}", fastrand::u64(..))), remote: None };
-        replace(&puppet.folder.join("script.json"), with(json!({"tools": ["t"]}), script.clone()));
+        let mut puppet = Puppet {
+            folder: self.folder.join(format!("puppet-{}", fastrand::u64(..))),
+            remote: None,
+        };
+        replace(
+            &puppet.folder.join("script.json"),
+            with(json!({"tools": ["t"]}), script.clone()),
+        );
         if script["transport"].is_string() {
             puppet.start().await;
             puppet.rescript(json!({"port": puppet.events("start")[0]["port"]}));
@@ -30,7 +41,13 @@ impl Rig {
     /// One of each transport and era, and a config that names each as its script does.
     pub async fn every_kind(&self, settings: Value) -> (Vec<(&'static str, Puppet)>, Value) {
         let (mut puppets, mut servers) = (Vec::new(), json!({}));
-        for name in ["stdio-legacy", "stdio-modern", "http-legacy", "http-modern", "sse-legacy"] {
+        for name in [
+            "stdio-legacy",
+            "stdio-modern",
+            "http-legacy",
+            "http-modern",
+            "sse-legacy",
+        ] {
             let (transport, era) = name.split_once('-').unwrap();
             let puppet = self
                 .puppet(json!({"name": name, "era": era, "transport": (transport != "stdio").then_some(transport)}))
@@ -48,13 +65,22 @@ impl Puppet {
     }
 
     pub fn rescript(&self, changes: Value) {
-        replace(&self.folder.join("script.json"), with(self.script(), changes));
+        replace(
+            &self.folder.join("script.json"),
+            with(self.script(), changes),
+        );
     }
 
     /// Starts a remote puppet, on the port that it had before.
     pub async fn start(&mut self) {
         let starts = self.events("start").len();
-        self.remote = Some(Command::new(example("puppet")).arg(&self.folder).kill_on_drop(true).spawn().unwrap());
+        self.remote = Some(
+            Command::new(example("puppet"))
+                .arg(&self.folder)
+                .kill_on_drop(true)
+                .spawn()
+                .unwrap(),
+        );
         self.until("start", starts + 1).await;
     }
 
@@ -92,10 +118,16 @@ impl Puppet {
     }
 
     pub async fn until(&self, kind: &str, count: usize) {
-        until(&format!("{count} of {kind}"), async || self.count(kind) >= count).await;
+        until(&format!("{count} of {kind}"), async || {
+            self.count(kind) >= count
+        })
+        .await;
     }
 
     pub fn running(&self) -> usize {
-        self.events("start").iter().filter(|start| is_alive(&start["pid"])).count()
+        self.events("start")
+            .iter()
+            .filter(|start| is_alive(&start["pid"]))
+            .count()
     }
 }

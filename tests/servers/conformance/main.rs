@@ -45,11 +45,14 @@ struct Server {
 }
 
 fn typed<T: DeserializeOwned>(value: Value) -> Answer<T> {
-    serde_json::from_value(value).map_err(|error| ErrorData::internal_error(error.to_string(), None))
+    serde_json::from_value(value)
+        .map_err(|error| ErrorData::internal_error(error.to_string(), None))
 }
 
 fn is_modern(context: &Context) -> bool {
-    context.protocol_version().is_some_and(|version| !version.has_initialize())
+    context
+        .protocol_version()
+        .is_some_and(|version| !version.has_initialize())
 }
 
 impl Server {
@@ -61,7 +64,9 @@ impl Server {
     async fn act(&self, name: &str, context: &Context) -> Answer<Value> {
         match name {
             "test_error_handling" => {
-                return Ok(json!({"isError": true, "content": [content::text("It failed on purpose.")]}));
+                return Ok(
+                    json!({"isError": true, "content": [content::text("It failed on purpose.")]}),
+                );
             }
             "test_missing_capability" => questions::require(context, "sampling")?,
             "test_trigger_tool_change" | "test_trigger_prompt_change" => {
@@ -69,8 +74,13 @@ impl Server {
                 let _ = self.changes.send(());
             }
             "test_tool_with_progress" | "test_tool_with_logging" | "test_logging_tool" => {
-                for (step, text) in
-                    ["Tool execution started", "Tool processing data", "Tool execution completed"].iter().enumerate()
+                for (step, text) in [
+                    "Tool execution started",
+                    "Tool processing data",
+                    "Tool execution completed",
+                ]
+                .iter()
+                .enumerate()
                 {
                     if let Some(token) = context.meta.get_progress_token() {
                         let _ = context
@@ -80,9 +90,13 @@ impl Server {
                             )?)
                             .await;
                     }
-                    if name.contains("logging") && (!is_modern(context) || context.meta.log_level().is_some()) {
-                        let _ =
-                            context.peer.notify_logging_message(typed(json!({"level": "info", "data": text}))?).await;
+                    if name.contains("logging")
+                        && (!is_modern(context) || context.meta.log_level().is_some())
+                    {
+                        let _ = context
+                            .peer
+                            .notify_logging_message(typed(json!({"level": "info", "data": text}))?)
+                            .await;
                     }
                     tokio::time::sleep(Duration::from_millis(50)).await;
                 }
@@ -100,21 +114,44 @@ impl ServerHandler for Server {
         ServerConfig::new(typed(capabilities).expect("the capabilities are valid"))
     }
 
-    async fn list_tools(&self, _: Option<PaginatedRequestParams>, _: Context) -> Answer<ListToolsResult> {
-        let names = self.names(content::TOOLS.into_iter().chain(questions::TOOLS).chain(OTHER_TOOLS));
+    async fn list_tools(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: Context,
+    ) -> Answer<ListToolsResult> {
+        let names = self.names(
+            content::TOOLS
+                .into_iter()
+                .chain(questions::TOOLS)
+                .chain(OTHER_TOOLS),
+        );
         let tools: Vec<_> =
             names.map(|name| json!({"name": name, "description": name, "inputSchema": {"type": "object"}})).collect();
         Ok(ListToolsResult::with_all_items(typed(tools.into())?))
     }
 
-    async fn call_tool(&self, request: CallToolRequestParams, context: Context) -> Answer<CallToolResponse> {
+    async fn call_tool(
+        &self,
+        request: CallToolRequestParams,
+        context: Context,
+    ) -> Answer<CallToolResponse> {
         eprintln!("reached {}", request.name);
-        let result = match (content::tool(&request.name), questions::rounds(&request.name, &context)) {
+        let result = match (
+            content::tool(&request.name),
+            questions::rounds(&request.name, &context),
+        ) {
             (Some(content), _) => json!({"content": content}),
-            (_, Some(rounds)) => match questions::ask(rounds, request.input_responses, request.request_state, &context)
-                .await?
+            (_, Some(rounds)) => match questions::ask(
+                rounds,
+                request.input_responses,
+                request.request_state,
+                &context,
+            )
+            .await?
             {
-                Ok(answers) => json!({"content": [content::text(&format!("state-ok; the answers were {answers}"))]}),
+                Ok(answers) => {
+                    json!({"content": [content::text(&format!("state-ok; the answers were {answers}"))]})
+                }
                 Err(more) => return Ok(CallToolResponse::InputRequired(more)),
             },
             (None, None) => self.act(&request.name, &context).await?,
@@ -122,31 +159,60 @@ impl ServerHandler for Server {
         Ok(CallToolResponse::Complete(typed(result)?))
     }
 
-    async fn list_prompts(&self, _: Option<PaginatedRequestParams>, _: Context) -> Answer<ListPromptsResult> {
+    async fn list_prompts(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: Context,
+    ) -> Answer<ListPromptsResult> {
         let names = self.names(content::PROMPTS.into_iter().chain([questions::PROMPT]));
         Ok(ListPromptsResult::with_all_items(typed(
-            names.map(|name| json!({"name": name, "description": name})).collect(),
+            names
+                .map(|name| json!({"name": name, "description": name}))
+                .collect(),
         )?))
     }
 
-    async fn get_prompt(&self, request: GetPromptRequestParams, context: Context) -> Answer<GetPromptResponse> {
+    async fn get_prompt(
+        &self,
+        request: GetPromptRequestParams,
+        context: Context,
+    ) -> Answer<GetPromptResponse> {
         eprintln!("reached {}", request.name);
         let blocks = match questions::rounds(&request.name, &context) {
             Some(rounds) => {
-                match questions::ask(rounds, request.input_responses, request.request_state, &context).await? {
+                match questions::ask(
+                    rounds,
+                    request.input_responses,
+                    request.request_state,
+                    &context,
+                )
+                .await?
+                {
                     Ok(answers) => vec![content::text(&answers.to_string())],
                     Err(more) => return Ok(GetPromptResponse::InputRequired(more)),
                 }
             }
             None => content::prompt(&request.name, &request.arguments.unwrap_or_default().into()),
         };
-        let messages: Vec<_> = blocks.iter().map(|block| json!({"role": "user", "content": block})).collect();
-        Ok(GetPromptResponse::Complete(typed(json!({"messages": messages}))?))
+        let messages: Vec<_> = blocks
+            .iter()
+            .map(|block| json!({"role": "user", "content": block}))
+            .collect();
+        Ok(GetPromptResponse::Complete(typed(
+            json!({"messages": messages}),
+        )?))
     }
 
-    async fn list_resources(&self, _: Option<PaginatedRequestParams>, _: Context) -> Answer<ListResourcesResult> {
-        let resources = content::RESOURCES.map(|uri| json!({"uri": uri, "name": uri, "description": uri}));
-        Ok(ListResourcesResult::with_all_items(typed(json!(resources))?))
+    async fn list_resources(
+        &self,
+        _: Option<PaginatedRequestParams>,
+        _: Context,
+    ) -> Answer<ListResourcesResult> {
+        let resources =
+            content::RESOURCES.map(|uri| json!({"uri": uri, "name": uri, "description": uri}));
+        Ok(ListResourcesResult::with_all_items(typed(json!(
+            resources
+        ))?))
     }
 
     async fn list_resource_templates(
@@ -159,9 +225,15 @@ impl ServerHandler for Server {
         )?))
     }
 
-    async fn read_resource(&self, request: ReadResourceRequestParams, _: Context) -> Answer<ReadResourceResponse> {
+    async fn read_resource(
+        &self,
+        request: ReadResourceRequestParams,
+        _: Context,
+    ) -> Answer<ReadResourceResponse> {
         eprintln!("reached {}", request.uri);
-        let missing = || ErrorData::resource_not_found("Resource not found", Some(json!({"uri": request.uri})));
+        let missing = || {
+            ErrorData::resource_not_found("Resource not found", Some(json!({"uri": request.uri})))
+        };
         Ok(ReadResourceResponse::Complete(typed(
             json!({"contents": [content::resource(&request.uri).ok_or_else(missing)?]}),
         )?))
@@ -188,18 +260,28 @@ impl ServerHandler for Server {
     async fn on_initialized(&self, context: rmcp::service::NotificationContext<RoleServer>) {
         let mut changes = self.changes.subscribe();
         tokio::spawn(async move {
-            while changes.recv().await.is_ok() && context.peer.notify_tool_list_changed().await.is_ok() {
+            while changes.recv().await.is_ok()
+                && context.peer.notify_tool_list_changed().await.is_ok()
+            {
                 let _ = context.peer.notify_prompt_list_changed().await;
             }
         });
     }
 
-    fn accepted_subscription_filter(&self, requested: &SubscriptionFilter) -> Option<SubscriptionFilter> {
+    fn accepted_subscription_filter(
+        &self,
+        requested: &SubscriptionFilter,
+    ) -> Option<SubscriptionFilter> {
         Some(requested.supported_by(&self.get_info().capabilities))
     }
 
     async fn listen(&self, context: SubscriptionContext) -> Answer<()> {
-        context.accepted().resource_subscriptions.iter().flatten().for_each(|uri| eprintln!("reached {uri}"));
+        context
+            .accepted()
+            .resource_subscriptions
+            .iter()
+            .flatten()
+            .for_each(|uri| eprintln!("reached {uri}"));
         let mut changes = self.changes.subscribe();
         loop {
             tokio::select! {
@@ -212,9 +294,16 @@ impl ServerHandler for Server {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let server = Server { added: Arc::default(), changes: broadcast::Sender::new(16) };
+    let server = Server {
+        added: Arc::default(),
+        changes: broadcast::Sender::new(16),
+    };
     let Some(port) = std::env::args().nth(1) else {
-        server.serve(rmcp::transport::stdio()).await?.waiting().await?;
+        server
+            .serve(rmcp::transport::stdio())
+            .await?
+            .waiting()
+            .await?;
         return Ok(());
     };
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port.parse()?)).await?;
@@ -228,6 +317,9 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
         let (socket, _) = listener.accept().await?;
         socket.set_nodelay(true)?;
         let service = TowerToHyperService::new(service.clone());
-        tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        tokio::spawn(
+            hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(socket), service),
+        );
     }
 }

@@ -40,11 +40,13 @@ fn declares(context: &Context, capability: &str) -> bool {
 
 pub fn require(context: &Context, capability: &str) -> Answer<()> {
     let data = Some(json!({"requiredCapabilities": {capability: {}}}));
-    declares(context, capability).then_some(()).ok_or(ErrorData::new(
-        ErrorCode::MISSING_REQUIRED_CLIENT_CAPABILITY,
-        "Undeclared",
-        data,
-    ))
+    declares(context, capability)
+        .then_some(())
+        .ok_or(ErrorData::new(
+            ErrorCode::MISSING_REQUIRED_CLIENT_CAPABILITY,
+            "Undeclared",
+            data,
+        ))
 }
 
 pub fn rounds(name: &str, context: &Context) -> Option<Rounds> {
@@ -55,19 +57,29 @@ pub fn rounds(name: &str, context: &Context) -> Option<Rounds> {
     let plain = json!({"type": "string", "enum": ["option1", "option2", "option3"]});
     let once = |questions| Some(Rounds(vec![questions], false));
     match name.trim_start_matches("test_input_required_result_") {
-        "elicitation" | "test_elicitation" | "test_streaming_elicitation" => once(json!({"user_name": field("name")})),
+        "elicitation" | "test_elicitation" | "test_streaming_elicitation" => {
+            once(json!({"user_name": field("name")}))
+        }
         "sampling" | "test_sampling" => once(json!({"capital_question": sample})),
         "list_roots" => once(json!({"client_roots": roots})),
         "prompt" => once(json!({"user_context": field("context")})),
         "capabilities" if declares(context, "sampling") => once(json!({"sample": sample})),
         "capabilities" => once(json!({"user_name": field("name")})),
-        "request_state" | "tampered_state" => {
-            Some(Rounds(vec![json!({"confirm": form(json!({"ok": {"type": "boolean"}}))})], true))
-        }
-        "multiple_inputs" => {
-            Some(Rounds(vec![json!({"user_name": field("name"), "greeting": sample, "client_roots": roots})], true))
-        }
-        "multi_round" => Some(Rounds(vec![json!({"step1": field("name")}), json!({"step2": field("color")})], true)),
+        "request_state" | "tampered_state" => Some(Rounds(
+            vec![json!({"confirm": form(json!({"ok": {"type": "boolean"}}))})],
+            true,
+        )),
+        "multiple_inputs" => Some(Rounds(
+            vec![json!({"user_name": field("name"), "greeting": sample, "client_roots": roots})],
+            true,
+        )),
+        "multi_round" => Some(Rounds(
+            vec![
+                json!({"step1": field("name")}),
+                json!({"step2": field("color")}),
+            ],
+            true,
+        )),
         "test_elicitation_sep1034_defaults" => once(json!({"defaults": form(json!({
             "name": {"type": "string", "default": "John Doe"},
             "age": {"type": "integer", "default": 30},
@@ -98,11 +110,21 @@ pub async fn ask(
     }
     let state_of = |round: usize| has_state.then(|| format!("round-{round}"));
     let round = (0..rounds.len()).find(|&round| state.is_none() || state == state_of(round));
-    let mut round = round.ok_or_else(|| ErrorData::invalid_params("The requestState was tampered with.", None))?;
+    let mut round = round
+        .ok_or_else(|| ErrorData::invalid_params("The requestState was tampered with.", None))?;
     let given = json!(given);
-    round += usize::from(rounds[round].as_object().into_iter().flatten().all(|(key, _)| given[key].is_object()));
+    round += usize::from(
+        rounds[round]
+            .as_object()
+            .into_iter()
+            .flatten()
+            .all(|(key, _)| given[key].is_object()),
+    );
     Ok(match rounds.get(round) {
-        Some(questions) => Err(InputRequiredResult::new(Some(typed(questions.clone())?), state_of(round))),
+        Some(questions) => Err(InputRequiredResult::new(
+            Some(typed(questions.clone())?),
+            state_of(round),
+        )),
         None => Ok(given),
     })
 }
@@ -111,7 +133,10 @@ async fn ask_directly(rounds: &[Value], context: &Context) -> Answer<Value> {
     let mut answers = Map::new();
     for round in rounds.iter().filter_map(Value::as_object) {
         let asked = round.iter().map(async |(key, question)| {
-            let answer = context.peer.send_request(typed::<ServerRequest>(question.clone())?).await;
+            let answer = context
+                .peer
+                .send_request(typed::<ServerRequest>(question.clone())?)
+                .await;
             answer
                 .map(|answer| (key.clone(), json!(answer)))
                 .map_err(|error| ErrorData::internal_error(error.to_string(), None))

@@ -30,20 +30,35 @@ struct Sessions {
 
 pub async fn serve(puppet: Arc<Puppet>) {
     let port = puppet.script()["port"].as_u64().unwrap_or(0) as u16;
-    let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await.unwrap();
+    let listener = tokio::net::TcpListener::bind(("127.0.0.1", port))
+        .await
+        .unwrap();
     puppet.record(json!({"event": "start", "port": listener.local_addr().unwrap().port()}));
     let sessions = Arc::<Mutex<Sessions>>::default();
     loop {
-        let (socket, puppet, sessions) = (listener.accept().await.unwrap().0, puppet.clone(), sessions.clone());
+        let (socket, puppet, sessions) = (
+            listener.accept().await.unwrap().0,
+            puppet.clone(),
+            sessions.clone(),
+        );
         socket.set_nodelay(true).unwrap();
         let service = service_fn(move |request| respond(puppet.clone(), sessions.clone(), request));
-        tokio::spawn(hyper::server::conn::http1::Builder::new().serve_connection(TokioIo::new(socket), service));
+        tokio::spawn(
+            hyper::server::conn::http1::Builder::new()
+                .serve_connection(TokioIo::new(socket), service),
+        );
     }
 }
 
 fn plain(status: u64, header: (&str, &str), body: String) -> io::Result<Response> {
-    let body = Full::new(Bytes::from(body)).map_err(io::Error::other).boxed_unsync();
-    hyper::Response::builder().status(status as u16).header(header.0, header.1).body(body).map_err(io::Error::other)
+    let body = Full::new(Bytes::from(body))
+        .map_err(io::Error::other)
+        .boxed_unsync();
+    hyper::Response::builder()
+        .status(status as u16)
+        .header(header.0, header.1)
+        .body(body)
+        .map_err(io::Error::other)
 }
 
 fn status(status: u64) -> io::Result<Response> {
@@ -53,9 +68,13 @@ fn status(status: u64) -> io::Result<Response> {
 /// With comments, CRLF and data over two lines, as real streams have.
 fn events(first: String, mut lines: UnboundedReceiver<String>) -> io::Result<Response> {
     let event = |line: String| format!(": hi\r\n\r\ndata:{{\r\ndata: {}\r\n\r\n", &line[1..]);
-    let events = stream::iter([first]).chain(stream::poll_fn(move |context| lines.poll_recv(context)).map(event));
+    let events = stream::iter([first])
+        .chain(stream::poll_fn(move |context| lines.poll_recv(context)).map(event));
     let body = StreamBody::new(events.map(|event| Ok(Frame::data(event.into())))).boxed_unsync();
-    hyper::Response::builder().header("content-type", "text/event-stream").body(body).map_err(io::Error::other)
+    hyper::Response::builder()
+        .header("content-type", "text/event-stream")
+        .body(body)
+        .map_err(io::Error::other)
 }
 
 async fn respond(
@@ -64,21 +83,55 @@ async fn respond(
     request: Request<Incoming>,
 ) -> io::Result<Response> {
     let (script, (head, body)) = (puppet.script(), request.into_parts());
-    let text = String::from_utf8(body.collect().await.map_err(io::Error::other)?.to_bytes().into()).unwrap();
-    let headers: Value = head.headers.iter().map(|(name, value)| (name.as_str(), value.to_str().unwrap())).collect();
-    if let Some(location) = script["redirect"].as_str().filter(|_| head.uri.path() == "/mcp") {
+    let text = String::from_utf8(
+        body.collect()
+            .await
+            .map_err(io::Error::other)?
+            .to_bytes()
+            .into(),
+    )
+    .unwrap();
+    let headers: Value = head
+        .headers
+        .iter()
+        .map(|(name, value)| (name.as_str(), value.to_str().unwrap()))
+        .collect();
+    if let Some(location) = script["redirect"]
+        .as_str()
+        .filter(|_| head.uri.path() == "/mcp")
+    {
         return plain(307, ("location", location), String::new());
     }
-    if script["accepts"].as_array().is_some_and(|accepted| !accepted.contains(&headers["authorization"])) {
-        return plain(401, ("www-authenticate", script["challenge"].as_str().unwrap_or("Bearer")), String::new());
+    if script["accepts"]
+        .as_array()
+        .is_some_and(|accepted| !accepted.contains(&headers["authorization"]))
+    {
+        return plain(
+            401,
+            (
+                "www-authenticate",
+                script["challenge"].as_str().unwrap_or("Bearer"),
+            ),
+            String::new(),
+        );
     }
     let (outlet, mut lines) = mpsc::unbounded_channel();
-    let session = headers["mcp-session-id"].as_str().or(head.uri.query()).unwrap_or_default().to_owned();
+    let session = headers["mcp-session-id"]
+        .as_str()
+        .or(head.uri.query())
+        .unwrap_or_default()
+        .to_owned();
     let (is_sse, new_session) = (script["transport"] == "sse", fastrand::u64(..).to_string());
     if head.method == Method::GET && is_sse {
-        sessions.lock().open.insert(new_session.clone(), Some(outlet.clone()));
+        sessions
+            .lock()
+            .open
+            .insert(new_session.clone(), Some(outlet.clone()));
         puppet.listeners.lock().push((outlet, Value::Null));
-        return events(format!("event: endpoint\ndata: messages?{new_session}\n\n"), lines);
+        return events(
+            format!("event: endpoint\ndata: messages?{new_session}\n\n"),
+            lines,
+        );
     }
     let is_greeting = text.contains(r#""method":"initialize""#) && !is_sse;
     let known = sessions.lock().open.get(&session).cloned();
@@ -107,7 +160,9 @@ async fn respond(
         _ => {}
     }
 
-    let fault = serde_json::from_str::<Value>(&text).unwrap_or_default()["params"]["arguments"]["fault"].clone();
+    let fault =
+        serde_json::from_str::<Value>(&text).unwrap_or_default()["params"]["arguments"]["fault"]
+            .clone();
     let stream = known.flatten();
     tokio::spawn(puppet.receive(text, headers, stream.clone().unwrap_or(outlet)));
     if stream.is_some() {
@@ -115,13 +170,20 @@ async fn respond(
     }
     if fault == "cut" {
         sessions.lock().cut = Some(lines);
-        return events("id: 7\nretry: 10\ndata:\n\n".into(), mpsc::unbounded_channel().1);
+        return events(
+            "id: 7\nretry: 10\ndata:\n\n".into(),
+            mpsc::unbounded_channel().1,
+        );
     }
-    let Some(first) = lines.recv().await else { return status(202) };
+    let Some(first) = lines.recv().await else {
+        return status(202);
+    };
     match fault {
-        Value::Number(code) => {
-            plain(code.as_u64().unwrap(), ("content-type", "text/plain"), "no checkout session".into())
-        }
+        Value::Number(code) => plain(
+            code.as_u64().unwrap(),
+            ("content-type", "text/plain"),
+            "no checkout session".into(),
+        ),
         Value::Object(_) => plain(
             400,
             ("content-type", "application/json"),

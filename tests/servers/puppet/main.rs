@@ -40,12 +40,19 @@ impl Puppet {
 
     fn record(&self, mut event: Value) {
         event["pid"] = std::process::id().into();
-        let mut journal = std::fs::File::options().create(true).append(true).open(self.folder.join("journal")).unwrap();
+        let mut journal = std::fs::File::options()
+            .create(true)
+            .append(true)
+            .open(self.folder.join("journal"))
+            .unwrap();
         journal.write_all(format!("{event}\n").as_bytes()).unwrap();
     }
 
     async fn pass(&self, gate: &Value) {
-        while gate.as_str().is_some_and(|gate| !self.folder.join(gate).exists()) {
+        while gate
+            .as_str()
+            .is_some_and(|gate| !self.folder.join(gate).exists())
+        {
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
     }
@@ -53,7 +60,8 @@ impl Puppet {
     /// Takes in one message, and sends whatever comes of it to `outlet`.
     async fn receive(self: Arc<Self>, text: String, headers: Value, outlet: Outlet) {
         // What a test sends to see it arrive byte for byte may be too odd for a `Value`.
-        let message = serde_json::from_str::<Value>(&text).unwrap_or_else(|_| methods::outline(&text));
+        let message =
+            serde_json::from_str::<Value>(&text).unwrap_or_else(|_| methods::outline(&text));
         self.record(json!({"event": message["method"].as_str().unwrap_or("answer"), "message": message, "headers": headers, "text": text}));
         match (message["method"].as_str(), message.get("id")) {
             (Some(method), Some(id)) => {
@@ -61,11 +69,15 @@ impl Puppet {
                     Ok(result) => ("result", result),
                     Err(error) => ("error", error.to_string()),
                 };
-                let _ = outlet.send(format!(r#"{{"{key}":{payload},"jsonrpc":"2.0","id":{id}}}"#));
+                let _ = outlet.send(format!(
+                    r#"{{"{key}":{payload},"jsonrpc":"2.0","id":{id}}}"#
+                ));
             }
-            (None, Some(id)) => {
-                drop(id.as_u64().and_then(|id| self.questions.lock().remove(&id)).map(|it| it.send(message)))
-            }
+            (None, Some(id)) => drop(
+                id.as_u64()
+                    .and_then(|id| self.questions.lock().remove(&id))
+                    .map(|it| it.send(message)),
+            ),
             _ => {}
         }
     }
@@ -76,7 +88,9 @@ impl Puppet {
         std::thread::spawn(move || {
             while let Some(line) = lines.blocking_recv() {
                 if is_noisy {
-                    std::io::stdout().write_all(b"ready \xff\r\n\n{oops\n{\"level\":\"info\",\"id\":1}\n").unwrap();
+                    std::io::stdout()
+                        .write_all(b"ready \xff\r\n\n{oops\n{\"level\":\"info\",\"id\":1}\n")
+                        .unwrap();
                     eprintln!("{}", "flood\n".repeat(20_000));
                 }
                 println!("{line}");
@@ -99,10 +113,14 @@ impl Puppet {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let folder = PathBuf::from(std::env::args_os().nth(1).unwrap());
-    let puppet = Arc::new(Puppet { folder, listeners: Mutex::default(), questions: Mutex::default() });
+    let puppet = Arc::new(Puppet {
+        folder,
+        listeners: Mutex::default(),
+        questions: Mutex::default(),
+    });
     let script = puppet.script();
-    let _ignored =
-        (script["stubborn"] == true).then(|| tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()));
+    let _ignored = (script["stubborn"] == true)
+        .then(|| tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()));
     if script["transport"].is_string() {
         return http::serve(puppet).await;
     }

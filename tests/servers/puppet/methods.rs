@@ -37,7 +37,9 @@ impl Puppet {
         outlet: &Outlet,
     ) -> Result<String, Value> {
         let (params, script) = (&message["params"], self.script());
-        if self.is_modern() != (params["_meta"]["io.modelcontextprotocol/protocolVersion"] == MODERN) {
+        if self.is_modern()
+            != (params["_meta"]["io.modelcontextprotocol/protocolVersion"] == MODERN)
+        {
             return Err(error(-32601));
         }
         self.pass(&script["gates"][method]).await;
@@ -48,8 +50,7 @@ impl Puppet {
             return Err(error(code));
         }
         let listening = json!({"listChanged": true, "subscribe": true});
-        let capabilities =
-            json!({"tools": listening, "prompts": {}, "resources": listening, "logging": {}, "tasks": {}});
+        let capabilities = json!({"tools": listening, "prompts": {}, "resources": listening, "logging": {}, "tasks": {}});
         let mut result = match method {
             _ if script["results"][method].is_object() => script["results"][method].clone(),
             "initialize" => {
@@ -64,7 +65,9 @@ impl Puppet {
                 None => self.call(params, headers, outlet).await?,
             },
             "prompts/list" => json!({"prompts": [{"name": "greet"}]}),
-            "resources/list" => json!({"resources": [{"uri": "note://a", "name": std::process::id().to_string()}]}),
+            "resources/list" => {
+                json!({"resources": [{"uri": "note://a", "name": std::process::id().to_string()}]})
+            }
             "resources/templates/list" => {
                 json!({"resourceTemplates": [{"uriTemplate": "note://day/{n}", "name": "day"}]})
             }
@@ -72,10 +75,14 @@ impl Puppet {
                 json!({"contents": [{"uri": params["uri"], "text": format!("{} {}", script["name"], params["uri"])}]})
             }
             "subscriptions/listen" => {
-                let acknowledgement =
-                    json!({"_meta": {SUBSCRIPTION: message["id"]}, "notifications": params["notifications"]});
-                let _ = outlet.send(note("notifications/subscriptions/acknowledged", &acknowledgement));
-                self.listeners.lock().push((outlet.clone(), message["id"].clone()));
+                let acknowledgement = json!({"_meta": {SUBSCRIPTION: message["id"]}, "notifications": params["notifications"]});
+                let _ = outlet.send(note(
+                    "notifications/subscriptions/acknowledged",
+                    &acknowledgement,
+                ));
+                self.listeners
+                    .lock()
+                    .push((outlet.clone(), message["id"].clone()));
                 std::future::pending().await
             }
             "tasks/get" | "tasks/cancel" => {
@@ -92,7 +99,12 @@ impl Puppet {
     /// Does what the arguments say, in this order. By default the result's text is all that the puppet knows.
     async fn call(&self, params: &Value, headers: &Value, outlet: &Outlet) -> Result<Value, Value> {
         let (orders, script) = (&params["arguments"], self.script());
-        for (step, gate) in orders["progress"].as_array().into_iter().flatten().enumerate() {
+        for (step, gate) in orders["progress"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .enumerate()
+        {
             self.pass(gate).await;
             let _ = outlet.send(note(
                 "notifications/progress",
@@ -101,20 +113,35 @@ impl Puppet {
         }
         self.pass(&orders["gate"]).await;
         for level in orders["log"].as_array().into_iter().flatten() {
-            let _ = outlet.send(note("notifications/message", &json!({"level": level, "data": "logged"})));
+            let _ = outlet.send(note(
+                "notifications/message",
+                &json!({"level": level, "data": "logged"}),
+            ));
         }
         if let Some(method) = orders["announce"].as_str() {
             for (listener, id) in self.listeners.lock().iter() {
-                let meta = if id.is_null() { json!({}) } else { json!({SUBSCRIPTION: id}) };
-                let _ = listener.send(note(method, &json!({"uri": "note://a", "taskId": "own-id", "_meta": meta})));
+                let meta = if id.is_null() {
+                    json!({})
+                } else {
+                    json!({SUBSCRIPTION: id})
+                };
+                let _ = listener.send(note(
+                    method,
+                    &json!({"uri": "note://a", "taskId": "own-id", "_meta": meta}),
+                ));
             }
         }
         if orders["tell"].is_object() {
-            self.listeners.lock().iter().for_each(|(listener, _)| drop(listener.send(orders["tell"].to_string())));
+            self.listeners
+                .lock()
+                .iter()
+                .for_each(|(listener, _)| drop(listener.send(orders["tell"].to_string())));
         }
         let answer = match &orders["ask"] {
             Value::Null => Value::Null,
-            _ if params["requestState"] == "asked" => json!({"result": params["inputResponses"]["q"]}),
+            _ if params["requestState"] == "asked" => {
+                json!({"result": params["inputResponses"]["q"]})
+            }
             question if self.is_modern() => {
                 return Ok(
                     json!({"resultType": "input_required", "inputRequests": {"q": question}, "requestState": "asked"}),
@@ -125,14 +152,26 @@ impl Puppet {
         if orders["exit"] == true {
             std::process::exit(9);
         }
-        orders["write"].as_str().inspect(|path| std::fs::write(path, "data").unwrap());
-        let child = (orders["fork"] == true)
-            .then(|| std::process::Command::new("sleep").arg("120").stdin(Stdio::null()).spawn().unwrap().id());
+        orders["write"]
+            .as_str()
+            .inspect(|path| std::fs::write(path, "data").unwrap());
+        let child = (orders["fork"] == true).then(|| {
+            std::process::Command::new("sleep")
+                .arg("120")
+                .stdin(Stdio::null())
+                .spawn()
+                .unwrap()
+                .id()
+        });
         let known = json!({
             "server": script["name"], "pid": std::process::id(), "child": child, "params": params, "headers": headers, "answer": answer,
             "cwd": std::env::current_dir().unwrap(), "env": std::env::vars().collect::<HashMap<_, _>>(),
         });
-        match (&orders["error"], &orders["result"], orders["bytes"].as_u64()) {
+        match (
+            &orders["error"],
+            &orders["result"],
+            orders["bytes"].as_u64(),
+        ) {
             (error @ Value::Object(_), ..) => Err(error.clone()),
             (_, result @ Value::Object(_), _) => Ok(result.clone()),
             (.., bytes) => Ok(
@@ -158,11 +197,28 @@ impl Puppet {
 
 fn tools_page(script: &Value, params: &Value) -> Value {
     let whole = |tool: &Value| {
-        if tool.is_string() { json!({"name": tool, "inputSchema": {"type": "object"}}) } else { tool.clone() }
+        if tool.is_string() {
+            json!({"name": tool, "inputSchema": {"type": "object"}})
+        } else {
+            tool.clone()
+        }
     };
-    let tools: Vec<Value> = script["tools"].as_array().unwrap().iter().map(whole).collect();
-    let start = params["cursor"].as_str().and_then(|cursor| cursor.parse().ok()).unwrap_or(0);
-    let end = script["pageSize"].as_u64().map_or(tools.len(), |size| tools.len().min(start + size as usize));
-    let next = script["endlessCursor"].as_str().map(String::from).or((end < tools.len()).then(|| end.to_string()));
+    let tools: Vec<Value> = script["tools"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(whole)
+        .collect();
+    let start = params["cursor"]
+        .as_str()
+        .and_then(|cursor| cursor.parse().ok())
+        .unwrap_or(0);
+    let end = script["pageSize"]
+        .as_u64()
+        .map_or(tools.len(), |size| tools.len().min(start + size as usize));
+    let next = script["endlessCursor"]
+        .as_str()
+        .map(String::from)
+        .or((end < tools.len()).then(|| end.to_string()));
     json!({"tools": tools[start..end], "nextCursor": next})
 }
