@@ -8,24 +8,23 @@ mod cli;
 
 mod app;
 
-mod front;
+mod frontend;
 mod ops;
 
-mod httpd;
 mod relay;
 
 mod catalog;
 
 mod pool;
 
-mod link;
+mod backend;
 
 mod auth;
 mod policy;
 
+mod http;
 mod store;
 mod telemetry;
-mod web;
 
 mod config;
 

@@ -33,7 +33,7 @@ const MIGRATIONS: &[&str] = &["
 /// The kinds of record. Each server has at most one of each, as JSON.
 #[derive(Clone, Copy, strum::IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
-pub enum Shelf {
+pub enum RecordKind {
     /// Entries added through the admin API.
     Servers,
     Listings,
@@ -121,12 +121,12 @@ impl Store {
 
     pub async fn get<T: DeserializeOwned>(
         &self,
-        shelf: Shelf,
+        kind: RecordKind,
         server: &str,
     ) -> Result<Option<T>, StoreError> {
         let server = server.to_owned();
         let text = self
-            .run(move |connection, config| select(connection, (config, shelf.into(), &server)))
+            .run(move |connection, config| select(connection, (config, kind.into(), &server)))
             .await?;
         Ok(text.as_deref().map(serde_json::from_str).transpose()?)
     }
@@ -134,14 +134,14 @@ impl Store {
     /// Every readable record on a shelf by server name, oldest first.
     pub async fn all<T: DeserializeOwned>(
         &self,
-        shelf: Shelf,
+        kind: RecordKind,
     ) -> Result<Vec<(String, T)>, StoreError> {
         let rows: Vec<(String, String)> = self
             .run(move |connection, config| {
                 let mut query = connection.prepare(
                     "SELECT server, value FROM records WHERE config = ? AND shelf = ? ORDER BY id",
                 )?;
-                let rows = query.query_map([config, shelf.into()], |row| row.try_into())?;
+                let rows = query.query_map([config, kind.into()], |row| row.try_into())?;
                 Ok(rows.collect::<Result<_, _>>()?)
             })
             .await?;
@@ -150,7 +150,7 @@ impl Store {
                 tracing::warn!(
                     server,
                     "its record in the stored {} is unreadable",
-                    <&str>::from(shelf)
+                    <&str>::from(kind)
                 )
             };
             let value = serde_json::from_str(&text).inspect_err(skip).ok()?;
@@ -161,13 +161,13 @@ impl Store {
 
     pub async fn put(
         &self,
-        shelf: Shelf,
+        kind: RecordKind,
         server: &str,
         value: &impl Serialize,
     ) -> Result<(), StoreError> {
         let (server, text) = (server.to_owned(), serde_json::to_string(value)?);
         self.run(move |connection, config| {
-            upsert(connection, (config, shelf.into(), &server), &text)
+            upsert(connection, (config, kind.into(), &server), &text)
         })
         .await
     }
@@ -175,7 +175,7 @@ impl Store {
     /// Reads, decides and writes in one transaction, which other processes wait for. Nothing changes on an error.
     pub async fn update<T, E>(
         &self,
-        shelf: Shelf,
+        kind: RecordKind,
         server: &str,
         decide: impl FnOnce(Option<T>) -> Result<T, E> + Send + 'static,
     ) -> Result<Result<T, E>, StoreError>
@@ -187,7 +187,7 @@ impl Store {
         self.run(move |connection, config| {
             let transaction =
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            let key = (config, shelf.into(), server.as_str());
+            let key = (config, kind.into(), server.as_str());
             let decision = decide(
                 select(&transaction, key)?
                     .as_deref()
@@ -204,11 +204,11 @@ impl Store {
     }
 
     /// Whether there was such a record.
-    pub async fn remove(&self, shelf: Shelf, server: &str) -> Result<bool, StoreError> {
+    pub async fn remove(&self, kind: RecordKind, server: &str) -> Result<bool, StoreError> {
         let server = server.to_owned();
         let delete = "DELETE FROM records WHERE config = ? AND shelf = ? AND server = ?";
         self.run(move |connection, config| {
-            Ok(connection.execute(delete, [config, shelf.into(), &server])? > 0)
+            Ok(connection.execute(delete, [config, kind.into(), &server])? > 0)
         })
         .await
     }
@@ -275,13 +275,13 @@ fn select(connection: &Connection, key: Key) -> Result<Option<String>, StoreErro
 
 fn upsert(
     connection: &Connection,
-    (config, shelf, server): Key,
+    (config, kind, server): Key,
     value: &str,
 ) -> Result<(), StoreError> {
     let statement = "INSERT INTO records (config, shelf, server, value) VALUES (?, ?, ?, ?)
         ON CONFLICT DO UPDATE SET value = excluded.value WHERE value != excluded.value";
     Ok(connection
-        .execute(statement, [config, shelf, server, value])
+        .execute(statement, [config, kind, server, value])
         .map(drop)?)
 }
 
@@ -333,7 +333,7 @@ mod tests {
     async fn a_migration_keeps_the_records_and_an_older_release_then_leaves_the_file_alone() {
         let folder = tempfile::tempdir().unwrap();
         let open = || Store::open(Some(folder.path()), "/a.json".as_ref());
-        open().put(Shelf::Servers, "s", &7).await.unwrap();
+        open().put(RecordKind::Servers, "s", &7).await.unwrap();
 
         let later = [MIGRATIONS, &["ALTER TABLE records ADD COLUMN note TEXT"]].concat();
         let connection = connect(folder.path(), &later).unwrap();
@@ -358,15 +358,15 @@ mod tests {
         let [one, other] =
             ["/a.json", "/b.json"].map(|config| Store::open(Some(folder.path()), config.as_ref()));
         for (server, value) in [("z", 1), ("a", 2), ("z", 3)] {
-            one.put(Shelf::Servers, server, &value).await.unwrap();
+            one.put(RecordKind::Servers, server, &value).await.unwrap();
         }
-        one.put(Shelf::Servers, "unreadable", &"no number")
+        one.put(RecordKind::Servers, "unreadable", &"no number")
             .await
             .unwrap();
         assert_eq!(
-            one.all::<u8>(Shelf::Servers).await.unwrap(),
+            one.all::<u8>(RecordKind::Servers).await.unwrap(),
             [("z".into(), 3), ("a".into(), 2)]
         );
-        assert_eq!(other.all::<u8>(Shelf::Servers).await.unwrap(), []);
+        assert_eq!(other.all::<u8>(RecordKind::Servers).await.unwrap(), []);
     }
 }

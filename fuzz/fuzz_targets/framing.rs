@@ -3,7 +3,7 @@
 #![no_main]
 
 use bytes::{Bytes, BytesMut};
-use mcp_sidecar_fuzz::wire::{Frame, LineDecoder, Priority, Room, SseDecoder, SseEvent};
+use mcp_sidecar_fuzz::wire::{Frame, LineDecoder, Priority, MemoryBudget, SseDecoder, SseEvent};
 use tokio_util::codec::Decoder;
 
 fn decode(
@@ -11,8 +11,8 @@ fn decode(
     chunk_size: usize,
     limit: usize,
 ) -> (Vec<Frame>, Vec<SseEvent>, Option<String>) {
-    let claim = || Room::for_each(limit).claim(Priority::Reply);
-    let (mut by_line, mut by_event) = (LineDecoder::new(claim()), SseDecoder::new(claim()));
+    let reservation = || MemoryBudget::for_each(limit).reserve(Priority::Reply);
+    let (mut by_line, mut by_event) = (LineDecoder::new(reservation()), SseDecoder::new(reservation()));
     let (mut buffer, mut lines, mut events) = (BytesMut::new(), Vec::new(), Vec::new());
     for chunk in stream.chunks(chunk_size) {
         buffer.extend_from_slice(chunk);

@@ -1,6 +1,6 @@
 //! Wires the parts together, keeps them in line with the config, and takes them down in order.
 
-mod keeper;
+mod reloader;
 mod serve;
 
 use std::path::{Path, PathBuf};
@@ -9,12 +9,12 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 pub use self::serve::{Serve, ServeError};
+use crate::backend::BackendServices;
 use crate::catalog::Catalog;
 use crate::config::{Config, ServerConfig, Settings, Sources};
-use crate::link::Environment;
 use crate::platform;
 use crate::relay::Relay;
-use crate::store::{Shelf, Store, StoreError};
+use crate::store::{RecordKind, Store, StoreError};
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::Metrics;
 use crate::telemetry::traces::Tracer;
@@ -43,14 +43,19 @@ impl Setup {
         }
         let (settings, metrics) = (self.config.settings.clone(), Arc::new(Metrics::new()));
         let audit = open_audit_log(&settings, &metrics)?;
-        let environment = Environment::new(Arc::default(), self.store.clone());
-        let (catalog, news) = Catalog::new(settings, metrics, environment, has_sole_client);
-        let relay = Relay::start(catalog, news, self.tracer.clone(), self.session_key().await);
+        let services = BackendServices::new(Arc::default(), self.store.clone());
+        let (catalog, events) = Catalog::new(settings, metrics, services, has_sole_client);
+        let relay = Relay::start(
+            catalog,
+            events,
+            self.tracer.clone(),
+            self.signing_key().await,
+        );
         relay.audit.store(audit);
         Ok(relay)
     }
 
-    async fn session_key(&self) -> [u8; 32] {
+    async fn signing_key(&self) -> [u8; 32] {
         const VARIABLE: &str = "MCP_SIDECAR_SESSION_KEY";
         let key = match std::env::var(VARIABLE)
             .ok()
@@ -86,7 +91,7 @@ pub async fn shut_down(relay: &Relay) {
 async fn all_servers(config: &Config, store: &Store) -> Result<Vec<Arc<ServerConfig>>, StoreError> {
     let mut servers = config.servers.clone();
     let added = if store.error().is_none() {
-        store.all(Shelf::Servers).await?
+        store.all(RecordKind::Servers).await?
     } else {
         Vec::new()
     };

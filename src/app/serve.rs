@@ -12,12 +12,13 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 use super::Setup;
-use super::keeper::Keeper;
+use super::reloader::Reloader;
 use crate::auth::Authenticator;
 use crate::config::Secret;
-use crate::front::{self, Front};
+use crate::frontend::{self, Frontend};
+use crate::http::server;
 use crate::ops::Ops;
-use crate::{httpd, platform};
+use crate::platform;
 
 /// How long the replies to calls that shutdown has cut short get to reach their clients.
 const LAST_REPLIES: Duration = Duration::from_secs(1);
@@ -73,19 +74,19 @@ impl Serve {
             .start(mcp.is_none())
             .await
             .map_err(ServeError::Config)?;
-        let mut keeper = Keeper {
+        let mut reloader = Reloader {
             setup,
             relay: relay.clone(),
             address,
             store_revision: None,
         };
-        keeper.start().await;
+        reloader.start().await;
         let (reconcile, requests) = mpsc::channel(16);
-        let keeper = AbortOnDropHandle::new(tokio::spawn(keeper.run(requests, hangups)));
+        let reloader = AbortOnDropHandle::new(tokio::spawn(reloader.run(requests, hangups)));
 
-        let front = Front::new(
+        let frontend = Frontend::new(
             relay.clone(),
-            Authenticator::new(relay.catalog.web().clone()),
+            Authenticator::new(relay.catalog.http_client().clone()),
             is_loopback(address),
         );
         let (fronts, stop) = (TaskTracker::new(), relay.draining.clone());
@@ -95,15 +96,15 @@ impl Serve {
             } else {
                 relay.clients.register(relay.clients.create())
             };
-            fronts.spawn(front::stdio::serve(
-                front.clone(),
+            fronts.spawn(frontend::stdio::serve(
+                frontend.clone(),
                 client,
                 profile,
                 stop.clone(),
             ));
         }
         if let Some(listener) = mcp {
-            fronts.spawn(httpd::serve(listener, front, stop.clone()));
+            fronts.spawn(server::serve(listener, frontend, stop.clone()));
         }
         if let Some(listener) = ops {
             let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN")
@@ -117,15 +118,15 @@ impl Serve {
                 address,
             );
             // It outlives the drain, so that probes and a last scrape are answered.
-            tokio::spawn(httpd::serve(listener, ops, CancellationToken::new()));
+            tokio::spawn(server::serve(listener, ops, CancellationToken::new()));
         }
         on_listening(address, ops_address);
 
         stop.run_until_cancelled(stop_signals.next()).await;
         stop.cancel();
-        drop(keeper);
+        drop(reloader);
         tracing::info!("draining");
-        relay.clients.fall_silent();
+        relay.clients.close_input();
         fronts.close();
         relay.work.close();
         let drained = async {

@@ -8,7 +8,7 @@ use subtle::ConstantTimeEq;
 
 use super::jwt::KeyCache;
 use crate::config::Auth;
-use crate::web::Web;
+use crate::http::client::HttpClient;
 
 #[derive(Clone, Debug, Default)]
 pub struct Credential {
@@ -42,9 +42,9 @@ pub struct Authenticator {
 }
 
 impl Authenticator {
-    pub fn new(web: Arc<Web>) -> Self {
+    pub fn new(http_client: Arc<HttpClient>) -> Self {
         Self {
-            keys: KeyCache::new(web),
+            keys: KeyCache::new(http_client),
         }
     }
 

@@ -15,7 +15,7 @@ use url::Url;
 
 use super::{Credential, Unauthorized};
 use crate::config::Jwt;
-use crate::web::{Fetched, Web};
+use crate::http::client::{Fetched, HttpClient};
 
 /// How long a withdrawn key may still be accepted, while the issuer can be reached.
 const KEYS_TTL: Duration = Duration::from_secs(300);
@@ -25,7 +25,7 @@ const FETCH_SPACING: Duration = Duration::from_secs(2);
 pub struct KeyCache(Arc<Shared>);
 
 struct Shared {
-    web: Arc<Web>,
+    http_client: Arc<HttpClient>,
     keys: ArcSwapOption<Keys>,
     last_fetch: Mutex<Option<Instant>>,
 }
@@ -66,9 +66,9 @@ impl Keys {
 }
 
 impl KeyCache {
-    pub fn new(web: Arc<Web>) -> Self {
+    pub fn new(http_client: Arc<HttpClient>) -> Self {
         Self(Arc::new(Shared {
-            web,
+            http_client,
             keys: ArcSwapOption::empty(),
             last_fetch: Mutex::default(),
         }))
@@ -128,7 +128,7 @@ impl Shared {
             return;
         }
         let answer = self
-            .web
+            .http_client
             .fetch(
                 &url,
                 Default::default(),

@@ -9,7 +9,7 @@ use url::Url;
 use super::Tokens;
 use super::tokens::{Issuer, LIMITS, Record};
 use crate::config::Grant;
-use crate::store::Shelf;
+use crate::store::RecordKind;
 use crate::wire::{Era, Framing, Json, Message, Method, Object, Request, Revision, era, headers};
 
 /// A sign-in that waits for the browser to come back.
@@ -49,7 +49,7 @@ impl Tokens {
         ];
         all.extend(standard.map(|(name, value)| (name, headers::encode(value))));
         let answer = self
-            .web
+            .http_client
             .fetch(
                 &self.remote.url,
                 all,
@@ -187,7 +187,7 @@ impl SignIn {
             .ok_or("the answer has no access token")?;
         tokens
             .store
-            .put(Shelf::Tokens, &tokens.server, &record)
+            .put(RecordKind::Tokens, &tokens.server, &record)
             .await
             .map_err(|error| error.to_string())
     }

@@ -14,9 +14,9 @@ use tokio::time::Instant;
 use url::Url;
 
 use crate::config::{Grant, OAuth, Remote, Secret};
-use crate::store::{Shelf, Store};
-use crate::web::{self, Fetched, Web};
-use crate::wire::{Code, Failure};
+use crate::http::client::{Fetched, HttpClient, basic_auth};
+use crate::store::{RecordKind, Store};
+use crate::wire::{Failure, FailureCode};
 
 /// On the time and the size of an answer from an authorization server.
 pub(super) const LIMITS: (Duration, usize) = (Duration::from_secs(20), 1 << 20);
@@ -28,7 +28,7 @@ pub struct Tokens {
     pub(super) remote: Remote,
     pub(super) oauth: OAuth,
     pub(super) store: Store,
-    pub(super) web: Arc<Web>,
+    pub(super) http_client: Arc<HttpClient>,
     current: ArcSwapOption<Record>,
     last_failure: Mutex<Option<(Instant, Failure)>>,
 }
@@ -75,7 +75,12 @@ enum RenewalError {
 }
 
 impl Tokens {
-    pub fn new(server: &str, remote: &Remote, store: Store, web: Arc<Web>) -> Option<Arc<Self>> {
+    pub fn new(
+        server: &str,
+        remote: &Remote,
+        store: Store,
+        http_client: Arc<HttpClient>,
+    ) -> Option<Arc<Self>> {
         let (oauth, remote) = (remote.oauth.clone()?, remote.clone());
         let (current, last_failure) = Default::default();
         Some(Arc::new(Self {
@@ -83,7 +88,7 @@ impl Tokens {
             remote,
             oauth,
             store,
-            web,
+            http_client,
             current,
             last_failure,
         }))
@@ -177,7 +182,10 @@ impl Tokens {
                     ..record
                 })
             };
-            let _ = self.store.update(Shelf::Tokens, &self.server, note).await;
+            let _ = self
+                .store
+                .update(RecordKind::Tokens, &self.server, note)
+                .await;
         }
         self.sign_in_needed("the server wants a sign-in")
     }
@@ -188,7 +196,7 @@ impl Tokens {
         let serial = self.current.load().as_ref().map(|record| record.serial);
         if self
             .store
-            .get::<Record>(Shelf::Tokens, &self.server)
+            .get::<Record>(RecordKind::Tokens, &self.server)
             .await
             .is_ok_and(|record| record.is_none())
         {
@@ -211,7 +219,7 @@ impl Tokens {
             }
             Grant::ClientCredentials | Grant::RefreshToken => "check its `oauth` settings".into(),
         };
-        Failure::not_sent(Code::AuthRequired, format!("{cause}; {mend}"))
+        Failure::not_sent(FailureCode::AuthRequired, format!("{cause}; {mend}"))
     }
 
     /// The newer of the stored record and the one in memory, which is ahead if saving failed.
@@ -219,7 +227,7 @@ impl Tokens {
         let terms = self.terms();
         let stored = self
             .store
-            .get::<Record>(Shelf::Tokens, &self.server)
+            .get::<Record>(RecordKind::Tokens, &self.server)
             .await
             .ok()
             .flatten();
@@ -239,7 +247,11 @@ impl Tokens {
     }
 
     async fn save(&self, record: Record) {
-        if let Err(error) = self.store.put(Shelf::Tokens, &self.server, &record).await {
+        if let Err(error) = self
+            .store
+            .put(RecordKind::Tokens, &self.server, &record)
+            .await
+        {
             tracing::warn!(
                 server = self.server,
                 "its tokens are kept only in memory: {error}"
@@ -329,7 +341,7 @@ impl Tokens {
             |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
         match (issuer.client_id.as_deref(), secret) {
             (Some(id), Some(secret)) if issuer.basic_auth => {
-                headers.insert(AUTHORIZATION, web::basic_auth(&escape(id), &escape(secret)));
+                headers.insert(AUTHORIZATION, basic_auth(&escape(id), &escape(secret)));
             }
             (id, secret) => {
                 form.extend(id.map(|id| ("client_id", id)));
@@ -341,7 +353,7 @@ impl Tokens {
             .extend_pairs(form)
             .finish();
         let fetched = self
-            .web
+            .http_client
             .fetch(&url, headers, Some(form.into()), LIMITS)
             .await;
         let Fetched { status, body, .. } = fetched.map_err(RenewalError::Passing)?;

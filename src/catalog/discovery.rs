@@ -10,22 +10,22 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::listing::{Listing, Plan, Reading, Unlisted};
-use super::setbacks::Setbacks;
+use super::list_backoff::ListBackoffs;
+use super::listing::{ListError, ListOutcome, ListPlan, Listing};
 use super::{Catalog, Server, pins};
+use crate::backend::{KnownProtocol, RequestOptions};
 use crate::config::ServerConfig;
-use crate::link::{Behalf, Speaks};
-use crate::pool::{CoolOff, Lease, Upstream, Use};
-use crate::store::{Shelf, Store};
+use crate::pool::{CoolOff, Lease, LeaseKind, Upstream};
+use crate::store::{RecordKind, Store};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Code, Failure};
+use crate::wire::{Failure, FailureCode};
 
 /// The pause between listings grows within these bounds while a server keeps announcing changes.
 const SPACING: [Duration; 2] = [Duration::from_millis(50), Duration::from_secs(5)];
 /// A `ttlMs` of 0 must not turn every `tools/list` into a listing.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
 
-pub struct Source {
+pub struct Discovery {
     pub upstream: Arc<Upstream>,
     /// Until then, lists wait for this server's first answer.
     pub awaited_until: Instant,
@@ -43,7 +43,7 @@ pub struct Source {
 pub struct Freshness {
     pub listed_at: Option<SystemTime>,
     pub cool_off: CoolOff,
-    pub setbacks: Setbacks,
+    pub list_backoffs: ListBackoffs,
     server_ttl: Option<Duration>,
     /// An operator asked, so the next listing may close another session to make room.
     is_demanded: bool,
@@ -70,12 +70,12 @@ enum Next {
 pub struct SavedListing {
     connection: String,
     listed_at: u64,
-    speaks: Speaks,
+    speaks: KnownProtocol,
     listing: Arc<Listing>,
 }
 
 /// What a saved listing tells beside the lists.
-pub struct Remembered(Speaks, SystemTime);
+pub struct Remembered(KnownProtocol, SystemTime);
 
 impl SavedListing {
     pub fn fitting(&self, config: &ServerConfig) -> Option<(Arc<Listing>, Remembered)> {
@@ -87,14 +87,14 @@ impl SavedListing {
 
 pub async fn saved_listings(store: &Store) -> HashMap<String, SavedListing> {
     store
-        .all(Shelf::Listings)
+        .all(RecordKind::Listings)
         .await
         .unwrap_or_default()
         .into_iter()
         .collect()
 }
 
-impl Source {
+impl Discovery {
     pub fn start(
         catalog: &Arc<Catalog>,
         upstream: Arc<Upstream>,
@@ -113,7 +113,7 @@ impl Source {
         let awaited_until = Instant::now() + if has_list { Duration::ZERO } else { wait };
         let (retired, freshness) = (upstream.retired.clone(), Mutex::new(freshness));
         let is_from_the_start = catalog.snapshot().is_blank;
-        let source = Arc::new(Self {
+        let discovery = Arc::new(Self {
             is_from_the_start,
             upstream,
             awaited_until,
@@ -122,8 +122,8 @@ impl Source {
             hurry: Notify::new(),
             withheld: Mutex::default(),
         });
-        tokio::spawn(retired.run_until_cancelled_owned(source.clone().run(catalog.clone())));
-        source
+        tokio::spawn(retired.run_until_cancelled_owned(discovery.clone().run(catalog.clone())));
+        discovery
     }
 
     /// The entry was read again, with the same connection.
@@ -159,7 +159,7 @@ impl Source {
         self.upstream.cool_off.lock().lift();
         let mut freshness = self.freshness.lock();
         freshness.cool_off.lift();
-        (freshness.is_demanded, freshness.setbacks) = (true, Setbacks::default());
+        (freshness.is_demanded, freshness.list_backoffs) = (true, ListBackoffs::default());
         self.hurry.notify_one();
         self.upstream.want_listing()
     }
@@ -174,7 +174,7 @@ impl Source {
             let ttl = server_ttl.map_or(config.catalog_ttl, |ttl| {
                 ttl.max(SHORTEST_TTL).min(config.catalog_ttl)
             });
-            freshness.is_older_than(ttl) || freshness.setbacks.is_due()
+            freshness.is_older_than(ttl) || freshness.list_backoffs.is_due()
         };
         if is_stale && self.pending().is_none() && self.backoff().is_none() {
             self.upstream.want_listing();
@@ -249,37 +249,37 @@ impl Source {
             (
                 std::mem::take(&mut freshness.is_demanded),
                 is_overdue,
-                freshness.setbacks.worth_trying(config),
+                freshness.list_backoffs.worth_trying(config),
             )
         };
         let is_needed = is_demanded || server.listing.is_none() || config.required;
         let purpose = if is_needed || is_overdue {
-            Use::Standing
+            LeaseKind::KeepOpen
         } else {
-            Use::Spare
+            LeaseKind::Optional
         };
         upstream.is_verified.store(true, Ordering::Relaxed);
-        let plan = Plan {
+        let plan = ListPlan {
             extras,
             before: server.listing.as_deref(),
             are_tools_awaited: server.listing.is_none(),
         };
         let read = match catalog
             .pool
-            .lease(upstream, &upstream.default_seat(), purpose)
+            .lease(upstream, &upstream.default_session_key(), purpose)
             .await
         {
-            Ok(lease) => read(&lease, upstream, Behalf::default(), plan).await,
+            Ok(lease) => read(&lease, upstream, RequestOptions::default(), plan).await,
             Err(Failure {
-                code: Code::Overloaded,
+                code: FailureCode::Overloaded,
                 ..
             }) if !is_needed => {
                 upstream.is_verified.store(false, Ordering::Relaxed);
                 return Next::Rest;
             }
-            Err(failure) => Err(Unlisted::Failed(failure)),
+            Err(failure) => Err(ListError::Failed(failure)),
         };
-        let Reading {
+        let ListOutcome {
             listing,
             ttl_ms,
             failed,
@@ -300,12 +300,14 @@ impl Source {
             let freshness = &mut *self.freshness.lock();
             (freshness.cool_off, freshness.server_ttl) =
                 (CoolOff::default(), ttl_ms.map(Duration::from_millis));
-            freshness
-                .setbacks
-                .record(began, failed.iter().map(|(kind, _)| *kind), is_session_lost);
+            freshness.list_backoffs.record(
+                began,
+                failed.iter().map(|(kind, _)| *kind),
+                is_session_lost,
+            );
             (
                 freshness.listed_at.replace(now),
-                freshness.setbacks.next_try(),
+                freshness.list_backoffs.next_try(),
             )
         };
         if is_new || pins.is_some() {
@@ -314,7 +316,7 @@ impl Source {
                 tools = listing.tools.len(),
                 "listed"
             );
-            catalog.amend(self, |server, limit| {
+            catalog.replace_server(self, |server, limit| {
                 server.with(Some(listing.clone()), pins.or(server.pins.clone()), limit)
             });
         }
@@ -330,7 +332,7 @@ impl Source {
         next_try.map_or(Next::Rest, Next::RetryAt)
     }
 
-    fn failed(&self, catalog: &Catalog, server: &Server, error: Unlisted) -> Next {
+    fn failed(&self, catalog: &Catalog, server: &Server, error: ListError) -> Next {
         let (upstream, config) = (&self.upstream, &server.config);
         upstream.is_verified.store(false, Ordering::Relaxed);
         // Callers may have better luck with credentials of their own. A list that there already is stands.
@@ -338,7 +340,7 @@ impl Source {
             && !config.forward_headers.is_empty()
             && server.listing.is_none()
         {
-            catalog.amend(self, |server, limit| {
+            catalog.replace_server(self, |server, limit| {
                 server.with(Some(Arc::default()), server.pins.clone(), limit)
             });
         }
@@ -373,8 +375,11 @@ impl Source {
             speaks: *connector.speaks.lock(),
             listing,
         };
-        catalog.wiring.environment.tasks.spawn(async move {
-            if let Err(error) = store.put(Shelf::Listings, &connector.name, &saved).await {
+        catalog.inputs.services.tasks.spawn(async move {
+            if let Err(error) = store
+                .put(RecordKind::Listings, &connector.name, &saved)
+                .await
+            {
                 tracing::warn!(server = connector.name, "can't save its lists: {error}");
             }
         });
@@ -385,14 +390,14 @@ impl Source {
 pub(super) async fn read(
     lease: &Lease,
     upstream: &Upstream,
-    behalf: Behalf<'_>,
-    plan: Plan<'_>,
-) -> Result<Reading, Unlisted> {
+    options: RequestOptions<'_>,
+    plan: ListPlan<'_>,
+) -> Result<ListOutcome, ListError> {
     let read = plan
-        .read(lease, behalf, upstream.config.load().connect_timeout)
+        .read(lease, options, upstream.config.load().connect_timeout)
         .await;
-    if let Err(Unlisted::Failed(Failure {
-        code: Code::ToolTimeout,
+    if let Err(ListError::Failed(Failure {
+        code: FailureCode::ToolTimeout,
         ..
     })) = read
     {

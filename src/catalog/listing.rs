@@ -7,9 +7,9 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, timeout_at};
 
+use crate::backend::{Features, RequestOptions, ServerConnection};
 use crate::config::ServerConfig;
-use crate::link::{Behalf, Features, Link};
-use crate::wire::{Code, ErrorCode, Failure, Json, ListKind, Object};
+use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object};
 
 pub const EXTRAS: [ListKind; 3] = [ListKind::Prompts, ListKind::Resources, ListKind::Templates];
 const MAX_PAGES: usize = 1000;
@@ -33,14 +33,14 @@ pub struct Listing {
 }
 
 /// What to read beside the tools.
-pub struct Plan<'a> {
+pub struct ListPlan<'a> {
     pub extras: Vec<ListKind>,
     pub before: Option<&'a Listing>,
     /// Whether somebody is waiting to see the tools at all.
     pub are_tools_awaited: bool,
 }
 
-pub struct Reading {
+pub struct ListOutcome {
     pub listing: Listing,
     /// The shortest `ttlMs` that the server named.
     pub ttl_ms: Option<u64>,
@@ -50,56 +50,56 @@ pub struct Reading {
 }
 
 /// Why there is no listing.
-pub enum Unlisted {
+pub enum ListError {
     /// The server is there, but answered with an error.
     Refused(String),
     Failed(Failure),
 }
 
-impl Plan<'_> {
+impl ListPlan<'_> {
     pub async fn read(
         self,
-        link: &Link,
-        behalf: Behalf<'_>,
-        patience: Duration,
-    ) -> Result<Reading, Unlisted> {
-        let (features, deadline) = (link.terms.features, Instant::now() + patience);
+        connection: &ServerConnection,
+        options: RequestOptions<'_>,
+        timeout: Duration,
+    ) -> Result<ListOutcome, ListError> {
+        let (features, deadline) = (connection.negotiated.features, Instant::now() + timeout);
         let listing = Listing {
-            instructions: link.terms.instructions.clone(),
+            instructions: connection.negotiated.instructions.clone(),
             features,
             ..Listing::default()
         };
-        let mut reading = Reading {
+        let mut reading = ListOutcome {
             listing,
             ttl_ms: None,
             failed: Vec::new(),
             is_session_lost: false,
         };
-        let read = async |kind: ListKind, patience: Duration| {
+        let read = async |kind: ListKind, timeout: Duration| {
             let pages = timeout_at(
-                deadline.min(Instant::now() + patience),
-                read_pages(link, kind, behalf),
+                deadline.min(Instant::now() + timeout),
+                read_pages(connection, kind, options),
             )
             .await;
             pages.unwrap_or_else(|_| {
-                let (list, patience) = (kind.key(), humantime::format_duration(patience));
-                let cause = format!("it did not list its {list} within {patience}");
-                Err(Unlisted::Failed(Failure::not_sent(
-                    Code::ToolTimeout,
+                let (list, timeout) = (kind.key(), humantime::format_duration(timeout));
+                let cause = format!("it did not list its {list} within {timeout}");
+                Err(ListError::Failed(Failure::not_sent(
+                    FailureCode::ToolTimeout,
                     cause,
                 )))
             })
         };
         // Asked for in any case: some servers have tools and forget to say so.
-        match read(ListKind::Tools, patience).await {
-            Err(Unlisted::Refused(_)) if !features.tools => {}
+        match read(ListKind::Tools, timeout).await {
+            Err(ListError::Refused(_)) if !features.tools => {}
             pages => reading.take(ListKind::Tools, pages?),
         }
 
-        let patience = if self.are_tools_awaited {
-            patience.min(FIRST_EXTRAS_WAIT)
+        let timeout = if self.are_tools_awaited {
+            timeout.min(FIRST_EXTRAS_WAIT)
         } else {
-            patience
+            timeout
         };
         let is_declared = |kind| {
             if kind == ListKind::Prompts {
@@ -115,7 +115,7 @@ impl Plan<'_> {
                 (
                     kind,
                     if self.extras.contains(&kind) {
-                        Some(read(kind, patience).await)
+                        Some(read(kind, timeout).await)
                     } else {
                         None
                     },
@@ -138,14 +138,14 @@ impl Plan<'_> {
                 }
             }
         }
-        Ok(Reading {
-            is_session_lost: link.is_lost(),
+        Ok(ListOutcome {
+            is_session_lost: connection.is_lost(),
             ..reading
         })
     }
 }
 
-impl Reading {
+impl ListOutcome {
     fn take(&mut self, kind: ListKind, pages: Pages) {
         *self.listing.of_mut(kind) = pages.items;
         self.ttl_ms = self.ttl_ms.into_iter().chain(pages.ttl_ms).min();
@@ -183,17 +183,21 @@ struct Pages {
     ttl_ms: Option<u64>,
 }
 
-async fn read_pages(link: &Link, kind: ListKind, behalf: Behalf<'_>) -> Result<Pages, Unlisted> {
+async fn read_pages(
+    connection: &ServerConnection,
+    kind: ListKind,
+    options: RequestOptions<'_>,
+) -> Result<Pages, ListError> {
     let (mut pages, mut bytes, mut cursors, mut params) =
         (Pages::default(), 0, HashSet::new(), Object::default());
     let refused =
-        |why: &str| Unlisted::Refused(format!("{} failed: {why}", kind.method().as_ref()));
+        |why: &str| ListError::Refused(format!("{} failed: {why}", kind.method().as_ref()));
     loop {
-        let reply = link
-            .send(kind.method(), params.clone(), behalf, None)
+        let reply = connection
+            .send(kind.method(), params.clone(), options, None)
             .reply()
             .await
-            .map_err(Unlisted::Failed)?;
+            .map_err(ListError::Failed)?;
         if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
             return Ok(pages);
         }
@@ -234,14 +238,14 @@ async fn read_pages(link: &Link, kind: ListKind, behalf: Behalf<'_>) -> Result<P
     }
 }
 
-impl Unlisted {
+impl ListError {
     /// Whether other credentials might have got a list.
     pub fn wants_credentials(&self) -> bool {
         matches!(
             self,
             Self::Refused(_)
                 | Self::Failed(Failure {
-                    code: Code::AuthRequired,
+                    code: FailureCode::AuthRequired,
                     ..
                 })
         )
@@ -252,7 +256,7 @@ impl Unlisted {
         match self {
             Self::Failed(
                 failure @ Failure {
-                    code: Code::AuthRequired,
+                    code: FailureCode::AuthRequired,
                     ..
                 },
             ) => failure,

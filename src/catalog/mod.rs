@@ -1,6 +1,7 @@
 //! What the servers offer, as immutable snapshots that clients read from memory.
 
 mod discovery;
+mod list_backoff;
 mod listing;
 mod names;
 mod offer;
@@ -10,7 +11,6 @@ mod reconcile;
 mod resources;
 mod search;
 mod server;
-mod setbacks;
 mod view;
 
 use std::collections::HashMap;
@@ -22,22 +22,22 @@ use parking_lot::Mutex;
 use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
-use self::discovery::Source;
+use self::discovery::Discovery;
 pub use self::names::could_own;
 pub use self::offer::{Item, LeftOut};
 pub use self::pins::Change;
-pub use self::private::Asker;
-pub use self::reconcile::Saved;
+pub use self::private::ListRequester;
+pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
-pub use self::server::{Server, State};
+pub use self::server::{Server, ServerState};
 pub use self::view::{Route, View};
+use crate::backend::BackendServices;
 use crate::config::{Profile, ServerConfig, Settings};
-use crate::link::Environment;
-use crate::pool::{News, Pool, Wiring};
-use crate::store::{Shelf, Store};
+use crate::http::client::HttpClient;
+use crate::pool::{Pool, SessionEvent, UpstreamInputs};
+use crate::store::{RecordKind, Store};
 use crate::telemetry::metrics::Metrics;
-use crate::web::Web;
-use crate::wire::Room;
+use crate::wire::MemoryBudget;
 
 pub struct Catalog {
     current: ArcSwap<Snapshot>,
@@ -47,7 +47,7 @@ pub struct Catalog {
     private: private::Views,
     pub pool: Arc<Pool>,
     pub metrics: Arc<Metrics>,
-    wiring: Wiring,
+    inputs: UpstreamInputs,
 }
 
 pub struct Snapshot {
@@ -115,7 +115,7 @@ impl Snapshot {
         self.servers.iter().any(|server| {
             server.is_awaited()
                 && server
-                    .source
+                    .discovery
                     .as_ref()
                     .is_some_and(|it| it.is_from_the_start)
         })
@@ -133,18 +133,18 @@ impl Catalog {
     pub fn new(
         settings: Arc<Settings>,
         metrics: Arc<Metrics>,
-        environment: Arc<Environment>,
+        services: Arc<BackendServices>,
         has_sole_client: bool,
-    ) -> (Arc<Self>, mpsc::Receiver<News>) {
-        let (pool, (news, heard)) = (
+    ) -> (Arc<Self>, mpsc::Receiver<SessionEvent>) {
+        let (pool, (events, heard)) = (
             Pool::new(settings.max_sessions, settings.queue_timeout),
             mpsc::channel(1024),
         );
-        let (current, wiring) = (
+        let (current, inputs) = (
             ArcSwap::from_pointee(Snapshot::blank(settings)),
-            Wiring {
-                environment,
-                news,
+            UpstreamInputs {
+                services,
+                events,
                 has_sole_client,
             },
         );
@@ -157,7 +157,7 @@ impl Catalog {
                 private,
                 pool,
                 metrics,
-                wiring,
+                inputs,
             }),
             heard,
         )
@@ -167,12 +167,12 @@ impl Catalog {
         self.current.load().settings.clone()
     }
 
-    pub fn room(&self) -> &Arc<Room> {
-        &self.wiring.environment.room
+    pub fn memory(&self) -> &Arc<MemoryBudget> {
+        &self.inputs.services.memory
     }
 
-    pub fn web(&self) -> &Arc<Web> {
-        &self.wiring.environment.web
+    pub fn http_client(&self) -> &Arc<HttpClient> {
+        &self.inputs.services.http_client
     }
 
     pub fn snapshot(&self) -> Arc<Snapshot> {
@@ -185,18 +185,22 @@ impl Catalog {
     }
 
     pub fn store(&self) -> &Store {
-        &self.wiring.environment.store
+        &self.inputs.services.store
     }
 
     /// Replaces the server that has this source. If a reload has replaced the source, nothing happens.
-    fn amend(&self, source: &Source, change: impl FnOnce(&Server, usize) -> Arc<Server>) {
+    fn replace_server(
+        &self,
+        discovery: &Discovery,
+        change: impl FnOnce(&Server, usize) -> Arc<Server>,
+    ) {
         let _writing = self.writing.lock();
         let old = self.snapshot();
         let mut servers = old.servers.clone();
         if let Some(server) = servers.iter_mut().find(|it| {
-            it.source
+            it.discovery
                 .as_deref()
-                .is_some_and(|it| std::ptr::eq(it, source))
+                .is_some_and(|it| std::ptr::eq(it, discovery))
         }) {
             let amended = change(server, old.settings.max_tool_name_length);
             amended.report_left_out(Some(server));
@@ -232,27 +236,29 @@ impl Catalog {
     /// Waits, for no longer than `discoveryWait` allows or `limit`, for the servers not yet heard from.
     pub async fn first_discovery(&self, servers: &[Arc<Server>], limit: Duration) {
         let give_up = Instant::now().checked_add(limit);
-        for source in servers
+        for discovery in servers
             .iter()
-            .filter_map(|server| server.source.as_ref())
+            .filter_map(|server| server.discovery.as_ref())
             .filter(|it| it.is_awaited())
         {
             let _ = tokio::time::timeout_at(
-                give_up.map_or(source.awaited_until, |it| it.min(source.awaited_until)),
-                source.listed(1),
+                give_up.map_or(discovery.awaited_until, |it| {
+                    it.min(discovery.awaited_until)
+                }),
+                discovery.listed(1),
             )
             .await;
         }
     }
 
     /// Drops what is stored of a server that is gone for good. Best effort.
-    pub async fn forget(&self, name: &str, shelves: &[Shelf]) {
-        for &shelf in shelves {
-            if let Err(error) = self.store().remove(shelf, name).await {
+    pub async fn forget(&self, name: &str, kinds: &[RecordKind]) {
+        for &kind in kinds {
+            if let Err(error) = self.store().remove(kind, name).await {
                 tracing::warn!(
                     server = name,
                     "can't drop its stored {}: {error}",
-                    <&str>::from(shelf)
+                    <&str>::from(kind)
                 );
             }
         }
@@ -260,20 +266,15 @@ impl Catalog {
 
     /// Lists a server apart from all others, keeps nothing of it, and gives what `judge` makes of the result.
     pub async fn try_out<T>(&self, config: ServerConfig, judge: impl FnOnce(&Server) -> T) -> T {
-        let environment = Environment::new(self.web().clone(), Store::none());
-        let (trial, _) = Self::new(
-            self.settings(),
-            Arc::new(Metrics::new()),
-            environment,
-            false,
-        );
+        let services = BackendServices::new(self.http_client().clone(), Store::none());
+        let (trial, _) = Self::new(self.settings(), Arc::new(Metrics::new()), services, false);
         trial
-            .reconcile(self.settings(), &[Arc::new(config)], Saved::Ignore)
+            .reconcile(self.settings(), &[Arc::new(config)], SavedLists::Ignore)
             .await;
         trial.snapshot().servers[0].first_listing().await;
         let verdict = judge(&trial.snapshot().servers[0]);
-        self.wiring
-            .environment
+        self.inputs
+            .services
             .tasks
             .spawn(async move { trial.shut_down().await });
         verdict
@@ -287,7 +288,7 @@ impl Catalog {
             .filter_map(|server| server.upstream())
             .for_each(|it| it.retired.cancel());
         self.pool.shut_down().await;
-        self.wiring.environment.tasks.close();
-        self.wiring.environment.tasks.wait().await;
+        self.inputs.services.tasks.close();
+        self.inputs.services.tasks.wait().await;
     }
 }

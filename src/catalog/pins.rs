@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::listing::Listing;
 use super::{Catalog, Server};
 use crate::config::ServerConfig;
-use crate::store::{Shelf, Store, StoreError};
+use crate::store::{RecordKind, Store, StoreError};
 use crate::wire::Json;
 
 /// The stored format. Whole definitions are kept and compared, so that `approve` can show what changed.
@@ -56,12 +56,12 @@ pub(super) async fn load(
         .map(Pins::of)
     {
         Some(first) => store
-            .update(Shelf::Pins, &config.name, |pins| {
+            .update(RecordKind::Pins, &config.name, |pins| {
                 Ok::<_, ()>(pins.unwrap_or(first))
             })
             .await
             .map(Result::ok),
-        None => store.get(Shelf::Pins, &config.name).await,
+        None => store.get(RecordKind::Pins, &config.name).await,
     };
     pins.ok()?.map(Arc::new)
 }
@@ -70,7 +70,7 @@ impl Server {
     /// The tools that an approval would be of.
     fn offered(&self) -> Option<Pins> {
         let listing = if self.is_per_caller {
-            self.source.as_ref()?.withheld.lock().clone()
+            self.discovery.as_ref()?.withheld.lock().clone()
         } else {
             self.listing.clone()
         };
@@ -100,7 +100,7 @@ impl Server {
 impl Catalog {
     /// Accepts exactly the tools that this snapshot of the server has, and not what it may have listed since.
     pub async fn approve(&self, server: &Server) -> Result<(), StoreError> {
-        let (Some(source), Some(offered)) = (&server.source, server.offered()) else {
+        let (Some(discovery), Some(offered)) = (&server.discovery, server.offered()) else {
             return Ok(());
         };
         let mut pins = server
@@ -110,8 +110,10 @@ impl Catalog {
             .filter(|_| server.is_per_caller)
             .unwrap_or_default();
         pins.0.extend(offered.0);
-        self.store().put(Shelf::Pins, server.name(), &pins).await?;
-        self.amend(source, |server, limit| {
+        self.store()
+            .put(RecordKind::Pins, server.name(), &pins)
+            .await?;
+        self.replace_server(discovery, |server, limit| {
             server.with(server.listing.clone(), Some(Arc::new(pins)), limit)
         });
         Ok(())

@@ -11,11 +11,11 @@ use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 use tokio::time::Instant;
 
-use super::listing::{Listing, Plan, Unlisted};
+use super::listing::{ListError, ListPlan, Listing};
 use super::offer::Offer;
 use super::{Catalog, Server, Snapshot, View, discovery, pins};
-use crate::link::{Behalf, CallerId};
-use crate::pool::{Seat, Use};
+use crate::backend::{CallerId, RequestOptions};
+use crate::pool::{LeaseKind, SessionKey};
 use crate::wire::{Era, Failure, ListKind};
 
 const MAX_VIEWS: usize = 256;
@@ -24,7 +24,7 @@ const TTL: Duration = Duration::from_secs(60);
 const INCOMPLETE_TTL: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-pub struct Asker<'a> {
+pub struct ListRequester<'a> {
     pub id: &'a CallerId,
     pub era: Era,
     pub headers: &'a HeaderMap,
@@ -33,7 +33,7 @@ pub struct Asker<'a> {
 pub(super) struct Views(Mutex<LruCache<Key, Arc<Slot>>>);
 
 /// The profile, and the sessions that the private lists came from.
-type Key = (Arc<str>, Vec<Seat>);
+type Key = (Arc<str>, Vec<SessionKey>);
 
 struct Slot {
     snapshot: Weak<Snapshot>,
@@ -48,18 +48,19 @@ impl Default for Views {
 
 impl Catalog {
     /// The profile's view with the caller's own lists in it, where they bear on `kind`.
-    pub async fn view_for(&self, asker: Asker<'_>, kind: ListKind) -> Arc<View> {
+    pub async fn view_for(&self, requester: ListRequester<'_>, kind: ListKind) -> Arc<View> {
         let snapshot = self.snapshot();
-        let shared = snapshot.view(&asker.id.profile);
-        let own_seat = |server: &Arc<Server>| server.private_seat(asker, kind);
-        let seats: Vec<Seat> = shared.servers.iter().filter_map(own_seat).collect();
-        if seats.is_empty() {
+        let shared = snapshot.view(&requester.id.profile);
+        let own_session_key = |server: &Arc<Server>| server.private_session_key(requester, kind);
+        let session_keys: Vec<SessionKey> =
+            shared.servers.iter().filter_map(own_session_key).collect();
+        if session_keys.is_empty() {
             return shared;
         }
         let slot = {
             let (views, key) = (
                 &mut *self.private.0.lock(),
-                (asker.id.profile.clone(), seats),
+                (requester.id.profile.clone(), session_keys),
             );
             let is_fresh = |slot: &&Arc<Slot>| {
                 std::ptr::eq(slot.snapshot.as_ptr(), &*snapshot)
@@ -82,17 +83,17 @@ impl Catalog {
                 })
         };
         let build = || async {
-            let (limit, patience) = (
+            let (limit, timeout) = (
                 snapshot.settings.max_tool_name_length,
                 snapshot.settings.discovery_wait,
             );
             let servers = join_all(shared.servers.iter().map(|server| async {
-                let Some(seat) = own_seat(server) else {
+                let Some(session_key) = own_session_key(server) else {
                     return server.clone();
                 };
                 let listed = tokio::time::timeout(
-                    patience,
-                    self.list_privately(server, &seat, asker, limit),
+                    timeout,
+                    self.list_privately(server, &session_key, requester, limit),
                 )
                 .await;
                 let listed =
@@ -103,7 +104,7 @@ impl Catalog {
             }));
             let servers = servers.await;
             let is_incomplete = |it: &Arc<Server>| {
-                it.private_failure.is_some() || (own_seat(it).is_some() && it.is_partial())
+                it.private_failure.is_some() || (own_session_key(it).is_some() && it.is_partial())
             };
             let ttl = if servers.iter().any(is_incomplete) {
                 INCOMPLETE_TTL
@@ -121,43 +122,48 @@ impl Catalog {
     async fn list_privately(
         &self,
         server: &Server,
-        seat: &Seat,
-        asker: Asker<'_>,
+        session_key: &SessionKey,
+        requester: ListRequester<'_>,
         limit: usize,
     ) -> Result<Arc<Server>, Failure> {
-        let (upstream, _) = server.seat(asker.id, asker.era, asker.headers)?;
-        let lease = self.pool.lease(upstream, seat, Use::Standing).await?;
-        let behalf = Behalf {
-            forwarded: &seat.credentials,
-            ..Behalf::default()
+        let (upstream, _) = server.session_key(requester.id, requester.era, requester.headers)?;
+        let lease = self
+            .pool
+            .lease(upstream, session_key, LeaseKind::KeepOpen)
+            .await?;
+        let options = RequestOptions {
+            forwarded: &session_key.credentials,
+            ..RequestOptions::default()
         };
-        let extras = server
-            .source
-            .as_ref()
-            .map(|it| it.freshness.lock().setbacks.safe_to_try(&server.config));
-        let plan = Plan {
+        let extras = server.discovery.as_ref().map(|it| {
+            it.freshness
+                .lock()
+                .list_backoffs
+                .safe_to_try(&server.config)
+        });
+        let plan = ListPlan {
             extras: extras.unwrap_or_default(),
             before: None,
             are_tools_awaited: server.is_per_caller,
         };
-        let read = discovery::read(&lease, upstream, behalf, plan).await;
+        let read = discovery::read(&lease, upstream, options, plan).await;
         let (listing, mut pins) = (
-            Arc::new(read.map_err(Unlisted::into_failure)?.listing),
+            Arc::new(read.map_err(ListError::into_failure)?.listing),
             server.pins.clone(),
         );
-        if let Some(source) = server
-            .source
+        if let Some(discovery) = server
+            .discovery
             .as_ref()
             .filter(|_| server.config.pin && server.is_per_caller)
         {
             if pins.is_none() {
                 pins = pins::load(self.store(), &server.config, Some(&listing)).await;
-                self.amend(source, |server, limit| {
+                self.replace_server(discovery, |server, limit| {
                     server.with(server.listing.clone(), pins.clone(), limit)
                 });
             }
             if pins.as_ref().is_some_and(|pins| !pins.cover(&listing)) {
-                *source.withheld.lock() = Some(listing.clone());
+                *discovery.withheld.lock() = Some(listing.clone());
             }
         }
         let offer = Offer::new(&server.config, &listing, pins.as_deref(), limit);
@@ -165,12 +171,12 @@ impl Catalog {
     }
 
     /// A session that isn't the default scope's has announced a change.
-    pub fn forget_private(&self, seat: &Seat) {
+    pub fn forget_private(&self, session_key: &SessionKey) {
         let views = &mut *self.private.0.lock();
         let stale: Vec<_> = views
             .iter()
             .map(|(key, _)| key)
-            .filter(|(_, seats)| seats.contains(seat))
+            .filter(|(_, session_keys)| session_keys.contains(session_key))
             .cloned()
             .collect();
         stale.iter().for_each(|key| drop(views.remove(key)));
@@ -179,17 +185,23 @@ impl Catalog {
 
 impl Server {
     /// The session from which a caller's list of this kind comes, if that isn't the shared list.
-    pub fn private_seat(&self, asker: Asker<'_>, kind: ListKind) -> Option<Seat> {
+    pub fn private_session_key(
+        &self,
+        requester: ListRequester<'_>,
+        kind: ListKind,
+    ) -> Option<SessionKey> {
         let may_differ =
             self.is_per_caller || (kind == ListKind::Resources && self.has_resources());
-        let (_, seat) =
-            may_differ.then(|| self.seat(asker.id, asker.era, asker.headers).ok())??;
+        let (_, session_key) = may_differ.then(|| {
+            self.session_key(requester.id, requester.era, requester.headers)
+                .ok()
+        })??;
         let is_private = if self.is_per_caller {
-            !seat.credentials.is_empty()
+            !session_key.credentials.is_empty()
         } else {
-            !seat.is_public()
+            !session_key.is_public()
         };
-        is_private.then_some(seat)
+        is_private.then_some(session_key)
     }
 
     fn privately(

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::discovery::{self, Remembered, Source};
+use super::discovery::{self, Discovery, Remembered};
 use super::listing::Listing;
 use super::pins::{self, Pins};
 use super::{Catalog, Server, Snapshot};
@@ -12,8 +12,8 @@ use crate::telemetry::metrics::Eviction;
 
 /// Whether lists saved by an earlier run may stand in for asking the servers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Saved {
-    Use,
+pub enum SavedLists {
+    LeaseKind,
     Ignore,
 }
 
@@ -29,9 +29,9 @@ impl Catalog {
         self: &Arc<Self>,
         settings: Arc<Settings>,
         configs: &[Arc<ServerConfig>],
-        saved: Saved,
+        saved: SavedLists,
     ) {
-        let listings = if saved == Saved::Use {
+        let listings = if saved == SavedLists::LeaseKind {
             discovery::saved_listings(self.store()).await
         } else {
             Default::default()
@@ -58,7 +58,7 @@ impl Catalog {
 
         let _writing = self.writing.lock();
         let old = self.snapshot();
-        self.room()
+        self.memory()
             .resize(settings.max_message_bytes, settings.max_bytes_in_flight);
         let servers = configs
             .iter()
@@ -97,16 +97,16 @@ impl Catalog {
         let listing = before
             .and_then(|before| before.list_kept_under(config))
             .or(saved);
-        let source = config.connection().map(|connection| {
-            match before.and_then(|before| before.source.clone()) {
-                Some(source) if source.upstream.connector.connection == *connection => {
-                    source.reconfigure(config);
-                    source
+        let discovery = config.connection().map(|connection| {
+            match before.and_then(|before| before.discovery.clone()) {
+                Some(discovery) if discovery.upstream.connector.connection == *connection => {
+                    discovery.reconfigure(config);
+                    discovery
                 }
                 _ => {
                     let upstream =
-                        Upstream::new(config.clone(), connection, metrics.clone(), &self.wiring);
-                    Source::start(
+                        Upstream::new(config.clone(), connection, metrics.clone(), &self.inputs);
+                    Discovery::start(
                         self,
                         upstream,
                         settings.discovery_wait,
@@ -128,14 +128,21 @@ impl Catalog {
                 return before.under(config.clone());
             }
             // What another process has approved may be newer than the list here.
-            if let Some(source) = source
+            if let Some(discovery) = discovery
                 .as_ref()
                 .filter(|_| before.pins.is_some() && before.pins != pins)
             {
-                source.upstream.want_listing();
+                discovery.upstream.want_listing();
             }
         }
-        let server = Server::new(config.clone(), metrics, source, listing, pins, name_length);
+        let server = Server::new(
+            config.clone(),
+            metrics,
+            discovery,
+            listing,
+            pins,
+            name_length,
+        );
         server.report_left_out(before);
         if let Some(upstream) = server.upstream().filter(|_| server.is_partial()) {
             upstream.want_listing();

@@ -6,15 +6,15 @@ use std::sync::Arc;
 use http::HeaderMap;
 use serde::Serialize;
 
-use super::discovery::Source;
+use super::discovery::Discovery;
 use super::listing::Listing;
 use super::offer::Offer;
 use super::pins::Pins;
-use crate::config::{ServerConfig, Standing};
-use crate::link::{CallerId, Features, Forwarded};
-use crate::pool::{Seat, Upstream};
+use crate::backend::{CallerId, Features, ForwardedHeaders};
+use crate::config::{EntryStatus, ServerConfig};
+use crate::pool::{SessionKey, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
-use crate::wire::{Code, Era, Failure, ListKind};
+use crate::wire::{Era, Failure, FailureCode, ListKind};
 
 #[derive(Clone)]
 pub struct Server {
@@ -22,7 +22,7 @@ pub struct Server {
     pub metrics: Arc<ServerMetrics>,
     pub offer: Arc<Offer>,
     /// `None` if it is disabled or its entry is broken.
-    pub(super) source: Option<Arc<Source>>,
+    pub(super) discovery: Option<Arc<Discovery>>,
     pub(super) listing: Option<Arc<Listing>>,
     pub(super) pins: Option<Arc<Pins>>,
     /// Whether its sessions are keyed by the credentials that callers bring.
@@ -34,7 +34,7 @@ pub struct Server {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
-pub enum State {
+pub enum ServerState {
     Disabled,
     Invalid,
     Connecting,
@@ -49,7 +49,7 @@ impl Server {
     pub(super) fn new(
         config: Arc<ServerConfig>,
         metrics: Arc<ServerMetrics>,
-        source: Option<Arc<Source>>,
+        discovery: Option<Arc<Discovery>>,
         listing: Option<Arc<Listing>>,
         pins: Option<Arc<Pins>>,
         max_name_length: usize,
@@ -75,7 +75,7 @@ impl Server {
             config,
             metrics,
             offer: Arc::new(offer),
-            source,
+            discovery,
             listing,
             pins,
             is_per_caller,
@@ -92,7 +92,7 @@ impl Server {
         Self::new(
             self.config.clone(),
             self.metrics.clone(),
-            self.source.clone(),
+            self.discovery.clone(),
             listing,
             pins,
             max_name_length,
@@ -112,7 +112,7 @@ impl Server {
     }
 
     pub fn upstream(&self) -> Option<&Arc<Upstream>> {
-        Some(&self.source.as_ref()?.upstream)
+        Some(&self.discovery.as_ref()?.upstream)
     }
 
     pub fn features(&self) -> Features {
@@ -135,7 +135,7 @@ impl Server {
     }
 
     /// Those of a client's headers that this server is to get.
-    pub fn forwarded(&self, headers: &HeaderMap) -> Forwarded {
+    pub fn forwarded(&self, headers: &HeaderMap) -> ForwardedHeaders {
         self.config
             .forward_headers
             .iter()
@@ -144,27 +144,27 @@ impl Server {
     }
 
     /// Where a caller's requests to this server go.
-    pub fn seat(
+    pub fn session_key(
         &self,
         caller: &CallerId,
         era: Era,
         headers: &HeaderMap,
-    ) -> Result<(&Arc<Upstream>, Seat), Failure> {
+    ) -> Result<(&Arc<Upstream>, SessionKey), Failure> {
         let upstream = self
             .upstream()
             .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
         let credentials = if self.is_per_caller {
             self.forwarded(headers)
         } else {
-            Forwarded::new()
+            ForwardedHeaders::new()
         };
-        Ok((upstream, upstream.seat(caller, era, credentials)))
+        Ok((upstream, upstream.session_key(caller, era, credentials)))
     }
 
     /// Why it can't be used just now, if it can't.
     pub fn failure(&self) -> Option<Failure> {
-        match &self.config.standing {
-            Standing::Broken(error) => Some(Failure::unavailable(format!(
+        match &self.config.status {
+            EntryStatus::Broken(error) => Some(Failure::unavailable(format!(
                 "its entry is invalid: {error}"
             ))),
             _ if self.private_failure.is_some() => self.private_failure.clone(),
@@ -174,28 +174,28 @@ impl Server {
                 .cool_off
                 .lock()
                 .cause()
-                .filter(|it| it.code != Code::AuthRequired),
-            _ => self.source.as_ref()?.failure(),
+                .filter(|it| it.code != FailureCode::AuthRequired),
+            _ => self.discovery.as_ref()?.failure(),
         }
     }
 
-    pub fn state(&self) -> State {
-        match (&self.config.standing, self.failure()) {
-            (Standing::Disabled, _) => State::Disabled,
-            (Standing::Broken(_), _) => State::Invalid,
+    pub fn state(&self) -> ServerState {
+        match (&self.config.status, self.failure()) {
+            (EntryStatus::Disabled, _) => ServerState::Disabled,
+            (EntryStatus::Broken(_), _) => ServerState::Invalid,
             (
                 _,
                 Some(Failure {
-                    code: Code::AuthRequired,
+                    code: FailureCode::AuthRequired,
                     ..
                 }),
-            ) => State::NeedsAuth,
-            (_, Some(_)) => State::Down,
+            ) => ServerState::NeedsAuth,
+            (_, Some(_)) => ServerState::Down,
             _ if self.listing.is_none() || (self.config.required && !self.has_connected()) => {
-                State::Connecting
+                ServerState::Connecting
             }
-            _ if self.metrics.sessions.get() > 0 => State::Connected,
-            _ => State::Idle,
+            _ if self.metrics.sessions.get() > 0 => ServerState::Connected,
+            _ => ServerState::Idle,
         }
     }
 
@@ -207,7 +207,7 @@ impl Server {
     }
 
     pub fn is_up(&self) -> bool {
-        matches!(self.state(), State::Connected | State::Idle)
+        matches!(self.state(), ServerState::Connected | ServerState::Idle)
     }
 
     pub fn is_listed(&self) -> bool {
@@ -229,41 +229,44 @@ impl Server {
     }
 
     pub fn is_awaited(&self) -> bool {
-        self.source
+        self.discovery
             .as_ref()
-            .is_some_and(|source| source.is_awaited())
+            .is_some_and(|discovery| discovery.is_awaited())
     }
 
     /// Waits for the listing under way, within `connectTimeout`. `None` if there is none.
     pub fn listing_in_progress(&self) -> Option<impl Future<Output = ()> + use<'_>> {
-        let source = self.source.as_ref()?;
+        let discovery = self.discovery.as_ref()?;
         let listed = tokio::time::timeout(
             self.config.connect_timeout,
-            source.listed(source.pending()?),
+            discovery.listed(discovery.pending()?),
         );
         Some(async { listed.await.unwrap_or_default() })
     }
 
     /// Waits until its first listing has ended, however that went.
     pub async fn first_listing(&self) {
-        if let Some(source) = &self.source {
-            source.listed(1).await;
+        if let Some(discovery) = &self.discovery {
+            discovery.listed(1).await;
         }
     }
 
     /// Lifts its cool-off and lists it again. The future completes when that has ended.
     pub fn refresh(&self) -> impl Future<Output = ()> + use<> {
-        let demanded = self.source.clone().map(|source| (source.demand(), source));
+        let demanded = self
+            .discovery
+            .clone()
+            .map(|discovery| (discovery.demand(), discovery));
         async {
-            if let Some((number, source)) = demanded {
-                source.listed(number).await;
+            if let Some((number, discovery)) = demanded {
+                discovery.listed(number).await;
             }
         }
     }
 
     pub fn refresh_if_stale(&self) {
-        if let Some(source) = &self.source {
-            source.refresh_if_stale(&self.config);
+        if let Some(discovery) = &self.discovery {
+            discovery.refresh_if_stale(&self.config);
         }
     }
 

@@ -170,8 +170,8 @@ impl View {
         &self.tables[kind as usize].routes
     }
 
-    /// The list as a JSON array. `narrowing` applies to tools only.
-    pub fn list(&self, kind: ListKind, era: Era, narrowing: Option<&Globs>) -> Json {
+    /// The list as a JSON array. `tool_filter` applies to tools only.
+    pub fn list(&self, kind: ListKind, era: Era, tool_filter: Option<&Globs>) -> Json {
         let join = |globs: Option<&Globs>| {
             let routes = self
                 .routes(kind)
@@ -183,9 +183,9 @@ impl View {
                     .collect::<Vec<_>>(),
             )
         };
-        match (kind, narrowing) {
+        match (kind, tool_filter) {
             (ListKind::Tools, _) if self.profile.search => search::own_tools(),
-            (ListKind::Tools, Some(_)) => join(narrowing),
+            (ListKind::Tools, Some(_)) => join(tool_filter),
             _ => self.tables[kind as usize].lists[era as usize]
                 .get_or_init(|| join(None))
                 .clone(),
@@ -193,7 +193,7 @@ impl View {
     }
 
     /// Changes exactly when `list` does.
-    pub fn digest(&self, kind: ListKind, narrowing: Option<&Globs>) -> u64 {
+    pub fn digest(&self, kind: ListKind, tool_filter: Option<&Globs>) -> u64 {
         let digest = |globs: Option<&Globs>| {
             let mut hasher = DefaultHasher::new();
             let routes = self
@@ -203,9 +203,9 @@ impl View {
             routes.for_each(|route| route.item.definition.hash(&mut hasher));
             hasher.finish()
         };
-        match (kind, narrowing) {
+        match (kind, tool_filter) {
             (ListKind::Tools, _) if self.profile.search => 0,
-            (ListKind::Tools, Some(_)) => digest(narrowing),
+            (ListKind::Tools, Some(_)) => digest(tool_filter),
             _ => *self.tables[kind as usize]
                 .digest
                 .get_or_init(|| digest(None)),

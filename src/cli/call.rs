@@ -7,7 +7,7 @@ use super::terminal::{self, harmless, say, show_progress, tell};
 use super::{Exit, questions};
 use crate::app::Setup;
 use crate::catalog::could_own;
-use crate::relay::{Arrival, Relay};
+use crate::relay::{Relay, TransportInfo};
 use crate::wire::{Json, ListKind, Message, Method, Object, Reply, Request, Revision, meta};
 
 #[derive(clap::Args)]
@@ -97,15 +97,15 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
     let greeting = Object::default()
         .with("protocolVersion", Revision::LAST_LEGACY.as_str())
         .with("capabilities", Json::literal(capabilities));
-    let arrival = Arrival {
+    let transport = TransportInfo {
         credential: Default::default(),
         profile,
         headers: Default::default(),
         client: Some(client.clone()),
     };
     let mut response = match client
-        .greet(&greeting)
-        .and_then(|()| relay.identify(arrival, &params))
+        .initialize(&greeting)
+        .and_then(|()| relay.identify(transport, &params))
     {
         Ok(caller) => relay.serve(
             caller,

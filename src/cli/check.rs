@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::terminal::{say, table, tell};
 use super::{Exit, Options};
-use crate::config::{Config, ServerConfig, Standing, Summary};
+use crate::config::{Config, EntryStatus, ServerConfig, Summary};
 use crate::telemetry::logs::printable;
 
 #[derive(clap::Args)]
@@ -94,10 +94,10 @@ fn row(server: &ServerConfig) -> [String; 6] {
         call_timeout,
         ..
     } = Checked::new(server);
-    let verdict = match server.standing {
-        Standing::Enabled(_) => style("ok").green(),
-        Standing::Disabled => style("disabled").dim(),
-        Standing::Broken(_) => style("invalid").red(),
+    let verdict = match server.status {
+        EntryStatus::Enabled(_) => style("ok").green(),
+        EntryStatus::Disabled => style("disabled").dim(),
+        EntryStatus::Broken(_) => style("invalid").red(),
     };
     let words: Vec<&str> = summary
         .command

@@ -15,11 +15,11 @@ use super::Exit;
 use super::terminal::{harmless, say, tell};
 use crate::app::Setup;
 use crate::auth::{SignIn, Tokens};
-use crate::httpd::{self, Handler, Request, Response};
+use crate::http::server::{self, Handler, Request, Response};
 use crate::platform;
-use crate::store::Shelf;
+use crate::store::RecordKind;
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
     let server = super::find_server(&setup, &name).await?;
@@ -57,7 +57,7 @@ pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
     let _no_renewal = setup.store.lock(&name).await;
     if setup
         .store
-        .remove(Shelf::Tokens, &name)
+        .remove(RecordKind::Tokens, &name)
         .await
         .map_err(|error| Exit::Failed(error.to_string()))?
     {
@@ -92,8 +92,8 @@ async fn through_browser(tokens: Arc<Tokens>) -> Result<(), String> {
         state: state_of(&sign_in.url),
         arrivals,
     };
-    let catching = tokio::spawn(httpd::serve(listener, Arc::new(catcher), stop.clone()));
-    let callback = tokio::time::timeout(PATIENCE, arrived.recv())
+    let catching = tokio::spawn(server::serve(listener, Arc::new(catcher), stop.clone()));
+    let callback = tokio::time::timeout(TIMEOUT, arrived.recv())
         .await
         .ok()
         .flatten()
@@ -147,7 +147,7 @@ struct Catcher {
 }
 
 impl Handler for Catcher {
-    type Admission = ();
+    type Permit = ();
 
     fn admit(&self) -> Option<()> {
         Some(())
@@ -164,11 +164,11 @@ impl Handler for Catcher {
             .filter(|url| state_of(url) == self.state)
             .map(|url| self.arrivals.try_send(url))
         {
-            Some(_) => httpd::text(
+            Some(_) => server::text(
                 StatusCode::OK,
                 "You can close this tab and go back to the terminal.\n",
             ),
-            None => httpd::text(
+            None => server::text(
                 StatusCode::NOT_FOUND,
                 "This is not the sign-in that mcp-sidecar is waiting for.\n",
             ),

@@ -18,7 +18,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::terminal::{say, tell};
 use crate::app::{self, Setup};
-use crate::catalog::Saved;
+use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
 use crate::platform;
 use crate::relay::Relay;
@@ -299,7 +299,7 @@ async fn with_servers(
     let relay = setup.start(true).await.map_err(Exit::Misuse)?;
     relay
         .catalog
-        .reconcile(setup.config.settings.clone(), servers, Saved::Ignore)
+        .reconcile(setup.config.settings.clone(), servers, SavedLists::Ignore)
         .await;
     let result = tokio::select! {
         result = work(&relay) => result,

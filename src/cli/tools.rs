@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::Exit;
 use super::terminal::{say, show_progress, table, tell};
 use crate::app::Setup;
-use crate::catalog::{Server, Snapshot, State, View};
+use crate::catalog::{Server, ServerState, Snapshot, View};
 use crate::config::Globs;
 use crate::ops::report::{ServerReport, ToolReport};
 use crate::telemetry::logs::printable;
@@ -70,8 +70,10 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
             .for_each(|warning| tell(format!("warning: {warning}")));
         let any = |state| findings.servers.iter().any(|server| server.state == state);
         match () {
-            () if any(State::Invalid) => Err(Exit::Misuse(String::new())),
-            () if any(State::Down) || any(State::NeedsAuth) => Err(Exit::Failed(String::new())),
+            () if any(ServerState::Invalid) => Err(Exit::Misuse(String::new())),
+            () if any(ServerState::Down) || any(ServerState::NeedsAuth) => {
+                Err(Exit::Failed(String::new()))
+            }
             () => Ok(()),
         }
     })
@@ -207,12 +209,12 @@ fn print(findings: &Findings) {
 fn row(server: &ServerReport) -> [String; 6] {
     let state = style(<&str>::from(server.state).replace('_', " "));
     let state = match server.state {
-        State::Connected | State::Idle => state.green(),
-        State::Disabled => state.dim(),
+        ServerState::Connected | ServerState::Idle => state.green(),
+        ServerState::Disabled => state.dim(),
         _ => state.red(),
     };
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
-    let is_listed = matches!(server.state, State::Connected | State::Idle);
+    let is_listed = matches!(server.state, ServerState::Connected | ServerState::Idle);
     [
         printable(&server.name),
         state.to_string(),

@@ -17,7 +17,7 @@ use super::variables::{Template, expand_home};
 use super::{Globs, Secret};
 
 #[derive(Clone, PartialEq)]
-pub struct Connection {
+pub struct ConnectionConfig {
     pub endpoint: Endpoint,
     pub protocol: Protocol,
     pub isolation: Isolation,
@@ -108,7 +108,7 @@ keywords!(Grant {
     "authorization_code" => AuthorizationCode, "client_credentials" => ClientCredentials, "refresh_token" => RefreshToken
 });
 
-impl Connection {
+impl ConnectionConfig {
     /// Names this connection in the state store, without giving its secrets away.
     pub fn fingerprint(&self) -> String {
         let endpoint = match &self.endpoint {
@@ -289,7 +289,7 @@ impl ConnectionKeys {
         }
     }
 
-    pub fn finish(self, workspace_root: Option<&Path>) -> Result<Connection, &'static str> {
+    pub fn finish(self, workspace_root: Option<&Path>) -> Result<ConnectionConfig, &'static str> {
         let endpoint = match (self.kind, self.program, self.remote) {
             (None, Some(_), Some(_)) => return Err("give `command` or `url`, not both"),
             (None | Some(Type::Stdio), Some(program), _) => {
@@ -319,7 +319,7 @@ impl ConnectionKeys {
             (Some(_), _, None) => return Err("this `type` needs a `url`"),
             (None, None, None) => return Err("give a `command` to start or a `url` to reach"),
         };
-        Ok(Connection {
+        Ok(ConnectionConfig {
             endpoint,
             protocol: self.protocol,
             isolation: self.isolation,

@@ -31,7 +31,7 @@ pub struct ConfigError(String);
 
 /// Why an entry from the admin API isn't accepted.
 #[derive(Debug, thiserror::Error)]
-pub enum Refusal {
+pub enum ApiEntryError {
     #[error("{0}")]
     Invalid(String),
     #[error("command: the admin API may start programs only with `sidecar.adminMayRunCommands`")]
@@ -219,7 +219,7 @@ impl ServerConfig {
         name: &str,
         keys: &serde_json::Value,
         settings: &Settings,
-    ) -> (Self, Option<Refusal>) {
+    ) -> (Self, Option<ApiEntryError>) {
         let entry = Entry {
             key: name.into(),
             at: 0,
@@ -240,14 +240,14 @@ impl ServerConfig {
         }
         let may_not_run = entry.node.get("command").is_some() && !settings.admin_may_run_commands;
         if may_not_run {
-            context.error(0, Refusal::Command.to_string());
+            context.error(0, ApiEntryError::Command.to_string());
         }
         let server = Self::read(&allowed, Origin::Api, settings, &mut context);
         let refusal = server.error().map(|why| {
             if may_not_run {
-                Refusal::Command
+                ApiEntryError::Command
             } else {
-                Refusal::Invalid(why.into())
+                ApiEntryError::Invalid(why.into())
             }
         });
         (server, refusal)

@@ -22,12 +22,12 @@ mod values;
 mod variables;
 
 pub use connection::{
-    Connection, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind,
+    ConnectionConfig, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind,
 };
-pub use load::{Config, Refusal, native_key, schema};
+pub use load::{ApiEntryError, Config, native_key, schema};
 pub use reader::closest;
 pub use secret::{Redactor, Secret};
-pub use server::{Origin, ServerConfig, Standing, Summary};
+pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{Auth, Hook, Jwt, OnError, Profile, RateLimit, Settings};
 pub use sources::Sources;
 pub use values::{Globs, NamedHeader, parse_address};

@@ -11,14 +11,14 @@ use super::node::{Entry, Node, Value};
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Pairs, Timeout, keywords, setting};
 use super::variables::{Mode, Template};
-use super::{Connection, Globs, NamedHeader, Redactor, Settings, dialect};
+use super::{ConnectionConfig, Globs, NamedHeader, Redactor, Settings, dialect};
 use crate::wire::ListKind;
 
 pub struct ServerConfig {
     pub name: String,
     pub display_name: String,
     pub origin: Origin,
-    pub standing: Standing,
+    pub status: EntryStatus,
     pub summary: Summary,
     pub secrets: Redactor,
     /// A hash of the entry as it was written, to tell an edit from a mere reload.
@@ -48,8 +48,8 @@ pub enum Origin {
     Api,
 }
 
-pub enum Standing {
-    Enabled(Connection),
+pub enum EntryStatus {
+    Enabled(ConnectionConfig),
     Disabled,
     /// The entry is invalid, for these reasons.
     Broken(String),
@@ -170,7 +170,7 @@ impl Section for Draft {
                 .unwrap_or(false),
             name: String::new(),
             origin: Origin::File,
-            standing: Standing::Disabled,
+            status: EntryStatus::Disabled,
             summary: Summary::default(),
             secrets: Redactor::default(),
             written: 0,
@@ -247,18 +247,18 @@ impl ServerConfig {
             }
             _ => {}
         }
-        let standing = match connection {
+        let status = match connection {
             _ if !is_sound(context) => {
                 let errors = context.problems.iter().filter(|problem| problem.is_error);
-                Standing::Broken(
+                EntryStatus::Broken(
                     errors
                         .map(|problem| problem.message.as_str())
                         .collect::<Vec<_>>()
                         .join("; "),
                 )
             }
-            Ok(connection) if enabled => Standing::Enabled(connection),
-            _ => Standing::Disabled,
+            Ok(connection) if enabled => EntryStatus::Enabled(connection),
+            _ => EntryStatus::Disabled,
         };
         let prefix = match prefix {
             Prefix::Name => Some(name.into()),
@@ -276,7 +276,7 @@ impl ServerConfig {
             name: name.into(),
             display_name,
             origin,
-            standing,
+            status,
             summary,
             secrets,
             prefix,
@@ -286,22 +286,22 @@ impl ServerConfig {
         }
     }
 
-    pub fn connection(&self) -> Option<&Connection> {
-        match &self.standing {
-            Standing::Enabled(connection) => Some(connection),
-            Standing::Disabled | Standing::Broken(_) => None,
+    pub fn connection(&self) -> Option<&ConnectionConfig> {
+        match &self.status {
+            EntryStatus::Enabled(connection) => Some(connection),
+            EntryStatus::Disabled | EntryStatus::Broken(_) => None,
         }
     }
 
     pub fn error(&self) -> Option<&str> {
-        match &self.standing {
-            Standing::Broken(error) => Some(error),
-            Standing::Enabled(_) | Standing::Disabled => None,
+        match &self.status {
+            EntryStatus::Broken(error) => Some(error),
+            EntryStatus::Enabled(_) | EntryStatus::Disabled => None,
         }
     }
 
     pub fn is_enabled(&self) -> bool {
-        !matches!(self.standing, Standing::Disabled)
+        !matches!(self.status, EntryStatus::Disabled)
     }
 
     /// Whether the same lists would come out the same under both entries.

@@ -10,8 +10,8 @@ fn parse(content: impl AsRef<[u8]>) -> Result<Config, String> {
 /// All that a dialect can say about a server, on one line. Defaults are left out.
 fn describe(server: &ServerConfig) -> String {
     let mut words = vec![format!("{}:", server.name)];
-    match (&server.standing, server.connection().map(|it| &it.endpoint)) {
-        (Standing::Broken(error), _) => return error.clone(),
+    match (&server.status, server.connection().map(|it| &it.endpoint)) {
+        (EntryStatus::Broken(error), _) => return error.clone(),
         (_, None) => words.push("off".into()),
         (_, Some(Endpoint::Program(it))) => {
             words.push(

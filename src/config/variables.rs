@@ -158,7 +158,7 @@ impl Variables {
                     .replace(|letter| !is_name_letter(letter), "_")
             );
             let value = self
-                .environment(&name)
+                .services(&name)
                 .or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
             return value
                 .inspect(|value| self.secrets.add(value))
@@ -173,7 +173,7 @@ impl Variables {
                 "${{{name}}} is not a variable; write ${{NAME}} for one from the environment"
             ));
         }
-        match (self.environment(name), default) {
+        match (self.services(name), default) {
             (Some(value), _) if !value.is_empty() || default.is_none() => Ok(value),
             (_, Some(default)) => Ok(self.expand(default)?.0),
             (_, None) => Err(format!(
@@ -182,7 +182,7 @@ impl Variables {
         }
     }
 
-    fn environment(&mut self, name: &str) -> Option<String> {
+    fn services(&mut self, name: &str) -> Option<String> {
         let value = std::env::var(name).ok()?;
         if !PUBLIC.contains(&name) {
             self.secrets.add(&value);

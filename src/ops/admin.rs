@@ -16,9 +16,9 @@ use super::report::{ServerReport, SessionReport, ToolReport};
 use super::{Ops, Reconcile};
 use crate::auth::{bearer_token, is_same_secret};
 use crate::catalog::Server;
-use crate::config::{Origin, Refusal, ServerConfig, Settings};
-use crate::httpd::{self, Request, Response, ResponseExt, STALL_LIMIT};
-use crate::store::{Shelf, Store, StoreError};
+use crate::config::{ApiEntryError, Origin, ServerConfig, Settings};
+use crate::http::server::{self, Request, Response, ResponseExt, STALL_LIMIT};
+use crate::store::{RecordKind, Store, StoreError};
 use crate::telemetry::metrics::{Eviction, Rejection};
 use crate::wire::{Json, ListKind, headers};
 
@@ -42,7 +42,7 @@ fn not_found(name: &str) -> Error {
 }
 
 fn json(status: StatusCode, body: &impl Serialize) -> Response {
-    httpd::full(status, headers::JSON, Json::of(body).into_bytes()).with(CACHE_CONTROL, "no-store")
+    server::full(status, headers::JSON, Json::of(body).into_bytes()).with(CACHE_CONTROL, "no-store")
 }
 
 fn ok(body: &impl Serialize) -> Answer {
@@ -132,8 +132,8 @@ impl Ops {
                     .relay
                     .catalog
                     .pool
-                    .evict(Eviction::Requested, |server, seat| {
-                        filter.matches(server.name(), &seat.scope)
+                    .evict(Eviction::Requested, |server, session_key| {
+                        filter.matches(server.name(), &session_key.scope)
                     });
                 ok(&json!({"closed": closed}))
             }
@@ -197,7 +197,7 @@ impl Ops {
     async fn reports(&self, choose: impl Fn(&str) -> bool) -> Vec<ServerReport> {
         let mut entries: HashMap<String, Entry> = self
             .store()
-            .all(Shelf::Servers)
+            .all(RecordKind::Servers)
             .await
             .into_iter()
             .flatten()
@@ -244,7 +244,7 @@ impl Ops {
             format!("name: there is already a server {name:?}"),
         );
         self.store()
-            .update(Shelf::Servers, &name, |old: Option<Entry>| {
+            .update(RecordKind::Servers, &name, |old: Option<Entry>| {
                 old.map_or(Ok(entry), |_| Err(taken))
             })
             .await??;
@@ -271,19 +271,21 @@ impl Ops {
             let entry = entries::patch(old.ok_or_else(|| not_found(&owned_name))?, changes);
             validate(&owned_name, &entry, &settings, own_address).map(|_| entry)
         };
-        self.store().update(Shelf::Servers, name, apply).await??;
+        self.store()
+            .update(RecordKind::Servers, name, apply)
+            .await??;
         self.reconcile(false).await?;
         self.show(StatusCode::OK, name).await
     }
 
     async fn delete(&self, name: &str) -> Answer {
         self.check_not_in_file(name)?;
-        if !self.store().remove(Shelf::Servers, name).await? {
+        if !self.store().remove(RecordKind::Servers, name).await? {
             return Err(not_found(name));
         }
         self.reconcile(false).await?;
-        self.relay.catalog.forget(name, &[Shelf::Pins]).await;
-        Ok(httpd::empty(StatusCode::NO_CONTENT))
+        self.relay.catalog.forget(name, &[RecordKind::Pins]).await;
+        Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
     async fn refresh(&self, name: &str) -> Answer {
@@ -323,7 +325,7 @@ impl Ops {
         let sessions = self.relay.catalog.pool.sessions();
         let chosen = sessions
             .iter()
-            .filter(|session| filter.matches(session.server.name(), &session.seat.scope));
+            .filter(|session| filter.matches(session.server.name(), &session.session_key.scope));
         let mut reports: Vec<SessionReport> = chosen.map(SessionReport::from).collect();
         reports.sort_by_key(|report| (report.server, report.profile, report.user, report.thread));
         ok(&reports)
@@ -438,9 +440,9 @@ fn validate(
             Err(bad_request("url: this is the proxy's own address"))
         }
         (config, None) => Ok(config),
-        (_, Some(refusal @ Refusal::Command)) => {
+        (_, Some(refusal @ ApiEntryError::Command)) => {
             Err(Error(StatusCode::FORBIDDEN, refusal.to_string()))
         }
-        (_, Some(Refusal::Invalid(why))) => Err(bad_request(why)),
+        (_, Some(ApiEntryError::Invalid(why))) => Err(bad_request(why)),
     }
 }

@@ -12,7 +12,7 @@ use http::{Method, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::config::Secret;
-use crate::httpd::{self, Handler, Request, Response, Site};
+use crate::http::server::{self, Handler, Request, Response, Site};
 use crate::relay::Relay;
 
 const MAX_CONNECTIONS: usize = 512;
@@ -65,9 +65,9 @@ impl Ops {
             () if self.relay.draining.is_cancelled() => "draining\n",
             () if snapshot.is_in_first_discovery() => "waiting for servers to list their tools\n",
             () if !snapshot.has_required_servers() => "a required server is down\n",
-            () => return httpd::text(StatusCode::OK, "ready\n"),
+            () => return server::text(StatusCode::OK, "ready\n"),
         };
-        httpd::text(StatusCode::SERVICE_UNAVAILABLE, obstacle)
+        server::text(StatusCode::SERVICE_UNAVAILABLE, obstacle)
     }
 
     fn metrics(&self) -> Response {
@@ -77,16 +77,16 @@ impl Ops {
             .iter()
             .filter(|it| it.config.is_enabled())
             .map(|it| (it.name(), it.is_up()));
-        httpd::full(
+        server::full(
             StatusCode::OK,
             prometheus::TEXT_FORMAT,
-            self.relay.metrics.render(up, catalog.room().used()),
+            self.relay.metrics.render(up, catalog.memory().used()),
         )
     }
 }
 
 impl Handler for Ops {
-    type Admission = OwnedSemaphorePermit;
+    type Permit = OwnedSemaphorePermit;
 
     fn admit(&self) -> Option<OwnedSemaphorePermit> {
         self.connections.clone().try_acquire_owned().ok()
@@ -96,13 +96,13 @@ impl Handler for Ops {
         let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
         // Exempt from the Host check: Kubernetes and Prometheus come by the pod's address.
         match request.uri().path() {
-            "/healthz" if is_read => return httpd::text(StatusCode::OK, "ok\n"),
+            "/healthz" if is_read => return server::text(StatusCode::OK, "ok\n"),
             "/readyz" if is_read => return self.readiness(),
             "/metrics" if is_read => return self.metrics(),
             _ => {}
         }
         if let Err((reason, text)) =
-            httpd::check_site(self.site, &self.relay.catalog.settings(), request.headers())
+            server::check_site(self.site, &self.relay.catalog.settings(), request.headers())
         {
             self.relay.metrics.rejected(reason);
             return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
@@ -122,6 +122,6 @@ impl Handler for Ops {
         }
         page::file(request.uri().path())
             .filter(|_| is_read)
-            .unwrap_or_else(|| httpd::text(StatusCode::NOT_FOUND, "not found\n"))
+            .unwrap_or_else(|| server::text(StatusCode::NOT_FOUND, "not found\n"))
     }
 }

@@ -5,7 +5,7 @@ use http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 
-use crate::httpd::{self, Response, ResponseExt};
+use crate::http::server::{self, Response, ResponseExt};
 
 /// The page shows text from servers and holds the admin token, so it may run and reach nothing but its own.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; \
@@ -21,7 +21,8 @@ pub fn file(path: &str) -> Option<Response> {
         "/style.css" => ("text/css; charset=utf-8", include_str!("page/style.css")),
         _ => return None,
     };
-    let response = httpd::full(StatusCode::OK, kind, content).with(CONTENT_SECURITY_POLICY, POLICY);
+    let response =
+        server::full(StatusCode::OK, kind, content).with(CONTENT_SECURITY_POLICY, POLICY);
     Some(
         response
             .with(X_CONTENT_TYPE_OPTIONS, "nosniff")

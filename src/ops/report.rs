@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::catalog::{LeftOut, Route, Server, State, View};
+use crate::catalog::{LeftOut, Route, Server, ServerState, View};
 use crate::config::{Endpoint, Origin, Summary};
 use crate::pool::{SessionInfo, Upstream};
 use crate::wire::{Era, Json, ListKind};
@@ -14,7 +14,7 @@ pub struct ServerReport {
     pub display_name: String,
     pub enabled: bool,
     pub source: Origin,
-    pub state: State,
+    pub state: ServerState,
     pub era: Option<Era>,
     #[serde(flatten)]
     pub summary: Summary,
@@ -144,19 +144,19 @@ enum SessionState {
 
 impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
     fn from(session: &'a SessionInfo<Upstream>) -> Self {
-        let (scope, link) = (&session.seat.scope, session.link.as_ref());
+        let (scope, connection) = (&session.session_key.scope, session.connection.as_ref());
         Self {
             server: session.server.name(),
             profile: scope.profile(),
             user: scope.user(),
             thread: scope.thread(),
-            state: match (link, session.idle) {
+            state: match (connection, session.idle) {
                 (None, _) => SessionState::Opening,
                 (_, None) => SessionState::Busy,
                 (_, Some(_)) => SessionState::Idle,
             },
-            era: link.map(|link| link.era()),
-            pid: link.and_then(|link| link.pid()),
+            era: connection.map(|connection| connection.era()),
+            pid: connection.and_then(|connection| connection.pid()),
             calls: session.calls,
             age_seconds: session.age.as_secs(),
             idle_seconds: session.idle.unwrap_or_default().as_secs(),

@@ -5,11 +5,11 @@ use http::header::CONTENT_TYPE;
 use serde::Serialize;
 
 use crate::config::{Hook, NamedHeader, OnError};
-use crate::web::{Fetched, Web};
-use crate::wire::{Code, Failure, Json, headers};
+use crate::http::client::{Fetched, HttpClient};
+use crate::wire::{Failure, FailureCode, Json, headers};
 
 #[derive(Serialize)]
-pub struct Inquiry<'a> {
+pub struct HookRequest<'a> {
     pub server: &'a str,
     pub tool: &'a str,
     pub arguments: Json,
@@ -19,23 +19,23 @@ pub struct Inquiry<'a> {
 }
 
 #[derive(Default)]
-pub struct Amendment {
+pub struct HookResponse {
     pub arguments: Option<Json>,
     pub headers: Vec<(NamedHeader, HeaderValue)>,
 }
 
 /// `number` says which hook it is in messages: its URL may hold a secret.
 pub async fn consult(
-    web: &Web,
+    http_client: &HttpClient,
     hook: &Hook,
     number: usize,
-    inquiry: &Inquiry<'_>,
+    inquiry: &HookRequest<'_>,
     limit: usize,
-) -> Result<Amendment, Failure> {
+) -> Result<HookResponse, Failure> {
     let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))]
         .into_iter()
         .collect();
-    let answer = web
+    let answer = http_client
         .fetch(
             &hook.url,
             headers,
@@ -50,15 +50,15 @@ pub async fn consult(
     match verdict {
         Ok(Ok(amendment)) => Ok(amendment),
         Ok(Err(reason)) => Err(Failure::not_sent(
-            Code::Denied,
+            FailureCode::Denied,
             format!("a hook refused the call: {reason}"),
         )),
         Err(cause) => {
             tracing::warn!(hook = number, "the hook failed: {cause}");
             match hook.on_error {
-                OnError::Allow => Ok(Amendment::default()),
+                OnError::Allow => Ok(HookResponse::default()),
                 OnError::Deny => Err(Failure::not_sent(
-                    Code::Denied,
+                    FailureCode::Denied,
                     format!("hook {number} failed: {cause}"),
                 )),
             }
@@ -67,7 +67,7 @@ pub async fn consult(
 }
 
 /// The outer error is a broken answer; the inner one is a refusal.
-fn read(number: usize, body: bytes::Bytes) -> Result<Result<Amendment, String>, String> {
+fn read(number: usize, body: bytes::Bytes) -> Result<Result<HookResponse, String>, String> {
     let answer = Json::parse(body)
         .ok()
         .and_then(|json| json.object())
@@ -117,5 +117,5 @@ fn read(number: usize, body: bytes::Bytes) -> Result<Result<Amendment, String>, 
         .filter(|(_, value)| *value != Json::NULL)
         .map(header)
         .collect::<Result<_, _>>()?;
-    Ok(Ok(Amendment { arguments, headers }))
+    Ok(Ok(HookResponse { arguments, headers }))
 }

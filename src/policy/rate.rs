@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::config::RateLimit;
-use crate::wire::{Code, Failure};
+use crate::wire::{Failure, FailureCode};
 
 /// Beyond this, the user who has been quiet longest starts afresh.
 const MAX_USERS: usize = 100_000;
@@ -55,7 +55,7 @@ impl RateLimiter {
                 "the profile allows each user {} calls a second",
                 limit.per_second
             );
-            return Err(Failure::not_sent(Code::RateLimited, cause).retry_after(wait));
+            return Err(Failure::not_sent(FailureCode::RateLimited, cause).retry_after(wait));
         }
         buckets.insert(
             key,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::wire::{Code, Failure};
+use crate::wire::{Failure, FailureCode};
 
 const FIRST: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(60);
@@ -23,7 +23,7 @@ impl CoolOff {
     pub fn fail(&mut self, failure: Failure) -> Failure {
         if self.remaining().is_none() {
             let delay = match failure.code {
-                Code::AuthRequired => UNTIL_SIGN_IN,
+                FailureCode::AuthRequired => UNTIL_SIGN_IN,
                 _ => FIRST
                     .saturating_mul(2u32.saturating_pow(self.failures))
                     .min(LONGEST),

@@ -24,33 +24,33 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 pub use self::cool_off::CoolOff;
-pub use self::scope::{Scope, Seat};
+pub use self::scope::{Scope, SessionKey};
 use self::session::Session;
 pub use self::session::{Lease, SessionInfo};
-pub use self::upstream::{News, Upstream, Wiring};
+pub use self::upstream::{SessionEvent, Upstream, UpstreamInputs};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
-use crate::wire::{Code, Failure};
+use crate::wire::{Failure, FailureCode};
 
 /// A server as the pool sees it. Tests put one here that needs no process.
 pub trait Dial: Send + Sync + 'static {
-    type Link: Connection;
+    type Connection: Poolable;
 
     fn limits(&self) -> Limits;
     fn metrics(&self) -> &ServerMetrics;
     /// Why no session may be opened now, if so.
-    fn check(&self, seat: &Seat) -> Result<(), Failure>;
+    fn check(&self, session_key: &SessionKey) -> Result<(), Failure>;
     fn dial(
         self: Arc<Self>,
-        seat: Seat,
-    ) -> impl Future<Output = Result<Self::Link, Failure>> + Send;
+        session_key: SessionKey,
+    ) -> impl Future<Output = Result<Self::Connection, Failure>> + Send;
     fn evicted(&self, reason: Eviction);
 }
 
-pub trait Connection: Send + Sync + 'static {
+pub trait Poolable: Send + Sync + 'static {
     fn is_lost(&self) -> bool;
     fn lost(&self) -> impl Future<Output = ()> + Send;
-    /// Whether the server shows any sign of life within `patience`.
-    fn probe(&self, patience: Duration) -> impl Future<Output = bool> + Send;
+    /// Whether the server shows any sign of life within `timeout`.
+    fn probe(&self, timeout: Duration) -> impl Future<Output = bool> + Send;
     fn close(&self) -> impl Future<Output = ()> + Send;
 }
 
@@ -63,31 +63,31 @@ pub struct Limits {
 
 /// What a lease is for, which decides how it competes for room.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Use {
+pub enum LeaseKind {
     Call,
     /// Keeps the session busy without counting as a call.
-    Standing,
+    KeepOpen,
     /// The same, but not worth closing another session for.
-    Spare,
+    Optional,
 }
 
 pub struct Pool<D: Dial = Upstream> {
     table: Mutex<Table<D>>,
     /// Signalled when a session becomes idle or leaves.
-    room: Notify,
+    has_room: Notify,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
 
 struct Table<D: Dial> {
-    sessions: HashMap<Seat, Arc<Session<D>>>,
+    sessions: HashMap<SessionKey, Arc<Session<D>>>,
     /// How many of them have a lease, so that a full pool is known without a scan.
     busy: usize,
     max_sessions: usize,
     queue_timeout: Duration,
 }
 
-enum Claim<D: Dial> {
+enum Checkout<D: Dial> {
     Granted(Arc<Session<D>>),
     SessionFull(Arc<Session<D>>),
     PoolFull,
@@ -103,7 +103,7 @@ impl<D: Dial> Pool<D> {
         });
         Arc::new(Self {
             table,
-            room: Notify::new(),
+            has_room: Notify::new(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
@@ -115,40 +115,46 @@ impl<D: Dial> Pool<D> {
         (table.max_sessions, table.queue_timeout) = (max_sessions, queue_timeout);
         while table.sessions.len() > max_sessions && self.evict_least_recent(&mut table) {}
         table.sessions.values().for_each(|session| session.nudge());
-        self.room.notify_waiters();
+        self.has_room.notify_waiters();
     }
 
     /// The seat's session, opened if need be. Cancel safe, and every failure is `not_sent`.
     pub async fn lease(
         self: &Arc<Self>,
         server: &Arc<D>,
-        seat: &Seat,
-        purpose: Use,
+        session_key: &SessionKey,
+        kind: LeaseKind,
     ) -> Result<Lease<D>, Failure> {
-        let session = match self.claim(server, seat, purpose)? {
-            Claim::Granted(session) => session,
-            _ => Box::pin(self.queue(server, seat, purpose)).await?,
+        let session = match self.check_out(server, session_key, kind)? {
+            Checkout::Granted(session) => session,
+            _ => Box::pin(self.queue(server, session_key, kind)).await?,
         };
-        Lease::when_open(self.clone(), session, purpose).await
+        Lease::when_open(self.clone(), session, kind).await
     }
 
     async fn queue(
         self: &Arc<Self>,
         server: &Arc<D>,
-        seat: &Seat,
-        purpose: Use,
+        session_key: &SessionKey,
+        kind: LeaseKind,
     ) -> Result<Arc<Session<D>>, Failure> {
-        let patience = self.table.lock().queue_timeout;
-        let deadline = Instant::now() + patience;
+        let timeout = self.table.lock().queue_timeout;
+        let deadline = Instant::now() + timeout;
         loop {
-            let room = self.room.notified();
-            let (waited, limit) = match self.claim(server, seat, purpose)? {
-                Claim::Granted(session) => return Ok(session),
-                Claim::PoolFull if purpose == Use::Spare => {
-                    return Err(Failure::not_sent(Code::Overloaded, "the pool is full"));
+            let has_room = self.has_room.notified();
+            let (waited, limit) = match self.check_out(server, session_key, kind)? {
+                Checkout::Granted(session) => return Ok(session),
+                Checkout::PoolFull if kind == LeaseKind::Optional => {
+                    return Err(Failure::not_sent(
+                        FailureCode::Overloaded,
+                        "the pool is full",
+                    ));
                 }
-                Claim::PoolFull => (tokio::time::timeout_at(deadline, room).await, "maxSessions"),
-                Claim::SessionFull(full) => (
+                Checkout::PoolFull => (
+                    tokio::time::timeout_at(deadline, has_room).await,
+                    "maxSessions",
+                ),
+                Checkout::SessionFull(full) => (
                     tokio::time::timeout_at(deadline, full.vacancy()).await,
                     "maxConcurrentCalls",
                 ),
@@ -157,23 +163,22 @@ impl<D: Dial> Pool<D> {
                 server.metrics().timed_out(Phase::Queue);
                 let cause = format!(
                     "there was no room under {limit} within {}",
-                    humantime::format_duration(patience)
+                    humantime::format_duration(timeout)
                 );
-                return Err(
-                    Failure::not_sent(Code::Overloaded, cause).retry_after(Duration::from_secs(1))
-                );
+                return Err(Failure::not_sent(FailureCode::Overloaded, cause)
+                    .retry_after(Duration::from_secs(1)));
             }
         }
     }
 
-    fn claim(
+    fn check_out(
         self: &Arc<Self>,
         server: &Arc<D>,
-        seat: &Seat,
-        purpose: Use,
-    ) -> Result<Claim<D>, Failure> {
+        session_key: &SessionKey,
+        kind: LeaseKind,
+    ) -> Result<Checkout<D>, Failure> {
         let table = &mut *self.table.lock();
-        let session = match table.sessions.get(seat).cloned() {
+        let session = match table.sessions.get(session_key).cloned() {
             Some(session) if !session.is_lost() => session,
             lost => {
                 if let Some(session) = lost {
@@ -182,40 +187,43 @@ impl<D: Dial> Pool<D> {
                 if self.shutdown.is_cancelled() {
                     return Err(Failure::unavailable("the proxy is shutting down"));
                 }
-                server.check(seat)?;
+                server.check(session_key)?;
                 while table.sessions.len() >= table.max_sessions {
-                    if purpose == Use::Spare || !self.evict_least_recent(table) {
-                        return Ok(Claim::PoolFull);
+                    if kind == LeaseKind::Optional || !self.evict_least_recent(table) {
+                        return Ok(Checkout::PoolFull);
                     }
                 }
-                let session =
-                    Session::new(server.clone(), seat.clone(), self.shutdown.child_token());
-                table.sessions.insert(seat.clone(), session.clone());
+                let session = Session::new(
+                    server.clone(),
+                    session_key.clone(),
+                    self.shutdown.child_token(),
+                );
+                table.sessions.insert(session_key.clone(), session.clone());
                 server.metrics().sessions.inc();
                 self.tasks.spawn(session.clone().live(self.clone()));
                 session
             }
         };
         let mut usage = session.usage.lock();
-        if purpose == Use::Call && usage.calls >= server.limits().max_calls {
-            return Ok(Claim::SessionFull(session.clone()));
+        if kind == LeaseKind::Call && usage.calls >= server.limits().max_calls {
+            return Ok(Checkout::SessionFull(session.clone()));
         }
         table.busy += usize::from(usage.leases == 0);
         usage.leases += 1;
-        usage.calls += usize::from(purpose == Use::Call);
-        Ok(Claim::Granted(session.clone()))
+        usage.calls += usize::from(kind == LeaseKind::Call);
+        Ok(Checkout::Granted(session.clone()))
     }
 
-    fn release(&self, session: &Session<D>, purpose: Use) {
+    fn release(&self, session: &Session<D>, kind: LeaseKind) {
         let (mut table, mut usage) = (self.table.lock(), session.usage.lock());
         usage.leases -= 1;
-        usage.calls -= usize::from(purpose == Use::Call);
+        usage.calls -= usize::from(kind == LeaseKind::Call);
         usage.last_used = Instant::now();
         session.vacancy.notify_one();
         match (usage.leases, usage.is_listed) {
             (0, true) => {
                 table.busy -= 1;
-                self.room.notify_waiters();
+                self.has_room.notify_waiters();
             }
             (0, false) => session.nudge(),
             _ => {}
@@ -242,7 +250,7 @@ impl<D: Dial> Pool<D> {
         if !std::mem::take(&mut usage.is_listed) {
             return false;
         }
-        table.sessions.remove(&session.seat);
+        table.sessions.remove(&session.session_key);
         table.busy -= usize::from(usage.leases > 0);
         session.server.metrics().sessions.dec();
         if let Some(reason) = reason {
@@ -250,17 +258,17 @@ impl<D: Dial> Pool<D> {
             session.server.evicted(reason);
         }
         session.evicted.cancel();
-        self.room.notify_waiters();
+        self.has_room.notify_waiters();
         true
     }
 
     /// Evicts the chosen sessions and counts them. On request that is at once; otherwise their calls finish first.
-    pub fn evict(&self, reason: Eviction, choose: impl Fn(&D, &Seat) -> bool) -> usize {
+    pub fn evict(&self, reason: Eviction, choose: impl Fn(&D, &SessionKey) -> bool) -> usize {
         let table = &mut *self.table.lock();
         let chosen: Vec<_> = table
             .sessions
             .values()
-            .filter(|it| choose(&it.server, &it.seat))
+            .filter(|it| choose(&it.server, &it.session_key))
             .cloned()
             .collect();
         for session in &chosen {

@@ -3,8 +3,8 @@
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
+use crate::backend::{CallerId, ForwardedHeaders};
 use crate::config::{DEFAULT, Isolation};
-use crate::link::{CallerId, Forwarded};
 
 /// A part that is `default`, or that the server's `isolation` ignores, is `None`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
@@ -48,26 +48,26 @@ impl Scope {
 
 /// A place in the pool, which holds at most one session.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Seat {
+pub struct SessionKey {
     /// Tells servers apart, and one server's connection from the one that it had before a reload.
     pub upstream: u64,
     pub scope: Scope,
     /// A server that speaks both eras has a second session for legacy callers.
     pub is_for_legacy: bool,
     /// Set for a server that answers only to a caller's own credentials, so that nobody else gets this session.
-    pub credentials: Forwarded,
+    pub credentials: ForwardedHeaders,
 }
 
-impl Seat {
+impl SessionKey {
     /// Whether what this session lists may be shown to everyone.
     pub fn is_public(&self) -> bool {
         self.scope == Scope::default() && self.credentials.is_empty()
     }
 }
 
-impl Eq for Seat {}
+impl Eq for SessionKey {}
 
-impl Hash for Seat {
+impl Hash for SessionKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.upstream, &self.scope, self.is_for_legacy).hash(state);
         self.credentials

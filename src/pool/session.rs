@@ -10,13 +10,13 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Connection, Dial, Pool, Seat, Upstream, Use};
+use super::{Dial, LeaseKind, Pool, Poolable, SessionKey, Upstream};
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
 
 pub(super) struct Session<D: Dial> {
     pub server: Arc<D>,
-    pub seat: Seat,
+    pub session_key: SessionKey,
     pub usage: Mutex<Usage>,
     /// Signalled when a lease ends.
     pub vacancy: Notify,
@@ -24,7 +24,7 @@ pub(super) struct Session<D: Dial> {
     pub evicted: CancellationToken,
     /// It doesn't wait for its leases either.
     pub aborted: CancellationToken,
-    link: SetOnce<Result<Arc<D::Link>, Failure>>,
+    connection: SetOnce<Result<Arc<D::Connection>, Failure>>,
     is_suspect: AtomicBool,
     nudged: Notify,
     created: Instant,
@@ -39,9 +39,9 @@ pub(super) struct Usage {
 
 pub struct SessionInfo<D: Dial> {
     pub server: Arc<D>,
-    pub seat: Seat,
+    pub session_key: SessionKey,
     /// `None` while it opens.
-    pub link: Option<Arc<D::Link>>,
+    pub connection: Option<Arc<D::Connection>>,
     pub calls: usize,
     pub age: Duration,
     /// `None` while it is busy.
@@ -49,10 +49,10 @@ pub struct SessionInfo<D: Dial> {
 }
 
 impl<D: Dial> Session<D> {
-    pub fn new(server: Arc<D>, seat: Seat, aborted: CancellationToken) -> Arc<Self> {
+    pub fn new(server: Arc<D>, session_key: SessionKey, aborted: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
             server,
-            seat,
+            session_key,
             usage: Mutex::new(Usage {
                 leases: 0,
                 calls: 0,
@@ -62,19 +62,20 @@ impl<D: Dial> Session<D> {
             vacancy: Notify::new(),
             evicted: aborted.child_token(),
             aborted,
-            link: SetOnce::new(),
+            connection: SetOnce::new(),
             is_suspect: AtomicBool::new(false),
             nudged: Notify::new(),
             created: Instant::now(),
         })
     }
 
-    fn open_link(&self) -> Option<&Arc<D::Link>> {
-        self.link.get()?.as_ref().ok()
+    fn open_connection(&self) -> Option<&Arc<D::Connection>> {
+        self.connection.get()?.as_ref().ok()
     }
 
     pub fn is_lost(&self) -> bool {
-        self.open_link().is_some_and(|link| link.is_lost())
+        self.open_connection()
+            .is_some_and(|connection| connection.is_lost())
     }
 
     pub fn idle_since(&self) -> Option<Instant> {
@@ -95,15 +96,15 @@ impl<D: Dial> Session<D> {
 
     pub fn info(&self) -> SessionInfo<D> {
         let idle = self.idle_since().map(|since| since.elapsed());
-        let (server, seat, link) = (
+        let (server, session_key, connection) = (
             self.server.clone(),
-            self.seat.clone(),
-            self.open_link().cloned(),
+            self.session_key.clone(),
+            self.open_connection().cloned(),
         );
         SessionInfo {
             server,
-            seat,
-            link,
+            session_key,
+            connection,
             calls: self.usage.lock().calls,
             age: self.created.elapsed(),
             idle,
@@ -114,25 +115,25 @@ impl<D: Dial> Session<D> {
         let closed = || Failure::unavailable("its session was closed while it opened");
         let dialed = self
             .evicted
-            .run_until_cancelled(Box::pin(self.server.clone().dial(self.seat.clone())))
+            .run_until_cancelled(Box::pin(self.server.clone().dial(self.session_key.clone())))
             .await;
-        let link = match dialed.unwrap_or_else(|| Err(closed())) {
-            Ok(link) => Arc::new(link),
+        let connection = match dialed.unwrap_or_else(|| Err(closed())) {
+            Ok(connection) => Arc::new(connection),
             Err(failure) => {
                 pool.remove(&mut pool.table.lock(), &self, None);
-                return drop(self.link.set(Err(failure)));
+                return drop(self.connection.set(Err(failure)));
             }
         };
-        let _ = self.link.set(if self.evicted.is_cancelled() {
+        let _ = self.connection.set(if self.evicted.is_cancelled() {
             Err(closed())
         } else {
-            Ok(link.clone())
+            Ok(connection.clone())
         });
 
         let reason = tokio::select! {
             () = self.evicted.cancelled() => None,
-            () = link.lost() => Some(Eviction::Disconnected),
-            () = self.tend(&pool, &link) => None,
+            () = connection.lost() => Some(Eviction::Disconnected),
+            () = self.tend(&pool, &connection) => None,
         };
         pool.remove(&mut pool.table.lock(), &self, reason);
         while self.idle_since().is_none()
@@ -142,15 +143,15 @@ impl<D: Dial> Session<D> {
                 .await
                 .is_some()
         {}
-        link.close().await;
+        connection.close().await;
     }
 
     /// Returns once it has evicted the session as idle or unresponsive.
-    async fn tend(&self, pool: &Pool<D>, link: &D::Link) {
+    async fn tend(&self, pool: &Pool<D>, connection: &D::Connection) {
         loop {
             let limits = self.server.limits();
             let is_silent = self.is_suspect.swap(false, Ordering::Relaxed)
-                && !Box::pin(link.probe(limits.connect_timeout)).await;
+                && !Box::pin(connection.probe(limits.connect_timeout)).await;
             // Decided under the table's lock, so no call can begin in between.
             let idle_until = {
                 let table = &mut *pool.table.lock();
@@ -181,29 +182,29 @@ impl<D: Dial> Session<D> {
 
 /// Keeps a session busy until it is dropped.
 pub struct Lease<D: Dial = Upstream> {
-    link: Arc<D::Link>,
+    connection: Arc<D::Connection>,
     hold: Hold<D>,
 }
 
 struct Hold<D: Dial> {
     pool: Arc<Pool<D>>,
     session: Arc<Session<D>>,
-    purpose: Use,
+    kind: LeaseKind,
 }
 
 impl<D: Dial> Lease<D> {
     pub(super) async fn when_open(
         pool: Arc<Pool<D>>,
         session: Arc<Session<D>>,
-        purpose: Use,
+        kind: LeaseKind,
     ) -> Result<Self, Failure> {
         let hold = Hold {
             pool,
             session,
-            purpose,
+            kind,
         };
-        let link = hold.session.link.wait().await.clone()?;
-        Ok(Self { link, hold })
+        let connection = hold.session.connection.wait().await.clone()?;
+        Ok(Self { connection, hold })
     }
 
     /// A request timed out, so the session is to be probed.
@@ -219,15 +220,15 @@ impl<D: Dial> Lease<D> {
 }
 
 impl<D: Dial> Deref for Lease<D> {
-    type Target = D::Link;
+    type Target = D::Connection;
 
-    fn deref(&self) -> &D::Link {
-        &self.link
+    fn deref(&self) -> &D::Connection {
+        &self.connection
     }
 }
 
 impl<D: Dial> Drop for Hold<D> {
     fn drop(&mut self) {
-        self.pool.release(&self.session, self.purpose);
+        self.pool.release(&self.session, self.kind);
     }
 }

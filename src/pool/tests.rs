@@ -12,7 +12,7 @@ const SECOND: Duration = Duration::from_secs(1);
 
 struct Server {
     metrics: Arc<ServerMetrics>,
-    links: Mutex<Vec<Arc<Wire>>>,
+    connections: Mutex<Vec<Arc<Wire>>>,
     evictions: Mutex<Vec<Eviction>>,
     closing_takes: Duration,
 }
@@ -26,7 +26,7 @@ struct Wire {
 }
 
 impl Dial for Server {
-    type Link = Arc<Wire>;
+    type Connection = Arc<Wire>;
 
     fn limits(&self) -> Limits {
         Limits {
@@ -40,17 +40,17 @@ impl Dial for Server {
         &self.metrics
     }
 
-    fn check(&self, _: &Seat) -> Result<(), Failure> {
+    fn check(&self, _: &SessionKey) -> Result<(), Failure> {
         Ok(())
     }
 
-    async fn dial(self: Arc<Self>, _: Seat) -> Result<Arc<Wire>, Failure> {
+    async fn dial(self: Arc<Self>, _: SessionKey) -> Result<Arc<Wire>, Failure> {
         sleep(SECOND).await;
         let wire = Arc::new(Wire {
             closing_takes: self.closing_takes,
             ..Wire::default()
         });
-        self.links.lock().push(wire.clone());
+        self.connections.lock().push(wire.clone());
         Ok(wire)
     }
 
@@ -59,7 +59,7 @@ impl Dial for Server {
     }
 }
 
-impl Connection for Arc<Wire> {
+impl Poolable for Arc<Wire> {
     fn is_lost(&self) -> bool {
         self.lost.is_cancelled()
     }
@@ -68,9 +68,9 @@ impl Connection for Arc<Wire> {
         self.lost.cancelled().await;
     }
 
-    async fn probe(&self, patience: Duration) -> bool {
+    async fn probe(&self, timeout: Duration) -> bool {
         if self.is_frozen.load(SeqCst) {
-            sleep(patience).await;
+            sleep(timeout).await;
         }
         !self.is_frozen.load(SeqCst)
     }
@@ -86,42 +86,42 @@ struct Rig(Arc<Pool<Server>>, Arc<Server>);
 
 impl Rig {
     fn new(max_sessions: usize, closing_takes: Duration) -> Self {
-        let (links, evictions) = Default::default();
+        let (connections, evictions) = Default::default();
         let server = Server {
             metrics: Metrics::new().server("s"),
-            links,
+            connections,
             evictions,
             closing_takes,
         };
         Self(Pool::new(max_sessions, 5 * SECOND), Arc::new(server))
     }
 
-    fn lease(&self, seat: u64) -> tokio::task::JoinHandle<Result<Lease<Server>, Failure>> {
+    fn lease(&self, session_key: u64) -> tokio::task::JoinHandle<Result<Lease<Server>, Failure>> {
         let Self(pool, server) = self.clone();
         tokio::spawn(async move {
             pool.lease(
                 &server,
-                &Seat {
-                    upstream: seat,
-                    ..Seat::default()
+                &SessionKey {
+                    upstream: session_key,
+                    ..SessionKey::default()
                 },
-                Use::Call,
+                LeaseKind::Call,
             )
             .await
         })
     }
 
-    async fn hold(&self, seat: u64) -> Lease<Server> {
-        self.lease(seat).await.unwrap().unwrap()
+    async fn hold(&self, session_key: u64) -> Lease<Server> {
+        self.lease(session_key).await.unwrap().unwrap()
     }
 
     async fn closes(&self) -> Vec<usize> {
         sleep(SECOND).await;
         self.1
-            .links
+            .connections
             .lock()
             .iter()
-            .map(|link| link.closes.load(SeqCst))
+            .map(|connection| connection.closes.load(SeqCst))
             .collect()
     }
 
@@ -190,15 +190,15 @@ async fn a_victim_that_will_not_die_delays_nobody() {
 async fn the_least_recently_used_idle_session_goes_and_a_busy_one_never() {
     let rig = Rig::new(3, Duration::ZERO);
     let _busy = rig.hold(1).await;
-    for seat in [2, 3, 2, 4] {
-        rig.hold(seat).await;
+    for session_key in [2, 3, 2, 4] {
+        rig.hold(session_key).await;
         sleep(SECOND).await;
     }
     assert_eq!(rig.closes().await, [0, 0, 1, 0]);
     let _all_busy = (rig.hold(2).await, rig.hold(4).await);
     assert_eq!(
         rig.lease(5).await.unwrap().err().unwrap().code,
-        Code::Overloaded
+        FailureCode::Overloaded
     );
 }
 
@@ -219,8 +219,8 @@ async fn a_waiter_gets_the_room_that_a_finished_call_leaves() {
 async fn only_a_silent_session_with_no_call_is_evicted_after_a_timeout() {
     let rig = Rig::new(4, Duration::ZERO);
     let _other_call = rig.hold(2).await;
-    for (seat, is_frozen) in [(1, false), (2, true), (3, true)] {
-        let lease = rig.hold(seat).await;
+    for (session_key, is_frozen) in [(1, false), (2, true), (3, true)] {
+        let lease = rig.hold(session_key).await;
         lease.is_frozen.store(is_frozen, SeqCst);
         lease.suspect();
     }
@@ -251,20 +251,20 @@ async fn whatever_happens_each_session_is_closed_exactly_once() {
     let (rig, mut random, mut calls) =
         (Rig::new(3, SECOND), fastrand::Rng::with_seed(1), Vec::new());
     for _ in 0..3000 {
-        let seat = random.u64(0..6);
+        let session_key = random.u64(0..6);
         match random.u8(0..8) {
             0 => drop(rig.0.evict(
                 [Eviction::Config, Eviction::Requested][random.usize(0..2)],
-                |_, it| it.upstream == seat,
+                |_, it| it.upstream == session_key,
             )),
             1 => random
-                .choice(rig.1.links.lock().iter().rev().take(3))
+                .choice(rig.1.connections.lock().iter().rev().take(3))
                 .into_iter()
-                .for_each(|link| link.lost.cancel()),
+                .for_each(|connection| connection.lost.cancel()),
             2..5 if !calls.is_empty() => {
                 tokio::task::JoinHandle::abort(&calls.swap_remove(random.usize(0..calls.len())))
             }
-            _ => calls.push(rig.lease(seat)),
+            _ => calls.push(rig.lease(session_key)),
         }
         sleep(Duration::from_millis(random.u64(0..700))).await;
         assert!(rig.0.sessions().len() <= 3);

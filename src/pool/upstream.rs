@@ -13,26 +13,29 @@ use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{Connection, CoolOff, Dial, Limits, Scope, Seat, workspace};
+use super::{CoolOff, Dial, Limits, Poolable, Scope, SessionKey, workspace};
+use crate::backend::{
+    BackendServices, CallerId, ConnectOptions, Connector, ForwardedHeaders, ServerConnection,
+    ServerMessage, Workspace,
+};
 use crate::config::{self, Endpoint, ServerConfig};
-use crate::link::{CallerId, Connector, Environment, Forwarded, Interim, Link, Purpose, Workspace};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
-use crate::wire::{Code, Era, Failure, ListKind};
+use crate::wire::{Era, Failure, FailureCode, ListKind};
 
 /// What a session said with no request in flight, other than that the shared lists changed.
-pub struct News {
+pub struct SessionEvent {
     pub server: String,
-    pub seat: Seat,
-    pub interim: Interim,
+    pub session_key: SessionKey,
+    pub interim: ServerMessage,
     /// The caller who began the task or elicitation that it is about.
     pub concerns: Option<CallerId>,
 }
 
 /// What all upstreams are connected to.
 #[derive(Clone)]
-pub struct Wiring {
-    pub environment: Arc<Environment>,
-    pub news: mpsc::Sender<News>,
+pub struct UpstreamInputs {
+    pub services: Arc<BackendServices>,
+    pub events: mpsc::Sender<SessionEvent>,
     /// Whether the proxy has just one client, which then owns every session.
     pub has_sole_client: bool,
 }
@@ -50,15 +53,15 @@ pub struct Upstream {
     pub is_verified: AtomicBool,
     pub retired: CancellationToken,
     id: u64,
-    wiring: Wiring,
+    inputs: UpstreamInputs,
 }
 
 impl Upstream {
     pub fn new(
         config: Arc<ServerConfig>,
-        connection: &config::Connection,
+        connection: &config::ConnectionConfig,
         metrics: Arc<ServerMetrics>,
-        wiring: &Wiring,
+        inputs: &UpstreamInputs,
     ) -> Arc<Self> {
         static LAST_ID: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self {
@@ -66,7 +69,7 @@ impl Upstream {
                 &config.name,
                 connection.clone(),
                 config.secrets.clone(),
-                wiring.environment.clone(),
+                inputs.services.clone(),
             ),
             config: ArcSwap::new(config),
             metrics,
@@ -76,7 +79,7 @@ impl Upstream {
             is_verified: AtomicBool::new(false),
             retired: CancellationToken::new(),
             id: LAST_ID.fetch_add(1, Ordering::Relaxed),
-            wiring: wiring.clone(),
+            inputs: inputs.clone(),
         })
     }
 
@@ -84,16 +87,21 @@ impl Upstream {
         &self.connector.name
     }
 
-    pub fn default_seat(&self) -> Seat {
-        Seat {
+    pub fn default_session_key(&self) -> SessionKey {
+        SessionKey {
             upstream: self.id,
-            ..Seat::default()
+            ..SessionKey::default()
         }
     }
 
-    pub fn seat(&self, caller: &CallerId, era: Era, credentials: Forwarded) -> Seat {
+    pub fn session_key(
+        &self,
+        caller: &CallerId,
+        era: Era,
+        credentials: ForwardedHeaders,
+    ) -> SessionKey {
         let scope = Scope::of(caller, self.connector.connection.isolation);
-        Seat {
+        SessionKey {
             upstream: self.id,
             scope,
             is_for_legacy: era == Era::Legacy && self.connector.may_speak_both(),
@@ -120,37 +128,43 @@ impl Upstream {
         *self.listings_wanted.borrow()
     }
 
-    async fn open(self: &Arc<Self>, seat: &Seat, patience: Duration) -> Result<Link, Failure> {
-        let workspace = self.workspace(&seat.scope);
+    async fn open(
+        self: &Arc<Self>,
+        session_key: &SessionKey,
+        timeout: Duration,
+    ) -> Result<ServerConnection, Failure> {
+        let workspace = self.workspace(&session_key.scope);
         if let Some(workspace) = &workspace {
             let made = workspace::create(workspace).await;
             made.map_err(|error| {
                 Failure::unavailable(format!("can't make its workspace: {error}"))
             })?;
         }
-        let (this, source) = (self.clone(), seat.clone());
-        let purpose = Purpose {
-            prefers_legacy: seat.is_for_legacy,
-            has_owner: self.wiring.has_sole_client || seat.scope.client.is_some(),
-            serves_lists: seat.is_public(),
-            credentials: seat.credentials.clone(),
+        let (this, source) = (self.clone(), session_key.clone());
+        let purpose = ConnectOptions {
+            prefers_legacy: session_key.is_for_legacy,
+            has_owner: self.inputs.has_sole_client || session_key.scope.client.is_some(),
+            serves_lists: session_key.is_public(),
+            credentials: session_key.credentials.clone(),
             workspace,
-            patience,
-            unprompted: Arc::new(move |interim, concerns| this.hear(&source, interim, concerns)),
+            timeout,
+            on_unsolicited: Arc::new(move |interim, concerns| {
+                this.hear(&source, interim, concerns)
+            }),
         };
         self.connector.open(&purpose).await
     }
 
-    fn hear(&self, seat: &Seat, interim: Interim, concerns: Option<CallerId>) {
+    fn hear(&self, session_key: &SessionKey, interim: ServerMessage, concerns: Option<CallerId>) {
         match &interim {
-            Interim::Note(method, _)
-                if seat.is_public() && ListKind::changed_by(method).is_some() =>
+            ServerMessage::Notification(method, _)
+                if session_key.is_public() && ListKind::changed_by(method).is_some() =>
             {
                 _ = self.want_listing()
             }
-            _ => drop(self.wiring.news.try_send(News {
+            _ => drop(self.inputs.events.try_send(SessionEvent {
                 server: self.name().into(),
-                seat: seat.clone(),
+                session_key: session_key.clone(),
                 interim,
                 concerns,
             })),
@@ -174,7 +188,7 @@ impl Upstream {
 }
 
 impl Dial for Upstream {
-    type Link = Link;
+    type Connection = ServerConnection;
 
     fn limits(&self) -> Limits {
         let config = self.config.load();
@@ -189,7 +203,7 @@ impl Dial for Upstream {
         &self.metrics
     }
 
-    fn check(&self, seat: &Seat) -> Result<(), Failure> {
+    fn check(&self, session_key: &SessionKey) -> Result<(), Failure> {
         if self.retired.is_cancelled() {
             return Err(Failure::unavailable("its entry has just been changed"));
         }
@@ -197,40 +211,46 @@ impl Dial for Upstream {
         let cause = cool_off.cause().filter(|_| cool_off.remaining().is_some());
         // That the proxy itself isn't let in says nothing about a caller with credentials of their own.
         cause
-            .filter(|cause| seat.credentials.is_empty() || cause.code != Code::AuthRequired)
+            .filter(|cause| {
+                session_key.credentials.is_empty() || cause.code != FailureCode::AuthRequired
+            })
             .map_or(Ok(()), Err)
     }
 
-    async fn dial(self: Arc<Self>, seat: Seat) -> Result<Link, Failure> {
-        let (began, patience) = (Instant::now(), self.limits().connect_timeout);
-        let opened = tokio::time::timeout(patience, self.open(&seat, patience))
+    async fn dial(self: Arc<Self>, session_key: SessionKey) -> Result<ServerConnection, Failure> {
+        let (began, timeout) = (Instant::now(), self.limits().connect_timeout);
+        let opened = tokio::time::timeout(timeout, self.open(&session_key, timeout))
             .await
             .unwrap_or_else(|_| {
                 self.metrics.timed_out(Phase::Connect);
                 Err(Failure::unavailable(format!(
                     "it did not connect within {}",
-                    humantime::format_duration(patience)
+                    humantime::format_duration(timeout)
                 )))
             });
         self.metrics.connected(opened.is_ok());
-        let (server, user, thread) = (self.name(), seat.scope.user(), seat.scope.thread());
+        let (server, user, thread) = (
+            self.name(),
+            session_key.scope.user(),
+            session_key.scope.thread(),
+        );
         match opened {
-            Ok(link) => {
+            Ok(connection) => {
                 tracing::info!(
                     server,
                     user,
                     thread,
-                    pid = link.pid(),
-                    protocol = link.terms.revision.as_str(),
+                    pid = connection.pid(),
+                    protocol = connection.negotiated.revision.as_str(),
                     "session opened"
                 );
-                if seat.credentials.is_empty() {
+                if session_key.credentials.is_empty() {
                     self.succeeded(began.elapsed());
                 }
-                Ok(link)
+                Ok(connection)
             }
             // One caller's bad credentials must not shut the others out.
-            Err(failure) if !seat.credentials.is_empty() => Err(failure),
+            Err(failure) if !session_key.credentials.is_empty() => Err(failure),
             Err(failure) => {
                 tracing::warn!(server, "no session: {failure}");
                 let failure = self.cool_off.lock().fail(failure);
@@ -257,7 +277,7 @@ impl Dial for Upstream {
     }
 }
 
-impl Connection for Link {
+impl Poolable for ServerConnection {
     fn is_lost(&self) -> bool {
         self.is_lost()
     }
@@ -266,8 +286,8 @@ impl Connection for Link {
         self.lost().await;
     }
 
-    async fn probe(&self, patience: Duration) -> bool {
-        self.probe(patience).await
+    async fn probe(&self, timeout: Duration) -> bool {
+        self.probe(timeout).await
     }
 
     async fn close(&self) {

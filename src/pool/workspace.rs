@@ -9,7 +9,7 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
 use super::Scope;
-use crate::link::Workspace;
+use crate::backend::Workspace;
 
 pub fn locate(root: &Path, scope: &Scope) -> Workspace {
     let folder = root

@@ -1,19 +1,19 @@
 //! A tool call, from its name to its reply.
 
-use super::account::Account;
 use super::forward::{Forwarding, Outgoing};
-use super::job::{Handled, Job, text_param};
-use super::keyed::Keyed;
-use super::lists::Unrouted;
+use super::idempotency::IdempotentCall;
+use super::job::{Handled, RequestContext, text_param};
+use super::lists::RouteError;
 use super::paths::Mount;
+use super::recorder::CallRecorder;
+use crate::backend::{CallerId, ForwardedHeaders};
 use crate::catalog::{CALL_TOOL, Route, SEARCH_TOOL, Server};
 use crate::config::Settings;
-use crate::link::{CallerId, Forwarded};
-use crate::policy::hooks::{self, Inquiry};
+use crate::policy::hooks::{self, HookRequest};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Era, Failure, Json, ListKind, Object, Reply, era, meta};
 
-impl Job {
+impl RequestContext {
     pub async fn call_tool(&mut self, mut params: Object) -> Handled {
         let settings = self.relay.catalog.settings();
         let is_wrapped = settings
@@ -25,15 +25,15 @@ impl Job {
         if is_wrapped && !is_direct {
             name = unwrap_call(&mut params)?;
         }
-        let mut account = Account::open(&self.relay, &self.caller, &name, &params);
+        let mut recorder = CallRecorder::open(&self.relay, &self.caller, &name, &params);
         if is_direct {
             let (Ok(reply) | Err(reply)) = Box::pin(self.search(&name, &params)).await;
-            return Ok(self.settle(account, reply));
+            return Ok(self.settle(recorder, reply));
         }
 
         let routed = self.route(ListKind::Tools, &name).await;
         if let Ok(route) = &routed {
-            account.routed(route.into(), self.span.as_mut());
+            recorder.routed(route.into(), self.span.as_mut());
         }
         let checked = routed
             .iter()
@@ -41,22 +41,23 @@ impl Job {
             .try_for_each(|it| self.check_marked_params(it, &params));
         let key = match checked.and_then(|()| self.idempotency_key(&name, &params)) {
             Ok(key) => key,
-            Err(refusal) => return Err(self.settle(account, refusal)),
+            Err(refusal) => return Err(self.settle(recorder, refusal)),
         };
 
         // A call that has been admitted once needs no route and isn't judged again: a refusal would say that it
         // had not run.
         let ended = match (
-            key.as_ref().and_then(|key| self.relay.keyed.find(key)),
+            key.as_ref()
+                .and_then(|key| self.relay.idempotent_calls.find(key)),
             &routed,
         ) {
             (Some(known), _) => {
                 if let Some(target) = known.target().filter(|_| routed.is_err()) {
-                    account.routed(target.clone(), self.span.as_mut());
+                    recorder.routed(target.clone(), self.span.as_mut());
                 }
                 Box::pin(self.join(known)).await
             }
-            (None, Err(why)) => return Err(self.turn_away(&name, why, account)),
+            (None, Err(why)) => return Err(self.turn_away(&name, why, recorder)),
             (None, Ok(route)) => match (self.admit(&settings, route, &mut params).await, key) {
                 (Err(refusal), _) => Err(refusal),
                 (Ok(forwarded), None) => self.run_tool(route, params, &forwarded, None).await,
@@ -65,8 +66,8 @@ impl Job {
                 }
             },
         };
-        account.close(ended.as_ref(), self.span.as_mut());
-        ended.map_err(|failure| failure.reply(&self.method, account.server(), account.tool()))
+        recorder.close(ended.as_ref(), self.span.as_mut());
+        ended.map_err(|failure| failure.reply(&self.method, recorder.server(), recorder.tool()))
     }
 
     /// Gives the headers that go with the call.
@@ -75,7 +76,7 @@ impl Job {
         settings: &Settings,
         route: &Route,
         params: &mut Object,
-    ) -> Result<Forwarded, Failure> {
+    ) -> Result<ForwardedHeaders, Failure> {
         let CallerId { profile, user, .. } = &self.caller.id;
         if let Some(limit) = settings
             .profiles
@@ -92,8 +93,8 @@ impl Job {
     }
 
     /// Ends a call that the proxy answers by itself.
-    fn settle(&mut self, mut account: Account, reply: Reply) -> Reply {
-        account.close(Ok(&reply), self.span.as_mut());
+    fn settle(&mut self, mut recorder: CallRecorder, reply: Reply) -> Reply {
+        recorder.close(Ok(&reply), self.span.as_mut());
         reply
     }
 
@@ -102,8 +103,8 @@ impl Job {
         &self,
         route: &Route,
         mut params: Object,
-        forwarded: &Forwarded,
-        keyed: Option<&Keyed>,
+        forwarded: &ForwardedHeaders,
+        keyed: Option<&IdempotentCall>,
     ) -> Result<Reply, Failure> {
         let (server, marked_params) = (&route.server, &*route.item.marked_params);
         let mount = Mount::new(self, server);
@@ -120,30 +121,35 @@ impl Job {
             })
             .await?;
         if let Reply::Result(result) = &mut reply {
-            self.show_content(server, mount, result).await;
-            self.show_task(server, result);
+            self.rewrite_content(server, mount, result).await;
+            self.rewrite_task(server, result);
         }
         Ok(reply)
     }
 
     /// Gives the paths and links in a tool's result the forms that lead back.
-    pub async fn show_content(&self, server: &Server, mount: Option<Mount>, result: &mut Object) {
+    pub async fn rewrite_content(
+        &self,
+        server: &Server,
+        mount: Option<Mount>,
+        result: &mut Object,
+    ) {
         if let Some(mount) = mount {
             Box::pin(mount.outward(result)).await;
         }
-        self.show_links(server, result);
+        self.rewrite_links(server, result);
     }
 
-    fn turn_away(&mut self, name: &str, why: &Unrouted, mut account: Account) -> Reply {
+    fn turn_away(&mut self, name: &str, why: &RouteError, mut recorder: CallRecorder) -> Reply {
         let reply = self.unrouted(ListKind::Tools, name, why);
         match why {
-            Unrouted::Unlisted(server, failure) => {
-                account.unlisted(server.metrics.clone());
-                account.close(Err(failure), self.span.as_mut());
+            RouteError::Unlisted(server, failure) => {
+                recorder.unlisted(server.metrics.clone());
+                recorder.close(Err(failure), self.span.as_mut());
             }
-            Unrouted::Unknown | Unrouted::Disabled(_) => {
+            RouteError::Unknown | RouteError::Disabled(_) => {
                 self.relay.metrics.rejected(Rejection::UnknownTool);
-                account.close(Ok(&reply), self.span.as_mut());
+                recorder.close(Ok(&reply), self.span.as_mut());
             }
         }
         reply
@@ -168,7 +174,7 @@ impl Job {
         settings: &Settings,
         route: &Route,
         params: &mut Object,
-        forwarded: &mut Forwarded,
+        forwarded: &mut ForwardedHeaders,
     ) -> Result<(), Failure> {
         let id = &self.caller.id;
         let applies = |(_, hook): &(usize, &crate::config::Hook)| {
@@ -177,7 +183,7 @@ impl Job {
         for (number, hook) in settings.hooks.iter().enumerate().filter(applies) {
             let arguments = params.get("arguments").unwrap_or(Json::EMPTY_OBJECT);
             let (server, tool) = (route.server.name(), route.item.own_name.as_str());
-            let inquiry = Inquiry {
+            let inquiry = HookRequest {
                 server,
                 tool,
                 arguments,
@@ -186,7 +192,7 @@ impl Job {
                 thread: &id.thread,
             };
             let amendment = hooks::consult(
-                self.relay.catalog.web(),
+                self.relay.catalog.http_client(),
                 hook,
                 number,
                 &inquiry,
@@ -222,7 +228,7 @@ impl Job {
         let view = self.own_view(ListKind::Tools).await;
         let is_shown = |route: &&Route| {
             self.caller
-                .narrowing
+                .tool_filter
                 .as_ref()
                 .is_none_or(|globs| route.matches(globs))
         };

@@ -10,9 +10,9 @@ use serde_json::json;
 
 use super::{Client, Relay};
 use crate::auth::Credential;
-use crate::catalog::Asker;
+use crate::backend::CallerId;
+use crate::catalog::ListRequester;
 use crate::config::Globs;
-use crate::link::CallerId;
 use crate::pool::Scope;
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, ErrorCode, Json, Object, Reply, Revision, era, same_key};
@@ -29,11 +29,11 @@ const JUDGED_KEYS: [&str; 4] = [
 ];
 
 const MAX_NAME_BYTES: usize = 256;
-const MAX_NARROWING_BYTES: usize = 4096;
+const MAX_TOOL_FILTER_BYTES: usize = 4096;
 
 /// What a front knows of a message before it looks inside.
 #[derive(Clone)]
-pub struct Arrival {
+pub struct TransportInfo {
     pub credential: Credential,
     pub profile: Arc<str>,
     pub headers: HeaderMap,
@@ -47,7 +47,7 @@ pub struct Caller {
     pub(super) capabilities: Json,
     pub(super) log_level: Option<LogLevel>,
     pub(super) client: Option<Arc<Client>>,
-    pub(super) narrowing: Option<Arc<Globs>>,
+    pub(super) tool_filter: Option<Arc<Globs>>,
     pub(super) headers: HeaderMap,
 }
 
@@ -56,8 +56,8 @@ impl Caller {
         self.revision.era()
     }
 
-    pub(super) fn asker(&self) -> Asker<'_> {
-        Asker {
+    pub(super) fn requester(&self) -> ListRequester<'_> {
+        ListRequester {
             id: &self.id,
             era: self.era(),
             headers: &self.headers,
@@ -95,7 +95,7 @@ pub(super) fn binding(caller: &CallerId, purpose: &str) -> String {
     json!([purpose, credential, profile, user, thread]).to_string()
 }
 
-impl Arrival {
+impl TransportInfo {
     /// Takes the user, thread and tools that it doesn't name itself from the request that opened its connection.
     pub fn inherit_scope(&mut self, opening: &HeaderMap) {
         for name in [USER_HEADER, THREAD_HEADER, TOOLS_HEADER] {
@@ -113,7 +113,7 @@ impl Arrival {
 
 impl Relay {
     /// A request that names its protocol version is modern. Any other is on the terms of the client's `initialize`.
-    pub fn identify(&self, arrival: Arrival, params: &Object) -> Result<Caller, Reply> {
+    pub fn identify(&self, transport: TransportInfo, params: &Object) -> Result<Caller, Reply> {
         if let Some(key) = params
             .ambiguous_key()
             .or_else(|| params.split(meta::META)?.ambiguous_key())
@@ -133,21 +133,25 @@ impl Relay {
                 "The key {key:?} is in the wrong letter case."
             )));
         }
-        let legacy = arrival.client.as_ref().and_then(|client| client.terms());
+        let legacy = transport.client.as_ref().and_then(|client| client.terms());
         let declared = match (meta::get(params, meta::PROTOCOL_VERSION), legacy) {
             (None, Some(terms)) => terms,
             (version, _) => modern_terms(version, params)?,
         };
-        self.caller(arrival, params, declared)
+        self.caller(transport, params, declared)
     }
 
     /// For messages that carry no terms: notifications, `initialize`, and the opening of a standing stream.
-    pub fn identify_plainly(&self, arrival: Arrival, params: &Object) -> Result<Caller, Reply> {
-        let terms = arrival.client.as_ref().and_then(|client| client.terms());
+    pub fn identify_without_terms(
+        &self,
+        transport: TransportInfo,
+        params: &Object,
+    ) -> Result<Caller, Reply> {
+        let terms = transport.client.as_ref().and_then(|client| client.terms());
         self.caller(
-            arrival,
+            transport,
             params,
-            terms.unwrap_or(Declared {
+            terms.unwrap_or(ClientTerms {
                 revision: Revision::LAST_LEGACY,
                 capabilities: Json::EMPTY_OBJECT,
                 log_level: None,
@@ -157,17 +161,17 @@ impl Relay {
 
     fn caller(
         &self,
-        arrival: Arrival,
+        transport: TransportInfo,
         params: &Object,
-        declared: Declared,
+        declared: ClientTerms,
     ) -> Result<Caller, Reply> {
-        let Arrival {
+        let TransportInfo {
             credential,
             profile,
             headers,
             client,
-        } = arrival;
-        let Declared {
+        } = transport;
+        let ClientTerms {
             revision,
             capabilities,
             log_level,
@@ -188,8 +192,8 @@ impl Relay {
             thread,
             client: own_id,
         };
-        let narrowing = sole(&headers, &TOOLS_HEADER)?
-            .map(|value| self.narrowings.compile(value))
+        let tool_filter = sole(&headers, &TOOLS_HEADER)?
+            .map(|value| self.tool_filters.compile(value))
             .transpose()?;
         Ok(Caller {
             id,
@@ -197,7 +201,7 @@ impl Relay {
             capabilities,
             log_level,
             client,
-            narrowing,
+            tool_filter,
             headers,
         })
     }
@@ -205,13 +209,13 @@ impl Relay {
 
 /// What a request says of itself in the modern era, and `initialize` and `logging/setLevel` in the legacy one.
 #[derive(Clone)]
-pub(super) struct Declared {
+pub(super) struct ClientTerms {
     pub revision: Revision,
     pub capabilities: Json,
     pub log_level: Option<LogLevel>,
 }
 
-fn modern_terms(version: Option<Json>, params: &Object) -> Result<Declared, Reply> {
+fn modern_terms(version: Option<Json>, params: &Object) -> Result<ClientTerms, Reply> {
     let missing = |key| {
         Reply::invalid_params(format!(
             "params._meta needs \"{key}\", or else send initialize first."
@@ -228,7 +232,7 @@ fn modern_terms(version: Option<Json>, params: &Object) -> Result<Declared, Repl
     let level = meta::get(params, meta::LOG_LEVEL)
         .map(|level| level.decode().ok_or("The log level is not known."));
     let capabilities = capabilities.ok_or_else(|| missing(meta::CLIENT_CAPABILITIES))?;
-    Ok(Declared {
+    Ok(ClientTerms {
         revision: Revision::MODERN,
         capabilities,
         log_level: level.transpose().map_err(Reply::invalid_params)?,
@@ -281,15 +285,15 @@ fn scope_part(
 }
 
 /// Compiled `X-Mcp-Tools` headers: compiling one costs more than the rest of a call.
-pub(super) struct Narrowings(Mutex<LruCache<Box<[u8]>, Arc<Globs>>>);
+pub(super) struct ToolFilterCache(Mutex<LruCache<Box<[u8]>, Arc<Globs>>>);
 
-impl Default for Narrowings {
+impl Default for ToolFilterCache {
     fn default() -> Self {
         Self(Mutex::new(LruCache::new(128)))
     }
 }
 
-impl Narrowings {
+impl ToolFilterCache {
     fn compile(&self, value: &HeaderValue) -> Result<Arc<Globs>, Reply> {
         if let Some(globs) = self.0.lock().get(value.as_bytes()) {
             return Ok(globs.clone());
@@ -298,7 +302,7 @@ impl Narrowings {
         let text = value
             .to_str()
             .ok()
-            .filter(|text| text.len() <= MAX_NARROWING_BYTES && !text.contains('{'));
+            .filter(|text| text.len() <= MAX_TOOL_FILTER_BYTES && !text.contains('{'));
         let text =
             text.ok_or_else(|| invalid("it takes up to 4096 bytes of ASCII, and no braces"))?;
         let patterns = text

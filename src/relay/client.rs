@@ -10,8 +10,8 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::caller::Declared;
-use crate::link::{Interim, Question};
+use super::caller::ClientTerms;
+use crate::backend::{ServerMessage, ServerRequest};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision};
 
@@ -70,7 +70,7 @@ impl Client {
     }
 
     /// Takes the terms of an `initialize` request.
-    pub fn greet(&self, params: &Object) -> Result<(), Reply> {
+    pub fn initialize(&self, params: &Object) -> Result<(), Reply> {
         // They travel in every request's session id.
         const MAX_CAPABILITY_BYTES: usize = 2048;
         let version = params
@@ -96,12 +96,12 @@ impl Client {
     }
 
     /// `None` before its `initialize`.
-    pub(super) fn terms(&self) -> Option<Declared> {
+    pub(super) fn terms(&self) -> Option<ClientTerms> {
         let state = self.state.lock();
         state
             .greeting
             .clone()
-            .map(|(revision, capabilities)| Declared {
+            .map(|(revision, capabilities)| ClientTerms {
                 revision,
                 capabilities,
                 log_level: state.log_level,
@@ -143,7 +143,7 @@ impl Client {
     }
 
     /// Turns a question into a request for this client, and sees to it that the answer gets back.
-    pub(super) fn ask(self: &Arc<Self>, mut question: Question) -> Message {
+    pub(super) fn ask(self: &Arc<Self>, mut question: ServerRequest) -> Message {
         let ((answer, answered), number) = (oneshot::channel(), serial());
         self.state.lock().questions.insert(number, answer);
         let (id, mut params) = (Json::of(&number), std::mem::take(&mut question.params));
@@ -163,7 +163,7 @@ impl Client {
                 reply = answered => if let Ok(reply) = reply { question.answer(reply) },
                 () = question.withdrawn() => {
                     client.state.lock().questions.remove(&number);
-                    client.tell(Message::Notification { method: Method::Cancelled, params: Object::default().with("requestId", id) });
+                    client.send(Message::Notification { method: Method::Cancelled, params: Object::default().with("requestId", id) });
                 }
             }
         });
@@ -180,7 +180,7 @@ impl Client {
     }
 
     /// Sends on its standing stream. A question that can't be sent is refused; anything else is dropped.
-    pub fn tell(&self, message: Message) {
+    pub fn send(&self, message: Message) {
         let mut state = self.state.lock();
         let question = if let Message::Request(request) = &message {
             request.id.as_serial()
@@ -199,8 +199,8 @@ impl Client {
     }
 
     /// Passes on what a session said for it with no call in flight.
-    pub(super) fn hear(self: &Arc<Self>, interim: Interim) {
-        let Some(Declared {
+    pub(super) fn hear(self: &Arc<Self>, interim: ServerMessage) {
+        let Some(ClientTerms {
             capabilities,
             log_level: least,
             ..
@@ -209,10 +209,12 @@ impl Client {
             return;
         };
         match interim {
-            Interim::Question(it) if it.fits(&capabilities) => self.tell(self.ask(it)),
-            Interim::Question(question) => question.refuse(super::response::UNDECLARED),
-            Interim::Note(Method::Log, params) if params.decode("level") < least => {}
-            Interim::Note(method, params) => self.tell(Message::Notification { method, params }),
+            ServerMessage::Request(it) if it.fits(&capabilities) => self.send(self.ask(it)),
+            ServerMessage::Request(question) => question.refuse(super::response::UNDECLARED),
+            ServerMessage::Notification(Method::Log, params) if params.decode("level") < least => {}
+            ServerMessage::Notification(method, params) => {
+                self.send(Message::Notification { method, params })
+            }
         }
     }
 
@@ -264,7 +266,7 @@ impl Client {
     }
 
     /// It can answer nothing any more, though it may still read replies.
-    pub fn fall_silent(&self) {
+    pub fn close_input(&self) {
         let mut state = self.state.lock();
         state.stream = None;
         state.questions.clear();
@@ -272,7 +274,7 @@ impl Client {
     }
 
     pub(super) fn close(&self) {
-        self.fall_silent();
+        self.close_input();
         self.state.lock().requests.clear();
     }
 }

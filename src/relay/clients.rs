@@ -10,8 +10,8 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use rmcp::model::{RequestStateCodec, SealOptions};
 
-use super::caller::Declared;
-use super::{Arrival, Client};
+use super::caller::ClientTerms;
+use super::{Client, TransportInfo};
 use crate::wire::{Json, Revision};
 
 const SESSION_LIFE: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -84,8 +84,8 @@ impl Clients {
     }
 
     /// `None` before the client's `initialize`.
-    pub fn session_id(&self, client: &Client, arrival: &Arrival) -> Option<String> {
-        let Declared {
+    pub fn session_id(&self, client: &Client, transport: &TransportInfo) -> Option<String> {
+        let ClientTerms {
             revision,
             capabilities,
             ..
@@ -100,15 +100,15 @@ impl Clients {
             self.sealer.seal_with(
                 &payload,
                 &SealOptions::new()
-                    .associated_data(&binding(arrival))
+                    .associated_data(&binding(transport))
                     .ttl(SESSION_LIFE),
             ),
         )
     }
 
     /// `None` if the id is forged, expired, deleted, or another credential's or profile's.
-    pub fn resume(&self, session_id: &str, arrival: &Arrival) -> Option<Arc<Client>> {
-        let payload = self.open(session_id, arrival)?;
+    pub fn resume(&self, session_id: &str, transport: &TransportInfo) -> Option<Arc<Client>> {
+        let payload = self.open(session_id, transport)?;
         let (id, terms) = payload.split_first_chunk()?;
         let id = u128::from_le_bytes(*id);
         if let Some(client) = self.known.lock().get(&id) {
@@ -127,8 +127,8 @@ impl Clients {
     }
 
     /// Checking the signature was a twelfth of a small call, so its result is kept for a moment.
-    fn open(&self, session_id: &str, arrival: &Arrival) -> Option<Arc<[u8]>> {
-        let (key, now) = ((binding(arrival), session_id.to_owned()), Instant::now());
+    fn open(&self, session_id: &str, transport: &TransportInfo) -> Option<Arc<[u8]>> {
+        let (key, now) = ((binding(transport), session_id.to_owned()), Instant::now());
         if let Some((payload, _)) = self
             .opened
             .lock()
@@ -151,11 +151,11 @@ impl Clients {
     }
 
     /// For a drain: no answer can get in any more, so no call may wait for one.
-    pub fn fall_silent(&self) {
+    pub fn close_input(&self) {
         self.known
             .lock()
             .iter()
-            .for_each(|(_, client)| client.fall_silent());
+            .for_each(|(_, client)| client.close_input());
     }
 
     pub(super) fn sweep(&self) {
@@ -177,12 +177,12 @@ impl Clients {
 }
 
 /// Part of the format of session ids. A profile's name has no space in it.
-fn binding(arrival: &Arrival) -> Vec<u8> {
+fn binding(transport: &TransportInfo) -> Vec<u8> {
     [
         "session ",
-        &arrival.profile,
+        &transport.profile,
         " ",
-        arrival.credential.id.as_deref().unwrap_or_default(),
+        transport.credential.id.as_deref().unwrap_or_default(),
     ]
     .concat()
     .into_bytes()

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::keyed::Keyed;
+use super::idempotency::IdempotentCall;
+use crate::backend::InputState;
 use crate::config::ServerConfig;
-use crate::link::Attention;
-use crate::wire::{Code, Failure, Outcome};
+use crate::wire::{Failure, FailureCode, Outcome};
 
 pub(super) struct Clock<'a> {
     call_timeout: Duration,
@@ -16,7 +16,7 @@ pub(super) struct Clock<'a> {
     patient_until: Instant,
     ends: Instant,
     /// A keyed call outlives `callTimeout`, which only its waiters hear of, and can be cancelled by itself.
-    keyed: Option<&'a Keyed>,
+    keyed: Option<&'a IdempotentCall>,
 }
 
 /// Why a request is given up.
@@ -28,7 +28,7 @@ pub(super) enum Stop {
 }
 
 impl<'a> Clock<'a> {
-    pub fn start(config: &ServerConfig, keyed: Option<&'a Keyed>) -> Self {
+    pub fn start(config: &ServerConfig, keyed: Option<&'a IdempotentCall>) -> Self {
         let (now, call_timeout, max_call_time) =
             (Instant::now(), config.call_timeout, config.max_call_time);
         Self {
@@ -66,13 +66,13 @@ impl<'a> Clock<'a> {
         }
     }
 
-    pub fn check(&mut self, attention: Attention) -> Result<(), Stop> {
+    pub fn check(&mut self, input_state: InputState) -> Result<(), Stop> {
         let now = Instant::now();
-        match (attention, self.keyed) {
+        match (input_state, self.keyed) {
             (_, Some(keyed)) if keyed.cancelled.is_cancelled() => return Err(Stop::Cancelled),
             _ if now >= self.ends => return Err(Stop::MaxCallTime(self.max_call_time)),
-            (Attention::Asking, _) => self.restart(),
-            (Attention::LastAnswered(at), _) if now < at + self.call_timeout => {
+            (InputState::Asking, _) => self.restart(),
+            (InputState::LastAnswered(at), _) if now < at + self.call_timeout => {
                 self.patient_until = at + self.call_timeout
             }
             (_, Some(keyed)) => {
@@ -87,7 +87,7 @@ impl<'a> Clock<'a> {
     /// Runs work during which the request's state doesn't change.
     pub async fn limit<T>(
         &mut self,
-        attention: Attention,
+        input_state: InputState,
         work: impl Future<Output = T>,
     ) -> Result<T, Stop> {
         let mut work = std::pin::pin!(work);
@@ -95,7 +95,7 @@ impl<'a> Clock<'a> {
             tokio::select! {
                 biased;
                 done = &mut work => return Ok(done),
-                () = self.alarm() => self.check(attention)?,
+                () = self.alarm() => self.check(input_state)?,
             }
         }
     }
@@ -111,7 +111,7 @@ impl Stop {
             }
         };
         Failure::new(
-            Code::ToolTimeout,
+            FailureCode::ToolTimeout,
             outcome,
             format!(
                 "no reply within {} ({key})",

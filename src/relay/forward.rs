@@ -6,35 +6,38 @@ use futures_util::future::try_join_all;
 
 use super::clock::{Clock, Stop};
 use super::held;
-use super::job::Job;
-use super::keyed::Keyed;
+use super::idempotency::IdempotentCall;
+use super::job::RequestContext;
+use crate::backend::{
+    Audience, CallerContext, Event, ForwardedHeaders, InputState, RequestOptions, ServerMessage,
+    ServerRequest,
+};
 use crate::catalog::Server;
-use crate::link::{Attention, Audience, Behalf, Event, Forwarded, Interim, Principal, Question};
-use crate::pool::{Lease, Use};
+use crate::pool::{Lease, LeaseKind};
 use crate::telemetry::metrics::Phase;
 use crate::wire::era::{self, INPUT_REQUESTS, INPUT_RESPONSES, REQUEST_STATE};
 use crate::wire::headers::ParamHeader;
-use crate::wire::{Code, Era, Failure, Method, Object, Outcome, Reply};
+use crate::wire::{Era, Failure, FailureCode, Method, Object, Outcome, Reply};
 
 const MAX_RECONNECTS: usize = 2;
 const MAX_ROUNDS: u32 = 32;
 
 pub(super) struct Outgoing<'a> {
     pub params: Object,
-    pub forwarded: &'a Forwarded,
+    pub forwarded: &'a ForwardedHeaders,
     pub marked_params: &'a [ParamHeader],
 }
 
 pub(super) struct Forwarding<'a> {
-    job: &'a Job,
+    job: &'a RequestContext,
     server: &'a Server,
     clock: Clock<'a>,
-    keyed: Option<&'a Keyed>,
+    keyed: Option<&'a IdempotentCall>,
     /// Kept between rounds, so that the session stays busy while a person is asked.
     lease: Option<Lease>,
 }
 
-impl Job {
+impl RequestContext {
     /// Forwards a request other than a tool call.
     pub async fn forward(&self, server: &Server, params: Object) -> Result<Reply, Reply> {
         let outgoing = Outgoing {
@@ -50,7 +53,11 @@ impl Job {
 }
 
 impl<'a> Forwarding<'a> {
-    pub fn new(job: &'a Job, server: &'a Server, keyed: Option<&'a Keyed>) -> Self {
+    pub fn new(
+        job: &'a RequestContext,
+        server: &'a Server,
+        keyed: Option<&'a IdempotentCall>,
+    ) -> Self {
         Self {
             job,
             server,
@@ -105,25 +112,25 @@ impl<'a> Forwarding<'a> {
 
     async fn lease(&mut self) -> Result<Lease, Failure> {
         let caller = &self.job.caller;
-        let (upstream, seat) = self
-            .server
-            .seat(&caller.id, caller.era(), &caller.headers)?;
+        let (upstream, session_key) =
+            self.server
+                .session_key(&caller.id, caller.era(), &caller.headers)?;
         let leased = self
             .clock
             .limit(
-                Attention::NeverAsked,
+                InputState::NeverAsked,
                 self.job
                     .relay
                     .catalog
                     .pool
-                    .lease(upstream, &seat, Use::Call),
+                    .lease(upstream, &session_key, LeaseKind::Call),
             )
             .await;
         leased.unwrap_or_else(|stop| Err(self.stopped(stop, Outcome::NotSent)))
     }
 
     async fn exchange(&mut self, lease: &Lease, outgoing: &Outgoing<'_>) -> Result<Reply, Failure> {
-        let Job {
+        let RequestContext {
             caller,
             method,
             interims,
@@ -134,12 +141,12 @@ impl<'a> Forwarding<'a> {
             None if caller.era() == Era::Legacy || method.may_ask() => Audience::Caller,
             None => Audience::Nobody,
         };
-        let principal = Principal {
+        let caller_context = CallerContext {
             id: caller.id.clone(),
             linger: self.clock.remaining(),
             audience,
         };
-        let behalf = Behalf {
+        let options = RequestOptions {
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: outgoing.forwarded,
@@ -148,8 +155,8 @@ impl<'a> Forwarding<'a> {
         let mut exchange = lease.send(
             method.clone(),
             outgoing.params.clone(),
-            behalf,
-            Some(principal),
+            options,
+            Some(caller_context),
         );
         loop {
             let event = tokio::select! {
@@ -159,25 +166,26 @@ impl<'a> Forwarding<'a> {
             };
             let checked = match event {
                 Some(Event::Done(ended)) => return ended,
-                Some(Event::Interim(mut interim)) => {
+                Some(Event::ServerMessage(mut interim)) => {
                     self.job
                         .relay
-                        .show_tasks_in(self.server.name(), &caller.id, &mut interim);
+                        .rewrite_tasks_in(self.server.name(), &caller.id, &mut interim);
                     if matches!(
                         interim,
-                        Interim::Note(Method::Progress, _) | Interim::Question(_)
+                        ServerMessage::Notification(Method::Progress, _)
+                            | ServerMessage::Request(_)
                     ) {
                         self.clock.restart();
                     }
                     let _ = interims.try_send(interim);
                     // A server that never stops talking must not outrun the alarm.
                     if self.clock.is_due() {
-                        self.clock.check(exchange.attention())
+                        self.clock.check(exchange.input_state())
                     } else {
                         Ok(())
                     }
                 }
-                None => self.clock.check(exchange.attention()),
+                None => self.clock.check(exchange.input_state()),
             };
             if let Err(stop) = checked {
                 if stop != Stop::Cancelled {
@@ -196,7 +204,7 @@ impl<'a> Forwarding<'a> {
     ) -> Result<Reply, Failure> {
         // The first round was sent, whatever becomes of a later one.
         let unknown = |failure: Failure| match (failure.code, failure.outcome) {
-            (Code::ToolTimeout, _) | (_, Outcome::Unknown) => Failure {
+            (FailureCode::ToolTimeout, _) | (_, Outcome::Unknown) => Failure {
                 outcome: Outcome::Unknown,
                 ..failure
             },
@@ -205,7 +213,7 @@ impl<'a> Forwarding<'a> {
         for round in 0..MAX_ROUNDS {
             let answers = self
                 .clock
-                .limit(Attention::Asking, ask_all(self.job, &result, round))
+                .limit(InputState::Asking, ask_all(self.job, &result, round))
                 .await;
             let answers = answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))??;
             self.clock.restart();
@@ -238,7 +246,7 @@ impl<'a> Forwarding<'a> {
 }
 
 /// A round has no way to carry an error, so a question that the client can't answer ends the request.
-async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Failure> {
+async fn ask_all(job: &RequestContext, result: &Object, round: u32) -> Result<Object, Failure> {
     let requests = result.object(INPUT_REQUESTS).unwrap_or_default();
     if requests.is_empty() {
         // The server only wants to be asked again later.
@@ -250,11 +258,11 @@ async fn ask_all(job: &Job, result: &Object, round: u32) -> Result<Object, Failu
             .str("method")
             .and_then(|name| name.parse().ok())
             .unwrap_or(Method::Other(String::new()));
-        let (question, answer) = Question::new(
+        let (question, answer) = ServerRequest::new(
             method,
             request.object("params").unwrap_or_default().into_owned(),
         );
-        let _ = job.interims.send(Interim::Question(question)).await;
+        let _ = job.interims.send(ServerMessage::Request(question)).await;
         let unanswered = |why| {
             Failure::disconnected(
                 Outcome::Unknown,

@@ -11,7 +11,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::response::Flight;
 use super::{Caller, Relay, caller, fingerprint};
-use crate::link::Question;
+use crate::backend::ServerRequest;
 use crate::wire::era::{
     INPUT_REQUESTS, INPUT_REQUIRED, INPUT_RESPONSES, REQUEST_STATE, RESULT_TYPE,
 };
@@ -30,13 +30,13 @@ pub(super) struct HeldCalls(Mutex<HashMap<[u8; 16], Held>>);
 
 struct Held {
     flight: Flight,
-    question: Question,
+    question: ServerRequest,
     _expiry: AbortOnDropHandle<()>,
 }
 
 pub(super) struct Resumed {
     pub flight: Flight,
-    pub unanswered: Option<Question>,
+    pub unanswered: Option<ServerRequest>,
 }
 
 pub(super) fn is_retry(caller: &Caller, params: &Object) -> bool {
@@ -96,7 +96,7 @@ impl HeldCalls {
         method: &Method,
         params: &Object,
         mut flight: Flight,
-        question: Question,
+        question: ServerRequest,
     ) -> Reply {
         let nonce = crate::platform::random();
         let state = relay.sealer.seal_with(
@@ -164,7 +164,7 @@ impl HeldCalls {
         else {
             return Resumed {
                 flight,
-                unanswered: Some(question).filter(Question::is_wanted),
+                unanswered: Some(question).filter(ServerRequest::is_wanted),
             };
         };
         question.answer(Reply::Result(answer));

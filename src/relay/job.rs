@@ -7,31 +7,31 @@ use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 
 use super::{Caller, Relay};
+use crate::backend::ServerMessage;
 use crate::catalog::Server;
-use crate::link::Interim;
 use crate::telemetry::traces::Span;
 use crate::wire::{Era, ErrorCode, Failure, Json, ListKind, Method, Object, Reply};
 
-pub(super) struct Job {
+pub(super) struct RequestContext {
     pub relay: Arc<Relay>,
     pub caller: Arc<Caller>,
     pub id: Json,
     pub method: Method,
-    pub interims: mpsc::Sender<Interim>,
+    pub interims: mpsc::Sender<ServerMessage>,
     pub span: Option<Span>,
 }
 
 /// Both arms are replies. `Err` is only the early way out, for `?`.
 pub(super) type Handled = Result<Reply, Reply>;
 
-impl Job {
+impl RequestContext {
     pub fn new(
         relay: Arc<Relay>,
         caller: Arc<Caller>,
         id: Json,
         method: Method,
         params: &Object,
-        interims: mpsc::Sender<Interim>,
+        interims: mpsc::Sender<ServerMessage>,
     ) -> Self {
         let span = relay
             .tracer

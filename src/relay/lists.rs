@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use serde_json::json;
 
-use super::job::{Handled, Job, clipped};
+use super::job::{Handled, RequestContext, clipped};
 use crate::catalog::{Route, Server, View};
 use crate::wire::{Era, Failure, Json, ListKind, Object, Reply, Revision, meta};
 
@@ -14,14 +14,14 @@ use crate::wire::{Era, Failure, Json, ListKind, Object, Reply, Revision, meta};
 const INSTRUCTIONS_WAIT: Duration = Duration::from_secs(2);
 
 /// Why a name leads nowhere.
-pub(super) enum Unrouted {
+pub(super) enum RouteError {
     Unknown,
     Disabled(Arc<Server>),
     /// It could be this server's, which has no list.
     Unlisted(Arc<Server>, Failure),
 }
 
-impl Job {
+impl RequestContext {
     pub fn view(&self) -> Arc<View> {
         self.relay.catalog.snapshot().view(&self.caller.id.profile)
     }
@@ -92,7 +92,7 @@ impl Job {
                 .links
                 .note_listed(&self.caller, &view, &self.view());
         }
-        let list = view.list(kind, self.caller.era(), self.caller.narrowing.as_deref());
+        let list = view.list(kind, self.caller.era(), self.caller.tool_filter.as_deref());
         Ok(Reply::Result(Object::default().with(kind.key(), list)))
     }
 
@@ -103,11 +103,14 @@ impl Job {
             .servers
             .iter()
             .for_each(|server| server.refresh_if_stale());
-        self.relay.catalog.view_for(self.caller.asker(), kind).await
+        self.relay
+            .catalog
+            .view_for(self.caller.requester(), kind)
+            .await
     }
 
     /// Finds a tool or prompt. A name that isn't known yet waits for the listings that could bring it.
-    pub async fn route(&self, kind: ListKind, name: &str) -> Result<Route, Unrouted> {
+    pub async fn route(&self, kind: ListKind, name: &str) -> Result<Route, RouteError> {
         let view = self.view();
         let route = match view.find(kind, name) {
             Some(route)
@@ -121,11 +124,11 @@ impl Job {
         let is_hidden = kind == ListKind::Tools
             && self
                 .caller
-                .narrowing
+                .tool_filter
                 .as_ref()
                 .is_some_and(|globs| !route.matches(globs));
         if is_hidden {
-            Err(Unrouted::Unknown)
+            Err(RouteError::Unknown)
         } else {
             Ok(route)
         }
@@ -136,7 +139,7 @@ impl Job {
         kind: ListKind,
         name: &str,
         view: &View,
-    ) -> Result<Route, Unrouted> {
+    ) -> Result<Route, RouteError> {
         let candidates = |view: &View| -> Vec<_> {
             view.servers
                 .iter()
@@ -161,7 +164,11 @@ impl Job {
                 .await;
             return Ok(self.view().find(kind, name).unwrap_or(route).clone());
         }
-        let view = self.relay.catalog.view_for(self.caller.asker(), kind).await;
+        let view = self
+            .relay
+            .catalog
+            .view_for(self.caller.requester(), kind)
+            .await;
         if let Some(route) = view.find(kind, name) {
             return Ok(route.clone());
         }
@@ -171,12 +178,12 @@ impl Job {
                 .config
                 .prefix
                 .is_some()
-                .then_some(Unrouted::Disabled(server)),
+                .then_some(RouteError::Disabled(server)),
             false => {
                 let failure = server
                     .failure()
                     .unwrap_or_else(|| Failure::unavailable("it has not listed its tools yet"));
-                Some(Unrouted::Unlisted(server, failure))
+                Some(RouteError::Unlisted(server, failure))
             }
         };
         // The longest prefix that fits is the likeliest, and an unprefixed server is blamed only if none does.
@@ -186,10 +193,10 @@ impl Job {
                 !it.is_listed() && it.config.is_enabled(),
             )
         });
-        Err(likeliest.and_then(explain).unwrap_or(Unrouted::Unknown))
+        Err(likeliest.and_then(explain).unwrap_or(RouteError::Unknown))
     }
 
-    pub fn unrouted(&self, kind: ListKind, name: &str, why: &Unrouted) -> Reply {
+    pub fn unrouted(&self, kind: ListKind, name: &str, why: &RouteError) -> Reply {
         let (what, name) = (
             if kind == ListKind::Tools {
                 "tool"
@@ -199,12 +206,12 @@ impl Job {
             clipped(name),
         );
         match why {
-            Unrouted::Unknown => Reply::invalid_params(format!("Unknown {what}: {name}")),
-            Unrouted::Disabled(server) => Reply::invalid_params(format!(
+            RouteError::Unknown => Reply::invalid_params(format!("Unknown {what}: {name}")),
+            RouteError::Disabled(server) => Reply::invalid_params(format!(
                 "The {what} {name} is disabled, with its server {:?}.",
                 server.name()
             )),
-            Unrouted::Unlisted(server, failure) => {
+            RouteError::Unlisted(server, failure) => {
                 let own_name = Some(server.unprefixed(name)).filter(|_| kind == ListKind::Tools);
                 failure.reply(&self.method, Some(server.name()), own_name)
             }

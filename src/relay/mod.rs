@@ -1,10 +1,9 @@
 //! One request's way through the proxy.
 //!
-//! A front hands in a request and gets a [`Response`] to read. Behind it a `Job` does the work, knowing nothing
+//! A front hands in a request and gets a [`Response`] to read. Behind it a `RequestContext` does the work, knowing nothing
 //! of the client's era or transport: it emits notes and questions, and ends in a reply. `Response` is the edge
 //! that turns those into the client's own era.
 
-mod account;
 mod call;
 mod caller;
 mod client;
@@ -13,10 +12,11 @@ mod clock;
 mod fingerprint;
 mod forward;
 mod held;
+mod idempotency;
 mod job;
-mod keyed;
 mod lists;
 mod paths;
+mod recorder;
 mod resources;
 mod response;
 mod subscriptions;
@@ -30,14 +30,14 @@ use tokio::sync::{broadcast, mpsc};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::caller::{Arrival, Caller, unsupported_version};
+pub use self::caller::{Caller, TransportInfo, unsupported_version};
 pub use self::client::Client;
 pub use self::clients::Clients;
 pub use self::response::Response;
+use crate::backend::ServerMessage;
 use crate::catalog::Catalog;
-use crate::link::Interim;
 use crate::policy::RateLimiter;
-use crate::pool::{News, Scope, Seat};
+use crate::pool::{Scope, SessionEvent, SessionKey};
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::{Eviction, Metrics};
 use crate::telemetry::traces::Tracer;
@@ -57,21 +57,21 @@ pub struct Relay {
     sealer: Arc<RequestStateCodec>,
     rates: RateLimiter,
     held: held::HeldCalls,
-    keyed: keyed::KeyedCalls,
+    idempotent_calls: idempotency::IdempotentCalls,
     links: resources::SeenLinks,
-    narrowings: caller::Narrowings,
+    tool_filters: caller::ToolFilterCache,
     /// List changes of sessions other than the default scope's.
-    private_changes: broadcast::Sender<(Seat, ListKind)>,
+    private_changes: broadcast::Sender<(SessionKey, ListKind)>,
 }
 
 impl Relay {
     pub fn start(
         catalog: Arc<Catalog>,
-        news: mpsc::Receiver<News>,
+        events: mpsc::Receiver<SessionEvent>,
         tracer: Option<Arc<Tracer>>,
-        session_key: [u8; 32],
+        signing_key: [u8; 32],
     ) -> Arc<Self> {
-        let sealer = Arc::new(RequestStateCodec::new_unchecked(session_key));
+        let sealer = Arc::new(RequestStateCodec::new_unchecked(signing_key));
         let relay = Arc::new(Self {
             clients: Clients::new(sealer.clone()),
             audit: ArcSwapOption::empty(),
@@ -79,27 +79,27 @@ impl Relay {
             work: TaskTracker::new(),
             rates: RateLimiter::default(),
             held: Default::default(),
-            keyed: Default::default(),
+            idempotent_calls: Default::default(),
             links: Default::default(),
-            narrowings: Default::default(),
+            tool_filters: Default::default(),
             private_changes: broadcast::Sender::new(256),
             metrics: catalog.metrics.clone(),
             catalog,
             tracer,
             sealer,
         });
-        tokio::spawn(relay.clone().keep_house(news));
+        tokio::spawn(relay.clone().run_maintenance(events));
         relay
     }
 
-    async fn keep_house(self: Arc<Self>, mut news: mpsc::Receiver<News>) {
+    async fn run_maintenance(self: Arc<Self>, mut events: mpsc::Receiver<SessionEvent>) {
         let mut sweeps = tokio::time::interval(std::time::Duration::from_secs(30));
         loop {
             tokio::select! {
-                Some(news) = news.recv() => self.pass_on(news),
+                Some(events) = events.recv() => self.pass_on(events),
                 _ = sweeps.tick() => {
                     self.clients.sweep();
-                    self.keyed.sweep();
+                    self.idempotent_calls.sweep();
                 }
             }
         }
@@ -108,24 +108,25 @@ impl Relay {
     /// What a session says between calls reaches only the client that it concerns, or that has the session to itself.
     fn pass_on(
         &self,
-        News {
+        SessionEvent {
             server,
-            seat,
+            session_key,
             mut interim,
             concerns,
-        }: News,
+        }: SessionEvent,
     ) {
-        if let Interim::Note(method, _) = &interim
+        if let ServerMessage::Notification(method, _) = &interim
             && let Some(kind) = ListKind::changed_by(method)
         {
-            self.catalog.forget_private(&seat);
-            let _ = self.private_changes.send((seat, kind));
-        } else if let Some(client) = self
-            .clients
-            .find(concerns.as_ref().map_or(seat.scope.client, |it| it.client))
-        {
+            self.catalog.forget_private(&session_key);
+            let _ = self.private_changes.send((session_key, kind));
+        } else if let Some(client) = self.clients.find(
+            concerns
+                .as_ref()
+                .map_or(session_key.scope.client, |it| it.client),
+        ) {
             if let Some(caller) = &concerns {
-                self.show_tasks_in(&server, caller, &mut interim);
+                self.rewrite_tasks_in(&server, caller, &mut interim);
             }
             client.hear(interim);
         }
@@ -138,7 +139,7 @@ impl Relay {
                 let Some(id) = params.get("requestId") else {
                     return;
                 };
-                self.keyed.cancel(caller, &id);
+                self.idempotent_calls.cancel(caller, &id);
                 if let Some(client) = &client {
                     client.cancel(&id);
                 }
@@ -151,12 +152,14 @@ impl Relay {
                         .is_some_and(|owner| Arc::ptr_eq(&owner, client))
                 };
                 for session in &self.catalog.pool.sessions() {
-                    let link = session
-                        .link
+                    let connection = session
+                        .connection
                         .as_ref()
-                        .filter(|link| link.era() == crate::wire::Era::Legacy);
-                    if let Some(link) = link.filter(|_| is_own(&session.seat.scope)) {
-                        link.notify(Method::RootsChanged);
+                        .filter(|connection| connection.era() == crate::wire::Era::Legacy);
+                    if let Some(connection) =
+                        connection.filter(|_| is_own(&session.session_key.scope))
+                    {
+                        connection.notify(Method::RootsChanged);
                     }
                 }
             }
@@ -165,10 +168,12 @@ impl Relay {
     }
 
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
-    pub fn dismiss(&self, client: &Client) {
+    pub fn disconnect_client(&self, client: &Client) {
         self.clients.remove(client);
-        self.catalog.pool.evict(Eviction::Requested, |_, seat| {
-            seat.scope.client == Some(client.id)
-        });
+        self.catalog
+            .pool
+            .evict(Eviction::Requested, |_, session_key| {
+                session_key.scope.client == Some(client.id)
+            });
     }
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, SystemTime};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::job::Job;
+use super::job::RequestContext;
 use crate::catalog::Server;
 use crate::wire::{Json, Object};
 
@@ -28,7 +28,7 @@ pub(super) struct Mount {
 
 impl Mount {
     /// `None` without `mountAs`, and for a server that has no workspace.
-    pub fn new(job: &Job, server: &Server) -> Option<Self> {
+    pub fn new(job: &RequestContext, server: &Server) -> Option<Self> {
         Some(Self {
             mount_as: job
                 .relay

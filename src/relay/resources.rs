@@ -10,10 +10,10 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use super::Caller;
-use super::job::{Handled, Job, clipped, text_param};
+use super::job::{Handled, RequestContext, clipped, text_param};
 use super::paths::Mount;
+use crate::backend::CallerId;
 use crate::catalog::{Route, Server, View};
-use crate::link::CallerId;
 use crate::wire::{Json, ListKind, Object, Reply};
 
 const MAX_LINKS: usize = 50_000;
@@ -66,7 +66,7 @@ impl SeenLinks {
     }
 }
 
-impl Job {
+impl RequestContext {
     /// The server that a URI belongs to, and the URI as that server knows it.
     pub async fn locate(&self, uri: &str) -> Result<(Arc<Server>, String), Reply> {
         let view = self.discovered_view(Duration::MAX).await;
@@ -75,7 +75,7 @@ impl Job {
             None => {
                 self.relay
                     .catalog
-                    .view_for(self.caller.asker(), ListKind::Templates)
+                    .view_for(self.caller.requester(), ListKind::Templates)
                     .await
             }
         };
@@ -122,7 +122,7 @@ impl Job {
             own_uri != uri || view.with_resources().count() > 1,
         ) {
             result.edit_each("contents", |content| match content.str("uri") {
-                Some(given) if given != own_uri => self.show_uri(&view, &server, content),
+                Some(given) if given != own_uri => self.rewrite_uri(&view, &server, content),
                 _ if own_uri != uri => {
                     content.set("uri", uri.as_str());
                     true
@@ -149,7 +149,7 @@ impl Job {
         if let (Reply::Result(result), Some(view)) =
             (&mut reply, self.view_if_links_matter(&route.server))
         {
-            let show = |block: &mut Object| self.show_block(&view, &route.server, block);
+            let show = |block: &mut Object| self.rewrite_block(&view, &route.server, block);
             result.edit_each("messages", |message| {
                 message.object_mut("content").is_some_and(show)
             });
@@ -190,7 +190,7 @@ impl Job {
     }
 
     /// Remembers the links in a tool's result, and aliases those that would lead to another server.
-    pub fn show_links(&self, server: &Server, result: &mut Object) {
+    pub fn rewrite_links(&self, server: &Server, result: &mut Object) {
         let Some(view) = self.view_if_links_matter(server) else {
             return;
         };
@@ -198,7 +198,7 @@ impl Job {
             memchr::memmem::find(content.text().as_bytes(), b"\"resource").is_some()
         };
         if result.get("content").is_some_and(may_have_links) {
-            result.edit_each("content", |block| self.show_block(&view, server, block));
+            result.edit_each("content", |block| self.rewrite_block(&view, server, block));
         }
     }
 
@@ -209,17 +209,17 @@ impl Job {
             .filter(|view| view.with_resources().nth(1).is_some())
     }
 
-    fn show_block(&self, view: &View, server: &Server, block: &mut Object) -> bool {
+    fn rewrite_block(&self, view: &View, server: &Server, block: &mut Object) -> bool {
         match block.str("type").as_deref() {
-            Some("resource_link") => self.show_uri(view, server, block),
+            Some("resource_link") => self.rewrite_uri(view, server, block),
             Some("resource") => block
                 .object_mut("resource")
-                .is_some_and(|resource| self.show_uri(view, server, resource)),
+                .is_some_and(|resource| self.rewrite_uri(view, server, resource)),
             _ => false,
         }
     }
 
-    fn show_uri(&self, view: &View, server: &Server, holder: &mut Object) -> bool {
+    fn rewrite_uri(&self, view: &View, server: &Server, holder: &mut Object) -> bool {
         let Some(uri) = holder.str("uri") else {
             return false;
         };

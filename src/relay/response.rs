@@ -10,9 +10,9 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::client::Cancellable;
 use super::held::{self, Resumed};
-use super::job::Job;
+use super::job::RequestContext;
 use super::{Caller, Relay};
-use crate::link::{Interim, Question};
+use crate::backend::{ServerMessage, ServerRequest};
 use crate::wire::{Era, ErrorCode, Json, Message, Method, Object, Reply, Request, era, meta};
 
 pub(super) const UNDECLARED: &str =
@@ -25,7 +25,7 @@ const UNREAD_NOTES: usize = 256;
 /// A job under way. It makes progress only while it is polled, unless it has been detached.
 pub(super) struct Flight {
     work: Work,
-    interims: mpsc::Receiver<Interim>,
+    interims: mpsc::Receiver<ServerMessage>,
 }
 
 enum Work {
@@ -34,7 +34,7 @@ enum Work {
 }
 
 pub(super) enum Step {
-    Interim(Interim),
+    ServerMessage(ServerMessage),
     Done(Reply),
 }
 
@@ -52,12 +52,15 @@ impl Flight {
             match &mut self.work {
                 Work::Running(work) => tokio::select! {
                     biased;
-                    Some(interim) = self.interims.recv() => return Step::Interim(interim),
+                    Some(interim) = self.interims.recv() => return Step::ServerMessage(interim),
                     reply = work => self.work = Work::Finished(reply),
                 },
                 Work::Finished(reply) => {
                     let last = |_| Step::Done(std::mem::replace(reply, Reply::empty()));
-                    return self.interims.try_recv().map_or_else(last, Step::Interim);
+                    return self
+                        .interims
+                        .try_recv()
+                        .map_or_else(last, Step::ServerMessage);
                 }
             }
         }
@@ -93,7 +96,7 @@ pub struct Response {
     /// `None` once the last message is out.
     flight: Option<Flight>,
     /// A question that the client's retry didn't answer.
-    unanswered: Option<Question>,
+    unanswered: Option<ServerRequest>,
     cancellable: Option<Cancellable>,
     _work: TaskTrackerToken,
 }
@@ -118,7 +121,7 @@ impl Relay {
         } else {
             held::unescape_state(&mut params);
             let (sender, interims) = mpsc::channel(UNREAD_NOTES);
-            let job = Job::new(
+            let job = RequestContext::new(
                 self.clone(),
                 caller.clone(),
                 id.clone(),
@@ -169,7 +172,7 @@ impl Response {
         loop {
             let flight = self.flight.as_mut()?;
             let step = match (self.unanswered.take(), &mut self.cancellable) {
-                (Some(question), _) => Some(Step::Interim(Interim::Question(question))),
+                (Some(question), _) => Some(Step::ServerMessage(ServerMessage::Request(question))),
                 (None, None) => Some(flight.next().await),
                 (None, Some(request)) => tokio::select! {
                     biased;
@@ -178,8 +181,12 @@ impl Response {
                 },
             };
             let message = match step {
-                Some(Step::Interim(Interim::Note(method, params))) => self.note(method, params),
-                Some(Step::Interim(Interim::Question(question))) => self.question(question),
+                Some(Step::ServerMessage(ServerMessage::Notification(method, params))) => {
+                    self.note(method, params)
+                }
+                Some(Step::ServerMessage(ServerMessage::Request(question))) => {
+                    self.question(question)
+                }
                 Some(Step::Done(mut reply)) => {
                     if let Reply::Result(result) = &mut reply {
                         held::escape_state(result);
@@ -202,7 +209,7 @@ impl Response {
         loop {
             match (self.next().await?, &self.caller.client) {
                 (reply @ Message::Response { .. }, _) => return Some(reply),
-                (interim, Some(client)) => client.tell(interim),
+                (interim, Some(client)) => client.send(interim),
                 (_, None) => {}
             }
         }
@@ -232,7 +239,7 @@ impl Response {
         Some(Message::Notification { method, params })
     }
 
-    fn question(&mut self, question: Question) -> Option<Message> {
+    fn question(&mut self, question: ServerRequest) -> Option<Message> {
         let is_declared = question.fits(&self.caller.capabilities);
         match (self.caller.era(), &self.caller.client, &self.params) {
             _ if self.relay.draining.is_cancelled() => question.refuse(DRAINING),

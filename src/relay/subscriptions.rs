@@ -7,12 +7,12 @@ use futures_util::future::join_all;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::job::{Handled, Job, text_param};
+use super::job::{Handled, RequestContext, text_param};
 use super::{Caller, Relay};
+use crate::backend::{RequestOptions, ServerMessage, Topic, Watch};
 use crate::catalog::Server;
-use crate::link::{Behalf, Interim, Topic, Watch};
-use crate::pool::{Lease, Use};
-use crate::wire::{Code, Failure, Json, ListKind, Message, Method, Object, Reply, meta};
+use crate::pool::{Lease, LeaseKind};
+use crate::wire::{Failure, FailureCode, Json, ListKind, Message, Method, Object, Reply, meta};
 
 const MAX_TOPICS: usize = 256;
 const LONGEST_DELAY: Duration = Duration::from_secs(10);
@@ -32,7 +32,7 @@ struct Subscription {
     shown: String,
 }
 
-impl Job {
+impl RequestContext {
     pub async fn subscribe(&self, params: &Object) -> Handled {
         let (uri, Some(client)) = (text_param(params, "uri")?, self.caller.client.clone()) else {
             return Ok(Reply::empty());
@@ -40,7 +40,7 @@ impl Job {
         let (server, own_uri) = self.locate(&uri).await?;
         let recipient = client.clone();
         let deliver =
-            move |method, params| recipient.tell(Message::Notification { method, params });
+            move |method, params| recipient.send(Message::Notification { method, params });
         let keeper = self
             .watch(&server, Topic::Resource(own_uri), &uri, deliver)
             .await?;
@@ -72,7 +72,9 @@ impl Job {
 
         // Updates wait here until the acknowledgement is out.
         let (updates, mut pending) = tokio::sync::mpsc::channel(self.interims.max_capacity());
-        let deliver = move |method, params| drop(updates.try_send(Interim::Note(method, params)));
+        let deliver = move |method, params| {
+            drop(updates.try_send(ServerMessage::Notification(method, params)))
+        };
         let mut keepers = Vec::new();
         for key in ["resourceSubscriptions", "taskIds"]
             .into_iter()
@@ -106,7 +108,7 @@ impl Job {
             agreed.set(key, Json::of(&granted));
             keepers.extend(more);
         }
-        let _ = self.interims.try_send(Interim::Note(
+        let _ = self.interims.try_send(ServerMessage::Notification(
             Method::Acknowledged,
             Object::default().with("notifications", agreed),
         ));
@@ -166,27 +168,28 @@ impl Subscription {
             topic,
             ..
         } = self;
-        let (upstream, seat) = server.seat(&caller.id, caller.era(), &caller.headers)?;
+        let (upstream, session_key) =
+            server.session_key(&caller.id, caller.era(), &caller.headers)?;
         let forwarded = server.forwarded(&caller.headers);
-        let behalf = Behalf {
+        let options = RequestOptions {
             capabilities: Some(&caller.capabilities),
             forwarded: &forwarded,
-            ..Behalf::default()
+            ..RequestOptions::default()
         };
         let open = Box::pin(async {
             let lease = relay
                 .catalog
                 .pool
-                .lease(upstream, &seat, Use::Standing)
+                .lease(upstream, &session_key, LeaseKind::KeepOpen)
                 .await?;
             Ok(lease
-                .watch(topic, behalf)
+                .watch(topic, options)
                 .await?
                 .map(|watch| (watch, lease)))
         });
         let timed_out = |_| {
             Err(Failure::not_sent(
-                Code::ToolTimeout,
+                FailureCode::ToolTimeout,
                 "it did not confirm the subscription in time",
             ))
         };
@@ -249,16 +252,16 @@ impl Subscription {
 impl Relay {
     fn list_digests(&self, caller: &Caller) -> [u64; 4] {
         let view = self.catalog.snapshot().view(&caller.id.profile);
-        ListKind::ALL.map(|kind| view.digest(kind, caller.narrowing.as_deref()))
+        ListKind::ALL.map(|kind| view.digest(kind, caller.tool_filter.as_deref()))
     }
 
     /// Tells a legacy client of changes to its lists, on its standing stream, until the proxy drains.
-    pub async fn announce_lists(self: Arc<Self>, caller: Caller) {
+    pub async fn send_list_changes(self: Arc<Self>, caller: Caller) {
         let Some(client) = &caller.client else { return };
         let now = self.list_digests(&caller);
         let announce = |method| {
             client.swap_known_lists(self.list_digests(&caller));
-            client.tell(Message::Notification {
+            client.send(Message::Notification {
                 method,
                 params: Object::default(),
             });
@@ -288,9 +291,9 @@ impl Relay {
                 () = self.draining.cancelled() => return,
                 _ = changes.changed() => {}
                 change = private_changes.recv() => {
-                    let Ok((seat, kind)) = change else { continue };
+                    let Ok((session_key, kind)) = change else { continue };
                     let view = self.catalog.snapshot().view(&caller.id.profile);
-                    if view.servers.iter().any(|server| server.private_seat(caller.asker(), kind).as_ref() == Some(&seat)) {
+                    if view.servers.iter().any(|server| server.private_session_key(caller.requester(), kind).as_ref() == Some(&session_key)) {
                         announce(kind.changed());
                     }
                 }

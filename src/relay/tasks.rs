@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use rmcp::model::SealOptions;
 
-use super::job::{Handled, Job, text_param};
+use super::job::{Handled, RequestContext, text_param};
 use super::paths::Mount;
 use super::{Relay, caller};
+use crate::backend::{CallerId, ServerMessage, ServerRequest};
 use crate::catalog::Server;
-use crate::link::{CallerId, Interim, Question};
 use crate::wire::meta::TASK_ID;
 use crate::wire::{Json, Object, Reply, era, meta};
 
@@ -38,14 +38,20 @@ impl Relay {
         }
     }
 
-    pub(super) fn show_tasks_in(&self, server: &str, owner: &CallerId, interim: &mut Interim) {
-        let (Interim::Note(_, params) | Interim::Question(Question { params, .. })) = interim;
+    pub(super) fn rewrite_tasks_in(
+        &self,
+        server: &str,
+        owner: &CallerId,
+        interim: &mut ServerMessage,
+    ) {
+        let (ServerMessage::Notification(_, params)
+        | ServerMessage::Request(ServerRequest { params, .. })) = interim;
         self.seal_task(server, owner, params);
         self.seal_related_task(server, owner, params);
     }
 }
 
-impl Job {
+impl RequestContext {
     fn seal_task(&self, server: &Server, holder: &mut Object) {
         self.relay.seal_task(server.name(), &self.caller.id, holder);
     }
@@ -72,7 +78,7 @@ impl Job {
     }
 
     /// If a tool's result is a task, in either era's form, gives it the id that routes back.
-    pub fn show_task(&self, server: &Server, result: &mut Object) {
+    pub fn rewrite_task(&self, server: &Server, result: &mut Object) {
         if result.str(era::RESULT_TYPE).as_deref() == Some("task") {
             self.seal_task(server, result);
         } else if let Some(task) = result
@@ -93,12 +99,12 @@ impl Job {
             if result.str(era::RESULT_TYPE).as_deref() != Some("task") {
                 self.seal_task(&server, result);
             }
-            self.show_task(&server, result);
+            self.rewrite_task(&server, result);
             // A modern task holds its tool's result, where a legacy one answers with it.
             let mount = Mount::new(self, &server);
             match result.object_mut("result") {
-                Some(finished) => self.show_content(&server, mount, finished).await,
-                None => self.show_content(&server, mount, result).await,
+                Some(finished) => self.rewrite_content(&server, mount, finished).await,
+                None => self.rewrite_content(&server, mount, result).await,
             }
         }
         Ok(reply)

@@ -6,11 +6,11 @@ use rmcp::model::{CallToolResult, ContentBlock, ErrorData};
 use serde::Serialize;
 use strum::IntoStaticStr;
 
-use super::{Excess, Json, Method, Object, Reply, meta};
+use super::{Json, LimitExceeded, Method, Object, Reply, meta};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
 #[strum(prefix = "MCP_", serialize_all = "SCREAMING_SNAKE_CASE")]
-pub enum Code {
+pub enum FailureCode {
     ToolTimeout,
     ConnectionClosed,
     ResultTooLarge,
@@ -32,7 +32,7 @@ pub enum Outcome {
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Failure {
-    pub code: Code,
+    pub code: FailureCode,
     pub outcome: Outcome,
     /// A phrase for people, free of secrets.
     pub cause: String,
@@ -57,7 +57,7 @@ const UNKNOWN_ADVICE: &str = "The remote outcome is unknown: side effects may al
 const NOT_SENT_ADVICE: &str = "The request did not run, so retrying is safe.";
 
 impl Failure {
-    pub fn new(code: Code, outcome: Outcome, cause: impl Into<String>) -> Self {
+    pub fn new(code: FailureCode, outcome: Outcome, cause: impl Into<String>) -> Self {
         Self {
             code,
             outcome,
@@ -66,25 +66,25 @@ impl Failure {
         }
     }
 
-    pub fn not_sent(code: Code, cause: impl Into<String>) -> Self {
+    pub fn not_sent(code: FailureCode, cause: impl Into<String>) -> Self {
         Self::new(code, Outcome::NotSent, cause)
     }
 
     pub fn unavailable(cause: impl Into<String>) -> Self {
-        Self::not_sent(Code::ServerUnavailable, cause)
+        Self::not_sent(FailureCode::ServerUnavailable, cause)
     }
 
     /// The connection broke: what that means depends on whether the request had left.
     pub fn disconnected(outcome: Outcome, cause: impl Into<String>) -> Self {
         match outcome {
             Outcome::NotSent => Self::unavailable(cause),
-            Outcome::Unknown => Self::new(Code::ConnectionClosed, outcome, cause),
+            Outcome::Unknown => Self::new(FailureCode::ConnectionClosed, outcome, cause),
         }
     }
 
-    pub fn too_large(excess: Excess) -> Self {
+    pub fn too_large(excess: LimitExceeded) -> Self {
         Self::new(
-            Code::ResultTooLarge,
+            FailureCode::ResultTooLarge,
             Outcome::Unknown,
             format!("the reply is {excess}"),
         )

@@ -2,13 +2,13 @@
 
 use bytes::Bytes;
 
-use super::{Claim, Excess, Malformed, Message};
+use super::{LimitExceeded, Malformed, Message, Reservation};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     Whole(Bytes),
     /// Only the top level is left, as in `{"result":{},"id":7}`: enough to tell which request to fail.
-    Oversized(Bytes, Excess),
+    Oversized(Bytes, LimitExceeded),
 }
 
 impl Frame {
@@ -34,15 +34,15 @@ impl Frame {
 }
 
 pub struct Collector {
-    claim: Claim,
+    reservation: Reservation,
     bytes: Vec<u8>,
-    outline: Option<(Outline, Excess)>,
+    outline: Option<(Outline, LimitExceeded)>,
 }
 
 impl Collector {
-    pub fn new(claim: Claim) -> Self {
+    pub fn new(reservation: Reservation) -> Self {
         Self {
-            claim,
+            reservation,
             bytes: Vec::new(),
             outline: None,
         }
@@ -53,17 +53,17 @@ impl Collector {
     }
 
     /// Claims room for a message of this length, or else gives up on keeping it whole.
-    pub fn cover(&mut self, length: usize) -> Result<(), Excess> {
+    pub fn cover(&mut self, length: usize) -> Result<(), LimitExceeded> {
         if let Some((_, excess)) = &self.outline {
             return Err(*excess);
         }
-        let Err(excess) = self.claim.cover(length) else {
+        let Err(excess) = self.reservation.cover(length) else {
             return Ok(());
         };
         let mut outline = Outline::default();
         outline.skim(&std::mem::take(&mut self.bytes));
         self.outline = Some((outline, excess));
-        self.claim.release();
+        self.reservation.release();
         Err(excess)
     }
 
@@ -78,12 +78,15 @@ impl Collector {
     /// Ends the message with `last`, which isn't copied if it is all there is, and starts the next.
     pub fn finish(&mut self, last: Bytes) -> Frame {
         if self.is_empty() && self.cover(last.len()).is_ok() {
-            return Frame::Whole(self.claim.hand_to(last));
+            return Frame::Whole(self.reservation.hand_to(last));
         }
         self.push(&last);
         match self.outline.take() {
             Some((outline, excess)) => Frame::Oversized(outline.kept.into(), excess),
-            None => Frame::Whole(self.claim.hand_to(std::mem::take(&mut self.bytes).into())),
+            None => Frame::Whole(
+                self.reservation
+                    .hand_to(std::mem::take(&mut self.bytes).into()),
+            ),
         }
     }
 }

@@ -5,7 +5,7 @@ use std::io;
 use bytes::{Bytes, BytesMut};
 use tokio_util::codec::Decoder;
 
-use super::{Claim, Collector, Frame};
+use super::{Collector, Frame, Reservation};
 
 /// From this length on a line is read in large pieces, with fewer system calls. Afterwards the read buffer is
 /// replaced, or an idle connection would keep all that memory.
@@ -24,11 +24,11 @@ pub struct LineDecoder {
 }
 
 impl LineDecoder {
-    pub fn new(claim: Claim) -> Self {
+    pub fn new(reservation: Reservation) -> Self {
         Self {
             scanned: 0,
             last_long_line: 0,
-            overflow: Collector::new(claim),
+            overflow: Collector::new(reservation),
         }
     }
 

@@ -1,5 +1,6 @@
 //! The bytes on the wire: messages, splicing, framing and the edits between protocol revisions. No I/O.
 
+mod budget;
 pub mod era;
 mod failure;
 mod frame;
@@ -12,13 +13,13 @@ mod method;
 mod object;
 #[cfg(test)]
 mod properties;
-mod room;
 mod scan;
+mod send_slot;
 mod sse;
-mod ticket;
 
+pub use budget::{LimitExceeded, MemoryBudget, Priority, Reservation, ServerShare};
 pub use era::{Era, Revision};
-pub use failure::{Code, Failure, Outcome};
+pub use failure::{Failure, FailureCode, Outcome};
 pub use frame::{Collector, Frame};
 pub use json::{Json, JsonError};
 pub use lines::LineDecoder;
@@ -26,9 +27,8 @@ pub use message::{Framing, Malformed, Message, Reply, Request};
 pub use method::{ListKind, Method};
 pub use object::{Object, same_key};
 pub use rmcp::model::ErrorCode;
-pub use room::{Claim, Excess, Priority, Room, Share};
+pub use send_slot::SendSlot;
 pub use sse::{SseDecoder, SseEvent};
-pub use ticket::Ticket;
 
 /// How the proxy introduces itself, to clients and to servers.
 pub fn identity() -> rmcp::model::Implementation {

@@ -59,7 +59,7 @@ fn cut(stream: &[u8], sizes: &[usize]) -> Vec<Bytes> {
 
 fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
     let (mut decoder, mut buffer, mut frames) = (
-        LineDecoder::new(Room::for_each(limit).claim(Priority::Reply)),
+        LineDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply)),
         BytesMut::new(),
         Vec::new(),
     );
@@ -73,7 +73,7 @@ fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
 
 fn events(chunks: Vec<Bytes>, limit: usize) -> (Vec<SseEvent>, Option<String>) {
     let (mut decoder, mut events) = (
-        SseDecoder::new(Room::for_each(limit).claim(Priority::Reply)),
+        SseDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply)),
         Vec::new(),
     );
     for mut chunk in chunks {
@@ -215,18 +215,19 @@ fn strings_are_spliced_at_any_depth_but_keys_are_not() {
 
 #[test]
 fn a_large_message_holds_its_room_until_its_last_slice_is_gone() {
-    let room = Room::for_each(0);
-    room.resize(100_000, 100_000);
-    let collect = |priority| Collector::new(room.claim(priority)).finish(vec![b' '; 60_000].into());
+    let memory = MemoryBudget::for_each(0);
+    memory.resize(100_000, 100_000);
+    let collect =
+        |priority| Collector::new(memory.reserve(priority)).finish(vec![b' '; 60_000].into());
     let Frame::Whole(first) = collect(Priority::Request) else {
         panic!("there was room")
     };
     let slice = { first }.slice(..1);
     assert!(matches!(
         collect(Priority::Request),
-        Frame::Oversized(_, Excess::Total)
+        Frame::Oversized(_, LimitExceeded::Total)
     ));
     assert!(matches!(collect(Priority::Reply), Frame::Whole(_)));
     drop(slice);
-    assert_eq!(room.used(), 0);
+    assert_eq!(memory.used(), 0);
 }

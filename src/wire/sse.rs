@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::{Buf, Bytes};
 
-use super::{Claim, Collector, Frame};
+use super::{Collector, Frame, Reservation};
 
 /// The most that is kept of a field other than `data`.
 const MAX_FIELD_BYTES: usize = 1024;
@@ -17,7 +17,7 @@ pub struct SseEvent {
 }
 
 pub struct SseDecoder {
-    place: Place,
+    position: Position,
     /// The line so far, unless it is a `data` line.
     field: Vec<u8>,
     after_cr: bool,
@@ -32,7 +32,7 @@ pub struct SseDecoder {
 }
 
 #[derive(Debug, PartialEq, Eq)]
-enum Place {
+enum Position {
     Field,
     /// Just past `data:`, where one space is dropped.
     DataStart,
@@ -40,13 +40,13 @@ enum Place {
 }
 
 impl SseDecoder {
-    pub fn new(claim: Claim) -> Self {
+    pub fn new(reservation: Reservation) -> Self {
         Self {
-            place: Place::Field,
+            position: Position::Field,
             field: Vec::new(),
             after_cr: false,
             name: String::new(),
-            data: Collector::new(claim),
+            data: Collector::new(reservation),
             has_data: false,
             id: None,
             last_id: None,
@@ -57,14 +57,14 @@ impl SseDecoder {
     /// Consumes `input` up to the end of the next event that has data, or all of it.
     pub fn decode(&mut self, input: &mut Bytes) -> Option<SseEvent> {
         while let Some(&byte) = input.first() {
-            if self.place == Place::Data && !matches!(byte, b'\r' | b'\n') {
+            if self.position == Position::Data && !matches!(byte, b'\r' | b'\n') {
                 let length = memchr::memchr2(b'\r', b'\n', input).unwrap_or(input.len());
                 self.data.push(&input[..length]);
                 input.advance(length);
                 continue;
             }
             let after_cr = std::mem::replace(&mut self.after_cr, byte == b'\r');
-            match (&self.place, byte) {
+            match (&self.position, byte) {
                 (_, b'\n') if after_cr => {}
                 (_, b'\r' | b'\n') => {
                     if let Some(event) = self.end_line() {
@@ -72,12 +72,12 @@ impl SseDecoder {
                         return Some(event);
                     }
                 }
-                (Place::Field, b':') if self.field_name() == b"data" => self.start_data(),
-                (Place::Field, _) if self.field.len() < MAX_FIELD_BYTES => self.field.push(byte),
-                (Place::Field, _) => {}
-                (_, b' ') => self.place = Place::Data,
+                (Position::Field, b':') if self.field_name() == b"data" => self.start_data(),
+                (Position::Field, _) if self.field.len() < MAX_FIELD_BYTES => self.field.push(byte),
+                (Position::Field, _) => {}
+                (_, b' ') => self.position = Position::Data,
                 (_, _) => {
-                    self.place = Place::Data;
+                    self.position = Position::Data;
                     continue;
                 }
             }
@@ -97,11 +97,11 @@ impl SseDecoder {
             self.data.push(b"\n");
         }
         self.field.clear();
-        self.place = Place::DataStart;
+        self.position = Position::DataStart;
     }
 
     fn end_line(&mut self) -> Option<SseEvent> {
-        if std::mem::replace(&mut self.place, Place::Field) != Place::Field {
+        if std::mem::replace(&mut self.position, Position::Field) != Position::Field {
             return None;
         }
         if self.field.is_empty() {

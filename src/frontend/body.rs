@@ -1,0 +1,113 @@
+//! Reads a POST's body in bounded time and memory.
+
+use bytes::Bytes;
+use http::header::CONTENT_TYPE;
+use http::{HeaderMap, StatusCode};
+use http_body_util::BodyExt;
+use hyper::body::{Body as _, Incoming};
+
+use super::{Frontend, Refusal, admission};
+use crate::http::server::STALL_LIMIT;
+use crate::relay::Client;
+use crate::telemetry::metrics::Rejection;
+use crate::wire::{
+    Collector, ErrorCode, Frame, Json, LimitExceeded, Message, Reply, Revision, headers,
+};
+
+/// It is read to its end even if it is refused, so that a client that is still sending gets the refusal, not a reset.
+pub(super) struct Body(Option<Incoming>);
+
+impl From<Incoming> for Body {
+    fn from(body: Incoming) -> Self {
+        Self(Some(body))
+    }
+}
+
+impl Drop for Body {
+    fn drop(&mut self) {
+        if let Some(mut unread) = self.0.take().filter(|body| !body.is_end_stream()) {
+            let discard = async move { while let Some(Ok(_)) = unread.frame().await {} };
+            tokio::spawn(tokio::time::timeout(STALL_LIMIT, discard));
+        }
+    }
+}
+
+impl Frontend {
+    pub(super) async fn read_body(
+        &self,
+        given: &HeaderMap,
+        mut body: Body,
+    ) -> Result<Frame, Refusal> {
+        let mut collector = Collector::new(self.admission.reserve());
+        let read = async {
+            let mut body = body.0.take()?;
+            while let Some(frame) = body.frame().await {
+                let part = frame.ok()?.into_data().unwrap_or_default();
+                if body.is_end_stream() {
+                    return Some(collector.finish(part));
+                }
+                collector.push(&part);
+            }
+            Some(collector.finish(Bytes::new()))
+        };
+        let stalled = |status, text| Refusal::new(status, Rejection::Stalled, text);
+        let frame = tokio::time::timeout(STALL_LIMIT, read).await;
+        let frame = frame.map_err(|_| {
+            stalled(
+                StatusCode::REQUEST_TIMEOUT,
+                "The request's body did not arrive in time.",
+            )
+        })?;
+        let frame = frame
+            .ok_or_else(|| stalled(StatusCode::BAD_REQUEST, "The request's body broke off."))?;
+
+        let kind = given
+            .get(CONTENT_TYPE)
+            .and_then(|value| value.to_str().ok()?.split(';').next());
+        if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case(headers::JSON)) {
+            let text = "Content-Type must be application/json.";
+            return Err(Refusal::new(
+                StatusCode::UNSUPPORTED_MEDIA_TYPE,
+                Rejection::Headers,
+                text,
+            ));
+        }
+        Ok(frame)
+    }
+}
+
+/// Refuses a message of which only the outline was kept. If it was an answer, its question ends as an error.
+pub(super) fn oversized(
+    outline: Bytes,
+    excess: LimitExceeded,
+    sender: Option<&Client>,
+    revision: Revision,
+) -> Refusal {
+    let too_large = Reply::error(
+        ErrorCode::INVALID_REQUEST,
+        format!("The message is {excess}."),
+    );
+    let request = match (Message::parse(outline), sender) {
+        (Ok(Message::Request(request)), _) => Some(request),
+        (Ok(Message::Response { id, .. }), Some(client)) => {
+            client.answer(&id, too_large.clone());
+            None
+        }
+        _ => None,
+    };
+    match (excess, request) {
+        (LimitExceeded::Total, None) => admission::unavailable("maxBytesInFlight"),
+        (LimitExceeded::Total, Some(request)) => {
+            admission::overloaded(&request, revision, "maxBytesInFlight")
+        }
+        (LimitExceeded::Message(_), request) => {
+            let id = request.map_or(Json::NULL, |request| request.id);
+            Refusal::of(
+                StatusCode::PAYLOAD_TOO_LARGE,
+                Rejection::TooLarge,
+                id,
+                too_large,
+            )
+        }
+    }
+}

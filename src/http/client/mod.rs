@@ -1,0 +1,158 @@
+//! Outgoing HTTP/1.1 on kept-alive connections. Nothing is retried or redirected behind the caller's back.
+//!
+//! This sits directly on hyper's connections: a general client spent more CPU on each call, in parsing and
+//! copying its URL and headers, than all the rest of the proxy.
+
+mod dial;
+mod host;
+mod response;
+
+use std::collections::HashMap;
+use std::error::Error;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use bytes::Bytes;
+use http::header::{AUTHORIZATION, HeaderMap, HeaderValue};
+use http::{Method, StatusCode, Uri};
+use parking_lot::Mutex;
+use percent_encoding::percent_decode_str;
+use url::{Position, Url};
+
+use self::dial::Dialer;
+use self::host::Host;
+pub use self::response::Response;
+use crate::wire::{MemoryBudget, Priority, SendSlot};
+
+#[derive(Default)]
+pub struct HttpClient {
+    dialer: Arc<Dialer>,
+    /// A host lives for as long as it has a target or an idle connection.
+    hosts: Mutex<HashMap<url::Origin, Weak<Host>>>,
+}
+
+/// A URL made ready for many requests.
+#[derive(Clone)]
+pub struct Target {
+    pub url: Url,
+    uri: Uri,
+    host: Arc<Host>,
+    /// From the URL's user and password.
+    credentials: Option<HeaderValue>,
+}
+
+/// The causes never hold the URL, which could have a secret in it.
+#[derive(Debug, thiserror::Error)]
+pub enum HttpError {
+    #[error("no connection: {0}")]
+    Connect(String),
+    #[error("the connection broke: {0}")]
+    Broke(String),
+}
+
+impl HttpClient {
+    pub fn target(&self, url: &Url) -> Result<Target, HttpError> {
+        let hosts = &mut *self.hosts.lock();
+        let host = match hosts.get(&url.origin()).and_then(Weak::upgrade) {
+            Some(host) => host,
+            None => {
+                let host = Host::new(url, &self.dialer)?;
+                hosts.retain(|_, host| host.strong_count() > 0);
+                hosts.insert(url.origin(), Arc::downgrade(&host));
+                host
+            }
+        };
+        let uri = host.uri(&url[Position::BeforePath..Position::AfterQuery])?;
+        let [user, password] = [url.username(), url.password().unwrap_or_default()]
+            .map(|it| percent_decode_str(it).decode_utf8_lossy());
+        let credentials =
+            (!user.is_empty() || !password.is_empty()).then(|| basic_auth(&user, &password));
+        Ok(Target {
+            url: url.clone(),
+            uri,
+            host,
+            credentials,
+        })
+    }
+
+    /// One small exchange, bounded in time and size: a POST if there is a body, and otherwise a GET.
+    pub async fn fetch(
+        &self,
+        url: &Url,
+        headers: HeaderMap,
+        body: Option<Bytes>,
+        (time, size): (Duration, usize),
+    ) -> Result<Fetched, String> {
+        let exchange = async {
+            let method = if body.is_some() {
+                Method::POST
+            } else {
+                Method::GET
+            };
+            let mut response = self
+                .target(url)?
+                .send(method, headers, body.map(SendSlot::new).as_ref())
+                .await?;
+            let (status, headers) = (response.status, std::mem::take(&mut response.headers));
+            let body = response
+                .read(MemoryBudget::for_each(size).reserve(Priority::Reply))
+                .await?;
+            Ok::<_, HttpError>(body.map(|body| Fetched {
+                status,
+                headers,
+                body,
+            }))
+        };
+        let timed_out = |_| format!("no answer within {}", humantime::format_duration(time));
+        let fetched = tokio::time::timeout(time, exchange)
+            .await
+            .map_err(timed_out)?
+            .map_err(|it| it.to_string())?;
+        fetched.map_err(|_| format!("the answer is larger than {size} bytes"))
+    }
+}
+
+pub struct Fetched {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Target {
+    /// The body is taken from its ticket only as it is written, and without it no server can run the request.
+    pub async fn send(
+        &self,
+        method: Method,
+        mut headers: HeaderMap,
+        body: Option<&SendSlot>,
+    ) -> Result<Response, HttpError> {
+        if let Some(credentials) = &self.credentials {
+            headers
+                .entry(AUTHORIZATION)
+                .or_insert_with(|| credentials.clone());
+        }
+        self.host
+            .send(method, self.uri.clone(), headers, body)
+            .await
+    }
+}
+
+pub fn basic_auth(user: &str, password: &str) -> HeaderValue {
+    let encoded = format!(
+        "Basic {}",
+        BASE64_STANDARD.encode(format!("{user}:{password}"))
+    );
+    let mut value = HeaderValue::try_from(encoded).expect("Base64 is a valid header value");
+    value.set_sensitive(true);
+    value
+}
+
+/// The innermost cause is the telling one.
+fn root_cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |&error| error.source())
+        .last()
+        .unwrap_or(error)
+        .to_string()
+}
