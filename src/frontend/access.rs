@@ -1,4 +1,4 @@
-//! Who gets in: the site check, CORS, bearer tokens and profiles.
+//! Access control: the site check, CORS, bearer tokens and profiles.
 
 use http::StatusCode;
 use http::header::{self, HeaderMap, HeaderValue};
@@ -15,20 +15,21 @@ use crate::wire::headers;
 pub const METADATA_PATH: &str = "/.well-known/oauth-protected-resource";
 
 impl Frontend {
-    /// Gives the CORS headers for the response. Only an origin that the config names may read one in a browser.
-    pub(super) fn check_site(&self, given: &HeaderMap) -> Result<HeaderMap, Refusal> {
+    /// Checks `Host` and `Origin`, and returns the CORS headers for the response. A browser may
+    /// read the response only from an origin that the config names.
+    pub(super) fn check_site(&self, headers: &HeaderMap) -> Result<HeaderMap, Refusal> {
         let settings = self.relay.catalog.settings();
-        let foreign = |(reason, text)| Refusal::new(StatusCode::FORBIDDEN, reason, text);
-        server::check_site(self.site, &settings, given).map_err(foreign)?;
+        let forbidden = |(reason, text)| Refusal::new(StatusCode::FORBIDDEN, reason, text);
+        server::check_site(self.site, &settings, headers).map_err(forbidden)?;
         let mut cors = HeaderMap::new();
-        if let Some(origin) = given
-            .get(header::ORIGIN)
-            .filter(|it| it.to_str().is_ok_and(|it| settings.allows_origin(it)))
+        if let Some(origin) = headers.get(header::ORIGIN)
+            && origin
+                .to_str()
+                .is_ok_and(|origin| settings.allows_origin(origin))
         {
-            let asked_for = given.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
-            cors.extend(
-                asked_for.map(|names| (header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())),
-            );
+            if let Some(names) = headers.get(header::ACCESS_CONTROL_REQUEST_HEADERS) {
+                cors.insert(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone());
+            }
             cors.extend([
                 (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin.clone()),
                 (
@@ -45,32 +46,37 @@ impl Frontend {
         Ok(cors)
     }
 
+    /// Checks that the request's credential opens the profile. The error is the response to send.
     pub(super) async fn authenticate(
         &self,
         headers: HeaderMap,
         path: &str,
         profile: Option<&str>,
     ) -> Result<TransportInfo, Box<Response>> {
-        let (settings, name) = (self.relay.catalog.settings(), profile.unwrap_or(DEFAULT));
+        let settings = self.relay.catalog.settings();
+        let name = profile.unwrap_or(DEFAULT);
         let credential = self.authenticator.identify(&settings.auth, &headers).await;
         let credential = credential.map_err(|why| self.challenge(&headers, path, &why))?;
         let refuse =
             |status, text| Box::new(self.refuse(Refusal::new(status, Rejection::Forbidden, text)));
-        match settings.profiles.get_key_value(name) {
-            _ if !credential.opens(name) => Err(refuse(
+        if !credential.opens(name) {
+            return Err(refuse(
                 StatusCode::FORBIDDEN,
                 "The credential is not for this profile.",
-            )),
-            None => Err(refuse(StatusCode::NOT_FOUND, "There is no such profile.")),
-            Some((profile, _)) => Ok(TransportInfo {
-                credential,
-                profile: profile.clone(),
-                headers,
-                client: None,
-            }),
+            ));
         }
+        let Some((profile, _)) = settings.profiles.get_key_value(name) else {
+            return Err(refuse(StatusCode::NOT_FOUND, "There is no such profile."));
+        };
+        Ok(TransportInfo {
+            credential,
+            profile: profile.clone(),
+            headers,
+            client: None,
+        })
     }
 
+    /// Builds the response to a request whose credential is missing, invalid or can't be checked.
     fn challenge(&self, headers: &HeaderMap, path: &str, why: &Unauthorized) -> Response {
         let refuse = |status| {
             self.refuse(Refusal::new(
@@ -82,13 +88,14 @@ impl Frontend {
         let error = match why {
             Unauthorized::Missing => "",
             Unauthorized::Invalid(_) => r#"error="invalid_token", "#,
-            // A 401 would have the client drop a token that may well be good.
+            // A 401 would make the client discard a token that may be valid.
             Unauthorized::NoKeys => {
                 return refuse(StatusCode::SERVICE_UNAVAILABLE).with(header::RETRY_AFTER, "2");
             }
         };
         let mut response = refuse(StatusCode::UNAUTHORIZED);
-        let location = own_url(headers, &format!("{METADATA_PATH}{path}")).replace(['"', '\\'], "");
+        let location =
+            public_url(headers, &format!("{METADATA_PATH}{path}")).replace(['"', '\\'], "");
         let challenge =
             HeaderValue::try_from(format!(r#"Bearer {error}resource_metadata="{location}""#));
         response.headers_mut().insert(
@@ -98,14 +105,16 @@ impl Frontend {
         response
     }
 
-    /// RFC 9728: tells a client where to get a token.
+    /// Serves the resource metadata of RFC 9728, which tells a client where to get a token.
     pub(super) fn resource_metadata(&self, headers: &HeaderMap, resource: &str) -> Response {
         let settings = self.relay.catalog.settings();
         if !settings.auth.is_on() {
             return server::empty(StatusCode::NOT_FOUND);
         }
-        let mut metadata =
-            json!({"resource": own_url(headers, resource), "bearer_methods_supported": ["header"]});
+        let mut metadata = json!({
+            "resource": public_url(headers, resource),
+            "bearer_methods_supported": ["header"]
+        });
         if let Some(jwt) = &settings.auth.jwt {
             metadata["authorization_servers"] = json!([jwt.issuer]);
         }
@@ -113,21 +122,16 @@ impl Frontend {
     }
 }
 
-/// A path's URL as the client sees it. TLS ends in front of the proxy, if anywhere.
-fn own_url(headers: &HeaderMap, path: &str) -> String {
-    let scheme = if headers
+/// Returns a path's URL as the client sees it. The proxy never terminates TLS itself, so the scheme
+/// comes from `X-Forwarded-Proto`.
+fn public_url(headers: &HeaderMap, path: &str) -> String {
+    let is_https = headers
         .get("x-forwarded-proto")
-        .is_some_and(|it| it == "https")
-    {
-        "https"
-    } else {
-        "http"
-    };
-    format!(
-        "{scheme}://{}{path}",
-        headers
-            .get(header::HOST)
-            .and_then(|it| it.to_str().ok())
-            .unwrap_or("localhost")
-    )
+        .is_some_and(|scheme| scheme == "https");
+    let scheme = if is_https { "https" } else { "http" };
+    let host = headers
+        .get(header::HOST)
+        .and_then(|host| host.to_str().ok())
+        .unwrap_or("localhost");
+    format!("{scheme}://{host}{path}")
 }

@@ -14,7 +14,8 @@ use crate::wire::{
     Collector, ErrorCode, Frame, Json, LimitExceeded, Message, Reply, Revision, headers,
 };
 
-/// It is read to its end even if it is refused, so that a client that is still sending gets the refusal, not a reset.
+/// A request's body. It is read to its end even if the request is refused, so that a client that
+/// is still sending gets the refusal rather than a connection reset.
 pub(super) struct Body(Option<Incoming>);
 
 impl From<Incoming> for Body {
@@ -33,9 +34,10 @@ impl Drop for Body {
 }
 
 impl Frontend {
+    /// Reads a JSON body. Of a body that exceeds a memory limit, only the outline is kept.
     pub(super) async fn read_body(
         &self,
-        given: &HeaderMap,
+        request_headers: &HeaderMap,
         mut body: Body,
     ) -> Result<Frame, Refusal> {
         let mut collector = Collector::new(self.admission.reserve());
@@ -61,10 +63,7 @@ impl Frontend {
         let frame = frame
             .ok_or_else(|| stalled(StatusCode::BAD_REQUEST, "The request's body broke off."))?;
 
-        let kind = given
-            .get(CONTENT_TYPE)
-            .and_then(|value| value.to_str().ok()?.split(';').next());
-        if !kind.is_some_and(|kind| kind.trim().eq_ignore_ascii_case(headers::JSON)) {
+        if !has_json_content_type(request_headers) {
             let text = "Content-Type must be application/json.";
             return Err(Refusal::new(
                 StatusCode::UNSUPPORTED_MEDIA_TYPE,
@@ -76,7 +75,15 @@ impl Frontend {
     }
 }
 
-/// Refuses a message of which only the outline was kept. If it was an answer, its question ends as an error.
+fn has_json_content_type(request_headers: &HeaderMap) -> bool {
+    let media_type = request_headers
+        .get(CONTENT_TYPE)
+        .and_then(|value| value.to_str().ok()?.split(';').next());
+    media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case(headers::JSON))
+}
+
+/// Refuses a message of which only the outline was kept. If the message answered a server request,
+/// that request ends with an error.
 pub(super) fn oversized(
     outline: Bytes,
     excess: LimitExceeded,
@@ -102,7 +109,7 @@ pub(super) fn oversized(
         }
         (LimitExceeded::Message(_), request) => {
             let id = request.map_or(Json::NULL, |request| request.id);
-            Refusal::of(
+            Refusal::with_reply(
                 StatusCode::PAYLOAD_TOO_LARGE,
                 Rejection::TooLarge,
                 id,

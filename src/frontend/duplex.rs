@@ -13,37 +13,36 @@ use super::{Frontend, Refusal, body};
 use crate::relay::{Client, TransportInfo};
 use crate::wire::{Frame, Framing, Message, Method, Object, Revision};
 
+/// The state of a client whose messages from the proxy all share one output stream.
 pub struct Duplex {
     pub client: Arc<Client>,
     framing: Framing,
+    /// Takes the encoded messages that result from the client's requests.
     outbox: mpsc::Sender<Bytes>,
-    announcer: Mutex<Option<AbortOnDropHandle<()>>>,
+    /// The task that sends list-changed notifications, once the client has initialized.
+    list_change_task: Mutex<Option<AbortOnDropHandle<()>>>,
 }
 
 impl Duplex {
-    /// Also gives what is to be written to the client. That ends once this is dropped, the client has fallen
-    /// silent, and its requests are answered.
+    /// Also returns the stream of bytes to write to the client. The stream ends once the `Duplex`
+    /// is dropped, the client's input is closed, and all of its requests are answered.
     pub fn new(client: Arc<Client>, framing: Framing) -> (Self, impl Stream<Item = Bytes> + use<>) {
-        let ((outbox, mut replies), (standing, mut told)) =
-            (mpsc::channel(STREAM_QUEUE), mpsc::channel(STREAM_QUEUE));
-        client.attach(standing);
-        let told = stream::poll_fn(move |context| told.poll_recv(context))
+        let (outbox, mut replies) = mpsc::channel(STREAM_QUEUE);
+        let (standing_sender, mut standing_receiver) = mpsc::channel(STREAM_QUEUE);
+        client.attach(standing_sender);
+        let replies = stream::poll_fn(move |context| replies.poll_recv(context));
+        let standing = stream::poll_fn(move |context| standing_receiver.poll_recv(context))
             .map(move |message: Message| message.encode(framing));
-        let output = stream::select(
-            stream::poll_fn(move |context| replies.poll_recv(context)),
-            told,
-        );
-        (
-            Self {
-                client,
-                framing,
-                outbox,
-                announcer: Mutex::default(),
-            },
-            output,
-        )
+        let duplex = Self {
+            client,
+            framing,
+            outbox,
+            list_change_task: Mutex::default(),
+        };
+        (duplex, stream::select(replies, standing))
     }
 
+    /// Handles one frame from the client. Requests are served on tasks of their own.
     pub(super) async fn receive(
         &self,
         frontend: &Frontend,
@@ -63,10 +62,15 @@ impl Duplex {
             }
         };
         transport.client = Some(self.client.clone());
-        let (outbox, framing) = (self.outbox.clone(), self.framing);
+        let outbox = self.outbox.clone();
+        let framing = self.framing;
         if let Some(members) = Message::parse_batch(&bytes) {
             let replies = frontend.accept_batch(&transport, members, framing)?;
-            tokio::spawn(async move { outbox.send(replies.await?).await.ok() });
+            tokio::spawn(async move {
+                if let Some(batch) = replies.await {
+                    let _ = outbox.send(batch).await;
+                }
+            });
             return Ok(());
         }
         let message = super::parse(bytes).await?;
@@ -78,20 +82,19 @@ impl Duplex {
                 .relay
                 .identify_without_terms(transport.clone(), &Object::default())
         {
-            *self.announcer.lock() = Some(AbortOnDropHandle::new(tokio::spawn(
-                frontend.relay.clone().send_list_changes(caller),
-            )));
+            let task = tokio::spawn(frontend.relay.clone().send_list_changes(caller));
+            *self.list_change_task.lock() = Some(AbortOnDropHandle::new(task));
         }
         if let Some(mut admitted) = frontend.accept(transport, message)? {
             let admission = frontend.admission.clone();
             tokio::spawn(async move {
                 while let Some(message) = admitted.response.next().await {
+                    // The request's timeouts must keep running while the send waits for the client.
                     if outbox.capacity() == 0 {
                         admitted.response.detach();
                     }
-                    let _ = outbox
-                        .send(admission.encode(message, &admitted.response, framing))
-                        .await;
+                    let bytes = admission.encode(message, &admitted.response, framing);
+                    let _ = outbox.send(bytes).await;
                 }
             });
         }

@@ -1,4 +1,4 @@
-//! Clients in: Streamable HTTP, HTTP+SSE and stdio.
+//! The transports that clients connect over: Streamable HTTP, HTTP+SSE and stdio.
 
 mod access;
 mod admission;
@@ -26,15 +26,17 @@ use crate::wire::{
     ErrorCode, Frame, Framing, Json, Malformed, Message, Method, Reply, Revision, headers,
 };
 
+/// Authenticates and admits clients' messages, and passes them to the relay.
 pub struct Frontend {
     relay: Arc<Relay>,
     admission: Admission,
     authenticator: Authenticator,
     site: Site,
-    sse_clients: sse::SseConnections,
+    sse_connections: sse::SseConnections,
 }
 
-/// A client's malformed answer still ends the question, as an error.
+/// Parses a client's message. A malformed response becomes an error response, so that the server
+/// request that it answers still ends.
 async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
     match Frame::Whole(bytes).parse_aside().await {
         Err(Malformed::Response { id, reason }) => Ok(Message::Response {
@@ -45,7 +47,7 @@ async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
     }
 }
 
-/// A request that has been admitted.
+/// A request that is being served. It counts towards `maxRequests` until it is dropped.
 struct AdmittedRequest {
     response: relay::Response,
     _permit: Permit,
@@ -59,8 +61,9 @@ struct Refusal {
 }
 
 impl Refusal {
+    /// Refuses with an "invalid request" error that has no request id.
     fn new(status: StatusCode, reason: Rejection, text: impl Into<String>) -> Self {
-        Self::of(
+        Self::with_reply(
             status,
             reason,
             Json::NULL,
@@ -68,7 +71,7 @@ impl Refusal {
         )
     }
 
-    fn of(status: StatusCode, reason: Rejection, id: Json, reply: Reply) -> Self {
+    fn with_reply(status: StatusCode, reason: Rejection, id: Json, reply: Reply) -> Self {
         Self {
             status,
             reason,
@@ -89,23 +92,24 @@ impl From<Malformed> for Refusal {
 
 impl Frontend {
     pub fn new(relay: Arc<Relay>, authenticator: Authenticator, is_on_loopback: bool) -> Arc<Self> {
-        let (admission, site) = (
-            Admission(relay.clone()),
-            Site {
-                is_on_loopback,
-                has_page: false,
-            },
-        );
+        let admission = Admission {
+            relay: relay.clone(),
+        };
+        let site = Site {
+            is_on_loopback,
+            has_page: false,
+        };
         Arc::new(Self {
             relay,
             admission,
             authenticator,
             site,
-            sse_clients: Default::default(),
+            sse_connections: Default::default(),
         })
     }
 
-    /// Takes in one message, from any transport. Only a request has anything to serve.
+    /// Handles one message from any transport. Returns `None` for a response or a notification,
+    /// which get no reply.
     fn accept(
         &self,
         transport: TransportInfo,
@@ -127,52 +131,50 @@ impl Frontend {
             }
         };
         let invalid = |reply| {
-            Refusal::of(
+            Refusal::with_reply(
                 StatusCode::BAD_REQUEST,
                 Rejection::Malformed,
                 request.id.clone(),
                 reply,
             )
         };
-        if let Some(client) = transport
-            .client
-            .as_ref()
-            .filter(|_| mirrored_headers::is_initialize(&request))
+        if let Some(client) = &transport.client
+            && mirrored_headers::is_initialize(&request)
         {
             client.initialize(&request.params).map_err(invalid)?;
         }
-        // A legacy client may ping before it has said `initialize`.
-        let caller = if request.method == Method::Ping && !mirrored_headers::names_version(&request)
-        {
+        // A legacy client may ping before it has sent `initialize`.
+        let is_legacy_ping =
+            request.method == Method::Ping && !mirrored_headers::names_version(&request);
+        let caller = if is_legacy_ping {
             self.relay
                 .identify_without_terms(transport, &request.params)
         } else {
             self.relay.identify(transport, &request.params)
         };
         let caller = caller.map_err(invalid)?;
-        let _permit = self
+        let permit = self
             .admission
-            .admit()
+            .admit_request()
             .map_err(|limit| admission::overloaded(&request, caller.revision, limit))?;
         Ok(Some(Box::new(AdmittedRequest {
             response: self.relay.serve(caller, request),
-            _permit,
+            _permit: permit,
         })))
     }
 
-    /// Serves a batch, and gives the array of its replies, if it has any.
+    /// Starts serving a batch. The future yields the encoded array of replies, if there are any.
     fn accept_batch(
         &self,
         transport: &TransportInfo,
         members: Vec<Result<Message, Malformed>>,
         framing: Framing,
     ) -> Result<impl Future<Output = Option<Bytes>> + use<>, Refusal> {
-        if transport
+        let revision = transport
             .client
             .as_ref()
-            .and_then(|client| client.revision())
-            .is_none_or(|it| it > Revision::Mar2025)
-        {
+            .and_then(|client| client.revision());
+        if revision.is_none_or(|revision| revision > Revision::Mar2025) {
             let text =
                 "Batches are allowed only in a session of protocol revision 2025-03-26 or earlier.";
             return Err(Refusal::new(
@@ -184,44 +186,42 @@ impl Frontend {
         let accept = |member: Result<_, Malformed>| self.accept(transport.clone(), member?);
         let accepted: Vec<_> = members
             .into_iter()
-            .map(|member| accept(member).map_err(|it| self.refused(it)))
+            .map(|member| accept(member).map_err(|refusal| self.record_refusal(refusal)))
             .collect();
         let admission = self.admission.clone();
         Ok(async move {
             let replies = join_all(accepted.into_iter().map(async |member| match member {
-                Ok(Some(mut it)) => {
-                    Some(admission.encode(it.response.reply().await?, &it.response, Framing::Bare))
+                Ok(Some(mut admitted)) => {
+                    let reply = admitted.response.reply().await?;
+                    Some(admission.encode(reply, &admitted.response, Framing::Bare))
                 }
                 Ok(None) => None,
                 Err(refusal) => Some(refusal.encode(Framing::Bare)),
             }));
             let batch = framing.batch(replies.await.into_iter().flatten().collect())?;
-            // Its members have just been counted, and are gone now.
-            Some(
-                admission
-                    .0
-                    .catalog
-                    .memory()
-                    .hold(batch.clone())
-                    .unwrap_or(batch),
-            )
+            // The replies were just counted against the memory budget and have been released, so
+            // the batch that replaces them is sent even if the budget refuses it.
+            let held = admission.relay.catalog.memory().hold(batch.clone());
+            Some(held.unwrap_or(batch))
         })
     }
 
-    /// Counts a refusal, and gives the message that tells the client.
-    fn refused(&self, refusal: Refusal) -> Message {
+    /// Counts a refusal in the metrics, and returns the message to send to the client.
+    fn record_refusal(&self, refusal: Refusal) -> Message {
         self.relay.metrics.rejected(refusal.reason);
         *refusal.message
     }
 
+    /// Counts a refusal in the metrics, and returns it as an HTTP response.
     fn refuse(&self, refusal: Refusal) -> Response {
         server::full(
             refusal.status,
             headers::JSON,
-            self.refused(refusal).encode(Framing::Bare),
+            self.record_refusal(refusal).encode(Framing::Bare),
         )
     }
 
+    /// Serves the resource metadata, or authenticates the request and passes it to its endpoint.
     async fn route(self: &Arc<Self>, request: http::Request<Body>) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let path = head.uri.path().trim_end_matches('/');
@@ -229,13 +229,13 @@ impl Frontend {
             return Ok(self.resource_metadata(&head.headers, resource));
         }
         let mut parts = path.trim_start_matches('/').splitn(2, '/');
-        let (Some(endpoint @ ("mcp" | "sse" | "messages")), profile) = (parts.next(), parts.next())
-        else {
+        let Some(endpoint @ ("mcp" | "sse" | "messages")) = parts.next() else {
             return Ok(server::text(
                 StatusCode::NOT_FOUND,
                 "MCP is served at /mcp.\n",
             ));
         };
+        let profile = parts.next();
         let transport = match self.authenticate(head.headers, path, profile).await {
             Ok(transport) => transport,
             Err(response) => return Ok(*response),
@@ -252,8 +252,10 @@ impl Frontend {
             ("messages", Verb::POST) => {
                 Box::pin(self.post_sse(transport, head.uri.query(), body)).await
             }
-            _ => Ok(server::empty(StatusCode::METHOD_NOT_ALLOWED)
-                .with(ALLOW, if endpoint == "sse" { "GET" } else { "POST" })),
+            _ => {
+                let allowed = if endpoint == "sse" { "GET" } else { "POST" };
+                Ok(server::empty(StatusCode::METHOD_NOT_ALLOWED).with(ALLOW, allowed))
+            }
         }
     }
 }
@@ -262,7 +264,7 @@ impl Handler for Frontend {
     type Permit = Permit;
 
     fn admit(&self) -> Option<Permit> {
-        self.admission.connect()
+        self.admission.admit_connection()
     }
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {

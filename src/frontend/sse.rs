@@ -1,4 +1,5 @@
-//! The HTTP+SSE transport of revision 2024-11-05: a stream from the proxy, and POSTs to the address it names.
+//! The HTTP+SSE transport of revision 2024-11-05. The client opens an event stream, and POSTs its
+//! messages to the address that the stream's first event names.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -15,15 +16,17 @@ use crate::http::server::{self, Response};
 use crate::relay::TransportInfo;
 use crate::wire::{Framing, Json};
 
-/// The open streams, by their client's id and whoever opened them.
+/// The open streams, by owner.
 pub type SseConnections = Mutex<HashMap<Owner, Arc<SseConnection>>>;
 
+/// One client's open event stream.
 pub struct SseConnection {
     duplex: Duplex,
-    /// Those of the GET, which is where some clients name their scope.
+    /// The headers of the GET that opened the stream, where some clients name their scope.
     headers: HeaderMap,
 }
 
+/// A stream's client id, with the profile and credential that opened it. A POST must match each.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Owner {
     client: u128,
@@ -41,13 +44,16 @@ impl Owner {
     }
 }
 
-/// The session ends with its stream.
-struct StreamGuard(Arc<Frontend>, Owner);
+/// Ends the client's session when its stream is dropped.
+struct StreamGuard {
+    frontend: Arc<Frontend>,
+    owner: Owner,
+}
 
 impl Drop for StreamGuard {
     fn drop(&mut self) {
-        let Self(frontend, owner) = self;
-        let connection = frontend.sse_clients.lock().remove(owner);
+        let Self { frontend, owner } = self;
+        let connection = frontend.sse_connections.lock().remove(owner);
         if let Some(connection) = connection {
             frontend.relay.disconnect_client(&connection.duplex.client);
         }
@@ -55,44 +61,50 @@ impl Drop for StreamGuard {
 }
 
 impl Frontend {
+    /// Starts a session, and responds with its event stream.
     pub(super) fn open_sse(
         self: &Arc<Self>,
         transport: TransportInfo,
     ) -> Result<Response, Refusal> {
-        let (permit, client) = (
-            self.admission.admit_stream()?,
-            self.relay.clients.register(self.relay.clients.create()),
-        );
+        let permit = self.admission.admit_stream()?;
+        let client = self.relay.clients.register(self.relay.clients.create());
         let owner = Owner::of(client.id, &transport);
         let endpoint = format!(
             "event: endpoint\ndata: /messages/{}?sessionId={:x}\n\n",
             owner.profile, owner.client
         );
         let (duplex, output) = Duplex::new(client, Framing::Event);
-        self.sse_clients.lock().insert(
-            owner.clone(),
-            Arc::new(SseConnection {
-                duplex,
-                headers: transport.headers,
-            }),
-        );
+        let connection = Arc::new(SseConnection {
+            duplex,
+            headers: transport.headers,
+        });
+        self.sse_connections
+            .lock()
+            .insert(owner.clone(), connection);
 
-        let session = StreamGuard(self.clone(), owner);
-        let until_drained = async move {
-            let (StreamGuard(frontend, owner), _permit) = (&session, permit);
+        let guard = StreamGuard {
+            frontend: self.clone(),
+            owner,
+        };
+        // This future never completes. It keeps the guard and the permit for as long as the stream
+        // lives, and closes the client's input when the proxy drains.
+        let watch_for_drain = async move {
+            let StreamGuard { frontend, owner } = &guard;
+            let _permit = permit;
             frontend.relay.draining.cancelled().await;
-            // The stream then ends by itself, after the last reply.
-            let connection = frontend.sse_clients.lock().remove(owner);
+            // Once the input is closed, the stream ends by itself after the last reply.
+            let connection = frontend.sse_connections.lock().remove(owner);
             if let Some(connection) = connection {
                 connection.duplex.client.close_input();
             }
             std::future::pending::<()>().await;
         };
         Ok(server::events(
-            stream::iter([endpoint.into()]).chain(output.take_until(until_drained)),
+            stream::iter([endpoint.into()]).chain(output.take_until(watch_for_drain)),
         ))
     }
 
+    /// Accepts a message for the session that the query names. Replies go to the session's stream.
     pub(super) async fn post_sse(
         &self,
         mut transport: TransportInfo,
@@ -100,12 +112,12 @@ impl Frontend {
         body: Body,
     ) -> Result<Response, Refusal> {
         let frame = self.read_body(&transport.headers, body).await?;
-        let client = query
+        let client_id = query
             .and_then(|query| u128::from_str_radix(query.strip_prefix("sessionId=")?, 16).ok());
-        let connection = client.and_then(|client| {
-            self.sse_clients
+        let connection = client_id.and_then(|client_id| {
+            self.sse_connections
                 .lock()
-                .get(&Owner::of(client, &transport))
+                .get(&Owner::of(client_id, &transport))
                 .cloned()
         });
         let SseConnection { duplex, headers } = connection
@@ -113,9 +125,12 @@ impl Frontend {
             .ok_or_else(|| unknown_session(&Json::NULL))?;
         transport.inherit_scope(headers);
         match duplex.receive(self, transport, frame).await {
-            // It is a reply, and this transport's clients read replies only from the stream.
-            Err(refusal) if refusal.status.is_success() => duplex.send(self.refused(refusal)).await,
-            taken => taken?,
+            // A refusal with a success status is a JSON-RPC reply, and this transport's clients
+            // read replies only from the stream.
+            Err(refusal) if refusal.status.is_success() => {
+                duplex.send(self.record_refusal(refusal)).await
+            }
+            result => result?,
         }
         Ok(server::empty(StatusCode::ACCEPTED))
     }

@@ -14,7 +14,11 @@ use crate::platform;
 use crate::relay::{Client, TransportInfo};
 use crate::wire::{Frame, Framing, LineDecoder};
 
-/// Fires `stop` at the end of either stream, and returns when the last reply has been written.
+/// The most lines that are written between two flushes.
+const MAX_LINES_PER_FLUSH: usize = 64;
+
+/// Serves the client. Cancels `stop` when stdin or stdout ends, and returns when the last reply has
+/// been written.
 pub async fn serve(
     frontend: Arc<Frontend>,
     client: Arc<Client>,
@@ -31,16 +35,17 @@ pub async fn serve(
         client: None,
     };
     let read = async {
-        let (duplex, mut lines) = (
-            duplex,
-            FramedRead::new(stdin, LineDecoder::new(frontend.admission.reserve())),
-        );
+        // The duplex moves in here so that it drops when the input ends, which lets the output end.
+        let connection = duplex;
+        let mut lines = FramedRead::new(stdin, LineDecoder::new(frontend.admission.reserve()));
         while let Some(Ok(frame)) = stop.run_until_cancelled(lines.next()).await.flatten() {
             let is_blank = matches!(&frame, Frame::Whole(line) if line.trim_ascii().is_empty());
             if !is_blank
-                && let Err(refusal) = duplex.receive(&frontend, transport.clone(), frame).await
+                && let Err(refusal) = connection
+                    .receive(&frontend, transport.clone(), frame)
+                    .await
             {
-                duplex.send(frontend.refused(refusal)).await;
+                connection.send(frontend.record_refusal(refusal)).await;
             }
         }
         client.close_input();
@@ -48,7 +53,7 @@ pub async fn serve(
     };
     let write = async {
         // With nobody left to read replies, the calls in flight are cancelled.
-        if write(output, stdout).await.is_err() {
+        if write_lines(output, stdout).await.is_err() {
             frontend.relay.disconnect_client(&client);
             stop.cancel();
         }
@@ -56,14 +61,12 @@ pub async fn serve(
     tokio::join!(read, write);
 }
 
-async fn write(
+async fn write_lines(
     output: impl Stream<Item = Bytes>,
     stdout: impl AsyncWrite + Unpin,
 ) -> std::io::Result<()> {
-    let (mut batches, mut stdout) = (
-        std::pin::pin!(output.ready_chunks(64)),
-        BufWriter::new(stdout),
-    );
+    let mut batches = std::pin::pin!(output.ready_chunks(MAX_LINES_PER_FLUSH));
+    let mut stdout = BufWriter::new(stdout);
     while let Some(lines) = batches.next().await {
         for line in lines {
             stdout.write_all(&line).await?;

@@ -1,4 +1,4 @@
-//! Streamable HTTP, in both eras on one path.
+//! The Streamable HTTP transport, which serves legacy and modern clients on the same path.
 
 use std::sync::Arc;
 
@@ -15,23 +15,25 @@ use crate::http::server::{self, KEEP_ALIVE, Response};
 use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
-    Era, ErrorCode, Frame, Framing, Json, Message, Method, Object, Reply, Revision, headers,
+    Era, ErrorCode, Frame, Framing, Json, LimitExceeded, Message, Method, Object, Reply, Revision,
+    headers,
 };
 
-/// Messages that may wait for a client to read its standing stream.
+/// How many messages may wait for a client to read its standing stream.
 pub(super) const STREAM_QUEUE: usize = 256;
 const REQUEST_CANCELLED: ErrorCode = ErrorCode(-32800);
 
-/// How a client wants a reply.
+/// The form of the HTTP response that carries a reply.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum ReplyFormat {
     Json,
     Stream,
-    /// JSON, unless there is more to say or the reply takes long.
+    /// JSON, unless another message precedes the reply or the reply is slow.
     Either,
 }
 
 impl Frontend {
+    /// Serves a POST, which holds one message or a batch.
     pub(super) async fn post(
         &self,
         mut transport: TransportInfo,
@@ -40,91 +42,100 @@ impl Frontend {
         let bytes = match self.read_body(&transport.headers, body).await? {
             Frame::Whole(bytes) => bytes,
             Frame::Oversized(outline, excess) => {
-                let sender = self.session(&transport, &Json::NULL).ok().flatten();
-                let revision = transport
-                    .headers
-                    .get(headers::PROTOCOL_VERSION)
-                    .and_then(|it| it.to_str().ok()?.parse().ok());
-                return Err(body::oversized(
-                    outline,
-                    excess,
-                    sender.as_deref(),
-                    revision.unwrap_or(Revision::LAST_LEGACY),
-                ));
+                return Err(self.refuse_oversized(&transport, outline, excess));
             }
         };
         if let Some(members) = Message::parse_batch(&bytes) {
-            transport.client = self.session(&transport, &Json::NULL)?;
-            // Spawned, because a legacy client's hanging up cancels nothing.
-            return Ok(
-                match tokio::spawn(self.accept_batch(&transport, members, Framing::Bare)?)
-                    .await
-                    .ok()
-                    .flatten()
-                {
-                    Some(replies) => server::full(StatusCode::OK, headers::JSON, replies),
-                    None => server::empty(StatusCode::ACCEPTED),
-                },
-            );
+            transport.client = self.session_client(&transport, &Json::NULL)?;
+            let batch = self.accept_batch(&transport, members, Framing::Bare)?;
+            // The batch runs on its own task, because a legacy client's disconnect cancels nothing.
+            let replies = tokio::spawn(batch).await.ok().flatten();
+            return Ok(match replies {
+                Some(replies) => server::full(StatusCode::OK, headers::JSON, replies),
+                None => server::empty(StatusCode::ACCEPTED),
+            });
         }
         let message = super::parse(bytes).await?;
-        let greeter = self
+        let new_session = self
             .find_client(&mut transport, &message)?
             .map(|client| (client, transport.clone()));
-        let wants = wants(&transport, &message);
+        let reply_format = negotiate_reply_format(&transport, &message);
         let Some(admitted) = self.accept(transport, message)? else {
             return Ok(server::empty(StatusCode::ACCEPTED));
         };
-        let mut response = Call {
+        let pending = PendingHttpResponse {
             admitted: Some(admitted),
             admission: self.admission.clone(),
+        };
+        let mut response = pending.respond(reply_format).await;
+        if let Some((client, transport)) = new_session
+            && let Some(session_id) = self.relay.clients.session_id(&client, &transport)
+            && let Ok(value) = HeaderValue::try_from(session_id)
+        {
+            response.headers_mut().insert(headers::SESSION_ID, value);
         }
-        .respond(wants)
-        .await;
-        let session_id = greeter
-            .and_then(|(client, transport)| self.relay.clients.session_id(&client, &transport));
-        response.headers_mut().extend(
-            session_id
-                .and_then(|id| HeaderValue::try_from(id).ok())
-                .map(|id| (headers::SESSION_ID, id)),
-        );
         Ok(response)
     }
 
-    /// Ties a legacy message to its client. Returns the client if it is new.
+    /// Refuses a POST whose body exceeded a memory limit, in the revision that its headers name.
+    fn refuse_oversized(
+        &self,
+        transport: &TransportInfo,
+        outline: Bytes,
+        excess: LimitExceeded,
+    ) -> Refusal {
+        let sender = self.session_client(transport, &Json::NULL).ok().flatten();
+        let revision = transport
+            .headers
+            .get(headers::PROTOCOL_VERSION)
+            .and_then(|version| version.to_str().ok()?.parse().ok());
+        body::oversized(
+            outline,
+            excess,
+            sender.as_deref(),
+            revision.unwrap_or(Revision::LAST_LEGACY),
+        )
+    }
+
+    /// Sets `transport.client` for a legacy message. Returns the client only if it is new.
     fn find_client(
         &self,
         transport: &mut TransportInfo,
         message: &Message,
     ) -> Result<Option<Arc<Client>>, Refusal> {
         let Message::Request(request) = message else {
-            transport.client = self.session(transport, &Json::NULL)?;
+            transport.client = self.session_client(transport, &Json::NULL)?;
             return Ok(None);
         };
-        let bad = |reply| {
-            Refusal::of(
+        let bad_request = |reply| {
+            Refusal::with_reply(
                 StatusCode::BAD_REQUEST,
                 Rejection::Headers,
                 request.id.clone(),
                 reply,
             )
         };
-        match mirrored_headers::check(&transport.headers, request).map_err(bad)? {
+        match mirrored_headers::check(&transport.headers, request).map_err(bad_request)? {
             Era::Modern => Ok(None),
-            Era::Legacy if request.method == Method::Initialize => Ok(Some(
-                transport.client.insert(self.relay.clients.create()).clone(),
-            )),
+            Era::Legacy if request.method == Method::Initialize => {
+                let client = self.relay.clients.create();
+                transport.client = Some(client.clone());
+                Ok(Some(client))
+            }
             Era::Legacy => {
                 let text = "Mcp-Session-Id is missing: send initialize first, or make a request of revision 2026-07-28.";
-                let missing = || bad(Reply::error(ErrorCode::INVALID_REQUEST, text));
-                transport.client = Some(self.session(transport, &request.id)?.ok_or_else(missing)?);
+                let missing = || bad_request(Reply::error(ErrorCode::INVALID_REQUEST, text));
+                let client = self
+                    .session_client(transport, &request.id)?
+                    .ok_or_else(missing)?;
+                transport.client = Some(client);
                 Ok(None)
             }
         }
     }
 
-    /// The client that the session id names, if there is an id.
-    fn session(
+    /// Returns the client that the session id names, or `None` if the request has no session id.
+    fn session_client(
         &self,
         transport: &TransportInfo,
         request_id: &Json,
@@ -132,30 +143,35 @@ impl Frontend {
         let Some(id) = transport.headers.get(headers::SESSION_ID) else {
             return Ok(None);
         };
-        id.to_str()
+        let client = id
+            .to_str()
             .ok()
-            .and_then(|id| self.relay.clients.resume(id, transport))
-            .map(Some)
-            .ok_or_else(|| unknown_session(request_id))
+            .and_then(|id| self.relay.clients.resume(id, transport));
+        match client {
+            Some(client) => Ok(Some(client)),
+            None => Err(unknown_session(request_id)),
+        }
     }
 
+    /// Ends a legacy client's session.
     pub(super) fn delete(&self, transport: TransportInfo) -> Result<Response, Refusal> {
-        if let Some(client) = self.session(&transport, &Json::NULL)? {
+        if let Some(client) = self.session_client(&transport, &Json::NULL)? {
             self.relay.disconnect_client(&client);
         }
         Ok(server::empty(StatusCode::OK))
     }
 
+    /// Serves a legacy client's GET, whose stream carries messages that no POST's response does.
     pub(super) fn open_standing_stream(
         &self,
         mut transport: TransportInfo,
     ) -> Result<Response, Refusal> {
         let client = self
-            .session(&transport, &Json::NULL)?
+            .session_client(&transport, &Json::NULL)?
             .ok_or_else(|| unknown_session(&Json::NULL))?;
         transport.client = Some(client.clone());
         let invalid = |reply| {
-            Refusal::of(
+            Refusal::with_reply(
                 StatusCode::BAD_REQUEST,
                 Rejection::Headers,
                 Json::NULL,
@@ -169,16 +185,17 @@ impl Frontend {
         let permit = self.admission.admit_stream()?;
         let (sender, mut messages) = mpsc::channel(STREAM_QUEUE);
         client.attach(sender);
-        let announce = self
+        // This future holds the permit, and ends the stream when the proxy drains.
+        let list_changes = self
             .relay
             .clone()
             .send_list_changes(caller)
             .map(move |()| drop(permit));
         let messages = stream::poll_fn(move |context| messages.poll_recv(context))
             .map(|message| message.encode(Framing::Event));
-        // Some intermediaries pass a response's headers on only with its first bytes.
+        // Some intermediaries hold back the headers until the body starts, so a comment goes first.
         Ok(server::events(
-            stream::iter([Bytes::from_static(b":\n\n")]).chain(messages.take_until(announce)),
+            stream::iter([Bytes::from_static(b":\n\n")]).chain(messages.take_until(list_changes)),
         ))
     }
 }
@@ -188,7 +205,7 @@ pub(super) fn unknown_session(request_id: &Json) -> Refusal {
         ErrorCode::INVALID_REQUEST,
         "Session not found: send initialize again.",
     );
-    Refusal::of(
+    Refusal::with_reply(
         StatusCode::NOT_FOUND,
         Rejection::UnknownSession,
         request_id.clone(),
@@ -196,35 +213,39 @@ pub(super) fn unknown_session(request_id: &Json) -> Refusal {
     )
 }
 
-/// A client that accepts anything may not know what a stream is, so it gets one only by name.
-fn wants(transport: &TransportInfo, message: &Message) -> ReplyFormat {
-    let accepts = |kind| {
+/// Chooses the format from `Accept`. A client that accepts `*/*` may not understand event streams,
+/// so it gets one only if it names that media type or its request is a `Method::Listen`.
+fn negotiate_reply_format(transport: &TransportInfo, message: &Message) -> ReplyFormat {
+    let accepts = |media_type| {
         transport
             .headers
             .get_all(ACCEPT)
             .iter()
-            .any(|value| value.to_str().is_ok_and(|it| it.contains(kind)))
+            .any(|value| value.to_str().is_ok_and(|types| types.contains(media_type)))
     };
-    match (accepts(headers::EVENT_STREAM), message) {
-        (true, _) if accepts(headers::JSON) || accepts("*/*") => ReplyFormat::Either,
-        (true, _) => ReplyFormat::Stream,
-        (false, Message::Request(request)) if request.method == Method::Listen => {
-            ReplyFormat::Either
+    if accepts(headers::EVENT_STREAM) {
+        if accepts(headers::JSON) || accepts("*/*") {
+            return ReplyFormat::Either;
         }
-        (false, _) => ReplyFormat::Json,
+        return ReplyFormat::Stream;
+    }
+    match message {
+        Message::Request(request) if request.method == Method::Listen => ReplyFormat::Either,
+        _ => ReplyFormat::Json,
     }
 }
 
-/// A request being answered on its own HTTP response.
-struct Call {
-    /// `None` only while it is dropped.
+/// One request's HTTP response, from admission until the reply is sent or the client disconnects.
+struct PendingHttpResponse {
+    /// This is `None` only during `drop`.
     admitted: Option<Box<AdmittedRequest>>,
     admission: Admission,
 }
 
-impl Call {
-    async fn respond(mut self, wants: ReplyFormat) -> Response {
-        let first = match wants {
+impl PendingHttpResponse {
+    /// Responds with plain JSON if the reply is the first message, and otherwise with a stream.
+    async fn respond(mut self, reply_format: ReplyFormat) -> Response {
+        let first = match reply_format {
             ReplyFormat::Json => self.next(true).await,
             ReplyFormat::Either => tokio::time::timeout(KEEP_ALIVE, self.next(false))
                 .await
@@ -240,25 +261,26 @@ impl Call {
                     self.encode(reply, Framing::Bare),
                 );
             }
-            first => first.map(|first| self.encode(first, Framing::Event)),
+            first => first.map(|message| self.encode(message, Framing::Event)),
         };
         if let Some(admitted) = &mut self.admitted {
             admitted.response.detach();
         }
-        let rest = stream::unfold(self, async |mut call| {
-            let message = call.next(false).await?;
-            Some((call.encode(message, Framing::Event), call))
+        let rest = stream::unfold(self, async |mut pending| {
+            let message = pending.next(false).await?;
+            Some((pending.encode(message, Framing::Event), pending))
         });
         server::events(stream::iter(first).chain(rest))
     }
 
-    /// A cancelled request gets a reply too: a response that ends without one hangs some clients.
+    /// Returns the next message, or `None` after the reply. A cancelled request gets a reply too,
+    /// because a response that ends without one hangs some clients.
     async fn next(&mut self, only_the_reply: bool) -> Option<Message> {
-        let response = &mut self
-            .admitted
-            .as_mut()
-            .filter(|admitted| !admitted.response.is_over())?
-            .response;
+        let admitted = self.admitted.as_mut()?;
+        let response = &mut admitted.response;
+        if response.is_over() {
+            return None;
+        }
         let message = if only_the_reply {
             response.reply().await
         } else {
@@ -284,10 +306,14 @@ impl Call {
             .is_some_and(|admitted| admitted.response.caller().era() == Era::Modern)
     }
 
+    /// Returns the HTTP status for a reply. Only modern clients get anything other than 200.
     fn status(&self, message: &Message) -> StatusCode {
-        let (Message::Response { reply, .. }, true) = (message, self.is_modern()) else {
+        let Message::Response { reply, .. } = message else {
             return StatusCode::OK;
         };
+        if !self.is_modern() {
+            return StatusCode::OK;
+        }
         match reply.error_code() {
             Some(ErrorCode::METHOD_NOT_FOUND) => StatusCode::NOT_FOUND,
             Some(
@@ -300,16 +326,18 @@ impl Call {
     }
 }
 
-/// Hanging up is how a modern client cancels. The legacy revisions say that it must not be taken so.
-impl Drop for Call {
+/// A modern client cancels a request by disconnecting. The legacy revisions forbid treating a
+/// disconnect as a cancellation, so a legacy client's request runs on to its reply.
+impl Drop for PendingHttpResponse {
     fn drop(&mut self) {
-        let goes_on = !self.is_modern();
-        if let Some(mut admitted) = self
-            .admitted
-            .take()
-            .filter(|admitted| goes_on && !admitted.response.is_over())
+        let is_legacy = !self.is_modern();
+        if let Some(mut admitted) = self.admitted.take()
+            && is_legacy
+            && !admitted.response.is_over()
         {
-            tokio::spawn(async move { admitted.response.reply().await.is_some() });
+            tokio::spawn(async move {
+                admitted.response.reply().await;
+            });
         }
     }
 }

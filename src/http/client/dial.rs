@@ -1,4 +1,5 @@
-//! Opens a connection: directly or through the proxy that the environment names, and with TLS if need be.
+//! Opens a connection, directly or through the proxy that the environment names, with TLS if the
+//! URL asks for it.
 
 use std::error::Error;
 use std::sync::{Arc, OnceLock};
@@ -16,9 +17,13 @@ use tokio_rustls::rustls::{self, ClientConfig};
 use tokio_util::either::Either;
 use tower_service::Service;
 
+const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
+
+/// A plain or TLS connection.
 pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
 
-/// Both parts are made on first use: the system's root certificates take megabytes.
+/// Opens connections. The TLS and proxy settings are loaded on first use, because the system's root
+/// certificates take megabytes.
 #[derive(Default)]
 pub struct Dialer {
     tls: OnceLock<Result<TlsConnector, rustls::Error>>,
@@ -26,16 +31,17 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// Loopback is never reached through a proxy.
+    /// Returns the proxy to use for an origin, if any. Loopback is never reached through a proxy.
     pub fn proxy_for(&self, origin: &Uri) -> Option<Intercept> {
-        let is_remote = !crate::wire::headers::is_loopback(origin.host()?);
-        is_remote.then(|| {
-            self.proxies
-                .get_or_init(Matcher::from_env)
-                .intercept(origin)
-        })?
+        if crate::wire::headers::is_loopback(origin.host()?) {
+            return None;
+        }
+        self.proxies
+            .get_or_init(Matcher::from_env)
+            .intercept(origin)
     }
 
+    /// Connects to an origin. With a proxy, HTTPS is tunnelled and plain HTTP goes to the proxy.
     pub async fn dial(
         &self,
         origin: &Uri,
@@ -44,40 +50,32 @@ impl Dialer {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
-        tcp.set_keepalive(Some(Duration::from_secs(15)));
+        tcp.set_keepalive(Some(TCP_KEEPALIVE));
         if origin.scheme_str() != Some("https") {
-            return Ok(Either::Left(
-                tcp.call(proxy.map_or(origin, Intercept::uri).clone())
-                    .await?
-                    .into_inner(),
-            ));
+            let address = proxy.map_or(origin, Intercept::uri);
+            let socket = tcp.call(address.clone()).await?;
+            return Ok(Either::Left(socket.into_inner()));
         }
-        let socket = match proxy.map(|proxy| {
-            (
-                Tunnel::new(proxy.uri().clone(), tcp.clone()),
-                proxy.basic_auth(),
-            )
-        }) {
-            Some((tunnel, Some(auth))) => {
-                tunnel.with_auth(auth.clone()).call(origin.clone()).await?
+        let socket = match proxy {
+            Some(proxy) => {
+                let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp.clone());
+                if let Some(auth) = proxy.basic_auth() {
+                    tunnel = tunnel.with_auth(auth.clone());
+                }
+                tunnel.call(origin.clone()).await?
             }
-            Some((mut tunnel, None)) => tunnel.call(origin.clone()).await?,
             None => tcp.call(origin.clone()).await?,
         };
-        let name = origin
-            .host()
-            .unwrap_or_default()
-            .trim_matches(['[', ']'])
-            .to_owned()
-            .try_into()?;
-        let tls = self.tls.get_or_init(trusting_the_system).clone()?;
-        Ok(Either::Right(Box::new(
-            tls.connect(name, socket.into_inner()).await?,
-        )))
+        let host = origin.host().unwrap_or_default().trim_matches(['[', ']']);
+        let server_name = host.to_owned().try_into()?;
+        let tls = self.tls.get_or_init(system_tls_connector).clone()?;
+        let stream = tls.connect(server_name, socket.into_inner()).await?;
+        Ok(Either::Right(Box::new(stream)))
     }
 }
 
-fn trusting_the_system() -> Result<TlsConnector, rustls::Error> {
+/// Builds a TLS connector that trusts the operating system's root certificates.
+fn system_tls_connector() -> Result<TlsConnector, rustls::Error> {
     let builder = ClientConfig::builder_with_provider(Arc::new(
         rustls::crypto::aws_lc_rs::default_provider(),
     ));

@@ -22,9 +22,12 @@ use super::dial::Dialer;
 use super::{HttpError, Response, root_cause};
 use crate::wire::SendSlot;
 
-/// Node and uvicorn close idle connections after 5 s. A request written just then would have an unknown outcome.
-const IDLE_LIFE: Duration = Duration::from_secs(4);
-const AGENT: HeaderValue = HeaderValue::from_static(concat!(
+/// How long an idle connection is kept. Node and uvicorn close theirs after 5 s, and a request
+/// written at that moment would have an unknown outcome.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
+/// Bounds a connection's buffers, and so the size of a response's headers.
+const MAX_BUFFER_BYTES: usize = 128 << 10;
+const DEFAULT_USER_AGENT: HeaderValue = HeaderValue::from_static(concat!(
     env!("CARGO_PKG_NAME"),
     "/",
     env!("CARGO_PKG_VERSION")
@@ -32,22 +35,25 @@ const AGENT: HeaderValue = HeaderValue::from_static(concat!(
 
 pub type Connection = http1::SendRequest<SlotBody>;
 
+/// Sends requests to one origin, and keeps its idle connections for reuse.
 pub struct Host {
     origin: Uri,
-    name: HeaderValue,
+    /// The value of the `Host` header.
+    authority: HeaderValue,
     proxy: Option<Intercept>,
     dialer: Arc<Dialer>,
-    idle: Mutex<Idle>,
+    idle: Mutex<IdleConnections>,
 }
 
 #[derive(Default)]
-struct Idle {
-    /// With the time at which each expires, oldest first.
+struct IdleConnections {
+    /// Each connection with the time at which it expires, oldest first.
     connections: VecDeque<(Instant, Connection)>,
+    /// Whether the task that closes expired connections is running.
     has_reaper: bool,
 }
 
-fn unusable(_: impl Sized) -> HttpError {
+fn unusable_url(_: impl Sized) -> HttpError {
     HttpError::Connect("the URL can't be used in a request".into())
 }
 
@@ -57,26 +63,27 @@ impl Host {
             .origin()
             .ascii_serialization()
             .parse()
-            .map_err(unusable)?;
-        let name = url[Position::BeforeHost..Position::AfterPort]
+            .map_err(unusable_url)?;
+        let authority = url[Position::BeforeHost..Position::AfterPort]
             .parse()
-            .map_err(unusable)?;
+            .map_err(unusable_url)?;
         Ok(Arc::new(Self {
             proxy: dialer.proxy_for(&origin),
             origin,
-            name,
+            authority,
             dialer: dialer.clone(),
             idle: Mutex::default(),
         }))
     }
 
-    /// The proxy that gets the requests themselves, rather than a tunnel.
+    /// Returns the proxy if it receives the requests themselves. HTTPS uses a tunnel instead.
     fn plain_proxy(&self) -> Option<&Intercept> {
         self.proxy
             .as_ref()
             .filter(|_| self.origin.scheme_str() == Some("http"))
     }
 
+    /// Builds a request's target, which is an absolute URL only when a plain proxy receives it.
     pub fn uri(&self, path_and_query: &str) -> Result<Uri, HttpError> {
         let origin = self
             .plain_proxy()
@@ -84,9 +91,11 @@ impl Host {
             .unwrap_or_default();
         format!("{}{path_and_query}", origin.trim_end_matches('/'))
             .parse()
-            .map_err(unusable)
+            .map_err(unusable_url)
     }
 
+    /// Sends a request, on an idle connection if there is one. If that connection turns out to be
+    /// closed before any of the request is written, the next one is tried.
     pub async fn send(
         self: &Arc<Self>,
         method: Method,
@@ -94,25 +103,21 @@ impl Host {
         mut headers: HeaderMap,
         body: Option<&SendSlot>,
     ) -> Result<Response, HttpError> {
-        headers.entry(HOST).or_insert_with(|| self.name.clone());
-        headers.entry(USER_AGENT).or_insert(AGENT);
-        headers.extend(
-            self.plain_proxy()
-                .and_then(Intercept::basic_auth)
-                .map(|auth| (PROXY_AUTHORIZATION, auth.clone())),
-        );
-        let mut request = Request::new(SlotBody(
-            body.and_then(|slot| Some((slot.clone(), slot.waiting()?.len()))),
-        ));
-        (
-            *request.method_mut(),
-            *request.uri_mut(),
-            *request.headers_mut(),
-        ) = (method, uri, headers);
+        headers
+            .entry(HOST)
+            .or_insert_with(|| self.authority.clone());
+        headers.entry(USER_AGENT).or_insert(DEFAULT_USER_AGENT);
+        if let Some(auth) = self.plain_proxy().and_then(Intercept::basic_auth) {
+            headers.insert(PROXY_AUTHORIZATION, auth.clone());
+        }
+        let mut request = Request::new(SlotBody::new(body));
+        *request.method_mut() = method;
+        *request.uri_mut() = uri;
+        *request.headers_mut() = headers;
         loop {
-            let kept = self.idle.lock().connections.pop_back();
-            let is_new = kept.is_none();
-            let mut connection = match kept {
+            let reused = self.idle.lock().connections.pop_back();
+            let is_new = reused.is_none();
+            let mut connection = match reused {
                 Some((_, connection)) => connection,
                 None => Box::pin(self.connect()).await?,
             };
@@ -134,7 +139,7 @@ impl Host {
         let stream = self.dialer.dial(&self.origin, self.proxy.as_ref()).await;
         let stream = stream.map_err(|error| HttpError::Connect(root_cause(&*error)))?;
         let handshake = http1::Builder::new()
-            .max_buf_size(128 << 10)
+            .max_buf_size(MAX_BUFFER_BYTES)
             .handshake(TokioIo::new(stream))
             .await;
         let (connection, driver) =
@@ -147,31 +152,44 @@ impl Host {
     pub fn keep(self: Arc<Self>, connection: Connection) {
         let mut idle = self.idle.lock();
         idle.connections
-            .push_back((Instant::now() + IDLE_LIFE, connection));
-        if !std::mem::replace(&mut idle.has_reaper, true) {
+            .push_back((Instant::now() + IDLE_TIMEOUT, connection));
+        if !idle.has_reaper {
+            idle.has_reaper = true;
             tokio::spawn(self.clone().reap());
         }
     }
 
+    /// Closes idle connections as they expire, until none is left.
     async fn reap(self: Arc<Self>) {
-        let next_expiry = || {
-            let idle = &mut *self.idle.lock();
-            while idle
-                .connections
-                .pop_front_if(|(expiry, _)| *expiry <= Instant::now())
-                .is_some()
-            {}
-            idle.has_reaper = !idle.connections.is_empty();
-            idle.connections.front().map(|(expiry, _)| *expiry)
-        };
-        while let Some(expiry) = next_expiry() {
+        while let Some(expiry) = self.close_expired() {
             tokio::time::sleep_until(expiry).await;
         }
     }
+
+    /// Closes the idle connections that have expired, and returns when the next one will.
+    fn close_expired(&self) -> Option<Instant> {
+        let mut idle = self.idle.lock();
+        while idle
+            .connections
+            .front()
+            .is_some_and(|(expiry, _)| *expiry <= Instant::now())
+        {
+            idle.connections.pop_front();
+        }
+        idle.has_reaper = !idle.connections.is_empty();
+        idle.connections.front().map(|(expiry, _)| *expiry)
+    }
 }
 
-/// A ticket and the length of its message, until that has been taken.
+/// A request body that takes its message from a send slot only when hyper is ready to write it.
+/// It holds the slot and the message's length until then.
 pub struct SlotBody(Option<(SendSlot, usize)>);
+
+impl SlotBody {
+    fn new(slot: Option<&SendSlot>) -> Self {
+        Self(slot.and_then(|slot| Some((slot.clone(), slot.waiting()?.len()))))
+    }
+}
 
 impl Body for SlotBody {
     type Data = Bytes;
@@ -181,12 +199,14 @@ impl Body for SlotBody {
         mut self: Pin<&mut Self>,
         _: &mut Context<'_>,
     ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let withdrawn = || io::Error::other("the request was withdrawn");
-        Poll::Ready(
-            self.0
-                .take()
-                .map(|(slot, _)| slot.take().map(Frame::data).ok_or_else(withdrawn)),
-        )
+        let Some((slot, _)) = self.0.take() else {
+            return Poll::Ready(None);
+        };
+        let frame = match slot.take() {
+            Some(message) => Ok(Frame::data(message)),
+            None => Err(io::Error::other("the request was withdrawn")),
+        };
+        Poll::Ready(Some(frame))
     }
 
     fn is_end_stream(&self) -> bool {

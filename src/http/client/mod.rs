@@ -1,7 +1,7 @@
-//! Outgoing HTTP/1.1 on kept-alive connections. Nothing is retried or redirected behind the caller's back.
+//! Outgoing HTTP/1.1 on kept-alive connections. Nothing is retried or redirected automatically.
 //!
-//! This sits directly on hyper's connections: a general client spent more CPU on each call, in parsing and
-//! copying its URL and headers, than all the rest of the proxy.
+//! The module uses hyper's connections directly, because a general-purpose client spends more CPU
+//! per call on parsing and copying the URL and headers than all the rest of the proxy does.
 
 mod dial;
 mod host;
@@ -26,6 +26,7 @@ use self::host::Host;
 pub use self::response::Response;
 use crate::wire::{MemoryBudget, Priority, SendSlot};
 
+/// An HTTP client that shares connections among all the targets with the same origin.
 #[derive(Default)]
 pub struct HttpClient {
     dialer: Arc<Dialer>,
@@ -39,11 +40,11 @@ pub struct Target {
     pub url: Url,
     uri: Uri,
     host: Arc<Host>,
-    /// From the URL's user and password.
+    /// The `Authorization` value made from the URL's user and password, if it has them.
     credentials: Option<HeaderValue>,
 }
 
-/// The causes never hold the URL, which could have a secret in it.
+/// Why an HTTP exchange failed. The text never includes the URL, which could contain a secret.
 #[derive(Debug, thiserror::Error)]
 pub enum HttpError {
     #[error("no connection: {0}")]
@@ -53,6 +54,7 @@ pub enum HttpError {
 }
 
 impl HttpClient {
+    /// Prepares a URL for requests, without connecting yet.
     pub fn target(&self, url: &Url) -> Result<Target, HttpError> {
         let hosts = &mut *self.hosts.lock();
         let host = match hosts.get(&url.origin()).and_then(Weak::upgrade) {
@@ -65,8 +67,8 @@ impl HttpClient {
             }
         };
         let uri = host.uri(&url[Position::BeforePath..Position::AfterQuery])?;
-        let [user, password] = [url.username(), url.password().unwrap_or_default()]
-            .map(|it| percent_decode_str(it).decode_utf8_lossy());
+        let user = percent_decode_str(url.username()).decode_utf8_lossy();
+        let password = percent_decode_str(url.password().unwrap_or_default()).decode_utf8_lossy();
         let credentials =
             (!user.is_empty() || !password.is_empty()).then(|| basic_auth(&user, &password));
         Ok(Target {
@@ -77,13 +79,13 @@ impl HttpClient {
         })
     }
 
-    /// One small exchange, bounded in time and size: a POST if there is a body, and otherwise a GET.
+    /// Makes one small request, bounded in time and size: a POST if there is a body, or else a GET.
     pub async fn fetch(
         &self,
         url: &Url,
         headers: HeaderMap,
         body: Option<Bytes>,
-        (time, size): (Duration, usize),
+        (time_limit, max_bytes): (Duration, usize),
     ) -> Result<Fetched, String> {
         let exchange = async {
             let method = if body.is_some() {
@@ -95,25 +97,31 @@ impl HttpClient {
                 .target(url)?
                 .send(method, headers, body.map(SendSlot::new).as_ref())
                 .await?;
-            let (status, headers) = (response.status, std::mem::take(&mut response.headers));
-            let body = response
-                .read(MemoryBudget::for_each(size).reserve(Priority::Reply))
-                .await?;
+            let status = response.status;
+            let headers = std::mem::take(&mut response.headers);
+            let reservation = MemoryBudget::for_each(max_bytes).reserve(Priority::Reply);
+            let body = response.read(reservation).await?;
             Ok::<_, HttpError>(body.map(|body| Fetched {
                 status,
                 headers,
                 body,
             }))
         };
-        let timed_out = |_| format!("no answer within {}", humantime::format_duration(time));
-        let fetched = tokio::time::timeout(time, exchange)
+        let timed_out = |_| {
+            format!(
+                "no answer within {}",
+                humantime::format_duration(time_limit)
+            )
+        };
+        let fetched = tokio::time::timeout(time_limit, exchange)
             .await
             .map_err(timed_out)?
-            .map_err(|it| it.to_string())?;
-        fetched.map_err(|_| format!("the answer is larger than {size} bytes"))
+            .map_err(|error| error.to_string())?;
+        fetched.map_err(|_| format!("the answer is larger than {max_bytes} bytes"))
     }
 }
 
+/// A response whose body has been read in full.
 pub struct Fetched {
     pub status: StatusCode,
     pub headers: HeaderMap,
@@ -121,7 +129,8 @@ pub struct Fetched {
 }
 
 impl Target {
-    /// The body is taken from its ticket only as it is written, and without it no server can run the request.
+    /// Sends a request. The body is taken from its send slot only as it is written, and no server
+    /// can run the request without the body.
     pub async fn send(
         &self,
         method: Method,
@@ -139,6 +148,7 @@ impl Target {
     }
 }
 
+/// Builds an `Authorization` value for the Basic scheme, marked as sensitive.
 pub fn basic_auth(user: &str, password: &str) -> HeaderValue {
     let encoded = format!(
         "Basic {}",
@@ -149,7 +159,7 @@ pub fn basic_auth(user: &str, password: &str) -> HeaderValue {
     value
 }
 
-/// The innermost cause is the telling one.
+/// Returns the text of an error's innermost cause, which is the most informative one.
 fn root_cause(error: &(dyn Error + 'static)) -> String {
     std::iter::successors(Some(error), |&error| error.source())
         .last()

@@ -1,4 +1,4 @@
-//! A response. Read to its end, it gives its connection back; dropped earlier, it closes it.
+//! Reads a response, and returns its connection for reuse.
 
 use std::sync::Arc;
 
@@ -11,11 +11,17 @@ use super::host::{Connection, Host};
 use super::{HttpError, root_cause};
 use crate::wire::{Collector, Frame, LimitExceeded, Reservation};
 
+/// The most chunks of an unwanted body that are read in order to keep its connection.
+const MAX_DISCARDED_CHUNKS: usize = 16;
+
+/// A response whose body is still to be read. Reading the body to its end returns the connection to
+/// its host; dropping the response earlier closes the connection.
 pub struct Response {
     pub status: StatusCode,
     pub headers: HeaderMap,
     body: Incoming,
-    home: Option<(Arc<Host>, Connection)>,
+    /// The connection and the host to return it to, until the body has ended.
+    connection: Option<(Arc<Host>, Connection)>,
 }
 
 impl Response {
@@ -29,11 +35,11 @@ impl Response {
             status: head.status,
             headers: head.headers,
             body,
-            home: Some((host, connection)),
+            connection: Some((host, connection)),
         }
     }
 
-    /// `None` at the end.
+    /// Returns the next chunk of the body, or `None` at its end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, HttpError> {
         let frame = self
             .body
@@ -41,41 +47,44 @@ impl Response {
             .await
             .transpose()
             .map_err(|error| HttpError::Broke(root_cause(&error)))?;
-        if let Some((host, connection)) = self
-            .home
-            .take_if(|_| frame.is_none() || self.body.is_end_stream())
-        {
+        let has_ended = frame.is_none() || self.body.is_end_stream();
+        if has_ended && let Some((host, connection)) = self.connection.take() {
             host.keep(connection);
         }
         Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
     }
 
-    /// Stops reading as soon as the body is known not to fit.
+    /// Reads the whole body, but stops as soon as the body is known not to fit the reservation.
     pub async fn read(
         mut self,
         reservation: Reservation,
     ) -> Result<Result<Bytes, LimitExceeded>, HttpError> {
-        let (mut body, mut read, mut last) = (Collector::new(reservation), 0, Bytes::new());
+        let mut collector = Collector::new(reservation);
+        let mut length = 0;
+        let mut last = Bytes::new();
         while let Some(chunk) = self.chunk().await? {
             if self.body.is_end_stream() {
                 last = chunk;
                 break;
             }
-            read += chunk.len();
-            if let Err(excess) = body.cover(read) {
+            length += chunk.len();
+            if let Err(excess) = collector.cover(length) {
                 return Ok(Err(excess));
             }
-            body.push(&chunk);
+            collector.push(&chunk);
         }
-        Ok(match body.finish(last) {
+        Ok(match collector.finish(last) {
             Frame::Whole(body) => Ok(body),
             Frame::Oversized(_, excess) => Err(excess),
         })
     }
 
-    /// Reads a short body that nobody needs, for the sake of its connection.
+    /// Reads a short body that nobody needs, so that its connection can be reused.
     pub async fn discard(mut self) {
-        let mut chunks = 0..16;
-        while chunks.next().is_some() && matches!(self.chunk().await, Ok(Some(_))) {}
+        for _ in 0..MAX_DISCARDED_CHUNKS {
+            if !matches!(self.chunk().await, Ok(Some(_))) {
+                break;
+            }
+        }
     }
 }

@@ -19,70 +19,83 @@ use tokio_util::task::TaskTracker;
 use super::{Request, Response, STALL_LIMIT};
 use crate::platform;
 
-/// Longer than the common clients keep an idle connection, so that it is never closed under a new request.
+/// How long an idle connection stays open. Common clients give theirs up sooner, so the proxy never
+/// closes one just as a new request arrives.
 const IDLE_LIMIT: Duration = Duration::from_secs(100);
 /// Bounds a request's headers, and what an idle connection keeps after a large body.
 const MAX_BUFFER_BYTES: usize = 32 << 10;
-const MOMENT: Duration = Duration::from_secs(1);
+/// How long a new connection has to send its first request once shutdown has begun.
+const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
+/// How long a refused connection stays open to receive its 503.
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
+/// How many connections may be receiving a 503 at once. Any more are closed without a response.
+const MAX_CONCURRENT_REFUSALS: usize = 256;
+/// The pause after a failed `accept`, which keeps a lasting error from spinning the loop.
+const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
 
+/// Decides which connections a listener admits, and answers their requests.
 pub trait Handler: Send + Sync + 'static {
     /// Held for as long as a connection lasts.
     type Permit: Send + 'static;
 
-    /// `None` refuses the connection.
+    /// Admits a new connection, or returns `None` to refuse it.
     fn admit(&self) -> Option<Self::Permit>;
     fn handle(self: Arc<Self>, request: Request) -> impl Future<Output = Response> + Send;
 }
 
-/// Returns once `stop` has fired and every connection has ended.
+/// Serves connections. Returns once `stop` has fired and every connection has ended.
 pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: CancellationToken) {
-    let (connections, refusals) = (TaskTracker::new(), Arc::new(Semaphore::new(256)));
-    let take = |socket| match handler.admit() {
-        Some(admission) => drop(connections.spawn(converse(
-            socket,
-            handler.clone(),
-            admission,
-            stop.child_token(),
-        ))),
+    let connections = TaskTracker::new();
+    let refusals = Arc::new(Semaphore::new(MAX_CONCURRENT_REFUSALS));
+    let serve_or_refuse = |socket| match handler.admit() {
+        Some(permit) => {
+            connections.spawn(serve_connection(
+                socket,
+                handler.clone(),
+                permit,
+                stop.child_token(),
+            ));
+        }
         None => {
             if let Ok(permit) = refusals.clone().try_acquire_owned() {
-                tokio::spawn(timeout(MOMENT, refuse(socket)).map(|_| drop(permit)));
+                tokio::spawn(timeout(REFUSAL_TIMEOUT, refuse(socket)).map(|_| drop(permit)));
             }
         }
     };
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         match accepted {
-            Ok((socket, _)) => take(socket),
+            Ok((socket, _)) => serve_or_refuse(socket),
             Err(error) => {
                 tracing::warn!("can't accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
+                tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
             }
         }
     }
-    // Those whom the kernel has already let in believe that they are connected.
+    // Clients in the kernel's backlog already consider themselves connected, so they are served.
     if let Ok(listener) = listener.into_std() {
-        let backlog = listener
-            .incoming()
-            .map_while(Result::ok)
-            .filter(|socket| socket.set_nonblocking(true).is_ok());
-        backlog
-            .filter_map(|socket| TcpStream::from_std(socket).ok())
-            .for_each(take);
+        for socket in listener.incoming().map_while(Result::ok) {
+            if socket.set_nonblocking(true).is_ok()
+                && let Ok(socket) = TcpStream::from_std(socket)
+            {
+                serve_or_refuse(socket);
+            }
+        }
     }
     connections.close();
     connections.wait().await;
 }
 
-async fn converse<H: Handler>(
+/// Serves one connection until it closes, and shuts it down gracefully once `stop` fires.
+async fn serve_connection<H: Handler>(
     socket: TcpStream,
     handler: Arc<H>,
-    _admission: H::Permit,
+    _permit: H::Permit,
     stop: CancellationToken,
 ) {
     platform::tune_client_socket(&socket, STALL_LIMIT);
-    let is_used = AtomicBool::new(false);
+    let has_had_request = AtomicBool::new(false);
     let service = service_fn(|request| {
-        is_used.store(true, Ordering::Relaxed);
+        has_had_request.store(true, Ordering::Relaxed);
         handler.clone().handle(request).map(Ok::<_, Infallible>)
     });
     let mut builder = http1::Builder::new();
@@ -97,17 +110,20 @@ async fn converse<H: Handler>(
         () = stop.cancelled() => {}
     }
     // A new connection's first request may still be on its way.
-    if is_used.load(Ordering::Relaxed) || timeout(MOMENT, &mut connection).await.is_err() {
+    if has_had_request.load(Ordering::Relaxed)
+        || timeout(FIRST_REQUEST_GRACE, &mut connection).await.is_err()
+    {
         connection.as_mut().graceful_shutdown();
         let _ = connection.await;
     }
 }
 
+/// Responds with a 503 without parsing the request.
 async fn refuse(mut socket: TcpStream) -> std::io::Result<u64> {
-    let answer = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\
+    let response = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\
         content-type: text/plain\r\n\r\nThe proxy has reached maxConnections. Nothing was run; try again.\n";
-    socket.write_all(answer.as_bytes()).await?;
+    socket.write_all(response.as_bytes()).await?;
     socket.shutdown().await?;
-    // Closing with the request unread would reset the connection, and the answer with it.
+    // Closing with the request unread would reset the connection, and lose the response.
     tokio::io::copy(&mut socket, &mut tokio::io::sink()).await
 }

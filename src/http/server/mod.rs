@@ -1,4 +1,5 @@
-//! What the two listeners share: accepting connections, the Host and Origin checks, and making responses.
+//! What the two listeners share: accepting connections, the Host and Origin checks, and building
+//! responses.
 
 mod listener;
 mod origin;
@@ -20,7 +21,7 @@ use crate::wire::headers;
 
 /// How long a client may take over a request's body, or leave a response unread.
 pub const STALL_LIMIT: Duration = Duration::from_secs(30);
-/// Middleboxes cut streams that are silent for longer.
+/// The longest that a stream stays silent. Middleboxes cut streams that are silent for longer.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
 pub type Request = http::Request<Incoming>;
@@ -32,6 +33,7 @@ pub fn empty(status: StatusCode) -> Response {
     response
 }
 
+/// Builds a response whose whole body is already in memory.
 pub fn full(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
     empty(status)
         .map(|_| Either::Left(Full::new(body.into())))
@@ -42,7 +44,7 @@ pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
     full(status, "text/plain; charset=utf-8", body)
 }
 
-/// A stream of encoded events, with a comment whenever it has been silent for a while.
+/// Responds with a stream of encoded events, with a comment after each `KEEP_ALIVE` of silence.
 pub fn events(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     let kept_alive = futures_util::stream::unfold(Box::pin(events), async |mut events| {
         let next = tokio::time::timeout(KEEP_ALIVE, events.next())
@@ -56,6 +58,7 @@ pub fn events(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
         .with(HeaderName::from_static("x-accel-buffering"), "no")
 }
 
+/// Sets a constant header on a response, in builder style.
 pub trait ResponseExt {
     fn with(self, name: HeaderName, value: &'static str) -> Self;
 }

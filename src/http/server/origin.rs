@@ -6,14 +6,15 @@ use http::header::{HOST, ORIGIN};
 use crate::config::Settings;
 use crate::telemetry::metrics::Rejection;
 
+/// The facts about a listener that the `Host` and `Origin` checks depend on.
 #[derive(Clone, Copy)]
 pub struct Site {
     pub is_on_loopback: bool,
-    /// Whether the listener serves a page of its own, whose requests have the listener's own origin.
+    /// Whether the listener serves a page, whose requests have the listener's own origin.
     pub has_page: bool,
 }
 
-/// The error says which check failed, and how to allow the request.
+/// Checks `Host` and `Origin`. The error says which check failed, and how to allow the request.
 pub fn check_site(
     site: Site,
     settings: &Settings,
@@ -44,23 +45,21 @@ pub fn check_site(
             || (site.has_page && authority == host)
             || settings.allows_origin(origin)
     };
-    if headers
-        .get(ORIGIN)
-        .is_none_or(|origin| origin.to_str().is_ok_and(is_origin_known))
+    if let Some(origin) = headers.get(ORIGIN)
+        && !origin.to_str().is_ok_and(is_origin_known)
     {
-        Ok(())
-    } else {
-        Err((
+        return Err((
             Rejection::Origin,
             "This Origin is not allowed; add it to sidecar.allowedOrigins.",
-        ))
+        ));
     }
+    Ok(())
 }
 
 fn without_port(authority: &str) -> &str {
     authority
         .rsplit_once(':')
-        .filter(|(_, port)| port.bytes().all(|it| it.is_ascii_digit()))
+        .filter(|(_, port)| port.bytes().all(|byte| byte.is_ascii_digit()))
         .map_or(authority, |(host, _)| host)
 }
 
