@@ -1,4 +1,5 @@
-//! `envFile`. Nothing is substituted, as the usual parsers do: a `$` in a password must stay.
+//! Reads the file that `envFile` names. Unlike the usual parsers, this one substitutes no
+//! variables, because a `$` in a password must be kept.
 
 use std::path::PathBuf;
 
@@ -7,6 +8,7 @@ use super::reader::{Context, Setting};
 use super::values::setting;
 use super::variables::{Mode, Template};
 
+/// The names and values of an env file, in the file's order.
 pub(super) struct EnvFile(pub Vec<(String, Template)>);
 
 setting!(EnvFile, {"type": "string"}, |node, context| {
@@ -18,13 +20,14 @@ setting!(EnvFile, {"type": "string"}, |node, context| {
     parse(&text).map_err(|line| format!("line {line} of {} is not NAME=value, or has an open quote", path.display()))
 });
 
-/// The error is a line's number.
+/// Parses `NAME=value` lines. The error is the number of the first invalid line.
 fn parse(text: &str) -> Result<EnvFile, usize> {
-    let (mut pairs, mut rest) = (Vec::new(), text.trim_start());
+    let mut pairs = Vec::new();
+    let mut rest = text.trim_start();
     while !rest.is_empty() {
         if !rest.starts_with('#') {
-            let line = || text[..text.len() - rest.len()].matches('\n').count() + 1;
-            let (name, value, after) = assignment(rest).ok_or_else(line)?;
+            let line_number = || text[..text.len() - rest.len()].matches('\n').count() + 1;
+            let (name, value, after) = assignment(rest).ok_or_else(line_number)?;
             pairs.push((name.into(), Template::literal(&value)));
             rest = after;
         }
@@ -35,27 +38,33 @@ fn parse(text: &str) -> Result<EnvFile, usize> {
     Ok(EnvFile(pairs))
 }
 
-/// The name and value that `text` starts with, and what follows them. A quoted value may span lines.
+/// Returns the name and value that `text` starts with, and the text that follows them. A quoted
+/// value may span lines.
 fn assignment(text: &str) -> Option<(&str, String, &str)> {
-    let (name, rest) = text
-        .strip_prefix("export ")
-        .unwrap_or(text)
-        .split_once('=')?;
+    let text = text.strip_prefix("export ").unwrap_or(text);
+    let (name, rest) = text.split_once('=')?;
     let (value, after) = match rest.trim_start_matches([' ', '\t']).split_at_checked(1) {
-        Some(("'", quoted)) => unquote(quoted, '\'').map(|(value, after)| (value.into(), after))?,
-        Some(("\"", quoted)) => unquote(quoted, '"')
-            .map(|(value, after)| (value.replace("\\n", "\n").replace("\\\"", "\""), after))?,
+        Some(("'", quoted)) => {
+            let (value, after) = unquote(quoted, '\'')?;
+            (value.to_owned(), after)
+        }
+        Some(("\"", quoted)) => {
+            let (value, after) = unquote(quoted, '"')?;
+            (value.replace("\\n", "\n").replace("\\\"", "\""), after)
+        }
         _ => {
             let (line, after) = rest.split_at(rest.find('\n').unwrap_or(rest.len()));
-            (line.split(" #").next()?.trim().into(), after)
+            let before_comment = line.split(" #").next()?;
+            (before_comment.trim().to_owned(), after)
         }
     };
     (!name.contains('\n')).then_some((name.trim(), value, after))
 }
 
-/// Splits at the closing quote. People leave quotes inside unescaped, and end Windows paths in a backslash.
+/// Splits `text` at its closing quote. Several candidates are tried in turn, because people leave
+/// inner quotes unescaped and end Windows paths with a backslash.
 fn unquote(text: &str, quote: char) -> Option<(&str, &str)> {
-    let is_bare = |&at: &usize| {
+    let is_unescaped = |&at: &usize| {
         quote != '"' || (at - text[..at].trim_end_matches('\\').len()).is_multiple_of(2)
     };
     let ends_line = |&at: &usize| {
@@ -68,9 +77,11 @@ fn unquote(text: &str, quote: char) -> Option<(&str, &str)> {
     let quotes = || text.match_indices(quote).map(|(at, _)| at);
     let line_length = text.find('\n').unwrap_or(text.len());
     let on_first_line = || quotes().take_while(|&at| at < line_length);
-    let closing = (on_first_line().filter(is_bare).find(ends_line))
-        .or_else(|| on_first_line().find(is_bare))
-        .or_else(|| quotes().find(is_bare).filter(ends_line))
+    let closing = on_first_line()
+        .filter(is_unescaped)
+        .find(ends_line)
+        .or_else(|| on_first_line().find(is_unescaped))
+        .or_else(|| quotes().find(is_unescaped).filter(ends_line))
         .or_else(|| on_first_line().find(ends_line))?;
     Some((&text[..closing], &text[closing + 1..]))
 }

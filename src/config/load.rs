@@ -1,4 +1,4 @@
-//! Loads a whole file.
+//! Loads a whole config file, or a single entry from the admin API.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -15,16 +15,17 @@ use super::settings::SECTION;
 use super::variables::{Mode, Variables, own_path};
 use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
 
+/// A loaded config file.
 pub struct Config {
     pub settings: Arc<Settings>,
-    /// In the file's order, the disabled and the broken included.
+    /// Every server in the file's order, including disabled and broken ones.
     pub servers: Vec<Arc<ServerConfig>>,
-    /// Located reports of what took single servers out.
+    /// The errors that each made a single server unusable, with their places in the file.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
 }
 
-/// Why nothing of a file can be used, with everything else that is wrong with it.
+/// The reason that a whole file is unusable. The message also lists the file's other errors.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);
@@ -39,7 +40,8 @@ pub enum ApiEntryError {
 }
 
 impl Config {
-    /// `sources` is filled even on failure, so that a mended file is noticed.
+    /// Reads and parses the file at `path`. `sources` is filled even on failure, so that a later
+    /// fix to the file is noticed.
     pub fn load(path: &Path, sources: &mut Sources) -> Result<Self, ConfigError> {
         let unreadable = |error| {
             ConfigError(format!(
@@ -47,9 +49,12 @@ impl Config {
                 path.display()
             ))
         };
-        Self::parse(path, &sources.read(path).map_err(unreadable)?, sources)
+        let bytes = sources.read(path).map_err(unreadable)?;
+        Self::parse(path, &bytes, sources)
     }
 
+    /// Parses `bytes` as the content of `path`. Files that the config refers to are added to
+    /// `sources`.
     pub fn parse(path: &Path, bytes: &[u8], sources: &mut Sources) -> Result<Self, ConfigError> {
         let text = syntax::decode(bytes)
             .map_err(|(text, problem)| ConfigError(problem.render(path, &text)))?;
@@ -60,10 +65,9 @@ impl Config {
             .map_err(|problem| ConfigError(problem.render(path, &text)))?;
 
         let absolute = std::path::absolute(path).unwrap_or(path.into());
-        let (folder, inputs) = (dialect::project_folder(&absolute), dialect::inputs(&root));
         let variables = Variables {
-            folder,
-            inputs,
+            folder: dialect::project_folder(&absolute),
+            inputs: dialect::inputs(&root),
             sources: std::mem::take(sources),
             ..Variables::default()
         };
@@ -73,6 +77,7 @@ impl Config {
         misplaced::report(&root, &entries, &mut context);
         let dialect = Dialect::detect(&absolute, section, &entries);
         let mut problems = std::mem::take(&mut context.problems);
+        // An error so far concerns the whole file. Later errors each affect only one server.
         let is_usable = !problems.iter().any(|problem| problem.is_error);
 
         context.variables.mode = if dialect.has_inline_variables() {
@@ -80,30 +85,15 @@ impl Config {
         } else {
             Mode::Resolve
         };
-        let mut servers: Vec<Arc<ServerConfig>> = Vec::new();
-        for (index, entry) in entries.iter().enumerate() {
-            let is_namesake = |other: &&Entry| other.key.trim() == entry.key.trim();
-            if entries[..index].iter().any(|other| is_namesake(&other)) {
-                continue;
-            }
-            let server = context.within(&entry.key, |context| {
-                if let Some(again) = entries[index + 1..].iter().find(is_namesake) {
-                    context.error(again.at, "another server has this name; rename one of them");
-                }
-                let native = dialect.translate(entry, &root, context)?;
-                let server = ServerConfig::read(&native, Origin::File, &settings, context);
-                let is_own = starts_proxy_on(&server, &absolute);
-                if is_own {
-                    context.warn(
-                        entry.at,
-                        "skipped, because it would start this proxy on this same file",
-                    );
-                }
-                (!is_own).then_some(server)
-            });
-            servers.extend(server.map(Arc::new));
-            problems.append(&mut context.problems);
-        }
+        let servers = read_servers(
+            &entries,
+            dialect,
+            &root,
+            &absolute,
+            &settings,
+            &mut context,
+            &mut problems,
+        );
         *sources = context.variables.sources;
 
         let (errors, warnings) = render(problems, path, &text);
@@ -119,12 +109,13 @@ impl Config {
         }
     }
 
-    /// Leaves out the entries that point at the proxy's own address, as a client's file may have.
+    /// Removes the servers that point at the proxy's own address. A file that is shared with a
+    /// client may have such an entry.
     pub fn skip_servers_at(&mut self, address: SocketAddr) {
-        for server in self
+        let skipped = self
             .servers
-            .extract_if(.., |server| server.points_at(address))
-        {
+            .extract_if(.., |server| server.points_at(address));
+        for server in skipped {
             self.warnings.push(format!(
                 "{}: skipped, because its URL is this proxy's own",
                 server.name
@@ -133,28 +124,78 @@ impl Config {
     }
 }
 
-/// Errors, then warnings, each in the file's order.
-fn render(mut problems: Vec<Problem>, path: &Path, text: &str) -> (Vec<String>, Vec<String>) {
-    // Rendering one scans the file, and nobody reads more than this.
-    const MAX_SHOWN: usize = 200;
-    problems.sort_by_key(|problem| problem.at);
-    let show = |is_error| {
-        let chosen = problems
-            .iter()
-            .filter(move |problem| problem.is_error == is_error);
-        chosen
-            .take(MAX_SHOWN)
-            .map(|problem| problem.render(path, text))
-            .collect()
-    };
-    (show(true), show(false))
+/// Translates and reads each server's entry. Problems are moved from `context` to `problems` after
+/// each entry, so that the next entry starts with none.
+fn read_servers(
+    entries: &[Entry],
+    dialect: Dialect,
+    root: &Node,
+    config_path: &Path,
+    settings: &Settings,
+    context: &mut Context,
+    problems: &mut Vec<Problem>,
+) -> Vec<Arc<ServerConfig>> {
+    let mut servers = Vec::new();
+    for (index, entry) in entries.iter().enumerate() {
+        let has_same_name = |other: &&Entry| other.key.trim() == entry.key.trim();
+        if entries[..index].iter().any(|other| has_same_name(&other)) {
+            continue;
+        }
+        let server = context.within(&entry.key, |context| {
+            if let Some(duplicate) = entries[index + 1..].iter().find(has_same_name) {
+                context.error(
+                    duplicate.at,
+                    "another server has this name; rename one of them",
+                );
+            }
+            let native = dialect.translate(entry, root, context)?;
+            let server = ServerConfig::read(&native, Origin::File, settings, context);
+            if starts_proxy_on(&server, config_path) {
+                context.warn(
+                    entry.at,
+                    "skipped, because it would start this proxy on this same file",
+                );
+                return None;
+            }
+            Some(server)
+        });
+        if let Some(server) = server {
+            servers.push(Arc::new(server));
+        }
+        problems.append(&mut context.problems);
+    }
+    servers
 }
 
+/// Returns the rendered errors and the rendered warnings, each in the file's order.
+fn render(mut problems: Vec<Problem>, path: &Path, text: &str) -> (Vec<String>, Vec<String>) {
+    // Rendering a problem scans the file, and nobody reads more than this many.
+    const MAX_SHOWN: usize = 200;
+    problems.sort_by_key(|problem| problem.at);
+    let mut errors: Vec<String> = Vec::new();
+    let mut warnings: Vec<String> = Vec::new();
+    for problem in &problems {
+        let shown = if problem.is_error {
+            &mut errors
+        } else {
+            &mut warnings
+        };
+        if shown.len() < MAX_SHOWN {
+            shown.push(problem.render(path, text));
+        }
+    }
+    (errors, warnings)
+}
+
+/// Reads the proxy's own section, or returns the defaults if the file has none that is readable.
 fn read_settings(root: &Node, context: &mut Context) -> Settings {
     let mut sections = root.entries().iter();
     let given = sections.find(|entry| entry.is(SECTION) && !entry.node.is_null());
-    if let Some(again) = sections.find(|entry| entry.is(SECTION)) {
-        context.error(again.at, format!("`{SECTION}` is given twice; merge them"));
+    if let Some(duplicate) = sections.find(|entry| entry.is(SECTION)) {
+        context.error(
+            duplicate.at,
+            format!("`{SECTION}` is given twice; merge them"),
+        );
     }
     context.strict = true;
     let settings = given.and_then(|entry| context.read(SECTION, &entry.node));
@@ -168,53 +209,63 @@ fn read_settings(root: &Node, context: &mut Context) -> Settings {
         .expect("an empty section is valid")
 }
 
+/// Whether `server` would start this proxy on the file `config`, which would recurse without end.
 fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
-    let Some(Endpoint::Program(program)) = server.connection().map(|it| &it.endpoint) else {
+    let endpoint = server.connection().map(|connection| &connection.endpoint);
+    let Some(Endpoint::Program(program)) = endpoint else {
         return false;
     };
     let args: Vec<&str> = program.args.iter().map(|arg| arg.0.as_str()).collect();
-    let named =
-        args.iter()
-            .enumerate()
-            .find_map(|(at, arg)| match arg.strip_prefix("--config")? {
-                "" => args.get(at + 1).copied(),
-                joined => joined.strip_prefix('='),
-            });
-    let named = named
-        .or(program
-            .env
-            .get("MCP_SIDECAR_CONFIG")
-            .map(|it| it.0.as_str()))
+    let from_env = program
+        .env
+        .get("MCP_SIDECAR_CONFIG")
+        .map(|value| value.0.as_str());
+    let file = config_argument(&args)
+        .or(from_env)
         .unwrap_or("proxy-config.json");
     let folder = program.cwd.as_ref().map_or("", |cwd| &cwd.0);
-    let is_same = Path::new(folder)
-        .join(named)
+    let is_same_file = Path::new(folder)
+        .join(file)
         .canonicalize()
-        .is_ok_and(|it| config.canonicalize().ok() == Some(it));
+        .is_ok_and(|path| config.canonicalize().ok() == Some(path));
     let is_proxy = program.command.0.ends_with(env!("CARGO_PKG_NAME"))
         || own_path().is_ok_and(|own| own == *program.command.0);
-    is_same && args.contains(&"serve") && is_proxy
+    is_same_file && args.contains(&"serve") && is_proxy
+}
+
+/// The value of `--config FILE` or `--config=FILE`.
+fn config_argument<'a>(args: &[&'a str]) -> Option<&'a str> {
+    for (index, &arg) in args.iter().enumerate() {
+        if arg == "--config" {
+            return args.get(index + 1).copied();
+        }
+        if let Some(file) = arg.strip_prefix("--config=") {
+            return Some(file);
+        }
+    }
+    None
 }
 
 impl ServerConfig {
-    /// Whether it is reached at the address on which the proxy listens.
+    /// Whether the server's URL points at `address`, on which the proxy listens.
     pub fn points_at(&self, address: SocketAddr) -> bool {
-        let url = self
-            .connection()
-            .and_then(|connection| connection.remote())
-            .map(|remote| &remote.url);
-        let host = url
-            .filter(|url| url.port() == Some(address.port()))
-            .and_then(|url| url.host_str());
-        host.is_some_and(
-            |host| match host.trim_matches(['[', ']']).parse::<IpAddr>() {
-                Ok(ip) => ip == address.ip() || (ip.is_loopback() && address.ip().is_unspecified()),
-                Err(_) => host == "localhost",
-            },
-        )
+        let Some(remote) = self.connection().and_then(|connection| connection.remote()) else {
+            return false;
+        };
+        if remote.url.port() != Some(address.port()) {
+            return false;
+        }
+        let Some(host) = remote.url.host_str() else {
+            return false;
+        };
+        match host.trim_matches(['[', ']']).parse::<IpAddr>() {
+            Ok(ip) => ip == address.ip() || (ip.is_loopback() && address.ip().is_unspecified()),
+            Err(_) => host == "localhost",
+        }
     }
 
-    /// Reads an entry that came through the admin API. It is `Broken` if it is invalid.
+    /// Reads an entry that came through the admin API. An invalid entry gives a `Broken` server,
+    /// along with the reason.
     pub fn from_api(
         name: &str,
         keys: &serde_json::Value,
@@ -232,25 +283,27 @@ impl ServerConfig {
         context.strict = true;
         let mut allowed = entry.clone();
         if let Value::Table(entries) = &mut allowed.node.value {
-            for entry in entries.extract_if(.., |it| {
-                (it.is("envFile") || it.is("inheritEnv")) && !it.node.is_null()
-            }) {
+            let forbidden = entries.extract_if(.., |entry| {
+                (entry.is("envFile") || entry.is("inheritEnv")) && !entry.node.is_null()
+            });
+            for entry in forbidden {
                 context.error(0, format!("{}: not allowed in the admin API", entry.key));
             }
         }
-        let may_not_run = entry.node.get("command").is_some() && !settings.admin_may_run_commands;
-        if may_not_run {
+        let has_forbidden_command =
+            entry.node.get("command").is_some() && !settings.admin_may_run_commands;
+        if has_forbidden_command {
             context.error(0, ApiEntryError::Command.to_string());
         }
         let server = Self::read(&allowed, Origin::Api, settings, &mut context);
-        let refusal = server.error().map(|why| {
-            if may_not_run {
+        let error = server.error().map(|reason| {
+            if has_forbidden_command {
                 ApiEntryError::Command
             } else {
-                ApiEntryError::Invalid(why.into())
+                ApiEntryError::Invalid(reason.into())
             }
         });
-        (server, refusal)
+        (server, error)
     }
 }
 

@@ -1,4 +1,5 @@
-//! The proxy's own settings, written outside their section. Ignoring them could leave it unprotected.
+//! Reports settings of the proxy that were written outside their section. Ignoring them silently
+//! could leave the proxy unprotected.
 
 use serde_json::Value as Schema;
 
@@ -7,8 +8,10 @@ use super::reader::{Context, Setting, closest};
 use super::settings::SECTION;
 use super::{Settings, dialect};
 
-const PROTECTIONS: [&str; 4] = ["auth", "defaults", "hooks", "profiles"];
+/// Settings that restrict access. Misplacing one is an error rather than a warning.
+const SECURITY_KEYS: [&str; 4] = ["auth", "defaults", "hooks", "profiles"];
 
+/// Reports misplaced settings at the top level of the file and among its `servers`.
 pub fn report(root: &Node, servers: &[Entry], context: &mut Context) {
     let schema = Settings::schema();
     let holds_settings = |node: &Node| {
@@ -16,17 +19,18 @@ pub fn report(root: &Node, servers: &[Entry], context: &mut Context) {
             && node
                 .entries()
                 .iter()
-                .any(|it| property(&schema, it).is_some())
+                .any(|entry| property(&schema, entry).is_some())
     };
 
-    for entry in root
-        .entries()
-        .iter()
-        .filter(|entry| !entry.is(SECTION) && !dialect::is_server(&entry.node))
-    {
-        let (key, node) = (entry.key.escape_debug(), &entry.node);
-        let mend = format!("the proxy's own settings go under `{SECTION}`");
-        // Other programs have top-level keys of the same names, such as `hooks` and `profiles`, but in other shapes.
+    for entry in root.entries() {
+        if entry.is(SECTION) || dialect::is_server(&entry.node) {
+            continue;
+        }
+        let key = entry.key.escape_debug();
+        let node = &entry.node;
+        let hint = format!("the proxy's own settings go under `{SECTION}`");
+        // Other programs also have top-level keys such as `hooks` and `profiles`, so a key counts
+        // only if its value has the shape that the proxy expects.
         let is_ours =
             property(&schema, entry).is_some_and(|schema| fits(node, schema)) && !is_blank(node);
         if closest(&entry.key, &[SECTION]).is_some() && holds_settings(node) {
@@ -34,33 +38,35 @@ pub fn report(root: &Node, servers: &[Entry], context: &mut Context) {
                 entry.at,
                 format!("unknown key `{key}`; did you mean `{SECTION}`?"),
             );
-        } else if is_ours && PROTECTIONS.iter().any(|key| entry.is(key)) {
-            context.error(entry.at, format!("`{key}` would do nothing here; {mend}"));
+        } else if is_ours && SECURITY_KEYS.iter().any(|key| entry.is(key)) {
+            context.error(entry.at, format!("`{key}` would do nothing here; {hint}"));
         } else if is_ours || entry.is("allowTools") || entry.is("denyTools") {
-            context.warn(entry.at, format!("`{key}` is ignored here; {mend}"));
+            context.warn(entry.at, format!("`{key}` is ignored here; {hint}"));
         }
     }
-    for entry in servers
-        .iter()
-        .filter(|entry| entry.is(SECTION) && holds_settings(&entry.node))
-    {
-        context.error(
-            entry.at,
-            format!("`{SECTION}` is among the servers; move it to the top level"),
-        );
+    for entry in servers {
+        if entry.is(SECTION) && holds_settings(&entry.node) {
+            context.error(
+                entry.at,
+                format!("`{SECTION}` is among the servers; move it to the top level"),
+            );
+        }
     }
 }
 
+/// The schema for the value of `entry`, if the object that `schema` describes allows its key.
 fn property<'a>(schema: &'a Schema, entry: &Entry) -> Option<&'a Schema> {
     let named = schema["properties"]
         .as_object()
-        .and_then(|all| all.iter().find(|(key, _)| entry.is(key)));
-    named
-        .map(|(_, schema)| schema)
-        .or(Some(&schema["additionalProperties"]).filter(|other| other.is_object()))
+        .and_then(|properties| properties.iter().find(|(key, _)| entry.is(key)));
+    if let Some((_, property)) = named {
+        return Some(property);
+    }
+    let additional = &schema["additionalProperties"];
+    additional.is_object().then_some(additional)
 }
 
-/// Whether its objects and lists are where the schema has them, with no unknown key.
+/// Whether `node` has objects and lists where `schema` has them, and has no unknown key.
 fn fits(node: &Node, schema: &Schema) -> bool {
     match (schema["type"].as_str(), &node.value) {
         (Some("object"), Value::Table(entries)) => entries
@@ -74,6 +80,7 @@ fn fits(node: &Node, schema: &Schema) -> bool {
     }
 }
 
+/// Whether `node` holds nothing but nulls, empty lists and tables of those.
 fn is_blank(node: &Node) -> bool {
     match &node.value {
         Value::Table(entries) => entries.iter().all(|entry| is_blank(&entry.node)),

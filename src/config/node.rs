@@ -2,6 +2,7 @@
 
 use std::hash::{Hash, Hasher};
 
+/// A value and its place in the file.
 #[derive(Clone, Debug)]
 pub struct Node {
     /// The byte offset in the file.
@@ -9,25 +10,29 @@ pub struct Node {
     pub value: Value,
 }
 
+/// A JSON or TOML value.
 #[derive(Clone, Debug)]
 pub enum Value {
     Null,
     Bool(bool),
-    /// As it was spelt, so that `1.10` in `env` stays `1.10`.
+    /// A number is kept as it was written, so that `1.10` in `env` stays `1.10`.
     Number(String),
     Text(String),
     List(Vec<Node>),
     Table(Vec<Entry>),
 }
 
+/// A key of a table, with its value.
 #[derive(Clone, Debug)]
 pub struct Entry {
     pub key: String,
+    /// The byte offset of the key in the file.
     pub at: usize,
     pub node: Node,
 }
 
-/// What is left of a key or keyword without its letter case and separators: `allow_tools` is `allowTools`.
+/// Normalizes a key or keyword by dropping letter case and separators, so that `allow_tools`
+/// matches `allowTools`.
 pub fn fold(word: &str) -> String {
     word.chars()
         .filter(char::is_ascii_alphanumeric)
@@ -44,12 +49,14 @@ impl Entry {
         }
     }
 
+    /// Whether the entry has this key, ignoring letter case and separators.
     pub fn is(&self, key: &str) -> bool {
         fold(&self.key) == fold(key)
     }
 }
 
 impl Node {
+    /// The entries of a table. Any other value has none.
     pub fn entries(&self) -> &[Entry] {
         match &self.value {
             Value::Table(entries) => entries,
@@ -57,6 +64,7 @@ impl Node {
         }
     }
 
+    /// The items of a list. Any other value has none.
     pub fn items(&self) -> &[Node] {
         match &self.value {
             Value::List(items) => items,
@@ -71,6 +79,7 @@ impl Node {
         }
     }
 
+    /// The value as a boolean, which may also be written as a string.
     pub fn flag(&self) -> Option<bool> {
         match &self.value {
             Value::Bool(flag) => Some(*flag),
@@ -87,7 +96,7 @@ impl Node {
         matches!(self.value, Value::Table(_))
     }
 
-    /// A null counts as absent.
+    /// Looks up a key, ignoring letter case and separators. A null value counts as absent.
     pub fn get(&self, key: &str) -> Option<&Node> {
         self.entries()
             .iter()
@@ -99,6 +108,7 @@ impl Node {
         path.iter().try_fold(self, |node, key| node.get(key))
     }
 
+    /// The name of the value's type, for error messages.
     pub fn kind(&self) -> &'static str {
         match self.value {
             Value::Null => "null",
@@ -111,7 +121,7 @@ impl Node {
     }
 }
 
-/// Of the content, wherever it stands in the file.
+/// Hashes only the content, so that moving a node within the file doesn't change its hash.
 impl Hash for Node {
     fn hash<H: Hasher>(&self, state: &mut H) {
         match &self.value {
@@ -119,9 +129,12 @@ impl Hash for Node {
             Value::Bool(flag) => flag.hash(state),
             Value::Number(text) | Value::Text(text) => text.hash(state),
             Value::List(items) => items.hash(state),
-            Value::Table(entries) => entries
-                .iter()
-                .for_each(|entry| (&entry.key, &entry.node).hash(state)),
+            Value::Table(entries) => {
+                for entry in entries {
+                    entry.key.hash(state);
+                    entry.node.hash(state);
+                }
+            }
         }
     }
 }

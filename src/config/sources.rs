@@ -8,16 +8,17 @@ use sha2::{Digest, Sha256};
 
 const MAX_FILE_BYTES: u64 = 8 << 20;
 
+/// A record of everything that was read while a config was loaded.
 #[derive(Clone, Default)]
 pub struct Sources {
-    /// Each with the SHA-256 of what was read, if it could be.
+    /// Each file with the SHA-256 of its content, or `None` if the file couldn't be read.
     files: Vec<(PathBuf, Option<[u8; 32]>)>,
-    /// A pipe gives its content once, and reading it again would block.
+    /// The content of each pipe. A pipe gives its content once, and a second read would block.
     pipes: Vec<(PathBuf, Vec<u8>)>,
 }
 
 impl Sources {
-    /// Where the next load starts from.
+    /// The starting state for the next load, which reads files again but reuses pipes' content.
     pub fn for_reload(&self) -> Self {
         Self {
             files: Vec::new(),
@@ -25,6 +26,7 @@ impl Sources {
         }
     }
 
+    /// Reads a file or pipe, and records it even if the read fails.
     pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         if let Some((_, content)) = self.pipes.iter().find(|(pipe, _)| pipe == path) {
             return Ok(content.clone());
@@ -37,6 +39,7 @@ impl Sources {
         content
     }
 
+    /// The number of files that couldn't be read.
     pub(super) fn unreadable(&self) -> usize {
         self.files
             .iter()
@@ -44,6 +47,7 @@ impl Sources {
             .count()
     }
 
+    /// Reads each file again, and returns whether any differs from what was loaded.
     pub fn have_changed(&self) -> bool {
         self.files
             .iter()
@@ -52,22 +56,20 @@ impl Sources {
 }
 
 fn digest(content: &io::Result<Vec<u8>>) -> Option<[u8; 32]> {
-    content
-        .as_ref()
-        .ok()
-        .map(|bytes| Sha256::digest(bytes).into())
+    let bytes = content.as_ref().ok()?;
+    Some(Sha256::digest(bytes).into())
 }
 
 fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match File::open(path)?
+    let length = File::open(path)?
         .take(MAX_FILE_BYTES + 1)
-        .read_to_end(&mut bytes)? as u64
-    {
-        ..=MAX_FILE_BYTES => Ok(bytes),
-        _ => Err(io::Error::other(format!(
-            "the file is larger than {} MiB",
-            MAX_FILE_BYTES >> 20
-        ))),
+        .read_to_end(&mut bytes)?;
+    if length as u64 > MAX_FILE_BYTES {
+        let max_mib = MAX_FILE_BYTES >> 20;
+        return Err(io::Error::other(format!(
+            "the file is larger than {max_mib} MiB"
+        )));
     }
+    Ok(bytes)
 }

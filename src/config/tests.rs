@@ -10,40 +10,47 @@ fn parse(content: impl AsRef<[u8]>) -> Result<Config, String> {
 /// All that a dialect can say about a server, on one line. Defaults are left out.
 fn describe(server: &ServerConfig) -> String {
     let mut words = vec![format!("{}:", server.name)];
-    match (&server.status, server.connection().map(|it| &it.endpoint)) {
+    match (
+        &server.status,
+        server.connection().map(|connection| &connection.endpoint),
+    ) {
         (EntryStatus::Broken(error), _) => return error.clone(),
         (_, None) => words.push("off".into()),
-        (_, Some(Endpoint::Program(it))) => {
+        (_, Some(Endpoint::Program(program))) => {
             words.push(
-                [&it.command]
+                [&program.command]
                     .into_iter()
-                    .chain(&it.args)
+                    .chain(&program.args)
                     .map(|word| word.fill("W"))
                     .collect::<Vec<_>>()
                     .join("|"),
             );
             words.extend(
-                it.env
+                program
+                    .env
                     .iter()
                     .map(|(name, value)| format!("{name}={}", value.fill("W"))),
             );
             words.extend(
-                it.inherit_env
+                program
+                    .inherit_env
                     .patterns()
                     .iter()
                     .map(|name| format!("inherit={name}")),
             );
         }
-        (_, Some(Endpoint::Remote(it))) => {
-            words.push(it.url.to_string());
-            words.extend(it.kind.map(|kind| format!("{kind:?}")));
+        (_, Some(Endpoint::Remote(remote))) => {
+            words.push(remote.url.to_string());
+            words.extend(remote.kind.map(|kind| format!("{kind:?}")));
             words.extend(
-                it.headers
+                remote
+                    .headers
                     .iter()
                     .map(|(name, value)| format!("{name}={}", value.to_str().unwrap())),
             );
             words.extend(
-                it.oauth
+                remote
+                    .oauth
                     .as_ref()
                     .map(|oauth| format!("{:?}+{}", oauth.grant, oauth.extra_token_params.len())),
             );

@@ -1,25 +1,29 @@
-//! Variables in strings, in the syntax of every dialect.
+//! Expands variables in strings, in the syntax of every dialect.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use super::{Redactor, Sources};
 
-/// Stands for `${workspace}`, which is known only when a session opens. No argument or path can hold a NUL.
+/// Marks the place of `${workspace}`, whose value is known only when a session opens. The marker
+/// is a NUL because no argument or path can hold one.
 const WORKSPACE: &str = "\0";
 
-/// Their values say nothing secret, and masking them would hide every path in an error.
-const PUBLIC: [&str; 7] = ["HOME", "LANG", "LOGNAME", "PATH", "PWD", "TMPDIR", "USER"];
+/// Environment variables that are not redacted. Their values are not secret, and masking them would
+/// hide every path in an error message.
+const PUBLIC_VARIABLES: [&str; 7] = ["HOME", "LANG", "LOGNAME", "PATH", "PWD", "TMPDIR", "USER"];
 
-/// A string with its variables resolved, but for `${workspace}`.
+/// A string in which every variable except `${workspace}` has been resolved.
 #[derive(Clone, PartialEq, Eq, serde::Serialize)]
 pub struct Template(pub(super) String);
 
 impl Template {
+    /// Takes `text` without expanding it. NULs are removed so that none is read as `${workspace}`.
     pub(super) fn literal(text: &str) -> Self {
         Self(text.replace(WORKSPACE, ""))
     }
 
+    /// Returns the string with `workspace` in place of each `${workspace}`.
     pub fn fill(&self, workspace: &str) -> String {
         self.0.replace(WORKSPACE, workspace)
     }
@@ -28,6 +32,7 @@ impl Template {
         self.0.contains(WORKSPACE)
     }
 
+    /// Returns the finished string, for a setting in which `${workspace}` is not allowed.
     pub(super) fn without_workspace(self) -> Result<String, String> {
         let misplaced = "${workspace} works only in `command`, `args`, `env` and `cwd`";
         if self.needs_workspace() {
@@ -38,22 +43,26 @@ impl Template {
     }
 }
 
+/// How variables are treated in the entry that is being read.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Mode {
+    /// Expands braced variables anywhere, and `$NAME` only as a whole value or bearer token.
     #[default]
     Resolve,
-    /// As `Resolve`, and `$NAME` counts inside a string too.
+    /// Like `Resolve`, but also expands `$NAME` in the middle of a string.
     ResolveInline,
-    /// A disabled entry needs none of its variables.
+    /// Leaves variables as they are written, because a disabled entry needs none of them.
     Keep,
-    /// An entry from the admin API must not read the proxy's environment or files.
+    /// Rejects variables, because an entry from the admin API must not read the proxy's
+    /// environment or files.
     Refuse,
 }
 
+/// Resolves variables, and records the files and secrets that were read to do so.
 #[derive(Default)]
 pub struct Variables {
     pub mode: Mode,
-    /// The project folder: relative paths start here.
+    /// The project folder, against which relative paths are resolved.
     pub folder: PathBuf,
     /// The defaults of VS Code's `inputs`.
     pub inputs: HashMap<String, String>,
@@ -62,6 +71,7 @@ pub struct Variables {
 }
 
 impl Variables {
+    /// Expands the variables in `text`. `$${` stands for a literal `${`.
     pub fn expand(&mut self, text: &str) -> Result<Template, String> {
         if text.contains(WORKSPACE) {
             return Err("a NUL character is not allowed".into());
@@ -69,15 +79,17 @@ impl Variables {
         if self.mode == Mode::Keep {
             return Ok(Template(text.into()));
         }
-        let (mut expanded, mut rest) = (String::new(), text);
+        let mut expanded = String::new();
+        let mut rest = text;
         while let Some(start) = rest.find(['$', '{']) {
             expanded.push_str(&rest[..start]);
             rest = &rest[start..];
-            let is_whole = matches!(&text[..text.len() - rest.len()], "" | "Bearer ");
+            let before = &text[..text.len() - rest.len()];
+            let starts_value = matches!(before, "" | "Bearer ");
             if let Some(after) = rest.strip_prefix("$${") {
                 expanded.push_str("${");
                 rest = after;
-            } else if let Some((name, after)) = self.placeholder(rest, is_whole)? {
+            } else if let Some((name, after)) = self.placeholder(rest, starts_value)? {
                 expanded.push_str(&self.resolve(name)?);
                 rest = after;
             } else {
@@ -88,11 +100,12 @@ impl Variables {
         Ok(Template(expanded + rest))
     }
 
-    /// The variable that `text` starts with, and what follows it.
+    /// Returns the variable that `text` starts with, if any, and the text that follows it.
+    /// `starts_value` says that `text` is at the start of the string or of a bearer token.
     fn placeholder<'a>(
         &self,
         text: &'a str,
-        is_whole: bool,
+        starts_value: bool,
     ) -> Result<Option<(&'a str, &'a str)>, String> {
         const MAX_NESTING: usize = 8;
         let braced = text.strip_prefix("${").or_else(|| {
@@ -100,9 +113,13 @@ impl Variables {
                 .filter(|inner| inner.starts_with("env:") || inner.starts_with("file:"))
         });
         if let Some(inner) = braced {
-            let mut depth = 1;
-            let end = inner.find(|letter| {
-                depth = depth + usize::from(letter == '{') - usize::from(letter == '}');
+            let mut depth: usize = 1;
+            let end = inner.find(|letter: char| {
+                match letter {
+                    '{' => depth += 1,
+                    '}' => depth -= 1,
+                    _ => {}
+                }
                 depth == 0 || depth > MAX_NESTING
             });
             let end = end
@@ -113,67 +130,85 @@ impl Variables {
         let Some(bare) = text.strip_prefix('$') else {
             return Ok(None);
         };
-        let (name, after) = bare.split_at(
-            bare.find(|letter| !is_name_letter(letter))
-                .unwrap_or(bare.len()),
-        );
-        let counts = self.mode == Mode::ResolveInline || (is_whole && after.is_empty());
-        Ok((counts && is_name(name)).then_some((name, after)))
+        let name_length = bare
+            .find(|letter| !is_name_letter(letter))
+            .unwrap_or(bare.len());
+        let (name, after) = bare.split_at(name_length);
+        let is_whole_value = starts_value && after.is_empty();
+        let is_expanded = self.mode == Mode::ResolveInline || is_whole_value;
+        Ok((is_expanded && is_name(name)).then_some((name, after)))
     }
 
+    /// Returns the value of `variable`, which is given without its `$` and braces.
     fn resolve(&mut self, variable: &str) -> Result<String, String> {
         if self.mode == Mode::Refuse {
             return Err("variables are not allowed here; write $${ for a literal ${".into());
         }
-        let text = |path: &Path| path.to_string_lossy().into_owned();
-        let variable = variable.trim();
-        match variable {
-            "workspace" => return Ok(WORKSPACE.into()),
-            "self" => return own_path().map(|path| text(&path)),
-            "userHome" => {
-                return std::env::home_dir()
-                    .map(|home| text(&home))
-                    .ok_or("there is no home folder".into());
-            }
-            "workspaceFolder" => return Ok(text(&self.folder)),
+        let to_text = |path: &Path| path.to_string_lossy().into_owned();
+        match variable.trim() {
+            "workspace" => Ok(WORKSPACE.into()),
+            "self" => own_path().map(|path| to_text(&path)),
+            "userHome" => std::env::home_dir()
+                .map(|home| to_text(&home))
+                .ok_or("there is no home folder".into()),
+            "workspaceFolder" => Ok(to_text(&self.folder)),
             "workspaceFolderBasename" => {
-                return Ok(text(self.folder.file_name().unwrap_or_default().as_ref()));
+                let name = self.folder.file_name().unwrap_or_default();
+                Ok(to_text(Path::new(name)))
             }
-            "pathSeparator" | "/" => return Ok(std::path::MAIN_SEPARATOR_STR.into()),
-            _ => {}
+            "pathSeparator" | "/" => Ok(std::path::MAIN_SEPARATOR_STR.into()),
+            other => {
+                if let Some(path) = other.strip_prefix("file:") {
+                    self.resolve_file(path)
+                } else if let Some(id) = other.strip_prefix("input:") {
+                    self.resolve_input(id)
+                } else {
+                    self.resolve_env(other.strip_prefix("env:").unwrap_or(other))
+                }
+            }
         }
-        if let Some(path) = variable.strip_prefix("file:") {
-            let path = self.expand(path)?.without_workspace()?;
-            let content = self.read_file(&self.locate(&path))?;
-            let content = content
-                .strip_suffix('\n')
-                .map_or(&*content, |line| line.strip_suffix('\r').unwrap_or(line));
-            self.secrets.add(content);
-            return Ok(Template::literal(content).0);
-        }
-        if let Some(id) = variable.strip_prefix("input:") {
-            let name = format!(
-                "MCP_SIDECAR_INPUT_{}",
-                id.to_uppercase()
-                    .replace(|letter| !is_name_letter(letter), "_")
-            );
-            let value = self
-                .services(&name)
-                .or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
-            return value
-                .inspect(|value| self.secrets.add(value))
-                .ok_or(format!("set {name} for the input {id:?}"));
-        }
-        let variable = variable.strip_prefix("env:").unwrap_or(variable);
-        let (name, default) = variable
-            .split_once(":-")
-            .map_or((variable, None), |(name, text)| (name, Some(text)));
+    }
+
+    /// Resolves `${file:PATH}` to the file's content, without its final line ending.
+    fn resolve_file(&mut self, path: &str) -> Result<String, String> {
+        let path = self.expand(path)?.without_workspace()?;
+        let content = self.read_file(&self.locate(&path))?;
+        let content = match content.strip_suffix('\n') {
+            Some(line) => line.strip_suffix('\r').unwrap_or(line),
+            None => content.as_str(),
+        };
+        self.secrets.add(content);
+        Ok(Template::literal(content).0)
+    }
+
+    /// Resolves VS Code's `${input:ID}` from the environment, or else from the input's default.
+    fn resolve_input(&mut self, id: &str) -> Result<String, String> {
+        let suffix = id
+            .to_uppercase()
+            .replace(|letter| !is_name_letter(letter), "_");
+        let name = format!("MCP_SIDECAR_INPUT_{suffix}");
+        let value = self
+            .read_env(&name)
+            .or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
+        let Some(value) = value else {
+            return Err(format!("set {name} for the input {id:?}"));
+        };
+        self.secrets.add(&value);
+        Ok(value)
+    }
+
+    /// Resolves `NAME` or `NAME:-default`. The default also replaces an empty value.
+    fn resolve_env(&mut self, variable: &str) -> Result<String, String> {
+        let (name, default) = match variable.split_once(":-") {
+            Some((name, default)) => (name, Some(default)),
+            None => (variable, None),
+        };
         if !is_name(name) {
             return Err(format!(
                 "${{{name}}} is not a variable; write ${{NAME}} for one from the environment"
             ));
         }
-        match (self.services(name), default) {
+        match (self.read_env(name), default) {
             (Some(value), _) if !value.is_empty() || default.is_none() => Ok(value),
             (_, Some(default)) => Ok(self.expand(default)?.0),
             (_, None) => Err(format!(
@@ -182,15 +217,16 @@ impl Variables {
         }
     }
 
-    fn services(&mut self, name: &str) -> Option<String> {
+    /// Reads an environment variable, and marks its value for redaction unless it is public.
+    fn read_env(&mut self, name: &str) -> Option<String> {
         let value = std::env::var(name).ok()?;
-        if !PUBLIC.contains(&name) {
+        if !PUBLIC_VARIABLES.contains(&name) {
             self.secrets.add(&value);
         }
         Some(value)
     }
 
-    /// Reads a file that the config refers to, and so has it watched.
+    /// Reads a file that the config refers to, and records the file so that it is watched.
     pub fn read_file(&mut self, path: &Path) -> Result<String, String> {
         let bytes = self
             .sources
@@ -199,11 +235,13 @@ impl Variables {
         super::syntax::decode(&bytes).map_err(|_| format!("{} is not text", path.display()))
     }
 
+    /// Resolves a path from the config against the home folder or the project folder.
     pub fn locate(&self, path: &str) -> PathBuf {
         self.folder.join(expand_home(path))
     }
 }
 
+/// Replaces a leading `~/` with the home folder.
 pub fn expand_home(path: &str) -> String {
     match (path.strip_prefix("~/"), std::env::home_dir()) {
         (Some(rest), Some(home)) => home.join(rest).to_string_lossy().into_owned(),
@@ -211,7 +249,8 @@ pub fn expand_home(path: &str) -> String {
     }
 }
 
-/// Asked once: after an upgrade replaces the binary, Linux gives its path with " (deleted)" appended.
+/// The path of the proxy's executable. The path is cached because Linux appends " (deleted)" to it
+/// once an upgrade has replaced the binary.
 pub fn own_path() -> Result<PathBuf, String> {
     static PATH: std::sync::OnceLock<Option<PathBuf>> = std::sync::OnceLock::new();
     PATH.get_or_init(|| std::env::current_exe().ok())

@@ -1,14 +1,21 @@
-//! The foreign keys of a server entry, and what each becomes.
+//! The keys that other clients use in a server entry, and the native keys that they become.
 
 use super::Dialect;
 use crate::config::node::{Entry, Node, Value, fold};
 use crate::config::reader::{Context, expected};
 
+/// A `timeout` up to this number is read as seconds if the dialect is unknown.
+const MAX_GUESSED_SECONDS: f64 = 3600.0;
+
+const MILLIS_PER_SECOND: f64 = 1000.0;
+
+/// How one key is translated.
 enum Rule {
+    /// Keeps the value under the given native key.
     Rename(&'static str),
-    /// With the native key that says the same.
+    /// Rewrites the entry with a function. The string is the native key with the same meaning.
     Convert(&'static str, fn(&Entry, &mut Translation)),
-    /// Says nothing about what may be called, or how the server is reached.
+    /// Drops a key that affects neither what may be called nor how the server is reached.
     Ignore,
 }
 use Rule::{Convert, Ignore, Rename};
@@ -46,7 +53,7 @@ const RULES: &[(&str, Rule)] = &[
     ("session_init_timeout", Rename("connectTimeout")),
     ("tool_timeout_sec", Rename("callTimeout")),
     ("tool_call_timeout", Rename("callTimeout")),
-    // These only skip a client's prompts. They are not allow-lists.
+    // The next three keys only skip a client's confirmation prompts. They are not allow-lists.
     ("autoApprove", Ignore),
     ("alwaysAllow", Ignore),
     ("trust", Ignore),
@@ -67,6 +74,7 @@ pub fn foreign_keys() -> impl Iterator<Item = (&'static str, &'static str)> {
     })
 }
 
+/// The translation of one server's entry, with the native keys produced so far.
 struct Translation<'a> {
     dialect: Dialect,
     server: &'a Node,
@@ -75,6 +83,7 @@ struct Translation<'a> {
 }
 
 impl Translation<'_> {
+    /// Adds a native key, located at `from` so that problems point at what the user wrote.
     fn put(&mut self, key: &str, from: &Entry, value: Value) {
         self.entries.push(Entry {
             key: key.into(),
@@ -86,10 +95,12 @@ impl Translation<'_> {
         });
     }
 
+    /// Adds the unchanged value of `from` under `key`.
     fn keep(&mut self, key: &str, from: &Entry) {
         self.put(key, from, from.node.value.clone());
     }
 
+    /// Reports that the value of `entry` has the wrong type.
     fn refuse(&mut self, entry: &Entry, wanted: &str) {
         self.context.error(
             entry.node.at,
@@ -98,6 +109,7 @@ impl Translation<'_> {
     }
 }
 
+/// Translates each key of `server`. A key without a rule is kept, and a null is dropped.
 pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<Entry> {
     let mut translation = Translation {
         dialect,
@@ -105,16 +117,15 @@ pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<
         context,
         entries: Vec::new(),
     };
-    for entry in server
-        .entries()
-        .iter()
-        .filter(|entry| !entry.node.is_null())
-    {
-        match RULES
+    for entry in server.entries() {
+        if entry.node.is_null() {
+            continue;
+        }
+        let rule = RULES
             .iter()
             .find(|(key, _)| entry.is(key))
-            .map(|(_, rule)| rule)
-        {
+            .map(|(_, rule)| rule);
+        match rule {
             None => translation.keep(&entry.key, entry),
             Some(Rename(key)) => translation.keep(key, entry),
             Some(Convert(_, convert)) => convert(entry, &mut translation),
@@ -124,7 +135,8 @@ pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<
     translation.entries
 }
 
-/// Joins entries that came to have the same key, where that loses no restriction. The reader refuses the rest.
+/// Merges entries that have the same key after translation, if merging loses no restriction.
+/// Other duplicates are left for the reader to refuse.
 pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
     let mut merged: Vec<Entry> = Vec::new();
     for entry in entries {
@@ -140,7 +152,7 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
                 first.clear()
             }
             ("headers", Some(Value::Table(all)), Value::Table(more)) => all.extend_from_slice(more),
-            ("enabled", Some(on), Value::Bool(false)) => *on = Value::Bool(false),
+            ("enabled", Some(enabled), Value::Bool(false)) => *enabled = Value::Bool(false),
             ("enabled", Some(_), Value::Bool(true)) => {}
             ("type", Some(Value::Text(first)), Value::Text(second))
                 if fold(first) == fold(second) => {}
@@ -159,34 +171,43 @@ fn transport(entry: &Entry, to: &mut Translation) {
     }
 }
 
+/// Accepts a string, a list of the program and its arguments, or a table with a `path`.
 fn command(entry: &Entry, to: &mut Translation) {
     match &entry.node.value {
         Value::List(words) if !words.is_empty() => {
             to.put("command", entry, words[0].value.clone());
             to.put("args", entry, Value::List(words[1..].to_vec()));
         }
-        Value::Table(parts) => parts
-            .iter()
-            .for_each(|it| to.keep(if it.is("path") { "command" } else { &it.key }, it)),
+        Value::Table(parts) => {
+            for part in parts {
+                let key = if part.is("path") {
+                    "command"
+                } else {
+                    &part.key
+                };
+                to.keep(key, part);
+            }
+        }
         _ => to.keep("command", entry),
     }
 }
 
+/// Keeps `url` unless the entry also has `httpUrl`, which takes precedence.
 fn url(entry: &Entry, to: &mut Translation) {
     if to.server.get("httpUrl").is_none() {
         to.keep("url", entry);
     }
 }
 
+/// Turns a table of header names and variable names into headers with `${NAME}` values.
 fn headers_from_environment(entry: &Entry, to: &mut Translation) {
-    let header = |it: &Entry| {
-        Some(Entry::new(
-            &it.key,
-            it.node.at,
-            Value::Text(format!("${{{}}}", it.node.text()?)),
-        ))
+    let to_header = |header: &Entry| {
+        let variable = header.node.text()?;
+        let value = Value::Text(format!("${{{variable}}}"));
+        Some(Entry::new(&header.key, header.node.at, value))
     };
-    match entry.node.entries().iter().map(header).collect() {
+    let headers: Option<Vec<Entry>> = entry.node.entries().iter().map(to_header).collect();
+    match headers {
         Some(headers) if entry.node.is_table() => to.put("headers", entry, Value::Table(headers)),
         _ => to.refuse(entry, "an object of variable names"),
     }
@@ -194,7 +215,8 @@ fn headers_from_environment(entry: &Entry, to: &mut Translation) {
 
 fn bearer_from_environment(entry: &Entry, to: &mut Translation) {
     let Some(name) = entry.node.text() else {
-        return to.refuse(entry, "a variable's name");
+        to.refuse(entry, "a variable's name");
+        return;
     };
     let header = Entry::new(
         "Authorization",
@@ -207,36 +229,22 @@ fn bearer_from_environment(entry: &Entry, to: &mut Translation) {
 fn oauth(entry: &Entry, to: &mut Translation) {
     let given = &entry.node;
     if !given.is_table() {
-        return to.keep("oauth", entry);
+        to.keep("oauth", entry);
+        return;
     }
     if given.get("enabled").and_then(Node::flag) == Some(false) {
-        return to.put("oauth", entry, Value::Bool(false));
+        to.put("oauth", entry, Value::Bool(false));
+        return;
     }
-    let native = |it: &Entry| match fold(&it.key).as_str() {
-        "granttype" => Entry {
-            key: "grant".into(),
-            ..it.clone()
-        },
-        "scopes" => {
-            let scopes: Vec<&str> = it
-                .node
-                .items()
-                .iter()
-                .chain([&it.node])
-                .filter_map(Node::text)
-                .collect();
-            Entry::new("scope", it.node.at, Value::Text(scopes.join(" ")))
-        }
-        _ => it.clone(),
-    };
     let mut keys: Vec<Entry> = given
         .entries()
         .iter()
-        .filter(|it| !it.is("enabled"))
-        .map(native)
+        .filter(|setting| !setting.is("enabled"))
+        .map(oauth_setting)
         .collect();
-    // DeerFlow, known by this spelling, has another default.
-    if keys.iter().any(|it| it.key == "token_url") && !keys.iter().any(|it| it.is("grant")) {
+    // The spelling `token_url` identifies DeerFlow, whose default grant differs from the proxy's.
+    let is_deerflow = keys.iter().any(|setting| setting.key == "token_url");
+    if is_deerflow && !keys.iter().any(|setting| setting.is("grant")) {
         keys.push(Entry::new(
             "grant",
             given.at,
@@ -246,6 +254,28 @@ fn oauth(entry: &Entry, to: &mut Translation) {
     to.put("oauth", entry, Value::Table(keys));
 }
 
+/// Translates one key of an `oauth` table.
+fn oauth_setting(setting: &Entry) -> Entry {
+    match fold(&setting.key).as_str() {
+        "granttype" => Entry {
+            key: "grant".into(),
+            ..setting.clone()
+        },
+        "scopes" => {
+            // The value is either a list of scopes or a single string.
+            let node = &setting.node;
+            let scopes: Vec<&str> = node
+                .items()
+                .iter()
+                .chain([node])
+                .filter_map(Node::text)
+                .collect();
+            Entry::new("scope", node.at, Value::Text(scopes.join(" ")))
+        }
+        _ => setting.clone(),
+    }
+}
+
 fn disabled(entry: &Entry, to: &mut Translation) {
     match entry.node.flag() {
         Some(disabled) => to.put("enabled", entry, Value::Bool(!disabled)),
@@ -253,14 +283,15 @@ fn disabled(entry: &Entry, to: &mut Translation) {
     }
 }
 
-/// An allow-list only as a list. As a map it holds each tool's settings, of which only a switch matters here.
+/// Translates `tools`. A list is an allow-list. A table holds each tool's settings, of which only
+/// the on/off switch matters here.
 fn tools(entry: &Entry, to: &mut Translation) {
     let is_off = |Entry { node, .. }: &&Entry| {
         node.get("enabled").unwrap_or(node).flag() == Some(false)
             || node.get("disabled").and_then(Node::flag) == Some(true)
     };
     let is_list = |tool: &Entry| matches!(tool.node.value, Value::List(_));
-    let name = |tool: &Entry| Node {
+    let to_glob = |tool: &Entry| Node {
         at: tool.at,
         value: Value::Text(globset::escape(&tool.key)),
     };
@@ -274,15 +305,16 @@ fn tools(entry: &Entry, to: &mut Translation) {
             );
         }
         Value::Table(tools) if !tools.iter().any(|tool| is_off(&tool)) => {}
-        Value::Table(tools) => to.put(
-            "denyTools",
-            entry,
-            Value::List(tools.iter().filter(is_off).map(name).collect()),
-        ),
+        Value::Table(tools) => {
+            let denied = tools.iter().filter(is_off).map(to_glob).collect();
+            to.put("denyTools", entry, Value::List(denied));
+        }
         _ => to.refuse(entry, "a list of tool names"),
     }
 }
 
+/// Translates `timeout`, whose unit and meaning depend on the dialect. A native key takes
+/// precedence, and a value that is not a plain number is passed on unchanged.
 fn timeout(entry: &Entry, to: &mut Translation) {
     let key = if to.dialect == Dialect::Opencode {
         "connectTimeout"
@@ -293,20 +325,23 @@ fn timeout(entry: &Entry, to: &mut Translation) {
         return;
     }
     let (Value::Number(text) | Value::Text(text)) = &entry.node.value else {
-        return to.keep(key, entry);
+        to.keep(key, entry);
+        return;
     };
     let Ok(number) = text.trim().parse::<f64>() else {
-        return to.keep(key, entry);
+        to.keep(key, entry);
+        return;
     };
     let is_in_seconds = match to.dialect {
         Dialect::Seconds => true,
         Dialect::Milliseconds | Dialect::ShellLike | Dialect::Opencode => false,
-        Dialect::Unknown => number <= 3600.0,
+        Dialect::Unknown => number <= MAX_GUESSED_SECONDS,
     };
+    // Warn if the unit had to be guessed for a large number, or if the result is under a second.
     let is_doubtful = if to.dialect == Dialect::Unknown {
-        number >= 1000.0
+        number >= MILLIS_PER_SECOND
     } else {
-        !is_in_seconds && number < 1000.0
+        !is_in_seconds && number < MILLIS_PER_SECOND
     };
     if is_doubtful {
         let unit = if is_in_seconds {
@@ -319,16 +354,10 @@ fn timeout(entry: &Entry, to: &mut Translation) {
             format!("timeout: {number} is read as {unit}; `callTimeout` takes a unit"),
         );
     }
-    to.put(
-        key,
-        entry,
-        Value::Number(
-            (if is_in_seconds {
-                number
-            } else {
-                number / 1000.0
-            })
-            .to_string(),
-        ),
-    );
+    let seconds = if is_in_seconds {
+        number
+    } else {
+        number / MILLIS_PER_SECOND
+    };
+    to.put(key, entry, Value::Number(seconds.to_string()));
 }

@@ -1,4 +1,5 @@
-//! Other clients' config files, translated into the native shape. Nothing past this module knows of them.
+//! Translates other clients' config files into the native shape, so that no other module needs to
+//! know their formats.
 
 mod keys;
 mod switches;
@@ -20,24 +21,27 @@ const SECTIONS: [&[&str]; 5] = [
     &["mcp"],
 ];
 
+/// The keys that say how to start or reach a server.
 const LAUNCH_KEYS: [&str; 4] = ["command", "url", "serverUrl", "httpUrl"];
 
-/// The ways in which the same key means different things.
+/// A family of clients that agree on the keys whose meaning varies from client to client.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Dialect {
-    /// Claude Code: `timeout` in milliseconds.
+    /// Claude Code: `timeout` is in milliseconds.
     Milliseconds,
-    /// Gemini CLI and Copilot CLI: the same, and `$NAME` counts inside strings.
+    /// Gemini CLI and Copilot CLI: `timeout` is in milliseconds, and `$NAME` is expanded inside
+    /// strings.
     ShellLike,
-    /// Cline, Roo Code and Zed: `timeout` in seconds.
+    /// Cline, Roo Code and Zed: `timeout` is in seconds.
     Seconds,
-    /// opencode: `timeout` in milliseconds, for listing.
+    /// opencode: `timeout` is in milliseconds, and applies to listing rather than to calls.
     Opencode,
     Unknown,
 }
 
-/// What gives a dialect away: a part of the file's path, its section, or a key or `type` of one of its entries.
-const SIGNS: [(Dialect, &[&str]); 4] = [
+/// The words that identify each dialect: a part of the file's path, the name of its server
+/// section, or a key or `type` of one of its entries.
+const MARKERS: [(Dialect, &[&str]); 4] = [
     (Dialect::Opencode, &["mcp"]),
     (
         Dialect::ShellLike,
@@ -65,7 +69,9 @@ const SIGNS: [(Dialect, &[&str]); 4] = [
 ];
 
 impl Dialect {
+    /// Guesses which family of clients a file was written for.
     pub fn detect(path: &Path, section: &str, servers: &[Entry]) -> Self {
+        // Only the file's name and that of its folder, such as `.gemini`, are considered.
         let names = path
             .iter()
             .rev()
@@ -79,25 +85,29 @@ impl Dialect {
         let types = servers
             .iter()
             .filter_map(|server| server.node.get("type")?.text());
-        // People copy entries between clients, so the file itself says more than they do.
+        // People copy entries between clients, so the file's path and section are better evidence
+        // than its entries.
         let evidence: [Vec<&str>; 2] = [
             names.chain([section]).collect(),
             keys.chain(types).collect(),
         ];
-        let fitting = |signs: &Vec<&str>| {
-            SIGNS
-                .iter()
-                .find(|(_, known)| known.iter().any(|it| signs.contains(it)))
-        };
-        let shown = evidence.iter().find_map(fitting);
-        shown.map_or(Self::Unknown, |&(dialect, _)| dialect)
+        for words in &evidence {
+            for (dialect, markers) in MARKERS {
+                if markers.iter().any(|marker| words.contains(marker)) {
+                    return dialect;
+                }
+            }
+        }
+        Self::Unknown
     }
 
+    /// Whether `$NAME` is expanded in the middle of a string.
     pub fn has_inline_variables(self) -> bool {
         self == Self::ShellLike
     }
 
-    /// `None` for an entry that has nothing to launch.
+    /// Translates a server's entry into the native shape. Returns `None` for an editor extension's
+    /// entry, which has nothing to launch.
     pub fn translate(self, server: &Entry, root: &Node, context: &mut Context) -> Option<Entry> {
         if !server.node.is_table() {
             return Some(server.clone());
@@ -122,98 +132,101 @@ impl Dialect {
     }
 }
 
+/// Whether `node` has a command or a URL.
 pub fn is_server(node: &Node) -> bool {
     LAUNCH_KEYS.iter().any(|key| node.get(key).is_some())
 }
 
-fn is_meant_as_server(entry: &&Entry) -> bool {
+/// Whether `node` is a server, or would be one but for a misspelt key.
+fn is_meant_as_server(node: &Node) -> bool {
     let is_misspelt =
-        |key: &Entry| !key.node.is_table() && closest(&key.key, &LAUNCH_KEYS).is_some();
-    is_server(&entry.node) || entry.node.entries().iter().any(is_misspelt)
+        |entry: &Entry| !entry.node.is_table() && closest(&entry.key, &LAUNCH_KEYS).is_some();
+    is_server(node) || node.entries().iter().any(is_misspelt)
 }
 
-/// The name of the section that holds the servers, and its entries.
+fn holds_servers(node: &Node) -> bool {
+    node.entries().iter().any(|entry| is_server(&entry.node))
+}
+
+/// Returns the name of the section that holds the servers, and its entries. The name is empty if
+/// the servers are at the top level.
 pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<Entry>) {
-    let holds_servers = |node: &Node| node.entries().iter().any(|entry| is_server(&entry.node));
-    let mut found = SECTIONS.iter().filter_map(|path| {
+    let mut candidates = SECTIONS.iter().filter_map(|path| {
         let node = root.get_nested(path)?;
         let is_empty = node.is_table() && node.entries().is_empty();
-        let is_meant = node
+        let has_servers = node
             .entries()
             .iter()
-            .any(|entry| is_meant_as_server(&entry));
-        (path[0] == "mcpServers" || is_meant || is_empty).then_some((*path.last()?, node))
+            .any(|entry| is_meant_as_server(&entry.node));
+        (path[0] == "mcpServers" || has_servers || is_empty).then_some((*path.last()?, node))
     });
-    let Some((section, node)) = found.next() else {
-        if !holds_servers(root) {
-            let looked_for = "`mcpServers`, `servers`, `context_servers`, `mcp` and `mcp_servers`, or at the top level";
-            context.error(
-                root.at,
-                format!("there are no servers here; they are looked for under {looked_for}"),
-            );
-        }
-        return (
-            "",
-            root.entries()
-                .iter()
-                .filter(is_meant_as_server)
-                .cloned()
-                .collect(),
-        );
+    let Some((section, node)) = candidates.next() else {
+        return ("", top_level_servers(root, context));
     };
     if !node.is_table() {
-        context.error(
-            node.at,
-            format!(
-                "{section}: {}",
-                expected("an object of servers by name", node)
-            ),
-        );
+        let message = expected("an object of servers by name", node);
+        context.error(node.at, format!("{section}: {message}"));
     }
-    for (other, node) in found.filter(|(_, node)| holds_servers(node)) {
+    for (other, node) in candidates.filter(|(_, node)| holds_servers(node)) {
         context.warn(
             node.at,
             format!("the servers under `{other}` are ignored, because there is `{section}`"),
         );
     }
-    let can_launch = |node: &Node| {
-        node.get("command").is_some() || node.get("url").and_then(Node::text).is_some()
-    };
-    for stray in root
-        .entries()
-        .iter()
-        .filter(|entry| can_launch(&entry.node))
-    {
-        let key = stray.key.escape_debug();
-        context.warn(
-            stray.at,
-            format!("`{key}` is ignored; if it is a server, move it into `{section}`"),
-        );
-    }
+    warn_of_stray_servers(root, section, context);
+
     // A section that was pasted in twice is read as one, so a repeated name is still caught.
-    let again = root
-        .entries()
-        .iter()
-        .filter(|entry| fold(&entry.key) == fold(section) && entry.node.at != node.at);
-    (
-        section,
-        node.entries()
-            .iter()
-            .chain(again.flat_map(|entry| entry.node.entries()))
-            .cloned()
-            .collect(),
-    )
+    let mut servers = node.entries().to_vec();
+    for entry in root.entries() {
+        if fold(&entry.key) == fold(section) && entry.node.at != node.at {
+            servers.extend_from_slice(entry.node.entries());
+        }
+    }
+    (section, servers)
 }
 
-/// The folder of the file, or the one above if the file is in a client's own, such as `.cursor`.
+/// Finds the servers of a file that has no section for them.
+fn top_level_servers(root: &Node, context: &mut Context) -> Vec<Entry> {
+    if !holds_servers(root) {
+        let looked_for = "`mcpServers`, `servers`, `context_servers`, `mcp` and `mcp_servers`, or at the top level";
+        context.error(
+            root.at,
+            format!("there are no servers here; they are looked for under {looked_for}"),
+        );
+    }
+    root.entries()
+        .iter()
+        .filter(|entry| is_meant_as_server(&entry.node))
+        .cloned()
+        .collect()
+}
+
+/// Warns of top-level entries that look like servers, and so probably belong in `section`.
+fn warn_of_stray_servers(root: &Node, section: &str, context: &mut Context) {
+    for entry in root.entries() {
+        let node = &entry.node;
+        let can_launch =
+            node.get("command").is_some() || node.get("url").and_then(Node::text).is_some();
+        if can_launch {
+            let key = entry.key.escape_debug();
+            context.warn(
+                entry.at,
+                format!("`{key}` is ignored; if it is a server, move it into `{section}`"),
+            );
+        }
+    }
+}
+
+/// The folder that holds the config file, or its parent if that folder belongs to a client, as
+/// `.cursor` does.
 pub fn project_folder(config: &Path) -> PathBuf {
-    const OWN_FOLDERS: [&str; 6] = [".codex", ".cursor", ".gemini", ".roo", ".vscode", ".zed"];
+    const CLIENT_FOLDERS: [&str; 6] = [".codex", ".cursor", ".gemini", ".roo", ".vscode", ".zed"];
     let folder = config.parent().unwrap_or(config);
-    folder
-        .parent()
-        .filter(|_| OWN_FOLDERS.iter().any(|name| folder.ends_with(name)))
-        .unwrap_or(folder)
-        .into()
+    let is_client_folder = CLIENT_FOLDERS.iter().any(|name| folder.ends_with(name));
+    match folder.parent() {
+        Some(parent) if is_client_folder => parent.into(),
+        _ => folder.into(),
+    }
 }
 
 /// The defaults of VS Code's `inputs`, by id.
@@ -221,15 +234,14 @@ pub fn inputs(root: &Node) -> HashMap<String, String> {
     let inputs = root
         .get("inputs")
         .or_else(|| root.get("mcp")?.get("inputs"));
-    let pair = |input: &Node| {
-        Some((
-            input.get("id")?.text()?.into(),
-            input.get("default")?.text()?.into(),
-        ))
+    let id_and_default = |input: &Node| {
+        let id = input.get("id")?.text()?;
+        let default = input.get("default")?.text()?;
+        Some((id.to_owned(), default.to_owned()))
     };
     inputs
         .into_iter()
         .flat_map(Node::items)
-        .filter_map(pair)
+        .filter_map(id_and_default)
         .collect()
 }

@@ -1,4 +1,5 @@
-//! Restrictions that some clients keep at the top of the file, apart from the servers they restrict.
+//! Restrictions that some clients keep at the top level of the file, outside the entries of the
+//! servers that they restrict.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +7,8 @@ use super::Dialect;
 use crate::config::node::{Entry, Node, Value};
 use crate::config::reader::{Context, expected};
 
-/// Lists of server names, and whether being named is what lets a server run.
+/// The path of each list of server names, with `true` for an allow-list and `false` for a
+/// deny-list.
 const SERVER_LISTS: [(&[&str], bool); 6] = [
     (&["mcp", "allowed"], true),
     (&["mcp", "excluded"], false),
@@ -16,101 +18,102 @@ const SERVER_LISTS: [(&[&str], bool); 6] = [
     (&["excludeMCPServers"], false),
 ];
 
-/// The native keys that the top of the file implies for one server.
-pub fn for_server<'a>(
+/// The native keys that the file's top-level restrictions imply for one server.
+pub fn for_server(
     dialect: Dialect,
     server: &str,
-    root: &'a Node,
+    root: &Node,
     context: &mut Context,
 ) -> Vec<Entry> {
+    let mut entries = server_switches(server, root, context);
+    entries.extend(excluded_tools(server, root));
+    if dialect == Dialect::Opencode {
+        if let Some(switches) = root.get("tools") {
+            entries.extend(tool_switches(server, switches, context));
+        }
+        if let Some(permissions) = root.get("permission") {
+            let switches = permissions_as_switches(permissions);
+            entries.extend(tool_switches(server, &switches, context));
+        }
+    }
+    entries
+}
+
+/// Returns `enabled: false` for each of the [`SERVER_LISTS`] that rules the server out.
+fn server_switches(server: &str, root: &Node, context: &mut Context) -> Vec<Entry> {
     let mut entries = Vec::new();
     for (path, must_be_named) in SERVER_LISTS {
         let Some(list) = root.get_nested(path).filter(|list| !super::is_server(list)) else {
             continue;
         };
-        if !matches!(list.value, Value::List(_)) {
-            context.error(
-                list.at,
-                format!(
-                    "{}: {}",
-                    path.join("."),
-                    expected("a list of server names", list)
-                ),
-            );
-        } else if list
-            .items()
+        let Value::List(names) = &list.value else {
+            let message = expected("a list of server names", list);
+            context.error(list.at, format!("{}: {message}", path.join(".")));
+            continue;
+        };
+        let is_named = names
             .iter()
-            .any(|name| name.text().map(str::trim) == Some(server))
-            != must_be_named
-        {
+            .any(|name| name.text().map(str::trim) == Some(server));
+        if is_named != must_be_named {
             entries.push(Entry::new("enabled", list.at, Value::Bool(false)));
         }
-    }
-    // Gemini CLI names a tool by itself or as `server__tool`.
-    for list in [
-        root.get("excludeTools"),
-        root.get_nested(&["tools", "exclude"]),
-    ]
-    .into_iter()
-    .flatten()
-    {
-        let own = |name: &'a str| {
-            name.strip_prefix(server)
-                .and_then(|rest| rest.strip_prefix("__"))
-                .unwrap_or(name)
-        };
-        let glob = |name| Node {
-            at: list.at,
-            value: Value::Text(globset::escape(own(name))),
-        };
-        let globs = list
-            .items()
-            .iter()
-            .filter_map(Node::text)
-            .map(glob)
-            .collect();
-        entries.push(Entry::new("denyTools", list.at, Value::List(globs)));
-    }
-    if let Some(switches) = root.get("tools").filter(|_| dialect == Dialect::Opencode) {
-        entries.extend(tool_switches(server, switches, context));
-    }
-    if let Some(permissions) = root
-        .get("permission")
-        .filter(|_| dialect == Dialect::Opencode)
-    {
-        // A rule is a word, or words by pattern, of which only `*` applies to an MCP tool.
-        let for_all = |rule: &'a Node| {
-            rule.entries()
-                .iter()
-                .rfind(|it| it.key == "*")
-                .map_or(rule, |it| &it.node)
-        };
-        let switch = |glob, rule: &'a Node| {
-            Entry::new(
-                glob,
-                rule.at,
-                Value::Bool(for_all(rule).text() != Some("deny")),
-            )
-        };
-        let rules = permissions
-            .entries()
-            .iter()
-            .map(|it| switch(&it.key, &it.node));
-        let rules = if permissions.is_table() {
-            rules.collect()
-        } else {
-            vec![switch("*", permissions)]
-        };
-        let switches = Node {
-            at: permissions.at,
-            value: Value::Table(rules),
-        };
-        entries.extend(tool_switches(server, &switches, context));
     }
     entries
 }
 
-/// opencode maps globs over `server_tool` to booleans, and the last match wins.
+/// Turns Gemini CLI's lists of excluded tools into `denyTools`. Those lists name a tool either
+/// alone or as `server__tool`.
+fn excluded_tools(server: &str, root: &Node) -> Vec<Entry> {
+    let lists = [
+        root.get("excludeTools"),
+        root.get_nested(&["tools", "exclude"]),
+    ];
+    let mut entries = Vec::new();
+    for list in lists.into_iter().flatten() {
+        let mut globs = Vec::new();
+        for name in list.items().iter().filter_map(Node::text) {
+            let tool = name
+                .strip_prefix(server)
+                .and_then(|rest| rest.strip_prefix("__"))
+                .unwrap_or(name);
+            globs.push(Node {
+                at: list.at,
+                value: Value::Text(globset::escape(tool)),
+            });
+        }
+        entries.push(Entry::new("denyTools", list.at, Value::List(globs)));
+    }
+    entries
+}
+
+/// Rewrites opencode's `permission` in the shape of its `tools`: a table of globs and booleans.
+fn permissions_as_switches(permissions: &Node) -> Node {
+    let switches = if permissions.is_table() {
+        permissions
+            .entries()
+            .iter()
+            .map(|rule| permission_as_switch(&rule.key, &rule.node))
+            .collect()
+    } else {
+        vec![permission_as_switch("*", permissions)]
+    };
+    Node {
+        at: permissions.at,
+        value: Value::Table(switches),
+    }
+}
+
+/// Turns one rule into a boolean. A rule is either an action, such as "deny", or a table of actions
+/// by pattern, in which only the pattern `*` applies to an MCP tool.
+fn permission_as_switch(glob: &str, rule: &Node) -> Entry {
+    let wildcard = rule.entries().iter().rfind(|pattern| pattern.key == "*");
+    let action = wildcard.map_or(rule, |pattern| &pattern.node);
+    let is_allowed = action.text() != Some("deny");
+    Entry::new(glob, rule.at, Value::Bool(is_allowed))
+}
+
+/// Turns opencode's tool switches into `allowTools` and `denyTools`. opencode maps globs over
+/// `server_tool` names to booleans, and the last match wins.
 fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<Entry> {
     if !switches.is_table() {
         context.error(
@@ -118,13 +121,15 @@ fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<En
             format!("tools: {}", expected("an object of booleans", switches)),
         );
     }
-    let (mut allowed, mut denied) = (None::<Vec<Node>>, Vec::new());
-    // A name with odd characters may be written either way.
-    let prefixes = [
-        server.into(),
-        server.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_"),
-    ]
-    .map(|it: String| it + "_");
+    // `None` means that there is no allow-list, so every tool is allowed.
+    let mut allowed: Option<Vec<Node>> = None;
+    let mut denied: Vec<Node> = Vec::new();
+    // Special characters in the server's name may be written as they are or as underscores.
+    let sanitized = server.replace(
+        |letter: char| !letter.is_ascii_alphanumeric() && letter != '-',
+        "_",
+    );
+    let prefixes = [format!("{server}_"), format!("{sanitized}_")];
     for switch in switches.entries() {
         let globs: BTreeSet<&str> = prefixes
             .iter()
@@ -136,29 +141,40 @@ fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<En
             value: Value::Text(glob.into()),
         });
         match switch.node.flag() {
-            Some(on) if matches_all => (allowed, denied) = ((!on).then(Vec::new), Vec::new()),
+            Some(is_on) if matches_all => {
+                allowed = if is_on { None } else { Some(Vec::new()) };
+                denied.clear();
+            }
             Some(false) => denied.extend(globs),
-            // A narrower `false` before it stays in force: natively, deny wins.
-            Some(true) => allowed
-                .iter_mut()
-                .for_each(|allowed| allowed.extend(globs.clone())),
+            // An earlier, narrower `false` stays in force, because `denyTools` overrides
+            // `allowTools`.
+            Some(true) => {
+                if let Some(allowed) = &mut allowed {
+                    allowed.extend(globs);
+                }
+            }
             None => context.error(
                 switch.node.at,
                 format!("tools: {}", expected("true or false", &switch.node)),
             ),
         }
     }
-    let denied = Some(denied).filter(|denied| !denied.is_empty());
-    let lists = [("allowTools", allowed), ("denyTools", denied)].into_iter();
-    lists
-        .filter_map(|(key, globs)| Some(Entry::new(key, switches.at, Value::List(globs?))))
-        .collect()
+    let mut entries = Vec::new();
+    if let Some(allowed) = allowed {
+        entries.push(Entry::new("allowTools", switches.at, Value::List(allowed)));
+    }
+    if !denied.is_empty() {
+        entries.push(Entry::new("denyTools", switches.at, Value::List(denied)));
+    }
+    entries
 }
 
-/// The globs that the rest of a name must match, for `prefix` and that rest to match `glob`.
+/// Matches `prefix` against the start of `glob`, and returns each remainder that the glob can have.
+/// A name that starts with `prefix` matches `glob` if the rest of the name matches a remainder.
 fn after_prefix<'a>(glob: &'a str, prefix: &str) -> Vec<&'a str> {
     let mut rests = vec![glob];
     for letter in prefix.chars() {
+        // The letter is consumed either by a leading `*` or by what follows the stars.
         let step = |rest: &'a str| {
             let past_stars = rest.trim_start_matches('*');
             [
