@@ -1,4 +1,4 @@
-//! The memory that messages may take: each by itself, and all large ones together.
+//! Limits the memory that messages take: each message by itself, and all large ones together.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,14 +6,16 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 
 /// A message up to this size isn't counted, so that cancellations and errors always get through.
-const SMALL: usize = 16 << 10;
+const MAX_UNCOUNTED_BYTES: usize = 16 << 10;
 
+/// The limits on message memory, and the number of bytes that are reserved now.
 pub struct MemoryBudget {
     per_message: AtomicUsize,
     total: AtomicUsize,
     used: AtomicUsize,
 }
 
+/// The limit that a message did not fit within.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum LimitExceeded {
     #[error("larger than maxMessageBytes ({0})")]
@@ -22,27 +24,29 @@ pub enum LimitExceeded {
     Total,
 }
 
-/// A refused request can be sent again, but a dropped reply is lost. So replies may take twice the total.
+/// How far a message may draw on the budget; each value is a multiplier of the total. A refused
+/// request can be sent again, but a dropped reply is lost, so replies may take twice the total.
 #[derive(Clone, Copy)]
 pub enum Priority {
     Request = 1,
     Reply = 2,
 }
 
-/// One message's part of the room, given back on drop.
+/// One message's part of the memory budget, which is released on drop.
 pub struct Reservation {
-    memory: Arc<MemoryBudget>,
+    budget: Arc<MemoryBudget>,
     priority: Priority,
     share: Option<Arc<ServerShare>>,
     bytes: usize,
 }
 
-/// What one server's messages hold. It is never more than the total, so one that stalls midway shuts nobody out.
+/// The bytes reserved by one server's messages. A share never exceeds the budget's total, so a
+/// server that stalls in the middle of a message can't shut out the other servers' replies.
 #[derive(Default)]
 pub struct ServerShare(AtomicUsize);
 
 impl MemoryBudget {
-    /// Room for any number of messages of this size.
+    /// Creates a budget that allows any number of messages of up to `limit` bytes each.
     pub fn for_each(limit: usize) -> Arc<Self> {
         Arc::new(Self {
             per_message: limit.into(),
@@ -60,55 +64,62 @@ impl MemoryBudget {
         self.used.load(Relaxed)
     }
 
+    /// Whether more than the total is reserved, as replies are allowed to do.
     pub fn is_overdrawn(&self) -> bool {
         self.used() > self.total.load(Relaxed)
     }
 
+    /// Starts an empty reservation, which grows through [`Reservation::cover`].
     pub fn reserve(self: &Arc<Self>, priority: Priority) -> Reservation {
         Reservation {
-            memory: self.clone(),
+            budget: self.clone(),
             priority,
             share: None,
             bytes: 0,
         }
     }
 
-    /// Counts a reply that the proxy has made, until it has been written.
+    /// Counts a reply that the proxy has made against the budget, until the reply has been written
+    /// and its bytes are dropped.
     pub fn hold(self: &Arc<Self>, reply: Bytes) -> Result<Bytes, LimitExceeded> {
-        if reply.len() <= SMALL {
+        if reply.len() <= MAX_UNCOUNTED_BYTES {
             return Ok(reply);
         }
         let mut reservation = self.reserve(Priority::Reply);
-        reservation
-            .grow(reply.len())
-            .map(|()| reservation.hand_to(reply))
+        reservation.grow(reply.len())?;
+        Ok(reservation.hand_to(reply))
     }
 }
 
 impl Reservation {
+    /// Counts the reservation against a server's share as well.
     pub fn within(mut self, share: &Arc<ServerShare>) -> Self {
         self.share = Some(share.clone());
         self
     }
 
-    /// Makes room for a message that has reached this length.
+    /// Grows the reservation to cover a message that has reached `length` bytes.
     pub fn cover(&mut self, length: usize) -> Result<(), LimitExceeded> {
-        match self.memory.per_message.load(Relaxed) {
-            limit if length > limit => Err(LimitExceeded::Message(limit)),
-            _ if length <= self.bytes.max(SMALL) => Ok(()),
-            _ => self.grow(length - self.bytes),
+        let limit = self.budget.per_message.load(Relaxed);
+        if length > limit {
+            return Err(LimitExceeded::Message(limit));
         }
+        if length <= self.bytes.max(MAX_UNCOUNTED_BYTES) {
+            return Ok(());
+        }
+        self.grow(length - self.bytes)
     }
 
+    /// Reserves `more` bytes. If they don't fit, the whole reservation is released.
     fn grow(&mut self, more: usize) -> Result<(), LimitExceeded> {
-        let total = self.memory.total.load(Relaxed);
-        let used = self.memory.used.fetch_add(more, Relaxed) + more;
-        let shared = self
-            .share
-            .as_ref()
-            .map_or(0, |share| share.0.fetch_add(more, Relaxed) + more);
+        let total = self.budget.total.load(Relaxed);
+        let used = self.budget.used.fetch_add(more, Relaxed) + more;
+        let used_by_server = match &self.share {
+            Some(share) => share.0.fetch_add(more, Relaxed) + more,
+            None => 0,
+        };
         self.bytes += more;
-        if used > total.saturating_mul(self.priority as usize) || shared > total {
+        if used > total.saturating_mul(self.priority as usize) || used_by_server > total {
             self.release();
             return Err(LimitExceeded::Total);
         }
@@ -118,14 +129,15 @@ impl Reservation {
     pub fn release(&mut self) {
         let bytes = std::mem::take(&mut self.bytes);
         if bytes > 0 {
-            self.memory.used.fetch_sub(bytes, Relaxed);
+            self.budget.used.fetch_sub(bytes, Relaxed);
             if let Some(share) = &self.share {
                 share.0.fetch_sub(bytes, Relaxed);
             }
         }
     }
 
-    /// What has been claimed stays so until the last slice of `message` is dropped. This claim starts anew.
+    /// Moves the reserved bytes to `message`, where they stay reserved until its last slice is
+    /// dropped. This reservation is left empty, ready for the next message.
     pub fn hand_to(&mut self, message: Bytes) -> Bytes {
         struct Counted {
             message: Bytes,
@@ -136,18 +148,20 @@ impl Reservation {
                 &self.message
             }
         }
-        match std::mem::take(&mut self.bytes) {
-            0 => message,
-            bytes => Bytes::from_owner(Counted {
-                message,
-                _reservation: Reservation {
-                    memory: self.memory.clone(),
-                    share: self.share.clone(),
-                    bytes,
-                    ..*self
-                },
-            }),
+        let bytes = std::mem::take(&mut self.bytes);
+        if bytes == 0 {
+            return message;
         }
+        let reservation = Reservation {
+            budget: self.budget.clone(),
+            priority: self.priority,
+            share: self.share.clone(),
+            bytes,
+        };
+        Bytes::from_owner(Counted {
+            message,
+            _reservation: reservation,
+        })
     }
 }
 

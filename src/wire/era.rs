@@ -14,16 +14,18 @@ pub const INPUT_REQUIRED: &str = "input_required";
 
 pub const URL_ELICITATION_REQUIRED: ErrorCode = ErrorCode(-32042);
 
+/// A family of protocol revisions that share a connection model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Era {
-    /// Begins with `initialize`.
+    /// A connection begins with `initialize`.
     Legacy,
-    /// Stateless: every request says who asks and what they can do.
+    /// There is no handshake: every request carries the identity and capabilities of its client.
     Modern,
 }
 
+/// A version of the MCP specification. Older revisions compare as less than newer ones.
 #[derive(
     Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, EnumString, IntoStaticStr, VariantArray,
 )]
@@ -88,18 +90,19 @@ pub fn adapt_request(
     ];
     if era == Era::Legacy {
         params.remove(INPUT_RESPONSES);
-        return meta::remove(params, |key| MODERN_KEYS.contains(&key));
+        meta::remove(params, |key| MODERN_KEYS.contains(&key));
+        return;
     }
     if meta::get(params, meta::PROTOCOL_VERSION).is_some() {
         return;
     }
     params.remove("task");
-    let terms = params.object_or_insert(meta::META);
-    terms.set(meta::PROTOCOL_VERSION, MODERN_VERSION);
-    terms.set(meta::CLIENT_CAPABILITIES, capabilities.clone());
-    terms.set(meta::CLIENT_INFO, Json::of(&super::identity()));
+    let request_meta = params.object_or_insert(meta::META);
+    request_meta.set(meta::PROTOCOL_VERSION, MODERN_VERSION);
+    request_meta.set(meta::CLIENT_CAPABILITIES, capabilities.clone());
+    request_meta.set(meta::CLIENT_INFO, Json::of(&super::identity()));
     if let Some(level) = log_level {
-        terms.set(meta::LOG_LEVEL, Json::of(&level));
+        request_meta.set(meta::LOG_LEVEL, Json::of(&level));
     }
 }
 
@@ -142,25 +145,29 @@ pub fn adapt_reply(reply: &mut Reply, method: &Method, revision: Revision) {
     }
 }
 
-/// A tool's definition without the schemas for which legacy clients reject a whole list: an `outputSchema` that
-/// isn't of type object, and properties that are just `true` or `false`. `None` if it fits as it is.
+/// Returns a tool's definition without the schemas that make legacy clients reject the whole list.
+/// An `outputSchema` that isn't of type object is removed, and properties that are just `true` or
+/// `false` become equivalent objects. Returns `None` if the definition needs no edit.
 pub fn legacy_tool(definition: &Json) -> Option<Json> {
     let mut tool = definition.object()?;
-    let fits = tool
+    let outputs_object = tool
         .object("outputSchema")
         .is_some_and(|schema| schema.str("type").as_deref() == Some("object"));
-    let mut is_edited = !fits && tool.remove("outputSchema").is_some();
+    let mut is_edited = false;
+    if !outputs_object {
+        is_edited = tool.remove("outputSchema").is_some();
+    }
     for key in ["inputSchema", "outputSchema"] {
         let properties = tool
             .object_mut(key)
             .and_then(|schema| schema.object_mut("properties"));
-        is_edited |= properties.is_some_and(|properties| {
-            properties.replace_values(|schema| match schema.text() {
+        if let Some(properties) = properties {
+            is_edited |= properties.replace_values(|schema| match schema.text() {
                 "true" => Some(Json::EMPTY_OBJECT),
                 "false" => Some(Json::literal(r#"{"not":{}}"#)),
                 _ => None,
-            })
-        });
+            });
+        }
     }
     is_edited.then(|| tool.to_json())
 }
@@ -171,23 +178,22 @@ fn set_default(object: &mut Object, key: &'static str, literal: &'static str) {
     }
 }
 
+/// Rewrites the parts of a tool result that a legacy client of `revision` would not accept.
 fn downgrade_tool_result(result: &mut Object, revision: Revision) {
     const STRUCTURED: &str = "structuredContent";
-    // Only the modern era allows other values than objects here.
+    // Only the modern era allows structured content that is not an object.
     if let Some(value) = result
         .get(STRUCTURED)
         .filter(|value| !value.is_object() && *value != Json::NULL)
     {
         result.remove(STRUCTURED);
-        if result
+        let has_no_content = result
             .get("content")
             .and_then(|content| content.elements())
-            .is_none_or(|blocks| blocks.is_empty())
-        {
-            result.set(
-                "content",
-                Json::array([&text_block(value.text()).to_json()]),
-            );
+            .is_none_or(|blocks| blocks.is_empty());
+        if has_no_content {
+            let block = text_block(value.text()).to_json();
+            result.set("content", Json::array([&block]));
         }
     }
     if revision < Revision::Jun2025 {
@@ -195,7 +201,8 @@ fn downgrade_tool_result(result: &mut Object, revision: Revision) {
     }
 }
 
-/// Turns a content block that `revision` doesn't know into text. False if it fits as it is.
+/// Turns a content block that `revision` doesn't know into a text block. Returns whether the block
+/// was changed.
 fn downgrade_block(block: &mut Object, revision: Revision) -> bool {
     let field = |key| block.str(key).unwrap_or_default();
     let text = match &*field("type") {

@@ -1,4 +1,5 @@
-//! The proxy's own failures. Each says whether the request was sent, and only here do they become replies.
+//! The proxy's own failures. Each says whether the request was sent. This module is the only place
+//! that turns a failure into a reply.
 
 use std::time::Duration;
 
@@ -8,6 +9,7 @@ use strum::IntoStaticStr;
 
 use super::{Json, LimitExceeded, Method, Object, Reply, meta};
 
+/// The kind of a failure, which clients see as a code such as `MCP_TOOL_TIMEOUT`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
 #[strum(prefix = "MCP_", serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum FailureCode {
@@ -21,24 +23,28 @@ pub enum FailureCode {
     AuthRequired,
 }
 
+/// What is known about whether a failed request ran on the server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// There is proof that the request did not run.
     NotSent,
+    /// The request may have reached the server, so it may have run.
     Unknown,
 }
 
+/// Why the proxy could not complete a request.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Failure {
     pub code: FailureCode,
     pub outcome: Outcome,
-    /// A phrase for people, free of secrets.
+    /// A human-readable phrase, which must contain no secrets.
     pub cause: String,
     pub retry_after: Option<Duration>,
 }
 
+/// The machine-readable form of a failure, which is included in the reply.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Detail<'a> {
@@ -74,7 +80,7 @@ impl Failure {
         Self::not_sent(FailureCode::ServerUnavailable, cause)
     }
 
-    /// The connection broke: what that means depends on whether the request had left.
+    /// Reports a broken connection. The failure code depends on whether the request had been sent.
     pub fn disconnected(outcome: Outcome, cause: impl Into<String>) -> Self {
         match outcome {
             Outcome::NotSent => Self::unavailable(cause),
@@ -97,7 +103,8 @@ impl Failure {
         }
     }
 
-    /// On `tools/call` a result that the model can read; on other methods an internal error.
+    /// Builds the reply that reports the failure: for `tools/call` a tool result that the model can
+    /// read, and for other methods an internal error.
     pub fn reply(&self, method: &Method, server: Option<&str>, tool: Option<&str>) -> Reply {
         let code = self.code.into();
         let retry_after_ms = self.retry_after.map(|delay| delay.as_millis().max(1));

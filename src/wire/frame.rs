@@ -1,13 +1,15 @@
-//! Gathers one message in bounded memory, however large it is.
+//! Collects one message in bounded memory, however large the message is.
 
 use bytes::Bytes;
 
 use super::{LimitExceeded, Malformed, Message, Reservation};
 
+/// One message as it was cut from a stream, not yet parsed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Frame {
     Whole(Bytes),
-    /// Only the top level is left, as in `{"result":{},"id":7}`: enough to tell which request to fail.
+    /// A message that exceeded a limit. Only its top level is kept, as in `{"result":{},"id":7}`,
+    /// which is enough to tell which request to fail.
     Oversized(Bytes, LimitExceeded),
 }
 
@@ -18,11 +20,12 @@ impl Frame {
         Message::parse(bytes)
     }
 
-    /// Parses a large frame on another thread: at up to 2 ms for each MiB, it would hold up every other call.
+    /// Parses the frame, on a blocking thread if it is large. Parsing takes up to 2 ms for each
+    /// MiB, which would hold up every other call on this thread.
     pub async fn parse_aside(self) -> Result<Message, Malformed> {
-        const LARGE: usize = 2 << 20;
+        const MAX_INLINE_BYTES: usize = 2 << 20;
         match &self {
-            Self::Whole(bytes) if bytes.len() > LARGE => {
+            Self::Whole(bytes) if bytes.len() > MAX_INLINE_BYTES => {
                 let frame = self.clone();
                 tokio::task::spawn_blocking(|| frame.parse())
                     .await
@@ -33,9 +36,11 @@ impl Frame {
     }
 }
 
+/// Joins the parts of a message into a [`Frame`], within the memory budget.
 pub struct Collector {
     reservation: Reservation,
     bytes: Vec<u8>,
+    /// Replaces `bytes` once the message has exceeded a limit.
     outline: Option<(Outline, LimitExceeded)>,
 }
 
@@ -52,7 +57,8 @@ impl Collector {
         self.bytes.is_empty() && self.outline.is_none()
     }
 
-    /// Claims room for a message of this length, or else gives up on keeping it whole.
+    /// Reserves memory for a message of `length` bytes. If the message doesn't fit, the collector
+    /// keeps only its outline from then on.
     pub fn cover(&mut self, length: usize) -> Result<(), LimitExceeded> {
         if let Some((_, excess)) = &self.outline {
             return Err(*excess);
@@ -68,6 +74,7 @@ impl Collector {
     }
 
     pub fn push(&mut self, part: &[u8]) {
+        // An exceeded limit is recorded in `self.outline`, and `finish` reports it.
         let _ = self.cover(self.bytes.len() + part.len());
         match &mut self.outline {
             Some((outline, _)) => outline.skim(part),
@@ -75,7 +82,8 @@ impl Collector {
         }
     }
 
-    /// Ends the message with `last`, which isn't copied if it is all there is, and starts the next.
+    /// Ends the message with the part `last`, and resets the collector for the next message. If
+    /// `last` is the whole message, it isn't copied.
     pub fn finish(&mut self, last: Bytes) -> Frame {
         if self.is_empty() && self.cover(last.len()).is_ok() {
             return Frame::Whole(self.reservation.hand_to(last));
@@ -83,14 +91,15 @@ impl Collector {
         self.push(&last);
         match self.outline.take() {
             Some((outline, excess)) => Frame::Oversized(outline.kept.into(), excess),
-            None => Frame::Whole(
-                self.reservation
-                    .hand_to(std::mem::take(&mut self.bytes).into()),
-            ),
+            None => {
+                let message = Bytes::from(std::mem::take(&mut self.bytes));
+                Frame::Whole(self.reservation.hand_to(message))
+            }
         }
     }
 }
 
+/// The top level of an oversized message, with its nested objects and arrays emptied.
 #[derive(Debug, Default)]
 struct Outline {
     kept: Vec<u8>,
@@ -102,9 +111,10 @@ struct Outline {
 impl Outline {
     const MAX_BYTES: usize = 4096;
 
+    /// Tracks the nesting through `bytes`, and keeps those that belong to the top level.
     fn skim(&mut self, bytes: &[u8]) {
         for &byte in bytes {
-            let before = self.depth;
+            let depth_before = self.depth;
             match (self.in_string, byte) {
                 (true, _) if self.escaped => self.escaped = false,
                 (true, b'\\') => self.escaped = true,
@@ -113,7 +123,7 @@ impl Outline {
                 (false, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
                 _ => {}
             }
-            if before.min(self.depth) <= 1 && self.kept.len() < Self::MAX_BYTES {
+            if depth_before.min(self.depth) <= 1 && self.kept.len() < Self::MAX_BYTES {
                 self.kept.push(byte);
             }
         }

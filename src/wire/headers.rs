@@ -22,14 +22,15 @@ pub const JSON: &str = "application/json";
 pub const EVENT_STREAM: &str = "text/event-stream";
 pub const ACCEPT_BOTH: &str = "application/json, text/event-stream";
 
-const MARKER: &str = "x-mcp-header";
+/// The schema keyword that asks for a tool's parameter to be mirrored in a header.
+const HEADER_ANNOTATION: &str = "x-mcp-header";
 
-/// Text as a header value, in Base64 unless it is plain ASCII.
+/// Encodes text as a header value, in Base64 unless the text is plain ASCII.
 pub fn encode(text: &str) -> HeaderValue {
-    let plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+    let is_plain = text.bytes().all(|byte| matches!(byte, b' '..=b'~'))
         && text.trim() == text
-        && encoded(text).is_none();
-    let safe = if plain {
+        && base64_payload(text).is_none();
+    let safe = if is_plain {
         Cow::Borrowed(text)
     } else {
         format!(
@@ -41,29 +42,33 @@ pub fn encode(text: &str) -> HeaderValue {
     HeaderValue::from_str(&safe).expect("printable ASCII is a valid header value")
 }
 
+/// Reverses [`encode`]. Returns `None` if the value is malformed.
 pub fn decode(value: &HeaderValue) -> Option<Cow<'_, str>> {
     let text = value.to_str().ok()?;
-    match encoded(text) {
-        Some(base64) => String::from_utf8(BASE64_STANDARD.decode(base64).ok()?)
-            .ok()
-            .map(Cow::Owned),
-        None => Some(text.into()),
-    }
+    let Some(payload) = base64_payload(text) else {
+        return Some(text.into());
+    };
+    let bytes = BASE64_STANDARD.decode(payload).ok()?;
+    String::from_utf8(bytes).ok().map(Cow::Owned)
 }
 
-fn encoded(text: &str) -> Option<&str> {
+/// Returns the text between the Base64 prefix and suffix, if the value has both.
+fn base64_payload(text: &str) -> Option<&str> {
     text.strip_prefix(BASE64_HEADER_PREFIX)?
         .strip_suffix(BASE64_HEADER_SUFFIX)
 }
 
-/// Whether a host, as it stands in a URL, is this machine.
+/// Whether a host, written as in a URL, names this machine.
 pub fn is_loopback(host: &str) -> bool {
-    let is_own = |address: std::net::IpAddr| address.is_loopback();
+    let is_loopback_address = |address: std::net::IpAddr| address.is_loopback();
     host.eq_ignore_ascii_case("localhost")
-        || host.trim_matches(['[', ']']).parse().is_ok_and(is_own)
+        || host
+            .trim_matches(['[', ']'])
+            .parse()
+            .is_ok_and(is_loopback_address)
 }
 
-/// Headers that belong to the transport, which no config, client or hook may set.
+/// Whether a header belongs to the transport, so that no config, client or hook may set it.
 pub fn is_reserved(name: &HeaderName) -> bool {
     let framing = [
         "connection",
@@ -80,14 +85,15 @@ pub fn is_reserved(name: &HeaderName) -> bool {
 #[derive(Debug)]
 pub struct ParamHeader {
     pub name: HeaderName,
+    /// The keys that lead from a call's `arguments` to the parameter.
     path: Vec<String>,
 }
 
 impl ParamHeader {
-    /// The marked parameters of an input schema, or why the marks are invalid.
+    /// Returns the annotated parameters of an input schema, or why the annotations are invalid.
     pub fn find_all(schema: &Json) -> Result<Vec<Self>, &'static str> {
         let mut found = Vec::new();
-        if schema.text().contains(MARKER) {
+        if schema.text().contains(HEADER_ANNOTATION) {
             let schema: Value = schema.decode().ok_or("the schema is too deeply nested")?;
             collect(&schema, Some(Vec::new()), &mut found)?;
         }
@@ -95,20 +101,20 @@ impl ParamHeader {
     }
 
     fn argument(&self, params: &Object) -> Option<Value> {
-        self.path
-            .iter()
-            .try_fold(params.get("arguments")?, |value, key| {
-                value.object()?.get(key)
-            })?
-            .decode()
+        let mut value = params.get("arguments")?;
+        for key in &self.path {
+            value = value.object()?.get(key)?;
+        }
+        value.decode()
     }
 
-    /// What the header must say for these call params, if it is to be sent at all.
+    /// Returns the value that the header must have for these call params, or `None` if the header
+    /// must not be sent.
     pub fn value(&self, params: &Object) -> Option<String> {
         match self.argument(params)? {
             Value::String(text) => Some(text),
             Value::Bool(flag) => Some(flag.to_string()),
-            // `42.0` is the integer 42, and prints as such once it is a float.
+            // `42.0` counts as the integer 42, and an `f64` prints it without the fraction.
             Value::Number(number) if number.is_f64() => {
                 number.as_f64().map(|number| number.to_string())
             }
@@ -117,32 +123,38 @@ impl ParamHeader {
         }
     }
 
-    /// Whether the header, or its absence, says what the arguments say.
+    /// Whether the header, or its absence, matches the call's arguments.
     pub fn agrees(&self, params: &Object, headers: &HeaderMap) -> bool {
         let Some(header) = headers.get(&self.name) else {
             return self.value(params).is_none();
         };
-        decode(header).is_some_and(|given| match self.argument(params) {
+        let Some(given) = decode(header) else {
+            return false;
+        };
+        match self.argument(params) {
             Some(Value::Number(number)) => given.parse().ok() == number.as_f64(),
             _ => self.value(params).is_some_and(|value| value == given),
-        })
+        }
     }
 }
 
-/// `path` is `None` once the way from the root has passed anything but `properties`.
+/// Adds the annotated parameters of `schema` to `found`. `path` holds the property names that lead
+/// from the root to `schema`. It is `None` below any keyword other than `properties`, where an
+/// annotation is invalid.
 fn collect(
     schema: &Value,
     path: Option<Vec<String>>,
     found: &mut Vec<ParamHeader>,
 ) -> Result<(), &'static str> {
     if let Some(schemas) = schema.as_array() {
-        return schemas
-            .iter()
-            .try_for_each(|schema| collect(schema, None, found));
+        for schema in schemas {
+            collect(schema, None, found)?;
+        }
+        return Ok(());
     }
     for (keyword, value) in schema.as_object().into_iter().flatten() {
         match keyword.as_str() {
-            MARKER => {
+            HEADER_ANNOTATION => {
                 let path = path.clone().filter(|path| !path.is_empty());
                 let header = ParamHeader {
                     name: header_name(value).ok_or("x-mcp-header is not a valid header name")?,
@@ -160,14 +172,13 @@ fn collect(
             }
             "properties" => {
                 for (name, property) in value.as_object().into_iter().flatten() {
-                    collect(
-                        property,
-                        path.as_ref()
-                            .map(|path| [path, std::slice::from_ref(name)].concat()),
-                        found,
-                    )?;
+                    let property_path = path
+                        .as_ref()
+                        .map(|path| [path, std::slice::from_ref(name)].concat());
+                    collect(property, property_path, found)?;
                 }
             }
+            // These keywords hold data, not schemas.
             "const" | "default" | "enum" | "examples" => {}
             _ => collect(value, None, found)?,
         }
@@ -175,8 +186,8 @@ fn collect(
     Ok(())
 }
 
-fn header_name(mark: &Value) -> Option<HeaderName> {
-    let suffix = mark.as_str().filter(|suffix| !suffix.is_empty())?;
+fn header_name(annotation: &Value) -> Option<HeaderName> {
+    let suffix = annotation.as_str().filter(|suffix| !suffix.is_empty())?;
     format!("{HEADER_MCP_PARAM_PREFIX}{suffix}").parse().ok()
 }
 
@@ -211,7 +222,7 @@ mod tests {
 
     #[test]
     fn marks_count_only_on_plain_primitive_properties() {
-        let marked = json!({"type": "integer", MARKER: "N"});
+        let marked = json!({"type": "integer", HEADER_ANNOTATION: "N"});
         let nested = json!({"properties": {"a": {"properties": {"n": marked}}}});
         let found = ParamHeader::find_all(&Json::of(&nested)).unwrap();
         let params = Object::of(&json!({"arguments": {"a": {"n": 42.0}}}));
@@ -226,9 +237,9 @@ mod tests {
         for invalid in [
             json!({"properties": {"a": {"items": marked}}}),
             json!({"anyOf": [{"properties": {"a": marked}}]}),
-            json!({"properties": {"a": marked, "b": {"type": "string", MARKER: "n"}}}),
-            json!({"properties": {"a": {"type": "number", MARKER: "N"}}}),
-            json!({"properties": {"a": {"type": "string", MARKER: "a b"}}}),
+            json!({"properties": {"a": marked, "b": {"type": "string", HEADER_ANNOTATION: "n"}}}),
+            json!({"properties": {"a": {"type": "number", HEADER_ANNOTATION: "N"}}}),
+            json!({"properties": {"a": {"type": "string", HEADER_ANNOTATION: "a b"}}}),
         ] {
             assert!(
                 ParamHeader::find_all(&Json::of(&invalid)).is_err(),

@@ -16,6 +16,7 @@ use super::scan::Scanner;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Json(pub(super) ByteString);
 
+/// Why some text was not accepted as JSON.
 #[derive(Debug, thiserror::Error)]
 pub enum JsonError {
     #[error("the text is not UTF-8")]
@@ -31,10 +32,12 @@ impl Json {
     pub const TRUE: Self = Self::literal("true");
     pub const EMPTY_OBJECT: Self = Self::literal("{}");
 
+    /// Wraps `text` without checking it. The text must be valid JSON on one line.
     pub const fn literal(text: &'static str) -> Self {
         Self(ByteString::from_static(text))
     }
 
+    /// Serializes one of the proxy's own values.
     pub fn of(value: &(impl Serialize + ?Sized)) -> Self {
         Self(
             serde_json::to_string(value)
@@ -61,11 +64,12 @@ impl Json {
         self.0.into_bytes()
     }
 
-    /// A copy that doesn't keep the whole message it came from in memory.
+    /// Returns a copy that doesn't keep the whole original message in memory.
     pub fn detached(&self) -> Self {
         Self(self.text().into())
     }
 
+    /// Returns the unescaped contents if the value is a string.
     pub fn as_str(&self) -> Option<Cow<'_, str>> {
         let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
         if inner.contains('\\') {
@@ -79,7 +83,8 @@ impl Json {
         serde_json::from_str(&self.0).ok()
     }
 
-    /// One of the proxy's own ids. They are numbers, though some peers give them back as strings.
+    /// Reads one of the proxy's own ids. The proxy sends numbers, but some peers return them as
+    /// strings.
     pub fn as_serial(&self) -> Option<u64> {
         self.0.trim_matches('"').parse().ok()
     }
@@ -88,67 +93,73 @@ impl Json {
         self.0.starts_with('{')
     }
 
+    /// Splits the top level into members, if the value is an object.
     pub fn object(&self) -> Option<Object> {
         Object::read(&self.0, |_, _| false).ok()
     }
 
+    /// Splits an array into elements that share the array's text.
     pub fn elements(&self) -> Option<Vec<Json>> {
-        let elements: Vec<&RawValue> = serde_json::from_str(&self.0).ok()?;
-        Some(
-            elements
-                .into_iter()
-                .map(|element| Self(self.0.slice_ref(element.get())))
-                .collect(),
-        )
+        let raw_elements: Vec<&RawValue> = serde_json::from_str(&self.0).ok()?;
+        let elements = raw_elements
+            .into_iter()
+            .map(|element| Self(self.0.slice_ref(element.get())))
+            .collect();
+        Some(elements)
     }
 
-    /// Replaces the elements of an array for which `edit` gives a value, and keeps every other byte.
-    /// `None` if nothing changed.
+    /// Replaces the elements of an array for which `edit` returns a value, and keeps every other
+    /// byte. Returns `None` if nothing was replaced.
     pub fn splice_elements(&self, mut edit: impl FnMut(&Json) -> Option<Json>) -> Option<Json> {
-        let (mut spliced, mut copied) = (String::new(), 0);
+        let mut spliced = String::new();
+        let mut copied_up_to = 0;
         for element in self.elements()? {
             if let Some(replacement) = edit(&element) {
                 let start = element.0.as_ptr().addr() - self.0.as_ptr().addr();
-                spliced.extend([&self.0[copied..start], replacement.text()]);
-                copied = start + element.0.len();
+                spliced.extend([&self.0[copied_up_to..start], replacement.text()]);
+                copied_up_to = start + element.0.len();
             }
         }
-        (copied > 0).then(|| Self((spliced + &self.0[copied..]).into()))
+        (copied_up_to > 0).then(|| Self((spliced + &self.0[copied_up_to..]).into()))
     }
 
-    /// Replaces string values at any depth, in the same way. Keys stay as they are.
+    /// Replaces the string values, at any depth, for which `edit` returns a value. Keys and every
+    /// other byte are kept. Returns `None` if nothing was replaced.
     pub fn splice_strings(&self, mut edit: impl FnMut(&str) -> Option<String>) -> Option<Json> {
-        let (mut spliced, mut copied, mut at) = (String::new(), 0, 0);
-        // In valid JSON, every quote outside a string opens one.
-        while let Some(offset) = self.0[at..].find('"') {
-            let start = at + offset;
-            let string = Self(
-                self.0
-                    .slice_ref(Scanner::new(&self.0[start..]).value().ok()?),
-            );
-            at = start + string.0.len();
-            let is_key = self.0[at..].trim_start().starts_with(':');
-            if let Some(replacement) = string
-                .as_str()
-                .filter(|_| !is_key)
-                .and_then(|text| edit(&text))
+        let mut spliced = String::new();
+        let mut copied_up_to = 0;
+        let mut position = 0;
+        // In valid JSON, every quote outside a string opens a string.
+        while let Some(offset) = self.0[position..].find('"') {
+            let start = position + offset;
+            let quoted = Scanner::new(&self.0[start..]).value().ok()?;
+            let string = Self(self.0.slice_ref(quoted));
+            position = start + string.0.len();
+            let is_key = self.0[position..].trim_start().starts_with(':');
+            if let Some(text) = string.as_str()
+                && !is_key
+                && let Some(replacement) = edit(&text)
             {
-                spliced.extend([&self.0[copied..start], Json::of(&replacement).text()]);
-                copied = at;
+                spliced.extend([&self.0[copied_up_to..start], Json::of(&replacement).text()]);
+                copied_up_to = position;
             }
         }
-        (copied > 0).then(|| Self((spliced + &self.0[copied..]).into()))
+        (copied_up_to > 0).then(|| Self((spliced + &self.0[copied_up_to..]).into()))
     }
 }
 
+/// Checks that `text` is exactly one JSON value, and returns the value without the white space
+/// around it.
 fn sole_value(text: &str) -> Result<&str, JsonError> {
     let mut scanner = Scanner::new(text);
     let value = scanner.value()?;
-    scanner.end().map(|()| value)
+    scanner.end()?;
+    Ok(value)
 }
 
-/// Line breaks would break both framings, so they become spaces. That comes after validation:
-/// one inside a string is an error, and must stay one.
+/// Replaces line breaks with spaces, because they would break both newline and SSE framing. Text
+/// that has a line break is validated first: a line break inside a string is an error, and
+/// replacing it would hide that error.
 pub(super) fn one_line(bytes: Bytes) -> Result<ByteString, JsonError> {
     let text = ByteString::try_from(bytes).map_err(|_| JsonError::Encoding)?;
     if memchr::memchr2(b'\n', b'\r', text.as_bytes()).is_none() {

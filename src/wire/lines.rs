@@ -7,19 +7,22 @@ use tokio_util::codec::Decoder;
 
 use super::{Collector, Frame, Reservation};
 
-/// From this length on a line is read in large pieces, with fewer system calls. Afterwards the read buffer is
-/// replaced, or an idle connection would keep all that memory.
+/// A line of at least this length is read in large pieces, with fewer system calls. Afterwards the
+/// read buffer is replaced, because an idle connection would otherwise keep all that memory.
 const LONG_LINE: usize = 32 << 10;
-const LARGE_PIECE: usize = 256 << 10;
-const LONGEST_GUESS: usize = 4 << 20;
+/// The space that is added to the read buffer beyond a long line's predicted length.
+const LARGE_READ: usize = 256 << 10;
+/// The upper bound on the length that is predicted from the previous long line.
+const MAX_PREDICTED_LINE: usize = 4 << 20;
 
 /// Yields each line without its LF or CRLF.
 pub struct LineDecoder {
     /// How much of the buffer is known to hold no line break.
     scanned: usize,
-    /// A peer that has sent one long line tends to send more of that length, and growing a buffer copies it.
+    /// The length of the previous long line, used to size the buffer ahead of time. A peer that has
+    /// sent one long line tends to send more of that length, and growing a buffer copies it.
     last_long_line: usize,
-    /// Only an oversized line passes through here; others are split off the read buffer without a copy.
+    /// Collects an oversized line. Other lines are split off the read buffer without a copy.
     overflow: Collector,
 }
 
@@ -55,26 +58,32 @@ impl Decoder for LineDecoder {
             }
             return Ok(Some(self.finish(line)));
         }
-        // The last byte stays, in case it is the CR of a CRLF.
-        let settled = buffer.len().saturating_sub(1);
-        if self.overflow.cover(settled).is_err() {
-            self.overflow.push(&buffer.split_to(settled));
+        // The last byte stays in the buffer, because it may be the CR of a CRLF.
+        let known_length = buffer.len().saturating_sub(1);
+        if self.overflow.cover(known_length).is_err() {
+            self.overflow.push(&buffer.split_to(known_length));
         }
         self.scanned = buffer.len();
         if self.scanned >= LONG_LINE && self.overflow.is_empty() {
             let expected = self
                 .last_long_line
-                .min(LONGEST_GUESS)
+                .min(MAX_PREDICTED_LINE)
                 .saturating_sub(self.scanned);
             if buffer.capacity() - self.scanned < LONG_LINE {
-                buffer.reserve(expected + LARGE_PIECE);
+                buffer.reserve(expected + LARGE_READ);
             }
         }
         Ok(None)
     }
 
     fn decode_eof(&mut self, buffer: &mut BytesMut) -> io::Result<Option<Frame>> {
-        let line = self.decode(buffer)?;
-        Ok(line.or_else(|| (!buffer.is_empty()).then(|| self.finish(buffer.split().freeze()))))
+        if let Some(line) = self.decode(buffer)? {
+            return Ok(Some(line));
+        }
+        if buffer.is_empty() {
+            return Ok(None);
+        }
+        let unterminated = buffer.split().freeze();
+        Ok(Some(self.finish(unterminated)))
     }
 }

@@ -1,4 +1,4 @@
-//! JSON-RPC messages. The envelope is parsed and written anew; what it carries stays as it came.
+//! JSON-RPC messages. The envelope is parsed and rewritten; the payload keeps its original bytes.
 
 use std::borrow::Cow;
 
@@ -10,6 +10,7 @@ use super::meta::META;
 use super::object::Value;
 use super::{Json, JsonError, Method, Object};
 
+/// A JSON-RPC message in either direction.
 #[derive(Clone, Debug)]
 pub enum Message {
     Request(Request),
@@ -17,6 +18,7 @@ pub enum Message {
     Response { id: Json, reply: Reply },
 }
 
+/// A message that expects a response with the same id.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub id: Json,
@@ -24,6 +26,7 @@ pub struct Request {
     pub params: Object,
 }
 
+/// The payload of a response: its `result` or its `error`.
 #[derive(Clone, Debug)]
 pub enum Reply {
     Result(Object),
@@ -39,6 +42,7 @@ pub enum Framing {
 }
 
 impl Framing {
+    /// The text that goes before and after a message.
     fn affixes(self) -> (&'static str, &'static str) {
         match self {
             Self::Bare => ("", ""),
@@ -47,21 +51,22 @@ impl Framing {
         }
     }
 
-    /// The array of some bare messages. `None` if there are none.
+    /// Joins messages encoded with [`Framing::Bare`] into one framed JSON array. Returns `None` if
+    /// there are no messages.
     pub fn batch(self, members: Vec<Bytes>) -> Option<Bytes> {
-        let (before, after) = self.affixes();
-        let members = Some(members)
-            .filter(|members| !members.is_empty())?
-            .join(&b","[..]);
-        Some(
-            [before.as_bytes(), b"[", &members, b"]", after.as_bytes()]
-                .concat()
-                .into(),
-        )
+        if members.is_empty() {
+            return None;
+        }
+        let (prefix, suffix) = self.affixes();
+        let joined = members.join(&b","[..]);
+        // Free the members before the second copy is made.
+        drop(members);
+        let framed = [prefix.as_bytes(), b"[", &joined, b"]", suffix.as_bytes()].concat();
+        Some(framed.into())
     }
 }
 
-/// Text that is no JSON-RPC message.
+/// Why some text is not a JSON-RPC message.
 #[derive(Debug, thiserror::Error)]
 pub enum Malformed {
     #[error("Parse error: {0}")]
@@ -73,7 +78,7 @@ pub enum Malformed {
 }
 
 impl Malformed {
-    /// The error response that tells the sender.
+    /// Builds the error response that tells the sender what was wrong.
     pub fn response(&self) -> Message {
         let (id, code) = match self {
             Self::Syntax(_) => (Json::NULL, ErrorCode::PARSE_ERROR),
@@ -90,12 +95,14 @@ impl Malformed {
 impl Message {
     pub fn parse(bytes: Bytes) -> Result<Self, Malformed> {
         let text = one_line(bytes)?;
+        // The payload and its `_meta` are split in the same pass as the envelope.
         let descend = |depth, key: &str| {
             matches!((depth, key), (0, "params" | "result" | "error") | (1, META))
         };
         match Object::read(&text, descend) {
             Ok(envelope) => Self::from_envelope(envelope),
             Err(JsonError::Expected("an object", _)) => {
+                // Text that isn't JSON at all is a parse error rather than an invalid request.
                 Json::parse(text.into_bytes())?;
                 Err(Malformed::Request {
                     id: Json::NULL,
@@ -120,17 +127,18 @@ impl Message {
         }
         if !envelope.has("method") && (envelope.has("result") || envelope.has("error")) {
             let id = id.unwrap_or(Json::NULL);
-            let mut member = |key| envelope.remove(key).and_then(|value| value.into_object());
-            return match member("error")
-                .map(Reply::Error)
-                .or_else(|| member("result").map(Reply::Result))
-            {
-                Some(reply) => Ok(Self::Response { id, reply }),
-                None => Err(Malformed::Response {
+            let mut take_object = |key| envelope.remove(key).and_then(|value| value.into_object());
+            let reply = if let Some(error) = take_object("error") {
+                Reply::Error(error)
+            } else if let Some(result) = take_object("result") {
+                Reply::Result(result)
+            } else {
+                return Err(Malformed::Response {
                     id,
                     reason: r#""result" or "error" must be an object"#,
-                }),
+                });
             };
+            return Ok(Self::Response { id, reply });
         }
         let method = envelope.str("method").and_then(|name| name.parse().ok());
         let method = method.ok_or_else(|| invalid(r#""method" must be a string"#))?;
@@ -149,29 +157,31 @@ impl Message {
         }
     }
 
-    /// The members of a batch, which only revision 2025-03-26 allows. `None` if `bytes` is no array with members.
+    /// Parses the members of a batch, which only revision 2025-03-26 allows. Returns `None` if
+    /// `bytes` is not an array, or if the array is empty or has too many members.
     pub fn parse_batch(bytes: &Bytes) -> Option<Vec<Result<Self, Malformed>>> {
         const MAX_MEMBERS: usize = 256;
         if !bytes.trim_ascii_start().starts_with(b"[") {
             return None;
         }
         let batch = Json::parse(bytes.clone()).ok()?;
-        // Counted first: splitting millions of tiny members would take many times the message's size.
+        // The members are counted first, because splitting millions of tiny members would take many
+        // times the message's size in memory.
         let count = batch.decode::<Vec<serde::de::IgnoredAny>>()?.len();
-        let members = (1..=MAX_MEMBERS)
-            .contains(&count)
-            .then(|| batch.elements())??;
-        Some(
-            members
-                .into_iter()
-                .map(|member| Self::parse(member.into_bytes()))
-                .collect(),
-        )
+        if !(1..=MAX_MEMBERS).contains(&count) {
+            return None;
+        }
+        let members = batch.elements()?;
+        let messages = members
+            .into_iter()
+            .map(|member| Self::parse(member.into_bytes()))
+            .collect();
+        Some(messages)
     }
 
     pub fn encode(&self, framing: Framing) -> Bytes {
-        const ENVELOPE: usize = 96;
-        let (before, after) = framing.affixes();
+        const ENVELOPE_BYTES: usize = 96;
+        let (prefix, suffix) = framing.affixes();
         let (id, method, key, payload) = match self {
             Self::Request(Request { id, method, params }) => {
                 (Some(id), Some(method), "params", params)
@@ -186,9 +196,10 @@ impl Message {
                 reply: Reply::Error(error),
             } => (Some(id), None, "error", error),
         };
-        let size = before.len() + ENVELOPE + id.map_or(0, |id| id.text().len()) + payload.size();
+        let size =
+            prefix.len() + ENVELOPE_BYTES + id.map_or(0, |id| id.text().len()) + payload.size();
         let mut out = String::with_capacity(size);
-        out.extend([before, r#"{"jsonrpc":"2.0""#]);
+        out.extend([prefix, r#"{"jsonrpc":"2.0""#]);
         if let Some(id) = id {
             out.extend([r#","id":"#, id.text()]);
         }
@@ -199,7 +210,7 @@ impl Message {
         }
         out.extend([",\"", key, "\":"]);
         payload.write(&mut out);
-        out.extend(["}", after]);
+        out.extend(["}", suffix]);
         out.into()
     }
 }
@@ -236,8 +247,9 @@ impl Reply {
         payload
     }
 
-    /// The result, or the error as a phrase for people.
+    /// Returns the result, or the error as a human-readable phrase.
     pub fn into_result(self) -> Result<Object, String> {
+        const MAX_MESSAGE_CHARS: usize = 300;
         match self {
             Self::Result(result) => Ok(result),
             Self::Error(error) => {
@@ -245,12 +257,10 @@ impl Reply {
                     .str("message")
                     .unwrap_or_default()
                     .chars()
-                    .take(300)
+                    .take(MAX_MESSAGE_CHARS)
                     .collect();
-                Err(format!(
-                    "{message} (error {})",
-                    error.decode::<i64>("code").unwrap_or_default()
-                ))
+                let code = error.decode::<i64>("code").unwrap_or_default();
+                Err(format!("{message} (error {code})"))
             }
         }
     }

@@ -28,12 +28,12 @@ pub const ERROR: &str = "mcp-sidecar/error";
 pub const TASKS_EXTENSION: &str = "io.modelcontextprotocol/tasks";
 pub const APPS_EXTENSION: &str = "io.modelcontextprotocol/ui";
 
-/// A value in the `_meta` of some params or result.
+/// Returns the value of `key` in the `_meta` of a params or result object.
 pub fn get(holder: &Object, key: &str) -> Option<Json> {
     holder.object(META)?.get(key)
 }
 
-/// Drops the chosen keys, and `_meta` itself if that empties it.
+/// Removes the `unwanted` keys from `_meta`, and `_meta` itself if that leaves it empty.
 pub fn remove(holder: &mut Object, unwanted: impl Fn(&str) -> bool) {
     if let Some(meta) = holder.object_mut(META).filter(|meta| !meta.is_empty()) {
         meta.retain(|key| !unwanted(key));
@@ -51,14 +51,14 @@ pub fn created_task(result: &Object) -> Option<String> {
     }
 }
 
-/// The id of the task that a note or question belongs to.
+/// The id of the task that a notification or server request belongs to.
 pub fn related_task(params: &Object) -> Option<String> {
     get(params, RELATED_TASK)
         .and_then(|related| related.object()?.decode(TASK_ID))
         .or_else(|| params.decode(TASK_ID))
 }
 
-/// Unlike rmcp's type of the same name, these are ordered.
+/// The severity of a log message. Unlike rmcp's equivalent, the levels can be compared.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum LogLevel {
@@ -72,7 +72,7 @@ pub enum LogLevel {
     Emergency,
 }
 
-/// Whether a client that declared `capabilities` can answer this question.
+/// Whether a client that declared `capabilities` can answer this server request.
 pub fn can_answer(capabilities: &Json, method: &Method, params: &Object) -> bool {
     let Some(capabilities) = capabilities.object() else {
         return false;
@@ -87,13 +87,14 @@ pub fn can_answer(capabilities: &Json, method: &Method, params: &Object) -> bool
         }),
         Method::Sample => capabilities
             .object("sampling")
-            .is_some_and(|it| it.has("tools") || !params.has("tools")),
+            .is_some_and(|sampling| sampling.has("tools") || !params.has("tools")),
         Method::ListRoots => capabilities.object("roots").is_some(),
         _ => false,
     }
 }
 
-/// What a legacy client declared, less what can't be served to it in the modern era or isn't the proxy's business.
+/// Returns the capabilities that a legacy client declared, without those that can't be served to
+/// the client in the modern era or that don't concern the proxy.
 pub fn portable_capabilities(mut declared: Object) -> Json {
     declared.retain(|key| ["elicitation", "sampling", "roots", "extensions"].contains(&key));
     if let Some(extensions) = declared.object_mut("extensions") {

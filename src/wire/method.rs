@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use strum::{AsRefStr, EnumString};
 
+/// The method of a request or notification. `Other` holds any name that the proxy doesn't know.
 #[derive(Clone, Debug, PartialEq, Eq, AsRefStr, EnumString)]
 pub enum Method {
     #[strum(serialize = "initialize")]
@@ -94,6 +95,7 @@ impl Method {
     }
 }
 
+/// One of the lists that a server offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum ListKind {
@@ -106,15 +108,18 @@ pub enum ListKind {
 impl ListKind {
     pub const ALL: [Self; 4] = [Self::Tools, Self::Prompts, Self::Resources, Self::Templates];
 
+    /// The list that a request with this method asks for.
     pub fn listed_by(method: &Method) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.method() == *method)
     }
 
+    /// The list that a notification with this method reports as changed. Resources and templates
+    /// share a notification, for which `Resources` is returned.
     pub fn changed_by(method: &Method) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.changed() == *method)
     }
 
-    /// The member of an item that identifies it.
+    /// The key whose value identifies an item of the list.
     pub fn name_key(self) -> &'static str {
         match self {
             Self::Tools | Self::Prompts => "name",
@@ -123,6 +128,7 @@ impl ListKind {
         }
     }
 
+    /// The method that requests the list.
     pub fn method(self) -> Method {
         match self {
             Self::Tools => Method::ListTools,
@@ -142,6 +148,7 @@ impl ListKind {
         }
     }
 
+    /// The notification that reports a change to the list.
     pub fn changed(self) -> Method {
         match self {
             Self::Tools => Method::ToolsChanged,

@@ -1,4 +1,5 @@
-//! The bytes on the wire: messages, splicing, framing and the edits between protocol revisions. No I/O.
+//! The bytes on the wire: messages, splicing, framing and the edits between protocol revisions.
+//! This module does no I/O.
 
 mod budget;
 pub mod era;

@@ -9,10 +9,14 @@ use serde::de::DeserializeOwned;
 use super::scan::Scanner;
 use super::{Json, JsonError};
 
-/// A member costs some 150 bytes however short its text, so their number needs a bound of its own.
+/// A member costs about 150 bytes however short its text is, so the number of members needs a limit
+/// of its own.
 const MAX_MEMBERS: usize = 10_000;
+/// The capacity that the member list starts with when an object is split.
+const INITIAL_MEMBERS: usize = 4;
 
-/// Keys are compared after unescaping. Of a repeated key the last one is read, and edits apply to all.
+/// The members of a JSON object, in their original order. Keys are compared after unescaping. If a
+/// key is repeated, reads see its last value and edits apply to every occurrence.
 #[derive(Clone, Debug, Default)]
 pub struct Object {
     members: Vec<Member>,
@@ -20,22 +24,26 @@ pub struct Object {
     padding: ByteString,
 }
 
+/// One key and value, with the original text around the value.
 #[derive(Clone, Debug)]
 struct Member {
     key: ByteString,
-    /// Everything from the comma or brace to the value. Empty for the proxy's own plain keys.
+    /// The text between the preceding comma or brace and the value. It is empty for a member added
+    /// by [`Object::set`], whose key needs no escaping.
     head: ByteString,
     value: Value,
+    /// The white space after the value.
     tail: ByteString,
 }
 
+/// A member's value: either unparsed text, or an object that has been split into members.
 #[derive(Clone, Debug)]
 pub enum Value {
     Text(Json),
     Split(Object),
 }
 
-/// Decides from its depth and key whether a nested object is split in the same pass.
+/// Decides from a nested object's depth and key whether to split it in the same pass.
 type Descend = fn(usize, &str) -> bool;
 
 impl Object {
@@ -46,10 +54,11 @@ impl Object {
             descend,
         };
         let object = reader.object(0)?;
-        reader.scanner.end().map(|()| object)
+        reader.scanner.end()?;
+        Ok(object)
     }
 
-    /// One of the proxy's own values, which serializes as an object.
+    /// Converts one of the proxy's own values, which must serialize as an object.
     pub fn of(value: &impl Serialize) -> Self {
         Json::of(value).object().unwrap_or_default()
     }
@@ -110,13 +119,14 @@ impl Object {
         }
     }
 
+    /// Returns the object under `key` for editing, after splitting it if necessary.
     pub fn object_mut(&mut self, key: &str) -> Option<&mut Object> {
-        let value = &mut self
+        let member = self
             .members
             .iter_mut()
             .rev()
-            .find(|member| member.key == key)?
-            .value;
+            .find(|member| member.key == key)?;
+        let value = &mut member.value;
         if let Value::Text(json) = value {
             *value = Value::Split(json.object()?);
         }
@@ -126,7 +136,8 @@ impl Object {
         }
     }
 
-    /// The object under `key`, made anew if it is missing or of another type.
+    /// Returns the object under `key`. A value that is missing or of another type is first replaced
+    /// with an empty object.
     pub fn object_or_insert(&mut self, key: &'static str) -> &mut Object {
         if self.object_mut(key).is_none() {
             self.set(key, Object::default());
@@ -140,12 +151,13 @@ impl Object {
         let value = value.into();
         if !self.has(key) {
             let key = ByteString::from_static(key);
-            return self.members.push(Member {
+            self.members.push(Member {
                 key,
                 head: ByteString::new(),
                 value,
                 tail: ByteString::new(),
             });
+            return;
         }
         for member in self.members.iter_mut().filter(|member| member.key == key) {
             member.value = value.clone();
@@ -157,7 +169,7 @@ impl Object {
         self
     }
 
-    /// Appends a member whose key came from outside.
+    /// Appends a member whose key came from outside the proxy, and so may need escaping.
     pub fn push(&mut self, key: &str, value: impl Into<Value>) {
         let head = format!("{}:", Json::of(key).text()).into();
         self.members.push(Member {
@@ -168,6 +180,7 @@ impl Object {
         });
     }
 
+    /// Removes every member with this key, and returns the value of the last one.
     pub fn remove(&mut self, key: &str) -> Option<Value> {
         self.members
             .extract_if(.., |member| member.key == key)
@@ -179,52 +192,61 @@ impl Object {
         self.members.retain(|member| keep(&member.key));
     }
 
-    /// Replaces the values for which `edit` gives one. False if there was none.
+    /// Replaces each value for which `edit` returns a new one. Returns whether any was replaced.
     pub fn replace_values(&mut self, edit: impl Fn(&Json) -> Option<Json>) -> bool {
-        let edits = self
-            .members
-            .iter_mut()
-            .filter_map(|member| Some((edit(&member.value.to_json())?, member)));
-        edits
-            .map(|(value, member)| member.value = value.into())
-            .count()
-            > 0
+        let mut is_edited = false;
+        for member in &mut self.members {
+            let Some(replacement) = edit(&member.value.to_json()) else {
+                continue;
+            };
+            member.value = replacement.into();
+            is_edited = true;
+        }
+        is_edited
     }
 
-    /// Calls `edit` on each object in the array under `key`, and keeps those edits for which it returns true.
+    /// Calls `edit` on each object in the array under `key`. An edit is kept only if `edit` returns
+    /// true.
     pub fn edit_each(&mut self, key: &'static str, mut edit: impl FnMut(&mut Object) -> bool) {
-        let edit = |element: &Json| {
-            element
-                .object()
-                .and_then(|mut object| edit(&mut object).then(|| object.to_json()))
+        let edit_element = |element: &Json| {
+            let mut object = element.object()?;
+            edit(&mut object).then(|| object.to_json())
         };
-        if let Some(edited) = self.get(key).and_then(|array| array.splice_elements(edit)) {
+        if let Some(edited) = self
+            .get(key)
+            .and_then(|array| array.splice_elements(edit_element))
+        {
             self.set(key, edited);
         }
     }
 
-    /// A key that some parser would take for another of this object's.
+    /// Finds a key that some parser would confuse with an earlier key of this object.
     pub fn ambiguous_key(&self) -> Option<&str> {
-        const FEW: usize = 8;
-        if self.members.len() <= FEW {
-            let repeats =
-                |(at, key): &(usize, &str)| self.keys().take(*at).any(|other| same_key(other, key));
+        const MAX_PAIRWISE_MEMBERS: usize = 8;
+        if self.members.len() <= MAX_PAIRWISE_MEMBERS {
+            let repeats = |(index, key): &(usize, &str)| {
+                self.keys().take(*index).any(|other| same_key(other, key))
+            };
             return self.keys().enumerate().find(repeats).map(|(_, key)| key);
         }
         let mut seen = std::collections::HashSet::new();
-        self.keys().find(|key| !seen.insert(folded(key)))
+        self.keys().find(|key| !seen.insert(fold_case(key)))
     }
 
-    /// At least the length of the text, and close to it.
+    /// Returns a close upper bound on the length of the object's text.
     pub fn size(&self) -> usize {
+        const QUOTES_AND_COLON: usize = 3;
+        const COMMA: usize = 1;
+        const BRACES: usize = 2;
         let member_size = |member: &Member| {
             let value = match &member.value {
                 Value::Text(json) => json.0.len(),
                 Value::Split(object) => object.size(),
             };
-            member.head.len().max(member.key.len() + 3) + value + member.tail.len() + 1
+            let head = member.head.len().max(member.key.len() + QUOTES_AND_COLON);
+            head + value + member.tail.len() + COMMA
         };
-        self.members.iter().map(member_size).sum::<usize>() + self.padding.len() + 2
+        self.members.iter().map(member_size).sum::<usize>() + self.padding.len() + BRACES
     }
 
     pub(super) fn write(&self, out: &mut String) {
@@ -253,14 +275,14 @@ impl Object {
     }
 }
 
-/// Whether some parser would take one key for the other: Go's ignores letter case, and folds the Kelvin sign
-/// and the long s into ASCII.
+/// Whether some parser would treat the two keys as equal. Go's parser ignores letter case, and
+/// folds the Kelvin sign and the long s into ASCII.
 pub fn same_key(one: &str, other: &str) -> bool {
     one.eq_ignore_ascii_case(other)
-        || (!(one.is_ascii() && other.is_ascii()) && folded(one) == folded(other))
+        || (!(one.is_ascii() && other.is_ascii()) && fold_case(one) == fold_case(other))
 }
 
-fn folded(key: &str) -> String {
+fn fold_case(key: &str) -> String {
     key.to_uppercase().to_lowercase()
 }
 
@@ -310,30 +332,33 @@ impl Reader<'_> {
         self.scanner.expect(b'{', "an object")?;
         let mut start = self.scanner.at();
         if self.scanner.peek() == Some(b'}') {
-            let padding = self.since(start);
+            let padding = self.text_since(start);
             self.scanner.take(b'}');
             return Ok(Object {
                 members: Vec::new(),
                 padding,
             });
         }
-        let mut members = Vec::with_capacity(4);
+        let mut members = Vec::with_capacity(INITIAL_MEMBERS);
         while members.len() < MAX_MEMBERS {
             let key = self.key()?;
             self.scanner.expect(b':', "a colon")?;
-            let nested = self.scanner.peek() == Some(b'{') && (self.descend)(depth, &key);
-            let head = self.since(start);
-            let value = match nested {
-                true => Value::Split(self.object(depth + 1)?),
-                false => Value::Text(Json(self.text.slice_ref(self.scanner.value()?))),
+            let should_split = self.scanner.peek() == Some(b'{') && (self.descend)(depth, &key);
+            let head = self.text_since(start);
+            let value = if should_split {
+                Value::Split(self.object(depth + 1)?)
+            } else {
+                let text = self.scanner.value()?;
+                Value::Text(Json(self.text.slice_ref(text)))
             };
             start = self.scanner.at();
+            // Peeking skips the white space that becomes the member's tail.
             self.scanner.peek();
             members.push(Member {
                 key,
                 head,
                 value,
-                tail: self.since(start),
+                tail: self.text_since(start),
             });
             if self.scanner.take(b'}') {
                 return Ok(Object {
@@ -347,17 +372,21 @@ impl Reader<'_> {
         Err(JsonError::TooWide(MAX_MEMBERS))
     }
 
+    /// Reads the next key and unescapes it.
     fn key(&mut self) -> Result<ByteString, JsonError> {
         let quoted = self.scanner.key()?;
         if !quoted.contains('\\') {
             return Ok(self.text.slice_ref(&quoted[1..quoted.len() - 1]));
         }
-        // A lone surrogate is valid JSON but no string. Nor is it any key that the proxy looks for.
-        Ok(serde_json::from_str::<String>(quoted)
-            .map_or_else(|_| self.text.slice_ref(quoted), ByteString::from))
+        // A key with a lone surrogate is valid JSON but can't be a Rust string. The proxy never
+        // looks for such a key, so the quoted text stands in for it.
+        match serde_json::from_str::<String>(quoted) {
+            Ok(key) => Ok(ByteString::from(key)),
+            Err(_) => Ok(self.text.slice_ref(quoted)),
+        }
     }
 
-    fn since(&self, start: usize) -> ByteString {
+    fn text_since(&self, start: usize) -> ByteString {
         self.text.slice_ref(&self.text[start..self.scanner.at()])
     }
 }

@@ -58,11 +58,9 @@ fn cut(stream: &[u8], sizes: &[usize]) -> Vec<Bytes> {
 }
 
 fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
-    let (mut decoder, mut buffer, mut frames) = (
-        LineDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply)),
-        BytesMut::new(),
-        Vec::new(),
-    );
+    let mut decoder = LineDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply));
+    let mut buffer = BytesMut::new();
+    let mut frames = Vec::new();
     for chunk in chunks {
         buffer.extend_from_slice(&chunk);
         frames.extend(std::iter::from_fn(|| decoder.decode(&mut buffer).unwrap()));
@@ -72,10 +70,8 @@ fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
 }
 
 fn events(chunks: Vec<Bytes>, limit: usize) -> (Vec<SseEvent>, Option<String>) {
-    let (mut decoder, mut events) = (
-        SseDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply)),
-        Vec::new(),
-    );
+    let mut decoder = SseDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply));
+    let mut events = Vec::new();
     for mut chunk in chunks {
         events.extend(std::iter::from_fn(|| decoder.decode(&mut chunk)));
     }

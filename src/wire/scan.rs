@@ -1,84 +1,101 @@
 //! Finds where a JSON value ends, and checks it on the way. Nothing is decoded.
 //!
-//! It accepts exactly what `serde_json` does, which the tests and the fuzzer hold it to. Skipping with
-//! `serde_json` itself would be a third of the CPU of a large reply.
+//! The scanner accepts exactly what `serde_json` does, which the tests and the fuzzer check.
+//! Skipping values with `serde_json` itself would take a third of the CPU time of a large reply.
 
 use wide::u8x16;
 
 use super::JsonError;
 
-type Scanned = Result<(), JsonError>;
+/// The length of an escape such as `\n`.
+const SHORT_ESCAPE_BYTES: usize = 2;
+/// The length of an escape such as `\u00e9`.
+const UNICODE_ESCAPE_BYTES: usize = 6;
+/// The number of bytes in one SIMD vector.
+const BLOCK_BYTES: usize = 16;
 
+type ScanResult = Result<(), JsonError>;
+
+/// A cursor that validates JSON text as it advances.
 pub struct Scanner<'a> {
     text: &'a str,
-    at: usize,
+    position: usize,
 }
 
 impl<'a> Scanner<'a> {
     pub fn new(text: &'a str) -> Self {
-        Self { text, at: 0 }
+        Self { text, position: 0 }
     }
 
-    /// How many bytes have been passed.
+    /// The number of bytes consumed so far.
     pub fn at(&self) -> usize {
-        self.at
+        self.position
     }
 
-    /// The first byte of the next token, once the white space before it is passed.
+    /// Skips white space, and returns the first byte of the next token without consuming it.
     pub fn peek(&mut self) -> Option<u8> {
         loop {
-            match self.text.as_bytes().get(self.at) {
-                Some(b' ' | b'\t' | b'\n' | b'\r') => self.at += 1,
+            match self.text.as_bytes().get(self.position) {
+                Some(b' ' | b'\t' | b'\n' | b'\r') => self.position += 1,
                 next => return next.copied(),
             }
         }
     }
 
-    /// Passes the next token if it is `mark`.
-    pub fn take(&mut self, mark: u8) -> bool {
-        let is_next = self.peek() == Some(mark);
-        self.at += usize::from(is_next);
+    /// Consumes `token` if it comes next, and returns whether it did.
+    pub fn take(&mut self, token: u8) -> bool {
+        let is_next = self.peek() == Some(token);
+        self.position += usize::from(is_next);
         is_next
     }
 
-    pub fn expect(&mut self, mark: u8, what: &'static str) -> Scanned {
-        if self.take(mark) {
+    /// Consumes `token`, or fails with an error that describes the token as `expected`.
+    pub fn expect(&mut self, token: u8, expected: &'static str) -> ScanResult {
+        if self.take(token) {
             Ok(())
         } else {
-            self.lacks(what)
+            self.fail_expecting(expected)
         }
     }
 
-    pub fn end(&mut self) -> Scanned {
+    /// Checks that only white space is left.
+    pub fn end(&mut self) -> ScanResult {
         if self.peek().is_none() {
             Ok(())
         } else {
-            self.lacks("the end")
+            self.fail_expecting("the end")
         }
     }
 
+    /// Consumes the next value, and returns its text.
     pub fn value(&mut self) -> Result<&'a str, JsonError> {
-        self.text_of(Self::pass_value)
+        self.text_of(Self::skip_value)
     }
 
-    /// With its quotes.
+    /// Consumes the next key, and returns its text, including the quotes.
     pub fn key(&mut self) -> Result<&'a str, JsonError> {
-        self.text_of(Self::pass_string)
+        self.text_of(Self::skip_string)
     }
 
-    fn text_of(&mut self, pass: impl FnOnce(&mut Self) -> Scanned) -> Result<&'a str, JsonError> {
+    /// Returns the text that `skip` consumes, without the white space before it.
+    fn text_of(
+        &mut self,
+        skip: impl FnOnce(&mut Self) -> ScanResult,
+    ) -> Result<&'a str, JsonError> {
         self.peek();
-        let start = self.at;
-        pass(self).map(|()| &self.text[start..self.at])
+        let start = self.position;
+        skip(self)?;
+        Ok(&self.text[start..self.position])
     }
 
-    /// It doesn't recurse, so no depth overflows the stack.
-    fn pass_value(&mut self) -> Scanned {
+    /// Consumes one value. The function doesn't recurse, so deep nesting can't overflow the stack.
+    fn skip_value(&mut self) -> ScanResult {
         let mut closers = Vec::new();
         loop {
             if let Some(closer) = self.scalar_or_opening()? {
                 closers.push(closer);
             } else {
+                // A value has ended. Close each array and object that ends with it.
                 while closers.pop_if(|closer| self.take(*closer)).is_some() {}
                 if closers.is_empty() {
                     return Ok(());
@@ -86,115 +103,121 @@ impl<'a> Scanner<'a> {
                 self.expect(b',', "a comma or a closing bracket")?;
             }
             if closers.last() == Some(&b'}') {
-                self.pass_string()?;
+                self.skip_string()?;
                 self.expect(b':', "a colon")?;
             }
         }
     }
 
-    /// Gives the closing bracket to wait for, if it has opened an array or an object with something in it.
+    /// Consumes a scalar, an empty array or object, or the opening bracket of a non-empty one. In
+    /// the last case, returns the closing bracket to wait for.
     fn scalar_or_opening(&mut self) -> Result<Option<u8>, JsonError> {
         match self.peek() {
             Some(opener @ (b'[' | b'{')) => {
-                self.at += 1;
+                self.position += 1;
                 let closer = if opener == b'[' { b']' } else { b'}' };
                 return Ok((!self.take(closer)).then_some(closer));
             }
-            Some(b'"') => self.pass_string(),
-            Some(b'-' | b'0'..=b'9') => self.pass_number(),
-            _ if self.skip(b"true") || self.skip(b"false") || self.skip(b"null") => Ok(()),
-            _ => self.lacks("a value"),
+            Some(b'"') => self.skip_string()?,
+            Some(b'-' | b'0'..=b'9') => self.skip_number()?,
+            _ if self.take_adjacent(b"true")
+                || self.take_adjacent(b"false")
+                || self.take_adjacent(b"null") => {}
+            _ => self.fail_expecting("a value")?,
         }
-        .map(|()| None)
+        Ok(None)
     }
 
-    fn pass_string(&mut self) -> Scanned {
+    fn skip_string(&mut self) -> ScanResult {
         self.expect(b'"', "a string")?;
         loop {
-            self.at += plain_length(self.rest());
-            self.at += match self.rest() {
+            self.position += plain_length(self.rest());
+            self.position += match self.rest() {
                 [b'"', ..] => break,
                 [
                     b'\\',
                     b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't',
                     ..,
-                ] => 2,
+                ] => SHORT_ESCAPE_BYTES,
                 [b'\\', b'u', a, b, c, d, ..]
                     if [a, b, c, d].iter().all(|digit| digit.is_ascii_hexdigit()) =>
                 {
-                    6
+                    UNICODE_ESCAPE_BYTES
                 }
-                [b'\\', ..] => return self.lacks("a valid escape"),
-                [_, ..] => return self.lacks("an escape in place of a control character"),
-                [] => return self.lacks("a closing quote"),
+                [b'\\', ..] => return self.fail_expecting("a valid escape"),
+                [_, ..] => return self.fail_expecting("an escape in place of a control character"),
+                [] => return self.fail_expecting("a closing quote"),
             };
         }
-        self.at += 1;
+        self.position += 1;
         Ok(())
     }
 
-    fn pass_number(&mut self) -> Scanned {
-        self.skip(b"-");
-        if !self.skip(b"0") {
-            self.pass_digits()?;
+    fn skip_number(&mut self) -> ScanResult {
+        self.take_adjacent(b"-");
+        if !self.take_adjacent(b"0") {
+            self.skip_digits()?;
         }
-        if self.skip(b".") {
-            self.pass_digits()?;
+        if self.take_adjacent(b".") {
+            self.skip_digits()?;
         }
-        if self.skip(b"e") || self.skip(b"E") {
-            let _ = self.skip(b"+") || self.skip(b"-");
-            self.pass_digits()?;
+        if self.take_adjacent(b"e") || self.take_adjacent(b"E") {
+            if !self.take_adjacent(b"+") {
+                self.take_adjacent(b"-");
+            }
+            self.skip_digits()?;
         }
         Ok(())
     }
 
-    fn pass_digits(&mut self) -> Scanned {
+    fn skip_digits(&mut self) -> ScanResult {
         let count = self
             .rest()
             .iter()
             .take_while(|byte| byte.is_ascii_digit())
             .count();
-        self.at += count;
+        self.position += count;
         if count > 0 {
             Ok(())
         } else {
-            self.lacks("a digit")
+            self.fail_expecting("a digit")
         }
     }
 
-    /// Passes `bytes` if they come right here, with no white space first.
-    fn skip<const N: usize>(&mut self, bytes: &[u8; N]) -> bool {
+    /// Consumes `bytes` if they come next with no white space before them, and returns whether they
+    /// did.
+    fn take_adjacent<const N: usize>(&mut self, bytes: &[u8; N]) -> bool {
         let is_next = self.rest().first_chunk() == Some(bytes);
-        self.at += if is_next { N } else { 0 };
+        self.position += if is_next { N } else { 0 };
         is_next
     }
 
     fn rest(&self) -> &'a [u8] {
-        &self.text.as_bytes()[self.at..]
+        &self.text.as_bytes()[self.position..]
     }
 
     #[cold]
-    fn lacks(&self, what: &'static str) -> Scanned {
-        Err(JsonError::Expected(what, self.at))
+    fn fail_expecting(&self, expected: &'static str) -> ScanResult {
+        Err(JsonError::Expected(expected, self.position))
     }
 }
 
-/// How many bytes come before the first quote, backslash or control character. Looks at sixteen at once.
+/// Counts the bytes before the first quote, backslash or control character, a block at a time.
 fn plain_length(bytes: &[u8]) -> usize {
-    let (blocks, last) = bytes.as_chunks::<16>();
+    let (blocks, remainder) = bytes.as_chunks::<BLOCK_BYTES>();
     for (index, block) in blocks.iter().enumerate() {
         let block = u8x16::from_array(*block);
         let is_control = block.min(u8x16::splat(0x1f)).simd_eq(block);
-        let stops =
-            (is_control | block.simd_eq(u8x16::splat(b'"')) | block.simd_eq(u8x16::splat(b'\\')))
-                .to_bitmask();
+        let is_quote = block.simd_eq(u8x16::splat(b'"'));
+        let is_backslash = block.simd_eq(u8x16::splat(b'\\'));
+        let stops = (is_control | is_quote | is_backslash).to_bitmask();
         if stops != 0 {
-            return index * 16 + stops.trailing_zeros() as usize;
+            return index * BLOCK_BYTES + stops.trailing_zeros() as usize;
         }
     }
-    blocks.len() * 16
-        + last
-            .iter()
-            .take_while(|byte| !matches!(byte, ..0x20 | b'"' | b'\\'))
-            .count()
+    let plain_remainder = remainder
+        .iter()
+        .take_while(|byte| !matches!(byte, ..0x20 | b'"' | b'\\'))
+        .count();
+    blocks.len() * BLOCK_BYTES + plain_remainder
 }

@@ -7,11 +7,12 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::Outcome;
 
-/// Shared by a message's sender and the transport. A withdrawn message is never written, and one that
-/// has had a byte written can't be withdrawn.
+/// Holds an outgoing message, shared by its sender and the transport. A withdrawn message is never
+/// written, and a message can't be withdrawn once any byte of it has been written.
 #[derive(Clone)]
 pub struct SendSlot(Arc<Mutex<SlotState>>);
 
+/// How far the message in a [`SendSlot`] has got.
 pub enum SlotState {
     Waiting(Bytes),
     Sent,
@@ -27,6 +28,7 @@ impl SendSlot {
         self.0.lock()
     }
 
+    /// Returns the message if it is still waiting, without marking it as sent.
     pub fn waiting(&self) -> Option<Bytes> {
         self.lock().waiting().cloned()
     }
@@ -36,17 +38,20 @@ impl SendSlot {
         self.lock().take()
     }
 
-    /// The server has proven that it didn't run the message, so it counts as unsent again.
+    /// Marks the message as unsent again, after the server has proven that it didn't run the
+    /// message.
     pub fn hand_back(&self, message: Bytes) {
         *self.lock() = SlotState::Waiting(message);
     }
 
+    /// Prevents the message from being written, unless it has already been sent. The outcome says
+    /// which of the two happened.
     pub fn withdraw(&self) -> Outcome {
-        let mut stage = self.lock();
-        if let SlotState::Sent = *stage {
+        let mut state = self.lock();
+        if let SlotState::Sent = *state {
             return Outcome::Unknown;
         }
-        *stage = SlotState::Withdrawn;
+        *state = SlotState::Withdrawn;
         Outcome::NotSent
     }
 }
@@ -59,6 +64,7 @@ impl SlotState {
         }
     }
 
+    /// Returns a waiting message, and marks it as sent.
     pub fn take(&mut self) -> Option<Bytes> {
         let message = self.waiting()?.clone();
         *self = Self::Sent;

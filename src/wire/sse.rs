@@ -6,24 +6,28 @@ use bytes::{Buf, Bytes};
 
 use super::{Collector, Frame, Reservation};
 
-/// The most that is kept of a field other than `data`.
+/// A line other than a `data` line is truncated to this length.
 const MAX_FIELD_BYTES: usize = 1024;
 
+/// One event that has data.
 #[derive(Debug, PartialEq, Eq)]
 pub struct SseEvent {
-    /// Empty if the event had none, which means `message`.
+    /// The event's name. It is empty if the event had none, which means `message`.
     pub name: String,
     pub data: Frame,
 }
 
+/// Decodes events from a stream that arrives in chunks of any size.
 pub struct SseDecoder {
     position: Position,
     /// The line so far, unless it is a `data` line.
     field: Vec<u8>,
+    /// Whether the previous byte was a CR, in which case an LF belongs to the same line break.
     after_cr: bool,
     name: String,
     data: Collector,
     has_data: bool,
+    /// The id of the event being read, which becomes `last_id` when the event ends.
     id: Option<String>,
     /// The id of the last whole event, from which a broken stream can be resumed.
     pub last_id: Option<String>,
@@ -31,6 +35,7 @@ pub struct SseDecoder {
     pub retry: Option<Duration>,
 }
 
+/// Where the decoder is within the current line.
 #[derive(Debug, PartialEq, Eq)]
 enum Position {
     Field,
@@ -54,7 +59,8 @@ impl SseDecoder {
         }
     }
 
-    /// Consumes `input` up to the end of the next event that has data, or all of it.
+    /// Consumes `input` up to the end of the next event that has data, and returns that event. If
+    /// no such event ends in `input`, consumes all of `input` and returns `None`.
     pub fn decode(&mut self, input: &mut Bytes) -> Option<SseEvent> {
         while let Some(&byte) = input.first() {
             if self.position == Position::Data && !matches!(byte, b'\r' | b'\n') {
@@ -86,6 +92,7 @@ impl SseDecoder {
         None
     }
 
+    /// The line so far, without a leading byte order mark.
     fn field_name(&self) -> &[u8] {
         self.field
             .strip_prefix("\u{feff}".as_bytes())
@@ -93,15 +100,17 @@ impl SseDecoder {
     }
 
     fn start_data(&mut self) {
-        if std::mem::replace(&mut self.has_data, true) {
+        if self.has_data {
             self.data.push(b"\n");
         }
+        self.has_data = true;
         self.field.clear();
         self.position = Position::DataStart;
     }
 
     fn end_line(&mut self) -> Option<SseEvent> {
-        if std::mem::replace(&mut self.position, Position::Field) != Position::Field {
+        if self.position != Position::Field {
+            self.position = Position::Field;
             return None;
         }
         if self.field.is_empty() {
@@ -114,7 +123,11 @@ impl SseDecoder {
         match name {
             "event" => value.clone_into(&mut self.name),
             "id" => self.id = Some(value.to_owned()),
-            "retry" => self.retry = value.parse().ok().map(Duration::from_millis).or(self.retry),
+            "retry" => {
+                if let Ok(millis) = value.parse() {
+                    self.retry = Some(Duration::from_millis(millis));
+                }
+            }
             _ => {}
         }
         None
@@ -126,9 +139,10 @@ impl SseDecoder {
         }
         self.has_data = false;
         let name = std::mem::take(&mut self.name);
-        (!self.data.is_empty()).then(|| SseEvent {
-            name,
-            data: self.data.finish(Bytes::new()),
-        })
+        if self.data.is_empty() {
+            return None;
+        }
+        let data = self.data.finish(Bytes::new());
+        Some(SseEvent { name, data })
     }
 }
