@@ -1,12 +1,14 @@
-//! `approve`
+//! The `approve` command shows how a pinned server's tools have changed, and pins the new
+//! definitions if the user agrees.
 
 use console::style;
 use similar::{ChangeTag, TextDiff};
 
 use super::Exit;
-use super::terminal::{self, say};
+use super::terminal::{self, print_stdout};
 use crate::app::Setup;
 use crate::catalog::Change;
+use crate::relay::Relay;
 use crate::telemetry::logs::printable;
 use crate::wire::Json;
 
@@ -26,72 +28,94 @@ pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), E
             "The server {name:?} does not have `pin: true`, so it has nothing to approve."
         )));
     }
-    setup.store.error().map_or(Ok(()), |error| {
-        Err(Exit::Failed(format!("Can't approve: {error}")))
-    })?;
+    if let Some(error) = setup.store.error() {
+        return Err(Exit::Failed(format!("Can't approve: {error}")));
+    }
     super::with_servers(&setup, &[config], async |relay| {
-        super::tools::wait_for_lists(&relay.catalog.snapshot()).await;
-        let server = relay.catalog.snapshot().servers[0].clone();
-        server.failure().map_or(Ok(()), |failure| Err(Exit::Failed(format!("Can't list {name}: {failure}"))))?;
-        if server.is_per_caller {
-            let advice = "It lists its tools only to callers, so only the running proxy has seen them. Approve them there, on the status page or through the admin API.";
-            return Err(Exit::Failed(advice.into()));
-        }
-        let changes = server.changes();
-        if changes.is_empty() {
-            say(format!("The tools of {name} are as they were pinned."));
-            return Ok(());
-        }
-        changes.iter().for_each(print);
-        if !yes && !terminal::confirm("Approve these changes?").await {
-            return Err(Exit::Failed("Nothing was approved. Answer y, or give --yes.".into()));
-        }
-        relay.catalog.approve(&server).await.map_err(|error| Exit::Failed(error.to_string()))?;
-        say(format!("Approved the tools of {name}."));
-        Ok(())
+        review_changes(relay, &name, yes).await
     })
     .await
 }
 
-fn print(change: &Change) {
-    let pretty = |json: &Json| {
-        json.decode::<serde_json::Value>()
-            .map_or_else(|| json.text().into(), |it| format!("{it:#}"))
-            + "\n"
-    };
-    let (mut old, mut new) = (
-        change.approved.as_ref().map(pretty).unwrap_or_default(),
-        pretty(&change.offered),
-    );
-    // What pretty-printing hides, such as a repeated key, must still be seen.
-    if let Some(approved) = change.approved.as_ref().filter(|_| old == new) {
-        (old, new) = (
-            format!("{}\n", approved.text()),
-            format!("{}\n", change.offered.text()),
-        );
+/// Prints the changes of the relay's only server, and approves them once the user has confirmed.
+async fn review_changes(relay: &Relay, name: &str, skip_confirmation: bool) -> Result<(), Exit> {
+    super::tools::wait_for_lists(&relay.catalog.snapshot()).await;
+    let server = relay.catalog.snapshot().servers[0].clone();
+    if let Some(failure) = server.failure() {
+        return Err(Exit::Failed(format!("Can't list {name}: {failure}")));
+    }
+    if server.is_per_caller {
+        let advice = "It lists its tools only to callers, so only the running proxy has seen them. \
+            Approve them there, on the status page or through the admin API.";
+        return Err(Exit::Failed(advice.into()));
+    }
+    let changes = server.changes();
+    if changes.is_empty() {
+        print_stdout(format!("The tools of {name} are as they were pinned."));
+        return Ok(());
+    }
+    for change in &changes {
+        print_change(change);
+    }
+    if !skip_confirmation && !terminal::confirm("Approve these changes?").await {
+        return Err(Exit::Failed(
+            "Nothing was approved. Answer y, or give --yes.".into(),
+        ));
+    }
+    relay
+        .catalog
+        .approve(&server)
+        .await
+        .map_err(|error| Exit::Failed(error.to_string()))?;
+    print_stdout(format!("Approved the tools of {name}."));
+    Ok(())
+}
+
+/// Prints a line diff from a tool's approved definition to the one that is offered now.
+fn print_change(change: &Change) {
+    let mut old = change
+        .approved
+        .as_ref()
+        .map(pretty_print)
+        .unwrap_or_default();
+    let mut new = pretty_print(&change.offered);
+    // Pretty-printing can hide a difference, such as a repeated key. The raw text still shows it.
+    if let Some(approved) = &change.approved
+        && old == new
+    {
+        old = format!("{}\n", approved.text());
+        new = format!("{}\n", change.offered.text());
     }
     let verb = if change.approved.is_some() {
         "has changed"
     } else {
         "is new"
     };
-    say(style(format!("{} {verb}", printable(&change.tool))).bold());
+    print_stdout(style(format!("{} {verb}", printable(&change.tool))).bold());
     for line in TextDiff::from_lines(&old, &new).iter_all_changes() {
-        // Instructions can be hidden in characters that a terminal doesn't show.
-        let spell = |letter: char| match letter {
-            '"' | '\'' | '\\' => letter.into(),
-            _ => letter.escape_debug().to_string(),
-        };
-        let text: String = line
-            .value()
-            .trim_end_matches('\n')
-            .chars()
-            .map(spell)
-            .collect();
-        say(match line.tag() {
+        let text = escape_invisible(line.value().trim_end_matches('\n'));
+        print_stdout(match line.tag() {
             ChangeTag::Delete => style(format!("- {text}")).red(),
             ChangeTag::Insert => style(format!("+ {text}")).green(),
             ChangeTag::Equal => style(format!("  {text}")).dim(),
         });
     }
+}
+
+/// Indents JSON and ends it with a newline. JSON that can't be decoded keeps its raw text.
+fn pretty_print(json: &Json) -> String {
+    match json.decode::<serde_json::Value>() {
+        Some(value) => format!("{value:#}\n"),
+        None => format!("{}\n", json.text()),
+    }
+}
+
+/// Escapes the characters that a terminal doesn't show, because instructions can be hidden in them.
+fn escape_invisible(text: &str) -> String {
+    text.chars()
+        .map(|character| match character {
+            '"' | '\'' | '\\' => character.to_string(),
+            _ => character.escape_debug().to_string(),
+        })
+        .collect()
 }

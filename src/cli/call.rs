@@ -1,10 +1,11 @@
-//! `call`
+//! The `call` command calls one tool through the relay, as a client would, and prints the result.
 
+use std::borrow::Cow;
 use std::io::IsTerminal;
 use std::sync::Arc;
 
-use super::terminal::{self, harmless, say, show_progress, tell};
-use super::{Exit, questions};
+use super::terminal::{self, print_stderr, print_stdout, sanitize, show_progress};
+use super::{Exit, elicitation};
 use crate::app::Setup;
 use crate::catalog::could_own;
 use crate::relay::{Relay, TransportInfo};
@@ -27,21 +28,12 @@ pub struct Args {
 
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let profile = super::find_profile(&setup, args.profile.as_deref())?;
-    let text = match args.arguments.as_deref() {
-        Some("-") => std::io::read_to_string(std::io::stdin())?,
-        given => given.unwrap_or("{}").into(),
-    };
-    let arguments = Json::parse(text)
-        .map_err(|error| Exit::Misuse(format!("The arguments are not valid JSON: {error}")))?;
-    if !arguments.is_object() {
-        return Err(Exit::Misuse(
-            r#"The arguments must be a JSON object, such as '{"text": "hello"}'."#.into(),
-        ));
-    }
+    let arguments = read_arguments(args.arguments.as_deref())?;
     let mut params = Object::default()
         .with("name", args.name.as_str())
         .with("arguments", arguments);
     if setup.config.settings.profiles[&profile].search {
+        // A profile in search mode reaches every tool through one wrapper tool.
         params = Object::default()
             .with("name", crate::catalog::CALL_TOOL)
             .with("arguments", params);
@@ -57,25 +49,17 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
         let reply = call(relay, profile.clone(), params).await;
         show_progress("");
         if args.json {
-            say(reply.payload().to_json().text());
+            print_stdout(reply.payload().to_json().text());
         }
         let result = reply.into_result().map_err(|error| {
-            let view = relay.catalog.snapshot().view(&profile);
-            let names: Vec<&str> = view
-                .routes(ListKind::Tools)
-                .iter()
-                .map(|route| route.item.name.as_str())
-                .collect();
-            let hint = crate::config::closest(&args.name, &names).filter(|name| *name != args.name);
-            Exit::Failed(
-                harmless(&error)
-                    + &hint
-                        .map(|name| format!("\nDid you mean {name}?"))
-                        .unwrap_or_default(),
-            )
+            let mut message = sanitize(&error);
+            if let Some(name) = similar_tool_name(relay, &profile, &args.name) {
+                message.push_str(&format!("\nDid you mean {name}?"));
+            }
+            Exit::Failed(message)
         })?;
         if !args.json {
-            print(&result);
+            print_result(&result);
         }
         if result.get("isError") == Some(Json::TRUE) {
             Err(Exit::Failed(String::new()))
@@ -86,7 +70,36 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     .await
 }
 
-/// Acts as a legacy client, to which any server's questions come as plain requests.
+/// Parses the tool's arguments, which are read from stdin if `given` is `-`.
+fn read_arguments(given: Option<&str>) -> Result<Json, Exit> {
+    let text = match given {
+        Some("-") => std::io::read_to_string(std::io::stdin())?,
+        given => given.unwrap_or("{}").into(),
+    };
+    let arguments = Json::parse(text)
+        .map_err(|error| Exit::Misuse(format!("The arguments are not valid JSON: {error}")))?;
+    if !arguments.is_object() {
+        return Err(Exit::Misuse(
+            r#"The arguments must be a JSON object, such as '{"text": "hello"}'."#.into(),
+        ));
+    }
+    Ok(arguments)
+}
+
+/// The listed tool name that the user may have meant by `given`, unless `given` is itself listed.
+fn similar_tool_name(relay: &Relay, profile: &str, given: &str) -> Option<String> {
+    let view = relay.catalog.snapshot().view(profile);
+    let names: Vec<&str> = view
+        .routes(ListKind::Tools)
+        .iter()
+        .map(|route| route.item.name.as_str())
+        .collect();
+    let closest = crate::config::closest(given, &names)?;
+    (closest != given).then(|| closest.to_owned())
+}
+
+/// Makes the call and follows it to its reply. The command acts as a legacy client, because such a
+/// client receives server requests as plain requests, whatever the server's era.
 async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
     let client = relay.clients.sole();
     let capabilities = if terminal::is_interactive() {
@@ -94,7 +107,7 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
     } else {
         "{}"
     };
-    let greeting = Object::default()
+    let initialize_params = Object::default()
         .with("protocolVersion", Revision::LAST_LEGACY.as_str())
         .with("capabilities", Json::literal(capabilities));
     let transport = TransportInfo {
@@ -103,63 +116,64 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
         headers: Default::default(),
         client: Some(client.clone()),
     };
-    let mut response = match client
-        .initialize(&greeting)
-        .and_then(|()| relay.identify(transport, &params))
-    {
-        Ok(caller) => relay.serve(
-            caller,
-            Request {
-                id: Json::of(&1),
-                method: Method::CallTool,
-                params,
-            },
-        ),
+    if let Err(refusal) = client.initialize(&initialize_params) {
+        return refusal;
+    }
+    let caller = match relay.identify(transport, &params) {
+        Ok(caller) => caller,
         Err(refusal) => return refusal,
     };
-    // Its timeouts must go on running while a person is typing.
+    let request = Request {
+        id: Json::of(&1),
+        method: Method::CallTool,
+        params,
+    };
+    let mut response = relay.serve(caller, request);
+    // Detaching keeps the call's timeouts running while the user types an answer.
     response.detach();
     show_progress("Calling…");
     while let Some(message) = response.next().await {
         match message {
             Message::Response { reply, .. } => return reply,
-            Message::Request(question) => {
+            Message::Request(server_request) => {
                 show_progress("");
-                client.answer(
-                    &question.id,
-                    Reply::Result(questions::ask(&question.params).await),
-                );
+                let answer = elicitation::ask(&server_request.params).await;
+                client.answer(&server_request.id, Reply::Result(answer));
             }
             Message::Notification {
                 method: Method::Progress,
                 params,
-            } => {
-                let number = |key| params.get(key).map(|number| number.text().to_owned());
-                let count = [number("progress"), number("total")]
-                    .into_iter()
-                    .flatten()
-                    .collect::<Vec<_>>()
-                    .join(" of ");
-                show_progress(&format!(
-                    "{count} {}",
-                    params.str("message").unwrap_or_default()
-                ));
-            }
+            } => show_progress_notification(&params),
             Message::Notification {
                 method: Method::Log,
                 params,
-            } => {
-                let data = params.get("data").unwrap_or(Json::NULL);
-                show_progress("");
-                tell(harmless(&data.as_str().unwrap_or(data.text().into())));
-            }
+            } => print_log_notification(&params),
             Message::Notification { .. } => {}
         }
     }
     Reply::empty()
 }
 
-fn print(result: &Object) {
+fn show_progress_notification(params: &Object) {
+    let number = |key| params.get(key).map(|number| number.text().to_owned());
+    let numbers = [number("progress"), number("total")];
+    let count = numbers
+        .into_iter()
+        .flatten()
+        .collect::<Vec<_>>()
+        .join(" of ");
+    let message = params.str("message").unwrap_or_default();
+    show_progress(&format!("{count} {message}"));
+}
+
+fn print_log_notification(params: &Object) {
+    let data = params.get("data").unwrap_or(Json::NULL);
+    show_progress("");
+    print_stderr(sanitize(&data.as_str().unwrap_or(data.text().into())));
+}
+
+/// Prints a result's content blocks, or its structured content if it has no blocks.
+fn print_result(result: &Object) {
     let blocks = result
         .get("content")
         .and_then(|content| content.elements())
@@ -167,24 +181,31 @@ fn print(result: &Object) {
     if blocks.is_empty()
         && let Some(content) = result.get("structuredContent")
     {
-        say(content.text());
+        print_stdout(content.text());
     }
     for block in blocks.iter().filter_map(Json::object) {
-        let inner = block
-            .object("resource")
-            .unwrap_or(std::borrow::Cow::Borrowed(&block));
-        let text = inner.str("text").map(String::from).unwrap_or_else(|| {
-            let facts = [block.str("type"), inner.str("mimeType"), inner.str("uri")];
-            format!(
-                "[{}]",
-                facts.into_iter().flatten().collect::<Vec<_>>().join(" ")
-            )
-        });
-        // Piped text is the tool's result, and stays exactly as it came.
-        say(if std::io::stdout().is_terminal() {
-            harmless(&text)
+        let text = block_text(&block);
+        if std::io::stdout().is_terminal() {
+            print_stdout(sanitize(&text));
         } else {
-            text
-        });
+            // Piped text is the tool's result, and stays exactly as it came.
+            print_stdout(text);
+        }
     }
+}
+
+/// The text of a content block or of its embedded resource. A block without text is described in
+/// brackets by its type, MIME type and URI.
+fn block_text(block: &Object) -> String {
+    let content = block.object("resource").unwrap_or(Cow::Borrowed(block));
+    if let Some(text) = content.str("text") {
+        return String::from(text);
+    }
+    let details = [
+        block.str("type"),
+        content.str("mimeType"),
+        content.str("uri"),
+    ];
+    let details: Vec<_> = details.into_iter().flatten().collect();
+    format!("[{}]", details.join(" "))
 }

@@ -1,10 +1,10 @@
-//! `check`
+//! The `check` command validates the config and lists its servers, without starting any of them.
 
 use console::style;
 use serde::Serialize;
 use serde_json::json;
 
-use super::terminal::{say, table, tell};
+use super::terminal::{print_stderr, print_stdout, table};
 use super::{Exit, Options};
 use crate::config::{Config, EntryStatus, ServerConfig, Summary};
 use crate::telemetry::logs::printable;
@@ -16,9 +16,10 @@ pub struct Args {
     json: bool,
 }
 
+/// What the command reports about one server's entry.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Checked<'a> {
+struct CheckedServer<'a> {
     name: &'a str,
     enabled: bool,
     #[serde(flatten)]
@@ -28,7 +29,7 @@ struct Checked<'a> {
     error: Option<&'a str>,
 }
 
-impl<'a> Checked<'a> {
+impl<'a> CheckedServer<'a> {
     fn new(server: &'a ServerConfig) -> Self {
         Self {
             name: &server.name,
@@ -42,42 +43,34 @@ impl<'a> Checked<'a> {
 }
 
 pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
-    options
-        .missing_config()
-        .map_or(Ok(()), |advice| Err(Exit::Misuse(advice)))?;
-    let (
-        Config {
-            settings,
-            servers,
-            mut errors,
-            warnings,
-        },
-        _,
-    ) = options.load()?;
-    errors.extend(
-        settings
-            .check_exposure(settings.listen)
-            .err()
-            .map(|why| format!("{}: {why}", options.path().display())),
-    );
+    if let Some(advice) = options.missing_config_advice() {
+        return Err(Exit::Misuse(advice));
+    }
+    let (config, _) = options.load()?;
+    let Config {
+        settings,
+        servers,
+        mut errors,
+        warnings,
+    } = config;
+    if let Err(reason) = settings.check_exposure(settings.listen) {
+        errors.push(format!("{}: {reason}", options.config_path().display()));
+    }
     if args.json {
-        let servers: Vec<Checked> = servers.iter().map(|server| Checked::new(server)).collect();
-        say(format!(
-            "{:#}",
-            json!({"servers": servers, "warnings": warnings})
-        ));
+        let servers: Vec<CheckedServer> = servers
+            .iter()
+            .map(|server| CheckedServer::new(server))
+            .collect();
+        let report = json!({"servers": servers, "warnings": warnings});
+        print_stdout(format!("{report:#}"));
     } else {
+        let header = ["SERVER", "TYPE", "ENTRY", "CONNECT", "CALL", "TARGET"];
         let rows: Vec<_> = servers.iter().map(|server| row(server)).collect();
-        say(table(
-            ["SERVER", "TYPE", "ENTRY", "CONNECT", "CALL", "TARGET"],
-            &rows,
-        ));
-        warnings.iter().for_each(|warning| {
-            tell(format!(
-                "{} {warning}",
-                style("warning:").yellow().for_stderr()
-            ))
-        });
+        print_stdout(table(header, &rows));
+        for warning in &warnings {
+            let label = style("warning:").yellow().for_stderr();
+            print_stderr(format!("{label} {warning}"));
+        }
     }
     if errors.is_empty() {
         Ok(())
@@ -87,29 +80,34 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
 }
 
 fn row(server: &ServerConfig) -> [String; 6] {
-    let Checked {
+    let CheckedServer {
         name,
         summary,
         connect_timeout,
         call_timeout,
         ..
-    } = Checked::new(server);
-    let verdict = match server.status {
+    } = CheckedServer::new(server);
+    let status = match server.status {
         EntryStatus::Enabled(_) => style("ok").green(),
         EntryStatus::Disabled => style("disabled").dim(),
         EntryStatus::Broken(_) => style("invalid").red(),
     };
-    let words: Vec<&str> = summary
+    let command_line: Vec<&str> = summary
         .command
         .iter()
         .chain(&summary.args)
         .map(String::as_str)
         .collect();
-    let target = printable(&summary.url.clone().unwrap_or_else(|| words.join(" ")));
+    let target = printable(
+        &summary
+            .url
+            .clone()
+            .unwrap_or_else(|| command_line.join(" ")),
+    );
     [
         printable(name),
         summary.kind.unwrap_or("-").into(),
-        verdict.to_string(),
+        status.to_string(),
         connect_timeout,
         call_timeout,
         target,

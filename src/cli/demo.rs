@@ -1,4 +1,5 @@
-//! `demo-server`: a small MCP server on rmcp, whose tools show off the proxy's features.
+//! The `demo-server` command runs a small MCP server on stdin and stdout. The server is built on
+//! rmcp, and its tools show off the proxy's features.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -13,6 +14,7 @@ use sha2::{Digest, Sha256};
 
 use super::Exit;
 
+/// The demo server. Its only state is what the `remember` tool was given in this session.
 #[derive(Clone, Default)]
 struct Demo {
     notes: Arc<Mutex<Vec<String>>>,
@@ -72,12 +74,9 @@ impl Demo {
         context: RequestContext<RoleServer>,
     ) -> String {
         for second in 1..=seconds {
-            if context
-                .ct
-                .run_until_cancelled(tokio::time::sleep(Duration::from_secs(1)))
-                .await
-                .is_none()
-            {
+            let sleep = tokio::time::sleep(Duration::from_secs(1));
+            let is_cancelled = context.ct.run_until_cancelled(sleep).await.is_none();
+            if is_cancelled {
                 break;
             }
             if let Some(token) = context.meta.get_progress_token() {
@@ -107,6 +106,6 @@ pub async fn run() -> Result<(), Exit> {
     service
         .waiting()
         .await
-        .map(drop)
-        .map_err(|error| Exit::Failed(error.to_string()))
+        .map_err(|error| Exit::Failed(error.to_string()))?;
+    Ok(())
 }

@@ -1,4 +1,5 @@
-//! `login` and `logout`
+//! The `login` command signs in to a server with OAuth and stores the tokens. The `logout` command
+//! removes them.
 
 use std::net::Ipv4Addr;
 use std::process::Stdio;
@@ -12,14 +13,17 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::Exit;
-use super::terminal::{harmless, say, tell};
+use super::terminal::{print_stderr, print_stdout, sanitize};
 use crate::app::Setup;
 use crate::auth::{SignIn, Tokens};
 use crate::http::server::{self, Handler, Request, Response};
 use crate::platform;
 use crate::store::RecordKind;
 
-const TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the user has to sign in with the browser.
+const BROWSER_TIMEOUT: Duration = Duration::from_secs(600);
+/// How long the redirect listener has to finish its response to the browser.
+const LISTENER_SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
     let server = super::find_server(&setup, &name).await?;
@@ -34,83 +38,81 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
         ))
     })?;
     let signed_in = if tokens.needs_a_browser() {
-        through_browser(tokens).await
+        sign_in_with_browser(tokens).await
     } else {
-        tokens
-            .renew(None)
-            .await
-            .map(drop)
-            .map_err(|failure| failure.cause)
+        match tokens.renew(None).await {
+            Ok(_) => Ok(()),
+            Err(failure) => Err(failure.cause),
+        }
     };
-    signed_in.map_err(|cause| {
-        Exit::Failed(format!(
-            "Can't sign in to {name}: {}",
-            harmless(&server.secrets.redact(&cause))
-        ))
-    })?;
-    say(format!("Signed in to {name}."));
+    if let Err(cause) = signed_in {
+        let cause = sanitize(&server.secrets.redact(&cause));
+        return Err(Exit::Failed(format!("Can't sign in to {name}: {cause}")));
+    }
+    print_stdout(format!("Signed in to {name}."));
     Ok(())
 }
 
 pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
-    // A renewal under way would otherwise put the tokens back.
-    let _no_renewal = setup.store.lock(&name).await;
-    if setup
+    // Without the lock, a renewal that is under way could put the tokens back.
+    let _renewal_lock = setup.store.lock(&name).await;
+    let had_tokens = setup
         .store
         .remove(RecordKind::Tokens, &name)
         .await
-        .map_err(|error| Exit::Failed(error.to_string()))?
-    {
-        say(format!("Signed out of {name}."))
+        .map_err(|error| Exit::Failed(error.to_string()))?;
+    if had_tokens {
+        print_stdout(format!("Signed out of {name}."));
     } else {
-        super::find_server(&setup, &name)
-            .await
-            .map(|_| say(format!("There was no sign-in to {name}.")))?
+        super::find_server(&setup, &name).await?;
+        print_stdout(format!("There was no sign-in to {name}."));
     }
     Ok(())
 }
 
-async fn through_browser(tokens: Arc<Tokens>) -> Result<(), String> {
-    let no_port = |error| format!("can't listen for the redirect: {error}");
+/// Opens the sign-in page in a browser, and waits on a loopback port for the redirect back.
+async fn sign_in_with_browser(tokens: Arc<Tokens>) -> Result<(), String> {
+    let listen_error = |error| format!("can't listen for the redirect: {error}");
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, tokens.redirect_port()))
         .await
-        .map_err(no_port)?;
+        .map_err(listen_error)?;
     let redirect = format!(
         "http://{}/callback",
-        listener.local_addr().map_err(no_port)?
+        listener.local_addr().map_err(listen_error)?
     );
     let sign_in = SignIn::begin(tokens, &redirect).await?;
-    tell(format!(
+    print_stderr(format!(
         "To sign in, open this address if no browser opens by itself:\n\n  {}\n",
         sign_in.url
     ));
     open_browser(&sign_in.url);
 
-    let ((arrivals, mut arrived), stop) = (mpsc::channel(1), CancellationToken::new());
-    let catcher = Catcher {
+    let (callback_sender, mut callback_receiver) = mpsc::channel(1);
+    let stop = CancellationToken::new();
+    let handler = RedirectHandler {
         redirect,
         state: state_of(&sign_in.url),
-        arrivals,
+        callback_sender,
     };
-    let catching = tokio::spawn(server::serve(listener, Arc::new(catcher), stop.clone()));
-    let callback = tokio::time::timeout(TIMEOUT, arrived.recv())
-        .await
-        .ok()
-        .flatten()
-        .ok_or("the browser did not come back")?;
+    let listener_task = tokio::spawn(server::serve(listener, Arc::new(handler), stop.clone()));
+    let received = tokio::time::timeout(BROWSER_TIMEOUT, callback_receiver.recv()).await;
+    let Ok(Some(callback)) = received else {
+        return Err("the browser did not come back".into());
+    };
     stop.cancel();
-    tokio::join!(
+    let (result, _) = tokio::join!(
         sign_in.finish(&callback),
-        tokio::time::timeout(Duration::from_secs(2), catching)
-    )
-    .0
+        tokio::time::timeout(LISTENER_SHUTDOWN_TIMEOUT, listener_task)
+    );
+    result
 }
 
-/// The URL is one argument and never passes through a shell. `%s` in `$BROWSER` stands for it.
+/// Starts `$BROWSER`, in which `%s` stands for the URL, or else the platform's opener. The URL is
+/// passed as one argument and never goes through a shell.
 fn open_browser(url: &Url) {
     let command = std::env::var("BROWSER")
         .ok()
-        .filter(|it| !it.is_empty())
+        .filter(|command| !command.is_empty())
         .unwrap_or(platform::OPENER.into());
     let mut words = if std::path::Path::new(&command).is_file() {
         vec![command]
@@ -133,6 +135,7 @@ fn open_browser(url: &Url) {
     }
 }
 
+/// The OAuth `state` parameter, which ties a redirect to the sign-in that caused it.
 fn state_of(url: &Url) -> Option<String> {
     url.query_pairs()
         .find(|(key, _)| key == "state")
@@ -140,13 +143,13 @@ fn state_of(url: &Url) -> Option<String> {
 }
 
 /// Waits for the redirect that belongs to this sign-in, and ignores every other request.
-struct Catcher {
+struct RedirectHandler {
     redirect: String,
     state: Option<String>,
-    arrivals: mpsc::Sender<Url>,
+    callback_sender: mpsc::Sender<Url>,
 }
 
-impl Handler for Catcher {
+impl Handler for RedirectHandler {
     type Permit = ();
 
     fn admit(&self) -> Option<()> {
@@ -154,21 +157,16 @@ impl Handler for Catcher {
     }
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {
-        let callback = Url::parse(&format!(
-            "{}?{}",
-            self.redirect,
-            request.uri().query().unwrap_or_default()
-        ))
-        .ok();
-        match callback
-            .filter(|url| state_of(url) == self.state)
-            .map(|url| self.arrivals.try_send(url))
-        {
-            Some(_) => server::text(
-                StatusCode::OK,
-                "You can close this tab and go back to the terminal.\n",
-            ),
-            None => server::text(
+        let query = request.uri().query().unwrap_or_default();
+        match Url::parse(&format!("{}?{query}", self.redirect)) {
+            Ok(callback) if state_of(&callback) == self.state => {
+                let _ = self.callback_sender.try_send(callback);
+                server::text(
+                    StatusCode::OK,
+                    "You can close this tab and go back to the terminal.\n",
+                )
+            }
+            _ => server::text(
                 StatusCode::NOT_FOUND,
                 "This is not the sign-in that mcp-sidecar is waiting for.\n",
             ),

@@ -1,22 +1,24 @@
-//! The command line. Each command has a file.
+//! The command line: parses the arguments, sets up what the commands share, and runs one of them.
+//! Each command has a file of its own.
 
 mod approve;
 mod call;
 mod check;
 mod demo;
+mod elicitation;
 mod login;
-mod questions;
 mod serve;
 mod terminal;
 mod tools;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use self::terminal::{say, tell};
+use self::terminal::{print_stderr, print_stdout};
 use crate::app::{self, Setup};
 use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
@@ -27,6 +29,7 @@ use crate::telemetry::logs::{self, LogFormat};
 use crate::telemetry::traces::Tracer;
 
 const DEFAULT_CONFIG: &str = "proxy-config.json";
+const MAX_BLOCKING_THREADS: usize = 16;
 
 /// One MCP server in front of many: pooled, lossless, and never running a call twice.
 #[derive(Parser)]
@@ -100,7 +103,7 @@ enum Command {
     DemoServer,
 }
 
-/// Why a command didn't succeed. An empty text means that it has already said.
+/// Why a command didn't succeed. The text is empty if the command has already printed why.
 enum Exit {
     /// A call or a server failed.
     Failed(String),
@@ -121,29 +124,32 @@ pub fn run() -> ExitCode {
             .unwrap_or(ExitCode::FAILURE);
     }
     let Cli { command, options } = parse_arguments();
-    let level = if let Command::Serve(_) = command {
+    let default_level = if let Command::Serve(_) = command {
         "info"
     } else {
         "error"
     };
-    let logs = logs::init(options.log_format, level);
+    let logs = logs::init(options.log_format, default_level);
     let (status, text) = match dispatch(command, &options) {
         Ok(()) => (0, String::new()),
         Err(Exit::Failed(text)) => (1, text),
         Err(Exit::Misuse(text)) => (2, text),
     };
-    match options.log_format {
-        _ if text.is_empty() => {}
-        LogFormat::Json => tracing::error!("{text}"),
-        LogFormat::Text => {
-            drop(logs);
-            tell(text);
+    if !text.is_empty() {
+        match options.log_format {
+            LogFormat::Json => tracing::error!("{text}"),
+            LogFormat::Text => {
+                // Dropping flushes the queued log lines, so that the error is printed after them.
+                drop(logs);
+                print_stderr(text);
+            }
         }
     }
     ExitCode::from(status)
 }
 
-/// An empty variable counts as unset, since templates and compose files leave many.
+/// Parses the arguments. An empty environment variable counts as unset, because templates and
+/// compose files leave many variables empty.
 fn parse_arguments() -> Cli {
     let is_empty =
         |name: &std::ffi::OsStr| std::env::var_os(name).is_some_and(|value| value.is_empty());
@@ -161,14 +167,18 @@ fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
     match command {
         Command::Serve(args) => serve::run(args, options),
         Command::Check(args) => check::run(&args, options),
-        Command::Tools(args) => options.with_setup(|setup| tools::run(args, setup)),
-        Command::Call(args) => options.with_setup(|setup| call::run(args, setup)),
-        Command::Login { server } => options.with_setup(|setup| login::sign_in(server, setup)),
-        Command::Logout { server } => options.with_setup(|setup| login::sign_out(server, setup)),
-        Command::Approve(args) => options.with_setup(|setup| approve::run(args, setup)),
+        Command::Tools(args) => options.run_requiring_servers(|setup| tools::run(args, setup)),
+        Command::Call(args) => options.run_requiring_servers(|setup| call::run(args, setup)),
+        Command::Login { server } => {
+            options.run_requiring_servers(|setup| login::sign_in(server, setup))
+        }
+        Command::Logout { server } => {
+            options.run_requiring_servers(|setup| login::sign_out(server, setup))
+        }
+        Command::Approve(args) => options.run_requiring_servers(|setup| approve::run(args, setup)),
         Command::DemoServer => block_on(1, demo::run()),
         Command::Schema => {
-            say(format!("{:#}", config::schema()));
+            print_stdout(format!("{:#}", config::schema()));
             Ok(())
         }
         Command::Completions { shell } => {
@@ -179,22 +189,23 @@ fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
                 env!("CARGO_PKG_NAME"),
                 &mut script,
             );
-            say(String::from_utf8_lossy(&script).trim_end());
+            print_stdout(String::from_utf8_lossy(&script).trim_end());
             Ok(())
         }
     }
 }
 
 impl Options {
-    fn path(&self) -> &Path {
+    fn config_path(&self) -> &Path {
         self.config.as_deref().unwrap_or(DEFAULT_CONFIG.as_ref())
     }
 
-    /// How to begin, if no config was named and there is none in the default place.
-    fn missing_config(&self) -> Option<String> {
-        let path = std::path::absolute(self.path())
-            .ok()
-            .filter(|path| self.config.is_none() && !path.exists())?;
+    /// Advice on how to begin, if no config was named and there is none at the default path.
+    fn missing_config_advice(&self) -> Option<String> {
+        let path = std::path::absolute(self.config_path()).ok()?;
+        if self.config.is_some() || path.exists() {
+            return None;
+        }
         Some(format!(
             "There is no config at {}. To begin, name the one that your MCP client already has:\n\n  \
              mcp-sidecar tools --config ~/.cursor/mcp.json\n\nor write one:\n\n  \
@@ -203,76 +214,73 @@ impl Options {
         ))
     }
 
-    /// Without a file at the default path there are no servers, until one appears or the admin API adds some.
+    /// Loads the config. If the default file is missing, the config has no servers until the file
+    /// appears or the admin API adds some.
     fn load(&self) -> Result<(Config, Sources), Exit> {
         let mut sources = Sources::default();
-        let config = Config::load(self.path(), &mut sources);
-        let empty = || {
+        let loaded = Config::load(self.config_path(), &mut sources);
+        let loaded = if self.missing_config_advice().is_some() {
             Config::parse(
-                self.path(),
+                self.config_path(),
                 br#"{"mcpServers": {}}"#,
                 &mut Sources::default(),
             )
-        };
-        let config = if self.missing_config().is_some() {
-            empty()
         } else {
-            config
+            loaded
         };
-        Ok((
-            config.map_err(|error| Exit::Misuse(error.to_string()))?,
-            sources,
-        ))
+        let config = loaded.map_err(|error| Exit::Misuse(error.to_string()))?;
+        Ok((config, sources))
     }
 
+    /// The folder that `--state-dir` names, or else the project's folder in the XDG state home.
     fn state_dir(&self) -> Option<PathBuf> {
-        let xdg = std::env::var_os("XDG_STATE_HOME")
+        let xdg_state_home = std::env::var_os("XDG_STATE_HOME")
             .map(PathBuf::from)
             .filter(|path| path.is_absolute());
-        let base = xdg.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
+        let base = xdg_state_home.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
         self.state_dir
             .clone()
             .or_else(|| Some(base?.join(env!("CARGO_PKG_NAME"))))
     }
 
+    /// Loads the config, opens the store, and runs `command` to its end on a new runtime.
     fn run<F: Future<Output = Result<(), Exit>>>(
         &self,
         command: impl FnOnce(Setup) -> F,
     ) -> Result<(), Exit> {
-        let ((config, sources), tracer) = (self.load()?, Tracer::from_environment().map(Arc::new));
-        let (store, workers) = (
-            Store::open(self.state_dir().as_deref(), self.path()),
-            config.settings.workers,
-        );
-        let result = block_on(
-            workers,
-            command(Setup {
-                path: self.path().into(),
-                config,
-                sources,
-                store,
-                tracer: tracer.clone(),
-            }),
-        );
+        let (config, sources) = self.load()?;
+        let tracer = Tracer::from_environment().map(Arc::new);
+        let store = Store::open(self.state_dir().as_deref(), self.config_path());
+        let workers = config.settings.workers;
+        let setup = Setup {
+            path: self.config_path().into(),
+            config,
+            sources,
+            store,
+            tracer: tracer.clone(),
+        };
+        let result = block_on(workers, command(setup));
         if let Some(tracer) = tracer {
             tracer.shut_down();
         }
         result
     }
 
-    /// For the commands that make no sense without a server.
-    fn with_setup<F: Future<Output = Result<(), Exit>>>(
+    /// Runs a command that makes no sense without a server. If there is neither a config file nor
+    /// a stored server, the user gets advice on how to begin instead.
+    fn run_requiring_servers<F: Future<Output = Result<(), Exit>>>(
         &self,
         command: impl FnOnce(Setup) -> F,
     ) -> Result<(), Exit> {
-        self.run(async |setup: Setup| match self.missing_config() {
+        self.run(async |setup: Setup| match self.missing_config_advice() {
             Some(advice) if setup.servers().await.is_empty() => Err(Exit::Misuse(advice)),
             _ => command(setup).await,
         })
     }
 }
 
-/// One thread costs the least CPU for each call, because no call ever crosses to another.
+/// Runs `work` on a new runtime. A single worker gets the current-thread runtime, which costs the
+/// least CPU for each call because no call ever crosses to another thread.
 fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> Result<T, Exit> {
     let mut builder = match workers {
         1 => tokio::runtime::Builder::new_current_thread(),
@@ -280,7 +288,7 @@ fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> R
     };
     let runtime = builder
         .worker_threads(workers)
-        .max_blocking_threads(16)
+        .max_blocking_threads(MAX_BLOCKING_THREADS)
         .enable_all()
         .build()?;
     let result = runtime.block_on(work);
@@ -289,7 +297,8 @@ fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> R
     result
 }
 
-/// Connects to some servers for one command, and ends their processes afterwards, on Ctrl-C too.
+/// Connects to `servers` and runs `work`. The servers' processes are ended afterwards, even if the
+/// user presses Ctrl-C.
 async fn with_servers(
     setup: &Setup,
     servers: &[Arc<ServerConfig>],
@@ -309,45 +318,37 @@ async fn with_servers(
     result
 }
 
+/// Looks up the named profile, or the default profile if no name is given.
 fn find_profile(setup: &Setup, name: Option<&str>) -> Result<Arc<str>, Exit> {
-    let (profiles, name) = (
-        &setup.config.settings.profiles,
-        name.unwrap_or(config::DEFAULT),
-    );
-    let known = || {
-        profiles
-            .keys()
-            .map(|name| &**name)
-            .collect::<std::collections::BTreeSet<_>>()
+    let profiles = &setup.config.settings.profiles;
+    let name = name.unwrap_or(config::DEFAULT);
+    let Some((profile_name, _)) = profiles.get_key_value(name) else {
+        let known: BTreeSet<&str> = profiles.keys().map(|name| &**name).collect();
+        return Err(unknown_name("profile", name, known));
     };
-    profiles
-        .get_key_value(name)
-        .map(|(name, _)| name.clone())
-        .ok_or_else(|| unknown("profile", name, known()))
+    Ok(profile_name.clone())
 }
 
+/// Looks up a server by name. A server that is disabled or has an invalid entry is an error.
 async fn find_server(setup: &Setup, name: &str) -> Result<Arc<ServerConfig>, Exit> {
     let servers = setup.servers().await;
-    let server = servers.iter().find(|server| server.name == name);
-    let server = server.ok_or_else(|| {
-        unknown(
-            "server",
-            name,
-            servers.iter().map(|server| server.name.as_str()),
-        )
-    })?;
-    match (server.connection(), server.error()) {
-        (Some(_), _) => Ok(server.clone()),
-        (_, error) => Err(Exit::Misuse(format!(
-            "The server {name:?} can't be used: {}.",
-            error.unwrap_or("it is disabled")
-        ))),
+    let Some(server) = servers.iter().find(|server| server.name == name) else {
+        let known = servers.iter().map(|server| server.name.as_str());
+        return Err(unknown_name("server", name, known));
+    };
+    if server.connection().is_none() {
+        let reason = server.error().unwrap_or("it is disabled");
+        return Err(Exit::Misuse(format!(
+            "The server {name:?} can't be used: {reason}."
+        )));
     }
+    Ok(server.clone())
 }
 
-fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Exit {
+/// The error for a profile or server that the config doesn't have.
+fn unknown_name<'a>(kind: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Exit {
+    let known = known.into_iter().collect::<Vec<_>>().join(", ");
     Exit::Misuse(format!(
-        "There is no {what} {name:?}. The config has: {}.",
-        known.into_iter().collect::<Vec<_>>().join(", ")
+        "There is no {kind} {name:?}. The config has: {known}."
     ))
 }

@@ -1,8 +1,8 @@
-//! `serve`
+//! The `serve` command runs the proxy, over HTTP or on stdin and stdout, until it is stopped.
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use super::terminal::tell;
+use super::terminal::print_stderr;
 use super::{Exit, Options};
 use crate::app::{Serve, ServeError, Setup};
 use crate::config::parse_address;
@@ -26,33 +26,30 @@ pub struct Args {
 
 pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
     options.run(async |setup: Setup| {
-        let address = |flag: Option<SocketAddr>, variable: &str, configured| match (
-            flag,
-            std::env::var(variable),
-        ) {
-            _ if flag.is_some() || args.stdio => Ok(flag),
-            (_, Ok(text)) if !text.is_empty() => parse_address(&text)
-                .map(Some)
-                .map_err(|error| Exit::Misuse(format!("{variable}: {error}"))),
-            _ => Ok(Some(configured)),
-        };
-        let serve = Serve {
-            listen: address(
-                args.listen,
-                "MCP_SIDECAR_LISTEN",
-                setup.config.settings.listen,
-            )?,
-            ops_listen: address(
+        let (listen, ops_listen) = if args.stdio {
+            // With `--stdio`, only a flag opens a listener.
+            (args.listen, args.ops_listen)
+        } else {
+            let settings = &setup.config.settings;
+            let mcp = choose_address(args.listen, "MCP_SIDECAR_LISTEN", settings.listen)?;
+            let ops = choose_address(
                 args.ops_listen,
                 "MCP_SIDECAR_OPS_LISTEN",
-                setup.config.settings.ops_listen,
-            )?,
-            stdio: args
-                .stdio
-                .then(|| super::find_profile(&setup, args.profile.as_deref()))
-                .transpose()?,
+                settings.ops_listen,
+            )?;
+            (Some(mcp), Some(ops))
         };
-        if let Some(advice) = options.missing_config() {
+        let stdio = if args.stdio {
+            Some(super::find_profile(&setup, args.profile.as_deref())?)
+        } else {
+            None
+        };
+        let serve = Serve {
+            listen,
+            ops_listen,
+            stdio,
+        };
+        if let Some(advice) = options.missing_config_advice() {
             tracing::warn!("{advice}");
         }
         let served = serve
@@ -65,6 +62,25 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
     })
 }
 
+/// Chooses a listener's address. The flag comes first, then the environment variable, and then the
+/// config.
+fn choose_address(
+    flag: Option<SocketAddr>,
+    variable: &str,
+    configured: SocketAddr,
+) -> Result<SocketAddr, Exit> {
+    if let Some(address) = flag {
+        return Ok(address);
+    }
+    match std::env::var(variable) {
+        Ok(text) if !text.is_empty() => {
+            parse_address(&text).map_err(|error| Exit::Misuse(format!("{variable}: {error}")))
+        }
+        _ => Ok(configured),
+    }
+}
+
+/// Reports where the listeners are: as a log line if logs are JSON, and otherwise as advice.
 fn announce(format: LogFormat, mcp: Option<SocketAddr>, ops: Option<SocketAddr>) {
     let url = |mut address: SocketAddr, path| {
         if address.ip().is_unspecified() {
@@ -72,21 +88,20 @@ fn announce(format: LogFormat, mcp: Option<SocketAddr>, ops: Option<SocketAddr>)
         }
         format!("http://{address}{path}")
     };
-    let (mcp, ops) = (
-        mcp.map(|address| url(address, "/mcp")),
-        ops.map(|address| url(address, "/")),
-    );
+    let mcp = mcp.map(|address| url(address, "/mcp"));
+    let ops = ops.map(|address| url(address, "/"));
     if format == LogFormat::Json {
-        return tracing::info!(mcp, ops, "listening");
+        tracing::info!(mcp, ops, "listening");
+        return;
     }
     if let Some(url) = mcp {
-        tell(format!("MCP is at {url}. To connect a client, give it:"));
-        tell(format!(
+        print_stderr(format!("MCP is at {url}. To connect a client, give it:"));
+        print_stderr(format!(
             r#"  {{"mcpServers": {{"sidecar": {{"type": "http", "url": "{url}"}}}}}}"#
         ));
     }
     if let Some(url) = ops {
-        tell(format!(
+        print_stderr(format!(
             "The status page is at {url}, beside /metrics, /healthz and /readyz."
         ));
     }

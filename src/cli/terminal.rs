@@ -1,4 +1,5 @@
-//! Output for people. Colour and progress appear only on a terminal, and a closed pipe is no error.
+//! Input and output for people. Colour and progress appear only on a terminal, and writing to a
+//! closed pipe is not an error.
 
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
@@ -7,66 +8,76 @@ use console::{Alignment, Term};
 
 use crate::telemetry::logs::printable;
 
-pub fn say(text: impl Display) {
+/// Prints a line to stdout, which carries a command's result.
+pub fn print_stdout(text: impl Display) {
     let _ = writeln!(io::stdout(), "{text}");
 }
 
-pub fn tell(text: impl Display) {
+/// Prints a line to stderr, which carries warnings, errors and advice.
+pub fn print_stderr(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
 }
 
-/// A server's text with its lines kept, but nothing in it that could drive the terminal.
-pub fn harmless(text: &str) -> String {
+/// Makes a server's text safe to print: its lines are kept, but nothing that could control the
+/// terminal is.
+pub fn sanitize(text: &str) -> String {
     text.lines()
         .map(|line| printable(&line.replace('\t', "    ")))
         .collect::<Vec<_>>()
         .join("\n")
 }
 
+/// Whether a user is there to see a prompt and answer it.
 pub fn is_interactive() -> bool {
     io::stdin().is_terminal() && io::stderr().is_terminal()
 }
 
-/// A line on stderr that the next one replaces. An empty text clears it.
+/// Shows a progress line on stderr in place of the previous one. An empty text clears the line.
 pub fn show_progress(text: &str) {
     let terminal = Term::stderr();
-    if terminal.is_term() {
-        let width = usize::from(terminal.size().1).saturating_sub(1);
-        let _ = terminal.clear_line().and_then(|()| {
-            terminal.write_str(&console::truncate_str(&printable(text), width, "…"))
-        });
+    if !terminal.is_term() {
+        return;
+    }
+    let (_rows, columns) = terminal.size();
+    let width = usize::from(columns).saturating_sub(1);
+    if terminal.clear_line().is_ok() {
+        let _ = terminal.write_str(&console::truncate_str(&printable(text), width, "…"));
     }
 }
 
-/// `None` at the end of input.
+/// Asks on stderr and reads one trimmed line from stdin. Returns `None` at the end of input.
 pub async fn prompt(question: &str) -> Option<String> {
     let _ = write!(io::stderr(), "{question} ");
-    let line = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await;
-    Some(line.ok()??.ok()?.trim().to_owned())
+    let read = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await;
+    let Ok(Some(Ok(line))) = read else {
+        return None;
+    };
+    Some(line.trim().to_owned())
 }
 
+/// Asks for a yes or a no. Anything but a yes, including the end of input, counts as a no.
 pub async fn confirm(question: &str) -> bool {
     prompt(&format!("{question} [y/N]"))
         .await
         .is_some_and(|answer| matches!(&*answer.to_lowercase(), "y" | "yes"))
 }
 
-/// Lines up columns, under a bold first row.
+/// Formats rows as aligned columns under a bold header.
 pub fn table<const N: usize>(header: [&str; N], rows: &[[String; N]]) -> String {
     let header = header.map(|title| console::style(title).bold().to_string());
-    let rows = || [&header].into_iter().chain(rows);
-    let widths: [usize; N] = std::array::from_fn(|at| {
-        rows()
-            .map(|row| console::measure_text_width(&row[at]))
+    let all_rows = || [&header].into_iter().chain(rows);
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        all_rows()
+            .map(|row| console::measure_text_width(&row[column]))
             .max()
             .unwrap_or(0)
     });
-    let line = |row: &[String; N]| {
+    let format_row = |row: &[String; N]| {
         let cells = row
             .iter()
             .zip(widths)
             .map(|(cell, width)| console::pad_str(cell, width, Alignment::Left, None));
         cells.collect::<Vec<_>>().join("  ").trim_end().to_owned()
     };
-    rows().map(line).collect::<Vec<_>>().join("\n")
+    all_rows().map(format_row).collect::<Vec<_>>().join("\n")
 }

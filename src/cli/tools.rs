@@ -1,4 +1,5 @@
-//! `tools`: the doctor.
+//! The `tools` command connects to each server and shows its state and its tools. For a server that
+//! fails, it shows the cause and a likely fix.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,7 +9,7 @@ use futures_util::stream::{FuturesUnordered, StreamExt};
 use serde::Serialize;
 
 use super::Exit;
-use super::terminal::{say, show_progress, table, tell};
+use super::terminal::{print_stderr, print_stdout, show_progress, table};
 use crate::app::Setup;
 use crate::catalog::{Server, ServerState, Snapshot, View};
 use crate::config::Globs;
@@ -16,6 +17,7 @@ use crate::ops::report::{ServerReport, ToolReport};
 use crate::telemetry::logs::printable;
 use crate::wire::{Json, ListKind};
 
+/// How many of the last lines of a failed server's stderr are shown.
 const STDERR_LINES: usize = 8;
 const DESCRIPTION_WIDTH: usize = 70;
 
@@ -29,6 +31,7 @@ pub struct Args {
     json: bool,
 }
 
+/// Everything that the command reports, in the shape that `--json` prints.
 #[derive(Serialize)]
 struct Findings<'a> {
     servers: Vec<ServerReport>,
@@ -37,12 +40,9 @@ struct Findings<'a> {
 
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let profile = super::find_profile(&setup, args.profile.as_deref())?;
-    setup
-        .config
-        .warnings
-        .iter()
-        .chain(&setup.config.errors)
-        .for_each(tell);
+    for problem in setup.config.warnings.iter().chain(&setup.config.errors) {
+        print_stderr(problem);
+    }
     let mut servers = setup.servers().await;
     servers.retain(|server| setup.config.settings.profiles[&profile].includes(&server.name));
     super::with_servers(&setup, &servers, async |relay| {
@@ -61,41 +61,40 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
                 .collect(),
         };
         if args.json {
-            say(Json::of(&findings).text())
+            print_stdout(Json::of(&findings).text());
         } else {
-            print(&findings)
+            print_findings(&findings);
         }
-        idle_filters(&relay.catalog.snapshot(), &view)
-            .iter()
-            .for_each(|warning| tell(format!("warning: {warning}")));
-        let any = |state| findings.servers.iter().any(|server| server.state == state);
-        match () {
-            () if any(ServerState::Invalid) => Err(Exit::Misuse(String::new())),
-            () if any(ServerState::Down) || any(ServerState::NeedsAuth) => {
-                Err(Exit::Failed(String::new()))
-            }
-            () => Ok(()),
+        for warning in unmatched_pattern_warnings(&relay.catalog.snapshot(), &view) {
+            print_stderr(format!("warning: {warning}"));
+        }
+        let any_server_is = |state| findings.servers.iter().any(|server| server.state == state);
+        if any_server_is(ServerState::Invalid) {
+            Err(Exit::Misuse(String::new()))
+        } else if any_server_is(ServerState::Down) || any_server_is(ServerState::NeedsAuth) {
+            Err(Exit::Failed(String::new()))
+        } else {
+            Ok(())
         }
     })
     .await
 }
 
+/// Waits for every server's first listing to end, and meanwhile shows which are still starting.
 pub async fn wait_for_lists(snapshot: &Snapshot) {
     let mut waiting: BTreeSet<&str> = snapshot
         .servers
         .iter()
         .map(|server| server.name())
         .collect();
-    let listed = async |server: &Arc<Server>| {
+    let wait_for_listing = async |server: &Arc<Server>| {
         server.first_listing().await;
         server.name().to_owned()
     };
-    let mut listings: FuturesUnordered<_> = snapshot.servers.iter().map(listed).collect();
+    let mut listings: FuturesUnordered<_> = snapshot.servers.iter().map(wait_for_listing).collect();
     loop {
-        show_progress(&format!(
-            "Starting {}",
-            waiting.iter().copied().collect::<Vec<_>>().join(", ")
-        ));
+        let names = waiting.iter().copied().collect::<Vec<_>>().join(", ");
+        show_progress(&format!("Starting {names}"));
         let Some(name) = listings.next().await else {
             break;
         };
@@ -104,64 +103,61 @@ pub async fn wait_for_lists(snapshot: &Snapshot) {
     show_progress("");
 }
 
-/// A server's globs are over its own names and the others over listed ones. Mixing them up restricts nothing.
-fn idle_filters(snapshot: &Snapshot, view: &View) -> Vec<String> {
+/// Warns of tool patterns that match no tool. A server's patterns apply to its own tool names, and
+/// those of profiles and hooks to the listed names. A pattern that is written for the wrong kind of
+/// name restricts nothing.
+fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
     let mut warnings = Vec::new();
     let mut check = |key: &str, globs: &Globs, names: &str, is_used: &dyn Fn(&Globs) -> bool| {
-        let is_idle = |pattern: &&String| {
-            !is_used(&Globs::new(vec![pattern.to_string()]).unwrap_or_default())
-        };
-        let idle = globs.patterns().iter().filter(is_idle);
-        warnings.extend(
-            idle.map(|pattern| format!("{key} has {pattern:?}, which matches none of {names}")),
-        );
+        for pattern in globs.patterns() {
+            let glob = Globs::new(vec![pattern.to_string()]).unwrap_or_default();
+            if !is_used(&glob) {
+                warnings.push(format!(
+                    "{key} has {pattern:?}, which matches none of {names}"
+                ));
+            }
+        }
     };
     for server in view.servers.iter().filter(|server| server.is_listed()) {
-        let is_used = |glob: &Globs| {
-            server
-                .offer
-                .left_out
-                .iter()
-                .any(|tool| glob.matches(&tool.name))
-        };
+        let left_out = &server.offer.left_out;
+        let matches_own_name = |glob: &Globs| left_out.iter().any(|tool| glob.matches(&tool.name));
         check(
             &format!("{}: denyTools", server.name()),
             &server.config.deny_tools,
             "its own names",
-            &is_used,
+            &matches_own_name,
         );
     }
-    let whole = snapshot.whole_view();
-    let is_used = |glob: &Globs| {
-        whole
-            .routes(ListKind::Tools)
-            .iter()
-            .any(|route| route.matches(glob))
-    };
+    let whole_view = snapshot.whole_view();
+    let routes = whole_view.routes(ListKind::Tools);
+    let matches_listed_name = |glob: &Globs| routes.iter().any(|route| route.matches(glob));
     check(
         "the profile's denyTools",
         &view.profile.deny_tools,
         "the listed names",
-        &is_used,
+        &matches_listed_name,
     );
-    // A hook may be meant for a server that this profile doesn't have.
-    let hooks = snapshot
-        .settings
-        .hooks
-        .iter()
-        .filter(|_| view.profile.servers.is_none());
-    for globs in hooks.filter_map(|hook| hook.tools.as_ref()) {
-        check("a hook's tools", globs, "the listed names", &is_used);
+    // Hooks are checked only if the profile has every server, because a hook may be meant for a
+    // server that the profile leaves out.
+    if view.profile.servers.is_none() {
+        let hooks = &snapshot.settings.hooks;
+        for globs in hooks.iter().filter_map(|hook| hook.tools.as_ref()) {
+            check(
+                "a hook's tools",
+                globs,
+                "the listed names",
+                &matches_listed_name,
+            );
+        }
     }
     warnings
 }
 
-fn print(findings: &Findings) {
+/// Prints a table of the servers, and then a section for each server that has something to show.
+fn print_findings(findings: &Findings) {
+    let header = ["SERVER", "STATE", "ERA", "START", "TOOLS", "SIZE"];
     let rows: Vec<_> = findings.servers.iter().map(row).collect();
-    say(table(
-        ["SERVER", "STATE", "ERA", "START", "TOOLS", "SIZE"],
-        &rows,
-    ));
+    print_stdout(table(header, &rows));
     for server in &findings.servers {
         let tools: Vec<_> = findings
             .tools
@@ -171,38 +167,46 @@ fn print(findings: &Findings) {
         if tools.is_empty() && server.left_out.is_empty() && server.last_error.is_none() {
             continue;
         }
-        say(format!("\n{}", style(printable(&server.name)).bold()));
+        print_stdout(format!("\n{}", style(printable(&server.name)).bold()));
         if let Some(cause) = &server.last_error {
-            say(format!("  {}", style(printable(cause)).red()));
-            let tail = &server.stderr[server.stderr.len().saturating_sub(STDERR_LINES)..];
-            tail.iter()
-                .for_each(|line| say(format!("  {} {line}", style("stderr:").dim())));
-            if let Some(mend) = likely_mend(cause, tail) {
-                say(format!("  {} {mend}", style("try:").yellow()));
-            }
+            print_failure(cause, &server.stderr);
         }
-        let width = tools.iter().map(|tool| tool.name.len()).max().unwrap_or(0);
-        for tool in tools {
-            let description = tool
-                .definition
-                .object()
-                .and_then(|it| it.decode::<String>("description"))
-                .unwrap_or_default();
-            let first_line = printable(description.trim().lines().next().unwrap_or_default());
-            say(format!(
-                "  {:width$}  {}",
-                tool.name,
-                style(console::truncate_str(&first_line, DESCRIPTION_WIDTH, "…")).dim()
-            ));
-        }
+        print_tools(&tools);
         for left_out in &server.left_out {
-            say(format!(
+            print_stdout(format!(
                 "  {} {}: {}",
                 style("left out").yellow(),
                 printable(&left_out.name),
                 left_out.reason
             ));
         }
+    }
+}
+
+/// Prints why a server failed, the end of its stderr, and a likely fix.
+fn print_failure(cause: &str, stderr: &[String]) {
+    print_stdout(format!("  {}", style(printable(cause)).red()));
+    let tail = &stderr[stderr.len().saturating_sub(STDERR_LINES)..];
+    for line in tail {
+        print_stdout(format!("  {} {line}", style("stderr:").dim()));
+    }
+    if let Some(fix) = likely_fix(cause, tail) {
+        print_stdout(format!("  {} {fix}", style("try:").yellow()));
+    }
+}
+
+/// Prints each tool's name beside the first line of its description.
+fn print_tools(tools: &[&ToolReport]) {
+    let width = tools.iter().map(|tool| tool.name.len()).max().unwrap_or(0);
+    for tool in tools {
+        let description = tool
+            .definition
+            .object()
+            .and_then(|definition| definition.decode::<String>("description"))
+            .unwrap_or_default();
+        let first_line = printable(description.trim().lines().next().unwrap_or_default());
+        let summary = console::truncate_str(&first_line, DESCRIPTION_WIDTH, "…");
+        print_stdout(format!("  {:width$}  {}", tool.name, style(summary).dim()));
     }
 }
 
@@ -225,9 +229,10 @@ fn row(server: &ServerReport) -> [String; 6] {
     ]
 }
 
-/// For causes that don't already name their mend.
-fn likely_mend(cause: &str, stderr: &[String]) -> Option<&'static str> {
-    const MENDS: [(&[&str], &str); 7] = [
+/// Guesses a fix from phrases in a failure's cause and the server's stderr. It covers only causes
+/// that don't already say how to fix them.
+fn likely_fix(cause: &str, stderr: &[String]) -> Option<&'static str> {
+    const FIXES: [(&[&str], &str); 7] = [
         (
             &[
                 "environment variable",
@@ -268,10 +273,12 @@ fn likely_mend(cause: &str, stderr: &[String]) -> Option<&'static str> {
             "run its command by hand to see why it ends",
         ),
     ];
+    if cause.starts_with("its entry is invalid") {
+        return None;
+    }
     let evidence = format!("{cause} {}", stderr.join(" ")).to_lowercase();
-    let mend = MENDS
+    FIXES
         .iter()
-        .find(|(signs, _)| signs.iter().any(|sign| evidence.contains(sign)));
-    mend.map(|&(_, mend)| mend)
-        .filter(|_| !cause.starts_with("its entry is invalid"))
+        .find(|(phrases, _)| phrases.iter().any(|phrase| evidence.contains(phrase)))
+        .map(|&(_, fix)| fix)
 }

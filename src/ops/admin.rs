@@ -1,6 +1,8 @@
-//! The admin API. A change is validated as the file is, stored, and then applied by the same reconcile step.
+//! The admin API. A change to a server is validated like an entry in the config file, stored, and
+//! then applied by the same reconcile step that applies the file.
 
 use std::collections::HashMap;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::header::{CACHE_CONTROL, WWW_AUTHENTICATE};
@@ -18,6 +20,7 @@ use crate::auth::{bearer_token, is_same_secret};
 use crate::catalog::Server;
 use crate::config::{ApiEntryError, Origin, ServerConfig, Settings};
 use crate::http::server::{self, Request, Response, ResponseExt, STALL_LIMIT};
+use crate::pool::Scope;
 use crate::store::{RecordKind, Store, StoreError};
 use crate::telemetry::metrics::{Eviction, Rejection};
 use crate::wire::{Json, ListKind, headers};
@@ -26,9 +29,10 @@ pub const PREFIX: &str = "/api/v1/";
 const MAX_BODY_BYTES: usize = 256 << 10;
 const MAX_NAME_BYTES: usize = 128;
 
+/// A refused or failed request. The client gets the status, and the message in a JSON body.
 pub struct Error(pub StatusCode, pub String);
 
-type Answer = Result<Response, Error>;
+type ApiResult = Result<Response, Error>;
 
 fn bad_request(message: impl Into<String>) -> Error {
     Error(StatusCode::BAD_REQUEST, message.into())
@@ -45,7 +49,7 @@ fn json(status: StatusCode, body: &impl Serialize) -> Response {
     server::full(status, headers::JSON, Json::of(body).into_bytes()).with(CACHE_CONTROL, "no-store")
 }
 
-fn ok(body: &impl Serialize) -> Answer {
+fn ok(body: &impl Serialize) -> ApiResult {
     Ok(json(StatusCode::OK, body))
 }
 
@@ -67,6 +71,7 @@ impl From<StoreError> for Error {
 }
 
 impl Ops {
+    /// Checks the admin token, and then serves the request.
     pub(super) async fn admin(&self, request: Request) -> Response {
         let Some(token) = &self.admin_token else {
             return Error(
@@ -75,9 +80,9 @@ impl Ops {
             )
             .into();
         };
-        if !bearer_token(request.headers())
-            .is_some_and(|given| is_same_secret(given, token.expose()))
-        {
+        let is_authorized = bearer_token(request.headers())
+            .is_some_and(|given| is_same_secret(given, token.expose()));
+        if !is_authorized {
             self.relay.metrics.rejected(Rejection::Unauthorized);
             return Error(
                 StatusCode::UNAUTHORIZED,
@@ -88,23 +93,16 @@ impl Ops {
         self.route(request).await.unwrap_or_else(Response::from)
     }
 
-    async fn route(&self, request: Request) -> Answer {
-        let (method, uri) = (request.method().clone(), request.uri().clone());
-        let segments = uri
-            .path()
-            .trim_start_matches(PREFIX)
-            .trim_end_matches('/')
-            .split('/');
-        let segments: Vec<_> = segments
+    async fn route(&self, request: Request) -> ApiResult {
+        let method = request.method().clone();
+        let uri = request.uri().clone();
+        let path = uri.path().trim_start_matches(PREFIX).trim_end_matches('/');
+        let decoded: Vec<_> = path
+            .split('/')
             .map(|segment| percent_decode_str(segment).decode_utf8_lossy())
             .collect();
-        match (
-            method,
-            &segments
-                .iter()
-                .map(|segment| &**segment)
-                .collect::<Vec<_>>()[..],
-        ) {
+        let segments: Vec<&str> = decoded.iter().map(|segment| &**segment).collect();
+        match (method, &segments[..]) {
             (Method::GET, ["servers"]) => ok(&self.reports(|_| true).await),
             (Method::POST, ["servers"]) => self.add(read_entry(request).await?).await,
             (Method::GET, ["servers", name]) => self.show(StatusCode::OK, name).await,
@@ -113,29 +111,11 @@ impl Ops {
             (Method::POST, ["servers", name, "refresh"]) => self.refresh(name).await,
             (Method::POST, ["servers", name, "approve"]) => self.approve(name).await,
             (Method::POST, ["test"]) => self.test(read_entry(request).await?).await,
-            (Method::POST, ["reload"]) => self
-                .reconcile(true)
-                .await
-                .and_then(|()| ok(&json!({"ok": true}))),
-            (Method::GET, ["tools"]) => {
-                let view = self.relay.catalog.snapshot().whole_view();
-                ok(&view
-                    .routes(ListKind::Tools)
-                    .iter()
-                    .map(ToolReport::from)
-                    .collect::<Vec<_>>())
-            }
-            (Method::GET, ["sessions"]) => self.sessions(&Filter::parse(uri.query())?),
+            (Method::POST, ["reload"]) => self.reload().await,
+            (Method::GET, ["tools"]) => self.list_tools(),
+            (Method::GET, ["sessions"]) => self.list_sessions(&SessionFilter::parse(uri.query())?),
             (Method::DELETE, ["sessions"]) => {
-                let filter = Filter::parse(uri.query())?;
-                let closed = self
-                    .relay
-                    .catalog
-                    .pool
-                    .evict(Eviction::Requested, |server, session_key| {
-                        filter.matches(server.name(), &session_key.scope)
-                    });
-                ok(&json!({"closed": closed}))
+                self.close_sessions(&SessionFilter::parse(uri.query())?)
             }
             (
                 _,
@@ -166,36 +146,36 @@ impl Ops {
             .ok_or_else(|| not_found(name))
     }
 
+    /// Refuses the name of a server from the config file, which the API may not change.
     fn check_not_in_file(&self, name: &str) -> Result<(), Error> {
-        if self
+        let is_in_file = self
             .server(name)
-            .is_ok_and(|server| server.config.origin == Origin::File)
-        {
-            Err(Error(
+            .is_ok_and(|server| server.config.origin == Origin::File);
+        if is_in_file {
+            return Err(Error(
                 StatusCode::CONFLICT,
                 format!("name: {name:?} is a server of the config file; change it there"),
-            ))
-        } else {
-            Ok(())
+            ));
+        }
+        Ok(())
+    }
+
+    /// Asks the app to apply what is configured and stored, and waits until it has done so.
+    async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
+        let (done, receiver) = oneshot::channel();
+        let _ = self.reconcile.send(Reconcile { reread_file, done }).await;
+        match receiver.await {
+            Ok(result) => result.map_err(bad_request),
+            Err(_) => Err(Error(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the proxy is shutting down".into(),
+            )),
         }
     }
 
-    async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
-        let (done, result) = oneshot::channel();
-        let _ = self.reconcile.send(Reconcile { reread_file, done }).await;
-        result
-            .await
-            .map_err(|_| {
-                Error(
-                    StatusCode::SERVICE_UNAVAILABLE,
-                    "the proxy is shutting down".into(),
-                )
-            })?
-            .map_err(bad_request)
-    }
-
-    async fn reports(&self, choose: impl Fn(&str) -> bool) -> Vec<ServerReport> {
-        let mut entries: HashMap<String, Entry> = self
+    /// Reports on each server whose name `is_wanted` accepts.
+    async fn reports(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ServerReport> {
+        let mut stored_entries: HashMap<String, Entry> = self
             .store()
             .all(RecordKind::Servers)
             .await
@@ -205,7 +185,7 @@ impl Ops {
         let snapshot = self.relay.catalog.snapshot();
         let view = snapshot.whole_view();
         let report = |server: &Arc<Server>| {
-            let entry = entries
+            let entry = stored_entries
                 .remove(server.name())
                 .filter(|_| server.config.origin == Origin::Api);
             ServerReport {
@@ -216,21 +196,20 @@ impl Ops {
         snapshot
             .servers
             .iter()
-            .filter(|server| choose(server.name()))
+            .filter(|server| is_wanted(server.name()))
             .map(report)
             .collect()
     }
 
-    async fn show(&self, status: StatusCode, name: &str) -> Answer {
-        self.reports(|it| it == name)
-            .await
-            .first()
-            .map(|report| json(status, report))
-            .ok_or_else(|| not_found(name))
+    async fn show(&self, status: StatusCode, name: &str) -> ApiResult {
+        let reports = self.reports(|server_name| server_name == name).await;
+        let report = reports.first().ok_or_else(|| not_found(name))?;
+        Ok(json(status, report))
     }
 
-    async fn add(&self, mut entry: Entry) -> Answer {
+    async fn add(&self, mut entry: Entry) -> ApiResult {
         let name = take_name(&mut entry)?.ok_or_else(|| bad_request("name: missing"))?;
+        // Patching an empty entry drops the keys that are null.
         let entry = entries::patch(Entry::new(), entry);
         validate(
             &name,
@@ -239,20 +218,21 @@ impl Ops {
             self.mcp_address,
         )?;
         self.check_not_in_file(&name)?;
-        let taken = Error(
+        let name_taken = Error(
             StatusCode::CONFLICT,
             format!("name: there is already a server {name:?}"),
         );
         self.store()
-            .update(RecordKind::Servers, &name, |old: Option<Entry>| {
-                old.map_or(Ok(entry), |_| Err(taken))
+            .update(RecordKind::Servers, &name, |old: Option<Entry>| match old {
+                Some(_) => Err(name_taken),
+                None => Ok(entry),
             })
             .await??;
         self.reconcile(false).await?;
         self.show(StatusCode::CREATED, &name).await
     }
 
-    async fn edit(&self, name: &str, mut changes: Entry) -> Answer {
+    async fn edit(&self, name: &str, mut changes: Entry) -> ApiResult {
         self.check_not_in_file(name)?;
         if take_name(&mut changes)?.is_some_and(|given| given != name) {
             return Err(bad_request(
@@ -262,14 +242,14 @@ impl Ops {
         if changes.get("enabled").is_some_and(Value::is_null) {
             return Err(bad_request("enabled: expected true or false, and not null"));
         }
-        let (settings, owned_name, own_address) = (
-            self.relay.catalog.settings(),
-            name.to_owned(),
-            self.mcp_address,
-        );
-        let apply = move |old: Option<Entry>| {
-            let entry = entries::patch(old.ok_or_else(|| not_found(&owned_name))?, changes);
-            validate(&owned_name, &entry, &settings, own_address).map(|_| entry)
+        let settings = self.relay.catalog.settings();
+        let owned_name = name.to_owned();
+        let own_address = self.mcp_address;
+        let apply = move |old: Option<Entry>| -> Result<Entry, Error> {
+            let old = old.ok_or_else(|| not_found(&owned_name))?;
+            let entry = entries::patch(old, changes);
+            validate(&owned_name, &entry, &settings, own_address)?;
+            Ok(entry)
         };
         self.store()
             .update(RecordKind::Servers, name, apply)
@@ -278,7 +258,7 @@ impl Ops {
         self.show(StatusCode::OK, name).await
     }
 
-    async fn delete(&self, name: &str) -> Answer {
+    async fn delete(&self, name: &str) -> ApiResult {
         self.check_not_in_file(name)?;
         if !self.store().remove(RecordKind::Servers, name).await? {
             return Err(not_found(name));
@@ -288,12 +268,14 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    async fn refresh(&self, name: &str) -> Answer {
+    async fn refresh(&self, name: &str) -> ApiResult {
         self.server(name)?.refresh().await;
-        ok(&Trial::of(&*self.server(name)?))
+        // The server is looked up again to see the snapshot that the refresh has published.
+        let refreshed = self.server(name)?;
+        ok(&ServerCheck::of(&refreshed))
     }
 
-    async fn approve(&self, name: &str) -> Answer {
+    async fn approve(&self, name: &str) -> ApiResult {
         let server = self.server(name)?;
         if !server.config.pin {
             return Err(Error(
@@ -302,26 +284,39 @@ impl Ops {
             ));
         }
         self.relay.catalog.approve(&server).await?;
-        ok(
-            &json!({"approved": server.changes().into_iter().map(|change| change.tool).collect::<Vec<_>>()}),
-        )
+        let approved: Vec<_> = server
+            .changes()
+            .into_iter()
+            .map(|change| change.tool)
+            .collect();
+        ok(&json!({"approved": approved}))
     }
 
-    async fn test(&self, mut entry: Entry) -> Answer {
-        let (name, settings) = (
-            take_name(&mut entry)?.unwrap_or("test".into()),
-            self.relay.catalog.settings(),
-        );
+    /// Connects to the server that an entry describes, without storing the entry.
+    async fn test(&self, mut entry: Entry) -> ApiResult {
+        let name = take_name(&mut entry)?.unwrap_or("test".into());
+        let settings = self.relay.catalog.settings();
+        // The entry is validated as given first, so that the overrides below can't hide a mistake.
         validate(&name, &entry, &settings, self.mcp_address)?;
-        entry.extend([
-            ("enabled".into(), true.into()),
-            ("pin".into(), false.into()),
-        ]);
+        entry.insert("enabled".into(), true.into());
+        entry.insert("pin".into(), false.into());
         let config = validate(&name, &entry, &settings, self.mcp_address)?;
-        ok(&self.relay.catalog.try_out(config, Trial::of).await)
+        ok(&self.relay.catalog.try_out(config, ServerCheck::of).await)
     }
 
-    fn sessions(&self, filter: &Filter) -> Answer {
+    async fn reload(&self) -> ApiResult {
+        self.reconcile(true).await?;
+        ok(&json!({"ok": true}))
+    }
+
+    fn list_tools(&self) -> ApiResult {
+        let view = self.relay.catalog.snapshot().whole_view();
+        let routes = view.routes(ListKind::Tools);
+        let reports: Vec<_> = routes.iter().map(ToolReport::from).collect();
+        ok(&reports)
+    }
+
+    fn list_sessions(&self, filter: &SessionFilter) -> ApiResult {
         let sessions = self.relay.catalog.pool.sessions();
         let chosen = sessions
             .iter()
@@ -330,23 +325,32 @@ impl Ops {
         reports.sort_by_key(|report| (report.server, report.profile, report.user, report.thread));
         ok(&reports)
     }
+
+    fn close_sessions(&self, filter: &SessionFilter) -> ApiResult {
+        let pool = &self.relay.catalog.pool;
+        let closed = pool.evict(Eviction::Requested, |server, session_key| {
+            filter.matches(server.name(), &session_key.scope)
+        });
+        ok(&json!({"closed": closed}))
+    }
 }
 
+/// Whether a server could list its tools, as the `test` and `refresh` routes report it.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Trial {
+struct ServerCheck {
     ok: bool,
     tool_count: usize,
     error: Option<String>,
 }
 
-impl Trial {
+impl ServerCheck {
     fn of(server: &Server) -> Self {
-        let disabled = || (!server.config.is_enabled()).then(|| "it is disabled".into());
-        let error = server
-            .failure()
-            .map(|failure| failure.cause)
-            .or_else(disabled);
+        let error = match server.failure() {
+            Some(failure) => Some(failure.cause),
+            None if !server.config.is_enabled() => Some("it is disabled".into()),
+            None => None,
+        };
         Self {
             ok: error.is_none(),
             tool_count: server.offer.tools.len(),
@@ -355,37 +359,37 @@ impl Trial {
     }
 }
 
-/// What a session's server, profile, user and thread must be.
+/// The server, profile, user and thread that a session must have, in that order. `None` matches
+/// any value.
 #[derive(Default)]
-struct Filter([Option<String>; 4]);
+struct SessionFilter([Option<String>; 4]);
 
-impl Filter {
-    /// A misspelt or empty parameter is an error: ignoring it would close more than was meant.
+impl SessionFilter {
+    /// Reads a query string. A misspelt, repeated or empty parameter is an error, because ignoring
+    /// it would close more sessions than the operator meant to.
     fn parse(query: Option<&str>) -> Result<Self, Error> {
         const KEYS: [&str; 4] = ["server", "profile", "user", "thread"];
         let mut filter = Self::default();
         for (key, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
-            let slot = KEYS
-                .iter()
-                .position(|known| *known == key)
-                .map(|at| &mut filter.0[at])
-                .filter(|slot| slot.is_none());
-            let slot = slot.ok_or_else(|| {
-                bad_request(format!(
-                    "{key}: expected each of {} at most once",
-                    KEYS.join(", ")
-                ))
-            })?;
-            *slot = Some(
-                Some(value.into_owned())
-                    .filter(|it| !it.is_empty())
-                    .ok_or_else(|| bad_request(format!("{key}: empty")))?,
-            );
+            let position = KEYS.iter().position(|known| *known == key);
+            let index = match position {
+                Some(index) if filter.0[index].is_none() => index,
+                _ => {
+                    let keys = KEYS.join(", ");
+                    return Err(bad_request(format!(
+                        "{key}: expected each of {keys} at most once"
+                    )));
+                }
+            };
+            if value.is_empty() {
+                return Err(bad_request(format!("{key}: empty")));
+            }
+            filter.0[index] = Some(value.into_owned());
         }
         Ok(filter)
     }
 
-    fn matches(&self, server: &str, scope: &crate::pool::Scope) -> bool {
+    fn matches(&self, server: &str, scope: &Scope) -> bool {
         let actual = [server, scope.profile(), scope.user(), scope.thread()];
         self.0
             .iter()
@@ -394,16 +398,12 @@ impl Filter {
     }
 }
 
+/// Reads a request's body as a server entry, with its keys in their native spelling.
 async fn read_entry(request: Request) -> Result<Entry, Error> {
-    let body = tokio::time::timeout(
-        STALL_LIMIT,
-        Limited::new(request.into_body(), MAX_BODY_BYTES).collect(),
-    )
-    .await;
-    let body = body
-        .ok()
-        .and_then(Result::ok)
-        .ok_or_else(|| bad_request("the body broke off, or is larger than 256 KiB"))?;
+    let limited = Limited::new(request.into_body(), MAX_BODY_BYTES);
+    let Ok(Ok(body)) = tokio::time::timeout(STALL_LIMIT, limited.collect()).await else {
+        return Err(bad_request("the body broke off, or is larger than 256 KiB"));
+    };
     match serde_json::from_slice(&body.to_bytes()) {
         Ok(Value::Object(entry)) => entries::normalize(entry).map_err(bad_request),
         Ok(_) => Err(bad_request("the body must be a JSON object")),
@@ -411,38 +411,42 @@ async fn read_entry(request: Request) -> Result<Entry, Error> {
     }
 }
 
+/// Removes `name` from an entry and returns it, trimmed. A name that can't be used is an error.
 fn take_name(entry: &mut Entry) -> Result<Option<String>, Error> {
     let Some(name) = entry.shift_remove("name") else {
         return Ok(None);
     };
-    // `.` and `..` can't be said in a URL's path.
-    let is_usable = |name: &&str| {
-        name.len() <= MAX_NAME_BYTES
-            && !name.trim_matches('.').is_empty()
-            && !name.contains(char::is_control)
-    };
-    let name = name.as_str().map(str::trim).filter(is_usable);
-    name.map(|name| Some(name.into())).ok_or_else(|| {
-        bad_request(format!(
+    match name.as_str().map(str::trim) {
+        Some(name) if is_usable_name(name) => Ok(Some(name.into())),
+        _ => Err(bad_request(format!(
             "name: expected a string of 1 to {MAX_NAME_BYTES} bytes"
-        ))
-    })
+        ))),
+    }
 }
 
+fn is_usable_name(name: &str) -> bool {
+    // A name of only dots is refused because `.` and `..` can't be a segment of a URL's path.
+    name.len() <= MAX_NAME_BYTES
+        && !name.trim_matches('.').is_empty()
+        && !name.contains(char::is_control)
+}
+
+/// Turns an entry into a server's config. An entry that points at `own_address`, where the proxy
+/// itself serves MCP, is refused.
 fn validate(
     name: &str,
     entry: &Entry,
     settings: &Settings,
-    own: Option<std::net::SocketAddr>,
+    own_address: Option<SocketAddr>,
 ) -> Result<ServerConfig, Error> {
     match ServerConfig::from_api(name, &entry.clone().into(), settings) {
-        (config, None) if own.is_some_and(|own| config.points_at(own)) => {
+        (config, None) if own_address.is_some_and(|address| config.points_at(address)) => {
             Err(bad_request("url: this is the proxy's own address"))
         }
         (config, None) => Ok(config),
         (_, Some(refusal @ ApiEntryError::Command)) => {
             Err(Error(StatusCode::FORBIDDEN, refusal.to_string()))
         }
-        (_, Some(ApiEntryError::Invalid(why))) => Err(bad_request(why)),
+        (_, Some(ApiEntryError::Invalid(reason))) => Err(bad_request(reason)),
     }
 }

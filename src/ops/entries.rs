@@ -1,4 +1,5 @@
-//! Server entries as the admin API stores and edits them: JSON objects with the config file's keys.
+//! Server entries as the admin API stores and edits them: JSON objects with the same keys as an
+//! entry in the config file.
 
 use serde_json::{Map, Value};
 use url::Url;
@@ -7,9 +8,12 @@ use crate::config;
 
 pub type Entry = Map<String, Value>;
 
+/// The keys of an entry whose values may hold a secret.
 const SECRET_KEYS: [&str; 6] = ["url", "headers", "oauth", "command", "args", "env"];
+/// The keys of `oauth` whose values are credentials for the token URL.
+const OAUTH_SECRET_KEYS: [&str; 3] = ["clientSecret", "refreshToken", "extraTokenParams"];
 
-/// Gives each key its one spelling, so that a patch finds it.
+/// Rewrites each key to its native spelling, so that a later patch finds the key.
 pub fn normalize(given: Entry) -> Result<Entry, String> {
     let mut entry = Entry::new();
     for (key, value) in given {
@@ -26,62 +30,63 @@ pub fn without_secrets(mut entry: Entry) -> Value {
     entry.into()
 }
 
-/// JSON Merge Patch, except that credentials never follow an address to another origin.
+/// Applies a JSON Merge Patch, with one exception: when the patch moves a URL to another origin,
+/// the stored credentials for that URL are dropped, so that the new origin never receives them.
 pub fn patch(mut entry: Entry, changes: Entry) -> Entry {
-    if moves(entry.get("url"), changes.get("url")) {
+    if changes_origin(entry.get("url"), changes.get("url")) {
         entry.retain(|key, _| key != "headers" && key != "oauth");
     }
-    let token_url = |entry: &Entry| {
-        entry
-            .get("oauth")?
-            .as_object()?
-            .iter()
-            .find(|(key, _)| is_same(key, "tokenUrl"))
-            .map(|it| it.1.clone())
-    };
-    if moves(token_url(&entry).as_ref(), token_url(&changes).as_ref())
+    if changes_origin(token_url(&entry), token_url(&changes))
         && let Some(Value::Object(oauth)) = entry.get_mut("oauth")
     {
         oauth.retain(|key, _| {
-            !["clientSecret", "refreshToken", "extraTokenParams"]
+            !OAUTH_SECRET_KEYS
                 .iter()
-                .any(|secret| is_same(key, secret))
+                .any(|secret| is_same_key(key, secret))
         });
     }
     merge(&mut entry, changes, false);
     entry
 }
 
-fn moves(from: Option<&Value>, to: Option<&Value>) -> bool {
-    let origin = |url: Option<&Value>| {
-        Url::parse(url?.as_str()?.trim())
-            .ok()
-            .map(|url| url.origin())
-    };
-    to.is_some() && origin(from) != origin(to)
+fn token_url(entry: &Entry) -> Option<&Value> {
+    let oauth = entry.get("oauth")?.as_object()?;
+    let (_, url) = oauth.iter().find(|(key, _)| is_same_key(key, "tokenUrl"))?;
+    Some(url)
 }
 
-fn is_same(key: &str, other: &str) -> bool {
-    key.trim()
-        .replace('_', "")
-        .eq_ignore_ascii_case(&other.trim().replace('_', ""))
+/// Whether a patch gives a new URL whose origin differs from that of the old URL.
+fn changes_origin(old: Option<&Value>, new: Option<&Value>) -> bool {
+    new.is_some() && origin(old) != origin(new)
 }
 
-/// `is_lenient` is for objects whose keys have several spellings.
-fn merge(target: &mut Entry, changes: Entry, is_lenient: bool) {
+fn origin(url: Option<&Value>) -> Option<url::Origin> {
+    let text = url?.as_str()?.trim();
+    Url::parse(text).ok().map(|url| url.origin())
+}
+
+/// Compares keys, ignoring case, underscores and surrounding whitespace.
+fn is_same_key(key: &str, other: &str) -> bool {
+    let key = key.trim().replace('_', "");
+    let other = other.trim().replace('_', "");
+    key.eq_ignore_ascii_case(&other)
+}
+
+/// Merges `changes` into `target`, where a null removes a key. `ignore_spelling` is for objects
+/// whose keys have several spellings.
+fn merge(target: &mut Entry, changes: Entry, ignore_spelling: bool) {
     for (key, change) in changes {
-        let existing = target
+        let old_key = target
             .keys()
-            .find(|it| **it == key || (is_lenient && is_same(it, &key)))
+            .find(|old_key| **old_key == key || (ignore_spelling && is_same_key(old_key, &key)))
             .cloned();
-        let old = existing.and_then(|key| target.shift_remove(&key));
+        let old_value = old_key.and_then(|old_key| target.shift_remove(&old_key));
         let value = match change {
             Value::Null => continue,
             Value::Object(changes) => {
-                let mut inner = if let Some(Value::Object(inner)) = old {
-                    inner
-                } else {
-                    Entry::new()
+                let mut inner = match old_value {
+                    Some(Value::Object(inner)) => inner,
+                    _ => Entry::new(),
                 };
                 merge(&mut inner, changes, key == "headers" || key == "oauth");
                 inner.into()

@@ -19,14 +19,17 @@ const MAX_CONNECTIONS: usize = 512;
 
 /// Asks the app to bring the running servers in line with what is configured.
 pub struct Reconcile {
-    /// Otherwise only the state store is read again.
+    /// Whether to read the config file again. The state store is read again in either case.
     pub reread_file: bool,
+    /// Carries the outcome back to whoever asked.
     pub done: oneshot::Sender<Result<(), String>>,
 }
 
+/// Handles the requests that arrive at the operations listener.
 pub struct Ops {
     relay: Arc<Relay>,
     reconcile: mpsc::Sender<Reconcile>,
+    /// Without a token, the admin API is off.
     admin_token: Option<Secret>,
     site: Site,
     /// Where MCP is served, if anywhere.
@@ -42,13 +45,11 @@ impl Ops {
         is_on_loopback: bool,
         mcp_address: Option<SocketAddr>,
     ) -> Arc<Self> {
-        let (site, connections) = (
-            Site {
-                is_on_loopback,
-                has_page: true,
-            },
-            Arc::new(Semaphore::new(MAX_CONNECTIONS)),
-        );
+        let site = Site {
+            is_on_loopback,
+            has_page: true,
+        };
+        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         Arc::new(Self {
             relay,
             reconcile,
@@ -61,27 +62,31 @@ impl Ops {
 
     fn readiness(&self) -> Response {
         let snapshot = self.relay.catalog.snapshot();
-        let obstacle = match () {
-            () if self.relay.draining.is_cancelled() => "draining\n",
-            () if snapshot.is_in_first_discovery() => "waiting for servers to list their tools\n",
-            () if !snapshot.has_required_servers() => "a required server is down\n",
-            () => return server::text(StatusCode::OK, "ready\n"),
+        let reason = if self.relay.draining.is_cancelled() {
+            "draining\n"
+        } else if snapshot.is_in_first_discovery() {
+            "waiting for servers to list their tools\n"
+        } else if !snapshot.has_required_servers() {
+            "a required server is down\n"
+        } else {
+            return server::text(StatusCode::OK, "ready\n");
         };
-        server::text(StatusCode::SERVICE_UNAVAILABLE, obstacle)
+        server::text(StatusCode::SERVICE_UNAVAILABLE, reason)
     }
 
     fn metrics(&self) -> Response {
-        let (catalog, snapshot) = (&self.relay.catalog, self.relay.catalog.snapshot());
-        let up = snapshot
+        let catalog = &self.relay.catalog;
+        let snapshot = catalog.snapshot();
+        let server_health = snapshot
             .servers
             .iter()
-            .filter(|it| it.config.is_enabled())
-            .map(|it| (it.name(), it.is_up()));
-        server::full(
-            StatusCode::OK,
-            prometheus::TEXT_FORMAT,
-            self.relay.metrics.render(up, catalog.memory().used()),
-        )
+            .filter(|server| server.config.is_enabled())
+            .map(|server| (server.name(), server.is_up()));
+        let body = self
+            .relay
+            .metrics
+            .render(server_health, catalog.memory().used());
+        server::full(StatusCode::OK, prometheus::TEXT_FORMAT, body)
     }
 }
 
@@ -94,7 +99,8 @@ impl Handler for Ops {
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {
         let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
-        // Exempt from the Host check: Kubernetes and Prometheus come by the pod's address.
+        // Probes and metrics are exempt from the Host check, because Kubernetes and Prometheus
+        // reach them by the pod's address.
         match request.uri().path() {
             "/healthz" if is_read => return server::text(StatusCode::OK, "ok\n"),
             "/readyz" if is_read => return self.readiness(),
@@ -108,20 +114,17 @@ impl Handler for Ops {
             return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
         }
         if request.uri().path().starts_with(admin::PREFIX) {
-            // A task of its own, so that a client that hangs up can't leave a change half made.
-            let unfinished = |_| {
-                admin::Error(
-                    StatusCode::INTERNAL_SERVER_ERROR,
-                    "the request was not finished".into(),
-                )
-                .into()
-            };
-            return tokio::spawn(async move { self.admin(request).await })
-                .await
-                .unwrap_or_else(unfinished);
+            // The request runs in a task of its own, so that a client that hangs up can't leave a
+            // change half made.
+            let task = tokio::spawn(async move { self.admin(request).await });
+            return task.await.unwrap_or_else(|_| {
+                let message = "the request was not finished";
+                admin::Error(StatusCode::INTERNAL_SERVER_ERROR, message.into()).into()
+            });
         }
-        page::file(request.uri().path())
-            .filter(|_| is_read)
-            .unwrap_or_else(|| server::text(StatusCode::NOT_FOUND, "not found\n"))
+        match page::file(request.uri().path()) {
+            Some(response) if is_read => response,
+            _ => server::text(StatusCode::NOT_FOUND, "not found\n"),
+        }
     }
 }

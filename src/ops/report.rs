@@ -7,6 +7,7 @@ use crate::config::{Endpoint, Origin, Summary};
 use crate::pool::{SessionInfo, Upstream};
 use crate::wire::{Era, Json, ListKind};
 
+/// A server's config and state, for the admin API and the `tools` command.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ServerReport {
@@ -23,7 +24,7 @@ pub struct ServerReport {
     pub oauth: bool,
     pub required: bool,
     pub tool_count: usize,
-    /// The size of its tools' definitions, which a model reads with every request.
+    /// The size of the server's tool definitions, which a model reads with every request.
     pub tool_bytes: usize,
     pub sessions: i64,
     pub start_ms: Option<u128>,
@@ -32,35 +33,36 @@ pub struct ServerReport {
     pub stderr: Vec<String>,
     pub left_out: Vec<LeftOut>,
     pub awaiting_approval: Vec<String>,
-    /// Of a server from the admin API: those of its keys that can hold no secret.
+    /// For a server added through the admin API, the keys of its entry that can't hold a secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub settings: Option<serde_json::Value>,
 }
 
 impl ServerReport {
     pub fn new(server: &Server, view: &View) -> Self {
-        let (config, upstream, failure) = (&server.config, server.upstream(), server.failure());
+        let config = &server.config;
+        let upstream = server.upstream();
+        let failure = server.failure();
         let tools = view
             .routes(ListKind::Tools)
             .iter()
             .filter(|route| route.server.name() == server.name());
         let mut left_out = server.offer.left_out.clone();
-        left_out.extend(
-            view.left_out
-                .iter()
-                .filter(|(name, _)| name == server.name())
-                .map(|(_, it)| it.clone()),
-        );
-        let (header_names, env_names) = match config
-            .connection()
-            .map(|connection| &connection.endpoint)
-        {
-            Some(Endpoint::Remote(remote)) => (
-                remote.headers.keys().map(ToString::to_string).collect(),
-                Vec::new(),
-            ),
-            Some(Endpoint::Program(program)) => (Vec::new(), program.env.keys().cloned().collect()),
-            None => Default::default(),
+        for (server_name, item) in &view.left_out {
+            if server_name == server.name() {
+                left_out.push(item.clone());
+            }
+        }
+        let endpoint = config.connection().map(|connection| &connection.endpoint);
+        let header_names = match endpoint {
+            Some(Endpoint::Remote(remote)) => {
+                remote.headers.keys().map(ToString::to_string).collect()
+            }
+            _ => Vec::new(),
+        };
+        let env_names = match endpoint {
+            Some(Endpoint::Program(program)) => program.env.keys().cloned().collect(),
+            _ => Vec::new(),
         };
         Self {
             name: config.name.clone(),
@@ -99,6 +101,7 @@ impl ServerReport {
     }
 }
 
+/// A tool under its listed name, with the name that its server knows it by.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ToolReport<'a> {
@@ -119,6 +122,7 @@ impl<'a> From<&'a Route> for ToolReport<'a> {
     }
 }
 
+/// A session in the pool: whose it is, and what it is doing.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionReport<'a> {
@@ -144,7 +148,8 @@ enum SessionState {
 
 impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
     fn from(session: &'a SessionInfo<Upstream>) -> Self {
-        let (scope, connection) = (&session.session_key.scope, session.connection.as_ref());
+        let scope = &session.session_key.scope;
+        let connection = session.connection.as_ref();
         Self {
             server: session.server.name(),
             profile: scope.profile(),
