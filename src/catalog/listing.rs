@@ -11,13 +11,14 @@ use crate::backend::{Features, RequestOptions, ServerConnection};
 use crate::config::ServerConfig;
 use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object};
 
+/// The lists that a server may have beside its tools.
 pub const EXTRAS: [ListKind; 3] = [ListKind::Prompts, ListKind::Resources, ListKind::Templates];
 const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 64 << 20;
-/// How long tools that nobody has seen yet wait for a server's other lists.
+/// How long a server's other lists may delay tools that no client has seen yet.
 const FIRST_EXTRAS_WAIT: Duration = Duration::from_secs(5);
 
-/// Also the stored format.
+/// Everything that one server lists. This is also the stored format.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Listing {
@@ -27,7 +28,8 @@ pub struct Listing {
     pub templates: Vec<Json>,
     pub instructions: Option<String>,
     pub features: Features,
-    /// The lists that it has but that weren't read this time. What an earlier listing had of them stands.
+    /// The lists that the server has but that weren't read this time. They keep the items of the
+    /// previous listing.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unread: Vec<ListKind>,
 }
@@ -35,16 +37,18 @@ pub struct Listing {
 /// What to read beside the tools.
 pub struct ListPlan<'a> {
     pub extras: Vec<ListKind>,
+    /// The previous listing, which supplies the lists that aren't read this time.
     pub before: Option<&'a Listing>,
     /// Whether somebody is waiting to see the tools at all.
     pub are_tools_awaited: bool,
 }
 
+/// The result of reading a server's lists, when at least its tools could be read.
 pub struct ListOutcome {
     pub listing: Listing,
     /// The shortest `ttlMs` that the server named.
     pub ttl_ms: Option<u64>,
-    /// Trouble with its other lists must not cost a server its tools.
+    /// The other lists that couldn't be read. Their failure must not cost a server its tools.
     pub failed: Vec<(ListKind, Failure)>,
     pub is_session_lost: bool,
 }
@@ -57,46 +61,34 @@ pub enum ListError {
 }
 
 impl ListPlan<'_> {
+    /// Reads the tools and then the planned other lists, all within `timeout`.
     pub async fn read(
         self,
         connection: &ServerConnection,
         options: RequestOptions<'_>,
         timeout: Duration,
     ) -> Result<ListOutcome, ListError> {
-        let (features, deadline) = (connection.negotiated.features, Instant::now() + timeout);
-        let listing = Listing {
-            instructions: connection.negotiated.instructions.clone(),
-            features,
-            ..Listing::default()
-        };
-        let mut reading = ListOutcome {
-            listing,
+        let features = connection.negotiated.features;
+        let deadline = Instant::now() + timeout;
+        let mut outcome = ListOutcome {
+            listing: Listing {
+                instructions: connection.negotiated.instructions.clone(),
+                features,
+                ..Listing::default()
+            },
             ttl_ms: None,
             failed: Vec::new(),
             is_session_lost: false,
         };
-        let read = async |kind: ListKind, timeout: Duration| {
-            let pages = timeout_at(
-                deadline.min(Instant::now() + timeout),
-                read_pages(connection, kind, options),
-            )
-            .await;
-            pages.unwrap_or_else(|_| {
-                let (list, timeout) = (kind.key(), humantime::format_duration(timeout));
-                let cause = format!("it did not list its {list} within {timeout}");
-                Err(ListError::Failed(Failure::not_sent(
-                    FailureCode::ToolTimeout,
-                    cause,
-                )))
-            })
-        };
-        // Asked for in any case: some servers have tools and forget to say so.
-        match read(ListKind::Tools, timeout).await {
+
+        // Tools are always requested, because some servers have tools and forget to declare them.
+        match read_list(connection, ListKind::Tools, options, timeout, deadline).await {
+            Ok(pages) => outcome.record(ListKind::Tools, pages),
             Err(ListError::Refused(_)) if !features.tools => {}
-            pages => reading.take(ListKind::Tools, pages?),
+            Err(error) => return Err(error),
         }
 
-        let timeout = if self.are_tools_awaited {
+        let extras_timeout = if self.are_tools_awaited {
             timeout.min(FIRST_EXTRAS_WAIT)
         } else {
             timeout
@@ -112,43 +104,39 @@ impl ListPlan<'_> {
             .into_iter()
             .filter(|&kind| is_declared(kind))
             .map(async |kind| {
-                (
-                    kind,
-                    if self.extras.contains(&kind) {
-                        Some(read(kind, timeout).await)
-                    } else {
-                        None
-                    },
-                )
+                if !self.extras.contains(&kind) {
+                    return (kind, None);
+                }
+                let pages = read_list(connection, kind, options, extras_timeout, deadline).await;
+                (kind, Some(pages))
             });
         for (kind, pages) in join_all(extras).await {
             match pages {
-                Some(Ok(pages)) => reading.take(kind, pages),
-                unread => {
-                    reading.failed.extend(
-                        unread
-                            .and_then(Result::err)
-                            .map(|error| (kind, error.into_failure())),
-                    );
-                    *reading.listing.of_mut(kind) = self
-                        .before
-                        .map(|it| it.of(kind).to_vec())
-                        .unwrap_or_default();
-                    reading.listing.unread.push(kind);
+                Some(Ok(pages)) => outcome.record(kind, pages),
+                Some(Err(error)) => {
+                    outcome.failed.push((kind, error.into_failure()));
+                    outcome.carry_over(kind, self.before);
                 }
+                None => outcome.carry_over(kind, self.before),
             }
         }
-        Ok(ListOutcome {
-            is_session_lost: connection.is_lost(),
-            ..reading
-        })
+        outcome.is_session_lost = connection.is_lost();
+        Ok(outcome)
     }
 }
 
 impl ListOutcome {
-    fn take(&mut self, kind: ListKind, pages: Pages) {
+    fn record(&mut self, kind: ListKind, pages: Pages) {
         *self.listing.of_mut(kind) = pages.items;
-        self.ttl_ms = self.ttl_ms.into_iter().chain(pages.ttl_ms).min();
+        self.ttl_ms = shorter_ttl(self.ttl_ms, pages.ttl_ms);
+    }
+
+    /// Marks a list as unread, and fills it from the previous listing.
+    fn carry_over(&mut self, kind: ListKind, previous: Option<&Listing>) {
+        *self.listing.of_mut(kind) = previous
+            .map(|listing| listing.of(kind).to_vec())
+            .unwrap_or_default();
+        self.listing.unread.push(kind);
     }
 }
 
@@ -177,19 +165,46 @@ impl Listing {
     }
 }
 
+/// The items of one list, gathered from all of its pages.
 #[derive(Default)]
 struct Pages {
     items: Vec<Json>,
     ttl_ms: Option<u64>,
 }
 
+fn shorter_ttl(first: Option<u64>, second: Option<u64>) -> Option<u64> {
+    first.into_iter().chain(second).min()
+}
+
+/// Reads one list, and gives up after `timeout` or at `deadline`, whichever comes first.
+async fn read_list(
+    connection: &ServerConnection,
+    kind: ListKind,
+    options: RequestOptions<'_>,
+    timeout: Duration,
+    deadline: Instant,
+) -> Result<Pages, ListError> {
+    let deadline = deadline.min(Instant::now() + timeout);
+    if let Ok(pages) = timeout_at(deadline, read_pages(connection, kind, options)).await {
+        return pages;
+    }
+    let list = kind.key();
+    let timeout = humantime::format_duration(timeout);
+    let cause = format!("it did not list its {list} within {timeout}");
+    let failure = Failure::not_sent(FailureCode::ToolTimeout, cause);
+    Err(ListError::Failed(failure))
+}
+
+/// Follows a list's cursors to the last page. An unknown method counts as the end of the list.
 async fn read_pages(
     connection: &ServerConnection,
     kind: ListKind,
     options: RequestOptions<'_>,
 ) -> Result<Pages, ListError> {
-    let (mut pages, mut bytes, mut cursors, mut params) =
-        (Pages::default(), 0, HashSet::new(), Object::default());
+    let mut pages = Pages::default();
+    let mut bytes = 0;
+    let mut cursors = HashSet::new();
+    let mut params = Object::default();
     let refused =
         |why: &str| ListError::Refused(format!("{} failed: {why}", kind.method().as_ref()));
     loop {
@@ -215,16 +230,16 @@ async fn read_pages(
                 MAX_BYTES >> 20
             )));
         }
-        pages.items.extend(
-            list.elements()
-                .ok_or_else(|| refused("the result holds no list"))?,
-        );
-        pages.ttl_ms = page.decode("ttlMs").into_iter().chain(pages.ttl_ms).min();
+        let Some(items) = list.elements() else {
+            return Err(refused("the result holds no list"));
+        };
+        pages.items.extend(items);
+        pages.ttl_ms = shorter_ttl(pages.ttl_ms, page.decode("ttlMs"));
 
-        let Some(cursor) = page
+        let cursor = page
             .get("nextCursor")
-            .filter(|it| it.as_str().is_some_and(|it| !it.is_empty()))
-        else {
+            .filter(|cursor| cursor.as_str().is_some_and(|text| !text.is_empty()));
+        let Some(cursor) = cursor else {
             return Ok(pages);
         };
         if !cursors.insert(cursor.detached()) || cursors.len() >= MAX_PAGES {
@@ -251,7 +266,7 @@ impl ListError {
         )
     }
 
-    /// What a call that needed the list fails with. That call was not sent.
+    /// The failure to report for a call that needed the list. Such a call was never sent.
     pub fn into_failure(self) -> Failure {
         match self {
             Self::Failed(

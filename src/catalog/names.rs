@@ -11,11 +11,12 @@ fn is_safe(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-')
 }
 
-/// Whether MCP allows this as a tool's name.
+/// Whether MCP allows `name` as a tool's name.
 pub fn is_allowed(name: &str) -> bool {
     !name.is_empty() && name.chars().all(|letter| is_safe(letter) || letter == '.')
 }
 
+/// Replaces each character that some model provider rejects with an underscore.
 pub fn safe(name: &str) -> String {
     name.replace(|letter| !is_safe(letter), "_")
 }
@@ -29,7 +30,8 @@ pub fn prefix(config: &ServerConfig) -> String {
         .unwrap_or_default()
 }
 
-/// Cuts a name and marks it with a hash of where it came from, which no other tool's coming or going changes.
+/// Shortens `name` to fit `max_length` and appends a hash. The hash depends only on the server and
+/// the tool's own name, so it stays the same when other tools come and go.
 pub fn hashed(name: &str, server: &str, own_name: &str, max_length: usize) -> String {
     let digest = Sha256::digest(format!("{server}\0{own_name}"));
     let kept = name.floor_char_boundary(max_length - HASH_LENGTH - 1);
@@ -40,16 +42,17 @@ pub fn hashed(name: &str, server: &str, own_name: &str, max_length: usize) -> St
     )
 }
 
-/// Only for waiting and for explaining a failure: calls are routed by table.
+/// Whether `name` could belong to this server, judging by its prefix. This guess only decides which
+/// servers to wait for and how to explain a failure. Calls are routed by table.
 pub fn could_own(config: &ServerConfig, name: &str) -> bool {
     let prefix = prefix(config);
-    let is_cut_inside_prefix = || {
-        let (kept, hash) = name.rsplit_once('_')?;
-        Some(
-            hash.len() == HASH_LENGTH
-                && hash.bytes().all(|it| it.is_ascii_hexdigit())
-                && prefix.starts_with(kept),
-        )
+    if name.starts_with(&prefix) {
+        return true;
+    }
+    // A hashed name may have been cut in the middle of the prefix.
+    let Some((kept, hash)) = name.rsplit_once('_') else {
+        return false;
     };
-    name.starts_with(&prefix) || is_cut_inside_prefix() == Some(true)
+    let is_hash = hash.len() == HASH_LENGTH && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    is_hash && prefix.starts_with(kept)
 }

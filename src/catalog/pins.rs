@@ -11,10 +11,12 @@ use crate::config::ServerConfig;
 use crate::store::{RecordKind, Store, StoreError};
 use crate::wire::Json;
 
-/// The stored format. Whole definitions are kept and compared, so that `approve` can show what changed.
+/// The approved definitions by tool name. This is also the stored format. Whole definitions are
+/// kept and compared, so that `approve` can show what changed.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct Pins(BTreeMap<String, Json>);
 
+/// A tool that is new, or that differs from its approved definition.
 pub struct Change {
     pub tool: String,
     pub approved: Option<Json>,
@@ -24,19 +26,20 @@ pub struct Change {
 impl Pins {
     fn of(listing: &Listing) -> Self {
         let named = |tool: &Json| Some((tool.object()?.str("name")?.into_owned(), tool.clone()));
-        // Reversed, because of a repeated name the first is served.
+        // If a name is repeated, its first definition is served. Reversing lets that one win here.
         Self(listing.tools.iter().rev().filter_map(named).collect())
     }
 
-    pub(super) fn cover(&self, listing: &Listing) -> bool {
+    /// Whether every tool in `listing` matches its approved definition.
+    pub(super) fn covers(&self, listing: &Listing) -> bool {
         Self::of(listing)
             .0
             .iter()
-            .all(|(name, definition)| self.objection(name, definition).is_none())
+            .all(|(name, definition)| self.reason_to_withhold(name, definition).is_none())
     }
 
     /// Why a tool is withheld, if it is.
-    pub fn objection(&self, name: &str, definition: &Json) -> Option<&'static str> {
+    pub fn reason_to_withhold(&self, name: &str, definition: &Json) -> Option<&'static str> {
         match self.0.get(name) {
             Some(approved) if approved == definition => None,
             Some(_) => Some("it has changed since it was pinned"),
@@ -45,16 +48,17 @@ impl Pins {
     }
 }
 
-/// The stored pins. If there are none, `listing` is the first sight of the server and becomes them.
+/// Loads a server's stored pins. If there are none yet, the server is being seen for the first
+/// time, and the tools in `listing` are stored as its pins.
 pub(super) async fn load(
     store: &Store,
     config: &ServerConfig,
     listing: Option<&Listing>,
 ) -> Option<Arc<Pins>> {
-    let pins = match listing
+    let first_pins = listing
         .filter(|listing| !listing.is_per_caller(config))
-        .map(Pins::of)
-    {
+        .map(Pins::of);
+    let pins = match first_pins {
         Some(first) => store
             .update(RecordKind::Pins, &config.name, |pins| {
                 Ok::<_, ()>(pins.unwrap_or(first))
@@ -67,7 +71,7 @@ pub(super) async fn load(
 }
 
 impl Server {
-    /// The tools that an approval would be of.
+    /// The tools that `approve` would accept.
     fn offered(&self) -> Option<Pins> {
         let listing = if self.is_per_caller {
             self.discovery.as_ref()?.withheld.lock().clone()
@@ -79,14 +83,16 @@ impl Server {
 
     /// The tools that are withheld until they are approved.
     pub fn changes(&self) -> Vec<Change> {
-        let (Some(offered), Some(pins), true) = (self.offered(), &self.pins, self.config.pin)
-        else {
+        if !self.config.pin {
+            return Vec::new();
+        }
+        let (Some(offered), Some(pins)) = (self.offered(), &self.pins) else {
             return Vec::new();
         };
         let changed = offered
             .0
             .into_iter()
-            .filter(|(tool, offered)| pins.objection(tool, offered).is_some());
+            .filter(|(tool, offered)| pins.reason_to_withhold(tool, offered).is_some());
         changed
             .map(|(tool, offered)| Change {
                 approved: pins.0.get(&tool).cloned(),
@@ -98,23 +104,27 @@ impl Server {
 }
 
 impl Catalog {
-    /// Accepts exactly the tools that this snapshot of the server has, and not what it may have listed since.
+    /// Accepts exactly the tools in this snapshot of the server, and not any that the server has
+    /// listed since.
     pub async fn approve(&self, server: &Server) -> Result<(), StoreError> {
         let (Some(discovery), Some(offered)) = (&server.discovery, server.offered()) else {
             return Ok(());
         };
-        let mut pins = server
-            .pins
-            .as_deref()
-            .cloned()
-            .filter(|_| server.is_per_caller)
-            .unwrap_or_default();
+        // Each caller of a per-caller server may see other tools, so earlier approvals are kept.
+        let mut pins = match server.pins.as_deref() {
+            Some(approved) if server.is_per_caller => approved.clone(),
+            _ => Pins::default(),
+        };
         pins.0.extend(offered.0);
         self.store()
             .put(RecordKind::Pins, server.name(), &pins)
             .await?;
-        self.replace_server(discovery, |server, limit| {
-            server.with(server.listing.clone(), Some(Arc::new(pins)), limit)
+        self.replace_server(discovery, |server, max_name_length| {
+            server.with(
+                server.listing.clone(),
+                Some(Arc::new(pins)),
+                max_name_length,
+            )
         });
         Ok(())
     }

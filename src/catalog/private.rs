@@ -1,5 +1,5 @@
-//! Views with lists that only one caller may see: its own sessions' resources, and the lists of servers that
-//! answer only to its credentials. They are kept briefly, and never saved.
+//! Views with lists that only one caller may see: its own sessions' resources, and the lists of
+//! servers that answer only to its credentials. These views are cached briefly, and never saved.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -20,9 +20,10 @@ use crate::wire::{Era, Failure, ListKind};
 
 const MAX_VIEWS: usize = 256;
 const TTL: Duration = Duration::from_secs(60);
-/// A view that lacks a server serves the requests that come in one go, and no more.
+/// A view that lacks a server's lists is cached only long enough to serve one burst of requests.
 const INCOMPLETE_TTL: Duration = Duration::from_secs(1);
 
+/// The caller who asks for a list.
 #[derive(Clone, Copy)]
 pub struct ListRequester<'a> {
     pub id: &'a CallerId,
@@ -30,13 +31,17 @@ pub struct ListRequester<'a> {
     pub headers: &'a HeaderMap,
 }
 
+/// The cache of private views.
 pub(super) struct Views(Mutex<LruCache<Key, Arc<Slot>>>);
 
 /// The profile, and the sessions that the private lists came from.
 type Key = (Arc<str>, Vec<SessionKey>);
 
+/// A cache entry. Concurrent requests share it, so that the view is built only once.
 struct Slot {
+    /// The snapshot that the view is built from. A newer snapshot makes the entry stale.
     snapshot: Weak<Snapshot>,
+    /// The view, and the time at which it expires.
     view: OnceCell<(Arc<View>, Instant)>,
 }
 
@@ -46,8 +51,37 @@ impl Default for Views {
     }
 }
 
+impl Views {
+    /// The cached entry for `key`, or a new and empty one if that entry is missing or stale.
+    fn slot(&self, key: Key, snapshot: &Arc<Snapshot>) -> Arc<Slot> {
+        let mut views = self.0.lock();
+        if let Some(slot) = views.get(&key)
+            && slot.is_fresh(snapshot)
+        {
+            return slot.clone();
+        }
+        let slot = Arc::new(Slot {
+            snapshot: Arc::downgrade(snapshot),
+            view: OnceCell::new(),
+        });
+        views.insert(key, slot.clone());
+        slot
+    }
+}
+
+impl Slot {
+    fn is_fresh(&self, snapshot: &Snapshot) -> bool {
+        std::ptr::eq(self.snapshot.as_ptr(), snapshot)
+            && self
+                .view
+                .get()
+                .is_none_or(|(_, expires)| Instant::now() < *expires)
+    }
+}
+
 impl Catalog {
-    /// The profile's view with the caller's own lists in it, where they bear on `kind`.
+    /// The profile's view, with the caller's own lists for each server whose list of `kind` may
+    /// differ between callers.
     pub async fn view_for(&self, requester: ListRequester<'_>, kind: ListKind) -> Arc<View> {
         let snapshot = self.snapshot();
         let shared = snapshot.view(&requester.id.profile);
@@ -57,74 +91,52 @@ impl Catalog {
         if session_keys.is_empty() {
             return shared;
         }
-        let slot = {
-            let (views, key) = (
-                &mut *self.private.0.lock(),
-                (requester.id.profile.clone(), session_keys),
-            );
-            let is_fresh = |slot: &&Arc<Slot>| {
-                std::ptr::eq(slot.snapshot.as_ptr(), &*snapshot)
-                    && slot
-                        .view
-                        .get()
-                        .is_none_or(|(_, until)| Instant::now() < *until)
-            };
-            views
-                .get(&key)
-                .filter(is_fresh)
-                .cloned()
-                .unwrap_or_else(|| {
-                    let slot = Arc::new(Slot {
-                        snapshot: Arc::downgrade(&snapshot),
-                        view: OnceCell::new(),
-                    });
-                    views.insert(key, slot.clone());
-                    slot
-                })
-        };
+        let key = (requester.id.profile.clone(), session_keys);
+        let slot = self.private.slot(key, &snapshot);
         let build = || async {
-            let (limit, timeout) = (
-                snapshot.settings.max_tool_name_length,
-                snapshot.settings.discovery_wait,
-            );
+            let max_name_length = snapshot.settings.max_tool_name_length;
+            let timeout = snapshot.settings.discovery_wait;
             let servers = join_all(shared.servers.iter().map(|server| async {
                 let Some(session_key) = own_session_key(server) else {
                     return server.clone();
                 };
                 let listed = tokio::time::timeout(
                     timeout,
-                    self.list_privately(server, &session_key, requester, limit),
+                    self.list_privately(server, &session_key, requester, max_name_length),
                 )
                 .await;
-                let listed =
-                    listed.unwrap_or_else(|_| Err(Failure::unavailable("it did not list in time")));
-                listed.unwrap_or_else(|failure| {
-                    server.privately(None, Some(failure), Offer::default())
-                })
+                let failure = match listed {
+                    Ok(Ok(private_server)) => return private_server,
+                    Ok(Err(failure)) => failure,
+                    Err(_) => Failure::unavailable("it did not list in time"),
+                };
+                server.private_copy(None, Some(failure), Offer::default())
             }));
             let servers = servers.await;
-            let is_incomplete = |it: &Arc<Server>| {
-                it.private_failure.is_some() || (own_session_key(it).is_some() && it.is_partial())
+            let is_incomplete = |server: &Arc<Server>| {
+                server.private_failure.is_some()
+                    || (own_session_key(server).is_some() && server.is_partial())
             };
             let ttl = if servers.iter().any(is_incomplete) {
                 INCOMPLETE_TTL
             } else {
                 TTL
             };
-            (
-                View::new(&servers, &shared.profile, limit),
-                Instant::now() + ttl,
-            )
+            let view = View::new(&servers, &shared.profile, max_name_length);
+            (view, Instant::now() + ttl)
         };
-        Box::pin(slot.view.get_or_init(build)).await.0.clone()
+        let (view, _) = Box::pin(slot.view.get_or_init(build)).await;
+        view.clone()
     }
 
+    /// Reads a server's lists over the caller's own session, and returns the server as that caller
+    /// sees it.
     async fn list_privately(
         &self,
         server: &Server,
         session_key: &SessionKey,
         requester: ListRequester<'_>,
-        limit: usize,
+        max_name_length: usize,
     ) -> Result<Arc<Server>, Failure> {
         let (upstream, _) = server.session_key(requester.id, requester.era, requester.headers)?;
         let lease = self
@@ -135,8 +147,9 @@ impl Catalog {
             forwarded: &session_key.credentials,
             ..RequestOptions::default()
         };
-        let extras = server.discovery.as_ref().map(|it| {
-            it.freshness
+        let extras = server.discovery.as_ref().map(|discovery| {
+            discovery
+                .freshness
                 .lock()
                 .list_backoffs
                 .safe_to_try(&server.config)
@@ -147,30 +160,28 @@ impl Catalog {
             are_tools_awaited: server.is_per_caller,
         };
         let read = discovery::read(&lease, upstream, options, plan).await;
-        let (listing, mut pins) = (
-            Arc::new(read.map_err(ListError::into_failure)?.listing),
-            server.pins.clone(),
-        );
-        if let Some(discovery) = server
-            .discovery
-            .as_ref()
-            .filter(|_| server.config.pin && server.is_per_caller)
+        let listing = Arc::new(read.map_err(ListError::into_failure)?.listing);
+        let mut pins = server.pins.clone();
+        if server.config.pin
+            && server.is_per_caller
+            && let Some(discovery) = &server.discovery
         {
             if pins.is_none() {
                 pins = pins::load(self.store(), &server.config, Some(&listing)).await;
-                self.replace_server(discovery, |server, limit| {
-                    server.with(server.listing.clone(), pins.clone(), limit)
+                self.replace_server(discovery, |server, max_name_length| {
+                    server.with(server.listing.clone(), pins.clone(), max_name_length)
                 });
             }
-            if pins.as_ref().is_some_and(|pins| !pins.cover(&listing)) {
+            if pins.as_ref().is_some_and(|pins| !pins.covers(&listing)) {
                 *discovery.withheld.lock() = Some(listing.clone());
             }
         }
-        let offer = Offer::new(&server.config, &listing, pins.as_deref(), limit);
-        Ok(server.privately(Some(listing), None, offer))
+        let offer = Offer::new(&server.config, &listing, pins.as_deref(), max_name_length);
+        Ok(server.private_copy(Some(listing), None, offer))
     }
 
-    /// A session that isn't the default scope's has announced a change.
+    /// Drops the cached views that hold lists from this session. Called when a session outside the
+    /// default scope announces a change.
     pub fn forget_private(&self, session_key: &SessionKey) {
         let views = &mut *self.private.0.lock();
         let stale: Vec<_> = views
@@ -179,12 +190,15 @@ impl Catalog {
             .filter(|(_, session_keys)| session_keys.contains(session_key))
             .cloned()
             .collect();
-        stale.iter().for_each(|key| drop(views.remove(key)));
+        for key in &stale {
+            views.remove(key);
+        }
     }
 }
 
 impl Server {
-    /// The session from which a caller's list of this kind comes, if that isn't the shared list.
+    /// The key of the session that supplies a caller's list of this kind. `None` if the caller gets
+    /// the shared list.
     pub fn private_session_key(
         &self,
         requester: ListRequester<'_>,
@@ -192,10 +206,12 @@ impl Server {
     ) -> Option<SessionKey> {
         let may_differ =
             self.is_per_caller || (kind == ListKind::Resources && self.has_resources());
-        let (_, session_key) = may_differ.then(|| {
-            self.session_key(requester.id, requester.era, requester.headers)
-                .ok()
-        })??;
+        if !may_differ {
+            return None;
+        }
+        let (_, session_key) = self
+            .session_key(requester.id, requester.era, requester.headers)
+            .ok()?;
         let is_private = if self.is_per_caller {
             !session_key.credentials.is_empty()
         } else {
@@ -204,7 +220,8 @@ impl Server {
         is_private.then_some(session_key)
     }
 
-    fn privately(
+    /// A copy of the server for one caller's private view.
+    fn private_copy(
         &self,
         listing: Option<Arc<Listing>>,
         private_failure: Option<Failure>,

@@ -13,7 +13,9 @@ use crate::telemetry::metrics::Eviction;
 /// Whether lists saved by an earlier run may stand in for asking the servers.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SavedLists {
+    /// Serve the saved lists.
     LeaseKind,
+    /// Ask the servers.
     Ignore,
 }
 
@@ -24,37 +26,15 @@ struct Stored {
 }
 
 impl Catalog {
-    /// Waits for no listing, and leaves alone each server whose connection is unchanged. Calls must not overlap.
+    /// Publishes a snapshot with a server for each of `configs`. A server whose connection is
+    /// unchanged keeps running, and no listing is waited for. Calls must not overlap.
     pub async fn reconcile(
         self: &Arc<Self>,
         settings: Arc<Settings>,
         configs: &[Arc<ServerConfig>],
         saved: SavedLists,
     ) {
-        let listings = if saved == SavedLists::LeaseKind {
-            discovery::saved_listings(self.store()).await
-        } else {
-            Default::default()
-        };
-        let mut stored = Vec::new();
-        for config in configs {
-            let listing = listings
-                .get(&config.name)
-                .and_then(|saved| saved.fitting(config));
-            let known = self
-                .snapshot()
-                .server(&config.name)
-                .and_then(|server| server.list_kept_under(config));
-            let known = known
-                .as_deref()
-                .or(listing.as_ref().map(|(listing, _)| &**listing));
-            let pins = if config.pin {
-                pins::load(self.store(), config, known).await
-            } else {
-                None
-            };
-            stored.push(Stored { listing, pins });
-        }
+        let stored = self.load_stored(configs, saved).await;
 
         let _writing = self.writing.lock();
         let old = self.snapshot();
@@ -70,21 +50,51 @@ impl Catalog {
         self.publish(new.clone());
 
         for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
-            if !new
+            let is_kept = new
                 .server(upstream.name())
-                .and_then(|it| it.upstream())
-                .is_some_and(|it| Arc::ptr_eq(it, upstream))
-            {
+                .and_then(|server| server.upstream())
+                .is_some_and(|current| Arc::ptr_eq(current, upstream));
+            if !is_kept {
                 upstream.retired.cancel();
-                self.pool
-                    .evict(Eviction::Config, |it, _| std::ptr::eq(it, &**upstream));
+                self.pool.evict(Eviction::Config, |owner, _| {
+                    std::ptr::eq(owner, &**upstream)
+                });
             }
         }
         self.metrics
             .retain_servers(|name| new.server(name).is_some());
     }
 
-    /// The server for an entry, with all that it can keep from the snapshot before.
+    /// Loads the saved listing and the pins of each entry, in the order of `configs`.
+    async fn load_stored(&self, configs: &[Arc<ServerConfig>], saved: SavedLists) -> Vec<Stored> {
+        let listings = if saved == SavedLists::LeaseKind {
+            discovery::saved_listings(self.store()).await
+        } else {
+            Default::default()
+        };
+        let mut stored = Vec::new();
+        for config in configs {
+            let listing = listings
+                .get(&config.name)
+                .and_then(|saved| saved.fitting(config));
+            let current = self
+                .snapshot()
+                .server(&config.name)
+                .and_then(|server| server.reusable_listing(config));
+            let known = current
+                .as_deref()
+                .or(listing.as_ref().map(|(listing, _)| &**listing));
+            let pins = if config.pin {
+                pins::load(self.store(), config, known).await
+            } else {
+                None
+            };
+            stored.push(Stored { listing, pins });
+        }
+        stored
+    }
+
+    /// Builds the server for an entry, and reuses what it can from the previous snapshot.
     fn successor(
         self: &Arc<Self>,
         old: &Snapshot,
@@ -92,10 +102,11 @@ impl Catalog {
         config: &Arc<ServerConfig>,
         stored: Stored,
     ) -> Arc<Server> {
-        let (before, metrics) = (old.server(&config.name), self.metrics.server(&config.name));
+        let before = old.server(&config.name);
+        let metrics = self.metrics.server(&config.name);
         let (saved, remembered) = stored.listing.unzip();
         let listing = before
-            .and_then(|before| before.list_kept_under(config))
+            .and_then(|before| before.reusable_listing(config))
             .or(saved);
         let discovery = config.connection().map(|connection| {
             match before.and_then(|before| before.discovery.clone()) {
@@ -117,20 +128,18 @@ impl Catalog {
             }
         });
 
-        let (pins, name_length) = (
-            stored.pins.or_else(|| before?.pins.clone()),
-            settings.max_tool_name_length,
-        );
+        let pins = stored.pins.or_else(|| before?.pins.clone());
+        let max_name_length = settings.max_tool_name_length;
         if let Some(before) = before {
             let is_same = before.config.serves_like(config)
-                && old.settings.max_tool_name_length == name_length;
+                && old.settings.max_tool_name_length == max_name_length;
             if is_same && before.pins == pins {
-                return before.under(config.clone());
+                return before.with_config(config.clone());
             }
-            // What another process has approved may be newer than the list here.
-            if let Some(discovery) = discovery
-                .as_ref()
-                .filter(|_| before.pins.is_some() && before.pins != pins)
+            // Another process changed the pins, and may have approved a newer list than this one.
+            if before.pins.is_some()
+                && before.pins != pins
+                && let Some(discovery) = &discovery
             {
                 discovery.upstream.want_listing();
             }
@@ -141,10 +150,12 @@ impl Catalog {
             discovery,
             listing,
             pins,
-            name_length,
+            max_name_length,
         );
         server.report_left_out(before);
-        if let Some(upstream) = server.upstream().filter(|_| server.is_partial()) {
+        if let Some(upstream) = server.upstream()
+            && server.is_partial()
+        {
             upstream.want_listing();
         }
         server

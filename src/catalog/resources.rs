@@ -9,6 +9,7 @@ use crate::wire::{Json, ListKind, meta};
 
 const ALIAS_SCHEME: &str = "mcp-sidecar://";
 
+/// A URI that also names its server, for use when another server has the same URI.
 pub(super) fn alias(server: &str, uri: &str) -> String {
     const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
     format!(
@@ -18,7 +19,8 @@ pub(super) fn alias(server: &str, uri: &str) -> String {
 }
 
 impl View {
-    /// The server that a list, an alias or a template gives for a URI, and the URI as that server knows it.
+    /// Finds the server that owns a URI, by list, alias or template. Also returns the URI as that
+    /// server knows it.
     pub fn locate<'a>(&'a self, uri: &'a str) -> Option<(&'a Arc<Server>, &'a str)> {
         if let Some(route) = self
             .find(ListKind::Resources, uri)
@@ -29,22 +31,22 @@ impl View {
         if let Some(server) = self.apps.get(uri) {
             return Some((server, uri));
         }
-        if let Some((name, own)) = uri
+        if let Some((name, own_uri)) = uri
             .strip_prefix(ALIAS_SCHEME)
             .and_then(|rest| rest.split_once('/'))
             && let Some(server) = self
                 .with_resources()
-                .find(|it| it.name() == percent_decode_str(name).decode_utf8_lossy())
+                .find(|server| server.name() == percent_decode_str(name).decode_utf8_lossy())
         {
-            return Some((server, own));
+            return Some((server, own_uri));
         }
-        // The template that pins most of the URI down wins; of equals, the first.
-        let fits = self
+        // The template whose literal parts match most of the URI wins. In a tie, the first wins.
+        let candidates = self
             .routes(ListKind::Templates)
             .iter()
-            .filter_map(|route| Some((fit(&route.item.name, uri)?, route)));
-        fits.min_by_key(|(fit, _)| std::cmp::Reverse(*fit))
-            .map(|(_, route)| (&route.server, uri))
+            .filter_map(|route| Some((literal_match_length(&route.item.name, uri)?, route)));
+        let (_, best) = candidates.min_by_key(|(matched, _)| std::cmp::Reverse(*matched))?;
+        Some((&best.server, uri))
     }
 
     pub fn with_resources(&self) -> impl Iterator<Item = &Arc<Server>> {
@@ -53,37 +55,41 @@ impl View {
 
     /// The alias of one of `server`'s URIs, if the URI as it is would lead to another server.
     pub fn alias_for(&self, server: &Server, uri: &str) -> Option<String> {
-        let leads_astray = server.has_resources()
+        let resolves_elsewhere = server.has_resources()
             && self
                 .locate(uri)
-                .is_some_and(|(it, _)| it.name() != server.name());
-        leads_astray.then(|| alias(server.name(), uri))
+                .is_some_and(|(owner, _)| owner.name() != server.name());
+        resolves_elsewhere.then(|| alias(server.name(), uri))
     }
 
-    /// Notes whose a tool's MCP App is, since its page need not be in any list. Gives the tool's definition
-    /// with the page's URI aliased, if another server has that URI.
+    /// Records which server owns the page of a tool's MCP App, because that page need not be in any
+    /// list. If another server has the page's URI, returns the tool's definition with the URI
+    /// replaced by an alias.
     pub(super) fn add_app(&mut self, server: &Arc<Server>, definition: &Json) -> Option<Json> {
         if !server.has_resources() || !definition.text().contains("resourceUri") {
             return None;
         }
         let tool = definition.object()?;
         let metadata = tool.get(meta::META)?.splice_strings(|uri| {
-            let is_app = uri.starts_with("ui://");
-            if is_app && self.locate(uri).is_none() {
+            if !uri.starts_with("ui://") {
+                return None;
+            }
+            if self.locate(uri).is_none() {
                 self.apps.insert(uri.into(), server.clone());
             }
-            is_app.then(|| self.alias_for(server, uri))?
+            self.alias_for(server, uri)
         });
         Some(tool.with(meta::META, metadata?).to_json())
     }
 }
 
-/// How many bytes of `uri` the template's literal parts match, if they all do. An expression matches anything.
-fn fit(template: &str, uri: &str) -> Option<usize> {
+/// How many bytes of `uri` the template's literal parts match, or `None` unless they all match. An
+/// expression in braces matches anything.
+fn literal_match_length(template: &str, uri: &str) -> Option<usize> {
     let mut literals = template
         .split('{')
         .enumerate()
-        .map(|(at, part)| match at {
+        .map(|(index, part)| match index {
             0 => part,
             _ => part.split_once('}').map_or("", |(_, literal)| literal),
         })
@@ -102,16 +108,22 @@ fn fit(template: &str, uri: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::fit;
+    use super::literal_match_length;
 
     #[test]
     fn a_template_fits_by_its_literal_parts() {
-        assert_eq!(fit("note://day/{date}", "note://day/5"), Some(11));
         assert_eq!(
-            fit("repo://{owner}/{name}/file{/path*}", "repo://a/b/file/x/y"),
+            literal_match_length("note://day/{date}", "note://day/5"),
+            Some(11)
+        );
+        assert_eq!(
+            literal_match_length("repo://{owner}/{name}/file{/path*}", "repo://a/b/file/x/y"),
             Some(13)
         );
-        assert_eq!(fit("note://{id}/data", "note://5/other"), None);
-        assert_eq!(fit("note://plain", "x-note://plain"), None);
+        assert_eq!(
+            literal_match_length("note://{id}/data", "note://5/other"),
+            None
+        );
+        assert_eq!(literal_match_length("note://plain", "x-note://plain"), None);
     }
 }

@@ -12,10 +12,13 @@ pub const CALL_TOOL: &str = "call_tool";
 
 /// A word in a tool's name says more than one in its description.
 const NAME_WEIGHT: f32 = 3.0;
+/// BM25's `k1`: the lower it is, the less a repeated word adds to the score.
 const SATURATION: f32 = 1.2;
+/// BM25's `b`: how much a long definition lowers the score.
 const LENGTH_PENALTY: f32 = 0.5;
 const MAX_QUERY_WORDS: usize = 64;
 
+/// The two tools that a profile with search lists in place of its servers' tools.
 pub(super) fn own_tools() -> Json {
     Json::of(&json!([
         {
@@ -38,87 +41,108 @@ pub(super) fn own_tools() -> Json {
     ]))
 }
 
-/// For each word, the tools that have it and what it adds to their score.
+/// For each word, the positions of the tools that have it, and what it adds to each one's score.
 pub(super) struct Index(HashMap<String, Vec<(usize, f32)>>);
 
 impl Index {
     pub fn new(tools: &[Route]) -> Self {
-        let (mut postings, mut lengths) = (HashMap::<_, Vec<_>>::new(), Vec::new());
-        for (at, tool) in tools.iter().enumerate() {
-            let definition = tool.item.definition.object().unwrap_or_default();
-            let field = |key| definition.str(key).unwrap_or_default();
-            let mut counts = HashMap::<String, f32>::new();
-            for (text, weight) in [
-                (&*tool.item.uncut_name, NAME_WEIGHT),
-                (&field("title"), 1.0),
-                (&field("description"), 1.0),
-            ] {
-                words(text).for_each(|word| *counts.entry(word).or_default() += weight);
-            }
+        let mut postings = HashMap::<String, Vec<(usize, f32)>>::new();
+        let mut lengths: Vec<f32> = Vec::new();
+        for (position, tool) in tools.iter().enumerate() {
+            let counts = weighted_word_counts(tool);
             lengths.push(counts.values().sum::<f32>());
-            counts
-                .into_iter()
-                .for_each(|(word, count)| postings.entry(word).or_default().push((at, count)));
+            for (word, count) in counts {
+                postings.entry(word).or_default().push((position, count));
+            }
         }
-        let (total, average) = (
-            tools.len() as f32,
-            lengths.iter().sum::<f32>() / tools.len() as f32,
-        );
-        for holders in postings.values_mut() {
-            let rarity =
-                (1.0 + (total - holders.len() as f32 + 0.5) / (holders.len() as f32 + 0.5)).ln();
-            for (at, weight) in holders {
-                let norm = 1.0 - LENGTH_PENALTY + LENGTH_PENALTY * lengths[*at] / average;
+
+        // Replace each count with its BM25 score, so that a query only has to add scores up.
+        let tool_count = tools.len() as f32;
+        let average_length = lengths.iter().sum::<f32>() / tool_count;
+        for matches in postings.values_mut() {
+            let match_count = matches.len() as f32;
+            let rarity = (1.0 + (tool_count - match_count + 0.5) / (match_count + 0.5)).ln();
+            for (position, weight) in matches {
+                let norm =
+                    1.0 - LENGTH_PENALTY + LENGTH_PENALTY * lengths[*position] / average_length;
                 *weight = rarity * *weight / (*weight + SATURATION * norm);
             }
         }
         Self(postings)
     }
 
+    /// The positions of the tools that match `query`, best first. Ties keep the order of the list.
     pub fn rank(&self, query: &str) -> Vec<usize> {
         let mut scores = HashMap::<usize, f32>::new();
-        for &(at, weight) in words(query)
-            .take(MAX_QUERY_WORDS)
-            .filter_map(|word| self.0.get(&word))
-            .flatten()
-        {
-            *scores.entry(at).or_default() += weight;
+        for word in words(query).take(MAX_QUERY_WORDS) {
+            let Some(matches) = self.0.get(&word) else {
+                continue;
+            };
+            for &(position, weight) in matches {
+                *scores.entry(position).or_default() += weight;
+            }
         }
         let mut ranked: Vec<_> = scores.into_iter().collect();
-        ranked.sort_by(|(at, score), (other_at, other)| {
-            other.total_cmp(score).then(at.cmp(other_at))
+        ranked.sort_by(|(position, score), (other_position, other_score)| {
+            other_score
+                .total_cmp(score)
+                .then(position.cmp(other_position))
         });
-        ranked.into_iter().map(|(at, _)| at).collect()
+        ranked.into_iter().map(|(position, _)| position).collect()
     }
 }
 
-/// Splits on punctuation and on changes of case, as in `getHTTPStatus`, and drops a plural's `s`.
+/// Counts the words in a tool's name, title and description.
+fn weighted_word_counts(tool: &Route) -> HashMap<String, f32> {
+    let definition = tool.item.definition.object().unwrap_or_default();
+    let field = |key| definition.str(key).unwrap_or_default();
+    let mut counts = HashMap::<String, f32>::new();
+    for (text, weight) in [
+        (&*tool.item.uncut_name, NAME_WEIGHT),
+        (&field("title"), 1.0),
+        (&field("description"), 1.0),
+    ] {
+        for word in words(text) {
+            *counts.entry(word).or_default() += weight;
+        }
+    }
+    counts
+}
+
+/// Splits text into lowercase, singular words, at punctuation and at changes of case.
 fn words(text: &str) -> impl Iterator<Item = String> {
     text.split(|letter: char| !letter.is_alphanumeric())
-        .flat_map(|run| {
-            let letters: Vec<char> = run.chars().collect();
-            let mut words: Vec<String> = Vec::new();
-            for (at, letter) in letters.iter().enumerate() {
-                let ends_acronym = letters.get(at + 1).is_some_and(|next| next.is_lowercase())
-                    && letters[at + 1..] != ['s'];
-                match words.last_mut().filter(|_| {
-                    !letter.is_uppercase() || (letters[at - 1].is_uppercase() && !ends_acronym)
-                }) {
-                    Some(word) => word.extend(letter.to_lowercase()),
-                    None => words.push(letter.to_lowercase().collect()),
-                }
-            }
-            words
-                .into_iter()
-                .map(|word| match word.strip_suffix("ies") {
-                    Some(stem) => format!("{stem}y"),
-                    None => word
-                        .strip_suffix('s')
-                        .filter(|stem| stem.len() > 1)
-                        .unwrap_or(&word)
-                        .into(),
-                })
-        })
+        .flat_map(split_on_case)
+        .map(|word| singular(&word))
+}
+
+/// Splits a run of letters and digits, such as `getHTTPStatus`, into lowercase words.
+fn split_on_case(run: &str) -> Vec<String> {
+    let letters: Vec<char> = run.chars().collect();
+    let mut words: Vec<String> = Vec::new();
+    for (index, letter) in letters.iter().enumerate() {
+        // A capital that is followed by lowercase starts a word, except in a plural like `PRs`.
+        let rest = &letters[index + 1..];
+        let ends_acronym = rest.first().is_some_and(|next| next.is_lowercase()) && *rest != ['s'];
+        let follows_capital = index > 0 && letters[index - 1].is_uppercase();
+        let continues_word = !letter.is_uppercase() || (follows_capital && !ends_acronym);
+        match words.last_mut() {
+            Some(word) if continues_word => word.extend(letter.to_lowercase()),
+            _ => words.push(letter.to_lowercase().collect()),
+        }
+    }
+    words
+}
+
+/// Removes the ending of a regular English plural.
+fn singular(word: &str) -> String {
+    if let Some(stem) = word.strip_suffix("ies") {
+        return format!("{stem}y");
+    }
+    match word.strip_suffix('s') {
+        Some(stem) if stem.len() > 1 => stem.into(),
+        _ => word.into(),
+    }
 }
 
 #[cfg(test)]

@@ -16,21 +16,26 @@ use crate::pool::{SessionKey, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Failure, FailureCode, ListKind};
 
+/// How many of a server's faulty items are considered for a warning in the log.
+const MAX_REPORTED_FAULTS: usize = 50;
+
+/// A server's entry and lists at one moment. Any change makes a new `Server` in a new snapshot.
 #[derive(Clone)]
 pub struct Server {
     pub config: Arc<ServerConfig>,
     pub metrics: Arc<ServerMetrics>,
     pub offer: Arc<Offer>,
-    /// `None` if it is disabled or its entry is broken.
+    /// `None` if the server is disabled or its entry is broken.
     pub(super) discovery: Option<Arc<Discovery>>,
     pub(super) listing: Option<Arc<Listing>>,
     pub(super) pins: Option<Arc<Pins>>,
-    /// Whether its sessions are keyed by the credentials that callers bring.
+    /// Whether the server's sessions are keyed by the credentials that callers bring.
     pub is_per_caller: bool,
-    /// In one caller's private view: why it couldn't be listed for that caller.
+    /// Why the server couldn't be listed for one caller. Set only in that caller's private view.
     pub(super) private_failure: Option<Failure>,
 }
 
+/// A server's condition, as it is shown to operators.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
@@ -39,7 +44,7 @@ pub enum ServerState {
     Invalid,
     Connecting,
     Connected,
-    /// Listed, with no session open.
+    /// The server's lists are known, but no session is open.
     Idle,
     NeedsAuth,
     Down,
@@ -56,16 +61,17 @@ impl Server {
     ) -> Arc<Self> {
         let offer = listing
             .as_ref()
-            .map(|it| Offer::new(&config, it, pins.as_deref(), max_name_length))
+            .map(|listing| Offer::new(&config, listing, pins.as_deref(), max_name_length))
             .unwrap_or_default();
         let is_per_caller = listing
             .as_ref()
             .is_some_and(|listing| listing.is_per_caller(&config));
-        // A counter lasts as long as the server lists its tool, filtered or not. The empty name counts the unlisted.
+        // A tool's counters last as long as the server lists the tool, even if it is filtered out.
+        // The counters with the empty name are for calls to tools that aren't listed.
         if listing.is_some() && !is_per_caller {
             let served = offer.tools.iter().map(|tool| tool.own_name.as_str());
             let listed: HashSet<&str> = served
-                .chain(offer.left_out.iter().map(|it| it.name.as_str()))
+                .chain(offer.left_out.iter().map(|item| item.name.as_str()))
                 .chain([""])
                 .collect();
             metrics.retain_tools(|name| listed.contains(name));
@@ -83,6 +89,7 @@ impl Server {
         })
     }
 
+    /// A copy of the server with another listing and pins, and an offer computed from them.
     pub(super) fn with(
         &self,
         listing: Option<Arc<Listing>>,
@@ -99,8 +106,9 @@ impl Server {
         )
     }
 
-    /// The same server under an entry that serves the same, without the cost of working its offer out again.
-    pub(super) fn under(&self, config: Arc<ServerConfig>) -> Arc<Self> {
+    /// A copy of the server with another entry, which must serve the same lists. This saves the
+    /// cost of computing the offer again.
+    pub(super) fn with_config(&self, config: Arc<ServerConfig>) -> Arc<Self> {
         Arc::new(Self {
             config,
             ..self.clone()
@@ -139,11 +147,11 @@ impl Server {
         self.config
             .forward_headers
             .iter()
-            .filter_map(|it| Some((it.clone(), headers.get(&it.name)?.clone())))
+            .filter_map(|header| Some((header.clone(), headers.get(&header.name)?.clone())))
             .collect()
     }
 
-    /// Where a caller's requests to this server go.
+    /// The upstream and the session key that a caller's requests to this server use.
     pub fn session_key(
         &self,
         caller: &CallerId,
@@ -161,35 +169,31 @@ impl Server {
         Ok((upstream, upstream.session_key(caller, era, credentials)))
     }
 
-    /// Why it can't be used just now, if it can't.
+    /// Why the server can't be used just now, or `None` if it can.
     pub fn failure(&self) -> Option<Failure> {
-        match &self.config.status {
-            EntryStatus::Broken(error) => Some(Failure::unavailable(format!(
+        if let EntryStatus::Broken(error) = &self.config.status {
+            return Some(Failure::unavailable(format!(
                 "its entry is invalid: {error}"
-            ))),
-            _ if self.private_failure.is_some() => self.private_failure.clone(),
-            // That it lists nothing to the proxy itself is no fault.
-            _ if self.is_per_caller => self
-                .upstream()?
-                .cool_off
-                .lock()
-                .cause()
-                .filter(|it| it.code != FailureCode::AuthRequired),
-            _ => self.discovery.as_ref()?.failure(),
+            )));
         }
+        if self.private_failure.is_some() {
+            return self.private_failure.clone();
+        }
+        if self.is_per_caller {
+            // Such a server is expected to refuse the proxy itself, so that is not a failure.
+            let cause = self.upstream()?.cool_off.lock().cause();
+            return cause.filter(|failure| failure.code != FailureCode::AuthRequired);
+        }
+        self.discovery.as_ref()?.failure()
     }
 
     pub fn state(&self) -> ServerState {
         match (&self.config.status, self.failure()) {
             (EntryStatus::Disabled, _) => ServerState::Disabled,
             (EntryStatus::Broken(_), _) => ServerState::Invalid,
-            (
-                _,
-                Some(Failure {
-                    code: FailureCode::AuthRequired,
-                    ..
-                }),
-            ) => ServerState::NeedsAuth,
+            (_, Some(failure)) if failure.code == FailureCode::AuthRequired => {
+                ServerState::NeedsAuth
+            }
             (_, Some(_)) => ServerState::Down,
             _ if self.listing.is_none() || (self.config.required && !self.has_connected()) => {
                 ServerState::Connecting
@@ -214,7 +218,7 @@ impl Server {
         self.listing.is_some()
     }
 
-    /// Whether it is without a list that its entry would serve.
+    /// Whether a list that the server's entry exposes was left unread in the last listing.
     pub(super) fn is_partial(&self) -> bool {
         self.listing
             .iter()
@@ -222,19 +226,21 @@ impl Server {
             .any(|&kind| self.config.exposes(kind))
     }
 
-    /// Only for naming a tool that is in no list.
+    /// Strips the server's prefix from `name`. Use this only to name a tool that is in no list.
     pub fn unprefixed<'a>(&self, name: &'a str) -> &'a str {
         name.strip_prefix(&super::names::prefix(&self.config))
             .unwrap_or(name)
     }
 
+    /// Whether list requests should still wait for this server's first answer.
     pub fn is_awaited(&self) -> bool {
         self.discovery
             .as_ref()
             .is_some_and(|discovery| discovery.is_awaited())
     }
 
-    /// Waits for the listing under way, within `connectTimeout`. `None` if there is none.
+    /// A future that waits for the listing under way, for at most `connectTimeout`. `None` if no
+    /// listing is under way.
     pub fn listing_in_progress(&self) -> Option<impl Future<Output = ()> + use<'_>> {
         let discovery = self.discovery.as_ref()?;
         let listed = tokio::time::timeout(
@@ -244,14 +250,15 @@ impl Server {
         Some(async { listed.await.unwrap_or_default() })
     }
 
-    /// Waits until its first listing has ended, however that went.
+    /// Waits until the server's first listing has ended, whether or not it succeeded.
     pub async fn first_listing(&self) {
         if let Some(discovery) = &self.discovery {
             discovery.listed(1).await;
         }
     }
 
-    /// Lifts its cool-off and lists it again. The future completes when that has ended.
+    /// Lifts the server's cool-off and starts a new listing. The future completes when that listing
+    /// has ended.
     pub fn refresh(&self) -> impl Future<Output = ()> + use<> {
         let demanded = self
             .discovery
@@ -270,25 +277,32 @@ impl Server {
         }
     }
 
-    /// Whether a name that isn't listed could be one of its own.
+    /// Whether a name that isn't listed could belong to this server.
     pub fn could_own(&self, name: &str) -> bool {
         super::names::could_own(&self.config, name)
     }
 
-    pub(super) fn list_kept_under(&self, config: &ServerConfig) -> Option<Arc<Listing>> {
+    /// The current listing, if it stays valid under `config`, which it does when the connections
+    /// differ at most in their headers.
+    pub(super) fn reusable_listing(&self, config: &ServerConfig) -> Option<Arc<Listing>> {
         let (old, new) = self.config.connection().zip(config.connection())?;
-        self.listing
-            .clone()
-            .filter(|_| old.differs_only_in_headers(new))
+        if old.differs_only_in_headers(new) {
+            self.listing.clone()
+        } else {
+            None
+        }
     }
 
+    /// Logs the items that are left out for a fault, except those that `before` left out too.
     pub(super) fn report_left_out(&self, before: Option<&Arc<Self>>) {
         let known = before
             .map(|before| before.offer.left_out.as_slice())
             .unwrap_or_default();
-        let faults = self.offer.left_out.iter().filter(|it| it.is_fault).take(50);
-        faults
-            .filter(|it| !known.contains(it))
-            .for_each(|left_out| left_out.report(self.name()));
+        let faults = self.offer.left_out.iter().filter(|item| item.is_fault);
+        for fault in faults.take(MAX_REPORTED_FAULTS) {
+            if !known.contains(fault) {
+                fault.report(self.name());
+            }
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! All that one profile is served: the table that routes its names, and its lists ready to be sent.
+//! Everything that one profile is served: the tables that route its names, and its lists, ready to
+//! be sent.
 
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
@@ -10,23 +11,29 @@ use super::{Server, names, resources};
 use crate::config::{Globs, Profile};
 use crate::wire::{Era, Json, ListKind, era};
 
+/// The merged lists of one profile's servers.
 pub struct View {
     pub profile: Profile,
     /// The profile's servers, the disabled and the broken included.
     pub servers: Vec<Arc<Server>>,
-    /// What the profile hides, and what lost its name to another server, by the name of its own server.
+    /// The items that the profile hides or that lost their name to another server's item, each with
+    /// the name of its own server.
     pub left_out: Vec<(String, LeftOut)>,
+    /// The server that owns each MCP App page that no list accounts for, by URI.
     pub(super) apps: HashMap<String, Arc<Server>>,
+    /// One table for each [`ListKind`].
     tables: [Table; 4],
     index: OnceLock<Index>,
 }
 
+/// A listed item and the server that it comes from.
 #[derive(Clone)]
 pub struct Route {
     pub server: Arc<Server>,
     pub item: Arc<Item>,
 }
 
+/// The routes of one kind of list, and values that are computed from them on first use.
 #[derive(Default)]
 struct Table {
     routes: Vec<Route>,
@@ -37,17 +44,20 @@ struct Table {
 }
 
 impl Route {
-    /// Globs also match a name as it was before it was cut.
+    /// Whether `globs` match the listed name, or the name as it was before it was shortened.
     pub fn matches(&self, globs: &Globs) -> bool {
         globs.matches(&self.item.name) || globs.matches(&self.item.uncut_name)
     }
 
+    /// The item's definition as a client of `era` is to get it.
     pub fn definition(&self, kind: ListKind, era: Era) -> Json {
-        let edited = (kind == ListKind::Tools && era == Era::Legacy)
-            .then(|| era::legacy_tool(&self.item.definition));
-        edited
-            .flatten()
-            .unwrap_or_else(|| self.item.definition.clone())
+        if kind == ListKind::Tools
+            && era == Era::Legacy
+            && let Some(edited) = era::legacy_tool(&self.item.definition)
+        {
+            return edited;
+        }
+        self.item.definition.clone()
     }
 }
 
@@ -58,16 +68,15 @@ impl View {
             .filter(|server| profile.includes(server.name()))
             .cloned()
             .collect();
-        let (left_out, apps, tables, index) = Default::default();
         let mut view = Self {
             profile: profile.clone(),
             servers: servers.clone(),
-            left_out,
-            apps,
-            tables,
-            index,
+            left_out: Vec::new(),
+            apps: HashMap::new(),
+            tables: Default::default(),
+            index: OnceLock::new(),
         };
-        // Resources first: a tool's definition may name one.
+        // Resources are added first, because a tool's definition may refer to one.
         for kind in [
             ListKind::Resources,
             ListKind::Templates,
@@ -75,41 +84,48 @@ impl View {
             ListKind::Tools,
         ] {
             for server in &servers {
-                server
-                    .offer
-                    .of(kind)
-                    .iter()
-                    .for_each(|item| view.add(kind, server, item, max_name_length));
+                for item in server.offer.of(kind) {
+                    view.add(kind, server, item, max_name_length);
+                }
             }
         }
-        let tools = &mut view.tables[ListKind::Tools as usize];
         if profile.allow_tools.is_some() || !profile.deny_tools.patterns().is_empty() {
-            let is_allowed = |route: &Route| {
-                profile
-                    .allow_tools
-                    .as_ref()
-                    .is_none_or(|allowed| route.matches(allowed))
-            };
-            for Route { server, item } in tools.routes.extract_if(.., |route| {
-                !is_allowed(route) || route.matches(&profile.deny_tools)
-            }) {
-                let left_out = LeftOut {
-                    name: item.own_name.clone(),
-                    reason: "the profile hides it".into(),
-                    is_fault: false,
-                };
-                view.left_out.push((server.name().into(), left_out));
-            }
-            tools.by_name = tools
-                .routes
-                .iter()
-                .enumerate()
-                .map(|(at, route)| (route.item.name.clone(), at))
-                .collect();
+            view.hide_tools(profile);
         }
         Arc::new(view)
     }
 
+    /// Moves the tools that the profile doesn't allow from the table to `left_out`.
+    fn hide_tools(&mut self, profile: &Profile) {
+        let is_allowed = |route: &Route| {
+            profile
+                .allow_tools
+                .as_ref()
+                .is_none_or(|allowed| route.matches(allowed))
+        };
+        let tools = &mut self.tables[ListKind::Tools as usize];
+        let hidden = tools.routes.extract_if(.., |route| {
+            !is_allowed(route) || route.matches(&profile.deny_tools)
+        });
+        for Route { server, item } in hidden {
+            let left_out = LeftOut {
+                name: item.own_name.clone(),
+                reason: "the profile hides it".into(),
+                is_fault: false,
+            };
+            self.left_out.push((server.name().into(), left_out));
+        }
+        tools.by_name = tools
+            .routes
+            .iter()
+            .enumerate()
+            .map(|(position, route)| (route.item.name.clone(), position))
+            .collect();
+    }
+
+    /// Adds an item to its table. If its name is taken, the item gets an alias or a hashed name.
+    /// It is left out if that name is taken too, or if it is a tool or prompt and neither server
+    /// has a prefix.
     fn add(
         &mut self,
         kind: ListKind,
@@ -118,35 +134,33 @@ impl View {
         max_name_length: usize,
     ) {
         let mut item = item.clone();
-        if let Some(rival) = self.find(kind, &item.name) {
+        if let Some(existing) = self.find(kind, &item.name) {
             let name = match kind {
                 ListKind::Resources | ListKind::Templates => {
                     resources::alias(server.name(), &item.name)
                 }
-                _ if server.config.prefix.is_none() && rival.server.config.prefix.is_none() => {
+                _ if server.config.prefix.is_none() && existing.server.config.prefix.is_none() => {
                     item.name.clone()
                 }
                 _ => names::hashed(&item.name, server.name(), &item.own_name, max_name_length),
             };
-            if let Some(rival) = self.find(kind, &name) {
+            if let Some(existing) = self.find(kind, &name) {
                 let reason = format!(
                     "the server {:?} comes first and has the same name; give one a prefix",
-                    rival.server.name()
+                    existing.server.name()
                 );
-                return self.left_out.push((
-                    server.name().into(),
-                    LeftOut {
-                        name: item.own_name.clone(),
-                        reason,
-                        is_fault: true,
-                    },
-                ));
+                let left_out = LeftOut {
+                    name: item.own_name.clone(),
+                    reason,
+                    is_fault: true,
+                };
+                self.left_out.push((server.name().into(), left_out));
+                return;
             }
             item = Arc::new(item.renamed(kind, name));
         }
-        if let Some(definition) = (kind == ListKind::Tools)
-            .then(|| self.add_app(server, &item.definition))
-            .flatten()
+        if kind == ListKind::Tools
+            && let Some(definition) = self.add_app(server, &item.definition)
         {
             item = Arc::new(Item {
                 definition,
@@ -177,11 +191,8 @@ impl View {
                 .routes(kind)
                 .iter()
                 .filter(|route| globs.is_none_or(|globs| route.matches(globs)));
-            Json::array(
-                &routes
-                    .map(|route| route.definition(kind, era))
-                    .collect::<Vec<_>>(),
-            )
+            let definitions: Vec<Json> = routes.map(|route| route.definition(kind, era)).collect();
+            Json::array(&definitions)
         };
         match (kind, tool_filter) {
             (ListKind::Tools, _) if self.profile.search => search::own_tools(),
@@ -192,7 +203,7 @@ impl View {
         }
     }
 
-    /// Changes exactly when `list` does.
+    /// A hash that changes exactly when the result of [`Self::list`] does.
     pub fn digest(&self, kind: ListKind, tool_filter: Option<&Globs>) -> u64 {
         let digest = |globs: Option<&Globs>| {
             let mut hasher = DefaultHasher::new();
@@ -200,7 +211,9 @@ impl View {
                 .routes(kind)
                 .iter()
                 .filter(|route| globs.is_none_or(|globs| route.matches(globs)));
-            routes.for_each(|route| route.item.definition.hash(&mut hasher));
+            for route in routes {
+                route.item.definition.hash(&mut hasher);
+            }
             hasher.finish()
         };
         match (kind, tool_filter) {
@@ -215,11 +228,11 @@ impl View {
     /// The tools that match a query, best first.
     pub fn search(&self, query: &str) -> impl Iterator<Item = &Route> + use<'_> {
         let tools = self.routes(ListKind::Tools);
-        self.index
-            .get_or_init(|| Index::new(tools))
+        let index = self.index.get_or_init(|| Index::new(tools));
+        index
             .rank(query)
             .into_iter()
-            .map(|at| &tools[at])
+            .map(|position| &tools[position])
     }
 
     /// The servers' instructions, each under its name.

@@ -1,8 +1,9 @@
 //! Sessions to servers: opened once, shared by many calls, and closed exactly once.
 //!
-//! - One task owns each session from dial to close. Callers only hold a [`Lease`], so a caller that is
-//!   cancelled can neither leak a session nor interrupt its opening or closing.
-//! - A session leaves the table by identity and not by key, so a late failure never evicts its replacement.
+//! - One task owns each session from dial to close. Callers only hold a [`Lease`], so a caller that
+//!   is cancelled can neither leak a session nor interrupt its opening or closing.
+//! - A session leaves the table by identity and not by key, so a late failure never evicts its
+//!   replacement.
 //! - A session's `Usage` changes only under the table's lock.
 
 mod cool_off;
@@ -31,29 +32,37 @@ pub use self::upstream::{SessionEvent, Upstream, UpstreamInputs};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Failure, FailureCode};
 
-/// A server as the pool sees it. Tests put one here that needs no process.
+/// How long a caller that timed out in the queue is told to wait before it tries again.
+const QUEUE_RETRY_AFTER: Duration = Duration::from_secs(1);
+
+/// A server as the pool sees it. This is a trait so that tests can use a server without a process.
 pub trait Dial: Send + Sync + 'static {
     type Connection: Poolable;
 
     fn limits(&self) -> Limits;
     fn metrics(&self) -> &ServerMetrics;
-    /// Why no session may be opened now, if so.
+    /// Fails if no session may be opened for this key just now.
     fn check(&self, session_key: &SessionKey) -> Result<(), Failure>;
+    /// Opens a connection for this key.
     fn dial(
         self: Arc<Self>,
         session_key: SessionKey,
     ) -> impl Future<Output = Result<Self::Connection, Failure>> + Send;
+    /// Tells the server that one of its sessions was evicted. Called under the table's lock.
     fn evicted(&self, reason: Eviction);
 }
 
+/// A connection as the pool sees it.
 pub trait Poolable: Send + Sync + 'static {
     fn is_lost(&self) -> bool;
+    /// Completes when the connection is lost.
     fn lost(&self) -> impl Future<Output = ()> + Send;
     /// Whether the server shows any sign of life within `timeout`.
     fn probe(&self, timeout: Duration) -> impl Future<Output = bool> + Send;
     fn close(&self) -> impl Future<Output = ()> + Send;
 }
 
+/// The limits that apply to each of a server's sessions.
 #[derive(Clone, Copy)]
 pub struct Limits {
     pub connect_timeout: Duration,
@@ -61,35 +70,41 @@ pub struct Limits {
     pub max_calls: usize,
 }
 
-/// What a lease is for, which decides how it competes for room.
+/// What a lease is for, which decides how it competes for the pool's capacity.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum LeaseKind {
+    /// Counts toward the session's limit of concurrent calls.
     Call,
     /// Keeps the session busy without counting as a call.
     KeepOpen,
-    /// The same, but not worth closing another session for.
+    /// Like `KeepOpen`, but fails when the pool is full instead of evicting a session or waiting.
     Optional,
 }
 
+/// The sessions of all servers, with at most one for each [`SessionKey`].
 pub struct Pool<D: Dial = Upstream> {
     table: Mutex<Table<D>>,
-    /// Signalled when a session becomes idle or leaves.
-    has_room: Notify,
+    /// Signalled when a session becomes idle or leaves the table.
+    capacity_freed: Notify,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
 
+/// The pool's mutable state, all under one lock.
 struct Table<D: Dial> {
     sessions: HashMap<SessionKey, Arc<Session<D>>>,
-    /// How many of them have a lease, so that a full pool is known without a scan.
+    /// How many sessions have a lease, so that a full pool is recognized without a scan.
     busy: usize,
     max_sessions: usize,
     queue_timeout: Duration,
 }
 
+/// The result of one attempt to lease a session without waiting.
 enum Checkout<D: Dial> {
     Granted(Arc<Session<D>>),
+    /// The session already has as many calls as its server allows.
     SessionFull(Arc<Session<D>>),
+    /// A new session is needed, but the pool has no capacity for it.
     PoolFull,
 }
 
@@ -103,22 +118,30 @@ impl<D: Dial> Pool<D> {
         });
         Arc::new(Self {
             table,
-            has_room: Notify::new(),
+            capacity_freed: Notify::new(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
     }
 
-    /// Also has every session read its server's limits again.
+    /// Applies new pool limits, and has every session read its server's limits again.
     pub fn configure(&self, max_sessions: usize, queue_timeout: Duration) {
         let mut table = self.table.lock();
-        (table.max_sessions, table.queue_timeout) = (max_sessions, queue_timeout);
-        while table.sessions.len() > max_sessions && self.evict_least_recent(&mut table) {}
-        table.sessions.values().for_each(|session| session.nudge());
-        self.has_room.notify_waiters();
+        table.max_sessions = max_sessions;
+        table.queue_timeout = queue_timeout;
+        while table.sessions.len() > max_sessions {
+            if !self.evict_least_recent(&mut table) {
+                break;
+            }
+        }
+        for session in table.sessions.values() {
+            session.wake();
+        }
+        self.capacity_freed.notify_waiters();
     }
 
-    /// The seat's session, opened if need be. Cancel safe, and every failure is `not_sent`.
+    /// Leases the session for `session_key`, and opens it if need be. This is cancel safe, and
+    /// every failure is `not_sent`.
     pub async fn lease(
         self: &Arc<Self>,
         server: &Arc<D>,
@@ -132,6 +155,7 @@ impl<D: Dial> Pool<D> {
         Lease::when_open(self.clone(), session, kind).await
     }
 
+    /// Retries the checkout whenever capacity frees up, until the queue timeout has passed.
     async fn queue(
         self: &Arc<Self>,
         server: &Arc<D>,
@@ -141,7 +165,8 @@ impl<D: Dial> Pool<D> {
         let timeout = self.table.lock().queue_timeout;
         let deadline = Instant::now() + timeout;
         loop {
-            let has_room = self.has_room.notified();
+            // Subscribe before the attempt, so that no signal in between is missed.
+            let capacity_freed = self.capacity_freed.notified();
             let (waited, limit) = match self.check_out(server, session_key, kind)? {
                 Checkout::Granted(session) => return Ok(session),
                 Checkout::PoolFull if kind == LeaseKind::Optional => {
@@ -151,7 +176,7 @@ impl<D: Dial> Pool<D> {
                     ));
                 }
                 Checkout::PoolFull => (
-                    tokio::time::timeout_at(deadline, has_room).await,
+                    tokio::time::timeout_at(deadline, capacity_freed).await,
                     "maxSessions",
                 ),
                 Checkout::SessionFull(full) => (
@@ -166,11 +191,12 @@ impl<D: Dial> Pool<D> {
                     humantime::format_duration(timeout)
                 );
                 return Err(Failure::not_sent(FailureCode::Overloaded, cause)
-                    .retry_after(Duration::from_secs(1)));
+                    .retry_after(QUEUE_RETRY_AFTER));
             }
         }
     }
 
+    /// Tries to count a new lease on the key's session, and starts that session if there is none.
     fn check_out(
         self: &Arc<Self>,
         server: &Arc<D>,
@@ -200,7 +226,7 @@ impl<D: Dial> Pool<D> {
                 );
                 table.sessions.insert(session_key.clone(), session.clone());
                 server.metrics().sessions.inc();
-                self.tasks.spawn(session.clone().live(self.clone()));
+                self.tasks.spawn(session.clone().run(self.clone()));
                 session
             }
         };
@@ -208,28 +234,39 @@ impl<D: Dial> Pool<D> {
         if kind == LeaseKind::Call && usage.calls >= server.limits().max_calls {
             return Ok(Checkout::SessionFull(session.clone()));
         }
-        table.busy += usize::from(usage.leases == 0);
+        if usage.leases == 0 {
+            table.busy += 1;
+        }
         usage.leases += 1;
-        usage.calls += usize::from(kind == LeaseKind::Call);
+        if kind == LeaseKind::Call {
+            usage.calls += 1;
+        }
         Ok(Checkout::Granted(session.clone()))
     }
 
+    /// Ends a lease, and wakes whoever was waiting for that.
     fn release(&self, session: &Session<D>, kind: LeaseKind) {
-        let (mut table, mut usage) = (self.table.lock(), session.usage.lock());
+        let mut table = self.table.lock();
+        let mut usage = session.usage.lock();
         usage.leases -= 1;
-        usage.calls -= usize::from(kind == LeaseKind::Call);
+        if kind == LeaseKind::Call {
+            usage.calls -= 1;
+        }
         usage.last_used = Instant::now();
         session.vacancy.notify_one();
-        match (usage.leases, usage.is_listed) {
-            (0, true) => {
-                table.busy -= 1;
-                self.has_room.notify_waiters();
-            }
-            (0, false) => session.nudge(),
-            _ => {}
+        if usage.leases > 0 {
+            return;
+        }
+        if usage.is_in_table {
+            table.busy -= 1;
+            self.capacity_freed.notify_waiters();
+        } else {
+            // The session was evicted, and its task is waiting for the last lease to end.
+            session.wake();
         }
     }
 
+    /// Evicts the session that has been idle the longest. Returns false if none is idle.
     fn evict_least_recent(&self, table: &mut Table<D>) -> bool {
         if table.busy == table.sessions.len() {
             return false;
@@ -241,34 +278,42 @@ impl<D: Dial> Pool<D> {
         let victim = idle
             .min_by_key(|(since, _)| *since)
             .map(|(_, session)| session.clone());
-        victim.is_some_and(|victim| self.remove(table, &victim, Some(Eviction::Capacity)))
+        let Some(victim) = victim else {
+            return false;
+        };
+        self.remove(table, &victim, Some(Eviction::Capacity))
     }
 
-    /// Takes a session out of the table, once. Its own task closes it when its calls have finished.
+    /// Takes a session out of the table, or returns false if it is already out. The session's own
+    /// task closes it when its calls have finished.
     fn remove(&self, table: &mut Table<D>, session: &Session<D>, reason: Option<Eviction>) -> bool {
         let mut usage = session.usage.lock();
-        if !std::mem::take(&mut usage.is_listed) {
+        if !usage.is_in_table {
             return false;
         }
+        usage.is_in_table = false;
         table.sessions.remove(&session.session_key);
-        table.busy -= usize::from(usage.leases > 0);
+        if usage.leases > 0 {
+            table.busy -= 1;
+        }
         session.server.metrics().sessions.dec();
         if let Some(reason) = reason {
             session.server.metrics().evicted(reason);
             session.server.evicted(reason);
         }
         session.evicted.cancel();
-        self.has_room.notify_waiters();
+        self.capacity_freed.notify_waiters();
         true
     }
 
-    /// Evicts the chosen sessions and counts them. On request that is at once; otherwise their calls finish first.
+    /// Evicts the chosen sessions and returns how many there were. With [`Eviction::Requested`]
+    /// they close at once. For any other reason, their calls finish first.
     pub fn evict(&self, reason: Eviction, choose: impl Fn(&D, &SessionKey) -> bool) -> usize {
         let table = &mut *self.table.lock();
         let chosen: Vec<_> = table
             .sessions
             .values()
-            .filter(|it| choose(&it.server, &it.session_key))
+            .filter(|session| choose(&session.server, &session.session_key))
             .cloned()
             .collect();
         for session in &chosen {

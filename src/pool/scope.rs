@@ -1,4 +1,4 @@
-//! What keys a session.
+//! Session keys, which decide which callers share a session.
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
@@ -6,7 +6,8 @@ use std::sync::{Arc, LazyLock};
 use crate::backend::{CallerId, ForwardedHeaders};
 use crate::config::{DEFAULT, Isolation};
 
-/// A part that is `default`, or that the server's `isolation` ignores, is `None`.
+/// The parts of a caller's identity that separate its sessions from other callers' sessions. A part
+/// is `None` if its name is `default` or if the server's `isolation` ignores it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope {
     profile: Option<Arc<str>>,
@@ -17,8 +18,10 @@ pub struct Scope {
 
 impl Scope {
     pub fn of(caller: &CallerId, isolation: Isolation) -> Self {
-        let part =
-            |name: &Arc<str>, from| (isolation >= from && &**name != DEFAULT).then(|| name.clone());
+        let part = |name: &Arc<str>, min_isolation: Isolation| {
+            let is_distinct = isolation >= min_isolation && &**name != DEFAULT;
+            is_distinct.then(|| name.clone())
+        };
         Self {
             profile: part(&caller.profile, Isolation::User),
             user: part(&caller.user, Isolation::User),
@@ -46,15 +49,17 @@ impl Scope {
     }
 }
 
-/// A place in the pool, which holds at most one session.
+/// Identifies a session in the pool, which holds at most one session for each key.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct SessionKey {
-    /// Tells servers apart, and one server's connection from the one that it had before a reload.
+    /// The upstream's id. It tells servers apart, and also tells a server's connection from the one
+    /// that it had before a reload.
     pub upstream: u64,
     pub scope: Scope,
     /// A server that speaks both eras has a second session for legacy callers.
     pub is_for_legacy: bool,
-    /// Set for a server that answers only to a caller's own credentials, so that nobody else gets this session.
+    /// Set for a server that answers only to a caller's own credentials, so that nobody else gets
+    /// this session.
     pub credentials: ForwardedHeaders,
 }
 
@@ -70,8 +75,8 @@ impl Eq for SessionKey {}
 impl Hash for SessionKey {
     fn hash<H: Hasher>(&self, state: &mut H) {
         (self.upstream, &self.scope, self.is_for_legacy).hash(state);
-        self.credentials
-            .iter()
-            .for_each(|(_, value)| value.hash(state));
+        for (_, value) in &self.credentials {
+            value.hash(state);
+        }
     }
 }

@@ -14,37 +14,44 @@ use super::{Dial, LeaseKind, Pool, Poolable, SessionKey, Upstream};
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
 
+/// The state that a session's task shares with the pool and with the session's leases.
 pub(super) struct Session<D: Dial> {
     pub server: Arc<D>,
     pub session_key: SessionKey,
     pub usage: Mutex<Usage>,
     /// Signalled when a lease ends.
     pub vacancy: Notify,
-    /// It takes no new leases.
+    /// Cancelled when the session stops taking new leases.
     pub evicted: CancellationToken,
-    /// It doesn't wait for its leases either.
+    /// Cancelled when the session must close without waiting for its leases. This also cancels
+    /// `evicted`.
     pub aborted: CancellationToken,
+    /// The result of the dial, once it has ended.
     connection: SetOnce<Result<Arc<D::Connection>, Failure>>,
-    is_suspect: AtomicBool,
-    nudged: Notify,
+    /// Set when a request has timed out, so that the task checks whether the server is alive.
+    needs_probe: AtomicBool,
+    woken: Notify,
     created: Instant,
 }
 
+/// How a session is being used. It changes only under the lock of the pool's table.
 pub(super) struct Usage {
     pub leases: usize,
+    /// How many of the leases are for calls.
     pub calls: usize,
     pub last_used: Instant,
-    pub is_listed: bool,
+    pub is_in_table: bool,
 }
 
+/// A session's state at one moment, for reports.
 pub struct SessionInfo<D: Dial> {
     pub server: Arc<D>,
     pub session_key: SessionKey,
-    /// `None` while it opens.
+    /// `None` while the session is opening.
     pub connection: Option<Arc<D::Connection>>,
     pub calls: usize,
     pub age: Duration,
-    /// `None` while it is busy.
+    /// `None` while the session is busy.
     pub idle: Option<Duration>,
 }
 
@@ -57,14 +64,14 @@ impl<D: Dial> Session<D> {
                 leases: 0,
                 calls: 0,
                 last_used: Instant::now(),
-                is_listed: true,
+                is_in_table: true,
             }),
             vacancy: Notify::new(),
             evicted: aborted.child_token(),
             aborted,
             connection: SetOnce::new(),
-            is_suspect: AtomicBool::new(false),
-            nudged: Notify::new(),
+            needs_probe: AtomicBool::new(false),
+            woken: Notify::new(),
             created: Instant::now(),
         })
     }
@@ -83,11 +90,12 @@ impl<D: Dial> Session<D> {
         (usage.leases == 0).then_some(usage.last_used)
     }
 
-    /// Has the session's task take another look.
-    pub fn nudge(&self) {
-        self.nudged.notify_one();
+    /// Wakes the session's task, so that it checks its limits, leases and probe flag again.
+    pub fn wake(&self) {
+        self.woken.notify_one();
     }
 
+    /// Waits until a lease ends or the session is evicted.
     pub async fn vacancy(&self) {
         self.evicted
             .run_until_cancelled(self.vacancy.notified())
@@ -96,22 +104,19 @@ impl<D: Dial> Session<D> {
 
     pub fn info(&self) -> SessionInfo<D> {
         let idle = self.idle_since().map(|since| since.elapsed());
-        let (server, session_key, connection) = (
-            self.server.clone(),
-            self.session_key.clone(),
-            self.open_connection().cloned(),
-        );
         SessionInfo {
-            server,
-            session_key,
-            connection,
+            server: self.server.clone(),
+            session_key: self.session_key.clone(),
+            connection: self.open_connection().cloned(),
             calls: self.usage.lock().calls,
             age: self.created.elapsed(),
             idle,
         }
     }
 
-    pub async fn live(self: Arc<Self>, pool: Arc<Pool<D>>) {
+    /// The session's task: dials, serves until the session is evicted or lost, waits for the
+    /// remaining leases, and closes the connection.
+    pub async fn run(self: Arc<Self>, pool: Arc<Pool<D>>) {
         let closed = || Failure::unavailable("its session was closed while it opened");
         let dialed = self
             .evicted
@@ -121,60 +126,61 @@ impl<D: Dial> Session<D> {
             Ok(connection) => Arc::new(connection),
             Err(failure) => {
                 pool.remove(&mut pool.table.lock(), &self, None);
-                return drop(self.connection.set(Err(failure)));
+                let _ = self.connection.set(Err(failure));
+                return;
             }
         };
-        let _ = self.connection.set(if self.evicted.is_cancelled() {
-            Err(closed())
+        if self.evicted.is_cancelled() {
+            let _ = self.connection.set(Err(closed()));
         } else {
-            Ok(connection.clone())
-        });
+            let _ = self.connection.set(Ok(connection.clone()));
+        }
 
         let reason = tokio::select! {
             () = self.evicted.cancelled() => None,
             () = connection.lost() => Some(Eviction::Disconnected),
-            () = self.tend(&pool, &connection) => None,
+            () = self.monitor(&pool, &connection) => None,
         };
         pool.remove(&mut pool.table.lock(), &self, reason);
-        while self.idle_since().is_none()
-            && self
+        // Let the remaining leases end, unless the session is aborted.
+        while self.idle_since().is_none() {
+            let woken = self
                 .aborted
-                .run_until_cancelled(self.nudged.notified())
-                .await
-                .is_some()
-        {}
+                .run_until_cancelled(self.woken.notified())
+                .await;
+            if woken.is_none() {
+                break;
+            }
+        }
         connection.close().await;
     }
 
-    /// Returns once it has evicted the session as idle or unresponsive.
-    async fn tend(&self, pool: &Pool<D>, connection: &D::Connection) {
+    /// Watches the session until it is unresponsive or has been idle too long, then evicts it and
+    /// returns.
+    async fn monitor(&self, pool: &Pool<D>, connection: &D::Connection) {
         loop {
             let limits = self.server.limits();
-            let is_silent = self.is_suspect.swap(false, Ordering::Relaxed)
+            let has_probe_failed = self.needs_probe.swap(false, Ordering::Relaxed)
                 && !Box::pin(connection.probe(limits.connect_timeout)).await;
-            // Decided under the table's lock, so no call can begin in between.
+            // The table stays locked from the check to the eviction, so no call can begin between.
             let idle_until = {
                 let table = &mut *pool.table.lock();
                 let idle_until =
                     self.idle_since().unwrap_or_else(Instant::now) + limits.idle_timeout;
-                let is_unresponsive = is_silent && self.usage.lock().calls == 0;
-                if is_unresponsive || idle_until <= Instant::now() {
-                    pool.remove(
-                        table,
-                        self,
-                        Some(if is_unresponsive {
-                            Eviction::Unresponsive
-                        } else {
-                            Eviction::Idle
-                        }),
-                    );
+                let is_unresponsive = has_probe_failed && self.usage.lock().calls == 0;
+                if is_unresponsive {
+                    pool.remove(table, self, Some(Eviction::Unresponsive));
+                    return;
+                }
+                if idle_until <= Instant::now() {
+                    pool.remove(table, self, Some(Eviction::Idle));
                     return;
                 }
                 idle_until
             };
             tokio::select! {
                 () = sleep_until(idle_until) => {}
-                () = self.nudged.notified() => {}
+                () = self.woken.notified() => {}
             }
         }
     }
@@ -183,39 +189,46 @@ impl<D: Dial> Session<D> {
 /// Keeps a session busy until it is dropped.
 pub struct Lease<D: Dial = Upstream> {
     connection: Arc<D::Connection>,
-    hold: Hold<D>,
+    guard: LeaseGuard<D>,
 }
 
-struct Hold<D: Dial> {
+/// Releases a lease when dropped. The guard exists before the connection is open, so a caller that
+/// is cancelled while it waits still releases its lease.
+struct LeaseGuard<D: Dial> {
     pool: Arc<Pool<D>>,
     session: Arc<Session<D>>,
     kind: LeaseKind,
 }
 
 impl<D: Dial> Lease<D> {
+    /// Takes over a lease that the pool has counted, and waits for the session's connection.
     pub(super) async fn when_open(
         pool: Arc<Pool<D>>,
         session: Arc<Session<D>>,
         kind: LeaseKind,
     ) -> Result<Self, Failure> {
-        let hold = Hold {
+        let guard = LeaseGuard {
             pool,
             session,
             kind,
         };
-        let connection = hold.session.connection.wait().await.clone()?;
-        Ok(Self { connection, hold })
+        let connection = guard.session.connection.wait().await.clone()?;
+        Ok(Self { connection, guard })
     }
 
-    /// A request timed out, so the session is to be probed.
+    /// Reports that a request timed out, which has the session probed.
     pub fn suspect(&self) {
-        self.hold.session.is_suspect.store(true, Ordering::Relaxed);
-        self.hold.session.nudge();
+        self.guard
+            .session
+            .needs_probe
+            .store(true, Ordering::Relaxed);
+        self.guard.session.wake();
     }
 
-    /// A standing lease must end when this completes, or the session would never close.
+    /// Completes when the session is evicted. The holder of a long-lived lease must then drop it,
+    /// or the session would never close.
     pub async fn evicted(&self) {
-        self.hold.session.evicted.cancelled().await;
+        self.guard.session.evicted.cancelled().await;
     }
 }
 
@@ -227,7 +240,7 @@ impl<D: Dial> Deref for Lease<D> {
     }
 }
 
-impl<D: Dial> Drop for Hold<D> {
+impl<D: Dial> Drop for LeaseGuard<D> {
     fn drop(&mut self) {
         self.pool.release(&self.session, self.kind);
     }

@@ -11,6 +11,10 @@ use sha2::{Digest, Sha256};
 use super::Scope;
 use crate::backend::Workspace;
 
+/// The permissions of a workspace's temporary folder.
+const OWNER_ONLY: u32 = 0o700;
+
+/// The paths of a scope's workspace, which need not exist yet.
 pub fn locate(root: &Path, scope: &Scope) -> Workspace {
     let folder = root
         .join(folder_name(scope.user()))
@@ -21,25 +25,29 @@ pub fn locate(root: &Path, scope: &Scope) -> Workspace {
     }
 }
 
+/// Creates the workspace's folder and the temporary folder inside it.
 pub async fn create(workspace: &Workspace) -> io::Result<()> {
     let temp = workspace.temp.clone();
-    let create = move || {
-        fs::create_dir_all(&temp)
-            .and_then(|()| fs::set_permissions(&temp, Permissions::from_mode(0o700)))
+    let create = move || -> io::Result<()> {
+        fs::create_dir_all(&temp)?;
+        fs::set_permissions(&temp, Permissions::from_mode(OWNER_ONLY))
     };
     tokio::task::spawn_blocking(create).await?
 }
 
-/// Part of the stored format: a change would cut users off from their folders.
+/// Encodes a user's or thread's name as a folder name. The encoding is part of the stored format: a
+/// change would cut users off from their folders.
 fn folder_name(name: &str) -> String {
     const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
     const MAX_LENGTH: usize = 255;
+    const KEPT_LENGTH: usize = 64;
     let encoded = utf8_percent_encode(name, ENCODED).to_string();
-    match encoded.len() {
-        ..=MAX_LENGTH => encoded,
-        // No encoded name has a `~`, so this collides with none.
-        _ => format!("{}~{}", &encoded[..64], hex::encode(Sha256::digest(name))),
+    if encoded.len() <= MAX_LENGTH {
+        return encoded;
     }
+    // No encoded name contains `~`, so a shortened name can't collide with one.
+    let hash = hex::encode(Sha256::digest(name));
+    format!("{}~{hash}", &encoded[..KEPT_LENGTH])
 }
 
 #[cfg(test)]
