@@ -1,4 +1,4 @@
-//! The caller behind a request, as far as a link needs to know.
+//! The caller behind a request, as far as a connection needs to know.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -14,6 +14,7 @@ pub struct CallerId {
     pub client: Option<u128>,
 }
 
+/// What the router needs to pass a server's messages on to the caller behind a request.
 pub struct CallerContext {
     pub id: CallerId,
     /// How long the request may live on at the server once it is abandoned.
@@ -21,16 +22,18 @@ pub struct CallerContext {
     pub audience: Audience,
 }
 
-/// Who would hear a question that is passed on with a request.
+/// Who would receive a server request that is passed on with a caller's request.
 pub enum Audience {
     Nobody,
     Caller,
-    /// They come and go. Each holds a count of this, beside the one that the request holds itself.
+    /// Callers that join and leave while the request runs. Each holds a strong reference to this
+    /// value, and the request itself holds one more.
     Waiters(Weak<()>),
 }
 
 impl Audience {
-    pub(super) fn is_there(&self) -> bool {
+    /// Whether anyone would receive a server request now.
+    pub(super) fn is_present(&self) -> bool {
         match self {
             Self::Nobody => false,
             Self::Caller => true,

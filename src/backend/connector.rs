@@ -1,4 +1,4 @@
-//! Opens links to one server, finding out how it speaks and remembering that.
+//! Opens connections to one server, and finds out and remembers which protocol it speaks.
 
 use std::collections::VecDeque;
 use std::path::PathBuf;
@@ -21,14 +21,17 @@ use crate::store::Store;
 use crate::telemetry::logs::printable;
 use crate::wire::{Era, Failure, FailureCode, MemoryBudget, ServerShare};
 
-/// A legacy server may never answer `server/discover`, so with other eras left to try, it gets only so long.
+/// A legacy server may never answer `server/discover`, so the wait for an answer is limited while
+/// there are other variants left to try.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// That wait is also at most the time allowed for connecting, divided by this number.
+const PROBE_TIMEOUT_DIVISOR: u32 = 3;
 
-/// What all links share.
+/// The services that all connections share.
 pub struct BackendServices {
     pub http_client: Arc<HttpClient>,
     pub store: Store,
-    /// Shutdown waits for these, which end the processes and remote sessions.
+    /// The tasks that end processes and remote sessions. Shutdown waits for them.
     pub tasks: TaskTracker,
     pub memory: Arc<MemoryBudget>,
 }
@@ -44,19 +47,21 @@ impl BackendServices {
     }
 }
 
+/// The working folder and the temporary folder of a stdio server's process.
 #[derive(Clone, Debug)]
 pub struct Workspace {
     pub folder: PathBuf,
     pub temp: PathBuf,
 }
 
-/// What one link is opened for.
+/// What one connection is opened for.
 pub struct ConnectOptions {
-    /// Tried first, on a server that may speak both.
+    /// Whether to try the legacy era first on a server that may speak both.
     pub prefers_legacy: bool,
-    /// Whether it belongs to one client, and so may be asked for that client's roots.
+    /// Whether the connection belongs to one client, so that the server may ask for that client's
+    /// roots.
     pub has_owner: bool,
-    /// Whether the shared lists come from it, so that it must hear of their changes.
+    /// Whether the shared lists come from this connection, so that it must follow their changes.
     pub serves_lists: bool,
     pub credentials: ForwardedHeaders,
     pub workspace: Option<Workspace>,
@@ -72,7 +77,7 @@ pub enum KnownProtocol {
     Unknown,
     Legacy,
     Sse,
-    /// And perhaps the legacy era too.
+    /// The server speaks the modern era, and perhaps the legacy era too.
     Modern,
     ModernOnly,
 }
@@ -87,6 +92,7 @@ impl KnownProtocol {
     }
 }
 
+/// Opens connections to one server, and holds the state that those connections share.
 pub struct Connector {
     pub name: String,
     pub connection: ConnectionConfig,
@@ -94,6 +100,7 @@ pub struct Connector {
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: Tail,
     pub speaks: Mutex<KnownProtocol>,
+    /// This server's share of the memory budget.
     pub(super) share: Arc<ServerShare>,
     pub(super) services: Arc<BackendServices>,
 }
@@ -105,78 +112,74 @@ impl Connector {
         secrets: Redactor,
         services: Arc<BackendServices>,
     ) -> Arc<Self> {
-        let (store, http_client) = (services.store.clone(), services.http_client.clone());
+        let store = services.store.clone();
+        let http_client = services.http_client.clone();
         let tokens = connection
             .remote()
             .and_then(|remote| Tokens::new(name, remote, store, http_client));
-        let (stderr, speaks, share) = Default::default();
         Arc::new(Self {
             name: name.into(),
             connection,
             secrets,
             tokens,
-            stderr,
-            speaks,
-            share,
+            stderr: Tail::default(),
+            speaks: Mutex::default(),
+            share: Arc::default(),
             services,
         })
     }
 
-    /// Whether legacy callers should get links of their own, so that the server treats them as it would directly.
+    /// Whether the server may speak both eras. If so, legacy callers should get connections of
+    /// their own, so that the server treats them as it would without the proxy.
     pub fn may_speak_both(&self) -> bool {
         self.connection.protocol == Protocol::Auto
             && self.connection.remote().is_some()
             && *self.speaks.lock() == KnownProtocol::Modern
     }
 
-    /// Cancel safe: whatever was started is ended.
+    /// Opens a connection, trying each allowed variant of the protocol until one works.
+    ///
+    /// This method is cancel safe: dropping the future ends any process or session that it started.
     pub async fn open(
         self: &Arc<Self>,
         options: &ConnectOptions,
     ) -> Result<ServerConnection, Failure> {
-        let mut attempts = VecDeque::from(self.attempts(options));
+        let mut remaining = VecDeque::from(self.variants_to_try(options));
         let mut errors: Vec<(Variant, HandshakeError)> = Vec::new();
-        while let Some(variant) = attempts.pop_front() {
-            let is_probe = variant == Variant::Modern && !attempts.is_empty();
+        while let Some(variant) = remaining.pop_front() {
+            let is_probe = variant == Variant::Modern && !remaining.is_empty();
             let timeout = if is_probe {
-                PROBE_TIMEOUT.min(options.timeout / 3)
+                PROBE_TIMEOUT.min(options.timeout / PROBE_TIMEOUT_DIVISOR)
             } else {
                 Duration::MAX
             };
             let error = match tokio::time::timeout(timeout, self.attempt(variant, options)).await {
                 Ok(Ok(connection)) => {
-                    let refused_legacy = errors
-                        .iter()
-                        .any(|it| matches!(it, (Variant::Legacy, HandshakeError::Refused(_))));
+                    let refused_legacy = errors.iter().any(|failed| {
+                        matches!(failed, (Variant::Legacy, HandshakeError::Refused(_)))
+                    });
                     self.remember(variant, options, refused_legacy);
                     return Ok(connection);
                 }
-                Ok(Err(HandshakeError::Final(failure))) => return Err(self.shown(failure)),
+                Ok(Err(HandshakeError::Final(failure))) => {
+                    return Err(self.connect_failure(failure));
+                }
                 Ok(Err(error)) => error,
                 Err(_) => {
-                    // It may just be slow to start: the modern era gets the rest of the time if nothing else works.
-                    attempts.push_back(variant);
+                    // The server may just be slow to start, so the modern era gets the rest of the
+                    // time if nothing else works.
+                    remaining.push_back(variant);
                     continue;
                 }
             };
             errors.push((variant, error));
         }
-        // A refusal may only mean the wrong era; a break says more. Of refusals, the legacy era's is the plainest.
-        let telling = errors.into_iter().min_by_key(|(variant, error)| {
-            (
-                matches!(error, HandshakeError::Refused(_)),
-                *variant != Variant::Legacy,
-            )
-        });
-        Err(self.shown(
-            telling
-                .expect("there is always an attempt")
-                .1
-                .into_failure(),
-        ))
+        let failure = most_informative(errors).into_failure();
+        Err(self.connect_failure(failure))
     }
 
-    fn attempts(&self, options: &ConnectOptions) -> Vec<Variant> {
+    /// Returns the variants that the config allows, the most promising first.
+    fn variants_to_try(&self, options: &ConnectOptions) -> Vec<Variant> {
         use Variant::{Legacy, Modern, Sse};
         let remote = self.connection.remote();
         let order = match *self.speaks.lock() {
@@ -189,6 +192,7 @@ impl Connector {
                 [Modern, Legacy, Sse]
             }
         };
+        // A stdio server has the same variants as a Streamable HTTP one.
         let kind = remote.map_or(Some(RemoteKind::Http), |remote| remote.kind);
         let is_allowed = |variant: &Variant| match variant {
             Modern => self.connection.protocol != Protocol::Legacy && kind != Some(RemoteKind::Sse),
@@ -198,7 +202,8 @@ impl Connector {
         order.into_iter().filter(is_allowed).collect()
     }
 
-    /// Each attempt has a process of its own, since some servers keep to the era of their first message.
+    /// Connects and shakes hands in one variant. Each attempt starts a process of its own, since
+    /// some servers keep to the era of their first message.
     async fn attempt(
         self: &Arc<Self>,
         variant: Variant,
@@ -212,7 +217,7 @@ impl Connector {
                 remote::channel(self, remote, options, variant).map_err(HandshakeError::Final)?
             }
         };
-        let _closer = channel.closing.clone().drop_guard();
+        let closer = channel.closing.clone().drop_guard();
         if variant == Variant::Sse {
             remote::connect_sse(&channel)
                 .await
@@ -232,10 +237,11 @@ impl Connector {
             negotiated,
             log_level: Mutex::default(),
             unsubscribing: Arc::default(),
-            _closer,
+            _closer: closer,
         })
     }
 
+    /// Updates what is known of the server's protocol after a handshake in `variant` succeeded.
     fn remember(&self, variant: Variant, options: &ConnectOptions, refused_legacy: bool) {
         let mut speaks = self.speaks.lock();
         *speaks = match variant {
@@ -249,8 +255,9 @@ impl Connector {
         };
     }
 
-    /// Whatever went wrong in a handshake, no caller's request was sent.
-    fn shown(&self, failure: Failure) -> Failure {
+    /// Turns a handshake's failure into the one that callers see. Whatever went wrong in the
+    /// handshake, no caller's request was sent.
+    fn connect_failure(&self, failure: Failure) -> Failure {
         let is_specific = matches!(
             failure.code,
             FailureCode::AuthRequired | FailureCode::RateLimited
@@ -266,8 +273,22 @@ impl Connector {
         }
     }
 
-    /// The server's own words, fit to be logged and shown.
+    /// Masks secrets and escapes control characters in a server's text, so that the text can be
+    /// logged and shown.
     pub fn redact(&self, text: &str) -> String {
         printable(&self.secrets.redact(text))
     }
+}
+
+/// Chooses which error to report when every attempt has failed.
+///
+/// A refusal may only mean that the era was wrong, so a handshake that broke off says more. Among
+/// errors of one kind, the legacy era's is the plainest.
+fn most_informative(errors: Vec<(Variant, HandshakeError)>) -> HandshakeError {
+    let best = errors.into_iter().min_by_key(|(variant, error)| {
+        let is_refusal = matches!(error, HandshakeError::Refused(_));
+        (is_refusal, *variant != Variant::Legacy)
+    });
+    let (_, error) = best.expect("there is always an attempt");
+    error
 }

@@ -12,29 +12,34 @@ use crate::wire::{
     Failure, Json, Message, Method, Object, Outcome, Reply, Request, SendSlot, meta,
 };
 
-/// What a server says before its reply, or with no request to reply to.
+/// A message that a server sends before its reply, or outside of any request.
 pub enum ServerMessage {
     Notification(Method, Object),
     Request(ServerRequest),
 }
 
+/// One step of an exchange. Any number of server messages are followed by one `Done`.
 pub enum Event {
     ServerMessage(ServerMessage),
     Done(Result<Reply, Failure>),
 }
 
+/// A request in flight. Dropping the exchange withdraws the request, or cancels it if it has
+/// already been sent.
 pub struct Exchange {
     channel: Arc<Channel>,
     id: u64,
     slot: SendSlot,
     mailbox: mpsc::Receiver<Mail>,
-    /// The transport's work for this request. Over HTTP that includes reading the response, on the caller's task.
+    /// The transport's remaining work for this request. Over HTTP, that includes reading the
+    /// response, which happens on the caller's task.
     delivery: Option<Delivery>,
     /// Whether the server must be told if the request is given up.
     is_cancellable: bool,
 }
 
 impl Exchange {
+    /// Registers a request with the channel's router, and hands it to the transport.
     pub(super) fn start(
         channel: &Arc<Channel>,
         method: Method,
@@ -49,10 +54,10 @@ impl Exchange {
         };
         let (id, mailbox) = channel.router.enter(requester);
         let wire_id = Json::of(&id);
-        // Two callers may use the same token; a request's id is unique on its link.
-        if let Some(meta) = params
-            .object_mut(meta::META)
-            .filter(|meta| meta.has(meta::PROGRESS_TOKEN))
+        // Two callers may choose the same progress token, so the token is replaced with the
+        // request's id, which is unique on its connection.
+        if let Some(meta) = params.object_mut(meta::META)
+            && meta.has(meta::PROGRESS_TOKEN)
         {
             meta.set(meta::PROGRESS_TOKEN, wire_id.clone());
         }
@@ -73,7 +78,7 @@ impl Exchange {
         }
     }
 
-    /// Cancel safe. Not to be called after `Done`.
+    /// Waits for the next event. This method is cancel safe, and must not be called after `Done`.
     pub async fn next(&mut self) -> Event {
         let mail = loop {
             let Some(delivery) = &mut self.delivery else {
@@ -91,16 +96,17 @@ impl Exchange {
             }
         };
         match mail {
-            Some(Mail::ServerMessage(interim)) => Event::ServerMessage(interim),
+            Some(Mail::ServerMessage(message)) => Event::ServerMessage(message),
             Some(Mail::End(end)) => Event::Done(end),
-            None => Event::Done(Err(Failure::disconnected(
-                self.slot.withdraw(),
-                self.channel.router.why_closed(),
-            ))),
+            None => {
+                let outcome = self.slot.withdraw();
+                let cause = self.channel.router.why_closed();
+                Event::Done(Err(Failure::disconnected(outcome, cause)))
+            }
         }
     }
 
-    /// Waits for the end alone. Questions are refused.
+    /// Waits for the reply, ignoring notifications and refusing server requests.
     pub async fn reply(mut self) -> Result<Reply, Failure> {
         loop {
             if let Event::Done(end) = self.next().await {
@@ -123,17 +129,15 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let outcome = self.slot.withdraw();
         let unanswered = self.channel.router.leave(self.id, outcome);
-        if let Some(headers) =
-            unanswered.filter(|_| outcome == Outcome::Unknown && self.is_cancellable)
+        if let Some(headers) = unanswered
+            && outcome == Outcome::Unknown
+            && self.is_cancellable
         {
-            let params = Object::default().with("requestId", Json::of(&self.id));
-            self.channel.send_detached(
-                Message::Notification {
-                    method: Method::Cancelled,
-                    params,
-                },
-                headers,
-            );
+            let cancellation = Message::Notification {
+                method: Method::Cancelled,
+                params: Object::default().with("requestId", Json::of(&self.id)),
+            };
+            self.channel.send_detached(cancellation, headers);
         }
     }
 }

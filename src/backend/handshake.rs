@@ -14,9 +14,11 @@ use crate::wire::{
     Era, ErrorCode, Failure, FailureCode, Json, Message, Method, Object, Reply, Revision, era, meta,
 };
 
-/// Some servers send a stream's headers only with its first event, so the wait for them is short.
+/// How long a legacy handshake waits for the standing stream to open. The wait is short because
+/// some servers send a stream's headers only with its first event.
 const STREAM_WAIT: Duration = Duration::from_millis(250);
 
+/// What a handshake has established about a server.
 pub struct Negotiated {
     pub revision: Revision,
     pub features: Features,
@@ -35,16 +37,18 @@ pub struct Features {
     pub tasks: bool,
 }
 
+/// Why a handshake failed, which decides whether another variant is tried.
 pub enum HandshakeError {
     /// The server answered, but not in this era or on this transport.
     Refused(Failure),
-    /// It broke off. Another era may still work.
+    /// The handshake broke off. Another era may still work.
     Broke(Failure),
     /// No other attempt would fare better.
     Final(Failure),
 }
 
 impl HandshakeError {
+    /// Classifies the failure of a request that was part of a handshake.
     pub fn of(channel: &Channel, failure: Failure) -> Self {
         match failure.code {
             FailureCode::AuthRequired | FailureCode::RateLimited => Self::Final(failure),
@@ -60,7 +64,8 @@ impl HandshakeError {
     }
 }
 
-async fn ask(
+/// Sends one request of a handshake, and waits for the reply.
+async fn request(
     channel: &Arc<Channel>,
     method: Method,
     params: Object,
@@ -68,7 +73,7 @@ async fn ask(
     Exchange::start(channel, method, params, HeaderMap::new(), None)
         .reply()
         .await
-        .map_err(|it| HandshakeError::of(channel, it))
+        .map_err(|failure| HandshakeError::of(channel, failure))
 }
 
 fn refused(method: &Method, why: &str) -> HandshakeError {
@@ -78,28 +83,20 @@ fn refused(method: &Method, why: &str) -> HandshakeError {
     )))
 }
 
+/// Performs the modern era's handshake, `server/discover`.
 pub async fn modern(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError> {
     let mut params = Object::default();
     era::adapt_request(&mut params, Era::Modern, &OWN_CAPABILITIES, None);
-    let lists_ours = |versions: Option<Vec<String>>| {
-        versions.is_some_and(|all| all.iter().any(|it| it == Revision::MODERN.as_str()))
-    };
-    let mut reply = ask(channel, Method::Discover, params.clone()).await?;
-    // The negotiation is to try again with a version that the error lists, even if it is the one just tried.
-    if reply.error_code() == Some(ErrorCode::UNSUPPORTED_PROTOCOL_VERSION)
-        && lists_ours(
-            reply
-                .payload()
-                .object("data")
-                .and_then(|data| data.decode("supported")),
-        )
-    {
-        reply = ask(channel, Method::Discover, params).await?;
+    let mut reply = request(channel, Method::Discover, params.clone()).await?;
+    // Version negotiation means trying again with a version that the error lists, even if that
+    // version is the one just tried.
+    if suggests_modern_revision(&reply) {
+        reply = request(channel, Method::Discover, params).await?;
     }
     let result = reply
         .into_result()
         .map_err(|error| refused(&Method::Discover, &error))?;
-    if lists_ours(result.decode("supportedVersions")) {
+    if lists_modern_revision(result.decode("supportedVersions")) {
         Ok(Negotiated::read(Revision::MODERN, &result))
     } else {
         Err(refused(
@@ -109,6 +106,23 @@ pub async fn modern(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError
     }
 }
 
+/// Whether a reply refuses the protocol version, but lists the proxy's version as supported.
+fn suggests_modern_revision(reply: &Reply) -> bool {
+    if reply.error_code() != Some(ErrorCode::UNSUPPORTED_PROTOCOL_VERSION) {
+        return false;
+    }
+    let data = reply.payload().object("data");
+    lists_modern_revision(data.and_then(|data| data.decode("supported")))
+}
+
+fn lists_modern_revision(versions: Option<Vec<String>>) -> bool {
+    versions
+        .iter()
+        .flatten()
+        .any(|version| version == Revision::MODERN.as_str())
+}
+
+/// Performs the legacy era's handshake: `initialize`, and then `notifications/initialized`.
 pub async fn legacy(
     channel: &Arc<Channel>,
     offer_roots: bool,
@@ -117,23 +131,23 @@ pub async fn legacy(
     if offer_roots {
         capabilities.set("roots", Json::literal(r#"{"listChanged":true}"#));
     }
-    // No `_meta` here: some servers take any for the mark of a modern request.
+    // `_meta` is left out, because some servers take any request that has it for a modern one.
     let params = Object::default()
         .with("protocolVersion", Revision::LAST_LEGACY.as_str())
         .with("capabilities", capabilities)
         .with("clientInfo", Json::of(&crate::wire::identity()));
-    let ((initialized, may_listen), (tried_stream, listening)) =
-        (oneshot::channel(), oneshot::channel());
+    let (signal_initialized, initialized) = oneshot::channel();
+    let (signal_stream_tried, stream_tried) = oneshot::channel();
     channel.spawn(remote::keep_session(
         channel.clone(),
-        may_listen,
-        tried_stream,
+        initialized,
+        signal_stream_tried,
     ));
 
-    let result = ask(channel, Method::Initialize, params)
-        .await?
-        .into_result();
-    let result = result.map_err(|error| refused(&Method::Initialize, &error))?;
+    let reply = request(channel, Method::Initialize, params).await?;
+    let result = reply
+        .into_result()
+        .map_err(|error| refused(&Method::Initialize, &error))?;
     let revision = result
         .str("protocolVersion")
         .and_then(|version| version.parse().ok())
@@ -148,20 +162,21 @@ pub async fn legacy(
         let _ = http.revision.set(revision);
     }
 
-    let note = Message::Notification {
+    let notification = Message::Notification {
         method: Method::Initialized,
         params: Object::default(),
     };
-    if let (_, Some(delivery)) = channel.deliver(&note, HeaderMap::new(), None) {
+    if let (_, Some(delivery)) = channel.deliver(&notification, HeaderMap::new(), None) {
         delivery.await.map_err(HandshakeError::Final)?;
     }
-    let _ = initialized.send(());
-    let _ = tokio::time::timeout(STREAM_WAIT, listening).await;
+    let _ = signal_initialized.send(());
+    let _ = tokio::time::timeout(STREAM_WAIT, stream_tried).await;
     Ok(Negotiated::read(revision, &result))
 }
 
 impl Negotiated {
-    /// Lenient: a capability in an odd shape costs only itself.
+    /// Reads a handshake's result leniently: a malformed capability counts as absent, and doesn't
+    /// affect the others.
     fn read(revision: Revision, result: &Object) -> Self {
         let declared: Value = result.decode("capabilities").unwrap_or_default();
         let has = |key: &str| declared[key].is_object();

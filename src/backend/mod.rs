@@ -1,7 +1,8 @@
 //! One connection to one server, over any transport and in either era.
 //!
-//! A [`Connector`] opens a [`ServerConnection`]; a request on it is an [`Exchange`]. Beneath, a `Channel` carries messages
-//! and its `MessageRouter` decides whom each incoming one is for.
+//! A [`Connector`] opens a [`ServerConnection`], and each request on that connection is an
+//! [`Exchange`]. Underneath, a `Channel` carries the messages, and its `MessageRouter` decides whom
+//! each incoming message is for.
 
 mod caller;
 mod channel;
@@ -38,7 +39,8 @@ use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Failure, Json, Message, Method, Object, Reply, era};
 
-/// What the proxy says it can answer when it asks on its own behalf. Some servers list more tools for it.
+/// The client capabilities that the proxy declares in requests on its own behalf. Some servers list
+/// more tools to a client that has them.
 const OWN_CAPABILITIES: Json = Json::literal(concat!(
     r#"{"elicitation":{"form":{},"url":{}},"sampling":{},"#,
     r#""extensions":{"io.modelcontextprotocol/ui":{"mimeTypes":["text/html;profile=mcp-app"]}}}"#
@@ -47,22 +49,25 @@ const OWN_CAPABILITIES: Json = Json::literal(concat!(
 /// Headers that go with a request on a caller's behalf.
 pub type ForwardedHeaders = Vec<(NamedHeader, HeaderValue)>;
 
-/// Dropping a link closes it.
+/// A connection to a server that has completed its handshake. Dropping the connection closes it.
 pub struct ServerConnection {
     channel: Arc<Channel>,
     pub negotiated: Negotiated,
+    /// The lowest log level that the proxy has asked a legacy server for.
     log_level: Mutex<Option<LogLevel>>,
-    /// Read-locked by each `resources/unsubscribe` under way.
+    /// Each `resources/unsubscribe` in flight holds a read lock, so that a new subscription can
+    /// wait for all of them to end.
     unsubscribing: Arc<RwLock<()>>,
     _closer: DropGuard,
 }
 
-/// On whose behalf a request is sent. The default is the proxy's own.
+/// What a request carries on its caller's behalf. The default suits the proxy's own requests.
 #[derive(Clone, Copy, Default)]
 pub struct RequestOptions<'a> {
     pub capabilities: Option<&'a Json>,
     pub log_level: Option<LogLevel>,
     pub forwarded: &'a [(NamedHeader, HeaderValue)],
+    /// The tool's arguments that a modern HTTP server also expects as headers.
     pub marked_params: &'a [ParamHeader],
 }
 
@@ -71,9 +76,10 @@ impl ServerConnection {
         self.negotiated.revision.era()
     }
 
-    /// Queues a request. Dropping the exchange withdraws it or, once it has left, cancels it.
+    /// Queues a request. Dropping the exchange withdraws the request, or cancels it if it has
+    /// already been sent.
     ///
-    /// The server's notes and questions are passed on only for a request with a `caller_context`.
+    /// Notifications and server requests are passed on only if there is a `caller_context`.
     pub fn send(
         &self,
         method: Method,
@@ -85,7 +91,7 @@ impl ServerConnection {
         Exchange::start(&self.channel, method, params, headers, caller_context)
     }
 
-    /// Fits a request to the server's era and transport, and gives the headers that go with it.
+    /// Adapts a request to the server's era and transport, and returns the headers to send with it.
     fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> HeaderMap {
         era::adapt_request(
             params,
@@ -93,57 +99,56 @@ impl ServerConnection {
             options.capabilities.unwrap_or(&OWN_CAPABILITIES),
             options.log_level,
         );
-        let mut extra = HeaderMap::new();
         if self.channel.has_headers() {
-            extra.extend(
-                options
-                    .forwarded
-                    .iter()
-                    .map(|(header, value)| (header.name.clone(), value.clone())),
-            );
-            for param in options
-                .marked_params
-                .iter()
-                .filter(|_| self.era() == Era::Modern)
-            {
-                extra.extend(
-                    param
-                        .value(params)
-                        .map(|value| (param.name.clone(), headers::encode(&value))),
-                );
-            }
-        } else if !options.forwarded.is_empty() {
-            let mut object = Object::default();
+            return self.http_headers(params, options);
+        }
+        // Stdio has no headers, so the forwarded ones travel in `_meta`.
+        if !options.forwarded.is_empty() {
+            let mut forwarded = Object::default();
             for (header, value) in options.forwarded {
-                object.push(
-                    &header.spelling,
-                    &*String::from_utf8_lossy(value.as_bytes()),
-                );
+                let text = String::from_utf8_lossy(value.as_bytes());
+                forwarded.push(&header.spelling, &*text);
             }
             params
                 .object_or_insert(meta::META)
-                .set(meta::HEADERS, object);
+                .set(meta::HEADERS, forwarded);
+        }
+        HeaderMap::new()
+    }
+
+    /// Returns the forwarded headers and, for a modern server, those that mirror marked arguments.
+    fn http_headers(&self, params: &Object, options: RequestOptions) -> HeaderMap {
+        let mut extra = HeaderMap::new();
+        let forwarded = options.forwarded.iter();
+        extra.extend(forwarded.map(|(header, value)| (header.name.clone(), value.clone())));
+        if self.era() == Era::Modern {
+            for param in options.marked_params {
+                if let Some(value) = param.value(params) {
+                    extra.append(param.name.clone(), headers::encode(&value));
+                }
+            }
         }
         extra
     }
 
+    /// Sends a request on the proxy's own behalf, and waits for the reply.
     pub async fn request(&self, method: Method, params: Object) -> Result<Reply, Failure> {
         self.send(method, params, RequestOptions::default(), None)
             .reply()
             .await
     }
 
+    /// Sends a notification that has no parameters, without waiting for its delivery.
     pub fn notify(&self, method: Method) {
-        self.channel.send_detached(
-            Message::Notification {
-                method,
-                params: Object::default(),
-            },
-            HeaderMap::new(),
-        );
+        let notification = Message::Notification {
+            method,
+            params: Object::default(),
+        };
+        self.channel.send_detached(notification, HeaderMap::new());
     }
 
-    /// A legacy server has one level for the whole session, so it gets the lowest that any caller has asked for.
+    /// Lowers a legacy server's log level to `level`. Such a server has one level for the whole
+    /// session, so it gets the lowest that any caller has asked for.
     pub async fn lower_log_level(&self, level: LogLevel) {
         const TIMEOUT: Duration = Duration::from_secs(2);
         if self.era() == Era::Modern || !self.negotiated.features.logging {
@@ -151,37 +156,38 @@ impl ServerConnection {
         }
         if self.log_level.lock().is_none_or(|current| level < current) {
             *self.log_level.lock() = Some(level);
-            let request = self.request(
-                Method::SetLogLevel,
-                Object::default().with("level", Json::of(&level)),
-            );
+            let params = Object::default().with("level", Json::of(&level));
+            let request = self.request(Method::SetLogLevel, params);
             let _ = tokio::time::timeout(TIMEOUT, request).await;
         }
     }
 
-    /// Whether the server says anything at all within `timeout`, when prodded.
+    /// Sends a harmless request, and returns whether that request ends or the server sends any
+    /// other message within `timeout`.
     pub async fn probe(&self, timeout: Duration) -> bool {
-        let heard = self.channel.router.messages_heard();
+        let heard_before = self.channel.router.messages_heard();
         let method = if self.era() == Era::Modern {
             Method::Discover
         } else {
             Method::Ping
         };
-        let ended = tokio::time::timeout(timeout, self.request(method, Object::default()))
-            .await
-            .is_ok();
-        ended || self.channel.router.messages_heard() != heard
+        let request = self.request(method, Object::default());
+        let has_ended = tokio::time::timeout(timeout, request).await.is_ok();
+        has_ended || self.channel.router.messages_heard() != heard_before
     }
 
+    /// Whether the connection can take no new requests.
     pub fn is_lost(&self) -> bool {
         self.channel.is_lost()
     }
 
+    /// Completes once the connection can take no new requests.
     pub async fn lost(&self) {
         self.channel.lost().await;
     }
 
-    /// Fails what is in flight, and returns once the process is gone or the remote session ended.
+    /// Fails the requests in flight, and returns once the process is gone or the remote session has
+    /// ended.
     pub async fn close(&self) {
         self.channel.close().await;
     }

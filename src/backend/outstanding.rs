@@ -1,4 +1,4 @@
-//! The callers for whom a server may still speak after their requests have ended.
+//! Remembers the callers for whom a server may still send messages after their requests have ended.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::{CallerContext, CallerId};
 use crate::wire::{Json, Object, Reply, era, meta};
 
+/// The most unfinished requests, and the most subjects, that one connection remembers.
 const MAX_KEPT: usize = 1024;
 
 /// Something that outlives the request that began it, and that later messages name.
@@ -16,14 +17,23 @@ pub enum Subject {
     Elicitation(String),
 }
 
+/// The work that a server may be doing for requests that are no longer in flight.
 #[derive(Default)]
 pub struct OutstandingWork {
-    /// Requests that were given up or became tasks: the server may still ask or log on their behalf.
-    unfinished: BTreeMap<u64, (CallerId, Instant)>,
-    /// Until then nothing can be attributed, because `unfinished` overflowed.
-    muddled_until: Option<Instant>,
-    /// With the request that began each, and its caller. Oldest first.
+    /// Requests that were given up or became tasks, by id. The server may still send server
+    /// requests or log messages on their behalf.
+    unfinished: BTreeMap<u64, UnfinishedRequest>,
+    /// When `unfinished` overflows, a request is forgotten. No message can be attributed to a
+    /// caller until this time, when that request would have expired.
+    ambiguous_until: Option<Instant>,
+    /// Each subject, with the request that began it and that request's caller. Oldest first.
     subjects: VecDeque<(Subject, u64, CallerId)>,
+}
+
+struct UnfinishedRequest {
+    caller: CallerId,
+    /// When the server is assumed to have stopped working on the request.
+    expires: Instant,
 }
 
 impl Subject {
@@ -33,25 +43,26 @@ impl Subject {
 }
 
 impl OutstandingWork {
+    /// Records that the server may go on working on a request that is no longer in flight.
     pub fn abandon(&mut self, request: u64, caller_context: &CallerContext) {
-        self.unfinished.insert(
-            request,
-            (
-                caller_context.id.clone(),
-                Instant::now() + caller_context.linger,
-            ),
-        );
-        if self.unfinished.len() > MAX_KEPT {
-            self.muddled_until = self
-                .muddled_until
-                .max(self.unfinished.pop_first().map(|(_, (_, until))| until));
+        let unfinished = UnfinishedRequest {
+            caller: caller_context.id.clone(),
+            expires: Instant::now() + caller_context.linger,
+        };
+        self.unfinished.insert(request, unfinished);
+        if self.unfinished.len() > MAX_KEPT
+            && let Some((_, forgotten)) = self.unfinished.pop_first()
+        {
+            self.ambiguous_until = self.ambiguous_until.max(Some(forgotten.expires));
         }
     }
 
+    /// Records that the server has stopped working on a request.
     pub fn finish(&mut self, request: u64) {
         self.unfinished.remove(&request);
     }
 
+    /// Records which request and caller began a task or an elicitation.
     pub fn begin(&mut self, subject: Subject, request: u64, caller: &CallerId) {
         self.subjects.push_back((subject, request, caller.clone()));
         if self.subjects.len() > MAX_KEPT {
@@ -59,7 +70,7 @@ impl OutstandingWork {
         }
     }
 
-    /// Notes what a reply begins or ends.
+    /// Records the tasks and elicitations that a reply begins or ends.
     pub fn follow_reply(&mut self, request: u64, caller_context: &CallerContext, reply: &Reply) {
         match reply {
             Reply::Result(result) => match meta::created_task(result) {
@@ -75,17 +86,18 @@ impl OutstandingWork {
                 let required = error
                     .object("data")
                     .and_then(|data| data.get("elicitations")?.elements());
-                for subject in required.iter().flatten().filter_map(Json::object) {
-                    Subject::elicitation(&subject)
-                        .into_iter()
-                        .for_each(|it| self.begin(it, request, &caller_context.id));
+                for params in required.iter().flatten().filter_map(Json::object) {
+                    if let Some(subject) = Subject::elicitation(&params) {
+                        self.begin(subject, request, &caller_context.id);
+                    }
                 }
             }
             Reply::Error(_) => {}
         }
     }
 
-    /// A task that is only cancelled may run on, like any abandoned request.
+    /// Finishes a task whose status says that it has completed or failed. A task that is only
+    /// cancelled may run on, like any abandoned request.
     pub fn follow_status(&mut self, task: &Object) {
         if matches!(task.str("status").as_deref(), Some("completed" | "failed")) {
             self.finish_task(task);
@@ -101,11 +113,12 @@ impl OutstandingWork {
         }
     }
 
+    /// Returns the request that most recently began `subject`, and that request's caller.
     pub fn origin_of(&self, subject: &Subject) -> Option<(u64, &CallerId)> {
         self.subjects
             .iter()
             .rev()
-            .find(|(it, ..)| it == subject)
+            .find(|(known, ..)| known == subject)
             .map(|(_, request, caller)| (*request, caller))
     }
 
@@ -115,9 +128,10 @@ impl OutstandingWork {
         in_flight: impl Iterator<Item = &'a CallerId>,
     ) -> bool {
         let now = Instant::now();
-        self.unfinished.retain(|_, (_, until)| *until > now);
-        let mut callers = in_flight.chain(self.unfinished.values().map(|(caller, _)| caller));
+        self.unfinished.retain(|_, request| request.expires > now);
+        let lingering = self.unfinished.values().map(|request| &request.caller);
+        let mut callers = in_flight.chain(lingering);
         let first = callers.next();
-        self.muddled_until > Some(now) || callers.any(|other| Some(other) != first)
+        self.ambiguous_until > Some(now) || callers.any(|other| Some(other) != first)
     }
 }

@@ -15,21 +15,26 @@ use super::channel::Channel;
 use crate::platform;
 use crate::wire::{Frame, LineDecoder, SendSlot};
 
+/// The most messages that are written in one system call.
 const MAX_BATCH: usize = 32;
-const FILLS_A_PIPE: usize = 64 << 10;
+/// The usual size of a pipe's buffer. A longer line is the cue to widen the pipe.
+const DEFAULT_PIPE_CAPACITY: usize = 64 << 10;
 
+/// Passes each line of the child's stdout to the channel, until the output ends.
 pub async fn read(channel: Arc<Channel>, stdout: ChildStdout) {
     let mut lines = FramedRead::new(stdout, LineDecoder::new(channel.reserve()));
     let mut widened = None;
     while let Some(Ok(frame)) = lines.next().await {
-        if widened.is_none() && matches!(&frame, Frame::Whole(line) if line.len() > FILLS_A_PIPE) {
+        if widened.is_none()
+            && matches!(&frame, Frame::Whole(line) if line.len() > DEFAULT_PIPE_CAPACITY)
+        {
             widened = platform::widen_pipe(lines.get_ref());
         }
         channel.receive(frame, None).await;
     }
 }
 
-/// Ends only when the child has closed its stdin.
+/// Writes the queued messages to the child. Ends only when the child has closed its stdin.
 pub async fn write(mut queue: mpsc::Receiver<SendSlot>, mut stdin: pipe::Sender) -> io::Result<()> {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, MAX_BATCH).await > 0 {
@@ -45,34 +50,39 @@ pub async fn write(mut queue: mpsc::Receiver<SendSlot>, mut stdin: pipe::Sender)
     Ok(())
 }
 
-/// Writes as much of the batch as one system call takes, and returns the rest of a message that was cut.
+/// Writes as much of the batch as one system call takes, and returns the rest of a message that was
+/// only partly written.
 ///
-/// The tickets stay locked meanwhile, so exactly those messages count as sent that had a byte written.
+/// The send slots stay locked during the write, so a message counts as sent exactly when at least
+/// one of its bytes was written.
 fn write_some(stdin: &pipe::Sender, batch: &mut Vec<SendSlot>) -> io::Result<Bytes> {
-    let mut stages: Vec<_> = batch.iter().map(SendSlot::lock).collect();
-    let slices: Vec<IoSlice> = stages
+    let mut slots: Vec<_> = batch.iter().map(SendSlot::lock).collect();
+    let slices: Vec<IoSlice> = slots
         .iter()
-        .filter_map(|stage| stage.waiting())
-        .map(|it| IoSlice::new(it))
+        .filter_map(|slot| slot.waiting())
+        .map(|message| IoSlice::new(message))
         .collect();
     let mut written = if slices.is_empty() {
         0
     } else {
         stdin.try_write_vectored(&slices)?
     };
-    let (mut rest, mut settled) = (Bytes::new(), 0);
-    for stage in &mut stages {
-        if written == 0 && stage.waiting().is_some() {
+
+    let mut rest = Bytes::new();
+    let mut settled = 0;
+    for slot in &mut slots {
+        if written == 0 && slot.waiting().is_some() {
             break;
         }
-        if let Some(message) = stage.take() {
+        if let Some(message) = slot.take() {
             let length = message.len().min(written);
-            (rest, written) = (message, written - length);
+            written -= length;
+            rest = message;
             rest.advance(length);
         }
         settled += 1;
     }
-    drop(stages);
+    drop(slots);
     batch.drain(..settled);
     Ok(rest)
 }

@@ -16,6 +16,7 @@ use crate::wire::{Frame, LineDecoder, MemoryBudget, Priority};
 
 const TAIL_LINES: usize = 30;
 const MAX_LINE_BYTES: usize = 4096;
+const INITIAL_BUFFER_BYTES: usize = 512;
 /// One noisy server must not crowd everything else out of the log.
 const LOGGED_PER_SECOND: usize = 100;
 
@@ -37,28 +38,30 @@ impl Tail {
     }
 }
 
+/// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
 pub async fn drain(connector: Arc<Connector>, stderr: ChildStderr) {
-    let mut lines = FramedRead::with_capacity(
-        stderr,
-        LineDecoder::new(MemoryBudget::for_each(MAX_LINE_BYTES).reserve(Priority::Reply)),
-        512,
-    );
-    let (mut second, mut count) = (Instant::now(), 0);
+    let decoder = LineDecoder::new(MemoryBudget::for_each(MAX_LINE_BYTES).reserve(Priority::Reply));
+    let mut lines = FramedRead::with_capacity(stderr, decoder, INITIAL_BUFFER_BYTES);
+    let mut window_start = Instant::now();
+    let mut lines_in_window = 0;
     while let Some(Ok(frame)) = lines.next().await {
         let line = match frame {
             Frame::Whole(line) if line.trim_ascii().is_empty() => continue,
-            Frame::Whole(line) => connector
-                .secrets
-                .redact(&console::strip_ansi_codes(&String::from_utf8_lossy(&line))),
-            // Cutting it could cut a secret in two, and leave half of it unmasked.
+            Frame::Whole(line) => {
+                let text = String::from_utf8_lossy(&line);
+                let plain = console::strip_ansi_codes(&text);
+                connector.secrets.redact(&plain)
+            }
+            // Truncating the line could cut a secret in two, and leave half of it unmasked.
             Frame::Oversized(..) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),
         };
         let line = printable(&line.replace('\t', "    "));
-        if second.elapsed() >= Duration::from_secs(1) {
-            (second, count) = (Instant::now(), 0);
+        if window_start.elapsed() >= Duration::from_secs(1) {
+            window_start = Instant::now();
+            lines_in_window = 0;
         }
-        count += 1;
-        match count {
+        lines_in_window += 1;
+        match lines_in_window {
             ..LOGGED_PER_SECOND => {
                 tracing::info!(server = connector.name, stream = "stderr", "{line}")
             }

@@ -1,4 +1,5 @@
-//! Standing interest in a server's changes, in the form that its era has for it.
+//! Subscriptions to a server's changes: `subscriptions/listen` in the modern era, and
+//! `resources/subscribe` in the legacy era.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,17 +12,21 @@ use super::router::{Mail, Requester, UnsolicitedHandler};
 use super::{Event, Exchange, OWN_CAPABILITIES, RequestOptions, ServerConnection, ServerMessage};
 use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, era};
 
-/// How long a server gets to acknowledge a `subscriptions/listen` before the proxy goes on without.
+/// How long the proxy waits for a server to acknowledge a `subscriptions/listen`.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
 const UNSUBSCRIBE_WAIT: Duration = Duration::from_secs(5);
+/// The delay before listening for list changes again. It doubles each time, up to the maximum.
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
 
+/// What can be subscribed to: a resource by its URI, or a task by its id.
 #[derive(Clone)]
 pub enum Topic {
     Resource(String),
     Task(String),
 }
 
-/// Dropping it ends the subscription.
+/// A subscription to one topic. Dropping the watch ends the subscription.
 pub struct Watch(WatchKind);
 
 enum WatchKind {
@@ -29,19 +34,37 @@ enum WatchKind {
     Legacy(Box<LegacySubscription>),
 }
 
+/// One caller's share in a legacy session's subscription to a URI.
 struct LegacySubscription {
     channel: Arc<Channel>,
     id: u64,
     uri: String,
     mailbox: mpsc::Receiver<Mail>,
-    /// Those of `resources/subscribe`, which `resources/unsubscribe` takes too.
-    request: (Object, HeaderMap),
+    /// The params and headers of `resources/subscribe`, which `resources/unsubscribe` takes too.
+    params: Object,
+    headers: HeaderMap,
     unsubscribing: Arc<RwLock<()>>,
 }
 
 impl ServerConnection {
-    /// The inner error is the server's own refusal.
+    /// Subscribes to a topic. The inner error is the server's own refusal.
     pub async fn watch(
+        &self,
+        topic: &Topic,
+        options: RequestOptions<'_>,
+    ) -> Result<Result<Watch, Reply>, Failure> {
+        match (self.era(), topic) {
+            (Era::Modern, _) => self.listen(topic, options).await,
+            (Era::Legacy, Topic::Resource(uri)) => self.subscribe(uri, options).await,
+            (Era::Legacy, Topic::Task(_)) => {
+                let refusal = Reply::invalid_params("A legacy server's tasks can only be polled.");
+                Ok(Err(refusal))
+            }
+        }
+    }
+
+    /// Subscribes on a modern server, whose first notification lists what it has agreed to send.
+    async fn listen(
         &self,
         topic: &Topic,
         options: RequestOptions<'_>,
@@ -50,32 +73,26 @@ impl ServerConnection {
             Topic::Resource(uri) => ("resourceSubscriptions", uri),
             Topic::Task(id) => ("taskIds", id),
         };
-        match (self.era(), topic) {
-            (Era::Modern, _) => {
-                let params = Object::default().with(
-                    "notifications",
-                    Object::default().with(key, Json::of(&[subject])),
-                );
-                let mut exchange = self.send(Method::Listen, params, options, None);
-                match exchange.next().await {
-                    Event::ServerMessage(ServerMessage::Notification(_, agreed))
-                        if !agreed.object("notifications").is_some_and(|it| it.has(key)) =>
-                    {
-                        Ok(Err(Reply::invalid_params(
-                            "The server does not offer this subscription.",
-                        )))
-                    }
-                    Event::ServerMessage(_) => Ok(Ok(Watch(WatchKind::Modern(exchange)))),
-                    Event::Done(end) => end.map(Err),
-                }
+        let wanted = Object::default().with(key, Json::of(&[subject]));
+        let params = Object::default().with("notifications", wanted);
+        let mut exchange = self.send(Method::Listen, params, options, None);
+        let is_accepted = match exchange.next().await {
+            Event::ServerMessage(ServerMessage::Notification(_, acknowledgement)) => {
+                acknowledgement
+                    .object("notifications")
+                    .is_some_and(|agreed| agreed.has(key))
             }
-            (Era::Legacy, Topic::Resource(uri)) => self.subscribe(uri, options).await,
-            (Era::Legacy, Topic::Task(_)) => Ok(Err(Reply::invalid_params(
-                "A legacy server's tasks can only be polled.",
-            ))),
+            Event::ServerMessage(ServerMessage::Request(_)) => true,
+            Event::Done(end) => return end.map(Err),
+        };
+        if !is_accepted {
+            let refusal = Reply::invalid_params("The server does not offer this subscription.");
+            return Ok(Err(refusal));
         }
+        Ok(Ok(Watch(WatchKind::Modern(exchange))))
     }
 
+    /// Subscribes to a resource on a legacy server.
     async fn subscribe(
         &self,
         uri: &str,
@@ -89,20 +106,19 @@ impl ServerConnection {
             id,
             uri: uri.into(),
             mailbox,
-            request: (params.clone(), headers.clone()),
+            params: params.clone(),
+            headers: headers.clone(),
             unsubscribing: self.unsubscribing.clone(),
         });
-        // A server that handles requests side by side could let an earlier unsubscribe undo this.
+        // Wait for any unsubscribe in flight. A server that handles requests concurrently could
+        // otherwise let it undo the new subscription.
         drop(self.unsubscribing.write().await);
-        Ok(
-            match Exchange::start(&self.channel, Method::Subscribe, params, headers, None)
-                .reply()
-                .await?
-            {
-                Reply::Result(_) => Ok(Watch(WatchKind::Legacy(subscription))),
-                refusal => Err(refusal),
-            },
-        )
+        let exchange = Exchange::start(&self.channel, Method::Subscribe, params, headers, None);
+        let reply = exchange.reply().await?;
+        match reply {
+            Reply::Result(_) => Ok(Ok(Watch(WatchKind::Legacy(subscription)))),
+            refusal => Ok(Err(refusal)),
+        }
     }
 }
 
@@ -110,20 +126,20 @@ impl Watch {
     /// The next update, or `None` once the subscription has ended.
     pub async fn next(&mut self) -> Option<(Method, Object)> {
         loop {
-            let interim = match &mut self.0 {
+            let message = match &mut self.0 {
                 WatchKind::Modern(exchange) => match exchange.next().await {
-                    Event::ServerMessage(interim) => interim,
+                    Event::ServerMessage(message) => message,
                     Event::Done(_) => return None,
                 },
                 WatchKind::Legacy(subscription) => match subscription.mailbox.recv().await? {
-                    Mail::ServerMessage(interim) => interim,
+                    Mail::ServerMessage(message) => message,
                     Mail::End(_) => return None,
                 },
             };
             if let ServerMessage::Notification(
                 method @ (Method::ResourceUpdated | Method::TaskUpdated),
                 params,
-            ) = interim
+            ) = message
             {
                 return Some((method, params));
             }
@@ -133,34 +149,31 @@ impl Watch {
 
 impl Drop for LegacySubscription {
     fn drop(&mut self) {
-        if self
+        let was_registered = self
             .channel
             .router
             .leave(self.id, Outcome::NotSent)
-            .is_none()
-            || self.channel.is_lost()
-        {
+            .is_some();
+        if !was_registered || self.channel.is_lost() {
             return;
         }
-        let (channel, unsubscribing) = (self.channel.clone(), self.unsubscribing.clone());
-        let (uri, (params, headers)) = (
-            std::mem::take(&mut self.uri),
-            std::mem::take(&mut self.request),
-        );
-        self.channel.spawn(
-            self.channel
-                .closing
-                .clone()
-                .run_until_cancelled_owned(async move {
-                    let _under_way = unsubscribing.read().await;
-                    // A legacy session has one subscription for a URI, however many callers share it.
-                    if !channel.router.has_subscriber(&uri) {
-                        let exchange =
-                            Exchange::start(&channel, Method::Unsubscribe, params, headers, None);
-                        let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
-                    }
-                }),
-        );
+        let channel = self.channel.clone();
+        let unsubscribing = self.unsubscribing.clone();
+        let uri = std::mem::take(&mut self.uri);
+        let params = std::mem::take(&mut self.params);
+        let headers = std::mem::take(&mut self.headers);
+        let unsubscribe = async move {
+            let _in_flight = unsubscribing.read().await;
+            // A legacy session has one subscription for a URI, however many callers share it.
+            if !channel.router.has_subscriber(&uri) {
+                let exchange =
+                    Exchange::start(&channel, Method::Unsubscribe, params, headers, None);
+                let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
+            }
+        };
+        let closing = self.channel.closing.clone();
+        self.channel
+            .spawn(closing.run_until_cancelled_owned(unsubscribe));
     }
 }
 
@@ -172,7 +185,9 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
     let (acknowledge, acknowledged) = oneshot::channel::<()>();
     let listener = channel.clone();
     let listen = async move {
-        let (mut first, mut delay) = (Some(acknowledge), Duration::from_secs(1));
+        // Dropping the sender ends the wait for the first acknowledgement.
+        let mut acknowledge = Some(acknowledge);
+        let mut delay = FIRST_RETRY_DELAY;
         let mut params = Object::default().with("notifications", WANTED);
         era::adapt_request(&mut params, Era::Modern, &OWN_CAPABILITIES, None);
         while !listener.is_lost() {
@@ -185,21 +200,27 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
             );
             let end = loop {
                 match exchange.next().await {
-                    // After a gap, a change may have been missed.
-                    Event::ServerMessage(_) if first.take().is_none() => on_unsolicited(
-                        ServerMessage::Notification(Method::ToolsChanged, Object::default()),
-                        None,
-                    ),
-                    Event::ServerMessage(_) => {}
+                    // The router reports list changes itself, so a message here acknowledges the
+                    // request. After a gap in listening, a change may have been missed.
+                    Event::ServerMessage(_) => {
+                        let is_first = acknowledge.take().is_some();
+                        if !is_first {
+                            let change = ServerMessage::Notification(
+                                Method::ToolsChanged,
+                                Object::default(),
+                            );
+                            on_unsolicited(change, None);
+                        }
+                    }
                     Event::Done(end) => break end,
                 }
             };
-            first.take();
+            acknowledge.take();
             if let Ok(Reply::Error(_)) = end {
                 return;
             }
             tokio::time::sleep(delay).await;
-            delay = (delay * 2).min(Duration::from_secs(30));
+            delay = (delay * 2).min(MAX_RETRY_DELAY);
         }
     };
     channel.spawn(channel.closing.clone().run_until_cancelled_owned(listen));

@@ -19,14 +19,17 @@ use crate::config::Remote;
 use crate::http::client::Target;
 use crate::wire::{Failure, Frame, Message, Outcome, Revision, SendSlot, headers};
 
+/// A combination of era and transport in which a server may be spoken to.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Variant {
     Modern,
     Legacy,
-    /// Replies come on one standing stream, and requests go to the address that it names.
+    /// HTTP+SSE: replies come on one standing stream, and requests go to the address that the
+    /// stream names.
     Sse,
 }
 
+/// The state of one session with a remote server.
 pub struct Http {
     variant: Variant,
     target: Target,
@@ -38,6 +41,7 @@ pub struct Http {
     pub revision: OnceLock<Revision>,
 }
 
+/// Creates a channel to a remote server. Nothing is sent yet.
 pub fn channel(
     connector: &Arc<Connector>,
     remote: &Remote,
@@ -48,23 +52,22 @@ pub fn channel(
     for (header, value) in &options.credentials {
         fixed_headers.insert(&header.name, value.clone());
     }
+    // A legacy session learns its revision from the reply to `initialize`.
+    let revision = if variant == Variant::Modern {
+        OnceLock::from(Revision::MODERN)
+    } else {
+        OnceLock::new()
+    };
     let http = Http {
         variant,
         target: target(connector, &remote.url)?,
         endpoint: OnceLock::new(),
         fixed_headers,
         session_id: OnceLock::new(),
-        revision: if variant == Variant::Modern {
-            Revision::MODERN.into()
-        } else {
-            OnceLock::new()
-        },
+        revision,
     };
-    Ok(Channel::new(
-        connector,
-        options,
-        Transport::Http(Box::new(http)),
-    ))
+    let transport = Transport::Http(Box::new(http));
+    Ok(Channel::new(connector, options, transport))
 }
 
 fn target(connector: &Connector, url: &Url) -> Result<Target, Failure> {
@@ -84,38 +87,40 @@ impl Http {
         self.endpoint.get().map_or(&self.target, Box::as_ref)
     }
 
-    /// Adds the headers that mirror a modern request.
+    /// Adds the headers that repeat a modern request's method and the name of its subject.
     pub fn add_mirrored_headers(&self, message: &Message, extra: &mut HeaderMap) {
-        if let (Variant::Modern, Message::Request(request)) = (self.variant, message) {
+        if self.is_modern()
+            && let Message::Request(request) = message
+        {
             extra.insert(headers::METHOD, headers::encode(request.method.as_ref()));
             let subject = request
                 .method
                 .subject_key()
                 .and_then(|key| request.params.str(key));
-            extra.extend(subject.map(|subject| (headers::NAME, headers::encode(&subject))));
+            if let Some(subject) = subject {
+                extra.append(headers::NAME, headers::encode(&subject));
+            }
         }
     }
 
+    /// Returns the headers for one HTTP request. Those in `extra` replace the session's own.
     fn headers(&self, method: &Method, extra: &HeaderMap) -> HeaderMap {
-        const STANDARD: usize = 8;
-        let mut all = HeaderMap::with_capacity(STANDARD + self.fixed_headers.len() + extra.len());
+        const STANDARD_HEADERS: usize = 8;
+        let mut all =
+            HeaderMap::with_capacity(STANDARD_HEADERS + self.fixed_headers.len() + extra.len());
         if method == Method::POST {
             all.insert(
                 CONTENT_TYPE,
                 const { HeaderValue::from_static(headers::JSON) },
             );
         }
-        all.extend(
-            self.session_id
-                .get()
-                .map(|id| (headers::SESSION_ID, id.clone())),
-        );
-        all.extend(self.revision.get().map(|it| {
-            (
-                headers::PROTOCOL_VERSION,
-                HeaderValue::from_static(it.as_str()),
-            )
-        }));
+        if let Some(id) = self.session_id.get() {
+            all.insert(headers::SESSION_ID, id.clone());
+        }
+        if let Some(revision) = self.revision.get() {
+            let version = HeaderValue::from_static(revision.as_str());
+            all.insert(headers::PROTOCOL_VERSION, version);
+        }
         for (name, value) in self.fixed_headers.iter().chain(extra) {
             all.insert(name, value.clone());
         }
@@ -127,9 +132,24 @@ impl Http {
         all.insert(ACCEPT, HeaderValue::from_static(accept));
         all
     }
+
+    /// Keeps the session id from a legacy server's response to `initialize`.
+    fn remember_session_id(&self, response_headers: &HeaderMap) {
+        // The revision is unknown only until the reply to `initialize`.
+        if self.variant == Variant::Legacy
+            && self.revision.get().is_none()
+            && let Some(id) = response_headers.get(headers::SESSION_ID)
+        {
+            // The id is copied, because a clone would keep the HTTP connection's whole read buffer
+            // alive for as long as the session lives.
+            self.session_id
+                .get_or_init(|| HeaderValue::from_bytes(id.as_bytes()).unwrap_or(id.clone()));
+        }
+    }
 }
 
-/// Posts a message and, if it is the request `request`, reads what comes back into its mailbox.
+/// Posts the message in `slot`. If the message is a request, `request` is its id, and the response
+/// is read into that request's mailbox.
 pub fn post(
     channel: Arc<Channel>,
     headers: HeaderMap,
@@ -140,28 +160,22 @@ pub fn post(
         let Some(http) = channel.http() else {
             return Ok(());
         };
-        let outgoing = HttpRequest {
+        let http_request = HttpRequest {
             method: Method::POST,
             target: http.endpoint(),
             headers: &headers,
             slot: Some(&slot),
         };
-        let (response, moved) = request::send(&channel, http, outgoing).await?;
+        let (response, redirected_to) = request::send(&channel, http, http_request).await?;
         let status = response.status;
         if !status.is_success() {
             return Box::pin(status::interpret(&channel, http, response, request)).await;
         }
-        if let Some(moved) = moved {
-            http.endpoint.get_or_init(|| moved);
+        if let Some(redirected_to) = redirected_to {
+            http.endpoint.get_or_init(|| redirected_to);
         }
-        // The revision is unknown only until the reply to `initialize`.
-        if let (Variant::Legacy, None) = (http.variant, http.revision.get())
-            && let Some(id) = response.headers.get(headers::SESSION_ID)
-        {
-            // Copied, or it would keep the connection's whole read buffer for as long as the session lives.
-            http.session_id
-                .get_or_init(|| HeaderValue::from_bytes(id.as_bytes()).unwrap_or(id.clone()));
-        }
+        http.remember_session_id(&response.headers);
+        // Only a request has a reply, and over HTTP+SSE that reply comes on the standing stream.
         let Some(id) = request.filter(|_| http.variant != Variant::Sse) else {
             Box::pin(response.discard()).await;
             return Ok(());
@@ -172,17 +186,13 @@ pub fn post(
         let body = response.read(channel.reserve()).await;
         let body =
             body.map_err(|error| Failure::disconnected(Outcome::Unknown, error.to_string()))?;
-        channel
-            .receive(Frame::Whole(body.map_err(Failure::too_large)?), Some(id))
-            .await;
+        let body = body.map_err(Failure::too_large)?;
+        channel.receive(Frame::Whole(body), Some(id)).await;
         if channel.router.is_waiting(id) {
-            Err(Failure::disconnected(
-                Outcome::Unknown,
-                format!("it answered {status} with no JSON-RPC reply"),
-            ))
-        } else {
-            Ok(())
+            let cause = format!("it answered {status} with no JSON-RPC reply");
+            return Err(Failure::disconnected(Outcome::Unknown, cause));
         }
+        Ok(())
     }
     .boxed()
 }

@@ -1,4 +1,5 @@
-//! One HTTP request, sent again only on proof that it didn't run: a redirect, or a token that was refused.
+//! Sends one HTTP request. The request is sent again only on proof that it didn't run: a redirect,
+//! or a refused token.
 
 use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, Method, StatusCode};
@@ -10,75 +11,86 @@ use crate::wire::{Failure, Outcome, SendSlot};
 
 const MAX_REDIRECTS: usize = 3;
 
+/// One HTTP request within a session.
 pub struct HttpRequest<'a> {
     pub method: Method,
     pub target: &'a Target,
-    /// Headers beyond the session's own, which they win over.
+    /// Headers to add to the session's own. Where the names are the same, these win.
     pub headers: &'a HeaderMap,
+    /// The send slot that holds the body, if there is one.
     pub slot: Option<&'a SendSlot>,
 }
 
-/// Also gives where the request ended up, if it was redirected.
+/// Sends a request, following redirects and renewing a refused token once. Returns the response
+/// and, if the request was redirected, its final target.
 pub async fn send(
     channel: &Channel,
     http: &Http,
-    outgoing: HttpRequest<'_>,
+    http_request: HttpRequest<'_>,
 ) -> Result<(Response, Option<Box<Target>>), Failure> {
     let HttpRequest {
         method,
         target,
         headers: extra,
         slot,
-    } = outgoing;
+    } = http_request;
     let message = slot.and_then(SendSlot::waiting);
     // A caller's own credential wins over the proxy's token.
-    let has_own =
+    let has_own_credential =
         || extra.contains_key(AUTHORIZATION) || http.fixed_headers.contains_key(AUTHORIZATION);
-    let mut tokens = channel.connector.tokens.as_ref().filter(|_| !has_own());
+    let mut tokens = channel
+        .connector
+        .tokens
+        .as_ref()
+        .filter(|_| !has_own_credential());
     let mut bearer = if let Some(tokens) = tokens {
         Box::pin(tokens.bearer()).await?
     } else {
         None
     };
-    let (mut moved, mut redirects) = (None::<Box<Target>>, 0);
+    let mut redirected_to: Option<Box<Target>> = None;
+    let mut redirects = 0;
     loop {
-        let (target, mut headers) = (
-            moved.as_deref().unwrap_or(target),
-            http.headers(&method, extra),
-        );
-        headers.extend(bearer.clone().map(|bearer| (AUTHORIZATION, bearer)));
+        let target = redirected_to.as_deref().unwrap_or(target);
+        let mut headers = http.headers(&method, extra);
+        if let Some(bearer) = &bearer {
+            headers.append(AUTHORIZATION, bearer.clone());
+        }
         let response = target
             .send(method.clone(), headers, slot)
             .await
-            .map_err(|it| failure(channel, &it, slot))?;
+            .map_err(|error| transport_failure(channel, &error, slot))?;
         let is_redirect = matches!(
             response.status,
             StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
         );
         if !is_redirect && response.status != StatusCode::UNAUTHORIZED {
-            return Ok((response, moved));
+            return Ok((response, redirected_to));
         }
-        if let Some((slot, message)) = slot.zip(message.clone()) {
-            slot.hand_back(message);
+        // The server has not run the message, so it counts as unsent again.
+        if let Some(slot) = slot
+            && let Some(message) = &message
+        {
+            slot.hand_back(message.clone());
         }
         if is_redirect {
             redirects += 1;
-            moved = Some(Box::new(destination(
-                channel, target, &response, redirects,
-            )?));
+            let next_target = redirect_target(channel, target, &response, redirects)?;
+            redirected_to = Some(Box::new(next_target));
             continue;
         }
         let Some(tokens) = tokens.take() else {
-            return Ok((response, moved));
+            return Ok((response, redirected_to));
         };
         bearer = Box::pin(tokens.renew(bearer)).await?;
         if bearer.is_none() {
-            return Ok((response, moved));
+            return Ok((response, redirected_to));
         }
     }
 }
 
-fn destination(
+/// Returns where a redirect leads. Only a few redirects are followed, all within one origin.
+fn redirect_target(
     channel: &Channel,
     from: &Target,
     response: &Response,
@@ -100,12 +112,11 @@ fn destination(
     }
 }
 
-fn failure(channel: &Channel, error: &HttpError, slot: Option<&SendSlot>) -> Failure {
+/// Turns an HTTP error into a failure, and marks the channel as lost if connecting failed.
+fn transport_failure(channel: &Channel, error: &HttpError, slot: Option<&SendSlot>) -> Failure {
     if let HttpError::Connect(_) = error {
         channel.lose();
     }
-    Failure::disconnected(
-        slot.map_or(Outcome::NotSent, SendSlot::withdraw),
-        error.to_string(),
-    )
+    let outcome = slot.map_or(Outcome::NotSent, SendSlot::withdraw);
+    Failure::disconnected(outcome, error.to_string())
 }

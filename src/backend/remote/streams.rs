@@ -1,4 +1,5 @@
-//! Event streams from a server: a request's own, a legacy session's standing one, and that of HTTP+SSE.
+//! Reads a server's event streams: a request's own stream, a legacy session's standing stream, and
+//! the stream of HTTP+SSE.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,9 +16,14 @@ use crate::backend::channel::Channel;
 use crate::http::client::Response;
 use crate::wire::{Failure, Frame, Outcome, SseDecoder, SseEvent, headers};
 
+/// The bounds of the delay before a stream is opened again.
 const FIRST_DELAY: Duration = Duration::from_millis(250);
 const LONGEST_DELAY: Duration = Duration::from_secs(30);
-/// Resumptions in a row that may bring no new event.
+/// How long a request's stream gets to end after the reply.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(250);
+/// How long a server gets to answer the DELETE that ends its session.
+const DELETE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How many times in a row a request's stream may be resumed without bringing a new event.
 const MAX_IDLE_RESUMPTIONS: usize = 3;
 
 pub fn is_event_stream(response: &Response) -> bool {
@@ -28,13 +34,14 @@ pub fn is_event_stream(response: &Response) -> bool {
     kind.is_some_and(|kind| kind.eq_ignore_ascii_case(headers::EVENT_STREAM.as_bytes()))
 }
 
-struct Events {
+/// Decodes the events in a response's body.
+struct EventStream {
     response: Response,
     decoder: SseDecoder,
     unread: Bytes,
 }
 
-impl Events {
+impl EventStream {
     fn new(channel: &Channel, response: Response) -> Self {
         Self {
             response,
@@ -43,7 +50,7 @@ impl Events {
         }
     }
 
-    /// `None` at the end, clean or not.
+    /// Returns the next event, or `None` once the stream has ended or broken.
     async fn next(&mut self) -> Option<SseEvent> {
         loop {
             if let Some(event) = self.decoder.decode(&mut self.unread) {
@@ -53,43 +60,58 @@ impl Events {
         }
     }
 
-    /// Hands on messages until the stream ends or the request `origin` has its reply.
+    /// Passes messages to the channel until the stream ends or the request `origin` has its reply.
     async fn relay(&mut self, channel: &Arc<Channel>, origin: Option<u64>) {
         while origin.is_none_or(|id| channel.router.is_waiting(id)) {
-            match self.next().await {
-                Some(event) if matches!(event.name.as_str(), "" | "message") => {
-                    channel.receive(event.data, origin).await
-                }
-                Some(_) => {}
-                None => break,
+            let Some(event) = self.next().await else {
+                break;
+            };
+            if matches!(event.name.as_str(), "" | "message") {
+                channel.receive(event.data, origin).await;
+            }
+        }
+    }
+
+    /// Skips to the `endpoint` event of HTTP+SSE, and returns its data.
+    async fn read_endpoint(&mut self) -> Option<Bytes> {
+        loop {
+            let event = self.next().await?;
+            if !is_event_stream(&self.response) {
+                return None;
+            }
+            if event.name == "endpoint"
+                && let Frame::Whole(data) = event.data
+            {
+                return Some(data);
             }
         }
     }
 }
 
-async fn get(
+/// Requests a stream with a GET. With a `last_id`, the stream resumes after that event.
+async fn open_stream(
     channel: &Channel,
     http: &Http,
     mut extra: HeaderMap,
     last_id: Option<&str>,
 ) -> Result<Response, Failure> {
-    extra.extend(
-        last_id
-            .and_then(|id| HeaderValue::from_str(id).ok())
-            .map(|id| (headers::LAST_EVENT_ID, id)),
-    );
-    let outgoing = HttpRequest {
+    if let Some(last_id) = last_id
+        && let Ok(value) = HeaderValue::from_str(last_id)
+    {
+        extra.append(headers::LAST_EVENT_ID, value);
+    }
+    let http_request = HttpRequest {
         method: Method::GET,
         target: &http.target,
         headers: &extra,
         slot: None,
     };
-    request::send(channel, http, outgoing)
-        .await
-        .map(|(response, _)| response)
+    let (response, _) = request::send(channel, http, http_request).await?;
+    Ok(response)
 }
 
-/// Reads a request's stream to its reply. A legacy stream with event ids is resumed, which sends nothing again.
+/// Reads a request's stream up to the reply. If a legacy stream with event ids breaks, it is
+/// resumed, which does not send the request again.
 pub async fn read_reply(
     channel: &Arc<Channel>,
     http: &Http,
@@ -97,23 +119,24 @@ pub async fn read_reply(
     response: Response,
     id: u64,
 ) -> Result<(), Failure> {
-    let mut events = Events::new(channel, response);
+    let mut events = EventStream::new(channel, response);
     let mut idle_resumptions = 0;
     loop {
         let resumed_from = events.decoder.last_id.clone();
         events.relay(channel, Some(id)).await;
         if !channel.router.is_waiting(id) {
-            // The stream's end follows at once, and only a stream read to its end leaves a reusable connection.
-            channel.spawn(timeout(FIRST_DELAY, events.response.discard()));
+            // The stream should end right after the reply, and its HTTP connection can be reused
+            // only if the stream is read to its end.
+            channel.spawn(timeout(DRAIN_TIMEOUT, events.response.discard()));
             return Ok(());
         }
         let ended = || Failure::disconnected(Outcome::Unknown, "its stream ended without a reply");
         let SseDecoder { last_id, retry, .. } = events.decoder;
-        idle_resumptions = if last_id == resumed_from {
-            idle_resumptions + 1
+        if last_id == resumed_from {
+            idle_resumptions += 1;
         } else {
-            0
-        };
+            idle_resumptions = 0;
+        }
         if last_id.is_none()
             || http.variant != Variant::Legacy
             || idle_resumptions > MAX_IDLE_RESUMPTIONS
@@ -121,26 +144,26 @@ pub async fn read_reply(
             return Err(ended());
         }
         sleep(retry.unwrap_or(FIRST_DELAY).min(LONGEST_DELAY)).await;
-        let response = get(channel, http, forwarded.clone(), last_id.as_deref())
+        let response = open_stream(channel, http, forwarded.clone(), last_id.as_deref())
             .await
-            .ok();
-        events = Events::new(
-            channel,
-            response
-                .filter(|it| it.status.is_success() && is_event_stream(it))
-                .ok_or_else(ended)?,
-        );
-        (events.decoder.last_id, events.decoder.retry) = (last_id, retry);
+            .ok()
+            .filter(|response| response.status.is_success() && is_event_stream(response))
+            .ok_or_else(ended)?;
+        events = EventStream::new(channel, response);
+        events.decoder.last_id = last_id;
+        events.decoder.retry = retry;
     }
 }
 
-/// Looks after a legacy session from its `initialize` on, and deletes it when the channel closes.
+/// Maintains a legacy session from its `initialize` on, and deletes the session when the channel
+/// closes.
 ///
-/// Once `initialized` fires, it holds the standing stream open; `listening` is dropped after the first try.
+/// Once `initialized` fires, this task holds the standing stream open. It drops `stream_tried`
+/// after the first attempt to open that stream.
 pub async fn keep_session(
     channel: Arc<Channel>,
     initialized: oneshot::Receiver<()>,
-    listening: oneshot::Sender<()>,
+    stream_tried: oneshot::Sender<()>,
 ) {
     let Some(http) = channel
         .http()
@@ -150,7 +173,7 @@ pub async fn keep_session(
     };
     let keep = async {
         if initialized.await.is_ok() {
-            listen(&channel, http, listening).await;
+            listen(&channel, http, stream_tried).await;
         }
         std::future::pending::<()>().await;
     };
@@ -163,41 +186,44 @@ pub async fn keep_session(
             slot: None,
         };
         let _ = timeout(
-            Duration::from_secs(2),
+            DELETE_TIMEOUT,
             Box::pin(request::send(&channel, http, delete)),
         )
         .await;
     }
 }
 
-async fn listen(channel: &Arc<Channel>, http: &Http, listening: oneshot::Sender<()>) {
-    let (mut listening, mut has_worked, mut delay, mut last_id) =
-        (Some(listening), false, FIRST_DELAY, None);
+/// Holds a legacy session's standing stream open, and opens it again, with backoff, when it ends.
+async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Sender<()>) {
+    let mut stream_tried = Some(stream_tried);
+    let mut has_worked = false;
+    let mut delay = FIRST_DELAY;
+    let mut last_id: Option<String> = None;
     while !channel.is_lost() {
-        let (response, began) = (
-            get(channel, http, HeaderMap::new(), last_id.as_deref()).await,
-            Instant::now(),
-        );
-        listening.take();
+        let response = open_stream(channel, http, HeaderMap::new(), last_id.as_deref()).await;
+        let opened_at = Instant::now();
+        stream_tried.take();
         match response {
             Ok(response) if response.status.is_success() && is_event_stream(&response) => {
-                let mut events = Events::new(channel, response);
+                let mut events = EventStream::new(channel, response);
                 events.relay(channel, None).await;
                 has_worked = true;
                 last_id = events.decoder.last_id.or(last_id);
-                delay = if began.elapsed() > LONGEST_DELAY {
-                    FIRST_DELAY
-                } else {
-                    delay
-                };
-                delay = delay.max(events.decoder.retry.unwrap_or_default().min(LONGEST_DELAY));
+                if opened_at.elapsed() > LONGEST_DELAY {
+                    delay = FIRST_DELAY;
+                }
+                let requested_delay = events.decoder.retry.unwrap_or_default().min(LONGEST_DELAY);
+                delay = delay.max(requested_delay);
             }
             Ok(response) if response.status == StatusCode::METHOD_NOT_ALLOWED => return,
             // The stream is optional, and servers without one refuse it in many ways.
             Ok(response) if !has_worked && !response.status.is_server_error() => return,
-            // It may be the event id that is refused, and not the session.
-            Ok(_) if last_id.take().is_some() => {}
-            Ok(response) => drop(status::interpret(channel, http, response, None).await),
+            // The server may be refusing the event id and not the session, so try without the id.
+            Ok(_) if last_id.is_some() => last_id = None,
+            // `interpret` marks the channel as lost if the server no longer knows the session.
+            Ok(response) => {
+                let _ = status::interpret(channel, http, response, None).await;
+            }
             Err(_) => {}
         }
         sleep(delay).await;
@@ -210,41 +236,27 @@ pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
     let Some(http) = channel.http() else {
         return Ok(());
     };
-    let outgoing = HttpRequest {
+    let http_request = HttpRequest {
         method: Method::GET,
         target: &http.target,
         headers: &HeaderMap::new(),
         slot: None,
     };
-    let (response, moved) = request::send(channel, http, outgoing).await?;
+    let (response, redirected_to) = request::send(channel, http, http_request).await?;
     if !response.status.is_success() {
         return status::interpret(channel, http, response, None).await;
     }
-    let (base, mut events) = (
-        &moved.as_deref().unwrap_or(&http.target).url,
-        Events::new(channel, response),
-    );
-    let endpoint = loop {
-        match events
-            .next()
-            .await
-            .filter(|_| is_event_stream(&events.response))
-        {
-            Some(SseEvent {
-                name,
-                data: Frame::Whole(data),
-            }) if name == "endpoint" => break data,
-            Some(_) => {}
-            None => return Err(Failure::unavailable("it sent no `endpoint` event")),
-        }
+    let base = &redirected_to.as_deref().unwrap_or(&http.target).url;
+    let mut events = EventStream::new(channel, response);
+    let Some(address) = events.read_endpoint().await else {
+        return Err(Failure::unavailable("it sent no `endpoint` event"));
     };
-    let endpoint = base
-        .join(String::from_utf8_lossy(&endpoint).trim())
+    let url = base
+        .join(String::from_utf8_lossy(&address).trim())
         .ok()
-        .filter(|url| url.origin() == base.origin());
-    let endpoint = endpoint
+        .filter(|url| url.origin() == base.origin())
         .ok_or_else(|| Failure::unavailable("its `endpoint` event names another origin"))?;
-    let endpoint = Box::new(super::target(&channel.connector, &endpoint)?);
+    let endpoint = Box::new(super::target(&channel.connector, &url)?);
     http.endpoint.get_or_init(|| endpoint);
 
     let reader = channel.clone();
