@@ -1,4 +1,4 @@
-//! Who a client is, from its bearer token.
+//! Identifies a client by its bearer token, which is a static key or a JWT.
 
 use std::sync::Arc;
 
@@ -10,16 +10,23 @@ use super::jwt::KeyCache;
 use crate::config::Auth;
 use crate::http::client::HttpClient;
 
+/// How many bytes of a hash go into a static key's credential id.
+const KEY_ID_BYTES: usize = 8;
+
+/// Who a client has proved to be, and which profiles the client may use.
 #[derive(Clone, Debug, Default)]
 pub struct Credential {
-    /// Tells credentials apart without giving them away, and outlives a JWT's renewal. `None` without `auth`.
+    /// Tells credentials apart without revealing them, and stays the same when a JWT is renewed.
+    /// `None` when `auth` is off.
     pub id: Option<Arc<str>>,
-    /// `None` for an application, which may name its users.
+    /// `None` for an application's credential. An application may name its own users.
     pub user: Option<Arc<str>>,
+    /// The profiles that the credential may use. `None` means all of them.
     pub(super) profiles: Option<Vec<String>>,
 }
 
 impl Credential {
+    /// Whether the credential may use `profile`.
     pub fn opens(&self, profile: &str) -> bool {
         self.profiles
             .as_ref()
@@ -27,6 +34,7 @@ impl Credential {
     }
 }
 
+/// Why a request's bearer token was not accepted.
 #[derive(Debug, thiserror::Error)]
 pub enum Unauthorized {
     #[error("a bearer token is required")]
@@ -37,17 +45,20 @@ pub enum Unauthorized {
     NoKeys,
 }
 
+/// Checks bearer tokens against the `auth` settings.
 pub struct Authenticator {
-    keys: KeyCache,
+    jwt_keys: KeyCache,
 }
 
 impl Authenticator {
     pub fn new(http_client: Arc<HttpClient>) -> Self {
         Self {
-            keys: KeyCache::new(http_client),
+            jwt_keys: KeyCache::new(http_client),
         }
     }
 
+    /// Finds the credential for a request's bearer token. Static keys are tried before JWTs. When
+    /// `auth` is off, every request gets an unrestricted credential.
     pub async fn identify(
         &self,
         auth: &Auth,
@@ -58,37 +69,40 @@ impl Authenticator {
         }
         let token = bearer_token(headers).ok_or(Unauthorized::Missing)?;
         let digest = Sha256::digest(token);
-        // Every key is compared, so the time taken doesn't say which one came close.
-        let key = auth.keys.iter().fold(None, |found, key| {
-            bool::from(key.digest.ct_eq(&digest))
-                .then_some(key)
-                .or(found)
-        });
-        match (key, &auth.jwt) {
+        // Every key is compared, even after a match, so that the time taken doesn't reveal which
+        // key came close.
+        let mut matching_key = None;
+        for key in &auth.keys {
+            if bool::from(key.digest.ct_eq(&digest)) {
+                matching_key = Some(key);
+            }
+        }
+        match (matching_key, &auth.jwt) {
             (Some(key), _) => {
-                let id = format!("key:{}", hex::encode(&Sha256::digest(digest)[..8]));
+                let id = format!(
+                    "key:{}",
+                    hex::encode(&Sha256::digest(digest)[..KEY_ID_BYTES])
+                );
                 Ok(Credential {
                     id: Some(id.into()),
                     user: key.user.as_deref().map(Arc::from),
                     profiles: key.profiles.clone(),
                 })
             }
-            (None, Some(jwt)) => Box::pin(self.keys.verify(jwt, token)).await,
+            (None, Some(jwt)) => Box::pin(self.jwt_keys.verify(jwt, token)).await,
             (None, None) => Err(Unauthorized::Invalid("it is not a known key")),
         }
     }
 }
 
+/// The token of an `Authorization: Bearer` header.
 pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    let (scheme, token) = headers
-        .get(http::header::AUTHORIZATION)?
-        .to_str()
-        .ok()?
-        .split_once(' ')?;
+    let authorization = headers.get(http::header::AUTHORIZATION)?.to_str().ok()?;
+    let (scheme, token) = authorization.split_once(' ')?;
     scheme.eq_ignore_ascii_case("bearer").then(|| token.trim())
 }
 
-/// Compares in constant time. Hashing first hides the length too.
+/// Compares two secrets in constant time. Both are hashed first, which hides their lengths too.
 pub fn is_same_secret(given: &str, secret: &str) -> bool {
     Sha256::digest(given).ct_eq(&Sha256::digest(secret)).into()
 }

@@ -1,4 +1,5 @@
-//! Verifies JWTs against an issuer's keys, which are cached and follow its rotations.
+//! Verifies JWTs against the issuer's public keys, which are cached and fetched again so that key
+//! rotations take effect.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,51 +18,70 @@ use super::{Credential, Unauthorized};
 use crate::config::Jwt;
 use crate::http::client::{Fetched, HttpClient};
 
-/// How long a withdrawn key may still be accepted, while the issuer can be reached.
+/// How long fetched keys count as fresh. This bounds how long a withdrawn key is still accepted, as
+/// long as the issuer can be reached.
 const KEYS_TTL: Duration = Duration::from_secs(300);
-/// Made-up tokens must not turn into a flood of requests to the issuer.
-const FETCH_SPACING: Duration = Duration::from_secs(2);
+/// The shortest time between two fetches, so that forged tokens can't cause a flood of requests to
+/// the issuer.
+const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
+const MAX_KEY_SET_BYTES: usize = 1 << 20;
 
+/// The cached public keys of the JWT issuer.
 pub struct KeyCache(Arc<Shared>);
 
+/// The state that the cache shares with its fetch tasks.
 struct Shared {
     http_client: Arc<HttpClient>,
-    keys: ArcSwapOption<Keys>,
+    key_set: ArcSwapOption<KeySet>,
+    /// When the last fetch ended. The lock is held during a fetch, so only one runs at a time.
     last_fetch: Mutex<Option<Instant>>,
 }
 
-struct Keys {
+/// The usable keys from one fetch of `url`.
+struct KeySet {
     url: Url,
-    fetched: Instant,
-    by_id: Vec<(Option<String>, DecodingKey)>,
+    fetched_at: Instant,
+    keys: Vec<PublicKey>,
 }
 
-impl Keys {
-    /// The token's claims, or what is wrong with them. `None` if none of these keys signed it.
-    fn open(
+/// One of the issuer's keys, with its `kid` if it has one.
+struct PublicKey {
+    id: Option<String>,
+    decoding_key: DecodingKey,
+}
+
+impl KeySet {
+    /// Returns the token's claims or what is wrong with them, or `None` if no key in the set signed
+    /// the token. Without a `key_id`, every key is tried.
+    fn decode(
         &self,
         token: &str,
-        id: Option<&str>,
+        key_id: Option<&str>,
         validation: &Validation,
     ) -> Option<Result<Value, &'static str>> {
-        let mut named = self
-            .by_id
-            .iter()
-            .filter(|(known, _)| id.is_none() || known.as_deref() == id);
-        named.find_map(|(_, key)| {
-            match jsonwebtoken::decode(token, key, validation).map_err(|it| it.into_kind()) {
-                Ok(verified) => Some(Ok(verified.claims)),
-                Err(ErrorKind::ExpiredSignature | ErrorKind::ImmatureSignature) => {
-                    Some(Err("it is expired or not yet valid"))
-                }
-                Err(
-                    ErrorKind::InvalidIssuer
-                    | ErrorKind::InvalidAudience
-                    | ErrorKind::MissingRequiredClaim(_),
-                ) => Some(Err("its iss, aud or exp is missing or not for this proxy")),
-                Err(_) => None,
+        for key in &self.keys {
+            if key_id.is_some() && key.id.as_deref() != key_id {
+                continue;
             }
-        })
+            let error = match jsonwebtoken::decode::<Value>(token, &key.decoding_key, validation) {
+                Ok(verified) => return Some(Ok(verified.claims)),
+                Err(error) => error,
+            };
+            match error.into_kind() {
+                ErrorKind::ExpiredSignature | ErrorKind::ImmatureSignature => {
+                    return Some(Err("it is expired or not yet valid"));
+                }
+                ErrorKind::InvalidIssuer
+                | ErrorKind::InvalidAudience
+                | ErrorKind::MissingRequiredClaim(_) => {
+                    return Some(Err("its iss, aud or exp is missing or not for this proxy"));
+                }
+                // Another key may have signed the token.
+                _ => {}
+            }
+        }
+        None
     }
 }
 
@@ -69,11 +89,12 @@ impl KeyCache {
     pub fn new(http_client: Arc<HttpClient>) -> Self {
         Self(Arc::new(Shared {
             http_client,
-            keys: ArcSwapOption::empty(),
+            key_set: ArcSwapOption::empty(),
             last_fetch: Mutex::default(),
         }))
     }
 
+    /// Checks a token's signature and claims, and returns the credential that the token proves.
     pub async fn verify(&self, jwt: &Jwt, token: &str) -> Result<Credential, Unauthorized> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| {
             Unauthorized::Invalid("it is neither a known key nor a JWT of a supported algorithm")
@@ -92,27 +113,35 @@ impl KeyCache {
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.validate_nbf = true;
 
-        let open = |keys: Arc<Keys>| keys.open(token, header.kid.as_deref(), &validation);
-        let claims = match self.cached(&jwt.jwks_url).and_then(open) {
+        let decode =
+            |key_set: Arc<KeySet>| key_set.decode(token, header.kid.as_deref(), &validation);
+        let claims = match self.cached(&jwt.jwks_url).and_then(decode) {
             Some(claims) => claims,
             None => {
+                // No cached key signed the token, but the issuer may have rotated its keys.
                 let _ = self.refresh(&jwt.jwks_url).await;
-                let keys = self.cached(&jwt.jwks_url).ok_or(Unauthorized::NoKeys)?;
-                open(keys).unwrap_or(Err("it is not signed with one of the issuer's keys"))
+                let key_set = self.cached(&jwt.jwks_url).ok_or(Unauthorized::NoKeys)?;
+                decode(key_set).unwrap_or(Err("it is not signed with one of the issuer's keys"))
             }
         };
-        claims
-            .and_then(|claims| credential(jwt, &claims))
-            .map_err(Unauthorized::Invalid)
+        let claims = claims.map_err(Unauthorized::Invalid)?;
+        credential_from_claims(jwt, &claims).map_err(Unauthorized::Invalid)
     }
 
-    /// Old keys are still given, while new ones are fetched.
-    fn cached(&self, url: &Url) -> Option<Arc<Keys>> {
-        let keys = self.0.keys.load_full().filter(|keys| keys.url == *url)?;
-        if keys.fetched.elapsed() > KEYS_TTL && self.0.last_fetch.try_lock().is_ok() {
+    /// The cached keys from `url`. Stale keys are still returned, while new ones are fetched in the
+    /// background.
+    fn cached(&self, url: &Url) -> Option<Arc<KeySet>> {
+        let key_set = self
+            .0
+            .key_set
+            .load_full()
+            .filter(|key_set| key_set.url == *url)?;
+        let is_stale = key_set.fetched_at.elapsed() > KEYS_TTL;
+        // The lock can be taken only when no fetch is running.
+        if is_stale && self.0.last_fetch.try_lock().is_ok() {
             self.refresh(url);
         }
-        Some(keys)
+        Some(key_set)
     }
 
     fn refresh(&self, url: &Url) -> JoinHandle<()> {
@@ -121,56 +150,59 @@ impl KeyCache {
 }
 
 impl Shared {
-    /// On failure the old keys stand.
+    /// Replaces the cached keys with those at `url`. If the fetch fails, the old keys stay in use.
     async fn fetch(self: Arc<Self>, url: Url) {
         let mut last_fetch = self.last_fetch.lock().await;
-        if last_fetch.is_some_and(|time| time.elapsed() < FETCH_SPACING) {
+        if last_fetch.is_some_and(|time| time.elapsed() < MIN_FETCH_INTERVAL) {
             return;
         }
-        let answer = self
+        let limits = (FETCH_TIMEOUT, MAX_KEY_SET_BYTES);
+        let response = self
             .http_client
-            .fetch(
-                &url,
-                Default::default(),
-                None,
-                (Duration::from_secs(5), 1 << 20),
-            )
+            .fetch(&url, Default::default(), None, limits)
             .await;
         *last_fetch = Some(Instant::now());
-        let keys = answer.and_then(|Fetched { status, body, .. }| {
-            let set = serde_json::from_slice::<Value>(&body)
-                .ok()
-                .filter(|set| status.is_success() && set["keys"].is_array());
-            set.ok_or(format!("the answer ({status}) is not a key set"))
-        });
-        // One key of a kind that isn't supported must not cost the others.
-        let usable = |key: &Value| {
-            let key: Jwk = serde_json::from_value(key.clone())
-                .ok()
-                .filter(|_| key["use"] != "enc")?;
-            Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?))
-        };
-        match keys {
-            Ok(set) => {
-                let by_id = set["keys"]
-                    .as_array()
-                    .into_iter()
-                    .flatten()
-                    .filter_map(usable)
-                    .collect();
-                self.keys.store(Some(Arc::new(Keys {
+        match response.and_then(parse_key_set) {
+            Ok(keys) => {
+                let key_set = KeySet {
                     url,
-                    fetched: Instant::now(),
-                    by_id,
-                })));
+                    fetched_at: Instant::now(),
+                    keys,
+                };
+                self.key_set.store(Some(Arc::new(key_set)));
             }
             Err(cause) => tracing::warn!("can't fetch the keys at auth.jwt.jwksUrl: {cause}"),
         }
     }
 }
 
-fn credential(jwt: &Jwt, claims: &Value) -> Result<Credential, &'static str> {
-    // A name is first taken whole, since many are URLs, and then as a path such as `realm_access.roles`.
+/// Reads a JWK set. A key of an unsupported kind is skipped, so that the other keys stay usable.
+fn parse_key_set(response: Fetched) -> Result<Vec<PublicKey>, String> {
+    let Fetched { status, body, .. } = response;
+    let document: Value = serde_json::from_slice(&body).unwrap_or_default();
+    match document["keys"].as_array() {
+        Some(keys) if status.is_success() => Ok(keys.iter().filter_map(parse_key).collect()),
+        _ => Err(format!("the answer ({status}) is not a key set")),
+    }
+}
+
+/// Returns `None` for a key that is malformed, unsupported or meant for encryption.
+fn parse_key(key: &Value) -> Option<PublicKey> {
+    if key["use"] == "enc" {
+        return None;
+    }
+    let jwk: Jwk = serde_json::from_value(key.clone()).ok()?;
+    let decoding_key = DecodingKey::from_jwk(&jwk).ok()?;
+    Some(PublicKey {
+        id: jwk.common.key_id.clone(),
+        decoding_key,
+    })
+}
+
+/// Reads the user and the profiles from the claims of a verified token.
+fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, &'static str> {
+    // A claim's name is first looked up whole, because many names are URLs with dots in them, and
+    // then as a path such as `realm_access.roles`.
     let claim = |name: &str| {
         claims.get(name).or_else(|| {
             name.split('.')

@@ -1,4 +1,5 @@
-//! Credentials: those that clients show the proxy, and the OAuth tokens that it shows servers.
+//! Authentication in both directions: the credentials that clients present to the proxy, and the
+//! OAuth tokens that the proxy presents to servers.
 
 mod clients;
 mod jwt;

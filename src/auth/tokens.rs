@@ -1,4 +1,5 @@
-//! One server's OAuth tokens: kept in the store, renewed early, and by one task of one process at a time.
+//! One server's OAuth tokens. They are kept in the store and renewed before they expire, by only
+//! one task of one process at a time.
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -18,37 +19,51 @@ use crate::http::client::{Fetched, HttpClient, basic_auth};
 use crate::store::{RecordKind, Store};
 use crate::wire::{Failure, FailureCode};
 
-/// On the time and the size of an answer from an authorization server.
-pub(super) const LIMITS: (Duration, usize) = (Duration::from_secs(20), 1 << 20);
-/// Callers that raced for one failed renewal share its error instead of each trying again.
-const RETRY_SPACING: Duration = Duration::from_secs(1);
+const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
+const MAX_RESPONSE_BYTES: usize = 1 << 20;
+/// The limits on the time and the size of a response from an authorization server.
+pub(super) const FETCH_LIMITS: (Duration, usize) = (FETCH_TIMEOUT, MAX_RESPONSE_BYTES);
+/// For this long after a renewal fails, callers share its error instead of each trying again.
+const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// A token is renewed this long before it expires, or halfway through its life if that is later.
+const RENEWAL_MARGIN_MS: u64 = 60_000;
+/// The lifetime of a token that comes without `expires_in`. In effect, such a token never expires.
+const UNLIMITED_LIFETIME_MS: u64 = u32::MAX as u64 * 1000;
 
+/// Obtains, stores and renews the OAuth tokens for one server.
 pub struct Tokens {
     pub(super) server: String,
     pub(super) remote: Remote,
     pub(super) oauth: OAuth,
     pub(super) store: Store,
     pub(super) http_client: Arc<HttpClient>,
+    /// The in-memory copy of the record, so that a request with a fresh token needn't read the
+    /// store.
     current: ArcSwapOption<Record>,
+    /// The last failed renewal. The lock is held during a renewal, so only one runs at a time.
     last_failure: Mutex<Option<(Instant, Failure)>>,
 }
 
-/// The stored format. It holds no secret that came from the config.
+/// The stored format of one server's tokens. A record holds no secret that came from the config.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub(super) struct Record {
     /// A digest of the URL and the OAuth settings that this record was made under.
-    pub terms: String,
-    /// Counts the tokens got, to tell whether memory or the store is ahead.
+    #[serde(rename = "terms")]
+    pub settings_digest: String,
+    /// Counts changes to the tokens, which shows whether the copy in memory or the stored one is
+    /// newer.
     pub serial: u64,
     pub access: Option<Access>,
     pub refresh_token: Option<String>,
     pub scope: Option<String>,
     pub issuer: Option<Issuer>,
-    /// The server's last `WWW-Authenticate`, which tells `login` where to go and what to ask for.
+    /// The server's last `WWW-Authenticate` header, which tells `login` where to go and which
+    /// scopes to ask for.
     pub challenge: Option<String>,
 }
 
+/// An access token, in the stored format. The times are milliseconds since the Unix epoch.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Access {
@@ -57,53 +72,57 @@ pub(super) struct Access {
     expires_at_ms: u64,
 }
 
-/// Where tokens come from, and as whom the proxy asks.
+/// The token endpoint, and the client identity that the proxy uses there, in the stored format.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct Issuer {
+    /// Empty when the config names the token endpoint.
     pub token_url: String,
     pub resource: String,
     pub client_id: Option<String>,
+    /// The client secret from dynamic registration, as opposed to one from the config.
     pub registered_secret: Option<String>,
+    /// Whether the client's id and secret go in an `Authorization` header instead of the form.
     pub basic_auth: bool,
 }
 
+/// Why a request for a token failed.
 enum RenewalError {
     /// Only a new sign-in can help.
     Revoked(String),
-    Passing(String),
+    /// A later attempt may succeed.
+    Transient(String),
 }
 
 impl Tokens {
+    /// Returns `None` if the server has no `oauth` settings.
     pub fn new(
         server: &str,
         remote: &Remote,
         store: Store,
         http_client: Arc<HttpClient>,
     ) -> Option<Arc<Self>> {
-        let (oauth, remote) = (remote.oauth.clone()?, remote.clone());
-        let (current, last_failure) = Default::default();
+        let oauth = remote.oauth.clone()?;
         Some(Arc::new(Self {
             server: server.into(),
-            remote,
+            remote: remote.clone(),
             oauth,
             store,
             http_client,
-            current,
-            last_failure,
+            current: ArcSwapOption::empty(),
+            last_failure: Mutex::default(),
         }))
     }
 
-    /// Equal for two entries exactly when one's tokens are good for the other.
+    /// A digest of the server's URL and OAuth settings. Two config entries have equal digests
+    /// exactly when the tokens of one are valid for the other.
     pub fn terms(&self) -> String {
-        hex::encode(Sha256::digest(format!(
-            "{} {}",
-            self.remote.url,
-            self.oauth.fingerprint()
-        )))
+        let settings = format!("{} {}", self.remote.url, self.oauth.fingerprint());
+        hex::encode(Sha256::digest(settings))
     }
 
-    /// The `Authorization` to send. `None` before a sign-in: some servers answer without one.
+    /// The `Authorization` header to send, with a token that is renewed first if it is due. Before
+    /// a sign-in the result is `None`, not an error, because some servers answer without a token.
     pub async fn bearer(self: &Arc<Self>) -> Result<Option<HeaderValue>, Failure> {
         match self.current.load().as_deref() {
             Some(Record {
@@ -116,101 +135,113 @@ impl Tokens {
         self.renew(None).await
     }
 
-    /// Gets a token other than `refused`. It runs as a task, so a caller that gives up can't lose a rotated token.
+    /// Gets a token other than `refused`, which the server has turned down. The renewal runs as a
+    /// task of its own, so that a caller that gives up can't lose a rotated refresh token.
     pub async fn renew(
         self: &Arc<Self>,
         refused: Option<HeaderValue>,
     ) -> Result<Option<HeaderValue>, Failure> {
         let this = self.clone();
-        let renewal = tokio::spawn(async move { this.renew_alone(refused).await });
+        let renewal = tokio::spawn(async move { this.renew_exclusively(refused).await });
         renewal
             .await
             .unwrap_or_else(|_| Err(Failure::unavailable("the proxy is shutting down")))
     }
 
-    async fn renew_alone(
+    /// Renews the token while holding the locks that keep other tasks and processes from doing so.
+    async fn renew_exclusively(
         &self,
         refused: Option<HeaderValue>,
     ) -> Result<Option<HeaderValue>, Failure> {
         let mut last_failure = self.last_failure.lock().await;
-        let _across_processes =
-            tokio::time::timeout(LIMITS.0 * 2, self.store.lock(&self.server)).await;
+        let _cross_process_lock =
+            tokio::time::timeout(FETCH_TIMEOUT * 2, self.store.lock(&self.server)).await;
         let record = self.load().await;
-        // Another task or process may have renewed it meanwhile.
+
+        // Another task or process may have renewed the token while this task waited for the locks.
         let usable = record
             .access
             .clone()
             .filter(|access| access.header() != refused);
-        if usable
+        let is_fresh = usable
             .as_ref()
-            .is_some_and(|access| now_ms() < access.renew_at_ms)
-            || !self.can_renew(&record)
-        {
+            .is_some_and(|access| now_ms() < access.renew_at_ms);
+        if is_fresh || !self.can_renew(&record) {
             return Ok(usable.and_then(|access| access.header()));
         }
-        let failure = match last_failure
+
+        let recent_failure = last_failure
             .as_ref()
-            .filter(|(time, _)| time.elapsed() < RETRY_SPACING)
-        {
+            .filter(|(failed_at, _)| failed_at.elapsed() < MIN_RETRY_INTERVAL);
+        let failure = match recent_failure {
             Some((_, failure)) => failure.clone(),
-            None => match self.obtain(record).await {
+            None => match self.obtain_and_save(record).await {
                 Ok(access) => return Ok(access.header()),
-                Err(failure) => last_failure.insert((Instant::now(), failure)).1.clone(),
+                Err(failure) => {
+                    *last_failure = Some((Instant::now(), failure.clone()));
+                    failure
+                }
             },
         };
-        // An early renewal that fails leaves a token that is still good.
-        usable
-            .filter(|access| now_ms() < access.expires_at_ms)
-            .map(|access| access.header())
-            .ok_or(failure)
+        // Renewal starts early, so the old token may still be valid after a failure.
+        match usable {
+            Some(access) if now_ms() < access.expires_at_ms => Ok(access.header()),
+            _ => Err(failure),
+        }
     }
 
-    /// The server turned a request down for its credentials, and renewing didn't help.
+    /// Returns the failure for a request whose credentials the server refused even after a renewal.
+    /// The server's `challenge` is stored for the next `login`.
     pub async fn refused(&self, challenge: Option<&HeaderValue>) -> Failure {
-        if let Some(challenge) = challenge
+        let challenge = challenge
             .and_then(|value| value.to_str().ok())
-            .map(String::from)
-        {
-            let terms = self.terms();
-            let note = move |record: Option<Record>| {
+            .map(String::from);
+        if let Some(challenge) = challenge {
+            let settings_digest = self.terms();
+            let set_challenge = move |record: Option<Record>| {
                 let record = record
-                    .filter(|record| record.terms == terms)
+                    .filter(|record| record.settings_digest == settings_digest)
                     .unwrap_or_default();
                 Ok::<_, ()>(Record {
-                    terms,
+                    settings_digest,
                     challenge: Some(challenge),
                     ..record
                 })
             };
             let _ = self
                 .store
-                .update(RecordKind::Tokens, &self.server, note)
+                .update(RecordKind::Tokens, &self.server, set_challenge)
                 .await;
         }
         self.sign_in_needed("the server wants a sign-in")
     }
 
-    /// Takes up a sign-in or sign-out made by another process. True if there was one.
+    /// Picks up a sign-in or sign-out made by another process, and returns whether there was one.
     pub async fn reconsider(&self) -> bool {
-        let _no_renewal = self.last_failure.lock().await;
-        let serial = self.current.load().as_ref().map(|record| record.serial);
-        if self
+        let _renewal_lock = self.last_failure.lock().await;
+        let old_serial = self.current.load().as_ref().map(|record| record.serial);
+        let is_signed_out = self
             .store
             .get::<Record>(RecordKind::Tokens, &self.server)
             .await
-            .is_ok_and(|record| record.is_none())
-        {
+            .is_ok_and(|record| record.is_none());
+        if is_signed_out {
             self.current.store(None);
         }
-        serial.is_some() && serial != Some(self.load().await.serial)
+        let Some(old_serial) = old_serial else {
+            return false;
+        };
+        self.load().await.serial != old_serial
     }
 
+    /// Whether a new token can be obtained without a person signing in.
     fn can_renew(&self, record: &Record) -> bool {
         self.oauth.grant != Grant::AuthorizationCode || record.refresh_token.is_some()
     }
 
+    /// Builds an `AuthRequired` failure that tells the operator what to do.
     fn sign_in_needed(&self, cause: &str) -> Failure {
-        let mend = match self.oauth.grant {
+        let remedy = match self.oauth.grant {
             Grant::AuthorizationCode => {
                 format!(
                     "run `mcp-sidecar login {}` with the proxy's --config",
@@ -219,29 +250,30 @@ impl Tokens {
             }
             Grant::ClientCredentials | Grant::RefreshToken => "check its `oauth` settings".into(),
         };
-        Failure::not_sent(FailureCode::AuthRequired, format!("{cause}; {mend}"))
+        Failure::not_sent(FailureCode::AuthRequired, format!("{cause}; {remedy}"))
     }
 
-    /// The newer of the stored record and the one in memory, which is ahead if saving failed.
+    /// Returns and caches the newer of the stored record and the one in memory, which is ahead if
+    /// saving failed. A record that was stored under other settings is ignored.
     pub(super) async fn load(&self) -> Record {
-        let terms = self.terms();
+        let settings_digest = self.terms();
         let stored = self
             .store
             .get::<Record>(RecordKind::Tokens, &self.server)
             .await
             .ok()
             .flatten();
-        let known = self
-            .current
-            .load()
-            .as_deref()
-            .cloned()
-            .into_iter()
-            .chain(stored.filter(|it| it.terms == terms));
-        let record = known.max_by_key(|record| record.serial).unwrap_or(Record {
-            terms,
-            ..Record::default()
-        });
+        let stored = stored.filter(|record| record.settings_digest == settings_digest);
+        let in_memory = self.current.load().as_deref().cloned();
+        let record = match (in_memory, stored) {
+            (Some(in_memory), Some(stored)) if in_memory.serial > stored.serial => in_memory,
+            (_, Some(stored)) => stored,
+            (Some(in_memory), None) => in_memory,
+            (None, None) => Record {
+                settings_digest,
+                ..Record::default()
+            },
+        };
         self.current.store(Some(Arc::new(record.clone())));
         record
     }
@@ -260,83 +292,116 @@ impl Tokens {
         self.current.store(Some(Arc::new(record)));
     }
 
-    async fn obtain(&self, mut record: Record) -> Result<Access, Failure> {
-        match self.ask_issuer(&mut record).await {
+    /// Requests a new token and saves it. A revoked refresh token is removed from the record.
+    async fn obtain_and_save(&self, mut record: Record) -> Result<Access, Failure> {
+        match self.request_token(&mut record).await {
             Ok(access) => {
                 self.save(record).await;
                 Ok(access)
             }
             Err(RenewalError::Revoked(cause)) => {
                 if record.refresh_token.take().is_some() {
-                    self.save(Record {
-                        serial: record.serial + 1,
-                        ..record
-                    })
-                    .await;
+                    record.serial += 1;
+                    self.save(record).await;
                 }
                 Err(self.sign_in_needed(&cause))
             }
-            Err(RenewalError::Passing(cause)) => {
+            Err(RenewalError::Transient(cause)) => {
                 Err(Failure::unavailable(format!("can't get a token: {cause}")))
             }
         }
     }
 
-    /// The token request is our own because rmcp's has no room for `audience` and other extra fields.
-    async fn ask_issuer(&self, record: &mut Record) -> Result<Access, RenewalError> {
+    /// Asks the token endpoint for a token, and updates `record` with the response. The request is
+    /// built here because `rmcp`'s can't carry `audience` and other extra fields.
+    async fn request_token(&self, record: &mut Record) -> Result<Access, RenewalError> {
         let issuer = match record.issuer.clone() {
             Some(issuer) => issuer,
-            None => self.find_issuer().await.map_err(RenewalError::Passing)?,
+            None => self
+                .discover_issuer()
+                .await
+                .map_err(RenewalError::Transient)?,
         };
-        let seed = self.oauth.refresh_token.as_ref().map(Secret::expose);
-        let mut form = match record.refresh_token.as_deref().or(seed) {
-            Some(token) if self.oauth.grant != Grant::ClientCredentials => {
-                vec![("grant_type", "refresh_token"), ("refresh_token", token)]
-            }
-            _ => vec![("grant_type", "client_credentials")],
-        };
-        form.push(("resource", &issuer.resource));
-        form.extend(
-            self.oauth
-                .scope
-                .as_deref()
-                .filter(|_| record.issuer.is_none())
-                .map(|scope| ("scope", scope)),
-        );
-        form.extend(
-            self.oauth
-                .audience
-                .as_deref()
-                .map(|audience| ("audience", audience)),
-        );
-        form.extend(
-            self.oauth
-                .extra_token_params
-                .iter()
-                .map(|(key, value)| (key.as_str(), value.expose())),
-        );
-
         let url = self
             .oauth
             .token_url
             .clone()
             .or_else(|| issuer.token_url.parse().ok());
-        let url = url.ok_or(RenewalError::Passing(
-            "the token endpoint is not a URL".into(),
-        ))?;
-        let standard = [
-            (ACCEPT, "application/json"),
-            (CONTENT_TYPE, "application/x-www-form-urlencoded"),
-        ];
-        let mut headers: HeaderMap = standard
-            .into_iter()
-            .map(|(name, it)| (name, HeaderValue::from_static(it)))
-            .collect();
-        let secret = issuer.registered_secret.as_deref().or(self
-            .oauth
-            .client_secret
-            .as_ref()
-            .map(Secret::expose));
+        let Some(url) = url else {
+            return Err(RenewalError::Transient(
+                "the token endpoint is not a URL".into(),
+            ));
+        };
+        let (headers, form) = self.build_token_request(record, &issuer);
+        let fetched = self
+            .http_client
+            .fetch(&url, headers, Some(form.into()), FETCH_LIMITS)
+            .await;
+        let Fetched { status, body, .. } = fetched.map_err(RenewalError::Transient)?;
+        let response: Value = serde_json::from_slice(&body).unwrap_or_default();
+
+        if status.is_success()
+            && let Some(access) = record.apply_token_response(&response)
+        {
+            // A refresh token that came from the config must not be stored.
+            if record.refresh_token.as_deref() == self.configured_refresh_token() {
+                record.refresh_token = None;
+            }
+            return Ok(access);
+        }
+        // Only the error's code is shown, because its description may quote the secrets that were
+        // sent.
+        Err(match response["error"].as_str() {
+            Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client"))
+                if !status.is_server_error() =>
+            {
+                RenewalError::Revoked(format!("the token endpoint answered {code}"))
+            }
+            _ => RenewalError::Transient(format!(
+                "the token endpoint answered {status} with no token"
+            )),
+        })
+    }
+
+    fn configured_refresh_token(&self) -> Option<&str> {
+        self.oauth.refresh_token.as_ref().map(Secret::expose)
+    }
+
+    /// Returns the headers and the form-encoded body of a token request.
+    fn build_token_request(&self, record: &Record, issuer: &Issuer) -> (HeaderMap, String) {
+        let oauth = &self.oauth;
+        let refresh_token = record
+            .refresh_token
+            .as_deref()
+            .or(self.configured_refresh_token());
+        let mut form = match refresh_token {
+            Some(token) if oauth.grant != Grant::ClientCredentials => {
+                vec![("grant_type", "refresh_token"), ("refresh_token", token)]
+            }
+            _ => vec![("grant_type", "client_credentials")],
+        };
+        form.push(("resource", issuer.resource.as_str()));
+        // A record has an issuer only after a sign-in, which has already settled the scope.
+        if record.issuer.is_none()
+            && let Some(scope) = oauth.scope.as_deref()
+        {
+            form.push(("scope", scope));
+        }
+        if let Some(audience) = oauth.audience.as_deref() {
+            form.push(("audience", audience));
+        }
+        let extra_params = oauth.extra_token_params.iter();
+        form.extend(extra_params.map(|(key, value)| (key.as_str(), value.expose())));
+
+        let mut headers = HeaderMap::new();
+        headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
+        headers.insert(
+            CONTENT_TYPE,
+            HeaderValue::from_static("application/x-www-form-urlencoded"),
+        );
+
+        let configured_secret = oauth.client_secret.as_ref().map(Secret::expose);
+        let secret = issuer.registered_secret.as_deref().or(configured_secret);
         let escape =
             |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
         match (issuer.client_id.as_deref(), secret) {
@@ -349,39 +414,14 @@ impl Tokens {
             }
         }
 
-        let form = url::form_urlencoded::Serializer::new(String::new())
+        let body = url::form_urlencoded::Serializer::new(String::new())
             .extend_pairs(form)
             .finish();
-        let fetched = self
-            .http_client
-            .fetch(&url, headers, Some(form.into()), LIMITS)
-            .await;
-        let Fetched { status, body, .. } = fetched.map_err(RenewalError::Passing)?;
-        let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
-        if let Some(access) = status
-            .is_success()
-            .then(|| record.accept(&answer))
-            .flatten()
-        {
-            record
-                .refresh_token
-                .take_if(|token| Some(token.as_str()) == seed);
-            return Ok(access);
-        }
-        // Only the error's code is shown: its description may quote what was sent.
-        Err(match answer["error"].as_str() {
-            Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client"))
-                if !status.is_server_error() =>
-            {
-                RenewalError::Revoked(format!("the token endpoint answered {code}"))
-            }
-            _ => RenewalError::Passing(format!(
-                "the token endpoint answered {status} with no token"
-            )),
-        })
+        (headers, body)
     }
 
-    async fn find_issuer(&self) -> Result<Issuer, String> {
+    /// Finds the issuer when no sign-in has stored one. A configured `tokenUrl` skips discovery.
+    async fn discover_issuer(&self) -> Result<Issuer, String> {
         let client_id = self.oauth.client_id.clone();
         let resource = self.resource().to_string();
         if self.oauth.token_url.is_some() {
@@ -393,13 +433,13 @@ impl Tokens {
                 basic_auth: false,
             });
         }
-        let found = self
-            .manager()
+        let discovered = self
+            .authorization_manager()
             .await?
             .resolve_metadata()
             .await
             .map_err(|error| error.to_string())?;
-        Ok(Issuer::new(&found.metadata, resource, client_id))
+        Ok(Issuer::new(&discovered.metadata, resource, client_id))
     }
 
     /// The server's URL without the parts that may hold a secret.
@@ -407,12 +447,14 @@ impl Tokens {
         let mut url = self.remote.url.clone();
         url.set_query(None);
         url.set_fragment(None);
-        let _ = (url.set_username(""), url.set_password(None));
+        let _ = url.set_username("");
+        let _ = url.set_password(None);
         url
     }
 
-    pub(super) async fn manager(&self) -> Result<AuthorizationManager, String> {
-        // In a cluster or behind a VPN, the identity provider has a private address.
+    pub(super) async fn authorization_manager(&self) -> Result<AuthorizationManager, String> {
+        // Private addresses are allowed because an identity provider in a cluster or behind a VPN
+        // has one.
         AuthorizationManager::new_allowing_private_addresses(self.resource())
             .await
             .map_err(|error| error.to_string())
@@ -429,8 +471,9 @@ impl Issuer {
             .additional_fields
             .get("token_endpoint_auth_methods_supported")
             .and_then(Value::as_array);
-        let supports =
-            |method: &str| methods.is_some_and(|methods| methods.iter().any(|it| it == method));
+        let supports = |method: &str| {
+            methods.is_some_and(|methods| methods.iter().any(|supported| supported == method))
+        };
         let basic_auth = supports("client_secret_basic") || !supports("client_secret_post");
         Self {
             token_url: metadata.token_endpoint.clone(),
@@ -443,19 +486,19 @@ impl Issuer {
 }
 
 impl Record {
-    /// Takes in a token endpoint's answer. A refresh token that it doesn't replace stays good.
-    pub fn accept(&mut self, answer: &Value) -> Option<Access> {
-        let text = |key: &str| answer[key].as_str().map(String::from);
-        let seconds = answer["expires_in"]
+    /// Updates the record from a token endpoint's response, and returns the access token if there
+    /// is one. The old refresh token and scope are kept unless the response replaces them.
+    pub fn apply_token_response(&mut self, response: &Value) -> Option<Access> {
+        let text = |key: &str| response[key].as_str().map(String::from);
+        let expires_in = response["expires_in"]
             .as_f64()
             .or_else(|| text("expires_in")?.parse().ok());
-        let life_ms = seconds.map_or(u64::from(u32::MAX) * 1000, |seconds| {
-            (seconds * 1000.0) as u64
-        });
-        let expires_at_ms = now_ms().saturating_add(life_ms);
+        let lifetime_ms =
+            expires_in.map_or(UNLIMITED_LIFETIME_MS, |seconds| (seconds * 1000.0) as u64);
+        let expires_at_ms = now_ms().saturating_add(lifetime_ms);
         let access = Access {
             token: text("access_token")?,
-            renew_at_ms: expires_at_ms - (life_ms / 2).min(60_000),
+            renew_at_ms: expires_at_ms - (lifetime_ms / 2).min(RENEWAL_MARGIN_MS),
             expires_at_ms,
         };
         self.serial += 1;
@@ -467,6 +510,7 @@ impl Record {
 }
 
 impl Access {
+    /// The `Authorization` value, or `None` if the token has characters that a header can't hold.
     fn header(&self) -> Option<HeaderValue> {
         let mut value = HeaderValue::try_from(format!("Bearer {}", self.token)).ok()?;
         value.set_sensitive(true);

@@ -1,4 +1,4 @@
-//! HTTP services that may refuse a call, change its arguments or add headers.
+//! Hooks are HTTP services that may refuse a call, change its arguments or add headers to it.
 
 use http::HeaderValue;
 use http::header::CONTENT_TYPE;
@@ -8,6 +8,7 @@ use crate::config::{Hook, NamedHeader, OnError};
 use crate::http::client::{Fetched, HttpClient};
 use crate::wire::{Failure, FailureCode, Json, headers};
 
+/// The JSON body that describes a tool call to a hook.
 #[derive(Serialize)]
 pub struct HookRequest<'a> {
     pub server: &'a str,
@@ -18,38 +19,41 @@ pub struct HookRequest<'a> {
     pub thread: &'a str,
 }
 
+/// The changes that a hook makes to a call that it allows.
 #[derive(Default)]
 pub struct HookResponse {
     pub arguments: Option<Json>,
     pub headers: Vec<(NamedHeader, HeaderValue)>,
 }
 
-/// `number` says which hook it is in messages: its URL may hold a secret.
+/// What a hook decided about a call.
+enum Verdict {
+    Allow(HookResponse),
+    /// Holds the reason for the refusal.
+    Deny(String),
+}
+
+/// Asks one hook about a call. If the hook fails, its `onError` setting decides.
+///
+/// Messages identify the hook by `number`, because its URL may hold a secret.
 pub async fn consult(
     http_client: &HttpClient,
     hook: &Hook,
     number: usize,
-    inquiry: &HookRequest<'_>,
-    limit: usize,
+    request: &HookRequest<'_>,
+    max_response_bytes: usize,
 ) -> Result<HookResponse, Failure> {
     let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))]
         .into_iter()
         .collect();
-    let answer = http_client
-        .fetch(
-            &hook.url,
-            headers,
-            Some(Json::of(inquiry).into_bytes()),
-            (hook.timeout, limit),
-        )
+    let body = Json::of(request).into_bytes();
+    let limits = (hook.timeout, max_response_bytes);
+    let response = http_client
+        .fetch(&hook.url, headers, Some(body), limits)
         .await;
-    let verdict = answer.and_then(|Fetched { status, body, .. }| match status.is_success() {
-        true => read(number, body),
-        false => Err(format!("it answered {status}")),
-    });
-    match verdict {
-        Ok(Ok(amendment)) => Ok(amendment),
-        Ok(Err(reason)) => Err(Failure::not_sent(
+    match response.and_then(|response| parse_verdict(number, response)) {
+        Ok(Verdict::Allow(changes)) => Ok(changes),
+        Ok(Verdict::Deny(reason)) => Err(Failure::not_sent(
             FailureCode::Denied,
             format!("a hook refused the call: {reason}"),
         )),
@@ -66,27 +70,32 @@ pub async fn consult(
     }
 }
 
-/// The outer error is a broken answer; the inner one is a refusal.
-fn read(number: usize, body: bytes::Bytes) -> Result<Result<HookResponse, String>, String> {
+/// Reads a hook's response. An error means that the hook failed, not that it refused the call.
+fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, String> {
+    let Fetched { status, body, .. } = response;
+    if !status.is_success() {
+        return Err(format!("it answered {status}"));
+    }
     let answer = Json::parse(body)
         .ok()
         .and_then(|json| json.object())
         .ok_or("its answer is not a JSON object")?;
-    // Such as `{"allow": false}`, which must not pass for consent.
-    if !answer.is_empty()
-        && !["deny", "arguments", "headers"]
-            .iter()
-            .any(|key| answer.has(key))
-    {
+    // An answer with only unknown keys, such as `{"allow": false}`, must not count as consent.
+    let has_known_key = ["deny", "arguments", "headers"]
+        .iter()
+        .any(|key| answer.has(key));
+    if !answer.is_empty() && !has_known_key {
         return Err(
             "its answer is not `{}`, and has none of `deny`, `arguments` and `headers`".into(),
         );
     }
+
     let field = |key| answer.get(key).filter(|value| *value != Json::NULL);
     if let Some(deny) = field("deny").filter(|deny| deny.text() != "false") {
-        return Ok(Err(deny
-            .decode()
-            .unwrap_or_else(|| "no reason was given".into())));
+        let reason = deny
+            .decode::<String>()
+            .unwrap_or_else(|| "no reason was given".into());
+        return Ok(Verdict::Deny(reason));
     }
     let arguments = field("arguments");
     if arguments
@@ -95,27 +104,30 @@ fn read(number: usize, body: bytes::Bytes) -> Result<Result<HookResponse, String
     {
         return Err("its `arguments` is not an object".into());
     }
-    let given = field("headers")
-        .unwrap_or(Json::EMPTY_OBJECT)
-        .object()
-        .unwrap_or_else(|| {
-            tracing::warn!(
-                hook = number,
-                "the hook's `headers` is not an object, and is ignored"
-            );
-            Default::default()
-        });
-    let header = |(name, value): (&str, Json)| {
-        let text = value.as_str().unwrap_or(value.text().into());
-        let mut value = HeaderValue::from_str(&text)
-            .map_err(|_| "one of its headers has a control character")?;
-        value.set_sensitive(true);
-        Ok::<_, String>((NamedHeader::parse(name)?, value))
+    let headers = parse_headers(number, field("headers").unwrap_or(Json::EMPTY_OBJECT))?;
+    Ok(Verdict::Allow(HookResponse { arguments, headers }))
+}
+
+/// Reads the `headers` of a hook's answer. A null is skipped, and any other value that is not a
+/// string is sent as its JSON text.
+fn parse_headers(number: usize, json: Json) -> Result<Vec<(NamedHeader, HeaderValue)>, String> {
+    let Some(object) = json.object() else {
+        tracing::warn!(
+            hook = number,
+            "the hook's `headers` is not an object, and is ignored"
+        );
+        return Ok(Vec::new());
     };
-    let headers = given
-        .entries()
-        .filter(|(_, value)| *value != Json::NULL)
-        .map(header)
-        .collect::<Result<_, _>>()?;
-    Ok(Ok(HookResponse { arguments, headers }))
+    let mut headers = Vec::new();
+    for (name, value) in object.entries() {
+        if value == Json::NULL {
+            continue;
+        }
+        let text = value.as_str().unwrap_or(value.text().into());
+        let mut header_value = HeaderValue::from_str(&text)
+            .map_err(|_| "one of its headers has a control character")?;
+        header_value.set_sensitive(true);
+        headers.push((NamedHeader::parse(name)?, header_value));
+    }
+    Ok(headers)
 }

@@ -1,4 +1,4 @@
-//! A token bucket for each profile and user.
+//! Rate limits, with a token bucket for each pair of profile and user.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,47 +10,54 @@ use tokio::time::Instant;
 use crate::config::RateLimit;
 use crate::wire::{Failure, FailureCode};
 
-/// Beyond this, the user who has been quiet longest starts afresh.
-const MAX_USERS: usize = 100_000;
+/// The most buckets that are kept. Beyond this number, the user who has been idle longest is
+/// forgotten, and starts again with a full bucket.
+const MAX_BUCKETS: usize = 100_000;
+/// The wait to report when the real one is too long for a `Duration`.
+const FALLBACK_WAIT: Duration = Duration::from_secs(u32::MAX as u64);
 
+/// The token buckets, keyed by profile and user.
 pub struct RateLimiter(Mutex<LruCache<[Arc<str>; 2], Bucket>>);
 
+/// One user's recent calls in one profile.
 struct Bucket {
+    /// The tokens that were used and not yet refilled, as of `updated`.
     spent: f64,
     updated: Instant,
 }
 
 impl Default for RateLimiter {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(MAX_USERS)))
+        Self(Mutex::new(LruCache::new(MAX_BUCKETS)))
     }
 }
 
 impl RateLimiter {
-    /// The limit comes with each call, so a reload changes it without refilling anyone's bucket.
+    /// Takes one token from the user's bucket, or fails with the time until a token is available.
+    /// The limit is passed with each call, so a reload can change the limit without refilling
+    /// anyone's bucket.
     pub fn admit(
         &self,
         profile: &Arc<str>,
         user: &Arc<str>,
         limit: RateLimit,
     ) -> Result<(), Failure> {
-        let (mut buckets, key, now) = (
-            self.0.lock(),
-            [profile.clone(), user.clone()],
-            Instant::now(),
-        );
-        let refilled = |bucket: &Bucket| {
-            bucket.spent - (now - bucket.updated).as_secs_f64() * limit.per_second
+        let mut buckets = self.0.lock();
+        let key = [profile.clone(), user.clone()];
+        let now = Instant::now();
+        let burst = limit.burst as f64;
+        let already_spent = match buckets.get(&key) {
+            Some(bucket) => {
+                let refilled = (now - bucket.updated).as_secs_f64() * limit.per_second;
+                (bucket.spent - refilled).clamp(0.0, burst)
+            }
+            None => 0.0,
         };
-        let spent = buckets
-            .get(&key)
-            .map_or(0.0, refilled)
-            .clamp(0.0, limit.burst as f64)
-            + 1.0;
-        let excess = spent - limit.burst as f64;
+        let spent = already_spent + 1.0;
+        let excess = spent - burst;
         if excess > 0.0 {
-            let wait = Duration::try_from_secs_f64(excess / limit.per_second)
-                .unwrap_or(Duration::from_secs(u32::MAX.into()));
+            let wait =
+                Duration::try_from_secs_f64(excess / limit.per_second).unwrap_or(FALLBACK_WAIT);
             let cause = format!(
                 "the profile allows each user {} calls a second",
                 limit.per_second
@@ -74,18 +81,16 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_refused_call_is_told_exactly_when_to_come_back() {
-        let (limiter, limit) = (
-            RateLimiter::default(),
-            RateLimit {
-                per_second: 0.5,
-                burst: 2,
-            },
-        );
+        let limiter = RateLimiter::default();
+        let limit = RateLimit {
+            per_second: 0.5,
+            burst: 2,
+        };
         let admit = |user: &str| {
             limiter
                 .admit(&"p".into(), &user.into(), limit)
                 .err()
-                .and_then(|it| it.retry_after)
+                .and_then(|failure| failure.retry_after)
         };
         assert_eq!(
             ["a", "a", "a", "b"].map(admit),

@@ -7,6 +7,9 @@ use tracing_subscriber::prelude::*;
 
 use super::sink::Sink;
 
+/// How many lines may wait to be written before new ones are dropped.
+const QUEUE_CAPACITY: usize = 4096;
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum LogFormat {
     #[default]
@@ -14,29 +17,29 @@ pub enum LogFormat {
     Json,
 }
 
-/// Flushes the logs on drop.
+/// A guard that flushes the logs when it is dropped.
 pub struct Logs(Sink);
 
+/// Installs the global logger. `RUST_LOG` can override `default_level`.
 pub fn init(format: LogFormat, default_level: &str) -> Logs {
-    let sink = Sink::new(io::stderr(), 4096, || {});
+    let sink = Sink::new(io::stderr(), QUEUE_CAPACITY, || {});
     let writer = sink.clone();
     let layer = tracing_subscriber::fmt::layer()
         .with_target(false)
-        .with_writer(move || Line(writer.clone()));
+        .with_writer(move || SinkWriter(writer.clone()));
     let layer = match format {
         LogFormat::Text => layer.with_ansi(console::colors_enabled_stderr()).boxed(),
         LogFormat::Json => layer.json().flatten_event(true).boxed(),
     };
-    // The default stands unless it is overridden, so a value that is empty or meant for another program hides nothing.
-    let wanted = EnvFilter::new(format!(
-        "{default_level},{}",
-        std::env::var("RUST_LOG").unwrap_or_default()
-    ));
-    // Libraries log URLs, headers and tokens, whatever the level that the operator asks for.
-    let own = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
-    let _ = tracing::subscriber::set_global_default(
-        tracing_subscriber::registry().with(layer.with_filter(wanted.and(own))),
-    );
+    // `RUST_LOG` is added to the default level instead of replacing it, so a value that is empty or
+    // meant for another program hides nothing.
+    let overrides = std::env::var("RUST_LOG").unwrap_or_default();
+    let level_filter = EnvFilter::new(format!("{default_level},{overrides}"));
+    // Libraries log URLs, headers and tokens, so their events are left out at every level.
+    let this_crate_only = filter_fn(|event| event.target().starts_with(env!("CARGO_CRATE_NAME")));
+    let subscriber =
+        tracing_subscriber::registry().with(layer.with_filter(level_filter.and(this_crate_only)));
+    let _ = tracing::subscriber::set_global_default(subscriber);
     Logs(sink)
 }
 
@@ -46,21 +49,23 @@ impl Drop for Logs {
     }
 }
 
-/// Text from outside with its control characters spelt out, so it can't forge a log line or drive a terminal.
+/// Escapes the control characters in untrusted text, so that the text can't forge a log line or
+/// control a terminal.
 pub fn printable(text: &str) -> String {
-    let spell = |letter: char| {
-        if letter.is_control() {
-            letter.escape_default().to_string()
+    let escape = |character: char| {
+        if character.is_control() {
+            character.escape_default().to_string()
         } else {
-            letter.into()
+            character.into()
         }
     };
-    text.chars().map(spell).collect()
+    text.chars().map(escape).collect()
 }
 
-struct Line(Sink);
+/// Adapts a `Sink` to `io::Write`. Each write is queued as one line.
+struct SinkWriter(Sink);
 
-impl io::Write for Line {
+impl io::Write for SinkWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.0.write(line.to_vec());
         Ok(line.len())

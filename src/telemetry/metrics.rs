@@ -1,4 +1,5 @@
-//! Prometheus metrics. Handles are resolved once, so counting a call looks up no label.
+//! Prometheus metrics. The handle of each series is resolved once, so counting a call needs no
+//! label lookup.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -15,8 +16,10 @@ use strum::{EnumCount, IntoStaticStr, VariantNames};
 const DURATION_BUCKETS: [f64; 14] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0,
 ];
+/// The values of the `result` label. Counters are indexed in this order.
 const RESULTS: &[&str] = &["ok", "error"];
 
+/// Why a pooled session was closed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum Eviction {
@@ -28,6 +31,7 @@ pub enum Eviction {
     Requested,
 }
 
+/// The phase of work in which a timeout ran out.
 #[derive(Clone, Copy, Debug, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum Phase {
@@ -37,6 +41,7 @@ pub enum Phase {
     Call,
 }
 
+/// How a tool call ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
 #[strum(serialize_all = "snake_case")]
 pub enum CallOutcome {
@@ -65,9 +70,10 @@ pub enum Rejection {
     Overloaded,
 }
 
+/// The registry of all metrics, and the handles of those that are not about one server.
 pub struct Metrics {
     registry: Registry,
-    families: Families,
+    families: ServerFamilies,
     servers: Mutex<HashMap<String, Arc<ServerMetrics>>>,
     reloads: Vec<IntCounter>,
     rejections: Vec<IntCounter>,
@@ -79,8 +85,8 @@ pub struct Metrics {
     last_reload: IntGauge,
 }
 
-/// The families that have a `server` label.
-struct Families {
+/// The metric families that have a `server` label.
+struct ServerFamilies {
     evictions: IntCounterVec,
     timeouts: IntCounterVec,
     connects: IntCounterVec,
@@ -92,71 +98,101 @@ struct Families {
     tools: IntGaugeVec,
 }
 
-impl Metrics {
-    pub fn new() -> Self {
-        fn add<C: Collector + Clone + 'static>(
-            registry: &Registry,
-            collector: prometheus::Result<C>,
-        ) -> C {
-            let collector = collector.expect("the metric's name and labels are valid");
-            registry
-                .register(Box::new(collector.clone()))
-                .expect("the metric's name is unique");
-            collector
-        }
-        let registry = Registry::new();
-        let opts = |name, help| Opts::new(name, help).namespace("mcp_sidecar");
-        let counters = |name, help, labels: &[&str]| {
-            add(&registry, IntCounterVec::new(opts(name, help), labels))
+impl ServerFamilies {
+    fn new(registry: &Registry) -> Self {
+        let server_gauges = |name: &str, help: &str| {
+            register(registry, IntGaugeVec::new(opts(name, help), &["server"]))
         };
-        let gauges = |name, help| add(&registry, IntGaugeVec::new(opts(name, help), &["server"]));
-        let gauge = |opts| add(&registry, IntGauge::with_opts(opts));
-
         let duration = HistogramOpts::from(opts(
             "tool_call_duration_seconds",
             "How long tool calls took.",
         ));
-        let families = Families {
-            evictions: counters("evictions_total", "Sessions closed.", &["server", "reason"]),
-            timeouts: counters(
+        Self {
+            evictions: register_counters(
+                registry,
+                "evictions_total",
+                "Sessions closed.",
+                &["server", "reason"],
+            ),
+            timeouts: register_counters(
+                registry,
                 "timeouts_total",
                 "Time limits that ran out.",
                 &["server", "phase"],
             ),
-            connects: counters(
+            connects: register_counters(
+                registry,
                 "connects_total",
                 "Attempts to open a session.",
                 &["server", "result"],
             ),
-            tool_calls: counters(
+            tool_calls: register_counters(
+                registry,
                 "tool_calls_total",
                 "Tool calls that ended.",
                 &["server", "tool", "outcome"],
             ),
-            duration: add(
-                &registry,
+            duration: register(
+                registry,
                 HistogramVec::new(duration.buckets(DURATION_BUCKETS.into()), &["server"]),
             ),
-            calls_in_flight: gauges("calls_in_flight", "Tool calls under way."),
-            sessions: gauges("sessions", "Pooled sessions, open or opening."),
-            up: gauges(
+            calls_in_flight: server_gauges("calls_in_flight", "Tool calls under way."),
+            sessions: server_gauges("sessions", "Pooled sessions, open or opening."),
+            up: server_gauges(
                 "server_up",
                 "1 if the server has a list and its last connect did not fail.",
             ),
-            tools: gauges("tools", "Tools served."),
-        };
-        let reloads = counters(
+            tools: server_gauges("tools", "Tools served."),
+        }
+    }
+}
+
+/// The options of a metric in the proxy's namespace.
+fn opts(name: &str, help: &str) -> Opts {
+    Opts::new(name, help).namespace("mcp_sidecar")
+}
+
+/// Adds a newly built collector to the registry, and returns a handle to the collector.
+fn register<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    collector: prometheus::Result<C>,
+) -> C {
+    let collector = collector.expect("the metric's name and labels are valid");
+    registry
+        .register(Box::new(collector.clone()))
+        .expect("the metric's name is unique");
+    collector
+}
+
+fn register_counters(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> IntCounterVec {
+    register(registry, IntCounterVec::new(opts(name, help), labels))
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let registry = Registry::new();
+        let families = ServerFamilies::new(&registry);
+        let gauge = |opts: Opts| register(&registry, IntGauge::with_opts(opts));
+        let reloads = register_counters(
+            &registry,
             "config_reloads_total",
             "Reloads of the config.",
             &["result"],
         );
-        let rejections = counters(
+        let rejections = register_counters(
+            &registry,
             "rejected_requests_total",
             "Requests that reached no server.",
             &["reason"],
         );
-        gauge(opts("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION")))
-            .set(1);
+        let build_info =
+            opts("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION"));
+        gauge(build_info).set(1);
         let last_reload = gauge(opts(
             "config_last_reload_successful",
             "0 while the config file can't be used.",
@@ -179,7 +215,7 @@ impl Metrics {
                 .map(|reason| rejections.with_label_values(&[reason]))
                 .collect(),
             tasks: gauge(opts("tasks", "Live tasks of the async runtime.")),
-            audit_dropped: add(
+            audit_dropped: register(
                 &registry,
                 IntCounter::with_opts(opts("audit_dropped_total", "Audit lines lost.")),
             ),
@@ -199,26 +235,27 @@ impl Metrics {
         }
     }
 
-    /// `up` has the enabled servers. A disabled one is neither up nor down.
+    /// Renders all metrics in Prometheus's text format. `up` yields each enabled server and whether
+    /// it is up. A disabled server is left out, because it is neither up nor down.
     pub fn render<'a>(
         &self,
         up: impl Iterator<Item = (&'a str, bool)>,
         bytes_in_flight: usize,
     ) -> String {
-        let _one_at_a_time = self.servers.lock();
+        // The lock keeps one scrape from resetting `up` while another is gathering it.
+        let _render_lock = self.servers.lock();
         self.families.up.reset();
-        up.for_each(|(server, is_up)| {
+        for (server, is_up) in up {
             self.families
                 .up
                 .with_label_values(&[server])
-                .set(is_up.into())
-        });
+                .set(is_up.into());
+        }
         self.bytes_in_flight.set(bytes_in_flight as i64);
-        self.tasks.set(
-            tokio::runtime::Handle::current()
-                .metrics()
-                .num_alive_tasks() as i64,
-        );
+        let live_tasks = tokio::runtime::Handle::current()
+            .metrics()
+            .num_alive_tasks();
+        self.tasks.set(live_tasks as i64);
         TextEncoder::new()
             .encode_to_string(&self.registry.gather())
             .unwrap_or_default()
@@ -233,8 +270,9 @@ impl Metrics {
         self.rejections[reason as usize].inc();
     }
 
+    /// Returns one server's metrics, and creates its series on first use.
     pub fn server(&self, name: &str) -> Arc<ServerMetrics> {
-        let all = &self.families;
+        let families = &self.families;
         let series = |family: &IntCounterVec, labels: &[&str]| {
             labels
                 .iter()
@@ -243,16 +281,16 @@ impl Metrics {
         };
         let create = || ServerMetrics {
             name: name.into(),
-            evictions: series(&all.evictions, Eviction::VARIANTS),
-            timeouts: series(&all.timeouts, Phase::VARIANTS),
-            connects: series(&all.connects, RESULTS),
-            tool_calls: all.tool_calls.clone(),
+            evictions: series(&families.evictions, Eviction::VARIANTS),
+            timeouts: series(&families.timeouts, Phase::VARIANTS),
+            connects: series(&families.connects, RESULTS),
+            tool_calls: families.tool_calls.clone(),
             called_tools: Mutex::default(),
             is_removed: AtomicBool::new(false),
-            duration: all.duration.with_label_values(&[name]),
-            calls_in_flight: all.calls_in_flight.with_label_values(&[name]),
-            sessions: all.sessions.with_label_values(&[name]),
-            tools: all.tools.with_label_values(&[name]),
+            duration: families.duration.with_label_values(&[name]),
+            calls_in_flight: families.calls_in_flight.with_label_values(&[name]),
+            sessions: families.sessions.with_label_values(&[name]),
+            tools: families.tools.with_label_values(&[name]),
         };
         self.servers
             .lock()
@@ -261,29 +299,35 @@ impl Metrics {
             .clone()
     }
 
-    /// Drops the series of servers that are gone.
+    /// Removes the series of every server for which `keep` returns false.
     pub fn retain_servers(&self, keep: impl Fn(&str) -> bool) {
-        let all = &self.families;
+        let families = &self.families;
         for (name, server) in self.servers.lock().extract_if(|name, _| !keep(name)) {
             server.is_removed.store(true, Ordering::Relaxed);
             server.retain_tools(|_| false);
-            remove_series(&all.evictions, &[&name], Eviction::VARIANTS);
-            remove_series(&all.timeouts, &[&name], Phase::VARIANTS);
-            remove_series(&all.connects, &[&name], RESULTS);
-            let _ = all.duration.remove_label_values(&[&name]);
-            for family in [&all.calls_in_flight, &all.sessions, &all.tools] {
+            remove_series(&families.evictions, &[&name], Eviction::VARIANTS);
+            remove_series(&families.timeouts, &[&name], Phase::VARIANTS);
+            remove_series(&families.connects, &[&name], RESULTS);
+            let _ = families.duration.remove_label_values(&[&name]);
+            for family in [
+                &families.calls_in_flight,
+                &families.sessions,
+                &families.tools,
+            ] {
                 let _ = family.remove_label_values(&[&name]);
             }
         }
     }
 }
 
-fn remove_series(family: &IntCounterVec, fixed: &[&str], last: &[&str]) {
-    for label in last {
-        let _ = family.remove_label_values(&[fixed, &[label]].concat());
+/// Removes each series whose labels are `leading_labels` followed by one of `last_labels`.
+fn remove_series(family: &IntCounterVec, leading_labels: &[&str], last_labels: &[&str]) {
+    for label in last_labels {
+        let _ = family.remove_label_values(&[leading_labels, &[label]].concat());
     }
 }
 
+/// The handles of one server's series.
 pub struct ServerMetrics {
     pub name: String,
     evictions: Vec<IntCounter>,
@@ -291,7 +335,8 @@ pub struct ServerMetrics {
     connects: Vec<IntCounter>,
     tool_calls: IntCounterVec,
     called_tools: Mutex<HashMap<String, Arc<ToolCounters>>>,
-    /// A call that outlives its server must not bring a series back.
+    /// Set when the server is removed, so that a call that outlives the server doesn't bring a
+    /// series back.
     is_removed: AtomicBool,
     pub duration: Histogram,
     pub calls_in_flight: IntGauge,
@@ -299,7 +344,8 @@ pub struct ServerMetrics {
     pub tools: IntGauge,
 }
 
-/// A series appears with its first call: six for each of thousands of tools would swamp Prometheus.
+/// One tool's call counters, indexed by outcome. Each series is created by its first call, because
+/// six series for each of thousands of tools would swamp Prometheus.
 #[derive(Default)]
 pub struct ToolCounters([OnceLock<IntCounter>; CallOutcome::COUNT]);
 
@@ -316,7 +362,8 @@ impl ServerMetrics {
         self.connects[usize::from(!ok)].inc();
     }
 
-    /// `handles` caches the counters of `tool`, which must come from a list and never from a client.
+    /// Counts a finished call. `handles` caches the counters of `tool`. The tool's name becomes a
+    /// label, so it must come from a server's list and never from a client.
     pub fn called(&self, tool: &str, handles: &OnceLock<Arc<ToolCounters>>, outcome: CallOutcome) {
         if self.is_removed.load(Ordering::Relaxed) {
             return;
@@ -335,6 +382,7 @@ impl ServerMetrics {
         counters.0[outcome as usize].get_or_init(resolve).inc();
     }
 
+    /// Removes the series of every tool for which `keep` returns false.
     pub fn retain_tools(&self, keep: impl Fn(&str) -> bool) {
         for (tool, _) in self.called_tools.lock().extract_if(|tool, _| !keep(tool)) {
             remove_series(

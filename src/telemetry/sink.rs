@@ -1,48 +1,61 @@
-//! Writes lines on a thread of its own, so that a slow disk or an unread pipe never holds up a call.
+//! Writes lines on a dedicated thread, so that a slow disk or an unread pipe never delays a call.
 
 use std::io::Write;
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
-enum Order {
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// How often a flush tries again to get into a full queue.
+const FLUSH_RETRY_INTERVAL: Duration = Duration::from_millis(5);
+
+/// An instruction for the writer thread.
+enum Command {
     Write(Vec<u8>),
+    /// The thread drops the sender to signal that it has handled all earlier lines.
     Flush(SyncSender<()>),
 }
 
+/// A handle to a writer thread and its bounded queue.
 #[derive(Clone)]
-pub struct Sink(SyncSender<Order>);
+pub struct Sink(SyncSender<Command>);
 
 impl Sink {
-    /// `on_loss` hears of each line that `target` didn't take. The thread ends with the last clone.
+    /// Starts the writer thread, which ends when the last clone of the sink is dropped. `on_loss`
+    /// is called for each line that can't be written to `target`.
     pub fn new(
         mut target: impl Write + Send + 'static,
         capacity: usize,
         on_loss: impl Fn() + Send + 'static,
     ) -> Self {
-        let (orders, queue) = mpsc::sync_channel(capacity);
+        let (sender, queue) = mpsc::sync_channel(capacity);
         std::thread::spawn(move || {
-            for order in queue {
-                match order {
-                    Order::Write(line) => target.write_all(&line).unwrap_or_else(|_| on_loss()),
-                    Order::Flush(done) => drop(done),
+            for command in queue {
+                match command {
+                    Command::Write(line) => {
+                        if target.write_all(&line).is_err() {
+                            on_loss();
+                        }
+                    }
+                    Command::Flush(done) => drop(done),
                 }
             }
         });
-        Self(orders)
+        Self(sender)
     }
 
-    /// False if the queue is full and the line is dropped.
+    /// Queues a line without blocking. Returns false if the queue is full and the line is dropped.
     pub fn write(&self, line: Vec<u8>) -> bool {
-        self.0.try_send(Order::Write(line)).is_ok()
+        self.0.try_send(Command::Write(line)).is_ok()
     }
 
-    /// Blocks, for a moment at most, until the lines so far are written.
+    /// Blocks until the lines queued so far are written, or for `FLUSH_TIMEOUT` at most.
     pub fn flush(&self) {
-        let deadline = Instant::now() + Duration::from_secs(1);
+        let deadline = Instant::now() + FLUSH_TIMEOUT;
         let (done, flushed) = mpsc::sync_channel(0);
-        while self.0.try_send(Order::Flush(done.clone())).is_err() && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(5));
+        while self.0.try_send(Command::Flush(done.clone())).is_err() && Instant::now() < deadline {
+            std::thread::sleep(FLUSH_RETRY_INTERVAL);
         }
+        // The wait below ends when the last sender is dropped, which must be the queued one.
         drop(done);
         let _ = flushed.recv_timeout(deadline.saturating_duration_since(Instant::now()));
     }

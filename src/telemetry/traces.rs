@@ -15,29 +15,27 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData};
 
 use crate::wire::{Json, Method, Object, meta};
 
+/// A client chooses its request ids, so their length in a span is bounded.
+const MAX_REQUEST_ID_CHARS: usize = 128;
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Starts spans, and exports them in batches.
 pub struct Tracer {
     provider: SdkTracerProvider,
     tracer: SdkTracer,
 }
 
-/// Ends on drop.
+/// The span of one request. The span ends when it is dropped.
 pub struct Span(Box<opentelemetry_sdk::trace::Span>);
 
 impl Tracer {
-    /// `None` unless the standard variables ask for traces. Blocks, so call it outside the runtime.
+    /// Returns `None` unless the standard `OTEL_*` variables ask for traces. This function blocks,
+    /// so call it outside the async runtime.
     pub fn from_environment() -> Option<Self> {
-        let variable = |name: &str| std::env::var(name).ok().filter(|value| !value.is_empty());
-        let otlp = |name| {
-            variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
-                .or(variable(&format!("OTEL_EXPORTER_OTLP_{name}")))
-        };
-        let is_on = variable("OTEL_TRACES_EXPORTER")
-            .map_or(otlp("ENDPOINT").is_some(), |it| it.contains("otlp"));
-        if !is_on || variable("OTEL_SDK_DISABLED").is_some_and(|it| it.eq_ignore_ascii_case("true"))
-        {
+        if !is_tracing_enabled() {
             return None;
         }
-        let protocol = match otlp("PROTOCOL").as_deref() {
+        let protocol = match otlp_setting("PROTOCOL").as_deref() {
             None | Some("http/protobuf") => Protocol::HttpBinary,
             Some("http/json") => Protocol::HttpJson,
             Some(other) => {
@@ -59,15 +57,8 @@ impl Tracer {
             otlp,
             is_failing: AtomicBool::new(false),
         };
-        let mut resource = Resource::builder()
-            .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
-        let is_named =
-            variable("OTEL_RESOURCE_ATTRIBUTES").is_some_and(|it| it.contains("service.name="));
-        if !is_named && variable("OTEL_SERVICE_NAME").is_none() {
-            resource = resource.with_service_name(env!("CARGO_PKG_NAME"));
-        }
         let provider = SdkTracerProvider::builder()
-            .with_resource(resource.build())
+            .with_resource(service_resource())
             .with_batch_exporter(exporter)
             .build();
         Some(Self {
@@ -76,7 +67,8 @@ impl Tracer {
         })
     }
 
-    /// Continues the trace in the params' `_meta`, or else the one in the HTTP headers.
+    /// Starts the span of a request. The span continues the trace in the params' `_meta`, or else
+    /// the trace in the HTTP headers.
     pub fn start(
         &self,
         method: &Method,
@@ -84,53 +76,91 @@ impl Tracer {
         params: &Object,
         headers: &http::HeaderMap,
     ) -> Span {
-        let in_params = meta::get(params, meta::TRACEPARENT).is_some();
-        let field = |key: &str| {
-            if in_params {
-                meta::get(params, key)?.decode::<String>()
-            } else {
-                Some(headers.get(key)?.to_str().ok()?.to_owned())
-            }
-        };
-        let fields = [meta::TRACEPARENT, meta::TRACESTATE]
-            .into_iter()
-            .filter_map(|key| Some((key.into(), field(key)?)));
-        let carrier: HashMap<String, String> = fields.collect();
-        let parent = TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier);
+        let parent = parent_context(params, headers);
         let name = if let Method::Other(_) = method {
             "_OTHER"
         } else {
             method.as_ref()
         };
-        let span = self
+        let builder = self
             .tracer
             .span_builder(name.to_owned())
             .with_kind(SpanKind::Server);
-        let mut span = Span(Box::new(span.start_with_context(&self.tracer, &parent)));
+        let mut span = Span(Box::new(builder.start_with_context(&self.tracer, &parent)));
         span.set("mcp.method.name", name);
-        span.set(
-            "jsonrpc.request.id",
-            &id.text()
-                .trim_matches('"')
-                .chars()
-                .take(128)
-                .collect::<String>(),
-        );
+        let unquoted_id = id.text().trim_matches('"');
+        let request_id: String = unquoted_id.chars().take(MAX_REQUEST_ID_CHARS).collect();
+        span.set("jsonrpc.request.id", &request_id);
         span
     }
 
-    /// Sends what is left. Blocks.
+    /// Exports the remaining spans, and blocks for up to `SHUTDOWN_TIMEOUT` to do so.
     pub fn shut_down(&self) {
-        let _ = self.provider.shutdown_with_timeout(Duration::from_secs(2));
+        let _ = self.provider.shutdown_with_timeout(SHUTDOWN_TIMEOUT);
     }
 }
 
+/// Reads an environment variable. An empty value counts as unset.
+fn env_var(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// Reads a setting of the OTLP exporter. The variable for traces overrides the general one.
+fn otlp_setting(name: &str) -> Option<String> {
+    env_var(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
+        .or_else(|| env_var(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+fn is_tracing_enabled() -> bool {
+    let wants_otlp = match env_var("OTEL_TRACES_EXPORTER") {
+        Some(exporters) => exporters.contains("otlp"),
+        None => otlp_setting("ENDPOINT").is_some(),
+    };
+    let is_disabled =
+        env_var("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    wants_otlp && !is_disabled
+}
+
+/// Describes the proxy to the collector. A service name from the environment overrides the default.
+fn service_resource() -> Resource {
+    let mut resource = Resource::builder()
+        .with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+    let is_named_in_attributes = env_var("OTEL_RESOURCE_ATTRIBUTES")
+        .is_some_and(|attributes| attributes.contains("service.name="));
+    if !is_named_in_attributes && env_var("OTEL_SERVICE_NAME").is_none() {
+        resource = resource.with_service_name(env!("CARGO_PKG_NAME"));
+    }
+    resource.build()
+}
+
+/// Reads the caller's trace context from `_meta` if that has a `traceparent`, and otherwise from
+/// the HTTP headers.
+fn parent_context(params: &Object, headers: &http::HeaderMap) -> Context {
+    let in_params = meta::get(params, meta::TRACEPARENT).is_some();
+    let field = |key: &str| {
+        if in_params {
+            meta::get(params, key)?.decode::<String>()
+        } else {
+            Some(headers.get(key)?.to_str().ok()?.to_owned())
+        }
+    };
+    let mut carrier: HashMap<String, String> = HashMap::new();
+    for key in [meta::TRACEPARENT, meta::TRACESTATE] {
+        if let Some(value) = field(key) {
+            carrier.insert(key.into(), value);
+        }
+    }
+    TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier)
+}
+
 impl Span {
+    /// Sets an attribute.
     pub fn set(&mut self, key: &'static str, value: &str) {
         self.0.set_attribute(KeyValue::new(key, value.to_owned()));
     }
 
-    /// Names the span after a tool or prompt that is in a list, as in `tools/call git__git_status`.
+    /// Names the span after its tool or prompt, as in `tools/call git__git_status`. The `target`
+    /// must be a listed name.
     pub fn name(&mut self, method: &Method, target: &str) {
         self.0.update_name(format!("{} {target}", method.as_ref()));
         if *method == Method::CallTool {
@@ -141,29 +171,33 @@ impl Span {
         }
     }
 
+    /// Marks the span as failed, with `kind` as its `error.type`.
     pub fn fail(&mut self, kind: &str) {
         self.set("error.type", kind);
         self.0.set_status(Status::error(""));
     }
 
-    /// Makes a server's spans children of this one.
+    /// Writes this span's context into the params' `_meta`, so that the server's spans become its
+    /// children.
     pub fn propagate(&self, params: &mut Object) {
-        let (span, meta) = (self.0.span_context(), params.object_or_insert(meta::META));
+        let context = self.0.span_context();
+        let meta = params.object_or_insert(meta::META);
         let parent = format!(
             "00-{}-{}-{:02x}",
-            span.trace_id(),
-            span.span_id(),
-            span.trace_flags().to_u8()
+            context.trace_id(),
+            context.span_id(),
+            context.trace_flags().to_u8()
         );
         meta.set(meta::TRACEPARENT, parent.as_str());
-        let state = span.trace_state().header();
+        let state = context.trace_state().header();
         if !state.is_empty() && !meta.has(meta::TRACESTATE) {
             meta.set(meta::TRACESTATE, state.as_str());
         }
     }
 }
 
-/// Logs when exports begin to fail and when they work again, since the library's own logs are filtered out.
+/// Wraps the OTLP exporter to log when exports begin to fail and when they work again, because the
+/// library's own logs are filtered out.
 #[derive(Debug)]
 struct Exporter {
     otlp: SpanExporter,
