@@ -1,4 +1,4 @@
-//! How a server is started or reached. A change to any of it ends the server's sessions.
+//! How a server is started or reached. Changing any of these settings ends the server's sessions.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,6 +16,7 @@ use super::values::{Pairs, keywords, setting};
 use super::variables::{Template, expand_home};
 use super::{Globs, Secret};
 
+/// The part of a server's entry that is needed to open a connection.
 #[derive(Clone, PartialEq)]
 pub struct ConnectionConfig {
     pub endpoint: Endpoint,
@@ -23,12 +24,14 @@ pub struct ConnectionConfig {
     pub isolation: Isolation,
 }
 
+/// Where a server is: in a program that the proxy starts, or at a URL.
 #[derive(Clone, PartialEq)]
 pub enum Endpoint {
     Program(Program),
     Remote(Box<Remote>),
 }
 
+/// A server that runs as a child process and speaks over stdio.
 #[derive(Clone, PartialEq)]
 pub struct Program {
     pub command: Template,
@@ -39,6 +42,7 @@ pub struct Program {
     pub workspace_root: Option<PathBuf>,
 }
 
+/// A server that is reached over HTTP.
 #[derive(Clone, PartialEq)]
 pub struct Remote {
     pub url: Url,
@@ -48,20 +52,23 @@ pub struct Remote {
     pub oauth: Option<OAuth>,
 }
 
+/// The transport of a remote server: Streamable HTTP or HTTP+SSE.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub enum RemoteKind {
     Http,
     Sse,
 }
 
+/// The value of an entry's `type` key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Type {
+enum TransportType {
     Stdio,
     Http,
     Sse,
 }
-keywords!(Type { "stdio" => Stdio, "http" => Http, "sse" => Sse });
+keywords!(TransportType { "stdio" => Stdio, "http" => Http, "sse" => Sse });
 
+/// The protocol era to speak with a server. `Auto` detects the era.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub enum Protocol {
     #[default]
@@ -71,7 +78,7 @@ pub enum Protocol {
 }
 keywords!(Protocol { "auto" => Auto, "legacy" => Legacy, "modern" => Modern });
 
-/// How much of a caller's scope keys a session.
+/// How much of a caller's scope goes into the session key, and so which callers share a session.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub enum Isolation {
     Shared,
@@ -82,6 +89,7 @@ pub enum Isolation {
 }
 keywords!(Isolation { "shared" => Shared, "user" => User, "thread" => Thread, "client" => Client });
 
+/// How the proxy gets OAuth tokens for a remote server.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct OAuth {
     pub grant: Grant,
@@ -96,6 +104,7 @@ pub struct OAuth {
     pub extra_token_params: Vec<(String, Secret)>,
 }
 
+/// The OAuth grant type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Grant {
@@ -112,35 +121,34 @@ impl ConnectionConfig {
     /// Names this connection in the state store, without giving its secrets away.
     pub fn fingerprint(&self) -> String {
         let endpoint = match &self.endpoint {
-            Endpoint::Program(it) => {
-                let folders = [it.workspace_root.clone(), std::env::current_dir().ok()];
+            Endpoint::Program(program) => {
+                let folders = [program.workspace_root.clone(), std::env::current_dir().ok()];
                 let folders = folders.map(|folder| folder.map(|path| path.display().to_string()));
                 json!([
-                    it.command,
-                    it.args,
-                    it.env,
-                    it.cwd,
-                    it.inherit_env.patterns(),
+                    program.command,
+                    program.args,
+                    program.env,
+                    program.cwd,
+                    program.inherit_env.patterns(),
                     folders
                 ])
             }
-            Endpoint::Remote(it) => {
-                let headers: Vec<_> = it
+            Endpoint::Remote(remote) => {
+                let headers: Vec<_> = remote
                     .headers
                     .iter()
                     .map(|(name, value)| (name.as_str(), value.as_bytes()))
                     .collect();
                 json!([
-                    it.url.as_str(),
+                    remote.url.as_str(),
                     headers,
-                    it.kind,
-                    it.oauth.as_ref().map(OAuth::fingerprint)
+                    remote.kind,
+                    remote.oauth.as_ref().map(OAuth::fingerprint)
                 ])
             }
         };
-        hex::encode(Sha256::digest(
-            json!([endpoint, self.protocol, self.isolation]).to_string(),
-        ))
+        let identity = json!([endpoint, self.protocol, self.isolation]);
+        hex::encode(Sha256::digest(identity.to_string()))
     }
 
     pub fn remote(&self) -> Option<&Remote> {
@@ -150,32 +158,31 @@ impl ConnectionConfig {
         }
     }
 
-    /// As when a token rotates: the same server, reached with other headers.
+    /// Whether both connections are equal apart from their headers, as after a token is rotated.
     pub fn differs_only_in_headers(&self, other: &Self) -> bool {
-        let mut same = self.clone();
-        if let (Endpoint::Remote(mine), Some(theirs)) = (&mut same.endpoint, other.remote()) {
+        let mut adjusted = self.clone();
+        if let (Endpoint::Remote(mine), Some(theirs)) = (&mut adjusted.endpoint, other.remote()) {
             mine.headers.clone_from(&theirs.headers);
         }
-        same == *other
+        adjusted == *other
     }
 }
 
 impl OAuth {
-    /// Covers what decides whose tokens these are, so tokens got under other settings aren't used.
+    /// A hash of the settings that decide whose tokens the proxy gets. It keeps tokens that were
+    /// obtained under other settings from being used.
     pub fn fingerprint(&self) -> String {
-        let (token_url, seed) = (
-            self.token_url.as_ref().map(Url::as_str),
-            self.refresh_token.as_ref(),
-        );
-        let terms = json!([
+        let token_url = self.token_url.as_ref().map(Url::as_str);
+        let refresh_token = self.refresh_token.as_ref().map(Secret::expose);
+        let identity = json!([
             self.grant,
             self.client_id,
             token_url,
-            seed.map(Secret::expose),
+            refresh_token,
             self.scope,
             self.audience
         ]);
-        hex::encode(Sha256::digest(terms.to_string()))
+        hex::encode(Sha256::digest(identity.to_string()))
     }
 }
 
@@ -218,44 +225,53 @@ impl Section for OAuth {
         if port.is_some() && oauth.redirect_port.is_none() {
             keys.error("redirectPort", "`redirectPort` is at most 65535");
         }
-        match oauth.grant {
-            Grant::ClientCredentials if !keys.has("clientId") || !keys.has("clientSecret") => {
-                keys.error(
-                    "grant",
-                    "the client_credentials grant needs `clientId` and `clientSecret`",
-                );
-            }
-            Grant::RefreshToken if !keys.has("refreshToken") => {
-                keys.error("grant", "the refresh_token grant needs `refreshToken`");
-            }
-            _ => {}
-        }
+        check_grant_keys(oauth.grant, keys);
         oauth
     }
 }
 
+/// Reports an error if a key that the grant needs is missing.
+fn check_grant_keys(grant: Grant, keys: &mut Keys) {
+    match grant {
+        Grant::ClientCredentials if !keys.has("clientId") || !keys.has("clientSecret") => {
+            keys.error(
+                "grant",
+                "the client_credentials grant needs `clientId` and `clientSecret`",
+            );
+        }
+        Grant::RefreshToken if !keys.has("refreshToken") => {
+            keys.error("grant", "the refresh_token grant needs `refreshToken`");
+        }
+        _ => {}
+    }
+}
+
 setting!(Option<OAuth>, {"anyOf": [{"type": "boolean"}, (OAuth::schema())]}, |node, context| match node.flag() {
-    Some(on) => Ok(on.then(OAuth::default)),
+    Some(enabled) => Ok(enabled.then(OAuth::default)),
     None => <OAuth as Setting>::read(node, context).map(Some),
 });
 
+/// Which of the proxy's environment variables a program inherits: all, none, or those that match.
 struct InheritEnv(Globs);
 
 setting!(InheritEnv, {"anyOf": [{"type": "boolean"}, (Globs::schema())]}, |node, context| match node.flag() {
-    Some(all) => Globs::new(if all { vec!["*".into()] } else { Vec::new() }).map(InheritEnv),
+    Some(true) => Globs::new(vec!["*".into()]).map(InheritEnv),
+    Some(false) => Globs::new(Vec::new()).map(InheritEnv),
     None => Globs::read(node, context).map(InheritEnv),
 });
 
 /// The connection keys of an entry, before they are checked against each other.
 pub(super) struct ConnectionKeys {
-    kind: Option<Type>,
+    kind: Option<TransportType>,
     pub program: Option<Program>,
     pub remote: Option<Remote>,
     protocol: Protocol,
     isolation: Isolation,
 }
 
+/// The keys that apply only to an entry with a `command`.
 pub(super) const PROGRAM_KEYS: [&str; 5] = ["args", "env", "envFile", "cwd", "inheritEnv"];
+/// The keys that apply only to an entry with a `url`.
 pub(super) const REMOTE_KEYS: [&str; 2] = ["headers", "oauth"];
 
 impl ConnectionKeys {
@@ -280,42 +296,37 @@ impl ConnectionKeys {
         }
     }
 
+    /// The entry's `type`, as given or as implied by its other keys.
     pub fn type_name(&self) -> Option<&'static str> {
         match (self.kind, &self.program, &self.remote) {
-            (Some(Type::Stdio), ..) | (None, Some(_), _) => Some("stdio"),
-            (Some(Type::Sse), ..) => Some("sse"),
-            (Some(Type::Http), ..) | (None, _, Some(_)) => Some("http"),
+            (Some(TransportType::Stdio), ..) | (None, Some(_), _) => Some("stdio"),
+            (Some(TransportType::Sse), ..) => Some("sse"),
+            (Some(TransportType::Http), ..) | (None, _, Some(_)) => Some("http"),
             (None, None, None) => None,
         }
     }
 
+    /// Checks the keys against each other and builds the connection that they describe.
     pub fn finish(self, workspace_root: Option<&Path>) -> Result<ConnectionConfig, &'static str> {
         let endpoint = match (self.kind, self.program, self.remote) {
             (None, Some(_), Some(_)) => return Err("give `command` or `url`, not both"),
-            (None | Some(Type::Stdio), Some(program), _) => {
+            (None | Some(TransportType::Stdio), Some(program), _) => {
                 let program = Program {
                     workspace_root: workspace_root.map(Path::to_owned),
                     ..program
                 };
-                let mut templates = program
-                    .args
-                    .iter()
-                    .chain(program.env.values())
-                    .chain(&program.cwd);
-                let needs_workspace =
-                    program.command.needs_workspace() || templates.any(Template::needs_workspace);
-                if needs_workspace && workspace_root.is_none() {
+                if needs_workspace(&program) && workspace_root.is_none() {
                     return Err("${workspace} needs `sidecar.workspaces.root`");
                 }
                 Endpoint::Program(program)
             }
-            (Some(Type::Sse), ..) if self.protocol == Protocol::Modern => {
+            (Some(TransportType::Sse), ..) if self.protocol == Protocol::Modern => {
                 return Err("`type` sse has no modern era; remove `protocol`");
             }
-            (None | Some(Type::Http | Type::Sse), _, Some(remote)) => {
+            (None | Some(TransportType::Http | TransportType::Sse), _, Some(remote)) => {
                 Endpoint::Remote(Box::new(remote))
             }
-            (Some(Type::Stdio), None, _) => return Err("`type` stdio needs a `command`"),
+            (Some(TransportType::Stdio), None, _) => return Err("`type` stdio needs a `command`"),
             (Some(_), _, None) => return Err("this `type` needs a `url`"),
             (None, None, None) => return Err("give a `command` to start or a `url` to reach"),
         };
@@ -327,34 +338,29 @@ impl ConnectionKeys {
     }
 }
 
+/// Whether any part of the program uses `${workspace}`.
+fn needs_workspace(program: &Program) -> bool {
+    program.command.needs_workspace()
+        || program.args.iter().any(Template::needs_workspace)
+        || program.env.values().any(Template::needs_workspace)
+        || program.cwd.as_ref().is_some_and(Template::needs_workspace)
+}
+
+/// Reads the keys of a stdio server. Returns `None` if the entry has no usable `command`.
 fn read_program(keys: &mut Keys) -> Option<Program> {
     let command: Option<Template> = keys.get("command", "The program of a stdio server.");
     let args: Vec<Template> = keys.get("args", "Its arguments.").unwrap_or_default();
-    let from_file =
+    let env_file =
         keys.get::<EnvFile>("envFile", "A file of NAME=value lines; `env` wins over it.");
-    let given = keys.get::<Pairs<Template>>("env", "Its environment variables.");
+    let env_pairs = keys.get::<Pairs<Template>>("env", "Its environment variables.");
     let cwd = keys.get::<Template>("cwd", "Its working folder.");
     let inherit = keys.get::<InheritEnv>(
         "inheritEnv",
         "True, or globs: variables of the proxy that it also gets.",
     );
 
-    let env: BTreeMap<_, _> = from_file
-        .map(|it| it.0)
-        .into_iter()
-        .chain(given.map(|it| it.0))
-        .flatten()
-        .collect();
-    if env
-        .keys()
-        .any(|name| name.is_empty() || name.contains(['=', '\0']))
-    {
-        keys.error("env", "a name in `env` is empty or has an = in it");
-    }
+    let env = merge_env(env_file, env_pairs, keys);
     let variables = &mut keys.context.variables;
-    env.iter()
-        .filter(|(name, _)| *name != "PATH")
-        .for_each(|(_, value)| variables.secrets.add(&value.0));
     let cwd = cwd.map(|cwd| {
         if cwd.needs_workspace() {
             cwd
@@ -363,18 +369,7 @@ fn read_program(keys: &mut Keys) -> Option<Program> {
         }
     });
 
-    let command = expand_home(command?.0.trim());
-    let is_a_line =
-        args.is_empty() && command.contains(char::is_whitespace) && !is_program(&command);
-    let words = if is_a_line {
-        shell_words::split(&command).unwrap_or_default()
-    } else {
-        vec![command]
-    };
-    let mut words = words
-        .into_iter()
-        .chain(args.into_iter().map(|arg| arg.0))
-        .map(|word| Template(expand_home(&word)));
+    let mut words = command_words(command?.0.trim(), args).into_iter();
     let Some(command) = words.next().filter(|command| !command.0.is_empty()) else {
         keys.error("command", "`command` is empty or has an unclosed quote");
         return None;
@@ -383,7 +378,7 @@ fn read_program(keys: &mut Keys) -> Option<Program> {
     variables
         .secrets
         .add_arguments(args.iter().map(|arg| arg.0.as_str()));
-    let inherit_env = inherit.map(|it| it.0).unwrap_or_default();
+    let inherit_env = inherit.map(|globs| globs.0).unwrap_or_default();
     Some(Program {
         command,
         args,
@@ -394,13 +389,60 @@ fn read_program(keys: &mut Keys) -> Option<Program> {
     })
 }
 
+/// Merges `env` over `envFile`, checks the names, and records every value but `PATH` as a secret.
+fn merge_env(
+    env_file: Option<EnvFile>,
+    env_pairs: Option<Pairs<Template>>,
+    keys: &mut Keys,
+) -> BTreeMap<String, Template> {
+    let mut env: BTreeMap<String, Template> = BTreeMap::new();
+    if let Some(file) = env_file {
+        env.extend(file.0);
+    }
+    if let Some(pairs) = env_pairs {
+        env.extend(pairs.0);
+    }
+    let has_invalid_name = env
+        .keys()
+        .any(|name| name.is_empty() || name.contains(['=', '\0']));
+    if has_invalid_name {
+        keys.error("env", "a name in `env` is empty or has an = in it");
+    }
+    for (name, value) in &env {
+        if name != "PATH" {
+            keys.context.variables.secrets.add(&value.0);
+        }
+    }
+    env
+}
+
+/// The program followed by its arguments, with `~/` expanded. If there are no `args`, `command` may
+/// be a whole command line, which is split as a shell would. An unclosed quote yields no words.
+fn command_words(command: &str, args: Vec<Template>) -> Vec<Template> {
+    let command = expand_home(command);
+    let is_command_line =
+        args.is_empty() && command.contains(char::is_whitespace) && !is_program(&command);
+    let mut words = if is_command_line {
+        shell_words::split(&command).unwrap_or_default()
+    } else {
+        vec![command]
+    };
+    words.extend(args.into_iter().map(|arg| arg.0));
+    words
+        .iter()
+        .map(|word| Template(expand_home(word)))
+        .collect()
+}
+
+/// Whether `name` is a file, either as a path or in a folder of `PATH`.
 fn is_program(name: &str) -> bool {
     let path = std::env::var_os("PATH").unwrap_or_default();
     Path::new(name).is_file()
         || std::env::split_paths(&path).any(|folder| folder.join(name).is_file())
 }
 
-fn read_remote(keys: &mut Keys, kind: Option<Type>) -> Option<Remote> {
+/// Reads the keys of a remote server. Returns `None` if the entry has no usable `url`.
+fn read_remote(keys: &mut Keys, kind: Option<TransportType>) -> Option<Remote> {
     let url = keys.get("url", "The address of a remote server.");
     let headers = keys
         .get("headers", "Headers sent with each request to it.")
@@ -409,7 +451,7 @@ fn read_remote(keys: &mut Keys, kind: Option<Type>) -> Option<Remote> {
         .get("oauth", "True, or how to get OAuth tokens for it.")
         .flatten();
     let kind = kind.map(|kind| {
-        if kind == Type::Sse {
+        if kind == TransportType::Sse {
             RemoteKind::Sse
         } else {
             RemoteKind::Http

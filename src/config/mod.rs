@@ -1,7 +1,7 @@
 //! The configuration: from a file in any client's dialect to one typed, immutable shape.
 //!
-//! `syntax` parses text into located nodes, `dialect` rewrites those into the native shape, and `reader`
-//! types them while it gathers every problem.
+//! `syntax` parses text into nodes that know their position in the file. `dialect` rewrites those
+//! nodes into the native shape. `reader` turns them into typed values, and gathers every problem.
 
 mod connection;
 mod dialect;

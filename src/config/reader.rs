@@ -1,7 +1,7 @@
 //! Reads typed values from nodes, and goes on after a problem so that one run reports them all.
 //!
-//! A section names each of its keys once, in [`Section::read`]. The check for unknown keys, the "did you mean"
-//! and the JSON Schema all follow from that.
+//! A section names each of its keys once, in [`Section::read`]. The check for unknown keys, the
+//! "did you mean" hints and the JSON Schema are all derived from that one function.
 
 use serde_json::{Map, Value as Schema, json};
 
@@ -9,8 +9,10 @@ use super::node::{Node, Value, fold};
 use super::problem::Problem;
 use super::variables::Variables;
 
+/// A type that can be read from a config node and described in JSON Schema.
 pub trait Setting: Sized {
-    /// The error is a phrase that says what was expected. It must not repeat a value that could be a secret.
+    /// The error is a phrase that says what was expected. It must not repeat a value that could be
+    /// a secret.
     fn read(node: &Node, context: &mut Context) -> Result<Self, String>;
     fn schema() -> Schema;
 }
@@ -20,12 +22,14 @@ pub trait Section: Sized {
     fn read(keys: &mut Keys) -> Self;
 }
 
+/// The state of reading one config: its variables and the problems found so far.
 #[derive(Default)]
 pub struct Context {
     pub variables: Variables,
     pub problems: Vec<Problem>,
     /// Whether every unknown key is an error, and not just one that looks misspelt.
     pub strict: bool,
+    /// The keys that lead to the node being read. Each message starts with this path.
     path: Vec<String>,
 }
 
@@ -37,6 +41,7 @@ impl Context {
         }
     }
 
+    /// Runs `work` with `key` appended to the path that messages start with.
     pub fn within<T>(&mut self, key: &str, work: impl FnOnce(&mut Self) -> T) -> T {
         self.path.push(key.escape_debug().to_string());
         let result = work(self);
@@ -44,11 +49,14 @@ impl Context {
         result
     }
 
+    /// Reads the value of `key`. If the value is invalid, records an error and returns `None`.
     pub fn read<T: Setting>(&mut self, key: &str, node: &Node) -> Option<T> {
-        self.within(key, |context| {
-            T::read(node, context)
-                .map_err(|message| context.error(node.at, message))
-                .ok()
+        self.within(key, |context| match T::read(node, context) {
+            Ok(value) => Some(value),
+            Err(message) => {
+                context.error(node.at, message);
+                None
+            }
         })
     }
 
@@ -74,6 +82,7 @@ impl Context {
     }
 }
 
+/// Reads the keys of one section, and remembers which keys the section asked for.
 pub struct Keys<'a> {
     node: &'a Node,
     pub context: &'a mut Context,
@@ -83,11 +92,13 @@ pub struct Keys<'a> {
 }
 
 impl Keys<'_> {
-    /// `None` if the key is absent, null or invalid.
-    pub fn get<T: Setting>(&mut self, key: &'static str, meaning: &str) -> Option<T> {
+    /// Reads a key, which the schema describes with `description`. Returns `None` if the key is
+    /// absent, null or invalid.
+    pub fn get<T: Setting>(&mut self, key: &'static str, description: &str) -> Option<T> {
         self.known.push(key);
         if let Some(properties) = &mut self.properties {
-            properties.entry(key).or_insert(T::schema())["description"] = meaning.into();
+            let property = properties.entry(key).or_insert(T::schema());
+            property["description"] = description.into();
         }
         let mut given = self
             .node
@@ -95,9 +106,9 @@ impl Keys<'_> {
             .iter()
             .filter(|entry| entry.is(key) && !entry.node.is_null());
         let entry = given.next()?;
-        if let Some(again) = given.next() {
+        if let Some(duplicate) = given.next() {
             self.context
-                .error(again.at, format!("`{key}` is given twice; keep one"));
+                .error(duplicate.at, format!("`{key}` is given twice; keep one"));
         }
         self.context.read(key, &entry.node)
     }
@@ -106,14 +117,17 @@ impl Keys<'_> {
         self.node.get(key).is_some()
     }
 
-    pub fn require<T: Setting>(&mut self, key: &'static str, meaning: &str) -> Option<T> {
+    /// Like [`Self::get`], but a missing key is an error.
+    pub fn require<T: Setting>(&mut self, key: &'static str, description: &str) -> Option<T> {
         if !self.has(key) {
             self.error(key, format!("`{key}` is missing"));
         }
-        self.get(key, meaning)
+        self.get(key, description)
     }
 
-    /// Another client's key. It is translated away from a file's entries, but a misspelling of it is recognized.
+    /// Declares another client's name for the key `native`, so that a misspelling of that name is
+    /// recognized. A file's own entries are translated before they are read, so the foreign name is
+    /// an error wherever it still appears.
     pub fn translated(&mut self, foreign: &'static str, native: &str) {
         self.known.push(foreign);
         if self.has(foreign) {
@@ -126,34 +140,30 @@ impl Keys<'_> {
         }
     }
 
-    /// Reports at the key's value, or else at the section.
+    /// Reports an error at the key's value, or at the section if the key is absent.
     pub fn error(&mut self, key: &str, message: impl AsRef<str>) {
-        self.context
-            .error(self.node.get(key).unwrap_or(self.node).at, message);
+        let at = self.node.get(key).unwrap_or(self.node).at;
+        self.context.error(at, message);
     }
 
+    /// Reports each key that the section did not ask for.
     fn report_unknown(&mut self) {
-        for entry in self
-            .node
-            .entries()
-            .iter()
-            .filter(|entry| !self.known.iter().any(|key| entry.is(key)))
-        {
+        for entry in self.node.entries() {
+            if self.known.iter().any(|key| entry.is(key)) {
+                continue;
+            }
             let unknown = format!("unknown key `{}`", entry.key.escape_debug());
-            match closest(&entry.key, &self.known) {
-                Some(key) => self
-                    .context
-                    .error(entry.at, format!("{unknown}; did you mean `{key}`?")),
-                None if self.context.strict => self
-                    .context
-                    .error(entry.at, format!("{unknown}; remove it")),
-                None if looks_like_a_filter(&entry.key) => {
-                    self.context.error(
-                        entry.at,
-                        format!("{unknown}; filter tools with `allowTools` or `denyTools`"),
-                    );
-                }
-                None => self.context.warn(entry.at, format!("{unknown} is ignored")),
+            if let Some(key) = closest(&entry.key, &self.known) {
+                let message = format!("{unknown}; did you mean `{key}`?");
+                self.context.error(entry.at, message);
+            } else if self.context.strict {
+                let message = format!("{unknown}; remove it");
+                self.context.error(entry.at, message);
+            } else if looks_like_a_filter(&entry.key) {
+                let message = format!("{unknown}; filter tools with `allowTools` or `denyTools`");
+                self.context.error(entry.at, message);
+            } else {
+                self.context.warn(entry.at, format!("{unknown} is ignored"));
             }
         }
     }
@@ -176,16 +186,15 @@ impl<T: Section> Setting for T {
     }
 
     fn schema() -> Schema {
-        let (node, context) = (
-            &Node {
-                at: 0,
-                value: Value::Null,
-            },
-            &mut Context::default(),
-        );
+        // Reading from an empty node makes the section declare each of its keys.
+        let empty = Node {
+            at: 0,
+            value: Value::Null,
+        };
+        let mut context = Context::default();
         let mut keys = Keys {
-            node,
-            context,
+            node: &empty,
+            context: &mut context,
             known: Vec::new(),
             properties: Some(Map::new()),
         };
@@ -194,23 +203,38 @@ impl<T: Section> Setting for T {
     }
 }
 
+/// The message for a node of the wrong kind.
 pub fn expected(what: &str, node: &Node) -> String {
     format!("expected {what}, but this is {}", node.kind())
 }
 
-/// The known word that `word` is likely a slip for.
+/// The known word of which `word` is most likely a misspelling.
 pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word = fold(word);
     let distances = known
         .iter()
         .map(|&key| (strsim::damerau_levenshtein(&word, &fold(key)), key));
-    let near = distances.filter(|(distance, key)| *distance <= if key.len() > 5 { 2 } else { 1 });
-    near.min_by_key(|(distance, _)| *distance)
+    distances
+        .filter(|(distance, key)| *distance <= max_typos(key))
+        .min_by_key(|(distance, _)| *distance)
         .map(|(_, key)| key)
 }
 
-/// Ignoring a restriction would expose what the user meant to hide.
+/// How many edits away from `key` a word may be and still count as a misspelling of it.
+fn max_typos(key: &str) -> usize {
+    const MAX_SHORT_KEY_LENGTH: usize = 5;
+    if key.len() > MAX_SHORT_KEY_LENGTH {
+        2
+    } else {
+        1
+    }
+}
+
+/// Whether an unknown key seems meant to restrict tools. Such a key is an error, because ignoring
+/// it would expose what the user meant to hide.
 fn looks_like_a_filter(key: &str) -> bool {
+    // Allows for an ending such as the "ed" of "blocked".
+    const MAX_SUFFIX_LENGTH: usize = 2;
     let key = fold(key);
     let verbs = "allow black block deny denied disable enable exclude filter forbid hid ignore include only restrict white";
     let is_about_tools = key.contains("tool") || key.contains("list");
@@ -218,7 +242,8 @@ fn looks_like_a_filter(key: &str) -> bool {
         if is_about_tools {
             key.contains(verb)
         } else {
-            key.strip_prefix(verb).is_some_and(|rest| rest.len() <= 2)
+            key.strip_prefix(verb)
+                .is_some_and(|rest| rest.len() <= MAX_SUFFIX_LENGTH)
         }
     })
 }

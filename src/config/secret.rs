@@ -4,6 +4,7 @@ use std::fmt;
 
 const MASK: &str = "***";
 
+/// A string that is masked in `Debug` output.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Secret(String);
 
@@ -23,7 +24,7 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// The secrets of one server entry, masked wherever that server's own words are shown.
+/// Holds the secrets of one server entry, and masks them wherever text from that server is shown.
 #[derive(Clone, Debug, Default)]
 pub struct Redactor(Vec<Secret>);
 
@@ -31,19 +32,20 @@ impl Redactor {
     /// Masking shorter values, such as `1` or `true`, would garble text and protect nothing.
     const MIN_LENGTH: usize = 6;
 
+    /// Records each line of a secret, without a leading scheme such as `Bearer`.
     pub fn add(&mut self, secret: &str) {
-        let token = secret
-            .split_once(' ')
-            .filter(|(word, _)| is_scheme(word))
-            .map(|(_, token)| token);
-        let lines = token.unwrap_or(secret).lines().map(str::trim);
-        self.0.extend(
-            lines
-                .filter(|line| line.len() >= Self::MIN_LENGTH)
-                .map(Secret::new),
-        );
+        let token = match secret.split_once(' ') {
+            Some((scheme, token)) if is_auth_scheme(scheme) => token,
+            _ => secret,
+        };
+        for line in token.lines().map(str::trim) {
+            if line.len() >= Self::MIN_LENGTH {
+                self.0.push(Secret::new(line));
+            }
+        }
     }
 
+    /// Replaces every recorded secret in `text` with a mask.
     pub fn redact(&self, text: &str) -> String {
         let mut present: Vec<&str> = self
             .0
@@ -51,66 +53,68 @@ impl Redactor {
             .map(Secret::expose)
             .filter(|secret| text.contains(secret))
             .collect();
-        // Longest first, or masking one secret could leave the rest of another that contains it.
+        // Mask the longest first. Otherwise a secret that contains a shorter one would stay partly
+        // visible.
         present.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        present
-            .into_iter()
-            .fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
+        let mut redacted = text.to_owned();
+        for secret in present {
+            redacted = redacted.replace(secret, MASK);
+        }
+        redacted
     }
 
-    /// Learns a URL's password, or a user that stands alone, and its query's values, both as spelt and decoded.
+    /// Records a URL's query values and its password, or its user name if it has no password. Each
+    /// is recorded both as written and percent-decoded.
     pub(super) fn add_url(&mut self, url: &url::Url) {
-        let spelt = url
-            .query()
-            .into_iter()
-            .flat_map(|query| query.split('&'))
-            .filter_map(|pair| Some(pair.split_once('=')?.1));
-        for secret in spelt.chain([url.password().unwrap_or(url.username())]) {
+        let query = url.query().unwrap_or_default();
+        let query_values = query
+            .split('&')
+            .filter_map(|pair| pair.split_once('='))
+            .map(|(_, value)| value);
+        let credential = url.password().unwrap_or(url.username());
+        for secret in query_values.chain([credential]) {
             self.add(secret);
             self.add(&percent_encoding::percent_decode_str(secret).decode_utf8_lossy());
         }
     }
 
-    /// Learns the secrets among a command's arguments: those in URLs, and whatever follows a word such as `key` in
-    /// `--api-key X`, `-e API_KEY=X`, `Password=X;` or `{"apiKey": "X"}`.
+    /// Records the secrets among a command's arguments: those in URLs, and whatever follows a word
+    /// such as `key` in `--api-key X`, `-e API_KEY=X`, `Password=X;` or `{"apiKey": "X"}`.
     pub(super) fn add_arguments<'a>(&mut self, arguments: impl IntoIterator<Item = &'a str>) {
         let arguments: Vec<&str> = arguments.into_iter().collect();
-        for (before, argument) in std::iter::once(&"").chain(&arguments).zip(&arguments) {
-            self.add(whole_secret(before, argument).unwrap_or_default());
+        let mut previous = "";
+        for &argument in &arguments {
+            if let Some(secret) = whole_secret(previous, argument) {
+                self.add(secret);
+            }
+            previous = argument;
         }
-        let mut is_announced = false;
-        let words = arguments.iter().flat_map(|it| {
-            it.split(|letter: char| letter.is_whitespace() || ";,\"'{}".contains(letter))
-        });
-        for word in words.filter(|word| !matches!(*word, "" | ":" | "=")) {
-            if let Some((before, _)) = word.split_once("://") {
-                let start = before.rfind('=').map_or(0, |at| at + 1);
-                url::Url::parse(&word[start..])
-                    .iter()
-                    .for_each(|url| self.add_url(url));
+
+        let is_separator = |letter: char| letter.is_whitespace() || ";,\"'{}".contains(letter);
+        let words = arguments
+            .iter()
+            .flat_map(|argument| argument.split(is_separator))
+            .filter(|word| !matches!(*word, "" | ":" | "="));
+        // Whether the previous word named a secret without giving its value.
+        let mut expects_secret = false;
+        for word in words {
+            if let Some(url) = embedded_url(word) {
+                self.add_url(&url);
             }
-            if is_announced && !word.starts_with('-') && !is_scheme(word) {
+            if expects_secret && !word.starts_with('-') && !is_auth_scheme(word) {
                 self.add(word);
-                is_announced = false;
-                continue;
+                expects_secret = false;
+            } else if let Some(value) = assigned_secret(word) {
+                self.add(value);
+                expects_secret = value.is_empty();
+            } else {
+                let is_secret_name = names_a_secret(word) && !word.contains(['/', '.', '@']);
+                expects_secret = is_secret_name || word == "Basic";
             }
-            // Each name in `--env=API_KEY=X`, with all that follows it.
-            let pairs = word
-                .match_indices(['=', ':'])
-                .map(|(at, _)| (&word[..at], &word[at + 1..]));
-            let value = pairs
-                .take_while(|(name, _)| !name.contains('/'))
-                .find(|(name, _)| names_a_secret(name))
-                .map(|(_, value)| value);
-            self.add(value.unwrap_or_default());
-            is_announced = value.map_or(
-                names_a_secret(word) && !word.contains(['/', '.', '@']),
-                str::is_empty,
-            ) || word == "Basic";
         }
     }
 
-    /// A URL without its credentials, the values of its query, or any other secret.
+    /// Formats a URL with its credentials, its query values and every recorded secret masked.
     pub fn redact_url(&self, url: &url::Url) -> String {
         let user = if url.username().is_empty() && url.password().is_none() {
             ""
@@ -126,14 +130,15 @@ impl Redactor {
         } else {
             format!("?{}", keys.join("&"))
         };
-        let place = &url[url::Position::BeforeHost..url::Position::AfterPath];
-        let place = percent_encoding::percent_decode_str(place).decode_utf8_lossy();
-        self.redact(&format!("{}://{user}{place}{query}", url.scheme()))
+        let location = &url[url::Position::BeforeHost..url::Position::AfterPath];
+        let location = percent_encoding::percent_decode_str(location).decode_utf8_lossy();
+        self.redact(&format!("{}://{user}{location}{query}", url.scheme()))
     }
 }
 
+/// Whether the name of a flag, variable or header suggests that its value is a secret.
 fn names_a_secret(name: &str) -> bool {
-    const SIGNS: [&str; 9] = [
+    const HINTS: [&str; 9] = [
         "auth",
         "bearer",
         "cookie",
@@ -145,40 +150,63 @@ fn names_a_secret(name: &str) -> bool {
         "token",
     ];
     let name = name.to_lowercase();
-    SIGNS.iter().any(|sign| name.contains(sign))
+    HINTS.iter().any(|hint| name.contains(hint))
 }
 
-fn is_scheme(word: &str) -> bool {
+fn is_auth_scheme(word: &str) -> bool {
     ["basic", "bearer", "token"]
         .iter()
         .any(|scheme| word.eq_ignore_ascii_case(scheme))
 }
 
-/// A secret that may have spaces or punctuation in it: a flag's value, a header's, or the password of a URL.
-fn whole_secret<'a>(before: &str, argument: &'a str) -> Option<&'a str> {
+/// The URL in a word such as `https://host` or `--url=https://host`.
+fn embedded_url(word: &str) -> Option<url::Url> {
+    let (before, _) = word.split_once("://")?;
+    let start = before.rfind('=').map_or(0, |at| at + 1);
+    url::Url::parse(&word[start..]).ok()
+}
+
+/// The text after the first `=` or `:` that follows a secret's name, as in `--env=API_KEY=X`. The
+/// search stops at a `/`, because a path or a URL is not a name.
+fn assigned_secret(word: &str) -> Option<&str> {
+    for (at, _) in word.match_indices(['=', ':']) {
+        let name = &word[..at];
+        if name.contains('/') {
+            return None;
+        }
+        if names_a_secret(name) {
+            return Some(&word[at + 1..]);
+        }
+    }
+    None
+}
+
+/// Finds a secret that may contain spaces or punctuation, which splitting into words would break
+/// up: a flag's value, a header's value, or the password of a URL.
+fn whole_secret<'a>(previous: &str, argument: &'a str) -> Option<&'a str> {
     let is_secret_name = |name: &str| {
         names_a_secret(name)
             && name
                 .chars()
                 .all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
     };
-    if before.starts_with('-') && is_secret_name(before) && !argument.starts_with('-') {
+    if previous.starts_with('-') && is_secret_name(previous) && !argument.starts_with('-') {
         return Some(argument);
     }
-    let named = argument
-        .split_once([':', '='])
-        .filter(|(name, _)| is_secret_name(name))
-        .map(|(_, value)| value.trim());
-    named.or_else(|| {
-        let (user, password) = argument
-            .split_once("://")?
-            .1
-            .rsplit_once('@')?
-            .0
-            .split_once(':')?;
-        let is_port = password
-            .split_once('/')
-            .is_some_and(|(port, _)| port.parse::<u16>().is_ok());
-        (!user.contains('/') && !is_port).then_some(password)
-    })
+    match argument.split_once([':', '=']) {
+        Some((name, value)) if is_secret_name(name) => Some(value.trim()),
+        _ => url_password(argument),
+    }
+}
+
+/// The password in `scheme://user:password@host`, even if it is not percent-encoded.
+fn url_password(argument: &str) -> Option<&str> {
+    let (_, after_scheme) = argument.split_once("://")?;
+    let (credentials, _) = after_scheme.rsplit_once('@')?;
+    let (user, password) = credentials.split_once(':')?;
+    // In `https://host:8080/a@b`, the text after the colon is a port and a path.
+    let is_port = password
+        .split_once('/')
+        .is_some_and(|(port, _)| port.parse::<u16>().is_ok());
+    (!user.contains('/') && !is_port).then_some(password)
 }

@@ -14,6 +14,7 @@ use super::variables::{Mode, Template};
 use super::{ConnectionConfig, Globs, NamedHeader, Redactor, Settings, dialect};
 use crate::wire::ListKind;
 
+/// One server's entry, with the defaults applied. Disabled and invalid entries have one too.
 pub struct ServerConfig {
     pub name: String,
     pub display_name: String,
@@ -23,7 +24,7 @@ pub struct ServerConfig {
     pub secrets: Redactor,
     /// A hash of the entry as it was written, to tell an edit from a mere reload.
     pub written: u64,
-    /// Whether a file that it refers to could not be read.
+    /// Whether a file that the entry refers to could not be read.
     pub lacks_file: bool,
     pub required: bool,
     pub prefix: Option<String>,
@@ -41,6 +42,7 @@ pub struct ServerConfig {
     pub pin: bool,
 }
 
+/// Where an entry came from: the config file or the admin API.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
@@ -48,6 +50,7 @@ pub enum Origin {
     Api,
 }
 
+/// Whether an entry can be used, and if so, how to connect to its server.
 pub enum EntryStatus {
     Enabled(ConnectionConfig),
     Disabled,
@@ -55,7 +58,7 @@ pub enum EntryStatus {
     Broken(String),
 }
 
-/// How the server is reached, fit to be shown.
+/// How the server is reached, with secrets masked so that the summary can be shown.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Summary {
     #[serde(rename = "type")]
@@ -65,6 +68,7 @@ pub struct Summary {
     pub url: Option<String>,
 }
 
+/// A kind of thing that a server offers, as named in `expose`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Feature {
     Tools,
@@ -73,19 +77,24 @@ enum Feature {
 }
 keywords!(Feature { "tools" => Tools, "prompts" => Prompts, "resources" => Resources });
 
+/// The `prefix` key: the server's own name, no prefix, or a given text.
 enum Prefix {
     Name,
     None,
     Custom(String),
 }
 
-setting!(Prefix, {"type": ["string", "boolean"]}, |node, context| Ok(match node.flag() {
-    Some(true) => Prefix::Name,
-    Some(false) => Prefix::None,
-    None => Some(String::read(node, context)?).filter(|text| !text.is_empty()).map_or(Prefix::None, Prefix::Custom),
-}));
+setting!(Prefix, {"type": ["string", "boolean"]}, |node, context| match node.flag() {
+    Some(true) => Ok(Prefix::Name),
+    Some(false) => Ok(Prefix::None),
+    None => {
+        let text = String::read(node, context)?;
+        Ok(if text.is_empty() { Prefix::None } else { Prefix::Custom(text) })
+    }
+});
 
-/// An entry whose keys are each valid, but which has no name yet and hasn't been checked as a whole.
+/// An entry whose keys have been read one by one. It has no name yet, and has not been checked as a
+/// whole.
 pub(super) struct Draft {
     config: ServerConfig,
     connection: ConnectionKeys,
@@ -95,6 +104,7 @@ pub(super) struct Draft {
 impl Section for Draft {
     fn read(keys: &mut Keys) -> Self {
         let connection = ConnectionKeys::read(keys);
+        // `ServerConfig::read` uses the value. This call validates the key and declares it.
         keys.get::<bool>(
             "enabled",
             "False keeps the entry but not the server. Default: true.",
@@ -107,33 +117,28 @@ impl Section for Draft {
             "renameTools",
             "From a tool's own name to the name after the prefix.",
         );
-        let mut time = |key, seconds, meaning: &str| {
-            let default = Duration::from_secs(seconds);
-            let meaning = format!(
-                "{meaning} Default: {}.",
-                humantime::format_duration(default)
-            );
-            keys.get::<Timeout>(key, &meaning)
-                .map_or(default, |time| time.0)
-        };
         let config = ServerConfig {
-            connect_timeout: time(
+            connect_timeout: read_timeout(
+                keys,
                 "connectTimeout",
                 60,
                 "For starting or connecting, the handshake, and each listing.",
             ),
-            call_timeout: time(
+            call_timeout: read_timeout(
+                keys,
                 "callTimeout",
                 60,
                 "Restarts on progress, and pauses while a user is being asked.",
             ),
-            max_call_time: time("maxCallTime", 1800, "The absolute limit of a call."),
-            idle_timeout: time(
+            max_call_time: read_timeout(keys, "maxCallTime", 1800, "The absolute limit of a call."),
+            idle_timeout: read_timeout(
+                keys,
                 "idleTimeout",
                 1800,
                 "An unused session is closed after this.",
             ),
-            catalog_ttl: time(
+            catalog_ttl: read_timeout(
+                keys,
                 "catalogTtl",
                 3600,
                 "Older lists are refreshed behind the reply.",
@@ -168,6 +173,7 @@ impl Section for Draft {
                     "Withholds changed and new tools until they are approved.",
                 )
                 .unwrap_or(false),
+            // `ServerConfig::read` fills in the remaining fields.
             name: String::new(),
             origin: Origin::File,
             status: EntryStatus::Disabled,
@@ -177,7 +183,9 @@ impl Section for Draft {
             lacks_file: false,
             prefix: None,
         };
-        dialect::foreign_keys().for_each(|(foreign, native)| keys.translated(foreign, native));
+        for (foreign, native) in dialect::foreign_keys() {
+            keys.translated(foreign, native);
+        }
         Self {
             config,
             connection,
@@ -186,8 +194,75 @@ impl Section for Draft {
     }
 }
 
+/// Reads a timeout, and appends its default to the key's description in the schema.
+fn read_timeout(
+    keys: &mut Keys,
+    key: &'static str,
+    default_seconds: u64,
+    description: &str,
+) -> Duration {
+    let default = Duration::from_secs(default_seconds);
+    let description = format!(
+        "{description} Default: {}.",
+        humantime::format_duration(default)
+    );
+    keys.get::<Timeout>(key, &description)
+        .map_or(default, |timeout| timeout.0)
+}
+
+/// Reads an entry's keys, and leaves only that entry's secrets in `context`. With `skip_variables`,
+/// variables stay as written, because a disabled entry needs none of them.
+fn read_draft(node: &Node, skip_variables: bool, context: &mut Context) -> Draft {
+    let outer_mode = context.variables.mode;
+    let problems_before = context.problems.len();
+    if skip_variables {
+        context.variables.mode = Mode::Keep;
+    }
+    context.variables.secrets = Redactor::default();
+    let draft = <Draft as Setting>::read(node, context).expect("it is a table");
+    if context.variables.mode == Mode::Keep {
+        // With its variables unresolved, a disabled entry's values can't be judged.
+        context.problems.truncate(problems_before);
+    }
+    context.variables.mode = outer_mode;
+    draft
+}
+
+/// Reports an invalid server name, and a forwarded header that would leak the proxy's credential.
+fn check_entry(entry: &Entry, config: &ServerConfig, settings: &Settings, context: &mut Context) {
+    let name = entry.key.trim();
+    if name.is_empty() || name.contains(char::is_control) {
+        context.error(
+            entry.at,
+            "a server's name must not be empty or have control characters",
+        );
+    }
+    let forwards_authorization = config
+        .forward_headers
+        .iter()
+        .any(|header| header.name == http::header::AUTHORIZATION);
+    if settings.auth.is_on() && forwards_authorization {
+        context.error(
+            entry.at,
+            "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
+        );
+    }
+}
+
+/// All the errors in `context` as one message, or `None` if there are no errors.
+fn joined_errors(context: &Context) -> Option<String> {
+    let errors: Vec<&str> = context
+        .problems
+        .iter()
+        .filter(|problem| problem.is_error)
+        .map(|problem| problem.message.as_str())
+        .collect();
+    (!errors.is_empty()).then(|| errors.join("; "))
+}
+
 impl ServerConfig {
-    /// Reads an entry in the native shape. What is wrong with it is added to `context`, and makes it `Broken`.
+    /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
+    /// entry `Broken`.
     pub(super) fn read(
         entry: &Entry,
         origin: Origin,
@@ -199,73 +274,38 @@ impl ServerConfig {
             .get("enabled")
             .and_then(|node| bool::read(node, context).ok())
             .unwrap_or(true);
-        let mode = context.variables.mode;
-        let (before, unreadable) = (
-            context.problems.len(),
-            context.variables.sources.unreadable(),
-        );
-        if !enabled && origin == Origin::File {
-            context.variables.mode = Mode::Keep;
-        }
-        context.variables.secrets = Redactor::default();
+        let unreadable_before = context.variables.sources.unreadable();
+        let is_disabled_in_file = !enabled && origin == Origin::File;
         let Draft {
             config,
             connection,
             prefix,
-        } = <Draft as Setting>::read(&node, context).expect("it is a table");
-        if std::mem::replace(&mut context.variables.mode, mode) == Mode::Keep {
-            // With its variables unresolved, a disabled entry's values can't be judged.
-            context.problems.truncate(before);
-        }
+        } = read_draft(&node, is_disabled_in_file, context);
 
         let name = entry.key.trim();
         let secrets = std::mem::take(&mut context.variables.secrets);
         let summary = summarize(&connection, &secrets);
-        if name.is_empty() || name.contains(char::is_control) {
-            context.error(
-                entry.at,
-                "a server's name must not be empty or have control characters",
-            );
-        }
-        if settings.auth.is_on()
-            && config
-                .forward_headers
-                .iter()
-                .any(|it| it.name == http::header::AUTHORIZATION)
+        check_entry(entry, &config, settings, context);
+        let workspaces = settings.workspaces.as_ref();
+        let connection = connection.finish(workspaces.map(|workspaces| workspaces.root.as_path()));
+        // An invalid key reads as absent, so after another error this reason could mislead.
+        if let Err(reason) = &connection
+            && !is_disabled_in_file
+            && !context.problems.iter().any(|problem| problem.is_error)
         {
-            context.error(
-                entry.at,
-                "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
-            );
+            context.error(entry.at, reason);
         }
-        let connection =
-            connection.finish(settings.workspaces.as_ref().map(|it| it.root.as_path()));
-        let is_sound = |context: &Context| !context.problems.iter().any(|problem| problem.is_error);
-        match &connection {
-            Err(reason) if is_sound(context) && (enabled || origin == Origin::Api) => {
-                context.error(entry.at, reason)
-            }
-            _ => {}
-        }
-        let status = match connection {
-            _ if !is_sound(context) => {
-                let errors = context.problems.iter().filter(|problem| problem.is_error);
-                EntryStatus::Broken(
-                    errors
-                        .map(|problem| problem.message.as_str())
-                        .collect::<Vec<_>>()
-                        .join("; "),
-                )
-            }
-            Ok(connection) if enabled => EntryStatus::Enabled(connection),
-            _ => EntryStatus::Disabled,
+        let status = match (joined_errors(context), connection) {
+            (Some(errors), _) => EntryStatus::Broken(errors),
+            (None, Ok(connection)) if enabled => EntryStatus::Enabled(connection),
+            (None, _) => EntryStatus::Disabled,
         };
         let prefix = match prefix {
             Prefix::Name => Some(name.into()),
             Prefix::None => None,
             Prefix::Custom(prefix) => Some(prefix),
         };
-        let lacks_file = context.variables.sources.unreadable() > unreadable;
+        let lacks_file = context.variables.sources.unreadable() > unreadable_before;
         let written = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
         let display_name = if config.display_name.is_empty() {
             name.into()
@@ -300,17 +340,21 @@ impl ServerConfig {
         }
     }
 
+    /// Whether the entry is not disabled. A broken entry counts as enabled.
     pub fn is_enabled(&self) -> bool {
         !matches!(self.status, EntryStatus::Disabled)
     }
 
-    /// Whether the same lists would come out the same under both entries.
+    /// Whether clients would see the same lists under both entries, given the same server lists.
     pub fn serves_like(&self, other: &Self) -> bool {
-        (self.connection(), &self.prefix, &self.expose, self.pin)
-            == (other.connection(), &other.prefix, &other.expose, other.pin)
-            && (&self.allow_tools, &self.deny_tools) == (&other.allow_tools, &other.deny_tools)
-            && (&self.rename_tools, &self.forward_headers)
-                == (&other.rename_tools, &other.forward_headers)
+        self.connection() == other.connection()
+            && self.prefix == other.prefix
+            && self.expose == other.expose
+            && self.pin == other.pin
+            && self.allow_tools == other.allow_tools
+            && self.deny_tools == other.deny_tools
+            && self.rename_tools == other.rename_tools
+            && self.forward_headers == other.forward_headers
     }
 
     pub fn exposes(&self, kind: ListKind) -> bool {
@@ -325,8 +369,12 @@ impl ServerConfig {
     }
 }
 
-/// The entry's own keys, then the defaults that it doesn't override. `env` and `headers` merge name by name,
-/// and `denyTools` add up.
+/// The keys of `defaults` that an entry from the admin API does not get. Whoever holds the admin
+/// token could otherwise have the operator's secrets sent to a server of their own.
+const PRIVATE_DEFAULTS: [&str; 5] = ["env", "envFile", "inheritEnv", "headers", "oauth"];
+
+/// The entry's own keys, followed by the defaults that the entry doesn't override. Keys that belong
+/// to the other type of server are left out.
 fn with_defaults(
     entry: &Entry,
     origin: Origin,
@@ -340,70 +388,61 @@ fn with_defaults(
             super::reader::expected("an object with a `command` or a `url`", own),
         );
     }
-    let foreign: &[&str] = match (own.get("command"), own.get("url")) {
+    let inapplicable: &[&str] = match (own.get("command"), own.get("url")) {
         (Some(_), None) => &REMOTE_KEYS,
         (None, Some(_)) => &PROGRAM_KEYS,
         _ => &[],
     };
-    let is_among = |entry: &Entry, keys: &[&str]| keys.iter().any(|key| entry.is(key));
-    let (unused, mut entries): (Vec<_>, Vec<_>) = own
-        .entries()
-        .iter()
-        .cloned()
-        .partition(|it| is_among(it, foreign));
-    for entry in unused
-        .iter()
-        .filter(|it| !it.node.entries().is_empty() || !it.node.items().is_empty())
-    {
-        context.warn(
-            entry.at,
-            format!(
-                "`{}` does not apply to this type of server, and is ignored",
-                entry.key
-            ),
-        );
+    let mut entries = Vec::new();
+    for own_entry in own.entries() {
+        if !is_among(own_entry, inapplicable) {
+            entries.push(own_entry.clone());
+        } else if !own_entry.node.entries().is_empty() || !own_entry.node.items().is_empty() {
+            context.warn(
+                own_entry.at,
+                format!(
+                    "`{}` does not apply to this type of server, and is ignored",
+                    own_entry.key
+                ),
+            );
+        }
     }
-
-    // Whoever holds the admin token could otherwise have the operator's secrets sent to a server of their own.
-    let private =
-        |entry: &Entry| is_among(entry, &["env", "envFile", "inheritEnv", "headers", "oauth"]);
-    let defaults = settings
-        .defaults
-        .iter()
-        .filter(|it| !is_among(it, foreign) && (origin == Origin::File || !private(it)));
-    for default in defaults {
-        match entries
-            .iter_mut()
-            .find(|entry| entry.is(&default.key) && !entry.node.is_null())
-        {
-            None => entries.push(default.clone()),
-            Some(Entry {
-                node:
-                    Node {
-                        value: Value::Table(pairs),
-                        ..
-                    },
-                ..
-            }) if is_among(default, &["env", "headers"]) => {
-                pairs.splice(..0, default.node.entries().iter().cloned());
-            }
-            Some(Entry {
-                node:
-                    Node {
-                        value: Value::List(globs),
-                        ..
-                    },
-                ..
-            }) if default.is("denyTools") => {
-                globs.extend_from_slice(default.node.items());
-            }
-            Some(_) => {}
+    for default in &settings.defaults {
+        let is_withheld = origin == Origin::Api && is_among(default, &PRIVATE_DEFAULTS);
+        if !is_withheld && !is_among(default, inapplicable) {
+            apply_default(&mut entries, default);
         }
     }
     Node {
         at: own.at,
         value: Value::Table(entries),
     }
+}
+
+/// Adds a default unless `entries` overrides it. `env` and `headers` merge name by name, and the
+/// lists in `denyTools` are concatenated.
+fn apply_default(entries: &mut Vec<Entry>, default: &Entry) {
+    let position = entries
+        .iter()
+        .position(|entry| entry.is(&default.key) && !entry.node.is_null());
+    let Some(index) = position else {
+        entries.push(default.clone());
+        return;
+    };
+    match &mut entries[index].node.value {
+        Value::Table(pairs) if is_among(default, &["env", "headers"]) => {
+            // The defaults go first, because the later of two pairs with one name wins.
+            pairs.splice(..0, default.node.entries().iter().cloned());
+        }
+        Value::List(globs) if default.is("denyTools") => {
+            globs.extend_from_slice(default.node.items());
+        }
+        _ => {}
+    }
+}
+
+fn is_among(entry: &Entry, keys: &[&str]) -> bool {
+    keys.iter().any(|key| entry.is(key))
 }
 
 fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
@@ -435,34 +474,31 @@ setting!(Defaults, (Draft::schema()), |node, context| {
     {
         return Err(format!("`{key}` belongs to one server; move it there"));
     }
-    // Variables are resolved here, since an entry from the admin API may have none of its own.
-    let resolved = |entry: &Entry| {
-        if PROGRAM_KEYS
-            .iter()
-            .chain(&REMOTE_KEYS)
-            .any(|key| entry.is(key))
-        {
-            entry.clone()
-        } else {
-            Entry {
-                node: resolve(&entry.node, context),
-                ..entry.clone()
-            }
+    // Variables are resolved here, because they are refused while an entry from the admin API is
+    // read. The keys of a program or a remote server are resolved later, with each entry.
+    let mut entries = node.entries().to_vec();
+    for entry in &mut entries {
+        if !is_among(entry, &PROGRAM_KEYS) && !is_among(entry, &REMOTE_KEYS) {
+            entry.node = resolve_variables(&entry.node, context);
         }
-    };
-    Ok(Defaults(node.entries().iter().map(resolved).collect()))
+    }
+    Ok(Defaults(entries))
 });
 
-fn resolve(node: &Node, context: &mut Context) -> Node {
+/// Resolves the variables in a string or a list. The result is escaped, so that reading it again
+/// does not expand a `${` that came from a variable's value.
+fn resolve_variables(node: &Node, context: &mut Context) -> Node {
     let value = match &node.value {
-        Value::Text(text) => Value::Text(
-            String::read(node, context)
-                .unwrap_or(text.clone())
-                .replace("${", "$${"),
-        ),
-        Value::List(items) => {
-            Value::List(items.iter().map(|item| resolve(item, context)).collect())
+        Value::Text(text) => {
+            let resolved = String::read(node, context).unwrap_or(text.clone());
+            Value::Text(resolved.replace("${", "$${"))
         }
+        Value::List(items) => Value::List(
+            items
+                .iter()
+                .map(|item| resolve_variables(item, context))
+                .collect(),
+        ),
         other => other.clone(),
     };
     Node { at: node.at, value }

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,7 +18,10 @@ use super::{DEFAULT, Globs, Secret};
 
 pub(super) const SECTION: &str = "sidecar";
 const MIB: usize = 1 << 20;
+const MAX_WORKERS: usize = 256;
+const TOOL_NAME_LENGTHS: RangeInclusive<usize> = 16..=64;
 
+/// The proxy's own settings, as opposed to those of a server.
 pub struct Settings {
     pub listen: SocketAddr,
     pub ops_listen: SocketAddr,
@@ -35,7 +39,7 @@ pub struct Settings {
     pub drain_timeout: Duration,
     pub workers: usize,
     pub workspaces: Option<Workspaces>,
-    /// Always has `default`.
+    /// Always contains the `default` profile.
     pub profiles: HashMap<Arc<str>, Profile>,
     pub auth: Auth,
     pub hooks: Vec<Hook>,
@@ -49,19 +53,7 @@ impl Section for Settings {
         let local = |port| SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         let seconds = Duration::from_secs;
         let defaults = keys.get::<Defaults>("defaults", "Server keys for every server.");
-        let profiles =
-            keys.get::<Pairs<Profile>>("profiles", "Views for agents, each served at /mcp/<name>.");
-        let mut given = HashMap::new();
-        for (name, profile) in profiles.into_iter().flat_map(|pairs| pairs.0) {
-            if given.insert(Arc::from(&*name), profile).is_some() {
-                keys.error(
-                    "profiles",
-                    format!("profiles: {name:?} is given twice; keep one"),
-                );
-            }
-        }
-        let mut profiles = given;
-        profiles.entry(Arc::from(DEFAULT)).or_default();
+        let profiles = read_profiles(keys);
         let audit_log = keys.get::<AuditLog>(
             "auditLog",
             "A file, or \"stderr\", that gets a JSON line for each call.",
@@ -87,15 +79,15 @@ impl Section for Settings {
                     "allowedHosts",
                     "Globs over the Host header, beside loopback.",
                 )
-                .map(|it| it.0),
+                .map(|sites| sites.0),
             allowed_origins: keys
                 .get::<Sites>(
                     "allowedOrigins",
                     "Globs over the Origin header, beside loopback.",
                 )
-                .map(|it| it.0)
+                .map(|sites| sites.0)
                 .unwrap_or_default(),
-            defaults: defaults.map(|it| it.0).unwrap_or_default(),
+            defaults: defaults.map(|section| section.0).unwrap_or_default(),
             max_sessions: keys
                 .get(
                     "maxSessions",
@@ -150,13 +142,8 @@ impl Section for Settings {
             auth: keys
                 .get("auth", "Who may use the proxy.")
                 .unwrap_or_default(),
-            hooks: keys
-                .get::<Vec<Option<Hook>>>("hooks", "Services asked before each call.")
-                .into_iter()
-                .flatten()
-                .flatten()
-                .collect(),
-            audit_log: audit_log.map(|it| it.0),
+            hooks: read_hooks(keys),
+            audit_log: audit_log.map(|log| log.0),
             admin_may_run_commands: keys
                 .get(
                     "adminMayRunCommands",
@@ -169,13 +156,39 @@ impl Section for Settings {
     }
 }
 
+/// Reads `profiles`, and adds an unrestricted `default` profile if the file defines none.
+fn read_profiles(keys: &mut Keys) -> HashMap<Arc<str>, Profile> {
+    let given =
+        keys.get::<Pairs<Profile>>("profiles", "Views for agents, each served at /mcp/<name>.");
+    let mut profiles: HashMap<Arc<str>, Profile> = HashMap::new();
+    for (name, profile) in given.into_iter().flat_map(|pairs| pairs.0) {
+        if profiles.insert(Arc::from(&*name), profile).is_some() {
+            keys.error(
+                "profiles",
+                format!("profiles: {name:?} is given twice; keep one"),
+            );
+        }
+    }
+    profiles.entry(Arc::from(DEFAULT)).or_default();
+    profiles
+}
+
+/// Reads `hooks`. A hook without a valid `url` is reported and left out.
+fn read_hooks(keys: &mut Keys) -> Vec<Hook> {
+    let hooks: Vec<Option<Hook>> = keys
+        .get("hooks", "Services asked before each call.")
+        .unwrap_or_default();
+    hooks.into_iter().flatten().collect()
+}
+
 impl Settings {
     pub fn allows_origin(&self, origin: &str) -> bool {
         self.allowed_origins.matches(&origin.to_lowercase())
     }
 
+    /// Reports values that are out of range or that contradict each other.
     fn check(&self, keys: &mut Keys) {
-        if !(16..=64).contains(&self.max_tool_name_length) {
+        if !TOOL_NAME_LENGTHS.contains(&self.max_tool_name_length) {
             keys.error(
                 "maxToolNameLength",
                 "`maxToolNameLength` must be from 16 to 64",
@@ -187,37 +200,33 @@ impl Settings {
                 "`maxBytesInFlight` must be at least `maxMessageBytes`",
             );
         }
-        if self.workers > 256 {
+        if self.workers > MAX_WORKERS {
             keys.error("workers", "`workers` is at most 256");
         }
-        let fits_a_path = |name: &str| {
-            name.chars()
-                .all(|it| it.is_ascii_alphanumeric() || "_-".contains(it))
-        };
-        for name in self
-            .profiles
-            .keys()
-            .filter(|name| name.is_empty() || !fits_a_path(name))
-        {
-            keys.error(
-                "profiles",
-                format!("profiles: the name {name:?} may have only letters, digits, _ and -"),
-            );
+        // A profile's name becomes a segment of a URL path.
+        let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_-".contains(letter);
+        for name in self.profiles.keys() {
+            if name.is_empty() || !name.chars().all(is_allowed) {
+                keys.error(
+                    "profiles",
+                    format!("profiles: the name {name:?} may have only letters, digits, _ and -"),
+                );
+            }
         }
-        let granted = self
-            .auth
-            .keys
-            .iter()
-            .flat_map(|key| key.profiles.iter().flatten());
-        for name in granted.filter(|name| !self.profiles.contains_key(name.as_str())) {
-            keys.error(
-                "auth",
-                format!("auth.keys: there is no profile {name:?}; add it to `profiles`"),
-            );
+        for key in &self.auth.keys {
+            for name in key.profiles.iter().flatten() {
+                if !self.profiles.contains_key(name.as_str()) {
+                    keys.error(
+                        "auth",
+                        format!("auth.keys: there is no profile {name:?}; add it to `profiles`"),
+                    );
+                }
+            }
         }
     }
 
-    /// Listening beyond loopback must be a decision.
+    /// Refuses an address beyond loopback unless the config sets up authentication or explicitly
+    /// allows anonymous callers, so that the proxy is never exposed by accident.
     pub fn check_exposure(&self, address: SocketAddr) -> Result<(), String> {
         if address.ip().to_canonical().is_loopback() || self.auth.is_on() || self.auth.anonymous {
             return Ok(());
@@ -229,6 +238,7 @@ impl Settings {
     }
 }
 
+/// Where the audit log goes: `stderr`, or an absolute path.
 struct AuditLog(PathBuf);
 
 setting!(AuditLog, {"type": "string"}, |node, context| match String::read(node, context)?.as_str() {
@@ -237,6 +247,7 @@ setting!(AuditLog, {"type": "string"}, |node, context| match String::read(node, 
     path => Ok(AuditLog(context.variables.locate(path))),
 });
 
+/// Where the folders of users and threads are, and the path by which an agent sees its folder.
 pub struct Workspaces {
     pub root: PathBuf,
     pub mount_as: Option<String>,
@@ -260,6 +271,7 @@ impl Section for Workspaces {
     }
 }
 
+/// A view for agents: which servers and tools they see, and how fast they may call.
 #[derive(Clone, Default)]
 pub struct Profile {
     pub servers: Option<Globs>,
@@ -296,6 +308,7 @@ impl Section for Profile {
     }
 }
 
+/// How many tool calls each user of a profile may make.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RateLimit {
     pub per_second: f64,
@@ -316,6 +329,7 @@ impl Section for RateLimit {
     }
 }
 
+/// The credentials that the proxy accepts from clients.
 #[derive(Default)]
 pub struct Auth {
     pub keys: Vec<Key>,
@@ -332,7 +346,7 @@ impl Auth {
 impl Section for Auth {
     fn read(keys: &mut Keys) -> Self {
         let listed: Option<Vec<Key>> = keys.get("keys", "Static bearer tokens.");
-        let is_empty = listed.as_ref().is_some_and(Vec::is_empty);
+        let has_empty_list = listed.as_ref().is_some_and(Vec::is_empty);
         let auth = Self {
             keys: listed.unwrap_or_default(),
             jwt: keys
@@ -352,23 +366,27 @@ impl Section for Auth {
             );
         }
         // Revoking the last key must not open the proxy to everyone.
-        if is_empty && !auth.is_on() && !auth.anonymous {
+        if has_empty_list && !auth.is_on() && !auth.anonymous {
             keys.error(
                 "keys",
                 "`keys` is empty; add a key, or remove `keys` to turn authentication off",
             );
         }
-        if auth.keys.iter().enumerate().any(|(at, key)| {
-            auth.keys[..at]
-                .iter()
-                .any(|other| other.digest == key.digest)
-        }) {
+        if has_duplicate(&auth.keys) {
             keys.error("keys", "two entries of `keys` have the same key");
         }
         auth
     }
 }
 
+fn has_duplicate(keys: &[Key]) -> bool {
+    keys.iter().enumerate().any(|(index, key)| {
+        let earlier = &keys[..index];
+        earlier.iter().any(|other| other.digest == key.digest)
+    })
+}
+
+/// A static bearer token that a client may present, and what the token grants.
 pub struct Key {
     /// The SHA-256 of the bearer token.
     pub digest: [u8; 32],
@@ -395,6 +413,7 @@ impl Section for Key {
     }
 }
 
+/// How to verify bearer tokens that an identity provider has signed.
 #[derive(Clone, PartialEq)]
 pub struct Jwt {
     pub issuer: String,
@@ -426,6 +445,7 @@ impl Section for Option<Jwt> {
     }
 }
 
+/// A service that the proxy asks before each matching tool call.
 pub struct Hook {
     pub url: Url,
     pub tools: Option<Globs>,
@@ -433,6 +453,7 @@ pub struct Hook {
     pub on_error: OnError,
 }
 
+/// What happens to a call when its hook fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum OnError {
     Deny,
@@ -459,16 +480,15 @@ impl Section for Option<Hook> {
     }
 }
 
-/// Hosts or origins as people copy them from an address bar, in the form that they are compared in.
+/// Globs over hosts or origins. People copy these from an address bar, so each is normalized for
+/// comparison: lower case, with no trailing slash.
 struct Sites(Globs);
 
 setting!(Sites, (Globs::schema()), |node, context| {
     let sites = Vec::<String>::read(node, context)?;
-    Globs::new(
-        sites
-            .iter()
-            .map(|site| site.trim_end_matches('/').to_lowercase())
-            .collect(),
-    )
-    .map(Sites)
+    let patterns = sites
+        .iter()
+        .map(|site| site.trim_end_matches('/').to_lowercase())
+        .collect();
+    Globs::new(patterns).map(Sites)
 });

@@ -59,45 +59,52 @@ setting!(bool, {"type": "boolean"}, |node, context| {
 });
 
 setting!(usize, {"type": "integer", "minimum": 1}, |node, context| {
-    let number = f64::read(node, context).ok().filter(|number| number.fract() == 0.0 && *number <= u32::MAX.into());
-    number.map(|number| number as usize).ok_or_else(|| format!("expected a whole number from 1 to {}", u32::MAX))
+    match f64::read(node, context) {
+        Ok(number) if number.fract() == 0.0 && number <= f64::from(u32::MAX) => Ok(number as usize),
+        _ => Err(format!("expected a whole number from 1 to {}", u32::MAX)),
+    }
 });
 
 setting!(f64, {"type": "number", "exclusiveMinimum": 0}, |node, context| {
-    let number = String::read(node, context)?.parse().ok().filter(|number: &f64| number.is_finite() && *number > 0.0);
-    number.ok_or_else(|| "expected a number above 0".into())
+    match String::read(node, context)?.parse::<f64>() {
+        Ok(number) if number.is_finite() && number > 0.0 => Ok(number),
+        _ => Err("expected a number above 0".into()),
+    }
 });
 
 setting!(Duration, {"type": ["string", "number"], "examples": ["250ms", "30s", "5m"]}, |node, context| {
-    // Far enough to mean "never", and near enough to add to a clock.
+    // A year is long enough to mean "never", and short enough to add to a clock without overflow.
     const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
     let text = String::read(node, context)?;
     let duration = match text.parse() {
         Ok(seconds) => Duration::try_from_secs_f64(seconds).ok(),
         Err(_) => humantime::parse_duration(&text).ok(),
     };
-    let mend = r#"expected a duration such as "250ms", "30s" or "5m", or a number of seconds"#;
-    duration.map(|duration| duration.min(LONGEST)).ok_or_else(|| mend.into())
+    let message = r#"expected a duration such as "250ms", "30s" or "5m", or a number of seconds"#;
+    duration.map(|duration| duration.min(LONGEST)).ok_or_else(|| message.into())
 });
 
-/// A duration that isn't zero, which would fail or expire everything at once.
+/// A duration above zero. A timeout of zero would fail or expire everything at once.
 pub struct Timeout(pub Duration);
 
 setting!(Timeout, (Duration::schema()), |node, context| {
-    Some(Duration::read(node, context)?)
-        .filter(|time| !time.is_zero())
-        .map(Timeout)
-        .ok_or("must be more than 0".into())
+    let duration = Duration::read(node, context)?;
+    if duration.is_zero() {
+        return Err("must be more than 0".into());
+    }
+    Ok(Timeout(duration))
 });
 
+/// Parses `IP:PORT` or `localhost:PORT`.
 pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
-    let local = text
+    let local_port: Option<u16> = text
         .strip_prefix("localhost:")
         .and_then(|port| port.parse().ok());
-    let address = local
-        .map(|port| (IpAddr::V4(Ipv4Addr::LOCALHOST), port).into())
-        .or_else(|| text.parse().ok());
-    address.ok_or_else(|| r#"expected an IP address and port, such as "127.0.0.1:7300""#.into())
+    if let Some(port) = local_port {
+        return Ok(SocketAddr::new(IpAddr::V4(Ipv4Addr::LOCALHOST), port));
+    }
+    text.parse::<SocketAddr>()
+        .map_err(|_| r#"expected an IP address and port, such as "127.0.0.1:7300""#.into())
 }
 
 setting!(SocketAddr, {"type": "string", "examples": ["127.0.0.1:7300"]}, |node, context| {
@@ -117,11 +124,13 @@ impl<T: Setting> Setting for Vec<T> {
         let Value::List(items) = &node.value else {
             return Err(expected("a list in [brackets]", node));
         };
-        Ok(items
-            .iter()
-            .enumerate()
-            .filter_map(|(index, item)| context.read(&index.to_string(), item))
-            .collect())
+        let mut values = Vec::new();
+        for (index, item) in items.iter().enumerate() {
+            if let Some(value) = context.read::<T>(&index.to_string(), item) {
+                values.push(value);
+            }
+        }
+        Ok(values)
     }
 
     fn schema() -> Schema {
@@ -137,14 +146,13 @@ impl<T: Setting> Setting for Pairs<T> {
         let Value::Table(entries) = &node.value else {
             return Err(expected("an object", node));
         };
-        let given = entries.iter().filter(|entry| !entry.node.is_null());
-        let pairs = given.filter_map(|entry| {
-            Some((
-                entry.key.trim().into(),
-                context.read(&entry.key, &entry.node)?,
-            ))
-        });
-        Ok(Self(pairs.collect()))
+        let mut pairs = Vec::new();
+        for entry in entries.iter().filter(|entry| !entry.node.is_null()) {
+            if let Some(value) = context.read::<T>(&entry.key, &entry.node) {
+                pairs.push((entry.key.trim().to_owned(), value));
+            }
+        }
+        Ok(Self(pairs))
     }
 
     fn schema() -> Schema {
@@ -154,11 +162,13 @@ impl<T: Setting> Setting for Pairs<T> {
 
 setting!(HeaderMap, {"type": "object", "additionalProperties": (Template::schema())}, |node, context| {
     let mut map = HeaderMap::new();
-    for (name, value) in Pairs::<Secret>::read(node, context)?.0.iter().filter(|(name, _)| !name.is_empty()) {
+    let Pairs(pairs) = Pairs::<Secret>::read(node, context)?;
+    for (name, value) in pairs.iter().filter(|(name, _)| !name.is_empty()) {
         let invalid = |_| format!("the value of {name:?} has a line break or control character");
         let mut value = HeaderValue::from_str(value.expose()).map_err(invalid)?;
         value.set_sensitive(true);
-        map.try_insert(NamedHeader::parse(name)?.name, value).map_err(|_| "too many headers")?;
+        let header = NamedHeader::parse(name)?;
+        map.try_insert(header.name, value).map_err(|_| "too many headers")?;
     }
     Ok(map)
 });
@@ -171,6 +181,7 @@ pub struct NamedHeader {
 }
 
 impl NamedHeader {
+    /// Parses a header name, and refuses the names that the proxy sets itself.
     pub fn parse(spelling: &str) -> Result<Self, String> {
         match spelling.parse() {
             Ok(name) if headers::is_reserved(&name) => {
@@ -187,6 +198,7 @@ impl NamedHeader {
 
 setting!(NamedHeader, {"type": "string"}, |node, context| NamedHeader::parse(&String::read(node, context)?));
 
+/// A compiled set of glob patterns. Two sets are equal if their patterns are.
 #[derive(Clone, Debug, Default)]
 pub struct Globs {
     patterns: Vec<String>,
@@ -223,21 +235,18 @@ setting!(
     |node, context| Globs::new(Vec::read(node, context)?)
 );
 
-/// One of a few words, in any letter case.
+/// Reads one of `words`, ignoring letter case and separators, and returns the value paired with it.
 pub fn keyword<T: Copy>(
     node: &Node,
     context: &mut Context,
     words: &[(&str, T)],
 ) -> Result<T, String> {
     let given = fold(&String::read(node, context)?);
-    words
-        .iter()
-        .find(|(word, _)| fold(word) == given)
-        .map(|&(_, value)| value)
-        .ok_or_else(|| {
-            let words: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
-            format!("expected one of: {}", words.join(", "))
-        })
+    if let Some(&(_, value)) = words.iter().find(|(word, _)| fold(word) == given) {
+        return Ok(value);
+    }
+    let choices: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
+    Err(format!("expected one of: {}", choices.join(", ")))
 }
 
 /// Implements [`Setting`] for an enum from its words.
