@@ -11,7 +11,7 @@ fn decode(
     chunk_size: usize,
     limit: usize,
 ) -> (Vec<Frame>, Vec<SseEvent>, Option<String>) {
-    let reservation = || MemoryBudget::for_each(limit).reserve(Priority::Reply);
+    let reservation = || MemoryBudget::with_message_limit(limit).reserve(Priority::Reply);
     let (mut by_line, mut by_event) = (LineDecoder::new(reservation()), SseDecoder::new(reservation()));
     let (mut buffer, mut lines, mut events) = (BytesMut::new(), Vec::new(), Vec::new());
     for chunk in stream.chunks(chunk_size) {

@@ -11,7 +11,7 @@ use tokio::time::MissedTickBehavior;
 use super::{Setup, all_servers, open_audit_log};
 use crate::catalog::{SavedLists, Server};
 use crate::config::{Config, EntryStatus, ServerConfig};
-use crate::ops::Reconcile;
+use crate::ops::ReconcileRequest;
 use crate::relay::Relay;
 use crate::store::RecordKind;
 
@@ -35,17 +35,21 @@ impl Reloader {
             .reconcile(
                 self.setup.config.settings.clone(),
                 &servers,
-                SavedLists::LeaseKind,
+                SavedLists::Use,
             )
             .await;
     }
 
-    pub async fn run(mut self, mut requests: mpsc::Receiver<Reconcile>, mut hangups: Signal) {
+    pub async fn run(
+        mut self,
+        mut requests: mpsc::Receiver<ReconcileRequest>,
+        mut hangups: Signal,
+    ) {
         let mut checks = tokio::time::interval(CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(Reconcile { reread_file, done }) = requests.recv() => {
+                Some(ReconcileRequest { reread_file, done }) = requests.recv() => {
                     let _ = done.send(if reread_file { self.reload().await } else { self.apply().await });
                 }
                 _ = hangups.recv() => {
@@ -82,7 +86,7 @@ impl Reloader {
                 };
                 // Spawned, since it waits for any renewal under way.
                 tokio::spawn(async move {
-                    if tokens.reconsider().await {
+                    if tokens.reload_from_store().await {
                         server.refresh().await;
                     }
                 });
@@ -121,9 +125,14 @@ impl Reloader {
             );
         }
         // A secret's file may be gone for a moment while it is rotated.
-        for server in config.servers.iter_mut().filter(|server| server.lacks_file) {
-            let is_same =
-                |old: &&Arc<ServerConfig>| old.name == server.name && old.written == server.written;
+        for server in config
+            .servers
+            .iter_mut()
+            .filter(|server| server.has_unreadable_file)
+        {
+            let is_same = |old: &&Arc<ServerConfig>| {
+                old.name == server.name && old.entry_hash == server.entry_hash
+            };
             if let Some(old) = self
                 .setup
                 .config
@@ -163,7 +172,16 @@ impl Reloader {
             .await;
 
         let after = catalog.snapshot();
-        let terms = |server: &Server| Some(server.upstream()?.connector.tokens.as_ref()?.terms());
+        let terms = |server: &Server| {
+            Some(
+                server
+                    .upstream()?
+                    .connector
+                    .tokens
+                    .as_ref()?
+                    .settings_digest(),
+            )
+        };
         for old in &before.servers {
             match after.server(old.name()) {
                 None => {

@@ -27,7 +27,7 @@ pub struct Credential {
 
 impl Credential {
     /// Whether the credential may use `profile`.
-    pub fn opens(&self, profile: &str) -> bool {
+    pub fn allows_profile(&self, profile: &str) -> bool {
         self.profiles
             .as_ref()
             .is_none_or(|profiles| profiles.iter().any(|name| name == profile))

@@ -116,7 +116,7 @@ impl Tokens {
 
     /// A digest of the server's URL and OAuth settings. Two config entries have equal digests
     /// exactly when the tokens of one are valid for the other.
-    pub fn terms(&self) -> String {
+    pub fn settings_digest(&self) -> String {
         let settings = format!("{} {}", self.remote.url, self.oauth.fingerprint());
         hex::encode(Sha256::digest(settings))
     }
@@ -192,12 +192,12 @@ impl Tokens {
 
     /// Returns the failure for a request whose credentials the server refused even after a renewal.
     /// The server's `challenge` is stored for the next `login`.
-    pub async fn refused(&self, challenge: Option<&HeaderValue>) -> Failure {
+    pub async fn record_refusal(&self, challenge: Option<&HeaderValue>) -> Failure {
         let challenge = challenge
             .and_then(|value| value.to_str().ok())
             .map(String::from);
         if let Some(challenge) = challenge {
-            let settings_digest = self.terms();
+            let settings_digest = self.settings_digest();
             let set_challenge = move |record: Option<Record>| {
                 let record = record
                     .filter(|record| record.settings_digest == settings_digest)
@@ -217,7 +217,7 @@ impl Tokens {
     }
 
     /// Picks up a sign-in or sign-out made by another process, and returns whether there was one.
-    pub async fn reconsider(&self) -> bool {
+    pub async fn reload_from_store(&self) -> bool {
         let _renewal_lock = self.last_failure.lock().await;
         let old_serial = self.current.load().as_ref().map(|record| record.serial);
         let is_signed_out = self
@@ -256,7 +256,7 @@ impl Tokens {
     /// Returns and caches the newer of the stored record and the one in memory, which is ahead if
     /// saving failed. A record that was stored under other settings is ignored.
     pub(super) async fn load(&self) -> Record {
-        let settings_digest = self.terms();
+        let settings_digest = self.settings_digest();
         let stored = self
             .store
             .get::<Record>(RecordKind::Tokens, &self.server)

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::remote::{self, Http};
-use super::router::{Asked, MessageRouter};
+use super::router::{MessageRouter, RoutedRequest};
 use super::{ConnectOptions, Connector, ServerRequest};
 use crate::wire::{
     ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply,
@@ -79,7 +79,7 @@ impl Channel {
         mut headers: HeaderMap,
         request: Option<u64>,
     ) -> (SendSlot, Option<Delivery>) {
-        let slot = SendSlot::new(message.encode(if self.has_headers() {
+        let slot = SendSlot::new(message.encode(if self.is_http() {
             Framing::Bare
         } else {
             Framing::Line
@@ -129,7 +129,7 @@ impl Channel {
         } else {
             None
         };
-        match frame.parse_aside().await {
+        match frame.parse_offloaded().await {
             Ok(Message::Response { id, reply }) => {
                 self.router.finish(
                     &id,
@@ -137,7 +137,7 @@ impl Channel {
                 );
             }
             Ok(Message::Notification { method, params }) if excess.is_none() => {
-                self.router.note(method, params, origin)
+                self.router.route_notification(method, params, origin)
             }
             Ok(Message::Request(request)) => match excess {
                 None => self.serve(request, origin),
@@ -186,7 +186,7 @@ impl Channel {
             return self.send_detached(Message::Response { id, reply }, HeaderMap::new());
         }
         let (question, answer) = ServerRequest::new(method, params);
-        let asked = self.router.ask(id.clone(), question, origin);
+        let asked = self.router.route_request(id.clone(), question, origin);
         let this = self.clone();
         self.spawn(async move {
             let ended = || {
@@ -197,13 +197,13 @@ impl Channel {
             };
             let (reply, headers) = match asked {
                 None => (answer.await, HeaderMap::new()),
-                Some(Asked { moot, headers }) => tokio::select! {
+                Some(RoutedRequest { unwanted, headers }) => tokio::select! {
                     biased;
                     reply = answer => (reply, headers),
-                    _ = moot => (ended(), headers),
+                    _ = unwanted => (ended(), headers),
                 },
             };
-            this.router.answered(&id);
+            this.router.mark_answered(&id);
             this.send_detached(Message::Response { id, reply }, headers);
         });
     }
@@ -224,7 +224,7 @@ impl Channel {
         }
     }
 
-    pub fn has_headers(&self) -> bool {
+    pub fn is_http(&self) -> bool {
         self.http().is_some()
     }
 
@@ -241,11 +241,11 @@ impl Channel {
 
     /// Whether the server has answered anything on this channel.
     pub fn is_established(&self) -> bool {
-        self.router.messages_heard() > 0
+        self.router.messages_received() > 0
     }
 
     /// No new request may use this channel. Those with an HTTP stream of their own go on.
-    pub fn lose(&self) {
+    pub fn mark_lost(&self) {
         self.lost.cancel();
     }
 

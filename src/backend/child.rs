@@ -179,7 +179,7 @@ async fn supervise(
         _ = &mut pipes.stdin => Some("the process closed its stdin"),
         _ = child.wait() => Some("the process exited"),
     };
-    channel.lose();
+    channel.mark_lost();
     let mut cause = symptom.unwrap_or("the proxy closed its session").to_owned();
     if symptom.is_some() {
         let outputs = [&mut pipes.stdout, &mut pipes.stderr]

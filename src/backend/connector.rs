@@ -42,7 +42,7 @@ impl BackendServices {
             http_client,
             store,
             tasks: TaskTracker::new(),
-            memory: MemoryBudget::for_each(0),
+            memory: MemoryBudget::with_message_limit(0),
         })
     }
 }
@@ -99,7 +99,7 @@ pub struct Connector {
     pub secrets: Redactor,
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: Tail,
-    pub speaks: Mutex<KnownProtocol>,
+    pub known_protocol: Mutex<KnownProtocol>,
     /// This server's share of the memory budget.
     pub(super) share: Arc<ServerShare>,
     pub(super) services: Arc<BackendServices>,
@@ -123,7 +123,7 @@ impl Connector {
             secrets,
             tokens,
             stderr: Tail::default(),
-            speaks: Mutex::default(),
+            known_protocol: Mutex::default(),
             share: Arc::default(),
             services,
         })
@@ -134,7 +134,7 @@ impl Connector {
     pub fn may_speak_both(&self) -> bool {
         self.connection.protocol == Protocol::Auto
             && self.connection.remote().is_some()
-            && *self.speaks.lock() == KnownProtocol::Modern
+            && *self.known_protocol.lock() == KnownProtocol::Modern
     }
 
     /// Opens a connection, trying each allowed variant of the protocol until one works.
@@ -182,7 +182,7 @@ impl Connector {
     fn variants_to_try(&self, options: &ConnectOptions) -> Vec<Variant> {
         use Variant::{Legacy, Modern, Sse};
         let remote = self.connection.remote();
-        let order = match *self.speaks.lock() {
+        let order = match *self.known_protocol.lock() {
             KnownProtocol::Sse => [Sse, Modern, Legacy],
             KnownProtocol::Legacy => [Legacy, Modern, Sse],
             // On stdio, `server/discover` crashes or stalls some legacy servers.
@@ -243,12 +243,12 @@ impl Connector {
 
     /// Updates what is known of the server's protocol after a handshake in `variant` succeeded.
     fn remember(&self, variant: Variant, options: &ConnectOptions, refused_legacy: bool) {
-        let mut speaks = self.speaks.lock();
-        *speaks = match variant {
+        let mut known_protocol = self.known_protocol.lock();
+        *known_protocol = match variant {
             Variant::Sse => KnownProtocol::Sse,
-            Variant::Legacy if options.prefers_legacy => *speaks,
+            Variant::Legacy if options.prefers_legacy => *known_protocol,
             Variant::Legacy => KnownProtocol::Legacy,
-            Variant::Modern if refused_legacy || *speaks == KnownProtocol::ModernOnly => {
+            Variant::Modern if refused_legacy || *known_protocol == KnownProtocol::ModernOnly => {
                 KnownProtocol::ModernOnly
             }
             Variant::Modern => KnownProtocol::Modern,

@@ -52,8 +52,8 @@ impl HandshakeError {
     pub fn of(channel: &Channel, failure: Failure) -> Self {
         match failure.code {
             FailureCode::AuthRequired | FailureCode::RateLimited => Self::Final(failure),
-            _ if channel.has_headers() && channel.is_lost() => Self::Final(failure),
-            FailureCode::ServerUnavailable if channel.has_headers() => Self::Refused(failure),
+            _ if channel.is_http() && channel.is_lost() => Self::Final(failure),
+            FailureCode::ServerUnavailable if channel.is_http() => Self::Refused(failure),
             _ => Self::Broke(failure),
         }
     }

@@ -68,7 +68,7 @@ pub struct RequestOptions<'a> {
     pub log_level: Option<LogLevel>,
     pub forwarded: &'a [(NamedHeader, HeaderValue)],
     /// The tool's arguments that a modern HTTP server also expects as headers.
-    pub marked_params: &'a [ParamHeader],
+    pub header_params: &'a [ParamHeader],
 }
 
 impl ServerConnection {
@@ -99,7 +99,7 @@ impl ServerConnection {
             options.capabilities.unwrap_or(&OWN_CAPABILITIES),
             options.log_level,
         );
-        if self.channel.has_headers() {
+        if self.channel.is_http() {
             return self.http_headers(params, options);
         }
         // Stdio has no headers, so the forwarded ones travel in `_meta`.
@@ -122,7 +122,7 @@ impl ServerConnection {
         let forwarded = options.forwarded.iter();
         extra.extend(forwarded.map(|(header, value)| (header.name.clone(), value.clone())));
         if self.era() == Era::Modern {
-            for param in options.marked_params {
+            for param in options.header_params {
                 if let Some(value) = param.value(params) {
                     extra.append(param.name.clone(), headers::encode(&value));
                 }
@@ -165,7 +165,7 @@ impl ServerConnection {
     /// Sends a harmless request, and returns whether that request ends or the server sends any
     /// other message within `timeout`.
     pub async fn probe(&self, timeout: Duration) -> bool {
-        let heard_before = self.channel.router.messages_heard();
+        let heard_before = self.channel.router.messages_received();
         let method = if self.era() == Era::Modern {
             Method::Discover
         } else {
@@ -173,7 +173,7 @@ impl ServerConnection {
         };
         let request = self.request(method, Object::default());
         let has_ended = tokio::time::timeout(timeout, request).await.is_ok();
-        has_ended || self.channel.router.messages_heard() != heard_before
+        has_ended || self.channel.router.messages_received() != heard_before
     }
 
     /// Whether the connection can take no new requests.

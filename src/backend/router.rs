@@ -43,7 +43,7 @@ pub enum Mail {
 /// Whether a request is waiting for a person rather than for the server.
 #[derive(Clone, Copy)]
 pub enum InputState {
-    Asking,
+    AwaitingAnswer,
     LastAnswered(Instant),
     NeverAsked,
 }
@@ -64,14 +64,14 @@ struct OpenServerRequest {
     candidates: Vec<u64>,
     /// The candidate whose mailbox the server request was put in.
     carrier: Option<u64>,
-    /// Dropping this sender completes [`Asked::moot`].
+    /// Dropping this sender completes [`RoutedRequest::unwanted`].
     _is_wanted: oneshot::Sender<()>,
 }
 
 /// A server request that has been passed on.
-pub struct Asked {
+pub struct RoutedRequest {
     /// Completes when the answer is no longer wanted.
-    pub moot: oneshot::Receiver<()>,
+    pub unwanted: oneshot::Receiver<()>,
     /// The forwarded headers to send with the answer.
     pub headers: HeaderMap,
 }
@@ -95,7 +95,7 @@ struct State {
     entries: BTreeMap<u64, Entry>,
     outstanding: OutstandingWork,
     server_requests: Vec<OpenServerRequest>,
-    messages_heard: u64,
+    messages_received: u64,
     /// Why the router was closed, or `None` while it is open.
     close_cause: Option<String>,
 }
@@ -150,8 +150,8 @@ impl MessageRouter {
     /// Ends a request with what the server answered.
     pub fn finish(&self, id: &Json, end: Result<Reply, Failure>) {
         let mut state = self.state.lock();
-        state.messages_heard += 1;
-        let Some(id) = id.as_serial() else { return };
+        state.messages_received += 1;
+        let Some(id) = id.as_own_id() else { return };
         let Some(entry) = state.remove(id) else {
             state.outstanding.finish(id);
             return;
@@ -179,8 +179,8 @@ impl MessageRouter {
     }
 
     /// How many messages from the server have reached the router.
-    pub fn messages_heard(&self) -> u64 {
-        self.state.lock().messages_heard
+    pub fn messages_received(&self) -> u64 {
+        self.state.lock().messages_received
     }
 
     /// Closes every mailbox. If the router is already closed, the earlier cause is kept.
@@ -198,9 +198,9 @@ impl MessageRouter {
     }
 
     /// Routes a notification. `origin` is the request on whose own HTTP stream it arrived.
-    pub fn note(&self, method: Method, params: Object, origin: Option<u64>) {
+    pub fn route_notification(&self, method: Method, params: Object, origin: Option<u64>) {
         let mut state = self.state.lock();
-        state.messages_heard += 1;
+        state.messages_received += 1;
         state.outstanding.follow_status(&params);
         if method == Method::Cancelled {
             state.cancel(params.get("requestId"));
@@ -227,15 +227,15 @@ impl MessageRouter {
     }
 
     /// Passes a server request on, or refuses it and returns `None`.
-    pub fn ask(
+    pub fn route_request(
         &self,
         id: Json,
         server_request: ServerRequest,
         origin: Option<u64>,
-    ) -> Option<Asked> {
+    ) -> Option<RoutedRequest> {
         let mut guard = self.state.lock();
         let state = &mut *guard;
-        state.messages_heard += 1;
+        state.messages_received += 1;
         if state.server_requests.len() >= MAX_OPEN_SERVER_REQUESTS {
             server_request.refuse("Too many requests to the client are open.");
             return None;
@@ -281,14 +281,11 @@ impl MessageRouter {
                 (self.on_unsolicited)(message, concerned_caller);
             }
         }
-        Some(Asked {
-            moot: unwanted,
-            headers,
-        })
+        Some(RoutedRequest { unwanted, headers })
     }
 
     /// Records that the server request `id` has been answered.
-    pub fn answered(&self, id: &Json) {
+    pub fn mark_answered(&self, id: &Json) {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         let answered = state.server_requests.extract_if(.., |open| open.id == *id);
@@ -306,7 +303,7 @@ impl MessageRouter {
             .iter()
             .any(|open| open.candidates.contains(&id));
         if is_asking {
-            return InputState::Asking;
+            return InputState::AwaitingAnswer;
         }
         let last_answered = state.entries.get(&id).and_then(|entry| entry.last_answered);
         last_answered.map_or(InputState::NeverAsked, InputState::LastAnswered)
@@ -349,7 +346,7 @@ impl State {
     fn cancel(&mut self, id: Option<Json>) {
         self.server_requests
             .retain(|open| Some(&open.id) != id.as_ref());
-        let Some(request) = id.as_ref().and_then(Json::as_serial) else {
+        let Some(request) = id.as_ref().and_then(Json::as_own_id) else {
             return;
         };
         let is_listener = self
@@ -384,7 +381,7 @@ impl State {
     ) -> Recipient {
         let subscription = meta::get(params, meta::SUBSCRIPTION_ID)
             .as_ref()
-            .and_then(Json::as_serial);
+            .and_then(Json::as_own_id);
         match (method, subscription) {
             (Method::ToolsChanged | Method::PromptsChanged | Method::ResourcesChanged, _) => {
                 Recipient::Unsolicited(None)
@@ -397,7 +394,7 @@ impl State {
             // `Exchange::start` has replaced the caller's progress token with the request's id.
             (Method::Progress, _) => {
                 let token = params.get(meta::PROGRESS_TOKEN);
-                Recipient::Each(token.iter().filter_map(Json::as_serial).collect())
+                Recipient::Each(token.iter().filter_map(Json::as_own_id).collect())
             }
             (_, Some(id)) => Recipient::Each(vec![id]),
             (Method::ResourceUpdated, None) => {

@@ -40,7 +40,8 @@ impl Tail {
 
 /// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
 pub async fn drain(connector: Arc<Connector>, stderr: ChildStderr) {
-    let decoder = LineDecoder::new(MemoryBudget::for_each(MAX_LINE_BYTES).reserve(Priority::Reply));
+    let decoder =
+        LineDecoder::new(MemoryBudget::with_message_limit(MAX_LINE_BYTES).reserve(Priority::Reply));
     let mut lines = FramedRead::with_capacity(stderr, decoder, INITIAL_BUFFER_BYTES);
     let mut window_start = Instant::now();
     let mut lines_in_window = 0;

@@ -75,13 +75,13 @@ pub struct SavedListing {
 }
 
 /// What a saved listing tells beside the lists.
-pub struct Remembered(KnownProtocol, SystemTime);
+pub struct SavedMetadata(KnownProtocol, SystemTime);
 
 impl SavedListing {
-    pub fn fitting(&self, config: &ServerConfig) -> Option<(Arc<Listing>, Remembered)> {
+    pub fn if_valid_for(&self, config: &ServerConfig) -> Option<(Arc<Listing>, SavedMetadata)> {
         let listed_at = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(self.listed_at))?;
         (config.connection()?.fingerprint() == self.connection)
-            .then(|| (self.listing.clone(), Remembered(self.speaks, listed_at)))
+            .then(|| (self.listing.clone(), SavedMetadata(self.speaks, listed_at)))
     }
 }
 
@@ -99,15 +99,15 @@ impl Discovery {
         catalog: &Arc<Catalog>,
         upstream: Arc<Upstream>,
         wait: Duration,
-        saved: Option<Remembered>,
+        saved: Option<SavedMetadata>,
         has_list: bool,
     ) -> Arc<Self> {
         let mut freshness = Freshness::default();
         if saved.is_none() || upstream.config.load().required {
             upstream.want_listing();
         }
-        if let Some(Remembered(speaks, listed_at)) = saved {
-            *upstream.connector.speaks.lock() = speaks;
+        if let Some(SavedMetadata(speaks, listed_at)) = saved {
+            *upstream.connector.known_protocol.lock() = speaks;
             freshness.listed_at = Some(listed_at);
         }
         let awaited_until = Instant::now() + if has_list { Duration::ZERO } else { wait };
@@ -130,7 +130,8 @@ impl Discovery {
     pub fn reconfigure(&self, config: &Arc<ServerConfig>) {
         let before = self.upstream.config.swap(config.clone());
         let is_newly_required = config.required && !before.required;
-        if is_newly_required || (self.failure().is_some() && config.written != before.written) {
+        if is_newly_required || (self.failure().is_some() && config.entry_hash != before.entry_hash)
+        {
             self.demand();
         }
     }
@@ -317,7 +318,7 @@ impl Discovery {
                 "listed"
             );
             catalog.replace_server(self, |server, limit| {
-                server.with(Some(listing.clone()), pins.or(server.pins.clone()), limit)
+                server.with_lists(Some(listing.clone()), pins.or(server.pins.clone()), limit)
             });
         }
         // A short `ttlMs` must not turn into a stream of writes.
@@ -341,7 +342,7 @@ impl Discovery {
             && server.listing.is_none()
         {
             catalog.replace_server(self, |server, limit| {
-                server.with(Some(Arc::default()), server.pins.clone(), limit)
+                server.with_lists(Some(Arc::default()), server.pins.clone(), limit)
             });
         }
         if upstream.cool_off.lock().remaining().is_some() {
@@ -372,7 +373,7 @@ impl Discovery {
         let saved = SavedListing {
             connection: connector.connection.fingerprint(),
             listed_at,
-            speaks: *connector.speaks.lock(),
+            speaks: *connector.known_protocol.lock(),
             listing,
         };
         catalog.inputs.services.tasks.spawn(async move {
@@ -402,7 +403,7 @@ pub(super) async fn read(
     })) = read
     {
         upstream.metrics.timed_out(Phase::List);
-        lease.suspect();
+        lease.request_probe();
     }
     for (kind, failure) in read.iter().flat_map(|reading| &reading.failed) {
         let cause = upstream.connector.redact(&failure.cause);

@@ -265,7 +265,11 @@ impl Catalog {
     }
 
     /// Lists a server apart from all others, keeps nothing of it, and gives what `judge` makes of the result.
-    pub async fn try_out<T>(&self, config: ServerConfig, judge: impl FnOnce(&Server) -> T) -> T {
+    pub async fn test_server<T>(
+        &self,
+        config: ServerConfig,
+        judge: impl FnOnce(&Server) -> T,
+    ) -> T {
         let services = BackendServices::new(self.http_client().clone(), Store::none());
         let (trial, _) = Self::new(self.settings(), Arc::new(Metrics::new()), services, false);
         trial

@@ -40,7 +40,7 @@ pub struct Item {
     /// The server's definition, edited to carry the listed name.
     pub definition: Json,
     /// The parameters that the schema marks with `x-mcp-header`.
-    pub marked_params: Arc<[ParamHeader]>,
+    pub header_params: Arc<[ParamHeader]>,
     pub counters: OnceLock<Arc<ToolCounters>>,
 }
 
@@ -165,7 +165,7 @@ fn admit_items(
         } else {
             Ok((own_name.clone(), Vec::new()))
         };
-        let (name, marked_params) = match admitted {
+        let (name, header_params) = match admitted {
             Ok(admitted) => admitted,
             Err(Exclusion { reason, is_fault }) => {
                 left_out.push(LeftOut {
@@ -191,7 +191,7 @@ fn admit_items(
             name,
             own_name,
             definition,
-            marked_params: marked_params.into(),
+            header_params: header_params.into(),
             counters: OnceLock::new(),
         });
     }
@@ -239,13 +239,13 @@ fn admit_tool(
         }
     }
     let schema = object.get("inputSchema").unwrap_or(Json::NULL);
-    let marked_params = match ParamHeader::find_all(&schema) {
-        Ok(marked_params) => marked_params,
+    let header_params = match ParamHeader::find_all(&schema) {
+        Ok(header_params) => header_params,
         // An invalid mark matters only for a server that is reached by URL and so gets headers.
         Err(reason) if config.summary.url.is_some() => return Err(Exclusion::fault(reason)),
         Err(_) => Vec::new(),
     };
-    Ok((name.into(), marked_params))
+    Ok((name.into(), header_params))
 }
 
 /// Gives each tool a unique name that every model provider accepts. A tool whose name needs no

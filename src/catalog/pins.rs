@@ -120,7 +120,7 @@ impl Catalog {
             .put(RecordKind::Pins, server.name(), &pins)
             .await?;
         self.replace_server(discovery, |server, max_name_length| {
-            server.with(
+            server.with_lists(
                 server.listing.clone(),
                 Some(Arc::new(pins)),
                 max_name_length,

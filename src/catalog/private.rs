@@ -169,7 +169,7 @@ impl Catalog {
             if pins.is_none() {
                 pins = pins::load(self.store(), &server.config, Some(&listing)).await;
                 self.replace_server(discovery, |server, max_name_length| {
-                    server.with(server.listing.clone(), pins.clone(), max_name_length)
+                    server.with_lists(server.listing.clone(), pins.clone(), max_name_length)
                 });
             }
             if pins.as_ref().is_some_and(|pins| !pins.covers(&listing)) {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::discovery::{self, Discovery, Remembered};
+use super::discovery::{self, Discovery, SavedMetadata};
 use super::listing::Listing;
 use super::pins::{self, Pins};
 use super::{Catalog, Server, Snapshot};
@@ -14,14 +14,14 @@ use crate::telemetry::metrics::Eviction;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum SavedLists {
     /// Serve the saved lists.
-    LeaseKind,
+    Use,
     /// Ask the servers.
     Ignore,
 }
 
 /// What the store has for one entry.
 struct Stored {
-    listing: Option<(Arc<Listing>, Remembered)>,
+    listing: Option<(Arc<Listing>, SavedMetadata)>,
     pins: Option<Arc<Pins>>,
 }
 
@@ -67,7 +67,7 @@ impl Catalog {
 
     /// Loads the saved listing and the pins of each entry, in the order of `configs`.
     async fn load_stored(&self, configs: &[Arc<ServerConfig>], saved: SavedLists) -> Vec<Stored> {
-        let listings = if saved == SavedLists::LeaseKind {
+        let listings = if saved == SavedLists::Use {
             discovery::saved_listings(self.store()).await
         } else {
             Default::default()
@@ -76,7 +76,7 @@ impl Catalog {
         for config in configs {
             let listing = listings
                 .get(&config.name)
-                .and_then(|saved| saved.fitting(config));
+                .and_then(|saved| saved.if_valid_for(config));
             let current = self
                 .snapshot()
                 .server(&config.name)
@@ -131,7 +131,7 @@ impl Catalog {
         let pins = stored.pins.or_else(|| before?.pins.clone());
         let max_name_length = settings.max_tool_name_length;
         if let Some(before) = before {
-            let is_same = before.config.serves_like(config)
+            let is_same = before.config.serves_same_lists(config)
                 && old.settings.max_tool_name_length == max_name_length;
             if is_same && before.pins == pins {
                 return before.with_config(config.clone());

@@ -90,7 +90,7 @@ impl Server {
     }
 
     /// A copy of the server with another listing and pins, and an offer computed from them.
-    pub(super) fn with(
+    pub(super) fn with_lists(
         &self,
         listing: Option<Arc<Listing>>,
         pins: Option<Arc<Pins>>,
@@ -139,11 +139,11 @@ impl Server {
     }
 
     pub fn era(&self) -> Option<Era> {
-        self.upstream()?.connector.speaks.lock().era()
+        self.upstream()?.connector.known_protocol.lock().era()
     }
 
     /// Those of a client's headers that this server is to get.
-    pub fn forwarded(&self, headers: &HeaderMap) -> ForwardedHeaders {
+    pub fn forwarded_headers(&self, headers: &HeaderMap) -> ForwardedHeaders {
         self.config
             .forward_headers
             .iter()
@@ -162,7 +162,7 @@ impl Server {
             .upstream()
             .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
         let credentials = if self.is_per_caller {
-            self.forwarded(headers)
+            self.forwarded_headers(headers)
         } else {
             ForwardedHeaders::new()
         };

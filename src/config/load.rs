@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde_json::json;
 
 use super::dialect::{self, Dialect};
-use super::node::{Entry, Node, Value, fold};
+use super::node::{Entry, Node, Value, normalize_key};
 use super::problem::Problem;
 use super::reader::{Context, Setting};
 use super::server::Draft;
@@ -312,7 +312,7 @@ pub fn native_key(key: &str) -> Option<String> {
     Draft::schema()["properties"]
         .as_object()?
         .keys()
-        .find(|native| fold(native) == fold(key))
+        .find(|native| normalize_key(native) == normalize_key(key))
         .cloned()
 }
 

@@ -33,7 +33,7 @@ pub struct Entry {
 
 /// Normalizes a key or keyword by dropping letter case and separators, so that `allow_tools`
 /// matches `allowTools`.
-pub fn fold(word: &str) -> String {
+pub fn normalize_key(word: &str) -> String {
     word.chars()
         .filter(char::is_ascii_alphanumeric)
         .map(|letter| letter.to_ascii_lowercase())
@@ -51,7 +51,7 @@ impl Entry {
 
     /// Whether the entry has this key, ignoring letter case and separators.
     pub fn is(&self, key: &str) -> bool {
-        fold(&self.key) == fold(key)
+        normalize_key(&self.key) == normalize_key(key)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use serde_json::{Map, Value as Schema, json};
 
-use super::node::{Node, Value, fold};
+use super::node::{Node, Value, normalize_key};
 use super::problem::Problem;
 use super::variables::Variables;
 
@@ -210,10 +210,10 @@ pub fn expected(what: &str, node: &Node) -> String {
 
 /// The known word of which `word` is most likely a misspelling.
 pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
-    let word = fold(word);
+    let word = normalize_key(word);
     let distances = known
         .iter()
-        .map(|&key| (strsim::damerau_levenshtein(&word, &fold(key)), key));
+        .map(|&key| (strsim::damerau_levenshtein(&word, &normalize_key(key)), key));
     distances
         .filter(|(distance, key)| *distance <= max_typos(key))
         .min_by_key(|(distance, _)| *distance)
@@ -235,7 +235,7 @@ fn max_typos(key: &str) -> usize {
 fn looks_like_a_filter(key: &str) -> bool {
     // Allows for an ending such as the "ed" of "blocked".
     const MAX_SUFFIX_LENGTH: usize = 2;
-    let key = fold(key);
+    let key = normalize_key(key);
     let verbs = "allow black block deny denied disable enable exclude filter forbid hid ignore include only restrict white";
     let is_about_tools = key.contains("tool") || key.contains("list");
     verbs.split(' ').any(|verb| {

@@ -23,9 +23,9 @@ pub struct ServerConfig {
     pub summary: Summary,
     pub secrets: Redactor,
     /// A hash of the entry as it was written, to tell an edit from a mere reload.
-    pub written: u64,
+    pub entry_hash: u64,
     /// Whether a file that the entry refers to could not be read.
-    pub lacks_file: bool,
+    pub has_unreadable_file: bool,
     pub required: bool,
     pub prefix: Option<String>,
     pub allow_tools: Option<Globs>,
@@ -179,8 +179,8 @@ impl Section for Draft {
             status: EntryStatus::Disabled,
             summary: Summary::default(),
             secrets: Redactor::default(),
-            written: 0,
-            lacks_file: false,
+            entry_hash: 0,
+            has_unreadable_file: false,
             prefix: None,
         };
         for (foreign, native) in dialect::foreign_keys() {
@@ -305,8 +305,8 @@ impl ServerConfig {
             Prefix::None => None,
             Prefix::Custom(prefix) => Some(prefix),
         };
-        let lacks_file = context.variables.sources.unreadable() > unreadable_before;
-        let written = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
+        let has_unreadable_file = context.variables.sources.unreadable() > unreadable_before;
+        let entry_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
         let display_name = if config.display_name.is_empty() {
             name.into()
         } else {
@@ -320,8 +320,8 @@ impl ServerConfig {
             summary,
             secrets,
             prefix,
-            written,
-            lacks_file,
+            entry_hash,
+            has_unreadable_file,
             ..config
         }
     }
@@ -346,7 +346,7 @@ impl ServerConfig {
     }
 
     /// Whether clients would see the same lists under both entries, given the same server lists.
-    pub fn serves_like(&self, other: &Self) -> bool {
+    pub fn serves_same_lists(&self, other: &Self) -> bool {
         self.connection() == other.connection()
             && self.prefix == other.prefix
             && self.expose == other.expose

@@ -10,7 +10,7 @@ use serde_json::{Value as Schema, json};
 use url::Url;
 
 use super::Secret;
-use super::node::{Node, Value, fold};
+use super::node::{Node, Value, normalize_key};
 use super::reader::{Context, Setting, expected};
 use super::variables::Template;
 use crate::wire::headers;
@@ -241,8 +241,8 @@ pub fn keyword<T: Copy>(
     context: &mut Context,
     words: &[(&str, T)],
 ) -> Result<T, String> {
-    let given = fold(&String::read(node, context)?);
-    if let Some(&(_, value)) = words.iter().find(|(word, _)| fold(word) == given) {
+    let given = normalize_key(&String::read(node, context)?);
+    if let Some(&(_, value)) = words.iter().find(|(word, _)| normalize_key(word) == given) {
         return Ok(value);
     }
     let choices: Vec<&str> = words.iter().map(|&(word, _)| word).collect();

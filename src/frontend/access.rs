@@ -59,7 +59,7 @@ impl Frontend {
         let credential = credential.map_err(|why| self.challenge(&headers, path, &why))?;
         let refuse =
             |status, text| Box::new(self.refuse(Refusal::new(status, Rejection::Forbidden, text)));
-        if !credential.opens(name) {
+        if !credential.allows_profile(name) {
             return Err(refuse(
                 StatusCode::FORBIDDEN,
                 "The credential is not for this profile.",
@@ -118,7 +118,7 @@ impl Frontend {
         if let Some(jwt) = &settings.auth.jwt {
             metadata["authorization_servers"] = json!([jwt.issuer]);
         }
-        server::full(StatusCode::OK, headers::JSON, metadata.to_string())
+        server::with_body(StatusCode::OK, headers::JSON, metadata.to_string())
     }
 }
 

@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 
 use super::{Frontend, Refusal, admission};
-use crate::http::server::STALL_LIMIT;
+use crate::http::server::STALL_TIMEOUT;
 use crate::relay::Client;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
@@ -28,7 +28,7 @@ impl Drop for Body {
     fn drop(&mut self) {
         if let Some(mut unread) = self.0.take().filter(|body| !body.is_end_stream()) {
             let discard = async move { while let Some(Ok(_)) = unread.frame().await {} };
-            tokio::spawn(tokio::time::timeout(STALL_LIMIT, discard));
+            tokio::spawn(tokio::time::timeout(STALL_TIMEOUT, discard));
         }
     }
 }
@@ -53,7 +53,7 @@ impl Frontend {
             Some(collector.finish(Bytes::new()))
         };
         let stalled = |status, text| Refusal::new(status, Rejection::Stalled, text);
-        let frame = tokio::time::timeout(STALL_LIMIT, read).await;
+        let frame = tokio::time::timeout(STALL_TIMEOUT, read).await;
         let frame = frame.map_err(|_| {
             stalled(
                 StatusCode::REQUEST_TIMEOUT,

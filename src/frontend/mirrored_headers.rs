@@ -64,9 +64,9 @@ fn check_header(
     in_body: Option<&str>,
 ) -> Result<(), Reply> {
     let mut values = request_headers.get_all(name).into_iter();
-    let agrees =
+    let matches_arguments =
         values.next().and_then(headers::decode).as_deref() == in_body && values.next().is_none();
-    if agrees || in_body.is_none() {
+    if matches_arguments || in_body.is_none() {
         Ok(())
     } else {
         Err(Reply::header_mismatch(name.as_str()))

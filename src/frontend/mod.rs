@@ -38,7 +38,7 @@ pub struct Frontend {
 /// Parses a client's message. A malformed response becomes an error response, so that the server
 /// request that it answers still ends.
 async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
-    match Frame::Whole(bytes).parse_aside().await {
+    match Frame::Whole(bytes).parse_offloaded().await {
         Err(Malformed::Response { id, reason }) => Ok(Message::Response {
             id,
             reply: Reply::error(ErrorCode::INVALID_REQUEST, reason),
@@ -214,7 +214,7 @@ impl Frontend {
 
     /// Counts a refusal in the metrics, and returns it as an HTTP response.
     fn refuse(&self, refusal: Refusal) -> Response {
-        server::full(
+        server::with_body(
             refusal.status,
             headers::JSON,
             self.record_refusal(refusal).encode(Framing::Bare),

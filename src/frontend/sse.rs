@@ -99,7 +99,7 @@ impl Frontend {
             }
             std::future::pending::<()>().await;
         };
-        Ok(server::events(
+        Ok(server::event_stream(
             stream::iter([endpoint.into()]).chain(output.take_until(watch_for_drain)),
         ))
     }

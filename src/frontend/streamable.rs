@@ -51,7 +51,7 @@ impl Frontend {
             // The batch runs on its own task, because a legacy client's disconnect cancels nothing.
             let replies = tokio::spawn(batch).await.ok().flatten();
             return Ok(match replies {
-                Some(replies) => server::full(StatusCode::OK, headers::JSON, replies),
+                Some(replies) => server::with_body(StatusCode::OK, headers::JSON, replies),
                 None => server::empty(StatusCode::ACCEPTED),
             });
         }
@@ -194,7 +194,7 @@ impl Frontend {
         let messages = stream::poll_fn(move |context| messages.poll_recv(context))
             .map(|message| message.encode(Framing::Event));
         // Some intermediaries hold back the headers until the body starts, so a comment goes first.
-        Ok(server::events(
+        Ok(server::event_stream(
             stream::iter([Bytes::from_static(b":\n\n")]).chain(messages.take_until(list_changes)),
         ))
     }
@@ -255,7 +255,7 @@ impl PendingHttpResponse {
         };
         let first = match first {
             Some(reply @ Message::Response { .. }) => {
-                return server::full(
+                return server::with_body(
                     self.status(&reply),
                     headers::JSON,
                     self.encode(reply, Framing::Bare),
@@ -270,7 +270,7 @@ impl PendingHttpResponse {
             let message = pending.next(false).await?;
             Some((pending.encode(message, Framing::Event), pending))
         });
-        server::events(stream::iter(first).chain(rest))
+        server::event_stream(stream::iter(first).chain(rest))
     }
 
     /// Returns the next message, or `None` after the reply. A cancelled request gets a reply too,

@@ -15,11 +15,11 @@ use tokio::sync::oneshot;
 
 use super::entries::{self, Entry};
 use super::report::{ServerReport, SessionReport, ToolReport};
-use super::{Ops, Reconcile};
+use super::{Ops, ReconcileRequest};
 use crate::auth::{bearer_token, is_same_secret};
 use crate::catalog::Server;
 use crate::config::{ApiEntryError, Origin, ServerConfig, Settings};
-use crate::http::server::{self, Request, Response, ResponseExt, STALL_LIMIT};
+use crate::http::server::{self, Request, Response, ResponseExt, STALL_TIMEOUT};
 use crate::pool::Scope;
 use crate::store::{RecordKind, Store, StoreError};
 use crate::telemetry::metrics::{Eviction, Rejection};
@@ -46,7 +46,8 @@ fn not_found(name: &str) -> Error {
 }
 
 fn json(status: StatusCode, body: &impl Serialize) -> Response {
-    server::full(status, headers::JSON, Json::of(body).into_bytes()).with(CACHE_CONTROL, "no-store")
+    server::with_body(status, headers::JSON, Json::of(body).into_bytes())
+        .with(CACHE_CONTROL, "no-store")
 }
 
 fn ok(body: &impl Serialize) -> ApiResult {
@@ -163,7 +164,10 @@ impl Ops {
     /// Asks the app to apply what is configured and stored, and waits until it has done so.
     async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
         let (done, receiver) = oneshot::channel();
-        let _ = self.reconcile.send(Reconcile { reread_file, done }).await;
+        let _ = self
+            .reconcile
+            .send(ReconcileRequest { reread_file, done })
+            .await;
         match receiver.await {
             Ok(result) => result.map_err(bad_request),
             Err(_) => Err(Error(
@@ -301,7 +305,11 @@ impl Ops {
         entry.insert("enabled".into(), true.into());
         entry.insert("pin".into(), false.into());
         let config = validate(&name, &entry, &settings, self.mcp_address)?;
-        ok(&self.relay.catalog.try_out(config, ServerCheck::of).await)
+        ok(&self
+            .relay
+            .catalog
+            .test_server(config, ServerCheck::of)
+            .await)
     }
 
     async fn reload(&self) -> ApiResult {
@@ -401,7 +409,7 @@ impl SessionFilter {
 /// Reads a request's body as a server entry, with its keys in their native spelling.
 async fn read_entry(request: Request) -> Result<Entry, Error> {
     let limited = Limited::new(request.into_body(), MAX_BODY_BYTES);
-    let Ok(Ok(body)) = tokio::time::timeout(STALL_LIMIT, limited.collect()).await else {
+    let Ok(Ok(body)) = tokio::time::timeout(STALL_TIMEOUT, limited.collect()).await else {
         return Err(bad_request("the body broke off, or is larger than 256 KiB"));
     };
     match serde_json::from_slice(&body.to_bytes()) {

@@ -18,7 +18,7 @@ use crate::relay::Relay;
 const MAX_CONNECTIONS: usize = 512;
 
 /// Asks the app to bring the running servers in line with what is configured.
-pub struct Reconcile {
+pub struct ReconcileRequest {
     /// Whether to read the config file again. The state store is read again in either case.
     pub reread_file: bool,
     /// Carries the outcome back to whoever asked.
@@ -28,7 +28,7 @@ pub struct Reconcile {
 /// Handles the requests that arrive at the operations listener.
 pub struct Ops {
     relay: Arc<Relay>,
-    reconcile: mpsc::Sender<Reconcile>,
+    reconcile: mpsc::Sender<ReconcileRequest>,
     /// Without a token, the admin API is off.
     admin_token: Option<Secret>,
     site: Site,
@@ -40,7 +40,7 @@ pub struct Ops {
 impl Ops {
     pub fn new(
         relay: Arc<Relay>,
-        reconcile: mpsc::Sender<Reconcile>,
+        reconcile: mpsc::Sender<ReconcileRequest>,
         admin_token: Option<Secret>,
         is_on_loopback: bool,
         mcp_address: Option<SocketAddr>,
@@ -86,7 +86,7 @@ impl Ops {
             .relay
             .metrics
             .render(server_health, catalog.memory().used());
-        server::full(StatusCode::OK, prometheus::TEXT_FORMAT, body)
+        server::with_body(StatusCode::OK, prometheus::TEXT_FORMAT, body)
     }
 }
 

@@ -23,7 +23,7 @@ pub fn file(path: &str) -> Option<Response> {
         "/style.css" => ("text/css; charset=utf-8", include_str!("page/style.css")),
         _ => return None,
     };
-    let response = server::full(StatusCode::OK, content_type, content)
+    let response = server::with_body(StatusCode::OK, content_type, content)
         .with(CONTENT_SECURITY_POLICY, POLICY)
         .with(X_CONTENT_TYPE_OPTIONS, "nosniff")
         .with(REFERRER_POLICY, "no-referrer")

@@ -217,7 +217,7 @@ impl<D: Dial> Lease<D> {
     }
 
     /// Reports that a request timed out, which has the session probed.
-    pub fn suspect(&self) {
+    pub fn request_probe(&self) {
         self.guard
             .session
             .needs_probe

@@ -137,7 +137,7 @@ async fn a_late_failure_does_not_evict_the_replacement() {
     old.lost.cancel();
     let new = rig.hold(1).await;
     old.is_frozen.store(true, SeqCst);
-    old.suspect();
+    old.request_probe();
     drop(old);
     sleep(30 * SECOND).await;
     assert!(Arc::ptr_eq(&new, &*rig.hold(1).await));
@@ -222,7 +222,7 @@ async fn only_a_silent_session_with_no_call_is_evicted_after_a_timeout() {
     for (session_key, is_frozen) in [(1, false), (2, true), (3, true)] {
         let lease = rig.hold(session_key).await;
         lease.is_frozen.store(is_frozen, SeqCst);
-        lease.suspect();
+        lease.request_probe();
     }
     sleep(11 * SECOND).await;
     assert_eq!(

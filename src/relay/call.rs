@@ -85,7 +85,7 @@ impl RequestContext {
         {
             self.relay.rates.admit(profile, user, limit)?;
         }
-        let mut forwarded = route.server.forwarded(&self.caller.headers);
+        let mut forwarded = route.server.forwarded_headers(&self.caller.headers);
         if !settings.hooks.is_empty() {
             Box::pin(self.consult_hooks(settings, route, params, &mut forwarded)).await?;
         }
@@ -106,7 +106,7 @@ impl RequestContext {
         forwarded: &ForwardedHeaders,
         keyed: Option<&IdempotentCall>,
     ) -> Result<Reply, Failure> {
-        let (server, marked_params) = (&route.server, &*route.item.marked_params);
+        let (server, header_params) = (&route.server, &*route.item.header_params);
         let mount = Mount::new(self, server);
         params.set("name", route.item.own_name.as_str());
         if let Some(mount) = &mount {
@@ -117,7 +117,7 @@ impl RequestContext {
             .send(Outgoing {
                 params,
                 forwarded,
-                marked_params,
+                header_params,
             })
             .await?;
         if let Reply::Result(result) = &mut reply {
@@ -160,9 +160,9 @@ impl RequestContext {
         let is_checked = self.caller.era() == Era::Modern && self.caller.client.is_none();
         match route
             .item
-            .marked_params
+            .header_params
             .iter()
-            .find(|marked| is_checked && !marked.agrees(params, &self.caller.headers))
+            .find(|marked| is_checked && !marked.matches_arguments(params, &self.caller.headers))
         {
             Some(marked) => Err(Reply::header_mismatch(marked.name.as_str())),
             None => Ok(()),

@@ -172,7 +172,7 @@ impl Client {
 
     pub fn answer(&self, id: &Json, reply: Reply) {
         if let Some(answer) = id
-            .as_serial()
+            .as_own_id()
             .and_then(|number| self.state.lock().questions.remove(&number))
         {
             let _ = answer.send(reply);
@@ -183,7 +183,7 @@ impl Client {
     pub fn send(&self, message: Message) {
         let mut state = self.state.lock();
         let question = if let Message::Request(request) = &message {
-            request.id.as_serial()
+            request.id.as_own_id()
         } else {
             None
         };

@@ -71,7 +71,7 @@ impl<'a> Clock<'a> {
         match (input_state, self.keyed) {
             (_, Some(keyed)) if keyed.cancelled.is_cancelled() => return Err(Stop::Cancelled),
             _ if now >= self.ends => return Err(Stop::MaxCallTime(self.max_call_time)),
-            (InputState::Asking, _) => self.restart(),
+            (InputState::AwaitingAnswer, _) => self.restart(),
             (InputState::LastAnswered(at), _) if now < at + self.call_timeout => {
                 self.patient_until = at + self.call_timeout
             }

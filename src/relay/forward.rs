@@ -25,7 +25,7 @@ const MAX_ROUNDS: u32 = 32;
 pub(super) struct Outgoing<'a> {
     pub params: Object,
     pub forwarded: &'a ForwardedHeaders,
-    pub marked_params: &'a [ParamHeader],
+    pub header_params: &'a [ParamHeader],
 }
 
 pub(super) struct Forwarding<'a> {
@@ -42,8 +42,8 @@ impl RequestContext {
     pub async fn forward(&self, server: &Server, params: Object) -> Result<Reply, Reply> {
         let outgoing = Outgoing {
             params,
-            forwarded: &server.forwarded(&self.caller.headers),
-            marked_params: &[],
+            forwarded: &server.forwarded_headers(&self.caller.headers),
+            header_params: &[],
         };
         Forwarding::new(self, server, None)
             .send(outgoing)
@@ -138,7 +138,9 @@ impl<'a> Forwarding<'a> {
         } = self.job;
         let audience = match self.keyed {
             Some(keyed) => keyed.audience(),
-            None if caller.era() == Era::Legacy || method.may_ask() => Audience::Caller,
+            None if caller.era() == Era::Legacy || method.allows_input_required() => {
+                Audience::Caller
+            }
             None => Audience::Nobody,
         };
         let caller_context = CallerContext {
@@ -150,7 +152,7 @@ impl<'a> Forwarding<'a> {
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: outgoing.forwarded,
-            marked_params: outgoing.marked_params,
+            header_params: outgoing.header_params,
         };
         let mut exchange = lease.send(
             method.clone(),
@@ -189,7 +191,7 @@ impl<'a> Forwarding<'a> {
             };
             if let Err(stop) = checked {
                 if stop != Stop::Cancelled {
-                    lease.suspect();
+                    lease.request_probe();
                 }
                 return Err(self.stopped(stop, exchange.abandon()));
             }
@@ -213,7 +215,10 @@ impl<'a> Forwarding<'a> {
         for round in 0..MAX_ROUNDS {
             let answers = self
                 .clock
-                .limit(InputState::Asking, ask_all(self.job, &result, round))
+                .limit(
+                    InputState::AwaitingAnswer,
+                    ask_all(self.job, &result, round),
+                )
                 .await;
             let answers = answers.map_err(|stop| self.stopped(stop, Outcome::Unknown))??;
             self.clock.restart();

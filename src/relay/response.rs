@@ -113,7 +113,7 @@ impl Relay {
         ) = (request, Arc::new(caller));
         let progress_token = meta::get(&params, meta::PROGRESS_TOKEN);
         let may_be_held = caller.era() == Era::Modern
-            && method.may_ask()
+            && method.allows_input_required()
             && caller.capabilities != Json::EMPTY_OBJECT;
         let kept = may_be_held.then(|| params.clone());
         let Resumed { flight, unanswered } = if held::is_retry(&caller, &params) {

@@ -170,7 +170,7 @@ impl Subscription {
         } = self;
         let (upstream, session_key) =
             server.session_key(&caller.id, caller.era(), &caller.headers)?;
-        let forwarded = server.forwarded(&caller.headers);
+        let forwarded = server.forwarded_headers(&caller.headers);
         let options = RequestOptions {
             capabilities: Some(&caller.capabilities),
             forwarded: &forwarded,

@@ -47,7 +47,7 @@ pub struct ServerShare(AtomicUsize);
 
 impl MemoryBudget {
     /// Creates a budget that allows any number of messages of up to `limit` bytes each.
-    pub fn for_each(limit: usize) -> Arc<Self> {
+    pub fn with_message_limit(limit: usize) -> Arc<Self> {
         Arc::new(Self {
             per_message: limit.into(),
             total: usize::MAX.into(),
@@ -87,7 +87,7 @@ impl MemoryBudget {
         }
         let mut reservation = self.reserve(Priority::Reply);
         reservation.grow(reply.len())?;
-        Ok(reservation.hand_to(reply))
+        Ok(reservation.attach_to(reply))
     }
 }
 
@@ -138,7 +138,7 @@ impl Reservation {
 
     /// Moves the reserved bytes to `message`, where they stay reserved until its last slice is
     /// dropped. This reservation is left empty, ready for the next message.
-    pub fn hand_to(&mut self, message: Bytes) -> Bytes {
+    pub fn attach_to(&mut self, message: Bytes) -> Bytes {
         struct Counted {
             message: Bytes,
             _reservation: Reservation,

@@ -22,7 +22,7 @@ impl Frame {
 
     /// Parses the frame, on a blocking thread if it is large. Parsing takes up to 2 ms for each
     /// MiB, which would hold up every other call on this thread.
-    pub async fn parse_aside(self) -> Result<Message, Malformed> {
+    pub async fn parse_offloaded(self) -> Result<Message, Malformed> {
         const MAX_INLINE_BYTES: usize = 2 << 20;
         match &self {
             Self::Whole(bytes) if bytes.len() > MAX_INLINE_BYTES => {
@@ -86,14 +86,14 @@ impl Collector {
     /// `last` is the whole message, it isn't copied.
     pub fn finish(&mut self, last: Bytes) -> Frame {
         if self.is_empty() && self.cover(last.len()).is_ok() {
-            return Frame::Whole(self.reservation.hand_to(last));
+            return Frame::Whole(self.reservation.attach_to(last));
         }
         self.push(&last);
         match self.outline.take() {
             Some((outline, excess)) => Frame::Oversized(outline.kept.into(), excess),
             None => {
                 let message = Bytes::from(std::mem::take(&mut self.bytes));
-                Frame::Whole(self.reservation.hand_to(message))
+                Frame::Whole(self.reservation.attach_to(message))
             }
         }
     }

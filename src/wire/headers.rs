@@ -124,7 +124,7 @@ impl ParamHeader {
     }
 
     /// Whether the header, or its absence, matches the call's arguments.
-    pub fn agrees(&self, params: &Object, headers: &HeaderMap) -> bool {
+    pub fn matches_arguments(&self, params: &Object, headers: &HeaderMap) -> bool {
         let Some(header) = headers.get(&self.name) else {
             return self.value(params).is_none();
         };

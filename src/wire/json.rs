@@ -85,7 +85,7 @@ impl Json {
 
     /// Reads one of the proxy's own ids. The proxy sends numbers, but some peers return them as
     /// strings.
-    pub fn as_serial(&self) -> Option<u64> {
+    pub fn as_own_id(&self) -> Option<u64> {
         self.0.trim_matches('"').parse().ok()
     }
 

@@ -90,7 +90,7 @@ impl Method {
     }
 
     /// Whether the modern era lets this request be answered with `input_required`.
-    pub fn may_ask(&self) -> bool {
+    pub fn allows_input_required(&self) -> bool {
         matches!(self, Self::CallTool | Self::GetPrompt | Self::ReadResource)
     }
 }

@@ -58,7 +58,8 @@ fn cut(stream: &[u8], sizes: &[usize]) -> Vec<Bytes> {
 }
 
 fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
-    let mut decoder = LineDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply));
+    let mut decoder =
+        LineDecoder::new(MemoryBudget::with_message_limit(limit).reserve(Priority::Reply));
     let mut buffer = BytesMut::new();
     let mut frames = Vec::new();
     for chunk in chunks {
@@ -70,7 +71,8 @@ fn lines(chunks: Vec<Bytes>, limit: usize) -> Vec<Frame> {
 }
 
 fn events(chunks: Vec<Bytes>, limit: usize) -> (Vec<SseEvent>, Option<String>) {
-    let mut decoder = SseDecoder::new(MemoryBudget::for_each(limit).reserve(Priority::Reply));
+    let mut decoder =
+        SseDecoder::new(MemoryBudget::with_message_limit(limit).reserve(Priority::Reply));
     let mut events = Vec::new();
     for mut chunk in chunks {
         events.extend(std::iter::from_fn(|| decoder.decode(&mut chunk)));
@@ -211,7 +213,7 @@ fn strings_are_spliced_at_any_depth_but_keys_are_not() {
 
 #[test]
 fn a_large_message_holds_its_room_until_its_last_slice_is_gone() {
-    let memory = MemoryBudget::for_each(0);
+    let memory = MemoryBudget::with_message_limit(0);
     memory.resize(100_000, 100_000);
     let collect =
         |priority| Collector::new(memory.reserve(priority)).finish(vec![b' '; 60_000].into());

@@ -40,7 +40,7 @@ impl SendSlot {
 
     /// Marks the message as unsent again, after the server has proven that it didn't run the
     /// message.
-    pub fn hand_back(&self, message: Bytes) {
+    pub fn mark_unsent(&self, message: Bytes) {
         *self.lock() = SlotState::Waiting(message);
     }
 

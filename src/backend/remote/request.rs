@@ -71,7 +71,7 @@ pub async fn send(
         if let Some(slot) = slot
             && let Some(message) = &message
         {
-            slot.hand_back(message.clone());
+            slot.mark_unsent(message.clone());
         }
         if is_redirect {
             redirects += 1;
@@ -115,7 +115,7 @@ fn redirect_target(
 /// Turns an HTTP error into a failure, and marks the channel as lost if connecting failed.
 fn transport_failure(channel: &Channel, error: &HttpError, slot: Option<&SendSlot>) -> Failure {
     if let HttpError::Connect(_) = error {
-        channel.lose();
+        channel.mark_lost();
     }
     let outcome = slot.map_or(Outcome::NotSent, SendSlot::withdraw);
     Failure::disconnected(outcome, error.to_string())

@@ -52,7 +52,7 @@ pub async fn interpret(
         .unwrap_or_default();
     // A stray reply is one that does not carry the request's id.
     let (own, stray) = match Message::parse(body.clone()) {
-        Ok(Message::Response { id, reply }) if request.is_some() && id.as_serial() == request => {
+        Ok(Message::Response { id, reply }) if request.is_some() && id.as_own_id() == request => {
             (Some((id, reply)), None)
         }
         Ok(Message::Response { reply, .. }) => (None, Some(reply)),
@@ -62,7 +62,7 @@ pub async fn interpret(
     let has_session = http.session_id.get().is_some()
         || (http.variant == Variant::Sse && http.endpoint.get().is_some());
     if has_session && is_lost_session(status, &body, own.as_ref().map(|(_, reply)| reply)) {
-        channel.lose();
+        channel.mark_lost();
         return Err(Failure::unavailable("it no longer knows the session"));
     }
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
@@ -71,7 +71,7 @@ pub async fn interpret(
         let advice =
             "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
         return Err(match &channel.connector.tokens {
-            Some(tokens) => tokens.refused(challenge.as_ref()).await,
+            Some(tokens) => tokens.record_refusal(challenge.as_ref()).await,
             None => Failure::not_sent(
                 FailureCode::AuthRequired,
                 format!("it answered {status}; {advice}"),
@@ -120,7 +120,7 @@ fn status_failure(
         && status == StatusCode::BAD_REQUEST
         && stray_reply.as_ref().is_some_and(is_transport_error);
     if may_be_replaced {
-        channel.lose();
+        channel.mark_lost();
     }
     let detail = stray_reply
         .and_then(|reply| reply.into_result().err())

@@ -265,7 +265,7 @@ pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
             .closing
             .run_until_cancelled(events.relay(&reader, None))
             .await;
-        reader.lose();
+        reader.mark_lost();
         reader.router.close("its event stream ended".into());
     });
     Ok(())

@@ -1,7 +1,7 @@
 //! The keys that other clients use in a server entry, and the native keys that they become.
 
 use super::Dialect;
-use crate::config::node::{Entry, Node, Value, fold};
+use crate::config::node::{Entry, Node, Value, normalize_key};
 use crate::config::reader::{Context, expected};
 
 /// A `timeout` up to this number is read as seconds if the dialect is unknown.
@@ -144,7 +144,11 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
             .iter_mut()
             .find(|earlier| earlier.is(&entry.key))
             .map(|earlier| &mut earlier.node.value);
-        match (fold(&entry.key).as_str(), earlier, &entry.node.value) {
+        match (
+            normalize_key(&entry.key).as_str(),
+            earlier,
+            &entry.node.value,
+        ) {
             ("denytools", Some(Value::List(all)), Value::List(more)) => all.extend_from_slice(more),
             ("allowtools", Some(Value::List(first)), Value::List(second))
                 if first.is_empty() || second.is_empty() =>
@@ -155,7 +159,7 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
             ("enabled", Some(enabled), Value::Bool(false)) => *enabled = Value::Bool(false),
             ("enabled", Some(_), Value::Bool(true)) => {}
             ("type", Some(Value::Text(first)), Value::Text(second))
-                if fold(first) == fold(second) => {}
+                if normalize_key(first) == normalize_key(second) => {}
             _ => merged.push(entry),
         }
     }
@@ -163,7 +167,7 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
 }
 
 fn transport(entry: &Entry, to: &mut Translation) {
-    match entry.node.text().map(fold).as_deref() {
+    match entry.node.text().map(normalize_key).as_deref() {
         Some("local") => to.put("type", entry, Value::Text("stdio".into())),
         Some("streamablehttp") => to.put("type", entry, Value::Text("http".into())),
         Some("remote") => {}
@@ -256,7 +260,7 @@ fn oauth(entry: &Entry, to: &mut Translation) {
 
 /// Translates one key of an `oauth` table.
 fn oauth_setting(setting: &Entry) -> Entry {
-    match fold(&setting.key).as_str() {
+    match normalize_key(&setting.key).as_str() {
         "granttype" => Entry {
             key: "grant".into(),
             ..setting.clone()

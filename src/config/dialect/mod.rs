@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 pub use keys::foreign_keys;
 
-use super::node::{Entry, Node, Value, fold};
+use super::node::{Entry, Node, Value, normalize_key};
 use super::reader::{Context, closest, expected};
 
 /// Where each client keeps its servers, in the order in which they are looked for.
@@ -178,7 +178,7 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
     // A section that was pasted in twice is read as one, so a repeated name is still caught.
     let mut servers = node.entries().to_vec();
     for entry in root.entries() {
-        if fold(&entry.key) == fold(section) && entry.node.at != node.at {
+        if normalize_key(&entry.key) == normalize_key(section) && entry.node.at != node.at {
             servers.extend_from_slice(entry.node.entries());
         }
     }

@@ -99,7 +99,7 @@ impl HttpClient {
                 .await?;
             let status = response.status;
             let headers = std::mem::take(&mut response.headers);
-            let reservation = MemoryBudget::for_each(max_bytes).reserve(Priority::Reply);
+            let reservation = MemoryBudget::with_message_limit(max_bytes).reserve(Priority::Reply);
             let body = response.read(reservation).await?;
             Ok::<_, HttpError>(body.map(|body| Fetched {
                 status,

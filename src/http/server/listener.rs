@@ -16,7 +16,7 @@ use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::{Request, Response, STALL_LIMIT};
+use super::{Request, Response, STALL_TIMEOUT};
 use crate::platform;
 
 /// How long an idle connection stays open. Common clients give theirs up sooner, so the proxy never
@@ -92,7 +92,7 @@ async fn serve_connection<H: Handler>(
     _permit: H::Permit,
     stop: CancellationToken,
 ) {
-    platform::tune_client_socket(&socket, STALL_LIMIT);
+    platform::tune_client_socket(&socket, STALL_TIMEOUT);
     let has_had_request = AtomicBool::new(false);
     let service = service_fn(|request| {
         has_had_request.store(true, Ordering::Relaxed);

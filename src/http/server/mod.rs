@@ -20,7 +20,7 @@ pub use self::origin::{Site, check_site};
 use crate::wire::headers;
 
 /// How long a client may take over a request's body, or leave a response unread.
-pub const STALL_LIMIT: Duration = Duration::from_secs(30);
+pub const STALL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The longest that a stream stays silent. Middleboxes cut streams that are silent for longer.
 pub const KEEP_ALIVE: Duration = Duration::from_secs(15);
 
@@ -34,18 +34,22 @@ pub fn empty(status: StatusCode) -> Response {
 }
 
 /// Builds a response whose whole body is already in memory.
-pub fn full(status: StatusCode, content_type: &'static str, body: impl Into<Bytes>) -> Response {
+pub fn with_body(
+    status: StatusCode,
+    content_type: &'static str,
+    body: impl Into<Bytes>,
+) -> Response {
     empty(status)
         .map(|_| Either::Left(Full::new(body.into())))
         .with(CONTENT_TYPE, content_type)
 }
 
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
-    full(status, "text/plain; charset=utf-8", body)
+    with_body(status, "text/plain; charset=utf-8", body)
 }
 
 /// Responds with a stream of encoded events, with a comment after each `KEEP_ALIVE` of silence.
-pub fn events(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
+pub fn event_stream(events: impl Stream<Item = Bytes> + Send + 'static) -> Response {
     let kept_alive = futures_util::stream::unfold(Box::pin(events), async |mut events| {
         let next = tokio::time::timeout(KEEP_ALIVE, events.next())
             .await
