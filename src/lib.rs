@@ -19,6 +19,8 @@ mod pool;
 
 mod backend;
 
+mod services;
+
 mod auth;
 mod policy;
 
@@ -28,6 +30,8 @@ mod telemetry;
 
 mod config;
 
+mod backoff;
+mod caller;
 mod platform;
 mod wire;
 

@@ -1,219 +1,238 @@
-//! The one task that changes which servers run: on a changed file, a changed store, SIGHUP or an API call.
+//! The one task that changes which servers run. It acts on a changed file, a changed store, SIGHUP
+//! and the admin API.
 
+use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::signal::unix::Signal;
 use tokio::sync::mpsc;
+use tokio::task::spawn_blocking;
 use tokio::time::MissedTickBehavior;
 
-use super::{Setup, all_servers, open_audit_log};
-use crate::catalog::{SavedLists, Server};
-use crate::config::{Config, EntryStatus, ServerConfig};
+use super::{AppError, Proxy, Setup};
+use crate::auth::Tokens;
+use crate::catalog::{SavedLists, Server, Snapshot};
+use crate::config::{Config, Origin, ServerConfig};
 use crate::ops::ReconcileRequest;
-use crate::relay::Relay;
-use crate::store::RecordKind;
+use crate::platform::signals::ReloadSignal;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
 pub struct Reloader {
-    pub setup: Setup,
-    pub relay: Arc<Relay>,
+    setup: Setup,
+    proxy: Proxy,
     /// Where MCP is served, if anywhere.
-    pub address: Option<SocketAddr>,
-    pub store_revision: Option<i64>,
+    address: Option<SocketAddr>,
+    /// The store's revision when its servers were last read.
+    store_revision: Option<i64>,
 }
 
 impl Reloader {
-    pub async fn start(&mut self) {
-        self.store_revision = self.setup.store.revision().await.ok();
-        vet(&mut self.setup.config, self.address);
-        let servers = self.setup.servers().await;
-        self.relay
+    /// Starts the configured servers, with the lists that an earlier run has saved.
+    pub async fn start(mut setup: Setup, proxy: Proxy, address: Option<SocketAddr>) -> Self {
+        let store_revision = setup.store.coordinator.revision().await.ok();
+        report_problems(&mut setup.config, address);
+        let settings = setup.config.settings.clone();
+        let servers = setup.servers().await;
+        proxy
             .catalog
-            .reconcile(
-                self.setup.config.settings.clone(),
-                &servers,
-                SavedLists::Use,
-            )
+            .reconcile(settings, &servers, SavedLists::Use)
             .await;
+        Self {
+            setup,
+            proxy,
+            address,
+            store_revision,
+        }
     }
 
     pub async fn run(
         mut self,
         mut requests: mpsc::Receiver<ReconcileRequest>,
-        mut hangups: Signal,
+        mut signal: ReloadSignal,
     ) {
         let mut checks = tokio::time::interval(CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(ReconcileRequest { reread_file, done }) = requests.recv() => {
-                    let _ = done.send(if reread_file { self.reload().await } else { self.apply().await });
+                Some(request) = requests.recv() => self.on_request(request).await,
+                () = signal.next() => self.on_signal().await,
+                _ = checks.tick() => {
+                    self.check_files().await;
+                    self.check_store().await;
                 }
-                _ = hangups.recv() => {
-                    // A rotated log is let go of even if the file is broken just now.
-                    match open_audit_log(&self.setup.config.settings, &self.relay.metrics) {
-                        Ok(audit) => self.relay.audit.store(audit),
-                        Err(error) => tracing::error!("{error}"),
-                    }
-                    let _ = self.reload().await;
-                }
-                _ = checks.tick() => self.check().await,
             }
         }
     }
 
-    async fn check(&mut self) {
+    async fn on_request(&mut self, request: ReconcileRequest) {
+        let result = if request.reread_file {
+            self.reload().await
+        } else {
+            self.apply().await;
+            Ok(())
+        };
+        let _ = request.done.send(result.map_err(Box::from));
+    }
+
+    async fn on_signal(&mut self) {
+        // A rotated audit log is let go of even if the config file is broken just now.
+        if let Err(error) = self.proxy.open_audit_log(&self.setup.config.settings) {
+            tracing::error!("{error}");
+        }
+        let _ = self.reload().await;
+    }
+
+    async fn check_files(&mut self) {
         let sources = self.setup.sources.clone();
-        if tokio::task::spawn_blocking(move || sources.have_changed())
-            .await
-            .unwrap_or(false)
-        {
+        if let Ok(true) = spawn_blocking(move || sources.have_changed()).await {
             let _ = self.reload().await;
         }
-        // Another process has added a server, approved its tools or signed in to it.
-        let revision = self.setup.store.revision().await.ok();
-        if revision.is_some() && std::mem::replace(&mut self.store_revision, revision) != revision {
-            let _ = self.apply().await;
-            for server in self.relay.catalog.snapshot().servers.clone() {
-                let Some(tokens) = server
-                    .upstream()
-                    .and_then(|upstream| upstream.connector.tokens.clone())
-                else {
-                    continue;
-                };
-                // Spawned, since it waits for any renewal under way.
-                tokio::spawn(async move {
-                    if tokens.reload_from_store().await {
-                        server.refresh().await;
-                    }
-                });
-            }
+    }
+
+    /// Notices that another process has added a server, approved its tools or signed in to it.
+    async fn check_store(&mut self) {
+        let Ok(revision) = self.setup.store.coordinator.revision().await else {
+            return;
+        };
+        if self.store_revision.replace(revision) == Some(revision) {
+            return;
+        }
+        self.apply().await;
+        for server in self.proxy.catalog.snapshot().servers.clone() {
+            let Some(tokens) = tokens_of(&server).cloned() else {
+                continue;
+            };
+            // This gets a task of its own, because it waits for any renewal that is under way.
+            tokio::spawn(async move {
+                if tokens.reload_from_store().await {
+                    server.refresh().await;
+                }
+            });
         }
     }
 
-    /// On any error the last good config goes on serving.
-    async fn reload(&mut self) -> Result<(), String> {
+    /// After any error, the last good config goes on serving.
+    async fn reload(&mut self) -> Result<(), AppError> {
         let adopted = self.adopt_file().await;
-        self.relay.metrics.reloaded(adopted.is_ok());
+        self.proxy.services.metrics.reloaded(adopted.is_ok());
         adopted.inspect_err(|error| tracing::error!("the config was not reloaded: {error}"))?;
         tracing::info!("reloaded the config");
-        self.apply().await
+        self.apply().await;
+        Ok(())
     }
 
-    async fn adopt_file(&mut self) -> Result<(), String> {
-        let (path, mut sources) = (self.setup.path.clone(), self.setup.sources.for_reload());
-        let load =
-            tokio::task::spawn_blocking(move || (Config::load(&path, &mut sources), sources));
-        let (config, sources) = load.await.map_err(|error| error.to_string())?;
-        self.setup.sources = sources;
-        let mut config = config.map_err(|error| error.to_string())?;
-        let (old, new) = (&self.setup.config.settings, &config.settings);
-        self.address
-            .map(|address| new.check_exposure(address))
-            .transpose()?;
-        if new.audit_log != old.audit_log {
-            self.relay
-                .audit
-                .store(open_audit_log(new, &self.relay.metrics)?);
+    async fn adopt_file(&mut self) -> Result<(), AppError> {
+        let mut config = self.read_file().await?;
+        let old = &self.setup.config.settings;
+        let new = &config.settings;
+        if let Some(address) = self.address {
+            new.check_exposure(address)?;
         }
-        if (new.listen, new.ops_listen, new.workers) != (old.listen, old.ops_listen, old.workers) {
+        if new.audit_log != old.audit_log {
+            self.proxy.open_audit_log(new)?;
+        }
+        if new.listen != old.listen
+            || new.ops_listen != old.ops_listen
+            || new.workers != old.workers
+        {
             tracing::warn!(
                 "changes to listen, opsListen and workers take effect at the next start"
             );
         }
-        // A secret's file may be gone for a moment while it is rotated.
-        for server in config
-            .servers
-            .iter_mut()
-            .filter(|server| server.has_unreadable_file)
-        {
-            let is_same = |old: &&Arc<ServerConfig>| {
-                old.name == server.name && old.entry_hash == server.entry_hash
-            };
-            if let Some(old) = self
-                .setup
-                .config
-                .servers
-                .iter()
-                .find(is_same)
-                .filter(|old| old.connection().is_some())
-            {
-                tracing::warn!(
-                    server = server.name,
-                    "it goes on as it was, until the file that it needs is back"
-                );
-                *server = old.clone();
-            }
+        for server in &mut config.servers {
+            self.keep_if_only_a_file_is_missing(server);
         }
-        vet(&mut config, self.address);
+        report_problems(&mut config, self.address);
         self.setup.config = config;
         Ok(())
     }
 
-    async fn apply(&mut self) -> Result<(), String> {
-        let (Setup { config, store, .. }, catalog) = (&self.setup, &self.relay.catalog);
-        let before = catalog.snapshot();
-        let servers = all_servers(config, store).await.unwrap_or_else(|error| {
-            // The servers from the API stay as they are, and the next check reads them again.
-            tracing::warn!("{error}");
-            self.store_revision = None;
-            let added = before.servers.iter().map(|server| server.config.clone());
-            let added = added.filter(|it| {
-                it.origin == crate::config::Origin::Api
-                    && config.servers.iter().all(|own| own.name != it.name)
-            });
-            config.servers.iter().cloned().chain(added).collect()
-        });
-        catalog
-            .reconcile(config.settings.clone(), &servers, SavedLists::Ignore)
-            .await;
+    async fn read_file(&mut self) -> Result<Config, AppError> {
+        let path = self.setup.path.clone();
+        let mut sources = self.setup.sources.for_reload();
+        let loading = spawn_blocking(move || (Config::load(&path, &mut sources), sources));
+        let (config, sources) = loading.await.map_err(io::Error::from)?;
+        // Even a broken config's files are watched, so that the fix is noticed.
+        self.setup.sources = sources;
+        Ok(config?)
+    }
 
-        let after = catalog.snapshot();
-        let terms = |server: &Server| {
-            Some(
-                server
-                    .upstream()?
-                    .connector
-                    .tokens
-                    .as_ref()?
-                    .settings_digest(),
-            )
-        };
-        for old in &before.servers {
-            match after.server(old.name()) {
-                None => {
-                    catalog
-                        .forget(old.name(), &[RecordKind::Tokens, RecordKind::Listings])
-                        .await
-                }
-                // An entry that is disabled or broken for the moment keeps its sign-in.
-                Some(new)
-                    if matches!(new.config.status, EntryStatus::Enabled(_))
-                        && terms(old).is_some()
-                        && terms(old) != terms(new) =>
-                {
-                    catalog.forget(old.name(), &[RecordKind::Tokens]).await;
-                }
-                Some(_) => {}
+    /// A secret's file may be gone for a moment while it is rotated. That must not stop its server.
+    fn keep_if_only_a_file_is_missing(&self, server: &mut Arc<ServerConfig>) {
+        let mut old_servers = self.setup.config.servers.iter();
+        if server.has_unreadable_file
+            && let Some(old) = old_servers.find(|old| old.name == server.name)
+            && old.entry_hash == server.entry_hash
+            && old.connection().is_some()
+        {
+            tracing::warn!(
+                server = server.name,
+                "it goes on as it was, until the file that it needs is back"
+            );
+            *server = old.clone();
+        }
+    }
+
+    /// Brings the catalog in line with the config and the store.
+    async fn apply(&mut self) {
+        let catalog = &self.proxy.catalog;
+        let before = catalog.snapshot();
+        let mut servers = self.setup.config.servers.clone();
+        match self.setup.added_servers().await {
+            Ok(added) => servers.extend(added),
+            Err(error) => {
+                // The servers from the API stay as they are, and the next check reads them again.
+                tracing::warn!("{error}");
+                self.store_revision = None;
+                let running = before.servers.iter().map(|server| server.config.clone());
+                servers.extend(running.filter(|config| {
+                    config.origin == Origin::Api && !self.setup.has_server_in_file(&config.name)
+                }));
             }
         }
-        Ok(())
+        let settings = self.setup.config.settings.clone();
+        catalog
+            .reconcile(settings, &servers, SavedLists::Ignore)
+            .await;
+        self.forget_obsolete_state(&before, &catalog.snapshot())
+            .await;
+    }
+
+    /// Drops what is stored for removed servers, and the tokens of changed OAuth settings.
+    async fn forget_obsolete_state(&self, before: &Snapshot, after: &Snapshot) {
+        let store = &self.setup.store;
+        let oauth_settings = |server| tokens_of(server).map(|tokens| tokens.settings_digest());
+        for old in &before.servers {
+            let Some(new) = after.server(old.name()) else {
+                store.tokens.forget(old.name()).await;
+                store.listings.forget(old.name()).await;
+                continue;
+            };
+            // An entry that is disabled or broken for the moment keeps its sign-in.
+            let is_running = new.config.connection().is_some();
+            if is_running && tokens_of(old).is_some() && oauth_settings(old) != oauth_settings(new)
+            {
+                store.tokens.forget(old.name()).await;
+            }
+        }
     }
 }
 
-fn vet(config: &mut Config, own_address: Option<SocketAddr>) {
+fn tokens_of(server: &Server) -> Option<&Arc<Tokens>> {
+    server.upstream()?.connector.tokens.as_ref()
+}
+
+/// Logs what is wrong with a config, after dropping any server that is the proxy itself.
+fn report_problems(config: &mut Config, own_address: Option<SocketAddr>) {
     if let Some(address) = own_address {
         config.skip_servers_at(address);
     }
-    config
-        .warnings
-        .iter()
-        .for_each(|warning| tracing::warn!("{warning}"));
-    config
-        .errors
-        .iter()
-        .for_each(|error| tracing::error!("a server's entry is invalid: {error}"));
+    for warning in &config.warnings {
+        tracing::warn!("{warning}");
+    }
+    for error in &config.errors {
+        tracing::error!("a server's entry is invalid: {error}");
+    }
 }

@@ -1,28 +1,28 @@
-//! Runs the proxy until it is told to stop, then drains it.
+//! Runs the proxy until it is told to stop, and then drains it.
 
-use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::net::{TcpListener, TcpSocket};
-use tokio::signal::unix::{SignalKind, signal};
+use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
-use super::Setup;
 use super::reloader::Reloader;
-use crate::auth::Authenticator;
+use super::{AppError, Proxy, Setup};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
 use crate::http::server;
-use crate::ops::Ops;
-use crate::platform;
+use crate::ops::{Ops, OpsInputs};
+use crate::platform::signals::{ReloadSignal, StopSignals};
+use crate::platform::{files, stdio};
 
 /// How long the replies to calls that shutdown has cut short get to reach their clients.
-const LAST_REPLIES: Duration = Duration::from_secs(1);
+const LAST_REPLIES_WAIT: Duration = Duration::from_secs(1);
+const RECONCILE_QUEUE: usize = 16;
 
+/// Where to serve.
 pub struct Serve {
     pub listen: Option<SocketAddr>,
     pub ops_listen: Option<SocketAddr>,
@@ -30,142 +30,126 @@ pub struct Serve {
     pub stdio: Option<Arc<str>>,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub enum ServeError {
-    #[error("{0}")]
-    Config(String),
-    #[error(
-        "can't listen on {address}: {error}; is another proxy running? Choose another address with {flag}"
-    )]
-    Bind {
-        address: SocketAddr,
-        flag: &'static str,
-        error: io::Error,
-    },
-    #[error(transparent)]
-    Io(#[from] io::Error),
-}
-
 impl Serve {
-    /// `on_listening` gets the addresses of the MCP and the operations listener.
+    /// `on_listening` gets the addresses of the MCP listener and of the operations listener.
     pub async fn run(
         self,
         setup: Setup,
         on_listening: impl FnOnce(Option<SocketAddr>, Option<SocketAddr>),
-    ) -> Result<(), ServeError> {
-        self.listen
-            .map(|address| setup.config.settings.check_exposure(address))
-            .transpose()
-            .map_err(ServeError::Config)?;
-        platform::raise_descriptor_limit();
-        let (mut stop_signals, hangups) =
-            (platform::StopSignals::new()?, signal(SignalKind::hangup())?);
-        let (mcp, ops) = (
-            bind(self.listen, "--listen")?,
-            bind(self.ops_listen, "--ops-listen")?,
-        );
-        let [address, ops_address] =
-            [&mcp, &ops].map(|listener| listener.as_ref().and_then(|it| it.local_addr().ok()));
-        let is_loopback = |address: Option<SocketAddr>| {
-            address.is_some_and(|it| it.ip().to_canonical().is_loopback())
-        };
+    ) -> Result<(), AppError> {
+        if let Some(address) = self.listen {
+            setup.config.settings.check_exposure(address)?;
+        }
+        files::raise_descriptor_limit();
+        let mut stop_signals = StopSignals::new()?;
+        let reload_signal = ReloadSignal::new()?;
+        let (mcp_listener, mcp_address) = bind(self.listen, "--listen")?.unzip();
+        let (ops_listener, ops_address) = bind(self.ops_listen, "--ops-listen")?.unzip();
 
-        let relay = setup
-            .start(mcp.is_none())
-            .await
-            .map_err(ServeError::Config)?;
-        let mut reloader = Reloader {
-            setup,
-            relay: relay.clone(),
-            address,
-            store_revision: None,
-        };
-        reloader.start().await;
-        let (reconcile, requests) = mpsc::channel(16);
-        let reloader = AbortOnDropHandle::new(tokio::spawn(reloader.run(requests, hangups)));
+        let has_sole_client = mcp_listener.is_none();
+        let proxy = Proxy::start(&setup, has_sole_client).await?;
+        let reloader = Reloader::start(setup, proxy.clone(), mcp_address).await;
+        let (reconcile, requests) = mpsc::channel(RECONCILE_QUEUE);
+        let reloader = AbortOnDropHandle::new(tokio::spawn(reloader.run(requests, reload_signal)));
 
+        let draining = &proxy.services.draining;
         let frontend = Frontend::new(
-            relay.clone(),
-            Authenticator::new(relay.catalog.http_client().clone()),
-            is_loopback(address),
+            proxy.relay.clone(),
+            proxy.services.clone(),
+            is_loopback(mcp_address),
         );
-        let (fronts, stop) = (TaskTracker::new(), relay.draining.clone());
+        let frontends = TaskTracker::new();
         if let Some(profile) = self.stdio {
-            let client = if mcp.is_none() {
-                relay.clients.sole()
-            } else {
-                relay.clients.register(relay.clients.create())
-            };
-            fronts.spawn(frontend::stdio::serve(
+            frontends.spawn(serve_stdio(
+                proxy.clone(),
                 frontend.clone(),
-                client,
                 profile,
-                stop.clone(),
+                has_sole_client,
             ));
         }
-        if let Some(listener) = mcp {
-            fronts.spawn(server::serve(listener, frontend, stop.clone()));
+        if let Some(listener) = mcp_listener {
+            frontends.spawn(server::serve(listener, frontend, draining.clone()));
         }
-        if let Some(listener) = ops {
-            let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN")
-                .ok()
-                .filter(|token| !token.trim().is_empty());
-            let ops = Ops::new(
-                relay.clone(),
+        if let Some(listener) = ops_listener {
+            let ops = Ops::new(OpsInputs {
+                services: proxy.services.clone(),
+                catalog: proxy.catalog.clone(),
+                pool: proxy.pool.clone(),
                 reconcile,
-                token.map(|it| Secret::new(it.trim())),
-                is_loopback(ops_address),
-                address,
-            );
-            // It outlives the drain, so that probes and a last scrape are answered.
+                admin_token: admin_token(),
+                is_on_loopback: is_loopback(ops_address),
+                mcp_address,
+            });
+            // This listener outlives the drain, so that probes and a last scrape are answered.
             tokio::spawn(server::serve(listener, ops, CancellationToken::new()));
         }
-        on_listening(address, ops_address);
+        on_listening(mcp_address, ops_address);
 
-        stop.run_until_cancelled(stop_signals.next()).await;
-        stop.cancel();
+        draining.run_until_cancelled(stop_signals.next()).await;
         drop(reloader);
-        tracing::info!("draining");
-        relay.clients.close_input();
-        fronts.close();
-        relay.work.close();
-        let drained = async {
-            fronts.wait().await;
-            relay.work.wait().await;
-        };
-        tokio::select! {
-            _ = tokio::time::timeout(relay.catalog.settings().drain_timeout, drained) => {}
-            () = stop_signals.next() => {}
-        }
-        let last_replies = tokio::time::timeout(LAST_REPLIES, fronts.wait());
-        let _ = tokio::join!(last_replies, super::shut_down(&relay));
+        drain(&proxy, &frontends, &mut stop_signals).await;
         Ok(())
     }
 }
 
+/// When the client on stdin and stdout leaves, the proxy drains.
+async fn serve_stdio(
+    proxy: Proxy,
+    frontend: Arc<Frontend>,
+    profile: Arc<str>,
+    is_sole_client: bool,
+) {
+    let clients = &proxy.relay.clients;
+    let client = if is_sole_client {
+        clients.sole()
+    } else {
+        clients.register(clients.create())
+    };
+    let _modes = stdio::SavedModes::save();
+    let streams = tokio::io::join(stdio::stdin(), stdio::stdout());
+    frontend::stdio::serve(frontend, client, profile, streams, &proxy.services.draining).await;
+}
+
+/// Lets the calls in flight finish, until `drainTimeout` or a second signal, and then shuts down.
+async fn drain(proxy: &Proxy, frontends: &TaskTracker, stop_signals: &mut StopSignals) {
+    proxy.services.draining.cancel();
+    tracing::info!("draining");
+    frontends.close();
+    proxy.relay.work.close();
+    let drained = async {
+        frontends.wait().await;
+        proxy.relay.work.wait().await;
+    };
+    tokio::select! {
+        _ = tokio::time::timeout(proxy.catalog.settings().drain_timeout, drained) => {}
+        () = stop_signals.next() => {}
+    }
+    let last_replies = tokio::time::timeout(LAST_REPLIES_WAIT, frontends.wait());
+    let _ = tokio::join!(last_replies, proxy.shut_down());
+}
+
+/// Returns the listener with its real address, which differs from `address` for port 0.
 fn bind(
     address: Option<SocketAddr>,
     flag: &'static str,
-) -> Result<Option<TcpListener>, ServeError> {
-    /// The default of 128 drops connections when thousands of clients come back after a restart.
-    const BACKLOG: u32 = 4096;
-    let listen = |address: SocketAddr| {
-        let socket = if address.is_ipv4() {
-            TcpSocket::new_v4()
-        } else {
-            TcpSocket::new_v6()
-        }?;
-        socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
+) -> Result<Option<(TcpListener, SocketAddr)>, AppError> {
+    let Some(address) = address else {
+        return Ok(None);
     };
-    address
-        .map(|address| {
-            listen(address).map_err(|error| ServeError::Bind {
-                address,
-                flag,
-                error,
-            })
-        })
-        .transpose()
+    let listener = server::bind(address).map_err(|error| AppError::Bind {
+        address,
+        flag,
+        error,
+    })?;
+    let bound = listener.local_addr()?;
+    Ok(Some((listener, bound)))
+}
+
+fn is_loopback(address: Option<SocketAddr>) -> bool {
+    address.is_some_and(|address| address.ip().to_canonical().is_loopback())
+}
+
+fn admin_token() -> Option<Secret> {
+    let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN").ok()?;
+    (!token.trim().is_empty()).then(|| Secret::new(token.trim()))
 }

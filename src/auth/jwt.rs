@@ -16,7 +16,7 @@ use url::Url;
 
 use super::{Credential, Unauthorized};
 use crate::config::Jwt;
-use crate::http::client::{Fetched, HttpClient};
+use crate::http::client::{FetchError, FetchLimits, Fetched, HttpClient};
 
 /// How long fetched keys count as fresh. This bounds how long a withdrawn key is still accepted, as
 /// long as the issuer can be reached.
@@ -24,8 +24,10 @@ const KEYS_TTL: Duration = Duration::from_secs(300);
 /// The shortest time between two fetches, so that forged tokens can't cause a flood of requests to
 /// the issuer.
 const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
-const FETCH_TIMEOUT: Duration = Duration::from_secs(5);
-const MAX_KEY_SET_BYTES: usize = 1 << 20;
+const FETCH_LIMITS: FetchLimits = FetchLimits {
+    timeout: Duration::from_secs(5),
+    max_bytes: 1 << 20,
+};
 
 /// The cached public keys of the JWT issuer.
 pub struct KeyCache(Arc<Shared>);
@@ -51,6 +53,14 @@ struct PublicKey {
     decoding_key: DecodingKey,
 }
 
+#[derive(Debug, thiserror::Error)]
+enum KeySetError {
+    #[error(transparent)]
+    Fetch(FetchError),
+    #[error("the answer ({0}) is not a key set")]
+    NotAKeySet(http::StatusCode),
+}
+
 impl KeySet {
     /// Returns the token's claims or what is wrong with them, or `None` if no key in the set signed
     /// the token. Without a `key_id`, every key is tried.
@@ -59,7 +69,7 @@ impl KeySet {
         token: &str,
         key_id: Option<&str>,
         validation: &Validation,
-    ) -> Option<Result<Value, &'static str>> {
+    ) -> Option<Result<Value, Unauthorized>> {
         for key in &self.keys {
             if key_id.is_some() && key.id.as_deref() != key_id {
                 continue;
@@ -70,12 +80,14 @@ impl KeySet {
             };
             match error.into_kind() {
                 ErrorKind::ExpiredSignature | ErrorKind::ImmatureSignature => {
-                    return Some(Err("it is expired or not yet valid"));
+                    return Some(Err(Unauthorized::Invalid("it is expired or not yet valid")));
                 }
                 ErrorKind::InvalidIssuer
                 | ErrorKind::InvalidAudience
                 | ErrorKind::MissingRequiredClaim(_) => {
-                    return Some(Err("its iss, aud or exp is missing or not for this proxy"));
+                    return Some(Err(Unauthorized::Invalid(
+                        "its iss, aud or exp is missing or not for this proxy",
+                    )));
                 }
                 // Another key may have signed the token.
                 _ => {}
@@ -121,11 +133,12 @@ impl KeyCache {
                 // No cached key signed the token, but the issuer may have rotated its keys.
                 let _ = self.refresh(&jwt.jwks_url).await;
                 let key_set = self.cached(&jwt.jwks_url).ok_or(Unauthorized::NoKeys)?;
-                decode(key_set).unwrap_or(Err("it is not signed with one of the issuer's keys"))
+                decode(key_set).unwrap_or(Err(Unauthorized::Invalid(
+                    "it is not signed with one of the issuer's keys",
+                )))
             }
         };
-        let claims = claims.map_err(Unauthorized::Invalid)?;
-        credential_from_claims(jwt, &claims).map_err(Unauthorized::Invalid)
+        credential_from_claims(jwt, &claims?)
     }
 
     /// The cached keys from `url`. Stale keys are still returned, while new ones are fetched in the
@@ -156,13 +169,13 @@ impl Shared {
         if last_fetch.is_some_and(|time| time.elapsed() < MIN_FETCH_INTERVAL) {
             return;
         }
-        let limits = (FETCH_TIMEOUT, MAX_KEY_SET_BYTES);
+
         let response = self
             .http_client
-            .fetch(&url, Default::default(), None, limits)
+            .fetch(&url, Default::default(), None, FETCH_LIMITS)
             .await;
         *last_fetch = Some(Instant::now());
-        match response.and_then(parse_key_set) {
+        match response.map_err(KeySetError::Fetch).and_then(parse_key_set) {
             Ok(keys) => {
                 let key_set = KeySet {
                     url,
@@ -177,12 +190,12 @@ impl Shared {
 }
 
 /// Reads a JWK set. A key of an unsupported kind is skipped, so that the other keys stay usable.
-fn parse_key_set(response: Fetched) -> Result<Vec<PublicKey>, String> {
+fn parse_key_set(response: Fetched) -> Result<Vec<PublicKey>, KeySetError> {
     let Fetched { status, body, .. } = response;
     let document: Value = serde_json::from_slice(&body).unwrap_or_default();
     match document["keys"].as_array() {
         Some(keys) if status.is_success() => Ok(keys.iter().filter_map(parse_key).collect()),
-        _ => Err(format!("the answer ({status}) is not a key set")),
+        _ => Err(KeySetError::NotAKeySet(status)),
     }
 }
 
@@ -200,7 +213,7 @@ fn parse_key(key: &Value) -> Option<PublicKey> {
 }
 
 /// Reads the user and the profiles from the claims of a verified token.
-fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, &'static str> {
+fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, Unauthorized> {
     // A claim's name is first looked up whole, because many names are URLs with dots in them, and
     // then as a path such as `realm_access.roles`.
     let claim = |name: &str| {
@@ -212,7 +225,9 @@ fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, &'sta
     let user = claim(&jwt.user_claim)
         .and_then(Value::as_str)
         .filter(|user| !user.is_empty());
-    let user = user.ok_or("its user claim is missing, empty or not a string")?;
+    let user = user.ok_or(Unauthorized::Invalid(
+        "its user claim is missing, empty or not a string",
+    ))?;
     let profiles = jwt.profiles_claim.as_deref().map(|name| match claim(name) {
         Some(Value::Array(names)) => names
             .iter()

@@ -5,15 +5,16 @@ use std::sync::Arc;
 
 use http::header::{ACCEPT, CONTENT_TYPE, WWW_AUTHENTICATE};
 use rmcp::transport::auth::{
-    AuthorizationManager, AuthorizationMetadata, AuthorizationRequest, AuthorizationSession,
-    WWWAuthenticateParams,
+    AuthError, AuthorizationManager, AuthorizationMetadata, AuthorizationRequest,
+    AuthorizationSession, WWWAuthenticateParams,
 };
 use url::Url;
 
 use super::Tokens;
-use super::tokens::{FETCH_LIMITS, Issuer, Record};
+use super::record::{Issuer, Record};
+use super::tokens::FETCH_LIMITS;
 use crate::config::{Grant, OAuth};
-use crate::store::RecordKind;
+use crate::store::StoreError;
 use crate::wire::{Era, Framing, Json, Message, Method, Object, Request, Revision, era, headers};
 
 /// A sign-in that waits for the browser to come back.
@@ -24,6 +25,28 @@ pub struct SignIn {
     scope: Option<String>,
     /// The authorization URL that the person has to open.
     pub url: Url,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SignInError {
+    #[error("the tokens could not be kept: {0}")]
+    NoStore(StoreError),
+    #[error(transparent)]
+    Store(#[from] StoreError),
+    #[error(transparent)]
+    OAuth(#[from] AuthError),
+    #[error("{0}; set `oauth.clientId` to a client of your own")]
+    Registration(AuthError),
+    #[error("the authorization endpoint is not a web address")]
+    BadEndpoint,
+    #[error("can't listen for the redirect: {0}")]
+    Listen(#[from] std::io::Error),
+    #[error("the browser did not come back")]
+    NoRedirect,
+    #[error("the sign-in was refused: {0}")]
+    Refused(String),
+    #[error("the answer has no access token")]
+    NoToken,
 }
 
 impl Tokens {
@@ -69,9 +92,9 @@ impl Tokens {
 impl SignIn {
     /// Discovers the authorization server, registers a client if necessary, and builds the URL for
     /// the browser. The browser comes back to `redirect`.
-    pub async fn begin(tokens: Arc<Tokens>, redirect: &str) -> Result<Self, String> {
+    pub async fn begin(tokens: Arc<Tokens>, redirect: &str) -> Result<Self, SignInError> {
         if let Some(error) = tokens.store.error() {
-            return Err(format!("the tokens could not be kept: {error}"));
+            return Err(SignInError::NoStore(error));
         }
         let oauth = &tokens.oauth;
         let record = tokens.load().await;
@@ -79,8 +102,7 @@ impl SignIn {
         let mut manager = tokens.authorization_manager().await?;
         let discovered = manager
             .resolve_metadata_from_challenge(challenge.as_deref())
-            .await
-            .map_err(|error| error.to_string())?;
+            .await?;
         let mut metadata = discovered.metadata;
         if let Some(url) = &oauth.token_url {
             metadata.token_endpoint = url.to_string();
@@ -103,7 +125,7 @@ impl SignIn {
         }
         let session = AuthorizationSession::new(manager, request)
             .await
-            .map_err(|(_, error)| error.to_string())?;
+            .map_err(|(_, error)| error)?;
 
         let url = authorization_url(&session, oauth)?;
         let resource = url
@@ -127,17 +149,13 @@ impl SignIn {
 
     /// Exchanges the code in `callback`, the URL that the browser came back to, for tokens, and
     /// stores them.
-    pub async fn finish(self, callback: &Url) -> Result<(), String> {
+    pub async fn finish(self, callback: &Url) -> Result<(), SignInError> {
         if let Some((_, error)) = callback.query_pairs().find(|(key, _)| key == "error") {
-            return Err(format!("the sign-in was refused: {error}"));
+            return Err(SignInError::Refused(error.into()));
         }
-        let response = self
-            .session
-            .handle_callback_url(callback.as_str())
-            .await
-            .map_err(|error| error.to_string())?;
+        let response = self.session.handle_callback_url(callback.as_str()).await?;
         let tokens = &self.tokens;
-        let _cross_process_lock = tokens.store.lock(&tokens.server).await;
+        let _cross_process_lock = tokens.store.coordinator.lock(&tokens.server).await;
         let Record {
             settings_digest,
             serial,
@@ -153,12 +171,8 @@ impl SignIn {
         let response = serde_json::to_value(response).unwrap_or_default();
         record
             .apply_token_response(&response)
-            .ok_or("the answer has no access token")?;
-        tokens
-            .store
-            .put(RecordKind::Tokens, &tokens.server, &record)
-            .await
-            .map_err(|error| error.to_string())
+            .ok_or(SignInError::NoToken)?;
+        Ok(tokens.store.tokens.put(&tokens.server, &record).await?)
     }
 }
 
@@ -215,20 +229,20 @@ async fn register_client(
     manager: &mut AuthorizationManager,
     redirect: &str,
     scopes: &[String],
-) -> Result<(String, Option<String>), String> {
+) -> Result<(String, Option<String>), SignInError> {
     let scopes: Vec<&str> = scopes.iter().map(String::as_str).collect();
     let client = manager
         .register_client(env!("CARGO_PKG_NAME"), redirect, &scopes)
         .await
-        .map_err(|error| format!("{error}; set `oauth.clientId` to a client of your own"))?;
+        .map_err(SignInError::Registration)?;
     Ok((client.client_id, client.client_secret))
 }
 
 /// The URL to open in the browser, with the configured audience. Only HTTP and HTTPS are allowed.
-fn authorization_url(session: &AuthorizationSession, oauth: &OAuth) -> Result<Url, String> {
+fn authorization_url(session: &AuthorizationSession, oauth: &OAuth) -> Result<Url, SignInError> {
     let mut url = match Url::parse(session.get_authorization_url()) {
         Ok(url) if matches!(url.scheme(), "http" | "https") => url,
-        _ => return Err("the authorization endpoint is not a web address".into()),
+        _ => return Err(SignInError::BadEndpoint),
     };
     if let Some(audience) = &oauth.audience {
         url.query_pairs_mut().append_pair("audience", audience);

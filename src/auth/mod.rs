@@ -4,8 +4,9 @@
 mod clients;
 mod jwt;
 mod login;
+mod record;
 mod tokens;
 
 pub use clients::{Authenticator, Credential, Unauthorized, bearer_token, is_same_secret};
-pub use login::SignIn;
+pub use login::{SignIn, SignInError};
 pub use tokens::Tokens;

@@ -2,34 +2,31 @@
 //! one task of one process at a time.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
+use http::StatusCode;
 use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use rmcp::transport::auth::{AuthorizationManager, AuthorizationMetadata};
-use serde::{Deserialize, Serialize};
+use rmcp::transport::auth::{AuthError, AuthorizationManager};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use url::Url;
 
+use super::record::{Access, Issuer, Record};
 use crate::config::{Grant, OAuth, Remote, Secret};
-use crate::http::client::{Fetched, HttpClient, basic_auth};
-use crate::store::{RecordKind, Store};
+use crate::http::client::{FetchError, FetchLimits, Fetched, HttpClient, basic_auth};
+use crate::store::Store;
 use crate::wire::{Failure, FailureCode};
 
-const FETCH_TIMEOUT: Duration = Duration::from_secs(20);
-const MAX_RESPONSE_BYTES: usize = 1 << 20;
-/// The limits on the time and the size of a response from an authorization server.
-pub(super) const FETCH_LIMITS: (Duration, usize) = (FETCH_TIMEOUT, MAX_RESPONSE_BYTES);
+/// The limits on a response from an authorization server.
+pub(super) const FETCH_LIMITS: FetchLimits = FetchLimits {
+    timeout: Duration::from_secs(20),
+    max_bytes: 1 << 20,
+};
 /// For this long after a renewal fails, callers share its error instead of each trying again.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// A token is renewed this long before it expires, or halfway through its life if that is later.
-const RENEWAL_MARGIN_MS: u64 = 60_000;
-/// The lifetime of a token that comes without `expires_in`. In effect, such a token never expires.
-const UNLIMITED_LIFETIME_MS: u64 = u32::MAX as u64 * 1000;
-
 /// Obtains, stores and renews the OAuth tokens for one server.
 pub struct Tokens {
     pub(super) server: String,
@@ -44,54 +41,20 @@ pub struct Tokens {
     last_failure: Mutex<Option<(Instant, Failure)>>,
 }
 
-/// The stored format of one server's tokens. A record holds no secret that came from the config.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub(super) struct Record {
-    /// A digest of the URL and the OAuth settings that this record was made under.
-    #[serde(rename = "terms")]
-    pub settings_digest: String,
-    /// Counts changes to the tokens, which shows whether the copy in memory or the stored one is
-    /// newer.
-    pub serial: u64,
-    pub access: Option<Access>,
-    pub refresh_token: Option<String>,
-    pub scope: Option<String>,
-    pub issuer: Option<Issuer>,
-    /// The server's last `WWW-Authenticate` header, which tells `login` where to go and which
-    /// scopes to ask for.
-    pub challenge: Option<String>,
-}
-
-/// An access token, in the stored format. The times are milliseconds since the Unix epoch.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Access {
-    token: String,
-    renew_at_ms: u64,
-    expires_at_ms: u64,
-}
-
-/// The token endpoint, and the client identity that the proxy uses there, in the stored format.
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub(super) struct Issuer {
-    /// Empty when the config names the token endpoint.
-    pub token_url: String,
-    pub resource: String,
-    pub client_id: Option<String>,
-    /// The client secret from dynamic registration, as opposed to one from the config.
-    pub registered_secret: Option<String>,
-    /// Whether the client's id and secret go in an `Authorization` header instead of the form.
-    pub basic_auth: bool,
-}
-
 /// Why a request for a token failed.
+#[derive(Debug, thiserror::Error)]
 enum RenewalError {
-    /// Only a new sign-in can help.
+    /// Only a new sign-in can help. After any other error, a later attempt may succeed.
+    #[error("the token endpoint answered {0}")]
     Revoked(String),
-    /// A later attempt may succeed.
-    Transient(String),
+    #[error(transparent)]
+    Discovery(#[from] AuthError),
+    #[error("the token endpoint is not a URL")]
+    BadEndpoint,
+    #[error(transparent)]
+    Fetch(#[from] FetchError),
+    #[error("the token endpoint answered {0} with no token")]
+    NoToken(StatusCode),
 }
 
 impl Tokens {
@@ -128,7 +91,7 @@ impl Tokens {
             Some(Record {
                 access: Some(access),
                 ..
-            }) if now_ms() < access.renew_at_ms => return Ok(access.header()),
+            }) if !access.is_due_for_renewal() => return Ok(access.header()),
             Some(record) if record.access.is_none() && !self.can_renew(record) => return Ok(None),
             _ => {}
         }
@@ -154,8 +117,11 @@ impl Tokens {
         refused: Option<HeaderValue>,
     ) -> Result<Option<HeaderValue>, Failure> {
         let mut last_failure = self.last_failure.lock().await;
-        let _cross_process_lock =
-            tokio::time::timeout(FETCH_TIMEOUT * 2, self.store.lock(&self.server)).await;
+        let _cross_process_lock = tokio::time::timeout(
+            FETCH_LIMITS.timeout * 2,
+            self.store.coordinator.lock(&self.server),
+        )
+        .await;
         let record = self.load().await;
 
         // Another task or process may have renewed the token while this task waited for the locks.
@@ -165,7 +131,7 @@ impl Tokens {
             .filter(|access| access.header() != refused);
         let is_fresh = usable
             .as_ref()
-            .is_some_and(|access| now_ms() < access.renew_at_ms);
+            .is_some_and(|access| !access.is_due_for_renewal());
         if is_fresh || !self.can_renew(&record) {
             return Ok(usable.and_then(|access| access.header()));
         }
@@ -185,7 +151,7 @@ impl Tokens {
         };
         // Renewal starts early, so the old token may still be valid after a failure.
         match usable {
-            Some(access) if now_ms() < access.expires_at_ms => Ok(access.header()),
+            Some(access) if !access.has_expired() => Ok(access.header()),
             _ => Err(failure),
         }
     }
@@ -203,15 +169,12 @@ impl Tokens {
                     .filter(|record| record.settings_digest == settings_digest)
                     .unwrap_or_default();
                 Ok::<_, ()>(Record {
-                    settings_digest,
-                    challenge: Some(challenge),
+                    settings_digest: settings_digest.clone(),
+                    challenge: Some(challenge.clone()),
                     ..record
                 })
             };
-            let _ = self
-                .store
-                .update(RecordKind::Tokens, &self.server, set_challenge)
-                .await;
+            let _ = self.store.tokens.update(&self.server, set_challenge).await;
         }
         self.sign_in_needed("the server wants a sign-in")
     }
@@ -222,7 +185,8 @@ impl Tokens {
         let old_serial = self.current.load().as_ref().map(|record| record.serial);
         let is_signed_out = self
             .store
-            .get::<Record>(RecordKind::Tokens, &self.server)
+            .tokens
+            .get::<Record>(&self.server)
             .await
             .is_ok_and(|record| record.is_none());
         if is_signed_out {
@@ -259,7 +223,8 @@ impl Tokens {
         let settings_digest = self.settings_digest();
         let stored = self
             .store
-            .get::<Record>(RecordKind::Tokens, &self.server)
+            .tokens
+            .get::<Record>(&self.server)
             .await
             .ok()
             .flatten();
@@ -279,11 +244,7 @@ impl Tokens {
     }
 
     async fn save(&self, record: Record) {
-        if let Err(error) = self
-            .store
-            .put(RecordKind::Tokens, &self.server, &record)
-            .await
-        {
+        if let Err(error) = self.store.tokens.put(&self.server, &record).await {
             tracing::warn!(
                 server = self.server,
                 "its tokens are kept only in memory: {error}"
@@ -299,16 +260,14 @@ impl Tokens {
                 self.save(record).await;
                 Ok(access)
             }
-            Err(RenewalError::Revoked(cause)) => {
+            Err(revoked @ RenewalError::Revoked(_)) => {
                 if record.refresh_token.take().is_some() {
                     record.serial += 1;
                     self.save(record).await;
                 }
-                Err(self.sign_in_needed(&cause))
+                Err(self.sign_in_needed(&revoked.to_string()))
             }
-            Err(RenewalError::Transient(cause)) => {
-                Err(Failure::unavailable(format!("can't get a token: {cause}")))
-            }
+            Err(cause) => Err(Failure::unavailable(format!("can't get a token: {cause}"))),
         }
     }
 
@@ -317,27 +276,20 @@ impl Tokens {
     async fn request_token(&self, record: &mut Record) -> Result<Access, RenewalError> {
         let issuer = match record.issuer.clone() {
             Some(issuer) => issuer,
-            None => self
-                .discover_issuer()
-                .await
-                .map_err(RenewalError::Transient)?,
+            None => self.discover_issuer().await?,
         };
         let url = self
             .oauth
             .token_url
             .clone()
             .or_else(|| issuer.token_url.parse().ok());
-        let Some(url) = url else {
-            return Err(RenewalError::Transient(
-                "the token endpoint is not a URL".into(),
-            ));
-        };
+        let url = url.ok_or(RenewalError::BadEndpoint)?;
         let (headers, form) = self.build_token_request(record, &issuer);
         let fetched = self
             .http_client
             .fetch(&url, headers, Some(form.into()), FETCH_LIMITS)
             .await;
-        let Fetched { status, body, .. } = fetched.map_err(RenewalError::Transient)?;
+        let Fetched { status, body, .. } = fetched?;
         let response: Value = serde_json::from_slice(&body).unwrap_or_default();
 
         if status.is_success()
@@ -355,11 +307,9 @@ impl Tokens {
             Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client"))
                 if !status.is_server_error() =>
             {
-                RenewalError::Revoked(format!("the token endpoint answered {code}"))
+                RenewalError::Revoked(code.into())
             }
-            _ => RenewalError::Transient(format!(
-                "the token endpoint answered {status} with no token"
-            )),
+            _ => RenewalError::NoToken(status),
         })
     }
 
@@ -421,7 +371,7 @@ impl Tokens {
     }
 
     /// Finds the issuer when no sign-in has stored one. A configured `tokenUrl` skips discovery.
-    async fn discover_issuer(&self) -> Result<Issuer, String> {
+    async fn discover_issuer(&self) -> Result<Issuer, AuthError> {
         let client_id = self.oauth.client_id.clone();
         let resource = self.resource().to_string();
         if self.oauth.token_url.is_some() {
@@ -437,8 +387,7 @@ impl Tokens {
             .authorization_manager()
             .await?
             .resolve_metadata()
-            .await
-            .map_err(|error| error.to_string())?;
+            .await?;
         Ok(Issuer::new(&discovered.metadata, resource, client_id))
     }
 
@@ -452,75 +401,9 @@ impl Tokens {
         url
     }
 
-    pub(super) async fn authorization_manager(&self) -> Result<AuthorizationManager, String> {
+    pub(super) async fn authorization_manager(&self) -> Result<AuthorizationManager, AuthError> {
         // Private addresses are allowed because an identity provider in a cluster or behind a VPN
         // has one.
-        AuthorizationManager::new_allowing_private_addresses(self.resource())
-            .await
-            .map_err(|error| error.to_string())
+        AuthorizationManager::new_allowing_private_addresses(self.resource()).await
     }
-}
-
-impl Issuer {
-    pub fn new(
-        metadata: &AuthorizationMetadata,
-        resource: String,
-        client_id: Option<String>,
-    ) -> Self {
-        let methods = metadata
-            .additional_fields
-            .get("token_endpoint_auth_methods_supported")
-            .and_then(Value::as_array);
-        let supports = |method: &str| {
-            methods.is_some_and(|methods| methods.iter().any(|supported| supported == method))
-        };
-        let basic_auth = supports("client_secret_basic") || !supports("client_secret_post");
-        Self {
-            token_url: metadata.token_endpoint.clone(),
-            resource,
-            client_id,
-            registered_secret: None,
-            basic_auth,
-        }
-    }
-}
-
-impl Record {
-    /// Updates the record from a token endpoint's response, and returns the access token if there
-    /// is one. The old refresh token and scope are kept unless the response replaces them.
-    pub fn apply_token_response(&mut self, response: &Value) -> Option<Access> {
-        let text = |key: &str| response[key].as_str().map(String::from);
-        let expires_in = response["expires_in"]
-            .as_f64()
-            .or_else(|| text("expires_in")?.parse().ok());
-        let lifetime_ms =
-            expires_in.map_or(UNLIMITED_LIFETIME_MS, |seconds| (seconds * 1000.0) as u64);
-        let expires_at_ms = now_ms().saturating_add(lifetime_ms);
-        let access = Access {
-            token: text("access_token")?,
-            renew_at_ms: expires_at_ms - (lifetime_ms / 2).min(RENEWAL_MARGIN_MS),
-            expires_at_ms,
-        };
-        self.serial += 1;
-        self.access = Some(access.clone());
-        self.refresh_token = text("refresh_token").or(self.refresh_token.take());
-        self.scope = text("scope").or(self.scope.take());
-        Some(access)
-    }
-}
-
-impl Access {
-    /// The `Authorization` value, or `None` if the token has characters that a header can't hold.
-    fn header(&self) -> Option<HeaderValue> {
-        let mut value = HeaderValue::try_from(format!("Bearer {}", self.token)).ok()?;
-        value.set_sensitive(true);
-        Some(value)
-    }
-}
-
-fn now_ms() -> u64 {
-    SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_millis() as u64
 }

@@ -1,18 +1,9 @@
 //! The caller behind a request, as far as a connection needs to know.
 
-use std::sync::{Arc, Weak};
+use std::sync::Weak;
 use std::time::Duration;
 
-/// Tells callers apart, and says nothing else about them.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct CallerId {
-    pub credential: Option<Arc<str>>,
-    pub profile: Arc<str>,
-    pub user: Arc<str>,
-    pub thread: Arc<str>,
-    /// Each legacy client is a caller of its own.
-    pub client: Option<u128>,
-}
+use crate::caller::CallerId;
 
 /// What the router needs to pass a server's messages on to the caller behind a request.
 pub struct CallerContext {

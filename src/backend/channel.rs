@@ -5,168 +5,157 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::Semaphore;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
-use super::remote::{self, Http};
 use super::router::{MessageRouter, RoutedRequest};
 use super::{ConnectOptions, Connector, ServerRequest};
 use crate::wire::{
-    ErrorCode, Failure, Frame, Framing, Malformed, Message, Method, Outcome, Priority, Reply,
+    Era, ErrorCode, Failure, Frame, Json, Malformed, Message, Method, Outcome, Priority, Reply,
     Request, Reservation, SendSlot,
 };
 
-/// Notifications and answers that may be on their way to one server at once. More are dropped.
-const MAX_ERRANDS: usize = 1024;
-const ERRAND_TIMEOUT: Duration = Duration::from_secs(10);
+/// How many notifications and answers may be on their way to one server. More are dropped.
+const MAX_DETACHED_SENDS: usize = 1024;
+const DETACHED_SEND_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long such a message still gets once the channel closes, so that a cancellation arrives.
+const CLOSING_GRACE: Duration = Duration::from_secs(1);
 
-/// What is left to do for a message once it is queued.
+/// What is left to do for a message once it is queued. It must be polled to make progress.
 pub type Delivery = BoxFuture<'static, Result<(), Failure>>;
 
-pub enum Transport {
-    Pipe {
-        queue: mpsc::Sender<SendSlot>,
-        pid: Option<u32>,
-    },
-    Http(Box<Http>),
+/// A way to get messages to a server. What the server sends goes to [`Channel::receive`].
+pub trait Transport: Send + Sync {
+    fn kind(&self) -> TransportKind;
+
+    /// Encodes and queues a message. `request` is its id, if a mailbox waits for the reply.
+    fn send(
+        self: Arc<Self>,
+        channel: &Arc<Channel>,
+        message: &Message,
+        headers: HeaderMap,
+        request: Option<u64>,
+    ) -> (SendSlot, Option<Delivery>);
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum TransportKind {
+    Stdio { pid: Option<u32> },
+    Http(Era),
 }
 
 pub struct Channel {
-    pub transport: Transport,
     pub router: MessageRouter,
     pub connector: Arc<Connector>,
-    /// Tells the channel's tasks to wind up.
+    /// Cancelled when the channel's tasks are to end.
     pub closing: CancellationToken,
+    transport: Arc<dyn Transport>,
     lost: CancellationToken,
     tasks: TaskTracker,
-    errands: Arc<Semaphore>,
+    detached_sends: Arc<Semaphore>,
+    /// The log span of the session, which the channel's tasks run in.
+    span: tracing::Span,
 }
 
 impl Channel {
     pub fn new(
         connector: &Arc<Connector>,
         options: &ConnectOptions,
-        transport: Transport,
+        transport: Arc<dyn Transport>,
     ) -> Arc<Self> {
         let closing = CancellationToken::new();
         Arc::new(Self {
-            transport,
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
             lost: closing.child_token(),
             closing,
+            transport,
             tasks: TaskTracker::new(),
-            errands: Arc::new(Semaphore::new(MAX_ERRANDS)),
+            detached_sends: Arc::new(Semaphore::new(MAX_DETACHED_SENDS)),
+            span: tracing::Span::current(),
         })
     }
 
-    /// Runs a task that both `close` and the proxy's shutdown wait for.
+    /// Runs a task that both [`Channel::close`] and the proxy's shutdown wait for.
     pub fn spawn<T: Send + 'static>(
         &self,
         task: impl Future<Output = T> + Send + 'static,
-    ) -> tokio::task::JoinHandle<T> {
-        self.connector
-            .services
-            .tasks
-            .spawn(self.tasks.track_future(task))
+    ) -> JoinHandle<T> {
+        let task = self.tasks.track_future(task.instrument(self.span.clone()));
+        self.connector.services.tasks.spawn(task)
     }
 
-    /// `request` is the message's id, if it has a mailbox to answer into.
+    /// Hands a message to the transport. `request` is its id, if a mailbox waits for the reply.
     pub fn deliver(
         self: &Arc<Self>,
         message: &Message,
-        mut headers: HeaderMap,
+        headers: HeaderMap,
         request: Option<u64>,
     ) -> (SendSlot, Option<Delivery>) {
-        let slot = SendSlot::new(message.encode(if self.is_http() {
-            Framing::Bare
-        } else {
-            Framing::Line
-        }));
-        let delivery: Option<Delivery> = match &self.transport {
-            _ if self.is_lost() && request.is_some() => Some(Box::pin(std::future::ready(Err(
-                Failure::unavailable("the connection was lost"),
-            )))),
-            Transport::Http(http) => {
-                http.add_mirrored_headers(message, &mut headers);
-                Some(remote::post(self.clone(), headers, slot.clone(), request))
-            }
-            // If the queue is closed, the channel is lost, and its mailboxes are about to close.
-            Transport::Pipe { queue, .. } => queue.try_send(slot.clone()).err().map(|_| {
-                let (queue, slot) = (queue.clone(), slot.clone());
-                Box::pin(async move { queue.send(slot).await.or(Ok(())) }) as Delivery
-            }),
-        };
-        (slot, delivery)
+        if request.is_some() && self.is_lost() {
+            let failure = Failure::session_lost("the connection was lost");
+            let delivery = Box::pin(std::future::ready(Err(failure)));
+            return (SendSlot::withdrawn(), Some(delivery));
+        }
+        self.transport.clone().send(self, message, headers, request)
     }
 
     /// Sends a message that nobody waits for.
     pub fn send_detached(self: &Arc<Self>, message: Message, headers: HeaderMap) {
-        let Ok(permit) = self.errands.clone().try_acquire_owned() else {
+        let Ok(permit) = self.detached_sends.clone().try_acquire_owned() else {
             return;
         };
-        if let (_, Some(delivery)) = self.deliver(&message, headers, None) {
-            let closing = self.closing.clone();
-            self.spawn(async move {
-                let _permit = permit;
-                let grace = async {
-                    closing.cancelled().await;
-                    tokio::time::sleep(Duration::from_secs(1)).await;
-                };
-                tokio::select! {
-                    _ = tokio::time::timeout(ERRAND_TIMEOUT, delivery) => {}
-                    () = grace => {}
-                }
-            });
-        }
+        let (_, Some(delivery)) = self.deliver(&message, headers, None) else {
+            return;
+        };
+        let closing = self.closing.clone();
+        self.spawn(async move {
+            let _permit = permit;
+            let closed = async {
+                closing.cancelled().await;
+                tokio::time::sleep(CLOSING_GRACE).await;
+            };
+            tokio::select! {
+                _ = tokio::time::timeout(DETACHED_SEND_TIMEOUT, delivery) => {}
+                () = closed => {}
+            }
+        });
     }
 
     /// Takes in one frame from the server. `origin` is the request on whose own stream it came.
     pub async fn receive(self: &Arc<Self>, frame: Frame, origin: Option<u64>) {
-        let excess = if let Frame::Oversized(_, excess) = frame {
-            Some(excess)
-        } else {
-            None
+        let excess = match frame {
+            Frame::Oversized(_, excess) => Some(excess),
+            Frame::Whole(_) => None,
         };
-        match frame.parse_offloaded().await {
-            Ok(Message::Response { id, reply }) => {
-                self.router.finish(
-                    &id,
-                    excess.map_or(Ok(reply), |excess| Err(Failure::too_large(excess))),
+        match (frame.parse_offloaded().await, excess) {
+            (Ok(Message::Response { id, reply }), None) => self.router.finish(&id, Ok(reply)),
+            (Ok(Message::Response { id, .. }), Some(excess)) => {
+                self.router.finish(&id, Err(Failure::too_large(excess)));
+            }
+            (Ok(Message::Notification { method, params }), None) => {
+                self.router.route_notification(method, params, origin);
+            }
+            (Ok(Message::Request(request)), None) => self.serve(request, origin),
+            (Ok(Message::Request(request)), Some(excess)) => {
+                let message = format!("The request is {excess}.");
+                self.reply(
+                    request.id,
+                    Reply::error(ErrorCode::INVALID_REQUEST, message),
                 );
             }
-            Ok(Message::Notification { method, params }) if excess.is_none() => {
-                self.router.route_notification(method, params, origin)
+            (Err(Malformed::Response { id, reason }), _) => {
+                let cause = format!("its reply is invalid: {reason}");
+                let failure = Failure::disconnected(Outcome::Unknown, cause);
+                self.router.finish(&id, Err(failure));
             }
-            Ok(Message::Request(request)) => match excess {
-                None => self.serve(request, origin),
-                Some(excess) => {
-                    let reply = Reply::error(
-                        ErrorCode::INVALID_REQUEST,
-                        format!("The request is {excess}."),
-                    );
-                    self.send_detached(
-                        Message::Response {
-                            id: request.id,
-                            reply,
-                        },
-                        HeaderMap::new(),
-                    );
-                }
-            },
-            Err(Malformed::Response { id, reason }) => {
-                self.router.finish(
-                    &id,
-                    Err(Failure::disconnected(
-                        Outcome::Unknown,
-                        format!("its reply is invalid: {reason}"),
-                    )),
-                );
-            }
-            Ok(Message::Notification { .. }) | Err(_) => {
+            (Ok(Message::Notification { .. }), Some(_)) | (Err(_), _) => {
+                let server = &self.connector.name;
                 tracing::debug!(
-                    server = self.connector.name,
+                    server,
                     "skipped output that is not a usable JSON-RPC message"
                 );
             }
@@ -175,67 +164,67 @@ impl Channel {
         tokio::task::coop::consume_budget().await;
     }
 
-    fn serve(self: &Arc<Self>, Request { id, method, params }: Request, origin: Option<u64>) {
-        if !matches!(method, Method::Elicit | Method::Sample | Method::ListRoots) {
-            let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
-            let reply = if method == Method::Ping {
-                Reply::empty()
-            } else {
-                unknown
-            };
-            return self.send_detached(Message::Response { id, reply }, HeaderMap::new());
+    fn serve(self: &Arc<Self>, request: Request, origin: Option<u64>) {
+        match request.method {
+            Method::Elicit | Method::Sample | Method::ListRoots => self.ask_client(request, origin),
+            Method::Ping => self.reply(request.id, Reply::empty()),
+            _ => {
+                let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
+                self.reply(request.id, unknown);
+            }
         }
-        let (question, answer) = ServerRequest::new(method, params);
-        let asked = self.router.route_request(id.clone(), question, origin);
-        let this = self.clone();
+    }
+
+    fn reply(self: &Arc<Self>, id: Json, reply: Reply) {
+        self.send_detached(Message::Response { id, reply }, HeaderMap::new());
+    }
+
+    /// Passes a server's request on to a client, and the client's answer back.
+    fn ask_client(self: &Arc<Self>, request: Request, origin: Option<u64>) {
+        let Request { id, method, params } = request;
+        let draining = &self.connector.services.draining;
+        let (request, answer) = ServerRequest::open(method, params, draining);
+        let routed =
+            request.and_then(|request| self.router.route_request(id.clone(), request, origin));
+        let channel = self.clone();
         self.spawn(async move {
-            let ended = || {
-                Reply::error(
-                    ErrorCode::INTERNAL_ERROR,
-                    "The request that raised this has ended.",
-                )
-            };
-            let (reply, headers) = match asked {
+            let (reply, headers) = match routed {
                 None => (answer.await, HeaderMap::new()),
                 Some(RoutedRequest { unwanted, headers }) => tokio::select! {
                     biased;
                     reply = answer => (reply, headers),
-                    _ = unwanted => (ended(), headers),
+                    _ = unwanted => {
+                        let message = "The request that raised this has ended.";
+                        (Reply::error(ErrorCode::INTERNAL_ERROR, message), headers)
+                    }
                 },
             };
-            this.router.mark_answered(&id);
-            this.send_detached(Message::Response { id, reply }, headers);
+            channel.router.mark_answered(&id);
+            channel.send_detached(Message::Response { id, reply }, headers);
         });
     }
 
-    /// For collecting the server's messages.
+    /// Starts a reservation in the memory budget for collecting the server's messages.
     pub fn reserve(&self) -> Reservation {
-        self.connector
-            .services
-            .memory
+        let memory = &self.connector.services.memory;
+        memory
             .reserve(Priority::Reply)
             .within(&self.connector.share)
     }
 
-    pub fn http(&self) -> Option<&Http> {
-        match &self.transport {
-            Transport::Http(http) => Some(http),
-            Transport::Pipe { .. } => None,
-        }
-    }
-
     pub fn is_http(&self) -> bool {
-        self.http().is_some()
+        matches!(self.transport.kind(), TransportKind::Http(_))
     }
 
+    /// Whether closing a request's HTTP stream is what cancels the request.
     pub fn cancels_by_hanging_up(&self) -> bool {
-        self.http().is_some_and(Http::is_modern)
+        self.transport.kind() == TransportKind::Http(Era::Modern)
     }
 
     pub fn pid(&self) -> Option<u32> {
-        match self.transport {
-            Transport::Pipe { pid, .. } => pid,
-            Transport::Http(_) => None,
+        match self.transport.kind() {
+            TransportKind::Stdio { pid } => pid,
+            TransportKind::Http(_) => None,
         }
     }
 
@@ -244,7 +233,7 @@ impl Channel {
         self.router.messages_received() > 0
     }
 
-    /// No new request may use this channel. Those with an HTTP stream of their own go on.
+    /// Refuses new requests from now on. Those with an HTTP stream of their own go on.
     pub fn mark_lost(&self) {
         self.lost.cancel();
     }
@@ -257,6 +246,7 @@ impl Channel {
         self.lost.cancelled().await;
     }
 
+    /// Fails the requests in flight, and waits for the channel's tasks to end.
     pub async fn close(&self) {
         self.closing.cancel();
         self.router.close("the proxy closed its session".into());

@@ -7,16 +7,10 @@ use tokio::sync::mpsc;
 
 use super::channel::{Channel, Delivery};
 use super::router::{InputState, Mail, Requester};
-use super::{CallerContext, ServerRequest};
+use super::{CallerContext, ServerMessage};
 use crate::wire::{
     Failure, Json, Message, Method, Object, Outcome, Reply, Request, SendSlot, meta,
 };
-
-/// A message that a server sends before its reply, or outside of any request.
-pub enum ServerMessage {
-    Notification(Method, Object),
-    Request(ServerRequest),
-}
 
 /// One step of an exchange. Any number of server messages are followed by one `Done`.
 pub enum Event {

@@ -1,5 +1,6 @@
 //! The first exchange in each era, and what it tells about the server.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,8 @@ use serde_json::Value;
 use tokio::sync::oneshot;
 
 use super::channel::Channel;
-use super::{Exchange, OWN_CAPABILITIES, remote};
+use super::remote::{self, Http};
+use super::{Exchange, OWN_CAPABILITIES};
 use crate::wire::{
     Era, ErrorCode, Failure, FailureCode, Json, Message, Method, Object, Reply, Revision, era, meta,
 };
@@ -76,7 +78,7 @@ async fn request(
         .map_err(|failure| HandshakeError::of(channel, failure))
 }
 
-fn refused(method: &Method, why: &str) -> HandshakeError {
+fn refused(method: &Method, why: impl Display) -> HandshakeError {
     HandshakeError::Refused(Failure::unavailable(format!(
         "it refused {}: {why}",
         method.as_ref()
@@ -95,7 +97,7 @@ pub async fn modern(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError
     }
     let result = reply
         .into_result()
-        .map_err(|error| refused(&Method::Discover, &error))?;
+        .map_err(|error| refused(&Method::Discover, error))?;
     if lists_modern_revision(result.decode("supportedVersions")) {
         Ok(Negotiated::read(Revision::MODERN, &result))
     } else {
@@ -125,6 +127,7 @@ fn lists_modern_revision(versions: Option<Vec<String>>) -> bool {
 /// Performs the legacy era's handshake: `initialize`, and then `notifications/initialized`.
 pub async fn legacy(
     channel: &Arc<Channel>,
+    http: Option<Arc<Http>>,
     offer_roots: bool,
 ) -> Result<Negotiated, HandshakeError> {
     let mut capabilities = OWN_CAPABILITIES.object().unwrap_or_default();
@@ -138,16 +141,23 @@ pub async fn legacy(
         .with("clientInfo", Json::of(&crate::wire::identity()));
     let (signal_initialized, initialized) = oneshot::channel();
     let (signal_stream_tried, stream_tried) = oneshot::channel();
-    channel.spawn(remote::keep_session(
-        channel.clone(),
-        initialized,
-        signal_stream_tried,
-    ));
+    match &http {
+        Some(http) if http.has_standing_stream() => {
+            let keep = remote::keep_session(
+                channel.clone(),
+                http.clone(),
+                initialized,
+                signal_stream_tried,
+            );
+            channel.spawn(keep);
+        }
+        _ => drop(signal_stream_tried),
+    }
 
     let reply = request(channel, Method::Initialize, params).await?;
     let result = reply
         .into_result()
-        .map_err(|error| refused(&Method::Initialize, &error))?;
+        .map_err(|error| refused(&Method::Initialize, error))?;
     let revision = result
         .str("protocolVersion")
         .and_then(|version| version.parse().ok())
@@ -158,7 +168,7 @@ pub async fn legacy(
             "it chose a protocol version that has no such handshake",
         ));
     }
-    if let Some(http) = channel.http() {
+    if let Some(http) = &http {
         let _ = http.revision.set(revision);
     }
 

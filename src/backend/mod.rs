@@ -1,20 +1,21 @@
 //! One connection to one server, over any transport and in either era.
 //!
-//! A [`Connector`] opens a [`ServerConnection`], and each request on that connection is an
+//! [`connect`] opens a [`ServerConnection`], and each request on that connection is an
 //! [`Exchange`]. Underneath, a `Channel` carries the messages, and its `MessageRouter` decides whom
 //! each incoming message is for.
 
 mod caller;
 mod channel;
 mod child;
+mod connect;
 mod connector;
 mod exchange;
 mod handshake;
-mod outstanding;
+
 mod pipe;
 mod remote;
 mod router;
-mod server_request;
+mod server_message;
 mod stderr;
 mod watch;
 
@@ -26,14 +27,15 @@ use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::sync::DropGuard;
 
-pub use self::caller::{Audience, CallerContext, CallerId};
+pub use self::caller::{Audience, CallerContext};
 use self::channel::Channel;
-pub use self::connector::{BackendServices, ConnectOptions, Connector, KnownProtocol, Workspace};
-pub use self::exchange::{Event, Exchange, ServerMessage};
+pub use self::connect::connect;
+pub use self::connector::{ConnectOptions, Connector, KnownProtocol, Workspace};
+pub use self::exchange::{Event, Exchange};
 pub use self::handshake::{Features, Negotiated};
 pub use self::router::InputState;
-pub use self::server_request::ServerRequest;
-pub use self::watch::{Topic, Watch};
+pub use self::server_message::{ServerMessage, ServerRequest};
+pub use self::watch::{Topic, Watch, WatchError};
 use crate::config::NamedHeader;
 use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};

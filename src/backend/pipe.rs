@@ -5,37 +5,77 @@ use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
+use http::HeaderMap;
 use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe;
-use tokio::process::ChildStdout;
+
 use tokio::sync::mpsc;
 use tokio_util::codec::FramedRead;
 
-use super::channel::Channel;
-use crate::platform;
-use crate::wire::{Frame, LineDecoder, SendSlot};
+use super::channel::{Channel, Delivery, Transport, TransportKind};
+use crate::platform::process::{self, Stdin, Stdout};
+use crate::wire::{Frame, Framing, LineDecoder, Message, SendSlot};
 
+/// When this many messages wait to be written, the next one waits to get in.
+const QUEUE_SIZE: usize = 1024;
 /// The most messages that are written in one system call.
 const MAX_BATCH: usize = 32;
 /// The usual size of a pipe's buffer. A longer line is the cue to widen the pipe.
 const DEFAULT_PIPE_CAPACITY: usize = 64 << 10;
 
+/// The transport to a child, which queues messages for the task that runs [`write`].
+pub struct Pipe {
+    queue: mpsc::Sender<SendSlot>,
+    pid: Option<u32>,
+}
+
+impl Pipe {
+    pub fn new(pid: Option<u32>) -> (Arc<Self>, mpsc::Receiver<SendSlot>) {
+        let (queue, queued) = mpsc::channel(QUEUE_SIZE);
+        (Arc::new(Self { queue, pid }), queued)
+    }
+}
+
+impl Transport for Pipe {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Stdio { pid: self.pid }
+    }
+
+    fn send(
+        self: Arc<Self>,
+        _: &Arc<Channel>,
+        message: &Message,
+        _: HeaderMap,
+        _: Option<u64>,
+    ) -> (SendSlot, Option<Delivery>) {
+        let slot = SendSlot::new(message.encode(Framing::Line));
+        let Err(refused) = self.queue.try_send(slot.clone()) else {
+            return (slot, None);
+        };
+        let wait_for_room = async move {
+            // If the queue is closed, the process is gone, and the router fails the request.
+            let _ = self.queue.send(refused.into_inner()).await;
+            Ok(())
+        };
+        (slot, Some(Box::pin(wait_for_room)))
+    }
+}
+
 /// Passes each line of the child's stdout to the channel, until the output ends.
-pub async fn read(channel: Arc<Channel>, stdout: ChildStdout) {
+pub async fn read(channel: Arc<Channel>, stdout: Stdout) {
     let mut lines = FramedRead::new(stdout, LineDecoder::new(channel.reserve()));
     let mut widened = None;
     while let Some(Ok(frame)) = lines.next().await {
         if widened.is_none()
             && matches!(&frame, Frame::Whole(line) if line.len() > DEFAULT_PIPE_CAPACITY)
         {
-            widened = platform::widen_pipe(lines.get_ref());
+            widened = process::widen_pipe(lines.get_ref());
         }
         channel.receive(frame, None).await;
     }
 }
 
 /// Writes the queued messages to the child. Ends only when the child has closed its stdin.
-pub async fn write(mut queue: mpsc::Receiver<SendSlot>, mut stdin: pipe::Sender) -> io::Result<()> {
+pub async fn write(mut queue: mpsc::Receiver<SendSlot>, mut stdin: Stdin) -> io::Result<()> {
     let mut batch = Vec::new();
     while queue.recv_many(&mut batch, MAX_BATCH).await > 0 {
         while !batch.is_empty() {
@@ -55,7 +95,7 @@ pub async fn write(mut queue: mpsc::Receiver<SendSlot>, mut stdin: pipe::Sender)
 ///
 /// The send slots stay locked during the write, so a message counts as sent exactly when at least
 /// one of its bytes was written.
-fn write_some(stdin: &pipe::Sender, batch: &mut Vec<SendSlot>) -> io::Result<Bytes> {
+fn write_some(stdin: &Stdin, batch: &mut Vec<SendSlot>) -> io::Result<Bytes> {
     let mut slots: Vec<_> = batch.iter().map(SendSlot::lock).collect();
     let slices: Vec<IoSlice> = slots
         .iter()

@@ -1,45 +1,25 @@
 //! Drains a child's stderr into the log, and keeps its tail for diagnosis.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use parking_lot::Mutex;
-use tokio::process::ChildStderr;
+
 use tokio::time::Instant;
 use tokio_util::codec::FramedRead;
 
 use super::Connector;
+use crate::platform::process::Stderr;
 use crate::telemetry::logs::printable;
 use crate::wire::{Frame, LineDecoder, MemoryBudget, Priority};
 
-const TAIL_LINES: usize = 30;
 const MAX_LINE_BYTES: usize = 4096;
 const INITIAL_BUFFER_BYTES: usize = 512;
 /// One noisy server must not crowd everything else out of the log.
 const LOGGED_PER_SECOND: usize = 100;
 
-/// The last lines of all of a server's processes.
-#[derive(Default)]
-pub struct Tail(Mutex<VecDeque<String>>);
-
-impl Tail {
-    pub fn lines(&self) -> Vec<String> {
-        self.0.lock().iter().cloned().collect()
-    }
-
-    fn push(&self, line: String) {
-        let mut lines = self.0.lock();
-        if lines.len() == TAIL_LINES {
-            lines.pop_front();
-        }
-        lines.push_back(line);
-    }
-}
-
 /// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
-pub async fn drain(connector: Arc<Connector>, stderr: ChildStderr) {
+pub async fn drain(connector: Arc<Connector>, stderr: Stderr) {
     let decoder =
         LineDecoder::new(MemoryBudget::with_message_limit(MAX_LINE_BYTES).reserve(Priority::Reply));
     let mut lines = FramedRead::with_capacity(stderr, decoder, INITIAL_BUFFER_BYTES);

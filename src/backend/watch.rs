@@ -10,20 +10,39 @@ use tokio::sync::{RwLock, mpsc, oneshot};
 use super::channel::Channel;
 use super::router::{Mail, Requester, UnsolicitedHandler};
 use super::{Event, Exchange, OWN_CAPABILITIES, RequestOptions, ServerConnection, ServerMessage};
-use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, era};
+use crate::backoff::Backoff;
+use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, RpcError, era};
 
 /// How long the proxy waits for a server to acknowledge a `subscriptions/listen`.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
 const UNSUBSCRIBE_WAIT: Duration = Duration::from_secs(5);
-/// The delay before listening for list changes again. It doubles each time, up to the maximum.
-const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
-const MAX_RETRY_DELAY: Duration = Duration::from_secs(30);
+/// The delay before listening for list changes again.
+const LISTEN_BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(30));
 
 /// What can be subscribed to: a resource by its URI, or a task by its id.
 #[derive(Clone)]
 pub enum Topic {
     Resource(String),
     Task(String),
+}
+
+/// Why there is no subscription.
+pub enum WatchError {
+    /// The server doesn't offer it. The client gets this reply.
+    Refused(Reply),
+    Failed(Failure),
+}
+
+impl WatchError {
+    fn unsupported(message: &'static str) -> Self {
+        Self::Refused(RpcError::invalid_params(message).into())
+    }
+}
+
+impl From<Failure> for WatchError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
 }
 
 /// A subscription to one topic. Dropping the watch ends the subscription.
@@ -47,19 +66,17 @@ struct LegacySubscription {
 }
 
 impl ServerConnection {
-    /// Subscribes to a topic. The inner error is the server's own refusal.
     pub async fn watch(
         &self,
         topic: &Topic,
         options: RequestOptions<'_>,
-    ) -> Result<Result<Watch, Reply>, Failure> {
+    ) -> Result<Watch, WatchError> {
         match (self.era(), topic) {
             (Era::Modern, _) => self.listen(topic, options).await,
             (Era::Legacy, Topic::Resource(uri)) => self.subscribe(uri, options).await,
-            (Era::Legacy, Topic::Task(_)) => {
-                let refusal = Reply::invalid_params("A legacy server's tasks can only be polled.");
-                Ok(Err(refusal))
-            }
+            (Era::Legacy, Topic::Task(_)) => Err(WatchError::unsupported(
+                "A legacy server's tasks can only be polled.",
+            )),
         }
     }
 
@@ -68,7 +85,7 @@ impl ServerConnection {
         &self,
         topic: &Topic,
         options: RequestOptions<'_>,
-    ) -> Result<Result<Watch, Reply>, Failure> {
+    ) -> Result<Watch, WatchError> {
         let (key, subject) = match topic {
             Topic::Resource(uri) => ("resourceSubscriptions", uri),
             Topic::Task(id) => ("taskIds", id),
@@ -83,21 +100,18 @@ impl ServerConnection {
                     .is_some_and(|agreed| agreed.has(key))
             }
             Event::ServerMessage(ServerMessage::Request(_)) => true,
-            Event::Done(end) => return end.map(Err),
+            Event::Done(end) => return Err(WatchError::Refused(end?)),
         };
         if !is_accepted {
-            let refusal = Reply::invalid_params("The server does not offer this subscription.");
-            return Ok(Err(refusal));
+            return Err(WatchError::unsupported(
+                "The server does not offer this subscription.",
+            ));
         }
-        Ok(Ok(Watch(WatchKind::Modern(exchange))))
+        Ok(Watch(WatchKind::Modern(exchange)))
     }
 
     /// Subscribes to a resource on a legacy server.
-    async fn subscribe(
-        &self,
-        uri: &str,
-        options: RequestOptions<'_>,
-    ) -> Result<Result<Watch, Reply>, Failure> {
+    async fn subscribe(&self, uri: &str, options: RequestOptions<'_>) -> Result<Watch, WatchError> {
         let mut params = Object::default().with("uri", uri);
         let headers = self.prepare_request(&mut params, options);
         let (id, mailbox) = self.channel.router.enter(Requester::Subscriber(uri.into()));
@@ -116,8 +130,8 @@ impl ServerConnection {
         let exchange = Exchange::start(&self.channel, Method::Subscribe, params, headers, None);
         let reply = exchange.reply().await?;
         match reply {
-            Reply::Result(_) => Ok(Ok(Watch(WatchKind::Legacy(subscription)))),
-            refusal => Ok(Err(refusal)),
+            Reply::Result(_) => Ok(Watch(WatchKind::Legacy(subscription))),
+            refusal => Err(WatchError::Refused(refusal)),
         }
     }
 }
@@ -187,7 +201,7 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
     let listen = async move {
         // Dropping the sender ends the wait for the first acknowledgement.
         let mut acknowledge = Some(acknowledge);
-        let mut delay = FIRST_RETRY_DELAY;
+        let mut backoff = LISTEN_BACKOFF;
         let mut params = Object::default().with("notifications", WANTED);
         era::adapt_request(&mut params, Era::Modern, &OWN_CAPABILITIES, None);
         while !listener.is_lost() {
@@ -219,8 +233,7 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
             if let Ok(Reply::Error(_)) = end {
                 return;
             }
-            tokio::time::sleep(delay).await;
-            delay = (delay * 2).min(MAX_RETRY_DELAY);
+            tokio::time::sleep(backoff.increase()).await;
         }
     };
     channel.spawn(channel.closing.clone().run_until_cancelled_owned(listen));

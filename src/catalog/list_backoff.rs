@@ -1,90 +1,95 @@
-//! A server's prompts and resources that could not be listed, and when to try each again.
+//! When to ask a server again for prompts or resources that it failed to list.
 //!
-//! The pause grows fast and far, because with some servers the try itself ends the process, and its calls with it.
+//! The pause grows fast and far, because with some servers the request itself ends the process,
+//! and with it every call in flight.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::listing::EXTRAS;
+use crate::backoff::Backoff;
 use crate::config::ServerConfig;
 use crate::wire::ListKind;
 
-const FIRST_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_PAUSE: Duration = Duration::from_secs(3600);
-/// After a longer pause it takes a client's request, so that a lasting fault doesn't keep a session open.
-const LONGEST_UNASKED: Duration = Duration::from_secs(16);
+const BACKOFF: Backoff =
+    Backoff::new(Duration::from_secs(1), Duration::from_secs(3600)).with_factor(4);
+/// After a longer pause than this, only a client's request leads to another try. Otherwise a
+/// lasting fault would keep a session open for good.
+const LONGEST_AUTOMATIC_RETRY: Duration = Duration::from_secs(16);
 
+/// The lists that failed the last time they were asked for.
 #[derive(Default)]
-pub struct ListBackoffs(Vec<ListBackoff>);
+pub struct ListBackoffs(Vec<FailedList>);
 
-struct ListBackoff {
+struct FailedList {
     kind: ListKind,
-    pause: Duration,
-    until: Instant,
-    /// The session ended during the try.
+    backoff: Backoff,
+    paused_until: Instant,
+    /// Whether the session ended while the list was being read.
     was_fatal: bool,
 }
 
 impl ListBackoffs {
     /// The lists beside the tools that are worth asking for now.
     pub fn worth_trying(&self, config: &ServerConfig) -> Vec<ListKind> {
-        self.exposed_unless_paused(config, |_| true)
-    }
-
-    /// The same for a caller's own session, which may well have what the default scope was refused.
-    pub fn safe_to_try(&self, config: &ServerConfig) -> Vec<ListKind> {
-        self.exposed_unless_paused(config, |setback| setback.was_fatal)
-    }
-
-    fn exposed_unless_paused(
-        &self,
-        config: &ServerConfig,
-        counts: fn(&ListBackoff) -> bool,
-    ) -> Vec<ListKind> {
-        let is_paused = |kind| {
-            self.0
-                .iter()
-                .any(|it| it.kind == kind && counts(it) && Instant::now() < it.until)
-        };
-        EXTRAS
-            .into_iter()
-            .filter(|&kind| config.exposes(kind) && !is_paused(kind))
+        exposed_extras(config)
+            .filter(|&kind| self.paused(kind).is_none())
             .collect()
     }
 
-    /// Takes the outcome of a listing that `began` then.
-    pub fn record(
-        &mut self,
-        began: Instant,
-        failed: impl Iterator<Item = ListKind>,
-        was_fatal: bool,
-    ) {
-        let over: Vec<ListBackoff> = self.0.extract_if(.., |it| it.until <= began).collect();
-        for kind in failed {
-            let earlier = over.iter().find(|it| it.kind == kind);
-            let pause = earlier.map_or(FIRST_PAUSE, |it| (it.pause * 4).min(LONGEST_PAUSE));
-            self.0.push(ListBackoff {
+    /// A caller's own session may well have a list that the default scope was refused. So it is
+    /// asked for any list that has not ended a session.
+    pub fn safe_to_try(&self, config: &ServerConfig) -> Vec<ListKind> {
+        exposed_extras(config)
+            .filter(|&kind| self.paused(kind).is_none_or(|list| !list.was_fatal))
+            .collect()
+    }
+
+    fn paused(&self, kind: ListKind) -> Option<&FailedList> {
+        let now = Instant::now();
+        self.0
+            .iter()
+            .find(|list| list.kind == kind && now < list.paused_until)
+    }
+
+    /// Records which lists failed in the listing that started at `began`.
+    pub fn record(&mut self, began: Instant, failed: &[ListKind], was_fatal: bool) {
+        let retried: Vec<FailedList> = self
+            .0
+            .extract_if(.., |list| list.paused_until <= began)
+            .collect();
+        for &kind in failed {
+            let earlier = retried.iter().find(|list| list.kind == kind);
+            let mut backoff = earlier.map_or(BACKOFF, |list| list.backoff);
+            let paused_until = Instant::now() + backoff.increase();
+            self.0.push(FailedList {
                 kind,
-                pause,
-                until: Instant::now() + pause,
+                backoff,
+                paused_until,
                 was_fatal,
             });
         }
     }
 
     pub fn is_due(&self) -> bool {
-        self.0.iter().any(|it| it.until <= Instant::now())
+        self.0
+            .iter()
+            .any(|list| list.paused_until <= Instant::now())
     }
 
-    /// When to try again with no client asking.
+    /// When to try again even if no client asks.
     pub fn next_try(&self) -> Option<Instant> {
         self.0
             .iter()
-            .filter(|it| !it.was_fatal && it.pause <= LONGEST_UNASKED)
-            .map(|it| it.until)
+            .filter(|list| !list.was_fatal && list.backoff.delay() <= LONGEST_AUTOMATIC_RETRY)
+            .map(|list| list.paused_until)
             .min()
     }
+}
+
+fn exposed_extras(config: &ServerConfig) -> impl Iterator<Item = ListKind> {
+    EXTRAS.into_iter().filter(|&kind| config.exposes(kind))
 }
 
 #[cfg(test)]
@@ -95,7 +100,7 @@ mod tests {
     fn a_try_that_ended_the_session_is_not_repeated_unasked() {
         for was_fatal in [false, true] {
             let mut list_backoffs = ListBackoffs::default();
-            list_backoffs.record(Instant::now(), [ListKind::Prompts].into_iter(), was_fatal);
+            list_backoffs.record(Instant::now(), &[ListKind::Prompts], was_fatal);
             assert_eq!(list_backoffs.next_try().is_none(), was_fatal);
         }
     }

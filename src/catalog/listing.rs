@@ -216,7 +216,9 @@ async fn read_pages(
         if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
             return Ok(pages);
         }
-        let page = reply.into_result().map_err(|error| refused(&error))?;
+        let page = reply
+            .into_result()
+            .map_err(|error| refused(&error.to_string()))?;
         // Go encodes an empty list as null.
         let list = page
             .get(kind.key())

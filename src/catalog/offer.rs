@@ -10,8 +10,8 @@ use super::listing::Listing;
 use super::names;
 use super::pins::Pins;
 use crate::config::ServerConfig;
+use crate::telemetry::call::ToolCounters;
 use crate::telemetry::logs::printable;
-use crate::telemetry::metrics::ToolCounters;
 use crate::wire::headers::ParamHeader;
 use crate::wire::{Json, ListKind, Object};
 

@@ -6,25 +6,18 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::listing::Listing;
-use super::{Catalog, Server};
+
 use crate::config::ServerConfig;
-use crate::store::{RecordKind, Store, StoreError};
+use crate::store::Table;
 use crate::wire::Json;
 
 /// The approved definitions by tool name. This is also the stored format. Whole definitions are
 /// kept and compared, so that `approve` can show what changed.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pins(BTreeMap<String, Json>);
-
-/// A tool that is new, or that differs from its approved definition.
-pub struct Change {
-    pub tool: String,
-    pub approved: Option<Json>,
-    pub offered: Json,
-}
+pub struct Pins(pub(super) BTreeMap<String, Json>);
 
 impl Pins {
-    fn of(listing: &Listing) -> Self {
+    pub(super) fn of(listing: &Listing) -> Self {
         let named = |tool: &Json| Some((tool.object()?.str("name")?.into_owned(), tool.clone()));
         // If a name is repeated, its first definition is served. Reversing lets that one win here.
         Self(listing.tools.iter().rev().filter_map(named).collect())
@@ -51,7 +44,7 @@ impl Pins {
 /// Loads a server's stored pins. If there are none yet, the server is being seen for the first
 /// time, and the tools in `listing` are stored as its pins.
 pub(super) async fn load(
-    store: &Store,
+    table: &Table,
     config: &ServerConfig,
     listing: Option<&Listing>,
 ) -> Option<Arc<Pins>> {
@@ -59,73 +52,15 @@ pub(super) async fn load(
         .filter(|listing| !listing.is_per_caller(config))
         .map(Pins::of);
     let pins = match first_pins {
-        Some(first) => store
-            .update(RecordKind::Pins, &config.name, |pins| {
-                Ok::<_, ()>(pins.unwrap_or(first))
-            })
-            .await
-            .map(Result::ok),
-        None => store.get(RecordKind::Pins, &config.name).await,
+        Some(first) => {
+            let keep_existing =
+                |pins: Option<Pins>| Ok::<_, ()>(pins.unwrap_or_else(|| first.clone()));
+            table
+                .update(&config.name, keep_existing)
+                .await
+                .map(Result::ok)
+        }
+        None => table.get(&config.name).await,
     };
     pins.ok()?.map(Arc::new)
-}
-
-impl Server {
-    /// The tools that `approve` would accept.
-    fn offered(&self) -> Option<Pins> {
-        let listing = if self.is_per_caller {
-            self.discovery.as_ref()?.withheld.lock().clone()
-        } else {
-            self.listing.clone()
-        };
-        listing.as_deref().map(Pins::of)
-    }
-
-    /// The tools that are withheld until they are approved.
-    pub fn changes(&self) -> Vec<Change> {
-        if !self.config.pin {
-            return Vec::new();
-        }
-        let (Some(offered), Some(pins)) = (self.offered(), &self.pins) else {
-            return Vec::new();
-        };
-        let changed = offered
-            .0
-            .into_iter()
-            .filter(|(tool, offered)| pins.reason_to_withhold(tool, offered).is_some());
-        changed
-            .map(|(tool, offered)| Change {
-                approved: pins.0.get(&tool).cloned(),
-                tool,
-                offered,
-            })
-            .collect()
-    }
-}
-
-impl Catalog {
-    /// Accepts exactly the tools in this snapshot of the server, and not any that the server has
-    /// listed since.
-    pub async fn approve(&self, server: &Server) -> Result<(), StoreError> {
-        let (Some(discovery), Some(offered)) = (&server.discovery, server.offered()) else {
-            return Ok(());
-        };
-        // Each caller of a per-caller server may see other tools, so earlier approvals are kept.
-        let mut pins = match server.pins.as_deref() {
-            Some(approved) if server.is_per_caller => approved.clone(),
-            _ => Pins::default(),
-        };
-        pins.0.extend(offered.0);
-        self.store()
-            .put(RecordKind::Pins, server.name(), &pins)
-            .await?;
-        self.replace_server(discovery, |server, max_name_length| {
-            server.with_lists(
-                server.listing.clone(),
-                Some(Arc::new(pins)),
-                max_name_length,
-            )
-        });
-        Ok(())
-    }
 }

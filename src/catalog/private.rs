@@ -13,8 +13,9 @@ use tokio::time::Instant;
 
 use super::listing::{ListError, ListPlan, Listing};
 use super::offer::Offer;
-use super::{Catalog, Server, Snapshot, View, discovery, pins};
-use crate::backend::{CallerId, RequestOptions};
+use super::{Catalog, Server, Snapshot, View, lister, pins};
+use crate::backend::RequestOptions;
+use crate::caller::CallerId;
 use crate::pool::{LeaseKind, SessionKey};
 use crate::wire::{Era, Failure, ListKind};
 
@@ -147,19 +148,16 @@ impl Catalog {
             forwarded: &session_key.credentials,
             ..RequestOptions::default()
         };
-        let extras = server.discovery.as_ref().map(|discovery| {
-            discovery
-                .freshness
-                .lock()
-                .list_backoffs
-                .safe_to_try(&server.config)
-        });
+        let extras = server
+            .discovery
+            .as_ref()
+            .map(|discovery| discovery.safe_extras(&server.config));
         let plan = ListPlan {
             extras: extras.unwrap_or_default(),
             before: None,
             are_tools_awaited: server.is_per_caller,
         };
-        let read = discovery::read(&lease, upstream, options, plan).await;
+        let read = lister::read(&lease, upstream, options, plan).await;
         let listing = Arc::new(read.map_err(ListError::into_failure)?.listing);
         let mut pins = server.pins.clone();
         if server.config.pin
@@ -167,8 +165,8 @@ impl Catalog {
             && let Some(discovery) = &server.discovery
         {
             if pins.is_none() {
-                pins = pins::load(self.store(), &server.config, Some(&listing)).await;
-                self.replace_server(discovery, |server, max_name_length| {
+                pins = pins::load(&self.services.store.pins, &server.config, Some(&listing)).await;
+                self.replace_server(upstream, |server, max_name_length| {
                     server.with_lists(server.listing.clone(), pins.clone(), max_name_length)
                 });
             }

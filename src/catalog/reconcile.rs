@@ -1,11 +1,12 @@
 //! Brings the running servers in line with a new set of entries.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::discovery::{self, Discovery, SavedMetadata};
 use super::listing::Listing;
 use super::pins::{self, Pins};
-use super::{Catalog, Server, Snapshot};
+use super::saved::{self, SavedMetadata};
+use super::{Catalog, Server, Snapshot, discovery_task};
 use crate::config::{ServerConfig, Settings};
 use crate::pool::Upstream;
 use crate::telemetry::metrics::Eviction;
@@ -38,7 +39,8 @@ impl Catalog {
 
         let _writing = self.writing.lock();
         let old = self.snapshot();
-        self.memory()
+        self.services
+            .memory
             .resize(settings.max_message_bytes, settings.max_bytes_in_flight);
         let servers = configs
             .iter()
@@ -52,8 +54,7 @@ impl Catalog {
         for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
             let is_kept = new
                 .server(upstream.name())
-                .and_then(|server| server.upstream())
-                .is_some_and(|current| Arc::ptr_eq(current, upstream));
+                .is_some_and(|server| server.has_upstream(upstream));
             if !is_kept {
                 upstream.retired.cancel();
                 self.pool.evict(Eviction::Config, |owner, _| {
@@ -61,14 +62,15 @@ impl Catalog {
                 });
             }
         }
-        self.metrics
+        self.services
+            .metrics
             .retain_servers(|name| new.server(name).is_some());
     }
 
     /// Loads the saved listing and the pins of each entry, in the order of `configs`.
     async fn load_stored(&self, configs: &[Arc<ServerConfig>], saved: SavedLists) -> Vec<Stored> {
         let listings = if saved == SavedLists::Use {
-            discovery::saved_listings(self.store()).await
+            saved::load_all(&self.services.store.listings).await
         } else {
             Default::default()
         };
@@ -85,7 +87,7 @@ impl Catalog {
                 .as_deref()
                 .or(listing.as_ref().map(|(listing, _)| &**listing));
             let pins = if config.pin {
-                pins::load(self.store(), config, known).await
+                pins::load(&self.services.store.pins, config, known).await
             } else {
                 None
             };
@@ -103,8 +105,8 @@ impl Catalog {
         stored: Stored,
     ) -> Arc<Server> {
         let before = old.server(&config.name);
-        let metrics = self.metrics.server(&config.name);
-        let (saved, remembered) = stored.listing.unzip();
+        let metrics = self.services.metrics.server(&config.name);
+        let (saved, saved_metadata) = stored.listing.unzip();
         let listing = before
             .and_then(|before| before.reusable_listing(config))
             .or(saved);
@@ -115,15 +117,13 @@ impl Catalog {
                     discovery
                 }
                 _ => {
-                    let upstream =
-                        Upstream::new(config.clone(), connection, metrics.clone(), &self.inputs);
-                    Discovery::start(
-                        self,
-                        upstream,
-                        settings.discovery_wait,
-                        remembered,
-                        listing.is_some(),
-                    )
+                    let (upstream, events) =
+                        Upstream::new(config.clone(), connection, &self.upstream_inputs);
+                    let wait = match listing {
+                        Some(_) => Duration::ZERO,
+                        None => settings.discovery_wait,
+                    };
+                    discovery_task::spawn(self, upstream, events, wait, saved_metadata)
                 }
             }
         });
@@ -141,7 +141,7 @@ impl Catalog {
                 && before.pins != pins
                 && let Some(discovery) = &discovery
             {
-                discovery.upstream.want_listing();
+                discovery.refresh();
             }
         }
         let server = Server::new(
@@ -153,10 +153,10 @@ impl Catalog {
             max_name_length,
         );
         server.report_left_out(before);
-        if let Some(upstream) = server.upstream()
+        if let Some(discovery) = &server.discovery
             && server.is_partial()
         {
-            upstream.want_listing();
+            discovery.refresh();
         }
         server
     }

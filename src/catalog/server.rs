@@ -10,7 +10,8 @@ use super::discovery::Discovery;
 use super::listing::Listing;
 use super::offer::Offer;
 use super::pins::Pins;
-use crate::backend::{CallerId, Features, ForwardedHeaders};
+use crate::backend::{Features, ForwardedHeaders};
+use crate::caller::CallerId;
 use crate::config::{EntryStatus, ServerConfig};
 use crate::pool::{SessionKey, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
@@ -123,6 +124,16 @@ impl Server {
         Some(&self.discovery.as_ref()?.upstream)
     }
 
+    pub(super) fn has_upstream(&self, upstream: &Arc<Upstream>) -> bool {
+        self.upstream()
+            .is_some_and(|own| Arc::ptr_eq(own, upstream))
+    }
+
+    pub fn session_count(&self) -> usize {
+        self.upstream()
+            .map_or(0, |upstream| upstream.session_count())
+    }
+
     pub fn features(&self) -> Features {
         self.listing
             .as_ref()
@@ -181,7 +192,7 @@ impl Server {
         }
         if self.is_per_caller {
             // Such a server is expected to refuse the proxy itself, so that is not a failure.
-            let cause = self.upstream()?.cool_off.lock().cause();
+            let cause = self.upstream()?.connect_failure();
             return cause.filter(|failure| failure.code != FailureCode::AuthRequired);
         }
         self.discovery.as_ref()?.failure()
@@ -198,7 +209,7 @@ impl Server {
             _ if self.listing.is_none() || (self.config.required && !self.has_connected()) => {
                 ServerState::Connecting
             }
-            _ if self.metrics.sessions.get() > 0 => ServerState::Connected,
+            _ if self.session_count() > 0 => ServerState::Connected,
             _ => ServerState::Idle,
         }
     }
@@ -207,7 +218,7 @@ impl Server {
         self.is_per_caller
             || self
                 .upstream()
-                .is_some_and(|upstream| upstream.start_time.lock().is_some())
+                .is_some_and(|upstream| upstream.start_time().is_some())
     }
 
     pub fn is_up(&self) -> bool {
@@ -239,41 +250,32 @@ impl Server {
             .is_some_and(|discovery| discovery.is_awaited())
     }
 
-    /// A future that waits for the listing under way, for at most `connectTimeout`. `None` if no
-    /// listing is under way.
-    pub fn listing_in_progress(&self) -> Option<impl Future<Output = ()> + use<'_>> {
-        let discovery = self.discovery.as_ref()?;
-        let listed = tokio::time::timeout(
-            self.config.connect_timeout,
-            discovery.listed(discovery.pending()?),
-        );
-        Some(async { listed.await.unwrap_or_default() })
+    /// Waits for a listing that is under way or about to begin, for at most `connectTimeout`.
+    pub async fn wait_for_pending_listing(&self) {
+        if let Some(discovery) = &self.discovery {
+            let listed = discovery.pending_listings();
+            let _ = tokio::time::timeout(self.config.connect_timeout, listed).await;
+        }
     }
 
     /// Waits until the server's first listing has ended, whether or not it succeeded.
     pub async fn first_listing(&self) {
         if let Some(discovery) = &self.discovery {
-            discovery.listed(1).await;
+            discovery.first_listing().await;
         }
     }
 
-    /// Lifts the server's cool-off and starts a new listing. The future completes when that listing
-    /// has ended.
-    pub fn refresh(&self) -> impl Future<Output = ()> + use<> {
-        let demanded = self
-            .discovery
-            .clone()
-            .map(|discovery| (discovery.demand(), discovery));
-        async {
-            if let Some((number, discovery)) = demanded {
-                discovery.listed(number).await;
-            }
+    /// Lifts the server's cool-off, and lists it again.
+    pub async fn refresh(&self) {
+        if let Some(discovery) = &self.discovery {
+            discovery.demand();
+            discovery.pending_listings().await;
         }
     }
 
     pub fn refresh_if_stale(&self) {
         if let Some(discovery) = &self.discovery {
-            discovery.refresh_if_stale(&self.config);
+            discovery.refresh_if_stale();
         }
     }
 

@@ -9,6 +9,7 @@ use super::offer::{Item, LeftOut};
 use super::search::{self, Index};
 use super::{Server, names, resources};
 use crate::config::{Globs, Profile};
+use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Json, ListKind, era};
 
 /// The merged lists of one profile's servers.
@@ -33,6 +34,13 @@ pub struct Route {
     pub item: Arc<Item>,
 }
 
+/// What a call is counted against. Unlike a [`Route`], it doesn't keep the server's lists alive.
+#[derive(Clone)]
+pub struct CallTarget {
+    pub server: Arc<ServerMetrics>,
+    pub tool: Arc<Item>,
+}
+
 /// The routes of one kind of list, and values that are computed from them on first use.
 #[derive(Default)]
 struct Table {
@@ -44,6 +52,13 @@ struct Table {
 }
 
 impl Route {
+    pub fn target(&self) -> CallTarget {
+        CallTarget {
+            server: self.server.metrics.clone(),
+            tool: self.item.clone(),
+        }
+    }
+
     /// Whether `globs` match the listed name, or the name as it was before it was shortened.
     pub fn matches(&self, globs: &Globs) -> bool {
         globs.matches(&self.item.name) || globs.matches(&self.item.uncut_name)
@@ -173,6 +188,10 @@ impl View {
             server: server.clone(),
             item,
         });
+    }
+
+    pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
+        self.servers.iter().find(|server| server.name() == name)
     }
 
     pub fn find(&self, kind: ListKind, name: &str) -> Option<&Route> {

@@ -7,8 +7,7 @@ use similar::{ChangeTag, TextDiff};
 use super::Exit;
 use super::terminal::{self, print_stdout};
 use crate::app::Setup;
-use crate::catalog::Change;
-use crate::relay::Relay;
+use crate::catalog::{Catalog, Change};
 use crate::telemetry::logs::printable;
 use crate::wire::Json;
 
@@ -31,16 +30,20 @@ pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), E
     if let Some(error) = setup.store.error() {
         return Err(Exit::Failed(format!("Can't approve: {error}")));
     }
-    super::with_servers(&setup, &[config], async |relay| {
-        review_changes(relay, &name, yes).await
+    super::with_servers(&setup, &[config], async |proxy| {
+        review_changes(&proxy.catalog, &name, yes).await
     })
     .await
 }
 
-/// Prints the changes of the relay's only server, and approves them once the user has confirmed.
-async fn review_changes(relay: &Relay, name: &str, skip_confirmation: bool) -> Result<(), Exit> {
-    super::tools::wait_for_lists(&relay.catalog.snapshot()).await;
-    let server = relay.catalog.snapshot().servers[0].clone();
+/// Prints the changes of the catalog's only server, and approves them once the user has confirmed.
+async fn review_changes(
+    catalog: &Catalog,
+    name: &str,
+    skip_confirmation: bool,
+) -> Result<(), Exit> {
+    super::tools::wait_for_lists(&catalog.snapshot()).await;
+    let server = catalog.snapshot().servers[0].clone();
     if let Some(failure) = server.failure() {
         return Err(Exit::Failed(format!("Can't list {name}: {failure}")));
     }
@@ -62,8 +65,7 @@ async fn review_changes(relay: &Relay, name: &str, skip_confirmation: bool) -> R
             "Nothing was approved. Answer y, or give --yes.".into(),
         ));
     }
-    relay
-        .catalog
+    catalog
         .approve(&server)
         .await
         .map_err(|error| Exit::Failed(error.to_string()))?;

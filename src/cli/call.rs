@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::terminal::{self, print_stderr, print_stdout, sanitize, show_progress};
 use super::{Exit, elicitation};
 use crate::app::Setup;
-use crate::catalog::could_own;
+use crate::catalog::{Catalog, could_own};
 use crate::relay::{Relay, TransportInfo};
 use crate::wire::{Json, ListKind, Message, Method, Object, Reply, Request, Revision, meta};
 
@@ -45,15 +45,15 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     // Only the servers that could have the tool are started.
     let mut servers = setup.servers().await;
     servers.retain(|server| could_own(server, &args.name));
-    super::with_servers(&setup, &servers, async |relay| {
-        let reply = call(relay, profile.clone(), params).await;
+    super::with_servers(&setup, &servers, async |proxy| {
+        let reply = call(&proxy.relay, profile.clone(), params).await;
         show_progress("");
         if args.json {
             print_stdout(reply.payload().to_json().text());
         }
         let result = reply.into_result().map_err(|error| {
-            let mut message = sanitize(&error);
-            if let Some(name) = similar_tool_name(relay, &profile, &args.name) {
+            let mut message = sanitize(&error.to_string());
+            if let Some(name) = similar_tool_name(&proxy.catalog, &profile, &args.name) {
                 message.push_str(&format!("\nDid you mean {name}?"));
             }
             Exit::Failed(message)
@@ -87,8 +87,8 @@ fn read_arguments(given: Option<&str>) -> Result<Json, Exit> {
 }
 
 /// The listed tool name that the user may have meant by `given`, unless `given` is itself listed.
-fn similar_tool_name(relay: &Relay, profile: &str, given: &str) -> Option<String> {
-    let view = relay.catalog.snapshot().view(profile);
+fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<String> {
+    let view = catalog.snapshot().view(profile);
     let names: Vec<&str> = view
         .routes(ListKind::Tools)
         .iter()
@@ -117,11 +117,11 @@ async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
         client: Some(client.clone()),
     };
     if let Err(refusal) = client.initialize(&initialize_params) {
-        return refusal;
+        return refusal.into();
     }
-    let caller = match relay.identify(transport, &params) {
+    let caller = match relay.identifier.identify(transport, &params) {
         Ok(caller) => caller,
-        Err(refusal) => return refusal,
+        Err(refusal) => return refusal.into(),
     };
     let request = Request {
         id: Json::of(&1),

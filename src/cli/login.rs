@@ -2,7 +2,7 @@
 //! removes them.
 
 use std::net::Ipv4Addr;
-use std::process::Stdio;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,10 +15,9 @@ use url::Url;
 use super::Exit;
 use super::terminal::{print_stderr, print_stdout, sanitize};
 use crate::app::Setup;
-use crate::auth::{SignIn, Tokens};
+use crate::auth::{SignIn, SignInError, Tokens};
 use crate::http::server::{self, Handler, Request, Response};
-use crate::platform;
-use crate::store::RecordKind;
+use crate::platform::process;
 
 /// How long the user has to sign in with the browser.
 const BROWSER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -38,7 +37,9 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
         ))
     })?;
     let signed_in = if tokens.needs_a_browser() {
-        sign_in_with_browser(tokens).await
+        sign_in_with_browser(tokens)
+            .await
+            .map_err(|error| error.to_string())
     } else {
         match tokens.renew(None).await {
             Ok(_) => Ok(()),
@@ -55,10 +56,11 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
 
 pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
     // Without the lock, a renewal that is under way could put the tokens back.
-    let _renewal_lock = setup.store.lock(&name).await;
+    let _renewal_lock = setup.store.coordinator.lock(&name).await;
     let had_tokens = setup
         .store
-        .remove(RecordKind::Tokens, &name)
+        .tokens
+        .remove(&name)
         .await
         .map_err(|error| Exit::Failed(error.to_string()))?;
     if had_tokens {
@@ -71,15 +73,9 @@ pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
 }
 
 /// Opens the sign-in page in a browser, and waits on a loopback port for the redirect back.
-async fn sign_in_with_browser(tokens: Arc<Tokens>) -> Result<(), String> {
-    let listen_error = |error| format!("can't listen for the redirect: {error}");
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, tokens.redirect_port()))
-        .await
-        .map_err(listen_error)?;
-    let redirect = format!(
-        "http://{}/callback",
-        listener.local_addr().map_err(listen_error)?
-    );
+async fn sign_in_with_browser(tokens: Arc<Tokens>) -> Result<(), SignInError> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, tokens.redirect_port())).await?;
+    let redirect = format!("http://{}/callback", listener.local_addr()?);
     let sign_in = SignIn::begin(tokens, &redirect).await?;
     print_stderr(format!(
         "To sign in, open this address if no browser opens by itself:\n\n  {}\n",
@@ -97,7 +93,7 @@ async fn sign_in_with_browser(tokens: Arc<Tokens>) -> Result<(), String> {
     let listener_task = tokio::spawn(server::serve(listener, Arc::new(handler), stop.clone()));
     let received = tokio::time::timeout(BROWSER_TIMEOUT, callback_receiver.recv()).await;
     let Ok(Some(callback)) = received else {
-        return Err("the browser did not come back".into());
+        return Err(SignInError::NoRedirect);
     };
     stop.cancel();
     let (result, _) = tokio::join!(
@@ -113,7 +109,7 @@ fn open_browser(url: &Url) {
     let command = std::env::var("BROWSER")
         .ok()
         .filter(|command| !command.is_empty())
-        .unwrap_or(platform::OPENER.into());
+        .unwrap_or(process::OPENER.into());
     let mut words = if std::path::Path::new(&command).is_file() {
         vec![command]
     } else {
@@ -126,12 +122,7 @@ fn open_browser(url: &Url) {
         let arguments = arguments
             .iter()
             .map(|word| word.replace("%s", url.as_str()));
-        let _ = tokio::process::Command::new(program)
-            .args(arguments)
-            .stdin(Stdio::null())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn();
+        let _ = process::launch_detached(program, arguments);
     }
 }
 

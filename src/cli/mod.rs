@@ -19,11 +19,11 @@ use std::sync::Arc;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::terminal::{print_stderr, print_stdout};
-use crate::app::{self, Setup};
+use crate::app::{AppError, Proxy, Setup};
 use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
-use crate::platform;
-use crate::relay::Relay;
+use crate::platform::init;
+use crate::platform::signals::StopSignals;
 use crate::store::Store;
 use crate::telemetry::logs::{self, LogFormat};
 use crate::telemetry::traces::Tracer;
@@ -117,11 +117,20 @@ impl From<std::io::Error> for Exit {
     }
 }
 
+impl From<AppError> for Exit {
+    fn from(error: AppError) -> Self {
+        if error.is_in_config() {
+            Self::Misuse(error.to_string())
+        } else {
+            Self::Failed(error.to_string())
+        }
+    }
+}
+
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
-    if platform::is_init() {
-        return block_on(1, async { Ok(platform::run_as_init().await?) })
-            .unwrap_or(ExitCode::FAILURE);
+    if init::is_init() {
+        return block_on(1, async { Ok(init::run().await?) }).unwrap_or(ExitCode::FAILURE);
     }
     let Cli { command, options } = parse_arguments();
     let default_level = if let Command::Serve(_) = command {
@@ -302,19 +311,19 @@ fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> R
 async fn with_servers(
     setup: &Setup,
     servers: &[Arc<ServerConfig>],
-    work: impl AsyncFnOnce(&Arc<Relay>) -> Result<(), Exit>,
+    work: impl AsyncFnOnce(&Proxy) -> Result<(), Exit>,
 ) -> Result<(), Exit> {
-    let mut signals = platform::StopSignals::new()?;
-    let relay = setup.start(true).await.map_err(Exit::Misuse)?;
-    relay
+    let mut signals = StopSignals::new()?;
+    let proxy = Proxy::start(setup, true).await?;
+    proxy
         .catalog
         .reconcile(setup.config.settings.clone(), servers, SavedLists::Ignore)
         .await;
     let result = tokio::select! {
-        result = work(&relay) => result,
+        result = work(&proxy) => result,
         () = signals.next() => Err(Exit::Failed("Interrupted.".into())),
     };
-    app::shut_down(&relay).await;
+    proxy.shut_down().await;
     result
 }
 

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use super::terminal::print_stderr;
 use super::{Exit, Options};
-use crate::app::{Serve, ServeError, Setup};
+use crate::app::{Serve, Setup};
 use crate::config::parse_address;
 use crate::telemetry::logs::LogFormat;
 
@@ -55,10 +55,7 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
         let served = serve
             .run(setup, |mcp, ops| announce(options.log_format, mcp, ops))
             .await;
-        served.map_err(|error| match error {
-            ServeError::Config(text) => Exit::Misuse(text),
-            error => Exit::Failed(error.to_string()),
-        })
+        Ok(served?)
     })
 }
 

@@ -45,9 +45,9 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     }
     let mut servers = setup.servers().await;
     servers.retain(|server| setup.config.settings.profiles[&profile].includes(&server.name));
-    super::with_servers(&setup, &servers, async |relay| {
-        wait_for_lists(&relay.catalog.snapshot()).await;
-        let view = relay.catalog.snapshot().view(&profile);
+    super::with_servers(&setup, &servers, async |proxy| {
+        wait_for_lists(&proxy.catalog.snapshot()).await;
+        let view = proxy.catalog.snapshot().view(&profile);
         let findings = Findings {
             servers: view
                 .servers
@@ -65,7 +65,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
         } else {
             print_findings(&findings);
         }
-        for warning in unmatched_pattern_warnings(&relay.catalog.snapshot(), &view) {
+        for warning in unmatched_pattern_warnings(&proxy.catalog.snapshot(), &view) {
             print_stderr(format!("warning: {warning}"));
         }
         let any_server_is = |state| findings.servers.iter().any(|server| server.state == state);

@@ -9,6 +9,7 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 use url::Url;
 
+use super::InvalidValue;
 use super::env_file::EnvFile;
 use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
@@ -307,28 +308,32 @@ impl ConnectionKeys {
     }
 
     /// Checks the keys against each other and builds the connection that they describe.
-    pub fn finish(self, workspace_root: Option<&Path>) -> Result<ConnectionConfig, &'static str> {
+    pub fn finish(self, workspace_root: Option<&Path>) -> Result<ConnectionConfig, InvalidValue> {
         let endpoint = match (self.kind, self.program, self.remote) {
-            (None, Some(_), Some(_)) => return Err("give `command` or `url`, not both"),
+            (None, Some(_), Some(_)) => return Err("give `command` or `url`, not both".into()),
             (None | Some(TransportType::Stdio), Some(program), _) => {
                 let program = Program {
                     workspace_root: workspace_root.map(Path::to_owned),
                     ..program
                 };
                 if needs_workspace(&program) && workspace_root.is_none() {
-                    return Err("${workspace} needs `sidecar.workspaces.root`");
+                    return Err("${workspace} needs `sidecar.workspaces.root`".into());
                 }
                 Endpoint::Program(program)
             }
             (Some(TransportType::Sse), ..) if self.protocol == Protocol::Modern => {
-                return Err("`type` sse has no modern era; remove `protocol`");
+                return Err("`type` sse has no modern era; remove `protocol`".into());
             }
             (None | Some(TransportType::Http | TransportType::Sse), _, Some(remote)) => {
                 Endpoint::Remote(Box::new(remote))
             }
-            (Some(TransportType::Stdio), None, _) => return Err("`type` stdio needs a `command`"),
-            (Some(_), _, None) => return Err("this `type` needs a `url`"),
-            (None, None, None) => return Err("give a `command` to start or a `url` to reach"),
+            (Some(TransportType::Stdio), None, _) => {
+                return Err("`type` stdio needs a `command`".into());
+            }
+            (Some(_), _, None) => return Err("this `type` needs a `url`".into()),
+            (None, None, None) => {
+                return Err("give a `command` to start or a `url` to reach".into());
+            }
         };
         Ok(ConnectionConfig {
             endpoint,

@@ -17,7 +17,10 @@ setting!(EnvFile, {"type": "string"}, |node, context| {
         return Ok(EnvFile(Vec::new()));
     }
     let text = context.variables.read_file(&path)?.replace("\r\n", "\n");
-    parse(&text).map_err(|line| format!("line {line} of {} is not NAME=value, or has an open quote", path.display()))
+    parse(&text).map_err(|line| {
+        let path = path.display();
+        format!("line {line} of {path} is not NAME=value, or has an open quote").into()
+    })
 });
 
 /// Parses `NAME=value` lines. The error is the number of the first invalid line.

@@ -6,6 +6,7 @@
 mod connection;
 mod dialect;
 mod env_file;
+mod invalid;
 mod load;
 mod misplaced;
 mod node;
@@ -24,11 +25,12 @@ mod variables;
 pub use connection::{
     ConnectionConfig, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind,
 };
-pub use load::{ApiEntryError, Config, native_key, schema};
+pub use invalid::InvalidValue;
+pub use load::{ApiEntryError, Config, ConfigError, native_key, schema};
 pub use reader::closest;
 pub use secret::{Redactor, Secret};
 pub use server::{EntryStatus, Origin, ServerConfig, Summary};
-pub use settings::{Auth, Hook, Jwt, OnError, Profile, RateLimit, Settings};
+pub use settings::{Auth, ExposureError, Hook, Jwt, OnError, Profile, RateLimit, Settings};
 pub use sources::Sources;
 pub use values::{Globs, NamedHeader, parse_address};
 

@@ -3,17 +3,18 @@
 //! A section names each of its keys once, in [`Section::read`]. The check for unknown keys, the
 //! "did you mean" hints and the JSON Schema are all derived from that one function.
 
+use std::fmt::Display;
+
 use serde_json::{Map, Value as Schema, json};
 
+use super::InvalidValue;
 use super::node::{Node, Value, normalize_key};
 use super::problem::Problem;
 use super::variables::Variables;
 
 /// A type that can be read from a config node and described in JSON Schema.
 pub trait Setting: Sized {
-    /// The error is a phrase that says what was expected. It must not repeat a value that could be
-    /// a secret.
-    fn read(node: &Node, context: &mut Context) -> Result<Self, String>;
+    fn read(node: &Node, context: &mut Context) -> Result<Self, InvalidValue>;
     fn schema() -> Schema;
 }
 
@@ -60,17 +61,17 @@ impl Context {
         })
     }
 
-    pub fn error(&mut self, at: usize, message: impl AsRef<str>) {
-        self.report(at, message.as_ref(), true);
+    pub fn error(&mut self, at: usize, message: impl Display) {
+        self.report(at, message, true);
     }
 
-    pub fn warn(&mut self, at: usize, message: impl AsRef<str>) {
-        self.report(at, message.as_ref(), false);
+    pub fn warn(&mut self, at: usize, message: impl Display) {
+        self.report(at, message, false);
     }
 
-    fn report(&mut self, at: usize, message: &str, is_error: bool) {
+    fn report(&mut self, at: usize, message: impl Display, is_error: bool) {
         let message = if self.path.is_empty() {
-            message.into()
+            message.to_string()
         } else {
             format!("{}: {message}", self.path.join("."))
         };
@@ -141,7 +142,7 @@ impl Keys<'_> {
     }
 
     /// Reports an error at the key's value, or at the section if the key is absent.
-    pub fn error(&mut self, key: &str, message: impl AsRef<str>) {
+    pub fn error(&mut self, key: &str, message: impl Display) {
         let at = self.node.get(key).unwrap_or(self.node).at;
         self.context.error(at, message);
     }
@@ -170,7 +171,7 @@ impl Keys<'_> {
 }
 
 impl<T: Section> Setting for T {
-    fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
+    fn read(node: &Node, context: &mut Context) -> Result<Self, InvalidValue> {
         if !node.is_table() {
             return Err(expected("an object", node));
         }
@@ -203,9 +204,9 @@ impl<T: Section> Setting for T {
     }
 }
 
-/// The message for a node of the wrong kind.
-pub fn expected(what: &str, node: &Node) -> String {
-    format!("expected {what}, but this is {}", node.kind())
+/// The error for a node of the wrong kind.
+pub fn expected(what: &str, node: &Node) -> InvalidValue {
+    format!("expected {what}, but this is {}", node.kind()).into()
 }
 
 /// The known word of which `word` is most likely a misspelling.

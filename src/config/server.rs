@@ -472,7 +472,7 @@ setting!(Defaults, (Draft::schema()), |node, context| {
         .into_iter()
         .find(|key| node.get(key).is_some())
     {
-        return Err(format!("`{key}` belongs to one server; move it there"));
+        return Err(format!("`{key}` belongs to one server; move it there").into());
     }
     // Variables are resolved here, because they are refused while an entry from the admin API is
     // read. The keys of a program or a remote server are resolved later, with each entry.

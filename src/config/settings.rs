@@ -227,16 +227,20 @@ impl Settings {
 
     /// Refuses an address beyond loopback unless the config sets up authentication or explicitly
     /// allows anonymous callers, so that the proxy is never exposed by accident.
-    pub fn check_exposure(&self, address: SocketAddr) -> Result<(), String> {
+    pub fn check_exposure(&self, address: SocketAddr) -> Result<(), ExposureError> {
         if address.ip().to_canonical().is_loopback() || self.auth.is_on() || self.auth.anonymous {
             return Ok(());
         }
-        Err(format!(
-            "{address} can be reached from other machines: set `sidecar.auth.keys` or `sidecar.auth.jwt`, \
-             or `sidecar.auth.anonymous: true` to let anyone call its tools"
-        ))
+        Err(ExposureError(address))
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error(
+    "{0} can be reached from other machines: set `sidecar.auth.keys` or `sidecar.auth.jwt`, \
+     or `sidecar.auth.anonymous: true` to let anyone call its tools"
+)]
+pub struct ExposureError(SocketAddr);
 
 /// Where the audit log goes: `stderr`, or an absolute path.
 struct AuditLog(PathBuf);

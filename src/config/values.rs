@@ -9,6 +9,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::{Value as Schema, json};
 use url::Url;
 
+use super::InvalidValue;
 use super::Secret;
 use super::node::{Node, Value, normalize_key};
 use super::reader::{Context, Setting, expected};
@@ -19,7 +20,10 @@ use crate::wire::headers;
 macro_rules! setting {
     ($type:ty, $schema:tt, |$node:ident, $context:pat_param| $read:expr) => {
         impl Setting for $type {
-            fn read($node: &Node, $context: &mut Context) -> Result<Self, String> {
+            fn read(
+                $node: &Node,
+                $context: &mut Context,
+            ) -> Result<Self, $crate::config::InvalidValue> {
                 $read
             }
 
@@ -61,7 +65,7 @@ setting!(bool, {"type": "boolean"}, |node, context| {
 setting!(usize, {"type": "integer", "minimum": 1}, |node, context| {
     match f64::read(node, context) {
         Ok(number) if number.fract() == 0.0 && number <= f64::from(u32::MAX) => Ok(number as usize),
-        _ => Err(format!("expected a whole number from 1 to {}", u32::MAX)),
+        _ => Err(format!("expected a whole number from 1 to {}", u32::MAX).into()),
     }
 });
 
@@ -96,7 +100,7 @@ setting!(Timeout, (Duration::schema()), |node, context| {
 });
 
 /// Parses `IP:PORT` or `localhost:PORT`.
-pub fn parse_address(text: &str) -> Result<SocketAddr, String> {
+pub fn parse_address(text: &str) -> Result<SocketAddr, InvalidValue> {
     let local_port: Option<u16> = text
         .strip_prefix("localhost:")
         .and_then(|port| port.parse().ok());
@@ -120,7 +124,7 @@ setting!(Url, {"type": "string"}, |node, context| {
 });
 
 impl<T: Setting> Setting for Vec<T> {
-    fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
+    fn read(node: &Node, context: &mut Context) -> Result<Self, InvalidValue> {
         let Value::List(items) = &node.value else {
             return Err(expected("a list in [brackets]", node));
         };
@@ -142,7 +146,7 @@ impl<T: Setting> Setting for Vec<T> {
 pub struct Pairs<T>(pub Vec<(String, T)>);
 
 impl<T: Setting> Setting for Pairs<T> {
-    fn read(node: &Node, context: &mut Context) -> Result<Self, String> {
+    fn read(node: &Node, context: &mut Context) -> Result<Self, InvalidValue> {
         let Value::Table(entries) = &node.value else {
             return Err(expected("an object", node));
         };
@@ -182,10 +186,10 @@ pub struct NamedHeader {
 
 impl NamedHeader {
     /// Parses a header name, and refuses the names that the proxy sets itself.
-    pub fn parse(spelling: &str) -> Result<Self, String> {
+    pub fn parse(spelling: &str) -> Result<Self, InvalidValue> {
         match spelling.parse() {
             Ok(name) if headers::is_reserved(&name) => {
-                Err(format!("the proxy sets {spelling} itself; remove it"))
+                Err(format!("the proxy sets {spelling} itself; remove it").into())
             }
             Ok(name) => Ok(Self {
                 name,
@@ -206,7 +210,7 @@ pub struct Globs {
 }
 
 impl Globs {
-    pub fn new(patterns: Vec<String>) -> Result<Self, String> {
+    pub fn new(patterns: Vec<String>) -> Result<Self, InvalidValue> {
         let globs: Result<Vec<_>, _> = patterns.iter().map(|pattern| Glob::new(pattern)).collect();
         let set = globs
             .and_then(GlobSet::new)
@@ -240,13 +244,13 @@ pub fn keyword<T: Copy>(
     node: &Node,
     context: &mut Context,
     words: &[(&str, T)],
-) -> Result<T, String> {
+) -> Result<T, InvalidValue> {
     let given = normalize_key(&String::read(node, context)?);
     if let Some(&(_, value)) = words.iter().find(|(word, _)| normalize_key(word) == given) {
         return Ok(value);
     }
     let choices: Vec<&str> = words.iter().map(|&(word, _)| word).collect();
-    Err(format!("expected one of: {}", choices.join(", ")))
+    Err(format!("expected one of: {}", choices.join(", ")).into())
 }
 
 /// Implements [`Setting`] for an enum from its words.

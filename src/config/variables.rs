@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
+use super::InvalidValue;
 use super::{Redactor, Sources};
 
 /// Marks the place of `${workspace}`, whose value is known only when a session opens. The marker
@@ -33,7 +34,7 @@ impl Template {
     }
 
     /// Returns the finished string, for a setting in which `${workspace}` is not allowed.
-    pub(super) fn without_workspace(self) -> Result<String, String> {
+    pub(super) fn without_workspace(self) -> Result<String, InvalidValue> {
         let misplaced = "${workspace} works only in `command`, `args`, `env` and `cwd`";
         if self.needs_workspace() {
             Err(misplaced.into())
@@ -72,7 +73,7 @@ pub struct Variables {
 
 impl Variables {
     /// Expands the variables in `text`. `$${` stands for a literal `${`.
-    pub fn expand(&mut self, text: &str) -> Result<Template, String> {
+    pub fn expand(&mut self, text: &str) -> Result<Template, InvalidValue> {
         if text.contains(WORKSPACE) {
             return Err("a NUL character is not allowed".into());
         }
@@ -106,7 +107,7 @@ impl Variables {
         &self,
         text: &'a str,
         starts_value: bool,
-    ) -> Result<Option<(&'a str, &'a str)>, String> {
+    ) -> Result<Option<(&'a str, &'a str)>, InvalidValue> {
         const MAX_NESTING: usize = 8;
         let braced = text.strip_prefix("${").or_else(|| {
             text.strip_prefix('{')
@@ -140,7 +141,7 @@ impl Variables {
     }
 
     /// Returns the value of `variable`, which is given without its `$` and braces.
-    fn resolve(&mut self, variable: &str) -> Result<String, String> {
+    fn resolve(&mut self, variable: &str) -> Result<String, InvalidValue> {
         if self.mode == Mode::Refuse {
             return Err("variables are not allowed here; write $${ for a literal ${".into());
         }
@@ -170,7 +171,7 @@ impl Variables {
     }
 
     /// Resolves `${file:PATH}` to the file's content, without its final line ending.
-    fn resolve_file(&mut self, path: &str) -> Result<String, String> {
+    fn resolve_file(&mut self, path: &str) -> Result<String, InvalidValue> {
         let path = self.expand(path)?.without_workspace()?;
         let content = self.read_file(&self.locate(&path))?;
         let content = match content.strip_suffix('\n') {
@@ -182,7 +183,7 @@ impl Variables {
     }
 
     /// Resolves VS Code's `${input:ID}` from the environment, or else from the input's default.
-    fn resolve_input(&mut self, id: &str) -> Result<String, String> {
+    fn resolve_input(&mut self, id: &str) -> Result<String, InvalidValue> {
         let suffix = id
             .to_uppercase()
             .replace(|letter| !is_name_letter(letter), "_");
@@ -191,14 +192,14 @@ impl Variables {
             .read_env(&name)
             .or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
         let Some(value) = value else {
-            return Err(format!("set {name} for the input {id:?}"));
+            return Err(format!("set {name} for the input {id:?}").into());
         };
         self.secrets.add(&value);
         Ok(value)
     }
 
     /// Resolves `NAME` or `NAME:-default`. The default also replaces an empty value.
-    fn resolve_env(&mut self, variable: &str) -> Result<String, String> {
+    fn resolve_env(&mut self, variable: &str) -> Result<String, InvalidValue> {
         let (name, default) = match variable.split_once(":-") {
             Some((name, default)) => (name, Some(default)),
             None => (variable, None),
@@ -206,14 +207,16 @@ impl Variables {
         if !is_name(name) {
             return Err(format!(
                 "${{{name}}} is not a variable; write ${{NAME}} for one from the environment"
-            ));
+            )
+            .into());
         }
         match (self.read_env(name), default) {
             (Some(value), _) if !value.is_empty() || default.is_none() => Ok(value),
             (_, Some(default)) => Ok(self.expand(default)?.0),
             (_, None) => Err(format!(
                 "the variable {name} is not set; set it, or write ${{{name}:-default}}"
-            )),
+            )
+            .into()),
         }
     }
 
@@ -227,12 +230,12 @@ impl Variables {
     }
 
     /// Reads a file that the config refers to, and records the file so that it is watched.
-    pub fn read_file(&mut self, path: &Path) -> Result<String, String> {
+    pub fn read_file(&mut self, path: &Path) -> Result<String, InvalidValue> {
         let bytes = self
             .sources
             .read(path)
             .map_err(|error| format!("can't read {}: {error}", path.display()))?;
-        super::syntax::decode(&bytes).map_err(|_| format!("{} is not text", path.display()))
+        super::syntax::decode(&bytes).map_err(|_| format!("{} is not text", path.display()).into())
     }
 
     /// Resolves a path from the config against the home folder or the project folder.
@@ -251,7 +254,7 @@ pub fn expand_home(path: &str) -> String {
 
 /// The path of the proxy's executable. The path is cached because Linux appends " (deleted)" to it
 /// once an upgrade has replaced the binary.
-pub fn own_path() -> Result<PathBuf, String> {
+pub fn own_path() -> Result<PathBuf, InvalidValue> {
     static PATH: std::sync::OnceLock<Option<PathBuf>> = std::sync::OnceLock::new();
     PATH.get_or_init(|| std::env::current_exe().ok())
         .clone()

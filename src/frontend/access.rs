@@ -18,7 +18,7 @@ impl Frontend {
     /// Checks `Host` and `Origin`, and returns the CORS headers for the response. A browser may
     /// read the response only from an origin that the config names.
     pub(super) fn check_site(&self, headers: &HeaderMap) -> Result<HeaderMap, Refusal> {
-        let settings = self.relay.catalog.settings();
+        let settings = self.relay.settings();
         let forbidden = |(reason, text)| Refusal::new(StatusCode::FORBIDDEN, reason, text);
         server::check_site(self.site, &settings, headers).map_err(forbidden)?;
         let mut cors = HeaderMap::new();
@@ -53,7 +53,7 @@ impl Frontend {
         path: &str,
         profile: Option<&str>,
     ) -> Result<TransportInfo, Box<Response>> {
-        let settings = self.relay.catalog.settings();
+        let settings = self.relay.settings();
         let name = profile.unwrap_or(DEFAULT);
         let credential = self.authenticator.identify(&settings.auth, &headers).await;
         let credential = credential.map_err(|why| self.challenge(&headers, path, &why))?;
@@ -107,7 +107,7 @@ impl Frontend {
 
     /// Serves the resource metadata of RFC 9728, which tells a client where to get a token.
     pub(super) fn resource_metadata(&self, headers: &HeaderMap, resource: &str) -> Response {
-        let settings = self.relay.catalog.settings();
+        let settings = self.relay.settings();
         if !settings.auth.is_on() {
             return server::empty(StatusCode::NOT_FOUND);
         }

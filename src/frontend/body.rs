@@ -6,7 +6,8 @@ use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 
-use super::{Frontend, Refusal, admission};
+use super::admission::{self, Limit};
+use super::{Frontend, Refusal};
 use crate::http::server::STALL_TIMEOUT;
 use crate::relay::Client;
 use crate::telemetry::metrics::Rejection;
@@ -103,9 +104,9 @@ pub(super) fn oversized(
         _ => None,
     };
     match (excess, request) {
-        (LimitExceeded::Total, None) => admission::unavailable("maxBytesInFlight"),
+        (LimitExceeded::Total, None) => admission::unavailable(Limit::MaxBytesInFlight),
         (LimitExceeded::Total, Some(request)) => {
-            admission::overloaded(&request, revision, "maxBytesInFlight")
+            admission::overloaded(&request, revision, Limit::MaxBytesInFlight)
         }
         (LimitExceeded::Message(_), request) => {
             let id = request.map_or(Json::NULL, |request| request.id);

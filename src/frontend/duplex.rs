@@ -80,6 +80,7 @@ impl Duplex {
         } = message
             && let Ok(caller) = frontend
                 .relay
+                .identifier
                 .identify_without_terms(transport.clone(), &Object::default())
         {
             let task = tokio::spawn(frontend.relay.clone().send_list_changes(caller));

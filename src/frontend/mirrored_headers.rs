@@ -3,7 +3,7 @@
 use http::{HeaderMap, HeaderName};
 
 use crate::relay::unsupported_version;
-use crate::wire::{Era, Method, Reply, Request, Revision, headers, meta};
+use crate::wire::{Era, Method, Request, Revision, RpcError, headers, meta};
 
 /// Whether the request has a protocol version in its `_meta`, as modern requests do.
 pub fn names_version(request: &Request) -> bool {
@@ -15,8 +15,8 @@ pub fn is_initialize(request: &Request) -> bool {
     request.method == Method::Initialize && !names_version(request)
 }
 
-/// Returns the era of an HTTP request, or an error reply if its headers break that era's rules.
-pub fn check(request_headers: &HeaderMap, request: &Request) -> Result<Era, Reply> {
+/// Returns the era of an HTTP request, or an error if its headers break that era's rules.
+pub fn check(request_headers: &HeaderMap, request: &Request) -> Result<Era, RpcError> {
     let Some(version) = meta::get(&request.params, meta::PROTOCOL_VERSION) else {
         return era_from_headers(request_headers, request);
     };
@@ -39,7 +39,7 @@ pub fn check(request_headers: &HeaderMap, request: &Request) -> Result<Era, Repl
 }
 
 /// Returns the era of a request whose body names no protocol version.
-fn era_from_headers(request_headers: &HeaderMap, request: &Request) -> Result<Era, Reply> {
+fn era_from_headers(request_headers: &HeaderMap, request: &Request) -> Result<Era, RpcError> {
     if request.method == Method::Initialize {
         return Ok(Era::Legacy);
     }
@@ -62,13 +62,13 @@ fn check_header(
     request_headers: &HeaderMap,
     name: &HeaderName,
     in_body: Option<&str>,
-) -> Result<(), Reply> {
+) -> Result<(), RpcError> {
     let mut values = request_headers.get_all(name).into_iter();
-    let matches_arguments =
+    let is_equal =
         values.next().and_then(headers::decode).as_deref() == in_body && values.next().is_none();
-    if matches_arguments || in_body.is_none() {
+    if is_equal || in_body.is_none() {
         Ok(())
     } else {
-        Err(Reply::header_mismatch(name.as_str()))
+        Err(RpcError::header_mismatch(name.as_str()))
     }
 }

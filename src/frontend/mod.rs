@@ -5,6 +5,7 @@ mod admission;
 mod body;
 mod duplex;
 mod mirrored_headers;
+mod refusal;
 mod sse;
 pub mod stdio;
 mod streamable;
@@ -18,18 +19,21 @@ use http::{Method as Verb, StatusCode};
 
 use self::admission::{Admission, Permit};
 use self::body::Body;
+use self::refusal::Refusal;
 use crate::auth::Authenticator;
 use crate::http::server::{self, Handler, Request, Response, ResponseExt, Site};
-use crate::relay::{self, Relay, TransportInfo};
+use crate::relay::{Relay, ResponseStream, TransportInfo};
+use crate::services::Services;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
-    ErrorCode, Frame, Framing, Json, Malformed, Message, Method, Reply, Revision, headers,
+    ErrorCode, Frame, Framing, Malformed, Message, Method, Reply, Revision, RpcError, headers,
 };
 
 /// Authenticates and admits clients' messages, and passes them to the relay.
 pub struct Frontend {
     relay: Arc<Relay>,
-    admission: Admission,
+    services: Arc<Services>,
+    admission: Arc<Admission>,
     authenticator: Authenticator,
     site: Site,
     sse_connections: sse::SseConnections,
@@ -49,60 +53,21 @@ async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
 
 /// A request that is being served. It counts towards `maxRequests` until it is dropped.
 struct AdmittedRequest {
-    response: relay::Response,
+    response: ResponseStream,
     _permit: Permit,
 }
 
-/// A request that is turned away before it is served.
-struct Refusal {
-    status: StatusCode,
-    reason: Rejection,
-    message: Box<Message>,
-}
-
-impl Refusal {
-    /// Refuses with an "invalid request" error that has no request id.
-    fn new(status: StatusCode, reason: Rejection, text: impl Into<String>) -> Self {
-        Self::with_reply(
-            status,
-            reason,
-            Json::NULL,
-            Reply::error(ErrorCode::INVALID_REQUEST, text.into()),
-        )
-    }
-
-    fn with_reply(status: StatusCode, reason: Rejection, id: Json, reply: Reply) -> Self {
-        Self {
-            status,
-            reason,
-            message: Box::new(Message::Response { id, reply }),
-        }
-    }
-}
-
-impl From<Malformed> for Refusal {
-    fn from(error: Malformed) -> Self {
-        Self {
-            status: StatusCode::BAD_REQUEST,
-            reason: Rejection::Malformed,
-            message: Box::new(error.response()),
-        }
-    }
-}
-
 impl Frontend {
-    pub fn new(relay: Arc<Relay>, authenticator: Authenticator, is_on_loopback: bool) -> Arc<Self> {
-        let admission = Admission {
-            relay: relay.clone(),
-        };
+    pub fn new(relay: Arc<Relay>, services: Arc<Services>, is_on_loopback: bool) -> Arc<Self> {
         let site = Site {
             is_on_loopback,
             has_page: false,
         };
         Arc::new(Self {
+            admission: Admission::new(relay.clone(), services.clone()),
+            authenticator: Authenticator::new(services.http_client.clone()),
             relay,
-            admission,
-            authenticator,
+            services,
             site,
             sse_connections: Default::default(),
         })
@@ -124,13 +89,17 @@ impl Frontend {
                 return Ok(None);
             }
             Message::Notification { method, params } => {
-                if let Ok(caller) = self.relay.identify_without_terms(transport, &params) {
+                if let Ok(caller) = self
+                    .relay
+                    .identifier
+                    .identify_without_terms(transport, &params)
+                {
                     self.relay.notify(&caller, &method, &params);
                 }
                 return Ok(None);
             }
         };
-        let invalid = |reply| {
+        let invalid = |reply: RpcError| {
             Refusal::with_reply(
                 StatusCode::BAD_REQUEST,
                 Rejection::Malformed,
@@ -148,9 +117,10 @@ impl Frontend {
             request.method == Method::Ping && !mirrored_headers::names_version(&request);
         let caller = if is_legacy_ping {
             self.relay
+                .identifier
                 .identify_without_terms(transport, &request.params)
         } else {
-            self.relay.identify(transport, &request.params)
+            self.relay.identifier.identify(transport, &request.params)
         };
         let caller = caller.map_err(invalid)?;
         let permit = self
@@ -189,6 +159,7 @@ impl Frontend {
             .map(|member| accept(member).map_err(|refusal| self.record_refusal(refusal)))
             .collect();
         let admission = self.admission.clone();
+        let memory = self.services.memory.clone();
         Ok(async move {
             let replies = join_all(accepted.into_iter().map(async |member| match member {
                 Ok(Some(mut admitted)) => {
@@ -201,14 +172,14 @@ impl Frontend {
             let batch = framing.batch(replies.await.into_iter().flatten().collect())?;
             // The replies were just counted against the memory budget and have been released, so
             // the batch that replaces them is sent even if the budget refuses it.
-            let held = admission.relay.catalog.memory().hold(batch.clone());
+            let held = memory.hold(batch.clone());
             Some(held.unwrap_or(batch))
         })
     }
 
     /// Counts a refusal in the metrics, and returns the message to send to the client.
     fn record_refusal(&self, refusal: Refusal) -> Message {
-        self.relay.metrics.rejected(refusal.reason);
+        self.services.metrics.rejected(refusal.reason);
         *refusal.message
     }
 

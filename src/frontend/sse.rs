@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::body::Body;
 use super::duplex::Duplex;
-use super::streamable::unknown_session;
+
 use super::{Frontend, Refusal};
 use crate::http::server::{self, Response};
 use crate::relay::TransportInfo;
@@ -91,7 +91,7 @@ impl Frontend {
         let watch_for_drain = async move {
             let StreamGuard { frontend, owner } = &guard;
             let _permit = permit;
-            frontend.relay.draining.cancelled().await;
+            frontend.services.draining.cancelled().await;
             // Once the input is closed, the stream ends by itself after the last reply.
             let connection = frontend.sse_connections.lock().remove(owner);
             if let Some(connection) = connection {
@@ -122,7 +122,7 @@ impl Frontend {
         });
         let SseConnection { duplex, headers } = connection
             .as_deref()
-            .ok_or_else(|| unknown_session(&Json::NULL))?;
+            .ok_or_else(|| Refusal::unknown_session(&Json::NULL))?;
         transport.inherit_scope(headers);
         match duplex.receive(self, transport, frame).await {
             // A refusal with a success status is a JSON-RPC reply, and this transport's clients

@@ -1,32 +1,32 @@
-//! One client on the proxy's own stdin and stdout.
+//! MCP's stdio transport: one client, with a message on each line of a byte stream.
 
 use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use tokio::io::{AsyncWrite, AsyncWriteExt, BufWriter};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, BufWriter};
 use tokio_util::codec::FramedRead;
 use tokio_util::sync::CancellationToken;
 
 use super::Frontend;
 use super::duplex::Duplex;
-use crate::platform;
+
 use crate::relay::{Client, TransportInfo};
 use crate::wire::{Frame, Framing, LineDecoder};
 
 /// The most lines that are written between two flushes.
 const MAX_LINES_PER_FLUSH: usize = 64;
 
-/// Serves the client. Cancels `stop` when stdin or stdout ends, and returns when the last reply has
+/// Serves the client. Cancels `stop` when the stream ends, and returns when the last reply has
 /// been written.
 pub async fn serve(
     frontend: Arc<Frontend>,
     client: Arc<Client>,
     profile: Arc<str>,
-    stop: CancellationToken,
+    stream: impl AsyncRead + AsyncWrite,
+    stop: &CancellationToken,
 ) {
-    let _modes = platform::StreamModes::save();
-    let (stdin, stdout) = platform::standard_streams();
+    let (stdin, stdout) = tokio::io::split(stream);
     let (duplex, output) = Duplex::new(client.clone(), Framing::Line);
     let transport = TransportInfo {
         credential: Default::default(),

@@ -16,7 +16,7 @@ use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
     Era, ErrorCode, Frame, Framing, Json, LimitExceeded, Message, Method, Object, Reply, Revision,
-    headers,
+    RpcError, headers,
 };
 
 /// How many messages may wait for a client to read its standing stream.
@@ -107,7 +107,7 @@ impl Frontend {
             transport.client = self.session_client(transport, &Json::NULL)?;
             return Ok(None);
         };
-        let bad_request = |reply| {
+        let bad_request = |reply: RpcError| {
             Refusal::with_reply(
                 StatusCode::BAD_REQUEST,
                 Rejection::Headers,
@@ -124,7 +124,7 @@ impl Frontend {
             }
             Era::Legacy => {
                 let text = "Mcp-Session-Id is missing: send initialize first, or make a request of revision 2026-07-28.";
-                let missing = || bad_request(Reply::error(ErrorCode::INVALID_REQUEST, text));
+                let missing = || bad_request(RpcError::new(ErrorCode::INVALID_REQUEST, text));
                 let client = self
                     .session_client(transport, &request.id)?
                     .ok_or_else(missing)?;
@@ -149,7 +149,7 @@ impl Frontend {
             .and_then(|id| self.relay.clients.resume(id, transport));
         match client {
             Some(client) => Ok(Some(client)),
-            None => Err(unknown_session(request_id)),
+            None => Err(Refusal::unknown_session(request_id)),
         }
     }
 
@@ -168,9 +168,9 @@ impl Frontend {
     ) -> Result<Response, Refusal> {
         let client = self
             .session_client(&transport, &Json::NULL)?
-            .ok_or_else(|| unknown_session(&Json::NULL))?;
+            .ok_or_else(|| Refusal::unknown_session(&Json::NULL))?;
         transport.client = Some(client.clone());
-        let invalid = |reply| {
+        let invalid = |reply: RpcError| {
             Refusal::with_reply(
                 StatusCode::BAD_REQUEST,
                 Rejection::Headers,
@@ -180,6 +180,7 @@ impl Frontend {
         };
         let caller = self
             .relay
+            .identifier
             .identify_without_terms(transport, &Object::default())
             .map_err(invalid)?;
         let permit = self.admission.admit_stream()?;
@@ -198,19 +199,6 @@ impl Frontend {
             stream::iter([Bytes::from_static(b":\n\n")]).chain(messages.take_until(list_changes)),
         ))
     }
-}
-
-pub(super) fn unknown_session(request_id: &Json) -> Refusal {
-    let reply = Reply::error(
-        ErrorCode::INVALID_REQUEST,
-        "Session not found: send initialize again.",
-    );
-    Refusal::with_reply(
-        StatusCode::NOT_FOUND,
-        Rejection::UnknownSession,
-        request_id.clone(),
-        reply,
-    )
 }
 
 /// Chooses the format from `Accept`. A client that accepts `*/*` may not understand event streams,
@@ -239,7 +227,7 @@ fn negotiate_reply_format(transport: &TransportInfo, message: &Message) -> Reply
 struct PendingHttpResponse {
     /// This is `None` only during `drop`.
     admitted: Option<Box<AdmittedRequest>>,
-    admission: Admission,
+    admission: Arc<Admission>,
 }
 
 impl PendingHttpResponse {

@@ -2,6 +2,7 @@
 //! then applied by the same reconcile step that applies the file.
 
 use std::collections::HashMap;
+use std::fmt::Display;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
@@ -21,7 +22,7 @@ use crate::catalog::Server;
 use crate::config::{ApiEntryError, Origin, ServerConfig, Settings};
 use crate::http::server::{self, Request, Response, ResponseExt, STALL_TIMEOUT};
 use crate::pool::Scope;
-use crate::store::{RecordKind, Store, StoreError};
+use crate::store::{Store, StoreError};
 use crate::telemetry::metrics::{Eviction, Rejection};
 use crate::wire::{Json, ListKind, headers};
 
@@ -34,8 +35,8 @@ pub struct Error(pub StatusCode, pub String);
 
 type ApiResult = Result<Response, Error>;
 
-fn bad_request(message: impl Into<String>) -> Error {
-    Error(StatusCode::BAD_REQUEST, message.into())
+fn bad_request(message: impl Display) -> Error {
+    Error(StatusCode::BAD_REQUEST, message.to_string())
 }
 
 fn not_found(name: &str) -> Error {
@@ -84,7 +85,7 @@ impl Ops {
         let is_authorized = bearer_token(request.headers())
             .is_some_and(|given| is_same_secret(given, token.expose()));
         if !is_authorized {
-            self.relay.metrics.rejected(Rejection::Unauthorized);
+            self.services.metrics.rejected(Rejection::Unauthorized);
             return Error(
                 StatusCode::UNAUTHORIZED,
                 "the admin token is missing or wrong".into(),
@@ -135,12 +136,11 @@ impl Ops {
     }
 
     fn store(&self) -> &Store {
-        self.relay.catalog.store()
+        &self.services.store
     }
 
     fn server(&self, name: &str) -> Result<Arc<Server>, Error> {
-        self.relay
-            .catalog
+        self.catalog
             .snapshot()
             .server(name)
             .cloned()
@@ -181,12 +181,13 @@ impl Ops {
     async fn reports(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ServerReport> {
         let mut stored_entries: HashMap<String, Entry> = self
             .store()
-            .all(RecordKind::Servers)
+            .servers
+            .all()
             .await
             .into_iter()
             .flatten()
             .collect();
-        let snapshot = self.relay.catalog.snapshot();
+        let snapshot = self.catalog.snapshot();
         let view = snapshot.whole_view();
         let report = |server: &Arc<Server>| {
             let entry = stored_entries
@@ -215,21 +216,19 @@ impl Ops {
         let name = take_name(&mut entry)?.ok_or_else(|| bad_request("name: missing"))?;
         // Patching an empty entry drops the keys that are null.
         let entry = entries::patch(Entry::new(), entry);
-        validate(
-            &name,
-            &entry,
-            &self.relay.catalog.settings(),
-            self.mcp_address,
-        )?;
+        validate(&name, &entry, &self.catalog.settings(), self.mcp_address)?;
         self.check_not_in_file(&name)?;
-        let name_taken = Error(
-            StatusCode::CONFLICT,
-            format!("name: there is already a server {name:?}"),
-        );
+        let name_taken = || {
+            Error(
+                StatusCode::CONFLICT,
+                format!("name: there is already a server {name:?}"),
+            )
+        };
         self.store()
-            .update(RecordKind::Servers, &name, |old: Option<Entry>| match old {
-                Some(_) => Err(name_taken),
-                None => Ok(entry),
+            .servers
+            .update(&name, |old: Option<Entry>| match old {
+                Some(_) => Err(name_taken()),
+                None => Ok(entry.clone()),
             })
             .await??;
         self.reconcile(false).await?;
@@ -246,29 +245,25 @@ impl Ops {
         if changes.get("enabled").is_some_and(Value::is_null) {
             return Err(bad_request("enabled: expected true or false, and not null"));
         }
-        let settings = self.relay.catalog.settings();
-        let owned_name = name.to_owned();
-        let own_address = self.mcp_address;
-        let apply = move |old: Option<Entry>| -> Result<Entry, Error> {
-            let old = old.ok_or_else(|| not_found(&owned_name))?;
-            let entry = entries::patch(old, changes);
-            validate(&owned_name, &entry, &settings, own_address)?;
+        let settings = self.catalog.settings();
+        let apply = |old: Option<Entry>| -> Result<Entry, Error> {
+            let old = old.ok_or_else(|| not_found(name))?;
+            let entry = entries::patch(old, changes.clone());
+            validate(name, &entry, &settings, self.mcp_address)?;
             Ok(entry)
         };
-        self.store()
-            .update(RecordKind::Servers, name, apply)
-            .await??;
+        self.store().servers.update(name, apply).await??;
         self.reconcile(false).await?;
         self.show(StatusCode::OK, name).await
     }
 
     async fn delete(&self, name: &str) -> ApiResult {
         self.check_not_in_file(name)?;
-        if !self.store().remove(RecordKind::Servers, name).await? {
+        if !self.store().servers.remove(name).await? {
             return Err(not_found(name));
         }
         self.reconcile(false).await?;
-        self.relay.catalog.forget(name, &[RecordKind::Pins]).await;
+        self.store().pins.forget(name).await;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
@@ -287,7 +282,7 @@ impl Ops {
                 format!("the server {name:?} does not have `pin: true`"),
             ));
         }
-        self.relay.catalog.approve(&server).await?;
+        self.catalog.approve(&server).await?;
         let approved: Vec<_> = server
             .changes()
             .into_iter()
@@ -299,17 +294,13 @@ impl Ops {
     /// Connects to the server that an entry describes, without storing the entry.
     async fn test(&self, mut entry: Entry) -> ApiResult {
         let name = take_name(&mut entry)?.unwrap_or("test".into());
-        let settings = self.relay.catalog.settings();
+        let settings = self.catalog.settings();
         // The entry is validated as given first, so that the overrides below can't hide a mistake.
         validate(&name, &entry, &settings, self.mcp_address)?;
         entry.insert("enabled".into(), true.into());
         entry.insert("pin".into(), false.into());
         let config = validate(&name, &entry, &settings, self.mcp_address)?;
-        ok(&self
-            .relay
-            .catalog
-            .test_server(config, ServerCheck::of)
-            .await)
+        ok(&self.catalog.test_server(config, ServerCheck::of).await)
     }
 
     async fn reload(&self) -> ApiResult {
@@ -318,14 +309,14 @@ impl Ops {
     }
 
     fn list_tools(&self) -> ApiResult {
-        let view = self.relay.catalog.snapshot().whole_view();
+        let view = self.catalog.snapshot().whole_view();
         let routes = view.routes(ListKind::Tools);
         let reports: Vec<_> = routes.iter().map(ToolReport::from).collect();
         ok(&reports)
     }
 
     fn list_sessions(&self, filter: &SessionFilter) -> ApiResult {
-        let sessions = self.relay.catalog.pool.sessions();
+        let sessions = self.pool.sessions();
         let chosen = sessions
             .iter()
             .filter(|session| filter.matches(session.server.name(), &session.session_key.scope));
@@ -335,8 +326,7 @@ impl Ops {
     }
 
     fn close_sessions(&self, filter: &SessionFilter) -> ApiResult {
-        let pool = &self.relay.catalog.pool;
-        let closed = pool.evict(Eviction::Requested, |server, session_key| {
+        let closed = self.pool.evict(Eviction::Requested, |server, session_key| {
             filter.matches(server.name(), &session_key.scope)
         });
         ok(&json!({"closed": closed}))

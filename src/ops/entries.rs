@@ -13,13 +13,17 @@ const SECRET_KEYS: [&str; 6] = ["url", "headers", "oauth", "command", "args", "e
 /// The keys of `oauth` whose values are credentials for the token URL.
 const OAUTH_SECRET_KEYS: [&str; 3] = ["clientSecret", "refreshToken", "extraTokenParams"];
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}: given twice")]
+pub struct RepeatedKey(String);
+
 /// Rewrites each key to its native spelling, so that a later patch finds the key.
-pub fn normalize(given: Entry) -> Result<Entry, String> {
+pub fn normalize(given: Entry) -> Result<Entry, RepeatedKey> {
     let mut entry = Entry::new();
     for (key, value) in given {
         let key = config::native_key(&key).unwrap_or(key);
         if entry.insert(key.clone(), value).is_some() {
-            return Err(format!("{key}: given twice"));
+            return Err(RepeatedKey(key));
         }
     }
     Ok(entry)

@@ -5,15 +5,18 @@ mod entries;
 mod page;
 pub mod report;
 
+use std::error::Error;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::{Method, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
+use crate::catalog::Catalog;
 use crate::config::Secret;
 use crate::http::server::{self, Handler, Request, Response, Site};
-use crate::relay::Relay;
+use crate::pool::Pool;
+use crate::services::Services;
 
 const MAX_CONNECTIONS: usize = 512;
 
@@ -22,47 +25,53 @@ pub struct ReconcileRequest {
     /// Whether to read the config file again. The state store is read again in either case.
     pub reread_file: bool,
     /// Carries the outcome back to whoever asked.
-    pub done: oneshot::Sender<Result<(), String>>,
+    pub done: oneshot::Sender<Result<(), Box<dyn Error + Send + Sync>>>,
+}
+
+pub struct OpsInputs {
+    pub services: Arc<Services>,
+    pub catalog: Arc<Catalog>,
+    pub pool: Arc<Pool>,
+    pub reconcile: mpsc::Sender<ReconcileRequest>,
+    /// Without a token, the admin API is off.
+    pub admin_token: Option<Secret>,
+    pub is_on_loopback: bool,
+    /// Where MCP is served, if anywhere.
+    pub mcp_address: Option<SocketAddr>,
 }
 
 /// Handles the requests that arrive at the operations listener.
 pub struct Ops {
-    relay: Arc<Relay>,
+    services: Arc<Services>,
+    catalog: Arc<Catalog>,
+    pool: Arc<Pool>,
     reconcile: mpsc::Sender<ReconcileRequest>,
-    /// Without a token, the admin API is off.
     admin_token: Option<Secret>,
     site: Site,
-    /// Where MCP is served, if anywhere.
     mcp_address: Option<SocketAddr>,
     connections: Arc<Semaphore>,
 }
 
 impl Ops {
-    pub fn new(
-        relay: Arc<Relay>,
-        reconcile: mpsc::Sender<ReconcileRequest>,
-        admin_token: Option<Secret>,
-        is_on_loopback: bool,
-        mcp_address: Option<SocketAddr>,
-    ) -> Arc<Self> {
-        let site = Site {
-            is_on_loopback,
-            has_page: true,
-        };
-        let connections = Arc::new(Semaphore::new(MAX_CONNECTIONS));
+    pub fn new(inputs: OpsInputs) -> Arc<Self> {
         Arc::new(Self {
-            relay,
-            reconcile,
-            admin_token,
-            site,
-            mcp_address,
-            connections,
+            services: inputs.services,
+            catalog: inputs.catalog,
+            pool: inputs.pool,
+            reconcile: inputs.reconcile,
+            admin_token: inputs.admin_token,
+            site: Site {
+                is_on_loopback: inputs.is_on_loopback,
+                has_page: true,
+            },
+            mcp_address: inputs.mcp_address,
+            connections: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         })
     }
 
     fn readiness(&self) -> Response {
-        let snapshot = self.relay.catalog.snapshot();
-        let reason = if self.relay.draining.is_cancelled() {
+        let snapshot = self.catalog.snapshot();
+        let reason = if self.services.draining.is_cancelled() {
             "draining\n"
         } else if snapshot.is_in_first_discovery() {
             "waiting for servers to list their tools\n"
@@ -75,17 +84,16 @@ impl Ops {
     }
 
     fn metrics(&self) -> Response {
-        let catalog = &self.relay.catalog;
-        let snapshot = catalog.snapshot();
+        let snapshot = self.catalog.snapshot();
         let server_health = snapshot
             .servers
             .iter()
             .filter(|server| server.config.is_enabled())
             .map(|server| (server.name(), server.is_up()));
         let body = self
-            .relay
+            .services
             .metrics
-            .render(server_health, catalog.memory().used());
+            .render(server_health, self.services.memory.used());
         server::with_body(StatusCode::OK, prometheus::TEXT_FORMAT, body)
     }
 }
@@ -108,9 +116,9 @@ impl Handler for Ops {
             _ => {}
         }
         if let Err((reason, text)) =
-            server::check_site(self.site, &self.relay.catalog.settings(), request.headers())
+            server::check_site(self.site, &self.catalog.settings(), request.headers())
         {
-            self.relay.metrics.rejected(reason);
+            self.services.metrics.rejected(reason);
             return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
         }
         if request.uri().path().starts_with(admin::PREFIX) {

@@ -26,7 +26,7 @@ pub struct ServerReport {
     pub tool_count: usize,
     /// The size of the server's tool definitions, which a model reads with every request.
     pub tool_bytes: usize,
-    pub sessions: i64,
+    pub sessions: usize,
     pub start_ms: Option<u128>,
     pub last_error: Option<String>,
     pub retry_after_ms: Option<u128>,
@@ -78,9 +78,9 @@ impl ServerReport {
             required: config.required,
             tool_count: tools.clone().count(),
             tool_bytes: tools.map(|route| route.item.definition.text().len()).sum(),
-            sessions: server.metrics.sessions.get(),
+            sessions: server.session_count(),
             start_ms: upstream
-                .and_then(|upstream| *upstream.start_time.lock())
+                .and_then(|upstream| upstream.start_time())
                 .map(|time| time.as_millis()),
             retry_after_ms: failure
                 .as_ref()

@@ -1,11 +1,11 @@
 //! Hooks are HTTP services that may refuse a call, change its arguments or add headers to it.
 
-use http::HeaderValue;
 use http::header::CONTENT_TYPE;
+use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 
-use crate::config::{Hook, NamedHeader, OnError};
-use crate::http::client::{Fetched, HttpClient};
+use crate::config::{Hook, InvalidValue, NamedHeader, OnError};
+use crate::http::client::{FetchError, FetchLimits, Fetched, HttpClient};
 use crate::wire::{Failure, FailureCode, Json, headers};
 
 /// The JSON body that describes a tool call to a hook.
@@ -33,6 +33,25 @@ enum Verdict {
     Deny(String),
 }
 
+/// Why a hook gave no verdict.
+#[derive(Debug, thiserror::Error)]
+enum HookError {
+    #[error(transparent)]
+    Fetch(FetchError),
+    #[error("it answered {0}")]
+    Status(StatusCode),
+    #[error("its answer is not a JSON object")]
+    NotAnObject,
+    #[error("its answer is not `{{}}`, and has none of `deny`, `arguments` and `headers`")]
+    UnknownKeys,
+    #[error("its `arguments` is not an object")]
+    Arguments,
+    #[error(transparent)]
+    HeaderName(#[from] InvalidValue),
+    #[error("one of its headers has a control character")]
+    HeaderValue,
+}
+
 /// Asks one hook about a call. If the hook fails, its `onError` setting decides.
 ///
 /// Messages identify the hook by `number`, because its URL may hold a secret.
@@ -47,10 +66,14 @@ pub async fn consult(
         .into_iter()
         .collect();
     let body = Json::of(request).into_bytes();
-    let limits = (hook.timeout, max_response_bytes);
+    let limits = FetchLimits {
+        timeout: hook.timeout,
+        max_bytes: max_response_bytes,
+    };
     let response = http_client
         .fetch(&hook.url, headers, Some(body), limits)
         .await;
+    let response = response.map_err(HookError::Fetch);
     match response.and_then(|response| parse_verdict(number, response)) {
         Ok(Verdict::Allow(changes)) => Ok(changes),
         Ok(Verdict::Deny(reason)) => Err(Failure::not_sent(
@@ -71,23 +94,21 @@ pub async fn consult(
 }
 
 /// Reads a hook's response. An error means that the hook failed, not that it refused the call.
-fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, String> {
+fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, HookError> {
     let Fetched { status, body, .. } = response;
     if !status.is_success() {
-        return Err(format!("it answered {status}"));
+        return Err(HookError::Status(status));
     }
     let answer = Json::parse(body)
         .ok()
         .and_then(|json| json.object())
-        .ok_or("its answer is not a JSON object")?;
+        .ok_or(HookError::NotAnObject)?;
     // An answer with only unknown keys, such as `{"allow": false}`, must not count as consent.
     let has_known_key = ["deny", "arguments", "headers"]
         .iter()
         .any(|key| answer.has(key));
     if !answer.is_empty() && !has_known_key {
-        return Err(
-            "its answer is not `{}`, and has none of `deny`, `arguments` and `headers`".into(),
-        );
+        return Err(HookError::UnknownKeys);
     }
 
     let field = |key| answer.get(key).filter(|value| *value != Json::NULL);
@@ -102,7 +123,7 @@ fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, String> {
         .as_ref()
         .is_some_and(|arguments| !arguments.is_object())
     {
-        return Err("its `arguments` is not an object".into());
+        return Err(HookError::Arguments);
     }
     let headers = parse_headers(number, field("headers").unwrap_or(Json::EMPTY_OBJECT))?;
     Ok(Verdict::Allow(HookResponse { arguments, headers }))
@@ -110,7 +131,7 @@ fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, String> {
 
 /// Reads the `headers` of a hook's answer. A null is skipped, and any other value that is not a
 /// string is sent as its JSON text.
-fn parse_headers(number: usize, json: Json) -> Result<Vec<(NamedHeader, HeaderValue)>, String> {
+fn parse_headers(number: usize, json: Json) -> Result<Vec<(NamedHeader, HeaderValue)>, HookError> {
     let Some(object) = json.object() else {
         tracing::warn!(
             hook = number,
@@ -124,8 +145,7 @@ fn parse_headers(number: usize, json: Json) -> Result<Vec<(NamedHeader, HeaderVa
             continue;
         }
         let text = value.as_str().unwrap_or(value.text().into());
-        let mut header_value = HeaderValue::from_str(&text)
-            .map_err(|_| "one of its headers has a control character")?;
+        let mut header_value = HeaderValue::from_str(&text).map_err(|_| HookError::HeaderValue)?;
         header_value.set_sensitive(true);
         headers.push((NamedHeader::parse(name)?, header_value));
     }

@@ -1,37 +1,50 @@
-//! Keeps a failing server from being hammered.
+//! Spaces out the attempts to reach something that keeps failing.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use crate::backoff::Backoff;
 use crate::wire::{Failure, FailureCode};
 
 const FIRST: Duration = Duration::from_secs(1);
 const LONGEST: Duration = Duration::from_secs(60);
-/// Only a person can mend this, and a sign-in lifts it at once.
+/// Only a person can mend a missing sign-in, and signing in lifts the cool-off at once.
 const UNTIL_SIGN_IN: Duration = Duration::from_secs(300);
 
-#[derive(Default)]
+/// The last failure, and how long to wait before the next attempt.
+#[derive(Clone)]
 pub struct CoolOff {
-    failures: u32,
+    backoff: Backoff,
     until: Option<Instant>,
     cause: Option<Failure>,
 }
 
+impl Default for CoolOff {
+    fn default() -> Self {
+        Self {
+            backoff: Backoff::new(FIRST, LONGEST),
+            until: None,
+            cause: None,
+        }
+    }
+}
+
 impl CoolOff {
-    /// Attempts that fail together count as one. Returns the failure with its `retry_after`.
+    /// Records a failed attempt, and returns the failure with its `retry_after`.
+    ///
+    /// A failure during a cool-off doesn't lengthen it, so attempts that fail together count once.
     pub fn fail(&mut self, failure: Failure) -> Failure {
         if self.remaining().is_none() {
+            self.backoff.increase();
             let delay = match failure.code {
                 FailureCode::AuthRequired => UNTIL_SIGN_IN,
-                _ => FIRST
-                    .saturating_mul(2u32.saturating_pow(self.failures))
-                    .min(LONGEST),
+                _ => self.backoff.delay(),
             };
-            let asked_for = failure.retry_after.unwrap_or_default().min(LONGEST);
-            self.until =
-                Some(Instant::now() + delay.mul_f64(0.8 + 0.4 * fastrand::f64()).max(asked_for));
-            self.failures += 1;
+            // The jitter keeps many proxies from coming back to one server at the same moment.
+            let delay = delay.mul_f64(0.8 + 0.4 * fastrand::f64());
+            let requested = failure.retry_after.unwrap_or_default().min(LONGEST);
+            self.until = Some(Instant::now() + delay.max(requested));
         }
         self.cause = Some(failure.clone());
         Failure {
@@ -40,23 +53,20 @@ impl CoolOff {
         }
     }
 
-    /// Allows the next attempt at once. The cause stands until one succeeds.
+    /// Allows the next attempt at once. The cause is still reported until an attempt succeeds.
     pub fn lift(&mut self) {
-        (self.failures, self.until) = (0, None);
+        self.backoff.reset();
+        self.until = None;
     }
 
     pub fn remaining(&self) -> Option<Duration> {
-        self.until?
-            .checked_duration_since(Instant::now())
-            .filter(|left| !left.is_zero())
+        let remaining = self.until?.saturating_duration_since(Instant::now());
+        (!remaining.is_zero()).then_some(remaining)
     }
 
-    /// The last attempt's failure, if it failed, with the time until the next.
+    /// The last attempt's failure, with the time until the next attempt.
     pub fn cause(&self) -> Option<Failure> {
-        Some(
-            self.cause
-                .clone()?
-                .retry_after(self.remaining().unwrap_or(FIRST)),
-        )
+        let cause = self.cause.clone()?;
+        Some(cause.retry_after(self.remaining().unwrap_or(FIRST)))
     }
 }

@@ -23,12 +23,13 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
 pub use self::cool_off::CoolOff;
 pub use self::scope::{Scope, SessionKey};
 use self::session::Session;
 pub use self::session::{Lease, SessionInfo};
-pub use self::upstream::{SessionEvent, Upstream, UpstreamInputs};
+pub use self::upstream::{SessionEvent, Upstream, UpstreamEvent, UpstreamInputs};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Failure, FailureCode};
 
@@ -48,8 +49,10 @@ pub trait Dial: Send + Sync + 'static {
         self: Arc<Self>,
         session_key: SessionKey,
     ) -> impl Future<Output = Result<Self::Connection, Failure>> + Send;
-    /// Tells the server that one of its sessions was evicted. Called under the table's lock.
-    fn evicted(&self, reason: Eviction);
+    /// Called under the table's lock, when a session enters the table.
+    fn session_added(&self) {}
+    /// Called under the table's lock. There is no `reason` if the session never opened.
+    fn session_removed(&self, reason: Option<Eviction>);
 }
 
 /// A connection as the pool sees it.
@@ -226,7 +229,10 @@ impl<D: Dial> Pool<D> {
                 );
                 table.sessions.insert(session_key.clone(), session.clone());
                 server.metrics().sessions.inc();
-                self.tasks.spawn(session.clone().run(self.clone()));
+                server.session_added();
+                let span = session.log_span();
+                self.tasks
+                    .spawn(session.clone().run(self.clone()).instrument(span));
                 session
             }
         };
@@ -299,8 +305,8 @@ impl<D: Dial> Pool<D> {
         session.server.metrics().sessions.dec();
         if let Some(reason) = reason {
             session.server.metrics().evicted(reason);
-            session.server.evicted(reason);
         }
+        session.server.session_removed(reason);
         session.evicted.cancel();
         self.capacity_freed.notify_waiters();
         true

@@ -3,7 +3,8 @@
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
-use crate::backend::{CallerId, ForwardedHeaders};
+use crate::backend::ForwardedHeaders;
+use crate::caller::CallerId;
 use crate::config::{DEFAULT, Isolation};
 
 /// The parts of a caller's identity that separate its sessions from other callers' sessions. A part

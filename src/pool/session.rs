@@ -76,6 +76,13 @@ impl<D: Dial> Session<D> {
         })
     }
 
+    /// The span has no parent, because a session outlives the call that opened it.
+    pub fn log_span(&self) -> tracing::Span {
+        let scope = &self.session_key.scope;
+        let server = &self.server.metrics().name;
+        tracing::debug_span!(parent: None, "session", server, user = scope.user(), thread = scope.thread())
+    }
+
     fn open_connection(&self) -> Option<&Arc<D::Connection>> {
         self.connection.get()?.as_ref().ok()
     }

@@ -54,8 +54,8 @@ impl Dial for Server {
         Ok(wire)
     }
 
-    fn evicted(&self, reason: Eviction) {
-        self.evictions.lock().push(reason);
+    fn session_removed(&self, reason: Option<Eviction>) {
+        self.evictions.lock().extend(reason);
     }
 }
 
@@ -255,7 +255,7 @@ async fn whatever_happens_each_session_is_closed_exactly_once() {
         match random.u8(0..8) {
             0 => drop(rig.0.evict(
                 [Eviction::Config, Eviction::Requested][random.usize(0..2)],
-                |_, it| it.upstream == session_key,
+                |_, key| key.upstream == session_key,
             )),
             1 => random
                 .choice(rig.1.connections.lock().iter().rev().take(3))

@@ -1,41 +1,52 @@
-//! One server under one connection, and how it has been doing.
+//! One server, as the pool opens sessions to it.
 //!
-//! A reload that changes the connection makes a new `Upstream`, so work begun under the old entry can only
-//! ever affect the old one.
+//! A reload that changes how the server is reached makes a new `Upstream`. So work that began under
+//! the old entry can only ever affect the old one.
 
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::{CoolOff, Dial, Limits, Poolable, Scope, SessionKey, workspace};
 use crate::backend::{
-    BackendServices, CallerId, ConnectOptions, Connector, ForwardedHeaders, ServerConnection,
-    ServerMessage, Workspace,
+    self, ConnectOptions, Connector, ForwardedHeaders, ServerConnection, ServerMessage, Workspace,
 };
-use crate::config::{self, Endpoint, ServerConfig};
+use crate::caller::CallerId;
+use crate::config::{ConnectionConfig, Endpoint, ServerConfig};
+use crate::services::Services;
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Era, Failure, FailureCode, ListKind};
 
-/// What a session said with no request in flight, other than that the shared lists changed.
+/// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
     pub server: String,
     pub session_key: SessionKey,
-    pub interim: ServerMessage,
-    /// The caller who began the task or elicitation that it is about.
+    pub message: ServerMessage,
+    /// The caller who began the task or elicitation that the message is about.
     pub concerns: Option<CallerId>,
 }
 
-/// What all upstreams are connected to.
+/// Something that bears on whether a server's shared lists are still right.
+#[derive(Clone, Copy, Debug)]
+pub enum UpstreamEvent {
+    Connected,
+    ConnectFailed,
+    SessionClosed(Eviction),
+    ListsChanged,
+}
+
+/// What every upstream is handed.
 #[derive(Clone)]
 pub struct UpstreamInputs {
-    pub services: Arc<BackendServices>,
-    pub events: mpsc::Sender<SessionEvent>,
+    pub services: Arc<Services>,
+    pub session_events: mpsc::Sender<SessionEvent>,
     /// Whether the proxy has just one client, which then owns every session.
     pub has_sole_client: bool,
 }
@@ -44,43 +55,67 @@ pub struct Upstream {
     pub connector: Arc<Connector>,
     pub config: ArcSwap<ServerConfig>,
     pub metrics: Arc<ServerMetrics>,
-    pub cool_off: Mutex<CoolOff>,
-    /// How long the last successful connect took.
-    pub start_time: Mutex<Option<Duration>>,
-    /// Counts the times that its lists were found to need reading.
-    pub listings_wanted: watch::Sender<u64>,
-    /// Whether its lists have been read since the start, and since a connection was last lost.
-    pub is_verified: AtomicBool,
+    /// Cancelled when a reload has replaced or removed the server.
     pub retired: CancellationToken,
     id: u64,
+    cool_off: Mutex<CoolOff>,
+    start_time: Mutex<Option<Duration>>,
+    sessions: AtomicUsize,
+    events: mpsc::UnboundedSender<UpstreamEvent>,
     inputs: UpstreamInputs,
 }
 
 impl Upstream {
+    /// No event may be lost, so their queue has no limit. Its reader must never stop to wait.
     pub fn new(
         config: Arc<ServerConfig>,
-        connection: &config::ConnectionConfig,
-        metrics: Arc<ServerMetrics>,
+        connection: &ConnectionConfig,
         inputs: &UpstreamInputs,
-    ) -> Arc<Self> {
-        static LAST_ID: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self {
+    ) -> (Arc<Self>, mpsc::UnboundedReceiver<UpstreamEvent>) {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let services = &inputs.services;
+        let (events, receiver) = mpsc::unbounded_channel();
+        let upstream = Self {
             connector: Connector::new(
                 &config.name,
                 connection.clone(),
                 config.secrets.clone(),
-                inputs.services.clone(),
+                services.clone(),
             ),
+            metrics: services.metrics.server(&config.name),
             config: ArcSwap::new(config),
-            metrics,
+            retired: CancellationToken::new(),
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             cool_off: Mutex::default(),
             start_time: Mutex::default(),
-            listings_wanted: watch::Sender::new(0),
-            is_verified: AtomicBool::new(false),
-            retired: CancellationToken::new(),
-            id: LAST_ID.fetch_add(1, Ordering::Relaxed),
+            sessions: AtomicUsize::new(0),
+            events,
             inputs: inputs.clone(),
-        })
+        };
+        (Arc::new(upstream), receiver)
+    }
+
+    /// How many sessions the server has in the pool, open or opening.
+    pub fn session_count(&self) -> usize {
+        self.sessions.load(Ordering::Relaxed)
+    }
+
+    /// How long the last successful connect took. `None` if there has been none.
+    pub fn start_time(&self) -> Option<Duration> {
+        *self.start_time.lock()
+    }
+
+    /// Why the last connect failed, if it did.
+    pub fn connect_failure(&self) -> Option<Failure> {
+        self.cool_off.lock().cause()
+    }
+
+    pub fn cool_off_remaining(&self) -> Option<Duration> {
+        self.cool_off.lock().remaining()
+    }
+
+    pub fn lift_cool_off(&self) {
+        self.cool_off.lock().lift();
     }
 
     pub fn name(&self) -> &str {
@@ -117,73 +152,71 @@ impl Upstream {
     }
 
     /// The folder in which a caller's session runs, if this server has workspaces.
-    pub fn workspace_of(&self, caller: &CallerId) -> Option<std::path::PathBuf> {
+    pub fn workspace_of(&self, caller: &CallerId) -> Option<PathBuf> {
         self.workspace(&Scope::of(caller, self.connector.connection.isolation))
             .map(|workspace| workspace.folder)
     }
 
-    /// Returns the number of the listing that will satisfy this.
-    pub fn want_listing(&self) -> u64 {
-        self.listings_wanted.send_modify(|wanted| *wanted += 1);
-        *self.listings_wanted.borrow()
-    }
-
     async fn open(
         self: &Arc<Self>,
-        session_key: &SessionKey,
+        key: &SessionKey,
         timeout: Duration,
     ) -> Result<ServerConnection, Failure> {
-        let workspace = self.workspace(&session_key.scope);
-        if let Some(workspace) = &workspace {
-            let made = workspace::create(workspace).await;
-            made.map_err(|error| {
-                Failure::unavailable(format!("can't make its workspace: {error}"))
-            })?;
+        let workspace = self.workspace(&key.scope);
+        if let Some(workspace) = &workspace
+            && let Err(error) = workspace::create(workspace).await
+        {
+            return Err(Failure::unavailable(format!(
+                "can't make its workspace: {error}"
+            )));
         }
-        let (this, source) = (self.clone(), session_key.clone());
-        let purpose = ConnectOptions {
-            prefers_legacy: session_key.is_for_legacy,
-            has_owner: self.inputs.has_sole_client || session_key.scope.client.is_some(),
-            serves_lists: session_key.is_public(),
-            credentials: session_key.credentials.clone(),
+        let upstream = self.clone();
+        let source = key.clone();
+        let options = ConnectOptions {
+            prefers_legacy: key.is_for_legacy,
+            has_owner: self.inputs.has_sole_client || key.scope.client.is_some(),
+            serves_lists: key.is_public(),
+            credentials: key.credentials.clone(),
             workspace,
             timeout,
-            on_unsolicited: Arc::new(move |interim, concerns| {
-                this.hear(&source, interim, concerns)
+            on_unsolicited: Arc::new(move |message, concerns| {
+                upstream.on_unsolicited(&source, message, concerns);
             }),
         };
-        self.connector.open(&purpose).await
+        backend::connect(&self.connector, &options).await
     }
 
-    fn hear(&self, session_key: &SessionKey, interim: ServerMessage, concerns: Option<CallerId>) {
-        match &interim {
-            ServerMessage::Notification(method, _)
-                if session_key.is_public() && ListKind::changed_by(method).is_some() =>
-            {
-                _ = self.want_listing()
-            }
-            _ => drop(self.inputs.events.try_send(SessionEvent {
-                server: self.name().into(),
-                session_key: session_key.clone(),
-                interim,
-                concerns,
-            })),
+    fn on_unsolicited(&self, key: &SessionKey, message: ServerMessage, concerns: Option<CallerId>) {
+        if let ServerMessage::Notification(method, _) = &message
+            && ListKind::changed_by(method).is_some()
+            && key.is_public()
+        {
+            return self.report(UpstreamEvent::ListsChanged);
         }
+        let _ = self.inputs.session_events.try_send(SessionEvent {
+            server: self.name().into(),
+            session_key: key.clone(),
+            message,
+            concerns,
+        });
     }
 
-    fn succeeded(&self, took: Duration) {
+    fn report(&self, event: UpstreamEvent) {
+        let _ = self.events.send(event);
+    }
+
+    fn record_success(&self, start_time: Duration) {
         *self.cool_off.lock() = CoolOff::default();
-        *self.start_time.lock() = Some(took);
-        if !self.is_verified.swap(true, Ordering::Relaxed) {
-            self.want_listing();
-        }
+        *self.start_time.lock() = Some(start_time);
+        self.report(UpstreamEvent::Connected);
     }
 
-    /// No client comes to a proxy that isn't ready, so it must find out by itself how a required server is.
-    fn recheck_if_required(&self) {
-        if self.config.load().required && self.is_verified.swap(false, Ordering::Relaxed) {
-            self.want_listing();
-        }
+    /// Returns the failure with the time until the next attempt.
+    fn record_failure(&self, failure: Failure) -> Failure {
+        tracing::warn!(server = self.name(), "no session: {failure}");
+        let failure = self.cool_off.lock().fail(failure);
+        self.report(UpstreamEvent::ConnectFailed);
+        failure
     }
 }
 
@@ -208,71 +241,60 @@ impl Dial for Upstream {
             return Err(Failure::unavailable("its entry has just been changed"));
         }
         let cool_off = self.cool_off.lock();
-        let cause = cool_off.cause().filter(|_| cool_off.remaining().is_some());
-        // That the proxy itself isn't let in says nothing about a caller with credentials of their own.
-        cause
-            .filter(|cause| {
-                session_key.credentials.is_empty() || cause.code != FailureCode::AuthRequired
-            })
-            .map_or(Ok(()), Err)
+        let Some(cause) = cool_off.remaining().and(cool_off.cause()) else {
+            return Ok(());
+        };
+        // That the proxy itself isn't let in says nothing about a caller's own credentials.
+        if cause.code == FailureCode::AuthRequired && !session_key.credentials.is_empty() {
+            return Ok(());
+        }
+        Err(cause)
     }
 
-    async fn dial(self: Arc<Self>, session_key: SessionKey) -> Result<ServerConnection, Failure> {
-        let (began, timeout) = (Instant::now(), self.limits().connect_timeout);
-        let opened = tokio::time::timeout(timeout, self.open(&session_key, timeout))
-            .await
-            .unwrap_or_else(|_| {
-                self.metrics.timed_out(Phase::Connect);
-                Err(Failure::unavailable(format!(
-                    "it did not connect within {}",
-                    humantime::format_duration(timeout)
-                )))
-            });
+    async fn dial(self: Arc<Self>, key: SessionKey) -> Result<ServerConnection, Failure> {
+        let began = Instant::now();
+        let timeout = self.limits().connect_timeout;
+        let opened = tokio::time::timeout(timeout, self.open(&key, timeout)).await;
+        let opened = opened.unwrap_or_else(|_| {
+            self.metrics.timed_out(Phase::Connect);
+            let timeout = humantime::format_duration(timeout);
+            Err(Failure::unavailable(format!(
+                "it did not connect within {timeout}"
+            )))
+        });
         self.metrics.connected(opened.is_ok());
-        let (server, user, thread) = (
-            self.name(),
-            session_key.scope.user(),
-            session_key.scope.thread(),
-        );
-        match opened {
-            Ok(connection) => {
-                tracing::info!(
-                    server,
-                    user,
-                    thread,
-                    pid = connection.pid(),
-                    protocol = connection.negotiated.revision.as_str(),
-                    "session opened"
-                );
-                if session_key.credentials.is_empty() {
-                    self.succeeded(began.elapsed());
-                }
-                Ok(connection)
-            }
-            // One caller's bad credentials must not shut the others out.
-            Err(failure) if !session_key.credentials.is_empty() => Err(failure),
-            Err(failure) => {
-                tracing::warn!(server, "no session: {failure}");
-                let failure = self.cool_off.lock().fail(failure);
-                self.recheck_if_required();
-                Err(failure)
-            }
+        if let Ok(connection) = &opened {
+            tracing::info!(
+                server = self.name(),
+                user = key.scope.user(),
+                thread = key.scope.thread(),
+                pid = connection.pid(),
+                protocol = connection.negotiated.revision.as_str(),
+                "session opened"
+            );
         }
+        // One caller's credentials, good or bad, say nothing about how the others will fare.
+        if !key.credentials.is_empty() {
+            return opened;
+        }
+        let connection = opened.map_err(|failure| self.record_failure(failure))?;
+        self.record_success(began.elapsed());
+        Ok(connection)
     }
 
-    fn evicted(&self, reason: Eviction) {
-        tracing::info!(
-            server = self.name(),
-            reason = <&str>::from(reason),
-            "session closed"
-        );
-        let is_lost = matches!(reason, Eviction::Disconnected | Eviction::Unresponsive);
-        if is_lost {
-            self.recheck_if_required();
-        }
-        // The next process may be another version, which is what pins are there to notice.
-        if is_lost || self.config.load().pin {
-            self.is_verified.store(false, Ordering::Relaxed);
+    fn session_added(&self) {
+        self.sessions.fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn session_removed(&self, reason: Option<Eviction>) {
+        self.sessions.fetch_sub(1, Ordering::Relaxed);
+        if let Some(reason) = reason {
+            tracing::info!(
+                server = self.name(),
+                reason = <&str>::from(reason),
+                "session closed"
+            );
+            self.report(UpstreamEvent::SessionClosed(reason));
         }
     }
 }

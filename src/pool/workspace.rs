@@ -1,18 +1,14 @@
 //! The folder in which a scope's stdio sessions run.
 
-use std::fs::{self, Permissions};
-use std::io;
-use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
+use std::{fs, io};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
 use super::Scope;
 use crate::backend::Workspace;
-
-/// The permissions of a workspace's temporary folder.
-const OWNER_ONLY: u32 = 0o700;
+use crate::platform::files;
 
 /// The paths of a scope's workspace, which need not exist yet.
 pub fn locate(root: &Path, scope: &Scope) -> Workspace {
@@ -30,7 +26,7 @@ pub async fn create(workspace: &Workspace) -> io::Result<()> {
     let temp = workspace.temp.clone();
     let create = move || -> io::Result<()> {
         fs::create_dir_all(&temp)?;
-        fs::set_permissions(&temp, Permissions::from_mode(OWNER_ONLY))
+        files::make_private(&temp)
     };
     tokio::task::spawn_blocking(create).await?
 }

@@ -4,46 +4,48 @@ use sha2::{Digest, Sha256};
 
 use crate::wire::{Json, Object};
 
-/// Each level is parsed anew, so below this depth the spelling counts.
+/// Each level is parsed anew, so a value that is nested deeper than this is hashed as text.
 const MAX_DEPTH: usize = 12;
-/// And so it does in values this large, which would take many times their size to split.
+/// A larger value is hashed as text, because splitting it would take many times its size.
 const MAX_SPLIT_BYTES: usize = 256 << 10;
 
-pub fn of_call(subject: &str, params: &Object) -> [u8; 32] {
+pub type Fingerprint = [u8; 32];
+
+/// `subject` is the name of the tool or prompt, or the URI of the resource.
+pub fn of_call(subject: &str, params: &Object) -> Fingerprint {
+    let arguments = params.get("arguments").unwrap_or(Json::EMPTY_OBJECT);
     let mut digest = Sha256::new();
-    part(&mut digest, b's', subject);
-    value(
-        &mut digest,
-        &params.get("arguments").unwrap_or(Json::EMPTY_OBJECT),
-        0,
-    );
+    hash_token(&mut digest, b's', subject);
+    hash_value(&mut digest, &arguments, 0);
     digest.finalize().into()
 }
 
-/// Key order, white space and escapes don't count. Numbers go by their text, so that no two are rounded into one.
-fn value(digest: &mut Sha256, json: &Json, depth: usize) {
+/// Key order, white space and escapes don't count. Numbers are hashed as text, so that no two are
+/// rounded into one.
+fn hash_value(digest: &mut Sha256, json: &Json, depth: usize) {
     let may_split = depth < MAX_DEPTH && json.text().len() <= MAX_SPLIT_BYTES;
     if let Some(text) = json.as_str() {
-        part(digest, b's', &text);
-    } else if let Some(object) = may_split.then(|| json.object()).flatten() {
+        hash_token(digest, b's', &text);
+    } else if may_split && let Some(object) = json.object() {
         let mut members: Vec<_> = object.entries().collect();
         members.sort_by_key(|&(key, _)| key);
-        part(digest, b'{', &members.len().to_string());
+        hash_token(digest, b'{', &members.len().to_string());
         for (key, member) in members {
-            part(digest, b's', key);
-            value(digest, &member, depth + 1);
+            hash_token(digest, b's', key);
+            hash_value(digest, &member, depth + 1);
         }
-    } else if let Some(elements) = may_split.then(|| json.elements()).flatten() {
-        part(digest, b'[', &elements.len().to_string());
-        elements
-            .iter()
-            .for_each(|element| value(digest, element, depth + 1));
+    } else if may_split && let Some(elements) = json.elements() {
+        hash_token(digest, b'[', &elements.len().to_string());
+        for element in &elements {
+            hash_value(digest, element, depth + 1);
+        }
     } else {
-        part(digest, b'=', json.text());
+        hash_token(digest, b'=', json.text());
     }
 }
 
-fn part(digest: &mut Sha256, kind: u8, text: &str) {
+/// The kind and the length keep different values from running together into the same bytes.
+fn hash_token(digest: &mut Sha256, kind: u8, text: &str) {
     digest.update([kind]);
     digest.update((text.len() as u64).to_le_bytes());
     digest.update(text);

@@ -1,179 +1,163 @@
 //! One request's way through the proxy.
 //!
-//! A front hands in a request and gets a [`Response`] to read. Behind it a `RequestContext` does the work, knowing nothing
-//! of the client's era or transport: it emits notes and questions, and ends in a reply. `Response` is the edge
-//! that turns those into the client's own era.
+//! A frontend hands a request to [`Relay::serve`], and reads a [`ResponseStream`]. Behind the
+//! stream, a handler does the work without knowing the client's era or transport. It emits
+//! notifications and server requests, and ends in a reply. Only the stream turns those into
+//! messages of the client's own era.
+
+// From the top down: a module imports only from those below it.
+mod maintenance;
+mod response;
+
+mod methods;
 
 mod call;
-mod caller;
-mod client;
-mod clients;
-mod clock;
-mod fingerprint;
+
 mod forward;
-mod held;
+
+mod rewrite;
+mod route;
+
+mod context;
+
 mod idempotency;
-mod job;
-mod lists;
-mod paths;
-mod recorder;
-mod resources;
-mod response;
-mod subscriptions;
-mod tasks;
+
+mod client;
+
+mod error;
+mod fingerprint;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use rmcp::model::RequestStateCodec;
 use tokio::sync::{broadcast, mpsc};
-use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-pub use self::caller::{Caller, TransportInfo, unsupported_version};
-pub use self::client::Client;
-pub use self::clients::Clients;
-pub use self::response::Response;
-use crate::backend::ServerMessage;
+pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
+use self::client::{HeldCalls, Identifier};
+use self::idempotency::IdempotencyTable;
+pub use self::response::ResponseStream;
+use self::rewrite::{SeenLinks, TaskIds};
 use crate::catalog::Catalog;
+use crate::config::Settings;
 use crate::policy::RateLimiter;
-use crate::pool::{Scope, SessionEvent, SessionKey};
+use crate::pool::{Pool, SessionEvent, SessionKey};
+use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
-use crate::telemetry::metrics::{Eviction, Metrics};
+use crate::telemetry::metrics::Eviction;
 use crate::telemetry::traces::Tracer;
-use crate::wire::{ListKind, Method, Object};
+use crate::wire::{Era, ListKind, Method, Object, Request};
+
+/// How many changes of private lists a listening client may fall behind by.
+const PRIVATE_CHANGES_QUEUE: usize = 256;
+
+pub struct RelayInputs {
+    pub services: Arc<Services>,
+    pub catalog: Arc<Catalog>,
+    pub pool: Arc<Pool>,
+    pub session_events: mpsc::Receiver<SessionEvent>,
+    pub tracer: Option<Arc<Tracer>>,
+    /// Signs session ids, task ids and the state of held calls.
+    pub signing_key: [u8; 32],
+}
 
 pub struct Relay {
-    pub catalog: Arc<Catalog>,
-    pub metrics: Arc<Metrics>,
-    pub clients: Clients,
+    pub clients: Arc<ClientRegistry>,
+    pub identifier: Identifier,
     pub audit: ArcSwapOption<AuditLog>,
-    /// Tells standing streams to end.
-    pub draining: CancellationToken,
-    /// The work that a drain waits for.
+    /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
+    services: Arc<Services>,
+    catalog: Arc<Catalog>,
+    pool: Arc<Pool>,
     tracer: Option<Arc<Tracer>>,
-    /// Seals session ids, task ids and the state of held calls.
-    sealer: Arc<RequestStateCodec>,
     rates: RateLimiter,
-    held: held::HeldCalls,
-    idempotent_calls: idempotency::IdempotentCalls,
-    links: resources::SeenLinks,
-    tool_filters: caller::ToolFilterCache,
-    /// List changes of sessions other than the default scope's.
+    held_calls: HeldCalls,
+    idempotency: IdempotencyTable,
+    seen_links: SeenLinks,
+    task_ids: TaskIds,
+    /// The list changes that sessions other than the default scope's have announced.
     private_changes: broadcast::Sender<(SessionKey, ListKind)>,
 }
 
 impl Relay {
-    pub fn start(
-        catalog: Arc<Catalog>,
-        events: mpsc::Receiver<SessionEvent>,
-        tracer: Option<Arc<Tracer>>,
-        signing_key: [u8; 32],
-    ) -> Arc<Self> {
-        let sealer = Arc::new(RequestStateCodec::new_unchecked(signing_key));
+    pub fn start(inputs: RelayInputs) -> Arc<Self> {
+        let sealer = Arc::new(RequestStateCodec::new_unchecked(inputs.signing_key));
+        let clients = Arc::new(ClientRegistry::new(sealer.clone()));
         let relay = Arc::new(Self {
-            clients: Clients::new(sealer.clone()),
+            identifier: Identifier::new(clients.clone()),
+            clients,
             audit: ArcSwapOption::empty(),
-            draining: CancellationToken::new(),
             work: TaskTracker::new(),
+            services: inputs.services,
+            catalog: inputs.catalog,
+            pool: inputs.pool,
+            tracer: inputs.tracer,
             rates: RateLimiter::default(),
-            held: Default::default(),
-            idempotent_calls: Default::default(),
-            links: Default::default(),
-            tool_filters: Default::default(),
-            private_changes: broadcast::Sender::new(256),
-            metrics: catalog.metrics.clone(),
-            catalog,
-            tracer,
-            sealer,
+            held_calls: HeldCalls::new(sealer.clone()),
+            idempotency: IdempotencyTable::default(),
+            seen_links: SeenLinks::default(),
+            task_ids: TaskIds::new(sealer),
+            private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
         });
-        tokio::spawn(relay.clone().run_maintenance(events));
+        tokio::spawn(maintenance::run(relay.clone(), inputs.session_events));
         relay
     }
 
-    async fn run_maintenance(self: Arc<Self>, mut events: mpsc::Receiver<SessionEvent>) {
-        let mut sweeps = tokio::time::interval(std::time::Duration::from_secs(30));
-        loop {
-            tokio::select! {
-                Some(events) = events.recv() => self.pass_on(events),
-                _ = sweeps.tick() => {
-                    self.clients.sweep();
-                    self.idempotent_calls.sweep();
-                }
-            }
-        }
+    /// The settings in force. A reload replaces them.
+    pub fn settings(&self) -> Arc<Settings> {
+        self.catalog.settings()
     }
 
-    /// What a session says between calls reaches only the client that it concerns, or that has the session to itself.
-    fn pass_on(
-        &self,
-        SessionEvent {
-            server,
-            session_key,
-            mut interim,
-            concerns,
-        }: SessionEvent,
-    ) {
-        if let ServerMessage::Notification(method, _) = &interim
-            && let Some(kind) = ListKind::changed_by(method)
-        {
-            self.catalog.forget_private(&session_key);
-            let _ = self.private_changes.send((session_key, kind));
-        } else if let Some(client) = self.clients.find(
-            concerns
-                .as_ref()
-                .map_or(session_key.scope.client, |it| it.client),
-        ) {
-            if let Some(caller) = &concerns {
-                self.rewrite_tasks_in(&server, caller, &mut interim);
-            }
-            client.hear(interim);
-        }
+    /// Starts to serve a client's request.
+    pub fn serve(self: &Arc<Self>, caller: Caller, request: Request) -> ResponseStream {
+        ResponseStream::start(self, caller, request)
     }
 
-    /// Takes in a client's notification.
+    /// Acts on a client's notification.
     pub fn notify(&self, caller: &Caller, method: &Method, params: &Object) {
         match (method, &caller.client) {
             (Method::Cancelled, client) => {
                 let Some(id) = params.get("requestId") else {
                     return;
                 };
-                self.idempotent_calls.cancel(caller, &id);
-                if let Some(client) = &client {
+                self.idempotency.cancel(caller, &id);
+                if let Some(client) = client {
                     client.cancel(&id);
                 }
             }
-            // A session that opened before its owner had declared roots is told to ask again.
+            // A session may have opened before its owner had declared roots.
             (Method::RootsChanged | Method::Initialized, Some(client)) if client.has_roots() => {
-                let is_own = |scope: &Scope| {
-                    self.clients
-                        .find(scope.client)
-                        .is_some_and(|owner| Arc::ptr_eq(&owner, client))
-                };
-                for session in &self.catalog.pool.sessions() {
-                    let connection = session
-                        .connection
-                        .as_ref()
-                        .filter(|connection| connection.era() == crate::wire::Era::Legacy);
-                    if let Some(connection) =
-                        connection.filter(|_| is_own(&session.session_key.scope))
-                    {
-                        connection.notify(Method::RootsChanged);
-                    }
-                }
+                self.announce_roots(client);
             }
             _ => {}
         }
     }
 
+    /// Tells the legacy servers whose sessions a client owns to ask for its roots again.
+    fn announce_roots(&self, client: &Arc<Client>) {
+        for session in self.pool.sessions() {
+            let owner = self.clients.find(session.session_key.scope.client);
+            if let Some(connection) = &session.connection
+                && connection.era() == Era::Legacy
+                && owner.is_some_and(|owner| Arc::ptr_eq(&owner, client))
+            {
+                connection.notify(Method::RootsChanged);
+            }
+        }
+    }
+
+    /// Tells a legacy client of changes to its lists, on its standing stream, until the drain.
+    pub async fn send_list_changes(self: Arc<Self>, caller: Caller) {
+        methods::list_changes::send_to_legacy_client(&self, &caller).await;
+    }
+
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
     pub fn disconnect_client(&self, client: &Client) {
         self.clients.remove(client);
-        self.catalog
-            .pool
-            .evict(Eviction::Requested, |_, session_key| {
-                session_key.scope.client == Some(client.id)
-            });
+        self.pool.evict(Eviction::Requested, |_, session_key| {
+            session_key.scope.client == Some(client.id)
+        });
     }
 }

@@ -11,7 +11,9 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts,
     Registry, TextEncoder,
 };
-use strum::{EnumCount, IntoStaticStr, VariantNames};
+use strum::{IntoStaticStr, VariantNames};
+
+use super::call::{CallFinished, CallOutcome, ToolCounters};
 
 const DURATION_BUCKETS: [f64; 14] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0,
@@ -39,18 +41,6 @@ pub enum Phase {
     List,
     Queue,
     Call,
-}
-
-/// How a tool call ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
-#[strum(serialize_all = "snake_case")]
-pub enum CallOutcome {
-    Ok,
-    ToolError,
-    RpcError,
-    Cancelled,
-    NotSent,
-    Unknown,
 }
 
 /// Why a request was turned away before it was routed to a server.
@@ -338,16 +328,11 @@ pub struct ServerMetrics {
     /// Set when the server is removed, so that a call that outlives the server doesn't bring a
     /// series back.
     is_removed: AtomicBool,
-    pub duration: Histogram,
+    duration: Histogram,
     pub calls_in_flight: IntGauge,
     pub sessions: IntGauge,
     pub tools: IntGauge,
 }
-
-/// One tool's call counters, indexed by outcome. Each series is created by its first call, because
-/// six series for each of thousands of tools would swamp Prometheus.
-#[derive(Default)]
-pub struct ToolCounters([OnceLock<IntCounter>; CallOutcome::COUNT]);
 
 impl ServerMetrics {
     pub fn evicted(&self, reason: Eviction) {
@@ -362,9 +347,17 @@ impl ServerMetrics {
         self.connects[usize::from(!ok)].inc();
     }
 
-    /// Counts a finished call. `handles` caches the counters of `tool`. The tool's name becomes a
-    /// label, so it must come from a server's list and never from a client.
-    pub fn called(&self, tool: &str, handles: &OnceLock<Arc<ToolCounters>>, outcome: CallOutcome) {
+    /// Counts a finished call. A tool that is in no list has the empty name, because a label must
+    /// never come from a client.
+    pub fn record(&self, call: &CallFinished) {
+        self.duration.observe(call.duration.as_secs_f64());
+        match &call.tool {
+            Some(tool) => self.count(tool.own_name, tool.counters, call.outcome),
+            None => self.count("", &OnceLock::new(), call.outcome),
+        }
+    }
+
+    fn count(&self, tool: &str, handles: &OnceLock<Arc<ToolCounters>>, outcome: CallOutcome) {
         if self.is_removed.load(Ordering::Relaxed) {
             return;
         }

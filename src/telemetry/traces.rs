@@ -12,7 +12,9 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData};
+use parking_lot::Mutex;
 
+use super::call::{CallFinished, CallOutcome};
 use crate::wire::{Json, Method, Object, meta};
 
 /// A client chooses its request ids, so their length in a span is bounded.
@@ -26,7 +28,7 @@ pub struct Tracer {
 }
 
 /// The span of one request. The span ends when it is dropped.
-pub struct Span(Box<opentelemetry_sdk::trace::Span>);
+pub struct Span(Box<Mutex<opentelemetry_sdk::trace::Span>>);
 
 impl Tracer {
     /// Returns `None` unless the standard `OTEL_*` variables ask for traces. This function blocks,
@@ -86,7 +88,8 @@ impl Tracer {
             .tracer
             .span_builder(name.to_owned())
             .with_kind(SpanKind::Server);
-        let mut span = Span(Box::new(builder.start_with_context(&self.tracer, &parent)));
+        let started = builder.start_with_context(&self.tracer, &parent);
+        let span = Span(Box::new(Mutex::new(started)));
         span.set("mcp.method.name", name);
         let unquoted_id = id.text().trim_matches('"');
         let request_id: String = unquoted_id.chars().take(MAX_REQUEST_ID_CHARS).collect();
@@ -155,14 +158,18 @@ fn parent_context(params: &Object, headers: &http::HeaderMap) -> Context {
 
 impl Span {
     /// Sets an attribute.
-    pub fn set(&mut self, key: &'static str, value: &str) {
-        self.0.set_attribute(KeyValue::new(key, value.to_owned()));
+    pub fn set(&self, key: &'static str, value: &str) {
+        self.0
+            .lock()
+            .set_attribute(KeyValue::new(key, value.to_owned()));
     }
 
     /// Names the span after its tool or prompt, as in `tools/call git__git_status`. The `target`
     /// must be a listed name.
-    pub fn name(&mut self, method: &Method, target: &str) {
-        self.0.update_name(format!("{} {target}", method.as_ref()));
+    pub fn name(&self, method: &Method, target: &str) {
+        self.0
+            .lock()
+            .update_name(format!("{} {target}", method.as_ref()));
         if *method == Method::CallTool {
             self.set("gen_ai.operation.name", "execute_tool");
             self.set("gen_ai.tool.name", target);
@@ -172,15 +179,30 @@ impl Span {
     }
 
     /// Marks the span as failed, with `kind` as its `error.type`.
-    pub fn fail(&mut self, kind: &str) {
+    pub fn fail(&self, kind: &str) {
         self.set("error.type", kind);
-        self.0.set_status(Status::error(""));
+        self.0.lock().set_status(Status::error(""));
+    }
+
+    /// Says which tool was called, and how the call ended.
+    pub fn record(&self, call: &CallFinished) {
+        if let (Some(server), Some(tool)) = (call.server, &call.tool) {
+            self.name(&Method::CallTool, tool.name);
+            self.set("mcp_sidecar.server", server);
+        }
+        self.set("mcp_sidecar.outcome", call.outcome.into());
+        if let Some(code) = call.code {
+            self.fail(code.into());
+        } else if call.outcome == CallOutcome::ToolError {
+            self.fail(call.outcome.into());
+        }
     }
 
     /// Writes this span's context into the params' `_meta`, so that the server's spans become its
     /// children.
     pub fn propagate(&self, params: &mut Object) {
-        let context = self.0.span_context();
+        let span = self.0.lock();
+        let context = span.span_context();
         let meta = params.object_or_insert(meta::META);
         let parent = format!(
             "00-{}-{}-{:02x}",

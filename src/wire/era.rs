@@ -74,6 +74,14 @@ pub fn is_input_required(result: &Object) -> bool {
         .is_some_and(|kind| kind == INPUT_REQUIRED)
 }
 
+/// The id of the task that a result announces, in either era's form.
+pub fn created_task(result: &Object) -> Option<String> {
+    match result.str(RESULT_TYPE).as_deref() {
+        Some("task") => result.decode(meta::TASK_ID),
+        _ => result.object("task")?.decode(meta::TASK_ID),
+    }
+}
+
 /// Makes a request's params fit a server of the given era.
 pub fn adapt_request(
     params: &mut Object,

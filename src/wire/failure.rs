@@ -41,7 +41,11 @@ pub struct Failure {
     pub outcome: Outcome,
     /// A human-readable phrase, which must contain no secrets.
     pub cause: String,
+    /// How long the client is advised to wait before it tries again.
     pub retry_after: Option<Duration>,
+    /// Whether the proxy may itself offer the request to a new session. That takes proof that the
+    /// request did not run, and that only the session was at fault.
+    pub may_resend: bool,
 }
 
 /// The machine-readable form of a failure, which is included in the reply.
@@ -69,6 +73,7 @@ impl Failure {
             outcome,
             cause: cause.into(),
             retry_after: None,
+            may_resend: false,
         }
     }
 
@@ -80,10 +85,18 @@ impl Failure {
         Self::not_sent(FailureCode::ServerUnavailable, cause)
     }
 
+    /// Reports a request that did not run because its session was gone.
+    pub fn session_lost(cause: impl Into<String>) -> Self {
+        Self {
+            may_resend: true,
+            ..Self::unavailable(cause)
+        }
+    }
+
     /// Reports a broken connection. The failure code depends on whether the request had been sent.
     pub fn disconnected(outcome: Outcome, cause: impl Into<String>) -> Self {
         match outcome {
-            Outcome::NotSent => Self::unavailable(cause),
+            Outcome::NotSent => Self::session_lost(cause),
             Outcome::Unknown => Self::new(FailureCode::ConnectionClosed, outcome, cause),
         }
     }

@@ -8,7 +8,7 @@ use rmcp::model::{ErrorCode, ErrorData};
 use super::json::one_line;
 use super::meta::META;
 use super::object::Value;
-use super::{Json, JsonError, Method, Object};
+use super::{Json, JsonError, Method, Object, PeerError, RpcError};
 
 /// A JSON-RPC message in either direction.
 #[derive(Clone, Debug)]
@@ -224,17 +224,6 @@ impl Reply {
         ErrorData::new(code, message, None).into()
     }
 
-    pub fn invalid_params(message: impl Into<Cow<'static, str>>) -> Self {
-        Self::error(ErrorCode::INVALID_PARAMS, message)
-    }
-
-    pub fn header_mismatch(header: &str) -> Self {
-        Self::error(
-            ErrorCode::HEADER_MISMATCH,
-            format!("Header mismatch: {header} is missing or differs from the body."),
-        )
-    }
-
     pub fn error_code(&self) -> Option<ErrorCode> {
         match self {
             Self::Error(error) => error.decode("code"),
@@ -247,8 +236,7 @@ impl Reply {
         payload
     }
 
-    /// Returns the result, or the error as a human-readable phrase.
-    pub fn into_result(self) -> Result<Object, String> {
+    pub fn into_result(self) -> Result<Object, PeerError> {
         const MAX_MESSAGE_CHARS: usize = 300;
         match self {
             Self::Result(result) => Ok(result),
@@ -260,7 +248,7 @@ impl Reply {
                     .take(MAX_MESSAGE_CHARS)
                     .collect();
                 let code = error.decode::<i64>("code").unwrap_or_default();
-                Err(format!("{message} (error {code})"))
+                Err(PeerError { code, message })
             }
         }
     }
@@ -269,5 +257,11 @@ impl Reply {
 impl From<ErrorData> for Reply {
     fn from(error: ErrorData) -> Self {
         Self::Error(Object::of(&error))
+    }
+}
+
+impl From<RpcError> for Reply {
+    fn from(error: RpcError) -> Self {
+        (*error.0).into()
     }
 }

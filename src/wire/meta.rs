@@ -43,14 +43,6 @@ pub fn remove(holder: &mut Object, unwanted: impl Fn(&str) -> bool) {
     }
 }
 
-/// The id of the task that a result announces, in either era's form.
-pub fn created_task(result: &Object) -> Option<String> {
-    match result.str(super::era::RESULT_TYPE).as_deref() {
-        Some("task") => result.decode(TASK_ID),
-        _ => result.object("task")?.decode(TASK_ID),
-    }
-}
-
 /// The id of the task that a notification or server request belongs to.
 pub fn related_task(params: &Object) -> Option<String> {
     get(params, RELATED_TASK)

@@ -3,6 +3,7 @@
 
 mod budget;
 pub mod era;
+mod error;
 mod failure;
 mod frame;
 pub mod headers;
@@ -20,6 +21,7 @@ mod sse;
 
 pub use budget::{LimitExceeded, MemoryBudget, Priority, Reservation, ServerShare};
 pub use era::{Era, Revision};
+pub use error::{PeerError, RpcError};
 pub use failure::{Failure, FailureCode, Outcome};
 pub use frame::{Collector, Frame};
 pub use json::{Json, JsonError};

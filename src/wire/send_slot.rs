@@ -24,6 +24,11 @@ impl SendSlot {
         Self(Arc::new(Mutex::new(SlotState::Waiting(message))))
     }
 
+    /// The slot of a message that was given up before it was encoded.
+    pub fn withdrawn() -> Self {
+        Self(Arc::new(Mutex::new(SlotState::Withdrawn)))
+    }
+
     pub fn lock(&self) -> MutexGuard<'_, SlotState> {
         self.0.lock()
     }

@@ -5,6 +5,7 @@ use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, Method, StatusCode};
 
 use super::Http;
+use super::session;
 use crate::backend::channel::Channel;
 use crate::http::client::{HttpError, Response, Target};
 use crate::wire::{Failure, Outcome, SendSlot};
@@ -107,7 +108,7 @@ fn redirect_target(
                 "it redirects to another origin, {origin}; if that is right, put it in `url`"
             )))
         }
-        Some(url) if redirects <= MAX_REDIRECTS => super::target(&channel.connector, &url),
+        Some(url) if redirects <= MAX_REDIRECTS => session::target(&channel.connector, &url),
         _ => Err(Failure::unavailable("its redirects lead nowhere")),
     }
 }

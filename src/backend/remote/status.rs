@@ -63,7 +63,7 @@ pub async fn interpret(
         || (http.variant == Variant::Sse && http.endpoint.get().is_some());
     if has_session && is_lost_session(status, &body, own.as_ref().map(|(_, reply)| reply)) {
         channel.mark_lost();
-        return Err(Failure::unavailable("it no longer knows the session"));
+        return Err(Failure::session_lost("it no longer knows the session"));
     }
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
         || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
@@ -124,14 +124,15 @@ fn status_failure(
     }
     let detail = stray_reply
         .and_then(|reply| reply.into_result().err())
-        .map(|error| format!(": {}", channel.connector.secrets.redact(&error)))
+        .map(|error| format!(": {}", channel.connector.secrets.redact(&error.to_string())))
         .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     if status == StatusCode::TOO_MANY_REQUESTS {
         Failure::not_sent(FailureCode::RateLimited, cause).retry_after(retry_after)
-    } else if may_be_replaced && !is_lost_session(status, body, None) {
-        // Only a refusal for the lack of a session is proof enough for the proxy to send the
-        // request again by itself. After any other refusal, retrying is left to the caller.
+    } else if may_be_replaced && is_lost_session(status, body, None) {
+        Failure::session_lost(cause)
+    } else if may_be_replaced {
+        // Any other refusal is no proof that only the session was at fault, so the caller decides.
         Failure::unavailable(cause).retry_after(Duration::ZERO)
     } else if status.is_client_error() {
         Failure::unavailable(cause)

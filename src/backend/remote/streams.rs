@@ -11,8 +11,10 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::request::{self, HttpRequest};
+use super::session;
 use super::{Http, Variant, status};
 use crate::backend::channel::Channel;
+use crate::backoff::Backoff;
 use crate::http::client::Response;
 use crate::wire::{Failure, Frame, Outcome, SseDecoder, SseEvent, headers};
 
@@ -162,18 +164,13 @@ pub async fn read_reply(
 /// after the first attempt to open that stream.
 pub async fn keep_session(
     channel: Arc<Channel>,
+    http: Arc<Http>,
     initialized: oneshot::Receiver<()>,
     stream_tried: oneshot::Sender<()>,
 ) {
-    let Some(http) = channel
-        .http()
-        .filter(|http| http.variant == Variant::Legacy)
-    else {
-        return;
-    };
     let keep = async {
         if initialized.await.is_ok() {
-            listen(&channel, http, stream_tried).await;
+            listen(&channel, &http, stream_tried).await;
         }
         std::future::pending::<()>().await;
     };
@@ -187,7 +184,7 @@ pub async fn keep_session(
         };
         let _ = timeout(
             DELETE_TIMEOUT,
-            Box::pin(request::send(&channel, http, delete)),
+            Box::pin(request::send(&channel, &http, delete)),
         )
         .await;
     }
@@ -197,12 +194,13 @@ pub async fn keep_session(
 async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Sender<()>) {
     let mut stream_tried = Some(stream_tried);
     let mut has_worked = false;
-    let mut delay = FIRST_DELAY;
+    let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
     let mut last_id: Option<String> = None;
     while !channel.is_lost() {
         let response = open_stream(channel, http, HeaderMap::new(), last_id.as_deref()).await;
         let opened_at = Instant::now();
         stream_tried.take();
+        let mut requested_delay = Duration::ZERO;
         match response {
             Ok(response) if response.status.is_success() && is_event_stream(&response) => {
                 let mut events = EventStream::new(channel, response);
@@ -210,10 +208,9 @@ async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Send
                 has_worked = true;
                 last_id = events.decoder.last_id.or(last_id);
                 if opened_at.elapsed() > LONGEST_DELAY {
-                    delay = FIRST_DELAY;
+                    backoff.reset();
                 }
-                let requested_delay = events.decoder.retry.unwrap_or_default().min(LONGEST_DELAY);
-                delay = delay.max(requested_delay);
+                requested_delay = events.decoder.retry.unwrap_or_default();
             }
             Ok(response) if response.status == StatusCode::METHOD_NOT_ALLOWED => return,
             // The stream is optional, and servers without one refuse it in many ways.
@@ -226,16 +223,14 @@ async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Send
             }
             Err(_) => {}
         }
-        sleep(delay).await;
-        delay = (delay * 2).min(LONGEST_DELAY);
+        backoff.increase();
+        backoff.raise_to(requested_delay);
+        sleep(backoff.delay()).await;
     }
 }
 
 /// Opens the stream of an HTTP+SSE server. The session lasts exactly as long as the stream.
-pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
-    let Some(http) = channel.http() else {
-        return Ok(());
-    };
+pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Failure> {
     let http_request = HttpRequest {
         method: Method::GET,
         target: &http.target,
@@ -256,7 +251,7 @@ pub async fn connect_sse(channel: &Arc<Channel>) -> Result<(), Failure> {
         .ok()
         .filter(|url| url.origin() == base.origin())
         .ok_or_else(|| Failure::unavailable("its `endpoint` event names another origin"))?;
-    let endpoint = Box::new(super::target(&channel.connector, &url)?);
+    let endpoint = Box::new(session::target(&channel.connector, &url)?);
     http.endpoint.get_or_init(|| endpoint);
 
     let reader = channel.clone();

@@ -85,40 +85,50 @@ impl HttpClient {
         url: &Url,
         headers: HeaderMap,
         body: Option<Bytes>,
-        (time_limit, max_bytes): (Duration, usize),
-    ) -> Result<Fetched, String> {
+        limits: FetchLimits,
+    ) -> Result<Fetched, FetchError> {
+        let method = if body.is_some() {
+            Method::POST
+        } else {
+            Method::GET
+        };
+        let body = body.map(SendSlot::new);
         let exchange = async {
-            let method = if body.is_some() {
-                Method::POST
-            } else {
-                Method::GET
-            };
             let mut response = self
                 .target(url)?
-                .send(method, headers, body.map(SendSlot::new).as_ref())
+                .send(method, headers, body.as_ref())
                 .await?;
             let status = response.status;
             let headers = std::mem::take(&mut response.headers);
-            let reservation = MemoryBudget::with_message_limit(max_bytes).reserve(Priority::Reply);
-            let body = response.read(reservation).await?;
-            Ok::<_, HttpError>(body.map(|body| Fetched {
-                status,
-                headers,
-                body,
-            }))
+            let budget = MemoryBudget::with_message_limit(limits.max_bytes);
+            match response.read(budget.reserve(Priority::Reply)).await? {
+                Ok(body) => Ok(Fetched {
+                    status,
+                    headers,
+                    body,
+                }),
+                Err(_) => Err(FetchError::TooLarge(limits.max_bytes)),
+            }
         };
-        let timed_out = |_| {
-            format!(
-                "no answer within {}",
-                humantime::format_duration(time_limit)
-            )
-        };
-        let fetched = tokio::time::timeout(time_limit, exchange)
-            .await
-            .map_err(timed_out)?
-            .map_err(|error| error.to_string())?;
-        fetched.map_err(|_| format!("the answer is larger than {max_bytes} bytes"))
+        let fetched = tokio::time::timeout(limits.timeout, exchange).await;
+        fetched.unwrap_or(Err(FetchError::Timeout(limits.timeout)))
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct FetchLimits {
+    pub timeout: Duration,
+    pub max_bytes: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum FetchError {
+    #[error(transparent)]
+    Http(#[from] HttpError),
+    #[error("no answer within {}", humantime::format_duration(*.0))]
+    Timeout(Duration),
+    #[error("the answer is larger than {0} bytes")]
+    TooLarge(usize),
 }
 
 /// A response whose body has been read in full.

@@ -9,15 +9,15 @@ use futures_util::FutureExt;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
-use tokio::io::AsyncWriteExt;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
+use tracing::Instrument;
 
-use super::{Request, Response, STALL_TIMEOUT};
-use crate::platform;
+use super::socket::Listener;
+use super::{Request, Response};
 
 /// How long an idle connection stays open. Common clients give theirs up sooner, so the proxy never
 /// closes one just as a new request arrives.
@@ -44,17 +44,13 @@ pub trait Handler: Send + Sync + 'static {
 }
 
 /// Serves connections. Returns once `stop` has fired and every connection has ended.
-pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: CancellationToken) {
+pub async fn serve(listener: impl Listener, handler: Arc<impl Handler>, stop: CancellationToken) {
     let connections = TaskTracker::new();
     let refusals = Arc::new(Semaphore::new(MAX_CONCURRENT_REFUSALS));
-    let serve_or_refuse = |socket| match handler.admit() {
+    let serve_or_refuse = |socket, peer: String| match handler.admit() {
         Some(permit) => {
-            connections.spawn(serve_connection(
-                socket,
-                handler.clone(),
-                permit,
-                stop.child_token(),
-            ));
+            let connection = serve_connection(socket, handler.clone(), permit, stop.child_token());
+            connections.spawn(connection.instrument(tracing::debug_span!("connection", peer)));
         }
         None => {
             if let Ok(permit) = refusals.clone().try_acquire_owned() {
@@ -64,7 +60,7 @@ pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: Canc
     };
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         match accepted {
-            Ok((socket, _)) => serve_or_refuse(socket),
+            Ok((socket, peer)) => serve_or_refuse(socket, peer),
             Err(error) => {
                 tracing::warn!("can't accept a connection: {error}");
                 tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
@@ -72,14 +68,8 @@ pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: Canc
         }
     }
     // Clients in the kernel's backlog already consider themselves connected, so they are served.
-    if let Ok(listener) = listener.into_std() {
-        for socket in listener.incoming().map_while(Result::ok) {
-            if socket.set_nonblocking(true).is_ok()
-                && let Ok(socket) = TcpStream::from_std(socket)
-            {
-                serve_or_refuse(socket);
-            }
-        }
+    for (socket, peer) in listener.into_backlog() {
+        serve_or_refuse(socket, peer);
     }
     connections.close();
     connections.wait().await;
@@ -87,12 +77,12 @@ pub async fn serve(listener: TcpListener, handler: Arc<impl Handler>, stop: Canc
 
 /// Serves one connection until it closes, and shuts it down gracefully once `stop` fires.
 async fn serve_connection<H: Handler>(
-    socket: TcpStream,
+    socket: impl AsyncRead + AsyncWrite + Unpin,
     handler: Arc<H>,
     _permit: H::Permit,
     stop: CancellationToken,
 ) {
-    platform::tune_client_socket(&socket, STALL_TIMEOUT);
+    tracing::debug!("connected");
     let has_had_request = AtomicBool::new(false);
     let service = service_fn(|request| {
         has_had_request.store(true, Ordering::Relaxed);
@@ -119,7 +109,7 @@ async fn serve_connection<H: Handler>(
 }
 
 /// Responds with a 503 without parsing the request.
-async fn refuse(mut socket: TcpStream) -> std::io::Result<u64> {
+async fn refuse(mut socket: impl AsyncRead + AsyncWrite + Unpin) -> std::io::Result<u64> {
     let response = "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: 1\r\n\
         content-type: text/plain\r\n\r\nThe proxy has reached maxConnections. Nothing was run; try again.\n";
     socket.write_all(response.as_bytes()).await?;

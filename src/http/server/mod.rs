@@ -3,6 +3,7 @@
 
 mod listener;
 mod origin;
+mod socket;
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -17,6 +18,7 @@ use hyper::body::{Frame, Incoming};
 
 pub use self::listener::{Handler, serve};
 pub use self::origin::{Site, check_site};
+pub use self::socket::bind;
 use crate::wire::headers;
 
 /// How long a client may take over a request's body, or leave a response unread.

@@ -1,0 +1,84 @@
+//! The parts of a running proxy, and how they are wired together.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+
+use super::{AppError, Setup};
+use crate::catalog::Catalog;
+use crate::config::Settings;
+use crate::pool::{Pool, UpstreamInputs};
+use crate::relay::{Relay, RelayInputs};
+use crate::services::Services;
+use crate::telemetry::audit::AuditLog;
+
+/// How many messages from sessions may wait for the relay. More are dropped.
+const SESSION_EVENT_QUEUE: usize = 1024;
+
+#[derive(Clone)]
+pub struct Proxy {
+    pub services: Arc<Services>,
+    pub pool: Arc<Pool>,
+    pub catalog: Arc<Catalog>,
+    pub relay: Arc<Relay>,
+}
+
+impl Proxy {
+    /// Starts a proxy that has no servers and no listeners yet. `has_sole_client` says that it will
+    /// never have more than one client.
+    pub async fn start(setup: &Setup, has_sole_client: bool) -> Result<Self, AppError> {
+        if let Some(error) = setup.store.error() {
+            tracing::warn!("{error}; lists, sign-ins, pins and added servers can't be kept");
+        }
+        let settings = &setup.config.settings;
+        let services = Services::new(setup.store.clone(), Arc::default());
+        let pool = Pool::new(settings.max_sessions, settings.queue_timeout);
+
+        let (event_sender, session_events) = mpsc::channel(SESSION_EVENT_QUEUE);
+        let upstream_inputs = UpstreamInputs {
+            services: services.clone(),
+            session_events: event_sender,
+            has_sole_client,
+        };
+        let catalog = Catalog::new(settings.clone(), pool.clone(), upstream_inputs);
+
+        let relay = Relay::start(RelayInputs {
+            services: services.clone(),
+            catalog: catalog.clone(),
+            pool: pool.clone(),
+            session_events,
+            tracer: setup.tracer.clone(),
+            signing_key: setup.signing_key().await,
+        });
+        let proxy = Self {
+            services,
+            pool,
+            catalog,
+            relay,
+        };
+        proxy.open_audit_log(settings)?;
+        Ok(proxy)
+    }
+
+    /// Opens the audit log that `settings` name, in place of the one that is open.
+    pub(super) fn open_audit_log(&self, settings: &Settings) -> Result<(), AppError> {
+        let Some(path) = settings.audit_log.clone() else {
+            self.relay.audit.store(None);
+            return Ok(());
+        };
+        let dropped_lines = self.services.metrics.audit_dropped.clone();
+        let log = AuditLog::open(&path, dropped_lines)
+            .map_err(|error| AppError::AuditLog { path, error })?;
+        self.relay.audit.store(Some(Arc::new(log)));
+        Ok(())
+    }
+
+    /// Ends every session and process, and writes out the audit log.
+    pub async fn shut_down(&self) {
+        self.services.draining.cancel();
+        self.catalog.shut_down().await;
+        if let Some(audit) = &*self.relay.audit.load() {
+            audit.flush();
+        }
+    }
+}

@@ -1,0 +1,182 @@
+//! Opens a connection to a server, and finds out which protocol the server speaks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::channel::Channel;
+use super::handshake::{self, HandshakeError};
+use super::remote::{self, Http, Variant};
+use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, child, watch};
+use crate::config::{Endpoint, Protocol, RemoteKind};
+use crate::wire::{Failure, FailureCode};
+
+/// A legacy server may never answer `server/discover`, so the wait for an answer is limited while
+/// there are other variants left to try.
+const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
+/// That wait is also at most the time allowed for connecting, divided by this number.
+const PROBE_TIMEOUT_DIVISOR: u32 = 3;
+
+/// Opens a connection, trying each allowed variant of the protocol until one works.
+///
+/// This is cancel safe: dropping the future ends any process or session that it started.
+pub async fn connect(
+    connector: &Arc<Connector>,
+    options: &ConnectOptions,
+) -> Result<ServerConnection, Failure> {
+    let mut remaining = VecDeque::from(variants_to_try(connector, options));
+    let mut errors: Vec<(Variant, HandshakeError)> = Vec::new();
+    while let Some(variant) = remaining.pop_front() {
+        let is_probe = variant == Variant::Modern && !remaining.is_empty();
+        let timeout = if is_probe {
+            PROBE_TIMEOUT.min(options.timeout / PROBE_TIMEOUT_DIVISOR)
+        } else {
+            Duration::MAX
+        };
+        let error = match tokio::time::timeout(timeout, attempt(connector, variant, options)).await
+        {
+            Ok(Ok(connection)) => {
+                let refused_legacy = errors
+                    .iter()
+                    .any(|failed| matches!(failed, (Variant::Legacy, HandshakeError::Refused(_))));
+                remember(connector, variant, options, refused_legacy);
+                return Ok(connection);
+            }
+            Ok(Err(HandshakeError::Final(failure))) => {
+                return Err(connect_failure(connector, failure));
+            }
+            Ok(Err(error)) => error,
+            Err(_) => {
+                // The server may just be slow to start, so the modern era gets the rest of the
+                // time if nothing else works.
+                remaining.push_back(variant);
+                continue;
+            }
+        };
+        errors.push((variant, error));
+    }
+    let failure = most_informative(errors).into_failure();
+    Err(connect_failure(connector, failure))
+}
+
+/// Returns the variants that the config allows, the most promising first.
+fn variants_to_try(connector: &Connector, options: &ConnectOptions) -> Vec<Variant> {
+    use Variant::{Legacy, Modern, Sse};
+    let remote = connector.connection.remote();
+    let order = match *connector.known_protocol.lock() {
+        KnownProtocol::Sse => [Sse, Modern, Legacy],
+        KnownProtocol::Legacy => [Legacy, Modern, Sse],
+        // On stdio, `server/discover` crashes or stalls some legacy servers.
+        KnownProtocol::Unknown if remote.is_none() => [Legacy, Modern, Sse],
+        KnownProtocol::Modern if options.prefers_legacy => [Legacy, Modern, Sse],
+        KnownProtocol::Unknown | KnownProtocol::Modern | KnownProtocol::ModernOnly => {
+            [Modern, Legacy, Sse]
+        }
+    };
+    // A stdio server has the same variants as a Streamable HTTP one.
+    let kind = remote.map_or(Some(RemoteKind::Http), |remote| remote.kind);
+    let is_allowed = |variant: &Variant| match variant {
+        Modern => {
+            connector.connection.protocol != Protocol::Legacy && kind != Some(RemoteKind::Sse)
+        }
+        Legacy => {
+            connector.connection.protocol != Protocol::Modern && kind != Some(RemoteKind::Sse)
+        }
+        Sse => connector.connection.protocol != Protocol::Modern && kind != Some(RemoteKind::Http),
+    };
+    order.into_iter().filter(is_allowed).collect()
+}
+
+/// Connects and shakes hands in one variant. Each attempt starts a process of its own, since
+/// some servers keep to the era of their first message.
+async fn attempt(
+    connector: &Arc<Connector>,
+    variant: Variant,
+    options: &ConnectOptions,
+) -> Result<ServerConnection, HandshakeError> {
+    let (channel, http) = match &connector.connection.endpoint {
+        Endpoint::Program(program) => {
+            let channel = child::spawn(connector, program, options);
+            (channel.map_err(HandshakeError::Final)?, None)
+        }
+        Endpoint::Remote(remote) => {
+            let http =
+                Http::new(connector, remote, options, variant).map_err(HandshakeError::Final)?;
+            (Channel::new(connector, options, http.clone()), Some(http))
+        }
+    };
+    let closer = channel.closing.clone().drop_guard();
+    if let (Variant::Sse, Some(http)) = (variant, &http) {
+        remote::connect_sse(&channel, http)
+            .await
+            .map_err(|failure| HandshakeError::of(&channel, failure))?;
+    }
+    let negotiated = match variant {
+        Variant::Modern => handshake::modern(&channel).await?,
+        Variant::Legacy | Variant::Sse => {
+            handshake::legacy(&channel, http, options.has_owner).await?
+        }
+    };
+    if variant == Variant::Modern && options.serves_lists && negotiated.features.list_changes {
+        watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
+    }
+    Ok(ServerConnection {
+        channel,
+        negotiated,
+        log_level: Mutex::default(),
+        unsubscribing: Arc::default(),
+        _closer: closer,
+    })
+}
+
+/// Updates what is known of the server's protocol after a handshake in `variant` succeeded.
+fn remember(
+    connector: &Connector,
+    variant: Variant,
+    options: &ConnectOptions,
+    refused_legacy: bool,
+) {
+    let mut known_protocol = connector.known_protocol.lock();
+    *known_protocol = match variant {
+        Variant::Sse => KnownProtocol::Sse,
+        Variant::Legacy if options.prefers_legacy => *known_protocol,
+        Variant::Legacy => KnownProtocol::Legacy,
+        Variant::Modern if refused_legacy || *known_protocol == KnownProtocol::ModernOnly => {
+            KnownProtocol::ModernOnly
+        }
+        Variant::Modern => KnownProtocol::Modern,
+    };
+}
+
+/// Turns a handshake's failure into the one that callers see. Whatever went wrong in the
+/// handshake, no caller's request was sent.
+fn connect_failure(connector: &Connector, failure: Failure) -> Failure {
+    let is_specific = matches!(
+        failure.code,
+        FailureCode::AuthRequired | FailureCode::RateLimited
+    );
+    let code = if is_specific {
+        failure.code
+    } else {
+        FailureCode::ServerUnavailable
+    };
+    Failure {
+        retry_after: failure.retry_after,
+        ..Failure::not_sent(code, connector.redact(&failure.cause))
+    }
+}
+
+/// Chooses which error to report when every attempt has failed.
+///
+/// A refusal may only mean that the era was wrong, so a handshake that broke off says more. Among
+/// errors of one kind, the legacy era's is the plainest.
+fn most_informative(errors: Vec<(Variant, HandshakeError)>) -> HandshakeError {
+    let best = errors.into_iter().min_by_key(|(variant, error)| {
+        let is_refusal = matches!(error, HandshakeError::Refused(_));
+        (is_refusal, *variant != Variant::Legacy)
+    });
+    let (_, error) = best.expect("there is always an attempt");
+    error
+}

@@ -1,0 +1,144 @@
+//! The state of one session with a remote server, and the headers that its requests carry.
+
+use std::sync::{Arc, OnceLock};
+
+use http::header::{ACCEPT, CONTENT_TYPE};
+use http::{HeaderMap, HeaderValue, Method};
+use url::Url;
+
+use crate::backend::{ConnectOptions, Connector};
+use crate::config::Remote;
+use crate::http::client::Target;
+use crate::wire::{Failure, Message, Revision, headers};
+
+/// A combination of era and transport in which a server may be spoken to.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Variant {
+    Modern,
+    Legacy,
+    /// HTTP+SSE: replies come on one standing stream, and requests go to the address that the
+    /// stream names.
+    Sse,
+}
+
+/// The state of one session with a remote server.
+pub struct Http {
+    pub(super) variant: Variant,
+    pub(super) target: Target,
+    /// Where POSTs go, if an `endpoint` event or a redirect has said so.
+    pub(super) endpoint: OnceLock<Box<Target>>,
+    /// The configured headers, and the credentials of a session that belongs to one caller.
+    pub(super) fixed_headers: HeaderMap,
+    pub(super) session_id: OnceLock<HeaderValue>,
+    pub revision: OnceLock<Revision>,
+}
+
+impl Http {
+    /// Prepares a session with a remote server. Nothing is sent yet.
+    pub fn new(
+        connector: &Connector,
+        remote: &Remote,
+        options: &ConnectOptions,
+        variant: Variant,
+    ) -> Result<Arc<Self>, Failure> {
+        let mut fixed_headers = remote.headers.clone();
+        for (header, value) in &options.credentials {
+            fixed_headers.insert(&header.name, value.clone());
+        }
+        // A legacy session learns its revision from the reply to `initialize`.
+        let revision = if variant == Variant::Modern {
+            OnceLock::from(Revision::MODERN)
+        } else {
+            OnceLock::new()
+        };
+        Ok(Arc::new(Self {
+            variant,
+            target: target(connector, &remote.url)?,
+            endpoint: OnceLock::new(),
+            fixed_headers,
+            session_id: OnceLock::new(),
+            revision,
+        }))
+    }
+
+    /// Whether the session is of the kind that has a GET stream and ends with a DELETE.
+    pub fn has_standing_stream(&self) -> bool {
+        self.variant == Variant::Legacy
+    }
+
+    pub fn is_modern(&self) -> bool {
+        self.variant == Variant::Modern
+    }
+
+    pub(super) fn endpoint(&self) -> &Target {
+        self.endpoint.get().map_or(&self.target, Box::as_ref)
+    }
+
+    /// Adds the headers that repeat a modern request's method and the name of its subject.
+    pub fn add_mirrored_headers(&self, message: &Message, extra: &mut HeaderMap) {
+        if self.is_modern()
+            && let Message::Request(request) = message
+        {
+            extra.insert(headers::METHOD, headers::encode(request.method.as_ref()));
+            let subject = request
+                .method
+                .subject_key()
+                .and_then(|key| request.params.str(key));
+            if let Some(subject) = subject {
+                extra.append(headers::NAME, headers::encode(&subject));
+            }
+        }
+    }
+
+    /// Returns the headers for one HTTP request. Those in `extra` replace the session's own.
+    pub(super) fn headers(&self, method: &Method, extra: &HeaderMap) -> HeaderMap {
+        const STANDARD_HEADERS: usize = 8;
+        let mut all =
+            HeaderMap::with_capacity(STANDARD_HEADERS + self.fixed_headers.len() + extra.len());
+        if method == Method::POST {
+            all.insert(
+                CONTENT_TYPE,
+                const { HeaderValue::from_static(headers::JSON) },
+            );
+        }
+        if let Some(id) = self.session_id.get() {
+            all.insert(headers::SESSION_ID, id.clone());
+        }
+        if let Some(revision) = self.revision.get() {
+            let version = HeaderValue::from_static(revision.as_str());
+            all.insert(headers::PROTOCOL_VERSION, version);
+        }
+        for (name, value) in self.fixed_headers.iter().chain(extra) {
+            all.insert(name, value.clone());
+        }
+        let accept = if method == Method::GET {
+            headers::EVENT_STREAM
+        } else {
+            headers::ACCEPT_BOTH
+        };
+        all.insert(ACCEPT, HeaderValue::from_static(accept));
+        all
+    }
+
+    /// Keeps the session id from a legacy server's response to `initialize`.
+    pub(super) fn remember_session_id(&self, response_headers: &HeaderMap) {
+        // The revision is unknown only until the reply to `initialize`.
+        if self.variant == Variant::Legacy
+            && self.revision.get().is_none()
+            && let Some(id) = response_headers.get(headers::SESSION_ID)
+        {
+            // The id is copied, because a clone would keep the HTTP connection's whole read buffer
+            // alive for as long as the session lives.
+            self.session_id
+                .get_or_init(|| HeaderValue::from_bytes(id.as_bytes()).unwrap_or(id.clone()));
+        }
+    }
+}
+
+pub(super) fn target(connector: &Connector, url: &Url) -> Result<Target, Failure> {
+    connector
+        .services
+        .http_client
+        .target(url)
+        .map_err(|error| Failure::unavailable(error.to_string()))
+}

@@ -1,0 +1,91 @@
+//! What a server sends other than replies: notifications, and its own requests to a client.
+
+use tokio::sync::mpsc;
+use tokio_util::sync::CancellationToken;
+
+use crate::wire::{ErrorCode, Json, Method, Object, Reply, meta};
+
+/// A message that a server sends before its reply, or outside of any request.
+pub enum ServerMessage {
+    Notification(Method, Object),
+    Request(ServerRequest),
+}
+
+/// A server's request for elicitation, sampling or roots.
+///
+/// The first answer to any clone counts. If all clones are dropped unanswered, the server gets an
+/// error, so it is never left waiting.
+#[derive(Clone)]
+pub struct ServerRequest {
+    pub method: Method,
+    pub params: Object,
+    answer: mpsc::Sender<Reply>,
+}
+
+impl ServerRequest {
+    /// Returns the request to pass on, and the future of its answer. Dropping that future withdraws
+    /// the request.
+    ///
+    /// A proxy that drains takes no more answers from clients. So the drain refuses every open
+    /// request, wherever it is by then, and a request that comes later is not passed on at all.
+    pub fn open(
+        method: Method,
+        params: Object,
+        draining: &CancellationToken,
+    ) -> (Option<Self>, impl Future<Output = Reply> + use<>) {
+        let (answer, mut answers) = mpsc::channel(1);
+        let request = Self {
+            method,
+            params,
+            answer,
+        };
+        let request = (!draining.is_cancelled()).then_some(request);
+        let draining = draining.clone();
+        let answer = async move {
+            match draining.run_until_cancelled(answers.recv()).await {
+                Some(Some(reply)) => reply,
+                Some(None) => {
+                    let message = "No client is there to answer this request.";
+                    Reply::error(ErrorCode::INTERNAL_ERROR, message)
+                }
+                None => refusal("The proxy is shutting down."),
+            }
+        };
+        (request, answer)
+    }
+
+    pub fn answer(self, reply: Reply) {
+        let _ = self.answer.try_send(reply);
+    }
+
+    pub fn refuse(self, reason: &'static str) {
+        self.answer(refusal(reason));
+    }
+
+    /// Whether a client that has declared these capabilities can answer the request.
+    pub fn fits(&self, capabilities: &Json) -> bool {
+        meta::can_answer(capabilities, &self.method, &self.params)
+    }
+
+    /// Returns the request if a client with these capabilities can answer it.
+    pub fn refuse_unless_declared(self, capabilities: &Json) -> Option<Self> {
+        if self.fits(capabilities) {
+            return Some(self);
+        }
+        self.refuse("The client has not declared the capability that this request needs.");
+        None
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        !self.answer.is_closed()
+    }
+
+    /// Completes when nobody waits for the answer any more.
+    pub async fn withdrawn(&self) {
+        self.answer.closed().await;
+    }
+}
+
+fn refusal(reason: &'static str) -> Reply {
+    Reply::error(ErrorCode::METHOD_NOT_FOUND, reason)
+}

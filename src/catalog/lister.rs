@@ -1,0 +1,176 @@
+//! One listing of one server: lease a session, read the lists, publish them and save them.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use super::discovery::Status;
+use super::listing::{ListError, ListOutcome, ListPlan, Listing};
+use super::{Catalog, Server, pins, saved};
+use crate::backend::RequestOptions;
+use crate::pool::{Lease, LeaseKind, Upstream};
+use crate::telemetry::metrics::Phase;
+use crate::wire::{Failure, FailureCode, ListKind};
+
+/// Unchanged lists are saved at most this often, so that a short `ttlMs` doesn't wear the disk.
+const SAVE_INTERVAL: Duration = Duration::from_secs(60);
+
+pub struct Lister {
+    catalog: Arc<Catalog>,
+    upstream: Arc<Upstream>,
+    /// The lists beside the tools that are worth asking for.
+    extras: Vec<ListKind>,
+    is_demanded: bool,
+    /// Whether the lists are older than `catalogTtl`.
+    is_overdue: bool,
+    is_due_for_saving: bool,
+}
+
+pub enum ListingEnd {
+    Listed(ListingReport),
+    /// The pool is full, and the lists are not worth closing another session for.
+    Skipped,
+    /// No session could be opened. The upstream is cooling off.
+    Unreachable,
+    Failed(Failure),
+}
+
+pub struct ListingReport {
+    pub listed_at: SystemTime,
+    pub server_ttl: Option<Duration>,
+    /// The lists beside the tools that could not be read.
+    pub failed: Vec<ListKind>,
+    pub is_session_lost: bool,
+}
+
+impl Lister {
+    pub fn new(
+        catalog: &Arc<Catalog>,
+        upstream: &Arc<Upstream>,
+        status: &Status,
+        is_demanded: bool,
+    ) -> Self {
+        let config = upstream.config.load();
+        Self {
+            catalog: catalog.clone(),
+            upstream: upstream.clone(),
+            extras: status.list_backoffs.worth_trying(&config),
+            is_demanded,
+            is_overdue: status.is_older_than(config.catalog_ttl),
+            is_due_for_saving: status.listed_at.is_none() || status.is_older_than(SAVE_INTERVAL),
+        }
+    }
+
+    pub async fn run(self) -> ListingEnd {
+        let upstream = &self.upstream;
+        let Some(server) = self.catalog.published_server(upstream.name()) else {
+            return ListingEnd::Skipped;
+        };
+        let is_needed = self.is_demanded || !server.is_listed() || server.config.required;
+        let kind = if is_needed || self.is_overdue {
+            LeaseKind::KeepOpen
+        } else {
+            LeaseKind::Optional
+        };
+        let key = upstream.default_session_key();
+        let lease = match self.catalog.pool.lease(upstream, &key, kind).await {
+            Ok(lease) => lease,
+            Err(failure) if failure.code == FailureCode::Overloaded && !is_needed => {
+                return ListingEnd::Skipped;
+            }
+            Err(failure) => return self.fail(&server, ListError::Failed(failure)),
+        };
+        let plan = ListPlan {
+            extras: self.extras.clone(),
+            before: server.listing.as_deref(),
+            are_tools_awaited: !server.is_listed(),
+        };
+        let outcome = read(&lease, upstream, RequestOptions::default(), plan).await;
+        drop(lease);
+        match outcome {
+            Ok(outcome) => ListingEnd::Listed(self.publish(&server, outcome).await),
+            Err(error) => self.fail(&server, error),
+        }
+    }
+
+    async fn publish(&self, server: &Server, outcome: ListOutcome) -> ListingReport {
+        let config = &server.config;
+        let services = &self.catalog.services;
+        let listed_at = SystemTime::now();
+        let listing = Arc::new(outcome.listing);
+        let is_new = server.listing.as_ref() != Some(&listing);
+        let new_pins = if config.pin && server.pins.is_none() {
+            pins::load(&services.store.pins, config, Some(&listing)).await
+        } else {
+            None
+        };
+        if is_new || new_pins.is_some() {
+            tracing::info!(
+                server = server.name(),
+                tools = listing.tools.len(),
+                "listed"
+            );
+            self.replace_listing(listing.clone(), new_pins);
+        }
+        if (is_new || self.is_due_for_saving) && !listing.is_per_caller(config) {
+            saved::save_in_background(services, &self.upstream.connector, listing, listed_at);
+        }
+        ListingReport {
+            listed_at,
+            server_ttl: outcome.ttl_ms.map(Duration::from_millis),
+            failed: outcome.failed.into_iter().map(|(kind, _)| kind).collect(),
+            is_session_lost: outcome.is_session_lost,
+        }
+    }
+
+    fn fail(&self, server: &Server, error: ListError) -> ListingEnd {
+        // Callers may fare better with their own credentials. An empty listing lets them try.
+        let forwards_headers = !server.config.forward_headers.is_empty();
+        if error.wants_credentials() && forwards_headers && !server.is_listed() {
+            self.replace_listing(Arc::default(), None);
+        }
+        if self.upstream.cool_off_remaining().is_some() {
+            return ListingEnd::Unreachable;
+        }
+        let mut failure = error.into_failure();
+        failure.cause = self.upstream.connector.redact(&failure.cause);
+        tracing::warn!(server = server.name(), "can't list: {failure}");
+        ListingEnd::Failed(failure)
+    }
+
+    fn replace_listing(&self, listing: Arc<Listing>, new_pins: Option<Arc<pins::Pins>>) {
+        self.catalog
+            .replace_server(&self.upstream, |server, max_name_length| {
+                let pins = new_pins.or(server.pins.clone());
+                server.with_lists(Some(listing), pins, max_name_length)
+            });
+    }
+}
+
+/// Reads a session's lists within `connectTimeout`.
+pub async fn read(
+    lease: &Lease,
+    upstream: &Upstream,
+    options: RequestOptions<'_>,
+    plan: ListPlan<'_>,
+) -> Result<ListOutcome, ListError> {
+    let read = plan
+        .read(lease, options, upstream.config.load().connect_timeout)
+        .await;
+    if let Err(ListError::Failed(Failure {
+        code: FailureCode::ToolTimeout,
+        ..
+    })) = read
+    {
+        upstream.metrics.timed_out(Phase::List);
+        lease.request_probe();
+    }
+    for (kind, failure) in read.iter().flat_map(|reading| &reading.failed) {
+        let cause = upstream.connector.redact(&failure.cause);
+        tracing::warn!(
+            server = upstream.name(),
+            "can't list its {}: {cause}",
+            kind.key()
+        );
+    }
+    read
+}

@@ -1,0 +1,78 @@
+//! The lists that are kept in the store, so that a new process can serve them without starting
+//! any server.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use super::listing::Listing;
+use crate::backend::{Connector, KnownProtocol};
+use crate::config::ServerConfig;
+use crate::services::Services;
+use crate::store::Table;
+
+/// This is the stored format.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct SavedListing {
+    /// A fingerprint of how the server was reached. The lists are void if that has changed.
+    connection: String,
+    /// Seconds since the Unix epoch.
+    listed_at: u64,
+    #[serde(rename = "speaks")]
+    protocol: KnownProtocol,
+    listing: Arc<Listing>,
+}
+
+/// What a saved listing tells beside the lists.
+pub struct SavedMetadata {
+    pub protocol: KnownProtocol,
+    pub listed_at: SystemTime,
+}
+
+impl SavedListing {
+    pub fn if_valid_for(&self, config: &ServerConfig) -> Option<(Arc<Listing>, SavedMetadata)> {
+        if config.connection()?.fingerprint() != self.connection {
+            return None;
+        }
+        let since_epoch = Duration::from_secs(self.listed_at);
+        let metadata = SavedMetadata {
+            protocol: self.protocol,
+            listed_at: SystemTime::UNIX_EPOCH.checked_add(since_epoch)?,
+        };
+        Some((self.listing.clone(), metadata))
+    }
+}
+
+/// Returns the saved listings by server name. Without a store there are none.
+pub async fn load_all(listings: &Table) -> HashMap<String, SavedListing> {
+    listings.all().await.into_iter().flatten().collect()
+}
+
+/// No client waits for the disk, but the proxy's shutdown does.
+pub fn save_in_background(
+    services: &Services,
+    connector: &Connector,
+    listing: Arc<Listing>,
+    listed_at: SystemTime,
+) {
+    if services.store.error().is_some() {
+        return;
+    }
+    let since_epoch = listed_at.duration_since(SystemTime::UNIX_EPOCH);
+    let saved = SavedListing {
+        connection: connector.connection.fingerprint(),
+        listed_at: since_epoch.unwrap_or_default().as_secs(),
+        protocol: *connector.known_protocol.lock(),
+        listing,
+    };
+    let listings = services.store.listings.clone();
+    let server = connector.name.clone();
+    services.tasks.spawn(async move {
+        if let Err(error) = listings.put(&server, &saved).await {
+            tracing::warn!(server, "can't save its lists: {error}");
+        }
+    });
+}

@@ -1,0 +1,97 @@
+//! The settings and all the servers at one moment.
+
+use std::collections::HashMap;
+use std::sync::{Arc, OnceLock};
+
+use super::{Server, View};
+use crate::config::{Profile, Settings};
+
+/// A snapshot never changes. Any change makes a new one, so a reader needs no lock.
+pub struct Snapshot {
+    pub settings: Arc<Settings>,
+    pub servers: Vec<Arc<Server>>,
+    /// Whether this is the snapshot from before the first reconcile.
+    pub(super) is_blank: bool,
+    /// Each profile's view, which is built when it is first asked for.
+    views: HashMap<Arc<str>, OnceLock<Arc<View>>>,
+}
+
+impl Snapshot {
+    pub(super) fn new(settings: Arc<Settings>, servers: Vec<Arc<Server>>) -> Arc<Self> {
+        let profiles = settings.profiles.keys();
+        let views = profiles
+            .map(|name| (name.clone(), OnceLock::new()))
+            .collect();
+        Arc::new(Self {
+            settings,
+            servers,
+            is_blank: false,
+            views,
+        })
+    }
+
+    pub(super) fn blank(settings: Arc<Settings>) -> Self {
+        Self {
+            settings,
+            servers: Vec::new(),
+            is_blank: true,
+            views: HashMap::new(),
+        }
+    }
+
+    pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
+        self.servers.iter().find(|server| server.name() == name)
+    }
+
+    /// What a profile is served. A profile that has just been removed is served nothing.
+    pub fn view(&self, profile: &str) -> Arc<View> {
+        let max_name_length = self.settings.max_tool_name_length;
+        let Some(view) = self.views.get(profile) else {
+            return View::new(&[], &Profile::default(), max_name_length);
+        };
+        let build = || {
+            View::new(
+                &self.servers,
+                &self.settings.profiles[profile],
+                max_name_length,
+            )
+        };
+        view.get_or_init(build).clone()
+    }
+
+    /// A view of everything, whatever the profiles say. It is built anew each time.
+    pub fn whole_view(&self) -> Arc<View> {
+        let max_name_length = self.settings.max_tool_name_length;
+        View::new(&self.servers, &Profile::default(), max_name_length)
+    }
+
+    /// Whether a server that the proxy started with has yet to give its first answer.
+    pub fn is_in_first_discovery(&self) -> bool {
+        let mut discoveries = self.servers.iter().flat_map(|server| &server.discovery);
+        discoveries.any(|discovery| discovery.delays_readiness && discovery.is_awaited())
+    }
+
+    pub fn has_required_servers(&self) -> bool {
+        self.servers
+            .iter()
+            .filter(|server| server.config.required && server.config.is_enabled())
+            .all(|server| server.is_up())
+    }
+
+    /// Logs the items that have lost their name to another server's item since `before`.
+    pub(super) fn report_name_clashes(&self, before: &Self) {
+        const MAX_REPORTED: usize = 50;
+        // Only unprefixed servers can take each other's names, and finding out costs a whole view.
+        let is_unprefixed =
+            |server: &&Arc<Server>| server.config.prefix.is_none() && server.is_listed();
+        if self.servers.iter().filter(is_unprefixed).count() < 2 {
+            return;
+        }
+        let known = &before.whole_view().left_out;
+        let view = self.whole_view();
+        let new = view.left_out.iter().filter(|clash| !known.contains(clash));
+        for (server, item) in new.take(MAX_REPORTED) {
+            item.report(server);
+        }
+    }
+}

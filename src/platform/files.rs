@@ -1,0 +1,70 @@
+//! File permissions, file times and the limit on open files.
+
+use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::io;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+use rustix::fs::{self, Mode, OFlags};
+use rustix::process::{self, Resource, Rlimit};
+
+const PRIVATE_FILE: u32 = 0o600;
+const PRIVATE_FOLDER: u32 = 0o700;
+
+/// Creates a folder and its missing parents, for their owner alone.
+pub fn create_private_folder(path: &Path) -> io::Result<()> {
+    DirBuilder::new()
+        .recursive(true)
+        .mode(PRIVATE_FOLDER)
+        .create(path)
+}
+
+/// Opens a file, and creates it for its owner alone if it is missing.
+pub fn open_private(path: &Path) -> io::Result<File> {
+    OpenOptions::new()
+        .create(true)
+        .append(true)
+        .mode(PRIVATE_FILE)
+        .open(path)
+}
+
+/// Takes every permission on a file or folder away from all but its owner.
+pub fn make_private(path: &Path) -> io::Result<()> {
+    let mode = if path.is_dir() {
+        PRIVATE_FOLDER
+    } else {
+        PRIVATE_FILE
+    };
+    std::fs::set_permissions(path, Permissions::from_mode(mode))
+}
+
+/// Opens a log file like [`open_private`], but fails on a named pipe that nobody reads instead of
+/// waiting for a reader.
+pub fn open_to_append(path: &Path) -> io::Result<File> {
+    let flags =
+        OFlags::WRONLY | OFlags::CREATE | OFlags::APPEND | OFlags::CLOEXEC | OFlags::NONBLOCK;
+    let file = fs::open(path, flags, Mode::RUSR | Mode::WUSR)?;
+    // Writes may block again, now that it is open.
+    fs::fcntl_setfl(&file, OFlags::APPEND)?;
+    Ok(file.into())
+}
+
+/// When a file was last written, renamed or copied. Unlike its modification time, this can't be
+/// carried over from another file.
+pub fn changed_at(metadata: &Metadata) -> Option<SystemTime> {
+    let seconds = metadata.ctime().try_into().ok()?;
+    let nanoseconds = metadata.ctime_nsec().try_into().ok()?;
+    SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))
+}
+
+/// The usual soft limit of 1024 descriptors is less than a full pool needs.
+pub fn raise_descriptor_limit() {
+    // Children inherit the limit, and some loop over every descriptor that it allows.
+    const ENOUGH: u64 = 65_536;
+    let limit = process::getrlimit(Resource::Nofile);
+    if limit.current.is_some_and(|current| current < ENOUGH) {
+        let current = Some(limit.maximum.map_or(ENOUGH, |maximum| maximum.min(ENOUGH)));
+        let _ = process::setrlimit(Resource::Nofile, Rlimit { current, ..limit });
+    }
+}

@@ -1,0 +1,14 @@
+//! Everything that depends on the operating system. No other module uses a Unix API.
+
+pub mod files;
+pub mod init;
+pub mod net;
+pub mod process;
+pub mod signals;
+pub mod stdio;
+
+pub fn random<const N: usize>() -> [u8; N] {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes).expect("the operating system has a source of randomness");
+    bytes
+}

@@ -1,0 +1,185 @@
+//! The one place that launches other programs, and ends them.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::process::{ExitStatus, Stdio};
+use std::time::Duration;
+
+use rustix::process::{self, Pid, Signal};
+use tokio::net::unix::pipe;
+use tokio::process::{Child, Command};
+use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::timeout;
+
+/// The program that opens a URL in the user's browser.
+pub const OPENER: &str = if cfg!(target_os = "macos") {
+    "open"
+} else {
+    "xdg-open"
+};
+
+/// The wait after EOF, and again after SIGTERM. Both waits and the SIGKILL fit in five seconds.
+const GRACE: Duration = Duration::from_secs(2);
+const KILL_WAIT: Duration = Duration::from_millis(250);
+const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+pub type Stdin = pipe::Sender;
+pub type Stdout = tokio::process::ChildStdout;
+pub type Stderr = tokio::process::ChildStderr;
+
+/// What to launch.
+pub struct LaunchSpec {
+    pub program: PathBuf,
+    pub args: Vec<String>,
+    /// The process's whole environment. Of two variables with one name, the later wins.
+    pub env: Vec<(OsString, OsString)>,
+    pub cwd: Option<PathBuf>,
+}
+
+pub struct Pipes {
+    pub stdin: Stdin,
+    pub stdout: Stdout,
+    pub stderr: Stderr,
+}
+
+/// A child and its descendants. Whatever is left of them is killed on drop.
+pub struct Process {
+    child: Child,
+    /// `None` once the group is gone, because another process may then get its id.
+    group: Option<Pid>,
+}
+
+/// Starts a program in a process group of its own. On Linux it also dies if the proxy is killed.
+///
+/// The kernel sends that signal when the spawning *thread* ends. So call this from the runtime's
+/// own threads, and never from its blocking pool.
+pub fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
+    let mut command = Command::new(&spec.program);
+    command
+        .args(&spec.args)
+        .env_clear()
+        .envs(spec.env.iter().cloned())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0)
+        .kill_on_drop(true);
+    if let Some(cwd) = &spec.cwd {
+        command.current_dir(cwd);
+    }
+    #[cfg(target_os = "linux")]
+    die_with_proxy(&mut command);
+
+    let mut child = command.spawn()?;
+    let missing = io::ErrorKind::BrokenPipe;
+    let stdin = child.stdin.take().ok_or(missing)?;
+    let pipes = Pipes {
+        stdin: Stdin::from_owned_fd(stdin.into_owned_fd()?)?,
+        stdout: child.stdout.take().ok_or(missing)?,
+        stderr: child.stderr.take().ok_or(missing)?,
+    };
+    let group = child.id().and_then(|id| Pid::from_raw(id.try_into().ok()?));
+    Ok((Process { child, group }, pipes))
+}
+
+#[cfg(target_os = "linux")]
+fn die_with_proxy(command: &mut Command) {
+    let proxy = process::getpid();
+    let request_signal = move || {
+        process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        // The proxy may have died before the request took effect.
+        if process::getppid() == Some(proxy) {
+            Ok(())
+        } else {
+            Err(io::ErrorKind::Interrupted.into())
+        }
+    };
+    // SAFETY: between fork and exec the closure makes two system calls, and it neither allocates
+    // nor locks.
+    #[allow(unsafe_code)]
+    unsafe {
+        command.pre_exec(request_signal)
+    };
+}
+
+/// Starts a program that the proxy neither talks to nor waits for, such as a browser.
+pub fn launch_detached(program: &str, args: impl IntoIterator<Item = String>) -> io::Result<()> {
+    Command::new(program)
+        .args(args)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null())
+        .spawn()?;
+    Ok(())
+}
+
+impl Process {
+    pub fn id(&self) -> Option<u32> {
+        self.child.id()
+    }
+
+    /// Waits for the child itself to exit. This is cancel safe.
+    pub async fn exited(&mut self) {
+        let _ = self.child.wait().await;
+    }
+
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().ok().flatten()
+    }
+
+    /// Ends the whole group: first by waiting, then with SIGTERM, and last with SIGKILL.
+    ///
+    /// Close its stdin first, since that is what asks a server to exit.
+    pub async fn shut_down(mut self) {
+        let _ = timeout(GRACE, self.exited()).await;
+        self.signal_group(Signal::TERM);
+        let _ = timeout(GRACE, self.group_exited()).await;
+        self.kill_group();
+        let _ = timeout(KILL_WAIT, self.child.kill()).await;
+    }
+
+    async fn group_exited(&mut self) {
+        self.exited().await;
+        while let Some(group) = self.group {
+            match process::test_kill_process_group(group) {
+                Ok(()) => tokio::time::sleep(EXIT_POLL_INTERVAL).await,
+                Err(_) => self.group = None,
+            }
+        }
+    }
+
+    fn signal_group(&mut self, signal: Signal) {
+        if let Some(group) = self.group
+            && process::kill_process_group(group, signal).is_err()
+        {
+            self.group = None;
+        }
+    }
+
+    fn kill_group(&mut self) {
+        self.signal_group(Signal::KILL);
+        self.group = None;
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill_group();
+    }
+}
+
+/// Lets a pipe take a large message without waking both ends for every 64 KiB. Keep the permit for
+/// as long as the pipe is open.
+///
+/// Only a few pipes get this, because past 64 MiB in all, Linux shrinks every new pipe of the user.
+pub fn widen_pipe(pipe: impl AsFd) -> Option<SemaphorePermit<'static>> {
+    static WIDE_PIPES: Semaphore = Semaphore::const_new(8);
+    let permit = WIDE_PIPES.try_acquire().ok()?;
+    #[cfg(target_os = "linux")]
+    let _ = rustix::pipe::fcntl_setpipe_size(pipe, 1 << 20);
+    #[cfg(not(target_os = "linux"))]
+    let _ = pipe;
+    Some(permit)
+}

@@ -1,0 +1,120 @@
+//! The second step of a call: a call with an idempotency key runs once, however often it is asked
+//! for.
+//!
+//! Such a call runs in a task of its own. Every request with its key, the first one included, only
+//! waits for that task.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+use tracing::Instrument;
+
+use super::authorize::AuthorizedCall;
+use super::error::CallError;
+use super::record::CallRecorder;
+use super::tool_call::ToolCall;
+use crate::relay::context::RequestContext;
+use crate::relay::forward::Stop;
+use crate::relay::idempotency::{Claim, EarlierCall, IdempotencyKey, IdempotentCall};
+use crate::telemetry::metrics::Phase;
+use crate::wire::{Failure, FailureCode, Outcome, Reply, RpcError};
+
+/// When to come back if the table of keys is full.
+const FULL_TABLE_RETRY: Duration = Duration::from_secs(30);
+
+pub enum Attempt {
+    /// The call has not been asked for before. It may or may not have a key.
+    First(Option<Box<IdempotencyKey>>),
+    Retry(EarlierCall),
+}
+
+pub fn deduplicate(
+    request: &RequestContext,
+    call: &ToolCall,
+    recorder: &mut CallRecorder<'_>,
+) -> Result<Attempt, RpcError> {
+    let Some(key) = IdempotencyKey::read(&request.caller.id, &call.name, &call.params)? else {
+        return Ok(Attempt::First(None));
+    };
+    let Some(earlier) = request.relay.idempotency.find(&key) else {
+        return Ok(Attempt::First(Some(Box::new(key))));
+    };
+    tracing::debug!("its idempotency key is known");
+    if let Some(target) = earlier.target() {
+        recorder.set_target(target.clone());
+    }
+    Ok(Attempt::Retry(earlier))
+}
+
+/// Starts the call in a task of its own, and waits for it.
+pub async fn execute_once(
+    request: &RequestContext,
+    key: Box<IdempotencyKey>,
+    mut call: AuthorizedCall,
+) -> Result<Reply, CallError> {
+    let (outbox, messages) = mpsc::channel(request.outbox.max_capacity());
+    let idempotent_call = IdempotentCall::new(
+        call.route.target(),
+        call.route.server.config.call_timeout,
+        &request.caller.capabilities,
+        messages,
+    );
+    match request.relay.idempotency.claim(&key, &idempotent_call) {
+        Claim::Granted => {}
+        // Another request with this key was authorized at the same time.
+        Claim::Taken(earlier) => return join(request, earlier).await,
+        Claim::TableFull => {
+            let cause = "too many idempotency keys are in use";
+            let failure = Failure::not_sent(FailureCode::Overloaded, cause);
+            return Err(failure.retry_after(FULL_TABLE_RETRY).into());
+        }
+    }
+    let detached_request = RequestContext {
+        relay: request.relay.clone(),
+        caller: request.caller.clone(),
+        id: request.id.clone(),
+        method: request.method.clone(),
+        outbox,
+        span: None,
+    };
+    // The span ends with this request, so the trace context is added before the task starts.
+    request.prepare_meta(&mut call.params);
+    let task = run_detached(detached_request, key, call, idempotent_call.clone());
+    request.relay.work.spawn(task.in_current_span());
+    Ok(wait_for(request, &idempotent_call).await?)
+}
+
+async fn run_detached(
+    request: RequestContext,
+    key: Box<IdempotencyKey>,
+    call: AuthorizedCall,
+    idempotent_call: Arc<IdempotentCall>,
+) {
+    let result = super::execute(&request, call, Some(&idempotent_call)).await;
+    request.relay.idempotency.finish(&key, &result);
+    idempotent_call.finish(result);
+}
+
+/// Gives a retry what became of the earlier call, and waits for that if it is still running.
+pub async fn join(request: &RequestContext, earlier: EarlierCall) -> Result<Reply, CallError> {
+    match earlier {
+        EarlierCall::Running(call) => Ok(wait_for(request, &call).await?),
+        EarlierCall::Finished(_, result) => Ok(result?),
+        EarlierCall::Different => Err(RpcError::invalid_params(
+            "This idempotency key has been used with another tool or other arguments.",
+        )
+        .into()),
+    }
+}
+
+async fn wait_for(request: &RequestContext, call: &IdempotentCall) -> Result<Reply, Failure> {
+    let waited = call.wait(&request.caller, &request.id, &request.outbox);
+    if let Some(result) = waited.await {
+        return result;
+    }
+    call.target.server.timed_out(Phase::Call);
+    let mut failure = Stop::CallTimeout(call.call_timeout).failure(Outcome::Unknown);
+    failure.cause += "; the call goes on, and the same idempotency key gets its result";
+    Err(failure)
+}

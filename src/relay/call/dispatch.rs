@@ -1,0 +1,40 @@
+//! The fourth step of a call: send it to its server, and wait for the reply.
+
+use super::authorize::AuthorizedCall;
+use crate::relay::context::RequestContext;
+use crate::relay::forward::{self, Outbound};
+use crate::relay::idempotency::IdempotentCall;
+use crate::relay::rewrite::Mount;
+use crate::wire::{Failure, Reply};
+
+/// The server gets its own name for the tool, and real paths. If it answers with a task, the
+/// client gets an id that routes back to this server.
+pub async fn dispatch(
+    request: &RequestContext,
+    call: AuthorizedCall,
+    mount: Option<&Mount>,
+    idempotent_call: Option<&IdempotentCall>,
+) -> Result<Reply, Failure> {
+    let AuthorizedCall {
+        route,
+        mut params,
+        headers,
+    } = call;
+    params.set("name", route.item.own_name.as_str());
+    if let Some(mount) = mount {
+        mount.rewrite_arguments(&mut params);
+    }
+    let outbound = Outbound {
+        server: &route.server,
+        params,
+        headers: &headers,
+        header_params: &route.item.header_params,
+        idempotent_call,
+    };
+    let mut reply = forward::send(request, outbound).await?;
+    if let Reply::Result(result) = &mut reply {
+        let task_ids = &request.relay.task_ids;
+        task_ids.rewrite_result(&route.server, &request.caller.id, result);
+    }
+    Ok(reply)
+}

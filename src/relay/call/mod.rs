@@ -1,0 +1,87 @@
+//! A tool call, as a pipeline of steps. Each step has a file.
+//!
+//! | Step | What it does |
+//! |---|---|
+//! | `resolve` | Finds the server that the tool's name leads to |
+//! | `deduplicate` | Gives a retry the result of the call that had its idempotency key |
+//! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
+//! | `dispatch` | Sends the call, at most once, and waits for the reply |
+//! | `transform` | Rewrites the paths and links in the result |
+//! | `record` | Tells the metrics, the trace and the audit log how the call ended |
+
+mod authorize;
+mod deduplicate;
+mod dispatch;
+mod error;
+mod record;
+mod resolve;
+mod search;
+mod tool_call;
+mod transform;
+
+use self::authorize::{AuthorizedCall, authorize};
+use self::deduplicate::{Attempt, deduplicate};
+use self::dispatch::dispatch;
+use self::error::CallError;
+use self::record::CallRecorder;
+use self::resolve::resolve;
+use self::tool_call::{CallKind, ToolCall};
+pub use self::transform::transform;
+use super::context::RequestContext;
+use super::idempotency::IdempotentCall;
+use super::rewrite::Mount;
+use crate::wire::{Failure, Object, Reply};
+
+/// Serves `tools/call`.
+pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
+    let call = match ToolCall::parse(request, params) {
+        Ok(call) => call,
+        Err(error) => return error.into(),
+    };
+    let mut recorder = CallRecorder::start(request, &call);
+    let result = match call.kind {
+        CallKind::Direct | CallKind::Wrapped => run_pipeline(request, call, &mut recorder).await,
+        CallKind::Search => Box::pin(search::answer(request, &call)).await,
+    };
+    recorder.finish(result)
+}
+
+async fn run_pipeline(
+    request: &RequestContext,
+    call: ToolCall,
+    recorder: &mut CallRecorder<'_>,
+) -> Result<Reply, CallError> {
+    let resolution = resolve(request, &call, recorder).await?;
+
+    // A retry needs no route and passes no check, because a refusal would say that it had not run.
+    let key = match deduplicate(request, &call, recorder)? {
+        Attempt::First(key) => key,
+        Attempt::Retry(earlier) => return Box::pin(deduplicate::join(request, earlier)).await,
+    };
+    let route = resolution.into_route(request, &call, recorder)?;
+
+    let call = authorize(request, route, call.params).await?;
+
+    match key {
+        None => Ok(execute(request, call, None).await?),
+        Some(key) => Box::pin(deduplicate::execute_once(request, key, call)).await,
+    }
+}
+
+/// The steps that reach the server. With an idempotency key they run in a task of their own, so
+/// that they outlive a caller who gives up.
+async fn execute(
+    request: &RequestContext,
+    call: AuthorizedCall,
+    idempotent_call: Option<&IdempotentCall>,
+) -> Result<Reply, Failure> {
+    let server = call.route.server.clone();
+    let mount = Mount::new(request, &server);
+
+    let mut reply = dispatch(request, call, mount.as_ref(), idempotent_call).await?;
+
+    if let Reply::Result(result) = &mut reply {
+        transform(request, &server, mount, result).await;
+    }
+    Ok(reply)
+}

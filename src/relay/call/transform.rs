@@ -1,0 +1,24 @@
+//! The fifth step of a call: edit a tool's result before the client sees it.
+//!
+//! The result of a task passes through here too, when the client fetches it.
+
+use crate::catalog::Server;
+use crate::relay::context::RequestContext;
+use crate::relay::rewrite::{LinkRewriter, Mount};
+use crate::wire::Object;
+
+/// Rewrites paths and resource links so that, when the client sends them back, they lead to the
+/// same file or server.
+pub async fn transform(
+    request: &RequestContext,
+    server: &Server,
+    mount: Option<Mount>,
+    result: &mut Object,
+) {
+    if let Some(mount) = mount {
+        Box::pin(mount.rewrite_result(result)).await;
+    }
+    if let Some(links) = LinkRewriter::if_needed(request, server) {
+        links.rewrite_tool_result(result);
+    }
+}

@@ -1,0 +1,54 @@
+//! Whom one request is from, and what they have declared.
+
+use std::sync::Arc;
+
+use http::HeaderMap;
+
+use super::state::Client;
+use crate::caller::CallerId;
+use crate::catalog::{ListRequester, Route};
+use crate::config::Globs;
+use crate::wire::meta::LogLevel;
+use crate::wire::{Era, Json, Object, Revision};
+
+pub struct Caller {
+    pub id: CallerId,
+    pub revision: Revision,
+    pub capabilities: Json,
+    /// The least severe log messages that the caller wants.
+    pub log_level: Option<LogLevel>,
+    /// `None` for a modern request over HTTP, which stands alone.
+    pub client: Option<Arc<Client>>,
+    /// The globs in `X-Mcp-Tools`, with which a caller hides some of its profile's tools.
+    pub tool_filter: Option<Arc<Globs>>,
+    pub headers: HeaderMap,
+}
+
+impl Caller {
+    pub fn era(&self) -> Era {
+        self.revision.era()
+    }
+
+    pub fn as_list_requester(&self) -> ListRequester<'_> {
+        ListRequester {
+            id: &self.id,
+            era: self.era(),
+            headers: &self.headers,
+        }
+    }
+
+    pub fn may_see_tool(&self, route: &Route) -> bool {
+        let filter = self.tool_filter.as_ref();
+        filter.is_none_or(|globs| route.matches(globs))
+    }
+
+    /// Whether the caller wants this log message. A modern caller wants none unless it names a
+    /// level.
+    pub fn wants_log(&self, params: &Object) -> bool {
+        let Some(least) = self.log_level else {
+            return self.era() == Era::Legacy;
+        };
+        let level: Option<LogLevel> = params.decode("level");
+        level.is_none_or(|level| level >= least)
+    }
+}

@@ -1,0 +1,183 @@
+//! Works out the [`Caller`] of a message, from its transport and its params.
+
+use std::sync::Arc;
+
+use http::HeaderName;
+use rmcp::model::ErrorData;
+use serde_json::json;
+
+use super::caller::Caller;
+use super::registry::ClientRegistry;
+use super::state::ClientTerms;
+use super::tool_filter::ToolFilterCache;
+use super::transport::{THREAD_HEADER, TOOLS_HEADER, TransportInfo, USER_HEADER};
+use crate::caller::CallerId;
+use crate::pool::Scope;
+use crate::wire::{ErrorCode, Json, Object, Revision, RpcError, era, meta, same_key};
+
+/// The params on which the proxy bases a decision.
+const INSPECTED_KEYS: [&str; 4] = [
+    "arguments",
+    meta::META,
+    era::REQUEST_STATE,
+    era::INPUT_RESPONSES,
+];
+
+/// The longest name of a user or a thread.
+const MAX_NAME_BYTES: usize = 256;
+
+pub struct Identifier {
+    clients: Arc<ClientRegistry>,
+    tool_filters: ToolFilterCache,
+}
+
+impl Identifier {
+    pub fn new(clients: Arc<ClientRegistry>) -> Self {
+        Self {
+            clients,
+            tool_filters: ToolFilterCache::default(),
+        }
+    }
+
+    /// A request that names its protocol version is modern. Any other is on the terms of its
+    /// client's `initialize`.
+    pub fn identify(&self, transport: TransportInfo, params: &Object) -> Result<Caller, RpcError> {
+        check_keys(params)?;
+        let version = meta::get(params, meta::PROTOCOL_VERSION);
+        let terms = match (version, initialized_terms(&transport)) {
+            (None, Some(terms)) => terms,
+            (version, _) => modern_terms(version, params)?,
+        };
+        self.caller(transport, params, terms)
+    }
+
+    /// For what carries no version or capabilities: a notification, an early ping, or the opening
+    /// of a standing stream.
+    pub fn identify_without_terms(
+        &self,
+        transport: TransportInfo,
+        params: &Object,
+    ) -> Result<Caller, RpcError> {
+        let terms = initialized_terms(&transport).unwrap_or(ClientTerms {
+            revision: Revision::LAST_LEGACY,
+            capabilities: Json::EMPTY_OBJECT,
+            log_level: None,
+        });
+        self.caller(transport, params, terms)
+    }
+
+    fn caller(
+        &self,
+        transport: TransportInfo,
+        params: &Object,
+        terms: ClientTerms,
+    ) -> Result<Caller, RpcError> {
+        let user = match &transport.credential.user {
+            Some(user) => user.clone(),
+            None => scope_name(&transport, &USER_HEADER, params, meta::USER)?,
+        };
+        let thread = scope_name(&transport, &THREAD_HEADER, params, meta::THREAD)?;
+        let tool_filter = match transport.single_header(&TOOLS_HEADER)? {
+            Some(value) => Some(self.tool_filters.compile(value)?),
+            None => None,
+        };
+        // The sole client shares the default scope's sessions, so no server is started twice for it.
+        let client = transport.client.as_ref();
+        let one_of_many = client.filter(|client| !self.clients.is_sole(client));
+        let id = CallerId {
+            credential: transport.credential.id,
+            profile: transport.profile,
+            user,
+            thread,
+            client: one_of_many.map(|client| client.id),
+        };
+        Ok(Caller {
+            id,
+            revision: terms.revision,
+            capabilities: terms.capabilities,
+            log_level: terms.log_level,
+            client: transport.client,
+            tool_filter,
+            headers: transport.headers,
+        })
+    }
+}
+
+fn initialized_terms(transport: &TransportInfo) -> Option<ClientTerms> {
+    transport.client.as_ref()?.terms()
+}
+
+/// Refuses params that a server's parser could read differently from the proxy's.
+fn check_keys(params: &Object) -> Result<(), RpcError> {
+    let repeated_in_meta = || params.split(meta::META)?.ambiguous_key();
+    if let Some(key) = params.ambiguous_key().or_else(repeated_in_meta) {
+        let message = format!("The key {key:?} is given twice.");
+        return Err(RpcError::invalid_params(message));
+    }
+    // The proxy would not see `Arguments`, but a parser that ignores letter case would run them.
+    for key in params.keys() {
+        let is_disguised = |inspected: &&str| key != *inspected && same_key(key, inspected);
+        if INSPECTED_KEYS.iter().any(is_disguised) {
+            let message = format!("The key {key:?} is in the wrong letter case.");
+            return Err(RpcError::invalid_params(message));
+        }
+    }
+    Ok(())
+}
+
+fn modern_terms(version: Option<Json>, params: &Object) -> Result<ClientTerms, RpcError> {
+    let missing = |key| {
+        let message = format!("params._meta needs \"{key}\", or else send initialize first.");
+        RpcError::invalid_params(message)
+    };
+    let version = version
+        .as_ref()
+        .and_then(Json::as_str)
+        .ok_or_else(|| missing(meta::PROTOCOL_VERSION))?;
+    if version != Revision::MODERN.as_str() {
+        return Err(unsupported_version(&version));
+    }
+    let capabilities = meta::get(params, meta::CLIENT_CAPABILITIES)
+        .filter(Json::is_object)
+        .ok_or_else(|| missing(meta::CLIENT_CAPABILITIES))?;
+    let unknown_level = || RpcError::invalid_params("The log level is not known.");
+    let log_level = match meta::get(params, meta::LOG_LEVEL) {
+        Some(level) => Some(level.decode().ok_or_else(unknown_level)?),
+        None => None,
+    };
+    Ok(ClientTerms {
+        revision: Revision::MODERN,
+        capabilities,
+        log_level,
+    })
+}
+
+pub fn unsupported_version(requested: &str) -> RpcError {
+    let code = ErrorCode::UNSUPPORTED_PROTOCOL_VERSION;
+    let data = json!({"supported": Revision::supported(), "requested": requested});
+    ErrorData::new(code, "Unsupported protocol version", Some(data)).into()
+}
+
+/// Reads the user or the thread from its header, or else from `_meta`. An empty one counts as absent.
+fn scope_name(
+    transport: &TransportInfo,
+    header: &HeaderName,
+    params: &Object,
+    meta_key: &str,
+) -> Result<Arc<str>, RpcError> {
+    let name: Option<Arc<str>> = match transport.single_header(header)? {
+        Some(value) if !value.is_empty() => str::from_utf8(value.as_bytes()).ok().map(Arc::from),
+        _ => match meta::get(params, meta_key) {
+            Some(value) if !matches!(value.text(), "null" | "\"\"") => {
+                value.as_str().map(Arc::from)
+            }
+            _ => return Ok(Scope::default_name()),
+        },
+    };
+    name.filter(|name| name.len() <= MAX_NAME_BYTES)
+        .ok_or_else(|| {
+            RpcError::invalid_params(format!(
+                "{header} and \"{meta_key}\" take text of up to {MAX_NAME_BYTES} bytes."
+            ))
+        })
+}

@@ -1,0 +1,306 @@
+//! A client with state between its requests: one that has a legacy session, or a connection of its
+//! own.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, oneshot};
+use tokio::time::Instant;
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::backend::{ServerMessage, ServerRequest};
+use crate::wire::meta::{self, LogLevel};
+use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision, RpcError};
+
+const MAX_SUBSCRIPTIONS: usize = 256;
+/// A client's capabilities travel in its session id, with every request.
+const MAX_CAPABILITY_BYTES: usize = 2048;
+
+/// A digest of each of the four lists, in the order of `ListKind::ALL`.
+pub type ListDigests = [u64; 4];
+
+/// What a client has declared: in each request if it is modern, and with `initialize` and
+/// `logging/setLevel` if it is legacy.
+#[derive(Clone)]
+pub struct ClientTerms {
+    pub revision: Revision,
+    pub capabilities: Json,
+    pub log_level: Option<LogLevel>,
+}
+
+pub struct Client {
+    pub id: u128,
+    state: Mutex<State>,
+}
+
+struct State {
+    /// The revision and the capabilities of its `initialize`.
+    initialized: Option<(Revision, Json)>,
+    log_level: Option<LogLevel>,
+    /// Its requests in flight, with their ids. Dropping a sender cancels the request. They are
+    /// keyed by a serial number, because some clients use one id twice at once.
+    requests: HashMap<u64, (Json, oneshot::Sender<()>)>,
+    /// Where its answers to server requests go, by the id that it was given.
+    awaited_answers: HashMap<u64, oneshot::Sender<Reply>>,
+    /// The task that keeps up each of its resource subscriptions, by URI.
+    subscriptions: HashMap<String, AbortOnDropHandle<()>>,
+    /// Its standing stream, for the messages that belong to no request.
+    stream: Option<mpsc::Sender<Message>>,
+    /// The lists as it last knew them.
+    known_lists: Option<ListDigests>,
+    last_seen: Instant,
+}
+
+/// Keeps a request where `notifications/cancelled` can find it.
+pub struct CancelHandle {
+    client: Arc<Client>,
+    serial: u64,
+    cancelled: oneshot::Receiver<()>,
+}
+
+fn next_serial() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+impl Client {
+    pub(super) fn new(id: u128, initialized: Option<(Revision, Json)>) -> Arc<Self> {
+        let state = State {
+            initialized,
+            log_level: None,
+            requests: HashMap::new(),
+            awaited_answers: HashMap::new(),
+            subscriptions: HashMap::new(),
+            stream: None,
+            known_lists: None,
+            last_seen: Instant::now(),
+        };
+        Arc::new(Self {
+            id,
+            state: Mutex::new(state),
+        })
+    }
+
+    /// Keeps what the client has declared in its `initialize` request.
+    pub fn initialize(&self, params: &Object) -> Result<(), RpcError> {
+        let version = params
+            .str("protocolVersion")
+            .ok_or_else(|| RpcError::invalid_params("initialize needs a protocolVersion."))?;
+        let requested = version.parse().unwrap_or(Revision::LAST_LEGACY);
+        let revision = requested.min(Revision::LAST_LEGACY);
+
+        let declared = params.object("capabilities").unwrap_or_default();
+        let capabilities = meta::portable_capabilities(declared.into_owned());
+        if capabilities.text().len() > MAX_CAPABILITY_BYTES {
+            return Err(RpcError::invalid_params(format!(
+                "The capabilities are longer than {MAX_CAPABILITY_BYTES} bytes."
+            )));
+        }
+        self.state.lock().initialized = Some((revision, capabilities));
+        Ok(())
+    }
+
+    /// `None` before the client's `initialize`.
+    pub fn terms(&self) -> Option<ClientTerms> {
+        let state = self.state.lock();
+        let (revision, capabilities) = state.initialized.clone()?;
+        Some(ClientTerms {
+            revision,
+            capabilities,
+            log_level: state.log_level,
+        })
+    }
+
+    pub fn revision(&self) -> Option<Revision> {
+        self.terms().map(|terms| terms.revision)
+    }
+
+    pub fn has_roots(&self) -> bool {
+        self.terms().is_some_and(|terms| {
+            meta::can_answer(&terms.capabilities, &Method::ListRoots, &Object::default())
+        })
+    }
+
+    pub fn set_log_level(&self, level: LogLevel) {
+        self.state.lock().log_level = Some(level);
+    }
+
+    /// Makes a request cancellable by its id, for as long as the handle lives.
+    pub fn track(self: &Arc<Self>, request_id: &Json) -> CancelHandle {
+        let serial = next_serial();
+        let (cancel, cancelled) = oneshot::channel();
+        let request = (request_id.clone(), cancel);
+        self.state.lock().requests.insert(serial, request);
+        CancelHandle {
+            client: self.clone(),
+            serial,
+            cancelled,
+        }
+    }
+
+    pub fn cancel(&self, request_id: &Json) {
+        let requests = &mut self.state.lock().requests;
+        requests.retain(|_, (id, _)| id != request_id);
+    }
+
+    /// Returns the message that puts a server request to this client, and sees to it that the
+    /// answer gets back to the server.
+    pub fn relay_request(self: &Arc<Self>, mut request: ServerRequest) -> Message {
+        let serial = next_serial();
+        let (sender, answer) = oneshot::channel();
+        self.state.lock().awaited_answers.insert(serial, sender);
+
+        let mut params = std::mem::take(&mut request.params);
+        // The legacy era requires an id for a URL elicitation, and the modern era has none.
+        if params.str("mode").as_deref() == Some("url") && !params.has("elicitationId") {
+            params.set("elicitationId", serial.to_string().as_str());
+        }
+        let message = Message::Request(Request {
+            id: Json::of(&serial),
+            method: request.method.clone(),
+            params,
+        });
+        tokio::spawn(self.clone().relay_answer(serial, request, answer));
+        message
+    }
+
+    /// Passes the client's answer to the server, or tells the client that none is wanted any more.
+    async fn relay_answer(
+        self: Arc<Self>,
+        serial: u64,
+        request: ServerRequest,
+        answer: oneshot::Receiver<Reply>,
+    ) {
+        tokio::select! {
+            answer = answer => {
+                if let Ok(reply) = answer {
+                    request.answer(reply);
+                }
+            }
+            () = request.withdrawn() => {
+                self.state.lock().awaited_answers.remove(&serial);
+                self.send(Message::Notification {
+                    method: Method::Cancelled,
+                    params: Object::default().with("requestId", Json::of(&serial)),
+                });
+            }
+        }
+    }
+
+    /// Takes the client's answer to a server request.
+    pub fn answer(&self, id: &Json, reply: Reply) {
+        let Some(serial) = id.as_own_id() else { return };
+        let sender = self.state.lock().awaited_answers.remove(&serial);
+        if let Some(sender) = sender {
+            let _ = sender.send(reply);
+        }
+    }
+
+    /// Sends a message on the standing stream. If there is none or it is full, a server request
+    /// is refused and anything else is dropped.
+    pub fn send(&self, message: Message) {
+        let serial = match &message {
+            Message::Request(request) => request.id.as_own_id(),
+            _ => None,
+        };
+        let mut state = self.state.lock();
+        let stream = state.stream.as_ref();
+        let is_sent = stream.is_some_and(|stream| stream.try_send(message).is_ok());
+        if !is_sent && let Some(serial) = serial {
+            state.awaited_answers.remove(&serial);
+        }
+    }
+
+    /// Passes on what a server has said for this client with no call in flight.
+    pub fn send_unsolicited(self: &Arc<Self>, message: ServerMessage) {
+        let Some(terms) = self.terms() else { return };
+        match message {
+            ServerMessage::Request(request) => {
+                if let Some(request) = request.refuse_unless_declared(&terms.capabilities) {
+                    self.send(self.relay_request(request));
+                }
+            }
+            ServerMessage::Notification(Method::Log, params)
+                if params.decode("level") < terms.log_level => {}
+            ServerMessage::Notification(method, params) => {
+                self.send(Message::Notification { method, params });
+            }
+        }
+    }
+
+    /// Sets the standing stream. An earlier one ends.
+    pub fn attach(&self, stream: mpsc::Sender<Message>) {
+        self.state.lock().stream = Some(stream);
+    }
+
+    /// Notes the lists that the client now knows of, and returns those that it knew before.
+    pub fn swap_known_lists(&self, digests: ListDigests) -> Option<ListDigests> {
+        self.state.lock().known_lists.replace(digests)
+    }
+
+    /// Keeps a subscription's task running until the client unsubscribes or leaves.
+    pub fn add_subscription(
+        &self,
+        uri: String,
+        task: AbortOnDropHandle<()>,
+    ) -> Result<(), RpcError> {
+        let subscriptions = &mut self.state.lock().subscriptions;
+        if subscriptions.len() >= MAX_SUBSCRIPTIONS && !subscriptions.contains_key(&uri) {
+            let message = format!("A client may have {MAX_SUBSCRIPTIONS} subscriptions.");
+            return Err(RpcError::invalid_params(message));
+        }
+        subscriptions.insert(uri, task);
+        Ok(())
+    }
+
+    pub fn remove_subscription(&self, uri: &str) {
+        self.state.lock().subscriptions.remove(uri);
+    }
+
+    pub(super) fn touch(&self) {
+        self.state.lock().last_seen = Instant::now();
+    }
+
+    /// How long the client has had no request in flight and no stream open. `None` while it has.
+    pub(super) fn idle_time(&self) -> Option<Duration> {
+        let mut state = self.state.lock();
+        let stream = state.stream.as_ref();
+        if !state.requests.is_empty() || stream.is_some_and(|stream| !stream.is_closed()) {
+            state.last_seen = Instant::now();
+            return None;
+        }
+        Some(state.last_seen.elapsed())
+    }
+
+    /// The client will send nothing more, so its standing stream and subscriptions end. It may
+    /// still read the replies to its requests.
+    pub fn close_input(&self) {
+        let mut state = self.state.lock();
+        state.stream = None;
+        state.subscriptions.clear();
+    }
+
+    /// The client is gone. Its requests are cancelled, and its open server requests refused.
+    pub(super) fn close(&self) {
+        self.close_input();
+        let mut state = self.state.lock();
+        state.awaited_answers.clear();
+        state.requests.clear();
+    }
+}
+
+impl CancelHandle {
+    /// Completes when the client cancels the request or leaves. Don't poll it again after that.
+    pub async fn cancelled(&mut self) {
+        let _ = (&mut self.cancelled).await;
+    }
+}
+
+impl Drop for CancelHandle {
+    fn drop(&mut self) {
+        self.client.state.lock().requests.remove(&self.serial);
+    }
+}

@@ -1,0 +1,49 @@
+//! What a frontend knows about a message before it looks inside.
+
+use std::sync::Arc;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::state::Client;
+use crate::auth::Credential;
+use crate::wire::RpcError;
+
+pub const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
+pub const THREAD_HEADER: HeaderName = HeaderName::from_static("x-mcp-thread");
+pub const TOOLS_HEADER: HeaderName = HeaderName::from_static("x-mcp-tools");
+
+#[derive(Clone)]
+pub struct TransportInfo {
+    pub credential: Credential,
+    pub profile: Arc<str>,
+    pub headers: HeaderMap,
+    /// Set for a legacy client's session, and for any client with a connection of its own.
+    pub client: Option<Arc<Client>>,
+}
+
+impl TransportInfo {
+    /// Fills in the user, thread and tool filter from the request that opened the connection,
+    /// where this message names none.
+    pub fn inherit_scope(&mut self, opening: &HeaderMap) {
+        for name in [USER_HEADER, THREAD_HEADER, TOOLS_HEADER] {
+            if self.headers.contains_key(&name) {
+                continue;
+            }
+            for value in opening.get_all(&name) {
+                self.headers.append(&name, value.clone());
+            }
+        }
+    }
+
+    /// A repeated header is an error. If a gateway in front appends one, the client's own copy
+    /// must not be the one that counts.
+    pub fn single_header(&self, name: &HeaderName) -> Result<Option<&HeaderValue>, RpcError> {
+        let mut values = self.headers.get_all(name).into_iter();
+        let value = values.next();
+        if values.next().is_some() {
+            let message = format!("The header {name} is given twice.");
+            return Err(RpcError::invalid_params(message));
+        }
+        Ok(value)
+    }
+}

@@ -1,0 +1,47 @@
+//! Why the proxy answers a request by itself, and not with a server's reply.
+
+use crate::catalog::Server;
+use crate::wire::{Failure, Method, Object, Reply, RpcError};
+
+/// A client's own text is cut to this many bytes before it is repeated or logged.
+const MAX_QUOTED_BYTES: usize = 256;
+
+pub enum RequestError {
+    /// The request itself is at fault.
+    Invalid(RpcError),
+    /// The request is sound, but the proxy could not get the server's reply to it.
+    Failed { server: String, failure: Failure },
+}
+
+impl RequestError {
+    pub fn failed(server: &Server, failure: Failure) -> Self {
+        Self::Failed {
+            server: server.name().into(),
+            failure,
+        }
+    }
+
+    pub fn into_reply(self, method: &Method) -> Reply {
+        match self {
+            Self::Invalid(error) => error.into(),
+            Self::Failed { server, failure } => failure.reply(method, Some(&server), None),
+        }
+    }
+}
+
+impl From<RpcError> for RequestError {
+    fn from(error: RpcError) -> Self {
+        Self::Invalid(error)
+    }
+}
+
+/// Reads a parameter that must be a string.
+pub fn text_param(params: &Object, key: &str) -> Result<String, RpcError> {
+    let missing = || RpcError::invalid_params(format!("params.{key} must be a string."));
+    params.str(key).map(String::from).ok_or_else(missing)
+}
+
+/// Cuts a client's own text to a length that is safe to repeat or log.
+pub fn clipped(text: &str) -> &str {
+    &text[..text.floor_char_boundary(MAX_QUOTED_BYTES)]
+}

@@ -1,0 +1,138 @@
+//! A request's two time limits.
+//!
+//! `callTimeout` restarts on progress, and pauses while a person is being asked. `maxCallTime`
+//! does neither.
+
+use std::time::Duration;
+
+use humantime::format_duration;
+use tokio::time::Instant;
+
+use crate::backend::InputState;
+use crate::config::ServerConfig;
+use crate::relay::idempotency::IdempotentCall;
+use crate::wire::{Failure, FailureCode, Outcome};
+
+pub struct Deadline<'a> {
+    call_timeout: Duration,
+    max_call_time: Duration,
+    /// When `callTimeout` runs out, unless something restarts it.
+    soft_limit: Instant,
+    /// When `maxCallTime` runs out.
+    hard_limit: Instant,
+    /// An idempotent call goes on past `callTimeout`, which only ends its callers' waits. It is
+    /// not dropped with its caller either, so it needs a cancellation of its own.
+    idempotent_call: Option<&'a IdempotentCall>,
+}
+
+/// Why a request is given up.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stop {
+    CallTimeout(Duration),
+    MaxCallTime(Duration),
+    Cancelled,
+}
+
+impl<'a> Deadline<'a> {
+    pub fn start(config: &ServerConfig, idempotent_call: Option<&'a IdempotentCall>) -> Self {
+        let now = Instant::now();
+        Self {
+            call_timeout: config.call_timeout,
+            max_call_time: config.max_call_time,
+            soft_limit: now + config.call_timeout,
+            hard_limit: now + config.max_call_time,
+            idempotent_call,
+        }
+    }
+
+    /// Starts `callTimeout` anew.
+    pub fn restart(&mut self) {
+        self.soft_limit = Instant::now() + self.call_timeout;
+        if let Some(call) = self.idempotent_call {
+            call.set_overdue(false);
+        }
+    }
+
+    /// What is left of `maxCallTime`.
+    pub fn remaining(&self) -> Duration {
+        self.hard_limit.saturating_duration_since(Instant::now())
+    }
+
+    fn next_limit(&self) -> Instant {
+        self.soft_limit.min(self.hard_limit)
+    }
+
+    fn is_cancelled(&self) -> bool {
+        self.idempotent_call
+            .is_some_and(|call| call.cancelled.is_cancelled())
+    }
+
+    /// Whether it is time to call [`Deadline::check`].
+    pub fn is_due(&self) -> bool {
+        Instant::now() >= self.next_limit() || self.is_cancelled()
+    }
+
+    /// Completes when [`Deadline::is_due`] becomes true.
+    pub async fn expired(&self) {
+        let sleep = tokio::time::sleep_until(self.next_limit());
+        match self.idempotent_call {
+            Some(call) => {
+                call.cancelled.run_until_cancelled(sleep).await;
+            }
+            None => sleep.await,
+        }
+    }
+
+    /// Decides, once the deadline is due, whether the request stops or gets more time.
+    pub fn check(&mut self, input: InputState) -> Result<(), Stop> {
+        let now = Instant::now();
+        if self.is_cancelled() {
+            return Err(Stop::Cancelled);
+        }
+        if now >= self.hard_limit {
+            return Err(Stop::MaxCallTime(self.max_call_time));
+        }
+        match (input, self.idempotent_call) {
+            (InputState::AwaitingAnswer, _) => self.restart(),
+            (InputState::LastAnswered(at), _) if now < at + self.call_timeout => {
+                self.soft_limit = at + self.call_timeout;
+            }
+            (_, Some(call)) => {
+                call.set_overdue(true);
+                self.soft_limit = self.hard_limit;
+            }
+            (_, None) => return Err(Stop::CallTimeout(self.call_timeout)),
+        }
+        Ok(())
+    }
+
+    /// Runs `work` within the limits. `input` must stay true for as long as the work takes.
+    pub async fn limit<T>(
+        &mut self,
+        input: InputState,
+        work: impl Future<Output = T>,
+    ) -> Result<T, Stop> {
+        let mut work = std::pin::pin!(work);
+        loop {
+            tokio::select! {
+                biased;
+                output = &mut work => return Ok(output),
+                () = self.expired() => self.check(input)?,
+            }
+        }
+    }
+}
+
+impl Stop {
+    pub fn failure(self, outcome: Outcome) -> Failure {
+        let (limit, setting) = match self {
+            Self::CallTimeout(limit) => (limit, "callTimeout"),
+            Self::MaxCallTime(limit) => (limit, "maxCallTime"),
+            Self::Cancelled => {
+                return Failure::disconnected(outcome, "the caller cancelled the call");
+            }
+        };
+        let cause = format!("no reply within {} ({setting})", format_duration(limit));
+        Failure::new(FailureCode::ToolTimeout, outcome, cause)
+    }
+}

@@ -1,0 +1,162 @@
+//! Sends one request on a pooled session, and follows it to its reply.
+
+use super::deadline::{Deadline, Stop};
+use crate::backend::{
+    Audience, CallerContext, Event, ForwardedHeaders, InputState, RequestOptions, ServerMessage,
+};
+use crate::catalog::Server;
+use crate::pool::{Lease, LeaseKind};
+use crate::relay::client::held;
+use crate::relay::context::RequestContext;
+use crate::relay::idempotency::IdempotentCall;
+use crate::telemetry::metrics::Phase;
+use crate::wire::era::REQUEST_STATE;
+use crate::wire::headers::ParamHeader;
+use crate::wire::{Era, Failure, Method, Object, Outcome, Reply};
+
+/// How many new sessions a request is offered to, after its first session was lost.
+const MAX_RECONNECTS: usize = 2;
+
+/// A request as it is to be sent to a server.
+pub struct Outbound<'a> {
+    pub server: &'a Server,
+    pub params: Object,
+    pub headers: &'a ForwardedHeaders,
+    /// The arguments that a modern HTTP server also wants as headers.
+    pub header_params: &'a [ParamHeader],
+    /// Set if the request is a call with an idempotency key.
+    pub idempotent_call: Option<&'a IdempotentCall>,
+}
+
+pub struct Forwarder<'a> {
+    pub request: &'a RequestContext,
+    pub outbound: Outbound<'a>,
+    pub deadline: Deadline<'a>,
+    /// Kept between rounds, so that the session stays open while a person is being asked.
+    lease: Option<Lease>,
+}
+
+impl<'a> Forwarder<'a> {
+    pub fn new(request: &'a RequestContext, outbound: Outbound<'a>) -> Self {
+        Self {
+            request,
+            deadline: Deadline::start(&outbound.server.config, outbound.idempotent_call),
+            outbound,
+            lease: None,
+        }
+    }
+
+    /// The request reaches the server at most once. It is offered to a new session only when there
+    /// is proof that it didn't run on the one that was lost.
+    pub async fn send_once(&mut self) -> Result<Reply, Failure> {
+        let mut reconnects = 0;
+        loop {
+            let lease = match self.lease.take() {
+                Some(lease) if !lease.is_lost() => lease,
+                _ => self.lease_session().await?,
+            };
+            // A legacy server would take a continuation for a new call, and run the tool again.
+            if lease.era() == Era::Legacy && self.outbound.params.has(REQUEST_STATE) {
+                return Ok(held::invalid_state().into());
+            }
+            if let Some(level) = self.request.caller.log_level {
+                Box::pin(lease.lower_log_level(level)).await;
+            }
+            let result = self.exchange(&lease).await;
+            let may_resend = result.as_ref().is_err_and(|failure| failure.may_resend);
+            if may_resend && lease.is_lost() && reconnects < MAX_RECONNECTS {
+                tracing::debug!("the session was lost before the request ran");
+                reconnects += 1;
+                continue;
+            }
+            self.lease = Some(lease);
+            return result;
+        }
+    }
+
+    async fn lease_session(&mut self) -> Result<Lease, Failure> {
+        let caller = &self.request.caller;
+        let server = self.outbound.server;
+        let (upstream, key) = server.session_key(&caller.id, caller.era(), &caller.headers)?;
+        let leasing = self
+            .request
+            .relay
+            .pool
+            .lease(upstream, &key, LeaseKind::Call);
+        match self.deadline.limit(InputState::NeverAsked, leasing).await {
+            Ok(leased) => leased,
+            Err(stop) => Err(self.stopped(stop, Outcome::NotSent)),
+        }
+    }
+
+    /// Sends the request, and passes on what the server says until it replies or time runs out.
+    async fn exchange(&mut self, lease: &Lease) -> Result<Reply, Failure> {
+        let caller = &self.request.caller;
+        let context = CallerContext {
+            id: caller.id.clone(),
+            linger: self.deadline.remaining(),
+            audience: self.audience(),
+        };
+        let options = RequestOptions {
+            capabilities: Some(&caller.capabilities),
+            log_level: caller.log_level,
+            forwarded: self.outbound.headers,
+            header_params: self.outbound.header_params,
+        };
+        let method = self.request.method.clone();
+        let params = self.outbound.params.clone();
+        tracing::debug!(pid = lease.pid(), "sending");
+        let mut exchange = lease.send(method, params, options, Some(context));
+        loop {
+            tokio::select! {
+                biased;
+                event = exchange.next() => match event {
+                    Event::Done(result) => return result,
+                    Event::ServerMessage(message) => self.pass_on(message),
+                },
+                () = self.deadline.expired() => {}
+            }
+            // Checked after a message too, so that a server that never stops talking can time out.
+            if self.deadline.is_due()
+                && let Err(stop) = self.deadline.check(exchange.input_state())
+            {
+                if stop != Stop::Cancelled {
+                    lease.request_probe();
+                }
+                return Err(self.stopped(stop, exchange.abandon()));
+            }
+        }
+    }
+
+    fn audience(&self) -> Audience {
+        let is_legacy = self.request.caller.era() == Era::Legacy;
+        match self.outbound.idempotent_call {
+            Some(call) => call.audience(),
+            None if is_legacy || self.request.method.allows_input_required() => Audience::Caller,
+            None => Audience::Nobody,
+        }
+    }
+
+    fn pass_on(&mut self, mut message: ServerMessage) {
+        let RequestContext { relay, caller, .. } = self.request;
+        let server = self.outbound.server.name();
+        relay
+            .task_ids
+            .rewrite_message(server, &caller.id, &mut message);
+        if let ServerMessage::Notification(Method::Progress, _) | ServerMessage::Request(_) =
+            message
+        {
+            self.deadline.restart();
+        }
+        // A client that reads slowly loses notifications, and doesn't hold up the session.
+        let _ = self.request.outbox.try_send(message);
+    }
+
+    /// Counts a timeout, and returns the failure that tells the client.
+    pub fn stopped(&self, stop: Stop, outcome: Outcome) -> Failure {
+        if stop != Stop::Cancelled {
+            self.outbound.server.metrics.timed_out(Phase::Call);
+        }
+        stop.failure(outcome)
+    }
+}

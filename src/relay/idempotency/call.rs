@@ -1,0 +1,207 @@
+//! A running call with an idempotency key, and the requests that wait for it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+use crate::backend::{Audience, ServerMessage, ServerRequest};
+use crate::caller::CallerId;
+use crate::catalog::CallTarget;
+use crate::relay::client::Caller;
+use crate::wire::{Failure, Json, Reply};
+
+/// How many of the requests that have waited for a call can still cancel it.
+const MAX_WAITER_IDS: usize = 16;
+
+pub struct IdempotentCall {
+    pub target: CallTarget,
+    pub call_timeout: Duration,
+    pub cancelled: CancellationToken,
+    /// The capabilities of the caller that began the call. They decide what the server may ask.
+    capabilities: Json,
+    progress: watch::Sender<Progress>,
+    /// What the server says before its reply. One waiter at a time holds the lock, and reads it.
+    messages: tokio::sync::Mutex<mpsc::Receiver<ServerMessage>>,
+    /// The latest requests that have waited for the call, newest first.
+    waiter_ids: Mutex<VecDeque<WaiterId>>,
+    /// Each waiter holds a clone, so the reference count tells whether anybody is waiting.
+    waiters: Arc<()>,
+}
+
+#[derive(Default)]
+struct Progress {
+    /// Whether `callTimeout` has passed with no sign of progress.
+    is_overdue: bool,
+    /// The open server requests, numbered from 1. Every waiter is asked, because the one that was
+    /// asked first may be gone.
+    server_requests: Vec<(u64, ServerRequest)>,
+    last_request_number: u64,
+    result: Option<Result<Reply, Failure>>,
+}
+
+/// A waiting request, as `notifications/cancelled` names it.
+#[derive(PartialEq)]
+enum WaiterId {
+    /// A cancellation carries no user or thread, so where there is a client, the client decides.
+    OfClient(u128, Json),
+    OfCaller(CallerId, Json),
+}
+
+impl WaiterId {
+    fn new(caller: &Caller, request_id: &Json) -> Self {
+        match &caller.client {
+            Some(client) => Self::OfClient(client.id, request_id.detached()),
+            None => Self::OfCaller(caller.id.clone(), request_id.detached()),
+        }
+    }
+}
+
+impl IdempotentCall {
+    pub fn new(
+        target: CallTarget,
+        call_timeout: Duration,
+        capabilities: &Json,
+        messages: mpsc::Receiver<ServerMessage>,
+    ) -> Arc<Self> {
+        Arc::new(Self {
+            target,
+            call_timeout,
+            cancelled: CancellationToken::new(),
+            capabilities: capabilities.detached(),
+            progress: watch::Sender::default(),
+            messages: messages.into(),
+            waiter_ids: Mutex::default(),
+            waiters: Arc::default(),
+        })
+    }
+
+    pub fn set_overdue(&self, is_overdue: bool) {
+        self.progress.send_if_modified(|progress| {
+            let is_change = progress.is_overdue != is_overdue;
+            progress.is_overdue = is_overdue;
+            is_change
+        });
+    }
+
+    pub fn finish(&self, result: Result<Reply, Failure>) {
+        self.progress
+            .send_modify(|progress| progress.result = Some(result));
+    }
+
+    pub fn audience(&self) -> Audience {
+        Audience::Waiters(Arc::downgrade(&self.waiters))
+    }
+
+    /// Cancels the call if this request is one of those that have waited for it.
+    pub fn cancel_for(&self, caller: &Caller, request_id: &Json) {
+        let waiter = WaiterId::new(caller, request_id);
+        if self.waiter_ids.lock().contains(&waiter) {
+            self.cancelled.cancel();
+        }
+    }
+
+    /// Waits for the result, and passes what the server says meanwhile to `outbox`.
+    ///
+    /// Returns `None` if this waiter's `callTimeout` runs out. The call goes on all the same.
+    pub async fn wait(
+        &self,
+        caller: &Caller,
+        request_id: &Json,
+        outbox: &mpsc::Sender<ServerMessage>,
+    ) -> Option<Result<Reply, Failure>> {
+        let _counted_as_waiter = self.waiters.clone();
+        {
+            let mut waiter_ids = self.waiter_ids.lock();
+            waiter_ids.push_front(WaiterId::new(caller, request_id));
+            waiter_ids.truncate(MAX_WAITER_IDS);
+        }
+        let waiter = Waiter {
+            call: self,
+            caller,
+            outbox,
+            hears_progress: AtomicBool::new(false),
+        };
+        tokio::select! {
+            biased;
+            never = waiter.read_messages() => never,
+            never = waiter.pass_on_server_requests() => never,
+            result = waiter.result() => result,
+        }
+    }
+
+    /// Offers a server request to every waiter, now and later.
+    fn share(&self, request: ServerRequest) {
+        let Some(request) = request.refuse_unless_declared(&self.capabilities) else {
+            return;
+        };
+        self.progress.send_modify(|progress| {
+            progress.last_request_number += 1;
+            let open = &mut progress.server_requests;
+            open.retain(|(_, earlier)| earlier.is_wanted());
+            open.push((progress.last_request_number, request));
+        });
+    }
+}
+
+/// One request's wait for the call.
+struct Waiter<'a> {
+    call: &'a IdempotentCall,
+    caller: &'a Caller,
+    outbox: &'a mpsc::Sender<ServerMessage>,
+    /// Only a client that hears of progress, or is being asked, has reason to wait past
+    /// `callTimeout`.
+    hears_progress: AtomicBool,
+}
+
+impl Waiter<'_> {
+    /// Notifications go to this waiter alone. Server requests are shared with the others.
+    async fn read_messages(&self) -> ! {
+        let mut messages = self.call.messages.lock().await;
+        self.hears_progress.store(true, Ordering::Relaxed);
+        while let Some(message) = messages.recv().await {
+            if let ServerMessage::Request(request) = message {
+                self.call.share(request);
+            } else {
+                let _ = self.outbox.try_send(message);
+            }
+        }
+        std::future::pending().await
+    }
+
+    async fn pass_on_server_requests(&self) -> ! {
+        let mut changes = self.call.progress.subscribe();
+        let mut last_seen = 0;
+        while let Ok(progress) = changes
+            .wait_for(|progress| progress.last_request_number > last_seen)
+            .await
+        {
+            for (number, request) in &progress.server_requests {
+                let can_answer = request.fits(&self.caller.capabilities);
+                if *number > last_seen && request.is_wanted() && can_answer {
+                    self.hears_progress.store(true, Ordering::Relaxed);
+                    let message = ServerMessage::Request(request.clone());
+                    let _ = self.outbox.try_send(message);
+                }
+            }
+            last_seen = progress.last_request_number;
+        }
+        std::future::pending().await
+    }
+
+    async fn result(&self) -> Option<Result<Reply, Failure>> {
+        let mut changes = self.call.progress.subscribe();
+        let finished = changes.wait_for(|progress| progress.result.is_some());
+        let _ = tokio::time::timeout(self.call.call_timeout, finished).await;
+
+        let is_over = |progress: &Progress| {
+            let hears_progress = self.hears_progress.load(Ordering::Relaxed);
+            progress.result.is_some() || progress.is_overdue || !hears_progress
+        };
+        changes.wait_for(is_over).await.ok()?.result.clone()
+    }
+}

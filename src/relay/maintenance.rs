@@ -1,0 +1,52 @@
+//! The relay's background task. It passes on what sessions say between calls, and drops what has
+//! expired.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::mpsc;
+
+use super::Relay;
+use crate::backend::ServerMessage;
+use crate::pool::SessionEvent;
+use crate::wire::ListKind;
+
+const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+
+pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
+    let mut sweeps = tokio::time::interval(SWEEP_INTERVAL);
+    loop {
+        tokio::select! {
+            Some(event) = events.recv() => pass_on(&relay, event),
+            _ = sweeps.tick() => {
+                relay.clients.sweep();
+                relay.idempotency.sweep();
+            }
+        }
+    }
+}
+
+/// A message that belongs to no call reaches only the client that it is known to concern, or else
+/// the client that has the session to itself.
+fn pass_on(relay: &Relay, mut event: SessionEvent) {
+    if let ServerMessage::Notification(method, _) = &event.message
+        && let Some(kind) = ListKind::changed_by(method)
+    {
+        relay.catalog.forget_private(&event.session_key);
+        let _ = relay.private_changes.send((event.session_key, kind));
+        return;
+    }
+    let client_id = match &event.concerns {
+        Some(caller) => caller.client,
+        None => event.session_key.scope.client,
+    };
+    let Some(client) = relay.clients.find(client_id) else {
+        return;
+    };
+    if let Some(caller) = &event.concerns {
+        relay
+            .task_ids
+            .rewrite_message(&event.server, caller, &mut event.message);
+    }
+    client.send_unsolicited(event.message);
+}

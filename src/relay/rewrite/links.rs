@@ -1,0 +1,130 @@
+//! Resource links in results. When several servers have resources, a URI alone may not say which
+//! server to read it from.
+
+use std::sync::Arc;
+
+use hashlink::LruCache;
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+
+use crate::caller::CallerId;
+use crate::catalog::{Server, View};
+use crate::relay::context::RequestContext;
+use crate::wire::{ListKind, Object};
+
+const MAX_LINKS: usize = 50_000;
+
+/// Remembers which server gave a caller a URI that the shared lists don't lead to.
+pub struct SeenLinks(Mutex<LruCache<LinkKey, (Sighting, String)>>);
+
+/// A caller and the hash of a URI. Some URIs are too long to keep.
+type LinkKey = (CallerId, [u8; 32]);
+
+/// Where a caller has seen a URI.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sighting {
+    InOwnList,
+    InResult,
+}
+
+impl Default for SeenLinks {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::new(MAX_LINKS)))
+    }
+}
+
+impl SeenLinks {
+    /// Returns where the caller saw the URI, and the name of the server that gave it.
+    pub fn find(&self, caller: &CallerId, uri: &str) -> Option<(Sighting, String)> {
+        self.0.lock().get(&link_key(caller, uri)).cloned()
+    }
+
+    /// Remembers the resources of a caller's private list that the shared view doesn't lead to.
+    pub fn remember_list(&self, caller: &CallerId, own: &Arc<View>, shared: &Arc<View>) {
+        if Arc::ptr_eq(own, shared) {
+            return;
+        }
+        for route in own.routes(ListKind::Resources) {
+            let uri = &route.item.name;
+            let shared_owner = shared.locate(uri).map(|(server, _)| server.name());
+            if shared_owner != Some(route.server.name()) {
+                self.remember(caller, uri, Sighting::InOwnList, &route.server);
+            }
+        }
+    }
+
+    fn remember(&self, caller: &CallerId, uri: &str, sighting: Sighting, server: &Server) {
+        let link = (sighting, server.name().into());
+        self.0.lock().insert(link_key(caller, uri), link);
+    }
+}
+
+fn link_key(caller: &CallerId, uri: &str) -> LinkKey {
+    (caller.without_client(), Sha256::digest(uri).into())
+}
+
+/// Remembers the URIs in one server's result, and aliases those that would lead to another server.
+pub struct LinkRewriter<'a> {
+    request: &'a RequestContext,
+    server: &'a Server,
+    view: Arc<View>,
+}
+
+impl<'a> LinkRewriter<'a> {
+    pub fn new(request: &'a RequestContext, server: &'a Server) -> Self {
+        Self {
+            request,
+            server,
+            view: request.shared_view(),
+        }
+    }
+
+    /// `None` if no link from this server could lead anywhere else.
+    pub fn if_needed(request: &'a RequestContext, server: &'a Server) -> Option<Self> {
+        if !server.has_resources() {
+            return None;
+        }
+        Some(Self::new(request, server)).filter(Self::has_several_servers)
+    }
+
+    /// Whether the caller's profile has more than one server with resources.
+    pub fn has_several_servers(&self) -> bool {
+        self.view.with_resources().nth(1).is_some()
+    }
+
+    pub fn rewrite_tool_result(&self, result: &mut Object) {
+        // A search of the text is far cheaper than splitting the blocks, and most have no link.
+        if let Some(content) = result.get("content")
+            && memchr::memmem::find(content.text().as_bytes(), b"\"resource").is_some()
+        {
+            result.edit_each("content", |block| self.rewrite_block(block));
+        }
+    }
+
+    /// Returns whether the content block has changed.
+    pub fn rewrite_block(&self, block: &mut Object) -> bool {
+        let holder = match block.str("type").as_deref() {
+            Some("resource_link") => Some(block),
+            Some("resource") => block.object_mut("resource"),
+            _ => None,
+        };
+        holder.is_some_and(|holder| self.rewrite_uri(holder))
+    }
+
+    /// Returns whether the `uri` of `holder` has changed.
+    pub fn rewrite_uri(&self, holder: &mut Object) -> bool {
+        let Some(uri) = holder.str("uri") else {
+            return false;
+        };
+        if self.view.locate(&uri).is_none() {
+            let RequestContext { relay, caller, .. } = self.request;
+            let seen_links = &relay.seen_links;
+            seen_links.remember(&caller.id, &uri, Sighting::InResult, self.server);
+        }
+        let Some(alias) = self.view.alias_for(self.server, &uri) else {
+            return false;
+        };
+        holder.set("uri", alias.as_str());
+        true
+    }
+}

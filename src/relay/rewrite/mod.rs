@@ -1,0 +1,10 @@
+//! Edits that make what a server names lead back to the same thing when the client sends it again.
+
+mod links;
+mod mount;
+mod task_ids;
+mod workspace_paths;
+
+pub use self::links::{LinkRewriter, SeenLinks, Sighting};
+pub use self::mount::Mount;
+pub use self::task_ids::TaskIds;

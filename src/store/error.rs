@@ -1,0 +1,41 @@
+//! Why the store can't be used.
+
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+/// It can be cloned because a store that failed to open gives the same error to every user.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum StoreError {
+    #[error("the state store is unavailable: there is no home folder; give --state-dir")]
+    NoFolder,
+    #[error("the state store is unavailable: it is not used here")]
+    NotUsed,
+    #[error("the state store is unavailable: {}: {cause}", .path.display())]
+    Open { path: PathBuf, cause: Arc<Cause> },
+    #[error("the state store is unavailable: {0}")]
+    Access(Arc<Cause>),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Cause {
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    #[error(transparent)]
+    Sqlite(#[from] rusqlite::Error),
+    /// serde's own message is not shown, because it could quote a token.
+    #[error("a record is not in the expected format")]
+    Format(#[from] serde_json::Error),
+    #[error("the file is corrupt; move it away to start afresh")]
+    Corrupt,
+    #[error("its format ({0}) is from a newer mcp-sidecar; upgrade to use it")]
+    NewerFormat(u32),
+    #[error("its thread has ended")]
+    ThreadEnded,
+}
+
+impl<E: Into<Cause>> From<E> for StoreError {
+    fn from(error: E) -> Self {
+        Self::Access(Arc::new(error.into()))
+    }
+}

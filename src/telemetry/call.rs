@@ -1,0 +1,79 @@
+//! The one value in which a tool call ends. The metrics, the trace and the logs all read it.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use prometheus::IntCounter;
+use strum::{EnumCount, IntoStaticStr, VariantNames};
+
+use crate::caller::CallerId;
+use crate::wire::{FailureCode, Json, Outcome, Reply};
+
+pub struct CallFinished<'a> {
+    pub caller: &'a CallerId,
+    /// `None` if the tool's name led to no server.
+    pub server: Option<&'a str>,
+    /// `None` if the tool is in no list.
+    pub tool: Option<ListedTool<'a>>,
+    pub outcome: CallOutcome,
+    /// Set if the call ended in one of the proxy's own failures.
+    pub code: Option<FailureCode>,
+    pub duration: Duration,
+}
+
+pub struct ListedTool<'a> {
+    /// The name that clients see.
+    pub name: &'a str,
+    /// The name that the server uses.
+    pub own_name: &'a str,
+    /// Where the tool's counters are cached, so that counting a call needs no lookup.
+    pub counters: &'a OnceLock<Arc<ToolCounters>>,
+}
+
+/// One tool's call counters, indexed by outcome. Each series is created by its first call, because
+/// six series for each of thousands of tools would swamp Prometheus.
+#[derive(Default)]
+pub struct ToolCounters(pub(super) [OnceLock<IntCounter>; CallOutcome::COUNT]);
+
+/// How a tool call ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
+#[strum(serialize_all = "snake_case")]
+pub enum CallOutcome {
+    Ok,
+    ToolError,
+    RpcError,
+    Cancelled,
+    NotSent,
+    Unknown,
+}
+
+impl CallOutcome {
+    pub fn of_reply(reply: &Reply) -> Self {
+        match reply {
+            Reply::Result(result) if result.get("isError") == Some(Json::TRUE) => Self::ToolError,
+            Reply::Result(_) => Self::Ok,
+            Reply::Error(_) => Self::RpcError,
+        }
+    }
+}
+
+impl From<Outcome> for CallOutcome {
+    fn from(outcome: Outcome) -> Self {
+        match outcome {
+            Outcome::NotSent => Self::NotSent,
+            Outcome::Unknown => Self::Unknown,
+        }
+    }
+}
+
+impl CallFinished<'_> {
+    pub fn log(&self) {
+        tracing::debug!(
+            server = self.server,
+            outcome = <&str>::from(self.outcome),
+            code = self.code.map(<&str>::from),
+            took = ?self.duration,
+            "call ended"
+        );
+    }
+}
