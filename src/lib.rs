@@ -26,6 +26,7 @@ mod policy;
 
 mod http;
 mod store;
+
 mod telemetry;
 
 mod config;

@@ -43,7 +43,7 @@ impl Client {
         stream
             .set_nodelay(true)
             .and_then(|()| stream.set_read_timeout(Some(Duration::from_secs(20))))
-            .map_err(|it| it.to_string())?;
+            .map_err(|error| error.to_string())?;
         let (path, port) = (
             if subject.kind == Kind::Peer {
                 "/"
@@ -96,7 +96,7 @@ impl Client {
             .get_mut()
             .write_all(request.as_bytes())
             .and_then(|()| http::read(&mut self.stream))
-            .map_err(|it| it.to_string())
+            .map_err(|error| error.to_string())
     }
 
     /// How long one request took, if its reply was the right one.

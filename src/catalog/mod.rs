@@ -14,7 +14,6 @@ mod offer;
 mod pins;
 mod private;
 mod reconcile;
-mod resources;
 mod saved;
 mod search;
 mod server;

@@ -242,7 +242,9 @@ fn admit_tool(
     let header_params = match ParamHeader::find_all(&schema) {
         Ok(header_params) => header_params,
         // An invalid mark matters only for a server that is reached by URL and so gets headers.
-        Err(reason) if config.summary.url.is_some() => return Err(Exclusion::fault(reason)),
+        Err(error) if config.summary.url.is_some() => {
+            return Err(Exclusion::fault(error.to_string()));
+        }
         Err(_) => Vec::new(),
     };
     Ok((name.into(), header_params))

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::json;
 
-use super::Route;
+use super::offer::Item;
 use crate::wire::Json;
 
 pub const SEARCH_TOOL: &str = "search_tools";
@@ -45,10 +45,10 @@ pub(super) fn own_tools() -> Json {
 pub(super) struct Index(HashMap<String, Vec<(usize, f32)>>);
 
 impl Index {
-    pub fn new(tools: &[Route]) -> Self {
+    pub fn new<'a>(tools: impl Iterator<Item = &'a Item>) -> Self {
         let mut postings = HashMap::<String, Vec<(usize, f32)>>::new();
         let mut lengths: Vec<f32> = Vec::new();
-        for (position, tool) in tools.iter().enumerate() {
+        for (position, tool) in tools.enumerate() {
             let counts = weighted_word_counts(tool);
             lengths.push(counts.values().sum::<f32>());
             for (word, count) in counts {
@@ -57,7 +57,7 @@ impl Index {
         }
 
         // Replace each count with its BM25 score, so that a query only has to add scores up.
-        let tool_count = tools.len() as f32;
+        let tool_count = lengths.len() as f32;
         let average_length = lengths.iter().sum::<f32>() / tool_count;
         for matches in postings.values_mut() {
             let match_count = matches.len() as f32;
@@ -93,12 +93,12 @@ impl Index {
 }
 
 /// Counts the words in a tool's name, title and description.
-fn weighted_word_counts(tool: &Route) -> HashMap<String, f32> {
-    let definition = tool.item.definition.object().unwrap_or_default();
+fn weighted_word_counts(tool: &Item) -> HashMap<String, f32> {
+    let definition = tool.definition.object().unwrap_or_default();
     let field = |key| definition.str(key).unwrap_or_default();
     let mut counts = HashMap::<String, f32>::new();
     for (text, weight) in [
-        (&*tool.item.uncut_name, NAME_WEIGHT),
+        (&*tool.uncut_name, NAME_WEIGHT),
         (&field("title"), 1.0),
         (&field("description"), 1.0),
     ] {

@@ -3,14 +3,19 @@
 //! `syntax` parses text into nodes that know their position in the file. `dialect` rewrites those
 //! nodes into the native shape. `reader` turns them into typed values, and gathers every problem.
 
+mod auth;
 mod connection;
+mod defaults;
 mod dialect;
+mod entry;
 mod env_file;
+mod hook;
 mod invalid;
 mod load;
 mod misplaced;
 mod node;
 mod problem;
+mod profile;
 mod reader;
 mod secret;
 mod server;
@@ -22,15 +27,18 @@ mod tests;
 mod values;
 mod variables;
 
+pub use auth::{Auth, Jwt};
 pub use connection::{
     ConnectionConfig, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind,
 };
+pub use hook::{Hook, OnError};
 pub use invalid::InvalidValue;
 pub use load::{ApiEntryError, Config, ConfigError, native_key, schema};
+pub use profile::{Profile, RateLimit};
 pub use reader::closest;
 pub use secret::{Redactor, Secret};
 pub use server::{EntryStatus, Origin, ServerConfig, Summary};
-pub use settings::{Auth, ExposureError, Hook, Jwt, OnError, Profile, RateLimit, Settings};
+pub use settings::{ExposureError, Settings};
 pub use sources::Sources;
 pub use values::{Globs, NamedHeader, parse_address};
 

@@ -1,17 +1,15 @@
-//! One server's entry.
+//! The keys of one server's entry.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use serde::Serialize;
 
-use super::connection::{ConnectionKeys, PROGRAM_KEYS, REMOTE_KEYS};
-use super::node::{Entry, Node, Value};
+use super::connection::ConnectionKeys;
+use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Pairs, Timeout, keywords, setting};
-use super::variables::{Mode, Template};
-use super::{ConnectionConfig, Globs, NamedHeader, Redactor, Settings, dialect};
+use super::{ConnectionConfig, Globs, NamedHeader, Redactor, dialect};
 use crate::wire::ListKind;
 
 /// One server's entry, with the defaults applied. Disabled and invalid entries have one too.
@@ -31,7 +29,7 @@ pub struct ServerConfig {
     pub allow_tools: Option<Globs>,
     pub deny_tools: Globs,
     pub rename_tools: HashMap<String, String>,
-    expose: Option<Vec<Feature>>,
+    pub(super) expose: Option<Vec<Feature>>,
     pub connect_timeout: Duration,
     pub call_timeout: Duration,
     pub max_call_time: Duration,
@@ -70,7 +68,7 @@ pub struct Summary {
 
 /// A kind of thing that a server offers, as named in `expose`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Feature {
+pub(super) enum Feature {
     Tools,
     Prompts,
     Resources,
@@ -78,7 +76,7 @@ enum Feature {
 keywords!(Feature { "tools" => Tools, "prompts" => Prompts, "resources" => Resources });
 
 /// The `prefix` key: the server's own name, no prefix, or a given text.
-enum Prefix {
+pub(super) enum Prefix {
     Name,
     None,
     Custom(String),
@@ -96,9 +94,9 @@ setting!(Prefix, {"type": ["string", "boolean"]}, |node, context| match node.fla
 /// An entry whose keys have been read one by one. It has no name yet, and has not been checked as a
 /// whole.
 pub(super) struct Draft {
-    config: ServerConfig,
-    connection: ConnectionKeys,
-    prefix: Prefix,
+    pub config: ServerConfig,
+    pub connection: ConnectionKeys,
+    pub prefix: Prefix,
 }
 
 impl Section for Draft {
@@ -210,122 +208,7 @@ fn read_timeout(
         .map_or(default, |timeout| timeout.0)
 }
 
-/// Reads an entry's keys, and leaves only that entry's secrets in `context`. With `skip_variables`,
-/// variables stay as written, because a disabled entry needs none of them.
-fn read_draft(node: &Node, skip_variables: bool, context: &mut Context) -> Draft {
-    let outer_mode = context.variables.mode;
-    let problems_before = context.problems.len();
-    if skip_variables {
-        context.variables.mode = Mode::Keep;
-    }
-    context.variables.secrets = Redactor::default();
-    let draft = <Draft as Setting>::read(node, context).expect("it is a table");
-    if context.variables.mode == Mode::Keep {
-        // With its variables unresolved, a disabled entry's values can't be judged.
-        context.problems.truncate(problems_before);
-    }
-    context.variables.mode = outer_mode;
-    draft
-}
-
-/// Reports an invalid server name, and a forwarded header that would leak the proxy's credential.
-fn check_entry(entry: &Entry, config: &ServerConfig, settings: &Settings, context: &mut Context) {
-    let name = entry.key.trim();
-    if name.is_empty() || name.contains(char::is_control) {
-        context.error(
-            entry.at,
-            "a server's name must not be empty or have control characters",
-        );
-    }
-    let forwards_authorization = config
-        .forward_headers
-        .iter()
-        .any(|header| header.name == http::header::AUTHORIZATION);
-    if settings.auth.is_on() && forwards_authorization {
-        context.error(
-            entry.at,
-            "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
-        );
-    }
-}
-
-/// All the errors in `context` as one message, or `None` if there are no errors.
-fn joined_errors(context: &Context) -> Option<String> {
-    let errors: Vec<&str> = context
-        .problems
-        .iter()
-        .filter(|problem| problem.is_error)
-        .map(|problem| problem.message.as_str())
-        .collect();
-    (!errors.is_empty()).then(|| errors.join("; "))
-}
-
 impl ServerConfig {
-    /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
-    /// entry `Broken`.
-    pub(super) fn read(
-        entry: &Entry,
-        origin: Origin,
-        settings: &Settings,
-        context: &mut Context,
-    ) -> Self {
-        let node = with_defaults(entry, origin, settings, context);
-        let enabled = node
-            .get("enabled")
-            .and_then(|node| bool::read(node, context).ok())
-            .unwrap_or(true);
-        let unreadable_before = context.variables.sources.unreadable();
-        let is_disabled_in_file = !enabled && origin == Origin::File;
-        let Draft {
-            config,
-            connection,
-            prefix,
-        } = read_draft(&node, is_disabled_in_file, context);
-
-        let name = entry.key.trim();
-        let secrets = std::mem::take(&mut context.variables.secrets);
-        let summary = summarize(&connection, &secrets);
-        check_entry(entry, &config, settings, context);
-        let workspaces = settings.workspaces.as_ref();
-        let connection = connection.finish(workspaces.map(|workspaces| workspaces.root.as_path()));
-        // An invalid key reads as absent, so after another error this reason could mislead.
-        if let Err(reason) = &connection
-            && !is_disabled_in_file
-            && !context.problems.iter().any(|problem| problem.is_error)
-        {
-            context.error(entry.at, reason);
-        }
-        let status = match (joined_errors(context), connection) {
-            (Some(errors), _) => EntryStatus::Broken(errors),
-            (None, Ok(connection)) if enabled => EntryStatus::Enabled(connection),
-            (None, _) => EntryStatus::Disabled,
-        };
-        let prefix = match prefix {
-            Prefix::Name => Some(name.into()),
-            Prefix::None => None,
-            Prefix::Custom(prefix) => Some(prefix),
-        };
-        let has_unreadable_file = context.variables.sources.unreadable() > unreadable_before;
-        let entry_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
-        let display_name = if config.display_name.is_empty() {
-            name.into()
-        } else {
-            config.display_name.clone()
-        };
-        Self {
-            name: name.into(),
-            display_name,
-            origin,
-            status,
-            summary,
-            secrets,
-            prefix,
-            entry_hash,
-            has_unreadable_file,
-            ..config
-        }
-    }
-
     pub fn connection(&self) -> Option<&ConnectionConfig> {
         match &self.status {
             EntryStatus::Enabled(connection) => Some(connection),
@@ -367,139 +250,4 @@ impl ServerConfig {
             .as_ref()
             .is_none_or(|features| features.contains(&feature))
     }
-}
-
-/// The keys of `defaults` that an entry from the admin API does not get. Whoever holds the admin
-/// token could otherwise have the operator's secrets sent to a server of their own.
-const PRIVATE_DEFAULTS: [&str; 5] = ["env", "envFile", "inheritEnv", "headers", "oauth"];
-
-/// The entry's own keys, followed by the defaults that the entry doesn't override. Keys that belong
-/// to the other type of server are left out.
-fn with_defaults(
-    entry: &Entry,
-    origin: Origin,
-    settings: &Settings,
-    context: &mut Context,
-) -> Node {
-    let own = &entry.node;
-    if !own.is_table() {
-        context.error(
-            own.at,
-            super::reader::expected("an object with a `command` or a `url`", own),
-        );
-    }
-    let inapplicable: &[&str] = match (own.get("command"), own.get("url")) {
-        (Some(_), None) => &REMOTE_KEYS,
-        (None, Some(_)) => &PROGRAM_KEYS,
-        _ => &[],
-    };
-    let mut entries = Vec::new();
-    for own_entry in own.entries() {
-        if !is_among(own_entry, inapplicable) {
-            entries.push(own_entry.clone());
-        } else if !own_entry.node.entries().is_empty() || !own_entry.node.items().is_empty() {
-            context.warn(
-                own_entry.at,
-                format!(
-                    "`{}` does not apply to this type of server, and is ignored",
-                    own_entry.key
-                ),
-            );
-        }
-    }
-    for default in &settings.defaults {
-        let is_withheld = origin == Origin::Api && is_among(default, &PRIVATE_DEFAULTS);
-        if !is_withheld && !is_among(default, inapplicable) {
-            apply_default(&mut entries, default);
-        }
-    }
-    Node {
-        at: own.at,
-        value: Value::Table(entries),
-    }
-}
-
-/// Adds a default unless `entries` overrides it. `env` and `headers` merge name by name, and the
-/// lists in `denyTools` are concatenated.
-fn apply_default(entries: &mut Vec<Entry>, default: &Entry) {
-    let position = entries
-        .iter()
-        .position(|entry| entry.is(&default.key) && !entry.node.is_null());
-    let Some(index) = position else {
-        entries.push(default.clone());
-        return;
-    };
-    match &mut entries[index].node.value {
-        Value::Table(pairs) if is_among(default, &["env", "headers"]) => {
-            // The defaults go first, because the later of two pairs with one name wins.
-            pairs.splice(..0, default.node.entries().iter().cloned());
-        }
-        Value::List(globs) if default.is("denyTools") => {
-            globs.extend_from_slice(default.node.items());
-        }
-        _ => {}
-    }
-}
-
-fn is_among(entry: &Entry, keys: &[&str]) -> bool {
-    keys.iter().any(|key| entry.is(key))
-}
-
-fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
-    let show = |template: &Template| secrets.redact(&template.fill("${workspace}"));
-    Summary {
-        kind: keys.type_name(),
-        command: keys.program.as_ref().map(|program| show(&program.command)),
-        args: keys
-            .program
-            .iter()
-            .flat_map(|program| &program.args)
-            .map(show)
-            .collect(),
-        url: keys
-            .remote
-            .as_ref()
-            .map(|remote| secrets.redact_url(&remote.url)),
-    }
-}
-
-/// The `defaults` section: checked here once, and read again as part of each entry.
-pub(super) struct Defaults(pub Vec<Entry>);
-
-setting!(Defaults, (Draft::schema()), |node, context| {
-    <Draft as Setting>::read(node, context)?;
-    if let Some(key) = ["command", "url", "displayName"]
-        .into_iter()
-        .find(|key| node.get(key).is_some())
-    {
-        return Err(format!("`{key}` belongs to one server; move it there").into());
-    }
-    // Variables are resolved here, because they are refused while an entry from the admin API is
-    // read. The keys of a program or a remote server are resolved later, with each entry.
-    let mut entries = node.entries().to_vec();
-    for entry in &mut entries {
-        if !is_among(entry, &PROGRAM_KEYS) && !is_among(entry, &REMOTE_KEYS) {
-            entry.node = resolve_variables(&entry.node, context);
-        }
-    }
-    Ok(Defaults(entries))
-});
-
-/// Resolves the variables in a string or a list. The result is escaped, so that reading it again
-/// does not expand a `${` that came from a variable's value.
-fn resolve_variables(node: &Node, context: &mut Context) -> Node {
-    let value = match &node.value {
-        Value::Text(text) => {
-            let resolved = String::read(node, context).unwrap_or(text.clone());
-            Value::Text(resolved.replace("${", "$${"))
-        }
-        Value::List(items) => Value::List(
-            items
-                .iter()
-                .map(|item| resolve_variables(item, context))
-                .collect(),
-        ),
-        other => other.clone(),
-    };
-    Node { at: node.at, value }
 }

@@ -89,12 +89,27 @@ pub struct ParamHeader {
     path: Vec<String>,
 }
 
+/// Why a schema's `x-mcp-header` annotations are invalid.
+#[derive(Debug, thiserror::Error)]
+pub enum AnnotationError {
+    #[error("the schema is too deeply nested")]
+    TooDeep,
+    #[error("x-mcp-header is not a valid header name")]
+    InvalidName,
+    #[error("x-mcp-header is not on a plain property")]
+    Misplaced,
+    #[error("x-mcp-header is on a parameter that is not a string, integer or boolean")]
+    NotPrimitive,
+    #[error("two parameters have the same x-mcp-header")]
+    Repeated,
+}
+
 impl ParamHeader {
     /// Returns the annotated parameters of an input schema, or why the annotations are invalid.
-    pub fn find_all(schema: &Json) -> Result<Vec<Self>, &'static str> {
+    pub fn find_all(schema: &Json) -> Result<Vec<Self>, AnnotationError> {
         let mut found = Vec::new();
         if schema.text().contains(HEADER_ANNOTATION) {
-            let schema: Value = schema.decode().ok_or("the schema is too deeply nested")?;
+            let schema: Value = schema.decode().ok_or(AnnotationError::TooDeep)?;
             collect(&schema, Some(Vec::new()), &mut found)?;
         }
         Ok(found)
@@ -145,7 +160,7 @@ fn collect(
     schema: &Value,
     path: Option<Vec<String>>,
     found: &mut Vec<ParamHeader>,
-) -> Result<(), &'static str> {
+) -> Result<(), AnnotationError> {
     if let Some(schemas) = schema.as_array() {
         for schema in schemas {
             collect(schema, None, found)?;
@@ -157,16 +172,14 @@ fn collect(
             HEADER_ANNOTATION => {
                 let path = path.clone().filter(|path| !path.is_empty());
                 let header = ParamHeader {
-                    name: header_name(value).ok_or("x-mcp-header is not a valid header name")?,
-                    path: path.ok_or("x-mcp-header is not on a plain property")?,
+                    name: header_name(value).ok_or(AnnotationError::InvalidName)?,
+                    path: path.ok_or(AnnotationError::Misplaced)?,
                 };
                 if !is_primitive(&schema["type"]) {
-                    return Err(
-                        "x-mcp-header is on a parameter that is not a string, integer or boolean",
-                    );
+                    return Err(AnnotationError::NotPrimitive);
                 }
                 if found.iter().any(|other| other.name == header.name) {
-                    return Err("two parameters have the same x-mcp-header");
+                    return Err(AnnotationError::Repeated);
                 }
                 found.push(header);
             }

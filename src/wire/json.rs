@@ -9,23 +9,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::Object;
-use super::scan::Scanner;
+use super::scan::{JsonError, Scanner};
 
 /// One valid JSON value with no line break in it. Clones share the text.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Json(pub(super) ByteString);
-
-/// Why some text was not accepted as JSON.
-#[derive(Debug, thiserror::Error)]
-pub enum JsonError {
-    #[error("the text is not UTF-8")]
-    Encoding,
-    #[error("expected {0} at byte {1}")]
-    Expected(&'static str, usize),
-    #[error("an object has more than {0} members")]
-    TooWide(usize),
-}
 
 impl Json {
     pub const NULL: Self = Self::literal("null");
@@ -91,11 +79,6 @@ impl Json {
 
     pub fn is_object(&self) -> bool {
         self.0.starts_with('{')
-    }
-
-    /// Splits the top level into members, if the value is an object.
-    pub fn object(&self) -> Option<Object> {
-        Object::read(&self.0, |_, _| false).ok()
     }
 
     /// Splits an array into elements that share the array's text.

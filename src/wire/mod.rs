@@ -24,12 +24,13 @@ pub use era::{Era, Revision};
 pub use error::{PeerError, RpcError};
 pub use failure::{Failure, FailureCode, Outcome};
 pub use frame::{Collector, Frame};
-pub use json::{Json, JsonError};
+pub use json::Json;
 pub use lines::LineDecoder;
 pub use message::{Framing, Malformed, Message, Reply, Request};
 pub use method::{ListKind, Method};
 pub use object::{Object, same_key};
 pub use rmcp::model::ErrorCode;
+pub use scan::JsonError;
 pub use send_slot::SendSlot;
 pub use sse::{SseDecoder, SseEvent};
 

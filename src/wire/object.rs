@@ -46,6 +46,13 @@ pub enum Value {
 /// Decides from a nested object's depth and key whether to split it in the same pass.
 type Descend = fn(usize, &str) -> bool;
 
+impl Json {
+    /// Splits the top level into members, if the value is an object.
+    pub fn object(&self) -> Option<Object> {
+        Object::read(&self.0, |_, _| false).ok()
+    }
+}
+
 impl Object {
     pub(super) fn read(text: &ByteString, descend: Descend) -> Result<Self, JsonError> {
         let mut reader = Reader {

@@ -5,14 +5,23 @@
 
 use wide::u8x16;
 
-use super::JsonError;
-
 /// The length of an escape such as `\n`.
 const SHORT_ESCAPE_BYTES: usize = 2;
 /// The length of an escape such as `\u00e9`.
 const UNICODE_ESCAPE_BYTES: usize = 6;
 /// The number of bytes in one SIMD vector.
 const BLOCK_BYTES: usize = 16;
+
+/// Why some text was not accepted as JSON.
+#[derive(Debug, thiserror::Error)]
+pub enum JsonError {
+    #[error("the text is not UTF-8")]
+    Encoding,
+    #[error("expected {0} at byte {1}")]
+    Expected(&'static str, usize),
+    #[error("an object has more than {0} members")]
+    TooWide(usize),
+}
 
 type ScanResult = Result<(), JsonError>;
 

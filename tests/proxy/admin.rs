@@ -285,8 +285,9 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
             .await;
         let described = spec["paths"][path].get(verb);
         assert!(
-            described.map_or(status == 405, |it| it["responses"][status.to_string()]
-                .is_object()),
+            described.map_or(status == 405, |operation| operation["responses"]
+                [status.to_string()]
+            .is_object()),
             "{verb} {path}: {answer}"
         );
     }

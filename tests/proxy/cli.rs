@@ -158,7 +158,7 @@ async fn an_empty_variable_counts_as_unset() {
         "MCP_SIDECAR_LOG_FORMAT",
         "MCP_SIDECAR_STATE_DIR",
     ]
-    .map(|it| (it, String::new()))
+    .map(|name| (name, String::new()))
     .into();
     assert_eq!(rig.run(&["tools"]).await.0, 0);
 }

@@ -34,7 +34,7 @@ async fn a_timeout_is_unknown_is_passed_on_as_cancellation_and_keeps_the_session
             phrases
                 .iter()
                 .chain(&["server-specific status/read", "before retrying"])
-                .all(|it| reply.text().contains(it))
+                .all(|phrase| reply.text().contains(phrase))
         );
         if *name != "http-modern" {
             puppet.until("notifications/cancelled", 1).await;

@@ -62,7 +62,7 @@ impl Issuer {
             "/token"
                 if form
                     .get("refresh_token")
-                    .is_some_and(|it| *it != format!("refresh-{}", self.issued)) =>
+                    .is_some_and(|token| *token != format!("refresh-{}", self.issued)) =>
             {
                 (400, json!({"error": "invalid_grant"}))
             }

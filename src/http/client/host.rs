@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::{HOST, PROXY_AUTHORIZATION, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Request, Uri};
-use hyper::body::{Body, Frame, SizeHint};
+use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
+use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::client::conn::http1;
 use hyper_util::client::proxy::matcher::Intercept;
 use hyper_util::rt::TokioIo;
@@ -19,7 +19,7 @@ use tokio::time::Instant;
 use url::{Position, Url};
 
 use super::dial::Dialer;
-use super::{HttpError, Response, root_cause};
+use super::{HttpError, root_cause};
 use crate::wire::SendSlot;
 
 /// How long an idle connection is kept. Node and uvicorn close theirs after 5 s, and a request
@@ -97,12 +97,12 @@ impl Host {
     /// Sends a request, on an idle connection if there is one. If that connection turns out to be
     /// closed before any of the request is written, the next one is tried.
     pub async fn send(
-        self: &Arc<Self>,
+        &self,
         method: Method,
         uri: Uri,
         mut headers: HeaderMap,
         body: Option<&SendSlot>,
-    ) -> Result<Response, HttpError> {
+    ) -> Result<(Response<Incoming>, Connection), HttpError> {
         headers
             .entry(HOST)
             .or_insert_with(|| self.authority.clone());
@@ -125,7 +125,7 @@ impl Host {
                 continue;
             }
             request = match connection.try_send_request(request).await {
-                Ok(response) => return Ok(Response::new(response, connection, self.clone())),
+                Ok(response) => return Ok((response, connection)),
                 // hyper hands a request back only if it has written none of it.
                 Err(mut error) => match error.take_message() {
                     Some(unwritten) if !is_new => unwritten,

@@ -152,9 +152,9 @@ impl Target {
                 .entry(AUTHORIZATION)
                 .or_insert_with(|| credentials.clone());
         }
-        self.host
-            .send(method, self.uri.clone(), headers, body)
-            .await
+        let sent = self.host.send(method, self.uri.clone(), headers, body);
+        let (response, connection) = sent.await?;
+        Ok(Response::new(response, connection, self.host.clone()))
     }
 }
 

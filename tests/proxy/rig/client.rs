@@ -285,8 +285,8 @@ impl Client {
         self.heard
             .lock()
             .iter()
-            .filter(|it| it["method"] == method)
-            .map(|it| it["params"].clone())
+            .filter(|message| message["method"] == method)
+            .map(|message| message["params"].clone())
             .collect()
     }
 

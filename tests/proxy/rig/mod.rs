@@ -30,7 +30,7 @@ pub fn is_alive(pid: &Value) -> bool {
     let state = std::process::Command::new("ps")
         .args(["-o", "stat=", "-p", &pid.to_string()])
         .output()
-        .map(|it| it.stdout);
+        .map(|output| output.stdout);
     let stat = || {
         std::fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z"))
     };
@@ -156,7 +156,7 @@ impl Rig {
                 .log()
                 .lines()
                 .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-                .find(|it| it["ops"].is_string());
+                .find(|line| line["ops"].is_string());
             line.map(|line| {
                 [proxy.url, proxy.ops] =
                     ["mcp", "ops"].map(|key| line[key].as_str().unwrap().into())

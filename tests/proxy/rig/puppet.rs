@@ -109,7 +109,7 @@ impl Puppet {
         journal
             .lines()
             .filter_map(|line| serde_json::from_str::<Value>(line).ok())
-            .filter(|it| it["event"] == kind)
+            .filter(|entry| entry["event"] == kind)
             .collect()
     }
 

@@ -76,7 +76,7 @@ impl Puppet {
             (None, Some(id)) => drop(
                 id.as_u64()
                     .and_then(|id| self.questions.lock().remove(&id))
-                    .map(|it| it.send(message)),
+                    .map(|sender| sender.send(message)),
             ),
             _ => {}
         }

@@ -175,7 +175,7 @@ impl Puppet {
             (error @ Value::Object(_), ..) => Err(error.clone()),
             (_, result @ Value::Object(_), _) => Ok(result.clone()),
             (.., bytes) => Ok(
-                json!({"content": [{"type": "text", "text": bytes.map_or(known.to_string(), |it| "x".repeat(it as usize))}]}),
+                json!({"content": [{"type": "text", "text": bytes.map_or(known.to_string(), |count| "x".repeat(count as usize))}]}),
             ),
         }
     }

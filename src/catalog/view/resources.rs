@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
-use super::{Server, View};
+use super::View;
+use crate::catalog::Server;
 use crate::wire::{Json, ListKind, meta};
 
 const ALIAS_SCHEME: &str = "mcp-sidecar://";

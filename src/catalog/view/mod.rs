@@ -1,13 +1,15 @@
 //! Everything that one profile is served: the tables that route its names, and its lists, ready to
 //! be sent.
 
+mod resources;
+
 use std::collections::HashMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
 use super::offer::{Item, LeftOut};
 use super::search::{self, Index};
-use super::{Server, names, resources};
+use super::{Server, names};
 use crate::config::{Globs, Profile};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Json, ListKind, era};
@@ -21,7 +23,7 @@ pub struct View {
     /// the name of its own server.
     pub left_out: Vec<(String, LeftOut)>,
     /// The server that owns each MCP App page that no list accounts for, by URI.
-    pub(super) apps: HashMap<String, Arc<Server>>,
+    apps: HashMap<String, Arc<Server>>,
     /// One table for each [`ListKind`].
     tables: [Table; 4],
     index: OnceLock<Index>,
@@ -247,7 +249,9 @@ impl View {
     /// The tools that match a query, best first.
     pub fn search(&self, query: &str) -> impl Iterator<Item = &Route> + use<'_> {
         let tools = self.routes(ListKind::Tools);
-        let index = self.index.get_or_init(|| Index::new(tools));
+        let index = self
+            .index
+            .get_or_init(|| Index::new(tools.iter().map(|route| &*route.item)));
         index
             .rank(query)
             .into_iter()

@@ -1,0 +1,146 @@
+//! Reads one server's entry as a whole: applies the defaults, and checks its keys together.
+
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+
+use super::connection::ConnectionKeys;
+use super::defaults::with_defaults;
+use super::node::{Entry, Node};
+use super::reader::{Context, Setting};
+use super::server::{Draft, Prefix};
+use super::variables::{Mode, Template};
+use super::{EntryStatus, Origin, Redactor, ServerConfig, Settings, Summary};
+
+impl ServerConfig {
+    /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
+    /// entry `Broken`.
+    pub(super) fn read(
+        entry: &Entry,
+        origin: Origin,
+        settings: &Settings,
+        context: &mut Context,
+    ) -> Self {
+        let node = with_defaults(entry, origin, &settings.defaults, context);
+        let enabled = node
+            .get("enabled")
+            .and_then(|node| bool::read(node, context).ok())
+            .unwrap_or(true);
+        let unreadable_before = context.variables.sources.unreadable();
+        let is_disabled_in_file = !enabled && origin == Origin::File;
+        let Draft {
+            config,
+            connection,
+            prefix,
+        } = read_draft(&node, is_disabled_in_file, context);
+
+        let name = entry.key.trim();
+        let secrets = std::mem::take(&mut context.variables.secrets);
+        let summary = summarize(&connection, &secrets);
+        check_entry(entry, &config, settings, context);
+        let workspaces = settings.workspaces.as_ref();
+        let connection = connection.finish(workspaces.map(|workspaces| workspaces.root.as_path()));
+        // An invalid key reads as absent, so after another error this reason could mislead.
+        if let Err(reason) = &connection
+            && !is_disabled_in_file
+            && !context.problems.iter().any(|problem| problem.is_error)
+        {
+            context.error(entry.at, reason);
+        }
+        let status = match (joined_errors(context), connection) {
+            (Some(errors), _) => EntryStatus::Broken(errors),
+            (None, Ok(connection)) if enabled => EntryStatus::Enabled(connection),
+            (None, _) => EntryStatus::Disabled,
+        };
+        let prefix = match prefix {
+            Prefix::Name => Some(name.into()),
+            Prefix::None => None,
+            Prefix::Custom(prefix) => Some(prefix),
+        };
+        let has_unreadable_file = context.variables.sources.unreadable() > unreadable_before;
+        let entry_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
+        let display_name = if config.display_name.is_empty() {
+            name.into()
+        } else {
+            config.display_name.clone()
+        };
+        Self {
+            name: name.into(),
+            display_name,
+            origin,
+            status,
+            summary,
+            secrets,
+            prefix,
+            entry_hash,
+            has_unreadable_file,
+            ..config
+        }
+    }
+}
+
+/// Reads an entry's keys, and leaves only that entry's secrets in `context`. With `skip_variables`,
+/// variables stay as written, because a disabled entry needs none of them.
+fn read_draft(node: &Node, skip_variables: bool, context: &mut Context) -> Draft {
+    let outer_mode = context.variables.mode;
+    let problems_before = context.problems.len();
+    if skip_variables {
+        context.variables.mode = Mode::Keep;
+    }
+    context.variables.secrets = Redactor::default();
+    let draft = <Draft as Setting>::read(node, context).expect("it is a table");
+    if context.variables.mode == Mode::Keep {
+        // With its variables unresolved, a disabled entry's values can't be judged.
+        context.problems.truncate(problems_before);
+    }
+    context.variables.mode = outer_mode;
+    draft
+}
+
+/// Reports an invalid server name, and a forwarded header that would leak the proxy's credential.
+fn check_entry(entry: &Entry, config: &ServerConfig, settings: &Settings, context: &mut Context) {
+    let name = entry.key.trim();
+    if name.is_empty() || name.contains(char::is_control) {
+        context.error(
+            entry.at,
+            "a server's name must not be empty or have control characters",
+        );
+    }
+    let forwards_authorization = config
+        .forward_headers
+        .iter()
+        .any(|header| header.name == http::header::AUTHORIZATION);
+    if settings.auth.is_on() && forwards_authorization {
+        context.error(
+            entry.at,
+            "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
+        );
+    }
+}
+
+/// All the errors in `context` as one message, or `None` if there are no errors.
+fn joined_errors(context: &Context) -> Option<String> {
+    let errors: Vec<&str> = context
+        .problems
+        .iter()
+        .filter(|problem| problem.is_error)
+        .map(|problem| problem.message.as_str())
+        .collect();
+    (!errors.is_empty()).then(|| errors.join("; "))
+}
+
+fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
+    let show = |template: &Template| secrets.redact(&template.fill("${workspace}"));
+    Summary {
+        kind: keys.type_name(),
+        command: keys.program.as_ref().map(|program| show(&program.command)),
+        args: keys
+            .program
+            .iter()
+            .flat_map(|program| &program.args)
+            .map(show)
+            .collect(),
+        url: keys
+            .remote
+            .as_ref()
+            .map(|remote| secrets.redact_url(&remote.url)),
+    }
+}

@@ -1,0 +1,45 @@
+//! The entries of `sidecar.hooks`.
+
+use std::time::Duration;
+
+use url::Url;
+
+use super::Globs;
+use super::node::Node;
+use super::reader::{Context, Keys, Section, Setting};
+use super::values::{Timeout, keywords, setting};
+
+/// A service that the proxy asks before each matching tool call.
+pub struct Hook {
+    pub url: Url,
+    pub tools: Option<Globs>,
+    pub timeout: Duration,
+    pub on_error: OnError,
+}
+
+/// What happens to a call when its hook fails.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnError {
+    Deny,
+    Allow,
+}
+keywords!(OnError { "deny" => Deny, "allow" => Allow });
+
+impl Section for Option<Hook> {
+    fn read(keys: &mut Keys) -> Self {
+        let url = keys.require("url", "Gets a POST before each call.");
+        let tools = keys.get("tools", "Globs over listed tool names. Default: all.");
+        let timeout = keys
+            .get("timeout", "Default: 5s.")
+            .map_or(Duration::from_secs(5), |Timeout(time)| time);
+        let on_error = keys
+            .get("onError", "What a failing hook means. Default: deny.")
+            .unwrap_or(OnError::Deny);
+        Some(Hook {
+            url: url?,
+            tools,
+            timeout,
+            on_error,
+        })
+    }
+}

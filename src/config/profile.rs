@@ -1,0 +1,62 @@
+//! The entries of `sidecar.profiles`.
+
+use super::Globs;
+use super::reader::{Keys, Section};
+
+/// A view for agents: which servers and tools they see, and how fast they may call.
+#[derive(Clone, Default)]
+pub struct Profile {
+    pub servers: Option<Globs>,
+    pub allow_tools: Option<Globs>,
+    pub deny_tools: Globs,
+    pub rate_limit: Option<RateLimit>,
+    pub search: bool,
+}
+
+impl Profile {
+    pub fn includes(&self, server: &str) -> bool {
+        self.servers
+            .as_ref()
+            .is_none_or(|servers| servers.matches(server))
+    }
+}
+
+impl Section for Profile {
+    fn read(keys: &mut Keys) -> Self {
+        Self {
+            servers: keys.get("servers", "Globs over server names. Default: all."),
+            allow_tools: keys.get(
+                "allowTools",
+                "Globs over listed tool names: only these are served.",
+            ),
+            deny_tools: keys
+                .get("denyTools", "Globs over listed tool names: never served.")
+                .unwrap_or_default(),
+            rate_limit: keys.get("rateLimit", "Tool calls for each user."),
+            search: keys
+                .get("search", "Lists only search_tools and call_tool.")
+                .unwrap_or(false),
+        }
+    }
+}
+
+/// How many tool calls each user of a profile may make.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct RateLimit {
+    pub per_second: f64,
+    pub burst: usize,
+}
+
+impl Section for RateLimit {
+    fn read(keys: &mut Keys) -> Self {
+        let per_second: f64 = keys.require("perSecond", "The steady rate.").unwrap_or(1.0);
+        let burst = keys.get(
+            "burst",
+            "How many calls may come at once. Default: a second's worth.",
+        );
+        Self {
+            per_second,
+            burst: burst.unwrap_or(per_second.ceil() as usize),
+        }
+    }
+}
