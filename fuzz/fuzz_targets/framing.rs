@@ -3,7 +3,7 @@
 #![no_main]
 
 use bytes::{Bytes, BytesMut};
-use mcp_sidecar_fuzz::wire::{Frame, LineDecoder, Priority, MemoryBudget, SseDecoder, SseEvent};
+use mcp_sidecar_fuzz::wire::{Frame, LineDecoder, MemoryBudget, Priority, SseDecoder, SseEvent};
 use tokio_util::codec::Decoder;
 
 fn decode(
@@ -12,7 +12,10 @@ fn decode(
     limit: usize,
 ) -> (Vec<Frame>, Vec<SseEvent>, Option<String>) {
     let reservation = || MemoryBudget::with_message_limit(limit).reserve(Priority::Reply);
-    let (mut by_line, mut by_event) = (LineDecoder::new(reservation()), SseDecoder::new(reservation()));
+    let (mut by_line, mut by_event) = (
+        LineDecoder::new(reservation()),
+        SseDecoder::new(reservation()),
+    );
     let (mut buffer, mut lines, mut events) = (BytesMut::new(), Vec::new(), Vec::new());
     for chunk in stream.chunks(chunk_size) {
         buffer.extend_from_slice(chunk);

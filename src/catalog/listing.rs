@@ -15,7 +15,7 @@ use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object};
 pub const EXTRAS: [ListKind; 3] = [ListKind::Prompts, ListKind::Resources, ListKind::Templates];
 const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 64 << 20;
-/// How long a server's other lists may delay tools that no client has seen yet.
+/// In a server's first listing, its tools are held back at most this long for its other lists.
 const FIRST_EXTRAS_WAIT: Duration = Duration::from_secs(5);
 
 /// Everything that one server lists. This is also the stored format.
@@ -55,7 +55,7 @@ pub struct ListOutcome {
 
 /// Why there is no listing.
 pub enum ListError {
-    /// The server is there, but answered with an error.
+    /// The server is there, but its answer was an error, was no list, or was too large.
     Refused(String),
     Failed(Failure),
 }
@@ -159,7 +159,8 @@ impl Listing {
         }
     }
 
-    /// Whether the server shows its tools only to callers who bring credentials of their own.
+    /// Whether the server seems to show its tools only to callers who bring credentials of their
+    /// own: it gets callers' headers, and has shown the proxy no tools.
     pub fn is_per_caller(&self, config: &ServerConfig) -> bool {
         self.tools.is_empty() && !config.forward_headers.is_empty()
     }

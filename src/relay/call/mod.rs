@@ -53,7 +53,7 @@ async fn run_pipeline(
 ) -> Result<Reply, CallError> {
     let resolution = resolve(request, &call, recorder).await?;
 
-    // A retry needs no route and passes no check, because a refusal would say that it had not run.
+    // A retry skips the route and the checks, whose refusal would deny that the first call had run.
     let key = match deduplicate(request, &call, recorder)? {
         Attempt::First(key) => key,
         Attempt::Retry(earlier) => return Box::pin(deduplicate::join(request, earlier)).await,
