@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+/// The longest name of a user or a thread.
+pub const MAX_NAME_BYTES: usize = 256;
+
 /// Tells callers apart, and says nothing else about them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct CallerId {
@@ -14,7 +17,21 @@ pub struct CallerId {
     pub client: Option<u128>,
 }
 
+/// The user that a session, a place in a queue or a stored result is counted against.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Owner(Arc<str>);
+
+impl Owner {
+    pub fn user(name: impl Into<Arc<str>>) -> Self {
+        Self(name.into())
+    }
+}
+
 impl CallerId {
+    pub fn owner(&self) -> Owner {
+        Owner::user(self.user.clone())
+    }
+
     /// The id under which to keep state that outlives one client's session.
     pub fn without_client(&self) -> Self {
         Self {

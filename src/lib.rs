@@ -30,9 +30,14 @@ mod store;
 mod telemetry;
 
 mod config;
+mod memory;
+
+mod fairness;
 
 mod backoff;
 mod caller;
+mod clock;
+mod pacer;
 mod platform;
 mod wire;
 

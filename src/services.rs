@@ -1,24 +1,33 @@
 //! The process-wide services. `app` makes them once, and hands them to each part that needs them.
 
-use std::sync::Arc;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, OnceLock};
 
+use futures_util::FutureExt;
+use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::http::client::HttpClient;
+use crate::memory::Memory;
+use crate::platform::launcher::Launcher;
+use crate::platform::process_limit::ProcessLimit;
 use crate::store::Store;
 use crate::telemetry::metrics::Metrics;
-use crate::wire::MemoryBudget;
 
 pub struct Services {
     pub store: Store,
     pub http_client: Arc<HttpClient>,
-    pub memory: Arc<MemoryBudget>,
+    pub memory: Memory,
     pub metrics: Arc<Metrics>,
+    pub launcher: Launcher,
+    pub processes: Arc<ProcessLimit>,
     /// Cancelled when the proxy begins to shut down.
     pub draining: CancellationToken,
     /// The tasks that shutdown waits for. They end processes and remote sessions, and save lists.
     pub tasks: TaskTracker,
+    /// Names the first of the vital tasks that has panicked.
+    dead_task: Arc<OnceLock<&'static str>>,
 }
 
 impl Services {
@@ -27,10 +36,50 @@ impl Services {
         Arc::new(Self {
             store,
             http_client,
-            memory: MemoryBudget::with_message_limit(0),
+            memory: Memory::new(),
             metrics: Arc::new(Metrics::new()),
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
+            launcher: Launcher::default(),
+            processes: ProcessLimit::unlimited(),
+            dead_task: Arc::default(),
         })
+    }
+
+    /// Spawns a task that the proxy can't do without. If it panics, `/healthz` fails from then on,
+    /// so that the proxy is restarted.
+    pub fn spawn_vital(
+        &self,
+        name: &'static str,
+        task: impl Future + Send + 'static,
+    ) -> JoinHandle<()> {
+        let dead_task = self.dead_task.clone();
+        tokio::spawn(async move {
+            if AssertUnwindSafe(task).catch_unwind().await.is_err() {
+                tracing::error!("the {name} task has died; restart the proxy");
+                dead_task.get_or_init(|| name);
+            }
+        })
+    }
+
+    pub fn dead_task(&self) -> Option<&'static str> {
+        self.dead_task.get().copied()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn only_a_panic_marks_a_vital_task_as_dead() {
+        let services = Services::new(Store::none(), Arc::default());
+        services.spawn_vital("finished", async {}).await.unwrap();
+        assert_eq!(services.dead_task(), None);
+        services
+            .spawn_vital("broken", async { panic!("on purpose") })
+            .await
+            .unwrap();
+        assert_eq!(services.dead_task(), Some("broken"));
     }
 }

@@ -1,5 +1,6 @@
 //! Wires the parts together, keeps them in line with the config, and takes them down in order.
 
+mod descriptors;
 mod error;
 mod proxy;
 mod reloader;

@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use super::{AppError, Setup};
 use crate::catalog::Catalog;
 use crate::config::Settings;
-use crate::pool::{Pool, UpstreamInputs};
+use crate::pool::{Pool, PoolLimits, UpstreamInputs};
 use crate::relay::{Relay, RelayInputs};
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
@@ -32,7 +32,7 @@ impl Proxy {
         }
         let settings = &setup.config.settings;
         let services = Services::new(setup.store.clone(), Arc::default());
-        let pool = Pool::new(settings.max_sessions, settings.queue_timeout);
+        let pool = Pool::new(PoolLimits::from(&**settings));
 
         let (event_sender, session_events) = mpsc::channel(SESSION_EVENT_QUEUE);
         let upstream_inputs = UpstreamInputs {

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::MissedTickBehavior;
 
-use super::{AppError, Proxy, Setup};
+use super::{AppError, Proxy, Setup, descriptors};
 use crate::auth::Tokens;
 use crate::catalog::{SavedLists, Server, Snapshot};
 use crate::config::{Config, Origin, ServerConfig};
@@ -125,6 +125,7 @@ impl Reloader {
 
     async fn adopt_file(&mut self) -> Result<(), AppError> {
         let mut config = self.read_file().await?;
+        descriptors::fit_limits(&mut config);
         let old = &self.setup.config.settings;
         let new = &config.settings;
         if let Some(address) = self.address {

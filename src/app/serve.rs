@@ -7,16 +7,16 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::{AbortOnDropHandle, TaskTracker};
+use tokio_util::task::TaskTracker;
 
 use super::reloader::Reloader;
-use super::{AppError, Proxy, Setup};
+use super::{AppError, Proxy, Setup, descriptors};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
 use crate::http::server;
 use crate::ops::{Ops, OpsInputs};
 use crate::platform::signals::{ReloadSignal, StopSignals};
-use crate::platform::{files, stdio};
+use crate::platform::stdio;
 
 /// How long the replies to calls that shutdown has cut short get to reach their clients.
 const LAST_REPLIES_WAIT: Duration = Duration::from_secs(1);
@@ -34,13 +34,13 @@ impl Serve {
     /// `on_listening` gets the addresses of the MCP listener and of the operations listener.
     pub async fn run(
         self,
-        setup: Setup,
+        mut setup: Setup,
         on_listening: impl FnOnce(Option<SocketAddr>, Option<SocketAddr>),
     ) -> Result<(), AppError> {
         if let Some(address) = self.listen {
             setup.config.settings.check_exposure(address)?;
         }
-        files::raise_descriptor_limit();
+        descriptors::fit_limits(&mut setup.config);
         let mut stop_signals = StopSignals::new()?;
         let reload_signal = ReloadSignal::new()?;
         let (mcp_listener, mcp_address) = bind(self.listen, "--listen")?.unzip();
@@ -50,7 +50,12 @@ impl Serve {
         let proxy = Proxy::start(&setup, has_sole_client).await?;
         let reloader = Reloader::start(setup, proxy.clone(), mcp_address).await;
         let (reconcile, requests) = mpsc::channel(RECONCILE_QUEUE);
-        let reloader = AbortOnDropHandle::new(tokio::spawn(reloader.run(requests, reload_signal)));
+        let reloader = proxy
+            .services
+            .spawn_vital("reload", reloader.run(requests, reload_signal));
+        let warmer = proxy
+            .services
+            .spawn_vital("warm", proxy.pool.clone().keep_warm());
 
         let draining = &proxy.services.draining;
         let frontend = Frontend::new(
@@ -86,7 +91,8 @@ impl Serve {
         on_listening(mcp_address, ops_address);
 
         draining.run_until_cancelled(stop_signals.next()).await;
-        drop(reloader);
+        reloader.abort();
+        warmer.abort();
         drain(&proxy, &frontends, &mut stop_signals).await;
         Ok(())
     }

@@ -127,12 +127,15 @@ impl Channel {
 
     /// Takes in one frame from the server. `origin` is the request on whose own stream it came.
     pub async fn receive(self: &Arc<Self>, frame: Frame, origin: Option<u64>) {
-        let excess = match frame {
-            Frame::Oversized(_, excess) => Some(excess),
+        let excess = match &frame {
+            Frame::Oversized(oversized) => Some(oversized.excess),
             Frame::Whole(_) => None,
         };
         match (frame.parse_offloaded().await, excess) {
-            (Ok(Message::Response { id, reply }), None) => self.router.finish(&id, Ok(reply)),
+            (Ok(Message::Response { id, reply }), None) => {
+                let end = self.assign_to_caller(&frame, &id).map(|()| reply);
+                self.router.finish(&id, end);
+            }
             (Ok(Message::Response { id, .. }), Some(excess)) => {
                 self.router.finish(&id, Err(Failure::too_large(excess)));
             }
@@ -160,8 +163,23 @@ impl Channel {
                 );
             }
         }
+        drop(frame);
         // A burst must not overflow a mailbox before its reader has had a turn.
         tokio::task::coop::consume_budget().await;
+    }
+
+    /// Counts a large reply against the user who waits for it. Fails if that user holds too much.
+    fn assign_to_caller(&self, reply: &Frame, id: &Json) -> Result<(), Failure> {
+        if let Frame::Whole(reply) = reply
+            && reply.is_counted()
+            && let Some(owner) = self.router.owner_of(id)
+        {
+            let memory = &self.connector.services.memory;
+            return memory
+                .assign(reply, &owner, Priority::Reply)
+                .map_err(Failure::too_large);
+        }
+        Ok(())
     }
 
     fn serve(self: &Arc<Self>, request: Request, origin: Option<u64>) {
@@ -206,10 +224,10 @@ impl Channel {
 
     /// Starts a reservation in the memory budget for collecting the server's messages.
     pub fn reserve(&self) -> Reservation {
-        let memory = &self.connector.services.memory;
-        memory
+        let budget = &self.connector.services.memory.budget;
+        budget
             .reserve(Priority::Reply)
-            .within(&self.connector.share)
+            .within(self.connector.share.clone())
     }
 
     pub fn is_http(&self) -> bool {

@@ -6,14 +6,15 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::join_all;
+use futures_util::future::{join_all, select_all};
 use tokio::task::JoinHandle;
 
 use super::channel::Channel;
 use super::pipe::{self, Pipe};
 use super::{ConnectOptions, Connector, Workspace, stderr};
 use crate::config::Program;
-use crate::platform::process::{self, LaunchSpec, Process};
+use crate::platform::process::{LaunchSpec, Process};
+use crate::platform::process_limit::ProcessSlot;
 use crate::wire::Failure;
 
 /// How long to wait for a dying process's last output and its exit status. The wait needs a limit
@@ -54,13 +55,19 @@ struct PipeTasks {
 }
 
 /// Starts a server's process, and returns the channel to it. The process ends with the channel.
-pub fn spawn(
+pub async fn spawn(
     connector: &Arc<Connector>,
     program: &Program,
     options: &ConnectOptions,
 ) -> Result<Arc<Channel>, Failure> {
     let spec = launch_spec(program, options.workspace.as_ref());
-    let (process, pipes) = process::launch(&spec).map_err(|error| explain(&spec, &error))?;
+    let services = &connector.services;
+    let slots = [
+        connector.processes.acquire().await,
+        services.processes.acquire().await,
+    ];
+    let launched = services.launcher.launch(spec.clone()).await;
+    let (process, pipes) = launched.map_err(|error| explain(&spec, &error))?;
     tracing::debug!(pid = process.id(), "launched");
 
     let (pipe, queue) = Pipe::new(process.id());
@@ -70,7 +77,7 @@ pub fn spawn(
         stdout: channel.spawn(pipe::read(channel.clone(), pipes.stdout)),
         stderr: channel.spawn(stderr::drain(connector.clone(), pipes.stderr)),
     };
-    channel.spawn(supervise(channel.clone(), process, tasks));
+    channel.spawn(supervise(channel.clone(), process, tasks, slots));
     Ok(channel)
 }
 
@@ -144,7 +151,12 @@ fn explain(spec: &LaunchSpec, error: &io::Error) -> Failure {
 
 /// Waits until the channel closes or the process fails. Then it fails the requests in flight, and
 /// ends whatever is left of the process.
-async fn supervise(channel: Arc<Channel>, mut process: Process, mut tasks: PipeTasks) {
+async fn supervise(
+    channel: Arc<Channel>,
+    mut process: Process,
+    mut tasks: PipeTasks,
+    slots: [ProcessSlot; 2],
+) {
     let symptom = tokio::select! {
         biased;
         () = channel.closing.cancelled() => None,
@@ -163,7 +175,8 @@ async fn supervise(channel: Arc<Channel>, mut process: Process, mut tasks: PipeT
     // A cancellation that is already queued gets its turn before the EOF.
     tokio::task::yield_now().await;
     tasks.stdin.abort();
-    process.shut_down().await;
+    let slot_wanted = select_all(slots.iter().map(|slot| Box::pin(slot.wanted())));
+    process.shut_down(slot_wanted).await;
     tasks.stdout.abort();
     tasks.stderr.abort();
 }

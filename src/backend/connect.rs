@@ -98,7 +98,7 @@ async fn attempt(
 ) -> Result<ServerConnection, HandshakeError> {
     let (channel, http) = match &connector.connection.endpoint {
         Endpoint::Program(program) => {
-            let channel = child::spawn(connector, program, options);
+            let channel = child::spawn(connector, program, options).await;
             (channel.map_err(HandshakeError::Final)?, None)
         }
         Endpoint::Remote(remote) => {

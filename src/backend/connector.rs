@@ -12,9 +12,10 @@ use super::ForwardedHeaders;
 use super::router::UnsolicitedHandler;
 use crate::auth::Tokens;
 use crate::config::{ConnectionConfig, Protocol, Redactor};
+use crate::platform::process_limit::ProcessLimit;
 use crate::services::Services;
 use crate::telemetry::logs::printable;
-use crate::wire::{Era, ServerShare};
+use crate::wire::{Era, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
 
@@ -71,8 +72,9 @@ pub struct Connector {
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: StderrTail,
     pub known_protocol: Mutex<KnownProtocol>,
-    /// This server's share of the memory budget.
-    pub(super) share: Arc<ServerShare>,
+    pub processes: Arc<ProcessLimit>,
+    /// The memory of this server's messages while they are being read.
+    pub(super) share: Arc<Share>,
     pub(super) services: Arc<Services>,
 }
 
@@ -95,6 +97,7 @@ impl Connector {
             tokens,
             stderr: StderrTail::default(),
             known_protocol: Mutex::default(),
+            processes: ProcessLimit::unlimited(),
             share: Arc::default(),
             services,
         })

@@ -36,6 +36,7 @@ pub use self::handshake::{Features, Negotiated};
 pub use self::router::InputState;
 pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::watch::{Topic, Watch, WatchError};
+use crate::clock;
 use crate::config::NamedHeader;
 use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};
@@ -174,8 +175,12 @@ impl ServerConnection {
             Method::Ping
         };
         let request = self.request(method, Object::default());
-        let has_ended = tokio::time::timeout(timeout, request).await.is_ok();
+        let has_ended = clock::timeout(timeout, request).await.is_ok();
         has_ended || self.channel.router.messages_received() != heard_before
+    }
+
+    pub fn has_answered_a_call(&self) -> bool {
+        self.channel.router.has_answered_a_call()
     }
 
     /// Whether the connection can take no new requests.

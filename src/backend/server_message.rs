@@ -3,12 +3,54 @@
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
+use crate::caller::Owner;
+use crate::memory::Memory;
 use crate::wire::{ErrorCode, Json, Method, Object, Reply, meta};
 
 /// A message that a server sends before its reply, or outside of any request.
 pub enum ServerMessage {
     Notification(Method, Object),
     Request(ServerRequest),
+}
+
+impl ServerMessage {
+    /// The size of each queue of messages for one request.
+    pub const QUEUE_SIZE: usize = 256 + Self::KEPT_FROM_NOTIFICATIONS;
+
+    /// The last places in a queue are for server requests, and the very last is for the reply.
+    const KEPT_FROM_NOTIFICATIONS: usize = 65;
+
+    /// Returns the message if a queue with this many free places may take it. Otherwise a
+    /// notification is dropped, and a server request is refused so that its call can go on.
+    pub fn if_room(self, free_places: usize) -> Option<Self> {
+        match self {
+            Self::Notification(..) if free_places <= Self::KEPT_FROM_NOTIFICATIONS => None,
+            Self::Request(request) if free_places <= 1 => {
+                request.refuse("The client is not reading its messages.");
+                None
+            }
+            message => Some(message),
+        }
+    }
+
+    /// Makes the message count against a user while it waits. If that user holds too much, a
+    /// notification is dropped, and a server request is refused.
+    pub fn count_against(self, owner: &Owner, memory: &Memory) -> Option<Self> {
+        match self {
+            Self::Notification(method, params) => {
+                let params = memory.hold_params(params, owner).ok()?;
+                Some(Self::Notification(method, params))
+            }
+            Self::Request(mut request) => {
+                let Ok(params) = memory.hold_params(std::mem::take(&mut request.params), owner)
+                else {
+                    request.refuse("The proxy has no room for this request.");
+                    return None;
+                };
+                Some(Self::Request(ServerRequest { params, ..request }))
+            }
+        }
+    }
 }
 
 /// A server's request for elicitation, sampling or roots.

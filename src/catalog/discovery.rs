@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::list_backoff::ListBackoffs;
 use super::listing::Listing;
+use super::saved::Saver;
 use crate::config::ServerConfig;
 use crate::pool::{CoolOff, Upstream};
 use crate::wire::{Failure, ListKind};
@@ -27,6 +28,7 @@ pub struct Discovery {
     pub delays_readiness: bool,
     /// For a pinned server that lists only to callers, the last listing with unapproved tools.
     pub withheld: Mutex<Option<Arc<Listing>>>,
+    pub saver: Arc<Saver>,
     /// The task takes each command at once, whatever else it is doing, so this queue stays short.
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) status: watch::Receiver<Status>,

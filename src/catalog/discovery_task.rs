@@ -16,13 +16,12 @@ use super::discovery::{Command, Discovery, Status};
 use super::list_backoff::ListBackoffs;
 use super::lister::{Lister, ListingEnd};
 use super::saved::SavedMetadata;
-use crate::backoff::Backoff;
+use crate::pacer::Pacer;
 use crate::pool::{Upstream, UpstreamEvent};
 use crate::telemetry::metrics::Eviction;
 
-/// The pause between listings grows within these bounds while a server keeps announcing changes.
-const SHORTEST_SPACING: Duration = Duration::from_millis(50);
-const LONGEST_SPACING: Duration = Duration::from_secs(5);
+/// The least time between listings, in which a burst of announcements comes to count as one.
+const SPACING: Duration = Duration::from_millis(50);
 
 #[derive(Clone, Copy)]
 enum State {
@@ -51,8 +50,8 @@ enum Need {
 struct Task {
     state: State,
     need: Need,
-    spacing: Backoff,
-    last_ended: Instant,
+    pacer: Pacer,
+    last_ended: Option<Instant>,
     catalog: Arc<Catalog>,
     upstream: Arc<Upstream>,
     events: mpsc::UnboundedReceiver<UpstreamEvent>,
@@ -86,6 +85,7 @@ pub fn spawn(
         awaited_until: Instant::now() + wait,
         delays_readiness: catalog.snapshot().is_blank,
         withheld: Mutex::default(),
+        saver: Arc::default(),
         commands: command_sender,
         status: status.subscribe(),
     });
@@ -93,15 +93,17 @@ pub fn spawn(
     let task = Task {
         state: State::Resting { retry_at: None },
         need,
-        spacing: Backoff::new(SHORTEST_SPACING, LONGEST_SPACING),
-        last_ended: Instant::now(),
+        pacer: Pacer::new(),
+        last_ended: None,
         catalog: catalog.clone(),
         upstream,
         events,
         commands,
         status,
     };
-    tokio::spawn(retired.run_until_cancelled_owned(task.run()));
+    catalog
+        .services
+        .spawn_vital("discovery", retired.run_until_cancelled_owned(task.run()));
     discovery
 }
 
@@ -125,16 +127,13 @@ impl Task {
                 }
             }
         }
-        let is_first = self.status.borrow().listings_ended == 0;
-        let has_been_quiet = self.last_ended.elapsed() > self.spacing.delay() + SHORTEST_SPACING;
-        if is_first || has_been_quiet {
-            self.spacing.reset();
-        } else {
-            self.spacing.increase();
+        let mut not_before = Instant::now();
+        if self.need < Need::AtOnce
+            && let Some(last_ended) = self.last_ended
+        {
+            not_before = (not_before + self.pacer.take_turn()).max(last_ended + SPACING);
         }
-        State::Scheduled {
-            not_before: Instant::now() + self.spacing.delay(),
-        }
+        State::Scheduled { not_before }
     }
 
     /// Any input may end the wait early: a demand, or a session that has opened after all.
@@ -210,7 +209,7 @@ impl Task {
             status.listings_ended += 1;
         });
         self.raise(need);
-        self.last_ended = Instant::now();
+        self.last_ended = Some(Instant::now());
         State::Resting { retry_at }
     }
 

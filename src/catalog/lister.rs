@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use super::discovery::Status;
 use super::listing::{ListError, ListOutcome, ListPlan, Listing};
-use super::{Catalog, Server, pins, saved};
+use super::{Catalog, Server, pins};
 use crate::backend::RequestOptions;
 use crate::pool::{Lease, LeaseKind, Upstream};
 use crate::telemetry::metrics::Phase;
@@ -111,8 +111,16 @@ impl Lister {
             );
             self.replace_listing(listing.clone(), new_pins);
         }
-        if (is_new || self.is_due_for_saving) && !listing.is_per_caller(config) {
-            saved::save_in_background(services, &self.upstream.connector, listing, listed_at);
+        if (is_new || self.is_due_for_saving)
+            && !listing.is_per_caller(config)
+            && let Some(discovery) = &server.discovery
+        {
+            discovery.saver.save_in_background(
+                services,
+                &self.upstream.connector,
+                listing,
+                listed_at,
+            );
         }
         ListingReport {
             listed_at,

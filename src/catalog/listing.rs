@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::backend::{Features, RequestOptions, ServerConnection};
+use crate::clock::timeout_at;
 use crate::config::ServerConfig;
 use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object};
 

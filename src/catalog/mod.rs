@@ -13,6 +13,7 @@ mod names;
 mod offer;
 mod pins;
 mod private;
+mod private_cache;
 mod reconcile;
 mod saved;
 mod search;
@@ -34,13 +35,14 @@ pub use self::names::could_own;
 pub use self::offer::Item;
 pub use self::offer::LeftOut;
 pub use self::private::ListRequester;
+use self::private_cache::PrivateCache;
 pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
 pub use self::server::{Server, ServerState};
 pub use self::snapshot::Snapshot;
-pub use self::view::{CallTarget, Route, View};
+pub use self::view::{CallTarget, DigestMemo, Route, View};
 use crate::config::{ServerConfig, Settings};
-use crate::pool::{Pool, Upstream, UpstreamInputs};
+use crate::pool::{Pool, PoolLimits, Upstream, UpstreamInputs};
 use crate::services::Services;
 use crate::store::Store;
 
@@ -49,7 +51,7 @@ pub struct Catalog {
     /// Held while the next snapshot is made from the current one.
     writing: Mutex<()>,
     changed: watch::Sender<()>,
-    private: private::Views,
+    private: PrivateCache,
     services: Arc<Services>,
     pool: Arc<Pool>,
     upstream_inputs: UpstreamInputs,
@@ -66,7 +68,7 @@ impl Catalog {
             current: ArcSwap::from_pointee(Snapshot::blank(settings)),
             writing: Mutex::default(),
             changed: watch::Sender::default(),
-            private: private::Views::default(),
+            private: PrivateCache::new(),
             services: upstream_inputs.services.clone(),
             pool,
             upstream_inputs,
@@ -112,7 +114,7 @@ impl Catalog {
         let changed = change(server, old.settings.max_tool_name_length);
         changed.report_left_out(Some(server));
         *server = changed;
-        self.publish(Snapshot::new(old.settings.clone(), servers));
+        self.publish(old.with_servers(servers));
     }
 
     fn publish(&self, snapshot: Arc<Snapshot>) {
@@ -141,7 +143,7 @@ impl Catalog {
         judge: impl FnOnce(&Server) -> T,
     ) -> T {
         let settings = self.settings();
-        let pool = Pool::new(settings.max_sessions, settings.queue_timeout);
+        let pool = Pool::new(PoolLimits::from(&*settings));
         let (session_events, _) = mpsc::channel(1);
         let inputs = UpstreamInputs {
             services: Services::new(Store::none(), self.services.http_client.clone()),

@@ -45,7 +45,7 @@ pub struct Item {
 }
 
 /// An item that a server lists but that clients aren't served.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct LeftOut {
     pub name: String,
     pub reason: String,

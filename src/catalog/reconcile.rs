@@ -8,7 +8,7 @@ use super::pins::{self, Pins};
 use super::saved::{self, SavedMetadata};
 use super::{Catalog, Server, Snapshot, discovery_task};
 use crate::config::{ServerConfig, Settings};
-use crate::pool::Upstream;
+use crate::pool::{PoolLimits, Upstream};
 use crate::telemetry::metrics::Eviction;
 
 /// Whether lists saved by an earlier run may stand in for asking the servers.
@@ -39,16 +39,17 @@ impl Catalog {
 
         let _writing = self.writing.lock();
         let old = self.snapshot();
-        self.services
-            .memory
-            .resize(settings.max_message_bytes, settings.max_bytes_in_flight);
+        self.services.memory.resize(
+            settings.max_message_bytes,
+            settings.max_bytes_in_flight,
+            settings.per_user.max_bytes_in_flight,
+        );
         let servers = configs
             .iter()
             .zip(stored)
             .map(|(config, stored)| self.successor(&old, &settings, config, stored));
         let new = Snapshot::new(settings.clone(), servers.collect());
-        self.pool
-            .configure(settings.max_sessions, settings.queue_timeout);
+
         self.publish(new.clone());
 
         for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
@@ -57,11 +58,23 @@ impl Catalog {
                 .is_some_and(|server| server.has_upstream(upstream));
             if !is_kept {
                 upstream.retired.cancel();
-                self.pool.evict(Eviction::Config, |owner, _| {
-                    std::ptr::eq(owner, &**upstream)
+                self.pool.evict(Eviction::Config, |session| {
+                    Arc::ptr_eq(&session.server, upstream)
                 });
             }
         }
+        for removed in old
+            .servers
+            .iter()
+            .filter(|server| new.server(server.name()).is_none())
+        {
+            removed.pause.resume();
+        }
+        let upstreams = new.servers.iter().filter_map(|server| server.upstream());
+        let upstreams: Vec<_> = upstreams.cloned().collect();
+        self.services.processes.fit(Some(settings.max_sessions));
+        self.pool
+            .configure(PoolLimits::from(&*settings), &upstreams);
         self.services
             .metrics
             .retain_servers(|name| new.server(name).is_some());
@@ -147,6 +160,9 @@ impl Catalog {
         let server = Server::new(
             config.clone(),
             metrics,
+            before
+                .map(|before| before.pause.clone())
+                .unwrap_or_default(),
             discovery,
             listing,
             pins,

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::listing::Listing;
@@ -51,28 +52,47 @@ pub async fn load_all(listings: &Table) -> HashMap<String, SavedListing> {
     listings.all().await.into_iter().flatten().collect()
 }
 
-/// No client waits for the disk, but the proxy's shutdown does.
-pub fn save_in_background(
-    services: &Services,
-    connector: &Connector,
-    listing: Arc<Listing>,
-    listed_at: SystemTime,
-) {
-    if services.store.error().is_some() {
-        return;
+/// Saves one server's lists. While the store is slow, only the newest lists wait for it.
+#[derive(Default)]
+pub struct Saver {
+    newest: Mutex<Option<SavedListing>>,
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Saver {
+    /// No client waits for the disk, but the proxy's shutdown does.
+    pub fn save_in_background(
+        self: &Arc<Self>,
+        services: &Services,
+        connector: &Connector,
+        listing: Arc<Listing>,
+        listed_at: SystemTime,
+    ) {
+        if services.store.error().is_some() {
+            return;
+        }
+        let since_epoch = listed_at.duration_since(SystemTime::UNIX_EPOCH);
+        let saved = SavedListing {
+            connection: connector.connection.fingerprint(),
+            listed_at: since_epoch.unwrap_or_default().as_secs(),
+            protocol: *connector.known_protocol.lock(),
+            listing,
+        };
+        if self.newest.lock().replace(saved).is_none() {
+            let listings = services.store.listings.clone();
+            services
+                .tasks
+                .spawn(self.clone().write(listings, connector.name.clone()));
+        }
     }
-    let since_epoch = listed_at.duration_since(SystemTime::UNIX_EPOCH);
-    let saved = SavedListing {
-        connection: connector.connection.fingerprint(),
-        listed_at: since_epoch.unwrap_or_default().as_secs(),
-        protocol: *connector.known_protocol.lock(),
-        listing,
-    };
-    let listings = services.store.listings.clone();
-    let server = connector.name.clone();
-    services.tasks.spawn(async move {
+
+    async fn write(self: Arc<Self>, listings: Table, server: String) {
+        let _writing = self.writing.lock().await;
+        let Some(saved) = self.newest.lock().take() else {
+            return;
+        };
         if let Err(error) = listings.put(&server, &saved).await {
             tracing::warn!(server, "can't save its lists: {error}");
         }
-    });
+    }
 }

@@ -41,8 +41,15 @@ pub(super) fn own_tools() -> Json {
     ]))
 }
 
-/// For each word, the positions of the tools that have it, and what it adds to each one's score.
-pub(super) struct Index(HashMap<String, Vec<(usize, f32)>>);
+/// The words of one server's tools. Scores depend on the other servers too, so they are computed
+/// for each query, and a change in one server leaves the other indexes as they are.
+pub(super) struct Index {
+    /// For each word, the positions of the tools that have it, with its weighted count in each.
+    postings: HashMap<String, Vec<(usize, f32)>>,
+    /// Each tool's weighted number of words.
+    lengths: Vec<f32>,
+    total_length: f32,
+}
 
 impl Index {
     pub fn new<'a>(tools: impl Iterator<Item = &'a Item>) -> Self {
@@ -55,41 +62,47 @@ impl Index {
                 postings.entry(word).or_default().push((position, count));
             }
         }
-
-        // Replace each count with its BM25 score, so that a query only has to add scores up.
-        let tool_count = lengths.len() as f32;
-        let average_length = lengths.iter().sum::<f32>() / tool_count;
-        for matches in postings.values_mut() {
-            let match_count = matches.len() as f32;
-            let rarity = (1.0 + (tool_count - match_count + 0.5) / (match_count + 0.5)).ln();
-            for (position, weight) in matches {
-                let norm =
-                    1.0 - LENGTH_PENALTY + LENGTH_PENALTY * lengths[*position] / average_length;
-                *weight = rarity * *weight / (*weight + SATURATION * norm);
-            }
+        Self {
+            postings,
+            total_length: lengths.iter().sum(),
+            lengths,
         }
-        Self(postings)
     }
 
-    /// The positions of the tools that match `query`, best first. Ties keep the order of the list.
-    pub fn rank(&self, query: &str) -> Vec<usize> {
-        let mut scores = HashMap::<usize, f32>::new();
-        for word in words(query).take(MAX_QUERY_WORDS) {
-            let Some(matches) = self.0.get(&word) else {
-                continue;
-            };
-            for &(position, weight) in matches {
-                *scores.entry(position).or_default() += weight;
+    fn matches(&self, word: &str) -> &[(usize, f32)] {
+        self.postings.get(word).map_or(&[], Vec::as_slice)
+    }
+}
+
+/// The tools that match `query`, best first, each as the number of its index and its position
+/// there. Ties keep the order of the list.
+pub(super) fn rank(indexes: &[&Index], query: &str) -> Vec<(usize, usize)> {
+    let tool_count = indexes
+        .iter()
+        .map(|index| index.lengths.len())
+        .sum::<usize>() as f32;
+    let average_length = indexes.iter().map(|index| index.total_length).sum::<f32>() / tool_count;
+    let mut scores = HashMap::<(usize, usize), f32>::new();
+    for word in words(query).take(MAX_QUERY_WORDS) {
+        let match_count = indexes
+            .iter()
+            .map(|index| index.matches(&word).len())
+            .sum::<usize>() as f32;
+        let rarity = (1.0 + (tool_count - match_count + 0.5) / (match_count + 0.5)).ln();
+        for (number, index) in indexes.iter().enumerate() {
+            for &(position, count) in index.matches(&word) {
+                let relative_length = index.lengths[position] / average_length;
+                let norm = 1.0 - LENGTH_PENALTY + LENGTH_PENALTY * relative_length;
+                let score = rarity * count / (count + SATURATION * norm);
+                *scores.entry((number, position)).or_default() += score;
             }
         }
-        let mut ranked: Vec<_> = scores.into_iter().collect();
-        ranked.sort_by(|(position, score), (other_position, other_score)| {
-            other_score
-                .total_cmp(score)
-                .then(position.cmp(other_position))
-        });
-        ranked.into_iter().map(|(position, _)| position).collect()
     }
+    let mut ranked: Vec<_> = scores.into_iter().collect();
+    ranked.sort_by(|(tool, score), (other_tool, other_score)| {
+        other_score.total_cmp(score).then(tool.cmp(other_tool))
+    });
+    ranked.into_iter().map(|(tool, _)| tool).collect()
 }
 
 /// Counts the words in a tool's name, title and description.

@@ -13,7 +13,7 @@ use super::pins::Pins;
 use crate::backend::{Features, ForwardedHeaders};
 use crate::caller::CallerId;
 use crate::config::{EntryStatus, ServerConfig};
-use crate::pool::{SessionKey, Upstream};
+use crate::pool::{PauseGate, SessionKey, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Failure, FailureCode, ListKind};
 
@@ -26,6 +26,7 @@ pub struct Server {
     pub config: Arc<ServerConfig>,
     pub metrics: Arc<ServerMetrics>,
     pub offer: Arc<Offer>,
+    pub pause: Arc<PauseGate>,
     /// `None` if the server is disabled or its entry is broken.
     pub(super) discovery: Option<Arc<Discovery>>,
     pub(super) listing: Option<Arc<Listing>>,
@@ -55,6 +56,7 @@ impl Server {
     pub(super) fn new(
         config: Arc<ServerConfig>,
         metrics: Arc<ServerMetrics>,
+        pause: Arc<PauseGate>,
         discovery: Option<Arc<Discovery>>,
         listing: Option<Arc<Listing>>,
         pins: Option<Arc<Pins>>,
@@ -82,6 +84,7 @@ impl Server {
             config,
             metrics,
             offer: Arc::new(offer),
+            pause,
             discovery,
             listing,
             pins,
@@ -100,6 +103,7 @@ impl Server {
         Self::new(
             self.config.clone(),
             self.metrics.clone(),
+            self.pause.clone(),
             self.discovery.clone(),
             listing,
             pins,
@@ -252,6 +256,10 @@ impl Server {
 
     /// Waits for a listing that is under way or about to begin, for at most `connectTimeout`.
     pub async fn wait_for_pending_listing(&self) {
+        // A paused server may have been given a new entry, which it can list only once it is back.
+        if !self.is_listed() {
+            let _ = tokio::time::timeout(self.config.call_timeout, self.pause.resumed()).await;
+        }
         if let Some(discovery) = &self.discovery {
             let listed = discovery.pending_listings();
             let _ = tokio::time::timeout(self.config.connect_timeout, listed).await;
@@ -271,6 +279,19 @@ impl Server {
             discovery.demand();
             discovery.pending_listings().await;
         }
+    }
+
+    /// Ends a pause. What has failed while the server was away must not fail the calls that waited.
+    pub fn resume(&self) {
+        if let Some(discovery) = &self.discovery
+            && self.pause.is_paused()
+        {
+            discovery.upstream.lift_cool_off();
+            if self.failure().is_some() {
+                discovery.demand();
+            }
+        }
+        self.pause.resume();
     }
 
     pub fn refresh_if_stale(&self) {

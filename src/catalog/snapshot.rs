@@ -14,6 +14,7 @@ pub struct Snapshot {
     pub(super) is_blank: bool,
     /// Each profile's view, which is built when it is first asked for.
     views: HashMap<Arc<str>, OnceLock<Arc<View>>>,
+    whole_view: OnceLock<Arc<View>>,
 }
 
 impl Snapshot {
@@ -27,6 +28,27 @@ impl Snapshot {
             servers,
             is_blank: false,
             views,
+            whole_view: OnceLock::new(),
+        })
+    }
+
+    /// A snapshot in which some of the servers have other lists. The views that have been built are
+    /// carried over, so the change costs in proportion to those servers.
+    pub(super) fn with_servers(&self, servers: Vec<Arc<Server>>) -> Arc<Self> {
+        let carry_over = |view: &OnceLock<Arc<View>>| match view.get() {
+            Some(view) => OnceLock::from(view.with_servers(&servers)),
+            None => OnceLock::new(),
+        };
+        let views = self
+            .views
+            .iter()
+            .map(|(name, view)| (name.clone(), carry_over(view)));
+        Arc::new(Self {
+            settings: self.settings.clone(),
+            is_blank: false,
+            views: views.collect(),
+            whole_view: carry_over(&self.whole_view),
+            servers,
         })
     }
 
@@ -36,6 +58,7 @@ impl Snapshot {
             servers: Vec::new(),
             is_blank: true,
             views: HashMap::new(),
+            whole_view: OnceLock::new(),
         }
     }
 
@@ -59,10 +82,11 @@ impl Snapshot {
         view.get_or_init(build).clone()
     }
 
-    /// A view of everything, whatever the profiles say. It is built anew each time.
+    /// A view of everything, whatever the profiles say.
     pub fn whole_view(&self) -> Arc<View> {
         let max_name_length = self.settings.max_tool_name_length;
-        View::new(&self.servers, &Profile::default(), max_name_length)
+        let build = || View::new(&self.servers, &Profile::default(), max_name_length);
+        self.whole_view.get_or_init(build).clone()
     }
 
     /// Whether a server that the proxy started with has yet to give its first answer.
@@ -75,7 +99,7 @@ impl Snapshot {
         self.servers
             .iter()
             .filter(|server| server.config.required && server.config.is_enabled())
-            .all(|server| server.is_up())
+            .all(|server| server.is_up() || server.pause.is_paused())
     }
 
     /// Logs the items that have lost their name to another server's item since `before`.
@@ -87,10 +111,9 @@ impl Snapshot {
         if self.servers.iter().filter(is_unprefixed).count() < 2 {
             return;
         }
-        let known = &before.whole_view().left_out;
+        let known = before.whole_view();
         let view = self.whole_view();
-        let new = view.left_out.iter().filter(|clash| !known.contains(clash));
-        for (server, item) in new.take(MAX_REPORTED) {
+        for (server, item) in view.left_out_since(&known).into_iter().take(MAX_REPORTED) {
             item.report(server);
         }
     }

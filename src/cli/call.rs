@@ -91,7 +91,6 @@ fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<St
     let view = catalog.snapshot().view(profile);
     let names: Vec<&str> = view
         .routes(ListKind::Tools)
-        .iter()
         .map(|route| route.item.name.as_str())
         .collect();
     let closest = crate::config::closest(given, &names)?;

@@ -138,7 +138,13 @@ pub fn run() -> ExitCode {
     } else {
         "error"
     };
-    let logs = logs::init(options.log_format, default_level);
+    let logs = match logs::init(options.log_format, default_level) {
+        Ok(logs) => logs,
+        Err(error) => {
+            eprintln!("can't start the thread that writes logs: {error}");
+            return ExitCode::FAILURE;
+        }
+    };
     let (status, text) = match dispatch(command, &options) {
         Ok(()) => (0, String::new()),
         Err(Exit::Failed(text)) => (1, text),

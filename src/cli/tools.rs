@@ -54,11 +54,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
                 .iter()
                 .map(|server| ServerReport::new(server, &view))
                 .collect(),
-            tools: view
-                .routes(ListKind::Tools)
-                .iter()
-                .map(ToolReport::from)
-                .collect(),
+            tools: view.routes(ListKind::Tools).map(ToolReport::from).collect(),
         };
         if args.json {
             print_stdout(Json::of(&findings).text());
@@ -130,7 +126,7 @@ fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
     }
     let whole_view = snapshot.whole_view();
     let routes = whole_view.routes(ListKind::Tools);
-    let matches_listed_name = |glob: &Globs| routes.iter().any(|route| route.matches(glob));
+    let matches_listed_name = |glob: &Globs| routes.clone().any(|route| route.matches(glob));
     check(
         "the profile's denyTools",
         &view.profile.deny_tools,

@@ -8,7 +8,10 @@ use super::node::{Entry, Node};
 use super::reader::{Context, Setting};
 use super::server::{Draft, Prefix};
 use super::variables::{Mode, Template};
-use super::{EntryStatus, Origin, Redactor, ServerConfig, Settings, Summary};
+use super::{
+    ConnectionConfig, Endpoint, EntryStatus, Isolation, Origin, Redactor, ServerConfig, Settings,
+    Summary,
+};
 
 impl ServerConfig {
     /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
@@ -44,6 +47,9 @@ impl ServerConfig {
             && !context.problems.iter().any(|problem| problem.is_error)
         {
             context.error(entry.at, reason);
+        }
+        if let Ok(connection) = &connection {
+            check_warm(entry, &config, connection, context);
         }
         let status = match (joined_errors(context), connection) {
             (Some(errors), _) => EntryStatus::Broken(errors),
@@ -112,6 +118,36 @@ fn check_entry(entry: &Entry, config: &ServerConfig, settings: &Settings, contex
         context.error(
             entry.at,
             "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
+        );
+    }
+}
+
+/// A warm session is started before its scope is known, so nothing in it may depend on the scope.
+fn check_warm(
+    entry: &Entry,
+    config: &ServerConfig,
+    connection: &ConnectionConfig,
+    context: &mut Context,
+) {
+    if config.warm == 0 {
+        return;
+    }
+    let has_workspace = matches!(&connection.endpoint, Endpoint::Program(program) if program.workspace_root.is_some());
+    if connection.isolation == Isolation::Shared {
+        context.warn(
+            entry.at,
+            "`warm` does nothing with `isolation: shared`, which has just one session",
+        );
+    } else if has_workspace {
+        context.error(
+            entry.at,
+            "warm: each process runs in its scope's workspace, so none can be started ahead; \
+             set `warm` to 0, and open sessions with POST /api/v1/sessions",
+        );
+    } else if connection.isolation == Isolation::Client {
+        context.error(
+            entry.at,
+            "warm: with `isolation: client` the handshake depends on the client; set `warm` to 0",
         );
     }
 }

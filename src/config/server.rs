@@ -8,7 +8,7 @@ use serde::Serialize;
 use super::connection::ConnectionKeys;
 use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
-use super::values::{Pairs, Timeout, keywords, setting};
+use super::values::{Count, Pairs, Timeout, keywords, setting};
 use super::{ConnectionConfig, Globs, NamedHeader, Redactor, dialect};
 use crate::wire::ListKind;
 
@@ -35,7 +35,10 @@ pub struct ServerConfig {
     pub max_call_time: Duration,
     pub idle_timeout: Duration,
     pub catalog_ttl: Duration,
+    pub max_lifetime: Option<Duration>,
     pub max_concurrent_calls: usize,
+    pub max_sessions: Option<usize>,
+    pub warm: usize,
     pub forward_headers: Vec<NamedHeader>,
     pub pin: bool,
 }
@@ -162,6 +165,22 @@ impl Section for Draft {
             max_concurrent_calls: keys
                 .get("maxConcurrentCalls", "Per session. Default: 256.")
                 .unwrap_or(256),
+            max_sessions: keys.get(
+                "maxSessions",
+                "This server's sessions. Default: no limit of its own.",
+            ),
+            warm: keys
+                .get::<Count>(
+                    "warm",
+                    "Started, unused sessions kept for new scopes. Default: 0.",
+                )
+                .map_or(0, |count| count.0),
+            max_lifetime: keys
+                .get::<Timeout>(
+                    "maxLifetime",
+                    "An older session is closed when it is next idle. Default: none.",
+                )
+                .map(|lifetime| lifetime.0),
             forward_headers: keys
                 .get("forwardHeaders", "Client headers passed on with each call.")
                 .unwrap_or_default(),

@@ -26,6 +26,8 @@ pub struct Settings {
     allowed_origins: Globs,
     pub(super) defaults: Vec<Entry>,
     pub max_sessions: usize,
+    pub max_starting: usize,
+    pub per_user: PerUser,
     pub queue_timeout: Duration,
     pub discovery_wait: Duration,
     pub max_message_bytes: usize,
@@ -91,6 +93,15 @@ impl Section for Settings {
                     "The pool's size over all servers. Default: 256.",
                 )
                 .unwrap_or(256),
+            max_starting: keys
+                .get(
+                    "maxStarting",
+                    "Processes that may be starting at once. Default: 4 for each core.",
+                )
+                .unwrap_or_else(default_max_starting),
+            per_user: keys
+                .get("perUser", "Limits for each user. Default: none.")
+                .unwrap_or_default(),
             queue_timeout: keys
                 .get(
                     "queueTimeout",
@@ -150,6 +161,30 @@ impl Section for Settings {
         };
         settings.check(keys);
         settings
+    }
+}
+
+/// Starts that share the cores all end late. With a few at a time, the first ones end early.
+fn default_max_starting() -> usize {
+    const PER_CORE: usize = 4;
+    std::thread::available_parallelism().map_or(1, usize::from) * PER_CORE
+}
+
+/// What one user may hold at a time.
+#[derive(Clone, Copy, Default)]
+pub struct PerUser {
+    pub max_sessions: Option<usize>,
+    pub max_calls: Option<usize>,
+    pub max_bytes_in_flight: Option<usize>,
+}
+
+impl Section for PerUser {
+    fn read(keys: &mut Keys) -> Self {
+        Self {
+            max_sessions: keys.get("maxSessions", "Sessions over all servers."),
+            max_calls: keys.get("maxCalls", "Calls at servers, over all servers."),
+            max_bytes_in_flight: keys.get("maxBytesInFlight", "Bytes of messages in flight."),
+        }
     }
 }
 

@@ -88,6 +88,16 @@ setting!(Duration, {"type": ["string", "number"], "examples": ["250ms", "30s", "
     duration.map(|duration| duration.min(LONGEST)).ok_or_else(|| message.into())
 });
 
+/// A number of things, which unlike a limit may be zero.
+pub struct Count(pub usize);
+
+setting!(Count, {"type": "integer", "minimum": 0, "maximum": 65535}, |node, context| {
+    match String::read(node, context)?.parse::<u16>() {
+        Ok(count) => Ok(Count(count.into())),
+        Err(_) => Err("expected a whole number from 0 to 65535".into()),
+    }
+});
+
 /// A duration above zero. A timeout of zero would fail or expire everything at once.
 pub struct Timeout(pub Duration);
 

@@ -5,129 +5,132 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use bytes::Bytes;
 use http::StatusCode;
 use prometheus::IntGauge;
 
 use super::Refusal;
-use crate::relay::{Relay, ResponseStream};
+use crate::caller::Owner;
+use crate::fairness::{Permit, Quota};
+use crate::relay::Relay;
 use crate::services::Services;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
-    Failure, FailureCode, Framing, Message, Priority, Request, Reservation, Revision, era,
+    CountedBytes, Failure, FailureCode, LimitExceeded, Outcome, Priority, Request, Revision, era,
 };
 
 /// How long a client is told to wait after the proxy has refused its request as overloaded.
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
-/// Decides whether the proxy has the capacity for another connection, request or message.
+/// Decides whether the proxy has the capacity for another connection or request.
 pub struct Admission {
     relay: Arc<Relay>,
     services: Arc<Services>,
-    connections: Arc<Occupancy>,
-    requests: Arc<Occupancy>,
+    connections: Arc<AtomicUsize>,
+    requests: Quota,
 }
 
 /// The setting that has no room left. It is shown by its name in the config.
 #[derive(Clone, Copy, strum::Display)]
-#[strum(serialize_all = "camelCase")]
 pub enum Limit {
-    MaxRequests,
-    MaxBytesInFlight,
+    #[strum(to_string = "maxRequests")]
+    Requests,
+    #[strum(to_string = "maxBytesInFlight")]
+    Bytes,
+    #[strum(to_string = "perUser.maxBytesInFlight")]
+    BytesPerUser,
 }
 
-/// How many permits are out. Unlike a semaphore, it has no fixed size, so a reload can change the
-/// limit.
-struct Occupancy {
-    count: AtomicUsize,
+impl From<LimitExceeded> for Limit {
+    fn from(excess: LimitExceeded) -> Self {
+        match excess {
+            LimitExceeded::PerUser => Self::BytesPerUser,
+            _ => Self::Bytes,
+        }
+    }
+}
+
+/// Counts one connection until it is dropped.
+pub struct ConnectionPermit {
+    connections: Arc<AtomicUsize>,
     gauge: IntGauge,
 }
 
-/// Counts one connection or request until it is dropped.
-pub struct Permit(Arc<Occupancy>);
-
-impl Occupancy {
-    fn new(gauge: &IntGauge) -> Arc<Self> {
-        Arc::new(Self {
-            count: AtomicUsize::new(0),
-            gauge: gauge.clone(),
-        })
-    }
-
-    fn try_enter(self: &Arc<Self>, limit: usize) -> Option<Permit> {
-        let add_one = |count| (count < limit).then_some(count + 1);
-        self.count.fetch_update(Relaxed, Relaxed, add_one).ok()?;
-        self.gauge.inc();
-        Some(Permit(self.clone()))
+impl Drop for ConnectionPermit {
+    fn drop(&mut self) {
+        self.connections.fetch_sub(1, Relaxed);
+        self.gauge.dec();
     }
 }
 
-impl Drop for Permit {
+/// Counts one request until it is dropped.
+pub struct RequestPermit {
+    _permit: Permit,
+    gauge: IntGauge,
+}
+
+impl Drop for RequestPermit {
     fn drop(&mut self) {
-        self.0.count.fetch_sub(1, Relaxed);
-        self.0.gauge.dec();
+        self.gauge.dec();
     }
 }
 
 impl Admission {
-    pub fn new(relay: Arc<Relay>, services: Arc<Services>) -> Arc<Self> {
-        Arc::new(Self {
-            connections: Occupancy::new(&services.metrics.client_connections),
-            requests: Occupancy::new(&services.metrics.requests_in_flight),
+    pub fn new(relay: Arc<Relay>, services: Arc<Services>) -> Self {
+        Self {
             relay,
             services,
-        })
+            connections: Arc::default(),
+            requests: Quota::default(),
+        }
     }
 
     /// Admits a connection, unless `maxConnections` has been reached.
-    pub fn admit_connection(&self) -> Option<Permit> {
-        let permit = self
+    pub fn admit_connection(&self) -> Option<ConnectionPermit> {
+        let limit = self.relay.settings().max_connections;
+        let add_one = |count| (count < limit).then_some(count + 1);
+        if self
             .connections
-            .try_enter(self.relay.settings().max_connections);
-        if permit.is_none() {
+            .fetch_update(Relaxed, Relaxed, add_one)
+            .is_err()
+        {
             self.services.metrics.rejected(Rejection::Overloaded);
+            return None;
         }
-        permit
+        let gauge = self.services.metrics.client_connections.clone();
+        gauge.inc();
+        Some(ConnectionPermit {
+            connections: self.connections.clone(),
+            gauge,
+        })
     }
 
-    /// Starts a reservation in the memory budget for collecting a client's messages.
-    pub fn reserve(&self) -> Reservation {
-        self.services.memory.reserve(Priority::Request)
-    }
-
-    pub fn admit_request(&self) -> Result<Permit, Limit> {
-        if self.services.memory.is_overdrawn() {
-            return Err(Limit::MaxBytesInFlight);
-        }
-        let permit = self.requests.try_enter(self.relay.settings().max_requests);
-        permit.ok_or(Limit::MaxRequests)
+    /// Admits a request, and counts its `body` against its user from now on.
+    pub fn admit_request(&self, owner: Owner, body: &CountedBytes) -> Result<RequestPermit, Limit> {
+        self.services
+            .memory
+            .assign(body, &owner, Priority::Request)?;
+        self.admit(owner)
     }
 
     /// Admits a long-lived stream, which counts as one request.
-    pub(super) fn admit_stream(&self) -> Result<Permit, Refusal> {
-        self.admit_request().map_err(unavailable)
+    pub fn admit_stream(&self, owner: Owner) -> Result<RequestPermit, Refusal> {
+        self.admit(owner).map_err(unavailable)
     }
 
-    /// Encodes a message, and counts it against the memory budget until it has been written.
-    ///
-    /// Clients that don't read must not take the process down. So when the budget is spent, a large
-    /// reply is replaced by a failure, and a large notification is dropped.
-    pub fn encode(&self, message: Message, response: &ResponseStream, framing: Framing) -> Bytes {
-        let bytes = message.encode(framing);
-        let is_reply = matches!(message, Message::Response { .. });
-        drop(message);
-        let excess = match self.services.memory.hold(bytes) {
-            Ok(bytes) => return bytes,
-            Err(excess) => excess,
-        };
-        self.services.metrics.rejected(Rejection::Overloaded);
-        let mut reply = Failure::too_large(excess).reply(response.method(), None, None);
-        era::adapt_reply(&mut reply, response.method(), response.caller().revision);
-        if !is_reply {
-            return Bytes::new();
-        }
-        let id = response.id().clone();
-        Message::Response { id, reply }.encode(framing)
+    fn admit(&self, owner: Owner) -> Result<RequestPermit, Limit> {
+        // A user who leaves this much unread would only have her next reply dropped.
+        self.services.memory.check_own_use(&owner)?;
+        let limit = self.relay.settings().max_requests;
+        let permit = self
+            .requests
+            .try_acquire(owner, limit)
+            .ok_or(Limit::Requests)?;
+        let gauge = self.services.metrics.requests_in_flight.clone();
+        gauge.inc();
+        Ok(RequestPermit {
+            _permit: permit,
+            gauge,
+        })
     }
 }
 
@@ -141,11 +144,22 @@ pub(super) fn unavailable(limit: Limit) -> Refusal {
 }
 
 /// Refuses a request with a JSON-RPC reply, because an HTTP error would end some clients' sessions.
-pub(super) fn overloaded(request: &Request, revision: Revision, limit: Limit) -> Refusal {
-    let failure = Failure::not_sent(
-        FailureCode::Overloaded,
-        format!("the proxy has reached {limit}"),
-    );
+///
+/// A request that `may_follow_a_call`, as a retry does, is not told that the call didn't run.
+pub(super) fn overloaded(
+    request: &Request,
+    revision: Revision,
+    limit: Limit,
+    may_follow_a_call: bool,
+) -> Refusal {
+    let cause = format!("the proxy has reached {limit}");
+    let failure = if may_follow_a_call {
+        let cause = cause
+            + ", and has not looked for an earlier attempt; the same request is safe to repeat";
+        Failure::new(FailureCode::Overloaded, Outcome::Unknown, cause)
+    } else {
+        Failure::not_sent(FailureCode::Overloaded, cause)
+    };
     let mut reply = failure
         .retry_after(RETRY_AFTER)
         .reply(&request.method, None, None);

@@ -6,18 +6,26 @@ use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 
-use super::admission::{self, Limit};
+use super::admission;
 use super::{Frontend, Refusal};
 use crate::http::server::STALL_TIMEOUT;
-use crate::relay::Client;
+use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
-    Collector, ErrorCode, Frame, Json, LimitExceeded, Message, Reply, Revision, headers,
+    Collector, ErrorCode, Frame, Json, LimitExceeded, Message, Oversized, Priority, Reply,
+    Revision, SMALL_MESSAGE_BYTES, headers,
 };
 
 /// A request's body. It is read to its end even if the request is refused, so that a client that
 /// is still sending gets the refusal rather than a connection reset.
 pub(super) struct Body(Option<Incoming>);
+
+impl Body {
+    fn is_small(&self) -> bool {
+        let length = self.0.as_ref().and_then(|body| body.size_hint().upper());
+        length.is_some_and(|length| length <= SMALL_MESSAGE_BYTES as u64)
+    }
+}
 
 impl From<Incoming> for Body {
     fn from(body: Incoming) -> Self {
@@ -38,10 +46,16 @@ impl Frontend {
     /// Reads a JSON body. Of a body that exceeds a memory limit, only the outline is kept.
     pub(super) async fn read_body(
         &self,
-        request_headers: &HeaderMap,
+        transport: &TransportInfo,
         mut body: Body,
     ) -> Result<Frame, Refusal> {
-        let mut collector = Collector::new(self.admission.reserve());
+        let memory = &self.services.memory;
+        let reservation = if body.is_small() {
+            memory.budget.reserve(Priority::Request)
+        } else {
+            memory.reserve_upload(&transport.sender())
+        };
+        let mut collector = Collector::new(reservation);
         let read = async {
             let mut body = body.0.take()?;
             while let Some(frame) = body.frame().await {
@@ -64,7 +78,7 @@ impl Frontend {
         let frame = frame
             .ok_or_else(|| stalled(StatusCode::BAD_REQUEST, "The request's body broke off."))?;
 
-        if !has_json_content_type(request_headers) {
+        if !has_json_content_type(&transport.headers) {
             let text = "Content-Type must be application/json.";
             return Err(Refusal::new(
                 StatusCode::UNSUPPORTED_MEDIA_TYPE,
@@ -86,16 +100,16 @@ fn has_json_content_type(request_headers: &HeaderMap) -> bool {
 /// Refuses a message of which only the outline was kept. If the message answered a server request,
 /// that request ends with an error.
 pub(super) fn oversized(
-    outline: Bytes,
-    excess: LimitExceeded,
+    message: Oversized,
     sender: Option<&Client>,
     revision: Revision,
 ) -> Refusal {
+    let excess = message.excess;
     let too_large = Reply::error(
         ErrorCode::INVALID_REQUEST,
         format!("The message is {excess}."),
     );
-    let request = match (Message::parse(outline), sender) {
+    let request = match (Message::parse(message.outline), sender) {
         (Ok(Message::Request(request)), _) => Some(request),
         (Ok(Message::Response { id, .. }), Some(client)) => {
             client.answer(&id, too_large.clone());
@@ -104,10 +118,6 @@ pub(super) fn oversized(
         _ => None,
     };
     match (excess, request) {
-        (LimitExceeded::Total, None) => admission::unavailable(Limit::MaxBytesInFlight),
-        (LimitExceeded::Total, Some(request)) => {
-            admission::overloaded(&request, revision, Limit::MaxBytesInFlight)
-        }
         (LimitExceeded::Message(_), request) => {
             let id = request.map_or(Json::NULL, |request| request.id);
             Refusal::with_reply(
@@ -116,6 +126,10 @@ pub(super) fn oversized(
                 id,
                 too_large,
             )
+        }
+        (_, None) => admission::unavailable(excess.into()),
+        (_, Some(request)) => {
+            admission::overloaded(&request, revision, excess.into(), message.may_follow_a_call)
         }
     }
 }

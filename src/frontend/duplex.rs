@@ -13,6 +13,9 @@ use super::{Frontend, Refusal, body};
 use crate::relay::{Client, TransportInfo};
 use crate::wire::{Frame, Framing, Message, Method, Object, Revision};
 
+/// Small messages in the outbox are not counted against the memory budget, so it is short.
+const OUTBOX_SIZE: usize = 32;
+
 /// The state of a client whose messages from the proxy all share one output stream.
 pub struct Duplex {
     pub client: Arc<Client>,
@@ -27,7 +30,7 @@ impl Duplex {
     /// Also returns the stream of bytes to write to the client. The stream ends once the `Duplex`
     /// is dropped, the client's input is closed, and all of its requests are answered.
     pub fn new(client: Arc<Client>, framing: Framing) -> (Self, impl Stream<Item = Bytes> + use<>) {
-        let (outbox, mut replies) = mpsc::channel(STREAM_QUEUE);
+        let (outbox, mut replies) = mpsc::channel(OUTBOX_SIZE);
         let (standing_sender, mut standing_receiver) = mpsc::channel(STREAM_QUEUE);
         client.attach(standing_sender);
         let replies = stream::poll_fn(move |context| replies.poll_recv(context));
@@ -51,21 +54,16 @@ impl Duplex {
     ) -> Result<(), Refusal> {
         let bytes = match frame {
             Frame::Whole(bytes) => bytes,
-            Frame::Oversized(outline, excess) => {
+            Frame::Oversized(oversized) => {
                 let revision = self.client.revision().unwrap_or(Revision::MODERN);
-                return Err(body::oversized(
-                    outline,
-                    excess,
-                    Some(&self.client),
-                    revision,
-                ));
+                return Err(body::oversized(oversized, Some(&self.client), revision));
             }
         };
         transport.client = Some(self.client.clone());
         let outbox = self.outbox.clone();
         let framing = self.framing;
         if let Some(members) = Message::parse_batch(&bytes) {
-            let replies = frontend.accept_batch(&transport, members, framing)?;
+            let replies = frontend.accept_batch(&transport, members, &bytes, framing)?;
             tokio::spawn(async move {
                 if let Some(batch) = replies.await {
                     let _ = outbox.send(batch).await;
@@ -73,7 +71,7 @@ impl Duplex {
             });
             return Ok(());
         }
-        let message = super::parse(bytes).await?;
+        let message = super::parse(&bytes).await?;
         if let Message::Notification {
             method: Method::Initialized,
             ..
@@ -86,15 +84,14 @@ impl Duplex {
             let task = tokio::spawn(frontend.relay.clone().send_list_changes(caller));
             *self.list_change_task.lock() = Some(AbortOnDropHandle::new(task));
         }
-        if let Some(mut admitted) = frontend.accept(transport, message)? {
-            let admission = frontend.admission.clone();
+        if let Some(mut admitted) = frontend.accept(transport, message, &bytes)? {
             tokio::spawn(async move {
                 while let Some(message) = admitted.response.next().await {
                     // The request's timeouts must keep running while the send waits for the client.
                     if outbox.capacity() == 0 {
                         admitted.response.detach();
                     }
-                    let bytes = admission.encode(message, &admitted.response, framing);
+                    let bytes = admitted.response.encode(message, framing);
                     let _ = outbox.send(bytes).await;
                 }
             });

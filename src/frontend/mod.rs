@@ -17,23 +17,24 @@ use futures_util::future::join_all;
 use http::header::ALLOW;
 use http::{Method as Verb, StatusCode};
 
-use self::admission::{Admission, Permit};
+use self::admission::{Admission, ConnectionPermit, RequestPermit};
 use self::body::Body;
 use self::refusal::Refusal;
 use crate::auth::Authenticator;
 use crate::http::server::{self, Handler, Request, Response, ResponseExt, Site};
-use crate::relay::{Relay, ResponseStream, TransportInfo};
+use crate::relay::{self, Relay, ResponseStream, TransportInfo};
 use crate::services::Services;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
-    ErrorCode, Frame, Framing, Malformed, Message, Method, Reply, Revision, RpcError, headers,
+    CountedBytes, ErrorCode, Frame, Framing, Malformed, Message, Method, Reply, Revision, RpcError,
+    era, headers, meta,
 };
 
 /// Authenticates and admits clients' messages, and passes them to the relay.
 pub struct Frontend {
     relay: Arc<Relay>,
     services: Arc<Services>,
-    admission: Arc<Admission>,
+    admission: Admission,
     authenticator: Authenticator,
     site: Site,
     sse_connections: sse::SseConnections,
@@ -41,8 +42,8 @@ pub struct Frontend {
 
 /// Parses a client's message. A malformed response becomes an error response, so that the server
 /// request that it answers still ends.
-async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
-    match Frame::Whole(bytes).parse_offloaded().await {
+async fn parse(bytes: &CountedBytes) -> Result<Message, Refusal> {
+    match Frame::Whole(bytes.clone()).parse_offloaded().await {
         Err(Malformed::Response { id, reason }) => Ok(Message::Response {
             id,
             reply: Reply::error(ErrorCode::INVALID_REQUEST, reason),
@@ -54,7 +55,7 @@ async fn parse(bytes: Bytes) -> Result<Message, Refusal> {
 /// A request that is being served. It counts towards `maxRequests` until it is dropped.
 struct AdmittedRequest {
     response: ResponseStream,
-    _permit: Permit,
+    _permit: Option<RequestPermit>,
 }
 
 impl Frontend {
@@ -79,6 +80,7 @@ impl Frontend {
         &self,
         transport: TransportInfo,
         message: Message,
+        body: &CountedBytes,
     ) -> Result<Option<Box<AdmittedRequest>>, Refusal> {
         let request = match message {
             Message::Request(request) => request,
@@ -123,10 +125,21 @@ impl Frontend {
             self.relay.identifier.identify(transport, &request.params)
         };
         let caller = caller.map_err(invalid)?;
-        let permit = self
-            .admission
-            .admit_request()
-            .map_err(|limit| admission::overloaded(&request, caller.revision, limit))?;
+        let permit = match self.admission.admit_request(caller.id.owner(), body) {
+            Ok(permit) => Some(permit),
+            // The held call is already under way, and its answer can only help it to end.
+            Err(_) if relay::is_continuation(&caller, &request.params) => None,
+            Err(limit) => {
+                let has_key = meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some();
+                let may_follow_a_call = has_key || request.params.has(era::REQUEST_STATE);
+                return Err(admission::overloaded(
+                    &request,
+                    caller.revision,
+                    limit,
+                    may_follow_a_call,
+                ));
+            }
+        };
         Ok(Some(Box::new(AdmittedRequest {
             response: self.relay.serve(caller, request),
             _permit: permit,
@@ -138,6 +151,7 @@ impl Frontend {
         &self,
         transport: &TransportInfo,
         members: Vec<Result<Message, Malformed>>,
+        body: &CountedBytes,
         framing: Framing,
     ) -> Result<impl Future<Output = Option<Bytes>> + use<>, Refusal> {
         let revision = transport
@@ -153,27 +167,24 @@ impl Frontend {
                 text,
             ));
         }
-        let accept = |member: Result<_, Malformed>| self.accept(transport.clone(), member?);
+        let accept = |member: Result<_, Malformed>| self.accept(transport.clone(), member?, body);
         let accepted: Vec<_> = members
             .into_iter()
             .map(|member| accept(member).map_err(|refusal| self.record_refusal(refusal)))
             .collect();
-        let admission = self.admission.clone();
-        let memory = self.services.memory.clone();
+        let services = self.services.clone();
+        let sender = transport.sender();
         Ok(async move {
             let replies = join_all(accepted.into_iter().map(async |member| match member {
                 Ok(Some(mut admitted)) => {
                     let reply = admitted.response.reply().await?;
-                    Some(admission.encode(reply, &admitted.response, Framing::Bare))
+                    Some(admitted.response.encode(reply, Framing::Bare))
                 }
                 Ok(None) => None,
                 Err(refusal) => Some(refusal.encode(Framing::Bare)),
             }));
             let batch = framing.batch(replies.await.into_iter().flatten().collect())?;
-            // The replies were just counted against the memory budget and have been released, so
-            // the batch that replaces them is sent even if the budget refuses it.
-            let held = memory.hold(batch.clone());
-            Some(held.unwrap_or(batch))
+            Some(services.memory.hold_encoded(batch, &sender))
         })
     }
 
@@ -232,9 +243,9 @@ impl Frontend {
 }
 
 impl Handler for Frontend {
-    type Permit = Permit;
+    type Permit = ConnectionPermit;
 
-    fn admit(&self) -> Option<Permit> {
+    fn admit(&self) -> Option<ConnectionPermit> {
         self.admission.admit_connection()
     }
 

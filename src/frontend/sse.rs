@@ -16,8 +16,8 @@ use crate::http::server::{self, Response};
 use crate::relay::TransportInfo;
 use crate::wire::{Framing, Json};
 
-/// The open streams, by owner.
-pub type SseConnections = Mutex<HashMap<Owner, Arc<SseConnection>>>;
+/// The open streams.
+pub type SseConnections = Mutex<HashMap<StreamKey, Arc<SseConnection>>>;
 
 /// One client's open event stream.
 pub struct SseConnection {
@@ -28,13 +28,13 @@ pub struct SseConnection {
 
 /// A stream's client id, with the profile and credential that opened it. A POST must match each.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Owner {
+pub struct StreamKey {
     client: u128,
     profile: Arc<str>,
     credential: Option<Arc<str>>,
 }
 
-impl Owner {
+impl StreamKey {
     fn of(client: u128, transport: &TransportInfo) -> Self {
         Self {
             client,
@@ -47,13 +47,13 @@ impl Owner {
 /// Ends the client's session when its stream is dropped.
 struct StreamGuard {
     frontend: Arc<Frontend>,
-    owner: Owner,
+    key: StreamKey,
 }
 
 impl Drop for StreamGuard {
     fn drop(&mut self) {
-        let Self { frontend, owner } = self;
-        let connection = frontend.sse_connections.lock().remove(owner);
+        let Self { frontend, key } = self;
+        let connection = frontend.sse_connections.lock().remove(key);
         if let Some(connection) = connection {
             frontend.relay.disconnect_client(&connection.duplex.client);
         }
@@ -66,34 +66,32 @@ impl Frontend {
         self: &Arc<Self>,
         transport: TransportInfo,
     ) -> Result<Response, Refusal> {
-        let permit = self.admission.admit_stream()?;
+        let permit = self.admission.admit_stream(transport.sender())?;
         let client = self.relay.clients.register(self.relay.clients.create());
-        let owner = Owner::of(client.id, &transport);
+        let key = StreamKey::of(client.id, &transport);
         let endpoint = format!(
             "event: endpoint\ndata: /messages/{}?sessionId={:x}\n\n",
-            owner.profile, owner.client
+            key.profile, key.client
         );
         let (duplex, output) = Duplex::new(client, Framing::Event);
         let connection = Arc::new(SseConnection {
             duplex,
             headers: transport.headers,
         });
-        self.sse_connections
-            .lock()
-            .insert(owner.clone(), connection);
+        self.sse_connections.lock().insert(key.clone(), connection);
 
         let guard = StreamGuard {
             frontend: self.clone(),
-            owner,
+            key,
         };
         // This future never completes. It keeps the guard and the permit for as long as the stream
         // lives, and closes the client's input when the proxy drains.
         let watch_for_drain = async move {
-            let StreamGuard { frontend, owner } = &guard;
+            let StreamGuard { frontend, key } = &guard;
             let _permit = permit;
             frontend.services.draining.cancelled().await;
             // Once the input is closed, the stream ends by itself after the last reply.
-            let connection = frontend.sse_connections.lock().remove(owner);
+            let connection = frontend.sse_connections.lock().remove(key);
             if let Some(connection) = connection {
                 connection.duplex.client.close_input();
             }
@@ -111,13 +109,13 @@ impl Frontend {
         query: Option<&str>,
         body: Body,
     ) -> Result<Response, Refusal> {
-        let frame = self.read_body(&transport.headers, body).await?;
+        let frame = self.read_body(&transport, body).await?;
         let client_id = query
             .and_then(|query| u128::from_str_radix(query.strip_prefix("sessionId=")?, 16).ok());
         let connection = client_id.and_then(|client_id| {
             self.sse_connections
                 .lock()
-                .get(&Owner::of(client_id, &transport))
+                .get(&StreamKey::of(client_id, &transport))
                 .cloned()
         });
         let SseConnection { duplex, headers } = connection

@@ -37,7 +37,8 @@ pub async fn serve(
     let read = async {
         // The duplex moves in here so that it drops when the input ends, which lets the output end.
         let connection = duplex;
-        let mut lines = FramedRead::new(stdin, LineDecoder::new(frontend.admission.reserve()));
+        let reservation = frontend.services.memory.reserve_upload(&transport.sender());
+        let mut lines = FramedRead::new(stdin, LineDecoder::new(reservation));
         while let Some(Ok(frame)) = stop.run_until_cancelled(lines.next()).await.flatten() {
             let is_blank = matches!(&frame, Frame::Whole(line) if line.trim_ascii().is_empty());
             if !is_blank

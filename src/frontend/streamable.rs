@@ -8,14 +8,13 @@ use http::header::ACCEPT;
 use http::{HeaderValue, StatusCode};
 use tokio::sync::mpsc;
 
-use super::admission::Admission;
 use super::body::{self, Body};
 use super::{AdmittedRequest, Frontend, Refusal, mirrored_headers};
 use crate::http::server::{self, KEEP_ALIVE, Response};
 use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
-    Era, ErrorCode, Frame, Framing, Json, LimitExceeded, Message, Method, Object, Reply, Revision,
+    Era, ErrorCode, Frame, Framing, Json, Message, Method, Object, Oversized, Reply, Revision,
     RpcError, headers,
 };
 
@@ -39,15 +38,16 @@ impl Frontend {
         mut transport: TransportInfo,
         body: Body,
     ) -> Result<Response, Refusal> {
-        let bytes = match self.read_body(&transport.headers, body).await? {
+        let bytes = match self.read_body(&transport, body).await? {
             Frame::Whole(bytes) => bytes,
-            Frame::Oversized(outline, excess) => {
-                return Err(self.refuse_oversized(&transport, outline, excess));
+            Frame::Oversized(oversized) => {
+                return Err(self.refuse_oversized(&transport, oversized));
             }
         };
         if let Some(members) = Message::parse_batch(&bytes) {
             transport.client = self.session_client(&transport, &Json::NULL)?;
-            let batch = self.accept_batch(&transport, members, Framing::Bare)?;
+            let batch = self.accept_batch(&transport, members, &bytes, Framing::Bare)?;
+            drop(bytes);
             // The batch runs on its own task, because a legacy client's disconnect cancels nothing.
             let replies = tokio::spawn(batch).await.ok().flatten();
             return Ok(match replies {
@@ -55,17 +55,17 @@ impl Frontend {
                 None => server::empty(StatusCode::ACCEPTED),
             });
         }
-        let message = super::parse(bytes).await?;
+        let message = super::parse(&bytes).await?;
         let new_session = self
             .find_client(&mut transport, &message)?
             .map(|client| (client, transport.clone()));
         let reply_format = negotiate_reply_format(&transport, &message);
-        let Some(admitted) = self.accept(transport, message)? else {
+        let Some(admitted) = self.accept(transport, message, &bytes)? else {
             return Ok(server::empty(StatusCode::ACCEPTED));
         };
+        drop(bytes);
         let pending = PendingHttpResponse {
             admitted: Some(admitted),
-            admission: self.admission.clone(),
         };
         let mut response = pending.respond(reply_format).await;
         if let Some((client, transport)) = new_session
@@ -78,20 +78,14 @@ impl Frontend {
     }
 
     /// Refuses a POST whose body exceeded a memory limit, in the revision that its headers name.
-    fn refuse_oversized(
-        &self,
-        transport: &TransportInfo,
-        outline: Bytes,
-        excess: LimitExceeded,
-    ) -> Refusal {
+    fn refuse_oversized(&self, transport: &TransportInfo, oversized: Oversized) -> Refusal {
         let sender = self.session_client(transport, &Json::NULL).ok().flatten();
         let revision = transport
             .headers
             .get(headers::PROTOCOL_VERSION)
             .and_then(|version| version.to_str().ok()?.parse().ok());
         body::oversized(
-            outline,
-            excess,
+            oversized,
             sender.as_deref(),
             revision.unwrap_or(Revision::LAST_LEGACY),
         )
@@ -183,7 +177,7 @@ impl Frontend {
             .identifier
             .identify_without_terms(transport, &Object::default())
             .map_err(invalid)?;
-        let permit = self.admission.admit_stream()?;
+        let permit = self.admission.admit_stream(caller.id.owner())?;
         let (sender, mut messages) = mpsc::channel(STREAM_QUEUE);
         client.attach(sender);
         // This future holds the permit, and ends the stream when the proxy drains.
@@ -227,7 +221,6 @@ fn negotiate_reply_format(transport: &TransportInfo, message: &Message) -> Reply
 struct PendingHttpResponse {
     /// This is `None` only during `drop`.
     admitted: Option<Box<AdmittedRequest>>,
-    admission: Arc<Admission>,
 }
 
 impl PendingHttpResponse {
@@ -284,7 +277,7 @@ impl PendingHttpResponse {
     fn encode(&self, message: Message, framing: Framing) -> Bytes {
         self.admitted
             .as_ref()
-            .map(|admitted| self.admission.encode(message, &admitted.response, framing))
+            .map(|admitted| admitted.response.encode(message, framing))
             .unwrap_or_default()
     }
 

@@ -69,6 +69,16 @@ impl Ops {
         })
     }
 
+    fn liveness(&self) -> Response {
+        match self.services.dead_task() {
+            None => server::text(StatusCode::OK, "ok\n"),
+            Some(_) => server::text(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "a background task has died; see the log\n",
+            ),
+        }
+    }
+
     fn readiness(&self) -> Response {
         let snapshot = self.catalog.snapshot();
         let reason = if self.services.draining.is_cancelled() {
@@ -93,7 +103,7 @@ impl Ops {
         let body = self
             .services
             .metrics
-            .render(server_health, self.services.memory.used());
+            .render(server_health, self.services.memory.budget.used());
         server::with_body(StatusCode::OK, prometheus::TEXT_FORMAT, body)
     }
 }
@@ -110,7 +120,7 @@ impl Handler for Ops {
         // Probes and metrics are exempt from the Host check, because Kubernetes and Prometheus
         // reach them by the pod's address.
         match request.uri().path() {
-            "/healthz" if is_read => return server::text(StatusCode::OK, "ok\n"),
+            "/healthz" if is_read => return self.liveness(),
             "/readyz" if is_read => return self.readiness(),
             "/metrics" if is_read => return self.metrics(),
             _ => {}

@@ -4,8 +4,8 @@ use serde::Serialize;
 
 use crate::catalog::{LeftOut, Route, Server, ServerState, View};
 use crate::config::{Endpoint, Origin, Summary};
-use crate::pool::{SessionInfo, Upstream};
-use crate::wire::{Era, Json, ListKind};
+use crate::pool::{Scope, SessionInfo, Upstream};
+use crate::wire::{Era, Json};
 
 /// A server's config and state, for the admin API and the `tools` command.
 #[derive(Serialize)]
@@ -23,6 +23,7 @@ pub struct ServerReport {
     pub env_names: Vec<String>,
     pub oauth: bool,
     pub required: bool,
+    pub paused: bool,
     pub tool_count: usize,
     /// The size of the server's tool definitions, which a model reads with every request.
     pub tool_bytes: usize,
@@ -43,16 +44,9 @@ impl ServerReport {
         let config = &server.config;
         let upstream = server.upstream();
         let failure = server.failure();
-        let tools = view
-            .routes(ListKind::Tools)
-            .iter()
-            .filter(|route| route.server.name() == server.name());
+        let tools = view.tools_of(server.name());
         let mut left_out = server.offer.left_out.clone();
-        for (server_name, item) in &view.left_out {
-            if server_name == server.name() {
-                left_out.push(item.clone());
-            }
-        }
+        left_out.extend(view.left_out_of(server.name()).cloned());
         let endpoint = config.connection().map(|connection| &connection.endpoint);
         let header_names = match endpoint {
             Some(Endpoint::Remote(remote)) => {
@@ -76,8 +70,12 @@ impl ServerReport {
             env_names,
             oauth: upstream.is_some_and(|upstream| upstream.connector.tokens.is_some()),
             required: config.required,
-            tool_count: tools.clone().count(),
-            tool_bytes: tools.map(|route| route.item.definition.text().len()).sum(),
+            paused: server.pause.is_paused(),
+            tool_count: tools.len(),
+            tool_bytes: tools
+                .iter()
+                .map(|route| route.item.definition.text().len())
+                .sum(),
             sessions: server.session_count(),
             start_ms: upstream
                 .and_then(|upstream| upstream.start_time())
@@ -126,7 +124,9 @@ impl<'a> From<&'a Route> for ToolReport<'a> {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct SessionReport<'a> {
+    id: String,
     pub server: &'a str,
+    /// A warm session has no scope yet, so these three are empty.
     pub profile: &'a str,
     pub user: &'a str,
     pub thread: &'a str,
@@ -144,20 +144,23 @@ enum SessionState {
     Opening,
     Busy,
     Idle,
+    Warm,
 }
 
 impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
     fn from(session: &'a SessionInfo<Upstream>) -> Self {
-        let scope = &session.session_key.scope;
+        let scope = session.scope.as_ref();
         let connection = session.connection.as_ref();
         Self {
+            id: session.id.to_string(),
             server: session.server.name(),
-            profile: scope.profile(),
-            user: scope.user(),
-            thread: scope.thread(),
+            profile: scope.map_or("", Scope::profile),
+            user: scope.map_or("", Scope::user),
+            thread: scope.map_or("", Scope::thread),
             state: match (connection, session.idle) {
                 (None, _) => SessionState::Opening,
                 (_, None) => SessionState::Busy,
+                _ if scope.is_none() => SessionState::Warm,
                 (_, Some(_)) => SessionState::Idle,
             },
             era: connection.map(|connection| connection.era()),

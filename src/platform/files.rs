@@ -58,13 +58,14 @@ pub fn changed_at(metadata: &Metadata) -> Option<SystemTime> {
     SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))
 }
 
-/// The usual soft limit of 1024 descriptors is less than a full pool needs.
-pub fn raise_descriptor_limit() {
-    // Children inherit the limit, and some loop over every descriptor that it allows.
-    const ENOUGH: u64 = 65_536;
+/// Raises the soft limit on open files towards `wanted`, and returns the limit then in force.
+pub fn raise_descriptor_limit(wanted: u64) -> u64 {
     let limit = process::getrlimit(Resource::Nofile);
-    if limit.current.is_some_and(|current| current < ENOUGH) {
-        let current = Some(limit.maximum.map_or(ENOUGH, |maximum| maximum.min(ENOUGH)));
+    if limit.current.is_some_and(|current| current < wanted) {
+        let current = Some(limit.maximum.map_or(wanted, |maximum| maximum.min(wanted)));
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
+    process::getrlimit(Resource::Nofile)
+        .current
+        .unwrap_or(u64::MAX)
 }

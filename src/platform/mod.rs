@@ -2,10 +2,17 @@
 
 pub mod files;
 pub mod init;
+pub mod launcher;
 pub mod net;
 pub mod process;
+pub mod process_limit;
 pub mod signals;
 pub mod stdio;
+
+/// Returns freed memory to the system. The allocator would wait for more allocations to do that.
+pub fn release_free_memory() {
+    mimalloc::collect(true);
+}
 
 pub fn random<const N: usize>() -> [u8; N] {
     let mut bytes = [0; N];

@@ -22,6 +22,8 @@ pub const OPENER: &str = if cfg!(target_os = "macos") {
 
 /// The wait after EOF, and again after SIGTERM. Both waits and the SIGKILL fit in five seconds.
 const GRACE: Duration = Duration::from_secs(2);
+/// Even a process whose place is needed gets this long to exit by itself.
+const SHORTEST_GRACE: Duration = Duration::from_millis(100);
 const KILL_WAIT: Duration = Duration::from_millis(250);
 const EXIT_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
@@ -30,6 +32,7 @@ pub type Stdout = tokio::process::ChildStdout;
 pub type Stderr = tokio::process::ChildStderr;
 
 /// What to launch.
+#[derive(Clone)]
 pub struct LaunchSpec {
     pub program: PathBuf,
     pub args: Vec<String>,
@@ -53,9 +56,9 @@ pub struct Process {
 
 /// Starts a program in a process group of its own. On Linux it also dies if the proxy is killed.
 ///
-/// The kernel sends that signal when the spawning *thread* ends. So call this from the runtime's
-/// own threads, and never from its blocking pool.
-pub fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
+/// The kernel sends that signal when the spawning *thread* ends. So only the `Launcher`, whose
+/// thread lasts, calls this.
+pub(super) fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
     let mut command = Command::new(&spec.program);
     command
         .args(&spec.args)
@@ -131,11 +134,19 @@ impl Process {
 
     /// Ends the whole group: first by waiting, then with SIGTERM, and last with SIGKILL.
     ///
-    /// Close its stdin first, since that is what asks a server to exit.
-    pub async fn shut_down(mut self) {
-        let _ = timeout(GRACE, self.exited()).await;
-        self.signal_group(Signal::TERM);
-        let _ = timeout(GRACE, self.group_exited()).await;
+    /// Close its stdin first, since that is what asks a server to exit. When `hurry` completes,
+    /// the waiting is cut short.
+    pub async fn shut_down(mut self, hurry: impl Future) {
+        let politely = async {
+            let _ = timeout(GRACE, self.exited()).await;
+            self.signal_group(Signal::TERM);
+            let _ = timeout(GRACE, self.group_exited()).await;
+        };
+        let hurried = async { tokio::join!(hurry, tokio::time::sleep(SHORTEST_GRACE)) };
+        tokio::select! {
+            () = politely => {}
+            _ = hurried => {}
+        }
         self.kill_group();
         let _ = timeout(KILL_WAIT, self.child.kill()).await;
     }

@@ -59,6 +59,10 @@ impl CoolOff {
         self.until = None;
     }
 
+    pub fn forget_cause(&mut self) {
+        self.cause = None;
+    }
+
     pub fn remaining(&self) -> Option<Duration> {
         let remaining = self.until?.saturating_duration_since(Instant::now());
         (!remaining.is_zero()).then_some(remaining)

@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
 use crate::backend::ForwardedHeaders;
-use crate::caller::CallerId;
+use crate::caller::{CallerId, Owner};
 use crate::config::{DEFAULT, Isolation};
 
 /// The parts of a caller's identity that separate its sessions from other callers' sessions. A part
@@ -35,6 +35,16 @@ impl Scope {
     pub fn default_name() -> Arc<str> {
         static NAME: LazyLock<Arc<str>> = LazyLock::new(|| DEFAULT.into());
         NAME.clone()
+    }
+
+    /// The user that the scope's sessions count against.
+    pub fn owner(&self) -> Owner {
+        Owner::user(self.user.clone().unwrap_or_else(Self::default_name))
+    }
+
+    /// False if the scope is another user's.
+    pub fn includes_user(&self, user: &str) -> bool {
+        self.user.as_deref().is_none_or(|own| own == user)
     }
 
     pub fn profile(&self) -> &str {
@@ -68,6 +78,11 @@ impl SessionKey {
     /// Whether what this session lists may be shown to everyone.
     pub fn is_public(&self) -> bool {
         self.scope == Scope::default() && self.credentials.is_empty()
+    }
+
+    /// Whether a session that was opened for nobody in particular would do for this key.
+    pub fn can_use_warm_session(&self) -> bool {
+        !self.is_public() && !self.is_for_legacy && self.credentials.is_empty()
     }
 }
 

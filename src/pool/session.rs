@@ -1,6 +1,6 @@
-//! One pooled connection's life, and the leases on it.
+//! One pooled connection's life.
 
-use std::ops::Deref;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -10,17 +10,27 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Dial, LeaseKind, Pool, Poolable, SessionKey, Upstream};
+use super::{Dial, KeySlot, Pool, Poolable, Scope, SessionEnd, SessionKey};
+use crate::caller::Owner;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
 
+/// It is random, so that an id from before a restart names no session after it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SessionId(u64);
+
+impl fmt::Display for SessionId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
 /// The state that a session's task shares with the pool and with the session's leases.
 pub(super) struct Session<D: Dial> {
+    pub id: SessionId,
     pub server: Arc<D>,
-    pub session_key: SessionKey,
+    key: KeySlot,
     pub usage: Mutex<Usage>,
-    /// Signalled when a lease ends.
-    pub vacancy: Notify,
     /// Cancelled when the session stops taking new leases.
     pub evicted: CancellationToken,
     /// Cancelled when the session must close without waiting for its leases. This also cancels
@@ -41,12 +51,16 @@ pub(super) struct Usage {
     pub calls: usize,
     pub last_used: Instant,
     pub is_in_table: bool,
+    /// Whether the session is past `maxLifetime`, and so goes when it is next idle.
+    pub has_expired: bool,
 }
 
 /// A session's state at one moment, for reports.
 pub struct SessionInfo<D: Dial> {
+    pub id: SessionId,
     pub server: Arc<D>,
-    pub session_key: SessionKey,
+    /// `None` for a warm session.
+    pub scope: Option<Scope>,
     /// `None` while the session is opening.
     pub connection: Option<Arc<D::Connection>>,
     pub calls: usize,
@@ -56,17 +70,19 @@ pub struct SessionInfo<D: Dial> {
 }
 
 impl<D: Dial> Session<D> {
-    pub fn new(server: Arc<D>, session_key: SessionKey, aborted: CancellationToken) -> Arc<Self> {
+    pub fn new(server: Arc<D>, key: KeySlot, aborted: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
+            id: SessionId(fastrand::u64(..)),
             server,
-            session_key,
+            key,
             usage: Mutex::new(Usage {
                 leases: 0,
                 calls: 0,
                 last_used: Instant::now(),
                 is_in_table: true,
+                has_expired: false,
             }),
-            vacancy: Notify::new(),
+
             evicted: aborted.child_token(),
             aborted,
             connection: SetOnce::new(),
@@ -78,9 +94,34 @@ impl<D: Dial> Session<D> {
 
     /// The span has no parent, because a session outlives the call that opened it.
     pub fn log_span(&self) -> tracing::Span {
-        let scope = &self.session_key.scope;
+        let scope = self.key().map(|key| &key.scope);
         let server = &self.server.metrics().name;
-        tracing::debug_span!(parent: None, "session", server, user = scope.user(), thread = scope.thread())
+        tracing::debug_span!(parent: None, "session", server, user = scope.map(Scope::user), thread = scope.map(Scope::thread))
+    }
+
+    /// `None` while the session is warm.
+    pub fn key(&self) -> Option<&SessionKey> {
+        self.key.get()
+    }
+
+    /// Gives a warm session to a scope.
+    pub fn assign(&self, key: &SessionKey) {
+        self.key.get_or_init(|| key.clone());
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.key()
+            .map_or_else(|| Scope::default().owner(), |key| key.scope.owner())
+    }
+
+    /// Waits for the result of the dial.
+    pub async fn connection(&self) -> Result<Arc<D::Connection>, Failure> {
+        self.connection.wait().await.clone()
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.open_connection()
+            .is_some_and(|connection| !connection.is_lost())
     }
 
     fn open_connection(&self) -> Option<&Arc<D::Connection>> {
@@ -102,18 +143,34 @@ impl<D: Dial> Session<D> {
         self.woken.notify_one();
     }
 
-    /// Waits until a lease ends or the session is evicted.
-    pub async fn vacancy(&self) {
-        self.evicted
-            .run_until_cancelled(self.vacancy.notified())
-            .await;
+    pub fn request_probe(&self) {
+        self.needs_probe.store(true, Ordering::Relaxed);
+        self.wake();
+    }
+
+    /// Tells the server that the session has left the table.
+    pub fn report_removal(&self, reason: Option<Eviction>) {
+        let metrics = self.server.metrics();
+        metrics.sessions.dec();
+        let end = reason.map(|reason| {
+            metrics.evicted(reason);
+            SessionEnd {
+                reason,
+                age: self.created.elapsed(),
+                has_answered_a_call: self
+                    .open_connection()
+                    .is_some_and(|connection| connection.has_answered_a_call()),
+            }
+        });
+        self.server.session_removed(self.key(), end);
     }
 
     pub fn info(&self) -> SessionInfo<D> {
         let idle = self.idle_since().map(|since| since.elapsed());
         SessionInfo {
+            id: self.id,
             server: self.server.clone(),
-            session_key: self.session_key.clone(),
+            scope: self.key().map(|key| key.scope.clone()),
             connection: self.open_connection().cloned(),
             calls: self.usage.lock().calls,
             age: self.created.elapsed(),
@@ -127,12 +184,12 @@ impl<D: Dial> Session<D> {
         let closed = || Failure::unavailable("its session was closed while it opened");
         let dialed = self
             .evicted
-            .run_until_cancelled(Box::pin(self.server.clone().dial(self.session_key.clone())))
+            .run_until_cancelled(Box::pin(self.dial(&pool)))
             .await;
         let connection = match dialed.unwrap_or_else(|| Err(closed())) {
             Ok(connection) => Arc::new(connection),
             Err(failure) => {
-                pool.remove(&mut pool.table.lock(), &self, None);
+                pool.change(|table| table.remove(&self, None));
                 let _ = self.connection.set(Err(failure));
                 return;
             }
@@ -148,7 +205,7 @@ impl<D: Dial> Session<D> {
             () = connection.lost() => Some(Eviction::Disconnected),
             () = self.monitor(&pool, &connection) => None,
         };
-        pool.remove(&mut pool.table.lock(), &self, reason);
+        pool.change(|table| table.remove(&self, reason));
         // Let the remaining leases end, unless the session is aborted.
         while self.idle_since().is_none() {
             let woken = self
@@ -162,93 +219,66 @@ impl<D: Dial> Session<D> {
         connection.close().await;
     }
 
-    /// Watches the session until it is unresponsive or has been idle too long, then evicts it and
-    /// returns.
+    /// Opens the connection. A process first waits for its turn to start.
+    async fn dial(&self, pool: &Pool<D>) -> Result<D::Connection, Failure> {
+        let dial = || self.server.clone().dial(self.key.clone());
+        if !self.server.starts_processes() {
+            return dial().await;
+        }
+        let mut next_turn = pool.starts.enter(self.owner());
+        if let Ok(turn) = next_turn.try_recv() {
+            return turn.run(dial()).await;
+        }
+        let waiting = self.server.metrics().enter_queue();
+        let turn = next_turn.await.expect("the pool outlives its sessions");
+        drop(waiting);
+        // A start that has failed meanwhile shows that this one would too.
+        self.server.check(self.key())?;
+        turn.run(dial()).await
+    }
+
+    /// Watches the session until it is unresponsive, idle for too long or too old. Then it evicts
+    /// the session, whose calls in flight still get their time.
     async fn monitor(&self, pool: &Pool<D>, connection: &D::Connection) {
         loop {
-            let limits = self.server.limits();
-            let has_probe_failed = self.needs_probe.swap(false, Ordering::Relaxed)
-                && !Box::pin(connection.probe(limits.connect_timeout)).await;
+            let timeout = self.server.limits().connect_timeout;
+            if self.needs_probe.swap(false, Ordering::Relaxed)
+                && !Box::pin(connection.probe(timeout)).await
+            {
+                return pool.change(|table| table.remove(self, Some(Eviction::Unresponsive)));
+            }
             // The table stays locked from the check to the eviction, so no call can begin between.
-            let idle_until = {
-                let table = &mut *pool.table.lock();
-                let idle_until =
-                    self.idle_since().unwrap_or_else(Instant::now) + limits.idle_timeout;
-                let is_unresponsive = has_probe_failed && self.usage.lock().calls == 0;
-                if is_unresponsive {
-                    pool.remove(table, self, Some(Eviction::Unresponsive));
-                    return;
-                }
-                if idle_until <= Instant::now() {
-                    pool.remove(table, self, Some(Eviction::Idle));
-                    return;
-                }
-                idle_until
-            };
+            let checked = pool.change(|table| {
+                self.check_age()
+                    .inspect_err(|&reason| table.remove(self, Some(reason)))
+            });
+            let Ok(next_check) = checked else { return };
             tokio::select! {
-                () = sleep_until(idle_until) => {}
+                () = sleep_until(next_check) => {}
                 () = self.woken.notified() => {}
             }
         }
     }
-}
 
-/// Keeps a session busy until it is dropped.
-pub struct Lease<D: Dial = Upstream> {
-    connection: Arc<D::Connection>,
-    guard: LeaseGuard<D>,
-}
-
-/// Releases a lease when dropped. The guard exists before the connection is open, so a caller that
-/// is cancelled while it waits still releases its lease.
-struct LeaseGuard<D: Dial> {
-    pool: Arc<Pool<D>>,
-    session: Arc<Session<D>>,
-    kind: LeaseKind,
-}
-
-impl<D: Dial> Lease<D> {
-    /// Takes over a lease that the pool has counted, and waits for the session's connection.
-    pub(super) async fn when_open(
-        pool: Arc<Pool<D>>,
-        session: Arc<Session<D>>,
-        kind: LeaseKind,
-    ) -> Result<Self, Failure> {
-        let guard = LeaseGuard {
-            pool,
-            session,
-            kind,
-        };
-        let connection = guard.session.connection.wait().await.clone()?;
-        Ok(Self { connection, guard })
-    }
-
-    /// Reports that a request timed out, which has the session probed.
-    pub fn request_probe(&self) {
-        self.guard
-            .session
-            .needs_probe
-            .store(true, Ordering::Relaxed);
-        self.guard.session.wake();
-    }
-
-    /// Completes when the session is evicted. The holder of a long-lived lease must then drop it,
-    /// or the session would never close.
-    pub async fn evicted(&self) {
-        self.guard.session.evicted.cancelled().await;
-    }
-}
-
-impl<D: Dial> Deref for Lease<D> {
-    type Target = D::Connection;
-
-    fn deref(&self) -> &D::Connection {
-        &self.connection
-    }
-}
-
-impl<D: Dial> Drop for LeaseGuard<D> {
-    fn drop(&mut self) {
-        self.pool.release(&self.session, self.kind);
+    /// Returns when to check again, or else why the session must go now.
+    fn check_age(&self) -> Result<Instant, Eviction> {
+        let limits = self.server.limits();
+        let now = Instant::now();
+        let mut usage = self.usage.lock();
+        let expiry = limits.max_lifetime.map(|lifetime| self.created + lifetime);
+        usage.has_expired = expiry.is_some_and(|expiry| expiry <= now);
+        if usage.has_expired && usage.leases == 0 {
+            return Err(Eviction::Lifetime);
+        }
+        // A warm session is meant to wait unused.
+        let is_idle = usage.leases == 0 && self.key().is_some();
+        let idle_until = if is_idle { usage.last_used } else { now } + limits.idle_timeout;
+        if idle_until <= now {
+            return Err(Eviction::Idle);
+        }
+        Ok(match expiry {
+            Some(expiry) if expiry > now => expiry.min(idle_until),
+            _ => idle_until,
+        })
     }
 }

@@ -14,15 +14,20 @@ use tokio::sync::mpsc;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
-use super::{CoolOff, Dial, Limits, Poolable, Scope, SessionKey, workspace};
+use super::change_throttle::ChangeThrottle;
+use super::health::{Blame, Health};
+use super::{
+    CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, workspace,
+};
 use crate::backend::{
     self, ConnectOptions, Connector, ForwardedHeaders, ServerConnection, ServerMessage, Workspace,
 };
 use crate::caller::CallerId;
-use crate::config::{ConnectionConfig, Endpoint, ServerConfig};
+use crate::clock;
+use crate::config::{ConnectionConfig, Endpoint, Isolation, ServerConfig};
 use crate::services::Services;
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
-use crate::wire::{Era, Failure, FailureCode, ListKind};
+use crate::wire::{Era, Failure, FailureCode, ListKind, Object};
 
 /// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
@@ -58,7 +63,7 @@ pub struct Upstream {
     /// Cancelled when a reload has replaced or removed the server.
     pub retired: CancellationToken,
     id: u64,
-    cool_off: Mutex<CoolOff>,
+    health: Mutex<Health>,
     start_time: Mutex<Option<Duration>>,
     sessions: AtomicUsize,
     events: mpsc::UnboundedSender<UpstreamEvent>,
@@ -86,7 +91,7 @@ impl Upstream {
             config: ArcSwap::new(config),
             retired: CancellationToken::new(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
-            cool_off: Mutex::default(),
+            health: Mutex::default(),
             start_time: Mutex::default(),
             sessions: AtomicUsize::new(0),
             events,
@@ -105,17 +110,27 @@ impl Upstream {
         *self.start_time.lock()
     }
 
-    /// Why the last connect failed, if it did.
+    /// Why the default scope's last connect failed, if it did. Other scopes' failures are their own.
     pub fn connect_failure(&self) -> Option<Failure> {
-        self.cool_off.lock().cause()
+        let key = self.default_session_key();
+        self.health
+            .lock()
+            .cool_offs(Some(&key))
+            .find_map(CoolOff::cause)
     }
 
+    /// How long until the default scope may connect again.
     pub fn cool_off_remaining(&self) -> Option<Duration> {
-        self.cool_off.lock().remaining()
+        let key = self.default_session_key();
+        self.health
+            .lock()
+            .cool_offs(Some(&key))
+            .filter_map(CoolOff::remaining)
+            .max()
     }
 
     pub fn lift_cool_off(&self) {
-        self.cool_off.lock().lift();
+        self.health.lock().lift_cool_offs();
     }
 
     pub fn name(&self) -> &str {
@@ -159,10 +174,11 @@ impl Upstream {
 
     async fn open(
         self: &Arc<Self>,
-        key: &SessionKey,
+        slot: &KeySlot,
         timeout: Duration,
     ) -> Result<ServerConnection, Failure> {
-        let workspace = self.workspace(&key.scope);
+        let key = slot.get();
+        let workspace = key.and_then(|key| self.workspace(&key.scope));
         if let Some(workspace) = &workspace
             && let Err(error) = workspace::create(workspace).await
         {
@@ -170,29 +186,52 @@ impl Upstream {
                 "can't make its workspace: {error}"
             )));
         }
+        self.connector.processes.fit(self.limits().max_sessions);
         let upstream = self.clone();
-        let source = key.clone();
+        let source = slot.clone();
+        let throttle = ChangeThrottle::new();
         let options = ConnectOptions {
-            prefers_legacy: key.is_for_legacy,
-            has_owner: self.inputs.has_sole_client || key.scope.client.is_some(),
-            serves_lists: key.is_public(),
-            credentials: key.credentials.clone(),
+            prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
+            has_owner: self.inputs.has_sole_client
+                || key.is_some_and(|key| key.scope.client.is_some()),
+            serves_lists: key.is_some_and(SessionKey::is_public),
+            credentials: key.map(|key| key.credentials.clone()).unwrap_or_default(),
             workspace,
             timeout,
             on_unsolicited: Arc::new(move |message, concerns| {
-                upstream.on_unsolicited(&source, message, concerns);
+                // What a warm session says concerns nobody.
+                if let Some(key) = source.get() {
+                    upstream.on_unsolicited(key, &throttle, message, concerns);
+                }
             }),
         };
         backend::connect(&self.connector, &options).await
     }
 
-    fn on_unsolicited(&self, key: &SessionKey, message: ServerMessage, concerns: Option<CallerId>) {
-        if let ServerMessage::Notification(method, _) = &message
-            && ListKind::changed_by(method).is_some()
-            && key.is_public()
-        {
-            return self.report(UpstreamEvent::ListsChanged);
+    fn on_unsolicited(
+        self: &Arc<Self>,
+        key: &SessionKey,
+        throttle: &Arc<ChangeThrottle>,
+        message: ServerMessage,
+        concerns: Option<CallerId>,
+    ) {
+        match message {
+            ServerMessage::Notification(method, _) if ListKind::changed_by(&method).is_some() => {
+                if key.is_public() {
+                    return self.report(UpstreamEvent::ListsChanged);
+                }
+                let upstream = self.clone();
+                let key = key.clone();
+                throttle.announce(method, move |method| {
+                    let change = ServerMessage::Notification(method, Object::default());
+                    upstream.pass_on(&key, change, None);
+                });
+            }
+            message => self.pass_on(key, message, concerns),
         }
+    }
+
+    fn pass_on(&self, key: &SessionKey, message: ServerMessage, concerns: Option<CallerId>) {
         let _ = self.inputs.session_events.try_send(SessionEvent {
             server: self.name().into(),
             session_key: key.clone(),
@@ -205,17 +244,51 @@ impl Upstream {
         let _ = self.events.send(event);
     }
 
-    fn record_success(&self, start_time: Duration) {
-        *self.cool_off.lock() = CoolOff::default();
-        *self.start_time.lock() = Some(start_time);
-        self.report(UpstreamEvent::Connected);
+    fn record_success(
+        &self,
+        key: Option<&SessionKey>,
+        connection: &ServerConnection,
+        start_time: Duration,
+    ) {
+        tracing::info!(
+            server = self.name(),
+            user = key.map(|key| key.scope.user()),
+            thread = key.map(|key| key.scope.thread()),
+            pid = connection.pid(),
+            protocol = connection.negotiated.revision.as_str(),
+            "session opened"
+        );
+        self.health.lock().connected(key);
+        // One caller's credentials say nothing about how the others will fare.
+        if key.is_none_or(|key| key.credentials.is_empty()) {
+            *self.start_time.lock() = Some(start_time);
+            self.report(UpstreamEvent::Connected);
+        }
     }
 
     /// Returns the failure with the time until the next attempt.
-    fn record_failure(&self, failure: Failure) -> Failure {
-        tracing::warn!(server = self.name(), "no session: {failure}");
-        let failure = self.cool_off.lock().fail(failure);
-        self.report(UpstreamEvent::ConnectFailed);
+    fn record_failure(&self, key: Option<&SessionKey>, failure: Failure) -> Failure {
+        let has_credentials = key.is_some_and(|key| !key.credentials.is_empty());
+        // The caller may come back with access at any moment, and nothing would lift a cool-off.
+        if has_credentials && failure.code == FailureCode::AuthRequired {
+            return failure;
+        }
+        tracing::warn!(
+            server = self.name(),
+            user = key.map(|key| key.scope.user()),
+            thread = key.map(|key| key.scope.thread()),
+            "no session: {failure}"
+        );
+        let has_workspace = key.is_some_and(|key| self.workspace(&key.scope).is_some());
+        let blame = if has_credentials || has_workspace {
+            Blame::Scope
+        } else {
+            Blame::Server
+        };
+        let failure = self.health.lock().connect_failed(key, blame, failure);
+        if blame == Blame::Server || key.is_some_and(SessionKey::is_public) {
+            self.report(UpstreamEvent::ConnectFailed);
+        }
         failure
     }
 }
@@ -223,12 +296,19 @@ impl Upstream {
 impl Dial for Upstream {
     type Connection = ServerConnection;
 
-    fn limits(&self) -> Limits {
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn limits(&self) -> ServerLimits {
         let config = self.config.load();
-        Limits {
+        ServerLimits {
             connect_timeout: config.connect_timeout,
             idle_timeout: config.idle_timeout,
+            max_lifetime: config.max_lifetime,
             max_calls: config.max_concurrent_calls,
+            max_sessions: config.max_sessions,
+            warm: if self.is_shared() { 0 } else { config.warm },
         }
     }
 
@@ -236,25 +316,28 @@ impl Dial for Upstream {
         &self.metrics
     }
 
-    fn check(&self, session_key: &SessionKey) -> Result<(), Failure> {
+    fn starts_processes(&self) -> bool {
+        self.connector.connection.remote().is_none()
+    }
+
+    fn is_shared(&self) -> bool {
+        self.connector.connection.isolation == Isolation::Shared
+    }
+
+    fn check(&self, session_key: Option<&SessionKey>) -> Result<(), Failure> {
         if self.retired.is_cancelled() {
             return Err(Failure::unavailable("its entry has just been changed"));
         }
-        let cool_off = self.cool_off.lock();
-        let Some(cause) = cool_off.remaining().and(cool_off.cause()) else {
-            return Ok(());
-        };
-        // That the proxy itself isn't let in says nothing about a caller's own credentials.
-        if cause.code == FailureCode::AuthRequired && !session_key.credentials.is_empty() {
-            return Ok(());
-        }
-        Err(cause)
+        let health = self.health.lock();
+        let mut cool_offs = health.cool_offs(session_key);
+        let cause = cool_offs.find_map(|cool_off| cool_off.remaining().and(cool_off.cause()));
+        cause.map_or(Ok(()), Err)
     }
 
-    async fn dial(self: Arc<Self>, key: SessionKey) -> Result<ServerConnection, Failure> {
+    async fn dial(self: Arc<Self>, slot: KeySlot) -> Result<ServerConnection, Failure> {
         let began = Instant::now();
         let timeout = self.limits().connect_timeout;
-        let opened = tokio::time::timeout(timeout, self.open(&key, timeout)).await;
+        let opened = clock::timeout(timeout, self.open(&slot, timeout)).await;
         let opened = opened.unwrap_or_else(|_| {
             self.metrics.timed_out(Phase::Connect);
             let timeout = humantime::format_duration(timeout);
@@ -263,22 +346,8 @@ impl Dial for Upstream {
             )))
         });
         self.metrics.connected(opened.is_ok());
-        if let Ok(connection) = &opened {
-            tracing::info!(
-                server = self.name(),
-                user = key.scope.user(),
-                thread = key.scope.thread(),
-                pid = connection.pid(),
-                protocol = connection.negotiated.revision.as_str(),
-                "session opened"
-            );
-        }
-        // One caller's credentials, good or bad, say nothing about how the others will fare.
-        if !key.credentials.is_empty() {
-            return opened;
-        }
-        let connection = opened.map_err(|failure| self.record_failure(failure))?;
-        self.record_success(began.elapsed());
+        let connection = opened.map_err(|failure| self.record_failure(slot.get(), failure))?;
+        self.record_success(slot.get(), &connection, began.elapsed());
         Ok(connection)
     }
 
@@ -286,22 +355,26 @@ impl Dial for Upstream {
         self.sessions.fetch_add(1, Ordering::Relaxed);
     }
 
-    fn session_removed(&self, reason: Option<Eviction>) {
+    fn session_removed(&self, session_key: Option<&SessionKey>, end: Option<SessionEnd>) {
         self.sessions.fetch_sub(1, Ordering::Relaxed);
-        if let Some(reason) = reason {
-            tracing::info!(
-                server = self.name(),
-                reason = <&str>::from(reason),
-                "session closed"
-            );
-            self.report(UpstreamEvent::SessionClosed(reason));
-        }
+        let Some(end) = end else { return };
+        tracing::info!(
+            server = self.name(),
+            reason = <&str>::from(end.reason),
+            "session closed"
+        );
+        self.health.lock().session_ended(session_key, &end);
+        self.report(UpstreamEvent::SessionClosed(end.reason));
     }
 }
 
 impl Poolable for ServerConnection {
     fn is_lost(&self) -> bool {
         self.is_lost()
+    }
+
+    fn has_answered_a_call(&self) -> bool {
+        self.has_answered_a_call()
     }
 
     async fn lost(&self) {

@@ -3,11 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
-
 use super::Relay;
-use super::client::Caller;
-use crate::backend::ServerMessage;
+use super::client::{Caller, Outbox};
 use crate::catalog::View;
 use crate::telemetry::traces::Span;
 use crate::wire::{Json, ListKind, Method, Object, meta, same_key};
@@ -18,7 +15,7 @@ pub struct RequestContext {
     pub id: Json,
     pub method: Method,
     /// Takes the notifications and server requests that go to the client before the reply.
-    pub outbox: mpsc::Sender<ServerMessage>,
+    pub outbox: Outbox,
     /// The OpenTelemetry span, if traces are on.
     pub span: Option<Span>,
 }

@@ -35,6 +35,27 @@ impl From<RpcError> for RequestError {
     }
 }
 
+/// Like `RequestError`, where the server's name is known from elsewhere.
+#[derive(Clone)]
+pub enum CallError {
+    /// The request itself is at fault. The client gets a JSON-RPC error.
+    Invalid(RpcError),
+    /// The proxy refused the call or lost it. The client gets a result that the model can read.
+    Failed(Failure),
+}
+
+impl From<RpcError> for CallError {
+    fn from(error: RpcError) -> Self {
+        Self::Invalid(error)
+    }
+}
+
+impl From<Failure> for CallError {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
 /// Reads a parameter that must be a string.
 pub fn text_param(params: &Object, key: &str) -> Result<String, RpcError> {
     let missing = || RpcError::invalid_params(format!("params.{key} must be a string."));

@@ -8,10 +8,11 @@ use tokio::sync::mpsc;
 
 use super::Relay;
 use crate::backend::ServerMessage;
+use crate::platform;
 use crate::pool::SessionEvent;
 use crate::wire::ListKind;
 
-const SWEEP_INTERVAL: Duration = Duration::from_secs(30);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
 pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
     let mut sweeps = tokio::time::interval(SWEEP_INTERVAL);
@@ -21,6 +22,9 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
             _ = sweeps.tick() => {
                 relay.clients.sweep();
                 relay.idempotency.sweep();
+                relay.services.memory.sweep();
+                relay.catalog.sweep_private_views();
+                platform::release_free_memory();
             }
         }
     }
@@ -48,5 +52,11 @@ fn pass_on(relay: &Relay, mut event: SessionEvent) {
             .task_ids
             .rewrite_message(&event.server, caller, &mut event.message);
     }
-    client.send_unsolicited(event.message);
+    let owner = match &event.concerns {
+        Some(caller) => caller.owner(),
+        None => event.session_key.scope.owner(),
+    };
+    if let Some(message) = event.message.count_against(&owner, &relay.services.memory) {
+        client.send_unsolicited(message);
+    }
 }

@@ -34,6 +34,7 @@ use rmcp::model::RequestStateCodec;
 use tokio::sync::{broadcast, mpsc};
 use tokio_util::task::TaskTracker;
 
+pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
 use self::idempotency::IdempotencyTable;
@@ -101,7 +102,8 @@ impl Relay {
             task_ids: TaskIds::new(sealer),
             private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
         });
-        tokio::spawn(maintenance::run(relay.clone(), inputs.session_events));
+        let maintenance = maintenance::run(relay.clone(), inputs.session_events);
+        relay.services.spawn_vital("maintenance", maintenance);
         relay
     }
 
@@ -138,7 +140,9 @@ impl Relay {
     /// Tells the legacy servers whose sessions a client owns to ask for its roots again.
     fn announce_roots(&self, client: &Arc<Client>) {
         for session in self.pool.sessions() {
-            let owner = self.clients.find(session.session_key.scope.client);
+            let owner = session
+                .scope
+                .and_then(|scope| self.clients.find(scope.client));
             if let Some(connection) = &session.connection
                 && connection.era() == Era::Legacy
                 && owner.is_some_and(|owner| Arc::ptr_eq(&owner, client))
@@ -156,8 +160,11 @@ impl Relay {
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
     pub fn disconnect_client(&self, client: &Client) {
         self.clients.remove(client);
-        self.pool.evict(Eviction::Requested, |_, session_key| {
-            session_key.scope.client == Some(client.id)
+        self.pool.evict(Eviction::Requested, |session| {
+            session
+                .scope
+                .as_ref()
+                .is_some_and(|scope| scope.client == Some(client.id))
         });
     }
 }

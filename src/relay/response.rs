@@ -2,17 +2,14 @@
 
 use std::sync::Arc;
 
-use tokio::sync::mpsc;
+use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::client::{Caller, CancelHandle, InFlight, Output, held};
+use super::client::{Caller, CancelHandle, InFlight, Outbox, Output, held};
 use super::context::RequestContext;
 use super::{Relay, methods};
 use crate::backend::{ServerMessage, ServerRequest};
-use crate::wire::{Era, Json, Message, Method, Object, Reply, Request, era, meta};
-
-/// When this many notifications are unread, more are dropped.
-const OUTBOX_SIZE: usize = 256;
+use crate::wire::{Era, Framing, Json, Message, Method, Object, Reply, Request, era, meta};
 
 /// The messages to send to the client for one request. Dropping it cancels the request.
 pub struct ResponseStream {
@@ -45,7 +42,7 @@ impl ResponseStream {
             relay.held_calls.resume(&caller, &method, &params)
         } else {
             held::unescape_state(&mut params);
-            let (outbox, messages) = mpsc::channel(OUTBOX_SIZE);
+            let (outbox, messages) = Outbox::new();
             let tracer = relay.tracer.as_ref();
             let context = RequestContext {
                 relay: relay.clone(),
@@ -72,10 +69,6 @@ impl ResponseStream {
 
     pub fn caller(&self) -> &Caller {
         &self.caller
-    }
-
-    pub fn method(&self) -> &Method {
-        &self.method
     }
 
     pub fn id(&self) -> &Json {
@@ -141,6 +134,13 @@ impl ResponseStream {
         }
     }
 
+    /// Encodes one of this stream's messages, which counts against its user until it is written.
+    pub fn encode(&self, message: Message, framing: Framing) -> Bytes {
+        let bytes = message.encode(framing);
+        let memory = &self.relay.services.memory;
+        memory.hold_encoded(bytes, &self.caller.id.owner())
+    }
+
     pub fn is_over(&self) -> bool {
         self.in_flight.is_none()
     }
@@ -169,10 +169,17 @@ impl ResponseStream {
         }
         let held_calls = &self.relay.held_calls;
         if let Some(params) = &self.params_if_holdable
-            && held_calls.has_room()
+            && let Some(permit) = held_calls.admit(&self.caller)
         {
             let in_flight = self.in_flight.take()?;
-            let reply = held_calls.hold(&self.caller, &self.method, params, in_flight, request);
+            let reply = held_calls.hold(
+                &self.caller,
+                &self.method,
+                params,
+                in_flight,
+                request,
+                permit,
+            );
             return Some(self.finish(reply));
         }
         request.refuse("The client can't be asked during this request.");

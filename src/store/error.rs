@@ -17,6 +17,16 @@ pub enum StoreError {
     Access(Arc<Cause>),
 }
 
+impl StoreError {
+    /// Whether the file could not be opened only because another process has it locked.
+    pub fn is_locked(&self) -> bool {
+        let Self::Open { cause, .. } = self else {
+            return false;
+        };
+        matches!(&**cause, Cause::Sqlite(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy))
+    }
+}
+
 #[derive(Debug, thiserror::Error)]
 pub enum Cause {
     #[error(transparent)]

@@ -59,7 +59,10 @@ impl AuditLog {
         } else {
             Sink::new(files::open_to_append(path)?, QUEUE_CAPACITY, on_loss)
         };
-        Ok(Self { sink, dropped })
+        Ok(Self {
+            sink: sink?,
+            dropped,
+        })
     }
 
     /// Queues a record without blocking. If the queue is full, the record is dropped and counted.

@@ -21,8 +21,8 @@ pub enum LogFormat {
 pub struct Logs(Sink);
 
 /// Installs the global logger. `RUST_LOG` can override `default_level`.
-pub fn init(format: LogFormat, default_level: &str) -> Logs {
-    let sink = Sink::new(io::stderr(), QUEUE_CAPACITY, || {});
+pub fn init(format: LogFormat, default_level: &str) -> io::Result<Logs> {
+    let sink = Sink::new(io::stderr(), QUEUE_CAPACITY, || {})?;
     let writer = sink.clone();
     let layer = tracing_subscriber::fmt::layer()
         .with_target(false)
@@ -40,7 +40,7 @@ pub fn init(format: LogFormat, default_level: &str) -> Logs {
     let subscriber =
         tracing_subscriber::registry().with(layer.with_filter(level_filter.and(this_crate_only)));
     let _ = tracing::subscriber::set_global_default(subscriber);
-    Logs(sink)
+    Ok(Logs(sink))
 }
 
 impl Drop for Logs {

@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use prometheus::core::Collector;
@@ -31,6 +32,7 @@ pub enum Eviction {
     Unresponsive,
     Config,
     Requested,
+    Lifetime,
 }
 
 /// The phase of work in which a timeout ran out.
@@ -82,6 +84,10 @@ struct ServerFamilies {
     connects: IntCounterVec,
     tool_calls: IntCounterVec,
     duration: HistogramVec,
+    queue_wait: HistogramVec,
+    queue_length: IntGaugeVec,
+    warm_hits: IntCounterVec,
+    warm_misses: IntCounterVec,
     calls_in_flight: IntGaugeVec,
     sessions: IntGaugeVec,
     up: IntGaugeVec,
@@ -97,7 +103,31 @@ impl ServerFamilies {
             "tool_call_duration_seconds",
             "How long tool calls took.",
         ));
+        let queue_wait = HistogramOpts::from(opts(
+            "queue_wait_seconds",
+            "How long those who had to wait for room, a start or a resume waited.",
+        ));
         Self {
+            queue_wait: register(
+                registry,
+                HistogramVec::new(queue_wait.buckets(DURATION_BUCKETS.into()), &["server"]),
+            ),
+            queue_length: server_gauges(
+                "queue_length",
+                "Those who wait for room, a start or a resume.",
+            ),
+            warm_hits: register_counters(
+                registry,
+                "warm_hits_total",
+                "New scopes that got a warm session.",
+                &["server"],
+            ),
+            warm_misses: register_counters(
+                registry,
+                "warm_misses_total",
+                "New scopes that found no warm session ready.",
+                &["server"],
+            ),
             evictions: register_counters(
                 registry,
                 "evictions_total",
@@ -278,6 +308,10 @@ impl Metrics {
             called_tools: Mutex::default(),
             is_removed: AtomicBool::new(false),
             duration: families.duration.with_label_values(&[name]),
+            queue_wait: families.queue_wait.with_label_values(&[name]),
+            queue_length: families.queue_length.with_label_values(&[name]),
+            warm_hits: families.warm_hits.with_label_values(&[name]),
+            warm_misses: families.warm_misses.with_label_values(&[name]),
             calls_in_flight: families.calls_in_flight.with_label_values(&[name]),
             sessions: families.sessions.with_label_values(&[name]),
             tools: families.tools.with_label_values(&[name]),
@@ -298,9 +332,15 @@ impl Metrics {
             remove_series(&families.evictions, &[&name], Eviction::VARIANTS);
             remove_series(&families.timeouts, &[&name], Phase::VARIANTS);
             remove_series(&families.connects, &[&name], RESULTS);
-            let _ = families.duration.remove_label_values(&[&name]);
+            for family in [&families.duration, &families.queue_wait] {
+                let _ = family.remove_label_values(&[&name]);
+            }
+            for family in [&families.warm_hits, &families.warm_misses] {
+                let _ = family.remove_label_values(&[&name]);
+            }
             for family in [
                 &families.calls_in_flight,
+                &families.queue_length,
                 &families.sessions,
                 &families.tools,
             ] {
@@ -329,12 +369,47 @@ pub struct ServerMetrics {
     /// series back.
     is_removed: AtomicBool,
     duration: Histogram,
+    queue_wait: Histogram,
+    queue_length: IntGauge,
+    warm_hits: IntCounter,
+    warm_misses: IntCounter,
     pub calls_in_flight: IntGauge,
     pub sessions: IntGauge,
     pub tools: IntGauge,
 }
 
+/// Counts in a server's queue length until it is dropped, and then records how long that was.
+pub struct QueueWait<'a> {
+    metrics: &'a ServerMetrics,
+    began: Instant,
+}
+
+impl Drop for QueueWait<'_> {
+    fn drop(&mut self) {
+        self.metrics.queue_length.dec();
+        self.metrics
+            .queue_wait
+            .observe(self.began.elapsed().as_secs_f64());
+    }
+}
+
 impl ServerMetrics {
+    pub fn enter_queue(&self) -> QueueWait<'_> {
+        self.queue_length.inc();
+        QueueWait {
+            metrics: self,
+            began: Instant::now(),
+        }
+    }
+
+    pub fn used_warm_session(&self, was_ready: bool) {
+        if was_ready {
+            self.warm_hits.inc();
+        } else {
+            self.warm_misses.inc();
+        }
+    }
+
     pub fn evicted(&self, reason: Eviction) {
         self.evictions[reason as usize].inc();
     }

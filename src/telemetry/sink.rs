@@ -1,6 +1,6 @@
 //! Writes lines on a dedicated thread, so that a slow disk or an unread pipe never delays a call.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::sync::mpsc::{self, SyncSender};
 use std::time::{Duration, Instant};
 
@@ -26,9 +26,9 @@ impl Sink {
         mut target: impl Write + Send + 'static,
         capacity: usize,
         on_loss: impl Fn() + Send + 'static,
-    ) -> Self {
+    ) -> io::Result<Self> {
         let (sender, queue) = mpsc::sync_channel(capacity);
-        std::thread::spawn(move || {
+        std::thread::Builder::new().spawn(move || {
             for command in queue {
                 match command {
                     Command::Write(line) => {
@@ -39,8 +39,8 @@ impl Sink {
                     Command::Flush(done) => drop(done),
                 }
             }
-        });
-        Self(sender)
+        })?;
+        Ok(Self(sender))
     }
 
     /// Queues a line without blocking. Returns false if the queue is full and the line is dropped.

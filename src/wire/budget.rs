@@ -1,12 +1,19 @@
 //! Limits the memory that messages take: each message by itself, and all large ones together.
+//!
+//! Bytes that are on their way can't be taken back, so room is kept free instead: no holder may
+//! have more than twice what is left. In a shortage, the largest holder is thus refused first.
 
+use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 
-/// A message up to this size isn't counted, so that cancellations and errors always get through.
-const MAX_UNCOUNTED_BYTES: usize = 16 << 10;
+/// Anyone may hold this much at any time, so that small calls, cancellations and errors always get
+/// through.
+pub const SMALL_MESSAGE_BYTES: usize = 16 << 10;
 
 /// The limits on message memory, and the number of bytes that are reserved now.
 pub struct MemoryBudget {
@@ -22,28 +29,38 @@ pub enum LimitExceeded {
     Message(usize),
     #[error("more than is left of maxBytesInFlight")]
     Total,
+    #[error("more than is left of perUser.maxBytesInFlight")]
+    PerUser,
 }
 
-/// How far a message may draw on the budget; each value is a multiplier of the total. A refused
-/// request can be sent again, but a dropped reply is lost, so replies may take twice the total.
+/// How far a message may draw on the budget. A refused request can be sent again, but a dropped
+/// reply is lost, so replies may go further.
 #[derive(Clone, Copy)]
 pub enum Priority {
-    Request = 1,
-    Reply = 2,
+    /// One holder gets up to the total, and all together one and a half times that.
+    Request,
+    /// One holder gets up to four thirds of the total, and all together twice the total.
+    Reply,
 }
+
+/// The bytes that one holder has reserved. A holder is a user, or a peer that is still sending.
+#[derive(Default)]
+pub struct Share(AtomicUsize);
 
 /// One message's part of the memory budget, which is released on drop.
 pub struct Reservation {
     budget: Arc<MemoryBudget>,
     priority: Priority,
-    share: Option<Arc<ServerShare>>,
+    share: Option<Arc<Share>>,
     bytes: usize,
 }
 
-/// The bytes reserved by one server's messages. A share never exceeds the budget's total, so a
-/// server that stalls in the middle of a message can't shut out the other servers' replies.
-#[derive(Default)]
-pub struct ServerShare(AtomicUsize);
+/// A message whose reservation, if it needs one, lasts until its last slice is dropped.
+#[derive(Clone)]
+pub struct CountedBytes {
+    bytes: Bytes,
+    reservation: Option<Arc<Mutex<Reservation>>>,
+}
 
 impl MemoryBudget {
     /// Creates a budget that allows any number of messages of up to `limit` bytes each.
@@ -64,12 +81,22 @@ impl MemoryBudget {
         self.used.load(Relaxed)
     }
 
-    /// Whether more than the total is reserved, as replies are allowed to do.
-    pub fn is_overdrawn(&self) -> bool {
-        self.used() > self.total.load(Relaxed)
+    pub fn total(&self) -> usize {
+        self.total.load(Relaxed)
     }
 
-    /// Starts an empty reservation, which grows through [`Reservation::cover`].
+    /// Whether one holder may have `held` of the bytes that are reserved now.
+    pub fn allows(&self, held: usize, priority: Priority) -> bool {
+        let total = self.total();
+        let ceiling = match priority {
+            Priority::Request => total.saturating_add(total.div_ceil(2)),
+            Priority::Reply => total.saturating_mul(2),
+        };
+        let left = ceiling.saturating_sub(self.used());
+        held <= left.saturating_mul(2).max(SMALL_MESSAGE_BYTES)
+    }
+
+    /// Starts an empty reservation.
     pub fn reserve(self: &Arc<Self>, priority: Priority) -> Reservation {
         Reservation {
             budget: self.clone(),
@@ -78,52 +105,54 @@ impl MemoryBudget {
             bytes: 0,
         }
     }
+}
 
-    /// Counts a reply that the proxy has made against the budget, until the reply has been written
-    /// and its bytes are dropped.
-    pub fn hold(self: &Arc<Self>, reply: Bytes) -> Result<Bytes, LimitExceeded> {
-        if reply.len() <= MAX_UNCOUNTED_BYTES {
-            return Ok(reply);
-        }
-        let mut reservation = self.reserve(Priority::Reply);
-        reservation.grow(reply.len())?;
-        Ok(reservation.attach_to(reply))
+impl Share {
+    pub fn held(&self) -> usize {
+        self.0.load(Relaxed)
     }
 }
 
 impl Reservation {
-    /// Counts the reservation against a server's share as well.
-    pub fn within(mut self, share: &Arc<ServerShare>) -> Self {
-        self.share = Some(share.clone());
+    /// Makes the reservation part of a holder's share.
+    pub fn within(mut self, share: Arc<Share>) -> Self {
+        self.move_to(share);
         self
     }
 
-    /// Grows the reservation to cover a message that has reached `length` bytes.
+    fn move_to(&mut self, share: Arc<Share>) {
+        share.0.fetch_add(self.bytes, Relaxed);
+        if let Some(former) = self.share.replace(share) {
+            former.0.fetch_sub(self.bytes, Relaxed);
+        }
+    }
+
+    /// Grows the reservation to cover a message that has reached `length` bytes. If the budget has
+    /// no room for that, the whole reservation is released.
     pub fn cover(&mut self, length: usize) -> Result<(), LimitExceeded> {
         let limit = self.budget.per_message.load(Relaxed);
         if length > limit {
             return Err(LimitExceeded::Message(limit));
         }
-        if length <= self.bytes.max(MAX_UNCOUNTED_BYTES) {
+        if length <= self.bytes.max(SMALL_MESSAGE_BYTES) {
             return Ok(());
         }
-        self.grow(length - self.bytes)
-    }
-
-    /// Reserves `more` bytes. If they don't fit, the whole reservation is released.
-    fn grow(&mut self, more: usize) -> Result<(), LimitExceeded> {
-        let total = self.budget.total.load(Relaxed);
-        let used = self.budget.used.fetch_add(more, Relaxed) + more;
-        let used_by_server = match &self.share {
-            Some(share) => share.0.fetch_add(more, Relaxed) + more,
-            None => 0,
-        };
-        self.bytes += more;
-        if used > total.saturating_mul(self.priority as usize) || used_by_server > total {
+        self.add(length - self.bytes);
+        let held = self.share.as_deref().map_or(self.bytes, Share::held);
+        if !self.budget.allows(held, self.priority) {
             self.release();
             return Err(LimitExceeded::Total);
         }
         Ok(())
+    }
+
+    /// Reserves `more` bytes, whether or not there is room.
+    pub fn add(&mut self, more: usize) {
+        self.bytes += more;
+        self.budget.used.fetch_add(more, Relaxed);
+        if let Some(share) = &self.share {
+            share.0.fetch_add(more, Relaxed);
+        }
     }
 
     pub fn release(&mut self) {
@@ -136,37 +165,86 @@ impl Reservation {
         }
     }
 
-    /// Moves the reserved bytes to `message`, where they stay reserved until its last slice is
-    /// dropped. This reservation is left empty, ready for the next message.
-    pub fn attach_to(&mut self, message: Bytes) -> Bytes {
-        struct Counted {
+    /// Moves the reserved bytes to `message`. This reservation is left empty, ready for the next
+    /// message.
+    pub fn attach_to(&mut self, message: Bytes) -> CountedBytes {
+        struct Buffer {
             message: Bytes,
-            _reservation: Reservation,
+            _reservation: Arc<Mutex<Reservation>>,
         }
-        impl AsRef<[u8]> for Counted {
+        impl AsRef<[u8]> for Buffer {
             fn as_ref(&self) -> &[u8] {
                 &self.message
             }
         }
-        let bytes = std::mem::take(&mut self.bytes);
-        if bytes == 0 {
-            return message;
+
+        if self.bytes == 0 {
+            return message.into();
         }
-        let reservation = Reservation {
+        let reservation = Arc::new(Mutex::new(Reservation {
             budget: self.budget.clone(),
             priority: self.priority,
             share: self.share.clone(),
-            bytes,
-        };
-        Bytes::from_owner(Counted {
-            message,
-            _reservation: reservation,
-        })
+            bytes: std::mem::take(&mut self.bytes),
+        }));
+        CountedBytes {
+            bytes: Bytes::from_owner(Buffer {
+                message,
+                _reservation: reservation.clone(),
+            }),
+            reservation: Some(reservation),
+        }
     }
 }
 
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.release();
+    }
+}
+
+impl CountedBytes {
+    pub fn is_counted(&self) -> bool {
+        self.reservation.is_some()
+    }
+
+    /// Counts the message, and every slice of it, as part of another holder's share.
+    pub fn move_to(&self, share: Arc<Share>) {
+        if let Some(reservation) = &self.reservation {
+            reservation.lock().move_to(share);
+        }
+    }
+
+    pub fn into_bytes(self) -> Bytes {
+        self.bytes
+    }
+}
+
+impl From<Bytes> for CountedBytes {
+    fn from(bytes: Bytes) -> Self {
+        Self {
+            bytes,
+            reservation: None,
+        }
+    }
+}
+
+impl Deref for CountedBytes {
+    type Target = Bytes;
+
+    fn deref(&self) -> &Bytes {
+        &self.bytes
+    }
+}
+
+impl PartialEq for CountedBytes {
+    fn eq(&self, other: &Self) -> bool {
+        self.bytes == other.bytes
+    }
+}
+
+impl fmt::Debug for CountedBytes {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.bytes.fmt(formatter)
     }
 }

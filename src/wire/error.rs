@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use rmcp::model::{ErrorCode, ErrorData};
 
 /// An error with which the proxy refuses a request that is itself at fault.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct RpcError(pub(super) Box<ErrorData>);
 
 impl RpcError {

@@ -2,32 +2,42 @@
 
 use bytes::Bytes;
 
-use super::{LimitExceeded, Malformed, Message, Reservation};
+use super::{CountedBytes, LimitExceeded, Malformed, Message, Reservation};
 
 /// One message as it was cut from a stream, not yet parsed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Frame {
-    Whole(Bytes),
-    /// A message that exceeded a limit. Only its top level is kept, as in `{"result":{},"id":7}`,
-    /// which is enough to tell which request to fail.
-    Oversized(Bytes, LimitExceeded),
+    Whole(CountedBytes),
+    Oversized(Oversized),
+}
+
+/// What is kept of a message that exceeded a limit.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Oversized {
+    /// Its top level, as in `{"result":{},"id":7}`, which is enough to tell which request to fail.
+    pub outline: Bytes,
+    pub excess: LimitExceeded,
+    /// Whether it seems to have an idempotency key or a `requestState`.
+    pub may_follow_a_call: bool,
 }
 
 impl Frame {
     /// Parses a whole frame, or the outline of an oversized one.
-    pub fn parse(self) -> Result<Message, Malformed> {
-        let (Self::Whole(bytes) | Self::Oversized(bytes, _)) = self;
-        Message::parse(bytes)
+    pub fn parse(&self) -> Result<Message, Malformed> {
+        Message::parse(match self {
+            Self::Whole(message) => Bytes::clone(message),
+            Self::Oversized(oversized) => oversized.outline.clone(),
+        })
     }
 
     /// Parses the frame, on a blocking thread if it is large. Parsing takes up to 2 ms for each
     /// MiB, which would hold up every other call on this thread.
-    pub async fn parse_offloaded(self) -> Result<Message, Malformed> {
+    pub async fn parse_offloaded(&self) -> Result<Message, Malformed> {
         const MAX_INLINE_BYTES: usize = 2 << 20;
-        match &self {
-            Self::Whole(bytes) if bytes.len() > MAX_INLINE_BYTES => {
+        match self {
+            Self::Whole(message) if message.len() > MAX_INLINE_BYTES => {
                 let frame = self.clone();
-                tokio::task::spawn_blocking(|| frame.parse())
+                tokio::task::spawn_blocking(move || frame.parse())
                     .await
                     .unwrap_or_else(|_| self.parse())
             }
@@ -90,7 +100,11 @@ impl Collector {
         }
         self.push(&last);
         match self.outline.take() {
-            Some((outline, excess)) => Frame::Oversized(outline.kept.into(), excess),
+            Some((outline, excess)) => Frame::Oversized(Oversized {
+                outline: outline.kept.into(),
+                excess,
+                may_follow_a_call: outline.may_follow_a_call,
+            }),
             None => {
                 let message = Bytes::from(std::mem::take(&mut self.bytes));
                 Frame::Whole(self.reservation.attach_to(message))
@@ -106,10 +120,16 @@ struct Outline {
     depth: usize,
     in_string: bool,
     escaped: bool,
+    /// The start of the string that is being read.
+    string: Vec<u8>,
+    may_follow_a_call: bool,
 }
 
 impl Outline {
     const MAX_BYTES: usize = 4096;
+    const MAX_STRING_BYTES: usize = 64;
+    /// How deep the keys of `params._meta` are.
+    const META_DEPTH: usize = 3;
 
     /// Tracks the nesting through `bytes`, and keeps those that belong to the top level.
     fn skim(&mut self, bytes: &[u8]) {
@@ -118,7 +138,9 @@ impl Outline {
             match (self.in_string, byte) {
                 (true, _) if self.escaped => self.escaped = false,
                 (true, b'\\') => self.escaped = true,
-                (_, b'"') => self.in_string = !self.in_string,
+                (false, b'"') => self.in_string = true,
+                (true, b'"') => self.end_string(),
+                (true, _) if self.string.len() < Self::MAX_STRING_BYTES => self.string.push(byte),
                 (false, b'{' | b'[') => self.depth += 1,
                 (false, b'}' | b']') => self.depth = self.depth.saturating_sub(1),
                 _ => {}
@@ -127,5 +149,12 @@ impl Outline {
                 self.kept.push(byte);
             }
         }
+    }
+
+    fn end_string(&mut self) {
+        let is_marker = self.string.ends_with(b"idempotencyKey") || self.string == b"requestState";
+        self.may_follow_a_call |= is_marker && self.depth <= Self::META_DEPTH;
+        self.string.clear();
+        self.in_string = false;
     }
 }

@@ -19,11 +19,13 @@ mod scan;
 mod send_slot;
 mod sse;
 
-pub use budget::{LimitExceeded, MemoryBudget, Priority, Reservation, ServerShare};
+pub use budget::{
+    CountedBytes, LimitExceeded, MemoryBudget, Priority, Reservation, SMALL_MESSAGE_BYTES, Share,
+};
 pub use era::{Era, Revision};
 pub use error::{PeerError, RpcError};
 pub use failure::{Failure, FailureCode, Outcome};
-pub use frame::{Collector, Frame};
+pub use frame::{Collector, Frame, Oversized};
 pub use json::Json;
 pub use lines::LineDecoder;
 pub use message::{Framing, Malformed, Message, Reply, Request};

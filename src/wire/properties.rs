@@ -131,7 +131,7 @@ proptest! {
     fn an_oversized_reply_keeps_its_id(value in value()) {
         let line = format!("{{\"result\":{{\"v\":{value}}},\"jsonrpc\":\"2.0\",\"id\":9}}\n");
         let [frame @ Frame::Oversized(..)] = &lines(vec![line.into()], 10)[..] else { panic!("not oversized") };
-        let kept = matches!(frame.clone().parse(), Ok(Message::Response { id, .. }) if id.text() == "9");
+        let kept = matches!(frame.parse(), Ok(Message::Response { id, .. }) if id.text() == "9");
         prop_assert!(kept);
     }
 
@@ -153,7 +153,7 @@ fn events_join_their_data_lines_and_skip_what_is_empty() {
     let stream = "\u{feff}: hi\r\n\r\nid: 4\r\ndata:\r\n\r\nevent: e\rdata: a\r\ndata:  b\n\nid: 5\ndata: cut";
     let event = SseEvent {
         name: "e".into(),
-        data: Frame::Whole("a\n b".into()),
+        data: Frame::Whole(Bytes::from("a\n b").into()),
     };
     assert_eq!(
         events(vec![stream.into()], 99),
@@ -215,17 +215,38 @@ fn strings_are_spliced_at_any_depth_but_keys_are_not() {
 fn a_large_message_holds_its_room_until_its_last_slice_is_gone() {
     let memory = MemoryBudget::with_message_limit(0);
     memory.resize(100_000, 100_000);
-    let collect =
-        |priority| Collector::new(memory.reserve(priority)).finish(vec![b' '; 60_000].into());
+    let share = std::sync::Arc::<Share>::default();
+    let collect = |priority| {
+        let reservation = memory.reserve(priority).within(share.clone());
+        Collector::new(reservation).finish(vec![b' '; 60_000].into())
+    };
     let Frame::Whole(first) = collect(Priority::Request) else {
         panic!("there was room")
     };
-    let slice = { first }.slice(..1);
+    let slice = first.into_bytes().slice(..1);
     assert!(matches!(
         collect(Priority::Request),
-        Frame::Oversized(_, LimitExceeded::Total)
+        Frame::Oversized(Oversized {
+            excess: LimitExceeded::Total,
+            ..
+        })
     ));
     assert!(matches!(collect(Priority::Reply), Frame::Whole(_)));
     drop(slice);
     assert_eq!(memory.used(), 0);
+}
+
+#[test]
+fn an_oversized_request_still_shows_that_it_may_be_a_retry() {
+    for (params, expected) in [
+        (r#"{"_meta":{"mcp-sidecar\/idempotencyKey":"k"}}"#, true),
+        (r#"{"arguments":{},"requestState":"s"}"#, true),
+        (r#"{"arguments":{"a":{"requestState":"s"}}}"#, false),
+    ] {
+        let line = format!(r#"{{"id":1,"params":{params}}}"#);
+        let [Frame::Oversized(oversized)] = &lines(cut(line.as_bytes(), &[3; 30]), 10)[..] else {
+            panic!("not oversized")
+        };
+        assert_eq!(oversized.may_follow_a_call, expected, "{params}");
+    }
 }

@@ -10,7 +10,7 @@ use super::{Collector, Frame, Reservation};
 const MAX_FIELD_BYTES: usize = 1024;
 
 /// One event that has data.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq)]
 pub struct SseEvent {
     /// The event's name. It is empty if the event had none, which means `message`.
     pub name: String,

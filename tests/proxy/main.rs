@@ -4,13 +4,17 @@
 
 mod access;
 mod admin;
+mod bounds;
 mod cli;
+mod controls;
 mod failures;
 mod fidelity;
 mod fronts;
 mod idempotency;
 mod lists;
+mod neighbours;
 mod oauth;
+mod overload;
 mod policy;
 mod pool;
 mod questions;

@@ -1,5 +1,6 @@
 //! Remote servers: Streamable HTTP in both eras, and the older HTTP+SSE.
 
+mod lost_session;
 mod request;
 mod session;
 mod status;

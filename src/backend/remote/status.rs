@@ -5,33 +5,33 @@ use std::time::Duration;
 use http::StatusCode;
 use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
 
+use super::lost_session::{self, Evidence, is_transport_error};
 use super::{Http, Variant};
 use crate::backend::channel::Channel;
 use crate::http::client::Response;
-use crate::wire::{ErrorCode, Failure, FailureCode, Message, Outcome, Reply};
+use crate::wire::{CountedBytes, Failure, FailureCode, Message, Outcome, Reply};
 
-/// How servers word a 400 for a session that they don't know.
-const LOST_SESSION_PHRASES: [&str; 8] = [
-    "no valid session",
-    "invalid session",
-    "missing session",
-    "unknown session",
-    "session not found",
-    "session expired",
-    "mcp-session-id",
-    "server not initialized",
+/// The statuses with which a server or gateway turns a request away before any work. Any other may
+/// come after the work, as a gateway's 408 or 499 does.
+const REFUSALS: [StatusCode; 14] = [
+    StatusCode::BAD_REQUEST,
+    StatusCode::UNAUTHORIZED,
+    StatusCode::FORBIDDEN,
+    StatusCode::NOT_FOUND,
+    StatusCode::METHOD_NOT_ALLOWED,
+    StatusCode::NOT_ACCEPTABLE,
+    StatusCode::PROXY_AUTHENTICATION_REQUIRED,
+    StatusCode::LENGTH_REQUIRED,
+    StatusCode::PAYLOAD_TOO_LARGE,
+    StatusCode::URI_TOO_LONG,
+    StatusCode::UNSUPPORTED_MEDIA_TYPE,
+    StatusCode::MISDIRECTED_REQUEST,
+    StatusCode::TOO_MANY_REQUESTS,
+    StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
 ];
-/// How much of a body is searched for those phrases.
-const MAX_SEARCHED_BYTES: usize = 1024;
+
 /// The wait after a 429 that has no usable `Retry-After`.
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
-/// The codes with which a transport refuses a request before any method sees it.
-const TRANSPORT_ERRORS: [ErrorCode; 3] = [
-    ErrorCode(-32000),
-    ErrorCode(-32001),
-    ErrorCode::INVALID_REQUEST,
-];
-
 /// Turns a response with an error status into a failure. Returns `Ok` instead if the body held the
 /// server's own reply to `request`, which is then in the request's mailbox.
 pub async fn interpret(
@@ -49,6 +49,7 @@ pub async fn interpret(
         .await
         .ok()
         .and_then(Result::ok)
+        .map(CountedBytes::into_bytes)
         .unwrap_or_default();
     // A stray reply is one that does not carry the request's id.
     let (own, stray) = match Message::parse(body.clone()) {
@@ -61,9 +62,17 @@ pub async fn interpret(
 
     let has_session = http.session_id.get().is_some()
         || (http.variant == Variant::Sse && http.endpoint.get().is_some());
-    if has_session && is_lost_session(status, &body, own.as_ref().map(|(_, reply)| reply)) {
+    let own_reply = own.as_ref().map(|(_, reply)| reply);
+    let evidence = lost_session::evidence(status, &body, own_reply, stray.as_ref());
+    if has_session && evidence != Evidence::None {
         channel.mark_lost();
-        return Err(Failure::session_lost("it no longer knows the session"));
+        return Err(match evidence {
+            Evidence::Proof => Failure::session_lost("it no longer knows the session"),
+            _ => Failure::disconnected(
+                Outcome::Unknown,
+                format!("it answered {status}, and may have lost the session"),
+            ),
+        });
     }
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
         || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
@@ -86,7 +95,7 @@ pub async fn interpret(
         channel,
         http,
         status,
-        &body,
+        evidence,
         stray,
         retry_after,
     ))
@@ -110,7 +119,7 @@ fn status_failure(
     channel: &Channel,
     http: &Http,
     status: StatusCode,
-    body: &[u8],
+    evidence: Evidence,
     stray_reply: Option<Reply>,
     retry_after: Duration,
 ) -> Failure {
@@ -129,36 +138,14 @@ fn status_failure(
     let cause = format!("it answered {status}{detail}");
     if status == StatusCode::TOO_MANY_REQUESTS {
         Failure::not_sent(FailureCode::RateLimited, cause).retry_after(retry_after)
-    } else if may_be_replaced && is_lost_session(status, body, None) {
+    } else if may_be_replaced && evidence == Evidence::Proof {
         Failure::session_lost(cause)
     } else if may_be_replaced {
         // Any other refusal is no proof that only the session was at fault, so the caller decides.
         Failure::unavailable(cause).retry_after(Duration::ZERO)
-    } else if status.is_client_error() {
+    } else if REFUSALS.contains(&status) {
         Failure::unavailable(cause)
     } else {
         Failure::disconnected(Outcome::Unknown, cause)
-    }
-}
-
-fn is_transport_error(reply: &Reply) -> bool {
-    reply
-        .error_code()
-        .is_some_and(|code| TRANSPORT_ERRORS.contains(&code))
-}
-
-/// Whether a response says that the server no longer knows the session. If so, the request is sent
-/// again, so a mere mention of some session is not enough.
-fn is_lost_session(status: StatusCode, body: &[u8], own_reply: Option<&Reply>) -> bool {
-    let text = String::from_utf8_lossy(&body[..body.len().min(MAX_SEARCHED_BYTES)]).to_lowercase();
-    match (status, own_reply) {
-        // A reply from the method itself shows that the request got past the session check,
-        // whatever the reply says.
-        (_, Some(reply)) if !is_transport_error(reply) => false,
-        (StatusCode::NOT_FOUND, _) => true,
-        (StatusCode::BAD_REQUEST, _) => LOST_SESSION_PHRASES
-            .iter()
-            .any(|phrase| text.contains(phrase)),
-        _ => false,
     }
 }

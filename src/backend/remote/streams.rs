@@ -84,7 +84,7 @@ impl EventStream {
             if event.name == "endpoint"
                 && let Frame::Whole(data) = event.data
             {
-                return Some(data);
+                return Some(data.into_bytes());
             }
         }
     }

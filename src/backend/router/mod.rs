@@ -16,12 +16,10 @@ use tokio::time::Instant;
 use self::outstanding::Subject;
 use self::state::{Entry, OpenServerRequest, Recipient, State};
 use super::{CallerContext, ServerMessage, ServerRequest};
-use crate::caller::CallerId;
+use crate::caller::{CallerId, Owner};
 use crate::wire::{Failure, Json, Method, Object, Outcome, Reply};
 
-/// How many unread messages a mailbox holds. Further notifications are dropped, and the last place
-/// is kept for the reply.
-const MAILBOX_SIZE: usize = 256;
+/// How many server requests may be open for one user, on one connection.
 const MAX_OPEN_SERVER_REQUESTS: usize = 64;
 
 /// Receives each message that belongs to no request in flight, with the caller that the message is
@@ -79,7 +77,7 @@ impl MessageRouter {
     /// Registers a request, and returns its id and mailbox. If the router is closed, the mailbox is
     /// closed from the start.
     pub fn enter(&self, requester: Requester) -> (u64, mpsc::Receiver<Mail>) {
-        let (mailbox, receiver) = mpsc::channel(MAILBOX_SIZE);
+        let (mailbox, receiver) = mpsc::channel(ServerMessage::QUEUE_SIZE);
         let mut state = self.state.lock();
         state.last_id += 1;
         let id = state.last_id;
@@ -121,6 +119,7 @@ impl MessageRouter {
         if let Ok(reply) = &end
             && let Some(caller_context) = entry.caller_context()
         {
+            state.has_answered_a_call = true;
             state.outstanding.follow_reply(id, caller_context, reply);
         }
         let _ = entry.mailbox.try_send(Mail::End(end));
@@ -129,6 +128,11 @@ impl MessageRouter {
     /// Whether the request `id` is still waiting for its reply.
     pub fn is_waiting(&self, id: u64) -> bool {
         self.state.lock().entries.contains_key(&id)
+    }
+
+    /// The user who waits for the reply with this id.
+    pub fn owner_of(&self, id: &Json) -> Option<Owner> {
+        self.state.lock().owner_of(id.as_own_id()?)
     }
 
     /// Whether there is a legacy subscription to exactly this URI.
@@ -145,12 +149,18 @@ impl MessageRouter {
         self.state.lock().messages_received
     }
 
+    /// Whether the server has replied to any caller's request.
+    pub fn has_answered_a_call(&self) -> bool {
+        self.state.lock().has_answered_a_call
+    }
+
     /// Closes every mailbox. If the router is already closed, the earlier cause is kept.
     pub fn close(&self, cause: String) {
         let mut state = self.state.lock();
         let first_cause = state.close_cause.take().unwrap_or(cause);
         *state = State {
             close_cause: Some(first_cause),
+            has_answered_a_call: state.has_answered_a_call,
             ..State::default()
         };
     }
@@ -198,10 +208,7 @@ impl MessageRouter {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         state.messages_received += 1;
-        if state.server_requests.len() >= MAX_OPEN_SERVER_REQUESTS {
-            server_request.refuse("Too many requests to the client are open.");
-            return None;
-        }
+
         let (candidates, concerned_caller) = match state.recipient(&server_request.params, origin) {
             Recipient::Each(ids) | Recipient::Caller(ids) => (ids, None),
             Recipient::Unsolicited(caller) => (Vec::new(), caller),
@@ -214,6 +221,15 @@ impl MessageRouter {
         };
 
         let carrier = state.choose_carrier(&candidates);
+        let owner = carrier.and_then(|request| state.owner_of(request));
+        let open_for_owner = state
+            .server_requests
+            .iter()
+            .filter(|open| open.owner == owner);
+        if open_for_owner.count() >= MAX_OPEN_SERVER_REQUESTS {
+            server_request.refuse("Too many requests to the client are open.");
+            return None;
+        }
         let mut headers = HeaderMap::new();
         if let Some(request) = carrier
             && let Some(entry) = state.entries.get(&request)
@@ -233,6 +249,7 @@ impl MessageRouter {
             id,
             candidates,
             carrier,
+            owner,
             _is_wanted: is_wanted,
         });
         let message = ServerMessage::Request(server_request);

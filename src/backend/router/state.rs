@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::outstanding::{OutstandingWork, Subject};
 use super::{Mail, Requester};
 use crate::backend::{CallerContext, ServerMessage};
-use crate::caller::CallerId;
+use crate::caller::{CallerId, Owner};
 use crate::wire::{Json, Method, Object, Outcome, Reply, meta};
 
 /// A request in flight, or a legacy subscription.
@@ -28,6 +28,8 @@ pub struct OpenServerRequest {
     pub candidates: Vec<u64>,
     /// The candidate whose mailbox the server request was put in.
     pub carrier: Option<u64>,
+    /// The user of that candidate.
+    pub owner: Option<Owner>,
     /// Dropping this sender completes `RoutedRequest::unwanted`.
     pub _is_wanted: oneshot::Sender<()>,
 }
@@ -52,6 +54,7 @@ pub struct State {
     pub outstanding: OutstandingWork,
     pub server_requests: Vec<OpenServerRequest>,
     pub messages_received: u64,
+    pub has_answered_a_call: bool,
     /// Why the router was closed, or `None` while it is open.
     pub close_cause: Option<String>,
 }
@@ -78,10 +81,14 @@ impl State {
         Some(entry)
     }
 
-    /// Puts a message in a request's mailbox, unless that would take the place kept for the reply.
+    pub fn owner_of(&self, id: u64) -> Option<Owner> {
+        Some(self.entries.get(&id)?.caller_context()?.id.owner())
+    }
+
+    /// Puts a message in a request's mailbox, if there is room for it.
     pub fn post(&self, id: u64, message: ServerMessage) {
         if let Some(entry) = self.entries.get(&id)
-            && entry.mailbox.capacity() > 1
+            && let Some(message) = message.if_room(entry.mailbox.capacity())
         {
             let _ = entry.mailbox.try_send(Mail::ServerMessage(message));
         }

@@ -139,15 +139,12 @@ fn a_message_about_a_task_goes_to_whoever_began_the_task() {
 fn a_full_mailbox_still_takes_the_reply() {
     let rig = Rig::new();
     let mut ann = rig.call("ann");
-    for _ in 0..2 * MAILBOX_SIZE {
+    for _ in 0..2 * ServerMessage::QUEUE_SIZE {
         rig.notify(Method::Log, json!({}));
     }
     rig.reply(&ann, json!({}));
     let received = ann.received();
-    assert_eq!(
-        (received.len(), received.last()),
-        (MAILBOX_SIZE, Some(&"end"))
-    );
+    assert_eq!((received.len(), received.last()), (257, Some(&"end")));
 }
 
 #[test]

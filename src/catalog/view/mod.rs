@@ -1,195 +1,57 @@
 //! Everything that one profile is served: the tables that route its names, and its lists, ready to
 //! be sent.
 
+mod merge;
 mod resources;
+mod route;
+mod section;
+#[cfg(test)]
+mod tests;
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
-use super::offer::{Item, LeftOut};
-use super::search::{self, Index};
-use super::{Server, names};
+pub use self::route::{CallTarget, Route};
+use self::section::Section;
+use super::offer::LeftOut;
+use super::{Server, search};
 use crate::config::{Globs, Profile};
-use crate::telemetry::metrics::ServerMetrics;
-use crate::wire::{Era, Json, ListKind, era};
+use crate::wire::{Era, Json, ListKind};
 
 /// The merged lists of one profile's servers.
 pub struct View {
-    pub profile: Profile,
+    pub profile: Arc<Profile>,
     /// The profile's servers, the disabled and the broken included.
     pub servers: Vec<Arc<Server>>,
-    /// The items that the profile hides or that lost their name to another server's item, each with
-    /// the name of its own server.
-    pub left_out: Vec<(String, LeftOut)>,
-    /// The server that owns each MCP App page that no list accounts for, by URI.
-    apps: HashMap<String, Arc<Server>>,
+    max_name_length: usize,
     /// One table for each [`ListKind`].
     tables: [Table; 4],
-    index: OnceLock<Index>,
 }
 
-/// A listed item and the server that it comes from.
-#[derive(Clone)]
-pub struct Route {
-    pub server: Arc<Server>,
-    pub item: Arc<Item>,
-}
-
-/// What a call is counted against. Unlike a [`Route`], it doesn't keep the server's lists alive.
-#[derive(Clone)]
-pub struct CallTarget {
-    pub server: Arc<ServerMetrics>,
-    pub tool: Arc<Item>,
-}
-
-/// The routes of one kind of list, and values that are computed from them on first use.
+/// One kind of list, and values that are computed from it on first use.
 #[derive(Default)]
 struct Table {
-    routes: Vec<Route>,
-    by_name: HashMap<String, usize>,
+    /// One for each server.
+    sections: Vec<Arc<Section>>,
     /// The JSON array, for each era.
     lists: [OnceLock<Json>; 2],
     digest: OnceLock<u64>,
 }
 
-impl Route {
-    pub fn target(&self) -> CallTarget {
-        CallTarget {
-            server: self.server.metrics.clone(),
-            tool: self.item.clone(),
-        }
-    }
-
-    /// Whether `globs` match the listed name, or the name as it was before it was shortened.
-    pub fn matches(&self, globs: &Globs) -> bool {
-        globs.matches(&self.item.name) || globs.matches(&self.item.uncut_name)
-    }
-
-    /// The item's definition as a client of `era` is to get it.
-    pub fn definition(&self, kind: ListKind, era: Era) -> Json {
-        if kind == ListKind::Tools
-            && era == Era::Legacy
-            && let Some(edited) = era::legacy_tool(&self.item.definition)
-        {
-            return edited;
-        }
-        self.item.definition.clone()
-    }
-}
+/// What one tool filter made of each section, so that only changed sections are filtered again.
+/// Each entry is a section's digest, and then the digest of its tools that match.
+#[derive(Default)]
+pub struct DigestMemo(Vec<(Option<u64>, Option<u64>)>);
 
 impl View {
-    pub fn new(servers: &[Arc<Server>], profile: &Profile, max_name_length: usize) -> Arc<Self> {
-        let servers: Vec<_> = servers
-            .iter()
-            .filter(|server| profile.includes(server.name()))
-            .cloned()
-            .collect();
-        let mut view = Self {
-            profile: profile.clone(),
-            servers: servers.clone(),
-            left_out: Vec::new(),
-            apps: HashMap::new(),
-            tables: Default::default(),
-            index: OnceLock::new(),
-        };
-        // Resources are added first, because a tool's definition may refer to one.
-        for kind in [
-            ListKind::Resources,
-            ListKind::Templates,
-            ListKind::Prompts,
-            ListKind::Tools,
-        ] {
-            for server in &servers {
-                for item in server.offer.of(kind) {
-                    view.add(kind, server, item, max_name_length);
-                }
-            }
-        }
-        if profile.allow_tools.is_some() || !profile.deny_tools.patterns().is_empty() {
-            view.hide_tools(profile);
-        }
-        Arc::new(view)
+    fn sections(&self, kind: ListKind) -> &[Arc<Section>] {
+        &self.tables[kind as usize].sections
     }
 
-    /// Moves the tools that the profile doesn't allow from the table to `left_out`.
-    fn hide_tools(&mut self, profile: &Profile) {
-        let is_allowed = |route: &Route| {
-            profile
-                .allow_tools
-                .as_ref()
-                .is_none_or(|allowed| route.matches(allowed))
-        };
-        let tools = &mut self.tables[ListKind::Tools as usize];
-        let hidden = tools.routes.extract_if(.., |route| {
-            !is_allowed(route) || route.matches(&profile.deny_tools)
-        });
-        for Route { server, item } in hidden {
-            let left_out = LeftOut {
-                name: item.own_name.clone(),
-                reason: "the profile hides it".into(),
-                is_fault: false,
-            };
-            self.left_out.push((server.name().into(), left_out));
-        }
-        tools.by_name = tools
-            .routes
-            .iter()
-            .enumerate()
-            .map(|(position, route)| (route.item.name.clone(), position))
-            .collect();
-    }
-
-    /// Adds an item to its table. If its name is taken, the item gets an alias or a hashed name.
-    /// It is left out if that name is taken too, or if it is a tool or prompt and neither server
-    /// has a prefix.
-    fn add(
-        &mut self,
-        kind: ListKind,
-        server: &Arc<Server>,
-        item: &Arc<Item>,
-        max_name_length: usize,
-    ) {
-        let mut item = item.clone();
-        if let Some(existing) = self.find(kind, &item.name) {
-            let name = match kind {
-                ListKind::Resources | ListKind::Templates => {
-                    resources::alias(server.name(), &item.name)
-                }
-                _ if server.config.prefix.is_none() && existing.server.config.prefix.is_none() => {
-                    item.name.clone()
-                }
-                _ => names::hashed(&item.name, server.name(), &item.own_name, max_name_length),
-            };
-            if let Some(existing) = self.find(kind, &name) {
-                let reason = format!(
-                    "the server {:?} comes first and has the same name; give one a prefix",
-                    existing.server.name()
-                );
-                let left_out = LeftOut {
-                    name: item.own_name.clone(),
-                    reason,
-                    is_fault: true,
-                };
-                self.left_out.push((server.name().into(), left_out));
-                return;
-            }
-            item = Arc::new(item.renamed(kind, name));
-        }
-        if kind == ListKind::Tools
-            && let Some(definition) = self.add_app(server, &item.definition)
-        {
-            item = Arc::new(Item {
-                definition,
-                ..Item::clone(&item)
-            });
-        }
-        let table = &mut self.tables[kind as usize];
-        table.by_name.insert(item.name.clone(), table.routes.len());
-        table.routes.push(Route {
-            server: server.clone(),
-            item,
-        });
+    fn section(&self, kind: ListKind, server: &str) -> Option<&Arc<Section>> {
+        let mut sections = self.sections(kind).iter();
+        sections.find(|section| section.server.name() == server)
     }
 
     pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
@@ -197,21 +59,59 @@ impl View {
     }
 
     pub fn find(&self, kind: ListKind, name: &str) -> Option<&Route> {
-        let table = &self.tables[kind as usize];
-        table.routes.get(*table.by_name.get(name)?)
+        self.sections(kind)
+            .iter()
+            .find_map(|section| section.find(name))
     }
 
-    pub fn routes(&self, kind: ListKind) -> &[Route] {
-        &self.tables[kind as usize].routes
+    pub fn routes(&self, kind: ListKind) -> impl Iterator<Item = &Route> + Clone {
+        self.sections(kind)
+            .iter()
+            .flat_map(|section| &section.routes)
+    }
+
+    pub fn tools_of(&self, server: &str) -> &[Route] {
+        let section = self.section(ListKind::Tools, server);
+        section.map_or(&[], |section| &section.routes)
+    }
+
+    /// A server's items that the profile hides, or that lost their name to another server's item.
+    pub fn left_out_of(&self, server: &str) -> impl Iterator<Item = &LeftOut> {
+        let sections = ListKind::ALL.map(|kind| self.section(kind, server));
+        sections
+            .into_iter()
+            .flatten()
+            .flat_map(|section| &section.left_out)
+    }
+
+    /// The items that this view leaves out and `before` didn't, each with its server's name.
+    pub fn left_out_since(&self, before: &Self) -> Vec<(&str, &LeftOut)> {
+        let mut items = Vec::new();
+        for kind in ListKind::ALL {
+            for section in self
+                .sections(kind)
+                .iter()
+                .filter(|section| !section.left_out.is_empty())
+            {
+                let server = section.server.name();
+                let known: HashSet<&LeftOut> = match before.section(kind, server) {
+                    Some(old) if Arc::ptr_eq(old, section) => continue,
+                    old => old.iter().flat_map(|old| &old.left_out).collect(),
+                };
+                let new = section.left_out.iter().filter(|item| !known.contains(item));
+                items.extend(new.map(|item| (server, item)));
+            }
+        }
+        items
     }
 
     /// The list as a JSON array. `tool_filter` applies to tools only.
     pub fn list(&self, kind: ListKind, era: Era, tool_filter: Option<&Globs>) -> Json {
-        let join = |globs: Option<&Globs>| {
+        let join = |filter: Option<&Globs>| {
             let routes = self
-                .routes(kind)
+                .sections(kind)
                 .iter()
-                .filter(|route| globs.is_none_or(|globs| route.matches(globs)));
+                .flat_map(|section| section.matching(filter));
             let definitions: Vec<Json> = routes.map(|route| route.definition(kind, era)).collect();
             Json::array(&definitions)
         };
@@ -224,38 +124,33 @@ impl View {
         }
     }
 
-    /// A hash that changes exactly when the result of [`Self::list`] does.
-    pub fn digest(&self, kind: ListKind, tool_filter: Option<&Globs>) -> u64 {
-        let digest = |globs: Option<&Globs>| {
-            let mut hasher = DefaultHasher::new();
-            let routes = self
-                .routes(kind)
-                .iter()
-                .filter(|route| globs.is_none_or(|globs| route.matches(globs)));
-            for route in routes {
-                route.item.definition.hash(&mut hasher);
-            }
-            hasher.finish()
-        };
+    /// A hash that changes when the result of [`Self::list`] does. `memo` must always come with the
+    /// same filter.
+    pub fn digest(
+        &self,
+        kind: ListKind,
+        tool_filter: Option<&Globs>,
+        memo: &mut DigestMemo,
+    ) -> u64 {
+        let sections = self.sections(kind);
         match (kind, tool_filter) {
             (ListKind::Tools, _) if self.profile.search => 0,
-            (ListKind::Tools, Some(_)) => digest(tool_filter),
+            (ListKind::Tools, Some(filter)) => {
+                memo.update(sections, filter);
+                combine(memo.0.iter().map(|&(_, matching)| matching))
+            }
             _ => *self.tables[kind as usize]
                 .digest
-                .get_or_init(|| digest(None)),
+                .get_or_init(|| combine(sections.iter().map(|section| section.digest()))),
         }
     }
 
     /// The tools that match a query, best first.
     pub fn search(&self, query: &str) -> impl Iterator<Item = &Route> + use<'_> {
-        let tools = self.routes(ListKind::Tools);
-        let index = self
-            .index
-            .get_or_init(|| Index::new(tools.iter().map(|route| &*route.item)));
-        index
-            .rank(query)
-            .into_iter()
-            .map(|position| &tools[position])
+        let sections = self.sections(ListKind::Tools);
+        let indexes: Vec<_> = sections.iter().map(|section| section.index()).collect();
+        let ranked = search::rank(&indexes, query).into_iter();
+        ranked.map(|(section, position)| &sections[section].routes[position])
     }
 
     /// The servers' instructions, each under its name.
@@ -270,4 +165,28 @@ impl View {
         let sections: Vec<String> = self.servers.iter().filter_map(section).collect();
         (!sections.is_empty()).then(|| sections.join("\n\n"))
     }
+}
+
+impl DigestMemo {
+    fn update(&mut self, sections: &[Arc<Section>], filter: &Globs) {
+        let entry_for = |(position, section): (usize, &Arc<Section>)| {
+            let digest = section.digest();
+            // A section is usually where it was, unless a reload has added or removed a server.
+            let mut known = self.0.get(position).into_iter().chain(&self.0);
+            match known.find(|(known, _)| *known == digest) {
+                Some(&entry) => entry,
+                None => (digest, section.digest_of_matching(Some(filter))),
+            }
+        };
+        self.0 = sections.iter().enumerate().map(entry_for).collect();
+    }
+}
+
+/// Empty sections are skipped, so that a server with nothing to show changes no digest.
+fn combine(digests: impl Iterator<Item = Option<u64>>) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    digests
+        .flatten()
+        .for_each(|digest| digest.hash(&mut hasher));
+    hasher.finish()
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 
 use super::View;
+use super::section::Section;
 use crate::catalog::Server;
 use crate::wire::{Json, ListKind, meta};
 
@@ -29,8 +30,9 @@ impl View {
         {
             return Some((&route.server, &route.item.own_name));
         }
-        if let Some(server) = self.apps.get(uri) {
-            return Some((server, uri));
+        let mut tool_sections = self.sections(ListKind::Tools).iter();
+        if let Some(section) = tool_sections.find(|section| section.apps.contains(uri)) {
+            return Some((&section.server, uri));
         }
         if let Some((name, own_uri)) = uri
             .strip_prefix(ALIAS_SCHEME)
@@ -44,7 +46,6 @@ impl View {
         // The template whose literal parts match most of the URI wins. In a tie, the first wins.
         let candidates = self
             .routes(ListKind::Templates)
-            .iter()
             .filter_map(|route| Some((literal_match_length(&route.item.name, uri)?, route)));
         let (_, best) = candidates.min_by_key(|(matched, _)| std::cmp::Reverse(*matched))?;
         Some((&best.server, uri))
@@ -66,17 +67,19 @@ impl View {
     /// Records which server owns the page of a tool's MCP App, because that page need not be in any
     /// list. If another server has the page's URI, returns the tool's definition with the URI
     /// replaced by an alias.
-    pub(super) fn add_app(&mut self, server: &Arc<Server>, definition: &Json) -> Option<Json> {
+    pub(super) fn add_app(&self, section: &mut Section, definition: &Json) -> Option<Json> {
+        let server = &section.server;
         if !server.has_resources() || !definition.text().contains("resourceUri") {
             return None;
         }
+        section.refers_to_apps = true;
         let tool = definition.object()?;
         let metadata = tool.get(meta::META)?.splice_strings(|uri| {
             if !uri.starts_with("ui://") {
                 return None;
             }
             if self.locate(uri).is_none() {
-                self.apps.insert(uri.into(), server.clone());
+                section.apps.insert(uri.into());
             }
             self.alias_for(server, uri)
         });

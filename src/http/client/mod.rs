@@ -24,6 +24,7 @@ use url::{Position, Url};
 use self::dial::Dialer;
 use self::host::Host;
 pub use self::response::Response;
+use crate::clock;
 use crate::wire::{MemoryBudget, Priority, SendSlot};
 
 /// An HTTP client that shares connections among all the targets with the same origin.
@@ -105,12 +106,12 @@ impl HttpClient {
                 Ok(body) => Ok(Fetched {
                     status,
                     headers,
-                    body,
+                    body: body.into_bytes(),
                 }),
                 Err(_) => Err(FetchError::TooLarge(limits.max_bytes)),
             }
         };
-        let fetched = tokio::time::timeout(limits.timeout, exchange).await;
+        let fetched = clock::timeout(limits.timeout, exchange).await;
         fetched.unwrap_or(Err(FetchError::Timeout(limits.timeout)))
     }
 }

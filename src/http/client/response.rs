@@ -9,7 +9,7 @@ use hyper::body::{Body, Incoming};
 
 use super::host::{Connection, Host};
 use super::{HttpError, root_cause};
-use crate::wire::{Collector, Frame, LimitExceeded, Reservation};
+use crate::wire::{Collector, CountedBytes, Frame, LimitExceeded, Reservation};
 
 /// The most chunks of an unwanted body that are read in order to keep its connection.
 const MAX_DISCARDED_CHUNKS: usize = 16;
@@ -58,7 +58,7 @@ impl Response {
     pub async fn read(
         mut self,
         reservation: Reservation,
-    ) -> Result<Result<Bytes, LimitExceeded>, HttpError> {
+    ) -> Result<Result<CountedBytes, LimitExceeded>, HttpError> {
         let mut collector = Collector::new(reservation);
         let mut length = 0;
         let mut last = Bytes::new();
@@ -75,7 +75,7 @@ impl Response {
         }
         Ok(match collector.finish(last) {
             Frame::Whole(body) => Ok(body),
-            Frame::Oversized(_, excess) => Err(excess),
+            Frame::Oversized(oversized) => Err(oversized.excess),
         })
     }
 

@@ -7,18 +7,19 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
 use tracing::Instrument;
 
 use super::authorize::AuthorizedCall;
-use super::error::CallError;
+
 use super::record::CallRecorder;
 use super::tool_call::ToolCall;
+use crate::relay::client::Outbox;
 use crate::relay::context::RequestContext;
+use crate::relay::error::CallError;
 use crate::relay::forward::Stop;
 use crate::relay::idempotency::{Claim, EarlierCall, IdempotencyKey, IdempotentCall};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Failure, FailureCode, Outcome, Reply, RpcError};
+use crate::wire::{Failure, FailureCode, Outcome, Priority, Reply, RpcError, SMALL_MESSAGE_BYTES};
 
 /// When to come back if the table of keys is full.
 const FULL_TABLE_RETRY: Duration = Duration::from_secs(30);
@@ -53,7 +54,7 @@ pub async fn execute_once(
     key: Box<IdempotencyKey>,
     mut call: AuthorizedCall,
 ) -> Result<Reply, CallError> {
-    let (outbox, messages) = mpsc::channel(request.outbox.max_capacity());
+    let (outbox, messages) = Outbox::new();
     let idempotent_call = IdempotentCall::new(
         call.route.target(),
         call.route.server.config.call_timeout,
@@ -82,7 +83,7 @@ pub async fn execute_once(
     request.prepare_meta(&mut call.params);
     let task = run_detached(detached_request, key, call, idempotent_call.clone());
     request.relay.work.spawn(task.in_current_span());
-    Ok(wait_for(request, &idempotent_call).await?)
+    wait_for(request, &idempotent_call).await
 }
 
 async fn run_detached(
@@ -99,7 +100,7 @@ async fn run_detached(
 /// Gives a retry what became of the earlier call, and waits for that if it is still running.
 pub async fn join(request: &RequestContext, earlier: EarlierCall) -> Result<Reply, CallError> {
     match earlier {
-        EarlierCall::Running(call) => Ok(wait_for(request, &call).await?),
+        EarlierCall::Running(call) => wait_for(request, &call).await,
         EarlierCall::Finished(_, result) => Ok(result?),
         EarlierCall::Different => Err(RpcError::invalid_params(
             "This idempotency key has been used with another tool or other arguments.",
@@ -108,13 +109,23 @@ pub async fn join(request: &RequestContext, earlier: EarlierCall) -> Result<Repl
     }
 }
 
-async fn wait_for(request: &RequestContext, call: &IdempotentCall) -> Result<Reply, Failure> {
+async fn wait_for(request: &RequestContext, call: &IdempotentCall) -> Result<Reply, CallError> {
     let waited = call.wait(&request.caller, &request.id, &request.outbox);
     if let Some(result) = waited.await {
-        return result;
+        return Ok(check_room(request, result?)?);
     }
     call.target.server.timed_out(Phase::Call);
     let mut failure = Stop::CallTimeout(call.call_timeout).failure(Outcome::Unknown);
     failure.cause += "; the call goes on, and the same idempotency key gets its result";
-    Err(failure)
+    Err(failure.into())
+}
+
+/// Each waiter gets a copy of the reply, so many waiters must not multiply a large one without end.
+fn check_room(request: &RequestContext, reply: Reply) -> Result<Reply, Failure> {
+    if reply.payload().size() > SMALL_MESSAGE_BYTES {
+        let memory = &request.relay.services.memory;
+        let room = memory.check(&request.caller.id.owner(), Priority::Reply);
+        room.map_err(Failure::too_large)?;
+    }
+    Ok(reply)
 }

@@ -2,10 +2,11 @@
 
 use super::authorize::AuthorizedCall;
 use crate::relay::context::RequestContext;
+use crate::relay::error::CallError;
 use crate::relay::forward::{self, Outbound};
 use crate::relay::idempotency::IdempotentCall;
 use crate::relay::rewrite::Mount;
-use crate::wire::{Failure, Reply};
+use crate::wire::Reply;
 
 /// The server gets its own name for the tool, and real paths. If it answers with a task, the
 /// client gets an id that routes back to this server.
@@ -14,7 +15,7 @@ pub async fn dispatch(
     call: AuthorizedCall,
     mount: Option<&Mount>,
     idempotent_call: Option<&IdempotentCall>,
-) -> Result<Reply, Failure> {
+) -> Result<Reply, CallError> {
     let AuthorizedCall {
         route,
         mut params,

@@ -12,7 +12,7 @@
 mod authorize;
 mod deduplicate;
 mod dispatch;
-mod error;
+
 mod record;
 mod resolve;
 mod search;
@@ -22,15 +22,16 @@ mod transform;
 use self::authorize::{AuthorizedCall, authorize};
 use self::deduplicate::{Attempt, deduplicate};
 use self::dispatch::dispatch;
-use self::error::CallError;
+
 use self::record::CallRecorder;
 use self::resolve::resolve;
 use self::tool_call::{CallKind, ToolCall};
 pub use self::transform::transform;
 use super::context::RequestContext;
+use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
-use crate::wire::{Failure, Object, Reply};
+use crate::wire::{Object, Reply};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
@@ -63,7 +64,7 @@ async fn run_pipeline(
     let call = authorize(request, route, call.params).await?;
 
     match key {
-        None => Ok(execute(request, call, None).await?),
+        None => execute(request, call, None).await,
         Some(key) => Box::pin(deduplicate::execute_once(request, key, call)).await,
     }
 }
@@ -74,7 +75,7 @@ async fn execute(
     request: &RequestContext,
     call: AuthorizedCall,
     idempotent_call: Option<&IdempotentCall>,
-) -> Result<Reply, Failure> {
+) -> Result<Reply, CallError> {
     let server = call.route.server.clone();
     let mount = Mount::new(request, &server);
 

@@ -4,11 +4,10 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::error::CallError;
 use super::tool_call::ToolCall;
 use crate::catalog::{CallTarget, Server};
 use crate::relay::context::RequestContext;
-use crate::relay::error::clipped;
+use crate::relay::error::{CallError, clipped};
 use crate::telemetry::audit::AuditDetails;
 use crate::telemetry::call::{CallFinished, CallOutcome, ListedTool};
 use crate::telemetry::metrics::ServerMetrics;

@@ -1,12 +1,11 @@
 //! The first step of a call: find the server that the tool's name leads to.
 
-use super::error::CallError;
 use super::record::CallRecorder;
 use super::tool_call::{CallKind, ToolCall};
 use crate::catalog::Route;
 use crate::relay::client::Caller;
 use crate::relay::context::RequestContext;
-use crate::relay::error::RequestError;
+use crate::relay::error::{CallError, RequestError};
 use crate::relay::route::{self, RouteError};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Era, ListKind, Object, RpcError};

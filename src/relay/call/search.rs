@@ -1,10 +1,9 @@
 //! `search_tools`, which the proxy answers by itself in a profile with `search`.
 
-use super::error::CallError;
 use super::tool_call::ToolCall;
 use crate::catalog::{CALL_TOOL, SEARCH_TOOL};
 use crate::relay::context::RequestContext;
-use crate::relay::error::clipped;
+use crate::relay::error::{CallError, clipped};
 use crate::wire::{Json, ListKind, Object, Reply, RpcError, era};
 
 const DEFAULT_LIMIT: usize = 5;

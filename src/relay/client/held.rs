@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::caller::Caller;
 use super::in_flight::InFlight;
 use crate::backend::ServerRequest;
+use crate::fairness::{Permit, Quota};
 use crate::relay::fingerprint;
 use crate::wire::era::{
     INPUT_REQUESTS, INPUT_REQUIRED, INPUT_RESPONSES, REQUEST_STATE, RESULT_TYPE,
@@ -36,12 +37,14 @@ type HoldId = [u8; 16];
 pub struct HeldCalls {
     sealer: Arc<RequestStateCodec>,
     calls: Arc<Mutex<HashMap<HoldId, HeldCall>>>,
+    quota: Quota,
 }
 
 struct HeldCall {
     in_flight: InFlight,
     request: ServerRequest,
     _expiry_timer: AbortOnDropHandle<()>,
+    _permit: Permit,
 }
 
 /// Whether a server request could make the proxy hold this request.
@@ -91,11 +94,13 @@ impl HeldCalls {
         Self {
             sealer,
             calls: Arc::default(),
+            quota: Quota::default(),
         }
     }
 
-    pub fn has_room(&self) -> bool {
-        self.calls.lock().len() < MAX_HELD
+    /// Returns a place for one more held call, if the caller may have one.
+    pub fn admit(&self, caller: &Caller) -> Option<Permit> {
+        self.quota.try_acquire(caller.id.owner(), MAX_HELD)
     }
 
     /// Holds a call, and returns the `input_required` result that puts `request` to the client.
@@ -106,6 +111,7 @@ impl HeldCalls {
         params: &Object,
         mut in_flight: InFlight,
         request: ServerRequest,
+        permit: Permit,
     ) -> Reply {
         let id: HoldId = crate::platform::random();
         let binding = binding(caller, method, params);
@@ -123,6 +129,7 @@ impl HeldCalls {
             in_flight,
             request,
             _expiry_timer: AbortOnDropHandle::new(expiry_timer),
+            _permit: permit,
         };
         self.calls.lock().insert(id, call);
         reply

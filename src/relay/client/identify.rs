@@ -11,7 +11,7 @@ use super::registry::ClientRegistry;
 use super::state::ClientTerms;
 use super::tool_filter::ToolFilterCache;
 use super::transport::{THREAD_HEADER, TOOLS_HEADER, TransportInfo, USER_HEADER};
-use crate::caller::CallerId;
+use crate::caller::{CallerId, MAX_NAME_BYTES};
 use crate::pool::Scope;
 use crate::wire::{ErrorCode, Json, Object, Revision, RpcError, era, meta, same_key};
 
@@ -22,9 +22,6 @@ const INSPECTED_KEYS: [&str; 4] = [
     era::REQUEST_STATE,
     era::INPUT_RESPONSES,
 ];
-
-/// The longest name of a user or a thread.
-const MAX_NAME_BYTES: usize = 256;
 
 pub struct Identifier {
     clients: Arc<ClientRegistry>,

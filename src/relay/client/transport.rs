@@ -6,6 +6,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::state::Client;
 use crate::auth::Credential;
+use crate::caller::Owner;
+use crate::config::DEFAULT;
 use crate::wire::RpcError;
 
 pub const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
@@ -22,6 +24,16 @@ pub struct TransportInfo {
 }
 
 impl TransportInfo {
+    /// The user as far as the credential and the headers tell. A message may yet name one itself.
+    pub fn sender(&self) -> Owner {
+        if let Some(user) = &self.credential.user {
+            return Owner::user(user.clone());
+        }
+        let header = self.headers.get(USER_HEADER);
+        let name = header.and_then(|value| str::from_utf8(value.as_bytes()).ok());
+        Owner::user(name.unwrap_or(DEFAULT))
+    }
+
     /// Fills in the user, thread and tool filter from the request that opened the connection,
     /// where this message names none.
     pub fn inherit_scope(&mut self, opening: &HeaderMap) {

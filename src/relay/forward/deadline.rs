@@ -9,6 +9,7 @@ use humantime::format_duration;
 use tokio::time::Instant;
 
 use crate::backend::InputState;
+use crate::clock;
 use crate::config::ServerConfig;
 use crate::relay::idempotency::IdempotentCall;
 use crate::wire::{Failure, FailureCode, Outcome};
@@ -20,6 +21,10 @@ pub struct Deadline<'a> {
     soft_limit: Instant,
     /// When `maxCallTime` runs out.
     hard_limit: Instant,
+    /// Whether the server has been silent for longer than it may.
+    has_run_out: bool,
+    /// Whether the limits have been moved because the proxy was suspended.
+    is_extended: bool,
     /// An idempotent call goes on past `callTimeout`, which only ends its callers' waits. It is
     /// not dropped with its caller either, so it needs a cancellation of its own.
     idempotent_call: Option<&'a IdempotentCall>,
@@ -41,6 +46,8 @@ impl<'a> Deadline<'a> {
             max_call_time: config.max_call_time,
             soft_limit: now + config.call_timeout,
             hard_limit: now + config.max_call_time,
+            has_run_out: false,
+            is_extended: false,
             idempotent_call,
         }
     }
@@ -48,6 +55,7 @@ impl<'a> Deadline<'a> {
     /// Starts `callTimeout` anew.
     pub fn restart(&mut self) {
         self.soft_limit = Instant::now() + self.call_timeout;
+        self.has_run_out = false;
         if let Some(call) = self.idempotent_call {
             call.set_overdue(false);
         }
@@ -56,6 +64,10 @@ impl<'a> Deadline<'a> {
     /// What is left of `maxCallTime`.
     pub fn remaining(&self) -> Duration {
         self.hard_limit.saturating_duration_since(Instant::now())
+    }
+
+    pub fn has_run_out(&self) -> bool {
+        self.has_run_out
     }
 
     fn next_limit(&self) -> Instant {
@@ -89,7 +101,16 @@ impl<'a> Deadline<'a> {
         if self.is_cancelled() {
             return Err(Stop::Cancelled);
         }
+        if !self.is_extended
+            && let Some(later) = clock::extension(self.next_limit())
+        {
+            self.is_extended = true;
+            self.soft_limit = self.soft_limit.max(later);
+            self.hard_limit = self.hard_limit.max(later);
+            return Ok(());
+        }
         if now >= self.hard_limit {
+            self.has_run_out = true;
             return Err(Stop::MaxCallTime(self.max_call_time));
         }
         match (input, self.idempotent_call) {
@@ -98,12 +119,33 @@ impl<'a> Deadline<'a> {
                 self.soft_limit = at + self.call_timeout;
             }
             (_, Some(call)) => {
+                self.has_run_out = true;
                 call.set_overdue(true);
                 self.soft_limit = self.hard_limit;
             }
-            (_, None) => return Err(Stop::CallTimeout(self.call_timeout)),
+            (_, None) => {
+                self.has_run_out = true;
+                return Err(Stop::CallTimeout(self.call_timeout));
+            }
         }
         Ok(())
+    }
+
+    /// Runs `work` that comes before sending. Even an idempotent call gives up at `callTimeout` then,
+    /// since there is no result yet to be saved.
+    pub async fn limit_unsent<T>(&self, work: impl Future<Output = T>) -> Result<T, Stop> {
+        tokio::select! {
+            biased;
+            output = work => return Ok(output),
+            () = self.expired() => {}
+        }
+        Err(if self.is_cancelled() {
+            Stop::Cancelled
+        } else if self.hard_limit <= self.soft_limit {
+            Stop::MaxCallTime(self.max_call_time)
+        } else {
+            Stop::CallTimeout(self.call_timeout)
+        })
     }
 
     /// Runs `work` within the limits. `input` must stay true for as long as the work takes.

@@ -1,13 +1,16 @@
 //! Sends one request on a pooled session, and follows it to its reply.
 
+use std::sync::Arc;
+
 use super::deadline::{Deadline, Stop};
 use crate::backend::{
-    Audience, CallerContext, Event, ForwardedHeaders, InputState, RequestOptions, ServerMessage,
+    Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, ServerMessage,
 };
 use crate::catalog::Server;
-use crate::pool::{Lease, LeaseKind};
+use crate::pool::{Lease, LeaseKind, Pass};
 use crate::relay::client::held;
 use crate::relay::context::RequestContext;
+use crate::relay::error::CallError;
 use crate::relay::idempotency::IdempotentCall;
 use crate::telemetry::metrics::Phase;
 use crate::wire::era::REQUEST_STATE;
@@ -34,6 +37,8 @@ pub struct Forwarder<'a> {
     pub deadline: Deadline<'a>,
     /// Kept between rounds, so that the session stays open while a person is being asked.
     lease: Option<Lease>,
+    /// The server as a reload has left it, if the request has waited out a pause.
+    successor: Option<Arc<Server>>,
 }
 
 impl<'a> Forwarder<'a> {
@@ -43,12 +48,44 @@ impl<'a> Forwarder<'a> {
             deadline: Deadline::start(&outbound.server.config, outbound.idempotent_call),
             outbound,
             lease: None,
+            successor: None,
         }
+    }
+
+    /// Waits until the server is resumed. The proxy's drain doesn't wait for that.
+    pub async fn wait_out_pause(&mut self) -> Result<Pass, Failure> {
+        let relay = &self.request.relay;
+        let server = self.outbound.server;
+        let _waiting = server.metrics.enter_queue();
+        let passing = async {
+            loop {
+                server.pause.resumed().await;
+                if let Some(pass) = server.pause.try_pass() {
+                    return pass;
+                }
+            }
+        };
+        let passing = relay.services.draining.run_until_cancelled(passing);
+        let pass = match self.deadline.limit_unsent(passing).await {
+            Ok(Some(pass)) => pass,
+            Ok(None) => {
+                return Err(Failure::unavailable(
+                    "it is paused, and the proxy is shutting down",
+                ));
+            }
+            Err(stop) => {
+                let mut failure = self.stopped(stop, Outcome::NotSent);
+                failure.cause += ", as the server is paused";
+                return Err(failure);
+            }
+        };
+        self.successor = relay.catalog.snapshot().server(server.name()).cloned();
+        Ok(pass)
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there
     /// is proof that it didn't run on the one that was lost.
-    pub async fn send_once(&mut self) -> Result<Reply, Failure> {
+    pub async fn send_once(&mut self) -> Result<Reply, CallError> {
         let mut reconnects = 0;
         loop {
             let lease = match self.lease.take() {
@@ -57,7 +94,7 @@ impl<'a> Forwarder<'a> {
             };
             // A legacy server would take a continuation for a new call, and run the tool again.
             if lease.era() == Era::Legacy && self.outbound.params.has(REQUEST_STATE) {
-                return Ok(held::invalid_state().into());
+                return Err(held::invalid_state().into());
             }
             if let Some(level) = self.request.caller.log_level {
                 Box::pin(lease.lower_log_level(level)).await;
@@ -70,20 +107,20 @@ impl<'a> Forwarder<'a> {
                 continue;
             }
             self.lease = Some(lease);
-            return result;
+            return Ok(result?);
         }
     }
 
     async fn lease_session(&mut self) -> Result<Lease, Failure> {
         let caller = &self.request.caller;
-        let server = self.outbound.server;
+        let server = self.successor.as_deref().unwrap_or(self.outbound.server);
         let (upstream, key) = server.session_key(&caller.id, caller.era(), &caller.headers)?;
-        let leasing = self
-            .request
-            .relay
-            .pool
-            .lease(upstream, &key, LeaseKind::Call);
-        match self.deadline.limit(InputState::NeverAsked, leasing).await {
+        let leasing =
+            self.request
+                .relay
+                .pool
+                .lease(upstream, &key, LeaseKind::Call(caller.id.owner()));
+        match self.deadline.limit_unsent(leasing).await {
             Ok(leased) => leased,
             Err(stop) => Err(self.stopped(stop, Outcome::NotSent)),
         }
@@ -117,13 +154,14 @@ impl<'a> Forwarder<'a> {
                 () = self.deadline.expired() => {}
             }
             // Checked after a message too, so that a server that never stops talking can time out.
-            if self.deadline.is_due()
-                && let Err(stop) = self.deadline.check(exchange.input_state())
-            {
-                if stop != Stop::Cancelled {
+            if self.deadline.is_due() {
+                let checked = self.deadline.check(exchange.input_state());
+                if self.deadline.has_run_out() {
                     lease.request_probe();
                 }
-                return Err(self.stopped(stop, exchange.abandon()));
+                if let Err(stop) = checked {
+                    return Err(self.stopped(stop, exchange.abandon()));
+                }
             }
         }
     }
@@ -148,8 +186,9 @@ impl<'a> Forwarder<'a> {
         {
             self.deadline.restart();
         }
-        // A client that reads slowly loses notifications, and doesn't hold up the session.
-        let _ = self.request.outbox.try_send(message);
+        if let Some(message) = message.count_against(&caller.id.owner(), &relay.services.memory) {
+            self.request.outbox.post(message);
+        }
     }
 
     /// Counts a timeout, and returns the failure that tells the client.

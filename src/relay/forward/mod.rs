@@ -8,19 +8,27 @@ pub use self::deadline::Stop;
 use self::forwarder::Forwarder;
 pub use self::forwarder::Outbound;
 use super::context::RequestContext;
-use super::error::RequestError;
+use super::error::{CallError, RequestError};
 use crate::catalog::Server;
-use crate::wire::{Era, Failure, Object, Reply, era};
+use crate::wire::{Era, Object, Reply, era};
 
 /// Sends a request to a server, and returns a reply that the client's era can take.
-pub async fn send(request: &RequestContext, mut outbound: Outbound<'_>) -> Result<Reply, Failure> {
+pub async fn send(
+    request: &RequestContext,
+    mut outbound: Outbound<'_>,
+) -> Result<Reply, CallError> {
     request.prepare_meta(&mut outbound.params);
+    let pass = outbound.server.pause.try_pass();
     let mut forwarder = Forwarder::new(request, outbound);
+    let _pass = match pass {
+        Some(pass) => pass,
+        None => Box::pin(forwarder.wait_out_pause()).await?,
+    };
     match forwarder.send_once().await? {
         Reply::Result(result)
             if request.caller.era() == Era::Legacy && era::is_input_required(&result) =>
         {
-            Box::pin(rounds::run_for_legacy_client(&mut forwarder, result)).await
+            Ok(Box::pin(rounds::run_for_legacy_client(&mut forwarder, result)).await?)
         }
         reply => Ok(reply),
     }
@@ -39,6 +47,8 @@ pub async fn send_plain(
         header_params: &[],
         idempotent_call: None,
     };
-    let reply = send(request, outbound).await;
-    reply.map_err(|failure| RequestError::failed(server, failure))
+    send(request, outbound).await.map_err(|error| match error {
+        CallError::Invalid(error) => error.into(),
+        CallError::Failed(failure) => RequestError::failed(server, failure),
+    })
 }

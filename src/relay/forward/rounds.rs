@@ -11,6 +11,7 @@ use futures_util::future::try_join_all;
 use super::forwarder::Forwarder;
 use crate::backend::{InputState, ServerMessage, ServerRequest};
 use crate::relay::context::RequestContext;
+use crate::relay::error::CallError;
 use crate::wire::era::{self, INPUT_REQUESTS, INPUT_RESPONSES, REQUEST_STATE};
 use crate::wire::{Failure, FailureCode, Json, Method, Object, Outcome, Reply};
 
@@ -53,7 +54,10 @@ pub async fn run_for_legacy_client(
 }
 
 /// The first round has run, so no later failure may say that nothing was sent.
-fn after_first_round(failure: Failure) -> Failure {
+fn after_first_round(error: CallError) -> Failure {
+    let CallError::Failed(failure) = error else {
+        return Failure::disconnected(Outcome::Unknown, "it changed its protocol during the call");
+    };
     if failure.outcome == Outcome::Unknown || failure.code == FailureCode::ToolTimeout {
         return Failure {
             outcome: Outcome::Unknown,
@@ -93,9 +97,11 @@ async fn ask(request: &RequestContext, input_request: Json) -> Result<Object, Fa
 
     let draining = &request.relay.services.draining;
     let (server_request, answer) = ServerRequest::open(method, params.into_owned(), draining);
-    if let Some(server_request) = server_request {
-        let message = ServerMessage::Request(server_request);
-        let _ = request.outbox.send(message).await;
+    let owner = request.caller.id.owner();
+    if let Some(message) = server_request.map(ServerMessage::Request)
+        && let Some(message) = message.count_against(&owner, &request.relay.services.memory)
+    {
+        request.outbox.send(message).await;
     }
     answer.await.into_result().map_err(|error| {
         let cause = format!("its question went unanswered: {error}");

@@ -12,8 +12,9 @@ use tokio_util::sync::CancellationToken;
 use crate::backend::{Audience, ServerMessage, ServerRequest};
 use crate::caller::CallerId;
 use crate::catalog::CallTarget;
-use crate::relay::client::Caller;
-use crate::wire::{Failure, Json, Reply};
+use crate::relay::client::{Caller, Outbox};
+use crate::relay::error::CallError;
+use crate::wire::{Json, Reply};
 
 /// How many of the requests that have waited for a call can still cancel it.
 const MAX_WAITER_IDS: usize = 16;
@@ -41,7 +42,7 @@ struct Progress {
     /// asked first may be gone.
     server_requests: Vec<(u64, ServerRequest)>,
     last_request_number: u64,
-    result: Option<Result<Reply, Failure>>,
+    result: Option<Result<Reply, CallError>>,
 }
 
 /// A waiting request, as `notifications/cancelled` names it.
@@ -88,7 +89,7 @@ impl IdempotentCall {
         });
     }
 
-    pub fn finish(&self, result: Result<Reply, Failure>) {
+    pub fn finish(&self, result: Result<Reply, CallError>) {
         self.progress
             .send_modify(|progress| progress.result = Some(result));
     }
@@ -112,8 +113,8 @@ impl IdempotentCall {
         &self,
         caller: &Caller,
         request_id: &Json,
-        outbox: &mpsc::Sender<ServerMessage>,
-    ) -> Option<Result<Reply, Failure>> {
+        outbox: &Outbox,
+    ) -> Option<Result<Reply, CallError>> {
         let _counted_as_waiter = self.waiters.clone();
         {
             let mut waiter_ids = self.waiter_ids.lock();
@@ -152,7 +153,7 @@ impl IdempotentCall {
 struct Waiter<'a> {
     call: &'a IdempotentCall,
     caller: &'a Caller,
-    outbox: &'a mpsc::Sender<ServerMessage>,
+    outbox: &'a Outbox,
     /// Only a client that hears of progress, or is being asked, has reason to wait past
     /// `callTimeout`.
     hears_progress: AtomicBool,
@@ -167,7 +168,7 @@ impl Waiter<'_> {
             if let ServerMessage::Request(request) = message {
                 self.call.share(request);
             } else {
-                let _ = self.outbox.try_send(message);
+                self.outbox.post(message);
             }
         }
         std::future::pending().await
@@ -185,7 +186,7 @@ impl Waiter<'_> {
                 if *number > last_seen && request.is_wanted() && can_answer {
                     self.hears_progress.store(true, Ordering::Relaxed);
                     let message = ServerMessage::Request(request.clone());
-                    let _ = self.outbox.try_send(message);
+                    self.outbox.post(message);
                 }
             }
             last_seen = progress.last_request_number;
@@ -193,7 +194,7 @@ impl Waiter<'_> {
         std::future::pending().await
     }
 
-    async fn result(&self) -> Option<Result<Reply, Failure>> {
+    async fn result(&self) -> Option<Result<Reply, CallError>> {
         let mut changes = self.call.progress.subscribe();
         let finished = changes.wait_for(|progress| progress.result.is_some());
         let _ = tokio::time::timeout(self.call.call_timeout, finished).await;

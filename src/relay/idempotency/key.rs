@@ -10,7 +10,7 @@ const MAX_KEY_BYTES: usize = 256;
 /// A key's text is unique only among one caller's keys.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct KeyId {
-    pub owner: CallerId,
+    pub caller: CallerId,
     pub text: String,
 }
 
@@ -41,7 +41,7 @@ impl IdempotencyKey {
         };
         Ok(Some(Self {
             id: KeyId {
-                owner: caller.without_client(),
+                caller: caller.without_client(),
                 text,
             },
             fingerprint: fingerprint::of_call(tool, params),

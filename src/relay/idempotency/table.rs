@@ -11,7 +11,9 @@ use tokio::time::Instant;
 use super::call::IdempotentCall;
 use super::key::{IdempotencyKey, KeyId};
 use crate::catalog::CallTarget;
+use crate::fairness::{FairCache, Permit, Quota};
 use crate::relay::client::Caller;
+use crate::relay::error::CallError;
 use crate::relay::fingerprint::Fingerprint;
 use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Failure, FailureCode, Framing, Json, Message, Outcome, Reply};
@@ -51,27 +53,33 @@ pub enum Claim {
 }
 
 pub struct IdempotencyTable {
-    limits: Limits,
+    max_keys: usize,
+    quota: Quota,
     keys: Mutex<Keys>,
 }
 
-#[derive(Default)]
 struct Keys {
-    running: HashMap<KeyId, (Fingerprint, Arc<IdempotentCall>)>,
+    running: HashMap<KeyId, RunningCall>,
     finished: HashMap<KeyId, FinishedCall>,
     /// One entry for each time that a call or a round has ended, oldest first.
-    expiries: VecDeque<(Instant, KeyId)>,
-    /// How many of the first `expiries` have lost their result to the limit on bytes.
-    evicted: usize,
-    result_bytes: usize,
+    expiries: VecDeque<(Instant, KeyId, Permit)>,
+    /// A reply may be lost to make room, but its key stays, so that the call never runs twice. It
+    /// is kept as text, which takes a tenth of the memory of its parsed form.
+    replies: FairCache<KeyId, Bytes>,
+}
+
+struct RunningCall {
+    fingerprint: Fingerprint,
+    call: Arc<IdempotentCall>,
+    permit: Permit,
 }
 
 struct FinishedCall {
     fingerprint: Fingerprint,
     target: CallTarget,
     expiry: Instant,
-    /// A reply is kept as text, which takes a tenth of the memory of its parsed form.
-    result: Result<Bytes, Failure>,
+    /// `None` if the server replied.
+    failure: Option<Failure>,
 }
 
 impl Default for IdempotencyTable {
@@ -85,9 +93,16 @@ impl Default for IdempotencyTable {
 
 impl IdempotencyTable {
     pub fn new(limits: Limits) -> Self {
+        let keys = Keys {
+            running: HashMap::new(),
+            finished: HashMap::new(),
+            expiries: VecDeque::new(),
+            replies: FairCache::new(limits.max_result_bytes),
+        };
         Self {
-            limits,
-            keys: Mutex::default(),
+            max_keys: limits.max_keys,
+            quota: Quota::default(),
+            keys: Mutex::new(keys),
         }
     }
 
@@ -103,39 +118,53 @@ impl IdempotencyTable {
         if let Some(earlier) = keys.find(key) {
             return Claim::Taken(earlier);
         }
-        if keys.running.len() + keys.expiries.len() >= self.limits.max_keys {
+        let Some(permit) = self.quota.try_acquire(key.id.caller.owner(), self.max_keys) else {
             return Claim::TableFull;
-        }
-        let running = (key.fingerprint, call.clone());
+        };
+        let running = RunningCall {
+            fingerprint: key.fingerprint,
+            call: call.clone(),
+            permit,
+        };
         keys.running.insert(key.id.clone(), running);
         Claim::Granted
     }
 
     /// Stores the result of a claimed key. A call that was not sent frees its key instead.
-    pub fn finish(&self, key: &IdempotencyKey, result: &Result<Reply, Failure>) {
+    pub fn finish(&self, key: &IdempotencyKey, result: &Result<Reply, CallError>) {
+        let id = &key.id;
         let mut keys = self.keys.lock();
-        let Some((fingerprint, call)) = keys.running.remove(&key.id) else {
+        let Some(running) = keys.running.remove(id) else {
             return;
         };
-        let result = match result {
-            Ok(reply) => Ok(encode(reply)),
-            Err(failure) if failure.outcome == Outcome::NotSent => return,
-            Err(failure) => Err(failure.clone()),
+        let failure = match result {
+            Ok(reply) => {
+                let text = encode(reply);
+                let size = text.len();
+                keys.replies
+                    .insert(&id.caller.owner(), id.clone(), text, size);
+                None
+            }
+            Err(CallError::Failed(failure)) if failure.outcome == Outcome::Unknown => {
+                Some(failure.clone())
+            }
+            Err(_) => return,
         };
         let finished = FinishedCall {
-            fingerprint,
-            target: call.target.clone(),
+            fingerprint: running.fingerprint,
+            target: running.call.target.clone(),
             expiry: Instant::now() + KEY_TTL,
-            result,
+            failure,
         };
-        keys.insert_finished(&key.id, finished);
-        keys.evict_results(self.limits.max_result_bytes);
+        keys.expiries
+            .push_back((finished.expiry, id.clone(), running.permit));
+        keys.finished.insert(id.clone(), finished);
     }
 
     /// Cancels the running calls that this request has waited for.
     pub fn cancel(&self, caller: &Caller, request_id: &Json) {
-        for (_, call) in self.keys.lock().running.values() {
-            call.cancel_for(caller, request_id);
+        for running in self.keys.lock().running.values() {
+            running.call.cancel_for(caller, request_id);
         }
     }
 
@@ -143,69 +172,47 @@ impl IdempotencyTable {
     pub fn sweep(&self) {
         let keys = &mut *self.keys.lock();
         let now = Instant::now();
-        while let Some((expiry, id)) = keys.expiries.pop_front_if(|(expiry, _)| *expiry <= now) {
-            keys.evicted = keys.evicted.saturating_sub(1);
+        while let Some((expiry, id, _)) = keys.expiries.pop_front_if(|(expiry, ..)| *expiry <= now)
+        {
             // A later round under the same key has an entry of its own in `expiries`.
-            if let Some(call) = keys.finished.get(&id)
-                && call.expiry <= expiry
+            if keys
+                .finished
+                .get(&id)
+                .is_some_and(|call| call.expiry <= expiry)
             {
-                keys.result_bytes -= call.size();
                 keys.finished.remove(&id);
+                keys.replies.remove(&id.caller.owner(), &id);
             }
         }
     }
 }
 
 impl Keys {
-    fn find(&self, key: &IdempotencyKey) -> Option<EarlierCall> {
-        if let Some((fingerprint, call)) = self.running.get(&key.id) {
-            if *fingerprint != key.fingerprint {
+    fn find(&mut self, key: &IdempotencyKey) -> Option<EarlierCall> {
+        if let Some(running) = self.running.get(&key.id) {
+            if running.fingerprint != key.fingerprint {
                 return Some(EarlierCall::Different);
             }
-            return Some(EarlierCall::Running(call.clone()));
+            return Some(EarlierCall::Running(running.call.clone()));
         }
         let finished = self.finished.get(&key.id)?;
         if finished.fingerprint != key.fingerprint {
             return Some(EarlierCall::Different);
         }
-        let result = finished.result.clone().and_then(decode);
+        let reply = self.replies.get(&key.id.caller.owner(), &key.id);
+        let result = match (&finished.failure, reply) {
+            (Some(failure), _) => Err(failure.clone()),
+            (None, Some(reply)) => decode(reply.clone()),
+            (None, None) => Err(Failure::new(
+                FailureCode::ResultTooLarge,
+                Outcome::Unknown,
+                "the call has run, but its result is no longer stored",
+            )),
+        };
         if is_next_round(key, &result) {
             return None;
         }
         Some(EarlierCall::Finished(finished.target.clone(), result))
-    }
-
-    fn insert_finished(&mut self, id: &KeyId, call: FinishedCall) {
-        self.result_bytes += call.size();
-        self.expiries.push_back((call.expiry, id.clone()));
-        if let Some(earlier_round) = self.finished.insert(id.clone(), call) {
-            self.result_bytes -= earlier_round.size();
-        }
-    }
-
-    /// Drops the oldest results. Their keys stay, so that those calls still never run twice.
-    fn evict_results(&mut self, max_bytes: usize) {
-        while self.result_bytes > max_bytes
-            && let Some((_, id)) = self.expiries.get(self.evicted)
-        {
-            if let Some(call) = self.finished.get_mut(id)
-                && call.result.is_ok()
-            {
-                self.result_bytes -= call.size();
-                call.result = Err(Failure::new(
-                    FailureCode::ResultTooLarge,
-                    Outcome::Unknown,
-                    "the call has run, but its result is no longer stored",
-                ));
-            }
-            self.evicted += 1;
-        }
-    }
-}
-
-impl FinishedCall {
-    fn size(&self) -> usize {
-        self.result.as_ref().map_or(0, Bytes::len)
     }
 }
 

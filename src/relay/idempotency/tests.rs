@@ -97,7 +97,7 @@ async fn only_a_call_that_was_not_sent_frees_its_key() {
         let table = table(10, 1000);
         let key = key("ann", "k");
         claim(&table, &key);
-        table.finish(&key, &Err(Failure::disconnected(outcome, "lost")));
+        table.finish(&key, &Err(Failure::disconnected(outcome, "lost").into()));
         assert_eq!(lookup(&table, &key), expected);
     }
 }
@@ -135,4 +135,24 @@ async fn a_full_table_refuses_new_keys_and_keeps_the_old() {
     claim(&table, &key("ann", "b"));
     assert!(matches!(claim(&table, &key("ann", "c")), Claim::TableFull));
     assert!(matches!(claim(&table, &key("ann", "a")), Claim::Taken(_)));
+}
+
+#[tokio::test]
+async fn a_user_who_fills_the_table_costs_nobody_else_a_key_or_a_result() {
+    let table = table(8, 300);
+    let result = json!({"text": "x".repeat(60)});
+    run(&table, &key("quiet", "early"), result.clone());
+    for number in 0..7 {
+        run(&table, &key("noisy", &number.to_string()), result.clone());
+    }
+    assert!(matches!(
+        claim(&table, &key("noisy", "more")),
+        Claim::TableFull
+    ));
+    assert!(matches!(
+        claim(&table, &key("quiet", "late")),
+        Claim::Granted
+    ));
+    assert_eq!(lookup(&table, &key("quiet", "early")), result.to_string());
+    assert_eq!(lookup(&table, &key("noisy", "0")), "Unknown");
 }

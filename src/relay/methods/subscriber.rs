@@ -87,7 +87,11 @@ impl Subscriber {
             if let Some(mut subscription) = subscription {
                 let began = Instant::now();
                 while let Some((method, params)) = subscription.next_update().await {
-                    deliver(method, self.rewrite_update(params));
+                    let memory = &self.relay.services.memory;
+                    let params = self.rewrite_update(params);
+                    if let Ok(params) = memory.hold_params(params, &self.caller.id.owner()) {
+                        deliver(method, params);
+                    }
                 }
                 if began.elapsed() > STABLE_AFTER {
                     backoff.reset();

@@ -2,12 +2,14 @@
 //! in the legacy era, and `subscriptions/listen` in the modern one.
 
 use futures_util::future::join_all;
-use tokio::sync::mpsc;
+
 use tokio_util::task::AbortOnDropHandle;
 
+use super::list_changes::ListWatcher;
 use super::subscriber::Subscriber;
-use super::{list_changes, resources, tasks};
+use super::{resources, tasks};
 use crate::backend::{ServerMessage, Topic, WatchError};
+use crate::relay::client::Outbox;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, text_param};
 use crate::wire::{Json, ListKind, Message, Method, Object, Reply, RpcError, meta};
@@ -64,9 +66,9 @@ pub async fn listen(request: &RequestContext, params: &Object) -> Result<Reply, 
     let filter = params
         .object("notifications")
         .ok_or_else(|| RpcError::invalid_params("params.notifications must be an object."))?;
-    let known_lists = list_changes::digests(&request.relay, &request.caller);
+    let lists = ListWatcher::new(&request.relay, &request.caller);
     // Updates wait here, because nothing may go out before the acknowledgement.
-    let (updates, mut queued) = mpsc::channel(request.outbox.max_capacity());
+    let (updates, mut queued) = Outbox::new();
 
     let mut granted = Object::default();
     let mut wanted_changes = Vec::new();
@@ -91,20 +93,20 @@ pub async fn listen(request: &RequestContext, params: &Object) -> Result<Reply, 
     }
     let granted = Object::default().with("notifications", granted);
     let acknowledgement = ServerMessage::Notification(Method::Acknowledged, granted);
-    let _ = request.outbox.try_send(acknowledgement);
+    request.outbox.post(acknowledgement);
 
-    let announce = |method: Method| {
+    let announce = |method: Method, _| {
         if wanted_changes.contains(&method) {
-            let _ = updates.try_send(ServerMessage::Notification(method, Object::default()));
+            updates.post(ServerMessage::Notification(method, Object::default()));
         }
     };
     let pass_on = async {
         while let Some(update) = queued.recv().await {
-            let _ = request.outbox.send(update).await;
+            request.outbox.send(update).await;
         }
     };
     tokio::select! {
-        () = list_changes::follow(&request.relay, &request.caller, known_lists, announce) => {}
+        () = lists.follow(announce) => {}
         () = pass_on => {}
     }
     let metadata = Object::default().with(meta::SUBSCRIPTION_ID, request.id.clone());
@@ -123,7 +125,7 @@ async fn follow<'a>(
     request: &RequestContext,
     kind: TopicKind,
     name: &'a str,
-    updates: &mpsc::Sender<ServerMessage>,
+    updates: &Outbox,
 ) -> Option<(&'a str, AbortOnDropHandle<()>)> {
     let (server, topic) = match kind {
         TopicKind::Resource => {
@@ -136,9 +138,7 @@ async fn follow<'a>(
         }
     };
     let updates = updates.clone();
-    let deliver = move |method, params| {
-        let _ = updates.try_send(ServerMessage::Notification(method, params));
-    };
+    let deliver = move |method, params| updates.post(ServerMessage::Notification(method, params));
     let subscriber = Subscriber::new(request, &server, topic, name);
     Some((name, subscriber.start(&server, deliver).await.ok()?))
 }

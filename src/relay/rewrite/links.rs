@@ -3,19 +3,19 @@
 
 use std::sync::Arc;
 
-use hashlink::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::caller::CallerId;
 use crate::catalog::{Server, View};
+use crate::fairness::FairCache;
 use crate::relay::context::RequestContext;
 use crate::wire::{ListKind, Object};
 
 const MAX_LINKS: usize = 50_000;
 
 /// Remembers which server gave a caller a URI that the shared lists don't lead to.
-pub struct SeenLinks(Mutex<LruCache<LinkKey, (Sighting, String)>>);
+pub struct SeenLinks(Mutex<FairCache<LinkKey, (Sighting, String)>>);
 
 /// A caller and the hash of a URI. Some URIs are too long to keep.
 type LinkKey = (CallerId, [u8; 32]);
@@ -29,14 +29,17 @@ pub enum Sighting {
 
 impl Default for SeenLinks {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::new(MAX_LINKS)))
+        Self(Mutex::new(FairCache::new(MAX_LINKS)))
     }
 }
 
 impl SeenLinks {
     /// Returns where the caller saw the URI, and the name of the server that gave it.
     pub fn find(&self, caller: &CallerId, uri: &str) -> Option<(Sighting, String)> {
-        self.0.lock().get(&link_key(caller, uri)).cloned()
+        self.0
+            .lock()
+            .get(&caller.owner(), &link_key(caller, uri))
+            .cloned()
     }
 
     /// Remembers the resources of a caller's private list that the shared view doesn't lead to.
@@ -55,7 +58,9 @@ impl SeenLinks {
 
     fn remember(&self, caller: &CallerId, uri: &str, sighting: Sighting, server: &Server) {
         let link = (sighting, server.name().into());
-        self.0.lock().insert(link_key(caller, uri), link);
+        self.0
+            .lock()
+            .insert(&caller.owner(), link_key(caller, uri), link, 1);
     }
 }
 

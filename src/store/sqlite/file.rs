@@ -29,17 +29,22 @@ pub const MIGRATIONS: &[&str] = &["
 "];
 
 /// The journal mode is SQLite's default, in which each write is on disk before it returns.
-pub fn connect(folder: &Path, migrations: &[&str]) -> Result<Connection, Cause> {
+pub fn connect(
+    folder: &Path,
+    migrations: &[&str],
+    lock_wait: Duration,
+) -> Result<Connection, Cause> {
     let path = folder.join(NAME);
     files::create_private_folder(folder)?;
     files::open_private(&path)?;
     let mut connection = Connection::open(&path)?;
-    connection.busy_timeout(BUSY_TIMEOUT)?;
+    connection.busy_timeout(lock_wait)?;
     // Dropped tokens must not linger in free pages.
     connection.execute_batch("PRAGMA secure_delete = ON")?;
     // Lists are read once, so a large cache would only take memory.
     connection.execute_batch("PRAGMA cache_size = -128")?;
     migrate(&mut connection, migrations)?;
+    connection.busy_timeout(BUSY_TIMEOUT)?;
     // A restored backup may have come with a wider mode.
     let _ = files::make_private(&path);
     Ok(connection)
@@ -47,12 +52,16 @@ pub fn connect(folder: &Path, migrations: &[&str]) -> Result<Connection, Cause> 
 
 /// Runs in one transaction, so a failed migration leaves the file as it was.
 fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause> {
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let health: String = transaction.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+    let health: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
     if health != "ok" {
         return Err(Cause::Corrupt);
     }
-    let version: u32 = transaction.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    // A file that is up to date needs no write lock, which another process may be holding.
+    if version(connection)? as usize == migrations.len() {
+        return Ok(());
+    }
+    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let version = version(&transaction)?;
     let pending = migrations
         .get(version as usize..)
         .ok_or(Cause::NewerFormat(version))?;
@@ -61,4 +70,8 @@ fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause
         transaction.pragma_update(None, "user_version", reached)?;
     }
     Ok(transaction.commit()?)
+}
+
+fn version(connection: &Connection) -> rusqlite::Result<u32> {
+    connection.pragma_query_value(None, "user_version", |row| row.get(0))
 }

@@ -10,7 +10,7 @@ mod worker;
 
 use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -36,12 +36,7 @@ type RowKey<'a> = (&'a str, &'a str, &'a str);
 
 impl Sqlite {
     pub fn open(folder: &Path, config: &Path) -> Self {
-        let worker = file::connect(folder, file::MIGRATIONS)
-            .and_then(Worker::start)
-            .map_err(|cause| StoreError::Open {
-                path: folder.join(file::NAME),
-                cause: Arc::new(cause),
-            });
+        let worker = Worker::start(folder);
         Self {
             worker,
             folder: folder.into(),
@@ -139,8 +134,13 @@ impl SecretStore for Sqlite {
         const INSERT: &str = "INSERT OR IGNORE INTO secrets VALUES (?, ?)";
         const SELECT: &str = "SELECT value FROM secrets WHERE name = ?";
         let query = move |connection: &mut Connection| {
+            let select = || connection.query_row(SELECT, [name], |row| row.get(0));
+            // Reading first spares the start a wait for another process's write.
+            if let Some(secret) = select().optional()? {
+                return Ok(secret);
+            }
             connection.execute(INSERT, (name, candidate))?;
-            connection.query_row(SELECT, [name], |row| row.get(0))
+            select()
         };
         self.worker()?.run(query).await
     }
@@ -149,7 +149,7 @@ impl SecretStore for Sqlite {
 #[async_trait]
 impl Coordinator for Sqlite {
     fn open_error(&self) -> Option<StoreError> {
-        self.worker().err()
+        self.worker().map_or_else(Some, Worker::open_error)
     }
 
     async fn revision(&self) -> Result<i64, StoreError> {

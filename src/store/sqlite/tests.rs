@@ -9,7 +9,7 @@ async fn a_migration_keeps_the_records_and_an_older_release_then_leaves_the_file
     open().servers.put("s", &7).await.unwrap();
 
     let later = [MIGRATIONS, &["ALTER TABLE records ADD COLUMN note TEXT"]].concat();
-    let connection = connect(folder.path(), &later).unwrap();
+    let connection = connect(folder.path(), &later, std::time::Duration::ZERO).unwrap();
     let record = select(&connection, ("/a.json", "servers", "s")).unwrap();
     assert_eq!(record.as_deref(), Some("7"));
 

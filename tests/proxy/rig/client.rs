@@ -249,6 +249,12 @@ impl Client {
         }
     }
 
+    /// Makes a call, and returns its response without reading the body.
+    pub async fn call_unread(&self, name: &str, arguments: Value) -> reqwest::Response {
+        let message = self.message("tools/call", json!({"name": name, "arguments": arguments}));
+        self.open(Method::POST, &message, message.to_string()).await
+    }
+
     /// Aborting the handle hangs up.
     pub fn start_call(&self, name: &str, arguments: Value) -> JoinHandle<Reply> {
         let (client, name) = (self.clone(), name.to_owned());

@@ -205,6 +205,10 @@ impl Proxy {
         self.client().header("x-mcp-thread", name)
     }
 
+    pub fn user(&self, name: &str) -> Client {
+        self.client().header("x-mcp-user", name)
+    }
+
     pub async fn get(&self, path: &str) -> (u16, String) {
         let response = web()
             .get(format!("{}{path}", self.ops))
@@ -238,6 +242,13 @@ impl Proxy {
             self.admin("POST", "/reload", Value::Null).await,
             (200, json!({"ok": true}))
         );
+    }
+
+    pub async fn until_metric(&self, name: &str, value: f64) {
+        until(&format!("{name} to be {value}"), async || {
+            self.metric(name, "").await == value
+        })
+        .await;
     }
 
     /// The sum of a metric's series that have `label` among their labels.

@@ -182,7 +182,10 @@ async fn respond(
         Value::Number(code) => plain(
             code.as_u64().unwrap(),
             ("content-type", "text/plain"),
-            "no checkout session".into(),
+            script["faultPage"]
+                .as_str()
+                .unwrap_or("no checkout session")
+                .into(),
         ),
         Value::Object(_) => plain(
             400,

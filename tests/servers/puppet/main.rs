@@ -129,6 +129,12 @@ async fn main() {
         eprintln!("fatal: {variable} is {:?}", std::env::var(variable));
         std::process::exit(3);
     }
+    if script["diesBeside"]
+        .as_str()
+        .is_some_and(|file| PathBuf::from(file).exists())
+    {
+        std::process::exit(4);
+    }
     puppet.clone().serve_stdio().await;
     if script["stubborn"] == true {
         std::future::pending::<()>().await;

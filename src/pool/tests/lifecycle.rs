@@ -1,134 +1,6 @@
-//! The pool's races, on a paused clock and without processes.
-
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-
-use tokio::time::sleep;
+//! How sessions open and close.
 
 use super::*;
-use crate::telemetry::metrics::Metrics;
-use crate::wire::Outcome;
-
-const SECOND: Duration = Duration::from_secs(1);
-
-struct Server {
-    metrics: Arc<ServerMetrics>,
-    connections: Mutex<Vec<Arc<Wire>>>,
-    evictions: Mutex<Vec<Eviction>>,
-    closing_takes: Duration,
-}
-
-#[derive(Default)]
-struct Wire {
-    lost: CancellationToken,
-    is_frozen: AtomicBool,
-    closes: AtomicUsize,
-    closing_takes: Duration,
-}
-
-impl Dial for Server {
-    type Connection = Arc<Wire>;
-
-    fn limits(&self) -> Limits {
-        Limits {
-            connect_timeout: 10 * SECOND,
-            idle_timeout: 100 * SECOND,
-            max_calls: 3,
-        }
-    }
-
-    fn metrics(&self) -> &ServerMetrics {
-        &self.metrics
-    }
-
-    fn check(&self, _: &SessionKey) -> Result<(), Failure> {
-        Ok(())
-    }
-
-    async fn dial(self: Arc<Self>, _: SessionKey) -> Result<Arc<Wire>, Failure> {
-        sleep(SECOND).await;
-        let wire = Arc::new(Wire {
-            closing_takes: self.closing_takes,
-            ..Wire::default()
-        });
-        self.connections.lock().push(wire.clone());
-        Ok(wire)
-    }
-
-    fn session_removed(&self, reason: Option<Eviction>) {
-        self.evictions.lock().extend(reason);
-    }
-}
-
-impl Poolable for Arc<Wire> {
-    fn is_lost(&self) -> bool {
-        self.lost.is_cancelled()
-    }
-
-    async fn lost(&self) {
-        self.lost.cancelled().await;
-    }
-
-    async fn probe(&self, timeout: Duration) -> bool {
-        if self.is_frozen.load(SeqCst) {
-            sleep(timeout).await;
-        }
-        !self.is_frozen.load(SeqCst)
-    }
-
-    async fn close(&self) {
-        sleep(self.closing_takes).await;
-        self.closes.fetch_add(1, SeqCst);
-    }
-}
-
-#[derive(Clone)]
-struct Rig(Arc<Pool<Server>>, Arc<Server>);
-
-impl Rig {
-    fn new(max_sessions: usize, closing_takes: Duration) -> Self {
-        let (connections, evictions) = Default::default();
-        let server = Server {
-            metrics: Metrics::new().server("s"),
-            connections,
-            evictions,
-            closing_takes,
-        };
-        Self(Pool::new(max_sessions, 5 * SECOND), Arc::new(server))
-    }
-
-    fn lease(&self, session_key: u64) -> tokio::task::JoinHandle<Result<Lease<Server>, Failure>> {
-        let Self(pool, server) = self.clone();
-        tokio::spawn(async move {
-            pool.lease(
-                &server,
-                &SessionKey {
-                    upstream: session_key,
-                    ..SessionKey::default()
-                },
-                LeaseKind::Call,
-            )
-            .await
-        })
-    }
-
-    async fn hold(&self, session_key: u64) -> Lease<Server> {
-        self.lease(session_key).await.unwrap().unwrap()
-    }
-
-    async fn closes(&self) -> Vec<usize> {
-        sleep(SECOND).await;
-        self.1
-            .connections
-            .lock()
-            .iter()
-            .map(|connection| connection.closes.load(SeqCst))
-            .collect()
-    }
-
-    fn evictions(&self) -> Vec<Eviction> {
-        self.1.evictions.lock().clone()
-    }
-}
 
 #[tokio::test(start_paused = true)]
 async fn a_late_failure_does_not_evict_the_replacement() {
@@ -164,12 +36,15 @@ async fn a_session_closed_while_opening_stays_closed() {
     let rig = Rig::new(4, Duration::ZERO);
     let waiter = rig.lease(1);
     sleep(SECOND / 2).await;
-    assert_eq!(rig.0.evict(Eviction::Config, |_, _| true), 1);
+    assert_eq!(rig.pool.evict(Eviction::Config, |_| true), 1);
     assert_eq!(
         waiter.await.unwrap().err().unwrap().outcome,
         Outcome::NotSent
     );
-    assert_eq!((rig.closes().await.len(), rig.0.sessions().len()), (0, 0));
+    assert_eq!(
+        (rig.closes().await.len(), rig.pool.sessions().len()),
+        (0, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -182,7 +57,7 @@ async fn a_victim_that_will_not_die_delays_nobody() {
         (began.elapsed(), rig.evictions()),
         (SECOND, vec![Eviction::Capacity])
     );
-    rig.0.shut_down().await;
+    rig.pool.shut_down().await;
     assert_eq!(rig.closes().await, [1, 1]);
 }
 
@@ -190,8 +65,8 @@ async fn a_victim_that_will_not_die_delays_nobody() {
 async fn the_least_recently_used_idle_session_goes_and_a_busy_one_never() {
     let rig = Rig::new(3, Duration::ZERO);
     let _busy = rig.hold(1).await;
-    for session_key in [2, 3, 2, 4] {
-        rig.hold(session_key).await;
+    for thread in [2, 3, 2, 4] {
+        rig.hold(thread).await;
         sleep(SECOND).await;
     }
     assert_eq!(rig.closes().await, [0, 0, 1, 0]);
@@ -216,18 +91,18 @@ async fn a_waiter_gets_the_room_that_a_finished_call_leaves() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn only_a_silent_session_with_no_call_is_evicted_after_a_timeout() {
+async fn a_silent_session_is_evicted_after_a_timeout_and_closed_after_its_last_call() {
     let rig = Rig::new(4, Duration::ZERO);
     let _other_call = rig.hold(2).await;
-    for (session_key, is_frozen) in [(1, false), (2, true), (3, true)] {
-        let lease = rig.hold(session_key).await;
+    for (thread, is_frozen) in [(1, false), (2, true), (3, true)] {
+        let lease = rig.hold(thread).await;
         lease.is_frozen.store(is_frozen, SeqCst);
         lease.request_probe();
     }
     sleep(11 * SECOND).await;
     assert_eq!(
         (rig.closes().await, rig.evictions()),
-        (vec![0, 0, 1], vec![Eviction::Unresponsive])
+        (vec![0, 0, 1], vec![Eviction::Unresponsive; 2])
     );
 }
 
@@ -250,35 +125,47 @@ async fn idle_time_counts_from_the_end_of_the_last_call() {
 async fn whatever_happens_each_session_is_closed_exactly_once() {
     let (rig, mut random, mut calls) =
         (Rig::new(3, SECOND), fastrand::Rng::with_seed(1), Vec::new());
+    rig.configure(|pool, server| {
+        pool.max_starting = 2;
+        pool.sessions_per_user = Some(2);
+        pool.calls_per_user = Some(4);
+        server.warm = 1;
+    });
     for _ in 0..3000 {
-        let session_key = random.u64(0..6);
+        let thread = random.u64(0..6);
         match random.u8(0..8) {
-            0 => drop(rig.0.evict(
+            0 => drop(rig.pool.evict(
                 [Eviction::Config, Eviction::Requested][random.usize(0..2)],
-                |_, key| key.upstream == session_key,
+                |session| {
+                    session
+                        .scope
+                        .as_ref()
+                        .is_some_and(|scope| scope.thread() == thread.to_string())
+                },
             )),
             1 => random
-                .choice(rig.1.connections.lock().iter().rev().take(3))
+                .choice(rig.server.connections.lock().iter().rev().take(3))
                 .into_iter()
                 .for_each(|connection| connection.lost.cancel()),
             2..5 if !calls.is_empty() => {
                 tokio::task::JoinHandle::abort(&calls.swap_remove(random.usize(0..calls.len())))
             }
-            _ => calls.push(rig.lease(session_key)),
+            _ => calls.push(rig.call(["ann", "bob"][random.usize(0..2)], thread)),
         }
         sleep(Duration::from_millis(random.u64(0..700))).await;
-        assert!(rig.0.sessions().len() <= 3);
+        assert!(rig.pool.sessions().len() <= 3);
     }
-    rig.0.shut_down().await;
+    rig.pool.shut_down().await;
     let closes = rig.closes().await;
     assert!(
         closes.len() > 100 && closes.iter().all(|&count| count == 1),
         "{closes:?}"
     );
-    assert_eq!(
-        (rig.0.table.lock().busy, rig.1.metrics.sessions.get()),
-        (0, 0)
-    );
+    calls.iter().for_each(JoinHandle::abort);
+    drop(calls);
+    sleep(10 * SECOND).await;
+    assert!(rig.pool.table.lock().is_unused());
+    assert_eq!(rig.server.metrics.sessions.get(), 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -296,4 +183,36 @@ async fn the_cool_off_doubles_to_a_minute_and_counts_racing_failures_once() {
         );
         sleep(delay).await;
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_old_session_goes_when_it_is_next_idle() {
+    let rig = Rig::new(4, Duration::ZERO);
+    rig.configure(|_, server| server.max_lifetime = Some(10 * SECOND));
+    let busy = rig.hold(1).await;
+    rig.hold(2).await;
+    sleep(20 * SECOND).await;
+    assert_eq!(rig.closes().await, [0, 1]);
+    drop(busy);
+    assert_eq!(rig.closes().await, [1, 1]);
+    assert_eq!(rig.evictions(), [Eviction::Lifetime; 2]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_warm_session_is_given_once_replaced_and_the_first_to_give_way() {
+    let rig = Rig::new(3, Duration::ZERO);
+    rig.configure(|_, server| server.warm = 2);
+    sleep(1000 * SECOND).await;
+    let began = Instant::now();
+    rig.hold(1).await;
+    assert_eq!(began.elapsed(), Duration::ZERO);
+    sleep(2 * SECOND).await;
+    assert_eq!(rig.scopes(), ["ann1", "warm", "warm"]);
+    assert_eq!(rig.closes().await, [0, 0, 0]);
+
+    rig.configure(|pool, _| pool.max_sessions = 2);
+    assert_eq!(rig.scopes(), ["ann1", "warm"]);
+    rig.configure(|_, server| server.warm = 0);
+    sleep(SECOND).await;
+    assert_eq!(rig.scopes(), ["ann1"]);
 }

@@ -1,0 +1,153 @@
+//! Builds a view from its servers' offers. Of two items with one name, the earlier server's wins.
+
+use std::sync::Arc;
+
+use super::section::Section;
+use super::{Route, View, resources};
+use crate::catalog::offer::{Item, LeftOut};
+use crate::catalog::{Server, names};
+use crate::config::Profile;
+use crate::wire::ListKind;
+
+/// Resources come first, because a tool's definition may refer to one.
+const ORDER: [ListKind; 4] = [
+    ListKind::Resources,
+    ListKind::Templates,
+    ListKind::Prompts,
+    ListKind::Tools,
+];
+
+impl View {
+    pub fn new(servers: &[Arc<Server>], profile: &Profile, max_name_length: usize) -> Arc<Self> {
+        let mut view = Self::empty(servers, Arc::new(profile.clone()), max_name_length);
+        for kind in ORDER {
+            for server in view.servers.clone() {
+                let section = Arc::new(view.next_section(kind, &server));
+                view.tables[kind as usize].sections.push(section);
+            }
+        }
+        Arc::new(view)
+    }
+
+    /// This view with other lists for some of its servers. `servers` must have the same names, in
+    /// the same order, as those that the view was built from.
+    pub fn with_servers(self: &Arc<Self>, servers: &[Arc<Server>]) -> Arc<Self> {
+        let mut view = Self::empty(servers, self.profile.clone(), self.max_name_length);
+        let servers = view.servers.clone();
+        if servers
+            .iter()
+            .zip(&self.servers)
+            .all(|(new, old)| Arc::ptr_eq(new, old))
+        {
+            return self.clone();
+        }
+        for kind in ORDER {
+            let mut changed_names = Vec::new();
+            for (server, old) in servers.iter().zip(self.sections(kind)) {
+                let mut section = old.clone();
+                if !Arc::ptr_eq(server, &old.server) || old.is_affected_by(&changed_names) {
+                    section = Arc::new(view.next_section(kind, server));
+                    changed_names.extend(section.names_beside(old));
+                    changed_names.extend(old.names_beside(&section));
+                }
+                view.tables[kind as usize].sections.push(section);
+            }
+        }
+        Arc::new(view)
+    }
+
+    fn empty(servers: &[Arc<Server>], profile: Arc<Profile>, max_name_length: usize) -> Self {
+        let included = servers
+            .iter()
+            .filter(|server| profile.includes(server.name()));
+        Self {
+            servers: included.cloned().collect(),
+            profile,
+            max_name_length,
+            tables: Default::default(),
+        }
+    }
+
+    /// Builds the section that follows those that the view has so far.
+    fn next_section(&self, kind: ListKind, server: &Arc<Server>) -> Section {
+        let mut section = Section::new(server);
+        for item in server.offer.of(kind) {
+            let Some(mut item) = self.with_free_name(kind, item, &mut section) else {
+                continue;
+            };
+            if kind == ListKind::Tools
+                && let Some(definition) = self.add_app(&mut section, &item.definition)
+            {
+                item = Arc::new(Item {
+                    definition,
+                    ..Item::clone(&item)
+                });
+            }
+            let route = Route {
+                server: server.clone(),
+                item,
+            };
+            if kind == ListKind::Tools && self.hides(&route) {
+                section.add_hidden(&route.item);
+            } else {
+                section.add(route);
+            }
+        }
+        section
+    }
+
+    fn hides(&self, tool: &Route) -> bool {
+        let allowed = self.profile.allow_tools.as_ref();
+        allowed.is_some_and(|globs| !tool.matches(globs)) || tool.matches(&self.profile.deny_tools)
+    }
+
+    /// If an item's name is taken, the item gets an alias or a hashed name. It is left out if that
+    /// name is taken too, or if it is a tool or prompt and neither server has a prefix.
+    fn with_free_name(
+        &self,
+        kind: ListKind,
+        item: &Arc<Item>,
+        section: &mut Section,
+    ) -> Option<Arc<Item>> {
+        let Some(holder) = self.holder_of(kind, &item.name, section) else {
+            return Some(item.clone());
+        };
+        section.contested.insert(item.name.clone());
+        let server = &section.server;
+        let name = match kind {
+            ListKind::Resources | ListKind::Templates => {
+                resources::alias(server.name(), &item.name)
+            }
+            _ if server.config.prefix.is_none() && holder.config.prefix.is_none() => {
+                item.name.clone()
+            }
+            _ => names::hashed(
+                &item.name,
+                server.name(),
+                &item.own_name,
+                self.max_name_length,
+            ),
+        };
+        let Some(holder) = self.holder_of(kind, &name, section) else {
+            return Some(Arc::new(item.renamed(kind, name)));
+        };
+        section.contested.insert(name);
+        section.left_out.push(LeftOut {
+            name: item.own_name.clone(),
+            reason: format!(
+                "the server {:?} comes first and has the same name; give one a prefix",
+                holder.name()
+            ),
+            is_fault: true,
+        });
+        None
+    }
+
+    fn holder_of(&self, kind: ListKind, name: &str, newest: &Section) -> Option<Arc<Server>> {
+        let earlier = self.sections(kind).iter().map(Arc::as_ref);
+        let holder = earlier
+            .chain([newest])
+            .find(|section| section.holds_name(name))?;
+        Some(holder.server.clone())
+    }
+}

@@ -1,0 +1,48 @@
+//! A listed item, and where it leads.
+
+use std::sync::Arc;
+
+use crate::catalog::Server;
+use crate::catalog::offer::Item;
+use crate::config::Globs;
+use crate::telemetry::metrics::ServerMetrics;
+use crate::wire::{Era, Json, ListKind, era};
+
+/// A listed item and the server that it comes from.
+#[derive(Clone)]
+pub struct Route {
+    pub server: Arc<Server>,
+    pub item: Arc<Item>,
+}
+
+/// What a call is counted against. Unlike a [`Route`], it doesn't keep the server's lists alive.
+#[derive(Clone)]
+pub struct CallTarget {
+    pub server: Arc<ServerMetrics>,
+    pub tool: Arc<Item>,
+}
+
+impl Route {
+    pub fn target(&self) -> CallTarget {
+        CallTarget {
+            server: self.server.metrics.clone(),
+            tool: self.item.clone(),
+        }
+    }
+
+    /// Whether `globs` match the listed name, or the name as it was before it was shortened.
+    pub fn matches(&self, globs: &Globs) -> bool {
+        globs.matches(&self.item.name) || globs.matches(&self.item.uncut_name)
+    }
+
+    /// The item's definition as a client of `era` is to get it.
+    pub fn definition(&self, kind: ListKind, era: Era) -> Json {
+        if kind == ListKind::Tools
+            && era == Era::Legacy
+            && let Some(edited) = era::legacy_tool(&self.item.definition)
+        {
+            return edited;
+        }
+        self.item.definition.clone()
+    }
+}

@@ -1,0 +1,109 @@
+//! A view that is carried over from change to change must equal one that is built afresh.
+
+use serde_json::json;
+
+use super::*;
+use crate::catalog::listing::Listing;
+use crate::config::{Config, Sources};
+use crate::telemetry::metrics::Metrics;
+
+const MAX_NAME_LENGTH: usize = 64;
+
+/// Two of its servers share a prefix, and two have none, so that names can clash in every way.
+fn config() -> Config {
+    let server = |prefix| json!({"command": "unused", "prefix": prefix});
+    let text = json!({
+        "mcpServers": {"a": server(""), "b": server("p"), "c": server(""), "d": server("p"), "e": server("e")},
+        "sidecar": {"profiles": {"default": {"denyTools": ["*t1"]}}},
+    });
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("config.json");
+    std::fs::write(&path, text.to_string()).unwrap();
+    Config::load(&path, &mut Sources::default()).unwrap()
+}
+
+fn random_listing(random: &mut fastrand::Rng) -> Option<Arc<Listing>> {
+    let mut listing = Listing::default();
+    listing.features.resources = true;
+    for name in ["t1", "t2", "t3", "p__t2"] {
+        let mut tool = json!({"name": name, "inputSchema": {"type": "object"}});
+        if random.u8(..8) == 0 {
+            tool["_meta"] = json!({"ui": {"resourceUri": "ui://t2"}});
+        }
+        let resource = json!({"name": name, "uri": format!("ui://{name}")});
+        listing.tools.extend(random.bool().then(|| Json::of(&tool)));
+        listing
+            .resources
+            .extend(random.bool().then(|| Json::of(&resource)));
+    }
+    Some(Arc::new(listing))
+}
+
+fn servers(config: &Config, random: &mut fastrand::Rng) -> Vec<Arc<Server>> {
+    let metrics = Metrics::new();
+    let server = |config: &Arc<crate::config::ServerConfig>| {
+        let listing = random_listing(random);
+        let metrics = metrics.server(&config.name);
+        Server::new(
+            config.clone(),
+            metrics,
+            Arc::default(),
+            None,
+            listing,
+            None,
+            MAX_NAME_LENGTH,
+        )
+    };
+    config.servers.iter().map(server).collect()
+}
+
+#[test]
+fn a_carried_over_view_equals_a_fresh_one() {
+    let config = config();
+    let profile = &config.settings.profiles["default"];
+    let filter = Globs::new(vec!["*t2".into()]).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut servers = servers(&config, &mut random);
+    let mut carried = View::new(&servers, profile, MAX_NAME_LENGTH);
+    let mut memo = DigestMemo::default();
+    for _ in 0..500 {
+        let changed = &mut servers[random.usize(..5)];
+        *changed = changed.with_lists(random_listing(&mut random), None, MAX_NAME_LENGTH);
+        carried = carried.with_servers(&servers);
+        let fresh = View::new(&servers, profile, MAX_NAME_LENGTH);
+        for kind in ListKind::ALL {
+            assert_eq!(
+                carried.list(kind, Era::Modern, None),
+                fresh.list(kind, Era::Modern, None)
+            );
+        }
+        assert!(carried.left_out_since(&fresh).is_empty());
+        assert!(fresh.left_out_since(&carried).is_empty());
+        assert_eq!(
+            carried.digest(ListKind::Tools, Some(&filter), &mut memo),
+            fresh.digest(ListKind::Tools, Some(&filter), &mut DigestMemo::default())
+        );
+    }
+}
+
+#[test]
+fn a_change_rebuilds_no_section_that_it_cannot_affect() {
+    let config = config();
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut servers = servers(&config, &mut random);
+    let only_tool = |name: &str| {
+        let tools = vec![Json::of(
+            &json!({"name": name, "inputSchema": {"type": "object"}}),
+        )];
+        Some(Arc::new(Listing {
+            tools,
+            ..Listing::default()
+        }))
+    };
+    servers[4] = servers[4].with_lists(only_tool("x"), None, MAX_NAME_LENGTH);
+    let before = View::new(&servers, &Profile::default(), MAX_NAME_LENGTH);
+    servers[0] = servers[0].with_lists(only_tool("y"), None, MAX_NAME_LENGTH);
+    let after = before.with_servers(&servers);
+    let last_section = |view: &View| view.sections(ListKind::Tools)[4].clone();
+    assert!(Arc::ptr_eq(&last_section(&before), &last_section(&after)));
+}

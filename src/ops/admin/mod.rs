@@ -1,0 +1,159 @@
+//! The admin API: its token, its routes, and the form of its answers.
+
+mod servers;
+mod sessions;
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+use http::header::{CACHE_CONTROL, WWW_AUTHENTICATE};
+use http::{Method, StatusCode};
+use http_body_util::{BodyExt, Limited};
+use percent_encoding::percent_decode_str;
+use serde::Serialize;
+use serde_json::{Map, Value, json};
+
+use self::servers::read_entry;
+use super::Ops;
+use crate::auth::{bearer_token, is_same_secret};
+use crate::catalog::Server;
+use crate::http::server::{self, Request, Response, ResponseExt, STALL_TIMEOUT};
+use crate::store::{Store, StoreError};
+use crate::telemetry::metrics::Rejection;
+use crate::wire::{Json, headers};
+
+pub const PREFIX: &str = "/api/v1/";
+const MAX_BODY_BYTES: usize = 256 << 10;
+
+/// A refused or failed request. The client gets the status, and the message in a JSON body.
+pub struct Error(pub StatusCode, pub String);
+
+type ApiResult = Result<Response, Error>;
+
+fn bad_request(message: impl Display) -> Error {
+    Error(StatusCode::BAD_REQUEST, message.to_string())
+}
+
+fn not_found(name: &str) -> Error {
+    Error(
+        StatusCode::NOT_FOUND,
+        format!("there is no server {name:?}"),
+    )
+}
+
+fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
+    server::with_body(status, headers::JSON, Json::of(body).into_bytes())
+        .with(CACHE_CONTROL, "no-store")
+}
+
+fn ok(body: &impl Serialize) -> ApiResult {
+    Ok(json_response(StatusCode::OK, body))
+}
+
+impl From<Error> for Response {
+    fn from(Error(status, message): Error) -> Self {
+        let response = json_response(status, &json!({"error": message}));
+        if status == StatusCode::UNAUTHORIZED {
+            response.with(WWW_AUTHENTICATE, "Bearer")
+        } else {
+            response
+        }
+    }
+}
+
+impl From<StoreError> for Error {
+    fn from(error: StoreError) -> Self {
+        Self(StatusCode::SERVICE_UNAVAILABLE, error.to_string())
+    }
+}
+
+impl Ops {
+    /// Checks the admin token, and then serves the request.
+    pub(super) async fn admin(&self, request: Request) -> Response {
+        let Some(token) = &self.admin_token else {
+            return Error(
+                StatusCode::NOT_FOUND,
+                "the admin API is off; set MCP_SIDECAR_ADMIN_TOKEN to turn it on".into(),
+            )
+            .into();
+        };
+        let is_authorized = bearer_token(request.headers())
+            .is_some_and(|given| is_same_secret(given, token.expose()));
+        if !is_authorized {
+            self.services.metrics.rejected(Rejection::Unauthorized);
+            return Error(
+                StatusCode::UNAUTHORIZED,
+                "the admin token is missing or wrong".into(),
+            )
+            .into();
+        }
+        self.route(request).await.unwrap_or_else(Response::from)
+    }
+
+    async fn route(&self, request: Request) -> ApiResult {
+        let method = request.method().clone();
+        let uri = request.uri().clone();
+        let path = uri.path().trim_start_matches(PREFIX).trim_end_matches('/');
+        let decoded: Vec<_> = path
+            .split('/')
+            .map(|segment| percent_decode_str(segment).decode_utf8_lossy())
+            .collect();
+        let segments: Vec<&str> = decoded.iter().map(|segment| &**segment).collect();
+        match (method, &segments[..]) {
+            (Method::GET, ["servers"]) => ok(&self.reports(|_| true).await),
+            (Method::POST, ["servers"]) => self.add(read_entry(request).await?).await,
+            (Method::GET, ["servers", name]) => self.show(StatusCode::OK, name).await,
+            (Method::PATCH, ["servers", name]) => self.edit(name, read_entry(request).await?).await,
+            (Method::DELETE, ["servers", name]) => self.delete(name).await,
+            (Method::POST, ["servers", name, "refresh"]) => self.refresh(name).await,
+            (Method::POST, ["servers", name, "approve"]) => self.approve(name).await,
+            (Method::POST, ["servers", name, "pause"]) => self.pause(name).await,
+            (Method::POST, ["servers", name, "resume"]) => self.resume(name),
+            (Method::POST, ["test"]) => self.test(read_entry(request).await?).await,
+            (Method::POST, ["reload"]) => self.reload().await,
+            (Method::GET, ["tools"]) => self.list_tools(),
+            (Method::GET, ["sessions"]) => self.list_sessions(uri.query()),
+            (Method::POST, ["sessions"]) => self.open_sessions(read_object(request).await?),
+            (Method::DELETE, ["sessions", id]) => self.close_session(id),
+            (Method::DELETE, ["sessions"]) => self.close_sessions(uri.query()),
+            (
+                _,
+                ["servers" | "test" | "reload" | "tools" | "sessions"]
+                | ["servers" | "sessions", _]
+                | ["servers", _, "refresh" | "approve" | "pause" | "resume"],
+            ) => Err(Error(
+                StatusCode::METHOD_NOT_ALLOWED,
+                "this route does not take that method".into(),
+            )),
+            _ => Err(Error(
+                StatusCode::NOT_FOUND,
+                "there is no such route".into(),
+            )),
+        }
+    }
+
+    fn store(&self) -> &Store {
+        &self.services.store
+    }
+
+    fn server(&self, name: &str) -> Result<Arc<Server>, Error> {
+        self.catalog
+            .snapshot()
+            .server(name)
+            .cloned()
+            .ok_or_else(|| not_found(name))
+    }
+}
+
+/// Reads a request's body as a JSON object.
+async fn read_object(request: Request) -> Result<Map<String, Value>, Error> {
+    let limited = Limited::new(request.into_body(), MAX_BODY_BYTES);
+    let Ok(Ok(body)) = tokio::time::timeout(STALL_TIMEOUT, limited.collect()).await else {
+        return Err(bad_request("the body broke off, or is larger than 256 KiB"));
+    };
+    match serde_json::from_slice(&body.to_bytes()) {
+        Ok(Value::Object(object)) => Ok(object),
+        Ok(_) => Err(bad_request("the body must be a JSON object")),
+        Err(error) => Err(bad_request(format!("the body is not valid JSON: {error}"))),
+    }
+}

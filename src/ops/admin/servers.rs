@@ -1,0 +1,278 @@
+//! The routes about servers. A change to a server is validated like an entry in the config file,
+//! stored, and then applied by the same reconcile step that applies the file.
+
+use std::collections::HashMap;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use http::StatusCode;
+use serde::Serialize;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+
+use super::{ApiResult, Error, bad_request, json_response, not_found, ok, read_object};
+use crate::catalog::Server;
+use crate::config::{ApiEntryError, Origin, ServerConfig, Settings};
+use crate::http::server::{self, Request};
+use crate::ops::entries::{self, Entry};
+use crate::ops::report::{ServerReport, ToolReport};
+use crate::ops::{Ops, ReconcileRequest};
+use crate::wire::ListKind;
+
+const MAX_NAME_BYTES: usize = 128;
+
+impl Ops {
+    /// Refuses the name of a server from the config file, which the API may not change.
+    fn check_not_in_file(&self, name: &str) -> Result<(), Error> {
+        let is_in_file = self
+            .server(name)
+            .is_ok_and(|server| server.config.origin == Origin::File);
+        if is_in_file {
+            return Err(Error(
+                StatusCode::CONFLICT,
+                format!("name: {name:?} is a server of the config file; change it there"),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Asks the app to apply what is configured and stored, and waits until it has done so.
+    async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
+        let (done, receiver) = oneshot::channel();
+        let _ = self
+            .reconcile
+            .send(ReconcileRequest { reread_file, done })
+            .await;
+        match receiver.await {
+            Ok(result) => result.map_err(bad_request),
+            Err(_) => Err(Error(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "the proxy is shutting down".into(),
+            )),
+        }
+    }
+
+    /// Reports on each server whose name `is_wanted` accepts.
+    pub(super) async fn reports(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ServerReport> {
+        let mut stored_entries: HashMap<String, Entry> = self
+            .store()
+            .servers
+            .all()
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
+        let snapshot = self.catalog.snapshot();
+        let view = snapshot.whole_view();
+        let report = |server: &Arc<Server>| {
+            let entry = stored_entries
+                .remove(server.name())
+                .filter(|_| server.config.origin == Origin::Api);
+            ServerReport {
+                settings: entry.map(entries::without_secrets),
+                ..ServerReport::new(server, &view)
+            }
+        };
+        snapshot
+            .servers
+            .iter()
+            .filter(|server| is_wanted(server.name()))
+            .map(report)
+            .collect()
+    }
+
+    pub(super) async fn show(&self, status: StatusCode, name: &str) -> ApiResult {
+        let reports = self.reports(|server_name| server_name == name).await;
+        let report = reports.first().ok_or_else(|| not_found(name))?;
+        Ok(json_response(status, report))
+    }
+
+    pub(super) async fn add(&self, mut entry: Entry) -> ApiResult {
+        let name = take_name(&mut entry)?.ok_or_else(|| bad_request("name: missing"))?;
+        // Patching an empty entry drops the keys that are null.
+        let entry = entries::patch(Entry::new(), entry);
+        validate(&name, &entry, &self.catalog.settings(), self.mcp_address)?;
+        self.check_not_in_file(&name)?;
+        let name_taken = || {
+            Error(
+                StatusCode::CONFLICT,
+                format!("name: there is already a server {name:?}"),
+            )
+        };
+        self.store()
+            .servers
+            .update(&name, |old: Option<Entry>| match old {
+                Some(_) => Err(name_taken()),
+                None => Ok(entry.clone()),
+            })
+            .await??;
+        self.reconcile(false).await?;
+        self.show(StatusCode::CREATED, &name).await
+    }
+
+    pub(super) async fn edit(&self, name: &str, mut changes: Entry) -> ApiResult {
+        self.check_not_in_file(name)?;
+        if take_name(&mut changes)?.is_some_and(|given| given != name) {
+            return Err(bad_request(
+                "name: a server can't be renamed; delete it and add it again",
+            ));
+        }
+        if changes.get("enabled").is_some_and(Value::is_null) {
+            return Err(bad_request("enabled: expected true or false, and not null"));
+        }
+        let settings = self.catalog.settings();
+        let apply = |old: Option<Entry>| -> Result<Entry, Error> {
+            let old = old.ok_or_else(|| not_found(name))?;
+            let entry = entries::patch(old, changes.clone());
+            validate(name, &entry, &settings, self.mcp_address)?;
+            Ok(entry)
+        };
+        self.store().servers.update(name, apply).await??;
+        self.reconcile(false).await?;
+        self.show(StatusCode::OK, name).await
+    }
+
+    pub(super) async fn delete(&self, name: &str) -> ApiResult {
+        self.check_not_in_file(name)?;
+        if !self.store().servers.remove(name).await? {
+            return Err(not_found(name));
+        }
+        self.reconcile(false).await?;
+        self.store().pins.forget(name).await;
+        Ok(server::empty(StatusCode::NO_CONTENT))
+    }
+
+    pub(super) async fn refresh(&self, name: &str) -> ApiResult {
+        self.server(name)?.refresh().await;
+        // The server is looked up again to see the snapshot that the refresh has published.
+        let refreshed = self.server(name)?;
+        ok(&ServerCheck::of(&refreshed))
+    }
+
+    pub(super) async fn approve(&self, name: &str) -> ApiResult {
+        let server = self.server(name)?;
+        if !server.config.pin {
+            return Err(Error(
+                StatusCode::CONFLICT,
+                format!("the server {name:?} does not have `pin: true`"),
+            ));
+        }
+        self.catalog.approve(&server).await?;
+        let approved: Vec<_> = server
+            .changes()
+            .into_iter()
+            .map(|change| change.tool)
+            .collect();
+        ok(&json!({"approved": approved}))
+    }
+
+    /// Answers once the server's calls have finished.
+    pub(super) async fn pause(&self, name: &str) -> ApiResult {
+        let gate = self.server(name)?.pause.clone();
+        if !gate.pause().await {
+            return Err(Error(
+                StatusCode::CONFLICT,
+                "the server was resumed before its calls had finished".into(),
+            ));
+        }
+        ok(&json!({"paused": true}))
+    }
+
+    pub(super) fn resume(&self, name: &str) -> ApiResult {
+        self.server(name)?.resume();
+        ok(&json!({"paused": false}))
+    }
+
+    /// Connects to the server that an entry describes, without storing the entry.
+    pub(super) async fn test(&self, mut entry: Entry) -> ApiResult {
+        let name = take_name(&mut entry)?.unwrap_or("test".into());
+        let settings = self.catalog.settings();
+        // The entry is validated as given first, so that the overrides below can't hide a mistake.
+        validate(&name, &entry, &settings, self.mcp_address)?;
+        entry.insert("enabled".into(), true.into());
+        entry.insert("pin".into(), false.into());
+        let config = validate(&name, &entry, &settings, self.mcp_address)?;
+        ok(&self.catalog.test_server(config, ServerCheck::of).await)
+    }
+
+    pub(super) async fn reload(&self) -> ApiResult {
+        self.reconcile(true).await?;
+        ok(&json!({"ok": true}))
+    }
+
+    pub(super) fn list_tools(&self) -> ApiResult {
+        let view = self.catalog.snapshot().whole_view();
+        let routes = view.routes(ListKind::Tools);
+        let reports: Vec<_> = routes.map(ToolReport::from).collect();
+        ok(&reports)
+    }
+}
+
+/// Whether a server could list its tools, as the `test` and `refresh` routes report it.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ServerCheck {
+    ok: bool,
+    tool_count: usize,
+    error: Option<String>,
+}
+
+impl ServerCheck {
+    fn of(server: &Server) -> Self {
+        let error = match server.failure() {
+            Some(failure) => Some(failure.cause),
+            None if !server.config.is_enabled() => Some("it is disabled".into()),
+            None => None,
+        };
+        Self {
+            ok: error.is_none(),
+            tool_count: server.offer.tools.len(),
+            error,
+        }
+    }
+}
+
+/// Reads a request's body as a server entry, with its keys in their native spelling.
+pub(super) async fn read_entry(request: Request) -> Result<Entry, Error> {
+    entries::normalize(read_object(request).await?).map_err(bad_request)
+}
+
+/// Removes `name` from an entry and returns it, trimmed. A name that can't be used is an error.
+fn take_name(entry: &mut Entry) -> Result<Option<String>, Error> {
+    let Some(name) = entry.shift_remove("name") else {
+        return Ok(None);
+    };
+    match name.as_str().map(str::trim) {
+        Some(name) if is_usable_name(name) => Ok(Some(name.into())),
+        _ => Err(bad_request(format!(
+            "name: expected a string of 1 to {MAX_NAME_BYTES} bytes"
+        ))),
+    }
+}
+
+fn is_usable_name(name: &str) -> bool {
+    // A name of only dots is refused because `.` and `..` can't be a segment of a URL's path.
+    name.len() <= MAX_NAME_BYTES
+        && !name.trim_matches('.').is_empty()
+        && !name.contains(char::is_control)
+}
+
+/// Turns an entry into a server's config. An entry that points at `own_address`, where the proxy
+/// itself serves MCP, is refused.
+fn validate(
+    name: &str,
+    entry: &Entry,
+    settings: &Settings,
+    own_address: Option<SocketAddr>,
+) -> Result<ServerConfig, Error> {
+    match ServerConfig::from_api(name, &entry.clone().into(), settings) {
+        (config, None) if own_address.is_some_and(|address| config.points_at(address)) => {
+            Err(bad_request("url: this is the proxy's own address"))
+        }
+        (config, None) => Ok(config),
+        (_, Some(refusal @ ApiEntryError::Command)) => {
+            Err(Error(StatusCode::FORBIDDEN, refusal.to_string()))
+        }
+        (_, Some(ApiEntryError::Invalid(reason))) => Err(bad_request(reason)),
+    }
+}

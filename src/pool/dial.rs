@@ -1,0 +1,67 @@
+//! What the pool needs to know of servers and their connections.
+
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::SessionKey;
+use crate::telemetry::metrics::{Eviction, ServerMetrics};
+use crate::wire::Failure;
+
+/// A session's key. A warm session has none until a scope takes it.
+pub type KeySlot = Arc<OnceLock<SessionKey>>;
+
+/// A server as the pool sees it. This is a trait so that tests can use a server without a process.
+pub trait Dial: Send + Sync + 'static {
+    type Connection: Poolable;
+
+    fn id(&self) -> u64;
+    fn limits(&self) -> ServerLimits;
+    fn metrics(&self) -> &ServerMetrics;
+    /// Whether each session is a process, and so counts under `maxStarting`.
+    fn starts_processes(&self) -> bool;
+
+    /// Whether all users share one session.
+    fn is_shared(&self) -> bool;
+
+    /// Fails if no session may be opened just now for this key, or without one as a warm session.
+    fn check(&self, session_key: Option<&SessionKey>) -> Result<(), Failure>;
+    /// Opens a connection for this key.
+    fn dial(
+        self: Arc<Self>,
+        session_key: KeySlot,
+    ) -> impl Future<Output = Result<Self::Connection, Failure>> + Send;
+    /// Called under the table's lock, when a session enters the table.
+    fn session_added(&self) {}
+    /// Called under the table's lock. There is no `end` if the session failed to open.
+    fn session_removed(&self, session_key: Option<&SessionKey>, end: Option<SessionEnd>);
+}
+
+/// A connection as the pool sees it.
+pub trait Poolable: Send + Sync + 'static {
+    fn is_lost(&self) -> bool;
+    fn has_answered_a_call(&self) -> bool;
+    /// Completes when the connection is lost.
+    fn lost(&self) -> impl Future<Output = ()> + Send;
+    /// Whether the server shows any sign of life within `timeout`.
+    fn probe(&self, timeout: Duration) -> impl Future<Output = bool> + Send;
+    fn close(&self) -> impl Future<Output = ()> + Send;
+}
+
+/// How one server's sessions are pooled.
+#[derive(Clone, Copy)]
+pub struct ServerLimits {
+    pub connect_timeout: Duration,
+    pub idle_timeout: Duration,
+    pub max_lifetime: Option<Duration>,
+    /// For each session.
+    pub max_calls: usize,
+    pub max_sessions: Option<usize>,
+    pub warm: usize,
+}
+
+/// How a session that had opened left the pool.
+pub struct SessionEnd {
+    pub reason: Eviction,
+    pub age: Duration,
+    pub has_answered_a_call: bool,
+}

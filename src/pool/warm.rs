@@ -1,0 +1,109 @@
+//! Sessions that are started ahead of need. Each is given to one new scope, and then replaced.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use super::{Dial, Pool, Session, SessionKey};
+
+/// How soon to try again while a cool-off keeps a warm session from being started.
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct WarmSessions<D: Dial> {
+    /// Oldest first. Some may still be opening.
+    pub sessions: Vec<Arc<Session<D>>>,
+    /// The servers that have `warm`.
+    servers: Vec<Arc<D>>,
+    replenish: Arc<Notify>,
+}
+
+impl<D: Dial> Default for WarmSessions<D> {
+    fn default() -> Self {
+        Self {
+            sessions: Vec::new(),
+            servers: Vec::new(),
+            replenish: Arc::default(),
+        }
+    }
+}
+
+impl<D: Dial> WarmSessions<D> {
+    pub fn set_servers(&mut self, servers: &[Arc<D>]) {
+        let warm = servers.iter().filter(|server| server.limits().warm > 0);
+        self.servers = warm.cloned().collect();
+        self.replenish.notify_one();
+    }
+
+    pub fn request_replenishing(&self) {
+        if !self.servers.is_empty() {
+            self.replenish.notify_one();
+        }
+    }
+
+    fn of(&self, server: &D) -> impl Iterator<Item = &Arc<Session<D>>> {
+        let id = server.id();
+        self.sessions
+            .iter()
+            .filter(move |session| session.server.id() == id)
+    }
+
+    /// Whether `take` would return a session that is open.
+    pub fn has_one_for(&self, server: &D, key: &SessionKey) -> bool {
+        key.can_use_warm_session() && self.of(server).any(|session| session.is_open())
+    }
+
+    /// Gives the key a warm session. One that is still opening is better than none, but is a miss.
+    pub fn take(&mut self, server: &D, key: &SessionKey) -> Option<Arc<Session<D>>> {
+        if !key.can_use_warm_session() {
+            return None;
+        }
+        let usable = self.of(server).filter(|session| !session.is_lost());
+        let session = usable.min_by_key(|session| !session.is_open())?.clone();
+        self.sessions.retain(|other| other.id != session.id);
+        session.assign(key);
+        server.metrics().used_warm_session(session.is_open());
+        self.request_replenishing();
+        Some(session)
+    }
+
+    pub fn count_miss(&self, server: &D, key: &SessionKey) {
+        if server.limits().warm > 0 && key.can_use_warm_session() {
+            server.metrics().used_warm_session(false);
+        }
+    }
+
+    /// Each server, once for every warm session that it lacks.
+    pub fn missing(&self) -> Vec<Arc<D>> {
+        let mut missing = Vec::new();
+        for server in &self.servers {
+            let count = server.limits().warm.saturating_sub(self.of(server).count());
+            missing.extend(std::iter::repeat_n(server.clone(), count));
+        }
+        missing
+    }
+
+    /// The sessions that a reload has made too many.
+    pub fn surplus(&self) -> Vec<Arc<Session<D>>> {
+        let is_surplus = |session: &&Arc<Session<D>>| {
+            let mut wanted = self.of(&session.server).take(session.server.limits().warm);
+            wanted.all(|other| other.id != session.id)
+        };
+        self.sessions.iter().filter(is_surplus).cloned().collect()
+    }
+}
+
+impl<D: Dial> Pool<D> {
+    /// Keeps the warm sessions at their number. A proxy that serves just one command doesn't run
+    /// this, and so starts none.
+    pub async fn keep_warm(self: Arc<Self>) {
+        let replenish = self.table.lock().warm.replenish.clone();
+        loop {
+            if self.change(|table| table.replenish_warm_sessions()) {
+                replenish.notified().await;
+            } else {
+                let _ = tokio::time::timeout(RETRY_INTERVAL, replenish.notified()).await;
+            }
+        }
+    }
+}
