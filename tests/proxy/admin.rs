@@ -257,8 +257,11 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
         "/servers",
         "/servers/{name}",
         "/servers/{name}/approve",
+        "/servers/{name}/pause",
         "/servers/{name}/refresh",
+        "/servers/{name}/resume",
         "/sessions",
+        "/sessions/{id}",
         "/test",
         "/tools",
     ];
