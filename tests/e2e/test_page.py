@@ -255,6 +255,28 @@ def test_reload_and_a_stopped_proxy_are_reported(rig: Rig, page: Page) -> None:
     expect(server(page, "demo")).to_be_visible()
 
 
+def test_a_pause_and_warm_sessions_are_shown_and_one_session_is_closed(rig: Rig, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {"demo": DEMO | {"warm": 2}}})
+    sign_in(page, proxy)
+    summary = server(page, "demo").locator("summary")
+    proxy.admin("POST", "/servers/demo/pause")
+    expect(summary).to_contain_text("paused")
+    proxy.admin("POST", "/servers/demo/resume")
+    expect(summary).not_to_contain_text("paused")
+
+    warm = page.get_by_role("row").filter(has=page.get_by_role("cell", name="Warm", exact=True))
+    expect(warm).to_have_count(2)
+    for label in ["Profile", "User", "Thread"]:
+        expect(warm.first.locator(f'[data-label="{label}"]')).to_have_text("\N{EN DASH}")
+    closed, kept = (row.get_attribute("data-key") for row in warm.all())
+    press(page.locator(f'tr[data-key="{closed}"]'), "Close a warm demo session")
+    answer(page, "Close")
+    expect(page.locator("#toast")).to_have_text("Closed the session.")
+    ids = [session["id"] for session in proxy.admin("GET", "/sessions")]
+    assert closed not in ids
+    assert kept in ids
+
+
 def test_the_keyboard_is_enough_and_polls_leave_it_alone(rig: Rig, page: Page) -> None:
     proxy = rig.proxy({"mcpServers": {"demo": DEMO}})
     proxy.call("demo__now", headers={"X-Mcp-Thread": "b&c"})

@@ -6,15 +6,15 @@
  * @typedef {{
  *   name: string, displayName: string, enabled: boolean, source: "file" | "api", state: keyof typeof STATES,
  *   era: string | null, type: string | null, command: string | null, args: string[], url: string | null,
- *   headerNames: string[], envNames: string[], oauth: boolean, required: boolean, toolCount: number,
- *   toolBytes: number, sessions: number, startMs: number | null, lastError: string | null,
+ *   headerNames: string[], envNames: string[], oauth: boolean, required: boolean, paused: boolean,
+ *   toolCount: number, toolBytes: number, sessions: number, startMs: number | null, lastError: string | null,
  *   retryAfterMs: number | null, stderr: string[], leftOut: {name: string, reason: string}[],
  *   awaitingApproval: string[], settings?: Entry,
  * }} Server
  * @typedef {{name: string, server: string, definition: {description?: unknown}}} Tool
  * @typedef {{
- *   server: string, profile: string, user: string, thread: string, state: keyof typeof STATES, era: string | null,
- *   pid: number | null, calls: number, ageSeconds: number, idleSeconds: number,
+ *   id: string, server: string, profile: string, user: string, thread: string, state: keyof typeof STATES,
+ *   era: string | null, pid: number | null, calls: number, ageSeconds: number, idleSeconds: number,
  * }} Session
  * @typedef {{ok: boolean, toolCount: number, error: string | null}} Trial
  */
@@ -32,6 +32,7 @@ const STATES = {
   connected: ["Connected", "good"],
   idle: ["Idle", "calm"],
   busy: ["Busy", "good"],
+  warm: ["Warm", "calm"],
   connecting: ["Connecting", "warn"],
   opening: ["Opening", "warn"],
   needs_auth: ["Needs sign-in", "warn"],
@@ -210,6 +211,7 @@ function serverSummary(server) {
     h("strong", {}, server.displayName),
     server.source === "api" && h("span.tag", {}, "added"),
     server.required && h("span.tag", {}, "required"),
+    server.paused && h("span.tag.warn", {}, "paused"),
     waiting > 0 && h("span.tag.warn", {}, `${waiting} to approve`),
   );
   const figures = [server.era ?? "", count(server.toolCount, "tool"), count(server.sessions, "session")];
@@ -290,12 +292,18 @@ function serverList() {
   return known.servers.map((it) => h("details", { "data-key": it.name }, serverSummary(it), serverBody(it)));
 }
 
+/**
+ * A warm session has no scope yet, even while it is opening.
+ * @param {Session} session
+ */
+const isWarm = (session) => session.profile === "";
+
 /** @type {Record<string, (session: Session) => Child>} */
 const SESSION_COLUMNS = {
   Server: (session) => session.server,
-  Profile: (session) => session.profile,
-  User: (session) => session.user,
-  Thread: (session) => session.thread,
+  Profile: (session) => session.profile || "–",
+  User: (session) => session.user || "–",
+  Thread: (session) => session.thread || "–",
   State: (session) => pill(session.state),
   Era: (session) => session.era ?? "–",
   PID: (session) => String(session.pid ?? "–"),
@@ -306,11 +314,10 @@ const SESSION_COLUMNS = {
 
 /** @param {Session} session */
 function sessionRow(session) {
-  const { server, profile, user, thread } = session;
-  const filter = new URLSearchParams({ server, profile, user, thread }).toString();
+  const { id, server, user, thread } = session;
   const cells = Object.entries(SESSION_COLUMNS).map(([label, of]) => h("td", { "data-label": label }, of(session)));
-  const close = button("Close", "close", filter, `the ${server} session of ${user}, thread ${thread}`);
-  return h("tr", { "data-key": filter }, ...cells, h("td", {}, close));
+  const name = isWarm(session) ? `a warm ${server} session` : `the ${server} session of ${user}, thread ${thread}`;
+  return h("tr", { "data-key": id }, ...cells, h("td", {}, button("Close", "close", id, name)));
 }
 
 function sessionTable() {
@@ -632,11 +639,15 @@ const ACTIONS = {
     await api("DELETE", serverPath(name));
     return `Deleted ${name}.`;
   },
-  async close(filter) {
-    const subject = `this ${new URLSearchParams(filter).get("server")} session`;
-    if (!(await ask("Close", subject, "Its calls in flight fail, and what it remembers is lost."))) return;
-    const { closed } = await api("DELETE", `sessions?${filter}`);
-    return `Closed ${count(closed, "session")}.`;
+  async close(id) {
+    const session = known.sessions.find((it) => it.id === id);
+    if (!session) return;
+    const consequence = isWarm(session)
+      ? "It is unused, and another is started in its place."
+      : "Its calls in flight fail, and what it remembers is lost.";
+    if (!(await ask("Close", `this ${session.server} session`, consequence))) return;
+    await api("DELETE", `sessions/${id}`);
+    return "Closed the session.";
   },
 };
 
