@@ -96,7 +96,7 @@ impl Section for Settings {
             max_starting: keys
                 .get(
                     "maxStarting",
-                    "Processes that may be starting at once. Default: 4 for each core.",
+                    "Processes that may be starting at once. Default: 2 for each core.",
                 )
                 .unwrap_or_else(default_max_starting),
             per_user: keys
@@ -166,7 +166,7 @@ impl Section for Settings {
 
 /// Starts that share the cores all end late. With a few at a time, the first ones end early.
 fn default_max_starting() -> usize {
-    const PER_CORE: usize = 4;
+    const PER_CORE: usize = 2;
     std::thread::available_parallelism().map_or(1, usize::from) * PER_CORE
 }
 

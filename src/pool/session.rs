@@ -51,7 +51,7 @@ pub(super) struct Usage {
     pub calls: usize,
     pub last_used: Instant,
     pub is_in_table: bool,
-    /// Whether the session is past `maxLifetime`, and so goes when it is next idle.
+    /// Whether the session is past `maxLifetime`, and so goes when it next has no call.
     pub has_expired: bool,
 }
 
@@ -267,7 +267,8 @@ impl<D: Dial> Session<D> {
         let mut usage = self.usage.lock();
         let expiry = limits.max_lifetime.map(|lifetime| self.created + lifetime);
         usage.has_expired = expiry.is_some_and(|expiry| expiry <= now);
-        if usage.has_expired && usage.leases == 0 {
+        // A subscription would keep it for ever, and moves to the next session by itself.
+        if usage.has_expired && usage.calls == 0 {
             return Err(Eviction::Lifetime);
         }
         // A warm session is meant to wait unused.

@@ -247,6 +247,10 @@ impl<D: Dial> Table<D> {
             }
             self.queues.call_ended(session.id, user);
         }
+        if usage.has_expired && usage.calls == 0 {
+            // The session's task retires it.
+            session.wake();
+        }
         if usage.leases > 0 {
             return;
         }
@@ -280,6 +284,14 @@ impl<D: Dial> Table<D> {
         session.evicted.cancel();
         self.queues.session_freed(session);
         self.warm.request_replenishing();
+
+        // A remote server that has lost one session has probably restarted, and lost them all.
+        if reason == Some(Eviction::Disconnected) && !session.server.starts_processes() {
+            let stale: Vec<_> = self.warm.of(&session.server).cloned().collect();
+            for warm in stale {
+                self.remove(&warm, reason);
+            }
+        }
     }
 
     pub fn enqueue(

@@ -280,7 +280,9 @@ impl Upstream {
             "no session: {failure}"
         );
         let has_workspace = key.is_some_and(|key| self.workspace(&key.scope).is_some());
-        let blame = if has_credentials || has_workspace {
+        // No caller waits for a warm session, so its failure must not turn callers away.
+        let is_warm = key.is_none();
+        let blame = if has_credentials || has_workspace || is_warm {
             Blame::Scope
         } else {
             Blame::Server

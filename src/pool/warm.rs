@@ -41,7 +41,7 @@ impl<D: Dial> WarmSessions<D> {
         }
     }
 
-    fn of(&self, server: &D) -> impl Iterator<Item = &Arc<Session<D>>> {
+    pub fn of(&self, server: &D) -> impl Iterator<Item = &Arc<Session<D>>> {
         let id = server.id();
         self.sessions
             .iter()

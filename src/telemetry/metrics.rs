@@ -249,7 +249,7 @@ impl Metrics {
             )),
             bytes_in_flight: gauge(opts(
                 "bytes_in_flight",
-                "Bytes of messages above 16 KiB that are held.",
+                "Bytes held by messages above 16 KiB, and by waiting notifications and questions.",
             )),
             registry,
         }

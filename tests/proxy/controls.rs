@@ -94,6 +94,10 @@ async fn a_session_is_opened_ahead_and_closed_by_its_id() {
     .await;
     assert_eq!(proxy.user("u").pid("s__t").await, opened[0]["pid"]);
 
+    assert_eq!(
+        proxy.admin("DELETE", "/sessions/", Value::Null).await.0,
+        404
+    );
     let path = format!("/sessions/{}", opened[1]["id"].as_str().unwrap());
     assert_eq!(proxy.admin("DELETE", &path, Value::Null).await.0, 204);
     assert_eq!(proxy.admin("DELETE", &path, Value::Null).await.0, 404);
@@ -159,4 +163,54 @@ async fn a_call_that_outwaits_a_pause_is_not_sent_even_with_a_key() {
         assert_eq!(reply.failure(), "MCP_TOOL_TIMEOUT not_sent");
     }
     assert_eq!(puppet.count("tools/call"), 0);
+}
+
+#[tokio::test]
+async fn a_tool_that_is_denied_during_a_pause_does_not_run() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    proxy.client().names().await;
+    proxy.admin("POST", "/servers/s/pause", Value::Null).await;
+    let waiting = proxy.client().start_call("s__t", json!({}));
+    proxy.until_metric("queue_length", 1.0).await;
+
+    rig.configure(
+        json!({"s": puppet.entry_with(json!({"denyTools": ["t"]}))}),
+        json!({}),
+    );
+    proxy.reload().await;
+    proxy.admin("POST", "/servers/s/resume", Value::Null).await;
+    assert_eq!(waiting.await.unwrap().failure(), "MCP_DENIED not_sent");
+    assert_eq!(puppet.count("tools/call"), 0);
+}
+
+#[tokio::test]
+async fn a_later_round_that_outwaits_a_pause_does_not_deny_the_first() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"era": "modern"})).await;
+    let entry = puppet.entry_with(json!({"callTimeout": "300ms"}));
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    proxy.client().names().await;
+    proxy.admin("POST", "/servers/s/pause", Value::Null).await;
+    let params = json!({"name": "s__t", "requestState": "asked"});
+    let reply = proxy.client().request("tools/call", params).await;
+    assert_eq!(reply.failure(), "MCP_TOOL_TIMEOUT unknown");
+}
+
+#[tokio::test]
+async fn a_call_is_not_offered_one_stale_warm_session_after_another() {
+    let rig = Rig::new();
+    let mut puppet = rig
+        .puppet(json!({"transport": "http", "noStream": true}))
+        .await;
+    let entry = puppet.entry_with(json!({"warm": 5}));
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    proxy.client().names().await;
+    until_warm(&proxy, 5).await;
+
+    puppet.stop().await;
+    puppet.start().await;
+    proxy.thread("new").pid("s__t").await;
+    assert_eq!(puppet.count("tools/call"), 1);
 }

@@ -87,12 +87,12 @@ async fn small_notifications_that_nobody_reads_count_against_their_user() {
         )
         .await;
     let alice = proxy.user("alice").in_era(Legacy).await;
-    let unread = alice
-        .call_unread("s__t", json!({"flood": 100_000}))
-        .await;
+    let unread = alice.call_unread("s__t", json!({"flood": 100_000})).await;
     let held = async || proxy.metric("bytes_in_flight", "").await;
-until("her queue to fill", async || held().await > 0.9 * limit).await;
-    proxy.user("bob").pid("s__t").await; assert!(held().await <= limit + 20_000.0); drop(unread);
+    until("her queue to fill", async || held().await > 0.9 * limit).await;
+    proxy.user("bob").pid("s__t").await;
+    assert!(held().await <= limit + 20_000.0);
+    drop(unread);
 }
 
 #[tokio::test]

@@ -115,6 +115,12 @@ impl Ops {
             (Method::GET, ["sessions"]) => self.list_sessions(uri.query()),
             (Method::POST, ["sessions"]) => self.open_sessions(read_object(request).await?),
             (Method::DELETE, ["sessions", id]) => self.close_session(id),
+            // An id that a script has left empty must not close every session.
+            (Method::DELETE, ["sessions"])
+                if uri.query().is_none() && uri.path().ends_with('/') =>
+            {
+                self.close_session("")
+            }
             (Method::DELETE, ["sessions"]) => self.close_sessions(uri.query()),
             (
                 _,

@@ -216,3 +216,19 @@ async fn a_warm_session_is_given_once_replaced_and_the_first_to_give_way() {
     sleep(SECOND).await;
     assert_eq!(rig.scopes(), ["ann1"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_subscription_does_not_keep_a_session_past_its_lifetime() {
+    let rig = Rig::new(4, Duration::ZERO);
+    rig.configure(|_, server| server.max_lifetime = Some(10 * SECOND));
+    let subscription = rig.lease_as("ann", 0, LeaseKind::KeepOpen);
+    let subscription = subscription.await.unwrap().unwrap();
+    let call = rig.hold(0).await;
+    sleep(20 * SECOND).await;
+    assert_eq!(rig.evictions(), []);
+
+    drop(call);
+    let evicted = tokio::time::timeout(SECOND, subscription.evicted());
+    assert!(evicted.await.is_ok());
+    assert_eq!(rig.evictions(), [Eviction::Lifetime]);
+}

@@ -29,7 +29,7 @@ pub async fn dispatch(
         server: &route.server,
         params,
         headers: &headers,
-        header_params: &route.item.header_params,
+        tool: Some(&route),
         idempotent_call,
     };
     let mut reply = forward::send(request, outbound).await?;

@@ -31,7 +31,8 @@ use super::context::RequestContext;
 use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
-use crate::wire::{Object, Reply};
+use crate::wire::era::REQUEST_STATE;
+use crate::wire::{Object, Outcome, Reply};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
@@ -40,10 +41,15 @@ pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
         Err(error) => return error.into(),
     };
     let mut recorder = CallRecorder::start(request, &call);
-    let result = match call.kind {
+    let is_later_round = call.params.has(REQUEST_STATE);
+    let mut result = match call.kind {
         CallKind::Direct | CallKind::Wrapped => run_pipeline(request, call, &mut recorder).await,
         CallKind::Search => Box::pin(search::answer(request, &call)).await,
     };
+    if is_later_round && let Err(CallError::Failed(failure)) = &mut result {
+        // Whatever became of this round, the call's first one has run.
+        failure.outcome = Outcome::Unknown;
+    }
     recorder.finish(result)
 }
 

@@ -6,16 +6,16 @@ use super::deadline::{Deadline, Stop};
 use crate::backend::{
     Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, ServerMessage,
 };
-use crate::catalog::Server;
+use crate::catalog::{Route, Server};
 use crate::pool::{Lease, LeaseKind, Pass};
 use crate::relay::client::held;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
 use crate::relay::idempotency::IdempotentCall;
+use crate::relay::route;
 use crate::telemetry::metrics::Phase;
 use crate::wire::era::REQUEST_STATE;
-use crate::wire::headers::ParamHeader;
-use crate::wire::{Era, Failure, Method, Object, Outcome, Reply};
+use crate::wire::{Era, Failure, FailureCode, ListKind, Method, Object, Outcome, Reply};
 
 /// How many new sessions a request is offered to, after its first session was lost.
 const MAX_RECONNECTS: usize = 2;
@@ -25,8 +25,8 @@ pub struct Outbound<'a> {
     pub server: &'a Server,
     pub params: Object,
     pub headers: &'a ForwardedHeaders,
-    /// The arguments that a modern HTTP server also wants as headers.
-    pub header_params: &'a [ParamHeader],
+    /// Set if the request is a tool call.
+    pub tool: Option<&'a Route>,
     /// Set if the request is a call with an idempotency key.
     pub idempotent_call: Option<&'a IdempotentCall>,
 }
@@ -79,8 +79,31 @@ impl<'a> Forwarder<'a> {
                 return Err(failure);
             }
         };
-        self.successor = relay.catalog.snapshot().server(server.name()).cloned();
+        let successor = self.deadline.limit_unsent(self.find_successor()).await;
+        self.successor = Some(successor.map_err(|stop| self.stopped(stop, Outcome::NotSent))??);
         Ok(pass)
+    }
+
+    /// Finds the request's server anew, because the operator may have withdrawn the server or the
+    /// tool during a pause.
+    async fn find_successor(&self) -> Result<Arc<Server>, Failure> {
+        let name = self.outbound.server.name();
+        let successor = match self.outbound.tool {
+            Some(tool) => {
+                let route = route::find(self.request, ListKind::Tools, &tool.item.name).await;
+                route.ok().map(|route| route.server)
+            }
+            None => self.request.shared_view().server(name).cloned(),
+        };
+        let withdrawn = || {
+            Failure::not_sent(
+                FailureCode::Denied,
+                "it was withdrawn while its server was paused",
+            )
+        };
+        successor
+            .filter(|server| server.name() == name)
+            .ok_or_else(withdrawn)
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there
@@ -138,7 +161,10 @@ impl<'a> Forwarder<'a> {
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: self.outbound.headers,
-            header_params: self.outbound.header_params,
+            header_params: self
+                .outbound
+                .tool
+                .map_or(&[], |route| &route.item.header_params),
         };
         let method = self.request.method.clone();
         let params = self.outbound.params.clone();

@@ -44,7 +44,7 @@ pub async fn send_plain(
         server,
         params,
         headers: &server.forwarded_headers(&request.caller.headers),
-        header_params: &[],
+        tool: None,
         idempotent_call: None,
     };
     send(request, outbound).await.map_err(|error| match error {

@@ -120,7 +120,9 @@ impl Puppet {
         }
         for _ in 0..orders["flood"].as_u64().unwrap_or(0) {
             let params = json!({"level": "error", "data": "x".repeat(15_000)});
-            let _ = outlet.send(note("notifications/message", &params)); tokio::time::sleep(std::time::Duration::from_millis(1)).await; }
+            let _ = outlet.send(note("notifications/message", &params));
+            tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+        }
         if let Some(method) = orders["announce"].as_str() {
             for (listener, id) in self.listeners.lock().iter() {
                 let meta = if id.is_null() {
