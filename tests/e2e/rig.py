@@ -105,14 +105,16 @@ class Rig:
             self.processes.append(subprocess.Popen(argv, **(defaults | options)))
         return self.processes[-1]
 
-    def proxy(self, config: Mapping[str, Any], env: Mapping[str, str] | None = None, name: str = "proxy") -> Proxy:
-        """Starts a proxy, and waits until it is ready."""
+    def proxy(
+        self, config: Mapping[str, Any], env: Mapping[str, str] | None = None, name: str = "proxy", **options: Any
+    ) -> Proxy:
+        """Starts a proxy, and waits until it is ready. The `options` are those of `Popen`."""
         path, port, ops_port = self.folder / f"{name}.json", free_port(), free_port()
         path.write_text(json.dumps(config))
         own = {"MCP_SIDECAR_STATE_DIR": str(self.folder / f"{name}-state"), "MCP_SIDECAR_ADMIN_TOKEN": ADMIN_TOKEN}
         addresses = ["--listen", f"127.0.0.1:{port}", "--ops-listen", f"127.0.0.1:{ops_port}"]
         process = self.spawn(
-            name, [BINARY, "serve", "--config", path, *addresses], env={**os.environ, **own, **(env or {})}
+            name, [BINARY, "serve", "--config", path, *addresses], env={**os.environ, **own, **(env or {})}, **options
         )
         proxy = Proxy(process, path, port, ops_port)
         until(lambda: process.poll() is not None or http("GET", f"{proxy.ops}/readyz")[0] == 200, "the proxy")

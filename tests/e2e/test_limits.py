@@ -1,8 +1,11 @@
 """Past each limit a client gets a clear refusal, and a proxy under a memory cap lives and recovers."""
 
 import asyncio
+import json
+import re
 import resource
 import signal
+import time
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 
@@ -12,7 +15,8 @@ from load import usage
 from load.backends import HttpBackend
 from load.client import Caller, Connection, Response
 from load.usage import MIB
-from rig import Proxy, Rig, until
+from rig import DEMO, Proxy, Rig, until
+from soak import unruly_server
 
 MEMORY_CAP = 96 * MIB
 BYTE_LIMITS = {"maxMessageBytes": 8 * MIB, "maxBytesInFlight": 8 * MIB}
@@ -45,12 +49,17 @@ def assert_overloaded(response: Response, limit: str) -> None:
     assert limit in response.text
 
 
-def assert_recovers(proxy: Proxy, refusals: int) -> None:
+def assert_dropped(response: Response) -> None:
+    """The call has run, but there was no room for its reply."""
+    assert (response.failure["code"], response.failure["outcome"]) == ("MCP_RESULT_TOO_LARGE", "unknown")
+    assert "maxBytesInFlight" in response.text
+
+
+def assert_recovers(proxy: Proxy, refusals: int, dropped: int = 0) -> None:
     gauges = ["client_connections", "requests_in_flight", "bytes_in_flight"]
     until(lambda: not any(proxy.metric(f"mcp_sidecar_{gauge}") for gauge in gauges), "all room to be given back")
-    # A reply that is dropped as it arrives ends its call, and is counted there.
-    dropped = proxy.metric("mcp_sidecar_tool_calls_total", outcome="unknown")
-    assert proxy.metric("mcp_sidecar_rejected_requests_total", reason="overloaded") + dropped == refusals
+    assert proxy.metric("mcp_sidecar_rejected_requests_total", reason="overloaded") == refusals
+    assert proxy.metric("mcp_sidecar_tool_calls_total", outcome="unknown") == dropped
     result = proxy.call(TOOL, {"nonce": "large", "padding": " " * MIB, "size": MIB})["result"]
     assert result["content"][0]["text"] == "large".ljust(MIB)
 
@@ -124,22 +133,49 @@ def test_without_that_limit_the_same_bodies_exceed_the_cap(rig: Rig) -> None:
     assert "memory allocation of" in (rig.folder / "proxy.log").read_text()
 
 
-# More than the kernel's send buffer takes off the proxy's hands.
-LARGE_REPLY = Caller().call(TOOL, {"nonce": "large", "size": 6 * MIB})
+def large_reply(user: str) -> bytes:
+    """More than the kernel's send buffer takes off the proxy's hands. Two are over `maxBytesInFlight`."""
+    return Caller(user).call(TOOL, {"nonce": "large", "size": 5 * MIB})
 
 
-def test_clients_that_do_not_read_hold_only_max_bytes_in_flight(rig: Rig) -> None:
+def test_a_user_who_does_not_read_is_the_only_one_refused(rig: Rig) -> None:
     proxy = capped_proxy(rig, **BYTE_LIMITS)
 
+    def small_requests(user: str) -> list[bytes]:
+        return [Caller(user).call(TOOL, {"nonce": "small"}), Caller(user).rpc("tools/list", {})]
+
     async def flood() -> None:
-        async with crowd(proxy, 32, window=4096) as idlers:
-            heads = [await idler.begin(LARGE_REPLY) for idler in idlers]
-            for idler, head in zip(idlers[2:], heads[2:], strict=True):
-                assert_overloaded(await idler.finish(head), "maxBytesInFlight")
-            assert (await idlers[0].finish(heads[0])).text == "large"
+        async with crowd(proxy, 2, window=4096) as idlers, crowd(proxy, 1) as (reader,):
+            heads = [await idler.begin(large_reply("idler")) for idler in idlers]
+            for _ in range(15):
+                call, listing = [await reader.ask(request) for request in small_requests("idler")]
+                assert_overloaded(call, "maxBytesInFlight")
+                assert listing.reply["error"]["data"]["code"] == "MCP_OVERLOADED"
+
+                call, listing = [await reader.ask(request) for request in small_requests("other")]
+                assert call.text == "small"
+                assert TOOL in [tool["name"] for tool in listing.reply["result"]["tools"]]
+            for idler, head in zip(idlers, heads, strict=True):
+                assert (await idler.finish(head)).text == "large"
 
     asyncio.run(flood())
     assert_recovers(proxy, refusals=30)
+
+
+def test_a_reply_with_no_room_ends_its_call_as_unknown(rig: Rig) -> None:
+    """She holds less than the limit, so her requests are let in. A second reply would take her too far past it."""
+    proxy = capped_proxy(rig, **BYTE_LIMITS)
+    request = Caller().call(TOOL, {"nonce": "large", "size": 6 * MIB})
+
+    async def flood() -> None:
+        async with crowd(proxy, 2, window=4096) as (idler, reader):
+            head = await idler.begin(request)
+            for _ in range(3):
+                assert_dropped(await reader.ask(request))
+            assert (await idler.finish(head)).text == "large"
+
+    asyncio.run(flood())
+    assert_recovers(proxy, refusals=0, dropped=3)
 
 
 def test_large_replies_that_come_at_once_are_dropped_past_the_limit(rig: Rig) -> None:
@@ -153,10 +189,56 @@ def test_large_replies_that_come_at_once_are_dropped_past_the_limit(rig: Rig) ->
             short = [
                 (it, head) for it, head in zip(idlers, heads, strict=True) if int(head.headers["content-length"]) < MIB
             ]
-            refusals = [await idler.finish(head) for idler, head in short]
-        assert len(refusals) >= len(idlers) - 2
-        assert all("maxBytesInFlight" in refusal.text for refusal in refusals)
-        assert ("MCP_RESULT_TOO_LARGE", "unknown") in {(it.failure["code"], it.failure["outcome"]) for it in refusals}
-        return len(refusals)
+            failures = [await idler.finish(head) for idler, head in short]
+        assert len(failures) >= len(idlers) - 1
+        for failure in failures:
+            assert_dropped(failure)
+        return len(failures)
 
-    assert_recovers(proxy, asyncio.run(flood()))
+    assert_recovers(proxy, refusals=0, dropped=asyncio.run(flood()))
+
+
+def test_memory_comes_back_after_a_burst_of_large_messages(rig: Rig) -> None:
+    proxy = rig.proxy({"mcpServers": {"work": HttpBackend(rig, "work", "modern").entry()}})
+    assert not proxy.call(TOOL, {"nonce": "small"})["result"]["isError"]
+    before = usage.memory(proxy)
+    request = Caller().call(TOOL, {"nonce": "large", "padding": " " * MIB, "size": 6 * MIB})
+
+    async def burst() -> None:
+        async with crowd(proxy, 16, window=1 << 16) as clients:
+            heads = await asyncio.gather(*(client.begin(request) for client in clients))
+            assert usage.memory(proxy) > before + 64 * MIB
+            for client, head in zip(clients, heads, strict=True):
+                assert (await client.finish(head)).text == "large"
+
+    asyncio.run(burst())
+    until(lambda: usage.memory(proxy) < before + 16 * MIB, "the memory to come back")
+
+
+def test_under_a_low_descriptor_limit_the_proxy_warns_and_serves(rig: Rig) -> None:
+    config = {"mcpServers": {"demo": DEMO}}
+    proxy = rig.proxy(config, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
+    log = rig.folder / "proxy.log"
+    warning = r"WARN.*the limit on open files is 128, so maxSessions is (\d+) and maxConnections is \d+"
+    max_sessions = int(until(lambda: re.search(warning, log.read_text()), "the warning")[1])
+
+    # If each of these threads kept its process, their pipes alone would be past the limit.
+    for thread in range(50):
+        result = proxy.call("demo__echo", {"text": "hello"}, headers={"X-Mcp-Thread": str(thread)})["result"]
+        assert result["content"][0]["text"] == "hello"
+    assert len(proxy.admin("GET", "/sessions")) == max_sessions
+
+
+def test_a_server_that_announces_changes_without_end_is_listed_at_a_bounded_rate(rig: Rig) -> None:
+    burst, seconds_per_listing = 10, 2
+    began = time.monotonic()
+    proxy = rig.proxy({"mcpServers": {"restless": unruly_server.COMMAND}})
+
+    def listings() -> int:
+        result = proxy.call("restless__act", {"restless": True})["result"]
+        count: int = json.loads(result["content"][0]["text"])["listings"]
+        # The first listing, at start, follows no announcement.
+        assert count - 1 <= burst + (time.monotonic() - began) / seconds_per_listing
+        return count
+
+    until(lambda: listings() > burst + 3, "listings to go on after the burst")

@@ -1,10 +1,11 @@
-"""Calls with side effects, from many scopes and both eras, while everything that can go wrong does.
+"""Two soaks. In the first, calls with side effects come from many scopes and both eras, while everything that can go
+wrong does. In the second, a well-behaved user shares the proxy with a hostile neighbour.
 
-The short form runs by default. The long one:
+The short forms run by default. The long ones:
 
     SOAK_SECONDS=600 SOAK_CALLS=100000 tests/e2e/run -s test_soak.py
 
-SOAK_SEED picks the calls and faults (their timing is the machine's), and SOAK_WORKERS sets the proxy's `workers`.
+SOAK_SEED picks the first's calls and faults (their timing is the machine's). SOAK_WORKERS sets the proxy's `workers`.
 """
 
 import asyncio
@@ -14,10 +15,12 @@ from random import Random
 from threading import Event
 
 from load import usage
-from rig import Rig, until
-from soak import audit, faults
+from load.client import Connection
+from rig import Proxy, Rig, http, until
+from soak import audit, faults, hostile
 from soak.stage import Stage
 from soak.traffic import Client, Record
+from soak.well_behaved import WellBehavedUser
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 12))
 CALLS = int(os.environ.get("SOAK_CALLS", 2000))
@@ -78,3 +81,51 @@ def test_soak(rig: Rig) -> None:
     assert "panicked" not in (rig.folder / "proxy.log").read_text()
     audit.check_metrics(stage, record)
     stage.await_service()
+
+
+async def live_beside(neighbour: hostile.Neighbour, proxy: Proxy) -> WellBehavedUser:
+    """Goes on past its time until each abuse has had its effect."""
+
+    async def work() -> None:
+        await user.work()
+        # One reading may hold both a process and its successor. Those in two readings were there at the same time.
+        processes = set(usage.children(proxy)) & set(usage.children(proxy))
+        assert len(processes) <= hostile.MAX_SESSIONS + 4, "too many processes are still ending"
+        assert (await asyncio.to_thread(http, "GET", f"{proxy.ops}/readyz"))[0] == 200
+
+    with await Connection.open(proxy.port) as connection:
+        user = WellBehavedUser(connection)
+        await user.open_thread()
+        await user.open_thread()
+        await user.work()
+        async with asyncio.TaskGroup() as group:
+            abuse = group.create_task(neighbour.run())
+            end = time.monotonic() + SECONDS
+            while (missing := neighbour.without_effect()) or time.monotonic() < end:
+                assert time.monotonic() < end + 120, f"{missing} had no effect"
+                await work()
+            # With the pool full and the neighbour's new threads waiting for room, she opens some of her own.
+            # While all the neighbour's sessions are busy, an idle one of her own would give way, so she has none.
+            for _ in range(2):
+                while not await asyncio.to_thread(proxy.metric, "mcp_sidecar_queue_length", server="own"):
+                    assert time.monotonic() < end + 120, "nobody waited for a session"
+                async with user.busy(proxy.port):
+                    await user.open_thread()
+                await work()
+            abuse.cancel()
+    return user
+
+
+def test_a_hostile_neighbour_costs_another_user_no_call_and_no_session(rig: Rig) -> None:
+    proxy = hostile.start_proxy(rig, WORKERS)
+    neighbour = hostile.Neighbour(proxy)
+
+    user = asyncio.run(live_beside(neighbour, proxy))
+
+    print(f"\nworkers {WORKERS}: the well-behaved user made {user.calls} calls")
+    print(*(f"{count:9} {abuse}" for abuse, count in sorted(neighbour.effects.items())), sep="\n")
+    assert proxy.metric("mcp_sidecar_evictions_total", reason="capacity") > 0
+    assert proxy.metric("mcp_sidecar_queue_wait_seconds_count", server="shared") > 0
+    gauges = ["calls_in_flight", "requests_in_flight", "bytes_in_flight", "queue_length"]
+    until(lambda: not any(proxy.metric(f"mcp_sidecar_{gauge}") for gauge in gauges), "all room to be given back")
+    assert "panicked" not in (rig.folder / "proxy.log").read_text()

@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("soak.audit", "soak.traffic")
+pytest.register_assert_rewrite("soak.audit", "soak.traffic", "soak.well_behaved")
