@@ -7,7 +7,7 @@ use tokio::sync::mpsc;
 use super::{AppError, Setup};
 use crate::catalog::Catalog;
 use crate::config::Settings;
-use crate::pool::{Pool, PoolLimits, UpstreamInputs};
+use crate::pool::{Pool, PoolLimits, SoleClient, UpstreamInputs};
 use crate::relay::{Relay, RelayInputs};
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
@@ -24,9 +24,12 @@ pub struct Proxy {
 }
 
 impl Proxy {
-    /// Starts a proxy that has no servers and no listeners yet. `has_sole_client` says that it will
-    /// never have more than one client.
-    pub async fn start(setup: &Setup, has_sole_client: bool) -> Result<Self, AppError> {
+    /// Starts a proxy that has no servers and no listeners yet. With a `sole_client`, it must
+    /// never have another.
+    pub async fn start(
+        setup: &Setup,
+        sole_client: Option<Arc<SoleClient>>,
+    ) -> Result<Self, AppError> {
         if let Some(error) = setup.store.error() {
             tracing::warn!("{error}; lists, sign-ins, pins and added servers can't be kept");
         }
@@ -38,7 +41,7 @@ impl Proxy {
         let upstream_inputs = UpstreamInputs {
             services: services.clone(),
             session_events: event_sender,
-            has_sole_client,
+            sole_client: sole_client.clone(),
         };
         let catalog = Catalog::new(settings.clone(), pool.clone(), upstream_inputs);
 
@@ -47,6 +50,7 @@ impl Proxy {
             catalog: catalog.clone(),
             pool: pool.clone(),
             session_events,
+            sole_client,
             tracer: setup.tracer.clone(),
             signing_key: setup.signing_key().await,
         });

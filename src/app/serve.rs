@@ -47,7 +47,7 @@ impl Serve {
         let (ops_listener, ops_address) = bind(self.ops_listen, "--ops-listen")?.unzip();
 
         let has_sole_client = mcp_listener.is_none();
-        let proxy = Proxy::start(&setup, has_sole_client).await?;
+        let proxy = Proxy::start(&setup, has_sole_client.then(Arc::default)).await?;
         let reloader = Reloader::start(setup, proxy.clone(), mcp_address).await;
         let (reconcile, requests) = mpsc::channel(RECONCILE_QUEUE);
         let reloader = proxy

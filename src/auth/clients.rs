@@ -32,6 +32,7 @@ impl Authenticator {
         &self,
         auth: &Auth,
         headers: &HeaderMap,
+        resource_paths: impl FnOnce() -> Vec<String>,
     ) -> Result<Credential, Unauthorized> {
         if !auth.is_on() {
             return Ok(Credential::default());
@@ -58,7 +59,9 @@ impl Authenticator {
                     profiles: key.profiles.clone(),
                 })
             }
-            (None, Some(jwt)) => Box::pin(self.jwt_keys.verify(jwt, token)).await,
+            (None, Some(jwt)) => {
+                Box::pin(self.jwt_keys.verify(jwt, token, &resource_paths())).await
+            }
             (None, None) => Err(Unauthorized::Invalid("it is not a known key")),
         }
     }

@@ -107,7 +107,12 @@ impl KeyCache {
     }
 
     /// Checks a token's signature and claims, and returns the credential that the token proves.
-    pub async fn verify(&self, jwt: &Jwt, token: &str) -> Result<Credential, Unauthorized> {
+    pub async fn verify(
+        &self,
+        jwt: &Jwt,
+        token: &str,
+        resource_paths: &[String],
+    ) -> Result<Credential, Unauthorized> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| {
             Unauthorized::Invalid("it is neither a known key nor a JWT of a supported algorithm")
         })?;
@@ -121,7 +126,7 @@ impl KeyCache {
         }
         let mut validation = Validation::new(header.alg);
         validation.set_issuer(&[&jwt.issuer]);
-        validation.set_audience(&[&jwt.audience]);
+        validation.set_audience(&accepted_audiences(jwt, resource_paths));
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.validate_nbf = true;
 
@@ -187,6 +192,24 @@ impl Shared {
             Err(cause) => tracing::warn!("can't fetch the keys at auth.jwt.jwksUrl: {cause}"),
         }
     }
+}
+
+/// A client asks for a token for the URL that it connects to, such as a profile's. So where an
+/// audience is the proxy's own URL, the URL of the requested path counts too. The request's `Host`
+/// has no say in it, because the client chooses that.
+fn accepted_audiences(jwt: &Jwt, resource_paths: &[String]) -> Vec<String> {
+    let mut accepted = jwt.audiences.clone();
+    for url in jwt
+        .audiences
+        .iter()
+        .filter_map(|audience| Url::parse(audience).ok())
+    {
+        if url.origin().is_tuple() && matches!(url.path(), "/" | "/mcp" | "/mcp/") {
+            let origin = url.origin().ascii_serialization();
+            accepted.extend(resource_paths.iter().map(|path| format!("{origin}{path}")));
+        }
+    }
+    accepted
 }
 
 /// Reads a JWK set. A key of an unsupported kind is skipped, so that the other keys stay usable.

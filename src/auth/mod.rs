@@ -1,14 +1,19 @@
 //! Authentication in both directions: the credentials that clients present to the proxy, and the
 //! OAuth tokens that the proxy presents to servers.
 
+mod challenge;
 mod clients;
 mod credential;
+mod discovery;
+mod endpoint;
 mod jwt;
 mod login;
 mod record;
+mod redirect;
 mod tokens;
 
 pub use clients::{Authenticator, bearer_token, is_same_secret};
 pub use credential::{Credential, Unauthorized};
 pub use login::{SignIn, SignInError};
+pub use redirect::listen_for_redirect;
 pub use tokens::Tokens;

@@ -3,9 +3,10 @@
 use std::time::SystemTime;
 
 use http::HeaderValue;
-use rmcp::transport::auth::AuthorizationMetadata;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+
+use crate::config::AuthMethod;
 
 /// A token is renewed this long before it expires, or halfway through its life if that is later.
 const RENEWAL_MARGIN_MS: u64 = 60_000;
@@ -46,6 +47,7 @@ pub struct Access {
 pub struct Issuer {
     /// Empty when the config names the token endpoint.
     pub token_url: String,
+    /// Empty if none is to be sent.
     pub resource: String,
     pub client_id: Option<String>,
     /// The client secret from dynamic registration, as opposed to one from the config.
@@ -55,25 +57,11 @@ pub struct Issuer {
 }
 
 impl Issuer {
-    pub fn new(
-        metadata: &AuthorizationMetadata,
-        resource: String,
-        client_id: Option<String>,
-    ) -> Self {
-        let methods = metadata
-            .additional_fields
-            .get("token_endpoint_auth_methods_supported")
-            .and_then(Value::as_array);
-        let supports = |method: &str| {
-            methods.is_some_and(|methods| methods.iter().any(|supported| supported == method))
-        };
-        let basic_auth = supports("client_secret_basic") || !supports("client_secret_post");
-        Self {
-            token_url: metadata.token_endpoint.clone(),
-            resource,
-            client_id,
-            registered_secret: None,
-            basic_auth,
+    pub fn auth_method(&self) -> AuthMethod {
+        if self.basic_auth {
+            AuthMethod::ClientSecretBasic
+        } else {
+            AuthMethod::ClientSecretPost
         }
     }
 }
@@ -82,10 +70,17 @@ impl Record {
     /// Updates the record from a token endpoint's response, and returns the access token if there
     /// is one. The old refresh token and scope are kept unless the response replaces them.
     pub fn apply_token_response(&mut self, response: &Value) -> Option<Access> {
-        let text = |key: &str| response[key].as_str().map(String::from);
+        let text = |key: &str| {
+            response[key]
+                .as_str()
+                .filter(|text| !text.is_empty())
+                .map(String::from)
+        };
         let expires_in = response["expires_in"]
             .as_f64()
-            .or_else(|| text("expires_in")?.parse().ok());
+            .or_else(|| text("expires_in")?.parse().ok())
+            // Some providers say 0 of a token that never expires.
+            .filter(|&seconds| seconds > 0.0);
         let lifetime_ms =
             expires_in.map_or(UNLIMITED_LIFETIME_MS, |seconds| (seconds * 1000.0) as u64);
         let expires_at_ms = now_ms().saturating_add(lifetime_ms);

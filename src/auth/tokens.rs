@@ -1,30 +1,25 @@
 //! One server's OAuth tokens. They are kept in the store and renewed before they expire, by only
 //! one task of one process at a time.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
-use http::StatusCode;
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
-use rmcp::transport::auth::{AuthError, AuthorizationManager};
-use serde_json::Value;
+use http::HeaderValue;
 use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
-use url::Url;
 
+use super::challenge;
+use super::discovery::{DiscoveryError, Provider};
+use super::endpoint::{Endpoints, FETCH_LIMITS, TokenError};
 use super::record::{Access, Issuer, Record};
-use crate::config::{Grant, OAuth, Remote, Secret};
-use crate::http::client::{FetchError, FetchLimits, Fetched, HttpClient, basic_auth};
+use crate::config::{AuthMethod, Grant, OAuth, Remote, Resource, Secret};
+use crate::http::client::HttpClient;
 use crate::store::Store;
 use crate::wire::{Failure, FailureCode};
 
-/// The limits on a response from an authorization server.
-pub(super) const FETCH_LIMITS: FetchLimits = FetchLimits {
-    timeout: Duration::from_secs(20),
-    max_bytes: 1 << 20,
-};
 /// For this long after a renewal fails, callers share its error instead of each trying again.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// Obtains, stores and renews the OAuth tokens for one server.
@@ -33,28 +28,12 @@ pub struct Tokens {
     pub(super) remote: Remote,
     pub(super) oauth: OAuth,
     pub(super) store: Store,
-    pub(super) http_client: Arc<HttpClient>,
+    pub(super) endpoints: Endpoints,
     /// The in-memory copy of the record, so that a request with a fresh token needn't read the
     /// store.
     current: ArcSwapOption<Record>,
     /// The last failed renewal. The lock is held during a renewal, so only one runs at a time.
     last_failure: Mutex<Option<(Instant, Failure)>>,
-}
-
-/// Why a request for a token failed.
-#[derive(Debug, thiserror::Error)]
-enum RenewalError {
-    /// Only a new sign-in can help. After any other error, a later attempt may succeed.
-    #[error("the token endpoint answered {0}")]
-    Revoked(String),
-    #[error(transparent)]
-    Discovery(#[from] AuthError),
-    #[error("the token endpoint is not a URL")]
-    BadEndpoint,
-    #[error(transparent)]
-    Fetch(#[from] FetchError),
-    #[error("the token endpoint answered {0} with no token")]
-    NoToken(StatusCode),
 }
 
 impl Tokens {
@@ -71,7 +50,7 @@ impl Tokens {
             remote: remote.clone(),
             oauth,
             store,
-            http_client,
+            endpoints: Endpoints::new(&remote.url, http_client),
             current: ArcSwapOption::empty(),
             last_failure: Mutex::default(),
         }))
@@ -255,155 +234,97 @@ impl Tokens {
 
     /// Requests a new token and saves it. A revoked refresh token is removed from the record.
     async fn obtain_and_save(&self, mut record: Record) -> Result<Access, Failure> {
-        match self.request_token(&mut record).await {
-            Ok(access) => {
-                self.save(record).await;
-                Ok(access)
-            }
-            Err(revoked @ RenewalError::Revoked(_)) => {
-                if record.refresh_token.take().is_some() {
-                    record.serial += 1;
-                    self.save(record).await;
-                }
-                Err(self.sign_in_needed(&revoked.to_string()))
-            }
-            Err(cause) => Err(Failure::unavailable(format!("can't get a token: {cause}"))),
-        }
-    }
-
-    /// Asks the token endpoint for a token, and updates `record` with the response. The request is
-    /// built here because `rmcp`'s can't carry `audience` and other extra fields.
-    async fn request_token(&self, record: &mut Record) -> Result<Access, RenewalError> {
-        let issuer = match record.issuer.clone() {
-            Some(issuer) => issuer,
-            None => self.discover_issuer().await?,
+        let unavailable =
+            |cause: &dyn Display| Failure::unavailable(format!("can't get a token: {cause}"));
+        // A record has an issuer only after a sign-in, which has already settled the scope.
+        let (issuer, scope) = match record.issuer.clone() {
+            Some(issuer) => (issuer, None),
+            None => self
+                .discover_issuer()
+                .await
+                .map_err(|error| unavailable(&error))?,
         };
-        let url = self
-            .oauth
-            .token_url
-            .clone()
-            .or_else(|| issuer.token_url.parse().ok());
-        let url = url.ok_or(RenewalError::BadEndpoint)?;
-        let (headers, form) = self.build_token_request(record, &issuer);
-        let fetched = self
-            .http_client
-            .fetch(&url, headers, Some(form.into()), FETCH_LIMITS)
-            .await;
-        let Fetched { status, body, .. } = fetched?;
-        let response: Value = serde_json::from_slice(&body).unwrap_or_default();
 
-        if status.is_success()
-            && let Some(access) = record.apply_token_response(&response)
-        {
-            // A refresh token that came from the config must not be stored.
-            if record.refresh_token.as_deref() == self.configured_refresh_token() {
-                record.refresh_token = None;
-            }
-            return Ok(access);
-        }
-        // Only the error's code is shown, because its description may quote the secrets that were
-        // sent.
-        Err(match response["error"].as_str() {
-            Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client"))
-                if !status.is_server_error() =>
-            {
-                RenewalError::Revoked(code.into())
-            }
-            _ => RenewalError::NoToken(status),
-        })
-    }
-
-    fn configured_refresh_token(&self) -> Option<&str> {
-        self.oauth.refresh_token.as_ref().map(Secret::expose)
-    }
-
-    /// Returns the headers and the form-encoded body of a token request.
-    fn build_token_request(&self, record: &Record, issuer: &Issuer) -> (HeaderMap, String) {
-        let oauth = &self.oauth;
-        let refresh_token = record
-            .refresh_token
-            .as_deref()
-            .or(self.configured_refresh_token());
-        let mut form = match refresh_token {
-            Some(token) if oauth.grant != Grant::ClientCredentials => {
+        let configured_refresh_token = self.oauth.refresh_token.as_ref().map(Secret::expose);
+        let mut grant = match record.refresh_token.as_deref().or(configured_refresh_token) {
+            Some(token) if self.oauth.grant != Grant::ClientCredentials => {
                 vec![("grant_type", "refresh_token"), ("refresh_token", token)]
             }
             _ => vec![("grant_type", "client_credentials")],
         };
-        form.push(("resource", issuer.resource.as_str()));
-        // A record has an issuer only after a sign-in, which has already settled the scope.
-        if record.issuer.is_none()
-            && let Some(scope) = oauth.scope.as_deref()
+        grant.extend(scope.as_deref().map(|scope| ("scope", scope)));
+
+        let error = match self
+            .endpoints
+            .request_token(&self.oauth, &issuer, &grant)
+            .await
         {
-            form.push(("scope", scope));
-        }
-        if let Some(audience) = oauth.audience.as_deref() {
-            form.push(("audience", audience));
-        }
-        let extra_params = oauth.extra_token_params.iter();
-        form.extend(extra_params.map(|(key, value)| (key.as_str(), value.expose())));
-
-        let mut headers = HeaderMap::new();
-        headers.insert(ACCEPT, HeaderValue::from_static("application/json"));
-        headers.insert(
-            CONTENT_TYPE,
-            HeaderValue::from_static("application/x-www-form-urlencoded"),
-        );
-
-        let configured_secret = oauth.client_secret.as_ref().map(Secret::expose);
-        let secret = issuer.registered_secret.as_deref().or(configured_secret);
-        let escape =
-            |text: &str| url::form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
-        match (issuer.client_id.as_deref(), secret) {
-            (Some(id), Some(secret)) if issuer.basic_auth => {
-                headers.insert(AUTHORIZATION, basic_auth(&escape(id), &escape(secret)));
+            Ok(response) => {
+                let access = record.apply_token_response(&response);
+                // A refresh token that came from the config must not be stored.
+                if record.refresh_token.as_deref() == configured_refresh_token {
+                    record.refresh_token = None;
+                }
+                self.save(record).await;
+                return access.ok_or_else(|| unavailable(&"the token is empty"));
             }
-            (id, secret) => {
-                form.extend(id.map(|id| ("client_id", id)));
-                form.extend(secret.map(|secret| ("client_secret", secret)));
-            }
+            Err(error) => error,
+        };
+        if matches!(error, TokenError::Revoked(_)) && record.refresh_token.take().is_some() {
+            record.serial += 1;
+            self.save(record).await;
         }
-
-        let body = url::form_urlencoded::Serializer::new(String::new())
-            .extend_pairs(form)
-            .finish();
-        (headers, body)
+        Err(match error {
+            TokenError::Revoked(_) | TokenError::Refused(_) => {
+                self.sign_in_needed(&error.to_string())
+            }
+            _ => unavailable(&error),
+        })
     }
 
-    /// Finds the issuer when no sign-in has stored one. A configured `tokenUrl` skips discovery.
-    async fn discover_issuer(&self) -> Result<Issuer, AuthError> {
+    /// Finds the issuer and the scope for a grant that needs no sign-in. A configured `tokenUrl`
+    /// skips discovery.
+    async fn discover_issuer(&self) -> Result<(Issuer, Option<String>), DiscoveryError> {
         let client_id = self.oauth.client_id.clone();
-        let resource = self.resource().to_string();
         if self.oauth.token_url.is_some() {
-            return Ok(Issuer {
-                token_url: String::new(),
-                resource,
-                client_id,
-                registered_secret: None,
+            let issuer = Issuer {
                 basic_auth: false,
-            });
+                ..self.issuer(&Provider::default(), client_id)
+            };
+            return Ok((issuer, self.oauth.scope.clone()));
         }
-        let discovered = self
-            .authorization_manager()
-            .await?
-            .resolve_metadata()
-            .await?;
-        Ok(Issuer::new(&discovered.metadata, resource, client_id))
+
+        let challenge = challenge::fetch(&self.endpoints, &self.remote).await;
+        let provider = Provider::discover(&self.endpoints, &challenge.unwrap_or_default()).await?;
+
+        let needs_scope =
+            self.oauth.grant == Grant::ClientCredentials && !provider.scopes.is_empty();
+        let discovered_scope = needs_scope.then(|| provider.scopes.join(" "));
+        Ok((
+            self.issuer(&provider, client_id),
+            self.oauth.scope.clone().or(discovered_scope),
+        ))
     }
 
-    /// The server's URL without the parts that may hold a secret.
-    fn resource(&self) -> Url {
-        let mut url = self.remote.url.clone();
-        url.set_query(None);
-        url.set_fragment(None);
-        let _ = url.set_username("");
-        let _ = url.set_password(None);
-        url
-    }
-
-    pub(super) async fn authorization_manager(&self) -> Result<AuthorizationManager, AuthError> {
-        // Private addresses are allowed because an identity provider in a cluster or behind a VPN
-        // has one.
-        AuthorizationManager::new_allowing_private_addresses(self.resource()).await
+    /// How a client that was registered beforehand asks this provider for tokens.
+    pub(super) fn issuer(&self, provider: &Provider, client_id: Option<String>) -> Issuer {
+        let resource = match (&self.oauth.resource, &provider.resource) {
+            (Resource::Omitted, _) => "",
+            (Resource::Given(resource), _) | (Resource::Discovered, Some(resource)) => resource,
+            (Resource::Discovered, None) => self.endpoints.server_url.as_str(),
+        };
+        let method = provider
+            .choose_auth_method(&[AuthMethod::ClientSecretBasic, AuthMethod::ClientSecretPost]);
+        Issuer {
+            // A configured token URL may hold a secret, so it is not stored.
+            token_url: match self.oauth.token_url {
+                Some(_) => String::new(),
+                None => provider.metadata.token_endpoint.clone(),
+            },
+            resource: resource.into(),
+            client_id,
+            registered_secret: None,
+            basic_auth: method == AuthMethod::ClientSecretBasic,
+        }
     }
 }

@@ -11,11 +11,12 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::incoming::{self, Salvage};
 use super::router::{MessageRouter, RoutedRequest};
-use super::{ConnectOptions, Connector, ServerRequest};
+use super::{ConnectOptions, Connector, Roots, ServerRequest, capabilities};
 use crate::wire::{
-    Era, ErrorCode, Failure, Frame, Json, Malformed, Message, Method, Outcome, Priority, Reply,
-    Request, Reservation, SendSlot,
+    Era, ErrorCode, Failure, Frame, Json, Message, Method, Outcome, Priority, Reply, Request,
+    Reservation, SendSlot, meta,
 };
 
 /// How many notifications and answers may be on their way to one server. More are dropped.
@@ -50,6 +51,10 @@ pub enum TransportKind {
 pub struct Channel {
     pub router: MessageRouter,
     pub connector: Arc<Connector>,
+    /// The client capabilities that the proxy declares.
+    pub capabilities: Json,
+    /// Set if the session's owner has roots.
+    pub roots: Option<Box<Roots>>,
     /// Cancelled when the channel's tasks are to end.
     pub closing: CancellationToken,
     transport: Arc<dyn Transport>,
@@ -67,7 +72,11 @@ impl Channel {
         transport: Arc<dyn Transport>,
     ) -> Arc<Self> {
         let closing = CancellationToken::new();
+        let owner = options.owner_capabilities.as_ref();
+        let has_roots = owner.is_some_and(meta::has_roots);
         Arc::new(Self {
+            capabilities: capabilities::to_declare(connector, options),
+            roots: has_roots.then(Box::default),
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
             lost: closing.child_token(),
@@ -127,45 +136,68 @@ impl Channel {
 
     /// Takes in one frame from the server. `origin` is the request on whose own stream it came.
     pub async fn receive(self: &Arc<Self>, frame: Frame, origin: Option<u64>) {
-        let excess = match &frame {
+        match frame.parse_offloaded().await {
+            Ok(message) => self.take_in(message, &frame, origin),
+            Err(fault) => match incoming::salvage(&frame, fault) {
+                Salvage::Messages(messages) => {
+                    for message in messages {
+                        self.take_in(message, &frame, origin);
+                    }
+                }
+                Salvage::UnreadableReply { id, fault } => {
+                    let cause = format!("its reply is invalid: {}", fault.reason());
+                    let failure = Failure::disconnected(Outcome::Unknown, cause);
+                    self.router.finish(&id, Err(failure));
+                }
+                Salvage::Noise => {
+                    let server = &self.connector.name;
+                    tracing::debug!(server, "skipped output that is not a JSON-RPC message");
+                }
+            },
+        }
+        drop(frame);
+        // A burst must not overflow a mailbox before its reader has had a turn.
+        tokio::task::coop::consume_budget().await;
+    }
+
+    /// Routes one of a frame's messages. If the frame was too large, the message is only an outline.
+    fn take_in(self: &Arc<Self>, message: Message, frame: &Frame, origin: Option<u64>) {
+        let excess = match frame {
             Frame::Oversized(oversized) => Some(oversized.excess),
             Frame::Whole(_) => None,
         };
-        match (frame.parse_offloaded().await, excess) {
-            (Ok(Message::Response { id, reply }), None) => {
-                let end = self.assign_to_caller(&frame, &id).map(|()| reply);
+        match (message, excess) {
+            (Message::Response { mut id, reply }, _) => {
+                // A server that fails before it has read the id can still answer on the right stream.
+                if let (Some(origin), Reply::Error(_)) = (origin, &reply)
+                    && id == Json::NULL
+                {
+                    id = Json::of(&origin);
+                }
+                let end = match excess {
+                    Some(excess) => Err(Failure::too_large(excess)),
+                    None => self.assign_to_caller(frame, &id).map(|()| reply),
+                };
                 self.router.finish(&id, end);
             }
-            (Ok(Message::Response { id, .. }), Some(excess)) => {
-                self.router.finish(&id, Err(Failure::too_large(excess)));
+            (Message::Notification { method, params }, None) => {
+                self.router.route_notification(method, params, origin)
             }
-            (Ok(Message::Notification { method, params }), None) => {
-                self.router.route_notification(method, params, origin);
+            (Message::Notification { .. }, Some(excess)) => {
+                tracing::debug!(
+                    server = self.connector.name,
+                    "dropped a notification that is {excess}"
+                );
             }
-            (Ok(Message::Request(request)), None) => self.serve(request, origin),
-            (Ok(Message::Request(request)), Some(excess)) => {
+            (Message::Request(request), None) => self.serve(request, origin),
+            (Message::Request(request), Some(excess)) => {
                 let message = format!("The request is {excess}.");
                 self.reply(
                     request.id,
                     Reply::error(ErrorCode::INVALID_REQUEST, message),
                 );
             }
-            (Err(Malformed::Response { id, reason }), _) => {
-                let cause = format!("its reply is invalid: {reason}");
-                let failure = Failure::disconnected(Outcome::Unknown, cause);
-                self.router.finish(&id, Err(failure));
-            }
-            (Ok(Message::Notification { .. }), Some(_)) | (Err(_), _) => {
-                let server = &self.connector.name;
-                tracing::debug!(
-                    server,
-                    "skipped output that is not a usable JSON-RPC message"
-                );
-            }
         }
-        drop(frame);
-        // A burst must not overflow a mailbox before its reader has had a turn.
-        tokio::task::coop::consume_budget().await;
     }
 
     /// Counts a large reply against the user who waits for it. Fails if that user holds too much.
@@ -200,6 +232,11 @@ impl Channel {
     /// Passes a server's request on to a client, and the client's answer back.
     fn ask_client(self: &Arc<Self>, request: Request, origin: Option<u64>) {
         let Request { id, method, params } = request;
+        let is_for_roots = method == Method::ListRoots;
+        if is_for_roots && let Some(known) = self.roots.as_deref().and_then(Roots::asked) {
+            return self.send_answer(id, Reply::Result(known), HeaderMap::new(), is_for_roots);
+        }
+
         let draining = &self.connector.services.draining;
         let (request, answer) = ServerRequest::open(method, params, draining);
         let routed =
@@ -218,8 +255,21 @@ impl Channel {
                 },
             };
             channel.router.mark_answered(&id);
-            channel.send_detached(Message::Response { id, reply }, headers);
+            channel.send_answer(id, reply, headers, is_for_roots);
         });
+    }
+
+    fn send_answer(
+        self: &Arc<Self>,
+        id: Json,
+        reply: Reply,
+        headers: HeaderMap,
+        is_for_roots: bool,
+    ) {
+        if is_for_roots && let Some(roots) = &self.roots {
+            roots.answered(&reply);
+        }
+        self.send_detached(Message::Response { id, reply }, headers);
     }
 
     /// Starts a reservation in the memory budget for collecting the server's messages.

@@ -22,12 +22,13 @@ use crate::wire::Failure;
 const LAST_OUTPUT_WAIT: Duration = Duration::from_millis(250);
 
 /// The variables that every server gets from the proxy. Any other could hold a secret.
-const INHERITED: [&str; 21] = [
+const INHERITED: [&str; 22] = [
     "PATH",
     "HOME",
     "USER",
     "LOGNAME",
     "SHELL",
+    "TERM",
     "LANG",
     "LANGUAGE",
     "TZ",

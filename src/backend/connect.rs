@@ -44,6 +44,12 @@ pub async fn connect(
                 remember(connector, variant, options, refused_legacy);
                 return Ok(connection);
             }
+            // A gateway may refuse the method that it doesn't know, and let `initialize` through.
+            Ok(Err(HandshakeError::Final(failure)))
+                if is_probe && failure.code == FailureCode::AuthRequired =>
+            {
+                HandshakeError::Final(failure)
+            }
             Ok(Err(HandshakeError::Final(failure))) => {
                 return Err(connect_failure(connector, failure));
             }
@@ -115,9 +121,7 @@ async fn attempt(
     }
     let negotiated = match variant {
         Variant::Modern => handshake::modern(&channel).await?,
-        Variant::Legacy | Variant::Sse => {
-            handshake::legacy(&channel, http, options.has_owner).await?
-        }
+        Variant::Legacy | Variant::Sse => handshake::legacy(&channel, http).await?,
     };
     if variant == Variant::Modern && options.serves_lists && negotiated.features.list_changes {
         watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
@@ -127,6 +131,7 @@ async fn attempt(
         negotiated,
         log_level: Mutex::default(),
         unsubscribing: Arc::default(),
+        probing: Arc::default(),
         _closer: closer,
     })
 }
@@ -170,12 +175,16 @@ fn connect_failure(connector: &Connector, failure: Failure) -> Failure {
 
 /// Chooses which error to report when every attempt has failed.
 ///
-/// A refusal may only mean that the era was wrong, so a handshake that broke off says more. Among
-/// errors of one kind, the legacy era's is the plainest.
+/// A refusal may only mean that the era was wrong, so a handshake that broke off says more, and a
+/// demand for credentials more still. Among errors of one kind, the legacy era's is the plainest.
 fn most_informative(errors: Vec<(Variant, HandshakeError)>) -> HandshakeError {
     let best = errors.into_iter().min_by_key(|(variant, error)| {
-        let is_refusal = matches!(error, HandshakeError::Refused(_));
-        (is_refusal, *variant != Variant::Legacy)
+        let rank = match error {
+            HandshakeError::Final(_) => 0,
+            HandshakeError::Broke(_) => 1,
+            HandshakeError::Refused(_) => 2,
+        };
+        (rank, *variant != Variant::Legacy)
     });
     let (_, error) = best.expect("there is always an attempt");
     error

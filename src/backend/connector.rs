@@ -15,7 +15,7 @@ use crate::config::{ConnectionConfig, Protocol, Redactor};
 use crate::platform::process_limit::ProcessLimit;
 use crate::services::Services;
 use crate::telemetry::logs::printable;
-use crate::wire::{Era, Share};
+use crate::wire::{Era, Json, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
 
@@ -30,9 +30,8 @@ pub struct Workspace {
 pub struct ConnectOptions {
     /// Whether to try the legacy era first on a server that may speak both.
     pub prefers_legacy: bool,
-    /// Whether the connection belongs to one client, so that the server may ask for that client's
-    /// roots.
-    pub has_owner: bool,
+    /// What the client that owns the connection has declared. `None` if callers share it.
+    pub owner_capabilities: Option<Json>,
     /// Whether the shared lists come from this connection, so that it must follow their changes.
     pub serves_lists: bool,
     pub credentials: ForwardedHeaders,

@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 
 use super::channel::Channel;
 use super::remote::{self, Http};
-use super::{Exchange, OWN_CAPABILITIES};
+use super::{Exchange, capabilities};
 use crate::wire::{
     Era, ErrorCode, Failure, FailureCode, Json, Message, Method, Object, Reply, Revision, era, meta,
 };
@@ -88,7 +88,7 @@ fn refused(method: &Method, why: impl Display) -> HandshakeError {
 /// Performs the modern era's handshake, `server/discover`.
 pub async fn modern(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError> {
     let mut params = Object::default();
-    era::adapt_request(&mut params, Era::Modern, &OWN_CAPABILITIES, None);
+    era::adapt_request(&mut params, Era::Modern, &channel.capabilities, None);
     let mut reply = request(channel, Method::Discover, params.clone()).await?;
     // Version negotiation means trying again with a version that the error lists, even if that
     // version is the one just tried.
@@ -128,16 +128,14 @@ fn lists_modern_revision(versions: Option<Vec<String>>) -> bool {
 pub async fn legacy(
     channel: &Arc<Channel>,
     http: Option<Arc<Http>>,
-    offer_roots: bool,
 ) -> Result<Negotiated, HandshakeError> {
-    let mut capabilities = OWN_CAPABILITIES.object().unwrap_or_default();
-    if offer_roots {
-        capabilities.set("roots", Json::literal(r#"{"listChanged":true}"#));
-    }
     // `_meta` is left out, because some servers take any request that has it for a modern one.
     let params = Object::default()
         .with("protocolVersion", Revision::LAST_LEGACY.as_str())
-        .with("capabilities", capabilities)
+        .with(
+            "capabilities",
+            capabilities::for_legacy_server(&channel.capabilities),
+        )
         .with("clientInfo", Json::of(&crate::wire::identity()));
     let (signal_initialized, initialized) = oneshot::channel();
     let (signal_stream_tried, stream_tried) = oneshot::channel();

@@ -5,15 +5,19 @@
 //! each incoming message is for.
 
 mod caller;
+mod capabilities;
 mod channel;
 mod child;
 mod connect;
 mod connector;
 mod exchange;
+mod forgotten;
 mod handshake;
+mod incoming;
 
 mod pipe;
 mod remote;
+mod roots;
 mod router;
 mod server_message;
 mod stderr;
@@ -33,6 +37,7 @@ pub use self::connect::connect;
 pub use self::connector::{ConnectOptions, Connector, KnownProtocol, Workspace};
 pub use self::exchange::{Event, Exchange};
 pub use self::handshake::{Features, Negotiated};
+pub use self::roots::{Roots, RootsState};
 pub use self::router::InputState;
 pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::watch::{Topic, Watch, WatchError};
@@ -41,13 +46,6 @@ use crate::config::NamedHeader;
 use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Failure, Json, Message, Method, Object, Reply, era};
-
-/// The client capabilities that the proxy declares in requests on its own behalf. Some servers list
-/// more tools to a client that has them.
-const OWN_CAPABILITIES: Json = Json::literal(concat!(
-    r#"{"elicitation":{"form":{},"url":{}},"sampling":{},"#,
-    r#""extensions":{"io.modelcontextprotocol/ui":{"mimeTypes":["text/html;profile=mcp-app"]}}}"#
-));
 
 /// Headers that go with a request on a caller's behalf.
 pub type ForwardedHeaders = Vec<(NamedHeader, HeaderValue)>;
@@ -61,6 +59,8 @@ pub struct ServerConnection {
     /// Each `resources/unsubscribe` in flight holds a read lock, so that a new subscription can
     /// wait for all of them to end.
     unsubscribing: Arc<RwLock<()>>,
+    /// Held while the server is asked whether it still knows the session.
+    probing: Arc<tokio::sync::Mutex<()>>,
     _closer: DropGuard,
 }
 
@@ -99,7 +99,7 @@ impl ServerConnection {
         era::adapt_request(
             params,
             self.era(),
-            options.capabilities.unwrap_or(&OWN_CAPABILITIES),
+            options.capabilities.unwrap_or(&self.channel.capabilities),
             options.log_level,
         );
         if self.channel.is_http() {
@@ -141,10 +141,20 @@ impl ServerConnection {
             .await
     }
 
-    /// Sends a notification that has no parameters, without waiting for its delivery.
-    pub fn notify(&self, method: Method) {
+    /// `None` unless this is a legacy server whose session is owned by a client with roots.
+    pub fn roots(&self) -> Option<&Roots> {
+        self.channel
+            .roots
+            .as_deref()
+            .filter(|_| self.era() == Era::Legacy)
+    }
+
+    /// Tells the server to ask for the roots again. It gets `known`, or else the client's answer.
+    pub fn announce_roots(&self, known: Option<Object>) {
+        let Some(roots) = self.roots() else { return };
+        roots.set_known(known);
         let notification = Message::Notification {
-            method,
+            method: Method::RootsChanged,
             params: Object::default(),
         };
         self.channel.send_detached(notification, HeaderMap::new());
@@ -177,6 +187,23 @@ impl ServerConnection {
         let request = self.request(method, Object::default());
         let has_ended = clock::timeout(timeout, request).await.is_ok();
         has_ended || self.channel.router.messages_received() != heard_before
+    }
+
+    /// Takes the end of a request. If that may mean that a remote server has forgotten the session,
+    /// it finds out in the background.
+    pub fn check_session_after(&self, end: &Result<Reply, Failure>, options: RequestOptions) {
+        if let Some(refusal) = forgotten::refusal(end)
+            && self.era() == Era::Legacy
+            && self.channel.is_http()
+            && let Ok(probing) = self.probing.clone().try_lock_owned()
+        {
+            let forwarded = self.http_headers(&Object::default(), options);
+            let probe = forgotten::probe(self.channel.clone(), forwarded, refusal);
+            self.channel.spawn(async move {
+                probe.await;
+                drop(probing);
+            });
+        }
     }
 
     pub fn has_answered_a_call(&self) -> bool {

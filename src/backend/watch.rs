@@ -9,7 +9,7 @@ use tokio::sync::{RwLock, mpsc, oneshot};
 
 use super::channel::Channel;
 use super::router::{Mail, Requester, UnsolicitedHandler};
-use super::{Event, Exchange, OWN_CAPABILITIES, RequestOptions, ServerConnection, ServerMessage};
+use super::{Event, Exchange, RequestOptions, ServerConnection, ServerMessage};
 use crate::backoff::Backoff;
 use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, RpcError, era};
 
@@ -203,7 +203,7 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
         let mut acknowledge = Some(acknowledge);
         let mut backoff = LISTEN_BACKOFF;
         let mut params = Object::default().with("notifications", WANTED);
-        era::adapt_request(&mut params, Era::Modern, &OWN_CAPABILITIES, None);
+        era::adapt_request(&mut params, Era::Modern, &listener.capabilities, None);
         while !listener.is_lost() {
             let mut exchange = Exchange::start(
                 &listener,

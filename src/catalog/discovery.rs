@@ -22,6 +22,7 @@ const SHORTEST_TTL: Duration = Duration::from_secs(1);
 
 pub struct Discovery {
     pub upstream: Arc<Upstream>,
+    pub began: Instant,
     /// Until then, clients' list requests wait for this server's first answer.
     pub awaited_until: Instant,
     /// False for a server that a reload has added, which must not make the proxy unready.

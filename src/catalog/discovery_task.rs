@@ -82,6 +82,7 @@ pub fn spawn(
     let (command_sender, commands) = mpsc::unbounded_channel();
     let discovery = Arc::new(Discovery {
         upstream: upstream.clone(),
+        began: Instant::now(),
         awaited_until: Instant::now() + wait,
         delays_readiness: catalog.snapshot().is_blank,
         withheld: Mutex::default(),

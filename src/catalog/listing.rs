@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use crate::backend::{Features, RequestOptions, ServerConnection};
 use crate::clock::timeout_at;
 use crate::config::ServerConfig;
-use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object};
+use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object, Reply};
 
 /// The lists that a server may have beside its tools.
 pub const EXTRAS: [ListKind; 3] = [ListKind::Prompts, ListKind::Resources, ListKind::Templates];
@@ -210,12 +210,16 @@ async fn read_pages(
     let refused =
         |why: &str| ListError::Refused(format!("{} failed: {why}", kind.method().as_ref()));
     loop {
-        let reply = connection
-            .send(kind.method(), params.clone(), options, None)
-            .reply()
-            .await
-            .map_err(ListError::Failed)?;
-        if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
+        let exchange = connection.send(kind.method(), params.clone(), options, None);
+        let end = exchange.reply().await;
+        connection.check_session_after(&end, options);
+        let reply = end.map_err(ListError::Failed)?;
+        // An empty cursor is a cursor, but some servers mean the end by it. Asked for that page,
+        // they refuse, or begin again.
+        let may_have_ended = params.str("cursor").is_some_and(|cursor| cursor.is_empty());
+        let is_refused = matches!(reply, Reply::Error(_));
+        if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) || (may_have_ended && is_refused)
+        {
             return Ok(pages);
         }
         let page = reply
@@ -237,24 +241,34 @@ async fn read_pages(
         let Some(items) = list.elements() else {
             return Err(refused("the result holds no list"));
         };
+        let begins_again = may_have_ended
+            && !items.is_empty()
+            && same_item(kind, items.first(), pages.items.first());
+        if begins_again {
+            return Ok(pages);
+        }
         pages.items.extend(items);
         pages.ttl_ms = shorter_ttl(pages.ttl_ms, page.decode("ttlMs"));
 
-        let cursor = page
-            .get("nextCursor")
-            .filter(|cursor| cursor.as_str().is_some_and(|text| !text.is_empty()));
-        let Some(cursor) = cursor else {
+        let Some(cursor) = page.get("nextCursor").filter(Json::is_string) else {
             return Ok(pages);
         };
         if !cursors.insert(cursor.detached()) || cursors.len() >= MAX_PAGES {
-            tracing::warn!(
-                method = kind.method().as_ref(),
-                "a server's pages don't end; those read so far are served"
-            );
+            if !may_have_ended {
+                tracing::warn!(
+                    method = kind.method().as_ref(),
+                    "a server's pages don't end; those read so far are served"
+                );
+            }
             return Ok(pages);
         }
         params.set("cursor", cursor);
     }
+}
+
+fn same_item(kind: ListKind, one: Option<&Json>, other: Option<&Json>) -> bool {
+    let name = |item: Option<&Json>| item?.object()?.get(kind.name_key());
+    name(one) == name(other)
 }
 
 impl ListError {

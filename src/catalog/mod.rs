@@ -4,6 +4,7 @@
 //! that into an `Offer`. A profile's [`View`] merges the offers of its servers.
 
 mod approval;
+mod definition;
 mod discovery;
 mod discovery_task;
 mod list_backoff;
@@ -33,14 +34,13 @@ pub use self::approval::Change;
 pub use self::names::could_own;
 #[cfg(test)]
 pub use self::offer::Item;
-pub use self::offer::LeftOut;
-pub use self::private::ListRequester;
+pub use self::offer::{LeftOut, Mended};
 use self::private_cache::PrivateCache;
 pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
-pub use self::server::{Server, ServerState};
+pub use self::server::{Requester, Server, ServerState};
 pub use self::snapshot::Snapshot;
-pub use self::view::{CallTarget, DigestMemo, Route, View};
+pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View};
 use crate::config::{ServerConfig, Settings};
 use crate::pool::{Pool, PoolLimits, Upstream, UpstreamInputs};
 use crate::services::Services;
@@ -148,7 +148,7 @@ impl Catalog {
         let inputs = UpstreamInputs {
             services: Services::new(Store::none(), self.services.http_client.clone()),
             session_events,
-            has_sole_client: false,
+            sole_client: None,
         };
         let trial = Self::new(settings.clone(), pool, inputs);
         trial

@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
 
+use super::definition::{self, Checked};
 use super::listing::Listing;
 use super::names;
 use super::pins::Pins;
@@ -15,8 +16,9 @@ use crate::telemetry::logs::printable;
 use crate::wire::headers::ParamHeader;
 use crate::wire::{Json, ListKind, Object};
 
-/// How many characters of a left-out item's name are kept for reports.
-const MAX_LEFT_OUT_NAME_CHARS: usize = 200;
+/// How many characters of an item's name, or of a place in its definition, are kept for reports.
+const MAX_REPORTED_NAME_CHARS: usize = 200;
+const MAX_REPORTED_REMOVALS: usize = 20;
 
 /// One server's items as clients see them, before a profile merges them with other servers' items.
 #[derive(Default)]
@@ -26,6 +28,7 @@ pub struct Offer {
     pub resources: Vec<Arc<Item>>,
     pub templates: Vec<Arc<Item>>,
     pub left_out: Vec<LeftOut>,
+    pub mended: Vec<Mended>,
 }
 
 /// A tool, prompt, resource or template. A resource or template is named by its URI.
@@ -52,6 +55,26 @@ pub struct LeftOut {
     /// False if the config asks for the item to be left out.
     #[serde(skip)]
     pub is_fault: bool,
+}
+
+/// An item that is served without the invalid parts of its definition.
+#[derive(Clone, Serialize)]
+pub struct Mended {
+    pub name: String,
+    /// The JSON Pointers of the first of those parts.
+    pub removed: Vec<String>,
+}
+
+impl Mended {
+    fn new(name: String, removed: &[String]) -> Self {
+        let shorten = |place: &String| place.chars().take(MAX_REPORTED_NAME_CHARS).collect();
+        let removed = removed
+            .iter()
+            .take(MAX_REPORTED_REMOVALS)
+            .map(shorten)
+            .collect();
+        Self { name, removed }
+    }
 }
 
 /// Why an item isn't served. It becomes a [`LeftOut`] once the item's name is added.
@@ -111,10 +134,9 @@ impl Offer {
         pins: Option<&Pins>,
         max_name_length: usize,
     ) -> Self {
-        let mut left_out = Vec::new();
-        let prefix = names::prefix(config);
-        let [tools, prompts, resources, templates] = ListKind::ALL
-            .map(|kind| admit_items(config, listing, pins, kind, &prefix, &mut left_out));
+        let mut offer = Self::default();
+        let [tools, prompts, resources, templates] =
+            ListKind::ALL.map(|kind| offer.admit_items(config, listing, pins, kind));
         let tools = make_names_safe(tools, &config.name, max_name_length);
         let [tools, prompts, resources, templates] = [tools, prompts, resources, templates]
             .map(|items| items.into_iter().map(Arc::new).collect());
@@ -123,8 +145,42 @@ impl Offer {
             prompts,
             resources,
             templates,
-            left_out,
+            ..offer
         }
+    }
+
+    /// Returns the items of one list that are served, and notes those that are mended or left out.
+    fn admit_items(
+        &mut self,
+        config: &ServerConfig,
+        listing: &Listing,
+        pins: Option<&Pins>,
+        kind: ListKind,
+    ) -> Vec<Item> {
+        let mut items = Vec::new();
+        if !config.exposes(kind) {
+            return items;
+        }
+        let mut seen = HashSet::new();
+        for definition in listing.of(kind) {
+            let object = definition.object().unwrap_or_default();
+            let own_name = object.str(kind.name_key()).unwrap_or_default();
+            let shown_name = || own_name.chars().take(MAX_REPORTED_NAME_CHARS).collect();
+            match admit_item(config, pins, kind, &own_name, definition, &mut seen) {
+                Ok((item, removed)) => {
+                    items.push(item);
+                    if !removed.is_empty() {
+                        self.mended.push(Mended::new(shown_name(), &removed));
+                    }
+                }
+                Err(Exclusion { reason, is_fault }) => self.left_out.push(LeftOut {
+                    name: shown_name(),
+                    reason,
+                    is_fault,
+                }),
+            }
+        }
+        items
     }
 
     pub fn of(&self, kind: ListKind) -> &[Arc<Item>] {
@@ -137,65 +193,44 @@ impl Offer {
     }
 }
 
-/// Returns the items of one list that are served, and adds the others to `left_out`.
-fn admit_items(
+/// Returns an item as it is served, and the places of what was removed from its definition.
+fn admit_item(
     config: &ServerConfig,
-    listing: &Listing,
     pins: Option<&Pins>,
     kind: ListKind,
-    prefix: &str,
-    left_out: &mut Vec<LeftOut>,
-) -> Vec<Item> {
-    let mut items = Vec::new();
-    if !config.exposes(kind) {
-        return items;
+    own_name: &str,
+    listed: &Json,
+    seen: &mut HashSet<String>,
+) -> Result<(Item, Vec<String>), Exclusion> {
+    let malformed = |reason| Exclusion::fault(format!("its definition is malformed: {reason}"));
+    let Checked {
+        mut definition,
+        removed,
+    } = definition::check(kind, listed).map_err(malformed)?;
+    if !seen.insert(own_name.into()) {
+        return Err(Exclusion::fault("the server lists it twice"));
     }
-    let mut seen = HashSet::new();
-    for definition in listing.of(kind) {
-        let object = definition.object().unwrap_or_default();
-        let own_name = object.str(kind.name_key()).unwrap_or_default().into_owned();
-        let admitted = if let Err(reason) = validate(kind, &object) {
-            Err(Exclusion::fault(format!(
-                "its definition is malformed: {reason}"
-            )))
-        } else if !seen.insert(own_name.clone()) {
-            Err(Exclusion::fault("the server lists it twice"))
-        } else if kind == ListKind::Tools {
-            admit_tool(config, pins, &own_name, definition, &object)
-        } else {
-            Ok((own_name.clone(), Vec::new()))
-        };
-        let (name, header_params) = match admitted {
-            Ok(admitted) => admitted,
-            Err(Exclusion { reason, is_fault }) => {
-                left_out.push(LeftOut {
-                    name: own_name.chars().take(MAX_LEFT_OUT_NAME_CHARS).collect(),
-                    reason,
-                    is_fault,
-                });
-                continue;
-            }
-        };
-        let name = if matches!(kind, ListKind::Tools | ListKind::Prompts) {
-            prefix.to_owned() + name.as_str()
-        } else {
-            name
-        };
-        let definition = if name == own_name {
-            definition.clone()
-        } else {
-            object.with("name", name.as_str()).to_json()
-        };
-        items.push(Item {
-            uncut_name: name.clone(),
-            name,
-            own_name,
-            definition,
-            header_params: header_params.into(),
-            counters: OnceLock::new(),
-        });
+    let object = definition.object().unwrap_or_default();
+    // A pin holds the definition as the server lists it, and not as it is mended.
+    let (mut name, header_params) = match kind {
+        ListKind::Tools => admit_tool(config, pins, own_name, listed, &object)?,
+        _ => (own_name.into(), Vec::new()),
+    };
+    if matches!(kind, ListKind::Tools | ListKind::Prompts) {
+        name.insert_str(0, &names::prefix(config));
     }
-    items
+    if name != own_name {
+        definition = object.with("name", name.as_str()).to_json();
+    }
+    let item = Item {
+        uncut_name: name.clone(),
+        name,
+        own_name: own_name.into(),
+        definition,
+        header_params: header_params.into(),
+        counters: OnceLock::new(),
+    };
+    Ok((item, removed))
 }
 
 /// Applies a server's filters, renames and pins to one tool. Returns the name that follows the
@@ -277,62 +312,4 @@ fn make_names_safe(tools: Vec<Item>, server: &str, max_length: usize) -> Vec<Ite
         }
     };
     tools.into_iter().map(make_safe).collect()
-}
-
-/// Checks the shape of a definition, because the SDKs reject a whole list for one malformed item.
-fn validate(kind: ListKind, item: &Object) -> Result<(), &'static str> {
-    if item.str(kind.name_key()).is_none() || item.str("name").is_none() {
-        return Err("it has no name or URI");
-    }
-    if item.ambiguous_key().is_some() {
-        return Err("it has a key twice");
-    }
-    if !have_type(item, &["title", "description", "mimeType"], STRING) {
-        return Err("a text field is no string");
-    }
-    if !have_type(item, &["annotations", "_meta"], OBJECT) {
-        return Err("annotations or _meta is no object");
-    }
-    if !have_type(item, &["icons", "arguments"], ARRAY) {
-        return Err("icons or arguments is no list");
-    }
-    if kind != ListKind::Tools {
-        return Ok(());
-    }
-    let schema = item
-        .object("inputSchema")
-        .filter(|schema| schema.str("type").as_deref() == Some("object"));
-    let schema = schema.ok_or("inputSchema is missing or not of type object")?;
-    if !have_type(&schema, &["properties"], OBJECT) || !have_type(&schema, &["required"], ARRAY) {
-        return Err("inputSchema is invalid");
-    }
-    let hints = [
-        "readOnlyHint",
-        "destructiveHint",
-        "idempotentHint",
-        "openWorldHint",
-    ];
-    if let Some(annotations) = item.object("annotations")
-        && !have_type(&annotations, &hints, BOOLEAN)
-    {
-        return Err("a hint in annotations is no boolean");
-    }
-    Ok(())
-}
-
-/// A JSON type, given as the characters that its values can start with.
-type JsonType = &'static [char];
-
-const STRING: JsonType = &['"'];
-const OBJECT: JsonType = &['{'];
-const ARRAY: JsonType = &['['];
-const BOOLEAN: JsonType = &['t', 'f'];
-
-/// Whether each of `keys` is either absent from `object` or has a value of the expected type.
-fn have_type(object: &Object, keys: &[&str], expected: JsonType) -> bool {
-    keys.iter().all(|&key| {
-        object
-            .get(key)
-            .is_none_or(|value| value.text().starts_with(expected))
-    })
 }

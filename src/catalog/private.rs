@@ -4,29 +4,20 @@
 use std::sync::Arc;
 
 use futures_util::future::join_all;
-use http::HeaderMap;
 
 use super::listing::{ListError, ListPlan, Listing};
 use super::offer::Offer;
 use super::private_cache::{PrivateView, Substitute};
-use super::{Catalog, Server, View, lister, pins};
+use super::{Catalog, Requester, Server, View, lister, pins};
 use crate::backend::RequestOptions;
-use crate::caller::CallerId;
-use crate::pool::{LeaseKind, SessionKey};
-use crate::wire::{Era, Failure, ListKind};
 
-/// The caller who asks for a list.
-#[derive(Clone, Copy)]
-pub struct ListRequester<'a> {
-    pub id: &'a CallerId,
-    pub era: Era,
-    pub headers: &'a HeaderMap,
-}
+use crate::pool::{LeaseKind, SessionKey};
+use crate::wire::{Failure, ListKind};
 
 impl Catalog {
     /// The profile's view, with the caller's own lists for each server whose list of `kind` may
     /// differ between callers.
-    pub async fn view_for(&self, requester: ListRequester<'_>, kind: ListKind) -> Arc<View> {
+    pub async fn view_for(&self, requester: Requester<'_>, kind: ListKind) -> Arc<View> {
         let snapshot = self.snapshot();
         let shared = snapshot.view(&requester.id.profile);
         let own_session_key = |server: &Arc<Server>| server.private_session_key(requester, kind);
@@ -72,10 +63,10 @@ impl Catalog {
         &self,
         server: &Arc<Server>,
         session_key: &SessionKey,
-        requester: ListRequester<'_>,
+        requester: Requester<'_>,
         max_name_length: usize,
     ) -> Result<Arc<Server>, Failure> {
-        let (upstream, _) = server.session_key(requester.id, requester.era, requester.headers)?;
+        let (upstream, _) = server.session_key(requester)?;
         // Without its tools a caller could do nothing, but a list of resources is only a look.
         let kind = if server.is_per_caller {
             LeaseKind::KeepOpen
@@ -135,7 +126,7 @@ impl Server {
     /// the shared list.
     pub fn private_session_key(
         &self,
-        requester: ListRequester<'_>,
+        requester: Requester<'_>,
         kind: ListKind,
     ) -> Option<SessionKey> {
         let may_differ =
@@ -143,9 +134,7 @@ impl Server {
         if !may_differ {
             return None;
         }
-        let (_, session_key) = self
-            .session_key(requester.id, requester.era, requester.headers)
-            .ok()?;
+        let (_, session_key) = self.session_key(requester).ok()?;
         let is_private = if self.is_per_caller {
             !session_key.credentials.is_empty()
         } else {

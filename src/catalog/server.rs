@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderMap;
 use serde::Serialize;
@@ -15,7 +16,7 @@ use crate::caller::CallerId;
 use crate::config::{EntryStatus, ServerConfig};
 use crate::pool::{PauseGate, SessionKey, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
-use crate::wire::{Era, Failure, FailureCode, ListKind};
+use crate::wire::{Era, Failure, FailureCode, Json, ListKind};
 
 /// How many of a server's faulty items are considered for a warning in the log.
 const MAX_REPORTED_FAULTS: usize = 50;
@@ -35,6 +36,15 @@ pub struct Server {
     pub is_per_caller: bool,
     /// Why the server couldn't be listed for one caller. Set only in that caller's private view.
     pub(super) private_failure: Option<Failure>,
+}
+
+/// What decides which of a server's sessions a request gets.
+#[derive(Clone, Copy)]
+pub struct Requester<'a> {
+    pub id: &'a CallerId,
+    pub era: Era,
+    pub capabilities: &'a Json,
+    pub headers: &'a HeaderMap,
 }
 
 /// A server's condition, as it is shown to operators.
@@ -169,10 +179,14 @@ impl Server {
     /// The upstream and the session key that a caller's requests to this server use.
     pub fn session_key(
         &self,
-        caller: &CallerId,
-        era: Era,
-        headers: &HeaderMap,
+        requester: Requester<'_>,
     ) -> Result<(&Arc<Upstream>, SessionKey), Failure> {
+        let Requester {
+            id,
+            era,
+            capabilities,
+            headers,
+        } = requester;
         let upstream = self
             .upstream()
             .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
@@ -181,7 +195,10 @@ impl Server {
         } else {
             ForwardedHeaders::new()
         };
-        Ok((upstream, upstream.session_key(caller, era, credentials)))
+        Ok((
+            upstream,
+            upstream.session_key(id, era, capabilities, credentials),
+        ))
     }
 
     /// Why the server can't be used just now, or `None` if it can.
@@ -273,6 +290,16 @@ impl Server {
         }
     }
 
+    /// Waits while the server is awaited, but only until `budget` has passed since its start.
+    pub async fn first_listing_within(&self, budget: Duration) {
+        if let Some(discovery) = &self.discovery
+            && discovery.is_awaited()
+        {
+            let deadline = discovery.awaited_until.min(discovery.began + budget);
+            let _ = tokio::time::timeout_at(deadline, discovery.first_listing()).await;
+        }
+    }
+
     /// Lifts the server's cool-off, and lists it again.
     pub async fn refresh(&self) {
         if let Some(discovery) = &self.discovery {
@@ -292,6 +319,12 @@ impl Server {
             }
         }
         self.pause.resume();
+    }
+
+    pub fn refresh_soon(&self) {
+        if let Some(discovery) = &self.discovery {
+            discovery.refresh();
+        }
     }
 
     pub fn refresh_if_stale(&self) {

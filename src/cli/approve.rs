@@ -30,7 +30,7 @@ pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), E
     if let Some(error) = setup.store.error() {
         return Err(Exit::Failed(format!("Can't approve: {error}")));
     }
-    super::with_servers(&setup, &[config], async |proxy| {
+    super::with_servers(&setup, &[config], None, async |proxy| {
         review_changes(&proxy.catalog, &name, yes).await
     })
     .await

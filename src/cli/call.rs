@@ -45,7 +45,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     // Only the servers that could have the tool are started.
     let mut servers = setup.servers().await;
     servers.retain(|server| could_own(server, &args.name));
-    super::with_servers(&setup, &servers, async |proxy| {
+    super::with_servers(&setup, &servers, Some(Arc::default()), async |proxy| {
         let reply = call(&proxy.relay, profile.clone(), params).await;
         show_progress("");
         if args.json {

@@ -1,13 +1,10 @@
 //! The `login` command signs in to a server with OAuth and stores the tokens. The `logout` command
 //! removes them.
 
-use std::net::Ipv4Addr;
-
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::StatusCode;
-use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use url::Url;
@@ -15,7 +12,8 @@ use url::Url;
 use super::Exit;
 use super::terminal::{print_stderr, print_stdout, sanitize};
 use crate::app::Setup;
-use crate::auth::{SignIn, SignInError, Tokens};
+use crate::auth::{SignIn, SignInError, Tokens, listen_for_redirect};
+use crate::config::OAuth;
 use crate::http::server::{self, Handler, Request, Response};
 use crate::platform::process;
 
@@ -36,8 +34,8 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
             "The server {name:?} needs a `url` and `oauth: true` for a sign-in."
         ))
     })?;
-    let signed_in = if tokens.needs_a_browser() {
-        sign_in_with_browser(tokens)
+    let signed_in = if let Some(oauth) = tokens.browser_settings() {
+        sign_in_with_browser(tokens.clone(), oauth)
             .await
             .map_err(|error| error.to_string())
     } else {
@@ -73,21 +71,19 @@ pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
 }
 
 /// Opens the sign-in page in a browser, and waits on a loopback port for the redirect back.
-async fn sign_in_with_browser(tokens: Arc<Tokens>) -> Result<(), SignInError> {
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, tokens.redirect_port())).await?;
-    let redirect = format!("http://{}/callback", listener.local_addr()?);
-    let sign_in = SignIn::begin(tokens, &redirect).await?;
+async fn sign_in_with_browser(tokens: Arc<Tokens>, oauth: &OAuth) -> Result<(), SignInError> {
+    let (listener, redirect_uri) = listen_for_redirect(oauth).await?;
+    let sign_in = SignIn::begin(tokens, redirect_uri).await?;
+    let url = sign_in.url()?;
     print_stderr(format!(
-        "To sign in, open this address if no browser opens by itself:\n\n  {}\n",
-        sign_in.url
+        "To sign in, open this address if no browser opens by itself:\n\n  {url}\n"
     ));
-    open_browser(&sign_in.url);
+    open_browser(&url);
 
     let (callback_sender, mut callback_receiver) = mpsc::channel(1);
     let stop = CancellationToken::new();
     let handler = RedirectHandler {
-        redirect,
-        state: state_of(&sign_in.url),
+        state: sign_in.state.clone(),
         callback_sender,
     };
     let listener_task = tokio::spawn(server::serve(listener, Arc::new(handler), stop.clone()));
@@ -126,18 +122,11 @@ fn open_browser(url: &Url) {
     }
 }
 
-/// The OAuth `state` parameter, which ties a redirect to the sign-in that caused it.
-fn state_of(url: &Url) -> Option<String> {
-    url.query_pairs()
-        .find(|(key, _)| key == "state")
-        .map(|(_, value)| value.into_owned())
-}
-
 /// Waits for the redirect that belongs to this sign-in, and ignores every other request.
 struct RedirectHandler {
-    redirect: String,
-    state: Option<String>,
-    callback_sender: mpsc::Sender<Url>,
+    state: String,
+    /// Takes the redirect's query string.
+    callback_sender: mpsc::Sender<String>,
 }
 
 impl Handler for RedirectHandler {
@@ -149,18 +138,17 @@ impl Handler for RedirectHandler {
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {
         let query = request.uri().query().unwrap_or_default();
-        match Url::parse(&format!("{}?{query}", self.redirect)) {
-            Ok(callback) if state_of(&callback) == self.state => {
-                let _ = self.callback_sender.try_send(callback);
-                server::text(
-                    StatusCode::OK,
-                    "You can close this tab and go back to the terminal.\n",
-                )
-            }
-            _ => server::text(
+        let mut pairs = url::form_urlencoded::parse(query.as_bytes());
+        if !pairs.any(|(key, value)| key == "state" && value == self.state) {
+            return server::text(
                 StatusCode::NOT_FOUND,
                 "This is not the sign-in that mcp-sidecar is waiting for.\n",
-            ),
+            );
         }
+        let _ = self.callback_sender.try_send(query.into());
+        server::text(
+            StatusCode::OK,
+            "You can close this tab and go back to the terminal.\n",
+        )
     }
 }

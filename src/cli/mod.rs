@@ -24,6 +24,7 @@ use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
 use crate::platform::init;
 use crate::platform::signals::StopSignals;
+use crate::pool::SoleClient;
 use crate::store::Store;
 use crate::telemetry::logs::{self, LogFormat};
 use crate::telemetry::traces::Tracer;
@@ -317,10 +318,11 @@ fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> R
 async fn with_servers(
     setup: &Setup,
     servers: &[Arc<ServerConfig>],
+    sole_client: Option<Arc<SoleClient>>,
     work: impl AsyncFnOnce(&Proxy) -> Result<(), Exit>,
 ) -> Result<(), Exit> {
     let mut signals = StopSignals::new()?;
-    let proxy = Proxy::start(setup, true).await?;
+    let proxy = Proxy::start(setup, sole_client).await?;
     proxy
         .catalog
         .reconcile(setup.config.settings.clone(), servers, SavedLists::Ignore)

@@ -45,7 +45,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     }
     let mut servers = setup.servers().await;
     servers.retain(|server| setup.config.settings.profiles[&profile].includes(&server.name));
-    super::with_servers(&setup, &servers, async |proxy| {
+    super::with_servers(&setup, &servers, None, async |proxy| {
         wait_for_lists(&proxy.catalog.snapshot()).await;
         let view = proxy.catalog.snapshot().view(&profile);
         let findings = Findings {
@@ -160,7 +160,8 @@ fn print_findings(findings: &Findings) {
             .iter()
             .filter(|tool| tool.server == server.name)
             .collect();
-        if tools.is_empty() && server.left_out.is_empty() && server.last_error.is_none() {
+        let has_remarks = !server.left_out.is_empty() || !server.mended.is_empty();
+        if tools.is_empty() && !has_remarks && server.last_error.is_none() {
             continue;
         }
         print_stdout(format!("\n{}", style(printable(&server.name)).bold()));
@@ -168,6 +169,14 @@ fn print_findings(findings: &Findings) {
             print_failure(cause, &server.stderr);
         }
         print_tools(&tools);
+        for mended in &server.mended {
+            let removed = printable(&mended.removed.join(", "));
+            print_stdout(format!(
+                "  {} {}: without its invalid {removed}",
+                style("mended").yellow(),
+                printable(&mended.name)
+            ));
+        }
         for left_out in &server.left_out {
             print_stdout(format!(
                 "  {} {}: {}",

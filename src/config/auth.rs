@@ -4,7 +4,9 @@ use sha2::{Digest, Sha256};
 use url::Url;
 
 use super::Secret;
-use super::reader::{Keys, Section};
+use super::node::{Node, Value};
+use super::reader::{Context, Keys, Section, Setting};
+use super::values::setting;
 
 /// The credentials that the proxy accepts from clients.
 #[derive(Default)]
@@ -94,16 +96,27 @@ impl Section for Key {
 #[derive(Clone, PartialEq)]
 pub struct Jwt {
     pub issuer: String,
-    pub audience: String,
+    pub audiences: Vec<String>,
     pub jwks_url: Url,
     pub user_claim: String,
     pub profiles_claim: Option<String>,
 }
 
+struct Audiences(Vec<String>);
+
+setting!(Audiences, {"anyOf": [(String::schema()), (Vec::<String>::schema())]}, |node, context| match &node.value {
+    Value::List(items) if items.is_empty() => Err("name at least one".into()),
+    Value::List(_) => Vec::read(node, context).map(Audiences),
+    _ => Ok(Audiences(vec![String::read(node, context)?])),
+});
+
 impl Section for Option<Jwt> {
     fn read(keys: &mut Keys) -> Self {
         let issuer = keys.require("issuer", "What `iss` must be.");
-        let audience = keys.require("audience", "What `aud` must include.");
+        let audience = keys.require::<Audiences>(
+            "audience",
+            "What `aud` must include, or a list of which it must include one.",
+        );
         let jwks_url = keys.require("jwksUrl", "Where the issuer's keys are.");
         let user_claim = keys
             .get("userClaim", "The claim that names the user. Default: sub.")
@@ -114,7 +127,7 @@ impl Section for Option<Jwt> {
         );
         Some(Jwt {
             issuer: issuer?,
-            audience: audience?,
+            audiences: audience?.0,
             jwks_url: jwks_url?,
             user_claim,
             profiles_claim,

@@ -12,10 +12,11 @@ use url::Url;
 use super::InvalidValue;
 use super::env_file::EnvFile;
 use super::node::Node;
-use super::reader::{Context, Keys, Section, Setting};
+use super::reader::{Context, Keys, Setting};
 use super::values::{Pairs, keywords, setting};
 use super::variables::{Template, expand_home};
-use super::{Globs, Secret};
+use super::{Globs, OAuth};
+use crate::wire::Json;
 
 /// The part of a server's entry that is needed to open a connection.
 #[derive(Clone, PartialEq)]
@@ -23,6 +24,7 @@ pub struct ConnectionConfig {
     pub endpoint: Endpoint,
     pub protocol: Protocol,
     pub isolation: Isolation,
+    pub client_capabilities: Option<Json>,
 }
 
 /// Where a server is: in a program that the proxy starts, or at a URL.
@@ -90,34 +92,6 @@ pub enum Isolation {
 }
 keywords!(Isolation { "shared" => Shared, "user" => User, "thread" => Thread, "client" => Client });
 
-/// How the proxy gets OAuth tokens for a remote server.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct OAuth {
-    pub grant: Grant,
-    pub client_id: Option<String>,
-    pub client_secret: Option<Secret>,
-    pub client_metadata_url: Option<Url>,
-    pub redirect_port: Option<u16>,
-    pub token_url: Option<Url>,
-    pub refresh_token: Option<Secret>,
-    pub scope: Option<String>,
-    pub audience: Option<String>,
-    pub extra_token_params: Vec<(String, Secret)>,
-}
-
-/// The OAuth grant type.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Grant {
-    #[default]
-    AuthorizationCode,
-    ClientCredentials,
-    RefreshToken,
-}
-keywords!(Grant {
-    "authorization_code" => AuthorizationCode, "client_credentials" => ClientCredentials, "refresh_token" => RefreshToken
-});
-
 impl ConnectionConfig {
     /// Names this connection in the state store, without giving its secrets away.
     pub fn fingerprint(&self) -> String {
@@ -148,8 +122,14 @@ impl ConnectionConfig {
                 ])
             }
         };
-        let identity = json!([endpoint, self.protocol, self.isolation]);
-        hex::encode(Sha256::digest(identity.to_string()))
+        let mut identity = vec![endpoint, json!(self.protocol), json!(self.isolation)];
+        // Absent, it adds nothing, so that lists saved by any release stay valid.
+        identity.extend(
+            self.client_capabilities
+                .iter()
+                .map(|declared| json!(declared.text())),
+        );
+        hex::encode(Sha256::digest(json!(identity).to_string()))
     }
 
     pub fn remote(&self) -> Option<&Remote> {
@@ -169,89 +149,6 @@ impl ConnectionConfig {
     }
 }
 
-impl OAuth {
-    /// A hash of the settings that decide whose tokens the proxy gets. It keeps tokens that were
-    /// obtained under other settings from being used.
-    pub fn fingerprint(&self) -> String {
-        let token_url = self.token_url.as_ref().map(Url::as_str);
-        let refresh_token = self.refresh_token.as_ref().map(Secret::expose);
-        let identity = json!([
-            self.grant,
-            self.client_id,
-            token_url,
-            refresh_token,
-            self.scope,
-            self.audience
-        ]);
-        hex::encode(Sha256::digest(identity.to_string()))
-    }
-}
-
-impl Section for OAuth {
-    fn read(keys: &mut Keys) -> Self {
-        let port = keys.get::<usize>(
-            "redirectPort",
-            "A fixed loopback port for the sign-in's redirect.",
-        );
-        let extra = keys.get::<Pairs<Secret>>(
-            "extraTokenParams",
-            "More form fields for the token endpoint.",
-        );
-        let oauth = Self {
-            grant: keys
-                .get("grant", "How tokens are got. Default: authorization_code.")
-                .unwrap_or_default(),
-            client_id: keys.get(
-                "clientId",
-                "A client registered beforehand. Default: the proxy registers itself.",
-            ),
-            client_secret: keys.get("clientSecret", "That client's secret."),
-            client_metadata_url: keys.get(
-                "clientMetadataUrl",
-                "A client ID metadata document, used where supported.",
-            ),
-            redirect_port: port.and_then(|port| port.try_into().ok()),
-            token_url: keys.get("tokenUrl", "The token endpoint. Default: discovered."),
-            refresh_token: keys.get(
-                "refreshToken",
-                "The first refresh token, for the refresh_token grant.",
-            ),
-            scope: keys.get(
-                "scope",
-                "Scopes, separated by spaces. Default: those the server asks for.",
-            ),
-            audience: keys.get("audience", "The `audience` that some providers need."),
-            extra_token_params: extra.map(|pairs| pairs.0).unwrap_or_default(),
-        };
-        if port.is_some() && oauth.redirect_port.is_none() {
-            keys.error("redirectPort", "`redirectPort` is at most 65535");
-        }
-        check_grant_keys(oauth.grant, keys);
-        oauth
-    }
-}
-
-/// Reports an error if a key that the grant needs is missing.
-fn check_grant_keys(grant: Grant, keys: &mut Keys) {
-    match grant {
-        Grant::ClientCredentials if !keys.has("clientId") || !keys.has("clientSecret") => {
-            keys.error(
-                "grant",
-                "the client_credentials grant needs `clientId` and `clientSecret`",
-            );
-        }
-        Grant::RefreshToken if !keys.has("refreshToken") => {
-            keys.error("grant", "the refresh_token grant needs `refreshToken`");
-        }
-        _ => {}
-    }
-}
-
-setting!(Option<OAuth>, {"anyOf": [{"type": "boolean"}, (OAuth::schema())]}, |node, context| match node.flag() {
-    Some(enabled) => Ok(enabled.then(OAuth::default)),
-    None => <OAuth as Setting>::read(node, context).map(Some),
-});
-
 /// Which of the proxy's environment variables a program inherits: all, none, or those that match.
 struct InheritEnv(Globs);
 
@@ -261,6 +158,16 @@ setting!(InheritEnv, {"anyOf": [{"type": "boolean"}, (Globs::schema())]}, |node,
     None => Globs::read(node, context).map(InheritEnv),
 });
 
+/// MCP's client capabilities, each of which is an object.
+struct Capabilities(Json);
+
+setting!(Capabilities, {"type": "object", "additionalProperties": {"type": "object"}}, |node, _| {
+    if !node.is_table() || node.entries().iter().any(|entry| !entry.node.is_table()) {
+        return Err(r#"expected an object of objects, such as {"sampling": {"tools": {}}}"#.into());
+    }
+    Ok(Capabilities(Json::of(&node.to_json())))
+});
+
 /// The connection keys of an entry, before they are checked against each other.
 pub(super) struct ConnectionKeys {
     kind: Option<TransportType>,
@@ -268,6 +175,7 @@ pub(super) struct ConnectionKeys {
     pub remote: Option<Remote>,
     protocol: Protocol,
     isolation: Isolation,
+    client_capabilities: Option<Json>,
 }
 
 /// The keys that apply only to an entry with a `command`.
@@ -288,6 +196,12 @@ impl ConnectionKeys {
             protocol: keys
                 .get("protocol", "Pins the server's era. Default: auto.")
                 .unwrap_or_default(),
+            client_capabilities: keys
+                .get::<Capabilities>(
+                    "clientCapabilities",
+                    "What a shared session declares. Default: elicitation, sampling and Apps.",
+                )
+                .map(|capabilities| capabilities.0),
             isolation: keys
                 .get(
                     "isolation",
@@ -339,6 +253,7 @@ impl ConnectionKeys {
             endpoint,
             protocol: self.protocol,
             isolation: self.isolation,
+            client_capabilities: self.client_capabilities,
         })
     }
 }

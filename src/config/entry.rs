@@ -53,7 +53,7 @@ impl ServerConfig {
         }
         let status = match (joined_errors(context), connection) {
             (Some(errors), _) => EntryStatus::Broken(errors),
-            (None, Ok(connection)) if enabled => EntryStatus::Enabled(connection),
+            (None, Ok(connection)) if enabled => EntryStatus::Enabled(Box::new(connection)),
             (None, _) => EntryStatus::Disabled,
         };
         let prefix = match prefix {

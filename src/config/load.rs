@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use serde_json::json;
 
-use super::dialect::{self, Dialect};
+use super::SECTION;
+use super::dialect::{self, Dialect, File};
 use super::node::{Entry, Node, Value, normalize_key};
 use super::problem::Problem;
 use super::reader::{Context, Setting};
 use super::server::Draft;
-use super::settings::SECTION;
 use super::variables::{Mode, Variables, own_path};
 use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
 
@@ -75,7 +75,11 @@ impl Config {
         let settings = read_settings(&root, &mut context);
         let (section, entries) = dialect::find_servers(&root, &mut context);
         misplaced::report(&root, &entries, &mut context);
-        let dialect = Dialect::detect(&absolute, section, &entries);
+        let file = File {
+            path: &absolute,
+            root: &root,
+        };
+        let dialect = Dialect::detect(file, section, &entries);
         let mut problems = std::mem::take(&mut context.problems);
         // An error so far concerns the whole file. Later errors each affect only one server.
         let is_usable = !problems.iter().any(|problem| problem.is_error);
@@ -88,8 +92,7 @@ impl Config {
         let servers = read_servers(
             &entries,
             dialect,
-            &root,
-            &absolute,
+            file,
             &settings,
             &mut context,
             &mut problems,
@@ -129,8 +132,7 @@ impl Config {
 fn read_servers(
     entries: &[Entry],
     dialect: Dialect,
-    root: &Node,
-    config_path: &Path,
+    file: File,
     settings: &Settings,
     context: &mut Context,
     problems: &mut Vec<Problem>,
@@ -148,9 +150,9 @@ fn read_servers(
                     "another server has this name; rename one of them",
                 );
             }
-            let native = dialect.translate(entry, root, context)?;
+            let native = dialect.translate(entry, file, context)?;
             let server = ServerConfig::read(&native, Origin::File, settings, context);
-            if starts_proxy_on(&server, config_path) {
+            if starts_proxy_on(&server, file.path) {
                 context.warn(
                     entry.at,
                     "skipped, because it would start this proxy on this same file",

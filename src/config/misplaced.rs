@@ -3,9 +3,9 @@
 
 use serde_json::Value as Schema;
 
+use super::SECTION;
 use super::node::{Entry, Node, Value};
 use super::reader::{Context, Setting, closest};
-use super::settings::SECTION;
 use super::{Settings, dialect};
 
 /// Settings that restrict access. Misplacing one is an error rather than a warning.

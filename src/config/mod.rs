@@ -14,6 +14,7 @@ mod invalid;
 mod load;
 mod misplaced;
 mod node;
+mod oauth;
 mod problem;
 mod profile;
 mod reader;
@@ -29,11 +30,12 @@ mod variables;
 
 pub use auth::{Auth, Jwt};
 pub use connection::{
-    ConnectionConfig, Endpoint, Grant, Isolation, OAuth, Program, Protocol, Remote, RemoteKind,
+    ConnectionConfig, Endpoint, Isolation, Program, Protocol, Remote, RemoteKind,
 };
 pub use hook::{Hook, OnError};
 pub use invalid::InvalidValue;
 pub use load::{ApiEntryError, Config, ConfigError, native_key, schema};
+pub use oauth::{AuthMethod, Grant, OAuth, Resource};
 pub use profile::{Profile, RateLimit};
 pub use reader::closest;
 pub use secret::{Redactor, Secret};
@@ -41,6 +43,9 @@ pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Settings};
 pub use sources::Sources;
 pub use values::{Globs, NamedHeader, parse_address};
+
+/// The top-level key of the proxy's own settings.
+const SECTION: &str = "sidecar";
 
 /// The profile, user and thread of a caller that names none.
 pub const DEFAULT: &str = "default";

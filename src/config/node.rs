@@ -108,6 +108,18 @@ impl Node {
         path.iter().try_fold(self, |node, key| node.get(key))
     }
 
+    pub fn to_json(&self) -> serde_json::Value {
+        let member = |entry: &Entry| (entry.key.clone(), entry.node.to_json());
+        match &self.value {
+            Value::Null => serde_json::Value::Null,
+            Value::Bool(flag) => (*flag).into(),
+            Value::Number(number) => number.parse().unwrap_or_default(),
+            Value::Text(text) => text.as_str().into(),
+            Value::List(items) => items.iter().map(Self::to_json).collect(),
+            Value::Table(entries) => entries.iter().map(member).collect(),
+        }
+    }
+
     /// The name of the value's type, for error messages.
     pub fn kind(&self) -> &'static str {
         match self.value {

@@ -53,7 +53,7 @@ pub enum Origin {
 
 /// Whether an entry can be used, and if so, how to connect to its server.
 pub enum EntryStatus {
-    Enabled(ConnectionConfig),
+    Enabled(Box<ConnectionConfig>),
     Disabled,
     /// The entry is invalid, for these reasons.
     Broken(String),

@@ -13,7 +13,6 @@ use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Pairs, setting};
 use super::{Auth, DEFAULT, Globs, Hook, Profile};
 
-pub(super) const SECTION: &str = "sidecar";
 const MIB: usize = 1 << 20;
 const MAX_WORKERS: usize = 256;
 const TOOL_NAME_LENGTHS: RangeInclusive<usize> = 16..=64;

@@ -123,7 +123,7 @@ fn every_dialect_keeps_its_meaning() {
         ("zed/settings.json", "old: run|--fast A=1 call=90s"),
         (
             "opencode/opencode.json",
-            "git: run|--fast A=mcp-sidecar deny=push deny=*_drop deny=drop connect=5s; api: URL allow=read deny=*_drop deny=drop",
+            "git: run|--fast A=mcp-sidecar deny=push deny=*_drop deny=drop connect=5s call=5s; api: URL allow=read deny=*_drop deny=drop",
         ),
         (
             "codex/config.toml",
@@ -539,7 +539,7 @@ fn restrictions_outside_an_entry_hold_too() {
         ),
         (
             r#"{"mcpServers": {"s": {"command": "c"}}, "tools": {"exclude": ["s__a", "b"]}}"#,
-            "s: c deny=a deny=b",
+            "s: c deny=a deny=s__a deny=b",
         ),
         (
             r#"{"servers": {"s": {"comand": "c"}}}"#,

@@ -55,7 +55,11 @@ impl Frontend {
     ) -> Result<TransportInfo, Box<Response>> {
         let settings = self.relay.settings();
         let name = profile.unwrap_or(DEFAULT);
-        let credential = self.authenticator.identify(&settings.auth, &headers).await;
+        let paths = || resource_paths(path, name);
+        let credential = self
+            .authenticator
+            .identify(&settings.auth, &headers, paths)
+            .await;
         let credential = credential.map_err(|why| self.challenge(&headers, path, &why))?;
         let refuse =
             |status, text| Box::new(self.refuse(Refusal::new(status, Rejection::Forbidden, text)));
@@ -119,6 +123,16 @@ impl Frontend {
             metadata["authorization_servers"] = json!([jwt.issuer]);
         }
         server::with_body(StatusCode::OK, headers::JSON, metadata.to_string())
+    }
+}
+
+/// The paths that a client may have asked for a token for. A client of HTTP+SSE sends its messages
+/// with the token for its stream.
+fn resource_paths(path: &str, profile: &str) -> Vec<String> {
+    match path.starts_with("/messages") {
+        true if profile == DEFAULT => vec![format!("/sse/{DEFAULT}"), "/sse".into()],
+        true => vec![format!("/sse/{profile}")],
+        false => vec![path.into()],
     }
 }
 

@@ -49,6 +49,7 @@ impl Frontend {
         transport: &TransportInfo,
         mut body: Body,
     ) -> Result<Frame, Refusal> {
+        self.check_declared_length(&body)?;
         let memory = &self.services.memory;
         let reservation = if body.is_small() {
             memory.budget.reserve(Priority::Request)
@@ -87,6 +88,26 @@ impl Frontend {
             ));
         }
         Ok(frame)
+    }
+
+    /// A body that is only somewhat too large is read, so that its refusal can name its request.
+    fn check_declared_length(&self, body: &Body) -> Result<(), Refusal> {
+        const FAR_PAST: u64 = 4;
+
+        if body.is_small() {
+            return Ok(());
+        }
+        let limit = self.relay.settings().max_message_bytes;
+        let declared = body.0.as_ref().map_or(0, |body| body.size_hint().lower());
+        if declared / FAR_PAST <= limit as u64 {
+            return Ok(());
+        }
+        let text = format!("The message is {}.", LimitExceeded::Message(limit));
+        Err(Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            Rejection::TooLarge,
+            text,
+        ))
     }
 }
 

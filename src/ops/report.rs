@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use crate::catalog::{LeftOut, Route, Server, ServerState, View};
+use crate::catalog::{LeftOut, Mended, Route, Server, ServerState, View};
 use crate::config::{Endpoint, Origin, Summary};
 use crate::pool::{Scope, SessionInfo, Upstream};
 use crate::wire::{Era, Json};
@@ -33,6 +33,7 @@ pub struct ServerReport {
     pub retry_after_ms: Option<u128>,
     pub stderr: Vec<String>,
     pub left_out: Vec<LeftOut>,
+    pub mended: Vec<Mended>,
     pub awaiting_approval: Vec<String>,
     /// For a server added through the admin API, the keys of its entry that can't hold a secret.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -89,6 +90,7 @@ impl ServerReport {
                 .map(|upstream| upstream.connector.stderr.lines())
                 .unwrap_or_default(),
             left_out,
+            mended: server.offer.mended.clone(),
             awaiting_approval: server
                 .changes()
                 .into_iter()

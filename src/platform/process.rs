@@ -54,7 +54,7 @@ pub struct Process {
     group: Option<Pid>,
 }
 
-/// Starts a program in a process group of its own. On Linux it also dies if the proxy is killed.
+/// Starts a program in a session and process group of its own. On Linux it also dies if the proxy is killed.
 ///
 /// The kernel sends that signal when the spawning *thread* ends. So only the `Launcher`, whose
 /// thread lasts, calls this.
@@ -67,13 +67,11 @@ pub(super) fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
         .stdin(Stdio::piped())
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
-        .process_group(0)
         .kill_on_drop(true);
     if let Some(cwd) = &spec.cwd {
         command.current_dir(cwd);
     }
-    #[cfg(target_os = "linux")]
-    die_with_proxy(&mut command);
+    detach(&mut command);
 
     let mut child = command.spawn()?;
     let missing = io::ErrorKind::BrokenPipe;
@@ -87,10 +85,12 @@ pub(super) fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
     Ok((Process { child, group }, pipes))
 }
 
-#[cfg(target_os = "linux")]
-fn die_with_proxy(command: &mut Command) {
+/// In a mere group of its own, a child that touches the proxy's terminal is stopped, as `bash -i` is.
+fn detach(command: &mut Command) {
     let proxy = process::getpid();
-    let request_signal = move || {
+    let before_exec = move || {
+        process::setsid()?;
+        #[cfg(target_os = "linux")]
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         // The proxy may have died before the request took effect.
         if process::getppid() == Some(proxy) {
@@ -99,11 +99,11 @@ fn die_with_proxy(command: &mut Command) {
             Err(io::ErrorKind::Interrupted.into())
         }
     };
-    // SAFETY: between fork and exec the closure makes two system calls, and it neither allocates
+    // SAFETY: between fork and exec the closure only makes system calls, and it neither allocates
     // nor locks.
     #[allow(unsafe_code)]
     unsafe {
-        command.pre_exec(request_signal)
+        command.pre_exec(before_exec)
     };
 }
 

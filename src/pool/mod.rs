@@ -17,6 +17,7 @@ mod pause;
 mod queue;
 mod scope;
 mod session;
+mod sole_client;
 mod starts;
 mod table;
 #[cfg(test)]
@@ -40,6 +41,7 @@ pub use self::pause::{Pass, PauseGate};
 pub use self::scope::{Scope, SessionKey};
 use self::session::Session;
 pub use self::session::{SessionId, SessionInfo};
+pub use self::sole_client::SoleClient;
 use self::starts::StartGate;
 use self::table::{Checkout, Table};
 pub use self::upstream::{SessionEvent, Upstream, UpstreamEvent, UpstreamInputs};

@@ -6,6 +6,7 @@ use std::sync::{Arc, LazyLock};
 use crate::backend::ForwardedHeaders;
 use crate::caller::{CallerId, Owner};
 use crate::config::{DEFAULT, Isolation};
+use crate::wire::Json;
 
 /// The parts of a caller's identity that separate its sessions from other callers' sessions. A part
 /// is `None` if its name is `default` or if the server's `isolation` ignores it.
@@ -72,6 +73,8 @@ pub struct SessionKey {
     /// Set for a server that answers only to a caller's own credentials, so that nobody else gets
     /// this session.
     pub credentials: ForwardedHeaders,
+    /// What the client has declared, if the scope is one client's.
+    pub capabilities: Option<Json>,
 }
 
 impl SessionKey {

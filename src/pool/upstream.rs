@@ -17,7 +17,8 @@ use tokio_util::sync::CancellationToken;
 use super::change_throttle::ChangeThrottle;
 use super::health::{Blame, Health};
 use super::{
-    CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, workspace,
+    CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient,
+    workspace,
 };
 use crate::backend::{
     self, ConnectOptions, Connector, ForwardedHeaders, ServerConnection, ServerMessage, Workspace,
@@ -27,7 +28,7 @@ use crate::clock;
 use crate::config::{ConnectionConfig, Endpoint, Isolation, ServerConfig};
 use crate::services::Services;
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
-use crate::wire::{Era, Failure, FailureCode, ListKind, Object};
+use crate::wire::{Era, Failure, FailureCode, Json, ListKind, Object};
 
 /// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
@@ -52,8 +53,7 @@ pub enum UpstreamEvent {
 pub struct UpstreamInputs {
     pub services: Arc<Services>,
     pub session_events: mpsc::Sender<SessionEvent>,
-    /// Whether the proxy has just one client, which then owns every session.
-    pub has_sole_client: bool,
+    pub sole_client: Option<Arc<SoleClient>>,
 }
 
 pub struct Upstream {
@@ -148,11 +148,13 @@ impl Upstream {
         &self,
         caller: &CallerId,
         era: Era,
+        capabilities: &Json,
         credentials: ForwardedHeaders,
     ) -> SessionKey {
         let scope = Scope::of(caller, self.connector.connection.isolation);
         SessionKey {
             upstream: self.id,
+            capabilities: scope.client.map(|_| capabilities.clone()),
             scope,
             is_for_legacy: era == Era::Legacy && self.connector.may_speak_both(),
             credentials,
@@ -175,6 +177,7 @@ impl Upstream {
     async fn open(
         self: &Arc<Self>,
         slot: &KeySlot,
+        owner_capabilities: Option<Json>,
         timeout: Duration,
     ) -> Result<ServerConnection, Failure> {
         let key = slot.get();
@@ -192,8 +195,7 @@ impl Upstream {
         let throttle = ChangeThrottle::new();
         let options = ConnectOptions {
             prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
-            has_owner: self.inputs.has_sole_client
-                || key.is_some_and(|key| key.scope.client.is_some()),
+            owner_capabilities,
             serves_lists: key.is_some_and(SessionKey::is_public),
             credentials: key.map(|key| key.credentials.clone()).unwrap_or_default(),
             workspace,
@@ -337,9 +339,13 @@ impl Dial for Upstream {
     }
 
     async fn dial(self: Arc<Self>, slot: KeySlot) -> Result<ServerConnection, Failure> {
+        let owner_capabilities = match &self.inputs.sole_client {
+            Some(client) => client.capabilities().await,
+            None => slot.get().and_then(|key| key.capabilities.clone()),
+        };
         let began = Instant::now();
         let timeout = self.limits().connect_timeout;
-        let opened = clock::timeout(timeout, self.open(&slot, timeout)).await;
+        let opened = clock::timeout(timeout, self.open(&slot, owner_capabilities, timeout)).await;
         let opened = opened.unwrap_or_else(|_| {
             self.metrics.timed_out(Phase::Connect);
             let timeout = humantime::format_duration(timeout);

@@ -3,11 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::time::{Instant, timeout_at};
+
 use super::Relay;
 use super::client::{Caller, Outbox};
+use crate::backend::{ServerMessage, ServerRequest};
 use crate::catalog::View;
 use crate::telemetry::traces::Span;
-use crate::wire::{Json, ListKind, Method, Object, meta, same_key};
+use crate::wire::{Json, ListKind, Method, Object, Reply, meta, same_key};
 
 pub struct RequestContext {
     pub relay: Arc<Relay>,
@@ -34,18 +37,48 @@ impl RequestContext {
         self.shared_view()
     }
 
+    /// Like `discovered_view`, but `budget` counts from each server's start. So a client's
+    /// handshake and lists together wait no longer than that.
+    pub async fn view_within(&self, budget: Duration) -> Arc<View> {
+        for server in &self.shared_view().servers {
+            server.first_listing_within(budget).await;
+        }
+        self.shared_view()
+    }
+
     /// The shared view, with the caller's private lists where they bear on `kind`.
     pub async fn private_view(&self, kind: ListKind) -> Arc<View> {
-        let requester = self.caller.as_list_requester();
+        let requester = self.caller.as_requester();
         self.relay.catalog.view_for(requester, kind).await
     }
 
     /// The view to answer a list or a search from. Old lists are refreshed in the background.
-    pub async fn view_for_listing(&self, kind: ListKind) -> Arc<View> {
-        for server in &self.discovered_view(Duration::MAX).await.servers {
+    pub async fn view_for_listing(&self, kind: ListKind, budget: Option<Duration>) -> Arc<View> {
+        let began = Instant::now();
+        let shared = match budget {
+            Some(budget) => self.view_within(budget).await,
+            None => self.discovered_view(Duration::MAX).await,
+        };
+        for server in &shared.servers {
             server.refresh_if_stale();
         }
-        self.private_view(kind).await
+        let private = self.private_view(kind);
+        match budget {
+            Some(budget) => timeout_at(began + budget, private).await.unwrap_or(shared),
+            None => private.await,
+        }
+    }
+
+    /// Puts a server request to the client, as part of this request.
+    pub async fn ask_client(&self, method: Method, params: Object) -> Reply {
+        let services = &self.relay.services;
+        let (server_request, answer) = ServerRequest::open(method, params, &services.draining);
+        if let Some(message) = server_request.map(ServerMessage::Request)
+            && let Some(message) = message.count_against(&self.caller.id.owner(), &services.memory)
+        {
+            self.outbox.send(message).await;
+        }
+        answer.await
     }
 
     /// Makes `_meta` fit to be sent to a server.

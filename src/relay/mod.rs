@@ -43,12 +43,12 @@ use self::rewrite::{SeenLinks, TaskIds};
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
-use crate::pool::{Pool, SessionEvent, SessionKey};
+use crate::pool::{Pool, SessionEvent, SessionKey, SoleClient};
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::Eviction;
 use crate::telemetry::traces::Tracer;
-use crate::wire::{Era, ListKind, Method, Object, Request};
+use crate::wire::{ListKind, Method, Object, Request};
 
 /// How many changes of private lists a listening client may fall behind by.
 const PRIVATE_CHANGES_QUEUE: usize = 256;
@@ -59,6 +59,7 @@ pub struct RelayInputs {
     pub pool: Arc<Pool>,
     pub session_events: mpsc::Receiver<SessionEvent>,
     pub tracer: Option<Arc<Tracer>>,
+    pub sole_client: Option<Arc<SoleClient>>,
     /// Signs session ids, task ids and the state of held calls.
     pub signing_key: [u8; 32],
 }
@@ -87,7 +88,7 @@ impl Relay {
         let sealer = Arc::new(RequestStateCodec::new_unchecked(inputs.signing_key));
         let clients = Arc::new(ClientRegistry::new(sealer.clone()));
         let relay = Arc::new(Self {
-            identifier: Identifier::new(clients.clone()),
+            identifier: Identifier::new(clients.clone(), inputs.sole_client),
             clients,
             audit: ArcSwapOption::empty(),
             work: TaskTracker::new(),
@@ -129,10 +130,7 @@ impl Relay {
                     client.cancel(&id);
                 }
             }
-            // A session may have opened before its owner had declared roots.
-            (Method::RootsChanged | Method::Initialized, Some(client)) if client.has_roots() => {
-                self.announce_roots(client);
-            }
+            (Method::RootsChanged, Some(client)) => self.announce_roots(client),
             _ => {}
         }
     }
@@ -144,10 +142,9 @@ impl Relay {
                 .scope
                 .and_then(|scope| self.clients.find(scope.client));
             if let Some(connection) = &session.connection
-                && connection.era() == Era::Legacy
                 && owner.is_some_and(|owner| Arc::ptr_eq(&owner, client))
             {
-                connection.notify(Method::RootsChanged);
+                connection.announce_roots(None);
             }
         }
     }

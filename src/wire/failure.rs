@@ -3,6 +3,7 @@
 
 use std::time::Duration;
 
+use http::StatusCode;
 use rmcp::model::{CallToolResult, ContentBlock, ErrorData};
 use serde::Serialize;
 use strum::IntoStaticStr;
@@ -46,6 +47,8 @@ pub struct Failure {
     /// Whether the proxy may itself offer the request to a new session. That takes proof that the
     /// request did not run, and that only the session was at fault.
     pub may_resend: bool,
+    /// The error status with which a remote server answered, if it did.
+    pub http_status: Option<StatusCode>,
 }
 
 /// The machine-readable form of a failure, which is included in the reply.
@@ -74,6 +77,7 @@ impl Failure {
             cause: cause.into(),
             retry_after: None,
             may_resend: false,
+            http_status: None,
         }
     }
 

@@ -113,7 +113,17 @@ impl Collector {
     }
 }
 
-/// The top level of an oversized message, with its nested objects and arrays emptied.
+/// Returns the top level of a JSON object, even if what is nested in it is invalid or cut off.
+pub fn outline(text: &[u8]) -> Vec<u8> {
+    let mut outline = Outline::default();
+    outline.skim(text);
+    outline
+        .kept
+        .extend(std::iter::repeat_n(b'}', outline.depth.min(2)));
+    outline.kept
+}
+
+/// The top level of a message, with its nested objects and arrays emptied.
 #[derive(Debug, Default)]
 struct Outline {
     kept: Vec<u8>,

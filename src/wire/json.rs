@@ -77,6 +77,14 @@ impl Json {
         self.0.trim_matches('"').parse().ok()
     }
 
+    pub fn is_string(&self) -> bool {
+        self.0.starts_with('"')
+    }
+
+    pub fn is_array(&self) -> bool {
+        self.0.starts_with('[')
+    }
+
     pub fn is_object(&self) -> bool {
         self.0.starts_with('{')
     }

@@ -78,6 +78,13 @@ pub enum Malformed {
 }
 
 impl Malformed {
+    pub fn reason(&self) -> String {
+        match self {
+            Self::Syntax(error) => error.to_string(),
+            Self::Request { reason, .. } | Self::Response { reason, .. } => (*reason).into(),
+        }
+    }
+
     /// Builds the error response that tells the sender what was wrong.
     pub fn response(&self) -> Message {
         let (id, code) = match self {

@@ -85,8 +85,12 @@ pub fn can_answer(capabilities: &Json, method: &Method, params: &Object) -> bool
     }
 }
 
-/// Returns the capabilities that a legacy client declared, without those that can't be served to
-/// the client in the modern era or that don't concern the proxy.
+pub fn has_roots(capabilities: &Json) -> bool {
+    can_answer(capabilities, &Method::ListRoots, &Object::default())
+}
+
+/// Returns the capabilities that a client declared, without those that can't be served
+/// across eras or that don't concern the proxy.
 pub fn portable_capabilities(mut declared: Object) -> Json {
     declared.retain(|key| ["elicitation", "sampling", "roots", "extensions"].contains(&key));
     if let Some(extensions) = declared.object_mut("extensions") {

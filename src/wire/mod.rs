@@ -25,7 +25,7 @@ pub use budget::{
 pub use era::{Era, Revision};
 pub use error::{PeerError, RpcError};
 pub use failure::{Failure, FailureCode, Outcome};
-pub use frame::{Collector, Frame, Oversized};
+pub use frame::{Collector, Frame, Oversized, outline};
 pub use json::Json;
 pub use lines::LineDecoder;
 pub use message::{Framing, Malformed, Message, Reply, Request};

@@ -212,6 +212,17 @@ impl Object {
         is_edited
     }
 
+    /// Replaces each value with what `edit` makes of it, and removes the member if that is `None`.
+    pub fn filter_map(&mut self, mut edit: impl FnMut(&str, Json) -> Option<Json>) {
+        self.members.retain_mut(|member| {
+            let Some(value) = edit(&member.key, member.value.to_json()) else {
+                return false;
+            };
+            member.value = value.into();
+            true
+        });
+    }
+
     /// Calls `edit` on each object in the array under `key`. An edit is kept only if `edit` returns
     /// true.
     pub fn edit_each(&mut self, key: &'static str, mut edit: impl FnMut(&mut Object) -> bool) {

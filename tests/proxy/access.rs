@@ -123,7 +123,7 @@ async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
         (200, json!({"keys": [{"kty": "unheard-of"}, key]}))
     });
     let issuer = issuer.await;
-    let jwt = json!({"issuer": issuer, "audience": "proxy", "jwksUrl": issuer, "userClaim": "email", "profilesClaim": "access.roles"});
+    let jwt = json!({"issuer": issuer, "audience": ["proxy", "https://mcp.test/mcp"], "jwksUrl": issuer, "userClaim": "email", "profilesClaim": "access.roles"});
     let proxy = rig
         .serve(
             json!({"s": rig.puppet(json!({})).await.entry()}),
@@ -156,6 +156,8 @@ async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
     for changes in [
         json!({"iss": "x"}),
         json!({"aud": "x"}),
+        json!({"aud": "https://mcp.test/mcp/default"}),
+        json!({"aud": proxy.url}),
         json!({"exp": 1}),
         json!({"exp": null}),
         json!({"email": null}),
@@ -166,6 +168,8 @@ async fn jwts_are_checked_against_cached_keys_that_follow_a_rotation() {
         status(signed(&old, "old", json!({"access": {}}))).await,
         403
     );
+    let for_profile = signed(&old, "old", json!({"aud": "https://mcp.test/mcp/default"}));
+    assert_eq!(status(for_profile.profile("default")).await, 200);
     assert_eq!(published.lock().1, 1);
     assert_eq!(status(signed(&new, "old", json!({}))).await, 401);
     published.lock().0 = public(&new, "new");

@@ -122,28 +122,28 @@ async fn a_pause_waits_for_calls_and_holds_new_ones_across_a_change_of_entry() {
         let waiting = proxy.client().start_call("s__t", json!({}));
         proxy.until_metric("queue_length", 1.0).await;
         old.open("go");
-        waiting
+        waiting.await.unwrap()
     };
-    let pause = async {
+    let operator = async {
         assert_eq!(
             proxy.admin("POST", "/servers/s/pause", Value::Null).await.0,
             200
         );
         assert_eq!(proxy.metric("tool_calls_total", "").await, 1.0);
-    };
-    let (waiting, ()) = tokio::join!(meanwhile, pause);
-    assert_eq!(running.await.unwrap().seen()["server"], "old");
+        assert_eq!(running.await.unwrap().seen()["server"], "old");
 
-    rig.configure(json!({"s": new.entry()}), json!({}));
-    proxy.reload().await;
-    assert_eq!(
-        proxy
-            .admin("POST", "/servers/s/resume", Value::Null)
-            .await
-            .0,
-        200
-    );
-    assert_eq!(waiting.await.unwrap().seen()["server"], "new");
+        rig.configure(json!({"s": new.entry()}), json!({}));
+        proxy.reload().await;
+        assert_eq!(
+            proxy
+                .admin("POST", "/servers/s/resume", Value::Null)
+                .await
+                .0,
+            200
+        );
+    };
+    let (waited, ()) = tokio::join!(meanwhile, operator);
+    assert_eq!(waited.seen()["server"], "new");
 }
 
 #[tokio::test]

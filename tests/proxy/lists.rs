@@ -40,7 +40,7 @@ async fn every_client_reaches_every_kind_of_server() {
 #[tokio::test]
 async fn names_are_safe_stable_and_routed_by_table() {
     let (rig, long) = (Rig::new(), "x".repeat(70));
-    let malformed = json!({"name": "bad", "description": null, "inputSchema": {"type": "object"}});
+    let malformed = json!({"name": "bad", "inputSchema": null});
     let first = rig
         .puppet(
             json!({"name": "first", "tools": ["a.b", "a_b", "c.d", long, "b__c", "a_b", "a b", "x/y", malformed, 7]}),

@@ -1,5 +1,6 @@
 //! Remote servers: Streamable HTTP in both eras, and the older HTTP+SSE.
 
+mod cookies;
 mod lost_session;
 mod request;
 mod session;
@@ -8,7 +9,7 @@ mod streams;
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Method};
+use http::{HeaderMap, Method, StatusCode};
 
 use self::request::HttpRequest;
 pub use self::session::{Http, Variant};
@@ -55,12 +56,14 @@ async fn post(
         headers,
         slot: Some(slot),
     };
+    let is_handshake = !channel.is_established();
     let (response, redirected_to) = request::send(channel, http, http_request).await?;
     let status = response.status;
     if !status.is_success() {
         return Box::pin(status::interpret(channel, http, response, request)).await;
     }
-    if let Some(redirected_to) = redirected_to {
+    // A later redirect may be about its own call only.
+    if is_handshake && let Some(redirected_to) = redirected_to {
         http.endpoint.get_or_init(|| redirected_to);
     }
     http.remember_session_id(&response.headers);
@@ -76,9 +79,14 @@ async fn post(
     let body = body.map_err(|error| Failure::disconnected(Outcome::Unknown, error.to_string()))?;
     let body = body.map_err(Failure::too_large)?;
     channel.receive(Frame::Whole(body), Some(id)).await;
-    if channel.router.is_waiting(id) {
-        let cause = format!("it answered {status} with no JSON-RPC reply");
-        return Err(Failure::disconnected(Outcome::Unknown, cause));
+    if !channel.router.is_waiting(id) {
+        return Ok(());
     }
-    Ok(())
+
+    // Some servers accept a request, and send its reply on the standing stream.
+    if status == StatusCode::ACCEPTED && http.has_standing_stream() && !is_handshake {
+        Box::pin(http.stream_gone.cancelled()).await;
+    }
+    let cause = format!("it answered {status} with no JSON-RPC reply");
+    Err(Failure::disconnected(Outcome::Unknown, cause))
 }

@@ -5,6 +5,7 @@ use http::header::{AUTHORIZATION, LOCATION};
 use http::{HeaderMap, Method, StatusCode};
 
 use super::Http;
+use super::cookies::Jar;
 use super::session;
 use crate::backend::channel::Channel;
 use crate::http::client::{HttpError, Response, Target};
@@ -49,6 +50,11 @@ pub async fn send(
     } else {
         None
     };
+    let jar = if channel.is_established() {
+        Jar::Caller(extra)
+    } else {
+        Jar::Handshake
+    };
     let mut redirected_to: Option<Box<Target>> = None;
     let mut redirects = 0;
     loop {
@@ -57,14 +63,15 @@ pub async fn send(
         if let Some(bearer) = &bearer {
             headers.append(AUTHORIZATION, bearer.clone());
         }
+        http.cookies.add_to_request(jar, &target.url, &mut headers);
         let response = target
             .send(method.clone(), headers, slot)
             .await
             .map_err(|error| transport_failure(channel, &error, slot))?;
-        let is_redirect = matches!(
-            response.status,
-            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT
-        );
+        http.cookies
+            .take_from_response(jar, &target.url, &response.headers);
+
+        let is_redirect = is_redirect(&method, response.status);
         if !is_redirect && response.status != StatusCode::UNAUTHORIZED {
             return Ok((response, redirected_to));
         }
@@ -87,6 +94,17 @@ pub async fn send(
         if bearer.is_none() {
             return Ok((response, redirected_to));
         }
+    }
+}
+
+/// Whether the request is to be repeated elsewhere. A 301, 302 or 303 may follow the work of a POST.
+fn is_redirect(method: &Method, status: StatusCode) -> bool {
+    match status {
+        StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT => true,
+        StatusCode::MOVED_PERMANENTLY | StatusCode::FOUND | StatusCode::SEE_OTHER => {
+            method == Method::GET
+        }
+        _ => false,
     }
 }
 

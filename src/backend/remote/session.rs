@@ -4,8 +4,10 @@ use std::sync::{Arc, OnceLock};
 
 use http::header::{ACCEPT, CONTENT_TYPE};
 use http::{HeaderMap, HeaderValue, Method};
+use tokio_util::sync::CancellationToken;
 use url::Url;
 
+use super::cookies::Cookies;
 use crate::backend::{ConnectOptions, Connector};
 use crate::config::Remote;
 use crate::http::client::Target;
@@ -25,12 +27,15 @@ pub enum Variant {
 pub struct Http {
     pub(super) variant: Variant,
     pub(super) target: Target,
-    /// Where POSTs go, if an `endpoint` event or a redirect has said so.
+    /// Where POSTs go, if an `endpoint` event or a redirect of the handshake has said so.
     pub(super) endpoint: OnceLock<Box<Target>>,
     /// The configured headers, and the credentials of a session that belongs to one caller.
     pub(super) fixed_headers: HeaderMap,
     pub(super) session_id: OnceLock<HeaderValue>,
     pub revision: OnceLock<Revision>,
+    pub(super) cookies: Cookies,
+    /// Cancelled when there is no standing stream, and there will be none.
+    pub(super) stream_gone: CancellationToken,
 }
 
 impl Http {
@@ -57,6 +62,8 @@ impl Http {
             endpoint: OnceLock::new(),
             fixed_headers,
             session_id: OnceLock::new(),
+            cookies: Cookies::default(),
+            stream_gone: CancellationToken::new(),
             revision,
         }))
     }

@@ -1,9 +1,9 @@
 //! What an HTTP error status says about whether a request ran.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use http::StatusCode;
-use http::header::{RETRY_AFTER, WWW_AUTHENTICATE};
+use http::header::{DATE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::{HeaderMap, StatusCode};
 
 use super::lost_session::{self, Evidence, is_transport_error};
 use super::{Http, Variant};
@@ -42,7 +42,7 @@ pub async fn interpret(
 ) -> Result<(), Failure> {
     let status = response.status;
     let challenge = response.headers.get(WWW_AUTHENTICATE).cloned();
-    let retry_after = retry_after(&response);
+    let retry_after = retry_after(&response.headers).unwrap_or(DEFAULT_RETRY_AFTER);
     // A body that is unreadable or too large counts as empty.
     let body = response
         .read(channel.reserve())
@@ -91,26 +91,23 @@ pub async fn interpret(
         channel.router.finish(&id, Ok(reply));
         return Ok(());
     }
-    Err(status_failure(
-        channel,
-        http,
-        status,
-        evidence,
-        stray,
-        retry_after,
-    ))
+    let failure = status_failure(channel, http, status, evidence, stray, retry_after);
+    Err(Failure {
+        http_status: Some(status),
+        ..failure
+    })
 }
 
-/// Reads a `Retry-After` header that is given in seconds.
-fn retry_after(response: &Response) -> Duration {
-    let seconds = response
-        .headers
-        .get(RETRY_AFTER)
-        .and_then(|value| value.to_str().ok()?.parse::<u32>().ok());
-    match seconds {
-        Some(seconds) => Duration::from_secs(seconds.into()),
-        None => DEFAULT_RETRY_AFTER,
+/// Reads a `Retry-After` header, which gives seconds or a date.
+fn retry_after(headers: &HeaderMap) -> Option<Duration> {
+    let text = |name| headers.get(name)?.to_str().ok();
+    let date = |name| httpdate::parse_http_date(text(name)?).ok();
+    if let Ok(seconds) = text(RETRY_AFTER)?.parse::<u32>() {
+        return Some(Duration::from_secs(seconds.into()));
     }
+    // The server's own clock is the one that its date is meant by.
+    let now = date(DATE).unwrap_or_else(SystemTime::now);
+    Some(date(RETRY_AFTER)?.duration_since(now).unwrap_or_default())
 }
 
 /// Returns the failure for an error status that came without a reply to the request. Marks the

@@ -172,6 +172,7 @@ pub async fn keep_session(
         if initialized.await.is_ok() {
             listen(&channel, &http, stream_tried).await;
         }
+        http.stream_gone.cancel();
         std::future::pending::<()>().await;
     };
     channel.closing.run_until_cancelled(Box::pin(keep)).await;

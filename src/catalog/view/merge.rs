@@ -75,13 +75,15 @@ impl View {
             let Some(mut item) = self.with_free_name(kind, item, &mut section) else {
                 continue;
             };
-            if kind == ListKind::Tools
-                && let Some(definition) = self.add_app(&mut section, &item.definition)
-            {
-                item = Arc::new(Item {
-                    definition,
-                    ..Item::clone(&item)
-                });
+            if kind == ListKind::Tools {
+                for fit in [Self::add_app, Self::add_schema_ids] {
+                    if let Some(definition) = fit(self, &mut section, &item.definition) {
+                        item = Arc::new(Item {
+                            definition,
+                            ..Item::clone(&item)
+                        });
+                    }
+                }
             }
             let route = Route {
                 server: server.clone(),

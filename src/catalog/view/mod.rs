@@ -4,6 +4,7 @@
 mod merge;
 mod resources;
 mod route;
+mod schema_ids;
 mod section;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
+pub use self::resources::APP_SCHEME;
 pub use self::route::{CallTarget, Route};
 use self::section::Section;
 use super::offer::LeftOut;

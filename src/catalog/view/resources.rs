@@ -9,15 +9,22 @@ use super::section::Section;
 use crate::catalog::Server;
 use crate::wire::{Json, ListKind, meta};
 
-const ALIAS_SCHEME: &str = "mcp-sidecar://";
+const ALIAS_PREFIX: &str = "mcp-sidecar://";
+
+pub const APP_SCHEME: &str = "ui://";
+
+/// A host renders an MCP App only if its URI has that scheme, so its alias keeps it.
+const APP_ALIAS_PREFIX: &str = "ui://mcp-sidecar/";
 
 /// A URI that also names its server, for use when another server has the same URI.
 pub(super) fn alias(server: &str, uri: &str) -> String {
     const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
-    format!(
-        "{ALIAS_SCHEME}{}/{uri}",
-        utf8_percent_encode(server, ENCODED)
-    )
+    let prefix = if uri.starts_with(APP_SCHEME) {
+        APP_ALIAS_PREFIX
+    } else {
+        ALIAS_PREFIX
+    };
+    format!("{prefix}{}/{uri}", utf8_percent_encode(server, ENCODED))
 }
 
 impl View {
@@ -35,7 +42,8 @@ impl View {
             return Some((&section.server, uri));
         }
         if let Some((name, own_uri)) = uri
-            .strip_prefix(ALIAS_SCHEME)
+            .strip_prefix(ALIAS_PREFIX)
+            .or_else(|| uri.strip_prefix(APP_ALIAS_PREFIX))
             .and_then(|rest| rest.split_once('/'))
             && let Some(server) = self
                 .with_resources()
@@ -72,10 +80,10 @@ impl View {
         if !server.has_resources() || !definition.text().contains("resourceUri") {
             return None;
         }
-        section.refers_to_apps = true;
+        section.depends_on_others = true;
         let tool = definition.object()?;
         let metadata = tool.get(meta::META)?.splice_strings(|uri| {
-            if !uri.starts_with("ui://") {
+            if !uri.starts_with(APP_SCHEME) {
                 return None;
             }
             if self.locate(uri).is_none() {

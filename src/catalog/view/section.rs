@@ -9,6 +9,7 @@ use crate::catalog::Server;
 use crate::catalog::offer::{Item, LeftOut};
 use crate::catalog::search::Index;
 use crate::config::Globs;
+use crate::wire::Json;
 
 pub struct Section {
     pub server: Arc<Server>,
@@ -19,8 +20,11 @@ pub struct Section {
     pub contested: HashSet<String>,
     /// The URIs of the MCP App pages that are this server's, though no list has them.
     pub apps: HashSet<String>,
-    /// Whether a tool names an App's page, whose owner may change with any other server's lists.
-    pub refers_to_apps: bool,
+    /// The output schemas that have an `$id` in them, by each such id.
+    pub schema_ids: HashMap<String, Json>,
+    /// Whether a tool names an App's page or has such an id, so that any other server's lists may
+    /// bear on it.
+    pub depends_on_others: bool,
     /// Each name's position in `routes`. A hidden tool has none, but still holds its name.
     names: HashMap<String, Option<usize>>,
     /// What all of `names` start with. It rules most sections out without hashing.
@@ -37,7 +41,8 @@ impl Section {
             left_out: Vec::new(),
             contested: HashSet::new(),
             apps: HashSet::new(),
-            refers_to_apps: false,
+            schema_ids: HashMap::new(),
+            depends_on_others: false,
             names: HashMap::new(),
             common_prefix: String::new(),
             digest: OnceLock::new(),
@@ -88,7 +93,7 @@ impl Section {
     /// given up these names.
     pub fn is_affected_by(&self, names: &[String]) -> bool {
         let has_wanted = |name: &String| self.holds_name(name) || self.contested.contains(name);
-        self.refers_to_apps || names.iter().any(has_wanted)
+        self.depends_on_others || names.iter().any(has_wanted)
     }
 
     /// The names that this section holds and `other` doesn't.

@@ -1,6 +1,6 @@
 //! The keys that other clients use in a server entry, and the native keys that they become.
 
-use super::Dialect;
+use super::{Dialect, oauth};
 use crate::config::node::{Entry, Node, Value, normalize_key};
 use crate::config::reader::{Context, expected};
 
@@ -26,7 +26,7 @@ const RULES: &[(&str, Rule)] = &[
     ("transportType", Convert("type", transport)),
     ("command", Convert("command", command)),
     ("environment", Rename("env")),
-    ("env_vars", Rename("inheritEnv")),
+    ("env_vars", Convert("inheritEnv", inherited_variables)),
     ("url", Convert("url", url)),
     ("serverUrl", Rename("url")),
     ("httpUrl", Rename("url")),
@@ -39,29 +39,37 @@ const RULES: &[(&str, Rule)] = &[
         "bearer_token_env_var",
         Convert("headers", bearer_from_environment),
     ),
-    ("oauth", Convert("oauth", oauth)),
     ("disabled", Convert("enabled", disabled)),
     ("isActive", Rename("enabled")),
     ("tools", Convert("allowTools", tools)),
     ("includeTools", Rename("allowTools")),
-    ("enabled_tools", Rename("allowTools")),
+    ("enabled_tools", Convert("allowTools", enabled_tools)),
     ("excludeTools", Rename("denyTools")),
     ("disabledTools", Rename("denyTools")),
     ("tool_name_prefix", Rename("prefix")),
     ("timeout", Convert("callTimeout", timeout)),
     ("startup_timeout_sec", Rename("connectTimeout")),
+    (
+        "startup_timeout_ms",
+        Convert("connectTimeout", startup_millis),
+    ),
+    ("requestTimeout", Convert("callTimeout", request_millis)),
     ("session_init_timeout", Rename("connectTimeout")),
     ("tool_timeout_sec", Rename("callTimeout")),
     ("tool_call_timeout", Rename("callTimeout")),
-    // The next three keys only skip a client's confirmation prompts. They are not allow-lists.
+    // The next four keys only skip a client's confirmation prompts. They are not allow-lists.
     ("autoApprove", Ignore),
     ("alwaysAllow", Ignore),
     ("trust", Ignore),
+    ("default_tools_approval_mode", Ignore),
     ("comment", Ignore),
     ("description", Ignore),
     ("dev", Ignore),
     ("gallery", Ignore),
+    ("metadata", Ignore),
+    ("remoteConfigured", Ignore),
     ("settings", Ignore),
+    ("supports_parallel_tool_calls", Ignore),
     ("source", Ignore),
     ("version", Ignore),
 ];
@@ -100,6 +108,22 @@ impl Translation<'_> {
         self.put(key, from, from.node.value.clone());
     }
 
+    fn apply_rule(&mut self, entry: &Entry) {
+        if entry.node.is_null() {
+            return;
+        }
+        match RULES
+            .iter()
+            .find(|(key, _)| entry.is(key))
+            .map(|(_, rule)| rule)
+        {
+            None => self.keep(&entry.key, entry),
+            Some(Rename(key)) => self.keep(key, entry),
+            Some(Convert(_, convert)) => convert(entry, self),
+            Some(Ignore) => {}
+        }
+    }
+
     /// Reports that the value of `entry` has the wrong type.
     fn refuse(&mut self, entry: &Entry, wanted: &str) {
         self.context.error(
@@ -110,7 +134,12 @@ impl Translation<'_> {
 }
 
 /// Translates each key of `server`. A key without a rule is kept, and a null is dropped.
-pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<Entry> {
+pub fn translate(
+    dialect: Dialect,
+    server: &Node,
+    root: &Node,
+    context: &mut Context,
+) -> Vec<Entry> {
     let mut translation = Translation {
         dialect,
         server,
@@ -118,20 +147,13 @@ pub fn translate(dialect: Dialect, server: &Node, context: &mut Context) -> Vec<
         entries: Vec::new(),
     };
     for entry in server.entries() {
-        if entry.node.is_null() {
-            continue;
-        }
-        let rule = RULES
-            .iter()
-            .find(|(key, _)| entry.is(key))
-            .map(|(_, rule)| rule);
-        match rule {
-            None => translation.keep(&entry.key, entry),
-            Some(Rename(key)) => translation.keep(key, entry),
-            Some(Convert(_, convert)) => convert(entry, &mut translation),
-            Some(Ignore) => {}
+        if !oauth::is_about_oauth(entry) {
+            translation.apply_rule(entry);
         }
     }
+    translation
+        .entries
+        .extend(oauth::translate(dialect, server, root));
     translation.entries
 }
 
@@ -167,6 +189,18 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
 }
 
 fn transport(entry: &Entry, to: &mut Translation) {
+    // Cline nests the connection's keys here.
+    if entry.node.is_table() && entry.is("transport") {
+        for nested in entry.node.entries() {
+            to.apply_rule(nested);
+        }
+        return;
+    }
+    // In VS Code, `"type": "http"` stands for any remote server, and `transport` says which kind.
+    let says = |key, word| to.server.get(key).and_then(Node::text) == Some(word);
+    if entry.is("type") && says("type", "http") && says("transport", "sse") {
+        return;
+    }
     match entry.node.text().map(normalize_key).as_deref() {
         Some("local") => to.put("type", entry, Value::Text("stdio".into())),
         Some("streamablehttp") => to.put("type", entry, Value::Text("http".into())),
@@ -230,53 +264,41 @@ fn bearer_from_environment(entry: &Entry, to: &mut Translation) {
     to.put("headers", entry, Value::Table(vec![header]));
 }
 
-fn oauth(entry: &Entry, to: &mut Translation) {
-    let given = &entry.node;
-    if !given.is_table() {
-        to.keep("oauth", entry);
-        return;
-    }
-    if given.get("enabled").and_then(Node::flag) == Some(false) {
-        to.put("oauth", entry, Value::Bool(false));
-        return;
-    }
-    let mut keys: Vec<Entry> = given
-        .entries()
+/// Each variable is a name, or a table that has a `name`.
+fn inherited_variables(entry: &Entry, to: &mut Translation) {
+    let Value::List(variables) = &entry.node.value else {
+        return to.keep("inheritEnv", entry);
+    };
+    let names = variables
         .iter()
-        .filter(|setting| !setting.is("enabled"))
-        .map(oauth_setting)
-        .collect();
-    // The spelling `token_url` identifies DeerFlow, whose default grant differs from the proxy's.
-    let is_deerflow = keys.iter().any(|setting| setting.key == "token_url");
-    if is_deerflow && !keys.iter().any(|setting| setting.is("grant")) {
-        keys.push(Entry::new(
-            "grant",
-            given.at,
-            Value::Text("client_credentials".into()),
-        ));
-    }
-    to.put("oauth", entry, Value::Table(keys));
+        .map(|variable| variable.get("name").unwrap_or(variable).clone());
+    to.put("inheritEnv", entry, Value::List(names.collect()));
 }
 
-/// Translates one key of an `oauth` table.
-fn oauth_setting(setting: &Entry) -> Entry {
-    match normalize_key(&setting.key).as_str() {
-        "granttype" => Entry {
-            key: "grant".into(),
-            ..setting.clone()
-        },
-        "scopes" => {
-            // The value is either a list of scopes or a single string.
-            let node = &setting.node;
-            let scopes: Vec<&str> = node
-                .items()
-                .iter()
-                .chain([node])
-                .filter_map(Node::text)
-                .collect();
-            Entry::new("scope", node.at, Value::Text(scopes.join(" ")))
-        }
-        _ => setting.clone(),
+/// In Crush, an empty list allows every tool.
+fn enabled_tools(entry: &Entry, to: &mut Translation) {
+    let is_empty = matches!(&entry.node.value, Value::List(tools) if tools.is_empty());
+    if !(is_empty && to.dialect == Dialect::Crush) {
+        to.keep("allowTools", entry);
+    }
+}
+
+fn startup_millis(entry: &Entry, to: &mut Translation) {
+    if to.server.get("startup_timeout_sec").is_none() {
+        put_millis("connectTimeout", entry, to);
+    }
+}
+
+fn request_millis(entry: &Entry, to: &mut Translation) {
+    put_millis("callTimeout", entry, to);
+}
+
+/// A native key takes precedence.
+fn put_millis(key: &str, entry: &Entry, to: &mut Translation) {
+    match &entry.node.value {
+        _ if to.server.get(key).is_some() => {}
+        Value::Number(millis) => to.put(key, entry, Value::Text(format!("{millis}ms"))),
+        _ => to.keep(key, entry),
     }
 }
 
@@ -320,29 +342,36 @@ fn tools(entry: &Entry, to: &mut Translation) {
 /// Translates `timeout`, whose unit and meaning depend on the dialect. A native key takes
 /// precedence, and a value that is not a plain number is passed on unchanged.
 fn timeout(entry: &Entry, to: &mut Translation) {
-    let key = if to.dialect == Dialect::Opencode {
-        "connectTimeout"
-    } else {
-        "callTimeout"
+    let keys: &[&str] = match to.dialect {
+        Dialect::Crush => &["connectTimeout"],
+        Dialect::Agent if to.server.get("requestTimeout").is_some() => &["connectTimeout"],
+        Dialect::Opencode | Dialect::Agent => &["connectTimeout", "callTimeout"],
+        _ => &["callTimeout"],
     };
-    if to.server.get(key).is_some() {
+    let mut keys = keys.to_vec();
+    keys.retain(|key| to.server.get(key).is_none());
+    if keys.is_empty() {
         return;
     }
+    let value = in_seconds(entry, to).unwrap_or(entry.node.value.clone());
+    for key in keys {
+        to.put(key, entry, value.clone());
+    }
+}
+
+/// Converts a `timeout` that is a plain number.
+fn in_seconds(entry: &Entry, to: &mut Translation) -> Option<Value> {
     let (Value::Number(text) | Value::Text(text)) = &entry.node.value else {
-        to.keep(key, entry);
-        return;
+        return None;
     };
-    let Ok(number) = text.trim().parse::<f64>() else {
-        to.keep(key, entry);
-        return;
-    };
+    let number: f64 = text.trim().parse().ok()?;
     let is_in_seconds = match to.dialect {
-        Dialect::Seconds => true,
-        Dialect::Milliseconds | Dialect::ShellLike | Dialect::Opencode => false,
-        Dialect::Unknown => number <= MAX_GUESSED_SECONDS,
+        Dialect::Seconds | Dialect::Crush => true,
+        Dialect::Milliseconds | Dialect::ShellLike | Dialect::Opencode | Dialect::Agent => false,
+        Dialect::Unknown | Dialect::Codex => number <= MAX_GUESSED_SECONDS,
     };
     // Warn if the unit had to be guessed for a large number, or if the result is under a second.
-    let is_doubtful = if to.dialect == Dialect::Unknown {
+    let is_doubtful = if matches!(to.dialect, Dialect::Unknown | Dialect::Codex) {
         number >= MILLIS_PER_SECOND
     } else {
         !is_in_seconds && number < MILLIS_PER_SECOND
@@ -363,5 +392,5 @@ fn timeout(entry: &Entry, to: &mut Translation) {
     } else {
         number / MILLIS_PER_SECOND
     };
-    to.put(key, entry, Value::Number(seconds.to_string()));
+    Some(Value::Number(seconds.to_string()))
 }

@@ -1,8 +1,12 @@
 //! Translates other clients' config files into the native shape, so that no other module needs to
 //! know their formats.
 
+mod agent;
 mod keys;
+mod oauth;
 mod switches;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -11,6 +15,7 @@ pub use keys::foreign_keys;
 
 use super::node::{Entry, Node, Value, normalize_key};
 use super::reader::{Context, closest, expected};
+use crate::config::SECTION;
 
 /// Where each client keeps its servers, in the order in which they are looked for.
 const SECTIONS: [&[&str]; 5] = [
@@ -34,14 +39,29 @@ pub enum Dialect {
     ShellLike,
     /// Cline, Roo Code and Zed: `timeout` is in seconds.
     Seconds,
-    /// opencode: `timeout` is in milliseconds, and applies to listing rather than to calls.
+    /// opencode: `timeout` is in milliseconds, and applies to connecting as well as to calls.
     Opencode,
+    /// Crush: `timeout` is in seconds, and applies only to connecting.
+    Crush,
+    /// Codex: its default redirect for OAuth is made from the server's URL.
+    Codex,
+    /// An agent of Amazon Q or Kiro: `timeout` is in milliseconds, and `tools` is an allow-list.
+    Agent,
     Unknown,
+}
+
+/// The file that an entry stands in.
+#[derive(Clone, Copy)]
+pub struct File<'a> {
+    pub path: &'a Path,
+    pub root: &'a Node,
 }
 
 /// The words that identify each dialect: a part of the file's path, the name of its server
 /// section, or a key or `type` of one of its entries.
-const MARKERS: [(Dialect, &[&str]); 4] = [
+const MARKERS: [(Dialect, &[&str]); 6] = [
+    (Dialect::Crush, &["crush.json", ".crush.json"]),
+    (Dialect::Codex, &[".codex"]),
     (Dialect::Opencode, &["mcp"]),
     (
         Dialect::ShellLike,
@@ -70,7 +90,20 @@ const MARKERS: [(Dialect, &[&str]); 4] = [
 
 impl Dialect {
     /// Guesses which family of clients a file was written for.
-    pub fn detect(path: &Path, section: &str, servers: &[Entry]) -> Self {
+    pub fn detect(file: File, section: &str, servers: &[Entry]) -> Self {
+        let File { root, path } = file;
+        if agent::is_agent(path, root) {
+            return Self::Agent;
+        }
+        if root
+            .entries()
+            .iter()
+            .any(|entry| entry.key == "mcp_servers")
+            && path.ends_with("config.toml")
+        {
+            return Self::Codex;
+        }
+
         // Only the file's name and that of its folder, such as `.gemini`, are considered.
         let names = path
             .iter()
@@ -108,7 +141,8 @@ impl Dialect {
 
     /// Translates a server's entry into the native shape. Returns `None` for an editor extension's
     /// entry, which has nothing to launch.
-    pub fn translate(self, server: &Entry, root: &Node, context: &mut Context) -> Option<Entry> {
+    pub fn translate(self, server: &Entry, file: File, context: &mut Context) -> Option<Entry> {
+        let File { root, path } = file;
         if !server.node.is_table() {
             return Some(server.clone());
         }
@@ -119,8 +153,12 @@ impl Dialect {
             );
             return None;
         }
-        let mut entries = keys::translate(self, &server.node, context);
+        let mut entries = keys::translate(self, &server.node, root, context);
         entries.extend(switches::for_server(self, server.key.trim(), root, context));
+        if starts_in_project(path, root, &server.node) {
+            let folder = Value::Text("${workspaceFolder}".into());
+            entries.push(Entry::new("cwd", server.at, folder));
+        }
         let node = Node {
             at: server.node.at,
             value: Value::Table(keys::merge(entries)),
@@ -132,9 +170,23 @@ impl Dialect {
     }
 }
 
+/// VS Code starts a server in the project's folder. The proxy's own settings for that come first.
+fn starts_in_project(path: &Path, root: &Node, server: &Node) -> bool {
+    let is_vs_code = path
+        .parent()
+        .is_some_and(|folder| folder.ends_with(".vscode"));
+    let own_settings = [&[SECTION, "workspaces"][..], &[SECTION, "defaults", "cwd"]];
+    let has_folder = server.get("cwd").is_some()
+        || own_settings
+            .iter()
+            .any(|keys| root.get_nested(keys).is_some());
+    is_vs_code && server.get("command").is_some() && !has_folder
+}
+
 /// Whether `node` has a command or a URL.
 pub fn is_server(node: &Node) -> bool {
-    LAUNCH_KEYS.iter().any(|key| node.get(key).is_some())
+    let has_launch_key = |node: &Node| LAUNCH_KEYS.iter().any(|key| node.get(key).is_some());
+    has_launch_key(node) || node.get("transport").is_some_and(has_launch_key)
 }
 
 /// Whether `node` is a server, or would be one but for a misspelt key.
@@ -174,6 +226,7 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
         );
     }
     warn_of_stray_servers(root, section, context);
+    warn_of_nested_sections(root, context);
 
     // A section that was pasted in twice is read as one, so a repeated name is still caught.
     let mut servers = node.entries().to_vec();
@@ -187,6 +240,7 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
 
 /// Finds the servers of a file that has no section for them.
 fn top_level_servers(root: &Node, context: &mut Context) -> Vec<Entry> {
+    warn_of_nested_sections(root, context);
     if !holds_servers(root) {
         let looked_for = "`mcpServers`, `servers`, `context_servers`, `mcp` and `mcp_servers`, or at the top level";
         context.error(
@@ -213,6 +267,24 @@ fn warn_of_stray_servers(root: &Node, section: &str, context: &mut Context) {
                 entry.at,
                 format!("`{key}` is ignored; if it is a server, move it into `{section}`"),
             );
+        }
+    }
+}
+
+/// Warns of sections of servers further down, such as each project's in `~/.claude.json`.
+fn warn_of_nested_sections(root: &Node, context: &mut Context) {
+    let mut unvisited: Vec<(&Entry, &Node)> =
+        root.entries().iter().map(|top| (top, &top.node)).collect();
+    while let Some((top, node)) = unvisited.pop() {
+        match node
+            .get("mcpServers")
+            .filter(|section| holds_servers(section))
+        {
+            Some(section) => {
+                let key = top.key.escape_debug();
+                context.warn(section.at, format!("the servers under `{key}` are ignored; copy those that you want to the top level"));
+            }
+            None => unvisited.extend(node.entries().iter().map(|entry| (top, &entry.node))),
         }
     }
 }

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Dialect;
+use super::{Dialect, agent};
 use crate::config::node::{Entry, Node, Value};
 use crate::config::reader::{Context, expected};
 
@@ -27,6 +27,9 @@ pub fn for_server(
 ) -> Vec<Entry> {
     let mut entries = server_switches(server, root, context);
     entries.extend(excluded_tools(server, root));
+    if dialect == Dialect::Agent {
+        entries.extend(agent::restrictions(server, root, context));
+    }
     if dialect == Dialect::Opencode {
         if let Some(switches) = root.get("tools") {
             entries.extend(tool_switches(server, switches, context));
@@ -61,8 +64,8 @@ fn server_switches(server: &str, root: &Node, context: &mut Context) -> Vec<Entr
     entries
 }
 
-/// Turns Gemini CLI's lists of excluded tools into `denyTools`. Those lists name a tool either
-/// alone or as `server__tool`.
+/// Turns Gemini CLI's lists of excluded tools into `denyTools`. Those lists name a tool alone, as
+/// `server__tool` or as `mcp_server_tool`, and `*` may stand for either part.
 fn excluded_tools(server: &str, root: &Node) -> Vec<Entry> {
     let lists = [
         root.get("excludeTools"),
@@ -72,18 +75,53 @@ fn excluded_tools(server: &str, root: &Node) -> Vec<Entry> {
     for list in lists.into_iter().flatten() {
         let mut globs = Vec::new();
         for name in list.items().iter().filter_map(Node::text) {
-            let tool = name
-                .strip_prefix(server)
-                .and_then(|rest| rest.strip_prefix("__"))
-                .unwrap_or(name);
-            globs.push(Node {
+            globs.extend(excluded_globs(server, name).into_iter().map(|glob| Node {
                 at: list.at,
-                value: Value::Text(globset::escape(tool)),
-            });
+                value: Value::Text(glob),
+            }));
         }
         entries.push(Entry::new("denyTools", list.at, Value::List(globs)));
     }
     entries
+}
+
+/// The globs over a server's own tool names that one of Gemini CLI's names stands for.
+fn excluded_globs(server: &str, name: &str) -> Vec<String> {
+    let is_kept = |letter: char| letter.is_ascii_alphanumeric() || "_.:-".contains(letter);
+    let sanitized = server.replace(|letter| !is_kept(letter), "_");
+    let prefixes = [
+        String::new(),
+        format!("{server}__"),
+        format!(
+            "mcp_{}_",
+            sanitized.strip_prefix("mcp_").unwrap_or(&sanitized)
+        ),
+        "mcp_*_".into(),
+    ];
+    if name == "mcp_*" {
+        return vec!["*".into()];
+    }
+
+    // A long name is known there only with `...` in place of its middle.
+    let name = name.replace("...", "*");
+    let mut globs: BTreeSet<&str> = prefixes
+        .iter()
+        .filter_map(|prefix| name.strip_prefix(prefix))
+        .collect();
+    if !name.starts_with("mcp_*_") {
+        globs.extend(
+            after_prefix(&name, &prefixes[2])
+                .into_iter()
+                .filter(|_| name.starts_with("mcp_")),
+        );
+    }
+    let escape = |glob: &str| {
+        glob.split('*')
+            .map(globset::escape)
+            .collect::<Vec<_>>()
+            .join("*")
+    };
+    globs.into_iter().map(escape).collect()
 }
 
 /// Rewrites opencode's `permission` in the shape of its `tools`: a table of globs and booleans.

@@ -2,14 +2,19 @@
 //! URL asks for it.
 
 use std::error::Error;
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use http::Uri;
+use http::header::{HOST, PROXY_AUTHORIZATION};
+use http::{Request, Uri};
+use http_body_util::Empty;
+use hyper::client::conn::http1;
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::client::legacy::connect::proxy::Tunnel;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
+use hyper_util::rt::TokioIo;
 use rustls_platform_verifier::BuilderVerifierExt;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -19,59 +24,150 @@ use tower_service::Service;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 
-/// A plain or TLS connection.
-pub type Stream = Either<TcpStream, Box<TlsStream<TcpStream>>>;
+/// The names of the protocols in a TLS handshake.
+const HTTP2: &[u8] = b"h2";
+const HTTP1: &[u8] = b"http/1.1";
 
-/// Opens connections. The TLS and proxy settings are loaded on first use, because the system's root
-/// certificates take megabytes.
-#[derive(Default)]
+pub const FORBIDDEN_ADDRESS: &str = "the server names an address that the proxy may not use for it";
+
+type DialError = Box<dyn Error + Send + Sync>;
+
+/// A plain connection, or one with layers of TLS and tunnelling.
+pub type Stream = Either<TcpStream, Box<dyn Duplex>>;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// Says which addresses may be spoken to.
+pub type AddressFilter = Arc<dyn Fn(IpAddr) -> bool + Send + Sync>;
+
+pub struct Dialed {
+    pub stream: Stream,
+    pub is_http2: bool,
+}
+
+#[derive(Clone, Default)]
 pub struct Dialer {
+    system: Arc<SystemSettings>,
+    filter: Option<AddressFilter>,
+}
+
+/// These are loaded on first use, because the system's root certificates take megabytes.
+#[derive(Default)]
+struct SystemSettings {
     tls: OnceLock<Result<TlsConnector, rustls::Error>>,
     proxies: OnceLock<Matcher>,
 }
 
 impl Dialer {
+    pub fn with_filter(&self, filter: AddressFilter) -> Self {
+        Self {
+            system: self.system.clone(),
+            filter: Some(filter),
+        }
+    }
+
     /// Returns the proxy to use for an origin, if any. Loopback is never reached through a proxy.
     pub fn proxy_for(&self, origin: &Uri) -> Option<Intercept> {
         if crate::wire::headers::is_loopback(origin.host()?) {
             return None;
         }
-        self.proxies
+        self.system
+            .proxies
             .get_or_init(Matcher::from_env)
             .intercept(origin)
     }
 
     /// Connects to an origin. With a proxy, HTTPS is tunnelled and plain HTTP goes to the proxy.
-    pub async fn dial(
-        &self,
-        origin: &Uri,
-        proxy: Option<&Intercept>,
-    ) -> Result<Stream, Box<dyn Error + Send + Sync>> {
-        let mut tcp = HttpConnector::new();
-        tcp.enforce_http(false);
-        tcp.set_nodelay(true);
-        tcp.set_keepalive(Some(TCP_KEEPALIVE));
-        if origin.scheme_str() != Some("https") {
-            let address = proxy.map_or(origin, Intercept::uri);
-            let socket = tcp.call(address.clone()).await?;
-            return Ok(Either::Left(socket.into_inner()));
-        }
-        let socket = match proxy {
-            Some(proxy) => {
-                let mut tunnel = Tunnel::new(proxy.uri().clone(), tcp.clone());
-                if let Some(auth) = proxy.basic_auth() {
-                    tunnel = tunnel.with_auth(auth.clone());
-                }
-                tunnel.call(origin.clone()).await?
-            }
-            None => tcp.call(origin.clone()).await?,
+    pub async fn dial(&self, origin: &Uri, proxy: Option<&Intercept>) -> Result<Dialed, DialError> {
+        let is_secure = origin.scheme_str() == Some("https");
+        let mut stream = match proxy {
+            Some(proxy) => self.connect_to_proxy(proxy.uri()).await?,
+            None => Either::Left(self.connect_directly(origin).await?),
         };
-        let host = origin.host().unwrap_or_default().trim_matches(['[', ']']);
-        let server_name = host.to_owned().try_into()?;
-        let tls = self.tls.get_or_init(system_tls_connector).clone()?;
-        let stream = tls.connect(server_name, socket.into_inner()).await?;
-        Ok(Either::Right(Box::new(stream)))
+        if !is_secure {
+            return Ok(Dialed {
+                stream,
+                is_http2: false,
+            });
+        }
+        if let Some(proxy) = proxy {
+            stream = tunnel(stream, origin, proxy).await?;
+        }
+        let stream = self.start_tls(stream, origin, &[HTTP2, HTTP1]).await?;
+        Ok(Dialed {
+            is_http2: stream.get_ref().1.alpn_protocol() == Some(HTTP2),
+            stream: Either::Right(Box::new(stream)),
+        })
     }
+
+    async fn connect_directly(&self, origin: &Uri) -> Result<TcpStream, DialError> {
+        let socket = connect(origin).await?;
+        // The peer is checked and not the name, which could resolve differently the next time.
+        if let Some(is_allowed) = &self.filter
+            && !is_allowed(socket.peer_addr()?.ip())
+        {
+            return Err(FORBIDDEN_ADDRESS.into());
+        }
+        Ok(socket)
+    }
+
+    async fn connect_to_proxy(&self, proxy: &Uri) -> Result<Stream, DialError> {
+        match proxy.scheme_str() {
+            Some("http") => Ok(Either::Left(connect(proxy).await?)),
+            Some("https") => {
+                let stream = self.start_tls(connect(proxy).await?, proxy, &[HTTP1]).await?;
+                Ok(Either::Right(Box::new(stream)))
+            }
+            _ => Err("SOCKS proxies are not supported; name an http:// or https:// proxy, or add the host to NO_PROXY".into()),
+        }
+    }
+
+    async fn start_tls<S: Duplex>(
+        &self,
+        stream: S,
+        peer: &Uri,
+        protocols: &[&[u8]],
+    ) -> Result<TlsStream<S>, DialError> {
+        let host = peer.host().unwrap_or_default().trim_matches(['[', ']']);
+        let server_name = host.to_owned().try_into()?;
+        let protocols = protocols.iter().map(|name| name.to_vec()).collect();
+        let tls = self.system.tls.get_or_init(system_tls_connector).clone()?;
+        Ok(tls
+            .with_alpn(protocols)
+            .connect(server_name, stream)
+            .await?)
+    }
+}
+
+async fn connect(address: &Uri) -> Result<TcpStream, DialError> {
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    tcp.set_keepalive(Some(TCP_KEEPALIVE));
+    Ok(tcp.call(address.clone()).await?.into_inner())
+}
+
+/// Asks a proxy to join `stream` to an HTTPS origin.
+async fn tunnel(stream: Stream, origin: &Uri, proxy: &Intercept) -> Result<Stream, DialError> {
+    let host = origin.host().unwrap_or_default();
+    let address = format!("{host}:{}", origin.port_u16().unwrap_or(443));
+    let mut request = Request::connect(&address).header(HOST, &address);
+    if let Some(credentials) = proxy.basic_auth() {
+        request = request.header(PROXY_AUTHORIZATION, credentials);
+    }
+
+    let (mut sender, driver) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(driver.with_upgrades());
+    let response = sender
+        .send_request(request.body(Empty::<&[u8]>::new())?)
+        .await?;
+    if !response.status().is_success() {
+        return Err(format!("the HTTP proxy answered {}", response.status()).into());
+    }
+    let tunnel = hyper::upgrade::on(response).await?;
+    Ok(Either::Right(Box::new(TokioIo::new(tunnel))))
 }
 
 /// Builds a TLS connector that trusts the operating system's root certificates.

@@ -1,39 +1,39 @@
 //! The connections to one origin.
 
 use std::collections::VecDeque;
-use std::io;
-use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::header::{HOST, PROXY_AUTHORIZATION, USER_AGENT};
-use http::{HeaderMap, HeaderValue, Method, Request, Response, Uri};
-use hyper::body::{Body, Frame, Incoming, SizeHint};
-use hyper::client::conn::http1;
+use http::header::{ACCEPT_ENCODING, HOST, PROXY_AUTHORIZATION, USER_AGENT};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Response, Uri};
+use hyper::body::Incoming;
 use hyper_util::client::proxy::matcher::Intercept;
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use url::{Position, Url};
 
+use super::connection::{Connection, SendError, SlotBody};
 use super::dial::Dialer;
 use super::{HttpError, root_cause};
 use crate::wire::SendSlot;
 
-/// How long an idle connection is kept. Node and uvicorn close theirs after 5 s, and a request
-/// written at that moment would have an unknown outcome.
-const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
-/// Bounds a connection's buffers, and so the size of a response's headers.
-const MAX_BUFFER_BYTES: usize = 128 << 10;
+/// The longest that an idle connection is kept. Node and uvicorn close theirs after 5 s, and a
+/// request written at that moment would have an unknown outcome.
+const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
+
+/// How long before the end of a server's `Keep-Alive` time its connection is given up.
+const KEEP_ALIVE_MARGIN: Duration = Duration::from_secs(1);
+
+const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
+
+/// Compression would cost CPU and hold events back. A server that compresses anyway is understood.
+const IDENTITY: HeaderValue = HeaderValue::from_static("identity");
+
 const DEFAULT_USER_AGENT: HeaderValue = HeaderValue::from_static(concat!(
     env!("CARGO_PKG_NAME"),
     "/",
     env!("CARGO_PKG_VERSION")
 ));
-
-pub type Connection = http1::SendRequest<SlotBody>;
 
 /// Sends requests to one origin, and keeps its idle connections for reuse.
 pub struct Host {
@@ -41,7 +41,7 @@ pub struct Host {
     /// The value of the `Host` header.
     authority: HeaderValue,
     proxy: Option<Intercept>,
-    dialer: Arc<Dialer>,
+    dialer: Dialer,
     idle: Mutex<IdleConnections>,
 }
 
@@ -58,7 +58,7 @@ fn unusable_url(_: impl Sized) -> HttpError {
 }
 
 impl Host {
-    pub fn new(url: &Url, dialer: &Arc<Dialer>) -> Result<Arc<Self>, HttpError> {
+    pub fn new(url: &Url, dialer: &Dialer) -> Result<Arc<Self>, HttpError> {
         let origin: Uri = url
             .origin()
             .ascii_serialization()
@@ -95,9 +95,9 @@ impl Host {
     }
 
     /// Sends a request, on an idle connection if there is one. If that connection turns out to be
-    /// closed before any of the request is written, the next one is tried.
+    /// closed, and the server can't have acted on the request, the next one is tried.
     pub async fn send(
-        &self,
+        self: &Arc<Self>,
         method: Method,
         uri: Uri,
         mut headers: HeaderMap,
@@ -107,6 +107,7 @@ impl Host {
             .entry(HOST)
             .or_insert_with(|| self.authority.clone());
         headers.entry(USER_AGENT).or_insert(DEFAULT_USER_AGENT);
+        headers.entry(ACCEPT_ENCODING).or_insert(IDENTITY);
         if let Some(auth) = self.plain_proxy().and_then(Intercept::basic_auth) {
             headers.insert(PROXY_AUTHORIZATION, auth.clone());
         }
@@ -115,44 +116,48 @@ impl Host {
         *request.uri_mut() = uri;
         *request.headers_mut() = headers;
         loop {
-            let reused = self.idle.lock().connections.pop_back();
+            let reused = self.take_idle();
             let is_new = reused.is_none();
             let mut connection = match reused {
-                Some((_, connection)) => connection,
+                Some(connection) => connection,
                 None => Box::pin(self.connect()).await?,
             };
-            if connection.ready().await.is_err() && !is_new {
-                continue;
-            }
-            request = match connection.try_send_request(request).await {
+            request = match connection.send(request).await {
                 Ok(response) => return Ok((response, connection)),
-                // hyper hands a request back only if it has written none of it.
-                Err(mut error) => match error.take_message() {
-                    Some(unwritten) if !is_new => unwritten,
-                    _ => return Err(HttpError::Broke(root_cause(&error.into_error()))),
-                },
+                Err(SendError {
+                    unprocessed: Some(request),
+                    ..
+                }) if !is_new => *request,
+                Err(error) => return Err(HttpError::Broke(root_cause(&*error.cause))),
             };
         }
     }
 
-    async fn connect(&self) -> Result<Connection, HttpError> {
-        let stream = self.dialer.dial(&self.origin, self.proxy.as_ref()).await;
-        let stream = stream.map_err(|error| HttpError::Connect(root_cause(&*error)))?;
-        let handshake = http1::Builder::new()
-            .max_buf_size(MAX_BUFFER_BYTES)
-            .handshake(TokioIo::new(stream))
-            .await;
-        let (connection, driver) =
-            handshake.map_err(|error| HttpError::Connect(root_cause(&error)))?;
-        tokio::spawn(driver);
+    /// The expiry is checked here too, because the reaper may be late.
+    fn take_idle(&self) -> Option<Connection> {
+        let connections = &mut self.idle.lock().connections;
+        let now = Instant::now();
+        let mut newest_first = std::iter::from_fn(|| connections.pop_back());
+        let (_, connection) = newest_first.find(|(expiry, _)| *expiry > now)?;
+        Some(connection)
+    }
+
+    async fn connect(self: &Arc<Self>) -> Result<Connection, HttpError> {
+        let dialed = self.dialer.dial(&self.origin, self.proxy.as_ref()).await;
+        let dialed = dialed.map_err(|error| HttpError::Connect(root_cause(&*error)))?;
+        let opened = Connection::open(dialed).await;
+        let connection = opened.map_err(|error| HttpError::Connect(root_cause(&error)))?;
+        for sibling in connection.siblings() {
+            self.keep(sibling, MAX_IDLE_TIME);
+        }
         Ok(connection)
     }
 
     /// Takes back a connection whose response has been read to its end.
-    pub fn keep(self: Arc<Self>, connection: Connection) {
+    pub fn keep(self: &Arc<Self>, connection: Connection, idle_time: Duration) {
         let mut idle = self.idle.lock();
         idle.connections
-            .push_back((Instant::now() + IDLE_TIMEOUT, connection));
+            .push_back((Instant::now() + idle_time, connection));
         if !idle.has_reaper {
             idle.has_reaper = true;
             tokio::spawn(self.clone().reap());
@@ -181,39 +186,37 @@ impl Host {
     }
 }
 
-/// A request body that takes its message from a send slot only when hyper is ready to write it.
-/// It holds the slot and the message's length until then.
-pub struct SlotBody(Option<(SendSlot, usize)>);
-
-impl SlotBody {
-    fn new(slot: Option<&SendSlot>) -> Self {
-        Self(slot.and_then(|slot| Some((slot.clone(), slot.waiting()?.len()))))
+/// How long a connection may be idle after a response with these headers.
+pub fn idle_time(headers: &HeaderMap) -> Duration {
+    let announced = headers.get(KEEP_ALIVE).and_then(|value| {
+        let mut parameters = value.to_str().ok()?.split(',');
+        let seconds = parameters.find_map(|parameter| parameter.trim().strip_prefix("timeout="))?;
+        seconds.parse().ok().map(Duration::from_secs)
+    });
+    match announced {
+        Some(time) => time.saturating_sub(KEEP_ALIVE_MARGIN).min(MAX_IDLE_TIME),
+        None => MAX_IDLE_TIME,
     }
 }
 
-impl Body for SlotBody {
-    type Data = Bytes;
-    type Error = io::Error;
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-    fn poll_frame(
-        mut self: Pin<&mut Self>,
-        _: &mut Context<'_>,
-    ) -> Poll<Option<io::Result<Frame<Bytes>>>> {
-        let Some((slot, _)) = self.0.take() else {
-            return Poll::Ready(None);
-        };
-        let frame = match slot.take() {
-            Some(message) => Ok(Frame::data(message)),
-            None => Err(io::Error::other("the request was withdrawn")),
-        };
-        Poll::Ready(Some(frame))
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.0.is_none()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.as_ref().map_or(0, |(_, length)| *length as u64))
+    #[test]
+    fn a_connection_is_given_up_before_its_server_would_close_it() {
+        for (announced, seconds) in [
+            ("timeout=2", 1),
+            ("max=9, timeout=1", 0),
+            ("timeout=75", 4),
+            ("soon", 4),
+        ] {
+            let headers = HeaderMap::from_iter([(KEEP_ALIVE, HeaderValue::from_static(announced))]);
+            assert_eq!(
+                idle_time(&headers),
+                Duration::from_secs(seconds),
+                "{announced}"
+            );
+        }
     }
 }

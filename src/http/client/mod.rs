@@ -1,14 +1,18 @@
-//! Outgoing HTTP/1.1 on kept-alive connections. Nothing is retried or redirected automatically.
+//! Outgoing HTTP on kept-alive connections. Nothing is retried or redirected automatically.
 //!
 //! The module uses hyper's connections directly, because a general-purpose client spends more CPU
 //! per call on parsing and copying the URL and headers than all the rest of the proxy does.
+//! hyper-util's pool also has one idle timeout for all hosts, and so can't follow `Keep-Alive`.
 
+mod body;
+mod connection;
 mod dial;
 mod host;
 mod response;
 
 use std::collections::HashMap;
 use std::error::Error;
+use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -22,6 +26,7 @@ use percent_encoding::percent_decode_str;
 use url::{Position, Url};
 
 use self::dial::Dialer;
+pub use self::dial::FORBIDDEN_ADDRESS;
 use self::host::Host;
 pub use self::response::Response;
 use crate::clock;
@@ -30,7 +35,7 @@ use crate::wire::{MemoryBudget, Priority, SendSlot};
 /// An HTTP client that shares connections among all the targets with the same origin.
 #[derive(Default)]
 pub struct HttpClient {
-    dialer: Arc<Dialer>,
+    dialer: Dialer,
     /// A host lives for as long as it has a target or an idle connection.
     hosts: Mutex<HashMap<url::Origin, Weak<Host>>>,
 }
@@ -55,6 +60,15 @@ pub enum HttpError {
 }
 
 impl HttpClient {
+    /// A client with connections of its own, which speaks only to the addresses that are allowed.
+    /// Through an HTTP proxy, that is the proxy's business.
+    pub fn restricted(&self, is_allowed: impl Fn(IpAddr) -> bool + Send + Sync + 'static) -> Self {
+        Self {
+            dialer: self.dialer.with_filter(Arc::new(is_allowed)),
+            hosts: Mutex::default(),
+        }
+    }
+
     /// Prepares a URL for requests, without connecting yet.
     pub fn target(&self, url: &Url) -> Result<Target, HttpError> {
         let hosts = &mut *self.hosts.lock();

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use http::header::CONTENT_ENCODING;
 use http::{HeaderMap, StatusCode};
-use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
+use hyper::body::Incoming;
 
-use super::host::{Connection, Host};
-use super::{HttpError, root_cause};
+use super::HttpError;
+use super::body::{Body, RawBody};
+use super::connection::Connection;
+use super::host::{self, Host};
 use crate::wire::{Collector, CountedBytes, Frame, LimitExceeded, Reservation};
 
 /// The most chunks of an unwanted body that are read in order to keep its connection.
@@ -19,9 +21,7 @@ const MAX_DISCARDED_CHUNKS: usize = 16;
 pub struct Response {
     pub status: StatusCode,
     pub headers: HeaderMap,
-    body: Incoming,
-    /// The connection and the host to return it to, until the body has ended.
-    connection: Option<(Arc<Host>, Connection)>,
+    body: Body,
 }
 
 impl Response {
@@ -30,28 +30,24 @@ impl Response {
         connection: Connection,
         host: Arc<Host>,
     ) -> Self {
-        let (head, body) = response.into_parts();
+        let (head, incoming) = response.into_parts();
+        let raw = RawBody {
+            incoming,
+            connection: Some(connection),
+            host,
+            idle_time: host::idle_time(&head.headers),
+        };
         Self {
             status: head.status,
+            body: Body::new(raw, head.headers.get(CONTENT_ENCODING)),
             headers: head.headers,
-            body,
-            connection: Some((host, connection)),
         }
     }
 
     /// Returns the next chunk of the body, or `None` at its end.
     pub async fn chunk(&mut self) -> Result<Option<Bytes>, HttpError> {
-        let frame = self
-            .body
-            .frame()
-            .await
-            .transpose()
-            .map_err(|error| HttpError::Broke(root_cause(&error)))?;
-        let has_ended = frame.is_none() || self.body.is_end_stream();
-        if has_ended && let Some((host, connection)) = self.connection.take() {
-            host.keep(connection);
-        }
-        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+        let chunk = self.body.next().await.transpose();
+        chunk.map_err(|error| HttpError::Broke(error.to_string()))
     }
 
     /// Reads the whole body, but stops as soon as the body is known not to fit the reservation.
@@ -63,7 +59,7 @@ impl Response {
         let mut length = 0;
         let mut last = Bytes::new();
         while let Some(chunk) = self.chunk().await? {
-            if self.body.is_end_stream() {
+            if self.body.has_ended() {
                 last = chunk;
                 break;
             }

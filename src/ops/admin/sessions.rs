@@ -8,13 +8,13 @@ use serde_json::{Map, Value, json};
 
 use super::{ApiResult, Error, bad_request, json_response, ok};
 use crate::caller::{CallerId, MAX_NAME_BYTES};
-use crate::catalog::Server;
+use crate::catalog::{Requester, Server};
 use crate::http::server;
 use crate::ops::Ops;
 use crate::ops::report::SessionReport;
 use crate::pool::{LeaseKind, Scope, SessionInfo, Upstream};
 use crate::telemetry::metrics::Eviction;
-use crate::wire::Era;
+use crate::wire::{Era, Json};
 
 /// The body of `POST /sessions`.
 #[derive(Deserialize)]
@@ -68,9 +68,14 @@ impl Ops {
             client: None,
         };
         let servers = self.servers_to_open(&caller.profile, request.server.as_deref())?;
+        let requester = Requester {
+            id: &caller,
+            era: Era::Modern,
+            capabilities: &Json::EMPTY_OBJECT,
+            headers: &HeaderMap::new(),
+        };
         for server in &servers {
-            let Ok((upstream, key)) = server.session_key(&caller, Era::Modern, &HeaderMap::new())
-            else {
+            let Ok((upstream, key)) = server.session_key(requester) else {
                 continue;
             };
             let pool = self.pool.clone();

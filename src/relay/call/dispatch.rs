@@ -6,7 +6,7 @@ use crate::relay::error::CallError;
 use crate::relay::forward::{self, Outbound};
 use crate::relay::idempotency::IdempotentCall;
 use crate::relay::rewrite::Mount;
-use crate::wire::Reply;
+use crate::wire::{ErrorCode, Reply};
 
 /// The server gets its own name for the tool, and real paths. If it answers with a task, the
 /// client gets an id that routes back to this server.
@@ -33,6 +33,10 @@ pub async fn dispatch(
         idempotent_call,
     };
     let mut reply = forward::send(request, outbound).await?;
+    // The server wants other headers than its listed schema asks for, so the schema has changed.
+    if reply.error_code() == Some(ErrorCode::HEADER_MISMATCH) {
+        route.server.refresh_soon();
+    }
     if let Reply::Result(result) = &mut reply {
         let task_ids = &request.relay.task_ids;
         task_ids.rewrite_result(&route.server, &request.caller.id, result);

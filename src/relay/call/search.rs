@@ -24,7 +24,7 @@ pub async fn answer(request: &RequestContext, call: &ToolCall) -> Result<Reply, 
         None => DEFAULT_LIMIT,
     };
 
-    let view = request.view_for_listing(ListKind::Tools).await;
+    let view = request.view_for_listing(ListKind::Tools, None).await;
     let definitions = view
         .search(&query)
         .filter(|route| request.caller.may_see_tool(route))

@@ -1,14 +1,16 @@
 //! Whom one request is from, and what they have declared.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderMap;
 
+use super::impatient;
 use super::state::Client;
 use crate::caller::CallerId;
-use crate::catalog::{ListRequester, Route};
+use crate::catalog::{Requester, Route};
 use crate::config::Globs;
-use crate::wire::meta::LogLevel;
+use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Json, Object, Revision};
 
 pub struct Caller {
@@ -29,11 +31,20 @@ impl Caller {
         self.revision.era()
     }
 
-    pub fn as_list_requester(&self) -> ListRequester<'_> {
-        ListRequester {
+    pub fn as_requester(&self) -> Requester<'_> {
+        Requester {
             id: &self.id,
             era: self.era(),
+            capabilities: &self.capabilities,
             headers: &self.headers,
+        }
+    }
+
+    /// How long the caller waits for its handshake and lists, if it is known to give up.
+    pub fn longest_wait(&self, params: &Object) -> Option<Duration> {
+        match meta::get(params, meta::CLIENT_INFO) {
+            Some(client_info) => impatient::longest_wait(&client_info),
+            None => self.client.as_ref()?.longest_wait(),
         }
     }
 

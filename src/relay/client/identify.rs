@@ -12,7 +12,7 @@ use super::state::ClientTerms;
 use super::tool_filter::ToolFilterCache;
 use super::transport::{THREAD_HEADER, TOOLS_HEADER, TransportInfo, USER_HEADER};
 use crate::caller::{CallerId, MAX_NAME_BYTES};
-use crate::pool::Scope;
+use crate::pool::{Scope, SoleClient};
 use crate::wire::{ErrorCode, Json, Object, Revision, RpcError, era, meta, same_key};
 
 /// The params on which the proxy bases a decision.
@@ -25,13 +25,15 @@ const INSPECTED_KEYS: [&str; 4] = [
 
 pub struct Identifier {
     clients: Arc<ClientRegistry>,
+    sole_client: Option<Arc<SoleClient>>,
     tool_filters: ToolFilterCache,
 }
 
 impl Identifier {
-    pub fn new(clients: Arc<ClientRegistry>) -> Self {
+    pub fn new(clients: Arc<ClientRegistry>, sole_client: Option<Arc<SoleClient>>) -> Self {
         Self {
             clients,
+            sole_client,
             tool_filters: ToolFilterCache::default(),
         }
     }
@@ -45,6 +47,9 @@ impl Identifier {
             (None, Some(terms)) => terms,
             (version, _) => modern_terms(version, params)?,
         };
+        if let Some(sole_client) = &self.sole_client {
+            sole_client.declare(&terms.capabilities);
+        }
         self.caller(transport, params, terms)
     }
 

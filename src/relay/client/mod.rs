@@ -3,6 +3,7 @@
 mod caller;
 pub mod held;
 mod identify;
+mod impatient;
 mod in_flight;
 mod outbox;
 mod registry;

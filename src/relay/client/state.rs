@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::impatient;
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision, RpcError};
@@ -40,6 +41,8 @@ struct State {
     /// The revision and the capabilities of its `initialize`.
     initialized: Option<(Revision, Json)>,
     log_level: Option<LogLevel>,
+    /// How long it waits for lists, if its `initialize` names it as a client that gives up.
+    longest_wait: Option<Duration>,
     /// Its requests in flight, with their ids. Dropping a sender cancels the request. They are
     /// keyed by a serial number, because some clients use one id twice at once.
     requests: HashMap<u64, (Json, oneshot::Sender<()>)>,
@@ -71,6 +74,7 @@ impl Client {
         let state = State {
             initialized,
             log_level: None,
+            longest_wait: None,
             requests: HashMap::new(),
             awaited_answers: HashMap::new(),
             subscriptions: HashMap::new(),
@@ -99,7 +103,10 @@ impl Client {
                 "The capabilities are longer than {MAX_CAPABILITY_BYTES} bytes."
             )));
         }
-        self.state.lock().initialized = Some((revision, capabilities));
+        let client_info = params.get("clientInfo");
+        let mut state = self.state.lock();
+        state.initialized = Some((revision, capabilities));
+        state.longest_wait = client_info.as_ref().and_then(impatient::longest_wait);
         Ok(())
     }
 
@@ -118,10 +125,8 @@ impl Client {
         self.terms().map(|terms| terms.revision)
     }
 
-    pub fn has_roots(&self) -> bool {
-        self.terms().is_some_and(|terms| {
-            meta::can_answer(&terms.capabilities, &Method::ListRoots, &Object::default())
-        })
+    pub(super) fn longest_wait(&self) -> Option<Duration> {
+        self.state.lock().longest_wait
     }
 
     pub fn set_log_level(&self, level: LogLevel) {

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use super::deadline::{Deadline, Stop};
+use super::roots;
 use crate::backend::{
-    Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, ServerMessage,
+    Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, RootsState, ServerMessage,
 };
 use crate::catalog::{Route, Server};
 use crate::pool::{Lease, LeaseKind, Pass};
@@ -122,6 +123,15 @@ impl<'a> Forwarder<'a> {
             if let Some(level) = self.request.caller.log_level {
                 Box::pin(lease.lower_log_level(level)).await;
             }
+            if let Some(roots) = lease.roots()
+                && roots.state() != RootsState::Settled
+                && self.request.method.allows_input_required()
+            {
+                let settling = Box::pin(roots::settle(self.request, &lease, roots));
+                let settled = self.deadline.limit_unsent(settling).await;
+                settled.map_err(|stop| self.stopped(stop, Outcome::NotSent))?;
+            }
+
             let result = self.exchange(&lease).await;
             let may_resend = result.as_ref().is_err_and(|failure| failure.may_resend);
             if may_resend && lease.is_lost() && reconnects < MAX_RECONNECTS {
@@ -137,7 +147,7 @@ impl<'a> Forwarder<'a> {
     async fn lease_session(&mut self) -> Result<Lease, Failure> {
         let caller = &self.request.caller;
         let server = self.successor.as_deref().unwrap_or(self.outbound.server);
-        let (upstream, key) = server.session_key(&caller.id, caller.era(), &caller.headers)?;
+        let (upstream, key) = server.session_key(caller.as_requester())?;
         let leasing =
             self.request
                 .relay
@@ -174,7 +184,10 @@ impl<'a> Forwarder<'a> {
             tokio::select! {
                 biased;
                 event = exchange.next() => match event {
-                    Event::Done(result) => return result,
+                    Event::Done(result) => {
+                        lease.check_session_after(&result, options);
+                        return result;
+                    }
                     Event::ServerMessage(message) => self.pass_on(message),
                 },
                 () = self.deadline.expired() => {}

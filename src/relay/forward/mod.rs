@@ -2,6 +2,7 @@
 
 mod deadline;
 mod forwarder;
+mod roots;
 mod rounds;
 
 pub use self::deadline::Stop;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::forwarder::Forwarder;
-use crate::backend::{InputState, ServerMessage, ServerRequest};
+use crate::backend::InputState;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
 use crate::wire::era::{self, INPUT_REQUESTS, INPUT_RESPONSES, REQUEST_STATE};
@@ -25,7 +25,7 @@ pub async fn run_for_legacy_client(
     mut result: Object,
 ) -> Result<Reply, Failure> {
     for round in 0..MAX_ROUNDS {
-        let asking = ask_client(forwarder.request, &result, round);
+        let asking = ask_all(forwarder.request, &result, round);
         let answers = match forwarder
             .deadline
             .limit(InputState::AwaitingAnswer, asking)
@@ -68,11 +68,7 @@ fn after_first_round(error: CallError) -> Failure {
 }
 
 /// Asks all of a round's input requests at once, and returns the answers under the same keys.
-async fn ask_client(
-    request: &RequestContext,
-    result: &Object,
-    round: u32,
-) -> Result<Object, Failure> {
+async fn ask_all(request: &RequestContext, result: &Object, round: u32) -> Result<Object, Failure> {
     let input_requests = result.object(INPUT_REQUESTS).unwrap_or_default();
     if input_requests.is_empty() {
         // The server only wants to be asked again later.
@@ -95,15 +91,8 @@ async fn ask(request: &RequestContext, input_request: Json) -> Result<Object, Fa
     let method = method.parse().unwrap_or(Method::Other(String::new()));
     let params = input_request.object("params").unwrap_or_default();
 
-    let draining = &request.relay.services.draining;
-    let (server_request, answer) = ServerRequest::open(method, params.into_owned(), draining);
-    let owner = request.caller.id.owner();
-    if let Some(message) = server_request.map(ServerMessage::Request)
-        && let Some(message) = message.count_against(&owner, &request.relay.services.memory)
-    {
-        request.outbox.send(message).await;
-    }
-    answer.await.into_result().map_err(|error| {
+    let answer = request.ask_client(method, params.into_owned()).await;
+    answer.into_result().map_err(|error| {
         let cause = format!("its question went unanswered: {error}");
         Failure::disconnected(Outcome::Unknown, cause)
     })

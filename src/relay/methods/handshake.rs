@@ -13,8 +13,11 @@ use crate::wire::{self, Era, Json, Object, Reply, Revision, RpcError, meta};
 /// that the client doesn't take it for a failed start.
 const INSTRUCTIONS_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn describe_proxy(request: &RequestContext) -> Reply {
-    let view = request.discovered_view(INSTRUCTIONS_WAIT).await;
+pub async fn describe_proxy(request: &RequestContext, params: &Object) -> Reply {
+    let view = match request.caller.longest_wait(params) {
+        Some(budget) => request.view_within(budget).await,
+        None => request.discovered_view(INSTRUCTIONS_WAIT).await,
+    };
     let revision = request.caller.revision;
     let identity = Json::of(&wire::identity());
     let mut result = match revision.era() {

@@ -82,7 +82,7 @@ impl<'a> ListWatcher<'a> {
             return false;
         }
         let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
-        let requester = self.caller.as_list_requester();
+        let requester = self.caller.as_requester();
         let mut servers = view.servers.iter();
         servers.any(|server| server.private_session_key(requester, kind).as_ref() == Some(key))
     }

@@ -17,7 +17,9 @@ pub async fn list(
         return Err(RpcError::invalid_params(message).into());
     }
     let caller = &request.caller;
-    let view = request.view_for_listing(kind).await;
+    let view = request
+        .view_for_listing(kind, caller.longest_wait(params))
+        .await;
     if kind == ListKind::Resources {
         let seen_links = &request.relay.seen_links;
         seen_links.remember_list(&caller.id, &view, &request.shared_view());

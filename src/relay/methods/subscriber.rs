@@ -59,7 +59,7 @@ impl Subscriber {
 
     async fn subscribe(&self, server: &Server) -> Result<Subscription, WatchError> {
         let caller = &self.caller;
-        let (upstream, key) = server.session_key(&caller.id, caller.era(), &caller.headers)?;
+        let (upstream, key) = server.session_key(caller.as_requester())?;
         let forwarded = server.forwarded_headers(&caller.headers);
         let options = RequestOptions {
             capabilities: Some(&caller.capabilities),

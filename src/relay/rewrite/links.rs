@@ -7,9 +7,10 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::caller::CallerId;
-use crate::catalog::{Server, View};
+use crate::catalog::{APP_SCHEME, Server, View};
 use crate::fairness::FairCache;
 use crate::relay::context::RequestContext;
+use crate::wire::meta::META;
 use crate::wire::{ListKind, Object};
 
 const MAX_LINKS: usize = 50_000;
@@ -104,6 +105,15 @@ impl<'a> LinkRewriter<'a> {
         {
             result.edit_each("content", |block| self.rewrite_block(block));
         }
+
+        // A result may name the page of an MCP App that no list has.
+        let alias_for_app = |text: &str| text.starts_with(APP_SCHEME).then(|| self.follow(text))?;
+        if let Some(metadata) = result
+            .get(META)
+            .and_then(|metadata| metadata.splice_strings(alias_for_app))
+        {
+            result.set(META, metadata);
+        }
     }
 
     /// Returns whether the content block has changed.
@@ -118,18 +128,20 @@ impl<'a> LinkRewriter<'a> {
 
     /// Returns whether the `uri` of `holder` has changed.
     pub fn rewrite_uri(&self, holder: &mut Object) -> bool {
-        let Some(uri) = holder.str("uri") else {
-            return false;
-        };
-        if self.view.locate(&uri).is_none() {
-            let RequestContext { relay, caller, .. } = self.request;
-            let seen_links = &relay.seen_links;
-            seen_links.remember(&caller.id, &uri, Sighting::InResult, self.server);
-        }
-        let Some(alias) = self.view.alias_for(self.server, &uri) else {
+        let Some(alias) = holder.str("uri").and_then(|uri| self.follow(&uri)) else {
             return false;
         };
         holder.set("uri", alias.as_str());
         true
+    }
+
+    /// Sees to it that a URI leads back to this server. Returns an alias if it takes one.
+    fn follow(&self, uri: &str) -> Option<String> {
+        if self.view.locate(uri).is_none() {
+            let RequestContext { relay, caller, .. } = self.request;
+            let seen_links = &relay.seen_links;
+            seen_links.remember(&caller.id, uri, Sighting::InResult, self.server);
+        }
+        self.view.alias_for(self.server, uri)
     }
 }

@@ -1,6 +1,7 @@
 //! A folder, the proxy, servers to put behind it and clients to put in front.
 
 mod client;
+mod odd;
 mod puppet;
 mod service;
 
@@ -9,6 +10,7 @@ use std::process::{Output, Stdio};
 use std::time::{Duration, Instant};
 
 pub use client::{Client, ERAS, Era::*, Reply, web};
+pub use odd::{OddResponse, OddServer, Seen, event_stream, respond};
 pub use puppet::{Puppet, example};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};

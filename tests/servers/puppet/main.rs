@@ -27,6 +27,8 @@ struct Puppet {
     /// Where notes go that belong to no request, with the id of the modern subscription if it is one.
     listeners: Mutex<Vec<(Outlet, Value)>>,
     questions: Mutex<HashMap<u64, oneshot::Sender<Value>>>,
+    /// The client's last answer to `roots/list`.
+    roots: Mutex<Value>,
 }
 
 impl Puppet {
@@ -78,6 +80,12 @@ impl Puppet {
                     .and_then(|id| self.questions.lock().remove(&id))
                     .map(|sender| sender.send(message)),
             ),
+            (Some("notifications/initialized" | "notifications/roots/list_changed"), None)
+                if self.script()["wantsRoots"] == true =>
+            {
+                let mut answer = self.ask(json!({"method": "roots/list"}), &outlet).await;
+                *self.roots.lock() = answer["result"].take();
+            }
             _ => {}
         }
     }
@@ -117,6 +125,7 @@ async fn main() {
         folder,
         listeners: Mutex::default(),
         questions: Mutex::default(),
+        roots: Mutex::default(),
     });
     let script = puppet.script();
     let _ignored = (script["stubborn"] == true)

@@ -169,8 +169,7 @@ impl Puppet {
                 .id()
         });
         let known = json!({
-            "server": script["name"], "pid": std::process::id(), "child": child, "params": params, "headers": headers, "answer": answer,
-            "cwd": std::env::current_dir().unwrap(), "env": std::env::vars().collect::<HashMap<_, _>>(),
+            "server": script["name"], "pid": std::process::id(), "child": child, "params": params, "headers": headers, "answer": answer, "roots": *self.roots.lock(), "cwd": std::env::current_dir().unwrap(), "env": std::env::vars().collect::<HashMap<_, _>>(),
         });
         match (
             &orders["error"],
@@ -185,7 +184,7 @@ impl Puppet {
         }
     }
 
-    async fn ask(&self, mut question: Value, outlet: &Outlet) -> Value {
+    pub async fn ask(&self, mut question: Value, outlet: &Outlet) -> Value {
         let (answer, answered) = oneshot::channel();
         let id = {
             // Small, so that they overlap the proxy's own ids.

@@ -1,0 +1,49 @@
+//! A server's `WWW-Authenticate` header, which says where to sign in and which scopes to ask for.
+
+use http::header::{ACCEPT, CONTENT_TYPE, WWW_AUTHENTICATE};
+
+use super::endpoint::{Endpoints, FETCH_LIMITS};
+use crate::config::Remote;
+use crate::wire::{Era, Framing, Json, Message, Method, Object, Request, Revision, era, headers};
+
+/// Reads one parameter. Servers often leave out the quotes that a URL needs, so this is lenient.
+pub fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
+    let key = format!("{name}=");
+    let lowercase = challenge.to_ascii_lowercase();
+    let mut starts = lowercase.match_indices(&key).map(|(start, _)| start);
+    let start = starts.find(|&start| challenge[..start].ends_with([' ', ',']))?;
+    let value = &challenge[start + key.len()..];
+    match value.strip_prefix('"') {
+        Some(quoted) => quoted.split('"').next(),
+        None => value.split([',', ' ']).next(),
+    }
+}
+
+/// Sends the server a request with no token, and returns the response's `WWW-Authenticate` header.
+pub async fn fetch(endpoints: &Endpoints, remote: &Remote) -> Option<String> {
+    let mut params = Object::default();
+    era::adapt_request(&mut params, Era::Modern, &Json::EMPTY_OBJECT, None);
+    let probe = Message::Request(Request {
+        id: Json::of(&0),
+        method: Method::Discover,
+        params,
+    });
+
+    let mut request_headers = remote.headers.clone();
+    let standard = [
+        (CONTENT_TYPE, headers::JSON),
+        (ACCEPT, headers::ACCEPT_BOTH),
+        (headers::PROTOCOL_VERSION, Revision::MODERN.as_str()),
+        (headers::METHOD, Method::Discover.as_ref()),
+    ];
+    request_headers.extend(standard.map(|(name, value)| (name, headers::encode(value))));
+
+    let body = probe.encode(Framing::Bare);
+    let fetched =
+        endpoints
+            .unrestricted
+            .fetch(&remote.url, request_headers, Some(body), FETCH_LIMITS);
+    let response = fetched.await.ok()?;
+    let challenge = response.headers.get(WWW_AUTHENTICATE)?.to_str().ok()?;
+    Some(challenge.into())
+}

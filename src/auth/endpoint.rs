@@ -1,0 +1,185 @@
+//! Requests to an authorization server, and the one for a token in particular.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::StatusCode;
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use rmcp::transport::auth::OAuthAddressPolicy;
+use serde_json::Value;
+use url::{Url, form_urlencoded};
+
+use super::record::Issuer;
+use crate::config::{AuthMethod, OAuth, Secret};
+use crate::http::client::{
+    FORBIDDEN_ADDRESS, FetchError, FetchLimits, Fetched, HttpClient, HttpError, basic_auth,
+};
+use crate::wire::headers;
+
+pub const FETCH_LIMITS: FetchLimits = FetchLimits {
+    timeout: Duration::from_secs(20),
+    max_bytes: 1 << 20,
+};
+
+const MAX_ERROR_CODE_BYTES: usize = 64;
+
+/// Reaches the OAuth endpoints of one server.
+pub struct Endpoints {
+    /// Without the parts that may hold a secret.
+    pub server_url: Url,
+    /// For the addresses in the config.
+    pub unrestricted: Arc<HttpClient>,
+    /// For the addresses that the server names, which must not lead to this machine or to a cloud's
+    /// metadata service.
+    restricted: HttpClient,
+    policy: OAuthAddressPolicy,
+}
+
+/// Why a request for a token failed. Only an error's code is shown, because its description may
+/// quote the secrets that were sent.
+#[derive(Debug, thiserror::Error)]
+pub enum TokenError {
+    /// The grant or the client is no longer valid.
+    #[error("the token endpoint answered {0}")]
+    Revoked(String),
+    /// The same request would be refused again.
+    #[error("the token endpoint answered {0}")]
+    Refused(String),
+    #[error("the token endpoint answered {0} with no token")]
+    NoToken(StatusCode),
+    #[error("the token endpoint is not a URL")]
+    BadEndpoint,
+    #[error(transparent)]
+    Fetch(#[from] FetchError),
+}
+
+impl Endpoints {
+    pub fn new(server_url: &Url, http_client: Arc<HttpClient>) -> Self {
+        let mut server_url = server_url.clone();
+        server_url.set_query(None);
+        server_url.set_fragment(None);
+        let _ = server_url.set_username("");
+        let _ = server_url.set_password(None);
+
+        // An identity provider in a cluster or behind a VPN has a private address.
+        let policy = OAuthAddressPolicy::new(&server_url).allowing_private_addresses();
+        Self {
+            server_url,
+            restricted: http_client.restricted(move |address| policy.allows_resolved_ip(address)),
+            unrestricted: http_client,
+            policy,
+        }
+    }
+
+    /// Makes a request to an address that the server has named.
+    pub async fn fetch_discovered(
+        &self,
+        url: &Url,
+        headers: HeaderMap,
+        body: Option<Bytes>,
+    ) -> Result<Fetched, FetchError> {
+        let http_client = if url.origin() == self.server_url.origin() {
+            &*self.unrestricted
+        } else if self.policy.allows_url(url) {
+            &self.restricted
+        } else {
+            return Err(HttpError::Connect(FORBIDDEN_ADDRESS.into()).into());
+        };
+        http_client.fetch(url, headers, body, FETCH_LIMITS).await
+    }
+
+    /// Sends a grant's form fields with the client's credentials, and returns a response that has
+    /// an access token.
+    pub async fn request_token(
+        &self,
+        oauth: &OAuth,
+        issuer: &Issuer,
+        grant: &[(&str, &str)],
+    ) -> Result<Value, TokenError> {
+        let (headers, form) = token_request(oauth, issuer, grant);
+        let body = Some(form.into());
+        let Fetched { status, body, .. } = match &oauth.token_url {
+            Some(url) => {
+                self.unrestricted
+                    .fetch(url, headers, body, FETCH_LIMITS)
+                    .await?
+            }
+            None => {
+                let url = issuer.token_url.parse().or(Err(TokenError::BadEndpoint))?;
+                self.fetch_discovered(&url, headers, body).await?
+            }
+        };
+
+        let response: Value = serde_json::from_slice(&body).unwrap_or_default();
+        if status.is_success() && response["access_token"].is_string() {
+            return Ok(response);
+        }
+        let is_passing = status.is_server_error()
+            || matches!(
+                status,
+                StatusCode::REQUEST_TIMEOUT | StatusCode::TOO_MANY_REQUESTS
+            );
+        Err(match error_code(&response) {
+            _ if is_passing => TokenError::NoToken(status),
+            Some("temporarily_unavailable" | "server_error") => TokenError::NoToken(status),
+            Some(code @ ("invalid_grant" | "invalid_client" | "unauthorized_client")) => {
+                TokenError::Revoked(code.into())
+            }
+            Some(code) => TokenError::Refused(code.into()),
+            None if status.is_client_error() => TokenError::Refused(status.to_string()),
+            None => TokenError::NoToken(status),
+        })
+    }
+}
+
+/// The `error` of a response, if it looks like a code and not like free text.
+pub fn error_code(response: &Value) -> Option<&str> {
+    let is_code = |text: &&str| {
+        text.len() <= MAX_ERROR_CODE_BYTES
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_lowercase() || byte == b'_')
+    };
+    response["error"].as_str().filter(is_code)
+}
+
+/// The headers of a POST that has a body of this type, and expects JSON.
+pub fn post_headers(content_type: &'static str) -> HeaderMap {
+    let pairs = [(CONTENT_TYPE, content_type), (ACCEPT, headers::JSON)];
+    HeaderMap::from_iter(pairs.map(|(name, value)| (name, HeaderValue::from_static(value))))
+}
+
+fn token_request(oauth: &OAuth, issuer: &Issuer, grant: &[(&str, &str)]) -> (HeaderMap, String) {
+    let mut headers = post_headers("application/x-www-form-urlencoded");
+    let mut form = form_urlencoded::Serializer::new(String::new());
+    form.extend_pairs(grant);
+    if !issuer.resource.is_empty() {
+        form.append_pair("resource", &issuer.resource);
+    }
+    if let Some(audience) = &oauth.audience {
+        form.append_pair("audience", audience);
+    }
+    for (key, value) in &oauth.extra_token_params {
+        form.append_pair(key, value.expose());
+    }
+
+    let configured_secret = oauth.client_secret.as_ref().map(Secret::expose);
+    let secret = issuer.registered_secret.as_deref().or(configured_secret);
+    let escape = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+    match (
+        oauth.auth_method.unwrap_or(issuer.auth_method()),
+        issuer.client_id.as_deref(),
+        secret,
+    ) {
+        (AuthMethod::ClientSecretBasic, Some(id), Some(secret)) => {
+            headers.insert(AUTHORIZATION, basic_auth(&escape(id), &escape(secret)));
+        }
+        (method, id, secret) => {
+            let secret = secret.filter(|_| method != AuthMethod::None);
+            form.extend_pairs(id.map(|id| ("client_id", id)));
+            form.extend_pairs(secret.map(|secret| ("client_secret", secret)));
+        }
+    }
+    (headers, form.finish())
+}

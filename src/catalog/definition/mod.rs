@@ -1,0 +1,48 @@
+//! Checks the definitions that servers list, and mends them by removing what is invalid.
+//!
+//! An SDK rejects a whole list for one bad value, and behind the proxy that list holds every
+//! server's items. So a bad optional part is removed, and an item with a bad required part is left
+//! out. A valid definition keeps its bytes.
+
+mod keywords;
+mod pattern;
+mod references;
+mod schema;
+mod shape;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use self::walk::Walk;
+use crate::wire::{Json, ListKind};
+
+/// A definition that clients accept.
+pub struct Checked {
+    pub definition: Json,
+    /// The JSON Pointer of each part that was removed.
+    pub removed: Vec<String>,
+}
+
+/// Why a definition can't be mended.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub enum Malformed {
+    #[error("it is not an object")]
+    NoObject,
+    #[error("it has a key twice")]
+    RepeatedKey,
+    #[error("its {0} is missing or invalid")]
+    Required(&'static str),
+}
+
+pub fn check(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
+    let object = definition.object().ok_or(Malformed::NoObject)?;
+    if object.ambiguous_key().is_some() {
+        return Err(Malformed::RepeatedKey);
+    }
+    let mut walk = Walk::default();
+    let definition = shape::mend_item(&mut walk, kind, definition).map_err(Malformed::Required)?;
+    Ok(Checked {
+        definition,
+        removed: walk.removed,
+    })
+}

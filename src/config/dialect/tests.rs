@@ -1,0 +1,221 @@
+//! Files whose reading depends on which client they were written for.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+
+use crate::config::{Config, Endpoint, OAuth, Program, RemoteKind, ServerConfig, Sources};
+
+const URL: &str = "https://example.com/mcp";
+
+fn load(path: &str, content: impl ToString) -> Config {
+    let config = Config::parse(
+        path.as_ref(),
+        content.to_string().as_bytes(),
+        &mut Sources::default(),
+    )
+    .unwrap();
+    assert_eq!(config.errors, [""; 0], "{path}");
+    config
+}
+
+fn server(path: &str, content: impl ToString) -> Arc<ServerConfig> {
+    let mut config = load(path, content);
+    assert_eq!(config.warnings, [""; 0], "{path}");
+    config.servers.remove(0)
+}
+
+fn program(server: &ServerConfig) -> &Program {
+    match &server.connection().unwrap().endpoint {
+        Endpoint::Program(program) => program,
+        Endpoint::Remote(_) => panic!("it is remote"),
+    }
+}
+
+fn oauth(server: &ServerConfig) -> OAuth {
+    server
+        .connection()
+        .unwrap()
+        .remote()
+        .unwrap()
+        .oauth
+        .clone()
+        .unwrap()
+}
+
+/// Which of `read` and `erase` the server `s` serves, with these keys at the top level.
+fn served(path: &str, mut file: Value) -> String {
+    file["mcpServers"] = json!({"s": {"command": "x"}});
+    let server = server(path, file);
+    let is_served = |tool: &&str| {
+        let is_allowed = server
+            .allow_tools
+            .as_ref()
+            .is_none_or(|globs| globs.matches(tool));
+        is_allowed && !server.deny_tools.matches(tool)
+    };
+    let served: Vec<&str> = ["read", "erase"].into_iter().filter(is_served).collect();
+    served.join(" ")
+}
+
+#[test]
+fn geminis_exclusions_hold_in_every_form() {
+    for (excluded, expected) in [
+        ("erase", "read"),
+        ("s__erase", "read"),
+        ("mcp_s_erase", "read"),
+        ("mcp_*_erase", "read"),
+        ("mcp_s_er...e", "read"),
+        ("mcp_s_*", ""),
+        ("mcp_*", ""),
+        ("*", ""),
+        ("mcp_other_erase", "read erase"),
+        ("mcp_other_*", "read erase"),
+    ] {
+        let file = json!({"tools": {"exclude": [excluded]}});
+        assert_eq!(
+            served(".gemini/settings.json", file),
+            expected,
+            "{excluded}"
+        );
+    }
+}
+
+#[test]
+fn an_agents_tools_are_an_allow_list() {
+    for (file, expected) in [
+        (json!({"tools": ["@s/read", "erase"]}), "read"),
+        (json!({"tools": ["@s"]}), "read erase"),
+        (json!({"tools": ["*"], "excludedTools": ["@s/er*"]}), "read"),
+        (json!({"tools": ["@builtin", "@other"]}), ""),
+        (json!({"tools": []}), ""),
+    ] {
+        assert_eq!(
+            served(".amazonq/cli-agents/a.json", file.clone()),
+            expected,
+            "{file}"
+        );
+    }
+    assert_eq!(served("copied.json", json!({"tools": ["@s/read"]})), "read");
+}
+
+#[test]
+fn servers_in_a_section_that_is_not_read_are_warned_of() {
+    let projects = json!({"/home/a": {"mcpServers": {"t": {"command": "x"}}}});
+    let config = load(
+        ".claude.json",
+        json!({"mcpServers": {}, "projects": projects}),
+    );
+    assert!(config.warnings[0].contains("under `projects` are ignored"));
+}
+
+#[test]
+fn transports_are_read_as_their_clients_mean_them() {
+    let vs_code = server(
+        "/project/.vscode/mcp.json",
+        json!({"servers": {"s": {"command": "x"}}}),
+    );
+    assert_eq!(program(&vs_code).cwd.as_ref().unwrap().0, "/project");
+
+    let entry = json!({"type": "http", "transport": "sse", "url": URL});
+    let sse = server(".vscode/mcp.json", json!({"servers": {"s": entry}}));
+    assert_eq!(
+        sse.connection().unwrap().remote().unwrap().kind,
+        Some(RemoteKind::Sse)
+    );
+
+    let entry = json!({"transport": {"type": "stdio", "command": "x", "args": ["y"]}});
+    let cline = server(
+        "cline_mcp_settings.json",
+        json!({"mcpServers": {"s": entry}}),
+    );
+    assert_eq!(program(&cline).args[0].0, "y");
+}
+
+#[test]
+fn a_timeout_covers_what_its_client_applies_it_to() {
+    let seconds = |server: Arc<ServerConfig>| {
+        [
+            server.connect_timeout.as_secs(),
+            server.call_timeout.as_secs(),
+        ]
+    };
+    let crush = json!({"mcp": {"s": {"command": "x", "timeout": 120, "enabled_tools": []}}, "tools": {"ls": {}}});
+    assert!(server("crush.json", &crush).allow_tools.is_none());
+    assert_eq!(seconds(server("crush.json", crush)), [120, 60]);
+    let opencode = json!({"mcp": {"s": {"command": ["x"], "timeout": 5000}}});
+    assert_eq!(seconds(server("opencode.json", opencode)), [5, 5]);
+
+    let codex =
+        "[mcp_servers.s]\ncommand = 'x'\nstartup_timeout_ms = 7000\nenv_vars = ['A', {name = 'B'}]";
+    assert_eq!(
+        program(&server("config.toml", codex))
+            .inherit_env
+            .patterns(),
+        ["A", "B"]
+    );
+    assert_eq!(seconds(server("config.toml", codex)), [7, 60]);
+}
+
+#[test]
+fn the_redirect_is_the_one_that_the_client_has_registered() {
+    let with_port = json!({"url": URL, "oauth": {"clientId": "app", "callbackPort": 8080}});
+    let cursor = json!({"url": URL, "auth": {"CLIENT_ID": "app", "scopes": ["a", "b"]}});
+    let crush = json!({"url": URL, "oauth_client_id": "app", "oauth_callback_port": 8080});
+    for (path, file, uri, port) in [
+        (
+            ".mcp.json",
+            json!({"mcpServers": {"s": with_port}}),
+            "http://localhost/callback",
+            Some(8080),
+        ),
+        (
+            "opencode.json",
+            json!({"mcp": {"s": with_port}}),
+            "http://127.0.0.1/mcp/oauth/callback",
+            Some(8080),
+        ),
+        (
+            "crush.json",
+            json!({"mcp": {"s": crush}}),
+            "http://localhost/callback",
+            Some(8080),
+        ),
+        (
+            ".cursor/mcp.json",
+            json!({"mcpServers": {"s": cursor}}),
+            "http://localhost:8787/callback",
+            None,
+        ),
+    ] {
+        let oauth = oauth(&server(path, file));
+        assert_eq!(oauth.client_id.unwrap(), "app");
+        assert_eq!(
+            (&*oauth.redirect_uri.unwrap(), oauth.redirect_port),
+            (uri, port)
+        );
+    }
+
+    let codex = format!(
+        "mcp_oauth_callback_port = 8080\n[mcp_servers.s]\nurl = '{URL}'\nauth = 'oauth'\nscopes = ['a', 'b']"
+    );
+    let codex = oauth(&server("config.toml", codex));
+    assert_eq!(
+        (&*codex.scope.unwrap(), codex.redirect_port),
+        ("a b", Some(8080))
+    );
+    assert!(
+        codex
+            .redirect_uri
+            .unwrap()
+            .starts_with("http://127.0.0.1/callback/")
+    );
+
+    let gemini = json!({"mcpServers": {"s": {"httpUrl": URL, "oauth": {"enabled": true, "audiences": ["x"]}}}});
+    assert_eq!(
+        oauth(&server(".gemini/settings.json", gemini))
+            .audience
+            .unwrap(),
+        "x"
+    );
+}
