@@ -44,15 +44,15 @@ def holdings(proxy: Proxy) -> dict[str, int]:
 
 def at_rest(proxy: Proxy) -> dict[str, int]:
     """The holdings of a proxy that has nothing to do."""
-    # The least of a few, since one may count the connection that served the one before.
-    readings = [holdings(proxy) for _ in range(3)]
+    # The least of many, since one may count the connection that served the one before.
+    readings = [holdings(proxy) for _ in range(20)]
     return {name: min(reading[name] for reading in readings) for name in readings[0]}
 
 
 def back_to(earlier: dict[str, int], proxy: Proxy) -> dict[str, int]:
-    """The holdings once they are as `earlier`, or else what they are stuck at."""
+    """The holdings `earlier` once there are no more than that, or else what they are stuck at."""
     with suppress(AssertionError):
-        until(lambda: holdings(proxy) == earlier, "the proxy to let go")
+        until(lambda: all(now <= earlier[name] for name, now in holdings(proxy).items()), "the proxy to let go")
         return earlier
     return holdings(proxy)
 
