@@ -1,10 +1,21 @@
 //! A server's `WWW-Authenticate` header, which says where to sign in and which scopes to ask for.
 
+use http::HeaderMap;
 use http::header::{ACCEPT, CONTENT_TYPE, WWW_AUTHENTICATE};
 
-use super::endpoint::{Endpoints, FETCH_LIMITS};
+use super::endpoint::{Endpoints, fetch_within_origin};
 use crate::config::Remote;
 use crate::wire::{Era, Framing, Json, Message, Method, Object, Request, Revision, era, headers};
+
+/// All of a response's challenges, as one text.
+pub fn read(response_headers: &HeaderMap) -> Option<String> {
+    let challenges: Vec<_> = response_headers
+        .get_all(WWW_AUTHENTICATE)
+        .iter()
+        .map(|value| String::from_utf8_lossy(value.as_bytes()))
+        .collect();
+    (!challenges.is_empty()).then(|| challenges.join(", "))
+}
 
 /// Reads one parameter. Servers often leave out the quotes that a URL needs, so this is lenient.
 pub fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
@@ -38,12 +49,18 @@ pub async fn fetch(endpoints: &Endpoints, remote: &Remote) -> Option<String> {
     ];
     request_headers.extend(standard.map(|(name, value)| (name, headers::encode(value))));
 
-    let body = probe.encode(Framing::Bare);
-    let fetched =
-        endpoints
-            .unrestricted
-            .fetch(&remote.url, request_headers, Some(body), FETCH_LIMITS);
-    let response = fetched.await.ok()?;
-    let challenge = response.headers.get(WWW_AUTHENTICATE)?.to_str().ok()?;
-    Some(challenge.into())
+    // An HTTP+SSE server takes only a GET at its URL.
+    for body in [Some(probe.encode(Framing::Bare)), None] {
+        let fetched = fetch_within_origin(
+            &endpoints.unrestricted,
+            &remote.url,
+            request_headers.clone(),
+            body,
+        );
+        let response = fetched.await.ok()?;
+        if !response.status.is_client_error() || response.headers.contains_key(WWW_AUTHENTICATE) {
+            return read(&response.headers);
+        }
+    }
+    None
 }

@@ -3,19 +3,18 @@
 //! `rmcp` has its own discovery, but that doesn't tell which resource it has found, and it refuses
 //! Microsoft Entra's issuer.
 
-use http::header::{ACCEPT, LOCATION};
+use http::header::ACCEPT;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use url::Url;
 
 use super::challenge;
-use super::endpoint::Endpoints;
-use crate::config::AuthMethod;
+use super::endpoint::{Endpoints, parse_json};
+use crate::config::{AuthMethod, OAuth};
 use crate::http::client::FetchError;
 use crate::wire::headers;
 
-const MAX_REDIRECTS: usize = 5;
 const MAX_AUTHORIZATION_SERVERS: usize = 8;
 
 const RESOURCE_METADATA: &str = "/.well-known/oauth-protected-resource";
@@ -69,28 +68,35 @@ pub enum DiscoveryError {
     Status(StatusCode),
     #[error("resource mismatch: the server's metadata is that of {0:?}")]
     WrongResource(String),
-    #[error("issuer mismatch: the provider's metadata is that of {0:?}")]
+    #[error(
+        "issuer mismatch: the provider's metadata is that of {0:?}; if that is right, set `oauth.authorizationUrl` and `oauth.tokenUrl`"
+    )]
     WrongIssuer(String),
     #[error(
-        "no authorization server that the server names has metadata; set `oauth.authorizationUrl` and `oauth.tokenUrl`"
+        "no authorization server that the server names has metadata on its own origin; set `oauth.authorizationUrl` and `oauth.tokenUrl`"
     )]
     NoMetadata,
 }
 
 impl Provider {
     /// `challenge` is the server's `WWW-Authenticate` header, or empty.
-    pub async fn discover(endpoints: &Endpoints, challenge: &str) -> Result<Self, DiscoveryError> {
+    pub async fn discover(
+        endpoints: &Endpoints,
+        oauth: &OAuth,
+        challenge: &str,
+    ) -> Result<Self, DiscoveryError> {
         let server = &endpoints.server_url;
         let mut provider = Self::default();
         let mut issuers = Vec::new();
-        if let Some(own) = resource_metadata(endpoints, challenge).await? {
+        let own = resource_metadata(endpoints, challenge).await;
+        if let Ok(Some(own)) = &own {
             let named = own
                 .authorization_server
-                .into_iter()
-                .chain(own.authorization_servers.into_iter().flatten());
+                .iter()
+                .chain(own.authorization_servers.iter().flatten());
             issuers.extend(named.filter_map(|issuer| server.join(issuer.trim()).ok()));
-            provider.resource = Some(own.resource);
-            provider.scopes = own.scopes_supported.unwrap_or_default();
+            provider.resource = Some(own.resource.clone());
+            provider.scopes = own.scopes_supported.clone().unwrap_or_default();
         }
         if let Some(scope) =
             challenge::parameter(challenge, "scope").filter(|scope| !scope.is_empty())
@@ -98,27 +104,23 @@ impl Provider {
             provider.scopes = scope.split_whitespace().map(String::from).collect();
         }
 
-        // In revision 2025-03-26, a server is its own authorization server, with or without metadata.
-        let is_own_provider = issuers.is_empty();
-        if is_own_provider {
-            issuers = vec![server.clone(), with_path(server, "")];
-        }
-        for issuer in issuers.iter().take(MAX_AUTHORIZATION_SERVERS) {
-            if let Some(metadata) = provider_metadata(endpoints, issuer, is_own_provider).await? {
-                return Ok(Self {
-                    metadata,
-                    ..provider
-                });
+        let metadata = match own {
+            Ok(_) if issuers.is_empty() => {
+                let found = metadata_on_own_origin(endpoints).await;
+                found.map(|found| found.unwrap_or_else(|| Metadata::by_default(server)))
             }
-        }
-        if !is_own_provider {
-            return Err(DiscoveryError::NoMetadata);
-        }
-        provider.metadata = Metadata {
-            authorization_endpoint: Some(with_path(server, "/authorize").into()),
-            token_endpoint: with_path(server, "/token").into(),
-            registration_endpoint: Some(with_path(server, "/register").into()),
-            ..Metadata::default()
+            Ok(_) => first_metadata(endpoints, &issuers).await,
+            // Some servers answer every path that they don't know with a 500.
+            Err(outage @ DiscoveryError::Status(_)) => {
+                let found = metadata_on_own_origin(endpoints).await;
+                found.and_then(|found| found.ok_or(outage))
+            }
+            Err(error) => Err(error),
+        };
+        let has_endpoints = oauth.authorization_url.is_some() && oauth.token_url.is_some();
+        provider.metadata = match metadata {
+            Err(_) if has_endpoints => Metadata::default(),
+            metadata => metadata?,
         };
         Ok(provider)
     }
@@ -156,6 +158,16 @@ impl Provider {
 }
 
 impl Metadata {
+    /// The endpoints that revision 2025-03-26 gives a server with no metadata.
+    fn by_default(server: &Url) -> Self {
+        Self {
+            authorization_endpoint: Some(with_path(server, "/authorize").into()),
+            token_endpoint: with_path(server, "/token").into(),
+            registration_endpoint: Some(with_path(server, "/register").into()),
+            ..Self::default()
+        }
+    }
+
     /// Whether `given` names this authorization server, letter for letter.
     pub fn is_issuer(&self, given: &str) -> bool {
         let Some(issuer) = &self.issuer else {
@@ -170,10 +182,13 @@ impl Metadata {
         issuer == given || tenant.is_some_and(|tenant| !tenant.contains('/'))
     }
 
-    /// A URL's parser adds a slash to an empty path, which its writer may have left out.
+    /// A server and its provider often disagree on a slash at the end.
     fn is_from(&self, issuer: &Url) -> bool {
         let written = self.issuer.as_deref().and_then(|own| Url::parse(own).ok());
-        written.as_ref() == Some(issuer) || self.is_issuer(issuer.as_str())
+        let is_same = |written: Url| {
+            written.as_str().trim_end_matches('/') == issuer.as_str().trim_end_matches('/')
+        };
+        written.is_some_and(is_same) || self.is_issuer(issuer.as_str())
     }
 }
 
@@ -221,6 +236,28 @@ async fn resource_metadata(
         }
     }
     Ok(None)
+}
+
+/// The metadata of the first of the server's providers that has any.
+async fn first_metadata(
+    endpoints: &Endpoints,
+    issuers: &[Url],
+) -> Result<Metadata, DiscoveryError> {
+    for issuer in issuers.iter().take(MAX_AUTHORIZATION_SERVERS) {
+        if let Some(metadata) = provider_metadata(endpoints, issuer, false).await? {
+            return Ok(metadata);
+        }
+    }
+    Err(DiscoveryError::NoMetadata)
+}
+
+/// In revision 2025-03-26, a server is its own authorization server.
+async fn metadata_on_own_origin(endpoints: &Endpoints) -> Result<Option<Metadata>, DiscoveryError> {
+    let server = &endpoints.server_url;
+    match provider_metadata(endpoints, server, true).await? {
+        None => provider_metadata(endpoints, &with_path(server, ""), true).await,
+        found => Ok(found),
+    }
 }
 
 /// Finds an authorization server's metadata. With `is_guess`, nothing has named that issuer.
@@ -274,28 +311,19 @@ async fn provider_metadata(
 /// a provider that has no metadata.
 async fn get<T: DeserializeOwned>(
     endpoints: &Endpoints,
-    mut url: Url,
+    url: Url,
 ) -> Result<Option<T>, DiscoveryError> {
-    for _ in 0..=MAX_REDIRECTS {
-        let request_headers =
-            HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(headers::JSON))]);
-        let response = endpoints
-            .fetch_discovered(&url, request_headers, None)
-            .await?;
-        let location = response.headers.get(LOCATION);
-        let location = location.and_then(|location| url.join(location.to_str().ok()?).ok());
-        match (response.status, location) {
-            (StatusCode::OK, _) => return Ok(serde_json::from_slice(&response.body).ok()),
-            (status, Some(next)) if status.is_redirection() && next.origin() == url.origin() => {
-                url = next
-            }
-            (status, _) if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
-                return Err(DiscoveryError::Status(status));
-            }
-            _ => break,
+    let request_headers = HeaderMap::from_iter([(ACCEPT, HeaderValue::from_static(headers::JSON))]);
+    let response = endpoints
+        .fetch_discovered(&url, request_headers, None)
+        .await?;
+    match response.status {
+        StatusCode::OK => Ok(parse_json(&response.body)),
+        status if status.is_server_error() || status == StatusCode::TOO_MANY_REQUESTS => {
+            Err(DiscoveryError::Status(status))
         }
+        _ => Ok(None),
     }
-    Ok(None)
 }
 
 fn with_path(url: &Url, path: &str) -> Url {

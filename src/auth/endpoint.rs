@@ -5,8 +5,10 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::StatusCode;
-use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use http::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, LOCATION};
+use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use rmcp::transport::auth::OAuthAddressPolicy;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
 use url::{Url, form_urlencoded};
 
@@ -23,6 +25,11 @@ pub const FETCH_LIMITS: FetchLimits = FetchLimits {
 };
 
 const MAX_ERROR_CODE_BYTES: usize = 64;
+const MAX_REDIRECTS: usize = 5;
+
+/// RFC 6749 has Basic credentials form-encoded, but many providers don't decode them. Escaping only
+/// what a decoder would misread suits both kinds, for most secrets.
+const MISREAD_IN_CREDENTIALS: &AsciiSet = &CONTROLS.add(b'%').add(b'+').add(b':');
 
 /// Reaches the OAuth endpoints of one server.
 pub struct Endpoints {
@@ -86,7 +93,7 @@ impl Endpoints {
         } else {
             return Err(HttpError::Connect(FORBIDDEN_ADDRESS.into()).into());
         };
-        http_client.fetch(url, headers, body, FETCH_LIMITS).await
+        fetch_within_origin(http_client, url, headers, body).await
     }
 
     /// Sends a grant's form fields with the client's credentials, and returns a response that has
@@ -100,18 +107,14 @@ impl Endpoints {
         let (headers, form) = token_request(oauth, issuer, grant);
         let body = Some(form.into());
         let Fetched { status, body, .. } = match &oauth.token_url {
-            Some(url) => {
-                self.unrestricted
-                    .fetch(url, headers, body, FETCH_LIMITS)
-                    .await?
-            }
+            Some(url) => fetch_within_origin(&self.unrestricted, url, headers, body).await?,
             None => {
                 let url = issuer.token_url.parse().or(Err(TokenError::BadEndpoint))?;
                 self.fetch_discovered(&url, headers, body).await?
             }
         };
 
-        let response: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let response: Value = parse_json(&body).unwrap_or_default();
         if status.is_success() && response["access_token"].is_string() {
             return Ok(response);
         }
@@ -128,9 +131,49 @@ impl Endpoints {
             }
             Some(code) => TokenError::Refused(code.into()),
             None if status.is_client_error() => TokenError::Refused(status.to_string()),
+            None if response["error"].is_string() => {
+                TokenError::Refused(format!("{status} with an error"))
+            }
             None => TokenError::NoToken(status),
         })
     }
+}
+
+/// Makes a request, and follows the redirects that keep its method and origin. Any other could
+/// take a secret elsewhere.
+pub async fn fetch_within_origin(
+    http_client: &HttpClient,
+    url: &Url,
+    headers: HeaderMap,
+    body: Option<Bytes>,
+) -> Result<Fetched, FetchError> {
+    let mut url = url.clone();
+    let mut redirects = 0;
+    loop {
+        let response = http_client
+            .fetch(&url, headers.clone(), body.clone(), FETCH_LIMITS)
+            .await?;
+        let keeps_method = match response.status {
+            StatusCode::TEMPORARY_REDIRECT | StatusCode::PERMANENT_REDIRECT => true,
+            status => status.is_redirection() && body.is_none(),
+        };
+        let location = response.headers.get(LOCATION);
+        match location.and_then(|location| url.join(location.to_str().ok()?).ok()) {
+            Some(next)
+                if keeps_method && next.origin() == url.origin() && redirects < MAX_REDIRECTS =>
+            {
+                url = next
+            }
+            _ => return Ok(response),
+        }
+        redirects += 1;
+    }
+}
+
+/// Reads a provider's JSON, which may begin with a byte order mark.
+pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Option<T> {
+    let json = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
+    serde_json::from_slice(json).ok()
 }
 
 /// The `error` of a response, if it looks like a code and not like free text.
@@ -166,7 +209,7 @@ fn token_request(oauth: &OAuth, issuer: &Issuer, grant: &[(&str, &str)]) -> (Hea
 
     let configured_secret = oauth.client_secret.as_ref().map(Secret::expose);
     let secret = issuer.registered_secret.as_deref().or(configured_secret);
-    let escape = |text: &str| form_urlencoded::byte_serialize(text.as_bytes()).collect::<String>();
+    let escape = |text: &str| utf8_percent_encode(text, MISREAD_IN_CREDENTIALS).to_string();
     match (
         oauth.auth_method.unwrap_or(issuer.auth_method()),
         issuer.client_id.as_deref(),

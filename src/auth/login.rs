@@ -206,19 +206,13 @@ impl SignIn {
     }
 }
 
-/// With both endpoints in the config, a provider needs no usable metadata.
 async fn find_provider(tokens: &Tokens, record: &Record) -> Result<Provider, DiscoveryError> {
     let challenge = challenge::fetch(&tokens.endpoints, &tokens.remote).await;
     let challenge = challenge
         .as_deref()
         .or(record.challenge.as_deref())
         .unwrap_or_default();
-    let has_endpoints =
-        tokens.oauth.authorization_url.is_some() && tokens.oauth.token_url.is_some();
-    match Provider::discover(&tokens.endpoints, challenge).await {
-        Err(_) if has_endpoints => Ok(Provider::default()),
-        discovered => discovered,
-    }
+    Provider::discover(&tokens.endpoints, &tokens.oauth, challenge).await
 }
 
 /// The configured scopes, or else those that discovery suggests.
@@ -288,7 +282,7 @@ async fn register_client(
             .endpoints
             .fetch_discovered(&url, request_headers, Some(client.to_string().into()));
     let fetched = fetched.await.map_err(|error| error.to_string())?;
-    let registered: Value = serde_json::from_slice(&fetched.body).unwrap_or_default();
+    let registered: Value = endpoint::parse_json(&fetched.body).unwrap_or_default();
     let text = |key: &str| registered[key].as_str().filter(|text| !text.is_empty());
     let Some(client_id) = text("client_id").filter(|_| fetched.status.is_success()) else {
         let code = endpoint::error_code(&registered).unwrap_or("no client");

@@ -12,6 +12,7 @@ mod record;
 mod redirect;
 mod tokens;
 
+pub use challenge::read as read_challenge;
 pub use clients::{Authenticator, bearer_token, is_same_secret};
 pub use credential::{Credential, Unauthorized};
 pub use login::{SignIn, SignInError};

@@ -98,6 +98,10 @@ impl Record {
 }
 
 impl Access {
+    pub fn token(&self) -> &str {
+        &self.token
+    }
+
     pub fn is_due_for_renewal(&self) -> bool {
         now_ms() >= self.renew_at_ms
     }

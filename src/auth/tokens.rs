@@ -15,13 +15,14 @@ use super::challenge;
 use super::discovery::{DiscoveryError, Provider};
 use super::endpoint::{Endpoints, FETCH_LIMITS, TokenError};
 use super::record::{Access, Issuer, Record};
-use crate::config::{AuthMethod, Grant, OAuth, Remote, Resource, Secret};
+use crate::config::{AuthMethod, Grant, OAuth, Redactor, Remote, Resource, Secret};
 use crate::http::client::HttpClient;
 use crate::store::Store;
 use crate::wire::{Failure, FailureCode};
 
 /// For this long after a renewal fails, callers share its error instead of each trying again.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
+
 /// Obtains, stores and renews the OAuth tokens for one server.
 pub struct Tokens {
     pub(super) server: String,
@@ -75,6 +76,17 @@ impl Tokens {
             _ => {}
         }
         self.renew(None).await
+    }
+
+    /// Masks the access token, which a server's error may quote.
+    pub fn redactor(&self) -> Redactor {
+        let mut redactor = Redactor::default();
+        if let Some(record) = self.current.load().as_deref()
+            && let Some(access) = &record.access
+        {
+            redactor.add(access.token());
+        }
+        redactor
     }
 
     /// Gets a token other than `refused`, which the server has turned down. The renewal runs as a
@@ -137,10 +149,7 @@ impl Tokens {
 
     /// Returns the failure for a request whose credentials the server refused even after a renewal.
     /// The server's `challenge` is stored for the next `login`.
-    pub async fn record_refusal(&self, challenge: Option<&HeaderValue>) -> Failure {
-        let challenge = challenge
-            .and_then(|value| value.to_str().ok())
-            .map(String::from);
+    pub async fn record_refusal(&self, challenge: Option<String>) -> Failure {
         if let Some(challenge) = challenge {
             let settings_digest = self.settings_digest();
             let set_challenge = move |record: Option<Record>| {
@@ -295,7 +304,9 @@ impl Tokens {
         }
 
         let challenge = challenge::fetch(&self.endpoints, &self.remote).await;
-        let provider = Provider::discover(&self.endpoints, &challenge.unwrap_or_default()).await?;
+        let provider =
+            Provider::discover(&self.endpoints, &self.oauth, &challenge.unwrap_or_default())
+                .await?;
 
         let needs_scope =
             self.oauth.grant == Grant::ClientCredentials && !provider.scopes.is_empty();

@@ -113,7 +113,16 @@ impl Connector {
     /// Masks secrets and escapes control characters in a server's text, so that the text can be
     /// logged and shown.
     pub fn redact(&self, text: &str) -> String {
-        printable(&self.secrets.redact(text))
+        printable(&self.mask_secrets(text))
+    }
+
+    /// Masks the entry's secrets, and the OAuth token that is in use.
+    pub fn mask_secrets(&self, text: &str) -> String {
+        let masked = self.secrets.redact(text);
+        match &self.tokens {
+            Some(tokens) => tokens.redactor().redact(&masked),
+            None => masked,
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::terminal::{print_stderr, print_stdout, table};
 use super::{Exit, Options};
-use crate::config::{Config, EntryStatus, ServerConfig, Summary};
+use crate::config::{Config, EntryStatus, Globs, ServerConfig, Summary};
 use crate::telemetry::logs::printable;
 
 #[derive(clap::Args)]
@@ -26,6 +26,10 @@ struct CheckedServer<'a> {
     summary: &'a Summary,
     connect_timeout: String,
     call_timeout: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    allow_tools: Option<&'a [String]>,
+    #[serde(skip_serializing_if = "<[String]>::is_empty")]
+    deny_tools: &'a [String],
     error: Option<&'a str>,
 }
 
@@ -37,6 +41,8 @@ impl<'a> CheckedServer<'a> {
             summary: &server.summary,
             connect_timeout: humantime::format_duration(server.connect_timeout).to_string(),
             call_timeout: humantime::format_duration(server.call_timeout).to_string(),
+            allow_tools: server.allow_tools.as_ref().map(Globs::patterns),
+            deny_tools: server.deny_tools.patterns(),
             error: server.error(),
         }
     }
@@ -67,6 +73,9 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
         let header = ["SERVER", "TYPE", "ENTRY", "CONNECT", "CALL", "TARGET"];
         let rows: Vec<_> = servers.iter().map(|server| row(server)).collect();
         print_stdout(table(header, &rows));
+        for server in &servers {
+            print_filters(&CheckedServer::new(server));
+        }
         for warning in &warnings {
             let label = style("warning:").yellow().for_stderr();
             print_stderr(format!("{label} {warning}"));
@@ -76,6 +85,17 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
         Ok(())
     } else {
         Err(Exit::Misuse(errors.join("\n")))
+    }
+}
+
+/// Shows the tool filters, since they may have been put together from several of a file's keys.
+fn print_filters(server: &CheckedServer) {
+    let name = printable(server.name);
+    if let Some(allowed) = server.allow_tools {
+        print_stdout(format!("{name}: allowTools is {allowed:?}"));
+    }
+    if !server.deny_tools.is_empty() {
+        print_stdout(format!("{name}: denyTools is {:?}", server.deny_tools));
     }
 }
 

@@ -69,7 +69,7 @@ impl Frontend {
         };
         let mut response = pending.respond(reply_format).await;
         if let Some((client, transport)) = new_session
-            && let Some(session_id) = self.relay.clients.session_id(&client, &transport)
+            && let Some(session_id) = self.relay.clients.issue_session_id(&client, &transport)
             && let Ok(value) = HeaderValue::try_from(session_id)
         {
             response.headers_mut().insert(headers::SESSION_ID, value);

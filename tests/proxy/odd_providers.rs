@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::process::Stdio;
 
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
 use crate::rig::*;
@@ -182,4 +184,78 @@ async fn client_credentials_use_the_discovered_resource_and_scope() {
         format!("http://127.0.0.1:{}", server.port)
     );
     assert_eq!(form["scope"], "notes");
+}
+
+#[tokio::test]
+async fn a_provider_with_a_wrong_issuer_works_once_its_endpoints_are_given() {
+    let server = provider(json!({"metadata": {"issuer": "ORIGIN/1234/v2.0"}})).await;
+    let complaint = sign_in(&Rig::new(), &server, json!({"clientId": "app"})).await;
+    assert!(complaint.contains("oauth.authorizationUrl"), "{complaint}");
+
+    let origin = format!("http://127.0.0.1:{}", server.port);
+    let oauth = json!({"clientId": "app", "authorizationUrl": format!("{origin}/authorize"), "tokenUrl": format!("{origin}/token")});
+    assert_eq!(sign_in(&Rig::new(), &server, oauth).await, "");
+    let asked = fields(&server.seen_at("/authorize")[0]);
+    assert_eq!((&*asked["scope"], &asked["resource"]), ("notes", &origin));
+}
+
+#[tokio::test]
+async fn redirects_and_untidy_challenges_do_not_stop_a_grant() {
+    let server = OddServer::start(|seen| {
+        let origin = format!("http://{}", seen.header("host"));
+        let document = |value: Value| respond(200, &[], format!("\u{feff}{value}"));
+        let challenges = [
+            ("www-authenticate", "Basic realm=\"expiré\""),
+            ("www-authenticate", "Bearer resource_metadata=\"/about\", scope=\"notes\""),
+        ];
+        Some(match seen.uri.path() {
+            path @ ("/mcp" | "/token") => respond(307, &[("location", &format!("{path}/"))], ""),
+            "/mcp/" if seen.header("authorization") == "Bearer access" => return None,
+            "/mcp/" if seen.verb == http::Method::GET => respond(401, &challenges, ""),
+            "/mcp/" => respond(405, &[], ""),
+            "/about" => document(json!({"resource": origin, "authorization_servers": ["/realm"]})),
+            "/realm/.well-known/openid-configuration" => {
+                document(json!({"issuer": format!("{origin}/realm/"), "token_endpoint": format!("{origin}/token")}))
+            }
+            "/token/" => document(json!({"access_token": "access"})),
+            _ => respond(404, &[], ""),
+        })
+    })
+    .await;
+    let oauth =
+        json!({"grant": "client_credentials", "clientId": "app", "clientSecret": "a~b/c+="});
+    assert_eq!(sign_in(&Rig::new(), &server, oauth).await, "");
+
+    let request = &server.seen_at("/token/")[0];
+    assert_eq!(fields(request)["scope"], "notes");
+    let credentials = BASE64_STANDARD.encode("app:a~b/c%2B=");
+    assert_eq!(
+        request.header("authorization"),
+        format!("Basic {credentials}")
+    );
+}
+
+#[tokio::test]
+async fn a_token_that_the_server_quotes_is_masked() {
+    let server = OddServer::start(|seen| match seen.uri.path() {
+        "/token" => Some(respond(200, &[], r#"{"access_token": "planted"}"#)),
+        _ => Some(respond(
+            200,
+            &[],
+            seen.error(-32000, seen.header("authorization")),
+        )),
+    })
+    .await;
+    let token_url = format!("http://127.0.0.1:{}/token", server.port);
+    let oauth = json!({"grant": "refresh_token", "refreshToken": "r", "tokenUrl": token_url});
+    let rig = Rig::new();
+    rig.configure(
+        json!({"s": with(server.entry(), json!({"oauth": oauth}))}),
+        json!({}),
+    );
+    let (_, output) = rig.run(&["call", "s__t"]).await;
+    assert!(
+        output.contains("Bearer ***") && !output.contains("planted"),
+        "{output}"
+    );
 }

@@ -147,6 +147,9 @@ async fn a_client_that_gives_up_gets_its_lists_without_the_slow_server() {
         }
         let list = proxy.client().request("tools/list", params).await;
         assert_eq!(list.result()["tools"].as_array().unwrap().len(), 1);
+
+        let legacy = proxy.client().greet_as(name, "2025-06-18").await;
+        assert_eq!(legacy.names().await, ["quick__t"]);
     }
     slow.open("go");
     assert_eq!(patient.await.unwrap(), ["quick__t", "slow__t"]);

@@ -2,11 +2,12 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::header::{DATE, RETRY_AFTER, WWW_AUTHENTICATE};
+use http::header::{DATE, RETRY_AFTER};
 use http::{HeaderMap, StatusCode};
 
 use super::lost_session::{self, Evidence, is_transport_error};
 use super::{Http, Variant};
+use crate::auth::read_challenge;
 use crate::backend::channel::Channel;
 use crate::http::client::Response;
 use crate::wire::{CountedBytes, Failure, FailureCode, Message, Outcome, Reply};
@@ -41,7 +42,7 @@ pub async fn interpret(
     request: Option<u64>,
 ) -> Result<(), Failure> {
     let status = response.status;
-    let challenge = response.headers.get(WWW_AUTHENTICATE).cloned();
+    let challenge = read_challenge(&response.headers);
     let retry_after = retry_after(&response.headers).unwrap_or(DEFAULT_RETRY_AFTER);
     // A body that is unreadable or too large counts as empty.
     let body = response
@@ -80,7 +81,7 @@ pub async fn interpret(
         let advice =
             "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
         return Err(match &channel.connector.tokens {
-            Some(tokens) => tokens.record_refusal(challenge.as_ref()).await,
+            Some(tokens) => tokens.record_refusal(challenge).await,
             None => Failure::not_sent(
                 FailureCode::AuthRequired,
                 format!("it answered {status}; {advice}"),
@@ -130,7 +131,7 @@ fn status_failure(
     }
     let detail = stray_reply
         .and_then(|reply| reply.into_result().err())
-        .map(|error| format!(": {}", channel.connector.secrets.redact(&error.to_string())))
+        .map(|error| format!(": {}", channel.connector.mask_secrets(&error.to_string())))
         .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     if status == StatusCode::TOO_MANY_REQUESTS {

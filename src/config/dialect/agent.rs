@@ -20,9 +20,13 @@ pub fn is_agent(path: &Path, root: &Node) -> bool {
             .filter_map(Node::text);
         names.any(|name| name.starts_with('@'))
     };
+    let schema = root.get("$schema").and_then(Node::text).unwrap_or_default();
+    let has_both_lists = root.get("tools").is_some() && root.get("allowedTools").is_some();
     // These folders also hold a plain `mcp.json`, which has no `name`.
     (is_in_own_folder && (root.get("name").is_some() || root.get("tools").is_some()))
         || OWN_KEYS.iter().any(|key| root.get(key).is_some())
+        || schema.contains("amazon-q")
+        || has_both_lists
         || names_a_server("tools")
         || names_a_server("excludedTools")
 }

@@ -42,7 +42,7 @@ const RULES: &[(&str, Rule)] = &[
     ("disabled", Convert("enabled", disabled)),
     ("isActive", Rename("enabled")),
     ("tools", Convert("allowTools", tools)),
-    ("includeTools", Rename("allowTools")),
+    ("includeTools", Convert("allowTools", included_tools)),
     ("enabled_tools", Convert("allowTools", enabled_tools)),
     ("excludeTools", Rename("denyTools")),
     ("disabledTools", Rename("denyTools")),
@@ -173,9 +173,11 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
         ) {
             ("denytools", Some(Value::List(all)), Value::List(more)) => all.extend_from_slice(more),
             ("allowtools", Some(Value::List(first)), Value::List(second))
-                if first.is_empty() || second.is_empty() =>
+                if is_within(first, second) => {}
+            ("allowtools", Some(Value::List(first)), Value::List(second))
+                if is_within(second, first) =>
             {
-                first.clear()
+                first.clone_from(second)
             }
             ("headers", Some(Value::Table(all)), Value::Table(more)) => all.extend_from_slice(more),
             ("enabled", Some(enabled), Value::Bool(false)) => *enabled = Value::Bool(false),
@@ -186,6 +188,12 @@ pub fn merge(entries: Vec<Entry>) -> Vec<Entry> {
         }
     }
     merged
+}
+
+/// Whether the globs in `outer` plainly allow all that those in `inner` do.
+fn is_within(inner: &[Node], outer: &[Node]) -> bool {
+    let has = |glob: &str| outer.iter().any(|other| other.text() == Some(glob));
+    has("*") || inner.iter().all(|glob| glob.text().is_some_and(has))
 }
 
 fn transport(entry: &Entry, to: &mut Translation) {
@@ -273,6 +281,19 @@ fn inherited_variables(entry: &Entry, to: &mut Translation) {
         .iter()
         .map(|variable| variable.get("name").unwrap_or(variable).clone());
     to.put("inheritEnv", entry, Value::List(names.collect()));
+}
+
+/// Gemini CLI also takes a name that is followed by arguments, as in `echo(text)`.
+fn included_tools(entry: &Entry, to: &mut Translation) {
+    let mut tools = entry.node.value.clone();
+    if let Value::List(names) = &mut tools {
+        for name in names {
+            if let Some((bare, _)) = name.text().and_then(|text| text.split_once('(')) {
+                name.value = Value::Text(bare.into());
+            }
+        }
+    }
+    to.put("allowTools", entry, tools);
 }
 
 /// In Crush, an empty list allows every tool.

@@ -5,8 +5,7 @@ mod agent;
 mod keys;
 mod oauth;
 mod switches;
-#[cfg(test)]
-mod tests;
+mod unapplied;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -62,7 +61,10 @@ pub struct File<'a> {
 const MARKERS: [(Dialect, &[&str]); 6] = [
     (Dialect::Crush, &["crush.json", ".crush.json"]),
     (Dialect::Codex, &[".codex"]),
-    (Dialect::Opencode, &["mcp"]),
+    (
+        Dialect::Opencode,
+        &["mcp", "opencode.json", "opencode.jsonc"],
+    ),
     (
         Dialect::ShellLike,
         &[
@@ -111,6 +113,9 @@ impl Dialect {
             .take(2)
             .filter_map(|name| name.to_str())
             .filter(|name| name.contains('.'));
+        // A copy of a file keeps the address of its schema.
+        let schema = root.get("$schema").and_then(Node::text);
+        let names = names.chain(schema.and_then(|url| url.rsplit('/').next()));
         let keys = servers
             .iter()
             .flat_map(|server| server.node.entries())
@@ -155,6 +160,7 @@ impl Dialect {
         }
         let mut entries = keys::translate(self, &server.node, root, context);
         entries.extend(switches::for_server(self, server.key.trim(), root, context));
+        unapplied::warn(server.key.trim(), root, context);
         if starts_in_project(path, root, &server.node) {
             let folder = Value::Text("${workspaceFolder}".into());
             entries.push(Entry::new("cwd", server.at, folder));
@@ -276,10 +282,10 @@ fn warn_of_nested_sections(root: &Node, context: &mut Context) {
     let mut unvisited: Vec<(&Entry, &Node)> =
         root.entries().iter().map(|top| (top, &top.node)).collect();
     while let Some((top, node)) = unvisited.pop() {
-        match node
+        let section = node
             .get("mcpServers")
-            .filter(|section| holds_servers(section))
-        {
+            .or(node.get_nested(&["mcp", "servers"]));
+        match section.filter(|section| holds_servers(section)) {
             Some(section) => {
                 let key = top.key.escape_debug();
                 context.warn(section.at, format!("the servers under `{key}` are ignored; copy those that you want to the top level"));

@@ -23,6 +23,14 @@ const FILE_KEYS: [(&str, &str); 2] = [
     ("mcp_oauth_callback_url", "callbackUrl"),
 ];
 
+/// Cline keeps its own sign-in under `oauth`. That shows only that the server needs one.
+const CLINE_STATE: [&str; 4] = [
+    "tokens",
+    "clientInformation",
+    "codeVerifier",
+    "discoveryState",
+];
+
 /// The address that Cursor has its users register.
 const CURSOR_REDIRECT: &str = "http://localhost:8787/callback";
 
@@ -52,6 +60,7 @@ pub fn translate(dialect: Dialect, server: &Node, root: &Node) -> Option<Entry> 
                 key: (*inner).into(),
                 ..(*entry).clone()
             }),
+            None if CLINE_STATE.iter().any(|key| entry.node.get(key).is_some()) => {}
             None => settings.extend_from_slice(entry.node.entries()),
         }
     }

@@ -9,11 +9,12 @@ use crate::config::reader::{Context, expected};
 
 /// The path of each list of server names, with `true` for an allow-list and `false` for a
 /// deny-list.
-const SERVER_LISTS: [(&[&str], bool); 6] = [
+const SERVER_LISTS: [(&[&str], bool); 7] = [
     (&["mcp", "allowed"], true),
     (&["mcp", "excluded"], false),
     (&["disabledMcpServers"], false),
     (&["disabledMcpjsonServers"], false),
+    (&["deniedMcpServers"], false),
     (&["allowMCPServers"], true),
     (&["excludeMCPServers"], false),
 ];
@@ -27,6 +28,7 @@ pub fn for_server(
 ) -> Vec<Entry> {
     let mut entries = server_switches(server, root, context);
     entries.extend(excluded_tools(server, root));
+    entries.extend(denied_tools(server, root));
     if dialect == Dialect::Agent {
         entries.extend(agent::restrictions(server, root, context));
     }
@@ -54,10 +56,12 @@ fn server_switches(server: &str, root: &Node, context: &mut Context) -> Vec<Entr
             context.error(list.at, format!("{}: {message}", path.join(".")));
             continue;
         };
+        // Gemini CLI ignores letter case, and takes an empty allow-list for none.
         let is_named = names
             .iter()
-            .any(|name| name.text().map(str::trim) == Some(server));
-        if is_named != must_be_named {
+            .filter_map(|name| name.get("serverName").unwrap_or(name).text())
+            .any(|name| name.trim().eq_ignore_ascii_case(server));
+        if is_named != must_be_named && !names.is_empty() {
             entries.push(Entry::new("enabled", list.at, Value::Bool(false)));
         }
     }
@@ -74,7 +78,7 @@ fn excluded_tools(server: &str, root: &Node) -> Vec<Entry> {
     let mut entries = Vec::new();
     for list in lists.into_iter().flatten() {
         let mut globs = Vec::new();
-        for name in list.items().iter().filter_map(Node::text) {
+        for name in list.items().iter().chain([list]).filter_map(Node::text) {
             globs.extend(excluded_globs(server, name).into_iter().map(|glob| Node {
                 at: list.at,
                 value: Value::Text(glob),
@@ -124,6 +128,34 @@ fn excluded_globs(server: &str, name: &str) -> Vec<String> {
     globs.into_iter().map(escape).collect()
 }
 
+/// Turns Claude Code's rules `mcp__server` and `mcp__server__tool` into `denyTools`.
+fn denied_tools(server: &str, root: &Node) -> Option<Entry> {
+    let rules = root.get_nested(&["permissions", "deny"])?;
+    let prefix = format!("mcp__{}__", sanitize(server));
+    let mut globs = Vec::new();
+    for rule in rules.items().iter().filter_map(Node::text) {
+        if prefix.strip_suffix("__") == Some(rule) {
+            globs.push("*");
+        } else {
+            globs.extend(after_prefix(rule, &prefix));
+        }
+    }
+    let to_node = |glob: &str| Node {
+        at: rules.at,
+        value: Value::Text(glob.into()),
+    };
+    let globs = globs.into_iter().map(to_node).collect();
+    Some(Entry::new("denyTools", rules.at, Value::List(globs)))
+}
+
+/// A server's name as Claude Code and opencode write it in a tool's name.
+fn sanitize(server: &str) -> String {
+    server.replace(
+        |letter: char| !letter.is_ascii_alphanumeric() && letter != '-',
+        "_",
+    )
+}
+
 /// Rewrites opencode's `permission` in the shape of its `tools`: a table of globs and booleans.
 fn permissions_as_switches(permissions: &Node) -> Node {
     let switches = if permissions.is_table() {
@@ -163,10 +195,7 @@ fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<En
     let mut allowed: Option<Vec<Node>> = None;
     let mut denied: Vec<Node> = Vec::new();
     // Special characters in the server's name may be written as they are or as underscores.
-    let sanitized = server.replace(
-        |letter: char| !letter.is_ascii_alphanumeric() && letter != '-',
-        "_",
-    );
+    let sanitized = sanitize(server);
     let prefixes = [format!("{server}_"), format!("{sanitized}_")];
     for switch in switches.entries() {
         let globs: BTreeSet<&str> = prefixes

@@ -87,8 +87,16 @@ impl ClientRegistry {
     }
 
     /// Makes the client's `Mcp-Session-Id`. `None` before its `initialize`.
-    pub fn session_id(&self, client: &Client, transport: &TransportInfo) -> Option<String> {
+    pub fn issue_session_id(
+        &self,
+        client: &Arc<Client>,
+        transport: &TransportInfo,
+    ) -> Option<String> {
         let terms = client.terms()?;
+        // The id doesn't say how long its client waits for the first lists, so that is kept here.
+        if client.longest_wait().is_some() {
+            self.register(client.clone());
+        }
         let payload = [
             &client.id.to_le_bytes(),
             terms.revision.as_str().as_bytes(),

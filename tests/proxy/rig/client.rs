@@ -117,12 +117,13 @@ impl Client {
         }
     }
 
-    pub async fn greet(mut self, version: &'static str) -> Self {
+    pub async fn greet(self, version: &'static str) -> Self {
+        self.greet_as("test", version).await
+    }
+
+    pub async fn greet_as(mut self, name: &str, version: &'static str) -> Self {
         self.version = version;
-        let greeting = self.message(
-            "initialize",
-            json!({"protocolVersion": version, "capabilities": self.capabilities}),
-        );
+        let greeting = self.message("initialize", json!({"protocolVersion": version, "capabilities": self.capabilities, "clientInfo": {"name": name}}));
         let response = self
             .open(Method::POST, &greeting, greeting.to_string())
             .await;

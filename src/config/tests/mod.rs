@@ -1,3 +1,5 @@
+mod dialects;
+
 use std::path::Path;
 
 use super::*;

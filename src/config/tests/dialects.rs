@@ -100,6 +100,93 @@ fn an_agents_tools_are_an_allow_list() {
 }
 
 #[test]
+fn a_restriction_holds_wherever_the_file_is_and_however_it_is_written() {
+    for (path, file, expected) in [
+        (
+            "copy.json",
+            json!({"tools": {"exclude": "mcp_s_erase"}}),
+            "read",
+        ),
+        (
+            "copy.json",
+            json!({"tools": ["fs_read"], "allowedTools": []}),
+            "",
+        ),
+        (
+            "copy.json",
+            json!({"permissions": {"deny": ["Bash(rm *)", "mcp__s__erase"]}}),
+            "read",
+        ),
+        (
+            "copy.json",
+            json!({"permissions": {"deny": ["mcp__s"]}}),
+            "",
+        ),
+        (
+            "copy.json",
+            json!({"permissions": {"deny": ["mcp__st"]}}),
+            "read erase",
+        ),
+        (
+            "opencode.json",
+            json!({"tools": {"s_erase": false}}),
+            "read",
+        ),
+        (
+            "opencode.json",
+            json!({"tools": {"*": false, "s_read": true}, "permission": {"*": "deny", "s_read": "allow", "s_erase": "allow"}}),
+            "read",
+        ),
+    ] {
+        assert_eq!(served(path, file.clone()), expected, "{file}");
+    }
+
+    for (mut file, is_enabled) in [
+        (json!({"mcp": {"excluded": ["S"]}}), false),
+        (json!({"deniedMcpServers": [{"serverName": "s"}]}), false),
+        (json!({"mcp": {"allowed": []}}), true),
+    ] {
+        file["mcpServers"] = json!({"s": {"command": "x"}});
+        assert_eq!(
+            server("copy.json", &file).is_enabled(),
+            is_enabled,
+            "{file}"
+        );
+    }
+}
+
+#[test]
+fn a_restriction_for_one_agent_or_project_is_warned_of() {
+    for mut file in [
+        json!({"agent": {"build": {"tools": {"git_*": false}}}}),
+        json!({"agent": {"profiles": {"ask": {"context_servers": {"git": {"tools": {"push": false}}}}}}}),
+        json!({"projects": {"/project": {"disabledMcpServers": ["git"]}}}),
+    ] {
+        file["mcpServers"] = json!({"git": {"command": "x"}, "other": {"command": "x"}});
+        let warnings = load("copy.json", file).warnings;
+        assert!(
+            matches!(&warnings[..], [warning] if warning.contains("is not applied")),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
+fn what_a_client_adds_to_an_entry_does_not_spoil_it() {
+    let signed_in =
+        json!({"url": URL, "oauth": {"tokens": {"access_token": "a"}, "redirectUrl": URL}});
+    let cline = server(
+        "cline_mcp_settings.json",
+        json!({"mcpServers": {"s": signed_in}}),
+    );
+    assert_eq!(oauth(&cline), OAuth::default());
+
+    let entry = json!({"command": "x", "includeTools": ["echo(text)"]});
+    let gemini = server(".gemini/settings.json", json!({"mcpServers": {"s": entry}}));
+    assert_eq!(gemini.allow_tools.as_ref().unwrap().patterns(), ["echo"]);
+}
+
+#[test]
 fn servers_in_a_section_that_is_not_read_are_warned_of() {
     let projects = json!({"/home/a": {"mcpServers": {"t": {"command": "x"}}}});
     let config = load(
