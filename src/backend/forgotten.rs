@@ -14,6 +14,9 @@ use crate::wire::{ErrorCode, Failure, FailureCode, Method, Object, Reply};
 
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// How long a bare server error has to last before it is taken to be about the session.
+const OUTAGE_GRACE: Duration = Duration::from_secs(1);
+
 /// A gateway answers these for a moment, while the server behind it keeps its sessions.
 const PASSING: [StatusCode; 4] = [
     StatusCode::REQUEST_TIMEOUT,
@@ -22,33 +25,75 @@ const PASSING: [StatusCode; 4] = [
     StatusCode::GATEWAY_TIMEOUT,
 ];
 
-/// The words of a refusal that could be about the session.
-pub fn refusal(end: &Result<Reply, Failure>) -> Option<String> {
-    match end {
-        Ok(Reply::Result(_)) => None,
-        Ok(reply) if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) => None,
-        Ok(reply) => reply
-            .clone()
-            .into_result()
-            .err()
-            .map(|error| error.to_string()),
-        Err(failure) => {
-            let is_passing =
-                PASSING.contains(&failure.http_status?) || failure.code == FailureCode::RateLimited;
-            (!is_passing).then(|| failure.cause.clone())
+/// A refusal that could be about the session.
+pub struct SuspectError {
+    /// Without the words that have digits, such as a reference that differs each time.
+    words: Vec<String>,
+    mentions_session: bool,
+    is_server_error: bool,
+    is_about_credentials: bool,
+}
+
+impl SuspectError {
+    pub fn of(end: &Result<Reply, Failure>) -> Option<Self> {
+        let (text, has_other_reason) = match end {
+            Ok(Reply::Result(_)) => return None,
+            Ok(reply) => {
+                let is_unknown_method = reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND);
+                (
+                    reply.clone().into_result().err()?.to_string(),
+                    is_unknown_method,
+                )
+            }
+            Err(failure) => {
+                let is_passing = PASSING.contains(&failure.http_status?);
+                let is_about_caller = matches!(
+                    failure.code,
+                    FailureCode::RateLimited | FailureCode::AuthRequired
+                );
+                (failure.cause.clone(), is_passing || is_about_caller)
+            }
+        };
+        let text = text.to_lowercase();
+        let mentions_session = text.contains("session");
+        if has_other_reason && !mentions_session {
+            return None;
         }
+
+        let failure = end.as_ref().err();
+        let status = failure.and_then(|failure| failure.http_status);
+        let is_steady = |word: &&str| !word.contains(|letter: char| letter.is_ascii_digit());
+        Some(Self {
+            words: text
+                .split_whitespace()
+                .filter(is_steady)
+                .map(String::from)
+                .collect(),
+            mentions_session,
+            is_server_error: status.is_some_and(|status| status.is_server_error()),
+            is_about_credentials: failure
+                .is_some_and(|failure| failure.code == FailureCode::AuthRequired),
+        })
     }
 }
 
 /// Pings the server with the refused request's forwarded headers, and marks the channel as lost if
 /// the ping is refused in the same words, or in words about the session.
-pub async fn probe(channel: Arc<Channel>, forwarded: HeaderMap, first_refusal: String) {
+pub async fn probe(channel: Arc<Channel>, forwarded: HeaderMap, first: SuspectError) {
+    // One caller's bad credential must not end a session that others share.
+    if first.is_about_credentials && !forwarded.is_empty() {
+        return;
+    }
+    if first.is_server_error && !first.mentions_session {
+        tokio::time::sleep(OUTAGE_GRACE).await;
+    }
     let ping = Exchange::start(&channel, Method::Ping, Object::default(), forwarded, None);
     let Ok(end) = tokio::time::timeout(PING_TIMEOUT, ping.reply()).await else {
         return;
     };
-    let Some(words) = refusal(&end) else { return };
-    if words == first_refusal || words.to_lowercase().contains("session") {
+    if SuspectError::of(&end)
+        .is_some_and(|second| second.words == first.words || second.mentions_session)
+    {
         tracing::debug!("the server has forgotten the session");
         channel.mark_lost();
     }

@@ -192,13 +192,13 @@ impl ServerConnection {
     /// Takes the end of a request. If that may mean that a remote server has forgotten the session,
     /// it finds out in the background.
     pub fn check_session_after(&self, end: &Result<Reply, Failure>, options: RequestOptions) {
-        if let Some(refusal) = forgotten::refusal(end)
+        if let Some(error) = forgotten::SuspectError::of(end)
             && self.era() == Era::Legacy
             && self.channel.is_http()
             && let Ok(probing) = self.probing.clone().try_lock_owned()
         {
             let forwarded = self.http_headers(&Object::default(), options);
-            let probe = forgotten::probe(self.channel.clone(), forwarded, refusal);
+            let probe = forgotten::probe(self.channel.clone(), forwarded, error);
             self.channel.spawn(async move {
                 probe.await;
                 drop(probing);

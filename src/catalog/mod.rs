@@ -40,7 +40,7 @@ pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
 pub use self::server::{Requester, Server, ServerState};
 pub use self::snapshot::Snapshot;
-pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View};
+pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View, alias};
 use crate::config::{ServerConfig, Settings};
 use crate::pool::{Pool, PoolLimits, Upstream, UpstreamInputs};
 use crate::services::Services;

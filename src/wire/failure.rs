@@ -47,7 +47,7 @@ pub struct Failure {
     /// Whether the proxy may itself offer the request to a new session. That takes proof that the
     /// request did not run, and that only the session was at fault.
     pub may_resend: bool,
-    /// The error status with which a remote server answered, if it did.
+    /// The status of a remote server's response that held no reply, if there was one.
     pub http_status: Option<StatusCode>,
 }
 

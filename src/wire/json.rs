@@ -72,9 +72,10 @@ impl Json {
     }
 
     /// Reads one of the proxy's own ids. The proxy sends numbers, but some peers return them as
-    /// strings.
+    /// strings, or as floats.
     pub fn as_own_id(&self) -> Option<u64> {
-        self.0.trim_matches('"').parse().ok()
+        let digits = self.0.trim_matches('"');
+        digits.strip_suffix(".0").unwrap_or(digits).parse().ok()
     }
 
     pub fn is_string(&self) -> bool {

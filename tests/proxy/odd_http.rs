@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 
 use flate2::Compression;
 use flate2::write::{GzEncoder, ZlibEncoder};
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -54,7 +55,13 @@ async fn a_compressed_reply_is_decoded_within_the_size_limit() {
         )
     })
     .await;
-    for server in [gzipped, streamed, deflated] {
+    let brotli = answering(|seen| {
+        let mut encoder = brotli::CompressorWriter::new(Vec::new(), 4096, 1, 22);
+        encoder.write_all(seen.reply().as_bytes()).unwrap();
+        respond(200, &[("content-encoding", "br")], encoder.into_inner())
+    })
+    .await;
+    for server in [gzipped, streamed, deflated, brotli] {
         assert_eq!(call_through(&server).await.text(), "ok");
     }
 
@@ -250,6 +257,41 @@ async fn a_session_is_dropped_if_a_ping_is_refused_as_the_call_was() {
 }
 
 #[tokio::test]
+async fn a_forgotten_session_is_dropped_whatever_form_its_refusal_has() {
+    let refusals: [fn(&Seen) -> OddResponse; 6] = [
+        |_| respond(401, &[], "Unauthorized: Session not found"),
+        |_| respond(503, &[], "Session not found"),
+        |_| respond(500, &[], ""),
+        |_| respond(200, &[], "<h1>Sorry</h1>"),
+        |seen| respond(404, &[], seen.error(-32601, "Session not found")),
+        |seen| {
+            respond(
+                500,
+                &[],
+                seen.error(-32603, &format!("See {}", fastrand::u64(..))),
+            )
+        },
+    ];
+    for refuse in refusals {
+        let forgotten = OnceLock::new();
+        let server = OddServer::start(move |seen| {
+            let session = seen.header("mcp-session-id");
+            if seen.is("tools/call") {
+                forgotten.get_or_init(|| session.to_owned());
+            }
+            (forgotten.get()? == session).then(|| refuse(seen))
+        })
+        .await;
+        let rig = Rig::new();
+        let proxy = rig.serve(json!({"s": server.entry()}), json!({})).await;
+        proxy.client().call("s__t", json!({})).await;
+        proxy.until_metric("sessions", 0.0).await;
+        assert_eq!(server.seen("tools/call").len(), 1);
+        assert_eq!(proxy.client().call("s__t", json!({})).await.text(), "ok");
+    }
+}
+
+#[tokio::test]
 async fn an_error_of_the_tools_own_keeps_the_session() {
     let server = answering(|seen| {
         respond(
@@ -282,7 +324,7 @@ async fn an_error_with_a_null_id_belongs_to_the_call_that_it_answers() {
 #[tokio::test]
 async fn a_reply_that_an_sdk_would_read_is_read() {
     type Edit = fn(String) -> Vec<u8>;
-    let edits: [(Edit, &str); 3] = [
+    let edits: [(Edit, &str); 4] = [
         (
             |reply| {
                 reply
@@ -295,6 +337,10 @@ async fn a_reply_that_an_sdk_would_read_is_read() {
         ),
         (|reply| format!("\u{feff}{reply}").into(), "ok"),
         (|reply| format!("[{reply}]").into(), "ok"),
+        (
+            |reply| reply.replace(",\"result\"", ".0,\"result\"").into(),
+            "ok",
+        ),
     ];
     for (edit, expected) in edits {
         let server = answering(move |seen| respond(200, &[], edit(seen.reply()))).await;
@@ -305,7 +351,7 @@ async fn a_reply_that_an_sdk_would_read_is_read() {
 #[tokio::test]
 async fn http2_is_spoken_where_tls_offers_it() {
     let mut rig = Rig::new();
-    let server = OddServer::start_with(Some(rig.tls_acceptor()), |_| None).await;
+    let server = OddServer::start_with(rig.tls_acceptor().into(), |_| None).await;
     let url = format!("https://localhost:{}/mcp", server.port);
     let proxy = rig.serve(json!({"s": {"url": url}}), json!({})).await;
     let calls: Vec<_> = (0..40)
@@ -324,10 +370,46 @@ async fn http2_is_spoken_where_tls_offers_it() {
 }
 
 #[tokio::test]
+async fn a_standing_stream_does_not_block_calls_to_a_server_that_allows_one_stream() {
+    let mut rig = Rig::new();
+    let streams = Mutex::new(Vec::new());
+    let transport = OddTransport {
+        tls: Some(rig.tls_acceptor()),
+        max_streams: Some(1),
+        ..OddTransport::default()
+    };
+    let server = OddServer::start_with(transport, move |seen| {
+        (seen.verb == http::Method::GET).then(|| {
+            let (sender, response) = event_stream();
+            streams.lock().push(sender);
+            response
+        })
+    })
+    .await;
+    let url = format!("https://localhost:{}/mcp", server.port);
+    rig.configure(json!({"s": {"url": url}}), json!({}));
+    assert_eq!(rig.run(&["call", "s__t"]).await, (0, "ok\n".into()));
+}
+
+#[tokio::test]
+async fn a_server_that_offers_http2_may_require_http1() {
+    let mut rig = Rig::new();
+    let transport = OddTransport {
+        tls: Some(rig.tls_acceptor()),
+        requires_http1: true,
+        ..OddTransport::default()
+    };
+    let server = OddServer::start_with(transport, |_| None).await;
+    let url = format!("https://localhost:{}/mcp", server.port);
+    rig.configure(json!({"s": {"url": url}}), json!({}));
+    assert_eq!(rig.run(&["call", "s__t"]).await, (0, "ok\n".into()));
+}
+
+#[tokio::test]
 async fn an_https_proxy_is_reached_over_tls() {
     let mut rig = Rig::new();
     let tls = rig.tls_acceptor();
-    let server = OddServer::start_with(Some(tls.clone()), |_| None).await;
+    let server = OddServer::start_with(tls.clone().into(), |_| None).await;
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = format!(
         "https://ann:pass@localhost:{}",

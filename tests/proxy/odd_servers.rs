@@ -163,7 +163,13 @@ async fn an_apps_page_leads_back_to_its_server_and_keeps_its_scheme() {
     let list = client.request("tools/list", json!({})).await;
     let listed = &list.result()["tools"][1]["_meta"]["ui"]["resourceUri"];
     assert_eq!(read(listed).await, r#""b" "ui://listed""#);
-    for uri in ["ui://listed", "ui://only-in-a-result"] {
+    let in_result = json!({"result": {"content": [], "_meta": app("ui://in-both-results")}});
+    client.call("a__t", in_result).await;
+    for uri in [
+        "ui://listed",
+        "ui://only-in-a-result",
+        "ui://in-both-results",
+    ] {
         let reply = client
             .call(
                 "b__t",
@@ -175,4 +181,8 @@ async fn an_apps_page_leads_back_to_its_server_and_keeps_its_scheme() {
             format!(r#""b" "{uri}""#)
         );
     }
+    assert_eq!(
+        read(&json!("ui://in-both-results")).await,
+        r#""a" "ui://in-both-results""#
+    );
 }

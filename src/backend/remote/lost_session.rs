@@ -11,7 +11,7 @@ const TRANSPORT_ERRORS: [ErrorCode; 3] = [
     ErrorCode::INVALID_REQUEST,
 ];
 
-/// What a 400 about an unknown session says somewhere.
+/// What a refusal of an unknown session says somewhere.
 const PHRASES: [&str; 8] = [
     "no valid session",
     "invalid session",
@@ -64,10 +64,10 @@ pub fn evidence(
     if status != StatusCode::BAD_REQUEST {
         return Evidence::None;
     }
-    let text = String::from_utf8_lossy(&body[..body.len().min(MAX_SEARCHED_BYTES)]).to_lowercase();
-    if !PHRASES.iter().any(|phrase| text.contains(phrase)) {
+    if !is_mentioned(body) {
         return Evidence::None;
     }
+    let text = searched_text(body);
     let sentence = text.trim_start_matches("bad request:").trim();
     let is_sdk_body = SDK_BODIES.contains(&sentence.trim_end_matches('.'));
     if is_sdk_body || own.or(stray).is_some_and(is_transport_error) {
@@ -75,6 +75,15 @@ pub fn evidence(
     } else {
         Evidence::Mention
     }
+}
+
+pub fn is_mentioned(body: &[u8]) -> bool {
+    let text = searched_text(body);
+    PHRASES.iter().any(|phrase| text.contains(phrase))
+}
+
+fn searched_text(body: &[u8]) -> String {
+    String::from_utf8_lossy(&body[..body.len().min(MAX_SEARCHED_BYTES)]).to_lowercase()
 }
 
 pub fn is_transport_error(reply: &Reply) -> bool {

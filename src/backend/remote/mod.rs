@@ -88,5 +88,8 @@ async fn post(
         Box::pin(http.stream_gone.cancelled()).await;
     }
     let cause = format!("it answered {status} with no JSON-RPC reply");
-    Err(Failure::disconnected(Outcome::Unknown, cause))
+    Err(Failure {
+        http_status: Some(status),
+        ..Failure::disconnected(Outcome::Unknown, cause)
+    })
 }

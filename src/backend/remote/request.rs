@@ -11,7 +11,7 @@ use crate::backend::channel::Channel;
 use crate::http::client::{HttpError, Response, Target};
 use crate::wire::{Failure, Outcome, SendSlot};
 
-const MAX_REDIRECTS: usize = 3;
+const MAX_REDIRECTS: usize = 10;
 
 /// One HTTP request within a session.
 pub struct HttpRequest<'a> {

@@ -33,6 +33,7 @@ const REFUSALS: [StatusCode; 14] = [
 
 /// The wait after a 429 that has no usable `Retry-After`.
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
+
 /// Turns a response with an error status into a failure. Returns `Ok` instead if the body held the
 /// server's own reply to `request`, which is then in the request's mailbox.
 pub async fn interpret(
@@ -77,26 +78,35 @@ pub async fn interpret(
     }
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
         || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
-    if wants_sign_in {
-        let advice =
-            "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
-        return Err(match &channel.connector.tokens {
-            Some(tokens) => tokens.record_refusal(challenge).await,
-            None => Failure::not_sent(
-                FailureCode::AuthRequired,
-                format!("it answered {status}; {advice}"),
-            ),
-        });
-    }
-    if let Some((id, reply)) = own {
+    let mut failure = if wants_sign_in {
+        sign_in_failure(channel, status, challenge).await
+    } else if let Some((id, reply)) = own {
         channel.router.finish(&id, Ok(reply));
         return Ok(());
+    } else {
+        status_failure(channel, http, status, evidence, stray, retry_after)
+    };
+    failure.http_status = Some(status);
+    if has_session && lost_session::is_mentioned(&body) {
+        failure.cause.push_str(" (it may have lost the session)");
     }
-    let failure = status_failure(channel, http, status, evidence, stray, retry_after);
-    Err(Failure {
-        http_status: Some(status),
-        ..failure
-    })
+    Err(failure)
+}
+
+async fn sign_in_failure(
+    channel: &Channel,
+    status: StatusCode,
+    challenge: Option<String>,
+) -> Failure {
+    if let Some(tokens) = &channel.connector.tokens {
+        return tokens.record_refusal(challenge).await;
+    }
+    let advice =
+        "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
+    Failure::not_sent(
+        FailureCode::AuthRequired,
+        format!("it answered {status}; {advice}"),
+    )
 }
 
 /// Reads a `Retry-After` header, which gives seconds or a date.

@@ -15,7 +15,7 @@ use super::session;
 use super::{Http, Variant, status};
 use crate::backend::channel::Channel;
 use crate::backoff::Backoff;
-use crate::http::client::Response;
+use crate::http::client::{HttpError, Response};
 use crate::wire::{Failure, Frame, Outcome, SseDecoder, SseEvent, headers};
 
 /// The bounds of the delay before a stream is opened again.
@@ -41,6 +41,8 @@ struct EventStream {
     response: Response,
     decoder: SseDecoder,
     unread: Bytes,
+    /// Why the stream has broken, if it has.
+    error: Option<HttpError>,
 }
 
 impl EventStream {
@@ -49,6 +51,7 @@ impl EventStream {
             response,
             decoder: SseDecoder::new(channel.reserve()),
             unread: Bytes::new(),
+            error: None,
         }
     }
 
@@ -58,7 +61,13 @@ impl EventStream {
             if let Some(event) = self.decoder.decode(&mut self.unread) {
                 return Some(event);
             }
-            self.unread = self.response.chunk().await.ok()??;
+            match self.response.chunk().await {
+                Ok(chunk) => self.unread = chunk?,
+                Err(error) => {
+                    self.error = Some(error);
+                    return None;
+                }
+            }
         }
     }
 
@@ -132,7 +141,16 @@ pub async fn read_reply(
             channel.spawn(timeout(DRAIN_TIMEOUT, events.response.discard()));
             return Ok(());
         }
-        let ended = || Failure::disconnected(Outcome::Unknown, "its stream ended without a reply");
+        let detail = events
+            .error
+            .map(|error| format!(": {error}"))
+            .unwrap_or_default();
+        let ended = || {
+            Failure::disconnected(
+                Outcome::Unknown,
+                format!("its stream ended without a reply{detail}"),
+            )
+        };
         let SseDecoder { last_id, retry, .. } = events.decoder;
         if last_id == resumed_from {
             idle_resumptions += 1;

@@ -13,7 +13,7 @@ use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
-pub use self::resources::APP_SCHEME;
+pub use self::resources::{APP_SCHEME, alias};
 pub use self::route::{CallTarget, Route};
 use self::section::Section;
 use super::offer::LeftOut;

@@ -17,7 +17,7 @@ pub const APP_SCHEME: &str = "ui://";
 const APP_ALIAS_PREFIX: &str = "ui://mcp-sidecar/";
 
 /// A URI that also names its server, for use when another server has the same URI.
-pub(super) fn alias(server: &str, uri: &str) -> String {
+pub fn alias(server: &str, uri: &str) -> String {
     const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.');
     let prefix = if uri.starts_with(APP_SCHEME) {
         APP_ALIAS_PREFIX

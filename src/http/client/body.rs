@@ -6,11 +6,12 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use async_compression::tokio::bufread::{GzipDecoder, ZlibDecoder};
+use async_compression::tokio::bufread::{BrotliDecoder, GzipDecoder, ZlibDecoder};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
 use http::HeaderValue;
 use hyper::body::{Body as _, Incoming};
+use tokio::io::AsyncRead;
 use tokio_util::io::{ReaderStream, StreamReader};
 
 use super::connection::Connection;
@@ -44,19 +45,11 @@ impl Body {
                 let mut decoder = GzipDecoder::new(StreamReader::new(raw));
                 // This reads the body to its very end, which frees the connection.
                 decoder.multiple_members(true);
-                Self::Decoded(Box::pin(ReaderStream::with_capacity(
-                    decoder,
-                    DECODED_CHUNK_BYTES,
-                )))
+                Self::decoded(decoder)
             }
-            b"deflate" => {
-                let decoder = ZlibDecoder::new(StreamReader::new(raw));
-                Self::Decoded(Box::pin(ReaderStream::with_capacity(
-                    decoder,
-                    DECODED_CHUNK_BYTES,
-                )))
-            }
-            b"br" | b"zstd" => {
+            b"deflate" => Self::decoded(ZlibDecoder::new(StreamReader::new(raw))),
+            b"br" => Self::decoded(BrotliDecoder::new(StreamReader::new(raw))),
+            b"zstd" => {
                 let error = io::Error::other(format!(
                     "the reply has the unrequested Content-Encoding {encoding:?}"
                 ));
@@ -65,6 +58,13 @@ impl Body {
             // Some servers put a character set here, and other clients ignore that.
             _ => Self::Plain(raw),
         }
+    }
+
+    fn decoded(decoder: impl AsyncRead + Send + Sync + 'static) -> Self {
+        Self::Decoded(Box::pin(ReaderStream::with_capacity(
+            decoder,
+            DECODED_CHUNK_BYTES,
+        )))
     }
 
     pub async fn next(&mut self) -> Option<io::Result<Bytes>> {

@@ -1,8 +1,10 @@
 //! One connection in either version of HTTP, and what is known of a request that fails on it.
 
 use std::error::Error;
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -11,27 +13,42 @@ use http::{Request, Response, Uri};
 use hyper::body::{Body, Frame, Incoming, SizeHint};
 use hyper::client::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
+use parking_lot::Mutex;
 
-use super::dial::Dialed;
+use super::dial::{Dialed, Stream};
 use crate::wire::SendSlot;
 
 /// Bounds a connection's buffers, and so the size of a response's headers.
 const MAX_BUFFER_BYTES: usize = 128 << 10;
 
-/// How many requests share one HTTP/2 connection. Servers allow at least 100, but a broken
+/// The most requests that share one HTTP/2 connection. Servers usually allow 100, but a broken
 /// connection leaves the outcome of all its requests unknown.
 const HTTP2_STREAMS: usize = 16;
 
 /// The means to make one request at a time. Several of these share an HTTP/2 connection.
 pub enum Connection {
     Http1(http1::SendRequest<SlotBody>),
-    Http2(http2::SendRequest<SlotBody>),
+    Http2(http2::SendRequest<SlotBody>, Weak<Mutex<Http2Driver>>),
 }
+
+/// Does an HTTP/2 connection's work in a task of its own, and knows the server's settings.
+type Http2Driver = http2::Connection<TokioIo<Stream>, SlotBody, TokioExecutor>;
 
 pub struct SendError {
     pub cause: Box<dyn Error + Send + Sync>,
     /// The request, if there is proof that the server has not acted on it.
     pub unprocessed: Option<Box<Request<SlotBody>>>,
+}
+
+impl SendError {
+    /// Whether an HTTP/2 server has said that it takes the request only over HTTP/1.1.
+    pub fn requires_http1(&self) -> bool {
+        let cause = self
+            .cause
+            .source()
+            .and_then(|cause| cause.downcast_ref::<h2::Error>());
+        cause.and_then(h2::Error::reason) == Some(h2::Reason::HTTP_1_1_REQUIRED)
+    }
 }
 
 impl Connection {
@@ -42,8 +59,12 @@ impl Connection {
                 .max_header_list_size(MAX_BUFFER_BYTES as u32)
                 .handshake(stream)
                 .await?;
-            tokio::spawn(driver);
-            return Ok(Self::Http2(sender));
+            let driver = Arc::new(Mutex::new(driver));
+            let connection = Self::Http2(sender, Arc::downgrade(&driver));
+            tokio::spawn(poll_fn(move |context| {
+                Pin::new(&mut *driver.lock()).poll(context)
+            }));
+            return Ok(connection);
         }
         let (sender, driver) = http1::Builder::new()
             .max_buf_size(MAX_BUFFER_BYTES)
@@ -53,14 +74,18 @@ impl Connection {
         Ok(Self::Http1(sender))
     }
 
-    /// The further shares of a newly opened connection. HTTP/1 has none.
+    /// The further shares of a connection, within its server's limit. That limit is known once a
+    /// response has come. HTTP/1 has none.
     pub fn siblings(&self) -> Vec<Self> {
-        match self {
-            Self::Http1(_) => Vec::new(),
-            Self::Http2(sender) => (1..HTTP2_STREAMS)
-                .map(|_| Self::Http2(sender.clone()))
-                .collect(),
-        }
+        let Self::Http2(sender, driver) = self else {
+            return Vec::new();
+        };
+        let allowed = driver
+            .upgrade()
+            .map_or(0, |driver| driver.lock().current_max_send_streams());
+        (1..allowed.min(HTTP2_STREAMS))
+            .map(|_| Self::Http2(sender.clone(), driver.clone()))
+            .collect()
     }
 
     pub async fn send(
@@ -69,7 +94,7 @@ impl Connection {
     ) -> Result<Response<Incoming>, SendError> {
         let sender = match self {
             Self::Http1(sender) => sender,
-            Self::Http2(sender) => return Box::pin(send_over_http2(sender, request)).await,
+            Self::Http2(sender, _) => return Box::pin(send_over_http2(sender, request)).await,
         };
         // If the connection has closed, the attempt to send says so.
         let _ = sender.ready().await;

@@ -1,6 +1,7 @@
 //! Opens a connection, directly or through the proxy that the environment names, with TLS if the
 //! URL asks for it.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
@@ -13,6 +14,7 @@ use hyper::client::conn::http1;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
 use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
@@ -51,6 +53,8 @@ pub struct Dialed {
 pub struct Dialer {
     system: Arc<SystemSettings>,
     filter: Option<AddressFilter>,
+    /// The origins that offer HTTP/2, but refuse requests over it.
+    http1_origins: Arc<Mutex<HashSet<Uri>>>,
 }
 
 /// These are loaded on first use, because the system's root certificates take megabytes.
@@ -65,7 +69,12 @@ impl Dialer {
         Self {
             system: self.system.clone(),
             filter: Some(filter),
+            http1_origins: Arc::default(),
         }
+    }
+
+    pub fn avoid_http2(&self, origin: &Uri) {
+        self.http1_origins.lock().insert(origin.clone());
     }
 
     /// Returns the proxy to use for an origin, if any. Loopback is never reached through a proxy.
@@ -95,7 +104,13 @@ impl Dialer {
         if let Some(proxy) = proxy {
             stream = tunnel(stream, origin, proxy).await?;
         }
-        let stream = self.start_tls(stream, origin, &[HTTP2, HTTP1]).await?;
+        let avoids_http2 = self.http1_origins.lock().contains(origin);
+        let protocols: &[_] = if avoids_http2 {
+            &[HTTP1]
+        } else {
+            &[HTTP2, HTTP1]
+        };
+        let stream = self.start_tls(stream, origin, protocols).await?;
         Ok(Dialed {
             is_http2: stream.get_ref().1.alpn_protocol() == Some(HTTP2),
             stream: Either::Right(Box::new(stream)),

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use url::{Position, Url};
 
-use super::connection::{Connection, SendError, SlotBody};
+use super::connection::{Connection, SlotBody};
 use super::dial::Dialer;
 use super::{HttpError, root_cause};
 use crate::wire::SendSlot;
@@ -23,6 +23,9 @@ const MAX_IDLE_TIME: Duration = Duration::from_secs(4);
 
 /// How long before the end of a server's `Keep-Alive` time its connection is given up.
 const KEEP_ALIVE_MARGIN: Duration = Duration::from_secs(1);
+
+/// How many connections are opened for one request that a server keeps turning away unprocessed.
+const MAX_NEW_CONNECTIONS: usize = 2;
 
 const KEEP_ALIVE: HeaderName = HeaderName::from_static("keep-alive");
 
@@ -115,20 +118,34 @@ impl Host {
         *request.method_mut() = method;
         *request.uri_mut() = uri;
         *request.headers_mut() = headers;
+        let mut new_connections = 0;
         loop {
             let reused = self.take_idle();
             let is_new = reused.is_none();
             let mut connection = match reused {
                 Some(connection) => connection,
-                None => Box::pin(self.connect()).await?,
+                None => {
+                    new_connections += 1;
+                    Box::pin(self.connect()).await?
+                }
             };
-            request = match connection.send(request).await {
-                Ok(response) => return Ok((response, connection)),
-                Err(SendError {
-                    unprocessed: Some(request),
-                    ..
-                }) if !is_new => *request,
-                Err(error) => return Err(HttpError::Broke(root_cause(&*error.cause))),
+            let error = match connection.send(request).await {
+                Ok(response) => {
+                    if is_new {
+                        self.share(&connection);
+                    }
+                    return Ok((response, connection));
+                }
+                Err(error) => error,
+            };
+            // This is no proof that the request didn't run, so only later requests gain from it.
+            if error.requires_http1() {
+                self.dialer.avoid_http2(&self.origin);
+                self.idle.lock().connections.clear();
+            }
+            request = match error.unprocessed {
+                Some(request) if new_connections < MAX_NEW_CONNECTIONS => *request,
+                _ => return Err(HttpError::Broke(root_cause(&*error.cause))),
             };
         }
     }
@@ -142,15 +159,18 @@ impl Host {
         Some(connection)
     }
 
-    async fn connect(self: &Arc<Self>) -> Result<Connection, HttpError> {
+    async fn connect(&self) -> Result<Connection, HttpError> {
         let dialed = self.dialer.dial(&self.origin, self.proxy.as_ref()).await;
         let dialed = dialed.map_err(|error| HttpError::Connect(root_cause(&*error)))?;
         let opened = Connection::open(dialed).await;
-        let connection = opened.map_err(|error| HttpError::Connect(root_cause(&error)))?;
+        opened.map_err(|error| HttpError::Connect(root_cause(&error)))
+    }
+
+    /// Lets other requests use a new HTTP/2 connection too.
+    fn share(self: &Arc<Self>, connection: &Connection) {
         for sibling in connection.siblings() {
             self.keep(sibling, MAX_IDLE_TIME);
         }
-        Ok(connection)
     }
 
     /// Takes back a connection whose response has been read to its end.
@@ -189,7 +209,8 @@ impl Host {
 /// How long a connection may be idle after a response with these headers.
 pub fn idle_time(headers: &HeaderMap) -> Duration {
     let announced = headers.get(KEEP_ALIVE).and_then(|value| {
-        let mut parameters = value.to_str().ok()?.split(',');
+        let text = value.to_str().ok()?.to_ascii_lowercase();
+        let mut parameters = text.split([',', ';']);
         let seconds = parameters.find_map(|parameter| parameter.trim().strip_prefix("timeout="))?;
         seconds.parse().ok().map(Duration::from_secs)
     });
@@ -208,6 +229,7 @@ mod tests {
         for (announced, seconds) in [
             ("timeout=2", 1),
             ("max=9, timeout=1", 0),
+            ("Timeout=3;max=9", 2),
             ("timeout=75", 4),
             ("soon", 4),
         ] {

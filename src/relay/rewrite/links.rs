@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
 use crate::caller::CallerId;
-use crate::catalog::{APP_SCHEME, Server, View};
+use crate::catalog::{APP_SCHEME, Server, View, alias};
 use crate::fairness::FairCache;
 use crate::relay::context::RequestContext;
 use crate::wire::meta::META;
@@ -140,6 +140,15 @@ impl<'a> LinkRewriter<'a> {
         if self.view.locate(uri).is_none() {
             let RequestContext { relay, caller, .. } = self.request;
             let seen_links = &relay.seen_links;
+            // A host reads an App's page again when it shows an earlier result, so the page stays
+            // with the server that named it first.
+            let is_another_servers_page = uri.starts_with(APP_SCHEME)
+                && seen_links
+                    .find(&caller.id, uri)
+                    .is_some_and(|(_, owner)| owner != self.server.name());
+            if is_another_servers_page {
+                return Some(alias(self.server.name(), uri));
+            }
             seen_links.remember(&caller.id, uri, Sighting::InResult, self.server);
         }
         self.view.alias_for(self.server, uri)

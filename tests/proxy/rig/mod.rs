@@ -10,7 +10,7 @@ use std::process::{Output, Stdio};
 use std::time::{Duration, Instant};
 
 pub use client::{Client, ERAS, Era::*, Reply, web};
-pub use odd::{OddResponse, OddServer, Seen, event_stream, respond};
+pub use odd::{OddResponse, OddServer, OddTransport, Seen, event_stream, respond};
 pub use puppet::{Puppet, example};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};

@@ -79,7 +79,7 @@ impl Seen {
 pub fn respond(status: u16, headers: &[(&str, &str)], body: impl Into<Bytes>) -> OddResponse {
     let mut response = http::Response::builder().status(status);
     for (name, value) in headers {
-        response = response.header(*name, *value);
+        response = response.header(*name, value.as_bytes());
     }
     response.body(Full::new(body.into()).boxed()).unwrap()
 }
@@ -101,6 +101,24 @@ pub fn event_stream() -> (mpsc::UnboundedSender<String>, OddResponse) {
     )
 }
 
+#[derive(Clone, Default)]
+pub struct OddTransport {
+    pub tls: Option<TlsAcceptor>,
+    /// The limit for one HTTP/2 connection.
+    pub max_streams: Option<u32>,
+    /// Whether to reset every HTTP/2 stream, as IIS does for some kinds of authentication.
+    pub requires_http1: bool,
+}
+
+impl From<TlsAcceptor> for OddTransport {
+    fn from(tls: TlsAcceptor) -> Self {
+        Self {
+            tls: Some(tls),
+            ..Self::default()
+        }
+    }
+}
+
 pub struct OddServer {
     pub port: u16,
     seen: Arc<Mutex<Vec<Seen>>>,
@@ -111,11 +129,11 @@ impl OddServer {
     pub async fn start(
         oddity: impl Fn(&Seen) -> Option<OddResponse> + Send + Sync + 'static,
     ) -> Self {
-        Self::start_with(None, oddity).await
+        Self::start_with(OddTransport::default(), oddity).await
     }
 
     pub async fn start_with(
-        tls: Option<TlsAcceptor>,
+        transport: OddTransport,
         oddity: impl Fn(&Seen) -> Option<OddResponse> + Send + Sync + 'static,
     ) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
@@ -128,17 +146,26 @@ impl OddServer {
         tokio::spawn(async move {
             for connection in 0.. {
                 let (socket, _) = listener.accept().await.unwrap();
-                let (log, oddity, tls) = (log.clone(), oddity.clone(), tls.clone());
+                let (log, oddity) = (log.clone(), oddity.clone());
+                let OddTransport {
+                    tls,
+                    max_streams,
+                    requires_http1,
+                } = transport.clone();
                 let service = hyper::service::service_fn(move |request| {
                     let (log, oddity) = (log.clone(), oddity.clone());
                     async move {
                         let seen = read(request, connection).await;
+                        if requires_http1 && seen.version == http::Version::HTTP_2 {
+                            return Err(h2::Error::from(h2::Reason::HTTP_1_1_REQUIRED));
+                        }
                         log.lock().push(seen.clone());
-                        Ok::<_, Infallible>(oddity(&seen).unwrap_or_else(|| seen.usual(&[])))
+                        Ok(oddity(&seen).unwrap_or_else(|| seen.usual(&[])))
                     }
                 });
                 tokio::spawn(async move {
-                    let http = auto::Builder::new(TokioExecutor::new());
+                    let mut http = auto::Builder::new(TokioExecutor::new());
+                    http.http2().max_concurrent_streams(max_streams);
                     match tls {
                         Some(tls) => {
                             http.serve_connection(TokioIo::new(tls.accept(socket).await?), service)
