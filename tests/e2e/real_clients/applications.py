@@ -1,0 +1,140 @@
+"""How to set up each application for one headless turn, with the proxy as its server `sidecar`."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rig import TOOLS
+
+INSTALLED = Path(__file__).resolve().parent / "node_modules"
+NODE = TOOLS / "conda/bin/node"
+KEY = "dummy-key-for-tests"
+PROMPT = "Use the tool."
+PATIENCE_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Setting:
+    """`proxy` is a URL, or the command line that starts it.
+
+    Claude Code and Codex go on without a server that is slow to list its tools, unless they are made `patient`.
+    """
+
+    home: Path
+    model_url: str
+    proxy: str | list[str]
+    patient: bool
+
+    def write(self, name: str, content: str | dict[str, Any]) -> Path:
+        path = self.home / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return path
+
+    def entry(self, url_key: str = "url") -> dict[str, Any]:
+        if isinstance(self.proxy, str):
+            return {url_key: self.proxy}
+        return {"command": self.proxy[0], "args": self.proxy[1:]}
+
+    def by_transport(self, http: str, stdio: str) -> str:
+        return http if isinstance(self.proxy, str) else stdio
+
+
+@dataclass(frozen=True)
+class Launch:
+    argv: list[str | Path]
+    env: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Application:
+    """`prefix` is what it puts before the proxy's name for a tool."""
+
+    name: str
+    prefix: str
+    prepare: Callable[[Setting], Launch]
+
+
+def claude_code(setting: Setting) -> Launch:
+    entry = {"type": setting.by_transport("http", "stdio"), "alwaysLoad": setting.patient, **setting.entry()}
+    setting.write("project/.mcp.json", {"mcpServers": {"sidecar": entry}})
+    env = {
+        "ANTHROPIC_API_KEY": KEY,
+        "ANTHROPIC_BASE_URL": setting.model_url,
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
+        "ENABLE_TOOL_SEARCH": "false",
+    }
+    if setting.patient:
+        env["MCP_CONNECT_TIMEOUT_MS"] = str(PATIENCE_SECONDS * 1000)
+    program = INSTALLED / "@anthropic-ai/claude-code-linux-x64/claude"
+    return Launch([program, "--print", PROMPT, "--allowedTools", "mcp__sidecar"], env)
+
+
+def codex(setting: Setting) -> Launch:
+    entry = {"default_tools_approval_mode": "approve", **setting.entry()}
+    if setting.patient:
+        entry |= {"required": True, "startup_timeout_sec": PATIENCE_SECONDS}
+    provider = {"name": "scripted", "base_url": f"{setting.model_url}/v1", "wire_api": "responses", "env_key": "KEY"}
+    keys = {
+        "analytics.enabled": False,
+        "model": "scripted",
+        "model_provider": "scripted",
+        **{f"model_providers.scripted.{key}": value for key, value in provider.items()},
+        **{f"mcp_servers.sidecar.{key}": value for key, value in entry.items()},
+    }
+    # These values are written the same in JSON and TOML.
+    setting.write(".codex/config.toml", "".join(f"{key} = {json.dumps(value)}\n" for key, value in keys.items()))
+    program = INSTALLED / "@openai/codex/bin/codex.js"
+    return Launch([NODE, program, "exec", "--skip-git-repo-check", PROMPT], {"KEY": KEY})
+
+
+def gemini_cli(setting: Setting) -> Launch:
+    settings = {
+        "mcpServers": {"sidecar": setting.entry("httpUrl")},
+        "privacy": {"usageStatisticsEnabled": False},
+        "security": {"auth": {"selectedType": "gemini-api-key"}},
+    }
+    setting.write(".gemini/settings.json", settings)
+    env = {
+        "GEMINI_API_KEY": KEY,
+        "GEMINI_CLI_NO_RELAUNCH": "true",
+        "GEMINI_CLI_TRUST_WORKSPACE": "true",
+        "GOOGLE_GEMINI_BASE_URL": setting.model_url,
+    }
+    program = INSTALLED / "@google/gemini-cli/bundle/gemini.js"
+    return Launch([NODE, program, "--model", "gemini-2.5-flash", "--yolo", "--prompt", PROMPT], env)
+
+
+def opencode(setting: Setting) -> Launch:
+    entry = {"type": setting.by_transport("remote", "local"), setting.by_transport("url", "command"): setting.proxy}
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": {"baseURL": f"{setting.model_url}/v1", "apiKey": KEY},
+        "models": {"scripted": {}},
+    }
+    config = {"model": "local/scripted", "provider": {"local": provider}, "mcp": {"sidecar": entry}}
+    setting.write("project/opencode.json", config)
+    env = {f"OPENCODE_DISABLE_{feature}": "1" for feature in ("AUTOUPDATE", "DEFAULT_PLUGINS", "MODELS_FETCH")}
+    return Launch([INSTALLED / "opencode-linux-x64/bin/opencode", "run", PROMPT], env)
+
+
+def copilot_cli(setting: Setting) -> Launch:
+    entry = {"type": setting.by_transport("http", "local"), "tools": ["*"], **setting.entry()}
+    setting.write(".copilot/mcp-config.json", {"mcpServers": {"sidecar": entry}})
+    env = {
+        "COPILOT_MODEL": "gpt-4.1",
+        "COPILOT_OFFLINE": "true",
+        "COPILOT_PROVIDER_API_KEY": KEY,
+        "COPILOT_PROVIDER_BASE_URL": f"{setting.model_url}/v1",
+    }
+    return Launch([INSTALLED / "@github/copilot-linux-x64/copilot", "--allow-all-tools", "--prompt", PROMPT], env)
+
+
+CLAUDE_CODE = Application("claude-code", "mcp__sidecar__", claude_code)
+CODEX = Application("codex", "mcp__sidecar.", codex)
+GEMINI_CLI = Application("gemini-cli", "mcp_sidecar_", gemini_cli)
+OPENCODE = Application("opencode", "sidecar_", opencode)
+COPILOT_CLI = Application("copilot-cli", "sidecar-", copilot_cli)
+ALL = [CLAUDE_CODE, CODEX, GEMINI_CLI, OPENCODE, COPILOT_CLI]

@@ -1,0 +1,61 @@
+"""What runs in a turn's namespaces: the model, the proxy and the application. `Turn.play` starts it."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+from real_clients.applications import Setting
+from real_clients.model import Model, Seen
+from real_clients.model_apis import Call
+from real_clients.turn import SEEN_FILE, SYSTEM_PATH, TURN_FILE, TURN_SECONDS, Turn, network_namespace, project
+from rig import BINARY, Rig, http, until
+
+URL = "http://127.0.0.1:7300/mcp"
+
+
+def provide_proxy(rig: Rig, turn: Turn) -> str | list[str]:
+    """The URL of a running proxy, or the command line with which the application starts one."""
+    config = rig.folder / "proxy.json"
+    # The wait outlasts the turn, so its end can't be what lets a list through.
+    config.write_text(json.dumps({"mcpServers": turn.servers, "sidecar": {"discoveryWait": TURN_SECONDS}}))
+    files = ["--config", str(config), "--state-dir", str(rig.folder / "state")]
+    if not turn.first_launch:
+        assert rig.spawn("listing", [BINARY, "tools", *files]).wait() == 0, "a server could not be listed"
+    if turn.transport == "stdio":
+        return [str(BINARY), "serve", "--stdio", *files]
+
+    # `Rig.proxy` would wait for `/readyz`, and so for a slow server. The default ports are free in this network.
+    proxy = rig.spawn("proxy", [BINARY, "serve", *files])
+    until(lambda: proxy.poll() is not None or http("GET", URL)[0], "the proxy to listen")
+    assert proxy.poll() is None, "the proxy exited"
+    return URL
+
+
+def play(rig: Rig, turn: Turn) -> Seen:
+    cwd, temporary = project(turn.folder), turn.folder / "tmp"
+    home = cwd.parent
+    temporary.mkdir()
+    model = Model(Call(turn.application.prefix + turn.tool, turn.arguments))
+    with model.serving() as model_url:
+        setting = Setting(home, model_url, provide_proxy(rig, turn), patient=not turn.first_launch)
+        launch = turn.application.prepare(setting)
+        env = {"HOME": str(home), "PATH": SYSTEM_PATH, "TMPDIR": str(temporary), **launch.env}
+        # Less than the whole turn's time, so that a hang is reported with the logs.
+        status = rig.spawn("application", launch.argv, cwd=cwd, env=env).wait(TURN_SECONDS / 2)
+    assert status == 0, f"the application exited with {status}"
+    return model.seen
+
+
+def main(folder: Path, outer_network: str) -> None:
+    if os.getpid() != 1 or network_namespace() == outer_network:
+        sys.exit("applications run only in namespaces of their own")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    turn: Turn = pickle.loads((folder / TURN_FILE).read_bytes())
+    (folder / SEEN_FILE).write_bytes(pickle.dumps(play(Rig(folder), turn)))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2])

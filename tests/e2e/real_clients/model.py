@@ -1,0 +1,59 @@
+"""A model on loopback that asks for one tool call, and notes what it was shown."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from threading import Thread
+from urllib.parse import urlsplit
+
+from real_clients.model_apis import BY_PATH_ENDING, Api, Call, Json
+
+
+@dataclass
+class Seen:
+    """The tools of the first request that had any, and the call's result as JSON text."""
+
+    tools: list[str] = field(default_factory=list)
+    result: str = ""
+
+
+@dataclass
+class Model:
+    call: Call
+    seen: Seen = field(default_factory=Seen)
+
+    def answer(self, api: Api, request: Json) -> str:
+        """Calls the tool only if it is on offer. A request for a title, say, offers none."""
+        tools, results = list(api.tools(request)), list(api.results(request))
+        self.seen.tools = self.seen.tools or tools
+        if results:
+            self.seen.result = json.dumps(results)
+        return api.stream(self.call if self.call.tool in tools and not results else None)
+
+    @contextmanager
+    def serving(self) -> Iterator[str]:
+        """Yields its base URL."""
+        answer = self.answer
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_POST(self) -> None:
+                body, path = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlsplit(self.path).path
+                api = next((api for ending, api in BY_PATH_ENDING.items() if path.endswith(ending)), None)
+                if api is None:
+                    self.send_error(404)
+                    return
+                stream = answer(api, json.loads(body)).encode()
+                self.send_response(200)
+                self.send_header("Content-Type", "text/event-stream")
+                self.send_header("Content-Length", str(len(stream)))
+                self.end_headers()
+                self.wfile.write(stream)
+
+        with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+            Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+            try:
+                yield f"http://127.0.0.1:{server.server_port}"
+            finally:
+                server.shutdown()

@@ -1,0 +1,73 @@
+"""Has one turn of an application played in namespaces made for it, since applications call their makers."""
+
+import os
+import pickle
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from real_clients.applications import Application
+from real_clients.model import Seen
+from rig import BINARY, HERE, TOOLS
+
+# The network has loopback only. The PID namespace ends whatever the turn leaves running.
+UNSHARE = ["/usr/bin/unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
+TURN_FILE, SEEN_FILE = "turn.pickle", "seen.pickle"
+TURN_SECONDS = 240
+
+Transport = Literal["http", "stdio"]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """The model asks for `tool`, given by the proxy's name for it.
+
+    On a `first_launch` the proxy has no saved lists, and the application waits for it no longer than it does by
+    default. Otherwise the lists are saved beforehand and the application is patient, so that no deadline is in play.
+    """
+
+    folder: Path
+    application: Application
+    transport: Transport
+    servers: dict[str, Any]
+    tool: str
+    arguments: dict[str, Any]
+    first_launch: bool = False
+
+    def play(self) -> Seen:
+        self.folder.mkdir(exist_ok=True)
+        (self.folder / TURN_FILE).write_bytes(pickle.dumps(self))
+        env = {"PATH": SYSTEM_PATH, "E2E_TOOLS": str(TOOLS.resolve()), "MCP_SIDECAR_BIN": str(BINARY)}
+        argv = [*UNSHARE, sys.executable, "-B", "-m", "real_clients.inside", str(self.folder), network_namespace()]
+        with (self.folder / "turn.log").open("wb") as log:
+            ended = subprocess.run(
+                argv, cwd=HERE, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=TURN_SECONDS
+            )
+        # Pytest shows this if the test fails.
+        for path in sorted(self.folder.glob("*.log")):
+            print(f"--- {path}\n{path.read_text(errors='replace')}")
+        assert ended.returncode == 0, f"{self.application.name} did not finish its turn"
+        seen: Seen = pickle.loads((self.folder / SEEN_FILE).read_bytes())
+        return seen
+
+
+def project(folder: Path) -> Path:
+    """Where the application of the turn in this folder runs, and so its one root."""
+    path = folder / "home/project"
+    path.mkdir(parents=True, exist_ok=True)
+    return path
+
+
+def network_namespace() -> str:
+    return os.readlink("/proc/self/ns/net")
+
+
+def why_no_namespaces() -> str | None:
+    try:
+        tried = subprocess.run([*UNSHARE, "true"], capture_output=True, text=True)
+    except OSError as error:
+        return str(error)
+    return None if tried.returncode == 0 else tried.stderr.strip() or "unshare failed"

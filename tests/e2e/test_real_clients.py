@@ -1,0 +1,84 @@
+"""Real client applications, run headless, call a tool through the proxy and hand its result to a scripted model."""
+
+import hashlib
+import os
+import platform
+from pathlib import Path
+
+import pytest
+
+from real_clients.applications import ALL, CLAUDE_CODE, CODEX, GEMINI_CLI, NODE, OPENCODE, Application
+from real_clients.turn import Transport, Turn, project, why_no_namespaces
+from rig import BINARY, DEMO, HERE
+
+FILESYSTEM_SERVER = HERE / "node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
+TEXT = "from a real client"
+# Only the server can have worked this out, whereas a client's error might quote the arguments.
+DIGEST = hashlib.sha256(TEXT.encode()).hexdigest()
+FIRST_LAUNCHES = 5
+
+each_transport = pytest.mark.parametrize("transport", ["http", "stdio"])
+
+
+def label(value: Application | str) -> str:
+    return value if isinstance(value, str) else value.name
+
+
+@pytest.fixture(scope="module", autouse=True)
+def applications_can_run() -> None:
+    if platform.machine() != "x86_64":
+        pytest.skip("the applications are installed for x86-64 only")
+    if reason := why_no_namespaces():
+        pytest.skip(f"real clients run only in a network namespace, and none can be made here: {reason}")
+
+
+@each_transport
+@pytest.mark.parametrize("application", ALL, ids=label)
+def test_calls_a_tool(tmp_path: Path, application: Application, transport: Transport) -> None:
+    seen = Turn(tmp_path, application, transport, {"demo": DEMO}, "demo__sha256", {"text": TEXT}).play()
+
+    assert f"{application.prefix}demo__sha256" in seen.tools
+    assert DIGEST in seen.result
+
+
+@each_transport
+@pytest.mark.parametrize("application", [CLAUDE_CODE, CODEX], ids=label)
+def test_a_slow_server_hides_no_other_tools(tmp_path: Path, application: Application, transport: Transport) -> None:
+    gate = tmp_path / "gate"
+    os.mkfifo(gate)
+    # Nothing ever opens the gate, so this server is still starting when the turn ends.
+    script = 'touch "$1" && cat "$2" && exec "$3" demo-server'
+
+    # The applications' deadlines can't be put off here, and a busy machine can miss one. So there are several tries,
+    # each from nothing. A proxy that waits for the slow server fails them all.
+    for launch in range(FIRST_LAUNCHES):
+        folder = tmp_path / f"launch-{launch}"
+        slow = {"command": "sh", "args": ["-c", script, "slow", str(folder / "started"), str(gate), str(BINARY)]}
+        servers = {"slow": slow, "demo": DEMO}
+        seen = Turn(folder, application, transport, servers, "demo__sha256", {"text": TEXT}, first_launch=True).play()
+        if f"{application.prefix}demo__sha256" in seen.tools:
+            break
+    else:
+        pytest.fail(f"no launch offered the quick server's tool; the last offered {seen.tools}")
+
+    assert DIGEST in seen.result
+    assert (folder / "started").exists()
+    assert not [tool for tool in seen.tools if "slow__" in tool]
+
+
+@pytest.mark.parametrize(
+    ("application", "transport"),
+    [(CLAUDE_CODE, "stdio"), (GEMINI_CLI, "stdio"), (GEMINI_CLI, "http"), (OPENCODE, "stdio"), (OPENCODE, "http")],
+    ids=label,
+)
+def test_roots_hold_for_the_first_call(tmp_path: Path, application: Application, transport: Transport) -> None:
+    note = project(tmp_path) / "note.txt"
+    note.write_text(TEXT)
+    # With no folder among its arguments, it allows only the client's roots. As its list is saved, the call starts it.
+    files = {"command": str(NODE), "args": [str(FILESYSTEM_SERVER)]}
+    if transport == "http":
+        files["isolation"] = "client"
+
+    seen = Turn(tmp_path, application, transport, {"files": files}, "files__read_text_file", {"path": str(note)}).play()
+
+    assert TEXT in seen.result
