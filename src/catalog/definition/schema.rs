@@ -141,10 +141,15 @@ impl Mender {
             "allOf" | "anyOf" | "prefixItems" => self.schema_list(walk, base, value),
             "not" | "if" => unless_loosened(walk, |walk| self.schema(walk, base, value)),
             "oneOf" => unless_loosened(walk, |walk| self.schema_list(walk, base, value)),
+            // Ajv takes a member named `$id` for the id of these two maps themselves.
+            "$defs" | "dependentSchemas" if self.role == Role::Output => {
+                let others = walk.members(value, Gap::Nothing, |_, name, schema| {
+                    (name != "$id").then(|| schema.clone())
+                })?;
+                self.schema_map(walk, base, &others)
+            }
             "properties" | "$defs" | "definitions" | "dependentSchemas" => {
-                walk.members(value, Gap::EmptySchema, |walk, _, schema| {
-                    self.schema(walk, base, schema)
-                })
+                self.schema_map(walk, base, value)
             }
             "patternProperties" => walk.members(value, Gap::Nothing, |walk, pattern, schema| {
                 self.is_pattern(pattern)
@@ -171,6 +176,12 @@ impl Mender {
                 None => self.unknown(walk, base, value),
             },
         }
+    }
+
+    fn schema_map(&mut self, walk: &mut Walk, base: &Url, json: &Json) -> Option<Json> {
+        walk.members(json, Gap::EmptySchema, |walk, _, schema| {
+            self.schema(walk, base, schema)
+        })
     }
 
     fn schema_list(&mut self, walk: &mut Walk, base: &Url, json: &Json) -> Option<Json> {

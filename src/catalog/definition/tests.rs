@@ -107,6 +107,7 @@ fn what_only_ajv_refuses_stays_in_an_input_schema() {
         (json!({"pattern": r"\b+"}), "/pattern"),
         (json!({"nullable": true}), "/nullable"),
         (json!({"id": "a"}), "/id"),
+        (json!({"$defs": {"$id": {}}}), "/$defs/$id"),
     ] {
         assert!(
             removed_from("inputSchema", &property).is_empty(),
