@@ -1,4 +1,6 @@
 mod dialects;
+mod secrets;
+mod variables;
 
 use std::path::Path;
 
@@ -183,29 +185,6 @@ fn files_as_editors_save_them_read_the_same() {
             .unwrap()
             .starts_with("c.json:1:21: this is not UTF-8")
     );
-}
-
-#[test]
-fn variables_are_resolved_escaped_or_named() {
-    let entry = r#"{"command": "c", "args": ["$CARGO_PKG_NAME", "echo $HOME", "$${X}", "${UNSET:-${CARGO_PKG_NAME}}", "$5", "{a}"]}"#;
-    assert_eq!(
-        one(entry),
-        "s: c|mcp-sidecar|echo $HOME|${X}|mcp-sidecar|$5|{a}"
-    );
-    for (text, named) in [
-        ("${UNSET}", "UNSET is not set"),
-        ("Bearer $UNSET", "UNSET is not set"),
-        ("${process.env.X}", "is not a variable"),
-        ("${input:api-key}", "MCP_SIDECAR_INPUT_API_KEY"),
-        ("${file:/no/such}", "/no/such"),
-        ("${workspace}", "workspaces.root"),
-        ("${open", "not closed"),
-    ] {
-        assert!(
-            one(&format!(r#"{{"command": "c", "args": ["{text}"]}}"#)).contains(named),
-            "{text}"
-        );
-    }
 }
 
 #[test]
@@ -402,54 +381,6 @@ fn an_entry_that_would_start_the_proxy_on_the_same_file_is_skipped() {
 }
 
 #[test]
-fn secrets_in_arguments_are_masked_in_every_usual_form() {
-    let args = [
-        "DATABASE_URI=postgresql://u:MARKER@h/db",
-        "--db-url=postgres://u:MARKER1@h",
-        "--header=Authorization: Bearer MARKER2",
-        "--env=API_KEY=MARKER3",
-        "https://h/mcp?key=MARKER4%3D",
-        "https://MARKER5@h/r",
-        r#"{"region":"eu","apiKey":"MARKER6"}"#,
-        "Server=h;Password=MARKER7",
-        "foo --token MARKER8",
-        "Authorization: Token MARKER9",
-        "Authorization: bearer MARKER10",
-        "--password=correct horse MARKER11.",
-        "postgresql://app:a;b#c/MARKER12@db/x",
-        "Uid=u;Pwd=MARKER13;",
-        "Cookie: id=MARKER14",
-        "https://h:8080/@scope/name",
-        "@scope/token-server",
-        "/home/keys",
-    ];
-    for (number, arg) in args
-        .map(|arg| arg.replace("MARKER", "SECRET-"))
-        .iter()
-        .enumerate()
-    {
-        let config =
-            parse(serde_json::json!({"s": {"command": "c", "args": [arg, "visible"]}}).to_string())
-                .unwrap();
-        let shown = &config.servers[0].summary.args;
-        assert!(
-            !shown[0].contains("SECRET")
-                && shown[1] == "visible"
-                && (number < 15 || shown[0] == *arg),
-            "{shown:?}"
-        );
-    }
-}
-
-#[test]
-fn the_whole_value_of_a_secret_flag_is_masked() {
-    let config =
-        parse(r#"{"s": {"command": "c", "args": ["--password", "correct horse battery"]}}"#)
-            .unwrap();
-    assert_eq!(config.servers[0].summary.args, ["--password", "***"]);
-}
-
-#[test]
 fn other_programs_top_level_keys_pass_in_silence_but_a_stray_server_or_setting_does_not() {
     for (keys, warnings) in [
         (
@@ -479,41 +410,6 @@ fn a_files_name_decides_its_dialect_before_the_keys_of_an_entry() {
         &mut Sources::default(),
     );
     assert_eq!(described(&config.unwrap()), "s: c call=1800s");
-}
-
-#[test]
-fn an_env_file_is_taken_literally() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join(".env");
-    for (text, expected) in [
-        (
-            "# note\nA=p$ss # why\nexport B = \"a b#\"\r\nC='${NOPE}'\nD=\n",
-            "s: c A=p$ss B=a b# C=${NOPE} D=",
-        ),
-        (
-            "A=\"a\" # the \"prod\" one\nB='b' # it's\nC=\"c\";\nD=\"{\"d\":1}\"",
-            r#"s: c A=a B=b C=c D={"d":1}"#,
-        ),
-        (
-            "KEY=\"one\ntwo \\\" three\"\nB=b",
-            "s: c B=b KEY=one\ntwo \" three",
-        ),
-        ("A=\"C:\\dir\\\"\nB=\"b\"", r"s: c A=C:\dir\ B=b"),
-        (
-            "A='pa'#ss'\nB=\"{\"c\":\"#fff\"}\"\nC='c'#d",
-            r##"s: c A=pa'#ss B={"c":"#fff"} C=c"##,
-        ),
-        ("A='open\nB='b'", "line 1 of"),
-        ("A=a\n\nnothing\nB=b", "line 3 of"),
-        ("A='open\nB=b", "line 1 of"),
-    ] {
-        std::fs::write(&path, text).unwrap();
-        let read = one(&serde_json::json!({"command": "c", "envFile": path}).to_string());
-        assert!(
-            read == expected || (expected.starts_with("line") && read.contains(expected)),
-            "{read}"
-        );
-    }
 }
 
 #[test]
