@@ -4,7 +4,7 @@
     cargo build --release
     MCP_SIDECAR_BIN=target/release/mcp-sidecar tests/e2e/growth.py
 
-It needs Linux, Python 3.11 and 12,000 descriptors. The figure for a call is the proxy's own CPU time, and the median
+It needs Linux, Python 3.11 and 16,000 descriptors. The figure for a call is the proxy's own CPU time, and the median
 of rounds that alternate between the two sizes. Calls are a legacy client's, to legacy HTTP servers.
 """
 
@@ -43,7 +43,9 @@ class Deployment:
         self.proxy, self.resident = rig.proxy({"mcpServers": {}}, name=f"empty{scale}"), 0
         self.note_memory("Memory with no servers")
         self.proxy.process.terminate()
-        settings = {"maxSessions": self.sessions, "discoveryWait": "60s"}
+        # The default for maxConnections needs more descriptors, and a proxy short of them lowers maxSessions.
+        max_connections = self.streams + 2 * CONNECTIONS
+        settings = {"maxSessions": self.sessions, "maxConnections": max_connections, "discoveryWait": "60s"}
         self.proxy = rig.proxy({"mcpServers": self.servers, "sidecar": settings}, name=f"proxy{scale}")
 
     async def grow(self) -> None:
