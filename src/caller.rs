@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-/// The longest name of a user or a thread.
+/// The profile, user and thread of a caller that names none.
+pub const DEFAULT: &str = "default";
+
+/// The longest name of a tenant, a user or a thread.
 pub const MAX_NAME_BYTES: usize = 256;
 
 /// Tells callers apart, and says nothing else about them.
@@ -10,6 +13,8 @@ pub const MAX_NAME_BYTES: usize = 256;
 pub struct CallerId {
     /// Names the key or JWT subject that the caller signed in with. `None` without `auth`.
     pub credential: Option<Arc<str>>,
+    /// Comes only from the credential, so a caller can't choose it.
+    pub tenant: Option<Arc<str>>,
     pub profile: Arc<str>,
     pub user: Arc<str>,
     pub thread: Arc<str>,
@@ -17,19 +22,37 @@ pub struct CallerId {
     pub client: Option<u128>,
 }
 
-/// The user that a session, a place in a queue or a stored result is counted against.
+/// The user that a session, a place in a queue, a secret or a stored result belongs to. Users of one
+/// name in two tenants are two owners.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Owner(Arc<str>);
+pub struct Owner {
+    pub tenant: Option<Arc<str>>,
+    pub user: Arc<str>,
+}
 
 impl Owner {
+    /// A user outside of any tenant.
+    #[cfg(test)]
     pub fn user(name: impl Into<Arc<str>>) -> Self {
-        Self(name.into())
+        Self {
+            tenant: None,
+            user: name.into(),
+        }
+    }
+
+    /// False for the callers who name no user. They can't be told apart, so they have no secrets
+    /// and no sign-ins.
+    pub fn is_named(&self) -> bool {
+        &*self.user != DEFAULT
     }
 }
 
 impl CallerId {
     pub fn owner(&self) -> Owner {
-        Owner::user(self.user.clone())
+        Owner {
+            tenant: self.tenant.clone(),
+            user: self.user.clone(),
+        }
     }
 
     /// The id under which to keep state that outlives one client's session.
@@ -44,13 +67,16 @@ impl CallerId {
     ///
     /// It is part of the format of task ids.
     pub fn binding(&self, purpose: &str) -> String {
-        let parts = serde_json::json!([
+        let mut parts = serde_json::json!([
             purpose,
             self.credential,
             self.profile,
             self.user,
             self.thread
         ]);
+        if let Some(tenant) = &self.tenant {
+            parts = serde_json::json!([tenant, parts]);
+        }
         parts.to_string()
     }
 }
@@ -60,6 +86,7 @@ impl CallerId {
     pub fn for_test(user: &str) -> Self {
         Self {
             credential: None,
+            tenant: None,
             profile: "default".into(),
             user: user.into(),
             thread: "default".into(),

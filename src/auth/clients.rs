@@ -55,6 +55,7 @@ impl Authenticator {
                 );
                 Ok(Credential {
                     id: Some(id.into()),
+                    tenant: key.tenant.clone(),
                     user: key.user.as_deref().map(Arc::from),
                     profiles: key.profiles.clone(),
                 })

@@ -8,6 +8,7 @@ pub struct Credential {
     /// Tells credentials apart without revealing them, and stays the same when a JWT is renewed.
     /// `None` when `auth` is off.
     pub id: Option<Arc<str>>,
+    pub tenant: Option<Arc<str>>,
     /// `None` for an application's credential. An application may name its own users.
     pub user: Option<Arc<str>>,
     /// The profiles that the credential may use. `None` means all of them.

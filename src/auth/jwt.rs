@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use url::Url;
 
 use super::{Credential, Unauthorized};
+use crate::caller::MAX_NAME_BYTES;
 use crate::config::Jwt;
 use crate::http::client::{FetchError, FetchLimits, Fetched, HttpClient};
 
@@ -235,7 +236,7 @@ fn parse_key(key: &Value) -> Option<PublicKey> {
     })
 }
 
-/// Reads the user and the profiles from the claims of a verified token.
+/// Reads the tenant, the user and the profiles from the claims of a verified token.
 fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, Unauthorized> {
     // A claim's name is first looked up whole, because many names are URLs with dots in them, and
     // then as a path such as `realm_access.roles`.
@@ -251,6 +252,12 @@ fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, Unaut
     let user = user.ok_or(Unauthorized::Invalid(
         "its user claim is missing, empty or not a string",
     ))?;
+    let read_tenant = |name: &str| {
+        tenant_name(claim(name)).ok_or(Unauthorized::Invalid(
+            "its tenant claim is missing, or is not a name",
+        ))
+    };
+    let tenant = jwt.tenant_claim.as_deref().map(read_tenant).transpose()?;
     let profiles = jwt.profiles_claim.as_deref().map(|name| match claim(name) {
         Some(Value::Array(names)) => names
             .iter()
@@ -262,7 +269,20 @@ fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, Unaut
     });
     Ok(Credential {
         id: Some(format!("jwt:{user}").into()),
+        tenant,
         user: Some(user.into()),
         profiles,
     })
+}
+
+/// Many providers number their organizations.
+fn tenant_name(claim: Option<&Value>) -> Option<Arc<str>> {
+    let name = match claim? {
+        Value::String(name) => name.clone(),
+        Value::Number(number) => number.to_string(),
+        _ => return None,
+    };
+    (1..=MAX_NAME_BYTES)
+        .contains(&name.len())
+        .then(|| name.into())
 }

@@ -338,7 +338,7 @@ async fn with_servers(
 /// Looks up the named profile, or the default profile if no name is given.
 fn find_profile(setup: &Setup, name: Option<&str>) -> Result<Arc<str>, Exit> {
     let profiles = &setup.config.settings.profiles;
-    let name = name.unwrap_or(config::DEFAULT);
+    let name = name.unwrap_or(crate::caller::DEFAULT);
     let Some((profile_name, _)) = profiles.get_key_value(name) else {
         let known: BTreeSet<&str> = profiles.keys().map(|name| &**name).collect();
         return Err(unknown_name("profile", name, known));

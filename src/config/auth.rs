@@ -1,5 +1,7 @@
 //! The `sidecar.auth` section.
 
+use std::sync::Arc;
+
 use sha2::{Digest, Sha256};
 use url::Url;
 
@@ -7,6 +9,7 @@ use super::Secret;
 use super::node::{Node, Value};
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::setting;
+use crate::caller::MAX_NAME_BYTES;
 
 /// The credentials that the proxy accepts from clients.
 #[derive(Default)]
@@ -69,6 +72,7 @@ fn has_duplicate(keys: &[Key]) -> bool {
 pub struct Key {
     /// The SHA-256 of the bearer token.
     pub digest: [u8; 32],
+    pub tenant: Option<Arc<str>>,
     pub user: Option<String>,
     pub profiles: Option<Vec<String>>,
 }
@@ -83,6 +87,9 @@ impl Section for Key {
             digest: key
                 .map(|key| Sha256::digest(key.expose()).into())
                 .unwrap_or_default(),
+            tenant: keys
+                .get::<Tenant>("tenant", "The tenant whose users call with it.")
+                .map(|tenant| tenant.0),
             user: keys.get(
                 "user",
                 "Whose key it is. Without one, its holder may name users.",
@@ -92,6 +99,17 @@ impl Section for Key {
     }
 }
 
+/// A tenant's name.
+pub(super) struct Tenant(pub Arc<str>);
+
+setting!(Tenant, {"type": "string", "minLength": 1}, |node, context| {
+    let name = String::read(node, context)?;
+    if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
+        return Err(format!("expected a name of 1 to {MAX_NAME_BYTES} bytes").into());
+    }
+    Ok(Tenant(name.into()))
+});
+
 /// How to verify bearer tokens that an identity provider has signed.
 #[derive(Clone, PartialEq)]
 pub struct Jwt {
@@ -99,6 +117,7 @@ pub struct Jwt {
     pub audiences: Vec<String>,
     pub jwks_url: Url,
     pub user_claim: String,
+    pub tenant_claim: Option<String>,
     pub profiles_claim: Option<String>,
 }
 
@@ -121,6 +140,10 @@ impl Section for Option<Jwt> {
         let user_claim = keys
             .get("userClaim", "The claim that names the user. Default: sub.")
             .unwrap_or("sub".into());
+        let tenant_claim = keys.get(
+            "tenantClaim",
+            "The claim that names the tenant. A token without it is refused.",
+        );
         let profiles_claim = keys.get(
             "profilesClaim",
             "The claim that lists the user's profiles. Default: all.",
@@ -130,6 +153,7 @@ impl Section for Option<Jwt> {
             audiences: audience?.0,
             jwks_url: jwks_url?,
             user_claim,
+            tenant_claim,
             profiles_claim,
         })
     }

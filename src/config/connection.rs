@@ -1,7 +1,7 @@
 //! How a server is started or reached. Changing any of these settings ends the server's sessions.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use http::HeaderMap;
 use serde::Serialize;
@@ -15,7 +15,7 @@ use super::node::Node;
 use super::reader::{Context, Keys, Setting};
 use super::values::{Pairs, keywords, setting};
 use super::variables::{Template, expand_home};
-use super::{Globs, OAuth};
+use super::{Globs, OAuth, WorkspaceLayout};
 use crate::wire::Json;
 
 /// The part of a server's entry that is needed to open a connection.
@@ -30,7 +30,7 @@ pub struct ConnectionConfig {
 /// Where a server is: in a program that the proxy starts, or at a URL.
 #[derive(Clone, PartialEq)]
 pub enum Endpoint {
-    Program(Program),
+    Program(Box<Program>),
     Remote(Box<Remote>),
 }
 
@@ -42,7 +42,7 @@ pub struct Program {
     pub env: BTreeMap<String, Template>,
     pub cwd: Option<Template>,
     pub inherit_env: Globs,
-    pub workspace_root: Option<PathBuf>,
+    pub workspaces: Option<WorkspaceLayout>,
 }
 
 /// A server that is reached over HTTP.
@@ -97,7 +97,11 @@ impl ConnectionConfig {
     pub fn fingerprint(&self) -> String {
         let endpoint = match &self.endpoint {
             Endpoint::Program(program) => {
-                let folders = [program.workspace_root.clone(), std::env::current_dir().ok()];
+                let root = program
+                    .workspaces
+                    .as_ref()
+                    .map(|layout| layout.root.clone());
+                let folders = [root, std::env::current_dir().ok()];
                 let folders = folders.map(|folder| folder.map(|path| path.display().to_string()));
                 json!([
                     program.command,
@@ -222,18 +226,21 @@ impl ConnectionKeys {
     }
 
     /// Checks the keys against each other and builds the connection that they describe.
-    pub fn finish(self, workspace_root: Option<&Path>) -> Result<ConnectionConfig, InvalidValue> {
+    pub fn finish(
+        self,
+        workspaces: Option<&WorkspaceLayout>,
+    ) -> Result<ConnectionConfig, InvalidValue> {
         let endpoint = match (self.kind, self.program, self.remote) {
             (None, Some(_), Some(_)) => return Err("give `command` or `url`, not both".into()),
             (None | Some(TransportType::Stdio), Some(program), _) => {
                 let program = Program {
-                    workspace_root: workspace_root.map(Path::to_owned),
+                    workspaces: workspaces.cloned(),
                     ..program
                 };
-                if needs_workspace(&program) && workspace_root.is_none() {
+                if needs_workspace(&program) && workspaces.is_none() {
                     return Err("${workspace} needs `sidecar.workspaces.root`".into());
                 }
-                Endpoint::Program(program)
+                Endpoint::Program(Box::new(program))
             }
             (Some(TransportType::Sse), ..) if self.protocol == Protocol::Modern => {
                 return Err("`type` sse has no modern era; remove `protocol`".into());
@@ -305,7 +312,7 @@ fn read_program(keys: &mut Keys) -> Option<Program> {
         env,
         cwd,
         inherit_env,
-        workspace_root: None,
+        workspaces: None,
     })
 }
 

@@ -40,7 +40,7 @@ impl ServerConfig {
         let summary = summarize(&connection, &secrets);
         check_entry(entry, &config, settings, context);
         let workspaces = settings.workspaces.as_ref();
-        let connection = connection.finish(workspaces.map(|workspaces| workspaces.root.as_path()));
+        let connection = connection.finish(workspaces.map(|workspaces| &workspaces.layout));
         // An invalid key reads as absent, so after another error this reason could mislead.
         if let Err(reason) = &connection
             && !is_disabled_in_file
@@ -132,7 +132,8 @@ fn check_warm(
     if config.warm == 0 {
         return;
     }
-    let has_workspace = matches!(&connection.endpoint, Endpoint::Program(program) if program.workspace_root.is_some());
+    let has_workspace =
+        matches!(&connection.endpoint, Endpoint::Program(program) if program.workspaces.is_some());
     if connection.isolation == Isolation::Shared {
         context.warn(
             entry.at,

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use http::HeaderMap;
 use url::Url;
 
 use super::Globs;
@@ -12,6 +13,7 @@ use super::values::{Timeout, keywords, setting};
 /// A service that the proxy asks before each matching tool call.
 pub struct Hook {
     pub url: Url,
+    pub headers: HeaderMap,
     pub tools: Option<Globs>,
     pub timeout: Duration,
     pub on_error: OnError,
@@ -28,6 +30,9 @@ keywords!(OnError { "deny" => Deny, "allow" => Allow });
 impl Section for Option<Hook> {
     fn read(keys: &mut Keys) -> Self {
         let url = keys.require("url", "Gets a POST before each call.");
+        let headers = keys
+            .get("headers", "Headers sent with each request to it.")
+            .unwrap_or_default();
         let tools = keys.get("tools", "Globs over listed tool names. Default: all.");
         let timeout = keys
             .get("timeout", "Default: 5s.")
@@ -37,6 +42,7 @@ impl Section for Option<Hook> {
             .unwrap_or(OnError::Deny);
         Some(Hook {
             url: url?,
+            headers,
             tools,
             timeout,
             on_error,

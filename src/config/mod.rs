@@ -27,6 +27,7 @@ mod syntax;
 mod tests;
 mod values;
 mod variables;
+mod workspaces;
 
 pub use auth::{Auth, Jwt};
 pub use connection::{
@@ -43,9 +44,7 @@ pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Settings};
 pub use sources::Sources;
 pub use values::{Globs, NamedHeader, parse_address};
+pub use workspaces::WorkspaceLayout;
 
 /// The top-level key of the proxy's own settings.
 const SECTION: &str = "sidecar";
-
-/// The profile, user and thread of a caller that names none.
-pub const DEFAULT: &str = "default";

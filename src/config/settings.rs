@@ -11,7 +11,9 @@ use super::defaults::Defaults;
 use super::node::{Entry, Node};
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Pairs, setting};
-use super::{Auth, DEFAULT, Globs, Hook, Profile};
+use super::workspaces::Workspaces;
+use super::{Auth, Globs, Hook, Profile};
+use crate::caller::DEFAULT;
 
 const MIB: usize = 1 << 20;
 const MAX_WORKERS: usize = 256;
@@ -281,30 +283,6 @@ setting!(AuditLog, {"type": "string"}, |node, context| match String::read(node, 
     "stderr" => Ok(AuditLog("stderr".into())),
     path => Ok(AuditLog(context.variables.locate(path))),
 });
-
-/// Where the folders of users and threads are, and the path by which an agent sees its folder.
-pub struct Workspaces {
-    pub root: PathBuf,
-    pub mount_as: Option<String>,
-}
-
-impl Section for Workspaces {
-    fn read(keys: &mut Keys) -> Self {
-        let root = keys
-            .require("root", "A stdio session runs in <root>/<user>/<thread>.")
-            .unwrap_or_default();
-        let mount_as: Option<String> =
-            keys.get("mountAs", "The path by which the agent sees that folder.");
-        let mount_as = mount_as.map(|path| path.trim_end_matches('/').to_owned());
-        if mount_as.as_ref().is_some_and(|path| !path.starts_with('/')) {
-            keys.error(
-                "mountAs",
-                "`mountAs` must be an absolute path, such as \"/mnt/data\"",
-            );
-        }
-        Self { root, mount_as }
-    }
-}
 
 /// Globs over hosts or origins. People copy these from an address bar, so each is normalized for
 /// comparison: lower case, with no trailing slash.

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::{Frontend, Refusal};
 use crate::auth::Unauthorized;
-use crate::config::DEFAULT;
+use crate::caller::DEFAULT;
 use crate::http::server::{self, Response, ResponseExt};
 use crate::relay::TransportInfo;
 use crate::telemetry::metrics::Rejection;

@@ -128,6 +128,7 @@ impl<'a> From<&'a Route> for ToolReport<'a> {
 pub struct SessionReport<'a> {
     id: String,
     pub server: &'a str,
+    pub tenant: Option<&'a str>,
     /// A warm session has no scope yet, so these three are empty.
     pub profile: &'a str,
     pub user: &'a str,
@@ -156,6 +157,7 @@ impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
         Self {
             id: session.id.to_string(),
             server: session.server.name(),
+            tenant: scope.and_then(Scope::tenant),
             profile: scope.map_or("", Scope::profile),
             user: scope.map_or("", Scope::user),
             thread: scope.map_or("", Scope::thread),

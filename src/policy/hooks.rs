@@ -14,6 +14,8 @@ pub struct HookRequest<'a> {
     pub server: &'a str,
     pub tool: &'a str,
     pub arguments: Json,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tenant: Option<&'a str>,
     pub profile: &'a str,
     pub user: &'a str,
     pub thread: &'a str,
@@ -62,9 +64,8 @@ pub async fn consult(
     request: &HookRequest<'_>,
     max_response_bytes: usize,
 ) -> Result<HookResponse, Failure> {
-    let headers = [(CONTENT_TYPE, HeaderValue::from_static(headers::JSON))]
-        .into_iter()
-        .collect();
+    let mut headers = hook.headers.clone();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static(headers::JSON));
     let body = Json::of(request).into_bytes();
     let limits = FetchLimits {
         timeout: hook.timeout,

@@ -7,6 +7,7 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use crate::caller::Owner;
 use crate::config::RateLimit;
 use crate::wire::{Failure, FailureCode};
 
@@ -17,7 +18,7 @@ const MAX_BUCKETS: usize = 100_000;
 const FALLBACK_WAIT: Duration = Duration::from_secs(u32::MAX as u64);
 
 /// The token buckets, keyed by profile and user.
-pub struct RateLimiter(Mutex<LruCache<[Arc<str>; 2], Bucket>>);
+pub struct RateLimiter(Mutex<LruCache<(Arc<str>, Owner), Bucket>>);
 
 /// One user's recent calls in one profile.
 struct Bucket {
@@ -36,14 +37,9 @@ impl RateLimiter {
     /// Takes one token from the user's bucket, or fails with the time until a token is available.
     /// The limit is passed with each call, so a reload can change the limit without refilling
     /// anyone's bucket.
-    pub fn admit(
-        &self,
-        profile: &Arc<str>,
-        user: &Arc<str>,
-        limit: RateLimit,
-    ) -> Result<(), Failure> {
+    pub fn admit(&self, profile: &Arc<str>, user: Owner, limit: RateLimit) -> Result<(), Failure> {
         let mut buckets = self.0.lock();
-        let key = [profile.clone(), user.clone()];
+        let key = (profile.clone(), user);
         let now = Instant::now();
         let burst = limit.burst as f64;
         let already_spent = match buckets.get(&key) {
@@ -88,7 +84,7 @@ mod tests {
         };
         let admit = |user: &str| {
             limiter
-                .admit(&"p".into(), &user.into(), limit)
+                .admit(&"p".into(), Owner::user(user), limit)
                 .err()
                 .and_then(|failure| failure.retry_after)
         };

@@ -6,33 +6,34 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{Dial, LeaseKind, Session, SessionKey};
+use crate::caller::Owner;
 
 /// A session that has been idle this long may go to a user who has more sessions than its own user.
 /// Otherwise a pool that is full of forgotten sessions would hold the active users back.
 const LONG_IDLE: Duration = Duration::from_secs(300);
 
 /// Who wants the room, which decides whose sessions may go.
-pub enum Claimant<'a> {
+pub enum Claimant {
     /// A session that all users share, or a limit that has been lowered.
     Everyone,
-    User(&'a str),
+    User(Owner),
     /// A user who may give up only her own sessions.
-    Modest(&'a str),
+    Modest(Owner),
     /// Work that is worth no session at all.
     Nobody,
 }
 
-impl<'a> Claimant<'a> {
-    pub fn new(server: &impl Dial, key: &'a SessionKey, kind: &LeaseKind) -> Self {
+impl Claimant {
+    pub fn new(server: &impl Dial, key: &SessionKey, kind: &LeaseKind) -> Self {
         match kind {
             LeaseKind::Optional => Self::Nobody,
-            LeaseKind::OwnList => Self::Modest(key.scope.user()),
+            LeaseKind::OwnList => Self::Modest(key.scope.owner()),
             _ if server.is_shared() => Self::Everyone,
-            _ => Self::User(key.scope.user()),
+            _ => Self::User(key.scope.owner()),
         }
     }
 
-    fn user(&self) -> Option<&str> {
+    fn user(&self) -> Option<&Owner> {
         match self {
             Self::User(user) | Self::Modest(user) => Some(user),
             Self::Everyone | Self::Nobody => None,
@@ -52,23 +53,23 @@ pub fn choose<'a, D: Dial>(
     if let Some(warm) = sessions.clone().find(|session| session.key().is_none()) {
         return Some(warm.clone());
     }
-    let mut counts = HashMap::<&str, usize>::new();
+    let mut counts = HashMap::<Owner, usize>::new();
     for session in sessions
         .clone()
         .filter(|session| !session.server.is_shared())
     {
-        *counts.entry(session.key()?.scope.user()).or_default() += 1;
+        *counts.entry(session.owner()).or_default() += 1;
     }
     let own_count = claimant.user().and_then(|user| counts.get(user));
     let own_count = own_count.copied().unwrap_or(0);
     let ranked = sessions.filter_map(|session| {
         let idle_since = session.idle_since()?;
-        let user = session.key()?.scope.user();
-        let is_own = claimant.user() == Some(user);
+        let user = session.owner();
+        let is_own = claimant.user() == Some(&user);
         // A shared session is no one user's, so it ranks as if it were a user's only one.
         let count = match session.server.is_shared() {
             true => 1,
-            false => counts[user] + usize::from(is_own),
+            false => counts[&user] + usize::from(is_own),
         };
         let may_take_others = !matches!(claimant, Claimant::Modest(_));
         let is_fair = count > own_count || idle_since.elapsed() >= LONG_IDLE;

@@ -4,14 +4,16 @@ use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
 use crate::backend::ForwardedHeaders;
-use crate::caller::{CallerId, Owner};
-use crate::config::{DEFAULT, Isolation};
+use crate::caller::{CallerId, DEFAULT, Owner};
+use crate::config::Isolation;
 use crate::wire::Json;
 
 /// The parts of a caller's identity that separate its sessions from other callers' sessions. A part
 /// is `None` if its name is `default` or if the server's `isolation` ignores it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Scope {
+    /// Tenants share no session, whatever `isolation` says.
+    tenant: Option<Arc<str>>,
     profile: Option<Arc<str>>,
     user: Option<Arc<str>>,
     thread: Option<Arc<str>>,
@@ -25,6 +27,7 @@ impl Scope {
             is_distinct.then(|| name.clone())
         };
         Self {
+            tenant: caller.tenant.clone(),
             profile: part(&caller.profile, Isolation::User),
             user: part(&caller.user, Isolation::User),
             thread: part(&caller.thread, Isolation::Thread),
@@ -40,12 +43,19 @@ impl Scope {
 
     /// The user that the scope's sessions count against.
     pub fn owner(&self) -> Owner {
-        Owner::user(self.user.clone().unwrap_or_else(Self::default_name))
+        Owner {
+            tenant: self.tenant.clone(),
+            user: self.user.clone().unwrap_or_else(Self::default_name),
+        }
     }
 
     /// False if the scope is another user's.
-    pub fn includes_user(&self, user: &str) -> bool {
-        self.user.as_deref().is_none_or(|own| own == user)
+    pub fn includes(&self, owner: &Owner) -> bool {
+        self.tenant == owner.tenant && self.user.as_ref().is_none_or(|own| *own == owner.user)
+    }
+
+    pub fn tenant(&self) -> Option<&str> {
+        self.tenant.as_deref()
     }
 
     pub fn profile(&self) -> &str {

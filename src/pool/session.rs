@@ -96,7 +96,7 @@ impl<D: Dial> Session<D> {
     pub fn log_span(&self) -> tracing::Span {
         let scope = self.key().map(|key| &key.scope);
         let server = &self.server.metrics().name;
-        tracing::debug_span!(parent: None, "session", server, user = scope.map(Scope::user), thread = scope.map(Scope::thread))
+        tracing::debug_span!(parent: None, "session", server, tenant = scope.and_then(Scope::tenant), user = scope.map(Scope::user), thread = scope.map(Scope::thread))
     }
 
     /// `None` while the session is warm.

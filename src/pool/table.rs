@@ -144,17 +144,18 @@ impl<D: Dial> Table<D> {
         let Some(limit) = self.limits.sessions_per_user.filter(|_| !key.is_public()) else {
             return Ok(());
         };
+        let owner = key.scope.owner();
         loop {
             let own = self
                 .sessions
                 .iter()
-                .filter(|(other, _)| !other.is_public() && other.scope.user() == key.scope.user());
+                .filter(|(other, _)| !other.is_public() && other.scope.owner() == owner);
             let own = own.map(|(_, session)| session);
             if own.clone().count() < limit {
                 return Ok(());
             }
             let victim = eviction::choose(own, claimant);
-            let victim = victim.ok_or_else(|| Shortage::UserSessions(key.scope.owner()))?;
+            let victim = victim.ok_or_else(|| Shortage::UserSessions(owner.clone()))?;
             self.remove(&victim, Some(Eviction::Capacity));
         }
     }

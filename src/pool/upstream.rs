@@ -165,7 +165,7 @@ impl Upstream {
         let Endpoint::Program(program) = &self.connector.connection.endpoint else {
             return None;
         };
-        Some(workspace::locate(program.workspace_root.as_ref()?, scope))
+        Some(workspace::locate(program.workspaces.as_ref()?, scope))
     }
 
     /// The folder in which a caller's session runs, if this server has workspaces.
@@ -254,6 +254,7 @@ impl Upstream {
     ) {
         tracing::info!(
             server = self.name(),
+            tenant = key.and_then(|key| key.scope.tenant()),
             user = key.map(|key| key.scope.user()),
             thread = key.map(|key| key.scope.thread()),
             pid = connection.pid(),
@@ -277,6 +278,7 @@ impl Upstream {
         }
         tracing::warn!(
             server = self.name(),
+            tenant = key.and_then(|key| key.scope.tenant()),
             user = key.map(|key| key.scope.user()),
             thread = key.map(|key| key.scope.thread()),
             "no session: {failure}"

@@ -29,6 +29,8 @@ pub struct AuditDetails {
 #[serde(rename_all = "camelCase")]
 struct AuditRecord<'a> {
     time: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<&'a str>,
     profile: &'a str,
     user: &'a str,
     thread: &'a str,
@@ -70,6 +72,7 @@ impl AuditLog {
         let arguments = details.arguments.text();
         let record = AuditRecord {
             time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+            tenant: call.caller.tenant.as_deref(),
             profile: &call.caller.profile,
             user: &call.caller.user,
             thread: &call.caller.thread,

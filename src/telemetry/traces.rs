@@ -190,6 +190,9 @@ impl Span {
             self.name(&Method::CallTool, tool.name);
             self.set("mcp_sidecar.server", server);
         }
+        if let Some(tenant) = &call.caller.tenant {
+            self.set("mcp_sidecar.tenant", tenant);
+        }
         self.set("mcp_sidecar.outcome", call.outcome.into());
         if let Some(code) = call.code {
             self.fail(code.into());

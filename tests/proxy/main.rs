@@ -27,4 +27,5 @@ mod resources;
 mod rig;
 mod sdk;
 mod secrets;
+mod tenants;
 mod workspaces;

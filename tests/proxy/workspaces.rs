@@ -160,3 +160,32 @@ async fn a_tasks_result_is_translated_and_its_link_can_be_read() {
         json!({"uri": "file:///mnt/out.txt", "text": format!("null {real:?}")})
     );
 }
+
+#[tokio::test]
+async fn structured_content_folders_and_the_paths_in_errors_are_translated() {
+    let rig = Rig::new();
+    let home = rig.folder.join("work/default/default");
+    rig.write(home.join("sub/a.txt"), "");
+    let puppet = rig.puppet(json!({})).await;
+    let workspaces = json!({"workspaces": {"root": "work", "mountAs": "/mnt"}});
+    let proxy = rig.serve(json!({"s": puppet.entry()}), workspaces).await;
+    let client = proxy.client();
+    let real = home.display().to_string();
+
+    let found = |root: &str| json!({"file": format!("{root}/sub/a.txt"), "in": [root, format!("{root}/sub/")], "n": 1.5});
+    let result = json!({"content": [], "structuredContent": found(&real)});
+    let reply = client.call("s__t", json!({"result": result})).await;
+    assert_eq!(reply.result()["structuredContent"], found("/mnt"));
+
+    let complaint =
+        |root: &str| format!("ENOENT: '{root}/absent.txt', nor {real}-2/x or {real}/../x.");
+    let result = json!({"isError": true, "content": [{"type": "text", "text": complaint(&real)}]});
+    assert_eq!(
+        client.call("s__t", json!({"result": result})).await.text(),
+        complaint("/mnt")
+    );
+
+    let error = |root: &str| json!({"code": 1, "message": complaint(root), "data": {"path": format!("{root}/absent.txt")}});
+    let reply = client.call("s__t", json!({"error": error(&real)})).await;
+    assert_eq!(reply.json["error"], error("/mnt"));
+}

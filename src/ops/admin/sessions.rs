@@ -21,6 +21,7 @@ use crate::wire::{Era, Json};
 #[serde(deny_unknown_fields)]
 struct OpenRequest {
     server: Option<String>,
+    tenant: Option<String>,
     profile: Option<String>,
     user: Option<String>,
     thread: Option<String>,
@@ -32,7 +33,15 @@ impl Ops {
         let sessions = self.pool.sessions();
         let chosen = sessions.iter().filter(|session| filter.matches(session));
         let mut reports: Vec<SessionReport> = chosen.map(SessionReport::from).collect();
-        reports.sort_by_key(|report| (report.server, report.profile, report.user, report.thread));
+        reports.sort_by_key(|report| {
+            (
+                report.server,
+                report.tenant,
+                report.profile,
+                report.user,
+                report.thread,
+            )
+        });
         ok(&reports)
     }
 
@@ -62,6 +71,10 @@ impl Ops {
         let request: OpenRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
         let caller = CallerId {
             credential: None,
+            tenant: request
+                .tenant
+                .map(|tenant| scope_name("tenant", Some(tenant)))
+                .transpose()?,
             profile: scope_name("profile", request.profile)?,
             user: scope_name("user", request.user)?,
             thread: scope_name("thread", request.thread)?,
@@ -151,16 +164,16 @@ fn scope_name(field: &str, given: Option<String>) -> Result<Arc<str>, Error> {
     }
 }
 
-/// The server, profile, user and thread that a session must have, in that order. `None` matches
+/// The server, tenant, profile, user and thread that a session must have, in that order. `None` matches
 /// any value.
 #[derive(Default)]
-struct SessionFilter([Option<String>; 4]);
+struct SessionFilter([Option<String>; 5]);
 
 impl SessionFilter {
     /// Reads a query string. A misspelt, repeated or empty parameter is an error, because ignoring
     /// it would close more sessions than the operator meant to.
     fn parse(query: Option<&str>) -> Result<Self, Error> {
-        const KEYS: [&str; 4] = ["server", "profile", "user", "thread"];
+        const KEYS: [&str; 5] = ["server", "tenant", "profile", "user", "thread"];
         let mut filter = Self::default();
         for (key, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
             let position = KEYS.iter().position(|known| *known == key);
@@ -183,7 +196,14 @@ impl SessionFilter {
 
     fn matches(&self, session: &SessionInfo<Upstream>) -> bool {
         let report = SessionReport::from(session);
-        let actual = [report.server, report.profile, report.user, report.thread];
+        let tenant = report.tenant.unwrap_or_default();
+        let actual = [
+            report.server,
+            tenant,
+            report.profile,
+            report.user,
+            report.thread,
+        ];
         self.0
             .iter()
             .zip(actual)

@@ -40,7 +40,7 @@ fn check_rate(request: &RequestContext, settings: &Settings) -> Result<(), Failu
     let rates = &request.relay.rates;
     let profile = settings.profiles.get(&caller.profile);
     match profile.and_then(|profile| profile.rate_limit) {
-        Some(limit) => rates.admit(&caller.profile, &caller.user, limit),
+        Some(limit) => rates.admit(&caller.profile, caller.owner(), limit),
         None => Ok(()),
     }
 }
@@ -64,6 +64,7 @@ async fn consult_hooks(
             server: call.route.server.name(),
             tool: &call.route.item.own_name,
             arguments: call.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT),
+            tenant: caller.tenant.as_deref(),
             profile: &caller.profile,
             user: &caller.user,
             thread: &caller.thread,

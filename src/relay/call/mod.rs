@@ -87,8 +87,10 @@ async fn execute(
 
     let mut reply = dispatch(request, call, mount.as_ref(), idempotent_call).await?;
 
-    if let Reply::Result(result) = &mut reply {
-        transform(request, &server, mount, result).await;
+    match (&mut reply, mount) {
+        (Reply::Result(result), mount) => transform(request, &server, mount, result).await,
+        (Reply::Error(error), Some(mount)) => Box::pin(mount.rewrite_error(error)).await,
+        (Reply::Error(_), None) => {}
     }
     Ok(reply)
 }

@@ -88,6 +88,7 @@ impl Identifier {
         let one_of_many = client.filter(|client| !self.clients.is_sole(client));
         let id = CallerId {
             credential: transport.credential.id,
+            tenant: transport.credential.tenant,
             profile: transport.profile,
             user,
             thread,

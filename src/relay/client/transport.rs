@@ -6,8 +6,8 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::state::Client;
 use crate::auth::Credential;
+use crate::caller::DEFAULT;
 use crate::caller::Owner;
-use crate::config::DEFAULT;
 use crate::wire::RpcError;
 
 pub const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
@@ -26,12 +26,15 @@ pub struct TransportInfo {
 impl TransportInfo {
     /// The user as far as the credential and the headers tell. A message may yet name one itself.
     pub fn sender(&self) -> Owner {
-        if let Some(user) = &self.credential.user {
-            return Owner::user(user.clone());
+        let named_in_header = || {
+            let header = self.headers.get(USER_HEADER);
+            let name = header.and_then(|value| str::from_utf8(value.as_bytes()).ok());
+            name.unwrap_or(DEFAULT).into()
+        };
+        Owner {
+            tenant: self.credential.tenant.clone(),
+            user: self.credential.user.clone().unwrap_or_else(named_in_header),
         }
-        let header = self.headers.get(USER_HEADER);
-        let name = header.and_then(|value| str::from_utf8(value.as_bytes()).ok());
-        Owner::user(name.unwrap_or(DEFAULT))
     }
 
     /// Fills in the user, thread and tool filter from the request that opened the connection,

@@ -78,7 +78,7 @@ impl<'a> ListWatcher<'a> {
 
     /// Whether the caller's private list of this kind comes from that session.
     fn is_listed_from(&self, key: &SessionKey, kind: ListKind) -> bool {
-        if !key.scope.includes_user(&self.caller.id.user) {
+        if !key.scope.includes(&self.caller.id.owner()) {
             return false;
         }
         let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);

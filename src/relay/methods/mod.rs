@@ -33,6 +33,7 @@ pub fn handle(request: RequestContext, params: Object) -> BoxFuture<'static, Rep
     let log_span = tracing::debug_span!(
         "call",
         tool = clipped(&params.str("name").unwrap_or_default()),
+        tenant = request.caller.id.tenant.as_deref(),
         user = &*request.caller.id.user,
         thread = &*request.caller.id.thread,
     );

@@ -1,15 +1,15 @@
 //! `mountAs`: the agent knows its workspace by one path, and the server knows it by another.
 
-use std::path::{Component, Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use super::workspace_paths::PathRewriter;
+use super::workspace_paths::{PathRewriter, stays_inside};
 use crate::catalog::Server;
 use crate::relay::context::RequestContext;
-use crate::wire::Object;
+use crate::wire::{Json, Object};
 
 /// File times come from a clock that ticks every 10 ms at worst.
 const CLOCK_LAG: Duration = Duration::from_millis(12);
@@ -59,35 +59,64 @@ impl Mount {
 
     /// Turns the server's paths in a tool's result into the agent's.
     pub async fn rewrite_result(self, result: &mut Object) {
-        let Some(content) = result.get("content") else {
-            return;
+        let has_text = |content: &Json| {
+            content.text().contains("\"text\"") || content.text().contains("\"resource_link\"")
         };
-        if !content.text().contains("\"text\"") && !content.text().contains("\"resource_link\"") {
+        let content = result.get("content").filter(has_text);
+        let structured = result.get("structuredContent");
+        if content.is_none() && structured.is_none() {
             return;
         }
-        let rewrite = move || {
-            let paths = PathRewriter::new(&self.folder, &self.mount_as, self.began)?;
-            content.splice_elements(|block| paths.rewrite_block(block.object()?))
+        let is_error = result.get("isError") == Some(Json::TRUE);
+        let rewritten = self.with_rewriter(is_error, move |paths| {
+            let rewrite_block = |block: &Json| paths.rewrite_block(block.object()?);
+            vec![
+                (
+                    "content",
+                    content.and_then(|content| content.splice_elements(rewrite_block)),
+                ),
+                (
+                    "structuredContent",
+                    structured.and_then(|value| paths.rewrite_strings(&value)),
+                ),
+            ]
+        });
+        apply(result, rewritten.await);
+    }
+
+    /// Turns the server's paths in a JSON-RPC error into the agent's.
+    pub async fn rewrite_error(self, error: &mut Object) {
+        let members = ["message", "data"].map(|key| (key, error.get(key)));
+        let rewritten = self.with_rewriter(true, move |paths| {
+            let rewrite = |(key, value): (_, Option<Json>)| {
+                (key, value.and_then(|value| paths.rewrite_strings(&value)))
+            };
+            members.map(rewrite).into()
+        });
+        apply(error, rewritten.await);
+    }
+
+    /// Runs `rewrite` on a thread that may block.
+    async fn with_rewriter(
+        self,
+        is_error: bool,
+        rewrite: impl FnOnce(PathRewriter) -> Edits + Send + 'static,
+    ) -> Edits {
+        let work = move || {
+            PathRewriter::new(&self.folder, &self.mount_as, self.began, is_error).map(rewrite)
         };
-        if let Ok(Some(content)) = tokio::task::spawn_blocking(rewrite).await {
-            result.set("content", content);
-        }
+        let edits = tokio::task::spawn_blocking(work).await;
+        edits.ok().flatten().unwrap_or_default()
     }
 }
 
-/// Whether a folder's path with `rest` after it is still in that folder.
-fn stays_inside(rest: &str) -> bool {
-    if !rest.is_empty() && !rest.starts_with('/') {
-        return false;
-    }
-    let mut depth = 0;
-    for component in Path::new(rest).components() {
-        match component {
-            Component::ParentDir if depth == 0 => return false,
-            Component::ParentDir => depth -= 1,
-            Component::Normal(_) => depth += 1,
-            _ => {}
+/// The members of an object, each with its new value if it has one.
+type Edits = Vec<(&'static str, Option<Json>)>;
+
+fn apply(object: &mut Object, edits: Edits) {
+    for (key, value) in edits {
+        if let Some(value) = value {
+            object.set(key, value);
         }
     }
-    true
 }

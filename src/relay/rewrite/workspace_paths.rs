@@ -1,11 +1,12 @@
 //! Finds the workspace's files that a tool's result mentions, and gives them the agent's paths.
 //!
-//! A word counts as a path only if such a file exists. So everything here blocks on the file system.
+//! Outside of an error, a word counts as a path only if it exists. So everything here blocks on the
+//! file system.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
 use std::ffi::{OsStr, OsString};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::time::SystemTime;
 
 use url::Url;
@@ -25,6 +26,8 @@ pub struct PathRewriter<'a> {
     real_folder: PathBuf,
     mount_as: &'a str,
     call_began: SystemTime,
+    /// An error often names a path because it does not exist.
+    is_error: bool,
     /// The files that the call has changed, by name. A name that several files have maps to `None`.
     changed_files: OnceCell<HashMap<OsString, Option<PathBuf>>>,
     paths_tried: Cell<usize>,
@@ -32,12 +35,18 @@ pub struct PathRewriter<'a> {
 
 impl<'a> PathRewriter<'a> {
     /// `None` if the workspace doesn't exist.
-    pub fn new(folder: &'a Path, mount_as: &'a str, call_began: SystemTime) -> Option<Self> {
+    pub fn new(
+        folder: &'a Path,
+        mount_as: &'a str,
+        call_began: SystemTime,
+        is_error: bool,
+    ) -> Option<Self> {
         Some(Self {
             folder,
             real_folder: folder.canonicalize().ok()?,
             mount_as,
             call_began,
+            is_error,
             changed_files: OnceCell::new(),
             paths_tried: Cell::new(0),
         })
@@ -51,6 +60,11 @@ impl<'a> PathRewriter<'a> {
             _ => return None,
         };
         Some(block.with(key, rewritten.as_str()).to_json())
+    }
+
+    /// Rewrites every string in a value. `None` if the value stays as it is.
+    pub fn rewrite_strings(&self, value: &Json) -> Option<Json> {
+        value.splice_strings(|text| self.rewrite_text(text))
     }
 
     fn rewrite_text(&self, text: &str) -> Option<String> {
@@ -81,35 +95,63 @@ impl<'a> PathRewriter<'a> {
         };
         let word_ends = text.match_indices(ends_word).map(|(end, _)| end);
         let word_ends: Vec<usize> = word_ends.chain([text.len()]).take(max_words).collect();
-        word_ends.into_iter().rev().find_map(|end| {
-            let candidate = text[..end].trim_end_matches(['.', ':', '!', '?']);
-            Some((candidate.len(), self.agent_path(candidate)?))
+        let candidates = word_ends
+            .into_iter()
+            .map(|end| text[..end].trim_end_matches(['.', ':', '!', '?']));
+        let mut longest_first = candidates.clone().rev();
+        let existing = longest_first.find_map(|path| Some((path.len(), self.agent_path(path)?)));
+        existing.or_else(|| {
+            let first_word = candidates.clone().next().filter(|_| self.is_error)?;
+            Some((first_word.len(), self.with_agents_prefix(first_word)?))
         })
     }
 
-    /// The agent's form of a path, a `file:` URL or a bare name, if that is a file in the workspace.
+    /// The agent's form of an absolute path or a `file:` URL in the workspace, judged by its text.
+    fn with_agents_prefix(&self, word: &str) -> Option<String> {
+        let path = word.strip_prefix("file://").unwrap_or(word);
+        let scheme = &word[..word.len() - path.len()];
+        let mut folders = [self.folder, &self.real_folder].into_iter();
+        let rest = folders.find_map(|folder| path.strip_prefix(folder.to_str()?))?;
+        stays_inside(rest).then(|| format!("{scheme}{}{rest}", self.mount_as))
+    }
+
+    /// The agent's form of a path, a `file:` URL or a bare name, if that is in the workspace.
     fn agent_path(&self, word: &str) -> Option<String> {
         if word.starts_with("file://") {
             let path = Url::parse(word).ok()?.to_file_path().ok()?;
-            let agent_path = self.existing_file(&path)?;
+            let agent_path = self.existing(&path, Path::exists)?;
             return Url::from_file_path(agent_path).ok().map(String::from);
         }
+        if word.starts_with('/') {
+            return self.existing(Path::new(word), Path::exists);
+        }
+        // A relative path is taken only for a file, since `./` and `src/` mean many things.
         if word.contains('/') {
-            return self.existing_file(&self.folder.join(word));
+            return self.existing(&self.folder.join(word), Path::is_file);
         }
         // Any word could be a file's name by chance, so it must be one that the call has changed.
         let changed_files = self.changed_files.get_or_init(|| self.find_changed_files());
-        self.existing_file(changed_files.get(OsStr::new(word))?.as_ref()?)
+        self.existing(
+            changed_files.get(OsStr::new(word))?.as_ref()?,
+            Path::is_file,
+        )
     }
 
-    fn existing_file(&self, path: &Path) -> Option<String> {
+    fn existing(&self, path: &Path, is_wanted: fn(&Path) -> bool) -> Option<String> {
         if self.paths_tried.get() >= MAX_PATHS_TRIED {
             return None;
         }
         self.paths_tried.update(|count| count + 1);
-        let real_path = path.canonicalize().ok().filter(|path| path.is_file())?;
+        let real_path = path.canonicalize().ok().filter(|path| is_wanted(path))?;
         let relative = real_path.strip_prefix(&self.real_folder).ok()?.to_str()?;
-        Some(format!("{}/{relative}", self.mount_as))
+        let mut agent_path = [self.mount_as, relative].join("/");
+        if relative.is_empty() {
+            agent_path.pop();
+        }
+        if path.as_os_str().as_encoded_bytes().ends_with(b"/") {
+            agent_path.push('/');
+        }
+        Some(agent_path)
     }
 
     /// The result is empty if the workspace is too large to tell which names are unique.
@@ -142,4 +184,21 @@ impl<'a> PathRewriter<'a> {
 
 fn ends_word(letter: char) -> bool {
     letter.is_whitespace() || "\"'`<>()[]{},;|*=".contains(letter)
+}
+
+/// Whether a folder's path with `rest` after it is still in that folder.
+pub fn stays_inside(rest: &str) -> bool {
+    if !rest.is_empty() && !rest.starts_with('/') {
+        return false;
+    }
+    let mut depth = 0;
+    for component in Path::new(rest).components() {
+        match component {
+            Component::ParentDir if depth == 0 => return false,
+            Component::ParentDir => depth -= 1,
+            Component::Normal(_) => depth += 1,
+            _ => {}
+        }
+    }
+    true
 }

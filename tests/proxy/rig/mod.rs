@@ -66,6 +66,15 @@ pub fn with(mut base: Value, more: Value) -> Value {
     base
 }
 
+/// An `auth` section with a key for each of `acme` and `globex`, and one for `nobody`, which has no tenant.
+pub fn tenant_keys() -> Value {
+    json!({"keys": [
+        {"key": "key-of-acme", "tenant": "acme"},
+        {"key": "key-of-globex", "tenant": "globex"},
+        {"key": "key-of-nobody"},
+    ]})
+}
+
 pub struct Rig {
     pub folder: PathBuf,
     pub env: Vec<(&'static str, String)>,
@@ -209,6 +218,12 @@ impl Proxy {
 
     pub fn user(&self, name: &str) -> Client {
         self.client().header("x-mcp-user", name)
+    }
+
+    /// A user of one of the tenants that `tenant_keys` gives keys to.
+    pub fn member(&self, tenant: &str, user: &str) -> Client {
+        self.user(user)
+            .header("authorization", &format!("Bearer key-of-{tenant}"))
     }
 
     pub async fn get(&self, path: &str) -> (u16, String) {

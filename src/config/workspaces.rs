@@ -1,0 +1,126 @@
+//! The `sidecar.workspaces` section, and which folder each scope gets.
+
+use std::path::PathBuf;
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
+use sha2::{Digest, Sha256};
+
+use super::InvalidValue;
+use super::node::Node;
+use super::reader::{Context, Keys, Section, Setting};
+use super::values::setting;
+
+/// What the name of a tenant's folder starts with. No encoded name of a user does.
+const TENANT_MARK: char = '@';
+const MAX_FOLDER_NAME_BYTES: usize = 255;
+
+/// Where the folders of users and threads are, and the path by which an agent sees its folder.
+pub struct Workspaces {
+    pub layout: WorkspaceLayout,
+    pub mount_as: Option<String>,
+}
+
+#[derive(Clone, PartialEq)]
+pub struct WorkspaceLayout {
+    pub root: PathBuf,
+    path: Segments,
+}
+
+/// The value of `workspaces.path`.
+#[derive(Clone, PartialEq)]
+struct Segments(Vec<Segment>);
+
+#[derive(Clone, PartialEq)]
+enum Segment {
+    User,
+    Thread,
+    Fixed(String),
+}
+
+impl Section for Workspaces {
+    fn read(keys: &mut Keys) -> Self {
+        let root = keys
+            .require("root", "The folder that holds all workspaces.")
+            .unwrap_or_default();
+        let path = keys
+            .get("path", "A workspace's place in the root, or in <root>/@<tenant>. Default: {user}/{thread}.")
+            .unwrap_or(Segments(vec![Segment::User, Segment::Thread]));
+        let mount_as: Option<String> =
+            keys.get("mountAs", "The path by which the agent sees its workspace.");
+        let mount_as = mount_as.map(|path| path.trim_end_matches('/').to_owned());
+        if mount_as.as_ref().is_some_and(|path| !path.starts_with('/')) {
+            keys.error(
+                "mountAs",
+                "`mountAs` must be an absolute path, such as \"/mnt/data\"",
+            );
+        }
+        Self {
+            layout: WorkspaceLayout { root, path },
+            mount_as,
+        }
+    }
+}
+
+setting!(Segments, {"type": "string", "examples": ["{user}/threads/{thread}/workspace"]}, |node, context| {
+    Segments::parse(&String::read(node, context)?)
+});
+
+impl Segments {
+    /// A placeholder must be a whole folder name. In `{user}-{thread}`, two scopes could get the
+    /// same folder.
+    fn parse(path: &str) -> Result<Self, InvalidValue> {
+        let parse_segment = |name: &str| match name {
+            "{user}" => Ok(Segment::User),
+            "{thread}" => Ok(Segment::Thread),
+            "" | "." | ".." => {
+                Err("expected a path inside the root, such as \"{user}/threads/{thread}\"")
+            }
+            _ if name.contains(['{', '}']) => {
+                Err("the placeholders are {user} and {thread}, each as a whole folder name")
+            }
+            _ if name.starts_with(TENANT_MARK) => {
+                Err("names that start with @ are kept for tenants")
+            }
+            _ => Ok(Segment::Fixed(name.into())),
+        };
+        let names = path.trim_end_matches('/').split('/');
+        let segments: Vec<Segment> = names.map(parse_segment).collect::<Result<_, _>>()?;
+        if !segments.contains(&Segment::User) {
+            return Err("it needs {user}, or all users would share a workspace".into());
+        }
+        Ok(Self(segments))
+    }
+}
+
+impl WorkspaceLayout {
+    /// A scope's workspace, which need not exist yet.
+    pub fn folder(&self, tenant: Option<&str>, user: &str, thread: &str) -> PathBuf {
+        let mut folder = self.root.clone();
+        if let Some(tenant) = tenant {
+            let name = folder_name(tenant, MAX_FOLDER_NAME_BYTES - TENANT_MARK.len_utf8());
+            folder.push(format!("{TENANT_MARK}{name}"));
+        }
+        for segment in &self.path.0 {
+            match segment {
+                Segment::User => folder.push(folder_name(user, MAX_FOLDER_NAME_BYTES)),
+                Segment::Thread => folder.push(folder_name(thread, MAX_FOLDER_NAME_BYTES)),
+                Segment::Fixed(name) => folder.push(name),
+            }
+        }
+        folder
+    }
+}
+
+/// Encodes a name as a folder name. The encoding is part of the stored format: a change would cut
+/// users off from their folders.
+fn folder_name(name: &str, max_length: usize) -> String {
+    const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'_').remove(b'-');
+    const KEPT_LENGTH: usize = 64;
+    let encoded = utf8_percent_encode(name, ENCODED).to_string();
+    if encoded.len() <= max_length {
+        return encoded;
+    }
+    // No encoded name contains `~`, so a shortened name can't collide with one.
+    let hash = hex::encode(Sha256::digest(name));
+    format!("{}~{hash}", &encoded[..KEPT_LENGTH])
+}
