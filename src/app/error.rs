@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use crate::config::{ConfigError, ExposureError};
+use crate::store::StoreError;
 
 #[derive(Debug, thiserror::Error)]
 pub enum AppError {
@@ -12,6 +13,8 @@ pub enum AppError {
     Config(#[from] ConfigError),
     #[error(transparent)]
     Exposure(#[from] ExposureError),
+    #[error(transparent)]
+    StateKey(StoreError),
     #[error("sidecar.auditLog: can't open {}: {error}", .path.display())]
     AuditLog { path: PathBuf, error: io::Error },
     #[error(
@@ -28,11 +31,11 @@ pub enum AppError {
 }
 
 impl AppError {
-    /// Whether the remedy is to change the config.
+    /// Whether the remedy is to change the config or the environment.
     pub fn is_in_config(&self) -> bool {
         matches!(
             self,
-            Self::Config(_) | Self::Exposure(_) | Self::AuditLog { .. }
+            Self::Config(_) | Self::Exposure(_) | Self::StateKey(_) | Self::AuditLog { .. }
         )
     }
 }

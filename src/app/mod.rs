@@ -10,4 +10,4 @@ mod setup;
 pub use self::error::AppError;
 pub use self::proxy::Proxy;
 pub use self::serve::Serve;
-pub use self::setup::Setup;
+pub use self::setup::{Setup, open_store};

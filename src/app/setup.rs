@@ -1,16 +1,16 @@
 //! What every command starts from: the config and the store.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use super::AppError;
 use crate::config::{Config, ServerConfig, Sources};
 use crate::platform;
 use crate::store::{Store, StoreError};
 use crate::telemetry::traces::Tracer;
 
-const KEY_VARIABLE: &str = "MCP_SIDECAR_SESSION_KEY";
 const SHORTEST_SAFE_KEY: usize = 16;
 
 pub struct Setup {
@@ -63,22 +63,40 @@ impl Setup {
     /// The key comes from the environment or else from the store, so that what it has signed is
     /// still good after a restart. Without either, it lasts only as long as the process.
     pub(super) async fn signing_key(&self) -> [u8; 32] {
-        let given = std::env::var(KEY_VARIABLE).unwrap_or_default();
-        let key = if given.trim().is_empty() {
-            let fresh = platform::random::<32>().to_vec();
-            let stored = self
-                .store
-                .secrets
-                .get_or_insert("session-key", fresh.clone());
-            stored.await.unwrap_or(fresh)
-        } else {
-            given.trim().into()
-        };
-        if key.len() < SHORTEST_SAFE_KEY {
-            tracing::warn!(
-                "{KEY_VARIABLE} is short enough to be guessed; use 32 random characters or more"
-            );
+        if let Some(given) = key_from_environment("MCP_SIDECAR_SESSION_KEY") {
+            return Sha256::digest(given).into();
         }
-        Sha256::digest(key).into()
+        let fresh = platform::random::<32>();
+        let keep_existing =
+            |stored: Option<String>| Ok::<_, ()>(stored.unwrap_or_else(|| hex::encode(fresh)));
+        let stored = self.store.keys.update("session-key", keep_existing).await;
+        let key = stored
+            .ok()
+            .and_then(|stored| hex::decode(stored.ok()?).ok());
+        Sha256::digest(key.unwrap_or(fresh.into())).into()
     }
+}
+
+/// Opens the state of the config at `path`.
+///
+/// Without the key to an encrypted state, the proxy would serve as if its pins, profiles and secrets
+/// had been deleted. So that is an error, though a store that is merely missing is not.
+pub fn open_store(folder: Option<&Path>, path: &Path) -> Result<Store, AppError> {
+    let state_key = key_from_environment("MCP_SIDECAR_STATE_KEY");
+    let store = Store::open(folder, path, state_key.as_deref());
+    match store.error().filter(StoreError::is_about_key) {
+        Some(error) => Err(AppError::StateKey(error)),
+        None => Ok(store),
+    }
+}
+
+fn key_from_environment(variable: &str) -> Option<String> {
+    let given = std::env::var(variable).ok()?;
+    let key = Some(given.trim()).filter(|key| !key.is_empty())?;
+    if key.len() < SHORTEST_SAFE_KEY {
+        tracing::warn!(
+            "{variable} is short enough to be guessed; use 32 random characters or more"
+        );
+    }
+    Some(key.into())
 }

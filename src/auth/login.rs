@@ -170,7 +170,7 @@ impl SignIn {
             .request_token(&tokens.oauth, &self.issuer, &grant)
             .await?;
 
-        let _cross_process_lock = tokens.store.coordinator.lock(&tokens.server).await;
+        let _cross_process_lock = tokens.store.tokens.lock(&tokens.server).await;
         let Record {
             settings_digest,
             serial,

@@ -110,7 +110,7 @@ impl Tokens {
         let mut last_failure = self.last_failure.lock().await;
         let _cross_process_lock = tokio::time::timeout(
             FETCH_LIMITS.timeout * 2,
-            self.store.coordinator.lock(&self.server),
+            self.store.tokens.lock(&self.server),
         )
         .await;
         let record = self.load().await;

@@ -54,7 +54,7 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
 
 pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
     // Without the lock, a renewal that is under way could put the tokens back.
-    let _renewal_lock = setup.store.coordinator.lock(&name).await;
+    let _renewal_lock = setup.store.tokens.lock(&name).await;
     let had_tokens = setup
         .store
         .tokens

@@ -19,13 +19,12 @@ use std::sync::Arc;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::terminal::{print_stderr, print_stdout};
-use crate::app::{AppError, Proxy, Setup};
+use crate::app::{AppError, Proxy, Setup, open_store};
 use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
 use crate::platform::init;
 use crate::platform::signals::StopSignals;
 use crate::pool::SoleClient;
-use crate::store::Store;
 use crate::telemetry::logs::{self, LogFormat};
 use crate::telemetry::traces::Tracer;
 
@@ -266,7 +265,7 @@ impl Options {
     ) -> Result<(), Exit> {
         let (config, sources) = self.load()?;
         let tracer = Tracer::from_environment().map(Arc::new);
-        let store = Store::open(self.state_dir().as_deref(), self.config_path());
+        let store = open_store(self.state_dir().as_deref(), self.config_path())?;
         let workers = config.settings.workers;
         let setup = Setup {
             path: self.config_path().into(),

@@ -1,9 +1,9 @@
-//! File permissions, file times and the limit on open files.
+//! File permissions, file times, lock files and the limit on open files.
 
-use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions};
+use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use rustix::fs::{self, Mode, OFlags};
@@ -48,6 +48,38 @@ pub fn open_to_append(path: &Path) -> io::Result<File> {
     // Writes may block again, now that it is open.
     fs::fcntl_setfl(&file, OFlags::APPEND)?;
     Ok(file.into())
+}
+
+/// A lock that holds across processes. Its file is removed when it is dropped.
+pub struct LockFile {
+    path: PathBuf,
+    _file: File,
+}
+
+impl LockFile {
+    /// `None` if someone else has the lock.
+    pub fn try_acquire(path: &Path) -> io::Result<Option<Self>> {
+        let file = open_private(path)?;
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error),
+        }
+        // The last holder may have removed the file since it was opened, and then it locks nothing.
+        if file.metadata()?.nlink() == 0 {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            path: path.into(),
+            _file: file,
+        }))
+    }
+}
+
+impl Drop for LockFile {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.path);
+    }
 }
 
 /// When a file was last written, renamed or copied. Unlike its modification time, this can't be

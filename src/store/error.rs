@@ -18,6 +18,11 @@ pub enum StoreError {
 }
 
 impl StoreError {
+    /// Whether the state is there, but this process lacks the key to it.
+    pub fn is_about_key(&self) -> bool {
+        matches!(self, Self::Open { cause, .. } if matches!(**cause, Cause::NoKey | Cause::WrongKey))
+    }
+
     /// Whether the file could not be opened only because another process has it locked.
     pub fn is_locked(&self) -> bool {
         let Self::Open { cause, .. } = self else {
@@ -40,6 +45,10 @@ pub enum Cause {
     Corrupt,
     #[error("its format ({0}) is from a newer mcp-sidecar; upgrade to use it")]
     NewerFormat(u32),
+    #[error("it is encrypted; set MCP_SIDECAR_STATE_KEY to its key")]
+    NoKey,
+    #[error("MCP_SIDECAR_STATE_KEY is not the key that it was encrypted with; nothing was changed")]
+    WrongKey,
     #[error("its thread has ended")]
     ThreadEnded,
 }

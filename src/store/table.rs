@@ -5,49 +5,75 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::cipher::Cipher;
 use super::error::StoreError;
-use super::traits::{RecordKind, RecordStore};
+use super::key::{RecordKey, RecordKind, owner_text};
+use super::traits::{Coordinator, LockGuard, RecordStore};
+use crate::caller::Owner;
 
-/// One record for each server. The module that owns the records chooses their type.
+/// Records by name. The module that owns the records chooses their type.
 #[derive(Clone)]
 pub struct Table {
-    records: Arc<dyn RecordStore>,
-    kind: RecordKind,
+    pub(super) records: Arc<dyn RecordStore>,
+    pub(super) coordinator: Arc<dyn Coordinator>,
+    pub(super) cipher: Cipher,
+    pub(super) kind: RecordKind,
+    pub(super) owner: String,
 }
 
 impl Table {
-    pub(super) fn new(records: Arc<dyn RecordStore>, kind: RecordKind) -> Self {
-        Self { records, kind }
+    /// One user's records of this kind.
+    pub fn of(&self, owner: &Owner) -> Self {
+        Self {
+            owner: owner_text(owner),
+            ..self.clone()
+        }
     }
 
-    fn name(&self) -> &'static str {
-        self.kind.into()
+    fn key(&self, name: &str) -> RecordKey {
+        RecordKey {
+            kind: self.kind,
+            owner: self.owner.clone(),
+            name: name.into(),
+        }
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, server: &str) -> Result<Option<T>, StoreError> {
-        let text = self.records.get(self.kind, server).await?;
-        Ok(text.as_deref().map(serde_json::from_str).transpose()?)
+    fn decode<T: DeserializeOwned>(&self, name: &str, stored: &[u8]) -> Result<T, StoreError> {
+        Ok(serde_json::from_slice(
+            &self.cipher.decode(&self.key(name), stored)?,
+        )?)
     }
 
-    /// Returns every record with its server's name, oldest first. An unreadable one is skipped, so
-    /// that it doesn't cost the others.
+    /// Why the store could not be opened, if it could not.
+    pub fn error(&self) -> Option<StoreError> {
+        self.coordinator.open_error()
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StoreError> {
+        let stored = self.records.get(self.key(name)).await?;
+        stored.map(|stored| self.decode(name, &stored)).transpose()
+    }
+
+    /// Returns every record with its name, oldest first. An unreadable one is skipped, so that it
+    /// doesn't cost the others.
     pub async fn all<T: DeserializeOwned>(&self) -> Result<Vec<(String, T)>, StoreError> {
         let mut records = Vec::new();
-        for (server, text) in self.records.all(self.kind).await? {
-            match serde_json::from_str(&text) {
-                Ok(record) => records.push((server, record)),
+        for (name, stored) in self.records.all(self.kind, &self.owner).await? {
+            match self.decode(&name, &stored) {
+                Ok(record) => records.push((name, record)),
                 Err(_) => {
-                    let table = self.name();
-                    tracing::warn!(server, "its record in the stored {table} is unreadable");
+                    let table: &str = self.kind.into();
+                    tracing::warn!(name, "its record in the stored {table} is unreadable");
                 }
             }
         }
         Ok(records)
     }
 
-    pub async fn put(&self, server: &str, record: &impl Serialize) -> Result<(), StoreError> {
-        let text = serde_json::to_string(record)?;
-        self.records.put(self.kind, server, text).await
+    pub async fn put(&self, name: &str, record: &impl Serialize) -> Result<(), StoreError> {
+        let key = self.key(name);
+        let value = self.cipher.encode(&key, serde_json::to_vec(record)?);
+        self.records.put(key, value).await
     }
 
     /// Replaces a record with what `decide` makes of it. If `decide` refuses, nothing changes.
@@ -55,38 +81,66 @@ impl Table {
     /// If another writer gets in between, `decide` is called again with the newer record.
     pub async fn update<T: Serialize + DeserializeOwned, E>(
         &self,
-        server: &str,
+        name: &str,
         decide: impl Fn(Option<T>) -> Result<T, E>,
     ) -> Result<Result<T, E>, StoreError> {
+        let key = self.key(name);
         loop {
-            let old_text = self.records.get(self.kind, server).await?;
-            let old = old_text.as_deref().map(serde_json::from_str).transpose()?;
+            let stored = self.records.get(key.clone()).await?;
+            let old_json = stored
+                .as_ref()
+                .map(|stored| self.cipher.decode(&key, stored))
+                .transpose()?;
+            let old = old_json
+                .as_deref()
+                .map(serde_json::from_slice)
+                .transpose()?;
             let new = match decide(old) {
                 Ok(new) => new,
                 Err(refusal) => return Ok(Err(refusal)),
             };
-            let new_text = serde_json::to_string(&new)?;
-            if old_text.as_ref() == Some(&new_text) {
+            let new_json = serde_json::to_vec(&new)?;
+            if old_json.as_ref() == Some(&new_json) {
                 return Ok(Ok(new));
             }
-            let swap = self
+            let value = self.cipher.encode(&key, new_json);
+            if self
                 .records
-                .compare_and_swap(self.kind, server, old_text, new_text);
-            if swap.await? {
+                .compare_and_swap(key.clone(), stored, value)
+                .await?
+            {
                 return Ok(Ok(new));
             }
         }
     }
 
     /// Returns whether there was such a record.
-    pub async fn remove(&self, server: &str) -> Result<bool, StoreError> {
-        self.records.remove(self.kind, server).await
+    pub async fn remove(&self, name: &str) -> Result<bool, StoreError> {
+        let removed = self
+            .records
+            .remove(self.kind, Some(&self.owner), Some(name));
+        Ok(removed.await? > 0)
     }
 
-    /// Removes a record that nothing needs any more. A failure is only logged.
-    pub async fn forget(&self, server: &str) {
-        if let Err(error) = self.remove(server).await {
-            tracing::warn!(server, "can't drop its stored {}: {error}", self.name());
+    pub async fn remove_all(&self) -> Result<(), StoreError> {
+        self.records
+            .remove(self.kind, Some(&self.owner), None)
+            .await?;
+        Ok(())
+    }
+
+    /// Removes a record that nothing needs any more, and each user's record of that name. A failure
+    /// is only logged.
+    pub async fn forget(&self, name: &str) {
+        if let Err(error) = self.records.remove(self.kind, None, Some(name)).await {
+            let table: &str = self.kind.into();
+            tracing::warn!(name, "can't drop its stored {table}: {error}");
         }
+    }
+
+    /// Waits for a lock on one record that holds across processes. Only other takers of the lock
+    /// are kept out.
+    pub async fn lock(&self, name: &str) -> Result<LockGuard, StoreError> {
+        self.coordinator.lock(self.key(name)).await
     }
 }

@@ -3,49 +3,38 @@
 use async_trait::async_trait;
 
 use super::error::StoreError;
+use super::key::{RecordKey, RecordKind};
 
-/// Each server has at most one record of each kind. The names are part of the stored format.
-#[derive(Clone, Copy, strum::IntoStaticStr)]
-#[strum(serialize_all = "snake_case")]
-pub enum RecordKind {
-    Servers,
-    Listings,
-    Pins,
-    Tokens,
-}
-
-/// Keeps JSON text about servers. A write is on disk before it returns.
+/// Keeps small values. A write is on disk before it returns.
 #[async_trait]
 pub trait RecordStore: Send + Sync {
-    async fn get(&self, kind: RecordKind, server: &str) -> Result<Option<String>, StoreError>;
+    async fn get(&self, key: RecordKey) -> Result<Option<Vec<u8>>, StoreError>;
 
-    /// Returns each record of a kind with its server's name, oldest first.
-    async fn all(&self, kind: RecordKind) -> Result<Vec<(String, String)>, StoreError>;
-
-    async fn put(&self, kind: RecordKind, server: &str, text: String) -> Result<(), StoreError>;
-
-    /// Writes `text` only if the record is still `expected`, and returns whether it was.
-    async fn compare_and_swap(
+    /// Returns the name and value of each of an owner's records of one kind, oldest first.
+    async fn all(
         &self,
         kind: RecordKind,
-        server: &str,
-        expected: Option<String>,
-        text: String,
+        owner: &str,
+    ) -> Result<Vec<(String, Vec<u8>)>, StoreError>;
+
+    async fn put(&self, key: RecordKey, value: Vec<u8>) -> Result<(), StoreError>;
+
+    /// Writes `value` only if the record is still `expected`, and returns whether it was.
+    async fn compare_and_swap(
+        &self,
+        key: RecordKey,
+        expected: Option<Vec<u8>>,
+        value: Vec<u8>,
     ) -> Result<bool, StoreError>;
 
-    /// Returns whether there was such a record.
-    async fn remove(&self, kind: RecordKind, server: &str) -> Result<bool, StoreError>;
-}
-
-/// Keeps the secrets that every process using this store must agree on.
-#[async_trait]
-pub trait SecretStore: Send + Sync {
-    /// Returns the secret of this name. If there is none yet, `candidate` becomes it.
-    async fn get_or_insert(
+    /// Removes the records of one kind that have this owner and this name, and returns how many
+    /// there were. `None` matches any.
+    async fn remove(
         &self,
-        name: &'static str,
-        candidate: Vec<u8>,
-    ) -> Result<Vec<u8>, StoreError>;
+        kind: RecordKind,
+        owner: Option<&str>,
+        name: Option<&str>,
+    ) -> Result<usize, StoreError>;
 }
 
 /// Lets the processes that share a store keep out of each other's way.
@@ -57,8 +46,8 @@ pub trait Coordinator: Send + Sync {
     /// Returns a number that changes whenever another process writes.
     async fn revision(&self) -> Result<i64, StoreError>;
 
-    /// Waits for a lock on one server that holds across processes.
-    async fn lock(&self, server: &str) -> Result<LockGuard, StoreError>;
+    /// Waits for a lock on one record that holds across processes.
+    async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError>;
 }
 
 /// The lock is released when this is dropped, or when the process dies.

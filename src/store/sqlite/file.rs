@@ -1,75 +1,109 @@
-//! Opens the SQLite file, and brings its format up to date.
+//! Opens the SQLite file, brings its format up to date, and encrypts a state that has been given a key.
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use rusqlite::{Connection, TransactionBehavior};
 
+use super::rows;
 use crate::platform::files;
+use crate::store::cipher::Cipher;
 use crate::store::error::Cause;
-
-pub const NAME: &str = "state.db";
+use crate::store::key::RecordKey;
 
 /// How long a query waits while another process has the file locked.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Entry N takes the file from version N to N + 1. Never change a released entry: add one instead.
-///
-/// The column `shelf` holds a `RecordKind`.
-pub const MIGRATIONS: &[&str] = &["
-    CREATE TABLE secrets (name TEXT PRIMARY KEY, value BLOB NOT NULL) STRICT;
-    CREATE TABLE records (
-        id INTEGER PRIMARY KEY AUTOINCREMENT,
-        config TEXT NOT NULL,
-        shelf TEXT NOT NULL,
-        server TEXT NOT NULL,
-        value TEXT NOT NULL,
-        UNIQUE (config, shelf, server)
-    ) STRICT;
-"];
-
-/// The journal mode is SQLite's default, in which each write is on disk before it returns.
-pub fn connect(
-    folder: &Path,
-    migrations: &[&str],
-    lock_wait: Duration,
-) -> Result<Connection, Cause> {
-    let path = folder.join(NAME);
-    files::create_private_folder(folder)?;
-    files::open_private(&path)?;
-    let mut connection = Connection::open(&path)?;
-    connection.busy_timeout(lock_wait)?;
-    // Dropped tokens must not linger in free pages.
-    connection.execute_batch("PRAGMA secure_delete = ON")?;
-    // Lists are read once, so a large cache would only take memory.
-    connection.execute_batch("PRAGMA cache_size = -128")?;
-    migrate(&mut connection, migrations)?;
-    connection.busy_timeout(BUSY_TIMEOUT)?;
-    // A restored backup may have come with a wider mode.
-    let _ = files::make_private(&path);
-    Ok(connection)
+/// One state in the file of a state folder.
+pub struct StateFile {
+    pub folder: PathBuf,
+    pub state: String,
+    pub cipher: Cipher,
 }
 
-/// Runs in one transaction, so a failed migration leaves the file as it was.
-fn migrate(connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause> {
-    let health: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
-    if health != "ok" {
-        return Err(Cause::Corrupt);
+impl StateFile {
+    pub fn path(&self) -> PathBuf {
+        self.folder.join("state.db")
     }
-    // A file that is up to date needs no write lock, which another process may be holding.
-    if version(connection)? as usize == migrations.len() {
-        return Ok(());
+
+    /// The journal mode is SQLite's default, in which each write is on disk before it returns.
+    pub fn connect(&self, migrations: &[&str], lock_wait: Duration) -> Result<Connection, Cause> {
+        let path = self.path();
+        files::create_private_folder(&self.folder)?;
+        files::open_private(&path)?;
+        let mut connection = Connection::open(&path)?;
+        connection.busy_timeout(lock_wait)?;
+        // Dropped tokens must not linger in free pages, or reach a temporary file.
+        connection.execute_batch("PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY")?;
+        // Lists are read once, so a large cache would only take memory.
+        connection.execute_batch("PRAGMA cache_size = -128")?;
+        self.upgrade(&mut connection, migrations)?;
+        connection.busy_timeout(BUSY_TIMEOUT)?;
+        // A restored backup may have come with a wider mode.
+        let _ = files::make_private(&path);
+        Ok(connection)
     }
-    let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-    let version = version(&transaction)?;
-    let pending = migrations
-        .get(version as usize..)
-        .ok_or(Cause::NewerFormat(version))?;
-    for (migration, reached) in pending.iter().zip(version + 1..) {
-        transaction.execute_batch(migration)?;
-        transaction.pragma_update(None, "user_version", reached)?;
+
+    /// Runs in one transaction, so any failure leaves the file as it was.
+    fn upgrade(&self, connection: &mut Connection, migrations: &[&str]) -> Result<(), Cause> {
+        let health: String = connection.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
+        if health != "ok" {
+            return Err(Cause::Corrupt);
+        }
+        // A file that is up to date needs no write lock, which another process may be holding.
+        if version(connection)? as usize == migrations.len()
+            && !self.needs_encrypting(connection)?
+        {
+            return Ok(());
+        }
+        let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        self.migrate(&transaction, migrations)?;
+        if self.needs_encrypting(&transaction)? {
+            self.encrypt(&transaction)?;
+        }
+        Ok(transaction.commit()?)
     }
-    Ok(transaction.commit()?)
+
+    fn migrate(&self, transaction: &Connection, migrations: &[&str]) -> Result<(), Cause> {
+        let version = version(transaction)?;
+        let pending = migrations
+            .get(version as usize..)
+            .ok_or(Cause::NewerFormat(version))?;
+        transaction.execute(
+            "CREATE TEMP TABLE opening AS SELECT ? AS state",
+            [&self.state],
+        )?;
+        for (migration, reached) in pending.iter().zip(version + 1..) {
+            transaction.execute_batch(migration)?;
+            transaction.pragma_update(None, "user_version", reached)?;
+        }
+        Ok(transaction.execute_batch("DROP TABLE opening")?)
+    }
+
+    /// Fails if the state is already encrypted, and not under this process's key.
+    fn needs_encrypting(&self, connection: &Connection) -> Result<bool, Cause> {
+        let check = RecordKey::state_key_check();
+        match rows::select(connection, &self.state, &check)? {
+            Some(value) => self.cipher.decode(&check, &value).map(|_| false),
+            None => Ok(self.cipher.has_key()),
+        }
+    }
+
+    fn encrypt(&self, transaction: &Connection) -> rusqlite::Result<()> {
+        let mut records = rows::select_all(transaction, &self.state)?;
+        records.push((RecordKey::state_key_check(), b"true".into()));
+        for (key, value) in records {
+            if self.cipher.would_encrypt(&key, &value) {
+                rows::upsert(
+                    transaction,
+                    &self.state,
+                    &key,
+                    &self.cipher.encode(&key, value),
+                )?;
+            }
+        }
+        Ok(())
+    }
 }
 
 fn version(connection: &Connection) -> rusqlite::Result<u32> {

@@ -1,46 +1,50 @@
 //! The store as one SQLite file, shared by every proxy that uses the same state folder.
 //!
-//! Rows are keyed by the config file's path, so proxies with different files never see each
-//! other's servers.
+//! Each row belongs to one *state*, which is named by the config file's path. So proxies with
+//! different files never see each other's servers.
 
 mod file;
+mod migrations;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod worker;
 
-use std::fs::TryLockError;
 use std::path::{Path, PathBuf};
-
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, OptionalExtension, TransactionBehavior};
+use rusqlite::{Connection, TransactionBehavior};
 use sha2::{Digest, Sha256};
 
+use self::file::StateFile;
 use self::worker::Worker;
+use super::cipher::Cipher;
 use super::error::StoreError;
-use super::traits::{Coordinator, LockGuard, RecordKind, RecordStore, SecretStore};
-use crate::platform::files;
+use super::key::{RecordKey, RecordKind};
+use super::traits::{Coordinator, LockGuard, RecordStore};
+use crate::platform::files::LockFile;
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
 pub struct Sqlite {
     worker: Result<Worker, StoreError>,
     folder: PathBuf,
-    /// The path of the config file whose rows these are.
-    config: String,
+    state: String,
 }
 
-/// A row's config, kind and server.
-type RowKey<'a> = (&'a str, &'a str, &'a str);
-
 impl Sqlite {
-    pub fn open(folder: &Path, config: &Path) -> Self {
-        let worker = Worker::start(folder);
-        Self {
-            worker,
+    pub fn open(folder: &Path, config: &Path, cipher: Cipher) -> Self {
+        let state = state_name(config);
+        let file = StateFile {
             folder: folder.into(),
-            config: config_key(config),
+            state: state.clone(),
+            cipher,
+        };
+        Self {
+            worker: Worker::start(file),
+            folder: folder.into(),
+            state,
         }
     }
 
@@ -48,7 +52,7 @@ impl Sqlite {
         Self {
             worker: Err(error),
             folder: PathBuf::new(),
-            config: String::new(),
+            state: String::new(),
         }
     }
 
@@ -56,93 +60,76 @@ impl Sqlite {
         self.worker.as_ref().map_err(StoreError::clone)
     }
 
-    /// Runs a query about one row on the store's thread.
-    async fn with_row<T: Send + 'static>(
+    /// Runs a query on the store's thread. It is given the state's name.
+    async fn query<T: Send + 'static>(
         &self,
-        kind: RecordKind,
-        server: &str,
-        query: impl FnOnce(&mut Connection, RowKey) -> rusqlite::Result<T> + Send + 'static,
+        query: impl FnOnce(&mut Connection, &str) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T, StoreError> {
-        let config = self.config.clone();
-        let server = server.to_owned();
+        let state = self.state.clone();
         self.worker()?
-            .run(move |connection| query(connection, (&config, kind.into(), &server)))
+            .run(move |connection| query(connection, &state))
             .await
     }
 }
 
 #[async_trait]
 impl RecordStore for Sqlite {
-    async fn get(&self, kind: RecordKind, server: &str) -> Result<Option<String>, StoreError> {
-        self.with_row(kind, server, |connection, key| select(connection, key))
+    async fn get(&self, key: RecordKey) -> Result<Option<Vec<u8>>, StoreError> {
+        self.query(move |connection, state| rows::select(connection, state, &key))
             .await
     }
 
-    async fn all(&self, kind: RecordKind) -> Result<Vec<(String, String)>, StoreError> {
-        const SQL: &str =
-            "SELECT server, value FROM records WHERE config = ? AND shelf = ? ORDER BY id";
-        let config = self.config.clone();
-        let query = move |connection: &mut Connection| {
+    async fn all(
+        &self,
+        kind: RecordKind,
+        owner: &str,
+    ) -> Result<Vec<(String, Vec<u8>)>, StoreError> {
+        const SQL: &str = "SELECT name, value FROM records WHERE state = ? AND kind = ? AND owner = ? ORDER BY id";
+        let owner = owner.to_owned();
+        self.query(move |connection, state| {
             let mut statement = connection.prepare(SQL)?;
-            let rows = statement.query_map([&*config, kind.into()], |row| row.try_into())?;
+            let rows = statement.query_map([state, kind.into(), &owner], |row| row.try_into())?;
             rows.collect()
-        };
-        self.worker()?.run(query).await
-    }
-
-    async fn put(&self, kind: RecordKind, server: &str, text: String) -> Result<(), StoreError> {
-        self.with_row(kind, server, move |connection, key| {
-            upsert(connection, key, &text)
         })
         .await
     }
 
+    async fn put(&self, key: RecordKey, value: Vec<u8>) -> Result<(), StoreError> {
+        self.query(move |connection, state| rows::upsert(connection, state, &key, &value))
+            .await
+    }
+
     async fn compare_and_swap(
         &self,
-        kind: RecordKind,
-        server: &str,
-        expected: Option<String>,
-        text: String,
+        key: RecordKey,
+        expected: Option<Vec<u8>>,
+        value: Vec<u8>,
     ) -> Result<bool, StoreError> {
-        self.with_row(kind, server, move |connection, key| {
+        self.query(move |connection, state| {
             let transaction =
                 connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            if select(&transaction, key)? != expected {
+            if rows::select(&transaction, state, &key)? != expected {
                 return Ok(false);
             }
-            upsert(&transaction, key, &text)?;
+            rows::upsert(&transaction, state, &key, &value)?;
             transaction.commit()?;
             Ok(true)
         })
         .await
     }
 
-    async fn remove(&self, kind: RecordKind, server: &str) -> Result<bool, StoreError> {
-        const SQL: &str = "DELETE FROM records WHERE config = ? AND shelf = ? AND server = ?";
-        let removed = self.with_row(kind, server, |connection, key| connection.execute(SQL, key));
-        Ok(removed.await? > 0)
-    }
-}
-
-#[async_trait]
-impl SecretStore for Sqlite {
-    async fn get_or_insert(
+    async fn remove(
         &self,
-        name: &'static str,
-        candidate: Vec<u8>,
-    ) -> Result<Vec<u8>, StoreError> {
-        const INSERT: &str = "INSERT OR IGNORE INTO secrets VALUES (?, ?)";
-        const SELECT: &str = "SELECT value FROM secrets WHERE name = ?";
-        let query = move |connection: &mut Connection| {
-            let select = || connection.query_row(SELECT, [name], |row| row.get(0));
-            // Reading first spares the start a wait for another process's write.
-            if let Some(secret) = select().optional()? {
-                return Ok(secret);
-            }
-            connection.execute(INSERT, (name, candidate))?;
-            select()
-        };
-        self.worker()?.run(query).await
+        kind: RecordKind,
+        owner: Option<&str>,
+        name: Option<&str>,
+    ) -> Result<usize, StoreError> {
+        let owner = owner.map(String::from);
+        let name = name.map(String::from);
+        self.query(move |connection, state| {
+            rows::delete(connection, state, kind, owner.as_deref(), name.as_deref())
+        })
+        .await
     }
 }
 
@@ -158,42 +145,29 @@ impl Coordinator for Sqlite {
             .await
     }
 
-    async fn lock(&self, server: &str) -> Result<LockGuard, StoreError> {
+    async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError> {
         self.worker()?;
-        let digest = Sha256::digest(format!("{}\0{server}", self.config));
-        let name = format!("{}.lock", hex::encode(&digest[..8]));
-        let file = files::open_private(&self.folder.join(name))?;
+        let digest = Sha256::digest(format!("{}\0{}", self.state, key.identity()));
+        let path = self
+            .folder
+            .join(format!("{}.lock", hex::encode(&digest[..16])));
         // Polled, because a blocking wait could not be cancelled.
         loop {
-            match file.try_lock() {
-                Ok(()) => return Ok(Box::new(file)),
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(LOCK_POLL_INTERVAL).await,
-                Err(TryLockError::Error(error)) => return Err(error.into()),
+            if let Some(lock) = LockFile::try_acquire(&path)? {
+                return Ok(Box::new(lock));
             }
+            tokio::time::sleep(LOCK_POLL_INTERVAL).await;
         }
     }
 }
 
 /// Only the folder is made canonical, because the file of a mounted ConfigMap is a symlink whose
 /// target changes with every edit.
-fn config_key(config: &Path) -> String {
+fn state_name(config: &Path) -> String {
     let absolute = std::path::absolute(config).unwrap_or(config.into());
     let folder = absolute.parent().and_then(|path| path.canonicalize().ok());
     match folder.zip(absolute.file_name()) {
         Some((folder, name)) => folder.join(name).display().to_string(),
         None => absolute.display().to_string(),
     }
-}
-
-fn select(connection: &Connection, key: RowKey) -> rusqlite::Result<Option<String>> {
-    const SQL: &str = "SELECT value FROM records WHERE config = ? AND shelf = ? AND server = ?";
-    connection.query_row(SQL, key, |row| row.get(0)).optional()
-}
-
-fn upsert(connection: &Connection, key: RowKey, text: &str) -> rusqlite::Result<()> {
-    const SQL: &str = "INSERT INTO records (config, shelf, server, value) VALUES (?, ?, ?, ?)
-        ON CONFLICT DO UPDATE SET value = excluded.value WHERE value != excluded.value";
-    let (config, kind, server) = key;
-    connection.execute(SQL, [config, kind, server, text])?;
-    Ok(())
 }

@@ -3,7 +3,6 @@
 //! SQLite blocks on the disk and on other processes' locks. On a thread of its own, it can't hold
 //! up a call or use up tokio's blocking threads.
 
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,8 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::{mpsc, oneshot};
 
-use super::file;
+use super::file::StateFile;
+use super::migrations::MIGRATIONS;
 use crate::store::error::{Cause, StoreError};
 
 /// When this many queries are queued, the next one waits to get in.
@@ -30,17 +30,17 @@ pub struct Worker {
 
 /// The state of the thread.
 struct Database {
-    folder: PathBuf,
+    file: StateFile,
     connection: Option<Connection>,
     open_error: Arc<Mutex<Option<StoreError>>>,
 }
 
 impl Worker {
     /// Fails if the file can't be opened, unless it is only locked. Each query then tries again.
-    pub fn start(folder: &Path) -> Result<Self, StoreError> {
+    pub fn start(file: StateFile) -> Result<Self, StoreError> {
         let open_error = Arc::default();
         let mut database = Database {
-            folder: folder.into(),
+            file,
             connection: None,
             open_error: Arc::clone(&open_error),
         };
@@ -85,12 +85,13 @@ impl Database {
         if let Some(connection) = self.connection.take() {
             return Ok(self.connection.insert(connection));
         }
-        let opened = file::connect(&self.folder, file::MIGRATIONS, lock_wait).map_err(|cause| {
-            StoreError::Open {
-                path: self.folder.join(file::NAME),
+        let opened = self
+            .file
+            .connect(MIGRATIONS, lock_wait)
+            .map_err(|cause| StoreError::Open {
+                path: self.file.path(),
                 cause: Arc::new(cause),
-            }
-        });
+            });
         *self.open_error.lock() = opened.as_ref().err().cloned();
         Ok(self.connection.insert(opened?))
     }

@@ -1,0 +1,52 @@
+//! How records are told apart. All of this is part of the stored format.
+
+use serde_json::json;
+
+use crate::caller::Owner;
+
+#[derive(Clone, Copy, strum::IntoStaticStr, strum::EnumString)]
+#[strum(serialize_all = "snake_case")]
+pub enum RecordKind {
+    Servers,
+    Profiles,
+    Listings,
+    Pins,
+    Tokens,
+    Secrets,
+    Keys,
+}
+
+impl RecordKind {
+    /// Whether such a record may hold a secret, and so is encrypted if there is a state key.
+    pub fn is_sensitive(self) -> bool {
+        !matches!(self, Self::Listings | Self::Pins)
+    }
+}
+
+#[derive(Clone)]
+pub struct RecordKey {
+    pub kind: RecordKind,
+    /// Empty for a record that is no one user's.
+    pub owner: String,
+    pub name: String,
+}
+
+impl RecordKey {
+    /// The record whose presence shows that the state is encrypted, and under which key.
+    pub fn state_key_check() -> Self {
+        Self {
+            kind: RecordKind::Keys,
+            owner: String::new(),
+            name: "state-key-check".into(),
+        }
+    }
+
+    /// A text that no other key has.
+    pub fn identity(&self) -> String {
+        json!([<&str>::from(self.kind), self.owner, self.name]).to_string()
+    }
+}
+
+pub fn owner_text(owner: &Owner) -> String {
+    json!([owner.tenant, owner.user]).to_string()
+}

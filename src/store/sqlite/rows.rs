@@ -1,0 +1,50 @@
+//! The statements on the table `records`.
+
+use rusqlite::{Connection, OptionalExtension, Result, params_from_iter};
+
+use crate::store::key::{RecordKey, RecordKind};
+
+pub fn select(connection: &Connection, state: &str, key: &RecordKey) -> Result<Option<Vec<u8>>> {
+    const SQL: &str =
+        "SELECT value FROM records WHERE state = ? AND kind = ? AND owner = ? AND name = ?";
+    let key = [state, key.kind.into(), &key.owner, &key.name];
+    connection.query_row(SQL, key, |row| row.get(0)).optional()
+}
+
+/// Every record of a state, but for those of a kind that this release doesn't know.
+pub fn select_all(connection: &Connection, state: &str) -> Result<Vec<(RecordKey, Vec<u8>)>> {
+    const SQL: &str = "SELECT kind, owner, name, value FROM records WHERE state = ? ORDER BY id";
+    let mut records = Vec::new();
+    for row in connection
+        .prepare(SQL)?
+        .query_map([state], |row| row.try_into())?
+    {
+        let (kind, owner, name, value): (String, _, _, _) = row?;
+        if let Ok(kind) = kind.parse() {
+            records.push((RecordKey { kind, owner, name }, value));
+        }
+    }
+    Ok(records)
+}
+
+pub fn upsert(connection: &Connection, state: &str, key: &RecordKey, value: &[u8]) -> Result<()> {
+    const SQL: &str = "INSERT INTO records (state, kind, owner, name, value) VALUES (?, ?, ?, ?, ?)
+        ON CONFLICT DO UPDATE SET value = excluded.value WHERE value != excluded.value";
+    let kind: &str = key.kind.into();
+    connection.execute(SQL, (state, kind, &key.owner, &key.name, value))?;
+    Ok(())
+}
+
+pub fn delete(
+    connection: &Connection,
+    state: &str,
+    kind: RecordKind,
+    owner: Option<&str>,
+    name: Option<&str>,
+) -> Result<usize> {
+    let mut sql = String::from("DELETE FROM records WHERE state = ? AND kind = ?");
+    sql.extend(owner.map(|_| " AND owner = ?"));
+    sql.extend(name.map(|_| " AND name = ?"));
+    let values = [state, kind.into()].into_iter().chain(owner).chain(name);
+    connection.execute(&sql, params_from_iter(values))
+}
