@@ -163,7 +163,7 @@ impl Reloader {
     /// A secret's file may be gone for a moment while it is rotated. That must not stop its server.
     fn keep_if_only_a_file_is_missing(&self, server: &mut Arc<ServerConfig>) {
         let mut old_servers = self.setup.config.servers.iter();
-        if server.has_unreadable_file
+        if server.has_unusable_file
             && let Some(old) = old_servers.find(|old| old.name == server.name)
             && old.entry_hash == server.entry_hash
             && old.connection().is_some()

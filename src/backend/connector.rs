@@ -12,6 +12,7 @@ use super::ForwardedHeaders;
 use super::router::UnsolicitedHandler;
 use crate::auth::Tokens;
 use crate::config::{ConnectionConfig, Protocol, Redactor};
+use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
 use crate::services::Services;
 use crate::telemetry::logs::printable;
@@ -72,6 +73,7 @@ pub struct Connector {
     pub stderr: StderrTail,
     pub known_protocol: Mutex<KnownProtocol>,
     pub processes: Arc<ProcessLimit>,
+    pub(super) http_client: Arc<HttpClient>,
     /// The memory of this server's messages while they are being read.
     pub(super) share: Arc<Share>,
     pub(super) services: Arc<Services>,
@@ -85,10 +87,13 @@ impl Connector {
         services: Arc<Services>,
     ) -> Arc<Self> {
         let store = services.store.clone();
-        let http_client = services.http_client.clone();
+        let http_client = match connection.remote() {
+            Some(remote) => services.http_client.for_server(remote),
+            None => services.http_client.clone(),
+        };
         let tokens = connection
             .remote()
-            .and_then(|remote| Tokens::new(name, remote, store, http_client));
+            .and_then(|remote| Tokens::new(name, remote, store, http_client.clone()));
         Arc::new(Self {
             name: name.into(),
             connection,
@@ -97,6 +102,7 @@ impl Connector {
             stderr: StderrTail::default(),
             known_protocol: Mutex::default(),
             processes: ProcessLimit::unlimited(),
+            http_client,
             share: Arc::default(),
             services,
         })

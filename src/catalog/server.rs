@@ -339,10 +339,10 @@ impl Server {
     }
 
     /// The current listing, if it stays valid under `config`, which it does when the connections
-    /// differ at most in their headers.
+    /// differ at most in their credentials.
     pub(super) fn reusable_listing(&self, config: &ServerConfig) -> Option<Arc<Listing>> {
         let (old, new) = self.config.connection().zip(config.connection())?;
-        if old.differs_only_in_headers(new) {
+        if old.differs_only_in_credentials(new) {
             self.listing.clone()
         } else {
             None

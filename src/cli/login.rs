@@ -14,6 +14,7 @@ use super::terminal::{print_stderr, print_stdout, sanitize};
 use crate::app::Setup;
 use crate::auth::{SignIn, SignInError, Tokens, listen_for_redirect};
 use crate::config::OAuth;
+use crate::http::client::HttpClient;
 use crate::http::server::{self, Handler, Request, Response};
 use crate::platform::process;
 
@@ -27,8 +28,10 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
     let remote = server
         .connection()
         .and_then(|connection| connection.remote());
-    let tokens =
-        remote.and_then(|remote| Tokens::new(&name, remote, setup.store.clone(), Arc::default()));
+    let tokens = remote.and_then(|remote| {
+        let http_client = Arc::<HttpClient>::default().for_server(remote);
+        Tokens::new(&name, remote, setup.store.clone(), http_client)
+    });
     let tokens = tokens.ok_or_else(|| {
         Exit::Misuse(format!(
             "The server {name:?} needs a `url` and `oauth: true` for a sign-in."

@@ -52,8 +52,15 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
         if let Some(advice) = options.missing_config_advice() {
             tracing::warn!("{advice}");
         }
+        let scheme = if setup.config.settings.tls.is_some() {
+            "https"
+        } else {
+            "http"
+        };
         let served = serve
-            .run(setup, |mcp, ops| announce(options.log_format, mcp, ops))
+            .run(setup, |mcp, ops| {
+                announce(options.log_format, scheme, mcp, ops)
+            })
             .await;
         Ok(served?)
     })
@@ -78,12 +85,12 @@ fn choose_address(
 }
 
 /// Reports where the listeners are: as a log line if logs are JSON, and otherwise as advice.
-fn announce(format: LogFormat, mcp: Option<SocketAddr>, ops: Option<SocketAddr>) {
+fn announce(format: LogFormat, scheme: &str, mcp: Option<SocketAddr>, ops: Option<SocketAddr>) {
     let url = |mut address: SocketAddr, path| {
         if address.ip().is_unspecified() {
             address.set_ip(Ipv4Addr::LOCALHOST.into());
         }
-        format!("http://{address}{path}")
+        format!("{scheme}://{address}{path}")
     };
     let mcp = mcp.map(|address| url(address, "/mcp"));
     let ops = ops.map(|address| url(address, "/"));

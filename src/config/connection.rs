@@ -15,7 +15,7 @@ use super::node::Node;
 use super::reader::{Context, Keys, Setting};
 use super::values::{Pairs, keywords, setting};
 use super::variables::{Template, expand_home};
-use super::{Globs, OAuth, WorkspaceLayout};
+use super::{ClientTls, Globs, OAuth, WorkspaceLayout};
 use crate::wire::Json;
 
 /// The part of a server's entry that is needed to open a connection.
@@ -53,6 +53,7 @@ pub struct Remote {
     /// `None` tries Streamable HTTP, then HTTP+SSE.
     pub kind: Option<RemoteKind>,
     pub oauth: Option<OAuth>,
+    pub tls: Option<ClientTls>,
 }
 
 /// The transport of a remote server: Streamable HTTP or HTTP+SSE.
@@ -143,11 +144,13 @@ impl ConnectionConfig {
         }
     }
 
-    /// Whether both connections are equal apart from their headers, as after a token is rotated.
-    pub fn differs_only_in_headers(&self, other: &Self) -> bool {
+    /// Whether both connections are equal apart from their headers and certificates, as after
+    /// a token is rotated.
+    pub fn differs_only_in_credentials(&self, other: &Self) -> bool {
         let mut adjusted = self.clone();
         if let (Endpoint::Remote(mine), Some(theirs)) = (&mut adjusted.endpoint, other.remote()) {
             mine.headers.clone_from(&theirs.headers);
+            mine.tls.clone_from(&theirs.tls);
         }
         adjusted == *other
     }
@@ -185,7 +188,7 @@ pub(super) struct ConnectionKeys {
 /// The keys that apply only to an entry with a `command`.
 pub(super) const PROGRAM_KEYS: [&str; 5] = ["args", "env", "envFile", "cwd", "inheritEnv"];
 /// The keys that apply only to an entry with a `url`.
-pub(super) const REMOTE_KEYS: [&str; 2] = ["headers", "oauth"];
+pub(super) const REMOTE_KEYS: [&str; 3] = ["headers", "oauth", "tls"];
 
 impl ConnectionKeys {
     pub fn read(keys: &mut Keys) -> Self {
@@ -377,6 +380,10 @@ fn read_remote(keys: &mut Keys, kind: Option<TransportType>) -> Option<Remote> {
     let oauth = keys
         .get("oauth", "True, or how to get OAuth tokens for it.")
         .flatten();
+    let tls = keys.get(
+        "tls",
+        "Its authority, and the certificate that the proxy shows it.",
+    );
     let kind = kind.map(|kind| {
         if kind == TransportType::Sse {
             RemoteKind::Sse
@@ -389,5 +396,6 @@ fn read_remote(keys: &mut Keys, kind: Option<TransportType>) -> Option<Remote> {
         headers,
         kind,
         oauth,
+        tls,
     })
 }

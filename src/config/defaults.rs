@@ -50,7 +50,7 @@ fn resolve_variables(node: &Node, context: &mut Context) -> Node {
 
 /// The keys of `defaults` that an entry from the admin API does not get. Whoever holds the admin
 /// token could otherwise have the operator's secrets sent to a server of their own.
-const PRIVATE_DEFAULTS: [&str; 5] = ["env", "envFile", "inheritEnv", "headers", "oauth"];
+const PRIVATE_DEFAULTS: [&str; 6] = ["env", "envFile", "inheritEnv", "headers", "oauth", "tls"];
 
 /// The entry's own keys, followed by the defaults that the entry doesn't override. Keys that belong
 /// to the other type of server are left out.

@@ -27,7 +27,7 @@ impl ServerConfig {
             .get("enabled")
             .and_then(|node| bool::read(node, context).ok())
             .unwrap_or(true);
-        let unreadable_before = context.variables.sources.unreadable();
+        let unusable_before = context.variables.sources.unusable();
         let is_disabled_in_file = !enabled && origin == Origin::File;
         let Draft {
             config,
@@ -61,7 +61,7 @@ impl ServerConfig {
             Prefix::None => None,
             Prefix::Custom(prefix) => Some(prefix),
         };
-        let has_unreadable_file = context.variables.sources.unreadable() > unreadable_before;
+        let has_unusable_file = context.variables.sources.unusable() > unusable_before;
         let entry_hash = BuildHasherDefault::<DefaultHasher>::new().hash_one(&node);
         let display_name = if config.display_name.is_empty() {
             name.into()
@@ -77,7 +77,7 @@ impl ServerConfig {
             secrets,
             prefix,
             entry_hash,
-            has_unreadable_file,
+            has_unusable_file,
             ..config
         }
     }

@@ -25,6 +25,7 @@ mod sources;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod values;
 mod variables;
 mod workspaces;
@@ -43,6 +44,7 @@ pub use secret::{Redactor, Secret};
 pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Settings};
 pub use sources::Sources;
+pub use tls::{ClientTls, crypto_provider};
 pub use values::{Globs, NamedHeader, parse_address};
 pub use workspaces::WorkspaceLayout;
 

@@ -22,8 +22,8 @@ pub struct ServerConfig {
     pub secrets: Redactor,
     /// A hash of the entry as it was written, to tell an edit from a mere reload.
     pub entry_hash: u64,
-    /// Whether a file that the entry refers to could not be read.
-    pub has_unreadable_file: bool,
+    /// Whether a file that the entry refers to could not be read or used.
+    pub has_unusable_file: bool,
     pub required: bool,
     pub prefix: Option<String>,
     pub allow_tools: Option<Globs>,
@@ -197,7 +197,7 @@ impl Section for Draft {
             summary: Summary::default(),
             secrets: Redactor::default(),
             entry_hash: 0,
-            has_unreadable_file: false,
+            has_unusable_file: false,
             prefix: None,
         };
         for (foreign, native) in dialect::foreign_keys() {

@@ -10,6 +10,7 @@ use std::time::Duration;
 use super::defaults::Defaults;
 use super::node::{Entry, Node};
 use super::reader::{Context, Keys, Section, Setting};
+use super::tls::ListenerTls;
 use super::values::{Pairs, setting};
 use super::workspaces::Workspaces;
 use super::{Auth, Globs, Hook, Profile};
@@ -23,6 +24,7 @@ const TOOL_NAME_LENGTHS: RangeInclusive<usize> = 16..=64;
 pub struct Settings {
     pub listen: SocketAddr,
     pub ops_listen: SocketAddr,
+    pub tls: Option<ListenerTls>,
     pub allowed_hosts: Option<Globs>,
     allowed_origins: Globs,
     pub(super) defaults: Vec<Entry>,
@@ -74,6 +76,7 @@ impl Section for Settings {
                     "Where operations are served. Default: 127.0.0.1:7301.",
                 )
                 .unwrap_or(local(7301)),
+            tls: keys.get("tls", "Has both listeners speak HTTPS.").flatten(),
             allowed_hosts: keys
                 .get::<Sites>(
                     "allowedHosts",
@@ -219,6 +222,10 @@ impl Settings {
         self.allowed_origins.matches(&origin.to_lowercase())
     }
 
+    pub fn checks_client_certificates(&self) -> bool {
+        self.tls.as_ref().is_some_and(|tls| tls.checks_clients)
+    }
+
     /// Reports values that are out of range or that contradict each other.
     fn check(&self, keys: &mut Keys) {
         if !TOOL_NAME_LENGTHS.contains(&self.max_tool_name_length) {
@@ -261,7 +268,8 @@ impl Settings {
     /// Refuses an address beyond loopback unless the config sets up authentication or explicitly
     /// allows anonymous callers, so that the proxy is never exposed by accident.
     pub fn check_exposure(&self, address: SocketAddr) -> Result<(), ExposureError> {
-        if address.ip().to_canonical().is_loopback() || self.auth.is_on() || self.auth.anonymous {
+        let checks_clients = self.auth.is_on() || self.checks_client_certificates();
+        if address.ip().to_canonical().is_loopback() || checks_clients || self.auth.anonymous {
             return Ok(());
         }
         Err(ExposureError(address))

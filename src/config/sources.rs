@@ -15,14 +15,18 @@ pub struct Sources {
     files: Vec<(PathBuf, Option<[u8; 32]>)>,
     /// The content of each pipe. A pipe gives its content once, and a second read would block.
     pipes: Vec<(PathBuf, Vec<u8>)>,
+    /// How many times a file couldn't be read, or had content of no use.
+    unusable: usize,
+    /// The files and folders that hold secrets.
+    pub secret_paths: Vec<PathBuf>,
 }
 
 impl Sources {
     /// The starting state for the next load, which reads files again but reuses pipes' content.
     pub fn for_reload(&self) -> Self {
         Self {
-            files: Vec::new(),
             pipes: self.pipes.clone(),
+            ..Self::default()
         }
     }
 
@@ -32,6 +36,7 @@ impl Sources {
             return Ok(content.clone());
         }
         let content = read_bounded(path);
+        self.unusable += usize::from(content.is_err());
         match &content {
             Ok(content) if !path.is_file() => self.pipes.push((path.into(), content.clone())),
             _ => self.files.push((path.into(), digest(&content))),
@@ -39,12 +44,12 @@ impl Sources {
         content
     }
 
-    /// The number of files that couldn't be read.
-    pub(super) fn unreadable(&self) -> usize {
-        self.files
-            .iter()
-            .filter(|(_, digest)| digest.is_none())
-            .count()
+    pub(super) fn note_unusable(&mut self) {
+        self.unusable += 1;
+    }
+
+    pub(super) fn unusable(&self) -> usize {
+        self.unusable
     }
 
     /// Reads each file again, and returns whether any differs from what was loaded.

@@ -229,8 +229,18 @@ impl Variables {
         Some(value)
     }
 
-    /// Reads a file that the config refers to, and records the file so that it is watched.
+    pub fn may_read_files(&self) -> bool {
+        matches!(self.mode, Mode::Resolve | Mode::ResolveInline)
+    }
+
+    /// Reads a file that may hold secrets, and so is kept from sandboxed servers.
     pub fn read_file(&mut self, path: &Path) -> Result<String, InvalidValue> {
+        self.sources.secret_paths.push(path.into());
+        self.read_public_file(path)
+    }
+
+    /// Reads a file that the config refers to, and records the file so that it is watched.
+    pub fn read_public_file(&mut self, path: &Path) -> Result<String, InvalidValue> {
         let bytes = self
             .sources
             .read(path)

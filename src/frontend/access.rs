@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{Frontend, Refusal};
 use crate::auth::Unauthorized;
 use crate::caller::DEFAULT;
+use crate::config::Settings;
 use crate::http::server::{self, Response, ResponseExt};
 use crate::relay::TransportInfo;
 use crate::telemetry::metrics::Rejection;
@@ -98,8 +99,12 @@ impl Frontend {
             }
         };
         let mut response = refuse(StatusCode::UNAUTHORIZED);
-        let location =
-            public_url(headers, &format!("{METADATA_PATH}{path}")).replace(['"', '\\'], "");
+        let location = public_url(
+            &self.relay.settings(),
+            headers,
+            &format!("{METADATA_PATH}{path}"),
+        )
+        .replace(['"', '\\'], "");
         let challenge =
             HeaderValue::try_from(format!(r#"Bearer {error}resource_metadata="{location}""#));
         response.headers_mut().insert(
@@ -116,7 +121,7 @@ impl Frontend {
             return server::empty(StatusCode::NOT_FOUND);
         }
         let mut metadata = json!({
-            "resource": public_url(headers, resource),
+            "resource": public_url(&settings, headers, resource),
             "bearer_methods_supported": ["header"]
         });
         if let Some(jwt) = &settings.auth.jwt {
@@ -136,12 +141,12 @@ fn resource_paths(path: &str, profile: &str) -> Vec<String> {
     }
 }
 
-/// Returns a path's URL as the client sees it. The proxy never terminates TLS itself, so the scheme
-/// comes from `X-Forwarded-Proto`.
-fn public_url(headers: &HeaderMap, path: &str) -> String {
-    let is_https = headers
-        .get("x-forwarded-proto")
-        .is_some_and(|scheme| scheme == "https");
+/// Returns a path's URL as the client sees it. A gateway in front may have terminated TLS.
+fn public_url(settings: &Settings, headers: &HeaderMap, path: &str) -> String {
+    let is_https = settings.tls.is_some()
+        || headers
+            .get("x-forwarded-proto")
+            .is_some_and(|scheme| scheme == "https");
     let scheme = if is_https { "https" } else { "http" };
     let host = headers
         .get(header::HOST)

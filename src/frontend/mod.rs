@@ -16,6 +16,7 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use http::header::ALLOW;
 use http::{Method as Verb, StatusCode};
+use tokio_rustls::TlsAcceptor;
 
 use self::admission::{Admission, ConnectionPermit, RequestPermit};
 use self::body::Body;
@@ -247,6 +248,10 @@ impl Handler for Frontend {
 
     fn admit(&self) -> Option<ConnectionPermit> {
         self.admission.admit_connection()
+    }
+
+    fn tls(&self) -> Option<TlsAcceptor> {
+        Some(self.relay.settings().tls.as_ref()?.config.clone().into())
     }
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {

@@ -9,7 +9,7 @@ use crate::config;
 pub type Entry = Map<String, Value>;
 
 /// The keys of an entry whose values may hold a secret.
-const SECRET_KEYS: [&str; 6] = ["url", "headers", "oauth", "command", "args", "env"];
+const SECRET_KEYS: [&str; 7] = ["url", "headers", "oauth", "tls", "command", "args", "env"];
 /// The keys of `oauth` whose values are credentials for the token URL.
 const OAUTH_SECRET_KEYS: [&str; 3] = ["clientSecret", "refreshToken", "extraTokenParams"];
 
@@ -38,7 +38,7 @@ pub fn without_secrets(mut entry: Entry) -> Value {
 /// the stored credentials for that URL are dropped, so that the new origin never receives them.
 pub fn patch(mut entry: Entry, changes: Entry) -> Entry {
     if changes_origin(entry.get("url"), changes.get("url")) {
-        entry.retain(|key, _| key != "headers" && key != "oauth");
+        entry.retain(|key, _| !["headers", "oauth", "tls"].contains(&key.as_str()));
     }
     if changes_origin(token_url(&entry), token_url(&changes))
         && let Some(Value::Object(oauth)) = entry.get_mut("oauth")

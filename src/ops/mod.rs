@@ -11,10 +11,11 @@ use std::sync::Arc;
 
 use http::{Method, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio_rustls::TlsAcceptor;
 
 use crate::catalog::Catalog;
 use crate::config::Secret;
-use crate::http::server::{self, Handler, Request, Response, Site};
+use crate::http::server::{self, ClientCertificate, Handler, Request, Response, Site};
 use crate::pool::Pool;
 use crate::services::Services;
 
@@ -115,19 +116,35 @@ impl Handler for Ops {
         self.connections.clone().try_acquire_owned().ok()
     }
 
+    fn tls(&self) -> Option<TlsAcceptor> {
+        Some(
+            self.catalog
+                .settings()
+                .tls
+                .as_ref()?
+                .config_for_probes
+                .clone()
+                .into(),
+        )
+    }
+
     async fn handle(self: Arc<Self>, request: Request) -> Response {
         let is_read = matches!(*request.method(), Method::GET | Method::HEAD);
+        let settings = self.catalog.settings();
+        let lacks_certificate = settings.checks_client_certificates()
+            && request.extensions().get::<ClientCertificate>().is_none();
         // Probes and metrics are exempt from the Host check, because Kubernetes and Prometheus
         // reach them by the pod's address.
         match request.uri().path() {
             "/healthz" if is_read => return self.liveness(),
             "/readyz" if is_read => return self.readiness(),
+            _ if lacks_certificate => {
+                return server::text(StatusCode::FORBIDDEN, "a client certificate is required\n");
+            }
             "/metrics" if is_read => return self.metrics(),
             _ => {}
         }
-        if let Err((reason, text)) =
-            server::check_site(self.site, &self.catalog.settings(), request.headers())
-        {
+        if let Err((reason, text)) = server::check_site(self.site, &settings, request.headers()) {
             self.services.metrics.rejected(reason);
             return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
         }

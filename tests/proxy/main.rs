@@ -28,4 +28,5 @@ mod rig;
 mod sdk;
 mod secrets;
 mod tenants;
+mod tls;
 mod workspaces;

@@ -144,7 +144,6 @@ impl Http {
 
 pub(super) fn target(connector: &Connector, url: &Url) -> Result<Target, Failure> {
     connector
-        .services
         .http_client
         .target(url)
         .map_err(|error| Failure::unavailable(error.to_string()))

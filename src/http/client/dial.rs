@@ -15,14 +15,13 @@ use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::proxy::matcher::{Intercept, Matcher};
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use rustls_platform_verifier::BuilderVerifierExt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
-use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use tokio_rustls::rustls::{self, ClientConfig};
 use tokio_util::either::Either;
 use tower_service::Service;
+
+use super::trust::Trust;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 
@@ -51,25 +50,26 @@ pub struct Dialed {
 
 #[derive(Clone, Default)]
 pub struct Dialer {
-    system: Arc<SystemSettings>,
+    trust: Arc<Trust>,
+    proxies: Arc<OnceLock<Matcher>>,
     filter: Option<AddressFilter>,
     /// The origins that offer HTTP/2, but refuse requests over it.
     http1_origins: Arc<Mutex<HashSet<Uri>>>,
 }
 
-/// These are loaded on first use, because the system's root certificates take megabytes.
-#[derive(Default)]
-struct SystemSettings {
-    tls: OnceLock<Result<TlsConnector, rustls::Error>>,
-    proxies: OnceLock<Matcher>,
-}
-
 impl Dialer {
     pub fn with_filter(&self, filter: AddressFilter) -> Self {
         Self {
-            system: self.system.clone(),
             filter: Some(filter),
             http1_origins: Arc::default(),
+            ..self.clone()
+        }
+    }
+
+    pub fn with_trust(&self, trust: Trust) -> Self {
+        Self {
+            trust: Arc::new(trust),
+            ..self.clone()
         }
     }
 
@@ -82,8 +82,7 @@ impl Dialer {
         if crate::wire::headers::is_loopback(origin.host()?) {
             return None;
         }
-        self.system
-            .proxies
+        self.proxies
             .get_or_init(Matcher::from_env)
             .intercept(origin)
     }
@@ -148,7 +147,7 @@ impl Dialer {
         let host = peer.host().unwrap_or_default().trim_matches(['[', ']']);
         let server_name = host.to_owned().try_into()?;
         let protocols = protocols.iter().map(|name| name.to_vec()).collect();
-        let tls = self.system.tls.get_or_init(system_tls_connector).clone()?;
+        let tls = self.trust.connector_for(peer)?;
         Ok(tls
             .with_alpn(protocols)
             .connect(server_name, stream)
@@ -183,16 +182,4 @@ async fn tunnel(stream: Stream, origin: &Uri, proxy: &Intercept) -> Result<Strea
     }
     let tunnel = hyper::upgrade::on(response).await?;
     Ok(Either::Right(Box::new(TokioIo::new(tunnel))))
-}
-
-/// Builds a TLS connector that trusts the operating system's root certificates.
-fn system_tls_connector() -> Result<TlsConnector, rustls::Error> {
-    let builder = ClientConfig::builder_with_provider(Arc::new(
-        rustls::crypto::aws_lc_rs::default_provider(),
-    ));
-    let config = builder
-        .with_safe_default_protocol_versions()?
-        .with_platform_verifier()?
-        .with_no_client_auth();
-    Ok(Arc::new(config).into())
 }

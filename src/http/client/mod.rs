@@ -9,6 +9,7 @@ mod connection;
 mod dial;
 mod host;
 mod response;
+mod trust;
 
 use std::collections::HashMap;
 use std::error::Error;
@@ -29,7 +30,9 @@ use self::dial::Dialer;
 pub use self::dial::FORBIDDEN_ADDRESS;
 use self::host::Host;
 pub use self::response::Response;
+use self::trust::Trust;
 use crate::clock;
+use crate::config::Remote;
 use crate::wire::{MemoryBudget, Priority, SendSlot};
 
 /// An HTTP client that shares connections among all the targets with the same origin.
@@ -67,6 +70,17 @@ impl HttpClient {
             dialer: self.dialer.with_filter(Arc::new(is_allowed)),
             hosts: Mutex::default(),
         }
+    }
+
+    /// The client for one server. It has connections of its own if the entry has `tls`.
+    pub fn for_server(self: &Arc<Self>, remote: &Remote) -> Arc<Self> {
+        let Some(tls) = &remote.tls else {
+            return self.clone();
+        };
+        Arc::new(Self {
+            dialer: self.dialer.with_trust(Trust::of_server(&remote.url, tls)),
+            hosts: Mutex::default(),
+        })
     }
 
     /// Prepares a URL for requests, without connecting yet.

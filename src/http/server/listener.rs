@@ -12,6 +12,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
+use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -26,12 +27,17 @@ const IDLE_LIMIT: Duration = Duration::from_secs(100);
 const MAX_BUFFER_BYTES: usize = 32 << 10;
 /// How long a new connection has to send its first request once shutdown has begun.
 const FIRST_REQUEST_GRACE: Duration = Duration::from_secs(1);
+const TLS_HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// How long a refused connection stays open to receive its 503.
 const REFUSAL_TIMEOUT: Duration = Duration::from_secs(1);
 /// How many connections may be receiving a 503 at once. Any more are closed without a response.
 const MAX_CONCURRENT_REFUSALS: usize = 256;
 /// The pause after a failed `accept`, which keeps a lasting error from spinning the loop.
 const ACCEPT_RETRY_DELAY: Duration = Duration::from_millis(100);
+
+/// An extension of each request whose connection has shown a valid client certificate.
+#[derive(Clone)]
+pub struct ClientCertificate;
 
 /// Decides which connections a listener admits, and answers their requests.
 pub trait Handler: Send + Sync + 'static {
@@ -40,6 +46,12 @@ pub trait Handler: Send + Sync + 'static {
 
     /// Admits a new connection, or returns `None` to refuse it.
     fn admit(&self) -> Option<Self::Permit>;
+
+    /// How a new connection is to be encrypted, if at all.
+    fn tls(&self) -> Option<TlsAcceptor> {
+        None
+    }
+
     fn handle(self: Arc<Self>, request: Request) -> impl Future<Output = Response> + Send;
 }
 
@@ -49,9 +61,17 @@ pub async fn serve(listener: impl Listener, handler: Arc<impl Handler>, stop: Ca
     let refusals = Arc::new(Semaphore::new(MAX_CONCURRENT_REFUSALS));
     let serve_or_refuse = |socket, peer: String| match handler.admit() {
         Some(permit) => {
-            let connection = serve_connection(socket, handler.clone(), permit, stop.child_token());
-            connections.spawn(connection.instrument(tracing::debug_span!("connection", peer)));
+            let span = tracing::debug_span!("connection", peer);
+            let (handler, stop) = (handler.clone(), stop.child_token());
+            match handler.tls() {
+                Some(tls) => connections
+                    .spawn(serve_tls(tls, socket, handler, permit, stop).instrument(span)),
+                None => connections
+                    .spawn(serve_connection(socket, handler, permit, None, stop).instrument(span)),
+            };
         }
+        // A 503 would take a handshake, which is too costly for a connection that is one too many.
+        None if handler.tls().is_some() => {}
         None => {
             if let Ok(permit) = refusals.clone().try_acquire_owned() {
                 tokio::spawn(timeout(REFUSAL_TIMEOUT, refuse(socket)).map(|_| drop(permit)));
@@ -75,16 +95,41 @@ pub async fn serve(listener: impl Listener, handler: Arc<impl Handler>, stop: Ca
     connections.wait().await;
 }
 
+async fn serve_tls<H: Handler>(
+    tls: TlsAcceptor,
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    handler: Arc<H>,
+    permit: H::Permit,
+    stop: CancellationToken,
+) {
+    match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+        Ok(Ok(stream)) => {
+            let certificate = stream
+                .get_ref()
+                .1
+                .peer_certificates()
+                .map(|_| ClientCertificate);
+            serve_connection(stream, handler, permit, certificate, stop).await;
+        }
+        Ok(Err(error)) => tracing::debug!("the TLS handshake failed: {error}"),
+        Err(_) => tracing::debug!("the TLS handshake took too long"),
+    }
+}
+
 /// Serves one connection until it closes, and shuts it down gracefully once `stop` fires.
 async fn serve_connection<H: Handler>(
     socket: impl AsyncRead + AsyncWrite + Unpin,
     handler: Arc<H>,
     _permit: H::Permit,
+    certificate: Option<ClientCertificate>,
     stop: CancellationToken,
 ) {
     tracing::debug!("connected");
     let has_had_request = AtomicBool::new(false);
-    let service = service_fn(|request| {
+    let service = service_fn(|mut request: Request| {
+        if let Some(certificate) = certificate.clone() {
+            request.extensions_mut().insert(certificate);
+        }
         has_had_request.store(true, Ordering::Relaxed);
         handler.clone().handle(request).map(Ok::<_, Infallible>)
     });

@@ -16,7 +16,7 @@ use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 
-pub use self::listener::{Handler, serve};
+pub use self::listener::{ClientCertificate, Handler, serve};
 pub use self::origin::{Site, check_site};
 pub use self::socket::bind;
 use crate::wire::headers;

@@ -1,0 +1,107 @@
+//! TLS on the listeners and to servers. One proxy is the other's server, so each tests the other.
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
+
+use crate::rig::*;
+
+struct Authority(CertifiedIssuer<'static, KeyPair>);
+
+impl Authority {
+    fn new(name: &str) -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        params
+            .distinguished_name
+            .push(rcgen::DnType::CommonName, name);
+        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+    }
+
+    /// A certificate for 127.0.0.1 and its key.
+    fn issue(&self) -> [String; 2] {
+        let key = KeyPair::generate().unwrap();
+        let params = CertificateParams::new(["127.0.0.1".into()]).unwrap();
+        [
+            params.signed_by(&key, &self.0).unwrap().pem(),
+            key.serialize_pem(),
+        ]
+    }
+
+    fn install(&self, rig: &Rig) {
+        let [cert, key] = self.issue();
+        rig.write("ca.pem", self.0.pem());
+        rig.write("cert.pem", cert.replace('\n', "\r\n"));
+        rig.write("key.pem", key);
+    }
+
+    /// The status of a GET by a client that trusts only this authority, and has no certificate.
+    async fn get(&self, url: &str) -> Option<u16> {
+        let trusted = reqwest::Certificate::from_pem(self.0.pem().as_bytes()).unwrap();
+        let client = reqwest::Client::builder()
+            .no_proxy()
+            .tls_certs_only([trusted])
+            .build()
+            .unwrap();
+        Some(client.get(url).send().await.ok()?.status().as_u16())
+    }
+}
+
+#[tokio::test]
+async fn both_ends_check_each_other_and_follow_renewed_files() {
+    let (inner_rig, outer_rig) = (Rig::new(), Rig::new());
+    let (old, new) = (Authority::new("old"), Authority::new("new"));
+    old.install(&inner_rig);
+    old.install(&outer_rig);
+    let servers = json!({"s": inner_rig.puppet(json!({})).await.entry()});
+    let tls = json!({"cert": "cert.pem", "key": "key.pem", "clientCa": "ca.pem"});
+    let inner = inner_rig.serve(servers, json!({"tls": tls})).await;
+    let [cert, key] = new.issue();
+    let servers = json!({
+        "good": {"url": inner.url, "tls": {"ca": "ca.pem", "cert": "cert.pem", "key": "key.pem"}},
+        "nameless": {"url": inner.url, "tls": {"ca": "ca.pem"}},
+        "stranger": {"url": inner.url, "tls": {"ca": "ca.pem", "cert": cert, "key": key}},
+        "distrustful": {"url": inner.url, "tls": {"ca": new.0.pem(), "cert": "cert.pem", "key": "key.pem"}},
+    });
+    let outer = outer_rig.serve(servers, json!({})).await;
+    assert_eq!(outer.client().names().await, ["good__s__t"]);
+
+    let ops = |path: &str| format!("{}{path}", inner.ops);
+    assert_eq!(old.get(&ops("healthz")).await, Some(200));
+    assert_eq!(old.get(&ops("metrics")).await, Some(403));
+    assert_eq!(old.get(&inner.url).await, None);
+
+    // Half of a renewed pair stops nothing.
+    outer_rig.write("cert.pem", cert);
+    outer.reload().await;
+    outer.client().call("good__s__t", json!({})).await.seen();
+
+    new.install(&inner_rig);
+    new.install(&outer_rig);
+    until("the new certificate", async || {
+        new.get(&ops("healthz")).await == Some(200)
+    })
+    .await;
+    until("a call under the new authority", async || {
+        outer.reload().await;
+        outer
+            .client()
+            .call("stranger__s__t", json!({}))
+            .await
+            .failure()
+            .is_empty()
+    })
+    .await;
+    outer.client().call("good__s__t", json!({})).await.seen();
+}
+
+#[tokio::test]
+async fn an_added_server_can_not_name_the_proxys_files() {
+    let rig = Rig::new();
+    Authority::new("ca").install(&rig);
+    let proxy = rig.serve(json!({}), json!({})).await;
+    let entry = json!({"name": "s", "url": "https://127.0.0.1:9", "tls": {"cert": "cert.pem", "key": "key.pem"}});
+    let (status, answer) = proxy.admin("POST", "/servers", entry).await;
+    assert!(
+        status == 400 && answer.to_string().contains("PEM text"),
+        "{answer}"
+    );
+}
