@@ -8,6 +8,7 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::auth::UserSecrets;
 use crate::http::client::HttpClient;
 use crate::memory::Memory;
 use crate::platform::launcher::Launcher;
@@ -17,6 +18,7 @@ use crate::telemetry::metrics::Metrics;
 
 pub struct Services {
     pub store: Store,
+    pub user_secrets: UserSecrets,
     pub http_client: Arc<HttpClient>,
     pub memory: Memory,
     pub metrics: Arc<Metrics>,
@@ -34,6 +36,7 @@ impl Services {
     /// The memory budget has no room until it is sized from the settings.
     pub fn new(store: Store, http_client: Arc<HttpClient>) -> Arc<Self> {
         Arc::new(Self {
+            user_secrets: UserSecrets::new(store.secrets.clone()),
             store,
             http_client,
             memory: Memory::new(),

@@ -99,6 +99,7 @@ impl Reloader {
         if self.store_revision.replace(revision) == Some(revision) {
             return;
         }
+        self.proxy.services.user_secrets.forget_all_cached();
         self.apply().await;
         for server in self.proxy.catalog.snapshot().servers.clone() {
             let Some(tokens) = tokens_of(&server).cloned() else {

@@ -10,6 +10,7 @@ mod jwt;
 mod login;
 mod record;
 mod redirect;
+mod secrets;
 mod tokens;
 
 pub use challenge::read as read_challenge;
@@ -17,4 +18,5 @@ pub use clients::{Authenticator, bearer_token, is_same_secret};
 pub use credential::{Credential, Unauthorized};
 pub use login::{SignIn, SignInError};
 pub use redirect::listen_for_redirect;
+pub use secrets::UserSecrets;
 pub use tokens::Tokens;

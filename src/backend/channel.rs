@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use futures_util::future::BoxFuture;
 use http::HeaderMap;
 use tokio::sync::Semaphore;
@@ -13,7 +14,7 @@ use tracing::Instrument;
 
 use super::incoming::{self, Salvage};
 use super::router::{MessageRouter, RoutedRequest};
-use super::{ConnectOptions, Connector, Roots, ServerRequest, capabilities};
+use super::{ConnectOptions, Connector, FilledEntry, Roots, ServerRequest, capabilities};
 use crate::wire::{
     Era, ErrorCode, Failure, Frame, Json, Message, Method, Outcome, Priority, Reply, Request,
     Reservation, SendSlot, meta,
@@ -51,6 +52,8 @@ pub enum TransportKind {
 pub struct Channel {
     pub router: MessageRouter,
     pub connector: Arc<Connector>,
+    /// The entry that the latest request came with, for what is sent outside of any request.
+    pub entry: ArcSwapOption<FilledEntry>,
     /// The client capabilities that the proxy declares.
     pub capabilities: Json,
     /// Set if the session's owner has roots.
@@ -79,6 +82,7 @@ impl Channel {
             roots: has_roots.then(Box::default),
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
+            entry: options.entry.clone().into(),
             lost: closing.child_token(),
             closing,
             transport,
@@ -86,6 +90,11 @@ impl Channel {
             detached_sends: Arc::new(Semaphore::new(MAX_DETACHED_SENDS)),
             span: tracing::Span::current(),
         })
+    }
+
+    pub fn mask_secrets(&self, text: &str) -> String {
+        self.connector
+            .mask_secrets(self.entry.load().as_deref(), text)
     }
 
     /// Runs a task that both [`Channel::close`] and the proxy's shutdown wait for.

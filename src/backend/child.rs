@@ -76,7 +76,7 @@ pub async fn spawn(
     let tasks = PipeTasks {
         stdin: channel.spawn(pipe::write(queue, pipes.stdin)),
         stdout: channel.spawn(pipe::read(channel.clone(), pipes.stdout)),
-        stderr: channel.spawn(stderr::drain(connector.clone(), pipes.stderr)),
+        stderr: channel.spawn(stderr::drain(channel.clone(), pipes.stderr)),
     };
     channel.spawn(supervise(channel.clone(), process, tasks, slots));
     Ok(channel)
@@ -86,7 +86,7 @@ fn launch_spec(program: &Program, workspace: Option<&Workspace>) -> LaunchSpec {
     let folder = workspace.map(|workspace| workspace.folder.to_string_lossy());
     let folder = folder.unwrap_or_default();
 
-    let command = program.command.fill(&folder);
+    let command = program.command.with_workspace(&folder);
     // A relative path must not come to mean a file in the workspace, which the agent may write.
     let needs_anchor = command.contains('/') && program.cwd.is_none();
     let path = match std::path::absolute(&command) {
@@ -101,16 +101,20 @@ fn launch_spec(program: &Program, workspace: Option<&Workspace>) -> LaunchSpec {
         }
     }
     for (name, value) in &program.env {
-        env.push((name.into(), value.fill(&folder).into()));
+        env.push((name.into(), value.with_workspace(&folder).into()));
     }
 
     let cwd = match &program.cwd {
-        Some(cwd) => Some(PathBuf::from(cwd.fill(&folder))),
+        Some(cwd) => Some(PathBuf::from(cwd.with_workspace(&folder))),
         None => workspace.map(|workspace| workspace.folder.clone()),
     };
     LaunchSpec {
         program: path,
-        args: program.args.iter().map(|arg| arg.fill(&folder)).collect(),
+        args: program
+            .args
+            .iter()
+            .map(|arg| arg.with_workspace(&folder))
+            .collect(),
         env,
         cwd,
     }

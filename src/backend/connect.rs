@@ -11,6 +11,7 @@ use super::handshake::{self, HandshakeError};
 use super::remote::{self, Http, Variant};
 use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, child, watch};
 use crate::config::{Endpoint, Protocol, RemoteKind};
+use crate::telemetry::logs::printable;
 use crate::wire::{Failure, FailureCode};
 
 /// A legacy server may never answer `server/discover`, so the wait for an answer is limited while
@@ -51,7 +52,7 @@ pub async fn connect(
                 HandshakeError::Final(failure)
             }
             Ok(Err(HandshakeError::Final(failure))) => {
-                return Err(connect_failure(connector, failure));
+                return Err(connect_failure(connector, options, failure));
             }
             Ok(Err(error)) => error,
             Err(_) => {
@@ -64,7 +65,7 @@ pub async fn connect(
         errors.push((variant, error));
     }
     let failure = most_informative(errors).into_failure();
-    Err(connect_failure(connector, failure))
+    Err(connect_failure(connector, options, failure))
 }
 
 /// Returns the variants that the config allows, the most promising first.
@@ -104,7 +105,11 @@ async fn attempt(
 ) -> Result<ServerConnection, HandshakeError> {
     let (channel, http) = match &connector.connection.endpoint {
         Endpoint::Program(program) => {
-            let channel = child::spawn(connector, program, options).await;
+            let filled = options
+                .entry
+                .as_ref()
+                .and_then(|entry| entry.endpoint.program.as_ref());
+            let channel = child::spawn(connector, filled.unwrap_or(program), options).await;
             (channel.map_err(HandshakeError::Final)?, None)
         }
         Endpoint::Remote(remote) => {
@@ -157,7 +162,7 @@ fn remember(
 
 /// Turns a handshake's failure into the one that callers see. Whatever went wrong in the
 /// handshake, no caller's request was sent.
-fn connect_failure(connector: &Connector, failure: Failure) -> Failure {
+fn connect_failure(connector: &Connector, options: &ConnectOptions, failure: Failure) -> Failure {
     let is_specific = matches!(
         failure.code,
         FailureCode::AuthRequired | FailureCode::RateLimited
@@ -167,9 +172,10 @@ fn connect_failure(connector: &Connector, failure: Failure) -> Failure {
     } else {
         FailureCode::ServerUnavailable
     };
+    let cause = connector.mask_secrets(options.entry.as_deref(), &failure.cause);
     Failure {
         retry_after: failure.retry_after,
-        ..Failure::not_sent(code, connector.redact(&failure.cause))
+        ..Failure::not_sent(code, printable(&cause))
     }
 }
 

@@ -5,18 +5,19 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use http::HeaderMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::ForwardedHeaders;
 use super::router::UnsolicitedHandler;
+use super::{FilledEntry, ForwardedHeaders};
 use crate::auth::Tokens;
+use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Protocol, Redactor};
 use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
 use crate::services::Services;
-use crate::telemetry::logs::printable;
-use crate::wire::{Era, Json, Share};
+use crate::wire::{Era, Failure, Json, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
 
@@ -33,9 +34,10 @@ pub struct ConnectOptions {
     pub prefers_legacy: bool,
     /// What the client that owns the connection has declared. `None` if callers share it.
     pub owner_capabilities: Option<Json>,
-    /// Whether the shared lists come from this connection, so that it must follow their changes.
+    /// Whether lists come from this connection, so that it must follow their changes.
     pub serves_lists: bool,
     pub credentials: ForwardedHeaders,
+    pub entry: Option<Arc<FilledEntry>>,
     pub workspace: Option<Workspace>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,
@@ -68,7 +70,7 @@ impl KnownProtocol {
 pub struct Connector {
     pub name: String,
     pub connection: ConnectionConfig,
-    pub secrets: Redactor,
+    secrets: Redactor,
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: StderrTail,
     pub known_protocol: Mutex<KnownProtocol>,
@@ -116,19 +118,21 @@ impl Connector {
             && *self.known_protocol.lock() == KnownProtocol::Modern
     }
 
-    /// Masks secrets and escapes control characters in a server's text, so that the text can be
-    /// logged and shown.
-    pub fn redact(&self, text: &str) -> String {
-        printable(&self.mask_secrets(text))
+    /// Fills the entry in for a caller, whose request has these headers.
+    pub async fn fill(
+        &self,
+        caller: &CallerId,
+        headers: &HeaderMap,
+    ) -> Result<Arc<FilledEntry>, Failure> {
+        FilledEntry::new(&self.connection, &self.services, caller, headers).await
     }
 
-    /// Masks the entry's secrets, and the OAuth token that is in use.
-    pub fn mask_secrets(&self, text: &str) -> String {
-        let masked = self.secrets.redact(text);
-        match &self.tokens {
-            Some(tokens) => tokens.redactor().redact(&masked),
-            None => masked,
-        }
+    /// Masks the secrets of the entry and of its caller, and the OAuth token that is in use.
+    pub(super) fn mask_secrets(&self, entry: Option<&FilledEntry>, text: &str) -> String {
+        let mut secrets = self.secrets.clone();
+        secrets.extend(entry.map(|entry| entry.secrets.clone()));
+        secrets.extend(self.tokens.as_ref().map(|tokens| tokens.redactor()));
+        secrets.redact(text)
     }
 }
 

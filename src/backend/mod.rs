@@ -11,6 +11,7 @@ mod child;
 mod connect;
 mod connector;
 mod exchange;
+mod filled_entry;
 mod forgotten;
 mod handshake;
 mod incoming;
@@ -36,6 +37,7 @@ use self::channel::Channel;
 pub use self::connect::connect;
 pub use self::connector::{ConnectOptions, Connector, KnownProtocol, Workspace};
 pub use self::exchange::{Event, Exchange};
+pub use self::filled_entry::{FilledEntry, ValuesDigest};
 pub use self::handshake::{Features, Negotiated};
 pub use self::roots::{Roots, RootsState};
 pub use self::router::InputState;
@@ -43,6 +45,7 @@ pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::watch::{Topic, Watch, WatchError};
 use crate::clock;
 use crate::config::NamedHeader;
+use crate::telemetry::logs::printable;
 use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Failure, Json, Message, Method, Object, Reply, era};
@@ -69,6 +72,8 @@ pub struct ServerConnection {
 pub struct RequestOptions<'a> {
     pub capabilities: Option<&'a Json>,
     pub log_level: Option<LogLevel>,
+    /// The caller's entry, if the server has one for each caller.
+    pub entry: Option<&'a Arc<FilledEntry>>,
     pub forwarded: &'a [(NamedHeader, HeaderValue)],
     /// The tool's arguments that a modern HTTP server also expects as headers.
     pub header_params: &'a [ParamHeader],
@@ -103,6 +108,9 @@ impl ServerConnection {
             options.log_level,
         );
         if self.channel.is_http() {
+            if let Some(entry) = options.entry {
+                self.channel.entry.store(Some(entry.clone()));
+            }
             return self.http_headers(params, options);
         }
         // Stdio has no headers, so the forwarded ones travel in `_meta`.
@@ -119,9 +127,12 @@ impl ServerConnection {
         HeaderMap::new()
     }
 
-    /// Returns the forwarded headers and, for a modern server, those that mirror marked arguments.
+    /// Returns the caller's own headers and, for a modern server, those that mirror marked arguments.
     fn http_headers(&self, params: &Object, options: RequestOptions) -> HeaderMap {
-        let mut extra = HeaderMap::new();
+        let mut extra = options
+            .entry
+            .map(|entry| entry.endpoint.headers.clone())
+            .unwrap_or_default();
         let forwarded = options.forwarded.iter();
         extra.extend(forwarded.map(|(header, value)| (header.name.clone(), value.clone())));
         if self.era() == Era::Modern {
@@ -224,6 +235,11 @@ impl ServerConnection {
     /// ended.
     pub async fn close(&self) {
         self.channel.close().await;
+    }
+
+    /// Makes a text from this connection's server fit to be logged and shown.
+    pub fn redact(&self, text: &str) -> String {
+        printable(&self.channel.mask_secrets(text))
     }
 
     pub fn pid(&self) -> Option<u32> {

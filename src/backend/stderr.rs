@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use tokio::time::Instant;
 use tokio_util::codec::FramedRead;
 
-use super::Connector;
+use super::channel::Channel;
 use crate::platform::process::Stderr;
 use crate::telemetry::logs::printable;
 use crate::wire::{Frame, LineDecoder, MemoryBudget, Priority};
@@ -19,7 +19,8 @@ const INITIAL_BUFFER_BYTES: usize = 512;
 const LOGGED_PER_SECOND: usize = 100;
 
 /// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
-pub async fn drain(connector: Arc<Connector>, stderr: Stderr) {
+pub async fn drain(channel: Arc<Channel>, stderr: Stderr) {
+    let connector = &channel.connector;
     let decoder =
         LineDecoder::new(MemoryBudget::with_message_limit(MAX_LINE_BYTES).reserve(Priority::Reply));
     let mut lines = FramedRead::with_capacity(stderr, decoder, INITIAL_BUFFER_BYTES);
@@ -31,7 +32,7 @@ pub async fn drain(connector: Arc<Connector>, stderr: Stderr) {
             Frame::Whole(line) => {
                 let text = String::from_utf8_lossy(&line);
                 let plain = console::strip_ansi_codes(&text);
-                connector.secrets.redact(&plain)
+                channel.mask_secrets(&plain)
             }
             // Truncating the line could cut a secret in two, and leave half of it unmasked.
             Frame::Oversized(..) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),

@@ -65,13 +65,20 @@ impl Lister {
         let Some(server) = self.catalog.published_server(upstream.name()) else {
             return ListingEnd::Skipped;
         };
+        if server.config.is_per_caller() {
+            // There is nothing to list for everyone. Each caller's lists are read again when wanted.
+            self.catalog
+                .private
+                .forget(None, |list| list.upstream == upstream.id);
+            return ListingEnd::Skipped;
+        }
         let is_needed = self.is_demanded || !server.is_listed() || server.config.required;
         let kind = if is_needed || self.is_overdue {
             LeaseKind::KeepOpen
         } else {
             LeaseKind::Optional
         };
-        let key = upstream.default_session_key();
+        let key = upstream.listing_session_key();
         let lease = match self.catalog.pool.lease(upstream, &key, kind).await {
             Ok(lease) => lease,
             Err(failure) if failure.code == FailureCode::Overloaded && !is_needed => {
@@ -87,7 +94,13 @@ impl Lister {
         let outcome = read(&lease, upstream, RequestOptions::default(), plan).await;
         drop(lease);
         match outcome {
-            Ok(outcome) => ListingEnd::Listed(self.publish(&server, outcome).await),
+            Ok(mut outcome) => {
+                if !key.is_public {
+                    // These are the files of one user's workspace.
+                    outcome.listing.resources.clear();
+                }
+                ListingEnd::Listed(self.publish(&server, outcome).await)
+            }
             Err(error) => self.fail(&server, error),
         }
     }
@@ -139,8 +152,7 @@ impl Lister {
         if self.upstream.cool_off_remaining().is_some() {
             return ListingEnd::Unreachable;
         }
-        let mut failure = error.into_failure();
-        failure.cause = self.upstream.connector.redact(&failure.cause);
+        let failure = error.into_failure();
         tracing::warn!(server = server.name(), "can't list: {failure}");
         ListingEnd::Failed(failure)
     }
@@ -154,7 +166,7 @@ impl Lister {
     }
 }
 
-/// Reads a session's lists within `connectTimeout`.
+/// Reads a session's lists within `connectTimeout`. An error has its secrets masked.
 pub async fn read(
     lease: &Lease,
     upstream: &Upstream,
@@ -173,12 +185,12 @@ pub async fn read(
         lease.request_probe();
     }
     for (kind, failure) in read.iter().flat_map(|reading| &reading.failed) {
-        let cause = upstream.connector.redact(&failure.cause);
+        let cause = lease.redact(&failure.cause);
         tracing::warn!(
             server = upstream.name(),
             "can't list its {}: {cause}",
             kind.key()
         );
     }
-    read
+    read.map_err(|error| error.map_cause(|cause| lease.redact(cause)))
 }

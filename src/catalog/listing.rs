@@ -160,10 +160,10 @@ impl Listing {
         }
     }
 
-    /// Whether the server seems to show its tools only to callers who bring credentials of their
-    /// own: it gets callers' headers, and has shown the proxy no tools.
+    /// Whether the server shows its tools only to callers. Either its entry says so, or it gets
+    /// callers' headers and has shown the proxy no tools.
     pub fn is_per_caller(&self, config: &ServerConfig) -> bool {
-        self.tools.is_empty() && !config.forward_headers.is_empty()
+        self.tools.is_empty() && (config.is_per_caller() || !config.forward_headers.is_empty())
     }
 }
 
@@ -282,6 +282,12 @@ impl ListError {
                     ..
                 })
         )
+    }
+
+    pub fn map_cause(mut self, edit: impl FnOnce(&str) -> String) -> Self {
+        let (Self::Refused(cause) | Self::Failed(Failure { cause, .. })) = &mut self;
+        *cause = edit(cause);
+        self
     }
 
     /// The failure to report for a call that needed the list. Such a call was never sent.

@@ -26,8 +26,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 
 pub use self::approval::Change;
@@ -35,6 +36,7 @@ pub use self::names::could_own;
 #[cfg(test)]
 pub use self::offer::Item;
 pub use self::offer::{LeftOut, Mended};
+pub use self::private::PrivateChange;
 use self::private_cache::PrivateCache;
 pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
@@ -42,9 +44,12 @@ pub use self::server::{Requester, Server, ServerState};
 pub use self::snapshot::Snapshot;
 pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View, alias};
 use crate::config::{ServerConfig, Settings};
-use crate::pool::{Pool, PoolLimits, Upstream, UpstreamInputs};
+use crate::pool::{LeaseKind, Pool, PoolLimits, Upstream, UpstreamInputs};
 use crate::services::Services;
 use crate::store::Store;
+
+/// How many changes of private lists a listening client may fall behind by.
+const PRIVATE_CHANGES_QUEUE: usize = 256;
 
 pub struct Catalog {
     current: ArcSwap<Snapshot>,
@@ -52,6 +57,7 @@ pub struct Catalog {
     writing: Mutex<()>,
     changed: watch::Sender<()>,
     private: PrivateCache,
+    private_changes: broadcast::Sender<PrivateChange>,
     services: Arc<Services>,
     pool: Arc<Pool>,
     upstream_inputs: UpstreamInputs,
@@ -69,6 +75,7 @@ impl Catalog {
             writing: Mutex::default(),
             changed: watch::Sender::default(),
             private: PrivateCache::new(),
+            private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
             services: upstream_inputs.services.clone(),
             pool,
             upstream_inputs,
@@ -133,6 +140,27 @@ impl Catalog {
                 let _ = tokio::time::timeout_at(began + wait, discovery.first_listing()).await;
             }
         }
+    }
+
+    /// Gives the servers that have failed to start in the default workspace a try in the caller's.
+    /// Some start only in one that has been prepared, such as a git repository.
+    pub async fn list_in_own_workspace(&self, servers: &[Arc<Server>], requester: Requester<'_>) {
+        let is_worth_trying = |server: &&Arc<Server>| {
+            let workspace = || server.upstream()?.workspace_of(requester.id);
+            !server.is_listed()
+                && server.failure().is_some()
+                && workspace().is_some_and(|folder| folder.is_dir())
+        };
+        let try_server = async |server: &Arc<Server>| {
+            if let Ok((upstream, key)) = server.session_key(requester).await
+                && !key.is_public
+                && let Ok(_lease) = self.pool.lease(upstream, &key, LeaseKind::KeepOpen).await
+            {
+                server.refresh().await;
+            }
+        };
+        let tries = join_all(servers.iter().filter(is_worth_trying).map(try_server));
+        let _ = tokio::time::timeout(self.settings().discovery_wait, tries).await;
     }
 
     /// Lists a server in a catalog and pool of its own, and returns what `judge` makes of it.

@@ -1,72 +1,128 @@
-//! Views with lists that only one caller may see: its own sessions' resources, and the lists of
-//! servers that answer only to its credentials. These views are cached briefly, and never saved.
+//! Lists that only one caller may see: its own sessions' resources, and all the lists of a server
+//! that is reached with its values or credentials. They are cached, and never saved.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
+use tokio::sync::{broadcast, oneshot};
 
-use super::listing::{ListError, ListPlan, Listing};
+use super::listing::{ListPlan, Listing};
 use super::offer::Offer;
-use super::private_cache::{PrivateView, Substitute};
+use super::private_cache::{CachedList, ListKey, Substitute};
 use super::{Catalog, Requester, Server, View, lister, pins};
 use crate::backend::RequestOptions;
-
+use crate::caller::Owner;
 use crate::pool::{LeaseKind, SessionKey};
 use crate::wire::{Failure, ListKind};
 
+/// For a list that belongs to one session.
+const SESSION_LIST_TTL: Duration = Duration::from_secs(60);
+/// A failed or partial listing is cached only long enough to serve one burst of requests.
+const INCOMPLETE_TTL: Duration = Duration::from_secs(1);
+
+/// Something that bears on some callers' private lists.
+#[derive(Clone)]
+pub enum PrivateChange {
+    /// This session has another list of this kind.
+    Session(SessionKey, ListKind),
+    /// This user's secrets or sign-ins have changed.
+    Credentials(Owner),
+}
+
 impl Catalog {
-    /// The profile's view, with the caller's own lists for each server whose list of `kind` may
-    /// differ between callers.
-    pub async fn view_for(&self, requester: Requester<'_>, kind: ListKind) -> Arc<View> {
-        let snapshot = self.snapshot();
-        let shared = snapshot.view(&requester.id.profile);
-        let own_session_key = |server: &Arc<Server>| server.private_session_key(requester, kind);
-        let session_keys: Vec<SessionKey> =
-            shared.servers.iter().filter_map(own_session_key).collect();
-        if session_keys.is_empty() {
-            return shared;
-        }
-        let key = (requester.id.profile.clone(), session_keys);
-        let owner = requester.id.owner();
-        let slot = self.private.slot(&owner, &key, &shared);
+    /// `shared`, with the caller's own lists for each of `servers` whose list of `kind` may differ
+    /// between callers. A server that takes longer than `wait` to list is left out.
+    pub async fn private_view(
+        self: &Arc<Self>,
+        requester: Requester<'_>,
+        shared: &Arc<View>,
+        servers: &[Arc<Server>],
+        kind: ListKind,
+        wait: Duration,
+    ) -> Arc<View> {
         let substitute = async |server: &Arc<Server>| {
-            let session_key = own_session_key(server)?;
-            let listing = self.list_privately(
-                server,
-                &session_key,
-                requester,
-                snapshot.settings.max_tool_name_length,
-            );
-            let listed = tokio::time::timeout(snapshot.settings.discovery_wait, listing).await;
+            let listed = tokio::time::timeout(wait, self.own_lists(server, requester, kind)).await;
             let listed =
                 listed.unwrap_or_else(|_| Err(Failure::unavailable("it did not list in time")));
-            Some(Substitute {
+            let own = listed.unwrap_or_else(|failure| server.unlisted_copy(failure));
+            (!Arc::ptr_eq(&own, server)).then(|| Substitute {
                 shared: server.clone(),
-                own: listed.unwrap_or_else(|failure| {
-                    server.private_copy(None, Some(failure), Offer::default())
-                }),
+                own,
             })
         };
-        let build = || async {
-            let substitutes = join_all(shared.servers.iter().map(substitute)).await;
-            let view = PrivateView::new(&shared, substitutes.into_iter().flatten().collect());
-            self.private.weigh(&owner, &key, &slot, &view);
-            view
-        };
-        let view = Box::pin(slot.get_or_init(build)).await;
-        view.over(&shared)
+        let differing = servers
+            .iter()
+            .filter(|server| server.may_differ_by_caller(kind));
+        let substitutes: Vec<_> = join_all(differing.map(substitute))
+            .await
+            .into_iter()
+            .flatten()
+            .collect();
+        if substitutes.is_empty() {
+            return shared.clone();
+        }
+        self.private
+            .view(&requester.id.owner(), shared, &substitutes)
     }
 
-    /// Reads a server's lists over the caller's own session, and returns the server as that caller
-    /// sees it.
+    /// Returns the server as one caller sees it.
+    async fn own_lists(
+        self: &Arc<Self>,
+        server: &Arc<Server>,
+        requester: Requester<'_>,
+        kind: ListKind,
+    ) -> Result<Arc<Server>, Failure> {
+        let (_, session_key) = server.session_key(requester).await?;
+        let Some(list_key) = server.list_key(&session_key, kind) else {
+            return Ok(server.clone());
+        };
+        let ttl = match list_key.session {
+            Some(_) => SESSION_LIST_TTL,
+            None => server.config.catalog_ttl,
+        };
+        let owner = requester.id.owner();
+        let mut slot = self.private.slot(&owner, list_key).lock_owned().await;
+        if let Some(own) = slot.as_ref().and_then(|cached| cached.if_fresh(server)) {
+            return Ok(own);
+        }
+
+        // The listing outlasts a caller who stops waiting, and who is then told that it has come.
+        let (sender, listed) = oneshot::channel();
+        let catalog = self.clone();
+        let server = server.clone();
+        tokio::spawn(async move {
+            let own = catalog.list_privately(&owner, &server, &session_key).await;
+            let own = own.unwrap_or_else(|failure| server.unlisted_copy(failure));
+            let is_whole = own.is_listed() && !own.is_partial();
+            *slot = Some(CachedList::new(
+                &server,
+                &own,
+                if is_whole { ttl } else { INCOMPLETE_TTL },
+            ));
+            if sender.send(own).is_err() && is_whole {
+                let _ = catalog
+                    .private_changes
+                    .send(PrivateChange::Session(session_key, kind));
+            }
+        });
+        listed
+            .await
+            .or(Err(Failure::unavailable("the proxy is shutting down")))
+    }
+
+    /// Reads a server's lists over the caller's own session.
     async fn list_privately(
         &self,
+        owner: &Owner,
         server: &Arc<Server>,
         session_key: &SessionKey,
-        requester: Requester<'_>,
-        max_name_length: usize,
     ) -> Result<Arc<Server>, Failure> {
-        let (upstream, _) = server.session_key(requester)?;
+        let discovery = server
+            .discovery
+            .as_ref()
+            .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
+        let upstream = &discovery.upstream;
         // Without its tools a caller could do nothing, but a list of resources is only a look.
         let kind = if server.is_per_caller {
             LeaseKind::KeepOpen
@@ -75,25 +131,20 @@ impl Catalog {
         };
         let lease = self.pool.lease(upstream, session_key, kind).await?;
         let options = RequestOptions {
+            entry: session_key.entry.as_ref(),
             forwarded: &session_key.credentials,
             ..RequestOptions::default()
         };
-        let extras = server
-            .discovery
-            .as_ref()
-            .map(|discovery| discovery.safe_extras(&server.config));
         let plan = ListPlan {
-            extras: extras.unwrap_or_default(),
+            extras: discovery.safe_extras(&server.config),
             before: None,
             are_tools_awaited: server.is_per_caller,
         };
         let read = lister::read(&lease, upstream, options, plan).await;
-        let listing = Arc::new(read.map_err(ListError::into_failure)?.listing);
+        let listing = Arc::new(read.map_err(|error| error.into_failure())?.listing);
+
         let mut pins = server.pins.clone();
-        if server.config.pin
-            && server.is_per_caller
-            && let Some(discovery) = &server.discovery
-        {
+        if server.config.pin && server.is_per_caller {
             if pins.is_none() {
                 pins = pins::load(&self.services.store.pins, &server.config, Some(&listing)).await;
                 self.replace_server(upstream, |server, max_name_length| {
@@ -104,16 +155,33 @@ impl Catalog {
                 *discovery.withheld.lock() = Some(listing.clone());
             }
         }
-        Ok(self.private.server_with(server, listing, |listing| {
+        let max_name_length = self.settings().max_tool_name_length;
+        Ok(self.private.server_with(owner, server, listing, |listing| {
             let offer = Offer::new(&server.config, &listing, pins.as_deref(), max_name_length);
             server.private_copy(Some(listing), None, offer)
         }))
     }
 
-    /// Drops the cached views that hold lists from this session. Called when a session outside the
-    /// default scope announces a change.
-    pub fn forget_private(&self, session_key: &SessionKey) {
-        self.private.forget(session_key);
+    /// Drops the cached lists that a change has outdated, and tells the callers who listen.
+    pub fn announce(&self, change: PrivateChange) {
+        match &change {
+            PrivateChange::Session(session, _) => {
+                let owner = Some(session.scope.owner()).filter(Owner::is_named);
+                self.private
+                    .forget(owner.as_ref(), |list| match &list.session {
+                        Some(source) => source == session,
+                        None => list.upstream == session.upstream,
+                    });
+            }
+            PrivateChange::Credentials(owner) => self
+                .private
+                .forget(Some(owner), |list| list.values.is_some()),
+        }
+        let _ = self.private_changes.send(change);
+    }
+
+    pub fn private_changes(&self) -> broadcast::Receiver<PrivateChange> {
+        self.private_changes.subscribe()
     }
 
     pub fn sweep_private_views(&self) {
@@ -122,25 +190,50 @@ impl Catalog {
 }
 
 impl Server {
-    /// The key of the session that supplies a caller's list of this kind. `None` if the caller gets
-    /// the shared list.
-    pub fn private_session_key(
+    fn may_differ_by_caller(&self, kind: ListKind) -> bool {
+        self.is_per_caller || (kind == ListKind::Resources && self.has_resources())
+    }
+
+    /// What the list of this kind depends on, for a caller with this session. `None` if that caller
+    /// gets the shared list.
+    fn list_key(&self, session: &SessionKey, kind: ListKind) -> Option<ListKey> {
+        let is_private = if self.is_per_caller {
+            session.is_personal()
+        } else {
+            !session.is_public
+        };
+        // A user's threads share her tools, so that a new thread starts no process just to list them.
+        let is_of_session = session.entry.is_none() || kind == ListKind::Resources;
+        is_private.then(|| ListKey {
+            upstream: session.upstream,
+            values: session.entry.as_ref().map(|entry| entry.list_digest),
+            session: is_of_session.then(|| session.clone()),
+        })
+    }
+
+    /// Whether a change in that session's list of this kind bears on the caller's own list.
+    pub fn is_listed_from(
         &self,
+        session: &SessionKey,
         requester: Requester<'_>,
         kind: ListKind,
-    ) -> Option<SessionKey> {
-        let may_differ =
-            self.is_per_caller || (kind == ListKind::Resources && self.has_resources());
-        if !may_differ {
-            return None;
-        }
-        let (_, session_key) = self.session_key(requester).ok()?;
-        let is_private = if self.is_per_caller {
-            !session_key.credentials.is_empty()
-        } else {
-            !session_key.is_public()
+    ) -> bool {
+        let Some(upstream) = self
+            .upstream()
+            .filter(|upstream| upstream.id == session.upstream)
+        else {
+            return false;
         };
-        is_private.then_some(session_key)
+        let own_session = self.session_key_with(upstream, requester, session.entry.clone());
+        let own_list = self.list_key(&own_session, kind);
+        self.may_differ_by_caller(kind)
+            && own_list.is_some()
+            && own_list == self.list_key(session, kind)
+    }
+
+    /// The server as a caller sees it for whom it can't be listed.
+    fn unlisted_copy(&self, failure: Failure) -> Arc<Self> {
+        self.private_copy(None, Some(failure), Offer::default())
     }
 
     /// A copy of the server for one caller's private view.

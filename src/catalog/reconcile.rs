@@ -122,7 +122,9 @@ impl Catalog {
         let (saved, saved_metadata) = stored.listing.unzip();
         let listing = before
             .and_then(|before| before.reusable_listing(config))
-            .or(saved);
+            .or(saved)
+            // An empty list stands in for those that only callers have.
+            .or_else(|| config.is_per_caller().then(Arc::default));
         let discovery = config.connection().map(|connection| {
             match before.and_then(|before| before.discovery.clone()) {
                 Some(discovery) if discovery.upstream.connector.connection == *connection => {

@@ -11,7 +11,7 @@ use super::discovery::Discovery;
 use super::listing::Listing;
 use super::offer::Offer;
 use super::pins::Pins;
-use crate::backend::{Features, ForwardedHeaders};
+use crate::backend::{Features, FilledEntry, ForwardedHeaders};
 use crate::caller::CallerId;
 use crate::config::{EntryStatus, ServerConfig};
 use crate::pool::{PauseGate, SessionKey, Upstream};
@@ -32,7 +32,7 @@ pub struct Server {
     pub(super) discovery: Option<Arc<Discovery>>,
     pub(super) listing: Option<Arc<Listing>>,
     pub(super) pins: Option<Arc<Pins>>,
-    /// Whether the server's sessions are keyed by the credentials that callers bring.
+    /// Whether the server is reached and listed with each caller's own values or credentials.
     pub is_per_caller: bool,
     /// Why the server couldn't be listed for one caller. Set only in that caller's private view.
     pub(super) private_failure: Option<Failure>,
@@ -177,28 +177,39 @@ impl Server {
     }
 
     /// The upstream and the session key that a caller's requests to this server use.
-    pub fn session_key(
+    pub async fn session_key(
         &self,
         requester: Requester<'_>,
     ) -> Result<(&Arc<Upstream>, SessionKey), Failure> {
-        let Requester {
-            id,
-            era,
-            capabilities,
-            headers,
-        } = requester;
         let upstream = self
             .upstream()
             .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
-        let credentials = if self.is_per_caller {
-            self.forwarded_headers(headers)
+        let connector = &upstream.connector;
+        let entry = match connector.connection.is_per_caller() {
+            true => Some(Box::pin(connector.fill(requester.id, requester.headers)).await?),
+            false => None,
+        };
+        Ok((upstream, self.session_key_with(upstream, requester, entry)))
+    }
+
+    pub(super) fn session_key_with(
+        &self,
+        upstream: &Upstream,
+        requester: Requester<'_>,
+        entry: Option<Arc<FilledEntry>>,
+    ) -> SessionKey {
+        let credentials = if self.is_per_caller && entry.is_none() {
+            self.forwarded_headers(requester.headers)
         } else {
             ForwardedHeaders::new()
         };
-        Ok((
-            upstream,
-            upstream.session_key(id, era, capabilities, credentials),
-        ))
+        upstream.session_key(
+            requester.id,
+            requester.era,
+            requester.capabilities,
+            credentials,
+            entry,
+        )
     }
 
     /// Why the server can't be used just now, or `None` if it can.

@@ -1,21 +1,14 @@
 //! How a server is started or reached. Changing any of these settings ends the server's sessions.
 
-use std::collections::BTreeMap;
-use std::path::Path;
-
-use http::HeaderMap;
 use serde::Serialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
-use url::Url;
 
-use super::InvalidValue;
-use super::env_file::EnvFile;
 use super::node::Node;
 use super::reader::{Context, Keys, Setting};
-use super::values::{Pairs, keywords, setting};
-use super::variables::{Template, expand_home};
-use super::{ClientTls, Globs, OAuth, WorkspaceLayout};
+use super::template::{CallerVariable, Template};
+use super::values::{keywords, setting};
+use super::{InvalidValue, OAuth, Program, Remote, RemoteKind, WorkspaceLayout};
 use crate::wire::Json;
 
 /// The part of a server's entry that is needed to open a connection.
@@ -23,8 +16,11 @@ use crate::wire::Json;
 pub struct ConnectionConfig {
     pub endpoint: Endpoint,
     pub protocol: Protocol,
+    /// At least as fine as the entry's variables need, whatever its `isolation` says.
     pub isolation: Isolation,
     pub client_capabilities: Option<Json>,
+    /// Each comes after those that its own path needs.
+    pub caller_variables: Vec<CallerVariable>,
 }
 
 /// Where a server is: in a program that the proxy starts, or at a URL.
@@ -32,35 +28,6 @@ pub struct ConnectionConfig {
 pub enum Endpoint {
     Program(Box<Program>),
     Remote(Box<Remote>),
-}
-
-/// A server that runs as a child process and speaks over stdio.
-#[derive(Clone, PartialEq)]
-pub struct Program {
-    pub command: Template,
-    pub args: Vec<Template>,
-    pub env: BTreeMap<String, Template>,
-    pub cwd: Option<Template>,
-    pub inherit_env: Globs,
-    pub workspaces: Option<WorkspaceLayout>,
-}
-
-/// A server that is reached over HTTP.
-#[derive(Clone, PartialEq)]
-pub struct Remote {
-    pub url: Url,
-    pub headers: HeaderMap,
-    /// `None` tries Streamable HTTP, then HTTP+SSE.
-    pub kind: Option<RemoteKind>,
-    pub oauth: Option<OAuth>,
-    pub tls: Option<ClientTls>,
-}
-
-/// The transport of a remote server: Streamable HTTP or HTTP+SSE.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub enum RemoteKind {
-    Http,
-    Sse,
 }
 
 /// The value of an entry's `type` key.
@@ -71,6 +38,15 @@ enum TransportType {
     Sse,
 }
 keywords!(TransportType { "stdio" => Stdio, "http" => Http, "sse" => Sse });
+
+impl TransportType {
+    fn remote_kind(self) -> RemoteKind {
+        match self {
+            Self::Sse => RemoteKind::Sse,
+            Self::Http | Self::Stdio => RemoteKind::Http,
+        }
+    }
+}
 
 /// The protocol era to speak with a server. `Auto` detects the era.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -93,7 +69,53 @@ pub enum Isolation {
 }
 keywords!(Isolation { "shared" => Shared, "user" => User, "thread" => Thread, "client" => Client });
 
+impl Isolation {
+    /// A session that holds something of a user's is that user's, to be counted and closed with her.
+    fn needed_for(variable: &CallerVariable) -> Self {
+        match variable {
+            CallerVariable::Tenant | CallerVariable::File(_) => Self::Shared,
+            CallerVariable::User | CallerVariable::Header(_) | CallerVariable::Secret(_) => {
+                Self::User
+            }
+            CallerVariable::Thread => Self::Thread,
+        }
+    }
+}
+
+impl Endpoint {
+    fn caller_variables(&self) -> Vec<CallerVariable> {
+        fn collect(template: &Template, found: &mut Vec<CallerVariable>) {
+            for variable in template.caller_variables() {
+                if let CallerVariable::File(path) = variable {
+                    collect(path, found);
+                }
+                if !found.contains(variable) {
+                    found.push(variable.clone());
+                }
+            }
+        }
+        let mut found = Vec::new();
+        let add = |template| collect(template, &mut found);
+        match self {
+            Self::Program(program) => program.templates().for_each(add),
+            Self::Remote(remote) => remote.templates().for_each(add),
+        }
+        found
+    }
+}
+
 impl ConnectionConfig {
+    /// Whether the entry has to be filled in for each caller. The proxy itself then has no way to
+    /// reach the server, so there are no shared lists.
+    pub fn is_per_caller(&self) -> bool {
+        !self.caller_variables.is_empty()
+    }
+
+    /// Whether no two users share a session.
+    pub fn is_per_user(&self) -> bool {
+        self.isolation >= Isolation::User
+    }
+
     /// Names this connection in the state store, without giving its secrets away.
     pub fn fingerprint(&self) -> String {
         let endpoint = match &self.endpoint {
@@ -128,12 +150,13 @@ impl ConnectionConfig {
             }
         };
         let mut identity = vec![endpoint, json!(self.protocol), json!(self.isolation)];
-        // Absent, it adds nothing, so that lists saved by any release stay valid.
+        // Absent, these add nothing, so that lists saved by any release stay valid.
         identity.extend(
             self.client_capabilities
                 .iter()
                 .map(|declared| json!(declared.text())),
         );
+        identity.extend(self.is_per_caller().then(|| json!("per caller")));
         hex::encode(Sha256::digest(json!(identity).to_string()))
     }
 
@@ -156,15 +179,6 @@ impl ConnectionConfig {
     }
 }
 
-/// Which of the proxy's environment variables a program inherits: all, none, or those that match.
-struct InheritEnv(Globs);
-
-setting!(InheritEnv, {"anyOf": [{"type": "boolean"}, (Globs::schema())]}, |node, context| match node.flag() {
-    Some(true) => Globs::new(vec!["*".into()]).map(InheritEnv),
-    Some(false) => Globs::new(Vec::new()).map(InheritEnv),
-    None => Globs::read(node, context).map(InheritEnv),
-});
-
 /// MCP's client capabilities, each of which is an object.
 struct Capabilities(Json);
 
@@ -185,11 +199,6 @@ pub(super) struct ConnectionKeys {
     client_capabilities: Option<Json>,
 }
 
-/// The keys that apply only to an entry with a `command`.
-pub(super) const PROGRAM_KEYS: [&str; 5] = ["args", "env", "envFile", "cwd", "inheritEnv"];
-/// The keys that apply only to an entry with a `url`.
-pub(super) const REMOTE_KEYS: [&str; 3] = ["headers", "oauth", "tls"];
-
 impl ConnectionKeys {
     pub fn read(keys: &mut Keys) -> Self {
         let kind = keys.get(
@@ -198,8 +207,8 @@ impl ConnectionKeys {
         );
         Self {
             kind,
-            program: read_program(keys),
-            remote: read_remote(keys, kind),
+            program: Program::read(keys),
+            remote: Remote::read(keys, kind.map(TransportType::remote_kind)),
             protocol: keys
                 .get("protocol", "Pins the server's era. Default: auto.")
                 .unwrap_or_default(),
@@ -240,7 +249,7 @@ impl ConnectionKeys {
                     workspaces: workspaces.cloned(),
                     ..program
                 };
-                if needs_workspace(&program) && workspaces.is_none() {
+                if program.templates().any(Template::needs_workspace) && workspaces.is_none() {
                     return Err("${workspace} needs `sidecar.workspaces.root`".into());
                 }
                 Endpoint::Program(Box::new(program))
@@ -259,143 +268,14 @@ impl ConnectionKeys {
                 return Err("give a `command` to start or a `url` to reach".into());
             }
         };
+        let caller_variables = endpoint.caller_variables();
+        let needed = caller_variables.iter().map(Isolation::needed_for);
         Ok(ConnectionConfig {
+            isolation: needed.fold(self.isolation, Isolation::max),
             endpoint,
+            caller_variables,
             protocol: self.protocol,
-            isolation: self.isolation,
             client_capabilities: self.client_capabilities,
         })
     }
-}
-
-/// Whether any part of the program uses `${workspace}`.
-fn needs_workspace(program: &Program) -> bool {
-    program.command.needs_workspace()
-        || program.args.iter().any(Template::needs_workspace)
-        || program.env.values().any(Template::needs_workspace)
-        || program.cwd.as_ref().is_some_and(Template::needs_workspace)
-}
-
-/// Reads the keys of a stdio server. Returns `None` if the entry has no usable `command`.
-fn read_program(keys: &mut Keys) -> Option<Program> {
-    let command: Option<Template> = keys.get("command", "The program of a stdio server.");
-    let args: Vec<Template> = keys.get("args", "Its arguments.").unwrap_or_default();
-    let env_file =
-        keys.get::<EnvFile>("envFile", "A file of NAME=value lines; `env` wins over it.");
-    let env_pairs = keys.get::<Pairs<Template>>("env", "Its environment variables.");
-    let cwd = keys.get::<Template>("cwd", "Its working folder.");
-    let inherit = keys.get::<InheritEnv>(
-        "inheritEnv",
-        "True, or globs: variables of the proxy that it also gets.",
-    );
-
-    let env = merge_env(env_file, env_pairs, keys);
-    let variables = &mut keys.context.variables;
-    let cwd = cwd.map(|cwd| {
-        if cwd.needs_workspace() {
-            cwd
-        } else {
-            Template::literal(&variables.locate(&cwd.0).to_string_lossy())
-        }
-    });
-
-    let mut words = command_words(command?.0.trim(), args).into_iter();
-    let Some(command) = words.next().filter(|command| !command.0.is_empty()) else {
-        keys.error("command", "`command` is empty or has an unclosed quote");
-        return None;
-    };
-    let args: Vec<Template> = words.collect();
-    variables
-        .secrets
-        .add_arguments(args.iter().map(|arg| arg.0.as_str()));
-    let inherit_env = inherit.map(|globs| globs.0).unwrap_or_default();
-    Some(Program {
-        command,
-        args,
-        env,
-        cwd,
-        inherit_env,
-        workspaces: None,
-    })
-}
-
-/// Merges `env` over `envFile`, checks the names, and records every value but `PATH` as a secret.
-fn merge_env(
-    env_file: Option<EnvFile>,
-    env_pairs: Option<Pairs<Template>>,
-    keys: &mut Keys,
-) -> BTreeMap<String, Template> {
-    let mut env: BTreeMap<String, Template> = BTreeMap::new();
-    if let Some(file) = env_file {
-        env.extend(file.0);
-    }
-    if let Some(pairs) = env_pairs {
-        env.extend(pairs.0);
-    }
-    let has_invalid_name = env
-        .keys()
-        .any(|name| name.is_empty() || name.contains(['=', '\0']));
-    if has_invalid_name {
-        keys.error("env", "a name in `env` is empty or has an = in it");
-    }
-    for (name, value) in &env {
-        if name != "PATH" {
-            keys.context.variables.secrets.add(&value.0);
-        }
-    }
-    env
-}
-
-/// The program followed by its arguments, with `~/` expanded. If there are no `args`, `command` may
-/// be a whole command line, which is split as a shell would. An unclosed quote yields no words.
-fn command_words(command: &str, args: Vec<Template>) -> Vec<Template> {
-    let command = expand_home(command);
-    let is_command_line =
-        args.is_empty() && command.contains(char::is_whitespace) && !is_program(&command);
-    let mut words = if is_command_line {
-        shell_words::split(&command).unwrap_or_default()
-    } else {
-        vec![command]
-    };
-    words.extend(args.into_iter().map(|arg| arg.0));
-    words
-        .iter()
-        .map(|word| Template(expand_home(word)))
-        .collect()
-}
-
-/// Whether `name` is a file, either as a path or in a folder of `PATH`.
-fn is_program(name: &str) -> bool {
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    Path::new(name).is_file()
-        || std::env::split_paths(&path).any(|folder| folder.join(name).is_file())
-}
-
-/// Reads the keys of a remote server. Returns `None` if the entry has no usable `url`.
-fn read_remote(keys: &mut Keys, kind: Option<TransportType>) -> Option<Remote> {
-    let url = keys.get("url", "The address of a remote server.");
-    let headers = keys
-        .get("headers", "Headers sent with each request to it.")
-        .unwrap_or_default();
-    let oauth = keys
-        .get("oauth", "True, or how to get OAuth tokens for it.")
-        .flatten();
-    let tls = keys.get(
-        "tls",
-        "Its authority, and the certificate that the proxy shows it.",
-    );
-    let kind = kind.map(|kind| {
-        if kind == TransportType::Sse {
-            RemoteKind::Sse
-        } else {
-            RemoteKind::Http
-        }
-    });
-    Some(Remote {
-        url: url?,
-        headers,
-        kind,
-        oauth,
-        tls,
-    })
 }

@@ -1,9 +1,10 @@
 //! The `sidecar.defaults` section, and how it is merged into each entry.
 
 use super::Origin;
-use super::connection::{PROGRAM_KEYS, REMOTE_KEYS};
 use super::node::{Entry, Node, Value};
+use super::program::PROGRAM_KEYS;
 use super::reader::{Context, Setting};
+use super::remote::REMOTE_KEYS;
 use super::server::Draft;
 use super::values::setting;
 

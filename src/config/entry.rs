@@ -7,7 +7,8 @@ use super::defaults::with_defaults;
 use super::node::{Entry, Node};
 use super::reader::{Context, Setting};
 use super::server::{Draft, Prefix};
-use super::variables::{Mode, Template};
+use super::template::{CallerVariable, Template};
+use super::variables::Mode;
 use super::{
     ConnectionConfig, Endpoint, EntryStatus, Isolation, Origin, Redactor, ServerConfig, Settings,
     Summary,
@@ -50,6 +51,7 @@ impl ServerConfig {
         }
         if let Ok(connection) = &connection {
             check_warm(entry, &config, connection, context);
+            check_caller_variables(entry, connection, settings, context);
         }
         let status = match (joined_errors(context), connection) {
             (Some(errors), _) => EntryStatus::Broken(errors),
@@ -122,6 +124,27 @@ fn check_entry(entry: &Entry, config: &ServerConfig, settings: &Settings, contex
     }
 }
 
+fn check_caller_variables(
+    entry: &Entry,
+    connection: &ConnectionConfig,
+    settings: &Settings,
+    context: &mut Context,
+) {
+    let authorization = CallerVariable::Header(http::header::AUTHORIZATION);
+    if settings.auth.is_on() && connection.caller_variables.contains(&authorization) {
+        context.error(entry.at, "${header:Authorization}: with `auth` on, that header holds the proxy's own credential; have clients send another");
+    }
+    if let Endpoint::Program(program) = &connection.endpoint
+        && let Some(secret) = program
+            .args
+            .iter()
+            .flat_map(Template::caller_variables)
+            .find(|variable| variable.is_secret())
+    {
+        context.warn(entry.at, format!("args: every process on the machine can read {secret} there, even from a sandbox; pass it in `env`"));
+    }
+}
+
 /// A warm session is started before its scope is known, so nothing in it may depend on the scope.
 fn check_warm(
     entry: &Entry,
@@ -139,6 +162,8 @@ fn check_warm(
             entry.at,
             "`warm` does nothing with `isolation: shared`, which has just one session",
         );
+    } else if connection.is_per_caller() {
+        context.error(entry.at, "warm: each session has its caller's own values, so none can be started ahead; set `warm` to 0");
     } else if has_workspace {
         context.error(
             entry.at,
@@ -165,7 +190,7 @@ fn joined_errors(context: &Context) -> Option<String> {
 }
 
 fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
-    let show = |template: &Template| secrets.redact(&template.fill("${workspace}"));
+    let show = |template: &Template| secrets.redact(&template.to_string());
     Summary {
         kind: keys.type_name(),
         command: keys.program.as_ref().map(|program| show(&program.command)),

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use super::node::Node;
 use super::reader::{Context, Setting};
+use super::template::Template;
 use super::values::setting;
-use super::variables::{Mode, Template};
+use super::variables::Mode;
 
 /// The names and values of an env file, in the file's order.
 pub(super) struct EnvFile(pub Vec<(String, Template)>);

@@ -12,6 +12,7 @@ use super::node::{Entry, Node, Value, normalize_key};
 use super::problem::Problem;
 use super::reader::{Context, Setting};
 use super::server::Draft;
+use super::template::Template;
 use super::variables::{Mode, Variables, own_path};
 use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
 
@@ -217,21 +218,26 @@ fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
     let Some(Endpoint::Program(program)) = endpoint else {
         return false;
     };
-    let args: Vec<&str> = program.args.iter().map(|arg| arg.0.as_str()).collect();
+    let args: Vec<&str> = program.args.iter().filter_map(Template::as_text).collect();
     let from_env = program
         .env
         .get("MCP_SIDECAR_CONFIG")
-        .map(|value| value.0.as_str());
+        .and_then(Template::as_text);
     let file = config_argument(&args)
         .or(from_env)
         .unwrap_or("proxy-config.json");
-    let folder = program.cwd.as_ref().map_or("", |cwd| &cwd.0);
+    let folder = program
+        .cwd
+        .as_ref()
+        .and_then(Template::as_text)
+        .unwrap_or_default();
     let is_same_file = Path::new(folder)
         .join(file)
         .canonicalize()
         .is_ok_and(|path| config.canonicalize().ok() == Some(path));
-    let is_proxy = program.command.0.ends_with(env!("CARGO_PKG_NAME"))
-        || own_path().is_ok_and(|own| own == *program.command.0);
+    let command = program.command.to_string();
+    let is_proxy =
+        command.ends_with(env!("CARGO_PKG_NAME")) || own_path().is_ok_and(|own| own == *command);
     is_same_file && args.contains(&"serve") && is_proxy
 }
 
@@ -279,7 +285,7 @@ impl ServerConfig {
             node: keys.into(),
         };
         let mut context = Context::new(Variables {
-            mode: Mode::Refuse,
+            mode: Mode::CallerOnly,
             ..Variables::default()
         });
         context.strict = true;

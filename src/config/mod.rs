@@ -9,6 +9,7 @@ mod defaults;
 mod dialect;
 mod entry;
 mod env_file;
+mod fill;
 mod hook;
 mod invalid;
 mod load;
@@ -17,12 +18,15 @@ mod node;
 mod oauth;
 mod problem;
 mod profile;
+mod program;
 mod reader;
+mod remote;
 mod secret;
 mod server;
 mod settings;
 mod sources;
 mod syntax;
+mod template;
 #[cfg(test)]
 mod tests;
 mod tls;
@@ -31,21 +35,24 @@ mod variables;
 mod workspaces;
 
 pub use auth::{Auth, Jwt};
-pub use connection::{
-    ConnectionConfig, Endpoint, Isolation, Program, Protocol, Remote, RemoteKind,
-};
+pub use connection::{ConnectionConfig, Endpoint, Isolation, Protocol};
+pub use fill::{CallerValues, FilledEndpoint};
 pub use hook::{Hook, OnError};
 pub use invalid::InvalidValue;
 pub use load::{ApiEntryError, Config, ConfigError, native_key, schema};
 pub use oauth::{AuthMethod, Grant, OAuth, Resource};
 pub use profile::{Profile, RateLimit};
+pub use program::Program;
 pub use reader::closest;
+pub use remote::{Remote, RemoteKind};
 pub use secret::{Redactor, Secret};
 pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Settings};
 pub use sources::Sources;
+pub use template::{CallerVariable, check_secret_name};
 pub use tls::{ClientTls, crypto_provider};
 pub use values::{Globs, NamedHeader, parse_address};
+pub use variables::read_callers_file;
 pub use workspaces::WorkspaceLayout;
 
 /// The top-level key of the proxy's own settings.

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::template::Template;
+
 const MASK: &str = "***";
 
 /// A string that is masked in `Debug` output.
@@ -28,6 +30,12 @@ impl fmt::Debug for Secret {
 #[derive(Clone, Debug, Default)]
 pub struct Redactor(Vec<Secret>);
 
+impl Extend<Redactor> for Redactor {
+    fn extend<I: IntoIterator<Item = Self>>(&mut self, others: I) {
+        self.0.extend(others.into_iter().flat_map(|other| other.0));
+    }
+}
+
 impl Redactor {
     /// Masking shorter values, such as `1` or `true`, would garble text and protect nothing.
     const MIN_LENGTH: usize = 6;
@@ -39,10 +47,16 @@ impl Redactor {
             _ => secret,
         };
         for line in token.lines().map(str::trim) {
-            if line.len() >= Self::MIN_LENGTH {
+            let is_variable = line.starts_with("${") && line.ends_with('}');
+            if line.len() >= Self::MIN_LENGTH && !is_variable {
                 self.0.push(Secret::new(line));
             }
         }
+    }
+
+    /// Records a value, unless it has variables. The text around those is only their frame.
+    pub(super) fn add_template(&mut self, template: &Template) {
+        self.add(template.as_text().unwrap_or_default());
     }
 
     /// Replaces every recorded secret in `text` with a mask.

@@ -235,6 +235,12 @@ impl ServerConfig {
         }
     }
 
+    /// See [`ConnectionConfig::is_per_caller`].
+    pub fn is_per_caller(&self) -> bool {
+        self.connection()
+            .is_some_and(ConnectionConfig::is_per_caller)
+    }
+
     pub fn error(&self) -> Option<&str> {
         match &self.status {
             EntryStatus::Broken(error) => Some(error),

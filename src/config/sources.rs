@@ -65,7 +65,7 @@ fn digest(content: &io::Result<Vec<u8>>) -> Option<[u8; 32]> {
     Some(Sha256::digest(bytes).into())
 }
 
-fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
+pub(super) fn read_bounded(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     let length = File::open(path)?
         .take(MAX_FILE_BYTES + 1)

@@ -13,7 +13,7 @@ use super::InvalidValue;
 use super::Secret;
 use super::node::{Node, Value, normalize_key};
 use super::reader::{Context, Setting, expected};
-use super::variables::Template;
+use super::template::Template;
 use crate::wire::headers;
 
 /// Implements [`Setting`] from a schema and the body of `read`.
@@ -43,7 +43,7 @@ setting!(Template, {"type": ["string", "number", "boolean"]}, |node, context| ma
 });
 
 setting!(String, {"type": "string"}, |node, context| {
-    Ok(Template::read(node, context)?.without_workspace()?.trim().to_owned())
+    Ok(Template::read(node, context)?.into_text()?.trim().to_owned())
 });
 
 setting!(Secret, {"type": "string"}, |node, context| {
@@ -125,13 +125,17 @@ setting!(SocketAddr, {"type": "string", "examples": ["127.0.0.1:7300"]}, |node, 
     parse_address(&String::read(node, context)?)
 });
 
-setting!(Url, {"type": "string"}, |node, context| {
-    let url = Url::parse(&String::read(node, context)?).ok();
+setting!(Url, {"type": "string"}, |node, context| parse_url(&String::read(node, context)?, context));
+
+/// Parses a web address, and records the secrets in it.
+pub fn parse_url(text: &str, context: &mut Context) -> Result<Url, InvalidValue> {
+    let url = Url::parse(text).ok();
     let url = url.filter(|url| matches!(url.scheme(), "http" | "https") && url.has_host());
-    let url = url.ok_or(r#"expected an http or https URL with a host, such as "https://example.com/mcp""#)?;
+    let url = url
+        .ok_or(r#"expected an http or https URL with a host, such as "https://example.com/mcp""#)?;
     context.variables.secrets.add_url(&url);
     Ok(url)
-});
+}
 
 impl<T: Setting> Setting for Vec<T> {
     fn read(node: &Node, context: &mut Context) -> Result<Self, InvalidValue> {
@@ -174,17 +178,55 @@ impl<T: Setting> Setting for Pairs<T> {
     }
 }
 
-setting!(HeaderMap, {"type": "object", "additionalProperties": (Template::schema())}, |node, context| {
-    let mut map = HeaderMap::new();
-    let Pairs(pairs) = Pairs::<Secret>::read(node, context)?;
-    for (name, value) in pairs.iter().filter(|(name, _)| !name.is_empty()) {
-        let invalid = |_| format!("the value of {name:?} has a line break or control character");
-        let mut value = HeaderValue::from_str(value.expose()).map_err(invalid)?;
-        value.set_sensitive(true);
-        let header = NamedHeader::parse(name)?;
-        map.try_insert(header.name, value).map_err(|_| "too many headers")?;
+/// A table of headers, split by whether their values depend on the caller.
+#[derive(Default)]
+pub struct Headers {
+    pub fixed: HeaderMap,
+    pub templates: Vec<(HeaderName, Template)>,
+}
+
+setting!(Headers, {"type": "object", "additionalProperties": (Template::schema())}, |node, context| {
+    let mut headers = Headers::default();
+    let Pairs(pairs) = Pairs::<Template>::read(node, context)?;
+    for (name, template) in pairs.into_iter().filter(|(name, _)| !name.is_empty()) {
+        headers.insert(&name, template.without_workspace()?.trimmed(), context)?;
     }
-    Ok(map)
+    Ok(headers)
+});
+
+impl Headers {
+    /// Of two headers with one name, the later wins.
+    fn insert(
+        &mut self,
+        name: &str,
+        template: Template,
+        context: &mut Context,
+    ) -> Result<(), InvalidValue> {
+        let text = template.to_string();
+        context.variables.secrets.add_template(&template);
+        let invalid = |_| format!("the value of {name:?} has a line break or control character");
+        let mut value = HeaderValue::from_str(&text).map_err(invalid)?;
+        value.set_sensitive(true);
+        let name = NamedHeader::parse(name)?.name;
+        self.templates.retain(|(other, _)| *other != name);
+        if template.needs_caller() {
+            self.fixed.remove(&name);
+            self.templates.push((name, template));
+        } else {
+            self.fixed
+                .try_insert(name, value)
+                .or(Err("too many headers"))?;
+        }
+        Ok(())
+    }
+}
+
+setting!(HeaderMap, (Headers::schema()), |node, context| {
+    let headers = Headers::read(node, context)?;
+    for (_, template) in headers.templates {
+        template.into_text()?;
+    }
+    Ok(headers.fixed)
 });
 
 /// A header name that keeps its spelling, for `_meta.headers`.

@@ -1,48 +1,17 @@
 //! Expands variables in strings, in the syntax of every dialect.
 
 use std::collections::HashMap;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use super::InvalidValue;
-use super::{Redactor, Sources};
-
-/// Marks the place of `${workspace}`, whose value is known only when a session opens. The marker
-/// is a NUL because no argument or path can hold one.
-const WORKSPACE: &str = "\0";
+use super::sources::read_bounded;
+use super::template::{CallerVariable, Part, Template, WORKSPACE_MARK};
+use super::{Redactor, Secret, Sources};
 
 /// Environment variables that are not redacted. Their values are not secret, and masking them would
 /// hide every path in an error message.
 const PUBLIC_VARIABLES: [&str; 7] = ["HOME", "LANG", "LOGNAME", "PATH", "PWD", "TMPDIR", "USER"];
-
-/// A string in which every variable except `${workspace}` has been resolved.
-#[derive(Clone, PartialEq, Eq, serde::Serialize)]
-pub struct Template(pub(super) String);
-
-impl Template {
-    /// Takes `text` without expanding it. NULs are removed so that none is read as `${workspace}`.
-    pub(super) fn literal(text: &str) -> Self {
-        Self(text.replace(WORKSPACE, ""))
-    }
-
-    /// Returns the string with `workspace` in place of each `${workspace}`.
-    pub fn fill(&self, workspace: &str) -> String {
-        self.0.replace(WORKSPACE, workspace)
-    }
-
-    pub(super) fn needs_workspace(&self) -> bool {
-        self.0.contains(WORKSPACE)
-    }
-
-    /// Returns the finished string, for a setting in which `${workspace}` is not allowed.
-    pub(super) fn without_workspace(self) -> Result<String, InvalidValue> {
-        let misplaced = "${workspace} works only in `command`, `args`, `env` and `cwd`";
-        if self.needs_workspace() {
-            Err(misplaced.into())
-        } else {
-            Ok(self.0)
-        }
-    }
-}
 
 /// How variables are treated in the entry that is being read.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -54,9 +23,9 @@ pub enum Mode {
     ResolveInline,
     /// Leaves variables as they are written, because a disabled entry needs none of them.
     Keep,
-    /// Rejects variables, because an entry from the admin API must not read the proxy's
-    /// environment or files.
-    Refuse,
+    /// Takes only a caller's variables, because an entry from the admin API must not read the
+    /// proxy's environment or files.
+    CallerOnly,
 }
 
 /// Resolves variables, and records the files and secrets that were read to do so.
@@ -74,31 +43,32 @@ pub struct Variables {
 impl Variables {
     /// Expands the variables in `text`. `$${` stands for a literal `${`.
     pub fn expand(&mut self, text: &str) -> Result<Template, InvalidValue> {
-        if text.contains(WORKSPACE) {
+        if text.contains(WORKSPACE_MARK) {
             return Err("a NUL character is not allowed".into());
         }
         if self.mode == Mode::Keep {
-            return Ok(Template(text.into()));
+            return Ok(Template::literal(text));
         }
-        let mut expanded = String::new();
+        let mut expanded = Template::default();
         let mut rest = text;
         while let Some(start) = rest.find(['$', '{']) {
-            expanded.push_str(&rest[..start]);
+            expanded.append(Template::literal(&rest[..start]));
             rest = &rest[start..];
             let before = &text[..text.len() - rest.len()];
             let starts_value = matches!(before, "" | "Bearer ");
             if let Some(after) = rest.strip_prefix("$${") {
-                expanded.push_str("${");
+                expanded.append(Template::literal("${"));
                 rest = after;
             } else if let Some((name, after)) = self.placeholder(rest, starts_value)? {
-                expanded.push_str(&self.resolve(name)?);
+                expanded.append(self.resolve(name.trim())?);
                 rest = after;
             } else {
-                expanded.push_str(&rest[..1]);
+                expanded.append(Template::literal(&rest[..1]));
                 rest = &rest[1..];
             }
         }
-        Ok(Template(expanded + rest))
+        expanded.append(Template::literal(rest));
+        Ok(expanded)
     }
 
     /// Returns the variable that `text` starts with, if any, and the text that follows it.
@@ -141,23 +111,26 @@ impl Variables {
     }
 
     /// Returns the value of `variable`, which is given without its `$` and braces.
-    fn resolve(&mut self, variable: &str) -> Result<String, InvalidValue> {
-        if self.mode == Mode::Refuse {
-            return Err("variables are not allowed here; write $${ for a literal ${".into());
+    fn resolve(&mut self, variable: &str) -> Result<Template, InvalidValue> {
+        if let Some(variable) = CallerVariable::parse(variable)? {
+            return Ok(Part::Caller(variable).into());
         }
-        let to_text = |path: &Path| path.to_string_lossy().into_owned();
-        match variable.trim() {
-            "workspace" => Ok(WORKSPACE.into()),
-            "self" => own_path().map(|path| to_text(&path)),
+        if self.mode == Mode::CallerOnly {
+            return Err("variables are not allowed here, but for ${caller:…}, ${header:…} and ${secret:…}; write $${ for a literal ${".into());
+        }
+        let to_template = |path: &Path| Template::literal(&path.to_string_lossy());
+        match variable {
+            "workspace" => Ok(Part::Workspace.into()),
+            "self" => own_path().map(|path| to_template(&path)),
             "userHome" => std::env::home_dir()
-                .map(|home| to_text(&home))
+                .map(|home| to_template(&home))
                 .ok_or("there is no home folder".into()),
-            "workspaceFolder" => Ok(to_text(&self.folder)),
+            "workspaceFolder" => Ok(to_template(&self.folder)),
             "workspaceFolderBasename" => {
                 let name = self.folder.file_name().unwrap_or_default();
-                Ok(to_text(Path::new(name)))
+                Ok(to_template(Path::new(name)))
             }
-            "pathSeparator" | "/" => Ok(std::path::MAIN_SEPARATOR_STR.into()),
+            "pathSeparator" | "/" => Ok(Template::literal(std::path::MAIN_SEPARATOR_STR)),
             other => {
                 if let Some(path) = other.strip_prefix("file:") {
                     self.resolve_file(path)
@@ -170,36 +143,39 @@ impl Variables {
         }
     }
 
-    /// Resolves `${file:PATH}` to the file's content, without its final line ending.
-    fn resolve_file(&mut self, path: &str) -> Result<String, InvalidValue> {
+    /// Resolves `${file:PATH}` to the file's content. If the path depends on the caller, the file is
+    /// read later, for each request.
+    fn resolve_file(&mut self, path: &str) -> Result<Template, InvalidValue> {
         let path = self.expand(path)?.without_workspace()?;
-        let content = self.read_file(&self.locate(&path))?;
-        let content = match content.strip_suffix('\n') {
-            Some(line) => line.strip_suffix('\r').unwrap_or(line),
-            None => content.as_str(),
+        let path = self.locate_template(path);
+        let Some(fixed) = path.as_text() else {
+            self.sources.secret_paths.push(path.fixed_folder().into());
+            return Ok(Part::Caller(CallerVariable::File(path)).into());
         };
+        let content = self.read_file(fixed.as_ref())?;
+        let content = without_final_line_ending(&content);
         self.secrets.add(content);
-        Ok(Template::literal(content).0)
+        Ok(Template::literal(content))
     }
 
     /// Resolves VS Code's `${input:ID}` from the environment, or else from the input's default.
-    fn resolve_input(&mut self, id: &str) -> Result<String, InvalidValue> {
+    fn resolve_input(&mut self, id: &str) -> Result<Template, InvalidValue> {
         let suffix = id
             .to_uppercase()
             .replace(|letter| !is_name_letter(letter), "_");
         let name = format!("MCP_SIDECAR_INPUT_{suffix}");
         let value = self
             .read_env(&name)
-            .or_else(|| self.inputs.get(id).map(|text| Template::literal(text).0));
+            .or_else(|| self.inputs.get(id).cloned());
         let Some(value) = value else {
             return Err(format!("set {name} for the input {id:?}").into());
         };
         self.secrets.add(&value);
-        Ok(value)
+        Ok(Template::literal(&value))
     }
 
     /// Resolves `NAME` or `NAME:-default`. The default also replaces an empty value.
-    fn resolve_env(&mut self, variable: &str) -> Result<String, InvalidValue> {
+    fn resolve_env(&mut self, variable: &str) -> Result<Template, InvalidValue> {
         let (name, default) = match variable.split_once(":-") {
             Some((name, default)) => (name, Some(default)),
             None => (variable, None),
@@ -211,8 +187,10 @@ impl Variables {
             .into());
         }
         match (self.read_env(name), default) {
-            (Some(value), _) if !value.is_empty() || default.is_none() => Ok(value),
-            (_, Some(default)) => Ok(self.expand(default)?.0),
+            (Some(value), _) if !value.is_empty() || default.is_none() => {
+                Ok(Template::literal(&value))
+            }
+            (_, Some(default)) => self.expand(default),
             (_, None) => Err(format!(
                 "the variable {name} is not set; set it, or write ${{{name}:-default}}"
             )
@@ -251,6 +229,29 @@ impl Variables {
     /// Resolves a path from the config against the home folder or the project folder.
     pub fn locate(&self, path: &str) -> PathBuf {
         self.folder.join(expand_home(path))
+    }
+
+    /// Like [`Self::locate`], for a path with variables. One that starts in the workspace stays.
+    pub fn locate_template(&self, path: Template) -> Template {
+        if path.parts().first() == Some(&Part::Workspace) {
+            return path;
+        }
+        let start = self.locate(path.fixed_start());
+        path.with_start(&start.to_string_lossy())
+    }
+}
+
+/// Reads the file of a [`CallerVariable::File`], as any other `${file:…}` is read.
+pub fn read_callers_file(path: &Path) -> io::Result<Secret> {
+    let text =
+        super::syntax::decode(&read_bounded(path)?).or(Err(io::Error::other("it is not text")))?;
+    Ok(Secret::new(without_final_line_ending(&text)))
+}
+
+fn without_final_line_ending(content: &str) -> &str {
+    match content.strip_suffix('\n') {
+        Some(line) => line.strip_suffix('\r').unwrap_or(line),
+        None => content,
     }
 }
 

@@ -61,14 +61,25 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
         });
     }
 
+    pub fn contains(&self, owner: &Owner, key: &K) -> bool {
+        self.holdings
+            .get(owner)
+            .is_some_and(|holding| holding.entries.contains_key(key))
+    }
+
     pub fn retain(&mut self, keep: impl Fn(&K, &V) -> bool) {
         let owners: Vec<Owner> = self.holdings.keys().cloned().collect();
         for owner in &owners {
-            self.edit(owner, |holding| {
-                holding.entries.retain(|key, (value, _)| keep(key, value));
-                holding.size = holding.entries.values().map(|(_, size)| size).sum();
-            });
+            self.retain_of(owner, &keep);
         }
+    }
+
+    /// Like [`Self::retain`], for one owner's entries.
+    pub fn retain_of(&mut self, owner: &Owner, keep: impl Fn(&K, &V) -> bool) {
+        self.edit(owner, |holding| {
+            holding.entries.retain(|key, (value, _)| keep(key, value));
+            holding.size = holding.entries.values().map(|(_, size)| size).sum();
+        });
     }
 
     /// Changes one owner's holding, and brings the totals in line with it.

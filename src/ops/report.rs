@@ -22,6 +22,8 @@ pub struct ServerReport {
     pub header_names: Vec<String>,
     pub env_names: Vec<String>,
     pub oauth: bool,
+    /// Whether each caller has lists of their own, so that the counts here say nothing.
+    pub per_caller: bool,
     pub required: bool,
     pub paused: bool,
     pub tool_count: usize,
@@ -51,7 +53,7 @@ impl ServerReport {
         let endpoint = config.connection().map(|connection| &connection.endpoint);
         let header_names = match endpoint {
             Some(Endpoint::Remote(remote)) => {
-                remote.headers.keys().map(ToString::to_string).collect()
+                remote.header_names().map(ToString::to_string).collect()
             }
             _ => Vec::new(),
         };
@@ -70,6 +72,7 @@ impl ServerReport {
             header_names,
             env_names,
             oauth: upstream.is_some_and(|upstream| upstream.connector.tokens.is_some()),
+            per_caller: server.is_per_caller,
             required: config.required,
             paused: server.pause.is_paused(),
             tool_count: tools.len(),

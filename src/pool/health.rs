@@ -51,7 +51,7 @@ impl Health {
     pub fn cool_offs(&self, key: Option<&SessionKey>) -> impl Iterator<Item = &CoolOff> {
         let scope = self.scopes.peek(&key.cloned()).map(|scope| &scope.cool_off);
         // That the proxy itself isn't let in says nothing about a caller's own credentials.
-        let has_credentials = key.is_some_and(|key| !key.credentials.is_empty());
+        let has_credentials = key.is_some_and(SessionKey::is_personal);
         let needs_sign_in = |cause: Failure| cause.code == FailureCode::AuthRequired;
         let is_exempt = has_credentials && self.server.cause().is_some_and(needs_sign_in);
         (!is_exempt)
@@ -69,7 +69,7 @@ impl Health {
     }
 
     pub fn connected(&mut self, key: Option<&SessionKey>) {
-        if key.is_none_or(|key| key.credentials.is_empty()) {
+        if !key.is_some_and(SessionKey::is_personal) {
             self.server = CoolOff::default();
         }
         let key = key.cloned();

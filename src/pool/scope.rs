@@ -3,7 +3,7 @@
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, LazyLock};
 
-use crate::backend::ForwardedHeaders;
+use crate::backend::{FilledEntry, ForwardedHeaders, ValuesDigest};
 use crate::caller::{CallerId, DEFAULT, Owner};
 use crate::config::Isolation;
 use crate::wire::Json;
@@ -72,7 +72,7 @@ impl Scope {
 }
 
 /// Identifies a session in the pool, which holds at most one session for each key.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub struct SessionKey {
     /// The upstream's id. It tells servers apart, and also tells a server's connection from the one
     /// that it had before a reload.
@@ -80,22 +80,41 @@ pub struct SessionKey {
     pub scope: Scope,
     /// A server that speaks both eras has a second session for legacy callers.
     pub is_for_legacy: bool,
-    /// Set for a server that answers only to a caller's own credentials, so that nobody else gets
+    /// Set for a server that answers only to a caller's forwarded headers, so that nobody else gets
     /// this session.
     pub credentials: ForwardedHeaders,
+    /// Set if the server's entry is filled in for each caller.
+    pub entry: Option<Arc<FilledEntry>>,
     /// What the client has declared, if the scope is one client's.
     pub capabilities: Option<Json>,
+    /// Whether what this session lists may be shown to everyone. It follows from the other fields.
+    pub is_public: bool,
 }
 
 impl SessionKey {
-    /// Whether what this session lists may be shown to everyone.
-    pub fn is_public(&self) -> bool {
-        self.scope == Scope::default() && self.credentials.is_empty()
+    /// Whether the session is opened with something of its caller's own.
+    pub fn is_personal(&self) -> bool {
+        !self.credentials.is_empty() || self.entry.is_some()
     }
 
     /// Whether a session that was opened for nobody in particular would do for this key.
     pub fn can_use_warm_session(&self) -> bool {
-        !self.is_public() && !self.is_for_legacy && self.credentials.is_empty()
+        !self.is_public && !self.is_for_legacy && !self.is_personal()
+    }
+
+    fn entry_digest(&self) -> Option<&ValuesDigest> {
+        self.entry.as_ref().map(|entry| &entry.session_digest)
+    }
+}
+
+impl PartialEq for SessionKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.upstream == other.upstream
+            && self.scope == other.scope
+            && self.is_for_legacy == other.is_for_legacy
+            && self.credentials == other.credentials
+            && self.entry_digest() == other.entry_digest()
+            && self.capabilities == other.capabilities
     }
 }
 
@@ -106,6 +125,9 @@ impl Hash for SessionKey {
         (self.upstream, &self.scope, self.is_for_legacy).hash(state);
         for (_, value) in &self.credentials {
             value.hash(state);
+        }
+        if let Some(digest) = self.entry_digest() {
+            digest.hash(state);
         }
     }
 }

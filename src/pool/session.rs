@@ -69,6 +69,14 @@ pub struct SessionInfo<D: Dial> {
     pub idle: Option<Duration>,
 }
 
+impl<D: Dial> SessionInfo<D> {
+    pub fn is_of(&self, owner: &Owner) -> bool {
+        self.scope
+            .as_ref()
+            .is_some_and(|scope| scope.owner() == *owner)
+    }
+}
+
 impl<D: Dial> Session<D> {
     pub fn new(server: Arc<D>, key: KeySlot, aborted: CancellationToken) -> Arc<Self> {
         Arc::new(Self {

@@ -141,7 +141,7 @@ impl<D: Dial> Table<D> {
         key: &SessionKey,
         claimant: &Claimant,
     ) -> Result<(), Shortage> {
-        let Some(limit) = self.limits.sessions_per_user.filter(|_| !key.is_public()) else {
+        let Some(limit) = self.limits.sessions_per_user.filter(|_| !key.is_public) else {
             return Ok(());
         };
         let owner = key.scope.owner();
@@ -149,7 +149,7 @@ impl<D: Dial> Table<D> {
             let own = self
                 .sessions
                 .iter()
-                .filter(|(other, _)| !other.is_public() && other.scope.owner() == owner);
+                .filter(|(other, _)| !other.is_public && other.scope.owner() == owner);
             let own = own.map(|(_, session)| session);
             if own.clone().count() < limit {
                 return Ok(());

@@ -21,7 +21,8 @@ use super::{
     workspace,
 };
 use crate::backend::{
-    self, ConnectOptions, Connector, ForwardedHeaders, ServerConnection, ServerMessage, Workspace,
+    self, ConnectOptions, Connector, FilledEntry, ForwardedHeaders, ServerConnection,
+    ServerMessage, Workspace,
 };
 use crate::caller::CallerId;
 use crate::clock;
@@ -62,8 +63,10 @@ pub struct Upstream {
     pub metrics: Arc<ServerMetrics>,
     /// Cancelled when a reload has replaced or removed the server.
     pub retired: CancellationToken,
-    id: u64,
+    pub id: u64,
     health: Mutex<Health>,
+    /// The last scope in whose workspace the server has started.
+    working_scope: Mutex<Option<SessionKey>>,
     start_time: Mutex<Option<Duration>>,
     sessions: AtomicUsize,
     events: mpsc::UnboundedSender<UpstreamEvent>,
@@ -92,6 +95,7 @@ impl Upstream {
             retired: CancellationToken::new(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             health: Mutex::default(),
+            working_scope: Mutex::default(),
             start_time: Mutex::default(),
             sessions: AtomicUsize::new(0),
             events,
@@ -110,18 +114,22 @@ impl Upstream {
         *self.start_time.lock()
     }
 
-    /// Why the default scope's last connect failed, if it did. Other scopes' failures are their own.
+    /// Why the last connect for the shared lists failed, if it did. Other scopes' failures are
+    /// their own.
     pub fn connect_failure(&self) -> Option<Failure> {
-        let key = self.default_session_key();
+        self.connect_failure_of(&self.listing_session_key())
+    }
+
+    fn connect_failure_of(&self, key: &SessionKey) -> Option<Failure> {
         self.health
             .lock()
-            .cool_offs(Some(&key))
+            .cool_offs(Some(key))
             .find_map(CoolOff::cause)
     }
 
-    /// How long until the default scope may connect again.
+    /// How long until a session for the shared lists may be opened again.
     pub fn cool_off_remaining(&self) -> Option<Duration> {
-        let key = self.default_session_key();
+        let key = self.listing_session_key();
         self.health
             .lock()
             .cool_offs(Some(&key))
@@ -137,10 +145,18 @@ impl Upstream {
         &self.connector.name
     }
 
-    pub fn default_session_key(&self) -> SessionKey {
-        SessionKey {
+    /// The session that the shared lists are read from. It is the default scope's, unless the server
+    /// fails to start in that empty workspace and has started in another.
+    pub fn listing_session_key(&self) -> SessionKey {
+        let default = SessionKey {
             upstream: self.id,
+            is_public: true,
             ..SessionKey::default()
+        };
+        let working = self.working_scope.lock().clone();
+        match working {
+            Some(key) if self.connect_failure_of(&default).is_some() => key,
+            _ => default,
         }
     }
 
@@ -150,15 +166,22 @@ impl Upstream {
         era: Era,
         capabilities: &Json,
         credentials: ForwardedHeaders,
+        entry: Option<Arc<FilledEntry>>,
     ) -> SessionKey {
-        let scope = Scope::of(caller, self.connector.connection.isolation);
+        let scope = self.scope_of(caller);
         SessionKey {
             upstream: self.id,
+            is_public: scope == Scope::default() && credentials.is_empty() && entry.is_none(),
             capabilities: scope.client.map(|_| capabilities.clone()),
             scope,
             is_for_legacy: era == Era::Legacy && self.connector.may_speak_both(),
             credentials,
+            entry,
         }
+    }
+
+    pub fn scope_of(&self, caller: &CallerId) -> Scope {
+        Scope::of(caller, self.connector.connection.isolation)
     }
 
     fn workspace(&self, scope: &Scope) -> Option<Workspace> {
@@ -170,7 +193,7 @@ impl Upstream {
 
     /// The folder in which a caller's session runs, if this server has workspaces.
     pub fn workspace_of(&self, caller: &CallerId) -> Option<PathBuf> {
-        self.workspace(&Scope::of(caller, self.connector.connection.isolation))
+        self.workspace(&self.scope_of(caller))
             .map(|workspace| workspace.folder)
     }
 
@@ -196,7 +219,8 @@ impl Upstream {
         let options = ConnectOptions {
             prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
             owner_capabilities,
-            serves_lists: key.is_some_and(SessionKey::is_public),
+            serves_lists: key.is_some_and(|key| key.is_public || key.entry.is_some()),
+            entry: key.and_then(|key| key.entry.clone()),
             credentials: key.map(|key| key.credentials.clone()).unwrap_or_default(),
             workspace,
             timeout,
@@ -219,7 +243,7 @@ impl Upstream {
     ) {
         match message {
             ServerMessage::Notification(method, _) if ListKind::changed_by(&method).is_some() => {
-                if key.is_public() {
+                if key.is_public {
                     return self.report(UpstreamEvent::ListsChanged);
                 }
                 let upstream = self.clone();
@@ -263,15 +287,20 @@ impl Upstream {
         );
         self.health.lock().connected(key);
         // One caller's credentials say nothing about how the others will fare.
-        if key.is_none_or(|key| key.credentials.is_empty()) {
-            *self.start_time.lock() = Some(start_time);
-            self.report(UpstreamEvent::Connected);
+        if key.is_some_and(SessionKey::is_personal) {
+            return;
         }
+        if let Some(key) = key.filter(|key| !key.is_public && self.workspace(&key.scope).is_some())
+        {
+            *self.working_scope.lock() = Some(key.clone());
+        }
+        *self.start_time.lock() = Some(start_time);
+        self.report(UpstreamEvent::Connected);
     }
 
     /// Returns the failure with the time until the next attempt.
     fn record_failure(&self, key: Option<&SessionKey>, failure: Failure) -> Failure {
-        let has_credentials = key.is_some_and(|key| !key.credentials.is_empty());
+        let has_credentials = key.is_some_and(SessionKey::is_personal);
         // The caller may come back with access at any moment, and nothing would lift a cool-off.
         if has_credentials && failure.code == FailureCode::AuthRequired {
             return failure;
@@ -292,7 +321,7 @@ impl Upstream {
             Blame::Server
         };
         let failure = self.health.lock().connect_failed(key, blame, failure);
-        if blame == Blame::Server || key.is_some_and(SessionKey::is_public) {
+        if blame == Blame::Server || key.is_some_and(|key| key.is_public) {
             self.report(UpstreamEvent::ConnectFailed);
         }
         failure

@@ -48,8 +48,11 @@ impl RequestContext {
 
     /// The shared view, with the caller's private lists where they bear on `kind`.
     pub async fn private_view(&self, kind: ListKind) -> Arc<View> {
+        let catalog = &self.relay.catalog;
+        let shared = self.shared_view();
+        let wait = catalog.settings().discovery_wait;
         let requester = self.caller.as_requester();
-        self.relay.catalog.view_for(requester, kind).await
+        Box::pin(catalog.private_view(requester, &shared, &shared.servers, kind, wait)).await
     }
 
     /// The view to answer a list or a search from. Old lists are refreshed in the background.
@@ -62,9 +65,22 @@ impl RequestContext {
         for server in &shared.servers {
             server.refresh_if_stale();
         }
-        let private = self.private_view(kind);
+        let private = async {
+            if !shared.servers.iter().all(|server| server.is_listed()) {
+                let requester = self.caller.as_requester();
+                Box::pin(
+                    self.relay
+                        .catalog
+                        .list_in_own_workspace(&shared.servers, requester),
+                )
+                .await;
+            }
+            self.private_view(kind).await
+        };
         match budget {
-            Some(budget) => timeout_at(began + budget, private).await.unwrap_or(shared),
+            Some(budget) => timeout_at(began + budget, private)
+                .await
+                .unwrap_or_else(|_| shared.clone()),
             None => private.await,
         }
     }

@@ -8,6 +8,7 @@ use tokio::sync::mpsc;
 
 use super::Relay;
 use crate::backend::ServerMessage;
+use crate::catalog::PrivateChange;
 use crate::platform;
 use crate::pool::SessionEvent;
 use crate::wire::ListKind;
@@ -36,8 +37,9 @@ fn pass_on(relay: &Relay, mut event: SessionEvent) {
     if let ServerMessage::Notification(method, _) = &event.message
         && let Some(kind) = ListKind::changed_by(method)
     {
-        relay.catalog.forget_private(&event.session_key);
-        let _ = relay.private_changes.send((event.session_key, kind));
+        relay
+            .catalog
+            .announce(PrivateChange::Session(event.session_key, kind));
         return;
     }
     let client_id = match &event.concerns {

@@ -31,7 +31,7 @@ use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
 use rmcp::model::RequestStateCodec;
-use tokio::sync::{broadcast, mpsc};
+use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
 pub use self::client::held::is_continuation;
@@ -43,15 +43,12 @@ use self::rewrite::{SeenLinks, TaskIds};
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
-use crate::pool::{Pool, SessionEvent, SessionKey, SoleClient};
+use crate::pool::{Pool, SessionEvent, SoleClient};
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::Eviction;
 use crate::telemetry::traces::Tracer;
-use crate::wire::{ListKind, Method, Object, Request};
-
-/// How many changes of private lists a listening client may fall behind by.
-const PRIVATE_CHANGES_QUEUE: usize = 256;
+use crate::wire::{Method, Object, Request};
 
 pub struct RelayInputs {
     pub services: Arc<Services>,
@@ -79,8 +76,6 @@ pub struct Relay {
     idempotency: IdempotencyTable,
     seen_links: SeenLinks,
     task_ids: TaskIds,
-    /// The list changes that sessions other than the default scope's have announced.
-    private_changes: broadcast::Sender<(SessionKey, ListKind)>,
 }
 
 impl Relay {
@@ -101,7 +96,6 @@ impl Relay {
             idempotency: IdempotencyTable::default(),
             seen_links: SeenLinks::default(),
             task_ids: TaskIds::new(sealer),
-            private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
         });
         let maintenance = maintenance::run(relay.clone(), inputs.session_events);
         relay.services.spawn_vital("maintenance", maintenance);

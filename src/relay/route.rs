@@ -70,9 +70,17 @@ async fn find_after_listings(
     let candidates = possible_owners(view, name);
     let mut listings: FuturesUnordered<_> = candidates
         .iter()
+        .filter(|server| !server.config.is_per_caller())
         .map(|server| server.wait_for_pending_listing())
         .collect();
     while find_shared().is_none() && listings.next().await.is_some() {}
+    let catalog = &request.relay.catalog;
+    let requester = request.caller.as_requester();
+    if find_shared().is_none() {
+        catalog
+            .list_in_own_workspace(&possible_owners(&request.shared_view(), name), requester)
+            .await;
+    }
 
     if let Some(route) = find_shared() {
         if route.server.config.prefix.is_some() {
@@ -84,12 +92,16 @@ async fn find_after_listings(
             .take_while(|server| server.name() != route.server.name())
             .cloned()
             .collect();
-        let catalog = &request.relay.catalog;
         catalog.first_discovery(&earlier, Duration::MAX).await;
         return Ok(find_shared().unwrap_or(route));
     }
 
-    let view = request.private_view(kind).await;
+    // Only the servers that could have the name are asked, and a call can wait for them to start.
+    let shared = request.shared_view();
+    let candidates = possible_owners(&shared, name);
+    let view = catalog
+        .private_view(requester, &shared, &candidates, kind, Duration::MAX)
+        .await;
     match view.find(kind, name) {
         Some(route) => Ok(route.clone()),
         None => Err(explain_missing(&view, name)),

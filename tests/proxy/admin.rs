@@ -264,6 +264,9 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
         "/sessions/{id}",
         "/test",
         "/tools",
+        "/users/{user}",
+        "/users/{user}/secrets",
+        "/users/{user}/secrets/{secret}",
     ];
     assert_eq!(
         spec["paths"]

@@ -27,6 +27,7 @@ mod resources;
 mod rig;
 mod sdk;
 mod secrets;
+mod templates;
 mod tenants;
 mod tls;
 mod workspaces;

@@ -37,9 +37,12 @@ pub async fn send(
         slot,
     } = http_request;
     let message = slot.and_then(SendSlot::waiting);
+    let entry = channel.entry.load_full();
     // A caller's own credential wins over the proxy's token.
-    let has_own_credential =
-        || extra.contains_key(AUTHORIZATION) || http.fixed_headers.contains_key(AUTHORIZATION);
+    let has_own_credential = || {
+        http.headers(&method, entry.as_deref(), extra)
+            .contains_key(AUTHORIZATION)
+    };
     let mut tokens = channel
         .connector
         .tokens
@@ -59,7 +62,7 @@ pub async fn send(
     let mut redirects = 0;
     loop {
         let target = redirected_to.as_deref().unwrap_or(target);
-        let mut headers = http.headers(&method, extra);
+        let mut headers = http.headers(&method, entry.as_deref(), extra);
         if let Some(bearer) = &bearer {
             headers.append(AUTHORIZATION, bearer.clone());
         }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::cookies::Cookies;
-use crate::backend::{ConnectOptions, Connector};
+use crate::backend::{ConnectOptions, Connector, FilledEntry};
 use crate::config::Remote;
 use crate::http::client::Target;
 use crate::wire::{Failure, Message, Revision, headers};
@@ -56,9 +56,13 @@ impl Http {
         } else {
             OnceLock::new()
         };
+        let filled_url = options
+            .entry
+            .as_ref()
+            .and_then(|entry| entry.endpoint.url.as_ref());
         Ok(Arc::new(Self {
             variant,
-            target: target(connector, &remote.url)?,
+            target: target(connector, filled_url.unwrap_or(&remote.url))?,
             endpoint: OnceLock::new(),
             fixed_headers,
             session_id: OnceLock::new(),
@@ -98,7 +102,12 @@ impl Http {
     }
 
     /// Returns the headers for one HTTP request. Those in `extra` replace the session's own.
-    pub(super) fn headers(&self, method: &Method, extra: &HeaderMap) -> HeaderMap {
+    pub(super) fn headers(
+        &self,
+        method: &Method,
+        entry: Option<&FilledEntry>,
+        extra: &HeaderMap,
+    ) -> HeaderMap {
         const STANDARD_HEADERS: usize = 8;
         let mut all =
             HeaderMap::with_capacity(STANDARD_HEADERS + self.fixed_headers.len() + extra.len());
@@ -115,7 +124,8 @@ impl Http {
             let version = HeaderValue::from_static(revision.as_str());
             all.insert(headers::PROTOCOL_VERSION, version);
         }
-        for (name, value) in self.fixed_headers.iter().chain(extra) {
+        let filled = entry.into_iter().flat_map(|entry| &entry.endpoint.headers);
+        for (name, value) in self.fixed_headers.iter().chain(filled).chain(extra) {
             all.insert(name, value.clone());
         }
         let accept = if method == Method::GET {

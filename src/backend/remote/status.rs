@@ -101,8 +101,11 @@ async fn sign_in_failure(
     if let Some(tokens) = &channel.connector.tokens {
         return tokens.record_refusal(challenge).await;
     }
-    let advice =
-        "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`";
+    let advice = if channel.connector.connection.is_per_caller() {
+        "it does not accept this caller's credentials"
+    } else {
+        "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`"
+    };
     Failure::not_sent(
         FailureCode::AuthRequired,
         format!("it answered {status}; {advice}"),
@@ -141,7 +144,7 @@ fn status_failure(
     }
     let detail = stray_reply
         .and_then(|reply| reply.into_result().err())
-        .map(|error| format!(": {}", channel.connector.mask_secrets(&error.to_string())))
+        .map(|error| format!(": {}", channel.mask_secrets(&error.to_string())))
         .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     if status == StatusCode::TOO_MANY_REQUESTS {

@@ -202,7 +202,10 @@ fn transports_are_read_as_their_clients_mean_them() {
         "/project/.vscode/mcp.json",
         json!({"servers": {"s": {"command": "x"}}}),
     );
-    assert_eq!(program(&vs_code).cwd.as_ref().unwrap().0, "/project");
+    assert_eq!(
+        program(&vs_code).cwd.as_ref().unwrap().to_string(),
+        "/project"
+    );
 
     let entry = json!({"type": "http", "transport": "sse", "url": URL});
     let sse = server(".vscode/mcp.json", json!({"servers": {"s": entry}}));
@@ -216,7 +219,7 @@ fn transports_are_read_as_their_clients_mean_them() {
         "cline_mcp_settings.json",
         json!({"mcpServers": {"s": entry}}),
     );
-    assert_eq!(program(&cline).args[0].0, "y");
+    assert_eq!(program(&cline).args[0].to_string(), "y");
 }
 
 #[test]

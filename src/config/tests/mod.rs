@@ -25,7 +25,7 @@ fn describe(server: &ServerConfig) -> String {
                 [&program.command]
                     .into_iter()
                     .chain(&program.args)
-                    .map(|word| word.fill("W"))
+                    .map(|word| word.with_workspace("W"))
                     .collect::<Vec<_>>()
                     .join("|"),
             );
@@ -33,7 +33,7 @@ fn describe(server: &ServerConfig) -> String {
                 program
                     .env
                     .iter()
-                    .map(|(name, value)| format!("{name}={}", value.fill("W"))),
+                    .map(|(name, value)| format!("{name}={}", value.with_workspace("W"))),
             );
             words.extend(
                 program

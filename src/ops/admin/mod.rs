@@ -2,6 +2,7 @@
 
 mod servers;
 mod sessions;
+mod users;
 
 use std::fmt::Display;
 use std::sync::Arc;
@@ -16,8 +17,10 @@ use serde_json::{Map, Value, json};
 use self::servers::read_entry;
 use super::Ops;
 use crate::auth::{bearer_token, is_same_secret};
+use crate::caller::{MAX_NAME_BYTES, Owner};
 use crate::catalog::Server;
 use crate::http::server::{self, Request, Response, ResponseExt, STALL_TIMEOUT};
+use crate::pool::Scope;
 use crate::store::{Store, StoreError};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Json, headers};
@@ -99,6 +102,10 @@ impl Ops {
             .map(|segment| percent_decode_str(segment).decode_utf8_lossy())
             .collect();
         let segments: Vec<&str> = decoded.iter().map(|segment| &**segment).collect();
+        let user = |name: &str| {
+            let [tenant] = read_query(uri.query(), ["tenant"])?;
+            named_user(tenant, name.into())
+        };
         match (method, &segments[..]) {
             (Method::GET, ["servers"]) => ok(&self.reports(|_| true).await),
             (Method::POST, ["servers"]) => self.add(read_entry(request).await?).await,
@@ -113,7 +120,7 @@ impl Ops {
             (Method::POST, ["reload"]) => self.reload().await,
             (Method::GET, ["tools"]) => self.list_tools(),
             (Method::GET, ["sessions"]) => self.list_sessions(uri.query()),
-            (Method::POST, ["sessions"]) => self.open_sessions(read_object(request).await?),
+            (Method::POST, ["sessions"]) => self.open_sessions(read_object(request).await?).await,
             (Method::DELETE, ["sessions", id]) => self.close_session(id),
             // An id that a script has left empty must not close every session.
             (Method::DELETE, ["sessions"])
@@ -122,10 +129,21 @@ impl Ops {
                 self.close_session("")
             }
             (Method::DELETE, ["sessions"]) => self.close_sessions(uri.query()),
+            (Method::DELETE, ["users", name]) => self.forget_user(&user(name)?).await,
+            (Method::GET, ["users", name, "secrets"]) => self.list_secrets(&user(name)?).await,
+            (Method::PUT, ["users", name, "secrets", secret]) => {
+                self.put_secret(&user(name)?, secret, read_object(request).await?)
+                    .await
+            }
+            (Method::DELETE, ["users", name, "secrets", secret]) => {
+                self.delete_secret(&user(name)?, secret).await
+            }
             (
                 _,
                 ["servers" | "test" | "reload" | "tools" | "sessions"]
-                | ["servers" | "sessions", _]
+                | ["servers" | "sessions" | "users", _]
+                | ["users", _, "secrets"]
+                | ["users", _, "secrets", _]
                 | ["servers", _, "refresh" | "approve" | "pause" | "resume"],
             ) => Err(Error(
                 StatusCode::METHOD_NOT_ALLOWED,
@@ -162,4 +180,57 @@ async fn read_object(request: Request) -> Result<Map<String, Value>, Error> {
         Ok(_) => Err(bad_request("the body must be a JSON object")),
         Err(error) => Err(bad_request(format!("the body is not valid JSON: {error}"))),
     }
+}
+
+/// Reads the values of `keys` from a query string. A misspelt, repeated or empty parameter is an
+/// error, because ignoring it would act on others than the operator meant.
+fn read_query<const N: usize>(
+    query: Option<&str>,
+    keys: [&str; N],
+) -> Result<[Option<String>; N], Error> {
+    let mut values = [const { None }; N];
+    for (key, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
+        let position = keys.iter().position(|known| *known == key);
+        let Some(index) = position.filter(|&index| values[index].is_none()) else {
+            let keys = keys.join(", ");
+            return Err(bad_request(format!(
+                "{key}: expected each of {keys} at most once"
+            )));
+        };
+        if value.is_empty() {
+            return Err(bad_request(format!("{key}: empty")));
+        }
+        values[index] = Some(value.into_owned());
+    }
+    Ok(values)
+}
+
+fn scope_name(field: &str, given: Option<String>) -> Result<Arc<str>, Error> {
+    match given {
+        None => Ok(Scope::default_name()),
+        Some(name) if (1..=MAX_NAME_BYTES).contains(&name.len()) => Ok(name.into()),
+        Some(_) => Err(bad_request(format!(
+            "{field}: expected a string of 1 to {MAX_NAME_BYTES} bytes"
+        ))),
+    }
+}
+
+fn tenant_name(given: Option<String>) -> Result<Option<Arc<str>>, Error> {
+    given
+        .map(|tenant| scope_name("tenant", Some(tenant)))
+        .transpose()
+}
+
+/// A user who can have secrets and sign-ins.
+fn named_user(tenant: Option<String>, user: String) -> Result<Owner, Error> {
+    let owner = Owner {
+        tenant: tenant_name(tenant)?,
+        user: scope_name("user", Some(user))?,
+    };
+    if !owner.is_named() {
+        return Err(bad_request(
+            "user: `default` stands for the callers with no name, who have no secrets or sign-ins",
+        ));
+    }
+    Ok(owner)
 }

@@ -6,13 +6,15 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::{ApiResult, Error, bad_request, json_response, ok};
-use crate::caller::{CallerId, MAX_NAME_BYTES};
+use super::{
+    ApiResult, Error, bad_request, json_response, ok, read_query, scope_name, tenant_name,
+};
+use crate::caller::CallerId;
 use crate::catalog::{Requester, Server};
 use crate::http::server;
 use crate::ops::Ops;
 use crate::ops::report::SessionReport;
-use crate::pool::{LeaseKind, Scope, SessionInfo, Upstream};
+use crate::pool::{LeaseKind, SessionInfo, Upstream};
 use crate::telemetry::metrics::Eviction;
 use crate::wire::{Era, Json};
 
@@ -67,14 +69,11 @@ impl Ops {
     }
 
     /// Starts to open a scope's sessions, under the same limits as its first call would.
-    pub(super) fn open_sessions(&self, body: Map<String, Value>) -> ApiResult {
+    pub(super) async fn open_sessions(&self, body: Map<String, Value>) -> ApiResult {
         let request: OpenRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
         let caller = CallerId {
             credential: None,
-            tenant: request
-                .tenant
-                .map(|tenant| scope_name("tenant", Some(tenant)))
-                .transpose()?,
+            tenant: tenant_name(request.tenant)?,
             profile: scope_name("profile", request.profile)?,
             user: scope_name("user", request.user)?,
             thread: scope_name("thread", request.thread)?,
@@ -87,10 +86,19 @@ impl Ops {
             capabilities: &Json::EMPTY_OBJECT,
             headers: &HeaderMap::new(),
         };
+        let mut names = Vec::new();
         for server in &servers {
-            let Ok((upstream, key)) = server.session_key(requester) else {
-                continue;
+            let (upstream, key) = match server.session_key(requester).await {
+                Ok(found) => found,
+                Err(_) if request.server.is_none() => continue,
+                Err(failure) => {
+                    return Err(Error(
+                        StatusCode::CONFLICT,
+                        format!("server {:?}: {failure}", server.name()),
+                    ));
+                }
             };
+            names.push(server.name());
             let pool = self.pool.clone();
             let upstream = upstream.clone();
             tokio::spawn(async move {
@@ -102,7 +110,6 @@ impl Ops {
                 }
             });
         }
-        let names: Vec<_> = servers.iter().map(|server| server.name()).collect();
         Ok(json_response(
             StatusCode::ACCEPTED,
             &json!({"opening": names}),
@@ -130,7 +137,7 @@ impl Ops {
                 Some("it is disabled or invalid")
             } else if server.pause.is_paused() {
                 Some("it is paused")
-            } else if server.is_per_caller {
+            } else if server.is_per_caller && !server.config.is_per_caller() {
                 Some("its sessions need a caller's own credentials")
             } else {
                 None
@@ -154,44 +161,14 @@ impl Ops {
     }
 }
 
-fn scope_name(field: &str, given: Option<String>) -> Result<Arc<str>, Error> {
-    match given {
-        None => Ok(Scope::default_name()),
-        Some(name) if (1..=MAX_NAME_BYTES).contains(&name.len()) => Ok(name.into()),
-        Some(_) => Err(bad_request(format!(
-            "{field}: expected a string of 1 to {MAX_NAME_BYTES} bytes"
-        ))),
-    }
-}
-
 /// The server, tenant, profile, user and thread that a session must have, in that order. `None` matches
 /// any value.
 #[derive(Default)]
 struct SessionFilter([Option<String>; 5]);
 
 impl SessionFilter {
-    /// Reads a query string. A misspelt, repeated or empty parameter is an error, because ignoring
-    /// it would close more sessions than the operator meant to.
     fn parse(query: Option<&str>) -> Result<Self, Error> {
-        const KEYS: [&str; 5] = ["server", "tenant", "profile", "user", "thread"];
-        let mut filter = Self::default();
-        for (key, value) in url::form_urlencoded::parse(query.unwrap_or_default().as_bytes()) {
-            let position = KEYS.iter().position(|known| *known == key);
-            let index = match position {
-                Some(index) if filter.0[index].is_none() => index,
-                _ => {
-                    let keys = KEYS.join(", ");
-                    return Err(bad_request(format!(
-                        "{key}: expected each of {keys} at most once"
-                    )));
-                }
-            };
-            if value.is_empty() {
-                return Err(bad_request(format!("{key}: empty")));
-            }
-            filter.0[index] = Some(value.into_owned());
-        }
-        Ok(filter)
+        read_query(query, ["server", "tenant", "profile", "user", "thread"]).map(Self)
     }
 
     fn matches(&self, session: &SessionInfo<Upstream>) -> bool {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::deadline::{Deadline, Stop};
 use super::roots;
 use crate::backend::{
-    Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, RootsState, ServerMessage,
+    Audience, CallerContext, Event, FilledEntry, ForwardedHeaders, RequestOptions, RootsState,
+    ServerMessage,
 };
 use crate::catalog::{Route, Server};
 use crate::pool::{Lease, LeaseKind, Pass};
@@ -38,6 +39,8 @@ pub struct Forwarder<'a> {
     pub deadline: Deadline<'a>,
     /// Kept between rounds, so that the session stays open while a person is being asked.
     lease: Option<Lease>,
+    /// The entry that the lease was asked for with, if it is filled in for each caller.
+    entry: Option<Arc<FilledEntry>>,
     /// The server as a reload has left it, if the request has waited out a pause.
     successor: Option<Arc<Server>>,
 }
@@ -49,6 +52,7 @@ impl<'a> Forwarder<'a> {
             deadline: Deadline::start(&outbound.server.config, outbound.idempotent_call),
             outbound,
             lease: None,
+            entry: None,
             successor: None,
         }
     }
@@ -147,12 +151,13 @@ impl<'a> Forwarder<'a> {
     async fn lease_session(&mut self) -> Result<Lease, Failure> {
         let caller = &self.request.caller;
         let server = self.successor.as_deref().unwrap_or(self.outbound.server);
-        let (upstream, key) = server.session_key(caller.as_requester())?;
-        let leasing =
-            self.request
-                .relay
-                .pool
-                .lease(upstream, &key, LeaseKind::Call(caller.id.owner()));
+        let pool = &self.request.relay.pool;
+        let leasing = async {
+            let (upstream, key) = server.session_key(caller.as_requester()).await?;
+            self.entry.clone_from(&key.entry);
+            pool.lease(upstream, &key, LeaseKind::Call(caller.id.owner()))
+                .await
+        };
         match self.deadline.limit_unsent(leasing).await {
             Ok(leased) => leased,
             Err(stop) => Err(self.stopped(stop, Outcome::NotSent)),
@@ -167,7 +172,9 @@ impl<'a> Forwarder<'a> {
             linger: self.deadline.remaining(),
             audience: self.audience(),
         };
+        let entry = self.entry.clone();
         let options = RequestOptions {
+            entry: entry.as_ref(),
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: self.outbound.headers,

@@ -1,7 +1,6 @@
 //! Tells a client that one of its lists has changed, but only when what it sees of the list has.
 
-use crate::catalog::DigestMemo;
-use crate::pool::SessionKey;
+use crate::catalog::{DigestMemo, PrivateChange, Server};
 use crate::relay::Relay;
 use crate::relay::client::{Caller, ListDigests};
 use crate::wire::{ListKind, Message, Method, Object};
@@ -53,7 +52,7 @@ impl<'a> ListWatcher<'a> {
     /// Calls `announce` with the notification for each change, until the proxy drains.
     pub async fn follow(mut self, announce: impl Fn(Method, ListDigests)) {
         let mut shared_changes = self.relay.catalog.changes();
-        let mut private_changes = self.relay.private_changes.subscribe();
+        let mut private_changes = self.relay.catalog.private_changes();
         shared_changes.mark_changed();
         loop {
             tokio::select! {
@@ -66,9 +65,7 @@ impl<'a> ListWatcher<'a> {
                     self.known = current;
                 }
                 change = private_changes.recv() => {
-                    if let Ok((session_key, kind)) = change
-                        && self.is_listed_from(&session_key, kind)
-                    {
+                    for kind in change.iter().flat_map(|change| self.lists_changed_by(change)) {
                         announce(kind.changed(), self.known);
                     }
                 }
@@ -76,15 +73,28 @@ impl<'a> ListWatcher<'a> {
         }
     }
 
-    /// Whether the caller's private list of this kind comes from that session.
-    fn is_listed_from(&self, key: &SessionKey, kind: ListKind) -> bool {
-        if !key.scope.includes(&self.caller.id.owner()) {
-            return false;
+    fn lists_changed_by(&self, change: &PrivateChange) -> Vec<ListKind> {
+        let owner = self.caller.id.owner();
+        let has_server = |is_affected: &dyn Fn(&Server) -> bool| {
+            let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
+            view.servers.iter().any(|server| is_affected(server))
+        };
+        match change {
+            PrivateChange::Session(key, kind)
+                if key.scope.includes(&owner)
+                    && has_server(&|server| {
+                        server.is_listed_from(key, self.caller.as_requester(), *kind)
+                    }) =>
+            {
+                vec![*kind]
+            }
+            PrivateChange::Credentials(user)
+                if *user == owner && has_server(&|server| server.is_per_caller) =>
+            {
+                vec![ListKind::Tools, ListKind::Prompts, ListKind::Resources]
+            }
+            _ => Vec::new(),
         }
-        let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
-        let requester = self.caller.as_requester();
-        let mut servers = view.servers.iter();
-        servers.any(|server| server.private_session_key(requester, kind).as_ref() == Some(key))
     }
 }
 

@@ -59,10 +59,11 @@ impl Subscriber {
 
     async fn subscribe(&self, server: &Server) -> Result<Subscription, WatchError> {
         let caller = &self.caller;
-        let (upstream, key) = server.session_key(caller.as_requester())?;
+        let (upstream, key) = server.session_key(caller.as_requester()).await?;
         let forwarded = server.forwarded_headers(&caller.headers);
         let options = RequestOptions {
             capabilities: Some(&caller.capabilities),
+            entry: key.entry.as_ref(),
             forwarded: &forwarded,
             ..RequestOptions::default()
         };

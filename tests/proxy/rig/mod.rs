@@ -254,6 +254,16 @@ impl Proxy {
         )
     }
 
+    /// `user` may end in a query, such as `?tenant=acme`.
+    pub async fn put_secret(&self, user: &str, name: &str, value: &str) {
+        let (user, query) = user.split_at(user.find('?').unwrap_or(user.len()));
+        let path = format!("/users/{user}/secrets/{name}{query}");
+        assert_eq!(
+            self.admin("PUT", &path, json!({"value": value})).await,
+            (204, Value::Null)
+        );
+    }
+
     pub async fn reload(&self) {
         assert_eq!(
             self.admin("POST", "/reload", Value::Null).await,

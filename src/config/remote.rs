@@ -1,0 +1,94 @@
+//! The keys of a remote server.
+
+use http::{HeaderMap, HeaderName};
+use serde::Serialize;
+use url::Url;
+
+use super::node::Node;
+use super::reader::{Context, Keys, Setting};
+use super::template::Template;
+use super::values::{Headers, parse_url, setting};
+use super::{ClientTls, OAuth};
+
+/// The keys that apply only to an entry with a `url`.
+pub(super) const REMOTE_KEYS: [&str; 3] = ["headers", "oauth", "tls"];
+
+/// A server that is reached over HTTP.
+#[derive(Clone, PartialEq)]
+pub struct Remote {
+    /// A caller's variables are in it as they are written. They are never in its origin.
+    pub url: Url,
+    /// Set if the URL has such variables.
+    pub url_template: Option<Template>,
+    /// The headers that are the same for every caller.
+    pub headers: HeaderMap,
+    pub header_templates: Vec<(HeaderName, Template)>,
+    /// `None` tries Streamable HTTP, then HTTP+SSE.
+    pub kind: Option<RemoteKind>,
+    pub oauth: Option<OAuth>,
+    pub tls: Option<ClientTls>,
+}
+
+/// The transport of a remote server: Streamable HTTP or HTTP+SSE.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum RemoteKind {
+    Http,
+    Sse,
+}
+
+/// The value of `url`.
+struct Address {
+    url: Url,
+    template: Option<Template>,
+}
+
+setting!(Address, {"type": "string"}, |node, context| {
+    let template = Template::read(node, context)?.without_workspace()?.trimmed();
+    let after_scheme = template.fixed_start().split_once("://").map(|(_, rest)| rest.trim_start_matches(['/', '\\']));
+    let has_fixed_host = after_scheme.is_some_and(|rest| rest.contains(['/', '?']));
+    if template.needs_caller() && !has_fixed_host {
+        return Err("a caller's variable may be only in the path or the query".into());
+    }
+    Ok(Address {
+        url: parse_url(&template.to_string(), context)?,
+        template: template.needs_caller().then_some(template),
+    })
+});
+
+impl Remote {
+    /// Returns `None` if the entry has no usable `url`.
+    pub(super) fn read(keys: &mut Keys, kind: Option<RemoteKind>) -> Option<Self> {
+        let address = keys.get::<Address>("url", "The address of a remote server.");
+        let headers: Headers = keys
+            .get("headers", "Headers sent with each request to it.")
+            .unwrap_or_default();
+        let oauth = keys
+            .get("oauth", "True, or how to get OAuth tokens for it.")
+            .flatten();
+        let tls = keys.get(
+            "tls",
+            "Its authority, and the certificate that the proxy shows it.",
+        );
+        let Address { url, template } = address?;
+        Some(Self {
+            url,
+            url_template: template,
+            headers: headers.fixed,
+            header_templates: headers.templates,
+            kind,
+            oauth,
+            tls,
+        })
+    }
+
+    pub(super) fn templates(&self) -> impl Iterator<Item = &Template> {
+        let headers = self.header_templates.iter().map(|(_, template)| template);
+        headers.chain(&self.url_template)
+    }
+
+    pub fn header_names(&self) -> impl Iterator<Item = &HeaderName> {
+        self.headers
+            .keys()
+            .chain(self.header_templates.iter().map(|(name, _)| name))
+    }
+}
