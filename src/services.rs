@@ -8,7 +8,8 @@ use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::auth::UserSecrets;
+use crate::auth::links::SignInLinks;
+use crate::auth::{UserSecrets, UserTokens};
 use crate::http::client::HttpClient;
 use crate::memory::Memory;
 use crate::platform::launcher::Launcher;
@@ -19,6 +20,8 @@ use crate::telemetry::metrics::Metrics;
 pub struct Services {
     pub store: Store,
     pub user_secrets: UserSecrets,
+    pub user_tokens: UserTokens,
+    pub sign_in_links: SignInLinks,
     pub http_client: Arc<HttpClient>,
     pub memory: Memory,
     pub metrics: Arc<Metrics>,
@@ -37,6 +40,8 @@ impl Services {
     pub fn new(store: Store, http_client: Arc<HttpClient>) -> Arc<Self> {
         Arc::new(Self {
             user_secrets: UserSecrets::new(store.secrets.clone()),
+            user_tokens: UserTokens::new(store.tokens.clone()),
+            sign_in_links: SignInLinks::default(),
             store,
             http_client,
             memory: Memory::new(),

@@ -100,6 +100,7 @@ impl Reloader {
             return;
         }
         self.proxy.services.user_secrets.forget_all_cached();
+        self.proxy.services.user_tokens.forget_all_cached();
         self.apply().await;
         for server in self.proxy.catalog.snapshot().servers.clone() {
             let Some(tokens) = tokens_of(&server).cloned() else {

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+/// What the id of a JWT's credential starts with.
+pub(super) const JWT_ID_PREFIX: &str = "jwt:";
+
 /// Who a client has proved to be, and which profiles the client may use.
 #[derive(Clone, Debug, Default)]
 pub struct Credential {

@@ -14,6 +14,7 @@ use tokio::task::JoinHandle;
 use tokio::time::Instant;
 use url::Url;
 
+use super::credential::JWT_ID_PREFIX;
 use super::{Credential, Unauthorized};
 use crate::caller::MAX_NAME_BYTES;
 use crate::config::Jwt;
@@ -268,7 +269,7 @@ fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, Unaut
         _ => Vec::new(),
     });
     Ok(Credential {
-        id: Some(format!("jwt:{user}").into()),
+        id: Some(format!("{JWT_ID_PREFIX}{user}").into()),
         tenant,
         user: Some(user.into()),
         profiles,

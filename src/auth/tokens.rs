@@ -1,67 +1,143 @@
-//! One server's OAuth tokens. They are kept in the store and renewed before they expire, by only
-//! one task of one process at a time.
+//! The OAuth tokens of one server and one holder. They are kept in the store and renewed before
+//! they expire, by only one task of one process at a time.
 
 use std::fmt::Display;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use http::HeaderValue;
-use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use super::challenge;
-use super::discovery::{DiscoveryError, Provider};
-use super::endpoint::{Endpoints, FETCH_LIMITS, TokenError};
-use super::record::{Access, Issuer, Record};
-use crate::config::{AuthMethod, Grant, OAuth, Redactor, Remote, Resource, Secret};
+use super::endpoint::{FETCH_LIMITS, TokenError};
+use super::oauth_client::OAuthClient;
+use super::record::{Access, Record};
+use crate::caller::Owner;
+use crate::config::{Grant, OAuth, Redactor, Remote, Secret};
 use crate::http::client::HttpClient;
-use crate::store::Store;
+use crate::store::{StoreError, Table};
 use crate::wire::{Failure, FailureCode};
 
 /// For this long after a renewal fails, callers share its error instead of each trying again.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
-/// Obtains, stores and renews the OAuth tokens for one server.
+/// The names of RFC 8693.
+const TOKEN_EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
+const ACCESS_TOKEN_TYPE: &str = "urn:ietf:params:oauth:token-type:access_token";
+
+/// Whose tokens they are.
+pub(super) enum Holder {
+    Everyone,
+    User(Owner),
+    /// Whoever has this JWT, for which the tokens are exchanged. They are never stored.
+    Bearer(Secret),
+}
+
+/// Obtains, stores and renews one holder's OAuth tokens for one server.
 pub struct Tokens {
-    pub(super) server: String,
-    pub(super) remote: Remote,
-    pub(super) oauth: OAuth,
-    pub(super) store: Store,
-    pub(super) endpoints: Endpoints,
+    pub(super) client: Arc<OAuthClient>,
+    pub(super) holder: Holder,
+    pub(super) table: Table,
     /// The in-memory copy of the record, so that a request with a fresh token needn't read the
     /// store.
     current: ArcSwapOption<Record>,
     /// The last failed renewal. The lock is held during a renewal, so only one runs at a time.
     last_failure: Mutex<Option<(Instant, Failure)>>,
+    was_refused: AtomicBool,
 }
 
 impl Tokens {
-    /// Returns `None` if the server has no `oauth` settings.
+    /// The tokens that all of a server's callers share. `None` if it has no `oauth` settings.
     pub fn new(
         server: &str,
         remote: &Remote,
-        store: Store,
+        table: Table,
         http_client: Arc<HttpClient>,
     ) -> Option<Arc<Self>> {
-        let oauth = remote.oauth.clone()?;
-        Some(Arc::new(Self {
-            server: server.into(),
-            remote: remote.clone(),
-            oauth,
-            store,
-            endpoints: Endpoints::new(&remote.url, http_client),
-            current: ArcSwapOption::empty(),
-            last_failure: Mutex::default(),
-        }))
+        let client = OAuthClient::new(server, remote, http_client)?;
+        Some(Self::of(Arc::new(client), Holder::Everyone, table))
     }
 
-    /// A digest of the server's URL and OAuth settings. Two config entries have equal digests
-    /// exactly when the tokens of one are valid for the other.
-    pub fn settings_digest(&self) -> String {
-        let settings = format!("{} {}", self.remote.url, self.oauth.fingerprint());
-        hex::encode(Sha256::digest(settings))
+    /// Another holder's tokens for the same server.
+    pub(super) fn for_holder(&self, holder: Holder) -> Arc<Self> {
+        let table = match &holder {
+            Holder::User(owner) => self.table.of(owner),
+            Holder::Everyone | Holder::Bearer(_) => self.table.clone(),
+        };
+        Self::of(self.client.clone(), holder, table)
+    }
+
+    fn of(client: Arc<OAuthClient>, holder: Holder, table: Table) -> Arc<Self> {
+        Arc::new(Self {
+            client,
+            holder,
+            table,
+            current: ArcSwapOption::empty(),
+            last_failure: Mutex::default(),
+            was_refused: AtomicBool::new(false),
+        })
+    }
+
+    pub fn settings(&self) -> &OAuth {
+        &self.client.oauth
+    }
+
+    /// Two config entries have equal digests exactly when the tokens of one are valid for the other.
+    pub fn settings_digest(&self) -> &str {
+        &self.client.settings_digest
+    }
+
+    /// The JWT that these tokens are exchanged for, if they are.
+    pub fn exchanged_jwt(&self) -> Option<&str> {
+        match &self.holder {
+            Holder::Bearer(jwt) => Some(jwt.expose()),
+            Holder::Everyone | Holder::User(_) => None,
+        }
+    }
+
+    /// Whether there is a token that is good, or that can be renewed.
+    pub(super) async fn is_signed_in(&self) -> Result<bool, StoreError> {
+        let is_usable = |record: &Record| {
+            self.can_renew(record)
+                || record
+                    .access
+                    .as_ref()
+                    .is_some_and(|access| !access.has_expired())
+        };
+        if let Some(record) = self.current.load().as_deref() {
+            return Ok(is_usable(record));
+        }
+        let _renewal_lock = self.last_failure.lock().await;
+        Ok(is_usable(&self.try_load().await?))
+    }
+
+    /// Whether the server has turned these tokens down, so that a new sign-in could help.
+    pub fn was_refused(&self) -> bool {
+        self.was_refused.load(Ordering::Relaxed)
+    }
+
+    /// Puts the tokens of a sign-in in place of any others.
+    pub async fn adopt(&self, mut record: Record) -> Result<(), StoreError> {
+        let mut last_failure = self.last_failure.lock().await;
+        let _cross_process_lock = self.table.lock(&self.client.server).await;
+        record.serial = self.load().await.serial + 1;
+        self.table.put(&self.client.server, &record).await?;
+        self.current.store(Some(Arc::new(record)));
+        self.was_refused.store(false, Ordering::Relaxed);
+        *last_failure = None;
+        Ok(())
+    }
+
+    /// Forgets the tokens, and returns whether any were stored.
+    pub async fn sign_out(&self) -> Result<bool, StoreError> {
+        // Without the locks, a renewal that is under way could put the tokens back.
+        let _renewal_lock = self.last_failure.lock().await;
+        let _cross_process_lock = self.table.lock(&self.client.server).await;
+        let was_stored = self.table.remove(&self.client.server).await?;
+        self.current.store(None);
+        Ok(was_stored)
     }
 
     /// The `Authorization` header to send, with a token that is renewed first if it is due. Before
@@ -108,11 +184,14 @@ impl Tokens {
         refused: Option<HeaderValue>,
     ) -> Result<Option<HeaderValue>, Failure> {
         let mut last_failure = self.last_failure.lock().await;
-        let _cross_process_lock = tokio::time::timeout(
+        let locking = tokio::time::timeout(
             FETCH_LIMITS.timeout * 2,
-            self.store.tokens.lock(&self.server),
-        )
-        .await;
+            self.table.lock(&self.client.server),
+        );
+        let _cross_process_lock = match self.is_stored() {
+            true => Some(locking.await),
+            false => None,
+        };
         let record = self.load().await;
 
         // Another task or process may have renewed the token while this task waited for the locks.
@@ -148,21 +227,22 @@ impl Tokens {
     }
 
     /// Returns the failure for a request whose credentials the server refused even after a renewal.
-    /// The server's `challenge` is stored for the next `login`.
+    /// The server's `challenge` is stored for the next sign-in.
     pub async fn record_refusal(&self, challenge: Option<String>) -> Failure {
-        if let Some(challenge) = challenge {
-            let settings_digest = self.settings_digest();
-            let set_challenge = move |record: Option<Record>| {
-                let record = record
-                    .filter(|record| record.settings_digest == settings_digest)
-                    .unwrap_or_default();
-                Ok::<_, ()>(Record {
-                    settings_digest: settings_digest.clone(),
+        if let Some(challenge) = challenge.filter(|_| self.is_stored()) {
+            let set_challenge = |record: Option<Record>| {
+                let record = match record.filter(|record| self.is_own(record)) {
+                    Some(record) => record,
+                    // A user who has been forgotten stays so.
+                    None if matches!(self.holder, Holder::User(_)) => return Err(()),
+                    None => self.blank_record(),
+                };
+                Ok(Record {
                     challenge: Some(challenge.clone()),
                     ..record
                 })
             };
-            let _ = self.store.tokens.update(&self.server, set_challenge).await;
+            let _ = self.table.update(&self.client.server, set_challenge).await;
         }
         self.sign_in_needed("the server wants a sign-in")
     }
@@ -171,13 +251,8 @@ impl Tokens {
     pub async fn reload_from_store(&self) -> bool {
         let _renewal_lock = self.last_failure.lock().await;
         let old_serial = self.current.load().as_ref().map(|record| record.serial);
-        let is_signed_out = self
-            .store
-            .tokens
-            .get::<Record>(&self.server)
-            .await
-            .is_ok_and(|record| record.is_none());
-        if is_signed_out {
+        let stored = self.table.get::<Record>(&self.client.server).await;
+        if stored.is_ok_and(|record| record.is_none()) {
             self.current.store(None);
         }
         let Some(old_serial) = old_serial else {
@@ -186,57 +261,80 @@ impl Tokens {
         self.load().await.serial != old_serial
     }
 
-    /// Whether a new token can be obtained without a person signing in.
-    fn can_renew(&self, record: &Record) -> bool {
-        self.oauth.grant != Grant::AuthorizationCode || record.refresh_token.is_some()
+    fn is_stored(&self) -> bool {
+        !matches!(self.holder, Holder::Bearer(_))
     }
 
-    /// Builds an `AuthRequired` failure that tells the operator what to do.
+    /// False for a record that was made under other settings.
+    fn is_own(&self, record: &Record) -> bool {
+        record.settings_digest == self.settings_digest()
+    }
+
+    pub(super) fn blank_record(&self) -> Record {
+        Record {
+            settings_digest: self.settings_digest().into(),
+            ..Record::default()
+        }
+    }
+
+    /// Whether a new token can be obtained without a person signing in.
+    fn can_renew(&self, record: &Record) -> bool {
+        self.settings().grant != Grant::AuthorizationCode || record.refresh_token.is_some()
+    }
+
+    /// Builds an `AuthRequired` failure that says who can mend it.
     fn sign_in_needed(&self, cause: &str) -> Failure {
-        let remedy = match self.oauth.grant {
-            Grant::AuthorizationCode => {
-                format!(
-                    "run `mcp-sidecar login {}` with the proxy's --config",
-                    shell_words::quote(&self.server)
-                )
+        let remedy = match (&self.holder, self.settings().grant) {
+            (Holder::User(_), _) => {
+                self.was_refused.store(true, Ordering::Relaxed);
+                return Failure::sign_in_wanted(cause);
             }
-            Grant::ClientCredentials | Grant::RefreshToken => "check its `oauth` settings".into(),
+            (Holder::Bearer(_), _) => "this caller's JWT gives no access to it".into(),
+            (Holder::Everyone, Grant::AuthorizationCode) => {
+                let server = shell_words::quote(&self.client.server);
+                format!("run `mcp-sidecar login {server}` with the proxy's --config")
+            }
+            (Holder::Everyone, _) => "check its `oauth` settings".into(),
         };
         Failure::not_sent(FailureCode::AuthRequired, format!("{cause}; {remedy}"))
     }
 
-    /// Returns and caches the newer of the stored record and the one in memory, which is ahead if
-    /// saving failed. A record that was stored under other settings is ignored.
+    /// Like `try_load`, but makes do with the record in memory if the store can't be read.
     pub(super) async fn load(&self) -> Record {
-        let settings_digest = self.settings_digest();
-        let stored = self
-            .store
-            .tokens
-            .get::<Record>(&self.server)
-            .await
-            .ok()
-            .flatten();
-        let stored = stored.filter(|record| record.settings_digest == settings_digest);
+        if self.is_stored()
+            && let Ok(record) = self.try_load().await
+        {
+            return record;
+        }
+        self.current
+            .load()
+            .as_deref()
+            .cloned()
+            .unwrap_or_else(|| self.blank_record())
+    }
+
+    /// Returns and caches the newer of the stored record and the one in memory, which is ahead if
+    /// saving failed.
+    async fn try_load(&self) -> Result<Record, StoreError> {
+        let stored = self.table.get::<Record>(&self.client.server).await?;
         let in_memory = self.current.load().as_deref().cloned();
-        let record = match (in_memory, stored) {
+        let record = match (in_memory, stored.filter(|record| self.is_own(record))) {
             (Some(in_memory), Some(stored)) if in_memory.serial > stored.serial => in_memory,
             (_, Some(stored)) => stored,
-            (Some(in_memory), None) => in_memory,
-            (None, None) => Record {
-                settings_digest,
-                ..Record::default()
-            },
+            // A user's sign-in is always stored, so without its record she has been signed out.
+            (Some(in_memory), None) if !matches!(self.holder, Holder::User(_)) => in_memory,
+            (_, None) => self.blank_record(),
         };
         self.current.store(Some(Arc::new(record.clone())));
-        record
+        Ok(record)
     }
 
     async fn save(&self, record: Record) {
-        if let Err(error) = self.store.tokens.put(&self.server, &record).await {
-            tracing::warn!(
-                server = self.server,
-                "its tokens are kept only in memory: {error}"
-            );
+        let server = &self.client.server;
+        if self.is_stored()
+            && let Err(error) = self.table.put(server, &record).await
+        {
+            tracing::warn!(server, "its tokens are kept only in memory: {error}");
         }
         self.current.store(Some(Arc::new(record)));
     }
@@ -249,14 +347,28 @@ impl Tokens {
         let (issuer, scope) = match record.issuer.clone() {
             Some(issuer) => (issuer, None),
             None => self
+                .client
                 .discover_issuer()
                 .await
                 .map_err(|error| unavailable(&error))?,
         };
 
-        let configured_refresh_token = self.oauth.refresh_token.as_ref().map(Secret::expose);
-        let mut grant = match record.refresh_token.as_deref().or(configured_refresh_token) {
-            Some(token) if self.oauth.grant != Grant::ClientCredentials => {
+        let oauth = self.settings();
+        let configured_refresh_token = oauth.refresh_token.as_ref().map(Secret::expose);
+        let refresh_token = record.refresh_token.as_deref().or(configured_refresh_token);
+        let mut grant = match (&self.holder, refresh_token) {
+            (Holder::Bearer(jwt), _) => vec![
+                ("grant_type", TOKEN_EXCHANGE),
+                ("subject_token", jwt.expose()),
+                (
+                    "subject_token_type",
+                    oauth
+                        .subject_token_type
+                        .as_deref()
+                        .unwrap_or(ACCESS_TOKEN_TYPE),
+                ),
+            ],
+            (_, Some(token)) if oauth.grant != Grant::ClientCredentials => {
                 vec![("grant_type", "refresh_token"), ("refresh_token", token)]
             }
             _ => vec![("grant_type", "client_credentials")],
@@ -264,8 +376,9 @@ impl Tokens {
         grant.extend(scope.as_deref().map(|scope| ("scope", scope)));
 
         let error = match self
+            .client
             .endpoints
-            .request_token(&self.oauth, &issuer, &grant)
+            .request_token(oauth, &issuer, &grant)
             .await
         {
             Ok(response) => {
@@ -289,53 +402,5 @@ impl Tokens {
             }
             _ => unavailable(&error),
         })
-    }
-
-    /// Finds the issuer and the scope for a grant that needs no sign-in. A configured `tokenUrl`
-    /// skips discovery.
-    async fn discover_issuer(&self) -> Result<(Issuer, Option<String>), DiscoveryError> {
-        let client_id = self.oauth.client_id.clone();
-        if self.oauth.token_url.is_some() {
-            let issuer = Issuer {
-                basic_auth: false,
-                ..self.issuer(&Provider::default(), client_id)
-            };
-            return Ok((issuer, self.oauth.scope.clone()));
-        }
-
-        let challenge = challenge::fetch(&self.endpoints, &self.remote).await;
-        let provider =
-            Provider::discover(&self.endpoints, &self.oauth, &challenge.unwrap_or_default())
-                .await?;
-
-        let needs_scope =
-            self.oauth.grant == Grant::ClientCredentials && !provider.scopes.is_empty();
-        let discovered_scope = needs_scope.then(|| provider.scopes.join(" "));
-        Ok((
-            self.issuer(&provider, client_id),
-            self.oauth.scope.clone().or(discovered_scope),
-        ))
-    }
-
-    /// How a client that was registered beforehand asks this provider for tokens.
-    pub(super) fn issuer(&self, provider: &Provider, client_id: Option<String>) -> Issuer {
-        let resource = match (&self.oauth.resource, &provider.resource) {
-            (Resource::Omitted, _) => "",
-            (Resource::Given(resource), _) | (Resource::Discovered, Some(resource)) => resource,
-            (Resource::Discovered, None) => self.endpoints.server_url.as_str(),
-        };
-        let method = provider
-            .choose_auth_method(&[AuthMethod::ClientSecretBasic, AuthMethod::ClientSecretPost]);
-        Issuer {
-            // A configured token URL may hold a secret, so it is not stored.
-            token_url: match self.oauth.token_url {
-                Some(_) => String::new(),
-                None => provider.metadata.token_endpoint.clone(),
-            },
-            resource: resource.into(),
-            client_id,
-            registered_secret: None,
-            basic_auth: method == AuthMethod::ClientSecretBasic,
-        }
     }
 }

@@ -175,6 +175,7 @@ fn connect_failure(connector: &Connector, options: &ConnectOptions, failure: Fai
     let cause = connector.mask_secrets(options.entry.as_deref(), &failure.cause);
     Failure {
         retry_after: failure.retry_after,
+        wants_sign_in: failure.wants_sign_in,
         ..Failure::not_sent(code, printable(&cause))
     }
 }

@@ -71,6 +71,7 @@ pub struct Connector {
     pub name: String,
     pub connection: ConnectionConfig,
     secrets: Redactor,
+    /// With `oauth.perUser`, these are never sent. Each user's are made from them.
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: StderrTail,
     pub known_protocol: Mutex<KnownProtocol>,
@@ -88,14 +89,14 @@ impl Connector {
         secrets: Redactor,
         services: Arc<Services>,
     ) -> Arc<Self> {
-        let store = services.store.clone();
+        let table = services.store.tokens.clone();
         let http_client = match connection.remote() {
             Some(remote) => services.http_client.for_server(remote),
             None => services.http_client.clone(),
         };
         let tokens = connection
             .remote()
-            .and_then(|remote| Tokens::new(name, remote, store, http_client.clone()));
+            .and_then(|remote| Tokens::new(name, remote, table, http_client.clone()));
         Arc::new(Self {
             name: name.into(),
             connection,
@@ -124,14 +125,35 @@ impl Connector {
         caller: &CallerId,
         headers: &HeaderMap,
     ) -> Result<Arc<FilledEntry>, Failure> {
-        FilledEntry::new(&self.connection, &self.services, caller, headers).await
+        let user_tokens = self
+            .tokens
+            .as_deref()
+            .filter(|tokens| tokens.settings().per_user);
+        FilledEntry::new(
+            &self.connection,
+            user_tokens,
+            &self.services,
+            caller,
+            headers,
+        )
+        .await
+    }
+
+    /// The OAuth tokens to send for a caller with this entry.
+    pub(super) fn tokens_for<'a>(
+        &'a self,
+        entry: Option<&'a FilledEntry>,
+    ) -> Option<&'a Arc<Tokens>> {
+        entry
+            .and_then(|entry| entry.tokens.as_ref())
+            .or(self.tokens.as_ref())
     }
 
     /// Masks the secrets of the entry and of its caller, and the OAuth token that is in use.
     pub(super) fn mask_secrets(&self, entry: Option<&FilledEntry>, text: &str) -> String {
         let mut secrets = self.secrets.clone();
         secrets.extend(entry.map(|entry| entry.secrets.clone()));
-        secrets.extend(self.tokens.as_ref().map(|tokens| tokens.redactor()));
+        secrets.extend(self.tokens_for(entry).map(|tokens| tokens.redactor()));
         secrets.redact(text)
     }
 }

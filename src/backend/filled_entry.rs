@@ -6,6 +6,7 @@ use std::sync::Arc;
 use http::{HeaderMap, HeaderName};
 use sha2::{Digest, Sha256};
 
+use crate::auth::Tokens;
 use crate::caller::CallerId;
 use crate::config::{
     self, CallerValues, CallerVariable, ConnectionConfig, FilledEndpoint, Redactor, Secret,
@@ -21,6 +22,8 @@ pub struct FilledEntry {
     pub list_digest: ValuesDigest,
     /// Callers share a session only if this is equal.
     pub session_digest: ValuesDigest,
+    /// Set if each user has OAuth tokens of her own.
+    pub tokens: Option<Arc<Tokens>>,
     pub(super) secrets: Redactor,
 }
 
@@ -29,6 +32,7 @@ impl FilledEntry {
     /// caller's request.
     pub(super) async fn new(
         connection: &ConnectionConfig,
+        per_user_oauth: Option<&Tokens>,
         services: &Services,
         caller: &CallerId,
         headers: &HeaderMap,
@@ -52,8 +56,18 @@ impl FilledEntry {
             );
         }
         let endpoint = values.fill_endpoint(&connection.endpoint).map_err(denied)?;
+        let tokens = match per_user_oauth {
+            Some(shared) => Some(
+                services
+                    .user_tokens
+                    .for_caller(shared, caller, headers)
+                    .await?,
+            ),
+            None => None,
+        };
 
-        let list_digest = digest(values.iter());
+        let exchanged_jwt = tokens.as_ref().and_then(|tokens| tokens.exchanged_jwt());
+        let list_digest = digest(values.iter().chain(exchanged_jwt));
         // Headers go with each request, so a user's session can outlast her token. Callers with no
         // name have only their values to tell them apart.
         let outlasts_headers =
@@ -67,6 +81,7 @@ impl FilledEntry {
             endpoint,
             list_digest,
             session_digest,
+            tokens,
             secrets: values.redactor(),
         }))
     }

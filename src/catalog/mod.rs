@@ -19,6 +19,7 @@ mod reconcile;
 mod saved;
 mod search;
 mod server;
+mod sign_in;
 mod snapshot;
 mod view;
 
@@ -32,7 +33,7 @@ use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 
 pub use self::approval::Change;
-pub use self::names::could_own;
+pub use self::names::{could_own, sign_in_tool};
 #[cfg(test)]
 pub use self::offer::Item;
 pub use self::offer::{LeftOut, Mended};
@@ -41,6 +42,7 @@ use self::private_cache::PrivateCache;
 pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
 pub use self::server::{Requester, Server, ServerState};
+pub use self::sign_in::{Account, AccountError};
 pub use self::snapshot::Snapshot;
 pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View, alias};
 use crate::config::{ServerConfig, Settings};

@@ -6,6 +6,7 @@ use crate::config::ServerConfig;
 
 const SEPARATOR: &str = "__";
 const HASH_LENGTH: usize = 8;
+pub const SIGN_IN: &str = "sign_in";
 
 fn is_safe(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || matches!(letter, '_' | '-')
@@ -28,6 +29,15 @@ pub fn prefix(config: &ServerConfig) -> String {
         .as_deref()
         .map(|prefix| safe(prefix) + SEPARATOR)
         .unwrap_or_default()
+}
+
+/// The listed name of the tool with which a user signs in to this server.
+pub fn sign_in_tool(config: &ServerConfig, max_length: usize) -> String {
+    let name = prefix(config) + SIGN_IN;
+    if name.len() <= max_length {
+        return name;
+    }
+    hashed(&name, &config.name, SIGN_IN, max_length)
 }
 
 /// Shortens `name` to fit `max_length` and appends a hash. The hash depends only on the server and

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use serde::Serialize;
+use serde_json::json;
 
 use super::definition::{self, Checked};
 use super::listing::Listing;
@@ -21,7 +22,7 @@ const MAX_REPORTED_NAME_CHARS: usize = 200;
 const MAX_REPORTED_REMOVALS: usize = 20;
 
 /// One server's items as clients see them, before a profile merges them with other servers' items.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Offer {
     pub tools: Vec<Arc<Item>>,
     pub prompts: Vec<Arc<Item>>,
@@ -45,6 +46,8 @@ pub struct Item {
     /// The parameters that the schema marks with `x-mcp-header`.
     pub header_params: Arc<[ParamHeader]>,
     pub counters: OnceLock<Arc<ToolCounters>>,
+    /// Whether this is the proxy's own tool for signing in to the server.
+    pub is_sign_in: bool,
 }
 
 /// An item that a server lists but that clients aren't served.
@@ -149,6 +152,35 @@ impl Offer {
         }
     }
 
+    /// The offer with one more tool, with which a user signs in to the server.
+    pub fn with_sign_in(mut self, config: &ServerConfig, max_name_length: usize) -> Self {
+        let name = names::sign_in_tool(config, max_name_length);
+        let server = &config.display_name;
+        let definition = json!({
+            "name": name,
+            "title": format!("Sign in to {server}"),
+            "description": format!(
+                "Signs the user in to {server}, after which its tools are listed. Call it with no arguments to get a \
+                 link for the user. When the user has opened the link and tells you the code that it showed, call it \
+                 with that code."
+            ),
+            "inputSchema": {"type": "object", "properties": {
+                "code": {"type": "string", "description": "The code that the user was shown after signing in."},
+            }},
+            "annotations": {"destructiveHint": false},
+        });
+        self.tools.push(Arc::new(Item {
+            uncut_name: name.clone(),
+            name,
+            own_name: names::SIGN_IN.into(),
+            definition: Json::of(&definition),
+            header_params: Arc::default(),
+            counters: OnceLock::new(),
+            is_sign_in: true,
+        }));
+        self
+    }
+
     /// Returns the items of one list that are served, and notes those that are mended or left out.
     fn admit_items(
         &mut self,
@@ -229,6 +261,7 @@ fn admit_item(
         definition,
         header_params: header_params.into(),
         counters: OnceLock::new(),
+        is_sign_in: false,
     };
     Ok((item, removed))
 }

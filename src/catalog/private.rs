@@ -45,7 +45,7 @@ impl Catalog {
             let listed = tokio::time::timeout(wait, self.own_lists(server, requester, kind)).await;
             let listed =
                 listed.unwrap_or_else(|_| Err(Failure::unavailable("it did not list in time")));
-            let own = listed.unwrap_or_else(|failure| server.unlisted_copy(failure));
+            let own = listed.unwrap_or_else(|failure| self.unlisted_copy(server, failure));
             (!Arc::ptr_eq(&own, server)).then(|| Substitute {
                 shared: server.clone(),
                 own,
@@ -93,7 +93,7 @@ impl Catalog {
         let server = server.clone();
         tokio::spawn(async move {
             let own = catalog.list_privately(&owner, &server, &session_key).await;
-            let own = own.unwrap_or_else(|failure| server.unlisted_copy(failure));
+            let own = own.unwrap_or_else(|failure| catalog.unlisted_copy(&server, failure));
             let is_whole = own.is_listed() && !own.is_partial();
             *slot = Some(CachedList::new(
                 &server,
@@ -156,10 +156,31 @@ impl Catalog {
             }
         }
         let max_name_length = self.settings().max_tool_name_length;
-        Ok(self.private.server_with(owner, server, listing, |listing| {
-            let offer = Offer::new(&server.config, &listing, pins.as_deref(), max_name_length);
-            server.private_copy(Some(listing), None, offer)
-        }))
+        // A server may list its tools to a user, and yet want more scopes for one of them.
+        let tokens = session_key
+            .entry
+            .as_ref()
+            .and_then(|entry| entry.tokens.as_ref());
+        let offers_sign_in = tokens.is_some_and(|tokens| tokens.was_refused());
+        Ok(self
+            .private
+            .server_with(owner, server, listing, offers_sign_in, |listing| {
+                let mut offer =
+                    Offer::new(&server.config, &listing, pins.as_deref(), max_name_length);
+                if offers_sign_in {
+                    offer = offer.with_sign_in(&server.config, max_name_length);
+                }
+                server.private_copy(Some(listing), None, offer)
+            }))
+    }
+
+    /// The server as a caller sees it for whom it can't be listed.
+    fn unlisted_copy(&self, server: &Server, failure: Failure) -> Arc<Server> {
+        let mut offer = Offer::default();
+        if failure.wants_sign_in {
+            offer = offer.with_sign_in(&server.config, self.settings().max_tool_name_length);
+        }
+        server.private_copy(None, Some(failure), offer)
     }
 
     /// Drops the cached lists that a change has outdated, and tells the callers who listen.
@@ -229,11 +250,6 @@ impl Server {
         self.may_differ_by_caller(kind)
             && own_list.is_some()
             && own_list == self.list_key(session, kind)
-    }
-
-    /// The server as a caller sees it for whom it can't be listed.
-    fn unlisted_copy(&self, failure: Failure) -> Arc<Self> {
-        self.private_copy(None, Some(failure), Offer::default())
     }
 
     /// A copy of the server for one caller's private view.

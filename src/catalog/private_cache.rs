@@ -116,10 +116,11 @@ impl PrivateCache {
         owner: &Owner,
         shared: &Arc<Server>,
         listing: Arc<Listing>,
+        offers_sign_in: bool,
         build: impl FnOnce(Arc<Listing>) -> Arc<Server>,
     ) -> Arc<Server> {
         let has_listing = |server: &Arc<Server>| server.listing.as_ref() == Some(&listing);
-        if has_listing(shared) {
+        if has_listing(shared) && !offers_sign_in {
             return shared.clone();
         }
         let lists = ListKind::ALL.map(|kind| listing.of(kind));
@@ -128,6 +129,7 @@ impl PrivateCache {
             lists,
             &listing.instructions,
             listing.unread.len(),
+            offers_sign_in,
         ));
         if let Some(other) = self.lists.lock().get(&hash)
             && has_listing(&other.own)

@@ -13,7 +13,7 @@ use super::Exit;
 use super::terminal::{print_stderr, print_stdout, sanitize};
 use crate::app::Setup;
 use crate::auth::{SignIn, SignInError, Tokens, listen_for_redirect};
-use crate::config::OAuth;
+use crate::config::{Grant, OAuth};
 use crate::http::client::HttpClient;
 use crate::http::server::{self, Handler, Request, Response};
 use crate::platform::process;
@@ -30,14 +30,20 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
         .and_then(|connection| connection.remote());
     let tokens = remote.and_then(|remote| {
         let http_client = Arc::<HttpClient>::default().for_server(remote);
-        Tokens::new(&name, remote, setup.store.clone(), http_client)
+        Tokens::new(&name, remote, setup.store.tokens.clone(), http_client)
     });
     let tokens = tokens.ok_or_else(|| {
         Exit::Misuse(format!(
             "The server {name:?} needs a `url` and `oauth: true` for a sign-in."
         ))
     })?;
-    let signed_in = if let Some(oauth) = tokens.browser_settings() {
+    let oauth = tokens.settings();
+    if oauth.per_user {
+        return Err(Exit::Misuse(format!(
+            "Each user has tokens of their own for {name:?}, which they get through the running proxy."
+        )));
+    }
+    let signed_in = if oauth.grant == Grant::AuthorizationCode {
         sign_in_with_browser(tokens.clone(), oauth)
             .await
             .map_err(|error| error.to_string())
@@ -76,7 +82,7 @@ pub async fn sign_out(name: String, setup: Setup) -> Result<(), Exit> {
 /// Opens the sign-in page in a browser, and waits on a loopback port for the redirect back.
 async fn sign_in_with_browser(tokens: Arc<Tokens>, oauth: &OAuth) -> Result<(), SignInError> {
     let (listener, redirect_uri) = listen_for_redirect(oauth).await?;
-    let sign_in = SignIn::begin(tokens, redirect_uri).await?;
+    let sign_in = SignIn::begin(tokens.clone(), redirect_uri).await?;
     let url = sign_in.url()?;
     print_stderr(format!(
         "To sign in, open this address if no browser opens by itself:\n\n  {url}\n"
@@ -95,11 +101,11 @@ async fn sign_in_with_browser(tokens: Arc<Tokens>, oauth: &OAuth) -> Result<(), 
         return Err(SignInError::NoRedirect);
     };
     stop.cancel();
-    let (result, _) = tokio::join!(
-        sign_in.finish(&callback),
+    let (record, _) = tokio::join!(
+        sign_in.redeem(&callback),
         tokio::time::timeout(LISTENER_SHUTDOWN_TIMEOUT, listener_task)
     );
-    result
+    Ok(tokens.adopt(record?).await?)
 }
 
 /// Starts `$BROWSER`, in which `%s` stands for the URL, or else the platform's opener. The URL is

@@ -108,7 +108,11 @@ impl ConnectionConfig {
     /// Whether the entry has to be filled in for each caller. The proxy itself then has no way to
     /// reach the server, so there are no shared lists.
     pub fn is_per_caller(&self) -> bool {
-        !self.caller_variables.is_empty()
+        !self.caller_variables.is_empty() || self.oauth().is_some_and(|oauth| oauth.per_user)
+    }
+
+    pub fn oauth(&self) -> Option<&OAuth> {
+        self.remote()?.oauth.as_ref()
     }
 
     /// Whether no two users share a session.
@@ -269,7 +273,11 @@ impl ConnectionKeys {
             }
         };
         let caller_variables = endpoint.caller_variables();
-        let needed = caller_variables.iter().map(Isolation::needed_for);
+        let has_user_tokens = matches!(&endpoint, Endpoint::Remote(remote) if remote.oauth.as_ref().is_some_and(|oauth| oauth.per_user));
+        let needed = caller_variables
+            .iter()
+            .map(Isolation::needed_for)
+            .chain(has_user_tokens.then_some(Isolation::User));
         Ok(ConnectionConfig {
             isolation: needed.fold(self.isolation, Isolation::max),
             endpoint,

@@ -10,8 +10,8 @@ use super::server::{Draft, Prefix};
 use super::template::{CallerVariable, Template};
 use super::variables::Mode;
 use super::{
-    ConnectionConfig, Endpoint, EntryStatus, Isolation, Origin, Redactor, ServerConfig, Settings,
-    Summary,
+    ConnectionConfig, Endpoint, EntryStatus, Grant, Isolation, Origin, Redactor, Resource,
+    ServerConfig, Settings, Summary,
 };
 
 impl ServerConfig {
@@ -52,6 +52,7 @@ impl ServerConfig {
         if let Ok(connection) = &connection {
             check_warm(entry, &config, connection, context);
             check_caller_variables(entry, connection, settings, context);
+            check_oauth(entry, connection, settings, context);
         }
         let status = match (joined_errors(context), connection) {
             (Some(errors), _) => EntryStatus::Broken(errors),
@@ -142,6 +143,46 @@ fn check_caller_variables(
             .find(|variable| variable.is_secret())
     {
         context.warn(entry.at, format!("args: every process on the machine can read {secret} there, even from a sandbox; pass it in `env`"));
+    }
+}
+
+fn check_oauth(
+    entry: &Entry,
+    connection: &ConnectionConfig,
+    settings: &Settings,
+    context: &mut Context,
+) {
+    let Some((remote, oauth)) = connection.remote().zip(connection.oauth()) else {
+        return;
+    };
+    if oauth.has_user_sign_in() && settings.public_url.is_none() {
+        context.error(
+            entry.at,
+            "oauth.perUser: set `sidecar.publicUrl` to where users' browsers reach the proxy",
+        );
+    }
+    if oauth.grant == Grant::TokenExchange && settings.auth.jwt.is_none() {
+        context.error(
+            entry.at,
+            "oauth.grant: token_exchange exchanges a caller's JWT, so it needs `sidecar.auth.jwt`",
+        );
+    }
+    if oauth.per_user
+        && remote
+            .header_names()
+            .any(|name| name == http::header::AUTHORIZATION)
+    {
+        context.error(
+            entry.at,
+            "headers: Authorization would be sent in place of each user's own token; remove it",
+        );
+    }
+    let path_varies = remote
+        .url_template
+        .as_ref()
+        .is_some_and(|url| !url.fixed_start().contains('?'));
+    if path_varies && (oauth.token_url.is_none() || oauth.resource == Resource::Discovered) {
+        context.error(entry.at, "oauth: nothing can be discovered at a path with variables; give the provider's URLs and `resource`");
     }
 }
 

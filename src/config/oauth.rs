@@ -14,6 +14,8 @@ use super::values::{Pairs, keywords, setting};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct OAuth {
     pub grant: Grant,
+    /// Whether each user has tokens of her own, as she always has with `token_exchange`.
+    pub per_user: bool,
     pub client_id: Option<String>,
     pub client_secret: Option<Secret>,
     pub client_metadata_url: Option<Url>,
@@ -27,6 +29,7 @@ pub struct OAuth {
     pub scope: Option<String>,
     pub resource: Resource,
     pub audience: Option<String>,
+    pub subject_token_type: Option<String>,
     pub extra_token_params: Vec<(String, Secret)>,
 }
 
@@ -38,12 +41,14 @@ pub enum Grant {
     AuthorizationCode,
     ClientCredentials,
     RefreshToken,
+    TokenExchange,
 }
 
 keywords!(Grant {
     "authorization_code" => AuthorizationCode,
     "client_credentials" => ClientCredentials,
-    "refresh_token" => RefreshToken
+    "refresh_token" => RefreshToken,
+    "token_exchange" => TokenExchange
 });
 
 /// How the client proves itself to the token endpoint.
@@ -77,6 +82,11 @@ setting!(Resource, {"type": ["string", "boolean"]}, |node, context| match node.f
 });
 
 impl OAuth {
+    /// Whether each user signs in with a browser.
+    pub fn has_user_sign_in(&self) -> bool {
+        self.per_user && self.grant == Grant::AuthorizationCode
+    }
+
     /// A hash of the settings that decide whose tokens the proxy gets. It keeps tokens that were
     /// obtained under other settings from being used.
     pub fn fingerprint(&self) -> String {
@@ -90,9 +100,12 @@ impl OAuth {
             self.scope,
             self.audience
         ]);
-        // By default it adds nothing, so that sign-ins stored by any release stay valid.
+        // By default these add nothing, so that sign-ins stored by any release stay valid.
         if self.resource != Resource::Discovered {
             identity = json!([identity, self.resource]);
+        }
+        if self.per_user {
+            identity = json!([identity, "per user"]);
         }
         hex::encode(Sha256::digest(identity.to_string()))
     }
@@ -108,8 +121,13 @@ impl Section for OAuth {
             "extraTokenParams",
             "More form fields for the token endpoint.",
         );
+        let grant = keys
+            .get("grant", "How tokens are got. Default: authorization_code.")
+            .unwrap_or_default();
+        let per_user = keys.get("perUser", "Each user signs in for themselves.");
         let oauth = Self {
-            grant: keys.get("grant", "How tokens are got. Default: authorization_code.").unwrap_or_default(),
+            grant,
+            per_user: per_user.unwrap_or(false) || grant == Grant::TokenExchange,
             client_id: keys.get("clientId", "A client registered beforehand. Default: the proxy registers itself."),
             client_secret: keys.get("clientSecret", "That client's secret."),
             client_metadata_url: keys.get("clientMetadataUrl", "A client ID metadata document, used where supported."),
@@ -122,19 +140,31 @@ impl Section for OAuth {
             scope: keys.get("scope", "Scopes, separated by spaces. Default: those the server asks for."),
             resource: keys.get("resource", "What tokens are asked for, or false to send none. Default: discovered.").unwrap_or_default(),
             audience: keys.get("audience", "The `audience` that some providers need."),
+            subject_token_type: keys.get("subjectTokenType", "What a caller's JWT is called in a token exchange. Default: an access token."),
             extra_token_params: extra.map(|pairs| pairs.0).unwrap_or_default(),
         };
         if port.is_some() && oauth.redirect_port.is_none() {
             keys.error("redirectPort", "`redirectPort` is at most 65535");
         }
-        check_grant_keys(oauth.grant, keys);
+        check_grant_keys(&oauth, keys);
         oauth
     }
 }
 
-/// Reports an error if a key that the grant needs is missing.
-fn check_grant_keys(grant: Grant, keys: &mut Keys) {
-    match grant {
+/// Reports an error if a key that the grant needs is missing, or one is at odds with it.
+fn check_grant_keys(oauth: &OAuth, keys: &mut Keys) {
+    match oauth.grant {
+        Grant::ClientCredentials | Grant::RefreshToken if oauth.per_user => {
+            keys.error(
+                "perUser",
+                "with this grant, the tokens are the proxy's own; remove `perUser`",
+            );
+        }
+        Grant::AuthorizationCode
+            if oauth.per_user && (keys.has("redirectUri") || keys.has("redirectPort")) =>
+        {
+            keys.error("perUser", "users come back to <publicUrl>/oauth/callback; remove `redirectUri` and `redirectPort`");
+        }
         Grant::ClientCredentials if !keys.has("clientId") || !keys.has("clientSecret") => {
             keys.error(
                 "grant",

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use url::Url;
+
 use super::defaults::Defaults;
 use super::node::{Entry, Node};
 use super::reader::{Context, Keys, Section, Setting};
@@ -25,6 +27,8 @@ pub struct Settings {
     pub listen: SocketAddr,
     pub ops_listen: SocketAddr,
     pub tls: Option<ListenerTls>,
+    /// Its path ends in a slash.
+    pub public_url: Option<Url>,
     pub allowed_hosts: Option<Globs>,
     allowed_origins: Globs,
     pub(super) defaults: Vec<Entry>,
@@ -77,6 +81,12 @@ impl Section for Settings {
                 )
                 .unwrap_or(local(7301)),
             tls: keys.get("tls", "Has both listeners speak HTTPS.").flatten(),
+            public_url: keys
+                .get::<PublicUrl>(
+                    "publicUrl",
+                    "Where users' browsers reach the MCP listener, to sign in to servers.",
+                )
+                .map(|url| url.0),
             allowed_hosts: keys
                 .get::<Sites>(
                     "allowedHosts",
@@ -282,6 +292,18 @@ impl Settings {
      or `sidecar.auth.anonymous: true` to let anyone call its tools"
 )]
 pub struct ExposureError(SocketAddr);
+
+struct PublicUrl(Url);
+
+setting!(PublicUrl, {"type": "string", "examples": ["https://mcp.example.com"]}, |node, context| {
+    let mut url = Url::read(node, context)?;
+    if url.query().is_some() || url.fragment().is_some() || !url.username().is_empty() {
+        return Err("expected only a scheme, a host and perhaps a path".into());
+    }
+    let path = format!("{}/", url.path().trim_end_matches('/'));
+    url.set_path(&path);
+    Ok(PublicUrl(url))
+});
 
 /// Where the audit log goes: `stderr`, or an absolute path.
 struct AuditLog(PathBuf);

@@ -61,6 +61,14 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
         });
     }
 
+    /// The least recently used come first.
+    pub fn values_of(&self, owner: &Owner) -> impl DoubleEndedIterator<Item = &V> + use<'_, K, V> {
+        let holding = self.holdings.get(owner).into_iter();
+        holding
+            .flat_map(|holding| holding.entries.values())
+            .map(|(value, _)| value)
+    }
+
     pub fn contains(&self, owner: &Owner, key: &K) -> bool {
         self.holdings
             .get(owner)

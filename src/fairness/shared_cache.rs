@@ -26,6 +26,11 @@ impl<K: Hash + Eq + Clone, V> SharedCache<K, V> {
         self.entries.get(self.owners.get(key)?, key)
     }
 
+    /// The least recently used come first.
+    pub fn values_of(&self, owner: &Owner) -> impl DoubleEndedIterator<Item = &V> + use<'_, K, V> {
+        self.entries.values_of(owner)
+    }
+
     pub fn insert(&mut self, owner: &Owner, key: K, value: V, size: usize) {
         self.remove(&key);
         self.owners.insert(key.clone(), owner.clone());

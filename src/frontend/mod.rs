@@ -6,6 +6,7 @@ mod body;
 mod duplex;
 mod mirrored_headers;
 mod refusal;
+mod sign_in;
 mod sse;
 pub mod stdio;
 mod streamable;
@@ -204,12 +205,17 @@ impl Frontend {
         )
     }
 
-    /// Serves the resource metadata, or authenticates the request and passes it to its endpoint.
+    /// Serves what needs no credential, or authenticates the request and passes it to its endpoint.
     async fn route(self: &Arc<Self>, request: http::Request<Body>) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let path = head.uri.path().trim_end_matches('/');
         if let Some(resource) = path.strip_prefix(access::METADATA_PATH) {
             return Ok(self.resource_metadata(&head.headers, resource));
+        }
+        if path.contains("/oauth/")
+            && let Some(page) = Box::pin(self.sign_in_page(&head)).await
+        {
+            return Ok(page);
         }
         let mut parts = path.trim_start_matches('/').splitn(2, '/');
         let Some(endpoint @ ("mcp" | "sse" | "messages")) = parts.next() else {

@@ -24,6 +24,7 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
                 relay.clients.sweep();
                 relay.idempotency.sweep();
                 relay.services.memory.sweep();
+                relay.services.sign_in_links.sweep();
                 relay.catalog.sweep_private_views();
                 platform::release_free_memory();
             }

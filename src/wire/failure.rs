@@ -49,6 +49,9 @@ pub struct Failure {
     pub may_resend: bool,
     /// The status of a remote server's response that held no reply, if there was one.
     pub http_status: Option<StatusCode>,
+    /// Whether the caller can mend it by signing in to the server.
+    pub wants_sign_in: bool,
+    pub sign_in_url: Option<Box<str>>,
 }
 
 /// The machine-readable form of a failure, which is included in the reply.
@@ -63,6 +66,8 @@ struct Detail<'a> {
     tool: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     retry_after_ms: Option<u128>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    sign_in_url: Option<&'a str>,
 }
 
 const UNKNOWN_ADVICE: &str = "The remote outcome is unknown: side effects may already have happened, and remote \
@@ -78,11 +83,20 @@ impl Failure {
             retry_after: None,
             may_resend: false,
             http_status: None,
+            wants_sign_in: false,
+            sign_in_url: None,
         }
     }
 
     pub fn not_sent(code: FailureCode, cause: impl Into<String>) -> Self {
         Self::new(code, Outcome::NotSent, cause)
+    }
+
+    pub fn sign_in_wanted(cause: impl Into<String>) -> Self {
+        Self {
+            wants_sign_in: true,
+            ..Self::not_sent(FailureCode::AuthRequired, cause)
+        }
     }
 
     pub fn unavailable(cause: impl Into<String>) -> Self {
@@ -131,6 +145,7 @@ impl Failure {
             server,
             tool,
             retry_after_ms,
+            sign_in_url: self.sign_in_url.as_deref(),
         };
         let advice = match self.outcome {
             Outcome::NotSent => NOT_SENT_ADVICE,

@@ -27,6 +27,7 @@ mod resources;
 mod rig;
 mod sdk;
 mod secrets;
+mod sign_ins;
 mod templates;
 mod tenants;
 mod tls;

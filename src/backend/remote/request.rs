@@ -45,8 +45,7 @@ pub async fn send(
     };
     let mut tokens = channel
         .connector
-        .tokens
-        .as_ref()
+        .tokens_for(entry.as_deref())
         .filter(|_| !has_own_credential());
     let mut bearer = if let Some(tokens) = tokens {
         Box::pin(tokens.bearer()).await?

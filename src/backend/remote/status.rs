@@ -98,7 +98,8 @@ async fn sign_in_failure(
     status: StatusCode,
     challenge: Option<String>,
 ) -> Failure {
-    if let Some(tokens) = &channel.connector.tokens {
+    let entry = channel.entry.load_full();
+    if let Some(tokens) = channel.connector.tokens_for(entry.as_deref()) {
         return tokens.record_refusal(challenge).await;
     }
     let advice = if channel.connector.connection.is_per_caller() {

@@ -100,7 +100,8 @@ impl View {
 
     fn hides(&self, tool: &Route) -> bool {
         let allowed = self.profile.allow_tools.as_ref();
-        allowed.is_some_and(|globs| !tool.matches(globs)) || tool.matches(&self.profile.deny_tools)
+        allowed.is_some_and(|globs| !tool.is_allowed_by(globs))
+            || tool.matches(&self.profile.deny_tools)
     }
 
     /// If an item's name is taken, the item gets an alias or a hashed name. It is left out if that

@@ -35,6 +35,12 @@ impl Route {
         globs.matches(&self.item.name) || globs.matches(&self.item.uncut_name)
     }
 
+    /// Whether an allow-list lets the tool through. A sign-in always passes, since the tools that
+    /// the list names are out of reach without it.
+    pub fn is_allowed_by(&self, globs: &Globs) -> bool {
+        self.item.is_sign_in || self.matches(globs)
+    }
+
     /// The item's definition as a client of `era` is to get it.
     pub fn definition(&self, kind: ListKind, era: Era) -> Json {
         if kind == ListKind::Tools

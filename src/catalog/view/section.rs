@@ -104,7 +104,7 @@ impl Section {
 
     pub fn matching<'a>(&'a self, filter: Option<&'a Globs>) -> impl Iterator<Item = &'a Route> {
         let routes = self.routes.iter();
-        routes.filter(move |route| filter.is_none_or(|globs| route.matches(globs)))
+        routes.filter(move |route| filter.is_none_or(|globs| route.is_allowed_by(globs)))
     }
 
     /// A hash of the definitions, or `None` if there are none.

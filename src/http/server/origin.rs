@@ -2,6 +2,7 @@
 
 use http::HeaderMap;
 use http::header::{HOST, ORIGIN};
+use url::Url;
 
 use crate::config::Settings;
 use crate::telemetry::metrics::Rejection;
@@ -24,7 +25,11 @@ pub fn check_site(
         .get(HOST)
         .and_then(|value| value.to_str().ok())
         .unwrap_or_default();
+    let public_url = settings.public_url.as_ref();
     let is_host_known = is_loopback(host)
+        || public_url
+            .and_then(Url::host_str)
+            .is_some_and(|own| own.eq_ignore_ascii_case(without_port(host)))
         || match &settings.allowed_hosts {
             Some(allowed) => [host, without_port(host)]
                 .iter()
@@ -43,6 +48,7 @@ pub fn check_site(
             .map_or("", |(_, authority)| authority);
         is_loopback(authority)
             || (site.has_page && authority == host)
+            || public_url.is_some_and(|own| own.origin().ascii_serialization() == origin)
             || settings.allows_origin(origin)
     };
     if let Some(origin) = headers.get(ORIGIN)

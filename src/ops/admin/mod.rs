@@ -2,6 +2,7 @@
 
 mod servers;
 mod sessions;
+mod sign_ins;
 mod users;
 
 use std::fmt::Display;
@@ -15,6 +16,7 @@ use serde::Serialize;
 use serde_json::{Map, Value, json};
 
 use self::servers::read_entry;
+use self::sign_ins::SignInRequest;
 use super::Ops;
 use crate::auth::{bearer_token, is_same_secret};
 use crate::caller::{MAX_NAME_BYTES, Owner};
@@ -116,6 +118,18 @@ impl Ops {
             (Method::POST, ["servers", name, "approve"]) => self.approve(name).await,
             (Method::POST, ["servers", name, "pause"]) => self.pause(name).await,
             (Method::POST, ["servers", name, "resume"]) => self.resume(name),
+            (Method::POST, ["servers", name, action @ ..])
+                if matches!(action, ["login"] | ["login", "confirm"] | ["logout"]) =>
+            {
+                let [tenant] = read_query(uri.query(), ["tenant"])?;
+                let server = self.server(name)?;
+                let request = SignInRequest::parse(read_object(request).await?, tenant)?;
+                match action {
+                    ["login"] => self.login(&server, &request),
+                    ["logout"] => self.logout(&server, &request).await,
+                    _ => self.confirm_login(&server, &request).await,
+                }
+            }
             (Method::POST, ["test"]) => self.test(read_entry(request).await?).await,
             (Method::POST, ["reload"]) => self.reload().await,
             (Method::GET, ["tools"]) => self.list_tools(),
@@ -144,7 +158,12 @@ impl Ops {
                 | ["servers" | "sessions" | "users", _]
                 | ["users", _, "secrets"]
                 | ["users", _, "secrets", _]
-                | ["servers", _, "refresh" | "approve" | "pause" | "resume"],
+                | [
+                    "servers",
+                    _,
+                    "refresh" | "approve" | "pause" | "resume" | "login" | "logout",
+                ]
+                | ["servers", _, "login", "confirm"],
             ) => Err(Error(
                 StatusCode::METHOD_NOT_ALLOWED,
                 "this route does not take that method".into(),
@@ -169,13 +188,17 @@ impl Ops {
     }
 }
 
-/// Reads a request's body as a JSON object.
+/// Reads a request's body as a JSON object. No body counts as an empty object.
 async fn read_object(request: Request) -> Result<Map<String, Value>, Error> {
     let limited = Limited::new(request.into_body(), MAX_BODY_BYTES);
     let Ok(Ok(body)) = tokio::time::timeout(STALL_TIMEOUT, limited.collect()).await else {
         return Err(bad_request("the body broke off, or is larger than 256 KiB"));
     };
-    match serde_json::from_slice(&body.to_bytes()) {
+    let body = body.to_bytes();
+    if body.is_empty() {
+        return Ok(Map::new());
+    }
+    match serde_json::from_slice(&body) {
         Ok(Value::Object(object)) => Ok(object),
         Ok(_) => Err(bad_request("the body must be a JSON object")),
         Err(error) => Err(bad_request(format!("the body is not valid JSON: {error}"))),

@@ -68,6 +68,8 @@ impl Ops {
     /// Her workspaces stay, since the proxy never deletes one.
     pub(super) async fn forget_user(&self, owner: &Owner) -> ApiResult {
         self.services.user_secrets.remove_all(owner).await?;
+        self.services.sign_in_links.forget(owner);
+        self.services.user_tokens.remove_all(owner).await?;
         self.pool
             .evict(Eviction::Requested, |session| session.is_of(owner));
         self.catalog

@@ -1,4 +1,4 @@
-//! The third step of a call: the checks that may refuse it before anything is sent.
+//! The fourth step of a call: the checks that may refuse it before anything is sent.
 //!
 //! To add a check, write a function that fails with `Failure::not_sent`, and call it from
 //! [`authorize`]. A retry of an idempotent call doesn't come here.

@@ -1,4 +1,4 @@
-//! The fourth step of a call: send it to its server, and wait for the reply.
+//! The fifth step of a call: send it to its server, and wait for the reply.
 
 use super::authorize::AuthorizedCall;
 use crate::relay::context::RequestContext;

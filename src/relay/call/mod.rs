@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `resolve` | Finds the server that the tool's name leads to |
 //! | `deduplicate` | Gives a retry the result of the call that had its idempotency key |
+//! | `sign_in` | Has a user sign in to a server that needs her own tokens |
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
 //! | `transform` | Rewrites the paths and links in the result |
@@ -16,6 +17,7 @@ mod dispatch;
 mod record;
 mod resolve;
 mod search;
+mod sign_in;
 mod tool_call;
 mod transform;
 
@@ -24,7 +26,7 @@ use self::deduplicate::{Attempt, deduplicate};
 use self::dispatch::dispatch;
 
 use self::record::CallRecorder;
-use self::resolve::resolve;
+use self::resolve::{Resolution, resolve};
 use self::tool_call::{CallKind, ToolCall};
 pub use self::transform::transform;
 use super::context::RequestContext;
@@ -58,13 +60,25 @@ async fn run_pipeline(
     call: ToolCall,
     recorder: &mut CallRecorder<'_>,
 ) -> Result<Reply, CallError> {
-    let resolution = resolve(request, &call, recorder).await?;
+    let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
     let key = match deduplicate(request, &call, recorder)? {
         Attempt::First(key) => key,
         Attempt::Retry(earlier) => return Box::pin(deduplicate::join(request, earlier)).await,
     };
+
+    if let Some(server) = sign_in::server_to_sign_in_to(&resolution) {
+        let tool_call = matches!(resolution, Resolution::Found(_)).then_some(&call);
+        match Box::pin(sign_in::sign_in(request, server, tool_call)).await {
+            Ok(()) if tool_call.is_some() => return Ok(sign_in::success(server)),
+            Ok(()) => resolution = Box::pin(resolve(request, &call, recorder)).await?,
+            Err(failure) => {
+                recorder.set_unlisted_target(server, &call.name);
+                return Err(failure.into());
+            }
+        }
+    }
     let route = resolution.into_route(request, &call, recorder)?;
 
     let call = authorize(request, route, call.params).await?;

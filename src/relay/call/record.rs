@@ -61,9 +61,11 @@ impl<'a> CallRecorder<'a> {
     }
 
     pub fn set_unlisted_target(&mut self, server: &Server, name: &str) {
-        server.metrics.calls_in_flight.inc();
-        let tool = server.unprefixed(clipped(name));
-        self.target = Target::Unlisted(server.metrics.clone(), tool.into());
+        if let Target::Unknown = self.target {
+            server.metrics.calls_in_flight.inc();
+            let tool = server.unprefixed(clipped(name));
+            self.target = Target::Unlisted(server.metrics.clone(), tool.into());
+        }
     }
 
     /// Records how the call ended, and returns the reply for the client.

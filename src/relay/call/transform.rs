@@ -1,4 +1,4 @@
-//! The fifth step of a call: edit a tool's result before the client sees it.
+//! The sixth step of a call: edit a tool's result before the client sees it.
 //!
 //! The result of a task passes through here too, when the client fetches it.
 

@@ -50,7 +50,7 @@ impl Caller {
 
     pub fn may_see_tool(&self, route: &Route) -> bool {
         let filter = self.tool_filter.as_ref();
-        filter.is_none_or(|globs| route.matches(globs))
+        filter.is_none_or(|globs| route.is_allowed_by(globs))
     }
 
     /// Whether the caller wants this log message. A modern caller wants none unless it names a

@@ -10,8 +10,8 @@ use self::forwarder::Forwarder;
 pub use self::forwarder::Outbound;
 use super::context::RequestContext;
 use super::error::{CallError, RequestError};
-use crate::catalog::Server;
-use crate::wire::{Era, Object, Reply, era};
+use crate::catalog::{PrivateChange, Server, sign_in_tool};
+use crate::wire::{Era, Failure, Object, Reply, era};
 
 /// Sends a request to a server, and returns a reply that the client's era can take.
 pub async fn send(
@@ -25,7 +25,16 @@ pub async fn send(
         Some(pass) => pass,
         None => Box::pin(forwarder.wait_out_pause()).await?,
     };
-    match forwarder.send_once().await? {
+    let sent = forwarder.send_once().await.map_err(|error| match error {
+        CallError::Failed(failure) if failure.wants_sign_in => {
+            // The user's list must now offer her the tool for signing in.
+            let change = PrivateChange::Credentials(request.caller.id.owner());
+            request.relay.catalog.announce(change);
+            with_sign_in_link(request, forwarder.outbound.server, failure).into()
+        }
+        error => error,
+    });
+    match sent? {
         Reply::Result(result)
             if request.caller.era() == Era::Legacy && era::is_input_required(&result) =>
         {
@@ -52,4 +61,22 @@ pub async fn send_plain(
         CallError::Invalid(error) => error.into(),
         CallError::Failed(failure) => RequestError::failed(server, failure),
     })
+}
+
+/// Adds to a failure how its user can sign in to the server.
+pub fn with_sign_in_link(
+    request: &RequestContext,
+    server: &Server,
+    mut failure: Failure,
+) -> Failure {
+    let catalog = &request.relay.catalog;
+    let account = catalog.account(server, Some(request.caller.id.owner()));
+    if let Ok(link) = account.and_then(|account| account.link(None)) {
+        let tool = sign_in_tool(&server.config, catalog.settings().max_tool_name_length);
+        failure.cause += &format!(
+            ". Ask the user to open {link} and sign in. Then call {tool} with the code that they are shown"
+        );
+        failure.sign_in_url = Some(link.as_str().into());
+    }
+    failure
 }

@@ -37,6 +37,7 @@ fn claim(table: &IdempotencyTable, key: &IdempotencyKey) -> Claim {
         uncut_name: "tool".into(),
         definition: Json::EMPTY_OBJECT,
         header_params: Arc::default(),
+        is_sign_in: false,
         counters: Default::default(),
     };
     let target = CallTarget {

@@ -66,6 +66,12 @@ impl Reply {
     }
 
     /// The code and outcome of the proxy's own failure, as in `MCP_DENIED not_sent`. Empty if there was none.
+    pub fn sign_in_url(&self) -> &str {
+        self.result()["_meta"]["mcp-sidecar/error"]["signInUrl"]
+            .as_str()
+            .expect(&self.raw)
+    }
+
     pub fn failure(&self) -> String {
         let detail = &self.result()["_meta"]["mcp-sidecar/error"];
         ["code", "outcome"]

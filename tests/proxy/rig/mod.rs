@@ -2,6 +2,7 @@
 
 mod client;
 mod odd;
+mod provider;
 mod puppet;
 mod service;
 
@@ -11,6 +12,7 @@ use std::time::{Duration, Instant};
 
 pub use client::{Client, ERAS, Era::*, Reply, web};
 pub use odd::{OddResponse, OddServer, OddTransport, Seen, event_stream, respond};
+pub use provider::{Browser, Provider};
 pub use puppet::{Puppet, example};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};

@@ -1,0 +1,108 @@
+//! The third step of a call: have its user sign in to a server with `oauth.perUser`.
+//!
+//! Until she has, the server's only tool is the proxy's own `sign_in`, and every call gives her a
+//! link. A client that can put a link and a form to its user does all of it within one call.
+
+use serde_json::json;
+
+use super::resolve::Resolution;
+use super::tool_call::ToolCall;
+use crate::auth::links::{ConfirmError, STAGE_TTL};
+use crate::catalog::{Account, Server};
+use crate::relay::context::RequestContext;
+use crate::relay::forward::with_sign_in_link;
+use crate::relay::route::RouteError;
+use crate::wire::{Failure, Json, Method, Object, Reply, era, meta};
+
+/// The server that a call is to sign in to, or can't reach without a sign-in.
+pub fn server_to_sign_in_to(resolution: &Resolution) -> Option<&Server> {
+    match resolution {
+        Resolution::Found(route) if route.item.is_sign_in => Some(&route.server),
+        Resolution::NotFound(RouteError::Unlisted(server, failure)) if failure.wants_sign_in => {
+            Some(server)
+        }
+        _ => None,
+    }
+}
+
+/// Returns once the user has signed in. The failure tells her how to. `tool_call` is set if the
+/// call is to `sign_in` itself.
+pub async fn sign_in(
+    request: &RequestContext,
+    server: &Server,
+    tool_call: Option<&ToolCall>,
+) -> Result<(), Failure> {
+    let not_signed_in =
+        |cause: &str| with_sign_in_link(request, server, Failure::sign_in_wanted(cause));
+    let account = request
+        .relay
+        .catalog
+        .account(server, Some(request.caller.id.owner()));
+    let account = account.map_err(|error| Failure::unavailable(error.to_string()))?;
+
+    let arguments = tool_call.and_then(|call| call.params.object("arguments"));
+    let given = arguments.and_then(|arguments| arguments.decode::<String>("code"));
+    let code = match given.filter(|code| !code.trim().is_empty()) {
+        Some(code) => Some(code),
+        None => tokio::time::timeout(STAGE_TTL, ask_user(request, server, &account))
+            .await
+            .ok()
+            .flatten(),
+    };
+    let code = code.ok_or_else(|| not_signed_in("this user has not signed in"))?;
+    account.confirm(&code).await.map_err(|error| match error {
+        ConfirmError::WrongCode => not_signed_in(&error.to_string()),
+        ConfirmError::Store(_) => {
+            Failure::unavailable("the sign-in can't be kept, as the state store is unavailable")
+        }
+    })
+}
+
+/// The result of `sign_in`.
+pub fn success(server: &Server) -> Reply {
+    let text = format!(
+        "The user is signed in to {}, and its tools can now be listed and called.",
+        server.config.display_name
+    );
+    let block = era::text_block(&text).to_json();
+    Reply::Result(Object::default().with("content", Json::array([&block])))
+}
+
+/// Has the client open the link, and then ask for the code. `None` if it can't or won't.
+async fn ask_user(
+    request: &RequestContext,
+    server: &Server,
+    account: &Account<'_>,
+) -> Option<String> {
+    let server = &server.config.display_name;
+    let link = json!({
+        "mode": "url",
+        "url": account.link(None).ok()?.as_str(),
+        "message": format!("Sign in to {server}. You will be shown a code to enter here."),
+    });
+    elicit(request, &link).await?;
+    let form = json!({
+        "message": format!("Enter the code that you were shown after signing in to {server}."),
+        "requestedSchema": {"type": "object", "required": ["code"], "properties": {
+            "code": {"type": "string", "title": "Code"},
+        }},
+    });
+    elicit(request, &form)
+        .await?
+        .object("content")?
+        .decode("code")
+}
+
+/// Returns the client's answer if its user has accepted.
+async fn elicit(request: &RequestContext, params: &serde_json::Value) -> Option<Object> {
+    let params = Object::of(params);
+    if !meta::can_answer(&request.caller.capabilities, &Method::Elicit, &params) {
+        return None;
+    }
+    let answer = request
+        .ask_client(Method::Elicit, params)
+        .await
+        .into_result()
+        .ok()?;
+    (answer.str("action")? == "accept").then_some(answer)
+}
