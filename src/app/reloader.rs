@@ -12,7 +12,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::auth::Tokens;
-use crate::catalog::{SavedLists, Server, Snapshot};
+use crate::catalog::{SavedLists, Server};
 use crate::config::{Config, Origin, ServerConfig};
 use crate::ops::ReconcileRequest;
 use crate::platform::signals::ReloadSignal;
@@ -39,11 +39,12 @@ impl Reloader {
             .catalog
             .reconcile(settings, &servers, SavedLists::Use)
             .await;
+        let has_profiles = proxy.catalog.load_profiles().await.is_ok();
         Self {
             setup,
             proxy,
             address,
-            store_revision,
+            store_revision: store_revision.filter(|_| has_profiles),
         }
     }
 
@@ -91,7 +92,7 @@ impl Reloader {
         }
     }
 
-    /// Notices that another process has added a server, approved its tools or signed in to it.
+    /// Notices that another process has changed a server, a profile, pins, secrets or a sign-in.
     async fn check_store(&mut self) {
         let Ok(revision) = self.setup.store.coordinator.revision().await else {
             return;
@@ -102,7 +103,10 @@ impl Reloader {
         self.proxy.services.user_secrets.forget_all_cached();
         self.proxy.services.user_tokens.forget_all_cached();
         self.apply().await;
-        for server in self.proxy.catalog.snapshot().servers.clone() {
+        if self.proxy.catalog.load_profiles().await.is_err() {
+            self.store_revision = None;
+        }
+        for server in self.proxy.catalog.running_servers() {
             let Some(tokens) = tokens_of(&server).cloned() else {
                 continue;
             };
@@ -199,26 +203,14 @@ impl Reloader {
         catalog
             .reconcile(settings, &servers, SavedLists::Ignore)
             .await;
-        self.forget_obsolete_state(&before, &catalog.snapshot())
-            .await;
-    }
-
-    /// Drops what is stored for removed servers, and the tokens of changed OAuth settings.
-    async fn forget_obsolete_state(&self, before: &Snapshot, after: &Snapshot) {
-        let store = &self.setup.store;
-        let oauth_settings = |server| tokens_of(server).map(|tokens| tokens.settings_digest());
-        for old in &before.servers {
-            let Some(new) = after.server(old.name()) else {
-                store.tokens.forget(old.name()).await;
-                store.listings.forget(old.name()).await;
-                continue;
-            };
-            // An entry that is disabled or broken for the moment keeps its sign-in.
-            let is_running = new.config.connection().is_some();
-            if is_running && tokens_of(old).is_some() && oauth_settings(old) != oauth_settings(new)
-            {
-                store.tokens.forget(old.name()).await;
-            }
+        let old_servers: Vec<_> = before
+            .servers
+            .iter()
+            .map(|server| server.config.clone())
+            .collect();
+        catalog.forget_obsolete_state(&old_servers, &servers).await;
+        if !Arc::ptr_eq(&before.settings, &self.setup.config.settings) {
+            catalog.reconfigure_profiles().await;
         }
     }
 }

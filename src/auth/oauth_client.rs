@@ -6,7 +6,6 @@ use std::time::Duration;
 
 use http::StatusCode;
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 use url::Url;
@@ -15,7 +14,7 @@ use super::challenge;
 use super::discovery::{DiscoveryError, Provider};
 use super::endpoint::{self, Endpoints};
 use super::record::Issuer;
-use crate::config::{AuthMethod, Grant, OAuth, Remote, Resource};
+use crate::config::{AuthMethod, Grant, OAuth, Remote, Resource, ServerConfig};
 use crate::http::client::{FetchError, HttpClient};
 use crate::wire::headers;
 
@@ -29,8 +28,9 @@ pub struct OAuthClient {
     pub(super) server: String,
     pub(super) oauth: OAuth,
     pub(super) endpoints: Endpoints,
-    /// A digest of the server's URL and OAuth settings. Two config entries have equal digests
-    /// exactly when the tokens of one are valid for the other.
+    /// Whether the server is one that the `login` command knows.
+    pub(super) has_login_command: bool,
+    /// See [`Remote::oauth_digest`].
     pub(super) settings_digest: String,
     remote: Remote,
     provider: Mutex<Option<(Instant, Arc<Provider>)>>,
@@ -55,14 +55,14 @@ pub enum RegistrationError {
 
 impl OAuthClient {
     /// Returns `None` if the server has no `oauth` settings.
-    pub(super) fn new(server: &str, remote: &Remote, http_client: Arc<HttpClient>) -> Option<Self> {
-        let oauth = remote.oauth.clone()?;
-        let settings = format!("{} {}", remote.url, oauth.fingerprint());
+    pub(super) fn new(config: &ServerConfig, http_client: Arc<HttpClient>) -> Option<Self> {
+        let remote = config.connection()?.remote()?;
         Some(Self {
-            server: server.into(),
-            oauth,
+            server: config.state_name(),
+            oauth: remote.oauth.clone()?,
+            has_login_command: config.profile.is_none(),
             endpoints: Endpoints::new(&remote.url, http_client),
-            settings_digest: hex::encode(Sha256::digest(settings)),
+            settings_digest: remote.oauth_digest()?,
             remote: remote.clone(),
             provider: Mutex::default(),
             registration: Mutex::default(),

@@ -15,7 +15,7 @@ use super::endpoint::{FETCH_LIMITS, TokenError};
 use super::oauth_client::OAuthClient;
 use super::record::{Access, Record};
 use crate::caller::Owner;
-use crate::config::{Grant, OAuth, Redactor, Remote, Secret};
+use crate::config::{Grant, OAuth, Redactor, Secret, ServerConfig};
 use crate::http::client::HttpClient;
 use crate::store::{StoreError, Table};
 use crate::wire::{Failure, FailureCode};
@@ -51,12 +51,11 @@ pub struct Tokens {
 impl Tokens {
     /// The tokens that all of a server's callers share. `None` if it has no `oauth` settings.
     pub fn new(
-        server: &str,
-        remote: &Remote,
+        config: &ServerConfig,
         table: Table,
         http_client: Arc<HttpClient>,
     ) -> Option<Arc<Self>> {
-        let client = OAuthClient::new(server, remote, http_client)?;
+        let client = OAuthClient::new(config, http_client)?;
         Some(Self::of(Arc::new(client), Holder::Everyone, table))
     }
 
@@ -84,8 +83,7 @@ impl Tokens {
         &self.client.oauth
     }
 
-    /// Two config entries have equal digests exactly when the tokens of one are valid for the other.
-    pub fn settings_digest(&self) -> &str {
+    pub(super) fn settings_digest(&self) -> &str {
         &self.client.settings_digest
     }
 
@@ -290,6 +288,9 @@ impl Tokens {
                 return Failure::sign_in_wanted(cause);
             }
             (Holder::Bearer(_), _) => "this caller's JWT gives no access to it".into(),
+            (Holder::Everyone, Grant::AuthorizationCode) if !self.client.has_login_command => {
+                "sign in through the admin API".into()
+            }
             (Holder::Everyone, Grant::AuthorizationCode) => {
                 let server = shell_words::quote(&self.client.server);
                 format!("run `mcp-sidecar login {server}` with the proxy's --config")

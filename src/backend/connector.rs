@@ -13,7 +13,7 @@ use super::router::UnsolicitedHandler;
 use super::{FilledEntry, ForwardedHeaders};
 use crate::auth::Tokens;
 use crate::caller::CallerId;
-use crate::config::{ConnectionConfig, Protocol, Redactor};
+use crate::config::{ConnectionConfig, Protocol, Redactor, ServerConfig};
 use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
 use crate::services::Services;
@@ -69,6 +69,7 @@ impl KnownProtocol {
 /// The state that all connections to one server share.
 pub struct Connector {
     pub name: String,
+    pub state_name: String,
     pub connection: ConnectionConfig,
     secrets: Redactor,
     /// With `oauth.perUser`, these are never sent. Each user's are made from them.
@@ -84,24 +85,20 @@ pub struct Connector {
 
 impl Connector {
     pub fn new(
-        name: &str,
+        config: &ServerConfig,
         connection: ConnectionConfig,
-        secrets: Redactor,
         services: Arc<Services>,
     ) -> Arc<Self> {
-        let table = services.store.tokens.clone();
         let http_client = match connection.remote() {
             Some(remote) => services.http_client.for_server(remote),
             None => services.http_client.clone(),
         };
-        let tokens = connection
-            .remote()
-            .and_then(|remote| Tokens::new(name, remote, table, http_client.clone()));
         Arc::new(Self {
-            name: name.into(),
+            name: config.name.clone(),
+            state_name: config.state_name(),
             connection,
-            secrets,
-            tokens,
+            secrets: config.secrets.clone(),
+            tokens: Tokens::new(config, services.store.tokens.clone(), http_client.clone()),
             stderr: StderrTail::default(),
             known_protocol: Mutex::default(),
             processes: ProcessLimit::unlimited(),

@@ -60,7 +60,11 @@ impl Catalog {
             _ => Pins::default(),
         };
         pins.0.extend(offered.0);
-        self.services.store.pins.put(server.name(), &pins).await?;
+        self.services
+            .store
+            .pins
+            .put(&server.config.state_name(), &pins)
+            .await?;
         self.replace_server(upstream, |server, max_name_length| {
             server.with_lists(
                 server.listing.clone(),

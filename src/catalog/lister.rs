@@ -62,7 +62,7 @@ impl Lister {
 
     pub async fn run(self) -> ListingEnd {
         let upstream = &self.upstream;
-        let Some(server) = self.catalog.published_server(upstream.name()) else {
+        let Some(server) = self.catalog.published_server(upstream) else {
             return ListingEnd::Skipped;
         };
         if server.config.is_per_caller() {

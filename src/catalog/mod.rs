@@ -3,6 +3,7 @@
 //! Each server's discovery task reads its `Listing`. The server's filters, renames and pins turn
 //! that into an `Offer`. A profile's [`View`] merges the offers of its servers.
 
+mod added_profiles;
 mod approval;
 mod definition;
 mod discovery;
@@ -15,6 +16,7 @@ mod offer;
 mod pins;
 mod private;
 mod private_cache;
+mod profile_slot;
 mod reconcile;
 mod saved;
 mod search;
@@ -32,6 +34,7 @@ use parking_lot::Mutex;
 use tokio::sync::{broadcast, mpsc, watch};
 use tokio::time::Instant;
 
+pub use self::added_profiles::{ProfileRefusal, StoredProfile};
 pub use self::approval::Change;
 pub use self::names::{could_own, sign_in_tool};
 #[cfg(test)]
@@ -39,13 +42,15 @@ pub use self::offer::Item;
 pub use self::offer::{LeftOut, Mended};
 pub use self::private::PrivateChange;
 use self::private_cache::PrivateCache;
+use self::profile_slot::ProfileSlots;
 pub use self::reconcile::SavedLists;
 pub use self::search::{CALL_TOOL, SEARCH_TOOL};
 pub use self::server::{Requester, Server, ServerState};
 pub use self::sign_in::{Account, AccountError};
 pub use self::snapshot::Snapshot;
 pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View, alias};
-use crate::config::{ServerConfig, Settings};
+use crate::caller::CallerId;
+use crate::config::{Profile, ServerConfig, Settings};
 use crate::pool::{LeaseKind, Pool, PoolLimits, Upstream, UpstreamInputs};
 use crate::services::Services;
 use crate::store::Store;
@@ -58,6 +63,7 @@ pub struct Catalog {
     /// Held while the next snapshot is made from the current one.
     writing: Mutex<()>,
     changed: watch::Sender<()>,
+    added_profiles: ProfileSlots,
     private: PrivateCache,
     private_changes: broadcast::Sender<PrivateChange>,
     services: Arc<Services>,
@@ -76,6 +82,7 @@ impl Catalog {
             current: ArcSwap::from_pointee(Snapshot::blank(settings)),
             writing: Mutex::default(),
             changed: watch::Sender::default(),
+            added_profiles: ProfileSlots::default(),
             private: PrivateCache::new(),
             private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
             services: upstream_inputs.services.clone(),
@@ -97,15 +104,46 @@ impl Catalog {
         self.changed.subscribe()
     }
 
-    /// Looks a server up, after any snapshot that is being made has been published. A discovery
-    /// task can start before the snapshot with its server is out.
-    fn published_server(&self, name: &str) -> Option<Arc<Server>> {
-        let _writing = self.writing.lock();
-        self.snapshot().server(name).cloned()
+    /// What a caller is served, without its private lists.
+    pub fn view(&self, caller: &CallerId) -> Arc<View> {
+        let snapshot = self.current.load();
+        let view = snapshot
+            .view(&caller.profile)
+            .or_else(|| self.added_profiles.view(caller, &snapshot));
+        // A profile that has just been removed is served nothing.
+        view.unwrap_or_else(|| {
+            View::new(
+                &[],
+                &Profile::default(),
+                snapshot.settings.max_tool_name_length,
+            )
+        })
     }
 
-    /// Publishes a snapshot in which `change` has replaced this upstream's server. It is given the
-    /// server and the longest name allowed. If a reload has retired the upstream, nothing happens.
+    /// The proxy's own servers, and those of the added profiles that are in use.
+    pub fn running_servers(&self) -> Vec<Arc<Server>> {
+        let mut servers = self.snapshot().servers.clone();
+        for slot in self.added_profiles.slots() {
+            servers.extend(slot.servers());
+        }
+        servers
+    }
+
+    /// Looks an upstream's server up, after any change that is being made has been published. A
+    /// discovery task can start before its server is out.
+    fn published_server(&self, upstream: &Arc<Upstream>) -> Option<Arc<Server>> {
+        let _writing = self.writing.lock();
+        let servers = match &upstream.config.load().profile {
+            Some(profile) => self.added_profiles.slot(&profile.name)?.servers(),
+            None => self.snapshot().servers.clone(),
+        };
+        servers
+            .into_iter()
+            .find(|server| server.has_upstream(upstream))
+    }
+
+    /// Publishes what `change` makes of this upstream's server. It is given the server and the
+    /// longest name allowed. If a reload has retired the upstream, nothing happens.
     fn replace_server(
         &self,
         upstream: &Arc<Upstream>,
@@ -113,17 +151,24 @@ impl Catalog {
     ) {
         let _writing = self.writing.lock();
         let old = self.snapshot();
-        let mut servers = old.servers.clone();
-        let Some(server) = servers
-            .iter_mut()
-            .find(|server| server.has_upstream(upstream))
-        else {
-            return;
+        let replace_among = |mut servers: Vec<Arc<Server>>| {
+            let server = servers
+                .iter_mut()
+                .find(|server| server.has_upstream(upstream))?;
+            let changed = change(server, old.settings.max_tool_name_length);
+            changed.report_left_out(Some(server));
+            *server = changed;
+            Some(servers)
         };
-        let changed = change(server, old.settings.max_tool_name_length);
-        changed.report_left_out(Some(server));
-        *server = changed;
-        self.publish(old.with_servers(servers));
+        if let Some(profile) = &upstream.config.load().profile {
+            if let Some(slot) = self.added_profiles.slot(&profile.name)
+                && let Some(servers) = replace_among(slot.servers())
+            {
+                slot.replace_servers(servers);
+            }
+        } else if let Some(servers) = replace_among(old.servers.clone()) {
+            self.publish(old.with_servers(servers));
+        }
     }
 
     fn publish(&self, snapshot: Arc<Snapshot>) {
@@ -196,8 +241,7 @@ impl Catalog {
     /// Ends discovery and every session, and waits until their processes are gone.
     pub async fn shut_down(&self) {
         for upstream in self
-            .snapshot()
-            .servers
+            .running_servers()
             .iter()
             .filter_map(|server| server.upstream())
         {

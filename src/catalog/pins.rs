@@ -56,11 +56,11 @@ pub(super) async fn load(
             let keep_existing =
                 |pins: Option<Pins>| Ok::<_, ()>(pins.unwrap_or_else(|| first.clone()));
             table
-                .update(&config.name, keep_existing)
+                .update(&config.state_name(), keep_existing)
                 .await
                 .map(Result::ok)
         }
-        None => table.get(&config.name).await,
+        None => table.get(&config.state_name()).await,
     };
     pins.ok()?.map(Arc::new)
 }

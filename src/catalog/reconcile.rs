@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::listing::Listing;
 use super::pins::{self, Pins};
 use super::saved::{self, SavedMetadata};
+use super::server::find;
 use super::{Catalog, Server, Snapshot, discovery_task};
 use crate::config::{ServerConfig, Settings};
 use crate::pool::{PoolLimits, Upstream};
@@ -21,7 +22,7 @@ pub enum SavedLists {
 }
 
 /// What the store has for one entry.
-struct Stored {
+pub(super) struct Stored {
     listing: Option<(Arc<Listing>, SavedMetadata)>,
     pins: Option<Arc<Pins>>,
 }
@@ -35,7 +36,9 @@ impl Catalog {
         configs: &[Arc<ServerConfig>],
         saved: SavedLists,
     ) {
-        let stored = self.load_stored(configs, saved).await;
+        let stored = self
+            .load_stored(&self.snapshot().servers, configs, saved)
+            .await;
 
         let _writing = self.writing.lock();
         let old = self.snapshot();
@@ -44,63 +47,92 @@ impl Catalog {
             settings.max_bytes_in_flight,
             settings.per_user.max_bytes_in_flight,
         );
-        let servers = configs
-            .iter()
-            .zip(stored)
-            .map(|(config, stored)| self.successor(&old, &settings, config, stored));
-        let new = Snapshot::new(settings.clone(), servers.collect());
-
+        let servers = self.successors(&old.servers, &old.settings, configs, &settings, stored);
+        let new = Snapshot::new(settings.clone(), servers);
         self.publish(new.clone());
 
-        for upstream in old.servers.iter().filter_map(|server| server.upstream()) {
-            let is_kept = new
-                .server(upstream.name())
-                .is_some_and(|server| server.has_upstream(upstream));
-            if !is_kept {
-                upstream.retired.cancel();
-                self.pool.evict(Eviction::Config, |session| {
-                    Arc::ptr_eq(&session.server, upstream)
-                });
-            }
-        }
-        for removed in old
-            .servers
-            .iter()
-            .filter(|server| new.server(server.name()).is_none())
-        {
-            removed.pause.resume();
-        }
-        let upstreams = new.servers.iter().filter_map(|server| server.upstream());
-        let upstreams: Vec<_> = upstreams.cloned().collect();
         self.services.processes.fit(Some(settings.max_sessions));
-        self.pool
-            .configure(PoolLimits::from(&*settings), &upstreams);
+        self.hand_over(&old.servers, &new.servers);
         self.services
             .metrics
             .retain_servers(|name| new.server(name).is_some());
     }
 
+    /// Ends what `old` servers have running that `new` ones don't carry on, and tells the pool.
+    pub(super) fn hand_over(&self, old: &[Arc<Server>], new: &[Arc<Server>]) {
+        for server in old {
+            let successor = find(new, server.name());
+            if let Some(upstream) = server.upstream()
+                && !successor.is_some_and(|successor| successor.has_upstream(upstream))
+            {
+                upstream.retired.cancel();
+                self.pool.evict(Eviction::Config, |session| {
+                    Arc::ptr_eq(&session.server, upstream)
+                });
+            }
+            if successor.is_none() {
+                server.pause.resume();
+            }
+        }
+        let upstreams: Vec<_> = new
+            .iter()
+            .filter_map(|server| server.upstream())
+            .cloned()
+            .collect();
+        self.pool
+            .configure(PoolLimits::from(&*self.settings()), &upstreams);
+    }
+
+    /// Drops what is stored for removed servers, and the tokens of changed OAuth settings.
+    pub async fn forget_obsolete_state(
+        &self,
+        before: &[Arc<ServerConfig>],
+        after: &[Arc<ServerConfig>],
+    ) {
+        let store = &self.services.store;
+        let oauth_digest = |config: &ServerConfig| config.connection()?.remote()?.oauth_digest();
+        for old in before {
+            let name = old.state_name();
+            let Some(new) = after.iter().find(|new| new.name == old.name) else {
+                store.tokens.forget(&name).await;
+                store.listings.forget(&name).await;
+                // A server of the file may be back in a moment, and must not be trusted anew then.
+                if old.profile.is_some() {
+                    store.pins.forget(&name).await;
+                }
+                continue;
+            };
+            // An entry that is disabled or broken for the moment keeps its sign-ins.
+            if new.connection().is_some()
+                && oauth_digest(old).is_some()
+                && oauth_digest(old) != oauth_digest(new)
+            {
+                store.tokens.forget(&name).await;
+            }
+        }
+    }
+
     /// Loads the saved listing and the pins of each entry, in the order of `configs`.
-    async fn load_stored(&self, configs: &[Arc<ServerConfig>], saved: SavedLists) -> Vec<Stored> {
-        let listings = if saved == SavedLists::Use {
-            saved::load_all(&self.services.store.listings).await
-        } else {
-            Default::default()
-        };
+    pub(super) async fn load_stored(
+        &self,
+        running: &[Arc<Server>],
+        configs: &[Arc<ServerConfig>],
+        saved: SavedLists,
+    ) -> Vec<Stored> {
+        let store = &self.services.store;
         let mut stored = Vec::new();
         for config in configs {
-            let listing = listings
-                .get(&config.name)
-                .and_then(|saved| saved.if_valid_for(config));
-            let current = self
-                .snapshot()
-                .server(&config.name)
-                .and_then(|server| server.reusable_listing(config));
+            let listing = match saved {
+                SavedLists::Use => saved::load(&store.listings, config).await,
+                SavedLists::Ignore => None,
+            };
+            let current =
+                find(running, &config.name).and_then(|server| server.reusable_listing(config));
             let known = current
                 .as_deref()
                 .or(listing.as_ref().map(|(listing, _)| &**listing));
             let pins = if config.pin {
-                pins::load(&self.services.store.pins, config, known).await
+                pins::load(&store.pins, config, known).await
             } else {
                 None
             };
@@ -109,16 +141,39 @@ impl Catalog {
         stored
     }
 
-    /// Builds the server for an entry, and reuses what it can from the previous snapshot.
+    /// Builds a server for each entry, and reuses what it can of the `old` ones.
+    pub(super) fn successors(
+        self: &Arc<Self>,
+        old: &[Arc<Server>],
+        old_settings: &Settings,
+        configs: &[Arc<ServerConfig>],
+        settings: &Settings,
+        stored: Vec<Stored>,
+    ) -> Vec<Arc<Server>> {
+        let successor = |(config, stored): (&Arc<ServerConfig>, _)| {
+            self.successor(
+                find(old, &config.name),
+                old_settings,
+                settings,
+                config,
+                stored,
+            )
+        };
+        configs.iter().zip(stored).map(successor).collect()
+    }
+
     fn successor(
         self: &Arc<Self>,
-        old: &Snapshot,
+        before: Option<&Arc<Server>>,
+        old_settings: &Settings,
         settings: &Settings,
         config: &Arc<ServerConfig>,
         stored: Stored,
     ) -> Arc<Server> {
-        let before = old.server(&config.name);
-        let metrics = self.services.metrics.server(&config.name);
+        let metrics = match config.profile {
+            Some(_) => self.services.metrics.server_of_profile(&config.name),
+            None => self.services.metrics.server(&config.name),
+        };
         let (saved, saved_metadata) = stored.listing.unzip();
         let listing = before
             .and_then(|before| before.reusable_listing(config))
@@ -132,8 +187,12 @@ impl Catalog {
                     discovery
                 }
                 _ => {
-                    let (upstream, events) =
-                        Upstream::new(config.clone(), connection, &self.upstream_inputs);
+                    let (upstream, events) = Upstream::new(
+                        config.clone(),
+                        connection,
+                        metrics.clone(),
+                        &self.upstream_inputs,
+                    );
                     let wait = match listing {
                         Some(_) => Duration::ZERO,
                         None => settings.discovery_wait,
@@ -147,7 +206,7 @@ impl Catalog {
         let max_name_length = settings.max_tool_name_length;
         if let Some(before) = before {
             let is_same = before.config.serves_same_lists(config)
-                && old.settings.max_tool_name_length == max_name_length;
+                && old_settings.max_tool_name_length == max_name_length;
             if is_same && before.pins == pins {
                 return before.with_config(config.clone());
             }

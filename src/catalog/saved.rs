@@ -1,7 +1,6 @@
 //! The lists that are kept in the store, so that a new process can serve them without starting
 //! any server.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -17,7 +16,7 @@ use crate::store::Table;
 /// This is the stored format.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct SavedListing {
+struct SavedListing {
     /// A fingerprint of how the server was reached. The lists are void if that has changed.
     connection: String,
     /// Seconds since the Unix epoch.
@@ -34,7 +33,7 @@ pub struct SavedMetadata {
 }
 
 impl SavedListing {
-    pub fn if_valid_for(&self, config: &ServerConfig) -> Option<(Arc<Listing>, SavedMetadata)> {
+    fn if_valid_for(&self, config: &ServerConfig) -> Option<(Arc<Listing>, SavedMetadata)> {
         if config.connection()?.fingerprint() != self.connection {
             return None;
         }
@@ -47,9 +46,13 @@ impl SavedListing {
     }
 }
 
-/// Returns the saved listings by server name. Without a store there are none.
-pub async fn load_all(listings: &Table) -> HashMap<String, SavedListing> {
-    listings.all().await.into_iter().flatten().collect()
+/// A server's saved lists, if it has any that are still valid.
+pub async fn load(
+    listings: &Table,
+    config: &ServerConfig,
+) -> Option<(Arc<Listing>, SavedMetadata)> {
+    let saved: SavedListing = listings.get(&config.state_name()).await.ok()??;
+    saved.if_valid_for(config)
 }
 
 /// Saves one server's lists. While the store is slow, only the newest lists wait for it.
@@ -82,7 +85,7 @@ impl Saver {
             let listings = services.store.listings.clone();
             services
                 .tasks
-                .spawn(self.clone().write(listings, connector.name.clone()));
+                .spawn(self.clone().write(listings, connector.state_name.clone()));
         }
     }
 

@@ -373,3 +373,7 @@ impl Server {
         }
     }
 }
+
+pub(super) fn find<'a>(servers: &'a [Arc<Server>], name: &str) -> Option<&'a Arc<Server>> {
+    servers.iter().find(|server| server.name() == name)
+}

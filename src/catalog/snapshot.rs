@@ -66,20 +66,17 @@ impl Snapshot {
         self.servers.iter().find(|server| server.name() == name)
     }
 
-    /// What a profile is served. A profile that has just been removed is served nothing.
-    pub fn view(&self, profile: &str) -> Arc<View> {
-        let max_name_length = self.settings.max_tool_name_length;
-        let Some(view) = self.views.get(profile) else {
-            return View::new(&[], &Profile::default(), max_name_length);
-        };
+    /// What one of the config's profiles is served. `None` if the config has no such profile.
+    pub fn view(&self, profile: &str) -> Option<Arc<View>> {
         let build = || {
+            let max_name_length = self.settings.max_tool_name_length;
             View::new(
                 &self.servers,
                 &self.settings.profiles[profile],
                 max_name_length,
             )
         };
-        view.get_or_init(build).clone()
+        Some(self.views.get(profile)?.get_or_init(build).clone())
     }
 
     /// A view of everything, whatever the profiles say.

@@ -88,7 +88,7 @@ fn read_arguments(given: Option<&str>) -> Result<Json, Exit> {
 
 /// The listed tool name that the user may have meant by `given`, unless `given` is itself listed.
 fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<String> {
-    let view = catalog.snapshot().view(profile);
+    let view = catalog.snapshot().view(profile)?;
     let names: Vec<&str> = view
         .routes(ListKind::Tools)
         .map(|route| route.item.name.as_str())

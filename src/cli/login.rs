@@ -30,7 +30,7 @@ pub async fn sign_in(name: String, setup: Setup) -> Result<(), Exit> {
         .and_then(|connection| connection.remote());
     let tokens = remote.and_then(|remote| {
         let http_client = Arc::<HttpClient>::default().for_server(remote);
-        Tokens::new(&name, remote, setup.store.tokens.clone(), http_client)
+        Tokens::new(&server, setup.store.tokens.clone(), http_client)
     });
     let tokens = tokens.ok_or_else(|| {
         Exit::Misuse(format!(

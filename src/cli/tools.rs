@@ -47,7 +47,11 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     servers.retain(|server| setup.config.settings.profiles[&profile].includes(&server.name));
     super::with_servers(&setup, &servers, None, async |proxy| {
         wait_for_lists(&proxy.catalog.snapshot()).await;
-        let view = proxy.catalog.snapshot().view(&profile);
+        let view = proxy
+            .catalog
+            .snapshot()
+            .view(&profile)
+            .expect("it is one of the config's profiles");
         let findings = Findings {
             servers: view
                 .servers

@@ -1,4 +1,4 @@
-//! Loads a whole config file, or a single entry from the admin API.
+//! Loads a whole config file.
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
@@ -30,15 +30,6 @@ pub struct Config {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct ConfigError(String);
-
-/// Why an entry from the admin API isn't accepted.
-#[derive(Debug, thiserror::Error)]
-pub enum ApiEntryError {
-    #[error("{0}")]
-    Invalid(String),
-    #[error("command: the admin API may start programs only with `sidecar.adminMayRunCommands`")]
-    Command,
-}
 
 impl Config {
     /// Reads and parses the file at `path`. `sources` is filled even on failure, so that a later
@@ -270,48 +261,6 @@ impl ServerConfig {
             Ok(ip) => ip == address.ip() || (ip.is_loopback() && address.ip().is_unspecified()),
             Err(_) => host == "localhost",
         }
-    }
-
-    /// Reads an entry that came through the admin API. An invalid entry gives a `Broken` server,
-    /// along with the reason.
-    pub fn from_api(
-        name: &str,
-        keys: &serde_json::Value,
-        settings: &Settings,
-    ) -> (Self, Option<ApiEntryError>) {
-        let entry = Entry {
-            key: name.into(),
-            at: 0,
-            node: keys.into(),
-        };
-        let mut context = Context::new(Variables {
-            mode: Mode::CallerOnly,
-            ..Variables::default()
-        });
-        context.strict = true;
-        let mut allowed = entry.clone();
-        if let Value::Table(entries) = &mut allowed.node.value {
-            let forbidden = entries.extract_if(.., |entry| {
-                (entry.is("envFile") || entry.is("inheritEnv")) && !entry.node.is_null()
-            });
-            for entry in forbidden {
-                context.error(0, format!("{}: not allowed in the admin API", entry.key));
-            }
-        }
-        let has_forbidden_command =
-            entry.node.get("command").is_some() && !settings.admin_may_run_commands;
-        if has_forbidden_command {
-            context.error(0, ApiEntryError::Command.to_string());
-        }
-        let server = Self::read(&allowed, Origin::Api, settings, &mut context);
-        let error = server.error().map(|reason| {
-            if has_forbidden_command {
-                ApiEntryError::Command
-            } else {
-                ApiEntryError::Invalid(reason.into())
-            }
-        });
-        (server, error)
     }
 }
 

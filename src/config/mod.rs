@@ -3,6 +3,7 @@
 //! `syntax` parses text into nodes that know their position in the file. `dialect` rewrites those
 //! nodes into the native shape. `reader` turns them into typed values, and gathers every problem.
 
+mod added;
 mod auth;
 mod connection;
 mod defaults;
@@ -34,12 +35,13 @@ mod values;
 mod variables;
 mod workspaces;
 
+pub use added::{AddedProfile, ApiEntryError};
 pub use auth::{Auth, Jwt};
 pub use connection::{ConnectionConfig, Endpoint, Isolation, Protocol};
 pub use fill::{CallerValues, FilledEndpoint};
 pub use hook::{Hook, OnError};
 pub use invalid::InvalidValue;
-pub use load::{ApiEntryError, Config, ConfigError, native_key, schema};
+pub use load::{Config, ConfigError, native_key, schema};
 pub use oauth::{AuthMethod, Grant, OAuth, Resource};
 pub use profile::{Profile, RateLimit};
 pub use program::Program;

@@ -1,11 +1,16 @@
 //! The entries of `sidecar.profiles`.
 
+use std::sync::Arc;
+
 use super::Globs;
+use super::auth::Tenant;
 use super::reader::{Keys, Section};
 
 /// A view for agents: which servers and tools they see, and how fast they may call.
 #[derive(Clone, Default)]
 pub struct Profile {
+    /// The only tenant that it opens to.
+    pub tenant: Option<Arc<str>>,
     pub servers: Option<Globs>,
     pub allow_tools: Option<Globs>,
     pub deny_tools: Globs,
@@ -14,6 +19,12 @@ pub struct Profile {
 }
 
 impl Profile {
+    /// A profile's name becomes a segment of a URL's path.
+    pub fn is_valid_name(name: &str) -> bool {
+        let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_-".contains(letter);
+        !name.is_empty() && name.chars().all(is_allowed)
+    }
+
     pub fn includes(&self, server: &str) -> bool {
         self.servers
             .as_ref()
@@ -24,6 +35,9 @@ impl Profile {
 impl Section for Profile {
     fn read(keys: &mut Keys) -> Self {
         Self {
+            tenant: keys
+                .get::<Tenant>("tenant", "The only tenant that it opens to.")
+                .map(|tenant| tenant.0),
             servers: keys.get("servers", "Globs over server names. Default: all."),
             allow_tools: keys.get(
                 "allowTools",
@@ -41,7 +55,8 @@ impl Section for Profile {
 }
 
 /// How many tool calls each user of a profile may make.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct RateLimit {
     pub per_second: f64,
     pub burst: usize,

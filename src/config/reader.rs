@@ -147,6 +147,11 @@ impl Keys<'_> {
         self.context.error(at, message);
     }
 
+    pub fn warn(&mut self, key: &str, message: impl Display) {
+        let at = self.node.get(key).unwrap_or(self.node).at;
+        self.context.warn(at, message);
+    }
+
     /// Reports each key that the section did not ask for.
     fn report_unknown(&mut self) {
         for entry in self.node.entries() {

@@ -2,6 +2,7 @@
 
 use http::{HeaderMap, HeaderName};
 use serde::Serialize;
+use sha2::{Digest, Sha256};
 use url::Url;
 
 use super::node::Node;
@@ -84,6 +85,12 @@ impl Remote {
     pub(super) fn templates(&self) -> impl Iterator<Item = &Template> {
         let headers = self.header_templates.iter().map(|(_, template)| template);
         headers.chain(&self.url_template)
+    }
+
+    /// Two entries have equal digests exactly when the OAuth tokens of one are valid for the other.
+    pub fn oauth_digest(&self) -> Option<String> {
+        let settings = format!("{} {}", self.url, self.oauth.as_ref()?.fingerprint());
+        Some(hex::encode(Sha256::digest(settings)))
     }
 
     pub fn header_names(&self) -> impl Iterator<Item = &HeaderName> {

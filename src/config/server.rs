@@ -1,6 +1,7 @@
 //! The keys of one server's entry.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -17,6 +18,8 @@ pub struct ServerConfig {
     pub name: String,
     pub display_name: String,
     pub origin: Origin,
+    /// Set for a server that exists only on one added profile.
+    pub profile: Option<OwningProfile>,
     pub status: EntryStatus,
     pub summary: Summary,
     pub secrets: Redactor,
@@ -41,6 +44,12 @@ pub struct ServerConfig {
     pub warm: usize,
     pub forward_headers: Vec<NamedHeader>,
     pub pin: bool,
+}
+
+#[derive(Clone)]
+pub struct OwningProfile {
+    pub name: Arc<str>,
+    pub tenant: Option<Arc<str>>,
 }
 
 /// Where an entry came from: the config file or the admin API.
@@ -193,6 +202,7 @@ impl Section for Draft {
             // `ServerConfig::read` fills in the remaining fields.
             name: String::new(),
             origin: Origin::File,
+            profile: None,
             status: EntryStatus::Disabled,
             summary: Summary::default(),
             secrets: Redactor::default(),
@@ -228,6 +238,15 @@ fn read_timeout(
 }
 
 impl ServerConfig {
+    /// The name under which its lists, pins and tokens are stored. No server's own name has a
+    /// control character, so that of a profile's server can't be mistaken for one.
+    pub fn state_name(&self) -> String {
+        match &self.profile {
+            Some(profile) => format!("{}\n{}", profile.name, self.name),
+            None => self.name.clone(),
+        }
+    }
+
     pub fn connection(&self) -> Option<&ConnectionConfig> {
         match &self.status {
             EntryStatus::Enabled(connection) => Some(connection),

@@ -253,10 +253,8 @@ impl Settings {
         if self.workers > MAX_WORKERS {
             keys.error("workers", "`workers` is at most 256");
         }
-        // A profile's name becomes a segment of a URL path.
-        let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "_-".contains(letter);
         for name in self.profiles.keys() {
-            if name.is_empty() || !name.chars().all(is_allowed) {
+            if !Profile::is_valid_name(name) {
                 keys.error(
                     "profiles",
                     format!("profiles: the name {name:?} may have only letters, digits, _ and -"),
@@ -266,9 +264,9 @@ impl Settings {
         for key in &self.auth.keys {
             for name in key.profiles.iter().flatten() {
                 if !self.profiles.contains_key(name.as_str()) {
-                    keys.error(
+                    keys.warn(
                         "auth",
-                        format!("auth.keys: there is no profile {name:?}; add it to `profiles`"),
+                        format!("auth.keys: there is no profile {name:?}; add it to `profiles`, or through the admin API"),
                     );
                 }
             }

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{Frontend, Refusal};
 use crate::auth::Unauthorized;
 use crate::caller::DEFAULT;
+use crate::catalog::ProfileRefusal;
 use crate::config::Settings;
 use crate::http::server::{self, Response, ResponseExt};
 use crate::relay::TransportInfo;
@@ -64,18 +65,25 @@ impl Frontend {
         let credential = credential.map_err(|why| self.challenge(&headers, path, &why))?;
         let refuse =
             |status, text| Box::new(self.refuse(Refusal::new(status, Rejection::Forbidden, text)));
-        if !credential.allows_profile(name) {
-            return Err(refuse(
+        let opened = match credential.allows_profile(name) {
+            true => {
+                self.relay
+                    .catalog
+                    .open_profile(name, credential.tenant.as_ref())
+                    .await
+            }
+            false => Err(ProfileRefusal::Forbidden),
+        };
+        let profile = opened.map_err(|refusal| match refusal {
+            ProfileRefusal::Unknown => refuse(StatusCode::NOT_FOUND, "There is no such profile."),
+            ProfileRefusal::Forbidden => refuse(
                 StatusCode::FORBIDDEN,
                 "The credential is not for this profile.",
-            ));
-        }
-        let Some((profile, _)) = settings.profiles.get_key_value(name) else {
-            return Err(refuse(StatusCode::NOT_FOUND, "There is no such profile."));
-        };
+            ),
+        })?;
         Ok(TransportInfo {
             credential,
-            profile: profile.clone(),
+            profile,
             headers,
             client: None,
         })

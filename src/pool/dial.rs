@@ -23,6 +23,11 @@ pub trait Dial: Send + Sync + 'static {
     /// Whether all users share one session.
     fn is_shared(&self) -> bool;
 
+    /// Whether the server has been replaced or removed.
+    fn is_retired(&self) -> bool {
+        false
+    }
+
     /// Fails if no session may be opened just now for this key, or without one as a warm session.
     fn check(&self, session_key: Option<&SessionKey>) -> Result<(), Failure>;
     /// Opens a connection for this key.

@@ -97,14 +97,14 @@ impl<D: Dial> Pool<D> {
         output
     }
 
-    /// Applies new limits, and has every session read its server's limits again. `servers` are all
-    /// the servers that run from now on.
+    /// Applies new limits, and has every session read its server's limits again. `servers` are
+    /// those that are new or may have changed.
     pub fn configure(&self, limits: PoolLimits, servers: &[Arc<D>]) {
         self.starts.resize(limits.max_starting);
         self.change(|table| {
             table.limits = limits;
             table.shrink_to_limits(servers);
-            table.warm.set_servers(servers);
+            table.warm.update_servers(servers);
             table.queues.recheck_all();
             for session in table.all_sessions() {
                 session.wake();

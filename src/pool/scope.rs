@@ -35,6 +35,22 @@ impl Scope {
         }
     }
 
+    pub fn of_profile(profile: &Arc<str>, tenant: Option<Arc<str>>) -> Self {
+        Self {
+            tenant,
+            profile: Some(profile.clone()),
+            ..Self::default()
+        }
+    }
+
+    /// This scope, in the profile of `outer` if that has one.
+    pub fn within(mut self, outer: &Self) -> Self {
+        if outer.profile.is_some() {
+            self.profile.clone_from(&outer.profile);
+        }
+        self
+    }
+
     /// The name `default`, without an allocation.
     pub fn default_name() -> Arc<str> {
         static NAME: LazyLock<Arc<str>> = LazyLock::new(|| DEFAULT.into());

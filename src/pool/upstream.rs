@@ -64,6 +64,8 @@ pub struct Upstream {
     /// Cancelled when a reload has replaced or removed the server.
     pub retired: CancellationToken,
     pub id: u64,
+    /// The scope of a caller who names nothing. For a profile's own server, it is in that profile.
+    default_scope: Scope,
     health: Mutex<Health>,
     /// The last scope in whose workspace the server has started.
     working_scope: Mutex<Option<SessionKey>>,
@@ -78,19 +80,20 @@ impl Upstream {
     pub fn new(
         config: Arc<ServerConfig>,
         connection: &ConnectionConfig,
+        metrics: Arc<ServerMetrics>,
         inputs: &UpstreamInputs,
     ) -> (Arc<Self>, mpsc::UnboundedReceiver<UpstreamEvent>) {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let services = &inputs.services;
         let (events, receiver) = mpsc::unbounded_channel();
         let upstream = Self {
-            connector: Connector::new(
-                &config.name,
-                connection.clone(),
-                config.secrets.clone(),
-                services.clone(),
-            ),
-            metrics: services.metrics.server(&config.name),
+            connector: Connector::new(&config, connection.clone(), services.clone()),
+            metrics,
+            default_scope: config
+                .profile
+                .as_ref()
+                .map(|profile| Scope::of_profile(&profile.name, profile.tenant.clone()))
+                .unwrap_or_default(),
             config: ArcSwap::new(config),
             retired: CancellationToken::new(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
@@ -150,6 +153,7 @@ impl Upstream {
     pub fn listing_session_key(&self) -> SessionKey {
         let default = SessionKey {
             upstream: self.id,
+            scope: self.default_scope.clone(),
             is_public: true,
             ..SessionKey::default()
         };
@@ -171,7 +175,7 @@ impl Upstream {
         let scope = self.scope_of(caller);
         SessionKey {
             upstream: self.id,
-            is_public: scope == Scope::default() && credentials.is_empty() && entry.is_none(),
+            is_public: scope == self.default_scope && credentials.is_empty() && entry.is_none(),
             capabilities: scope.client.map(|_| capabilities.clone()),
             scope,
             is_for_legacy: era == Era::Legacy && self.connector.may_speak_both(),
@@ -181,7 +185,7 @@ impl Upstream {
     }
 
     pub fn scope_of(&self, caller: &CallerId) -> Scope {
-        Scope::of(caller, self.connector.connection.isolation)
+        Scope::of(caller, self.connector.connection.isolation).within(&self.default_scope)
     }
 
     fn workspace(&self, scope: &Scope) -> Option<Workspace> {
@@ -359,8 +363,12 @@ impl Dial for Upstream {
         self.connector.connection.isolation == Isolation::Shared
     }
 
+    fn is_retired(&self) -> bool {
+        self.retired.is_cancelled()
+    }
+
     fn check(&self, session_key: Option<&SessionKey>) -> Result<(), Failure> {
-        if self.retired.is_cancelled() {
+        if self.is_retired() {
             return Err(Failure::unavailable("its entry has just been changed"));
         }
         let health = self.health.lock();

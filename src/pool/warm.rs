@@ -29,9 +29,13 @@ impl<D: Dial> Default for WarmSessions<D> {
 }
 
 impl<D: Dial> WarmSessions<D> {
-    pub fn set_servers(&mut self, servers: &[Arc<D>]) {
+    /// Takes note of servers that are new or have changed, and forgets those that are gone.
+    pub fn update_servers(&mut self, servers: &[Arc<D>]) {
+        self.servers.retain(|known| {
+            !known.is_retired() && servers.iter().all(|server| server.id() != known.id())
+        });
         let warm = servers.iter().filter(|server| server.limits().warm > 0);
-        self.servers = warm.cloned().collect();
+        self.servers.extend(warm.cloned());
         self.replenish.notify_one();
     }
 

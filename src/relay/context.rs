@@ -26,7 +26,7 @@ pub struct RequestContext {
 impl RequestContext {
     /// What the caller's profile is served just now, without the caller's private lists.
     pub fn shared_view(&self) -> Arc<View> {
-        self.relay.catalog.snapshot().view(&self.caller.id.profile)
+        self.relay.catalog.view(&self.caller.id)
     }
 
     /// The shared view, after waiting up to `limit` for servers that have only just been started.

@@ -26,6 +26,7 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
                 relay.services.memory.sweep();
                 relay.services.sign_in_links.sweep();
                 relay.catalog.sweep_private_views();
+                relay.catalog.stop_idle_profiles();
                 platform::release_free_memory();
             }
         }

@@ -68,7 +68,7 @@ pub struct Relay {
     /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
     services: Arc<Services>,
-    catalog: Arc<Catalog>,
+    pub catalog: Arc<Catalog>,
     pool: Arc<Pool>,
     tracer: Option<Arc<Tracer>>,
     rates: RateLimiter,

@@ -62,6 +62,9 @@ pub enum Rejection {
     Overloaded,
 }
 
+/// The `server` label of all the servers of added profiles.
+const PROFILES_LABEL: &str = "(profiles)";
+
 /// The registry of all metrics, and the handles of those that are not about one server.
 pub struct Metrics {
     registry: Registry,
@@ -292,6 +295,24 @@ impl Metrics {
 
     /// Returns one server's metrics, and creates its series on first use.
     pub fn server(&self, name: &str) -> Arc<ServerMetrics> {
+        let mut servers = self.servers.lock();
+        let create = || Arc::new(self.series_with_label(name));
+        servers.entry(name.into()).or_insert_with(create).clone()
+    }
+
+    /// The metrics of an added profile's own server. Thousands of those would swamp Prometheus, so
+    /// they all count in one set of series, with no tool names.
+    pub fn server_of_profile(&self, name: &str) -> Arc<ServerMetrics> {
+        let unregistered = IntGauge::new("tools", "Not exported.").expect("the name is valid");
+        Arc::new(ServerMetrics {
+            name: name.into(),
+            is_of_profile: true,
+            tools: unregistered,
+            ..self.series_with_label(PROFILES_LABEL)
+        })
+    }
+
+    fn series_with_label(&self, name: &str) -> ServerMetrics {
         let families = &self.families;
         let series = |family: &IntCounterVec, labels: &[&str]| {
             labels
@@ -299,8 +320,9 @@ impl Metrics {
                 .map(|label| family.with_label_values(&[name, label]))
                 .collect()
         };
-        let create = || ServerMetrics {
+        ServerMetrics {
             name: name.into(),
+            is_of_profile: false,
             evictions: series(&families.evictions, Eviction::VARIANTS),
             timeouts: series(&families.timeouts, Phase::VARIANTS),
             connects: series(&families.connects, RESULTS),
@@ -315,12 +337,7 @@ impl Metrics {
             calls_in_flight: families.calls_in_flight.with_label_values(&[name]),
             sessions: families.sessions.with_label_values(&[name]),
             tools: families.tools.with_label_values(&[name]),
-        };
-        self.servers
-            .lock()
-            .entry(name.into())
-            .or_insert_with(|| Arc::new(create()))
-            .clone()
+        }
     }
 
     /// Removes the series of every server for which `keep` returns false.
@@ -360,6 +377,7 @@ fn remove_series(family: &IntCounterVec, leading_labels: &[&str], last_labels: &
 /// The handles of one server's series.
 pub struct ServerMetrics {
     pub name: String,
+    is_of_profile: bool,
     evictions: Vec<IntCounter>,
     timeouts: Vec<IntCounter>,
     connects: Vec<IntCounter>,
@@ -436,6 +454,10 @@ impl ServerMetrics {
         if self.is_removed.load(Ordering::Relaxed) {
             return;
         }
+        let (server, tool) = match self.is_of_profile {
+            true => (PROFILES_LABEL, ""),
+            false => (self.name.as_str(), tool),
+        };
         let counters = handles.get_or_init(|| {
             self.called_tools
                 .lock()
@@ -445,7 +467,7 @@ impl ServerMetrics {
         });
         let resolve = || {
             self.tool_calls
-                .with_label_values(&[self.name.as_str(), tool, outcome.into()])
+                .with_label_values(&[server, tool, outcome.into()])
         };
         counters.0[outcome as usize].get_or_init(resolve).inc();
     }

@@ -253,6 +253,8 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
     let entry = remote.entry_with(json!({"name": "r", "pin": true}));
     let proxy = rig.serve(json!({}), json!({})).await;
     let paths = [
+        "/profiles",
+        "/profiles/{name}",
         "/reload",
         "/servers",
         "/servers/{name}",

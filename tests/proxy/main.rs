@@ -21,6 +21,7 @@ mod overload;
 mod owners;
 mod policy;
 mod pool;
+mod profiles;
 mod questions;
 mod reload;
 mod resources;

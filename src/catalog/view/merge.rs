@@ -56,10 +56,18 @@ impl View {
         Arc::new(view)
     }
 
+    /// Whether `servers` are fit for [`Self::with_servers`].
+    pub fn can_carry_over(&self, servers: &[Arc<Server>], max_name_length: usize) -> bool {
+        let new = Self::empty(servers, self.profile.clone(), max_name_length);
+        let old_names = self.servers.iter().map(|server| server.name());
+        max_name_length == self.max_name_length
+            && old_names.eq(new.servers.iter().map(|server| server.name()))
+    }
+
     fn empty(servers: &[Arc<Server>], profile: Arc<Profile>, max_name_length: usize) -> Self {
         let included = servers
             .iter()
-            .filter(|server| profile.includes(server.name()));
+            .filter(|server| server.config.profile.is_some() || profile.includes(server.name()));
         Self {
             servers: included.cloned().collect(),
             profile,

@@ -1,5 +1,6 @@
 //! The admin API: its token, its routes, and the form of its answers.
 
+mod profiles;
 mod servers;
 mod sessions;
 mod sign_ins;
@@ -44,6 +45,10 @@ fn not_found(name: &str) -> Error {
         StatusCode::NOT_FOUND,
         format!("there is no server {name:?}"),
     )
+}
+
+fn no_such_route() -> Error {
+    Error(StatusCode::NOT_FOUND, "there is no such route".into())
 }
 
 fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
@@ -114,22 +119,15 @@ impl Ops {
             (Method::GET, ["servers", name]) => self.show(StatusCode::OK, name).await,
             (Method::PATCH, ["servers", name]) => self.edit(name, read_entry(request).await?).await,
             (Method::DELETE, ["servers", name]) => self.delete(name).await,
-            (Method::POST, ["servers", name, "refresh"]) => self.refresh(name).await,
-            (Method::POST, ["servers", name, "approve"]) => self.approve(name).await,
-            (Method::POST, ["servers", name, "pause"]) => self.pause(name).await,
-            (Method::POST, ["servers", name, "resume"]) => self.resume(name),
-            (Method::POST, ["servers", name, action @ ..])
-                if matches!(action, ["login"] | ["login", "confirm"] | ["logout"]) =>
-            {
-                let [tenant] = read_query(uri.query(), ["tenant"])?;
-                let server = self.server(name)?;
-                let request = SignInRequest::parse(read_object(request).await?, tenant)?;
-                match action {
-                    ["login"] => self.login(&server, &request),
-                    ["logout"] => self.logout(&server, &request).await,
-                    _ => self.confirm_login(&server, &request).await,
-                }
+            (Method::POST, ["servers", name, action @ ..]) if !action.is_empty() => {
+                self.act_on_server(name, action, request).await
             }
+            (Method::GET, ["profiles"]) => self.list_profiles(uri.query()),
+            (Method::GET, ["profiles", name]) => self.show_profile(StatusCode::OK, name),
+            (Method::PUT, ["profiles", name]) => {
+                self.put_profile(name, read_object(request).await?).await
+            }
+            (Method::DELETE, ["profiles", name]) => self.delete_profile(name).await,
             (Method::POST, ["test"]) => self.test(read_entry(request).await?).await,
             (Method::POST, ["reload"]) => self.reload().await,
             (Method::GET, ["tools"]) => self.list_tools(),
@@ -154,8 +152,8 @@ impl Ops {
             }
             (
                 _,
-                ["servers" | "test" | "reload" | "tools" | "sessions"]
-                | ["servers" | "sessions" | "users", _]
+                ["servers" | "test" | "reload" | "tools" | "sessions" | "profiles"]
+                | ["servers" | "sessions" | "users" | "profiles", _]
                 | ["users", _, "secrets"]
                 | ["users", _, "secrets", _]
                 | [
@@ -168,11 +166,38 @@ impl Ops {
                 StatusCode::METHOD_NOT_ALLOWED,
                 "this route does not take that method".into(),
             )),
-            _ => Err(Error(
-                StatusCode::NOT_FOUND,
-                "there is no such route".into(),
-            )),
+            _ => Err(no_such_route()),
         }
+    }
+
+    /// Serves `POST /servers/{name}/…`. With `?profile=`, the server is one of that profile's own.
+    async fn act_on_server(&self, name: &str, action: &[&str], request: Request) -> ApiResult {
+        let [profile, tenant] = read_query(request.uri().query(), ["profile", "tenant"])?;
+        let server = self.server_in(name, profile.as_deref()).await?;
+        let sign_in = async || SignInRequest::parse(read_object(request).await?, tenant);
+        match action {
+            ["refresh"] => self.refresh(name, profile.as_deref()).await,
+            ["approve"] => self.approve(&server).await,
+            ["pause"] => self.pause(server).await,
+            ["resume"] => self.resume(&server),
+            ["login"] => self.login(&server, &sign_in().await?),
+            ["login", "confirm"] => self.confirm_login(&server, &sign_in().await?).await,
+            ["logout"] => self.logout(&server, &sign_in().await?).await,
+            _ => Err(no_such_route()),
+        }
+    }
+
+    async fn server_in(&self, name: &str, profile: Option<&str>) -> Result<Arc<Server>, Error> {
+        let Some(profile) = profile else {
+            return self.server(name);
+        };
+        let server = self.catalog.server_of_profile(profile, name).await;
+        server.ok_or_else(|| {
+            Error(
+                StatusCode::NOT_FOUND,
+                format!("there is no added profile {profile:?} with its own server {name:?}"),
+            )
+        })
     }
 
     fn store(&self) -> &Store {

@@ -142,22 +142,22 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    pub(super) async fn refresh(&self, name: &str) -> ApiResult {
-        self.server(name)?.refresh().await;
-        // The server is looked up again to see the snapshot that the refresh has published.
-        let refreshed = self.server(name)?;
+    pub(super) async fn refresh(&self, name: &str, profile: Option<&str>) -> ApiResult {
+        self.server_in(name, profile).await?.refresh().await;
+        // The server is looked up again to see the lists that the refresh has published.
+        let refreshed = self.server_in(name, profile).await?;
         ok(&ServerCheck::of(&refreshed))
     }
 
-    pub(super) async fn approve(&self, name: &str) -> ApiResult {
-        let server = self.server(name)?;
+    pub(super) async fn approve(&self, server: &Server) -> ApiResult {
+        let name = server.name();
         if !server.config.pin {
             return Err(Error(
                 StatusCode::CONFLICT,
                 format!("the server {name:?} does not have `pin: true`"),
             ));
         }
-        self.catalog.approve(&server).await?;
+        self.catalog.approve(server).await?;
         let approved: Vec<_> = server
             .changes()
             .into_iter()
@@ -167,8 +167,8 @@ impl Ops {
     }
 
     /// Answers once the server's calls have finished.
-    pub(super) async fn pause(&self, name: &str) -> ApiResult {
-        let gate = self.server(name)?.pause.clone();
+    pub(super) async fn pause(&self, server: Arc<Server>) -> ApiResult {
+        let gate = server.pause.clone();
         if !gate.pause().await {
             return Err(Error(
                 StatusCode::CONFLICT,
@@ -178,8 +178,8 @@ impl Ops {
         ok(&json!({"paused": true}))
     }
 
-    pub(super) fn resume(&self, name: &str) -> ApiResult {
-        self.server(name)?.resume();
+    pub(super) fn resume(&self, server: &Server) -> ApiResult {
+        server.resume();
         ok(&json!({"paused": false}))
     }
 
@@ -250,7 +250,7 @@ fn take_name(entry: &mut Entry) -> Result<Option<String>, Error> {
     }
 }
 
-fn is_usable_name(name: &str) -> bool {
+pub(super) fn is_usable_name(name: &str) -> bool {
     // A name of only dots is refused because `.` and `..` can't be a segment of a URL's path.
     name.len() <= MAX_NAME_BYTES
         && !name.trim_matches('.').is_empty()
@@ -270,9 +270,15 @@ fn validate(
             Err(bad_request("url: this is the proxy's own address"))
         }
         (config, None) => Ok(config),
-        (_, Some(refusal @ ApiEntryError::Command)) => {
-            Err(Error(StatusCode::FORBIDDEN, refusal.to_string()))
+        (_, Some(error)) => Err(error.into()),
+    }
+}
+
+impl From<ApiEntryError> for Error {
+    fn from(error: ApiEntryError) -> Self {
+        match error {
+            ApiEntryError::Command => Self(StatusCode::FORBIDDEN, error.to_string()),
+            ApiEntryError::Invalid(reason) => bad_request(reason),
         }
-        (_, Some(ApiEntryError::Invalid(reason))) => Err(bad_request(reason)),
     }
 }

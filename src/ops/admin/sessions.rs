@@ -79,7 +79,9 @@ impl Ops {
             thread: scope_name("thread", request.thread)?,
             client: None,
         };
-        let servers = self.servers_to_open(&caller.profile, request.server.as_deref())?;
+        let servers = self
+            .servers_to_open(&caller, request.server.as_deref())
+            .await?;
         let requester = Requester {
             id: &caller,
             era: Era::Modern,
@@ -117,19 +119,22 @@ impl Ops {
     }
 
     /// The named server, or else each of the profile's servers that can be opened ahead.
-    fn servers_to_open(
+    async fn servers_to_open(
         &self,
-        profile: &str,
+        caller: &CallerId,
         name: Option<&str>,
     ) -> Result<Vec<Arc<Server>>, Error> {
-        let snapshot = self.catalog.snapshot();
-        if !snapshot.settings.profiles.contains_key(profile) {
-            return Err(Error(
+        let opened = self
+            .catalog
+            .open_profile(&caller.profile, caller.tenant.as_ref())
+            .await;
+        opened.map_err(|refusal| {
+            Error(
                 StatusCode::NOT_FOUND,
-                format!("there is no profile {profile:?}"),
-            ));
-        }
-        let view = snapshot.view(profile);
+                format!("profile {:?}: {refusal}", caller.profile),
+            )
+        })?;
+        let view = self.catalog.view(caller);
         let obstacle = |server: &Server| {
             if view.server(server.name()).is_none() {
                 Some("it is not in this profile")
@@ -150,7 +155,10 @@ impl Ops {
                 .filter(|server| obstacle(server).is_none());
             return Ok(ready.cloned().collect());
         };
-        let server = self.server(name)?;
+        let server = view
+            .server(name)
+            .cloned()
+            .map_or_else(|| self.server(name), Ok)?;
         match obstacle(&server) {
             Some(obstacle) => Err(Error(
                 StatusCode::CONFLICT,

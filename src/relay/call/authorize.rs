@@ -28,18 +28,17 @@ pub async fn authorize(
         route,
         params,
     };
-    check_rate(request, &settings)?;
+    check_rate(request)?;
     if !settings.hooks.is_empty() {
         Box::pin(consult_hooks(request, &settings, &mut call)).await?;
     }
     Ok(call)
 }
 
-fn check_rate(request: &RequestContext, settings: &Settings) -> Result<(), Failure> {
+fn check_rate(request: &RequestContext) -> Result<(), Failure> {
     let caller = &request.caller.id;
     let rates = &request.relay.rates;
-    let profile = settings.profiles.get(&caller.profile);
-    match profile.and_then(|profile| profile.rate_limit) {
+    match request.shared_view().profile.rate_limit {
         Some(limit) => rates.admit(&caller.profile, caller.owner(), limit),
         None => Ok(()),
     }

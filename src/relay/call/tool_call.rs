@@ -26,12 +26,10 @@ pub enum CallKind {
 impl ToolCall {
     pub fn parse(request: &RequestContext, params: Object) -> Result<Self, RpcError> {
         let name = text_param(&params, "name")?;
-        let settings = request.relay.settings();
-        let profile = settings.profiles.get(&request.caller.id.profile);
-        let kind = match profile {
-            Some(profile) if profile.search && name == CALL_TOOL => return Self::unwrap(params),
-            Some(profile) if profile.search => CallKind::Search,
-            _ => CallKind::Direct,
+        let kind = match request.shared_view().profile.search {
+            true if name == CALL_TOOL => return Self::unwrap(params),
+            true => CallKind::Search,
+            false => CallKind::Direct,
         };
         Ok(Self { name, params, kind })
     }

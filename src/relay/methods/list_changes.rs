@@ -1,5 +1,7 @@
 //! Tells a client that one of its lists has changed, but only when what it sees of the list has.
 
+use futures_util::future::OptionFuture;
+
 use crate::catalog::{DigestMemo, PrivateChange, Server};
 use crate::relay::Relay;
 use crate::relay::client::{Caller, ListDigests};
@@ -44,15 +46,17 @@ impl<'a> ListWatcher<'a> {
     }
 
     fn digests(&mut self) -> ListDigests {
-        let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
+        let view = self.relay.catalog.view(&self.caller.id);
         let filter = self.caller.tool_filter.as_deref();
         ListKind::ALL.map(|kind| view.digest(kind, filter, &mut self.memo))
     }
 
-    /// Calls `announce` with the notification for each change, until the proxy drains.
+    /// Calls `announce` with the notification for each change, until the proxy drains or the
+    /// caller's profile is removed.
     pub async fn follow(mut self, announce: impl Fn(Method, ListDigests)) {
         let mut shared_changes = self.relay.catalog.changes();
         let mut private_changes = self.relay.catalog.private_changes();
+        let mut profile_changes = self.relay.catalog.profile_changes(&self.caller.id.profile);
         shared_changes.mark_changed();
         loop {
             tokio::select! {
@@ -63,6 +67,12 @@ impl<'a> ListWatcher<'a> {
                         announce(method, current);
                     }
                     self.known = current;
+                }
+                Some(change) = OptionFuture::from(profile_changes.as_mut().map(|changes| changes.changed())) => {
+                    if change.is_err() {
+                        return;
+                    }
+                    shared_changes.mark_changed();
                 }
                 change = private_changes.recv() => {
                     for kind in change.iter().flat_map(|change| self.lists_changed_by(change)) {
@@ -76,7 +86,7 @@ impl<'a> ListWatcher<'a> {
     fn lists_changed_by(&self, change: &PrivateChange) -> Vec<ListKind> {
         let owner = self.caller.id.owner();
         let has_server = |is_affected: &dyn Fn(&Server) -> bool| {
-            let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
+            let view = self.relay.catalog.view(&self.caller.id);
             view.servers.iter().any(|server| is_affected(server))
         };
         match change {

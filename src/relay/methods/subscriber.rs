@@ -106,7 +106,7 @@ impl Subscriber {
 
     /// The server is looked up again, because a reload may have changed or removed it.
     async fn renew(&self) -> Option<Subscription> {
-        let view = self.relay.catalog.snapshot().view(&self.caller.id.profile);
+        let view = self.relay.catalog.view(&self.caller.id);
         self.subscribe(view.server(&self.server)?).await.ok()
     }
 

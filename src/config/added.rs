@@ -1,0 +1,160 @@
+//! Reads the servers and the profiles that come through the admin API.
+
+use std::sync::Arc;
+
+use super::node::{Entry, Node, Value};
+use super::reader::{Context, Setting, expected};
+use super::server::OwningProfile;
+use super::variables::{Mode, Variables};
+use super::{Origin, Profile, ServerConfig, Settings};
+
+const SERVERS_KEY: &str = "mcpServers";
+const MAX_SERVERS_IN_A_PROFILE: usize = 100;
+
+/// Why an entry from the admin API isn't accepted.
+#[derive(Debug, thiserror::Error)]
+pub enum ApiEntryError {
+    #[error("{0}")]
+    Invalid(String),
+    #[error("command: the admin API may start programs only with `sidecar.adminMayRunCommands`")]
+    Command,
+}
+
+/// A profile with servers of its own.
+pub struct AddedProfile {
+    pub profile: Profile,
+    pub servers: Vec<Arc<ServerConfig>>,
+}
+
+/// Such an entry may neither have unknown keys nor read the proxy's environment or files.
+fn strict_context() -> Context {
+    let mut context = Context::new(Variables {
+        mode: Mode::CallerOnly,
+        ..Variables::default()
+    });
+    context.strict = true;
+    context
+}
+
+impl ServerConfig {
+    /// Reads an entry that came through the admin API. An invalid entry gives a `Broken` server,
+    /// along with the reason.
+    pub fn from_api(
+        name: &str,
+        keys: &serde_json::Value,
+        settings: &Settings,
+    ) -> (Self, Option<ApiEntryError>) {
+        let entry = Entry {
+            key: name.into(),
+            at: 0,
+            node: keys.into(),
+        };
+        let mut context = strict_context();
+        let mut allowed = entry.clone();
+        if let Value::Table(entries) = &mut allowed.node.value {
+            let forbidden = entries.extract_if(.., |entry| {
+                (entry.is("envFile") || entry.is("inheritEnv")) && !entry.node.is_null()
+            });
+            for entry in forbidden {
+                context.error(0, format!("{}: not allowed in the admin API", entry.key));
+            }
+        }
+        let has_forbidden_command =
+            entry.node.get("command").is_some() && !settings.admin_may_run_commands;
+        if has_forbidden_command {
+            context.error(0, ApiEntryError::Command.to_string());
+        }
+        let server = Self::read(&allowed, Origin::Api, settings, &mut context);
+        let error = server.error().map(|reason| {
+            if has_forbidden_command {
+                ApiEntryError::Command
+            } else {
+                ApiEntryError::Invalid(reason.into())
+            }
+        });
+        (server, error)
+    }
+}
+
+impl AddedProfile {
+    /// Returns the profile and its first error. An invalid server is `Broken`, and a profile whose
+    /// own keys are invalid has none of the proxy's servers.
+    pub fn from_api(
+        name: &str,
+        keys: &serde_json::Value,
+        settings: &Settings,
+    ) -> (Self, Option<ApiEntryError>) {
+        let all_keys = Node::from(keys);
+        let (server_lists, own_keys): (Vec<Entry>, _) = all_keys
+            .entries()
+            .iter()
+            .cloned()
+            .partition(|entry| entry.is(SERVERS_KEY));
+        let mut context = strict_context();
+        let own_keys = Node {
+            at: 0,
+            value: Value::Table(own_keys),
+        };
+        let mut profile =
+            <Profile as Setting>::read(&own_keys, &mut context).expect("it is a table");
+        for list in server_lists
+            .iter()
+            .filter(|list| !list.node.is_table() && !list.node.is_null())
+        {
+            context.error(
+                0,
+                format!(
+                    "{SERVERS_KEY}: {}",
+                    expected("an object of servers by name", &list.node)
+                ),
+            );
+        }
+        let entries: Vec<&Entry> = server_lists
+            .iter()
+            .flat_map(|list| list.node.entries())
+            .collect();
+        if entries.len() > MAX_SERVERS_IN_A_PROFILE {
+            context.error(
+                0,
+                format!("{SERVERS_KEY}: a profile may have {MAX_SERVERS_IN_A_PROFILE} servers"),
+            );
+        }
+        let problem = context.problems.iter().find(|problem| problem.is_error);
+        let mut first_error =
+            problem.map(|problem| ApiEntryError::Invalid(problem.message.clone()));
+        if first_error.is_some() {
+            profile.servers = Some(Default::default());
+        }
+
+        let owner = OwningProfile {
+            name: name.into(),
+            tenant: profile.tenant.clone(),
+        };
+        let mut servers: Vec<Arc<ServerConfig>> = Vec::new();
+        for entry in entries {
+            let (mut server, mut error) =
+                ServerConfig::from_api(&entry.key, &entry.node.to_json(), settings);
+            server.profile = Some(owner.clone());
+            if servers.iter().any(|other| other.name == server.name) {
+                error = Some(ApiEntryError::Invalid(
+                    "another server has this name".into(),
+                ));
+            } else {
+                servers.push(Arc::new(server));
+            }
+            first_error = first_error.or(error.map(|error| error.within(&entry.key)));
+        }
+        (Self { profile, servers }, first_error)
+    }
+}
+
+impl ApiEntryError {
+    fn within(self, server: &str) -> Self {
+        match self {
+            Self::Invalid(reason) => {
+                Self::Invalid(format!("{SERVERS_KEY}.{}: {reason}", server.escape_debug()))
+            }
+            Self::Command => Self::Command,
+        }
+    }
+}

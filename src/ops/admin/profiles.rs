@@ -1,0 +1,125 @@
+//! The routes about the profiles that are added at run time, each with servers of its own.
+
+use std::sync::Arc;
+
+use http::StatusCode;
+use serde_json::{Map, Value, json};
+
+use super::servers::is_usable_name;
+use super::{ApiResult, Error, bad_request, json_response, ok, read_query};
+use crate::catalog::StoredProfile;
+use crate::config::{AddedProfile, Globs, Profile};
+use crate::http::server;
+use crate::ops::Ops;
+use crate::ops::report::ServerReport;
+
+const MAX_NAME_BYTES: usize = 128;
+
+fn not_found(name: &str) -> Error {
+    Error(
+        StatusCode::NOT_FOUND,
+        format!("there is no added profile {name:?}"),
+    )
+}
+
+impl Ops {
+    pub(super) fn list_profiles(&self, query: Option<&str>) -> ApiResult {
+        let [wanted] = read_query(query, ["tenant"])?;
+        let mut profiles = self.catalog.added_profile_names();
+        profiles.retain(|(_, tenant)| wanted.is_none() || tenant.as_deref() == wanted.as_deref());
+        profiles.sort();
+        let reports = profiles
+            .iter()
+            .map(|(name, tenant)| json!({"name": name, "tenant": tenant}));
+        ok(&reports.collect::<Vec<_>>())
+    }
+
+    /// This starts nothing, so a server's state is shown only while its profile is in use.
+    pub(super) fn show_profile(&self, status: StatusCode, name: &str) -> ApiResult {
+        let (stored, view) = self
+            .catalog
+            .added_profile(name)
+            .ok_or_else(|| not_found(name))?;
+        let (AddedProfile { profile, servers }, _) =
+            AddedProfile::from_api(name, &stored.keys, &self.catalog.settings());
+        let mut server_reports = Map::new();
+        for config in servers {
+            let running = view
+                .as_ref()
+                .and_then(|view| Some(ServerReport::new(view.server(&config.name)?, view)));
+            let report = running.map_or_else(|| json!(config.summary), |report| json!(report));
+            server_reports.insert(config.name.clone(), report);
+        }
+        let report = json!({
+            "name": name,
+            "tenant": profile.tenant,
+            "servers": profile.servers.as_ref().map(Globs::patterns),
+            "allowTools": profile.allow_tools.as_ref().map(Globs::patterns),
+            "denyTools": profile.deny_tools.patterns(),
+            "rateLimit": profile.rate_limit,
+            "search": profile.search,
+            "running": view.is_some(),
+            "mcpServers": server_reports,
+        });
+        Ok(json_response(status, &report))
+    }
+
+    pub(super) async fn put_profile(&self, name: &str, keys: Map<String, Value>) -> ApiResult {
+        if !Profile::is_valid_name(name) || name.len() > MAX_NAME_BYTES {
+            return Err(bad_request(format!(
+                "name: expected up to {MAX_NAME_BYTES} letters, digits, _ and -"
+            )));
+        }
+        self.check_not_a_profile_of_the_file(name)?;
+        let keys = Arc::new(Value::Object(keys));
+        let (added, error) = AddedProfile::from_api(name, &keys, &self.catalog.settings());
+        if let Some(error) = error {
+            return Err(error.into());
+        }
+        for server in &added.servers {
+            let key = format!("mcpServers.{}", server.name.escape_debug());
+            if !is_usable_name(&server.name) {
+                return Err(bad_request(format!("{key}: this can't be a server's name")));
+            }
+            if self
+                .mcp_address
+                .is_some_and(|address| server.points_at(address))
+            {
+                return Err(bad_request(format!(
+                    "{key}: url: this is the proxy's own address"
+                )));
+            }
+        }
+        let stored = StoredProfile {
+            tenant: added.profile.tenant,
+            keys,
+        };
+        let is_new = self.catalog.put_profile(name, stored).await?;
+        self.show_profile(
+            if is_new {
+                StatusCode::CREATED
+            } else {
+                StatusCode::OK
+            },
+            name,
+        )
+    }
+
+    pub(super) async fn delete_profile(&self, name: &str) -> ApiResult {
+        self.check_not_a_profile_of_the_file(name)?;
+        if !self.catalog.remove_profile(name).await? {
+            return Err(not_found(name));
+        }
+        Ok(server::empty(StatusCode::NO_CONTENT))
+    }
+
+    fn check_not_a_profile_of_the_file(&self, name: &str) -> Result<(), Error> {
+        if self.catalog.settings().profiles.contains_key(name) {
+            return Err(Error(
+                StatusCode::CONFLICT,
+                format!("name: {name:?} is a profile of the config file; change it there"),
+            ));
+        }
+        Ok(())
+    }
+}
