@@ -25,6 +25,7 @@ mod auth;
 mod policy;
 
 mod http;
+mod sandbox;
 mod store;
 
 mod telemetry;

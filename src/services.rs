@@ -14,6 +14,7 @@ use crate::http::client::HttpClient;
 use crate::memory::Memory;
 use crate::platform::launcher::Launcher;
 use crate::platform::process_limit::ProcessLimit;
+use crate::sandbox::Sandboxes;
 use crate::store::Store;
 use crate::telemetry::metrics::Metrics;
 
@@ -26,6 +27,7 @@ pub struct Services {
     pub memory: Memory,
     pub metrics: Arc<Metrics>,
     pub launcher: Launcher,
+    pub sandboxes: Arc<Sandboxes>,
     pub processes: Arc<ProcessLimit>,
     /// Cancelled when the proxy begins to shut down.
     pub draining: CancellationToken,
@@ -37,7 +39,7 @@ pub struct Services {
 
 impl Services {
     /// The memory budget has no room until it is sized from the settings.
-    pub fn new(store: Store, http_client: Arc<HttpClient>) -> Arc<Self> {
+    pub fn new(store: Store, http_client: Arc<HttpClient>, sandboxes: Arc<Sandboxes>) -> Arc<Self> {
         Arc::new(Self {
             user_secrets: UserSecrets::new(store.secrets.clone()),
             user_tokens: UserTokens::new(store.tokens.clone()),
@@ -49,6 +51,7 @@ impl Services {
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
             launcher: Launcher::default(),
+            sandboxes,
             processes: ProcessLimit::unlimited(),
             dead_task: Arc::default(),
         })
@@ -81,7 +84,7 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_panic_marks_a_vital_task_as_dead() {
-        let services = Services::new(Store::none(), Arc::default());
+        let services = Services::new(Store::none(), Arc::default(), Arc::default());
         services.spawn_vital("finished", async {}).await.unwrap();
         assert_eq!(services.dead_task(), None);
         services

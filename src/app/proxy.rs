@@ -34,7 +34,11 @@ impl Proxy {
             tracing::warn!("{error}; lists, sign-ins, pins and added servers can't be kept");
         }
         let settings = &setup.config.settings;
-        let services = Services::new(setup.store.clone(), Arc::default());
+        let services = Services::new(setup.store.clone(), Arc::default(), Arc::default());
+        services
+            .sandboxes
+            .protected
+            .store(Arc::new(setup.protected()));
         let pool = Pool::new(PoolLimits::from(&**settings));
 
         let (event_sender, session_events) = mpsc::channel(SESSION_EVENT_QUEUE);
@@ -81,6 +85,7 @@ impl Proxy {
     pub async fn shut_down(&self) {
         self.services.draining.cancel();
         self.catalog.shut_down().await;
+        self.services.sandboxes.clean_up();
         if let Some(audit) = &*self.relay.audit.load() {
             audit.flush();
         }

@@ -153,6 +153,8 @@ impl Reloader {
         }
         report_problems(&mut config, self.address);
         self.setup.config = config;
+        let sandboxes = &self.proxy.services.sandboxes;
+        sandboxes.protected.store(Arc::new(self.setup.protected()));
         Ok(())
     }
 

@@ -8,6 +8,7 @@ use sha2::{Digest, Sha256};
 use super::AppError;
 use crate::config::{Config, ServerConfig, Sources};
 use crate::platform;
+use crate::sandbox::Protected;
 use crate::store::{Store, StoreError};
 use crate::telemetry::traces::Tracer;
 
@@ -19,6 +20,7 @@ pub struct Setup {
     pub config: Config,
     /// The files that the config was read from, which are watched for changes.
     pub sources: Sources,
+    pub state_folder: Option<PathBuf>,
     pub store: Store,
     pub tracer: Option<Arc<Tracer>>,
 }
@@ -54,6 +56,23 @@ impl Setup {
             servers.push(Arc::new(server));
         }
         Ok(servers)
+    }
+
+    /// What sandboxed servers must be kept from.
+    pub(super) fn protected(&self) -> Protected {
+        let settings = &self.config.settings;
+        let audit_log = settings.audit_log.iter().filter(|path| path.is_absolute());
+        let own = [&self.path]
+            .into_iter()
+            .chain(&self.state_folder)
+            .chain(audit_log);
+        Protected {
+            paths: own.chain(&self.sources.secret_paths).cloned().collect(),
+            workspace_root: settings
+                .workspaces
+                .as_ref()
+                .map(|workspaces| workspaces.layout.root.clone()),
+        }
     }
 
     pub(super) fn has_server_in_file(&self, name: &str) -> bool {

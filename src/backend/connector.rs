@@ -12,10 +12,11 @@ use serde::{Deserialize, Serialize};
 use super::router::UnsolicitedHandler;
 use super::{FilledEntry, ForwardedHeaders};
 use crate::auth::Tokens;
-use crate::caller::CallerId;
+use crate::caller::{CallerId, Owner};
 use crate::config::{ConnectionConfig, Protocol, Redactor, ServerConfig};
 use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
+use crate::sandbox::Caches;
 use crate::services::Services;
 use crate::wire::{Era, Failure, Json, Share};
 
@@ -38,6 +39,8 @@ pub struct ConnectOptions {
     pub serves_lists: bool,
     pub credentials: ForwardedHeaders,
     pub entry: Option<Arc<FilledEntry>>,
+    /// `None` for a warm session.
+    pub owner: Option<Owner>,
     pub workspace: Option<Workspace>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,
@@ -76,6 +79,7 @@ pub struct Connector {
     pub tokens: Option<Arc<Tokens>>,
     pub stderr: StderrTail,
     pub known_protocol: Mutex<KnownProtocol>,
+    pub sandbox_caches: Caches,
     pub processes: Arc<ProcessLimit>,
     pub(super) http_client: Arc<HttpClient>,
     /// The memory of this server's messages while they are being read.
@@ -101,6 +105,7 @@ impl Connector {
             tokens: Tokens::new(config, services.store.tokens.clone(), http_client.clone()),
             stderr: StderrTail::default(),
             known_protocol: Mutex::default(),
+            sandbox_caches: Caches::default(),
             processes: ProcessLimit::unlimited(),
             http_client,
             share: Arc::default(),

@@ -15,7 +15,7 @@ mod filled_entry;
 mod forgotten;
 mod handshake;
 mod incoming;
-
+mod launch;
 mod pipe;
 mod remote;
 mod roots;

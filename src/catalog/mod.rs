@@ -221,7 +221,11 @@ impl Catalog {
         let pool = Pool::new(PoolLimits::from(&*settings));
         let (session_events, _) = mpsc::channel(1);
         let inputs = UpstreamInputs {
-            services: Services::new(Store::none(), self.services.http_client.clone()),
+            services: Services::new(
+                Store::none(),
+                self.services.http_client.clone(),
+                self.services.sandboxes.clone(),
+            ),
             session_events,
             sole_client: None,
         };

@@ -22,8 +22,8 @@ use self::terminal::{print_stderr, print_stdout};
 use crate::app::{AppError, Proxy, Setup, open_store};
 use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
-use crate::platform::init;
 use crate::platform::signals::StopSignals;
+use crate::platform::{environment, init};
 use crate::pool::SoleClient;
 use crate::telemetry::logs::{self, LogFormat};
 use crate::telemetry::traces::Tracer;
@@ -129,6 +129,7 @@ impl From<AppError> for Exit {
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> ExitCode {
+    environment::hide();
     if init::is_init() {
         return block_on(1, async { Ok(init::run().await?) }).unwrap_or(ExitCode::FAILURE);
     }
@@ -271,6 +272,7 @@ impl Options {
             path: self.config_path().into(),
             config,
             sources,
+            state_folder: self.state_dir(),
             store,
             tracer: tracer.clone(),
         };

@@ -1,5 +1,7 @@
 //! The `sidecar.defaults` section, and how it is merged into each entry.
 
+use std::path::PathBuf;
+
 use super::Origin;
 use super::node::{Entry, Node, Value};
 use super::program::PROGRAM_KEYS;
@@ -20,15 +22,39 @@ setting!(Defaults, (Draft::schema()), |node, context| {
         return Err(format!("`{key}` belongs to one server; move it there").into());
     }
     // Variables are resolved here, because they are refused while an entry from the admin API is
-    // read. The keys of a program or a remote server are resolved later, with each entry.
+    // read. The other keys of a program or a remote server are resolved with each entry.
     let mut entries = node.entries().to_vec();
     for entry in &mut entries {
-        if !is_among(entry, &PROGRAM_KEYS) && !is_among(entry, &REMOTE_KEYS) {
+        if entry.is("sandbox") {
+            locate_sandbox_paths(&mut entry.node, context);
+        }
+        if entry.is("sandbox") || !(is_among(entry, &PROGRAM_KEYS) || is_among(entry, &REMOTE_KEYS))
+        {
             entry.node = resolve_variables(&entry.node, context);
         }
     }
     Ok(Defaults(entries))
 });
+
+/// Makes the paths absolute, since an entry from the admin API has no folder to start from.
+fn locate_sandbox_paths(sandbox: &mut Node, context: &mut Context) {
+    let Value::Table(entries) = &mut sandbox.value else {
+        return;
+    };
+    for entry in entries
+        .iter_mut()
+        .filter(|entry| is_among(entry, &["read", "write"]))
+    {
+        let Value::List(paths) = &mut entry.node.value else {
+            continue;
+        };
+        for path in paths {
+            if let Ok(absolute) = PathBuf::read(path, context) {
+                path.value = Value::Text(absolute.to_string_lossy().replace("${", "$${"));
+            }
+        }
+    }
+}
 
 /// Resolves the variables in a string or a list. The result is escaped, so that reading it again
 /// does not expand a `${` that came from a variable's value.

@@ -9,10 +9,11 @@ use super::reader::{Context, Keys, Setting};
 use super::template::{Template, WORKSPACE_MARK};
 use super::values::{Pairs, setting};
 use super::variables::expand_home;
-use super::{Globs, WorkspaceLayout};
+use super::{Globs, Sandbox, WorkspaceLayout};
 
 /// The keys that apply only to an entry with a `command`.
-pub(super) const PROGRAM_KEYS: [&str; 5] = ["args", "env", "envFile", "cwd", "inheritEnv"];
+pub(super) const PROGRAM_KEYS: [&str; 6] =
+    ["args", "env", "envFile", "cwd", "inheritEnv", "sandbox"];
 
 /// A server that runs as a child process and speaks over stdio.
 #[derive(Clone, PartialEq)]
@@ -22,6 +23,7 @@ pub struct Program {
     pub env: BTreeMap<String, Template>,
     pub cwd: Option<Template>,
     pub inherit_env: Globs,
+    pub sandbox: Option<Sandbox>,
     pub workspaces: Option<WorkspaceLayout>,
 }
 
@@ -47,6 +49,12 @@ impl Program {
             "inheritEnv",
             "True, or globs: variables of the proxy that it also gets.",
         );
+        let sandbox = keys
+            .get(
+                "sandbox",
+                "True, or what it may reach: confines it, on Linux.",
+            )
+            .flatten();
 
         let env = merge_env(env_file, env_pairs, keys);
         let cwd = cwd.map(|cwd| keys.context.variables.locate_template(cwd));
@@ -69,6 +77,7 @@ impl Program {
             env,
             cwd,
             inherit_env: inherit.map(|globs| globs.0).unwrap_or_default(),
+            sandbox,
             workspaces: None,
         };
         if program.shell_script().is_some_and(Template::needs_caller) {

@@ -29,14 +29,14 @@ pub fn open_private(path: &Path) -> io::Result<File> {
         .open(path)
 }
 
-/// Takes every permission on a file or folder away from all but its owner.
+/// Takes every permission on a file away from all but its owner.
 pub fn make_private(path: &Path) -> io::Result<()> {
-    let mode = if path.is_dir() {
-        PRIVATE_FOLDER
-    } else {
-        PRIVATE_FILE
-    };
-    std::fs::set_permissions(path, Permissions::from_mode(mode))
+    std::fs::set_permissions(path, Permissions::from_mode(PRIVATE_FILE))
+}
+
+/// Whether a file belongs to the user that the proxy runs as.
+pub fn is_own(metadata: &Metadata) -> bool {
+    metadata.uid() == process::geteuid().as_raw()
 }
 
 /// Opens a log file like [`open_private`], but fails on a named pipe that nobody reads instead of

@@ -1,5 +1,7 @@
 //! Everything that depends on the operating system. No other module uses a Unix API.
 
+pub mod confinement;
+pub mod environment;
 pub mod files;
 pub mod init;
 pub mod launcher;

@@ -13,6 +13,8 @@ use tokio::process::{Child, Command};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
+use super::confinement::{Confinement, Restraint};
+
 /// The program that opens a URL in the user's browser.
 pub const OPENER: &str = if cfg!(target_os = "macos") {
     "open"
@@ -39,6 +41,7 @@ pub struct LaunchSpec {
     /// The process's whole environment. Of two variables with one name, the later wins.
     pub env: Vec<(OsString, OsString)>,
     pub cwd: Option<PathBuf>,
+    pub confinement: Option<Confinement>,
 }
 
 pub struct Pipes {
@@ -71,7 +74,8 @@ pub(super) fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
     if let Some(cwd) = &spec.cwd {
         command.current_dir(cwd);
     }
-    detach(&mut command);
+    let restraint = spec.confinement.as_ref().map(Restraint::new).transpose()?;
+    detach_and_confine(&mut command, restraint);
 
     let mut child = command.spawn()?;
     let missing = io::ErrorKind::BrokenPipe;
@@ -86,10 +90,13 @@ pub(super) fn launch(spec: &LaunchSpec) -> io::Result<(Process, Pipes)> {
 }
 
 /// In a mere group of its own, a child that touches the proxy's terminal is stopped, as `bash -i` is.
-fn detach(command: &mut Command) {
+fn detach_and_confine(command: &mut Command, mut restraint: Option<Restraint>) {
     let proxy = process::getpid();
     let before_exec = move || {
         process::setsid()?;
+        if let Some(restraint) = restraint.take() {
+            restraint.apply()?;
+        }
         #[cfg(target_os = "linux")]
         process::set_parent_process_death_signal(Some(Signal::KILL))?;
         // The proxy may have died before the request took effect.

@@ -226,6 +226,7 @@ impl Upstream {
             serves_lists: key.is_some_and(|key| key.is_public || key.entry.is_some()),
             entry: key.and_then(|key| key.entry.clone()),
             credentials: key.map(|key| key.credentials.clone()).unwrap_or_default(),
+            owner: key.map(|key| key.scope.owner()),
             workspace,
             timeout,
             on_unsolicited: Arc::new(move |message, concerns| {

@@ -26,6 +26,8 @@ mod questions;
 mod reload;
 mod resources;
 mod rig;
+#[cfg(target_os = "linux")]
+mod sandbox;
 mod sdk;
 mod secrets;
 mod sign_ins;

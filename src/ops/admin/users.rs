@@ -68,6 +68,11 @@ impl Ops {
     /// Her workspaces stay, since the proxy never deletes one.
     pub(super) async fn forget_user(&self, owner: &Owner) -> ApiResult {
         self.services.user_secrets.remove_all(owner).await?;
+        for server in self.catalog.running_servers() {
+            if let Some(upstream) = server.upstream() {
+                upstream.connector.sandbox_caches.forget(owner);
+            }
+        }
         self.services.sign_in_links.forget(owner);
         self.services.user_tokens.remove_all(owner).await?;
         self.pool

@@ -200,6 +200,10 @@ impl Proxy {
         std::fs::read_to_string(&self.log).unwrap()
     }
 
+    pub fn pid(&self) -> u32 {
+        self.process.id().unwrap()
+    }
+
     pub fn signal(&self, which: Signal) {
         signal(&self.process.id().into(), which);
     }

@@ -99,6 +99,11 @@ impl Puppet {
         with(self.entry(), settings)
     }
 
+    /// `sandbox` holds what is granted beside the puppet's own folder.
+    pub fn sandboxed(&self, sandbox: Value) -> Value {
+        self.entry_with(json!({"sandbox": with(json!({"write": [self.folder]}), sandbox)}))
+    }
+
     pub fn open(&self, gate: &str) {
         std::fs::write(self.folder.join(gate), "").unwrap();
     }

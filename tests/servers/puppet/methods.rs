@@ -168,7 +168,14 @@ impl Puppet {
                 .unwrap()
                 .id()
         });
+        let reached: Vec<bool> = orders["reach"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .map(can_reach)
+            .collect();
         let known = json!({
+            "reached": reached,
             "server": script["name"], "pid": std::process::id(), "child": child, "params": params, "headers": headers, "answer": answer, "roots": *self.roots.lock(), "cwd": std::env::current_dir().unwrap(), "env": std::env::vars().collect::<HashMap<_, _>>(),
         });
         match (
@@ -196,6 +203,25 @@ impl Puppet {
         (question["id"], question["jsonrpc"]) = (id.into(), "2.0".into());
         let _ = outlet.send(question.to_string());
         answered.await.unwrap()
+    }
+}
+
+/// Tries an order such as `["read", "/etc/hosts"]`.
+fn can_reach(order: &Value) -> bool {
+    let (verb, target) = (order[0].as_str().unwrap(), order[1].as_str().unwrap());
+    match verb {
+        "read" => std::fs::read(target).is_ok(),
+        "write" => std::fs::write(target, "data").is_ok(),
+        "connect" => std::net::TcpStream::connect(target).is_ok(),
+        "allocate" => std::hint::black_box(Vec::<u8>::new())
+            .try_reserve(target.parse().unwrap())
+            .is_ok(),
+        "run" => std::process::Command::new("sh")
+            .args(["-c", target])
+            .stdin(Stdio::null())
+            .output()
+            .is_ok_and(|output| output.status.success()),
+        _ => panic!("the order {order}"),
     }
 }
 

@@ -1,0 +1,172 @@
+//! The checks of an entry's keys against each other and against the proxy's settings.
+
+use super::node::Entry;
+use super::reader::Context;
+use super::template::{CallerVariable, Template};
+use super::{
+    ConnectionConfig, Endpoint, Grant, Isolation, Redactor, Resource, ServerConfig, Settings,
+};
+use crate::platform::confinement::Network;
+
+pub(super) fn check_connection(
+    entry: &Entry,
+    config: &ServerConfig,
+    connection: &ConnectionConfig,
+    settings: &Settings,
+    secrets: &Redactor,
+    context: &mut Context,
+) {
+    check_warm(entry, config, connection, context);
+    check_caller_variables(entry, connection, settings, context);
+    check_oauth(entry, connection, settings, context);
+    check_sandbox(entry, connection, settings, secrets, context);
+}
+
+/// Reports an invalid server name, and a forwarded header that would leak the proxy's credential.
+pub(super) fn check_entry(
+    entry: &Entry,
+    config: &ServerConfig,
+    settings: &Settings,
+    context: &mut Context,
+) {
+    let name = entry.key.trim();
+    if name.is_empty() || name.contains(char::is_control) {
+        context.error(
+            entry.at,
+            "a server's name must not be empty or have control characters",
+        );
+    }
+    let forwards_authorization = config
+        .forward_headers
+        .iter()
+        .any(|header| header.name == http::header::AUTHORIZATION);
+    if settings.auth.is_on() && forwards_authorization {
+        context.error(
+            entry.at,
+            "forwardHeaders: with `auth` on, Authorization holds the proxy's own credential",
+        );
+    }
+}
+
+fn check_caller_variables(
+    entry: &Entry,
+    connection: &ConnectionConfig,
+    settings: &Settings,
+    context: &mut Context,
+) {
+    let authorization = CallerVariable::Header(http::header::AUTHORIZATION);
+    if settings.auth.is_on() && connection.caller_variables.contains(&authorization) {
+        context.error(entry.at, "${header:Authorization}: with `auth` on, that header holds the proxy's own credential; have clients send another");
+    }
+    if let Endpoint::Program(program) = &connection.endpoint
+        && let Some(secret) = program
+            .args
+            .iter()
+            .flat_map(Template::caller_variables)
+            .find(|variable| variable.is_secret())
+    {
+        context.warn(entry.at, format!("args: every process on the machine can read {secret} there, even from a sandbox; pass it in `env`"));
+    }
+}
+
+fn check_sandbox(
+    entry: &Entry,
+    connection: &ConnectionConfig,
+    settings: &Settings,
+    secrets: &Redactor,
+    context: &mut Context,
+) {
+    let Endpoint::Program(program) = &connection.endpoint else {
+        return;
+    };
+    let Some(sandbox) = &program.sandbox else {
+        return;
+    };
+    let reaches_proxy = match &sandbox.network {
+        Network::Open => true,
+        Network::Ports(ports) => !ports.is_empty(),
+    };
+    if reaches_proxy && !settings.auth.is_on() && !settings.checks_client_certificates() {
+        context.warn(entry.at, "sandbox: without `sidecar.auth`, the server can call the proxy as any user; set `auth`, or `network: false`");
+    }
+    let has_secret = |arg: &Template| {
+        arg.as_text()
+            .is_some_and(|text| secrets.redact(text) != text)
+    };
+    if program.args.iter().any(has_secret) {
+        context.warn(entry.at, "args: every process on the machine can read a secret there, even from a sandbox; pass it in `env`");
+    }
+}
+
+fn check_oauth(
+    entry: &Entry,
+    connection: &ConnectionConfig,
+    settings: &Settings,
+    context: &mut Context,
+) {
+    let Some((remote, oauth)) = connection.remote().zip(connection.oauth()) else {
+        return;
+    };
+    if oauth.has_user_sign_in() && settings.public_url.is_none() {
+        context.error(
+            entry.at,
+            "oauth.perUser: set `sidecar.publicUrl` to where users' browsers reach the proxy",
+        );
+    }
+    if oauth.grant == Grant::TokenExchange && settings.auth.jwt.is_none() {
+        context.error(
+            entry.at,
+            "oauth.grant: token_exchange exchanges a caller's JWT, so it needs `sidecar.auth.jwt`",
+        );
+    }
+    if oauth.per_user
+        && remote
+            .header_names()
+            .any(|name| name == http::header::AUTHORIZATION)
+    {
+        context.error(
+            entry.at,
+            "headers: Authorization would be sent in place of each user's own token; remove it",
+        );
+    }
+    let path_varies = remote
+        .url_template
+        .as_ref()
+        .is_some_and(|url| !url.fixed_start().contains('?'));
+    if path_varies && (oauth.token_url.is_none() || oauth.resource == Resource::Discovered) {
+        context.error(entry.at, "oauth: nothing can be discovered at a path with variables; give the provider's URLs and `resource`");
+    }
+}
+
+/// A warm session is started before its scope is known, so nothing in it may depend on the scope.
+fn check_warm(
+    entry: &Entry,
+    config: &ServerConfig,
+    connection: &ConnectionConfig,
+    context: &mut Context,
+) {
+    if config.warm == 0 {
+        return;
+    }
+    let has_workspace =
+        matches!(&connection.endpoint, Endpoint::Program(program) if program.workspaces.is_some());
+    if connection.isolation == Isolation::Shared {
+        context.warn(
+            entry.at,
+            "`warm` does nothing with `isolation: shared`, which has just one session",
+        );
+    } else if connection.is_per_caller() {
+        context.error(entry.at, "warm: each session has its caller's own values, so none can be started ahead; set `warm` to 0");
+    } else if has_workspace {
+        context.error(
+            entry.at,
+            "warm: each process runs in its scope's workspace, so none can be started ahead; \
+             set `warm` to 0, and open sessions with POST /api/v1/sessions",
+        );
+    } else if connection.isolation == Isolation::Client {
+        context.error(
+            entry.at,
+            "warm: with `isolation: client` the handshake depends on the client; set `warm` to 0",
+        );
+    }
+}
