@@ -227,13 +227,18 @@ fn row(server: &ServerReport) -> [String; 6] {
         _ => state.red(),
     };
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
-    let is_listed = matches!(server.state, ServerState::Connected | ServerState::Idle);
+    let is_listed =
+        matches!(server.state, ServerState::Connected | ServerState::Idle) && !server.per_caller;
+    let tool_count = match server.per_caller {
+        true => "per caller".into(),
+        false => or_dash(is_listed.then(|| server.tool_count.to_string())),
+    };
     [
         printable(&server.name),
         state.to_string(),
         or_dash(server.era.map(|era| <&str>::from(era).into())),
         or_dash(server.start_ms.map(|time| format!("{time} ms"))),
-        or_dash(is_listed.then(|| server.tool_count.to_string())),
+        tool_count,
         or_dash(is_listed.then(|| format!("{:.1} kB", server.tool_bytes as f64 / 1000.0))),
     ]
 }

@@ -6,7 +6,6 @@ use super::template::{CallerVariable, Template};
 use super::{
     ConnectionConfig, Endpoint, Grant, Isolation, Redactor, Resource, ServerConfig, Settings,
 };
-use crate::platform::confinement::Network;
 
 pub(super) fn check_connection(
     entry: &Entry,
@@ -82,10 +81,7 @@ fn check_sandbox(
     let Some(sandbox) = &program.sandbox else {
         return;
     };
-    let reaches_proxy = match &sandbox.network {
-        Network::Open => true,
-        Network::Ports(ports) => !ports.is_empty(),
-    };
+    let reaches_proxy = sandbox.ports.as_ref().is_none_or(|ports| !ports.is_empty());
     if reaches_proxy && !settings.auth.is_on() && !settings.checks_client_certificates() {
         context.warn(entry.at, "sandbox: without `sidecar.auth`, the server can call the proxy as any user; set `auth`, or `network: false`");
     }

@@ -5,14 +5,14 @@ use std::path::PathBuf;
 use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::setting;
-use crate::platform::confinement::Network;
 
 /// What a sandboxed process may reach beyond what every one may.
 #[derive(Clone, Default, PartialEq)]
 pub struct Sandbox {
     pub read: Vec<PathBuf>,
     pub write: Vec<PathBuf>,
-    pub network: Network,
+    /// The only TCP ports that it may connect to. `None` leaves the network open.
+    pub ports: Option<Vec<u16>>,
     pub max_memory_bytes: Option<u64>,
 }
 
@@ -28,12 +28,12 @@ impl Section for Sandbox {
                     "More files and folders that it may read and write.",
                 )
                 .unwrap_or_default(),
-            network: keys
-                .get(
+            ports: keys
+                .get::<Network>(
                     "network",
                     "True, false, or the TCP ports that it may connect to. Default: true.",
                 )
-                .unwrap_or_default(),
+                .and_then(|network| network.0),
             max_memory_bytes: keys
                 .get::<f64>(
                     "maxMemoryBytes",
@@ -56,8 +56,10 @@ setting!(Port, {"type": "integer", "minimum": 1, "maximum": 65535}, |node, conte
     port.map(Port).ok_or("expected a port from 1 to 65535; the kernel can't tell hosts apart".into())
 });
 
+struct Network(Option<Vec<u16>>);
+
 setting!(Network, {"anyOf": [{"type": "boolean"}, (Vec::<Port>::schema())]}, |node, context| match node.flag() {
-    Some(true) => Ok(Network::Open),
-    Some(false) => Ok(Network::Ports(Vec::new())),
-    None => Ok(Network::Ports(Vec::<Port>::read(node, context)?.iter().map(|port| port.0).collect())),
+    Some(true) => Ok(Network(None)),
+    Some(false) => Ok(Network(Some(Vec::new()))),
+    None => Ok(Network(Some(Vec::<Port>::read(node, context)?.iter().map(|port| port.0).collect()))),
 });

@@ -13,17 +13,10 @@ pub use self::unsupported::{Restraint, unenforced};
 pub struct Confinement {
     pub read: Vec<PathBuf>,
     pub write: Vec<PathBuf>,
-    pub network: Network,
+    /// If set, it may only connect to these TCP ports, and use DNS if there are any.
+    pub ports: Option<Vec<u16>>,
     /// For each process.
     pub max_memory_bytes: Option<u64>,
-}
-
-#[derive(Clone, Default, PartialEq)]
-pub enum Network {
-    #[default]
-    Open,
-    /// Only outgoing TCP connections to these ports, and DNS if there are any.
-    Ports(Vec<u16>),
 }
 
 #[cfg(target_os = "linux")]
@@ -37,7 +30,7 @@ mod linux {
     use rustix::process::{self, Resource, Rlimit};
     use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
-    use super::{Confinement, Network};
+    use super::Confinement;
 
     /// What this version adds to the required ones is used where the kernel has it.
     const NEWEST: ABI = ABI::V10;
@@ -89,7 +82,7 @@ mod linux {
                 .map_err(|_| {
                     unsupported("`sandbox` needs Linux 6.2 or later, with Landlock enabled")
                 })?;
-            if confinement.network != Network::Open {
+            if confinement.ports.is_some() {
                 required = required
                     .handle_access(AccessNet::from_all(OLDEST_FOR_NETWORK))
                     .map_err(|_| unsupported("`sandbox.network` needs Linux 6.7 or later"))?;
@@ -145,7 +138,7 @@ mod linux {
             .handle_access(AccessFs::from_all(NEWEST))?
             .scope(Scope::from_all(NEWEST))?;
         let mut port_rules = Vec::new();
-        if let Network::Ports(ports) = &confinement.network {
+        if let Some(ports) = &confinement.ports {
             ruleset = ruleset.handle_access(AccessNet::from_all(NEWEST))?;
             port_rules.extend(
                 ports

@@ -137,7 +137,7 @@ impl Sandboxes {
         Ok(Confinement {
             read: grants.read,
             write: grants.write,
-            network: sandbox.network.clone(),
+            ports: sandbox.ports.clone(),
             max_memory_bytes: sandbox.max_memory_bytes,
         })
     }

@@ -192,6 +192,16 @@ impl Ops {
         entry.insert("enabled".into(), true.into());
         entry.insert("pin".into(), false.into());
         let config = validate(&name, &entry, &settings, self.mcp_address)?;
+        if config.is_per_caller() {
+            let error = Some(
+                "it is reached with each caller's own values, so only a caller can try it".into(),
+            );
+            return ok(&ServerCheck {
+                ok: false,
+                tool_count: 0,
+                error,
+            });
+        }
         ok(&self.catalog.test_server(config, ServerCheck::of).await)
     }
 

@@ -9,7 +9,7 @@
  *   headerNames: string[], envNames: string[], oauth: boolean, required: boolean, paused: boolean,
  *   toolCount: number, toolBytes: number, sessions: number, startMs: number | null, lastError: string | null,
  *   retryAfterMs: number | null, stderr: string[], leftOut: {name: string, reason: string}[],
- *   awaitingApproval: string[], settings?: Entry,
+ *   awaitingApproval: string[], perCaller: boolean, settings?: Entry,
  * }} Server
  * @typedef {{name: string, server: string, definition: {description?: unknown}}} Tool
  * @typedef {{
@@ -214,7 +214,8 @@ function serverSummary(server) {
     server.paused && h("span.tag.warn", {}, "paused"),
     waiting > 0 && h("span.tag.warn", {}, `${waiting} to approve`),
   );
-  const figures = [server.era ?? "", count(server.toolCount, "tool"), count(server.sessions, "session")];
+  const tools = server.perCaller ? "tools per caller" : count(server.toolCount, "tool");
+  const figures = [server.era ?? "", tools, count(server.sessions, "session")];
   return h(
     "summary",
     {},
