@@ -26,12 +26,14 @@ config:
   sidecar:
     # The pod's grace period is worked out from this.
     drainTimeout: 25s
+    # With this, the probes, the PodMonitor and MCP_URL use HTTPS.
+    # tls: {cert: /secrets/mcp-tls/tls.crt, key: /secrets/mcp-tls/tls.key}
 # A ConfigMap of your own, with the key proxy-config.json, to use instead.
 existingConfigMap: ""
 
 # Names of Secrets, each mounted at /secrets/NAME. A rotated one is picked up with no restart.
 secretFiles: []
-# Variables for the proxy, such as OTEL_EXPORTER_OTLP_ENDPOINT or RUST_LOG. Changing them needs a restart.
+# Variables for the proxy, such as MCP_SIDECAR_STATE_KEY or RUST_LOG. Changing them needs a restart.
 env: []
 envFrom: []
 
@@ -50,7 +52,7 @@ ports:
 
 # Each `volume` is a volume source, such as {persistentVolumeClaim: {claimName: mine}}. Default: an emptyDir.
 state:
-  # Saved lists, sign-ins, pins and servers added through the admin API.
+  # Saved lists, sign-ins, pins, users' secrets, and servers and profiles added through the admin API.
   volume: {}
 tmp:
   # /tmp, which is also HOME: npx and uvx keep their downloads here.
@@ -161,6 +163,9 @@ monitoring:
     enabled: false
     labels: {}
     interval: 30s
+    # With `config.sidecar.tls`: how Prometheus checks the proxy, and its own certificate for `clientCa`.
+    # Default: no check, since a certificate doesn't name the pod's address.
+    tlsConfig: {}
   alerts:
     enabled: false
     labels: {}

@@ -14,6 +14,11 @@
 {{ .Values.existingSecret | default (include "mcp-sidecar.fullname" .) }}
 {{- end }}
 
+{{/* What both listeners speak. */}}
+{{- define "mcp-sidecar.scheme" -}}
+{{ if dig "sidecar" "tls" nil .Values.config }}https{{ else }}http{{ end }}
+{{- end }}
+
 {{- define "mcp-sidecar.selectorLabels" -}}
 app.kubernetes.io/name: {{ include "mcp-sidecar.name" . | quote }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -54,8 +54,12 @@ calls them with this chart's context: `include "mcp-sidecar.container" (index .S
   {{- /* A sidecar's startup probe is what holds the app back. A gateway has only traffic to hold back. */}}
   {{- $paths := dict "startup" (ternary "/healthz" "/readyz" $isGateway) "readiness" "/readyz" "liveness" "/healthz" }}
   {{- range $probe, $timings := .Values.probes }}
+  {{- $request := dict "path" (get $paths $probe) "port" "mcp-ops" }}
+  {{- if eq (include "mcp-sidecar.scheme" $) "https" }}
+  {{- $_ := set $request "scheme" "HTTPS" }}
+  {{- end }}
   {{ $probe }}Probe:
-    {{- dict "httpGet" (dict "path" (get $paths $probe) "port" "mcp-ops") | merge (dict) $timings | toYaml | nindent 4 }}
+    {{- dict "httpGet" $request | merge (dict) $timings | toYaml | nindent 4 }}
   {{- end }}
   {{- if and $isGateway .Values.gateway.preStopSeconds }}
   lifecycle:
@@ -110,7 +114,7 @@ mcp-sidecar/instance: {{ include "mcp-sidecar.fullname" . | quote }}
 {{/* Items of the app's `env`. */}}
 {{- define "mcp-sidecar.appEnv" -}}
 - name: MCP_URL
-  value: http://127.0.0.1:{{ .Values.ports.mcp }}/mcp
+  value: {{ include "mcp-sidecar.scheme" . }}://127.0.0.1:{{ .Values.ports.mcp }}/mcp
 {{- end }}
 
 {{/* Items of the app's `volumeMounts`: none, unless workspaces are on. */}}

@@ -9,5 +9,12 @@ spec:
     matchLabels:
       {{- include "mcp-sidecar.podLabels" . | nindent 6 }}
   podMetricsEndpoints:
-    - {port: mcp-ops, path: /metrics, interval: {{ $monitor.interval }}}
+    - port: mcp-ops
+      path: /metrics
+      interval: {{ $monitor.interval }}
+      {{- if eq (include "mcp-sidecar.scheme" .) "https" }}
+      scheme: https
+      tlsConfig:
+        {{- $monitor.tlsConfig | default (dict "insecureSkipVerify" true) | toYaml | nindent 8 }}
+      {{- end }}
 {{- end }}

@@ -10,7 +10,7 @@ spec:
     {{- include "mcp-sidecar.selectorLabels" . | nindent 4 }}
   {{- /* The ops port stays off the Service, which may be a public load balancer. */}}
   ports:
-    - {name: mcp, port: {{ $service.port }}, targetPort: mcp, appProtocol: http}
+    - {name: mcp, port: {{ $service.port }}, targetPort: mcp, appProtocol: {{ include "mcp-sidecar.scheme" . }}}
   sessionAffinity: {{ $service.sessionAffinity }}
   {{- if eq $service.sessionAffinity "ClientIP" }}
   sessionAffinityConfig:
