@@ -4,11 +4,14 @@ import json
 import os
 import socket
 import subprocess
+import threading
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -57,6 +60,19 @@ def http(method: str, url: str, body: Any = None, headers: Mapping[str, str] | N
         return 0, str(error)
 
 
+@contextmanager
+def serving(handler: type[BaseHTTPRequestHandler]) -> Iterator[str]:
+    """Answers HTTP requests from a thread, and yields the origin."""
+    with ThreadingHTTPServer(("127.0.0.1", free_port()), handler) as server:
+        # Clients open many connections at once.
+        server.socket.listen(128)
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()
+
+
 @dataclass
 class Proxy:
     process: subprocess.Popen[bytes]
@@ -72,18 +88,22 @@ class Proxy:
     def ops(self) -> str:
         return f"http://127.0.0.1:{self.ops_port}"
 
-    def admin(self, method: str, path: str, body: Any = None) -> Any:
+    def admin(self, method: str, path: str, body: Any = None, expect: int | None = None) -> Any:
         status, text = http(method, f"{self.ops}/api/v1{path}", body, {"Authorization": f"Bearer {ADMIN_TOKEN}"})
-        assert 200 <= status < 300, f"{method} {path}: {status} {text}"
+        assert status == expect if expect else 200 <= status < 300, f"{method} {path}: {status} {text}"
         return json.loads(text) if text else None
 
-    def call(self, tool: str, arguments: Any = None, meta: Any = None, headers: Mapping[str, str] | None = None) -> Any:
-        """One modern tool call. Returns the whole JSON-RPC response."""
+    def request(self, method: str, params: Mapping[str, Any], headers: Mapping[str, str] | None = None) -> Any:
+        """One modern request. Returns the whole JSON-RPC response."""
         terms = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
-        params = {"name": tool, "arguments": arguments or {}, "_meta": terms | (meta or {})}
-        mirrored = {"MCP-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": tool, **(headers or {})}
-        message = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+        params = {**params, "_meta": terms | params.get("_meta", {})}
+        mirrored = {"MCP-Protocol-Version": MODERN, "Mcp-Method": method, **(headers or {})}
+        message = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
         return json.loads(http("POST", self.url, message, mirrored)[1])
+
+    def call(self, tool: str, arguments: Any = None, meta: Any = None, headers: Mapping[str, str] | None = None) -> Any:
+        params = {"name": tool, "arguments": arguments or {}, "_meta": meta or {}}
+        return self.request("tools/call", params, {"Mcp-Name": tool, **(headers or {})})
 
     def metric(self, name: str, **labels: str) -> float:
         """The sum of the series of a metric, given by its full name, that carry these labels."""
@@ -106,15 +126,21 @@ class Rig:
         return self.processes[-1]
 
     def proxy(
-        self, config: Mapping[str, Any], env: Mapping[str, str] | None = None, name: str = "proxy", **options: Any
+        self,
+        config: Mapping[str, Any],
+        env: Mapping[str, str] | None = None,
+        name: str = "proxy",
+        port: int | None = None,
+        inherited: Mapping[str, str] = os.environ,
+        **options: Any,
     ) -> Proxy:
         """Starts a proxy, and waits until it is ready. The `options` are those of `Popen`."""
-        path, port, ops_port = self.folder / f"{name}.json", free_port(), free_port()
+        path, port, ops_port = self.folder / f"{name}.json", port or free_port(), free_port()
         path.write_text(json.dumps(config))
         own = {"MCP_SIDECAR_STATE_DIR": str(self.folder / f"{name}-state"), "MCP_SIDECAR_ADMIN_TOKEN": ADMIN_TOKEN}
         addresses = ["--listen", f"127.0.0.1:{port}", "--ops-listen", f"127.0.0.1:{ops_port}"]
         process = self.spawn(
-            name, [BINARY, "serve", "--config", path, *addresses], env={**os.environ, **own, **(env or {})}, **options
+            name, [BINARY, "serve", "--config", path, *addresses], env={**inherited, **own, **(env or {})}, **options
         )
         proxy = Proxy(process, path, port, ops_port)
         until(lambda: process.poll() is not None or http("GET", f"{proxy.ops}/readyz")[0] == 200, "the proxy")

@@ -39,6 +39,11 @@ class Agent:
         return text_of(result)
 
 
+def npm_server(name: str, *arguments: str) -> dict[str, Any]:
+    script = HERE / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js"
+    return {"command": NODE[0], "args": [*NODE[1:], str(script), *arguments]}
+
+
 def text_of(result: Any) -> str:
     return "\n".join(block["text"] for block in result["content"] if block["type"] == "text")
 

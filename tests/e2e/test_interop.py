@@ -12,18 +12,13 @@ from typing import Any
 import pytest
 
 from rig import BINARY, DEMO, HERE, LEGACY, MODERN, TOOLS, Proxy, Rig, free_port, http, until
-from sdk_clients import NODE, Agent, python, text_of, typescript
+from sdk_clients import Agent, npm_server, python, text_of, typescript
 
 # The proxy is then ready only once every server is listed, even on a busy machine.
 PATIENT = {"discoveryWait": "60s"}
 
 Sdk = Callable[..., AbstractContextManager[Agent]]
 either_sdk = pytest.mark.parametrize("sdk", [typescript, python])
-
-
-def npm_server(name: str, *arguments: str) -> dict[str, Any]:
-    script = HERE / f"node_modules/@modelcontextprotocol/server-{name}/dist/index.js"
-    return {"command": NODE[0], "args": [*NODE[1:], str(script), *arguments]}
 
 
 def pids(proxy: Proxy) -> dict[str, int]:

@@ -2,39 +2,20 @@
 
 import json
 import re
-import shutil
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import pytest
-from playwright.sync_api import Browser, Locator, Page, expect, sync_playwright
+from playwright.sync_api import Browser, Locator, Page, expect
 
 import scripted_server
 from rig import ADMIN_TOKEN, DEMO, Proxy, Rig
 
-FLAGS = [
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-gpu",
-    "--disable-quic",
-    "--disable-sync",
-    "--no-first-run",
-]
 MAY_RUN_COMMANDS = {"sidecar": {"adminMayRunCommands": True}}
 MARKUP = "<img src=x onerror=console.error(1)><b>bold</b>"
 # Chromium logs each refusal by the API, which the page handles, and each request to a proxy that has stopped.
 HANDLED = re.compile(r"Failed to load resource: (the server responded with a status of (4\d\d|503)|net::ERR_)")
-
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser() -> Iterator[Browser]:
-    chromium = shutil.which("chromium")
-    assert chromium, "chromium is not on the PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=FLAGS)
 
 
 @pytest.fixture
