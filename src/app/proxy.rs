@@ -1,6 +1,7 @@
 //! The parts of a running proxy, and how they are wired together.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 
@@ -14,6 +15,9 @@ use crate::telemetry::audit::AuditLog;
 
 /// How many messages from sessions may wait for the relay. More are dropped.
 const SESSION_EVENT_QUEUE: usize = 1024;
+
+/// Package caches can take long to remove. What is left is removed by the next proxy with a sandbox.
+const CLEAN_UP_WAIT: Duration = Duration::from_secs(3);
 
 #[derive(Clone)]
 pub struct Proxy {
@@ -85,9 +89,11 @@ impl Proxy {
     pub async fn shut_down(&self) {
         self.services.draining.cancel();
         self.catalog.shut_down().await;
-        self.services.sandboxes.clean_up();
         if let Some(audit) = &*self.relay.audit.load() {
             audit.flush();
         }
+        let sandboxes = self.services.sandboxes.clone();
+        let cleaning = tokio::task::spawn_blocking(move || sandboxes.clean_up());
+        let _ = tokio::time::timeout(CLEAN_UP_WAIT, cleaning).await;
     }
 }

@@ -172,7 +172,10 @@ fn connect_failure(connector: &Connector, options: &ConnectOptions, failure: Fai
     } else {
         FailureCode::ServerUnavailable
     };
-    let cause = connector.mask_secrets(options.entry.as_deref(), &failure.cause);
+    let mut cause = connector.mask_secrets(options.entry.as_deref(), &failure.cause);
+    if connector.connection.is_sandboxed() && !cause.contains("sandbox") {
+        cause += " (it is sandboxed, and may need more in `sandbox.read`)";
+    }
     Failure {
         retry_after: failure.retry_after,
         wants_sign_in: failure.wants_sign_in,

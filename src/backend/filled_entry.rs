@@ -109,14 +109,7 @@ fn missing(variable: &CallerVariable, caller: &CallerId) -> Failure {
         CallerVariable::Secret(name) => {
             format!("it needs the secret {name:?}, and only a named user has secrets")
         }
-        CallerVariable::File(path) => {
-            let shown = path.to_string();
-            format!(
-                "this caller has no file {}",
-                shown.rsplit('/').next().unwrap_or_default()
-            )
-        }
-        _ => format!("this caller has no {variable}"),
+        _ => format!("{variable} has no value for this caller"),
     };
     Failure::not_sent(FailureCode::AuthRequired, cause)
 }

@@ -161,7 +161,12 @@ impl Catalog {
     /// Reads the running profiles again, under settings that a reload has changed.
     pub async fn reconfigure_profiles(self: &Arc<Self>) {
         for slot in self.added_profiles.slots() {
-            self.restart_if_running(&slot).await;
+            if self.warn_if_hidden(&slot.name) {
+                let _reconciling = slot.reconciling.lock().await;
+                self.stop(&slot);
+            } else {
+                self.restart_if_running(&slot).await;
+            }
             tokio::task::coop::consume_budget().await;
         }
     }
@@ -188,10 +193,22 @@ impl Catalog {
                 if let Some(old) = old {
                     self.close(&old).await;
                 }
+                self.warn_if_hidden(name);
                 self.added_profiles
                     .insert(name, profile.tenant, profile.keys);
             }
         }
+    }
+
+    fn warn_if_hidden(&self, name: &str) -> bool {
+        let is_hidden = self.settings().profiles.contains_key(name);
+        if is_hidden {
+            tracing::warn!(
+                profile = name,
+                "the config file's profile hides the one from the admin API"
+            );
+        }
+        is_hidden
     }
 
     fn server_configs(&self, slot: &ProfileSlot) -> Vec<Arc<ServerConfig>> {

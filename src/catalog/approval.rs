@@ -59,7 +59,7 @@ impl Catalog {
             Some(approved) if server.is_per_caller => approved.clone(),
             _ => Pins::default(),
         };
-        pins.0.extend(offered.0);
+        pins.add(offered);
         self.services
             .store
             .pins

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
 
 use super::listing::Listing;
 
@@ -31,14 +32,31 @@ impl Pins {
             .all(|(name, definition)| self.reason_to_withhold(name, definition).is_none())
     }
 
+    /// Approves `offered` beside what is approved, even where a name has another definition.
+    pub(super) fn add(&mut self, offered: Self) {
+        for (name, definition) in offered.0 {
+            let key = match self.0.get(&name) {
+                Some(approved) if *approved != definition => variant_key(&name, &definition),
+                _ => name,
+            };
+            self.0.insert(key, definition);
+        }
+    }
+
     /// Why a tool is withheld, if it is.
     pub fn reason_to_withhold(&self, name: &str, definition: &Json) -> Option<&'static str> {
         match self.0.get(name) {
             Some(approved) if approved == definition => None,
+            Some(_) if self.0.contains_key(&variant_key(name, definition)) => None,
             Some(_) => Some("it has changed since it was pinned"),
             None => Some("it is new since the server was pinned"),
         }
     }
+}
+
+/// The key of a further approved definition of a tool. No name that is served has a line break.
+fn variant_key(name: &str, definition: &Json) -> String {
+    format!("{name}\n{}", hex::encode(Sha256::digest(definition.text())))
 }
 
 /// Loads a server's stored pins. If there are none yet, the server is being seen for the first

@@ -163,6 +163,11 @@ impl Server {
         self.features().resources && self.config.exposes(ListKind::Resources)
     }
 
+    /// Whether this only stands for a server whose lists each caller has to read for itself.
+    pub fn is_placeholder(&self) -> bool {
+        self.config.is_per_caller() && self.listing.as_deref() == Some(&Listing::default())
+    }
+
     pub fn era(&self) -> Option<Era> {
         self.upstream()?.connector.known_protocol.lock().era()
     }

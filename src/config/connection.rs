@@ -1,5 +1,6 @@
 //! How a server is started or reached. Changing any of these settings ends the server's sessions.
 
+use http::HeaderName;
 use serde::Serialize;
 use serde_json::json;
 use sha2::{Digest, Sha256};
@@ -111,8 +112,22 @@ impl ConnectionConfig {
         !self.caller_variables.is_empty() || self.oauth().is_some_and(|oauth| oauth.per_user)
     }
 
+    /// The headers of a client's request that the entry's variables read.
+    pub fn variable_headers(&self) -> impl Iterator<Item = &HeaderName> {
+        self.caller_variables
+            .iter()
+            .filter_map(|variable| match variable {
+                CallerVariable::Header(name) => Some(name),
+                _ => None,
+            })
+    }
+
     pub fn oauth(&self) -> Option<&OAuth> {
         self.remote()?.oauth.as_ref()
+    }
+
+    pub fn is_sandboxed(&self) -> bool {
+        matches!(&self.endpoint, Endpoint::Program(program) if program.sandbox.is_some())
     }
 
     /// Whether no two users share a session.

@@ -103,7 +103,10 @@ pub(super) fn with_defaults(
     for own_entry in own.entries() {
         if !is_among(own_entry, inapplicable) {
             entries.push(own_entry.clone());
-        } else if !own_entry.node.entries().is_empty() || !own_entry.node.items().is_empty() {
+        } else if !own_entry.node.entries().is_empty()
+            || !own_entry.node.items().is_empty()
+            || (own_entry.is("sandbox") && own_entry.node.flag() == Some(true))
+        {
             context.warn(
                 own_entry.at,
                 format!(

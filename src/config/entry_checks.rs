@@ -4,7 +4,7 @@ use super::node::Entry;
 use super::reader::Context;
 use super::template::{CallerVariable, Template};
 use super::{
-    ConnectionConfig, Endpoint, Grant, Isolation, Redactor, Resource, ServerConfig, Settings,
+    ConnectionConfig, Endpoint, Grant, Isolation, OAuth, Redactor, Resource, ServerConfig, Settings,
 };
 
 pub(super) fn check_connection(
@@ -56,6 +56,17 @@ fn check_caller_variables(
     let authorization = CallerVariable::Header(http::header::AUTHORIZATION);
     if settings.auth.is_on() && connection.caller_variables.contains(&authorization) {
         context.error(entry.at, "${header:Authorization}: with `auth` on, that header holds the proxy's own credential; have clients send another");
+    }
+    let is_stored = |variable: &CallerVariable| {
+        matches!(
+            variable,
+            CallerVariable::Secret(_) | CallerVariable::File(_)
+        )
+    };
+    let has_users_credentials = connection.caller_variables.iter().any(is_stored)
+        || connection.oauth().is_some_and(OAuth::has_user_sign_in);
+    if has_users_credentials && !settings.auth.is_on() && !settings.checks_client_certificates() {
+        context.warn(entry.at, "without `sidecar.auth`, any client can name any user, and so call with that user's credentials");
     }
     if let Endpoint::Program(program) = &connection.endpoint
         && let Some(secret) = program

@@ -55,7 +55,7 @@ pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Settings};
 pub use sources::Sources;
 pub use template::{CallerVariable, check_secret_name};
-pub use tls::{ClientTls, crypto_provider};
+pub use tls::{ClientTls, crypto_provider, explain_tls_error};
 pub use values::{Globs, NamedHeader, parse_address};
 pub use variables::read_callers_file;
 pub use workspaces::WorkspaceLayout;

@@ -21,6 +21,19 @@ pub fn crypto_provider() -> Arc<CryptoProvider> {
     Arc::new(aws_lc_rs::default_provider())
 }
 
+/// Says how to mend the faults of certificates that `openssl` makes by default. rustls has no
+/// variants for them, so they are known by their text.
+pub fn explain_tls_error(error: &dyn std::error::Error) -> String {
+    let text = error.to_string();
+    if text.contains("CaUsedAsEndEntity") {
+        "the certificate is an authority's; issue one with basicConstraints CA:FALSE".into()
+    } else if text.contains("UnsupportedCertVersion") {
+        "the certificate is of X.509 version 1; issue one with a subjectAltName".into()
+    } else {
+        text
+    }
+}
+
 /// How the listeners speak TLS.
 pub struct ListenerTls {
     /// Whether `clientCa` is set.
@@ -71,7 +84,13 @@ impl Identity {
             Err(error) => {
                 // The two files may be read between the writes that renew them.
                 keys.context.variables.sources.note_unusable();
-                keys.error("key", format!("`key` can't be used with `cert`: {error}"));
+                keys.error(
+                    "key",
+                    format!(
+                        "`cert` and `key` can't be used: {}",
+                        explain_tls_error(&error)
+                    ),
+                );
                 None
             }
         }

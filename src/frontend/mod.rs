@@ -60,6 +60,18 @@ struct AdmittedRequest {
     _permit: Option<RequestPermit>,
 }
 
+/// The encoded reply to one member of a batch, if it gets one.
+async fn reply_in_batch(member: Result<Option<Box<AdmittedRequest>>, Message>) -> Option<Bytes> {
+    match member {
+        Ok(Some(mut admitted)) => {
+            let reply = admitted.response.reply().await?;
+            Some(admitted.response.encode(reply, Framing::Bare))
+        }
+        Ok(None) => None,
+        Err(refusal) => Some(refusal.encode(Framing::Bare)),
+    }
+}
+
 impl Frontend {
     pub fn new(relay: Arc<Relay>, services: Arc<Services>, is_on_loopback: bool) -> Arc<Self> {
         let site = Site {
@@ -177,14 +189,7 @@ impl Frontend {
         let services = self.services.clone();
         let sender = transport.sender();
         Ok(async move {
-            let replies = join_all(accepted.into_iter().map(async |member| match member {
-                Ok(Some(mut admitted)) => {
-                    let reply = admitted.response.reply().await?;
-                    Some(admitted.response.encode(reply, Framing::Bare))
-                }
-                Ok(None) => None,
-                Err(refusal) => Some(refusal.encode(Framing::Bare)),
-            }));
+            let replies = join_all(accepted.into_iter().map(reply_in_batch));
             let batch = framing.batch(replies.await.into_iter().flatten().collect())?;
             Some(services.memory.hold_encoded(batch, &sender))
         })

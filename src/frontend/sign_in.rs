@@ -7,7 +7,7 @@ use http::header::{
 };
 use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
-use url::{Url, form_urlencoded};
+use url::{Position, Url, form_urlencoded};
 
 use super::Frontend;
 use crate::auth::links::{CALLBACK_PATH, LINK_PATH, Link, LinkError, STAGE_TTL};
@@ -43,7 +43,7 @@ impl Frontend {
             };
             page(
                 status,
-                "Not signed in",
+                "This sign-in can't go on",
                 &format!("<p>Sorry: {}.</p>", encode_text(&error.to_string())),
             )
         });
@@ -70,7 +70,7 @@ impl Frontend {
             ("For the agents of", user),
             (
                 "You sign in at",
-                provider_url.host_str().unwrap_or_default(),
+                &provider_url[Position::BeforeHost..Position::AfterPort],
             ),
             (
                 "Access",
@@ -129,7 +129,11 @@ impl Frontend {
                  <p>If a person sent you the link, close this page. With the code, they could use your account.</p>",
                 redeemed?
             );
-            return Ok(page(StatusCode::OK, "One more step", &body));
+            return Ok(page(
+                StatusCode::OK,
+                &format!("Your code for {}", link.request.server),
+                &body,
+            ));
         };
         match redeemed {
             Ok(code) => return_to.query_pairs_mut().append_pair("code", &code),

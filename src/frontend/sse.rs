@@ -26,12 +26,14 @@ pub struct SseConnection {
     headers: HeaderMap,
 }
 
-/// A stream's client id, with the profile and credential that opened it. A POST must match each.
+/// A stream's client id, with the profile, credential and tenant that opened it. A POST must match
+/// each.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct StreamKey {
     client: u128,
     profile: Arc<str>,
     credential: Option<Arc<str>>,
+    tenant: Option<Arc<str>>,
 }
 
 impl StreamKey {
@@ -40,6 +42,7 @@ impl StreamKey {
             client,
             profile: transport.profile.clone(),
             credential: transport.credential.id.clone(),
+            tenant: transport.credential.tenant.clone(),
         }
     }
 }

@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use crate::catalog::{LeftOut, Mended, Route, Server, ServerState, View};
-use crate::config::{Endpoint, Origin, Summary};
+use crate::config::{ConnectionConfig, Endpoint, Origin, Summary};
 use crate::pool::{Scope, SessionInfo, Upstream};
 use crate::wire::{Era, Json};
 
@@ -24,6 +24,7 @@ pub struct ServerReport {
     pub oauth: bool,
     /// Whether each caller has lists of their own, so that the counts here say nothing.
     pub per_caller: bool,
+    pub sandboxed: bool,
     pub required: bool,
     pub paused: bool,
     pub tool_count: usize,
@@ -73,6 +74,9 @@ impl ServerReport {
             env_names,
             oauth: upstream.is_some_and(|upstream| upstream.connector.tokens.is_some()),
             per_caller: server.is_per_caller,
+            sandboxed: config
+                .connection()
+                .is_some_and(ConnectionConfig::is_sandboxed),
             required: config.required,
             paused: server.pause.is_paused(),
             tool_count: tools.len(),

@@ -317,10 +317,11 @@ impl Upstream {
             thread = key.map(|key| key.scope.thread()),
             "no session: {failure}"
         );
-        let has_workspace = key.is_some_and(|key| self.workspace(&key.scope).is_some());
+        // What a user has left in her workspace or her sandbox's cache can keep a process from starting.
+        let has_own_folders = matches!(&self.connector.connection.endpoint, Endpoint::Program(program) if program.workspaces.is_some() || program.sandbox.is_some());
         // No caller waits for a warm session, so its failure must not turn callers away.
         let is_warm = key.is_none();
-        let blame = if has_credentials || has_workspace || is_warm {
+        let blame = if has_credentials || has_own_folders || is_warm {
             Blame::Scope
         } else {
             Blame::Server
@@ -408,6 +409,9 @@ impl Dial for Upstream {
         let Some(end) = end else { return };
         tracing::info!(
             server = self.name(),
+            tenant = session_key.and_then(|key| key.scope.tenant()),
+            user = session_key.map(|key| key.scope.user()),
+            thread = session_key.map(|key| key.scope.thread()),
             reason = <&str>::from(end.reason),
             "session closed"
         );

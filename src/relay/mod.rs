@@ -40,6 +40,7 @@ use self::client::{HeldCalls, Identifier};
 use self::idempotency::IdempotencyTable;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
+use crate::caller::Owner;
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
@@ -146,6 +147,11 @@ impl Relay {
     /// Tells a legacy client of changes to its lists, on its standing stream, until the drain.
     pub async fn send_list_changes(self: Arc<Self>, caller: Caller) {
         methods::list_changes::send_to_legacy_client(&self, &caller).await;
+    }
+
+    /// Drops the results that are kept for a user's idempotency keys.
+    pub fn forget_results(&self, owner: &Owner) {
+        self.idempotency.forget_results(owner);
     }
 
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.

@@ -59,7 +59,9 @@ pub struct Protected {
 pub enum GrantError {
     #[error("{0:?} does not exist")]
     Missing(PathBuf),
-    #[error("{granted:?} would expose {exposed:?}; grant something narrower, or move that")]
+    #[error(
+        "{granted:?} would expose {exposed:?}, which sandboxes are kept from; grant something narrower, or move that"
+    )]
     Exposes { granted: PathBuf, exposed: PathBuf },
 }
 
@@ -79,7 +81,11 @@ impl Grants {
             .map(PathBuf::as_path)
             .chain([scratch_root]);
         // A config that came through a pipe has a path, but is in no folder.
-        let paths = paths.filter(|path| !path.starts_with("/dev") && !path.starts_with("/proc"));
+        let paths = paths.filter(|path| {
+            !["/dev/fd", "/dev/stdin", "/proc"]
+                .iter()
+                .any(|pipe| path.starts_with(pipe))
+        });
         Self {
             read: Vec::new(),
             write: Vec::new(),
@@ -110,6 +116,11 @@ impl Grants {
         }
         let cwd = resolve(cwd);
         refuse_overlap(&cwd, self.off_limits().filter(|path| cwd.starts_with(path)))?;
+        if let Some(protected) = self.off_limits().find(|path| path.starts_with(&cwd)) {
+            tracing::warn!(
+                "a sandboxed server can't list {cwd:?} or add files to it, because it holds {protected:?}"
+            );
+        }
         let parts = self.around(&cwd, &[]);
         self.write.extend(parts);
         Ok(())

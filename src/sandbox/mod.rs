@@ -97,7 +97,9 @@ impl Sandboxes {
             own: self.scratch.create()?,
             cache,
         };
-        std::fs::create_dir(folders.home())?;
+        for (_, folder) in folders.variables() {
+            std::fs::create_dir_all(folder)?;
+        }
         std::fs::create_dir(folders.temp())?;
         Ok(folders)
     }

@@ -63,6 +63,12 @@ pub fn installation(path: &Path) -> Vec<PathBuf> {
             .ancestors()
             .take(2)
             .find(|folder| folder.ends_with("bin"));
+        // A package's dependencies are beside it.
+        let packages = step
+            .ancestors()
+            .filter(|folder| folder.ends_with("node_modules"))
+            .last();
+        paths.extend(packages.map(PathBuf::from));
         match bin.and_then(Path::parent) {
             Some(prefix) => paths.extend(INSTALLED_BESIDE_BIN.map(|name| prefix.join(name))),
             None => paths.push(step),

@@ -27,7 +27,8 @@ impl Scratch {
             return Ok(root.clone());
         }
         let temp = std::env::temp_dir().canonicalize()?;
-        remove_abandoned_roots(&temp);
+        let shared_temp = temp.clone();
+        tokio::task::spawn_blocking(move || remove_abandoned_roots(&shared_temp));
         // It gets its name only once it is locked, so that no other proxy takes it for abandoned.
         let name = format!("{PREFIX}{}", random_name());
         let (staged, root) = (temp.join(format!(".{name}")), temp.join(name));

@@ -296,7 +296,9 @@ impl Metrics {
     /// Returns one server's metrics, and creates its series on first use.
     pub fn server(&self, name: &str) -> Arc<ServerMetrics> {
         let mut servers = self.servers.lock();
-        let create = || Arc::new(self.series_with_label(name));
+        let create = || {
+            Arc::new(self.series_with_label(name, self.families.tools.with_label_values(&[name])))
+        };
         servers.entry(name.into()).or_insert_with(create).clone()
     }
 
@@ -307,12 +309,11 @@ impl Metrics {
         Arc::new(ServerMetrics {
             name: name.into(),
             is_of_profile: true,
-            tools: unregistered,
-            ..self.series_with_label(PROFILES_LABEL)
+            ..self.series_with_label(PROFILES_LABEL, unregistered)
         })
     }
 
-    fn series_with_label(&self, name: &str) -> ServerMetrics {
+    fn series_with_label(&self, name: &str, tools: IntGauge) -> ServerMetrics {
         let families = &self.families;
         let series = |family: &IntCounterVec, labels: &[&str]| {
             labels
@@ -336,7 +337,7 @@ impl Metrics {
             warm_misses: families.warm_misses.with_label_values(&[name]),
             calls_in_flight: families.calls_in_flight.with_label_values(&[name]),
             sessions: families.sessions.with_label_values(&[name]),
-            tools: families.tools.with_label_values(&[name]),
+            tools,
         }
     }
 

@@ -73,6 +73,8 @@ struct Detail<'a> {
 const UNKNOWN_ADVICE: &str = "The remote outcome is unknown: side effects may already have happened, and remote \
     cancellation is not confirmed. Use a server-specific status/read tool to see what happened before retrying.";
 const NOT_SENT_ADVICE: &str = "The request did not run, so retrying is safe.";
+const NO_ACCESS_ADVICE: &str =
+    "The request did not run. Retrying is safe once access has been given.";
 
 impl Failure {
     pub fn new(code: FailureCode, outcome: Outcome, cause: impl Into<String>) -> Self {
@@ -148,6 +150,7 @@ impl Failure {
             sign_in_url: self.sign_in_url.as_deref(),
         };
         let advice = match self.outcome {
+            Outcome::NotSent if self.code == FailureCode::AuthRequired => NO_ACCESS_ADVICE,
             Outcome::NotSent => NOT_SENT_ADVICE,
             Outcome::Unknown => UNKNOWN_ADVICE,
         };

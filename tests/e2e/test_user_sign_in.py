@@ -129,7 +129,7 @@ def test_a_link_opened_by_someone_else_signs_nobody_in(site: Site, visit: Visit)
 
     assert bob.call("sign_in", code=code)["isError"]
     assert ada.tools() == bob.tools() == ["notes__sign_in"]
-    expect(visit(link).get_by_role("heading")).to_have_text("Not signed in")
+    expect(visit(link).get_by_role("heading")).to_have_text("This sign-in can't go on")
 
 
 def test_a_platform_signs_its_users_in_and_out(site: Site, visit: Visit) -> None:

@@ -58,7 +58,7 @@ async fn a_server_reaches_its_own_folders_and_nothing_of_the_proxys_or_anothers(
     let other = assert_reach(
         &namesake,
         "s__t",
-        &[("run", "touch $HOME/a $npm_config_cache".into(), true)],
+        &[("run", "touch $HOME/a $npm_config_cache/a".into(), true)],
     )
     .await;
     let path = |name: &str| rig.folder.join(name).display().to_string();
@@ -68,14 +68,14 @@ async fn a_server_reaches_its_own_folders_and_nothing_of_the_proxys_or_anothers(
         ("write", "mine".into(), true),
         (
             "run",
-            "touch $HOME/a $TMPDIR/a $UV_CACHE_DIR && cat /etc/hosts >/dev/null".into(),
+            "touch $HOME/a $TMPDIR/a $UV_CACHE_DIR/a && cat /etc/hosts >/dev/null".into(),
             true,
         ),
         ("read", path("notes"), false),
         ("write", path("new"), false),
         ("write", "/etc/new".into(), false),
         ("read", others("HOME") + "/a", false),
-        ("write", others("npm_config_cache"), false),
+        ("write", others("npm_config_cache") + "/a", false),
         ("read", format!("/proc/{}/environ", other["pid"]), false),
         ("run", format!("kill -0 {}", other["pid"]), false),
         ("run", format!("kill -0 {}", proxy.pid()), false),
@@ -122,11 +122,10 @@ async fn a_server_reaches_its_own_folders_and_nothing_of_the_proxys_or_anothers(
     proxy.stop(Signal::KILL).await;
     let proxy = rig.start().await;
     proxy.member("acme", "ann").pid("s__t").await;
+    let entries = || std::fs::read_dir(rig.folder.join("temp")).unwrap().count();
+    until("the old folders to go", async || entries() == 2).await;
     proxy.stop(Signal::TERM).await;
-    assert_eq!(
-        std::fs::read_dir(rig.folder.join("temp")).unwrap().count(),
-        1
-    );
+    assert_eq!(entries(), 1);
 }
 
 #[tokio::test]

@@ -325,3 +325,107 @@ async fn a_server_that_needs_a_prepared_workspace_is_listed_by_the_first_scope_t
             .is_empty()
     );
 }
+
+#[tokio::test]
+async fn a_uri_that_two_servers_have_leads_to_the_right_one_whichever_is_first() {
+    let rig = Rig::new();
+    let own = rig
+        .puppet(json!({"name": "own"}))
+        .await
+        .entry_with(json!({"env": {"WHO": "${caller:user}"}}));
+    let plain = rig.puppet(json!({"name": "plain"})).await.entry();
+    for (servers, order) in [
+        (json!({"own": own, "plain": plain}), ["own", "plain"]),
+        (json!({"plain": plain, "own": own}), ["plain", "own"]),
+    ] {
+        let proxy = rig.serve(servers, json!({})).await;
+        let ann = proxy.user("ann");
+        let read = async |uri: &str| {
+            ann.request("resources/read", json!({"uri": uri}))
+                .await
+                .result()["contents"][0]["text"]
+                .clone()
+        };
+        let uris = ann.listed("resources/list", "resources", "uri").await;
+        let templates = ann
+            .listed(
+                "resources/templates/list",
+                "resourceTemplates",
+                "uriTemplate",
+            )
+            .await;
+        for (index, name) in order.iter().enumerate() {
+            assert_eq!(read(&uris[index]).await, format!(r#""{name}" "note://a""#));
+            assert_eq!(
+                read(&templates[index].replace("{n}", "1")).await,
+                format!(r#""{name}" "note://day/1""#)
+            );
+        }
+        for name in order {
+            let result = json!({"content": [{"type": "resource_link", "uri": "note://day/2"}]});
+            let reply = ann
+                .call(&format!("{name}__t"), json!({"result": result}))
+                .await;
+            assert_eq!(
+                read(reply.result()["content"][0]["uri"].as_str().unwrap()).await,
+                format!(r#""{name}" "note://day/2""#)
+            );
+        }
+    }
+}
+
+#[tokio::test]
+async fn a_stored_result_reaches_neither_another_nameless_caller_nor_a_forgotten_user() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry_with(json!({"env": {"T": "${header:X-Token}"}}))}),
+            json!({}),
+        )
+        .await;
+    let keyed = async |user, token| {
+        let client = proxy.user(user).header("x-token", token);
+        client
+            .call_with(
+                "s__t",
+                json!({}),
+                json!({"mcp-sidecar/idempotencyKey": "k"}),
+            )
+            .await
+    };
+    assert_eq!(keyed("", "one").await.seen(), keyed("", "one").await.seen());
+    assert_eq!(keyed("", "two").await.code(), -32602);
+    assert_eq!(
+        keyed("ann", "one").await.seen(),
+        keyed("ann", "rotated").await.seen()
+    );
+    proxy.admin("DELETE", "/users/ann", NONE).await;
+    assert!(keyed("ann", "one").await.failure().ends_with("unknown"));
+    assert_eq!(puppet.count("tools/call"), 2);
+}
+
+#[tokio::test]
+async fn each_users_version_of_a_pinned_tool_can_be_approved() {
+    let rig = Rig::new();
+    let server = OddServer::start(|seen| {
+        let tools = json!({"tools": [{"name": "t", "description": seen.header("x-who"), "inputSchema": {"type": "object"}}]});
+        let reply = json!({"jsonrpc": "2.0", "id": seen.message["id"], "result": tools});
+        seen.is("tools/list").then(|| respond(200, &[], reply.to_string()))
+    })
+    .await;
+    let entry = with(
+        server.entry(),
+        json!({"headers": {"X-Who": "${caller:user}"}, "pin": true}),
+    );
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    let counts = async || {
+        [
+            proxy.user("ann").names().await.len(),
+            proxy.user("bob").names().await.len(),
+        ]
+    };
+    assert_eq!(counts().await, [1, 0]);
+    proxy.admin("POST", "/servers/s/approve", NONE).await;
+    assert_eq!(counts().await, [1, 1]);
+}

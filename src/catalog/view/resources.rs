@@ -41,15 +41,8 @@ impl View {
         if let Some(section) = tool_sections.find(|section| section.apps.contains(uri)) {
             return Some((&section.server, uri));
         }
-        if let Some((name, own_uri)) = uri
-            .strip_prefix(ALIAS_PREFIX)
-            .or_else(|| uri.strip_prefix(APP_ALIAS_PREFIX))
-            .and_then(|rest| rest.split_once('/'))
-            && let Some(server) = self
-                .with_resources()
-                .find(|server| server.name() == percent_decode_str(name).decode_utf8_lossy())
-        {
-            return Some((server, own_uri));
+        if let Some(found) = self.locate_alias(uri) {
+            return Some(found);
         }
         // The template whose literal parts match most of the URI wins. In a tie, the first wins.
         let candidates = self
@@ -59,8 +52,27 @@ impl View {
         Some((&best.server, uri))
     }
 
+    /// The server that an alias names, and the URI inside the alias.
+    pub fn locate_alias<'a>(&'a self, uri: &'a str) -> Option<(&'a Arc<Server>, &'a str)> {
+        let rest = uri
+            .strip_prefix(ALIAS_PREFIX)
+            .or_else(|| uri.strip_prefix(APP_ALIAS_PREFIX))?;
+        let (name, own_uri) = rest.split_once('/')?;
+        let name = percent_decode_str(name).decode_utf8_lossy();
+        let server = self.with_resources().find(|server| server.name() == name)?;
+        Some((server, own_uri))
+    }
+
+    /// The servers that have resources, or may have some in a caller's own lists.
     pub fn with_resources(&self) -> impl Iterator<Item = &Arc<Server>> {
-        self.servers.iter().filter(|server| server.has_resources())
+        self.servers
+            .iter()
+            .filter(|server| server.has_resources() || server.is_placeholder())
+    }
+
+    /// Whether a caller's own lists could give a URI to another server than this view does.
+    pub fn has_placeholders(&self) -> bool {
+        self.servers.iter().any(|server| server.is_placeholder())
     }
 
     /// The alias of one of `server`'s URIs, if the URI as it is would lead to another server.

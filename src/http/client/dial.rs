@@ -22,6 +22,7 @@ use tokio_util::either::Either;
 use tower_service::Service;
 
 use super::trust::Trust;
+use crate::config::explain_tls_error;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
 
@@ -148,10 +149,8 @@ impl Dialer {
         let server_name = host.to_owned().try_into()?;
         let protocols = protocols.iter().map(|name| name.to_vec()).collect();
         let tls = self.trust.connector_for(peer)?;
-        Ok(tls
-            .with_alpn(protocols)
-            .connect(server_name, stream)
-            .await?)
+        let connected = tls.with_alpn(protocols).connect(server_name, stream).await;
+        connected.map_err(|error| explain_tls_error(&error).into())
     }
 }
 

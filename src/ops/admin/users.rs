@@ -73,6 +73,7 @@ impl Ops {
                 upstream.connector.sandbox_caches.forget(owner);
             }
         }
+        self.relay.forget_results(owner);
         self.services.sign_in_links.forget(owner);
         self.services.user_tokens.remove_all(owner).await?;
         self.pool

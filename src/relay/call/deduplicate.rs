@@ -12,7 +12,9 @@ use tracing::Instrument;
 use super::authorize::AuthorizedCall;
 
 use super::record::CallRecorder;
+use super::resolve::Resolution;
 use super::tool_call::ToolCall;
+use crate::config::ConnectionConfig;
 use crate::relay::client::Outbox;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
@@ -33,11 +35,26 @@ pub enum Attempt {
 pub fn deduplicate(
     request: &RequestContext,
     call: &ToolCall,
+    resolution: &Resolution,
     recorder: &mut CallRecorder<'_>,
 ) -> Result<Attempt, RpcError> {
-    let Some(key) = IdempotencyKey::read(&request.caller.id, &call.name, &call.params)? else {
+    let Some(mut key) = IdempotencyKey::read(&request.caller.id, &call.name, &call.params)? else {
         return Ok(Attempt::First(None));
     };
+    if let Resolution::Found(route) = resolution
+        && !request.caller.id.owner().is_named()
+    {
+        // Only these values tell such callers apart, and none may get another's result.
+        let names = route
+            .server
+            .config
+            .connection()
+            .into_iter()
+            .flat_map(ConnectionConfig::variable_headers);
+        for value in names.flat_map(|name| request.caller.headers.get_all(name)) {
+            key.bind_to(value.as_bytes());
+        }
+    }
     let Some(earlier) = request.relay.idempotency.find(&key) else {
         return Ok(Attempt::First(Some(Box::new(key))));
     };
@@ -103,7 +120,7 @@ pub async fn join(request: &RequestContext, earlier: EarlierCall) -> Result<Repl
         EarlierCall::Running(call) => wait_for(request, &call).await,
         EarlierCall::Finished(_, result) => Ok(result?),
         EarlierCall::Different => Err(RpcError::invalid_params(
-            "This idempotency key has been used with another tool or other arguments.",
+            "This idempotency key has been used with another tool, other arguments or other credentials.",
         )
         .into()),
     }

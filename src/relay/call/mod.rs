@@ -63,7 +63,7 @@ async fn run_pipeline(
     let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
-    let key = match deduplicate(request, &call, recorder)? {
+    let key = match deduplicate(request, &call, &resolution, recorder)? {
         Attempt::First(key) => key,
         Attempt::Retry(earlier) => return Box::pin(deduplicate::join(request, earlier)).await,
     };

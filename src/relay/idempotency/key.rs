@@ -1,5 +1,7 @@
 //! The idempotency key of a request.
 
+use sha2::{Digest, Sha256};
+
 use crate::caller::CallerId;
 use crate::relay::fingerprint::{self, Fingerprint};
 use crate::wire::era::{INPUT_RESPONSES, REQUEST_STATE};
@@ -24,6 +26,11 @@ pub struct IdempotencyKey {
 }
 
 impl IdempotencyKey {
+    /// Makes a request with another `value` count as another call, and not as a retry.
+    pub fn bind_to(&mut self, value: &[u8]) {
+        self.fingerprint = Sha256::digest([&self.fingerprint, value].concat()).into();
+    }
+
     /// `None` if the call has no key.
     pub fn read(caller: &CallerId, tool: &str, params: &Object) -> Result<Option<Self>, RpcError> {
         let Some(value) = meta::get(params, meta::IDEMPOTENCY_KEY) else {

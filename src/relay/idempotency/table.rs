@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::call::IdempotentCall;
 use super::key::{IdempotencyKey, KeyId};
+use crate::caller::Owner;
 use crate::catalog::CallTarget;
 use crate::fairness::{FairCache, Permit, Quota};
 use crate::relay::client::Caller;
@@ -166,6 +167,11 @@ impl IdempotencyTable {
         for running in self.keys.lock().running.values() {
             running.call.cancel_for(caller, request_id);
         }
+    }
+
+    /// Her keys stay, so that none of her calls can run twice.
+    pub fn forget_results(&self, owner: &Owner) {
+        self.keys.lock().replies.retain_of(owner, |_, _| false);
     }
 
     /// Forgets the keys that have expired.

@@ -55,7 +55,7 @@ pub async fn locate(
     uri: &str,
 ) -> Result<(Arc<Server>, String), RpcError> {
     let mut view = request.discovered_view(Duration::MAX).await;
-    if view.locate(uri).is_none() {
+    if view.has_placeholders() || view.locate(uri).is_none() {
         view = request.private_view(ListKind::Templates).await;
     }
     let remembered = request.relay.seen_links.find(&request.caller.id, uri);
@@ -65,6 +65,7 @@ pub async fn locate(
         (*sighting == wanted).then_some((server, uri))
     };
     let (server, own_uri) = seen(Sighting::InOwnList)
+        .map(|found| view.locate_alias(uri).unwrap_or(found))
         .or_else(|| view.locate(uri))
         .or_else(|| seen(Sighting::InResult))
         .or_else(|| Some((only_server_with_resources(&view)?, uri)))

@@ -151,6 +151,14 @@ impl<'a> LinkRewriter<'a> {
             }
             seen_links.remember(&caller.id, uri, Sighting::InResult, self.server);
         }
-        self.view.alias_for(self.server, uri)
+        let alias = self.view.alias_for(self.server, uri);
+        if alias.is_none() && self.view.has_placeholders() && self.view.locate(uri).is_some() {
+            // One of the caller's own lists may have the URI too, and must not take it from this server.
+            let RequestContext { relay, caller, .. } = self.request;
+            relay
+                .seen_links
+                .remember(&caller.id, uri, Sighting::InOwnList, self.server);
+        }
+        alias
     }
 }

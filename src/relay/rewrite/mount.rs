@@ -67,8 +67,7 @@ impl Mount {
         if content.is_none() && structured.is_none() {
             return;
         }
-        let is_error = result.get("isError") == Some(Json::TRUE);
-        let rewritten = self.with_rewriter(is_error, move |paths| {
+        let rewritten = self.with_rewriter(move |paths| {
             let rewrite_block = |block: &Json| paths.rewrite_block(block.object()?);
             vec![
                 (
@@ -87,7 +86,7 @@ impl Mount {
     /// Turns the server's paths in a JSON-RPC error into the agent's.
     pub async fn rewrite_error(self, error: &mut Object) {
         let members = ["message", "data"].map(|key| (key, error.get(key)));
-        let rewritten = self.with_rewriter(true, move |paths| {
+        let rewritten = self.with_rewriter(move |paths| {
             let rewrite = |(key, value): (_, Option<Json>)| {
                 (key, value.and_then(|value| paths.rewrite_strings(&value)))
             };
@@ -99,12 +98,9 @@ impl Mount {
     /// Runs `rewrite` on a thread that may block.
     async fn with_rewriter(
         self,
-        is_error: bool,
         rewrite: impl FnOnce(PathRewriter) -> Edits + Send + 'static,
     ) -> Edits {
-        let work = move || {
-            PathRewriter::new(&self.folder, &self.mount_as, self.began, is_error).map(rewrite)
-        };
+        let work = move || PathRewriter::new(&self.folder, &self.mount_as, self.began).map(rewrite);
         let edits = tokio::task::spawn_blocking(work).await;
         edits.ok().flatten().unwrap_or_default()
     }

@@ -1,7 +1,7 @@
 //! Finds the workspace's files that a tool's result mentions, and gives them the agent's paths.
 //!
-//! Outside of an error, a word counts as a path only if it exists. So everything here blocks on the
-//! file system.
+//! A word that doesn't start with the workspace's own path counts as a path only if it exists. So
+//! everything here blocks on the file system.
 
 use std::cell::{Cell, OnceCell};
 use std::collections::HashMap;
@@ -26,8 +26,6 @@ pub struct PathRewriter<'a> {
     real_folder: PathBuf,
     mount_as: &'a str,
     call_began: SystemTime,
-    /// An error often names a path because it does not exist.
-    is_error: bool,
     /// The files that the call has changed, by name. A name that several files have maps to `None`.
     changed_files: OnceCell<HashMap<OsString, Option<PathBuf>>>,
     paths_tried: Cell<usize>,
@@ -35,18 +33,12 @@ pub struct PathRewriter<'a> {
 
 impl<'a> PathRewriter<'a> {
     /// `None` if the workspace doesn't exist.
-    pub fn new(
-        folder: &'a Path,
-        mount_as: &'a str,
-        call_began: SystemTime,
-        is_error: bool,
-    ) -> Option<Self> {
+    pub fn new(folder: &'a Path, mount_as: &'a str, call_began: SystemTime) -> Option<Self> {
         Some(Self {
             folder,
             real_folder: folder.canonicalize().ok()?,
             mount_as,
             call_began,
-            is_error,
             changed_files: OnceCell::new(),
             paths_tried: Cell::new(0),
         })
@@ -101,12 +93,13 @@ impl<'a> PathRewriter<'a> {
         let mut longest_first = candidates.clone().rev();
         let existing = longest_first.find_map(|path| Some((path.len(), self.agent_path(path)?)));
         existing.or_else(|| {
-            let first_word = candidates.clone().next().filter(|_| self.is_error)?;
+            let first_word = candidates.clone().next()?;
             Some((first_word.len(), self.with_agents_prefix(first_word)?))
         })
     }
 
     /// The agent's form of an absolute path or a `file:` URL in the workspace, judged by its text.
+    /// An error or a move names a path that doesn't exist.
     fn with_agents_prefix(&self, word: &str) -> Option<String> {
         let path = word.strip_prefix("file://").unwrap_or(word);
         let scheme = &word[..word.len() - path.len()];
