@@ -80,17 +80,15 @@ async fn both_ends_check_each_other_and_follow_renewed_files() {
         new.get(&ops("healthz")).await == Some(200)
     })
     .await;
-    until("a call under the new authority", async || {
-        outer.reload().await;
-        outer
-            .client()
-            .call("stranger__s__t", json!({}))
-            .await
-            .failure()
-            .is_empty()
-    })
-    .await;
-    outer.client().call("good__s__t", json!({})).await.seen();
+    // A server that was dialled while only one end had the new files cools off first.
+    for tool in ["stranger__s__t", "good__s__t"] {
+        until("a call under the new authority", async || {
+            outer.reload().await;
+            let reply = outer.client().call(tool, json!({})).await;
+            reply.failure().is_empty()
+        })
+        .await;
+    }
 }
 
 #[tokio::test]
