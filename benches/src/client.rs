@@ -2,6 +2,7 @@
 
 use std::io::{BufReader, Write};
 use std::net::TcpStream;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::subject::{Kind, Subject};
@@ -16,6 +17,8 @@ pub enum Era {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Work {
     Small,
+    /// A small call with an idempotency key of its own.
+    Keyed,
     Text,
     Huge,
     Objects,
@@ -107,20 +110,27 @@ impl Client {
             format!("\"{:p} says {:064}\"", &self.head, self.last_id),
         );
         let (tool, expected): (_, &str) = match work {
-            Work::Small => ("echo", &text),
+            Work::Small | Work::Keyed => ("echo", &text),
             Work::Text => ("text", &server::TEXT),
             Work::Huge => ("huge", &server::HUGE),
             Work::Objects => ("objects", &server::OBJECTS),
             Work::List => ("", "\"tools\":["),
         };
         let name = self.kind.tool_name(self.server, tool);
-        let (mirrored, terms) = match self.era {
+        let (mut headers, terms) = match self.era {
             Era::Legacy => (String::new(), ""),
             Era::Modern => (
                 format!("mcp-method: tools/call\r\nmcp-name: {name}\r\n"),
                 MODERN_TERMS,
             ),
         };
+        if work == Work::Keyed {
+            static NEXT_KEY: AtomicU64 = AtomicU64::new(0);
+            headers += &format!(
+                "idempotency-key: {}\r\n",
+                NEXT_KEY.fetch_add(1, Ordering::Relaxed)
+            );
+        }
         let request = match work {
             Work::List => r#""method":"tools/list","params":{}"#.into(),
             _ => format!(
@@ -129,7 +139,7 @@ impl Client {
         };
         let began = Instant::now();
         let (_, reply) = self.post(
-            &mirrored,
+            &headers,
             &format!(r#"{{"jsonrpc":"2.0","id":{id},{request}}}"#),
         )?;
         let took = began.elapsed();

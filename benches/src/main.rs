@@ -122,6 +122,9 @@ fn main() {
     if is_chosen("beside") {
         report_small_beside_large();
     }
+    if is_chosen("keyed") {
+        report_keyed_calls();
+    }
     if let Some(path) = std::env::var_os("BENCH_CHART") {
         std::fs::write(path, chart::draw(&costs)).expect("the chart can be written");
     }
@@ -140,7 +143,7 @@ fn compare(row: &Row) -> Vec<(Kind, f64)> {
         .map(|_| {
             subjects
                 .iter()
-                .map(|subject| measure(subject, row))
+                .map(|subject| measure(subject, row, ROUND))
                 .collect()
         })
         .collect();
@@ -175,14 +178,14 @@ fn compare(row: &Row) -> Vec<(Kind, f64)> {
     costs
 }
 
-fn measure(subject: &Subject, row: &Row) -> Result<Sample, String> {
+fn measure(subject: &Subject, row: &Row, duration: Duration) -> Result<Sample, String> {
     let clients: Vec<Client> = (0..row.connections)
         .map(|_| Client::connect(subject, row.era))
         .collect::<Result<_, _>>()?;
     let (cpu, began) = (subject.cpu(), Instant::now());
     let drive = |mut client: Client| {
         let mut latencies = Vec::new();
-        while began.elapsed() < ROUND {
+        while began.elapsed() < duration {
             latencies.push(client.exchange(row.work)?);
         }
         // The connection stays open until the CPU has been read.
@@ -215,6 +218,33 @@ fn measure(subject: &Subject, row: &Row) -> Result<Sample, String> {
         p50: latencies[count / 2],
         p99: latencies[count * 99 / 100],
     })
+}
+
+/// Each call has a new key, and waits for the disk twice. The keys pile up from one row to the next.
+fn report_keyed_calls() {
+    let seconds = std::env::var("BENCH_KEYED_SECONDS")
+        .map_or(30, |text| text.parse().expect("a number of seconds"));
+    println!(
+        "\n| Keyed calls | CPU for each reply | Replies a second | p50 | p99 | Memory after |\n|---|--:|--:|--:|--:|--:|"
+    );
+    let subject = Subject::start(Kind::Sidecar, &[Backend::Stdio], 0).expect("the proxy starts");
+    for (name, connections, seconds) in [
+        ("1 connection", 1, 2),
+        ("64 connections", 64, seconds),
+        ("64 connections, after that", 64, 10),
+    ] {
+        let row = row(name, Backend::Stdio, Era::Legacy, Work::Keyed, connections);
+        let Sample {
+            cpu_micros,
+            per_second,
+            p50,
+            p99,
+        } = measure(&subject, &row, Duration::from_secs(seconds)).expect("the replies are correct");
+        let memory = subject.resident_mib();
+        println!(
+            "| {name}, for {seconds} s | {cpu_micros:.1} µs | {per_second:.0} | {p50:.1?} | {p99:.1?} | {memory:.1} MiB |"
+        );
+    }
 }
 
 fn report_idle_memory() {

@@ -80,7 +80,6 @@ impl Serve {
                 services: proxy.services.clone(),
                 catalog: proxy.catalog.clone(),
                 pool: proxy.pool.clone(),
-                relay: proxy.relay.clone(),
                 reconcile,
                 admin_token: admin_token(),
                 is_on_loopback: is_loopback(ops_address),

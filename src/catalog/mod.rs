@@ -37,8 +37,6 @@ use tokio::time::Instant;
 pub use self::added_profiles::{ProfileRefusal, StoredProfile};
 pub use self::approval::Change;
 pub use self::names::{could_own, sign_in_tool};
-#[cfg(test)]
-pub use self::offer::Item;
 pub use self::offer::{LeftOut, Mended};
 pub use self::private::PrivateChange;
 use self::private_cache::PrivateCache;

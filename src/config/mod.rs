@@ -52,7 +52,7 @@ pub use remote::{Remote, RemoteKind};
 pub use sandbox::Sandbox;
 pub use secret::{Redactor, Secret};
 pub use server::{EntryStatus, Origin, ServerConfig, Summary};
-pub use settings::{ExposureError, Settings};
+pub use settings::{ExposureError, Idempotency, Settings};
 pub use sources::Sources;
 pub use template::{CallerVariable, check_secret_name};
 pub use tls::{ClientTls, crypto_provider, explain_tls_error};

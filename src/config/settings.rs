@@ -13,7 +13,7 @@ use super::defaults::Defaults;
 use super::node::{Entry, Node};
 use super::reader::{Context, Keys, Section, Setting};
 use super::tls::ListenerTls;
-use super::values::{Pairs, setting};
+use super::values::{Pairs, Timeout, setting};
 use super::workspaces::Workspaces;
 use super::{Auth, Globs, Hook, Profile};
 use crate::caller::DEFAULT;
@@ -35,6 +35,7 @@ pub struct Settings {
     pub max_sessions: usize,
     pub max_starting: usize,
     pub per_user: PerUser,
+    pub idempotency: Idempotency,
     pub queue_timeout: Duration,
     pub discovery_wait: Duration,
     pub max_message_bytes: usize,
@@ -115,6 +116,12 @@ impl Section for Settings {
                 .unwrap_or_else(default_max_starting),
             per_user: keys
                 .get("perUser", "Limits for each user. Default: none.")
+                .unwrap_or_default(),
+            idempotency: keys
+                .get(
+                    "idempotency",
+                    "How idempotency keys and their results are kept.",
+                )
                 .unwrap_or_default(),
             queue_timeout: keys
                 .get(
@@ -198,6 +205,39 @@ impl Section for PerUser {
             max_sessions: keys.get("maxSessions", "Sessions over all servers."),
             max_calls: keys.get("maxCalls", "Calls at servers, over all servers."),
             max_bytes_in_flight: keys.get("maxBytesInFlight", "Bytes of messages in flight."),
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Idempotency {
+    pub ttl: Duration,
+    pub max_bytes: u64,
+}
+
+impl Default for Idempotency {
+    fn default() -> Self {
+        Self {
+            ttl: Duration::from_secs(600),
+            max_bytes: 1 << 30,
+        }
+    }
+}
+
+impl Section for Idempotency {
+    fn read(keys: &mut Keys) -> Self {
+        let default = Self::default();
+        let ttl = keys.get::<Timeout>(
+            "ttl",
+            "How long a key is kept after its call has ended. Default: 10m.",
+        );
+        let max_bytes = keys.get::<f64>(
+            "maxBytes",
+            "The room for results in the state. Default: 1073741824.",
+        );
+        Self {
+            ttl: ttl.map_or(default.ttl, |ttl| ttl.0),
+            max_bytes: max_bytes.map_or(default.max_bytes, |bytes| bytes as u64),
         }
     }
 }

@@ -76,8 +76,11 @@ impl Frontend {
                 "The request's body did not arrive in time.",
             )
         })?;
-        let frame = frame
+        let mut frame = frame
             .ok_or_else(|| stalled(StatusCode::BAD_REQUEST, "The request's body broke off."))?;
+        if let Frame::Oversized(oversized) = &mut frame {
+            oversized.may_follow_a_call |= transport.headers.contains_key(headers::IDEMPOTENCY_KEY);
+        }
 
         if !has_json_content_type(&transport.headers) {
             let text = "Content-Type must be application/json.";

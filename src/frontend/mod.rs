@@ -144,7 +144,8 @@ impl Frontend {
             // The held call is already under way, and its answer can only help it to end.
             Err(_) if relay::is_continuation(&caller, &request.params) => None,
             Err(limit) => {
-                let has_key = meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some();
+                let has_key = meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some()
+                    || caller.headers.contains_key(headers::IDEMPOTENCY_KEY);
                 let may_follow_a_call = has_key || request.params.has(era::REQUEST_STATE);
                 return Err(admission::overloaded(
                     &request,

@@ -17,7 +17,6 @@ use crate::catalog::Catalog;
 use crate::config::Secret;
 use crate::http::server::{self, ClientCertificate, Handler, Request, Response, Site};
 use crate::pool::Pool;
-use crate::relay::Relay;
 use crate::services::Services;
 
 const MAX_CONNECTIONS: usize = 512;
@@ -34,7 +33,6 @@ pub struct OpsInputs {
     pub services: Arc<Services>,
     pub catalog: Arc<Catalog>,
     pub pool: Arc<Pool>,
-    pub relay: Arc<Relay>,
     pub reconcile: mpsc::Sender<ReconcileRequest>,
     /// Without a token, the admin API is off.
     pub admin_token: Option<Secret>,
@@ -48,7 +46,6 @@ pub struct Ops {
     services: Arc<Services>,
     catalog: Arc<Catalog>,
     pool: Arc<Pool>,
-    relay: Arc<Relay>,
     reconcile: mpsc::Sender<ReconcileRequest>,
     admin_token: Option<Secret>,
     site: Site,
@@ -62,7 +59,6 @@ impl Ops {
             services: inputs.services,
             catalog: inputs.catalog,
             pool: inputs.pool,
-            relay: inputs.relay,
             reconcile: inputs.reconcile,
             admin_token: inputs.admin_token,
             site: Site {

@@ -1,4 +1,4 @@
-//! The relay's background task. It passes on what sessions say between calls, and drops what has
+//! The relay's background tasks. They pass on what sessions say between calls, and drop what has
 //! expired.
 
 use std::sync::Arc;
@@ -22,7 +22,6 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
             Some(event) = events.recv() => pass_on(&relay, event),
             _ = sweeps.tick() => {
                 relay.clients.sweep();
-                relay.idempotency.sweep();
                 relay.services.memory.sweep();
                 relay.services.sign_in_links.sweep();
                 relay.catalog.sweep_private_views();
@@ -31,6 +30,12 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
             }
         }
     }
+}
+
+/// This is a task of its own, because it waits for the store.
+pub async fn sweep_keys(relay: Arc<Relay>) {
+    let calls = &relay.services.store.calls;
+    calls.maintain(|| relay.settings().idempotency).await;
 }
 
 /// A message that belongs to no call reaches only the client that it is known to concern, or else

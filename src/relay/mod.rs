@@ -37,10 +37,9 @@ use tokio_util::task::TaskTracker;
 pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
-use self::idempotency::IdempotencyTable;
+use self::idempotency::RunningCalls;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
-use crate::caller::Owner;
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
@@ -74,7 +73,7 @@ pub struct Relay {
     tracer: Option<Arc<Tracer>>,
     rates: RateLimiter,
     held_calls: HeldCalls,
-    idempotency: IdempotencyTable,
+    running_calls: RunningCalls,
     seen_links: SeenLinks,
     task_ids: TaskIds,
 }
@@ -94,12 +93,15 @@ impl Relay {
             tracer: inputs.tracer,
             rates: RateLimiter::default(),
             held_calls: HeldCalls::new(sealer.clone()),
-            idempotency: IdempotencyTable::default(),
+            running_calls: RunningCalls::default(),
             seen_links: SeenLinks::default(),
             task_ids: TaskIds::new(sealer),
         });
         let maintenance = maintenance::run(relay.clone(), inputs.session_events);
         relay.services.spawn_vital("maintenance", maintenance);
+        relay
+            .services
+            .spawn_vital("idempotency", maintenance::sweep_keys(relay.clone()));
         relay
     }
 
@@ -120,7 +122,7 @@ impl Relay {
                 let Some(id) = params.get("requestId") else {
                     return;
                 };
-                self.idempotency.cancel(caller, &id);
+                self.running_calls.cancel(caller, &id);
                 if let Some(client) = client {
                     client.cancel(&id);
                 }
@@ -147,11 +149,6 @@ impl Relay {
     /// Tells a legacy client of changes to its lists, on its standing stream, until the drain.
     pub async fn send_list_changes(self: Arc<Self>, caller: Caller) {
         methods::list_changes::send_to_legacy_client(&self, &caller).await;
-    }
-
-    /// Drops the results that are kept for a user's idempotency keys.
-    pub fn forget_results(&self, owner: &Owner) {
-        self.idempotency.forget_results(owner);
     }
 
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.

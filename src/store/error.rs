@@ -49,6 +49,8 @@ pub enum Cause {
     NoKey,
     #[error("MCP_SIDECAR_STATE_KEY is not the key that it was encrypted with; nothing was changed")]
     WrongKey,
+    #[error("another write in its transaction failed")]
+    RolledBack,
     #[error("its thread has ended")]
     ThreadEnded,
 }

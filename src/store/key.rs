@@ -14,6 +14,8 @@ pub enum RecordKind {
     Tokens,
     Secrets,
     Keys,
+    /// The results of idempotent calls. They have a table of their own.
+    Calls,
 }
 
 impl RecordKind {
@@ -38,6 +40,15 @@ impl RecordKey {
             kind: RecordKind::Keys,
             owner: String::new(),
             name: "state-key-check".into(),
+        }
+    }
+
+    /// What the result of a call is encrypted as.
+    pub fn of_call(key: &[u8]) -> Self {
+        Self {
+            kind: RecordKind::Calls,
+            owner: String::new(),
+            name: hex::encode(key),
         }
     }
 

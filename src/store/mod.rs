@@ -3,6 +3,7 @@
 //! [`Store`] has one part for each purpose, so that a module can be handed just the part that it
 //! needs. A database provides those parts by implementing the traits in `traits.rs`.
 
+pub mod calls;
 mod cipher;
 mod error;
 mod key;
@@ -13,12 +14,13 @@ mod traits;
 use std::path::Path;
 use std::sync::Arc;
 
+use self::calls::Calls;
 use self::cipher::Cipher;
 pub use self::error::StoreError;
 use self::key::RecordKind;
 use self::sqlite::Sqlite;
 pub use self::table::Table;
-pub use self::traits::Coordinator;
+pub use self::traits::{CallKey, Coordinator};
 
 #[derive(Clone)]
 pub struct Store {
@@ -36,6 +38,7 @@ pub struct Store {
     pub secrets: Table,
     /// The keys that every process using this state must agree on.
     pub keys: Table,
+    pub calls: Arc<Calls>,
     pub coordinator: Arc<dyn Coordinator>,
 }
 
@@ -50,16 +53,24 @@ impl Store {
             Some(folder) => Sqlite::open(folder, config, cipher.clone()),
             None => Sqlite::unavailable(StoreError::NoFolder),
         };
-        Self::on(database, &cipher)
+        let database = Arc::new(database);
+        // Keys that are in a file can't be done without, or a call could run twice. With no file,
+        // there are none from before.
+        let calls = match database.is_absent() {
+            true => Calls::new(Arc::new(Sqlite::in_memory()), Cipher::default(), true),
+            false => Calls::new(database.clone(), cipher.clone(), false),
+        };
+        Self::on(database, &cipher, calls)
     }
 
     /// A store that keeps nothing, for trying an entry out.
     pub fn none() -> Self {
-        Self::on(Sqlite::unavailable(StoreError::NotUsed), &Cipher::default())
+        let database = Arc::new(Sqlite::unavailable(StoreError::NotUsed));
+        let calls = Calls::new(database.clone(), Cipher::default(), false);
+        Self::on(database, &Cipher::default(), calls)
     }
 
-    fn on(database: Sqlite, cipher: &Cipher) -> Self {
-        let database = Arc::new(database);
+    fn on(database: Arc<Sqlite>, cipher: &Cipher, calls: Calls) -> Self {
         let table = |kind| Table {
             records: database.clone(),
             coordinator: database.clone(),
@@ -75,6 +86,7 @@ impl Store {
             tokens: table(RecordKind::Tokens),
             secrets: table(RecordKind::Secrets),
             keys: table(RecordKind::Keys),
+            calls: Arc::new(calls),
             coordinator: database,
         }
     }

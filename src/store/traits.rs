@@ -37,6 +37,56 @@ pub trait RecordStore: Send + Sync {
     ) -> Result<usize, StoreError>;
 }
 
+/// A digest of an idempotency key and of whom it belongs to.
+pub type CallKey = [u8; 32];
+
+/// The row of an idempotency key.
+pub struct CallRow {
+    pub fingerprint: Vec<u8>,
+    /// `None` from when the call may be sent until it has ended. Empty if the result was dropped.
+    pub result: Option<Vec<u8>>,
+}
+
+/// A call that is about to be sent.
+pub struct NewCall {
+    pub key: CallKey,
+    pub owner: String,
+    pub fingerprint: [u8; 32],
+    pub expires_at: i64,
+    /// For a later round of a call, the stored result of the round before.
+    pub follows: Option<Vec<u8>>,
+}
+
+/// Keeps idempotency keys. A write is on disk before it returns, and a row that has expired counts
+/// as absent. Times are milliseconds since the Unix epoch.
+#[async_trait]
+pub trait CallStore: Send + Sync {
+    async fn find(&self, key: CallKey, now: i64) -> Result<Option<CallRow>, StoreError>;
+
+    /// Gives the key a row with no result, if it has no row or the one that the call follows.
+    /// Returns whether it did. Of all who try at once, only one does.
+    async fn claim(&self, call: NewCall, now: i64) -> Result<bool, StoreError>;
+
+    async fn finish(
+        &self,
+        key: CallKey,
+        result: Vec<u8>,
+        expires_at: i64,
+    ) -> Result<(), StoreError>;
+
+    /// Removes the row of a call that was not sent.
+    async fn release(&self, key: CallKey) -> Result<(), StoreError>;
+
+    /// Removes some of the rows that have expired, and returns how many.
+    async fn remove_expired(&self, now: i64) -> Result<usize, StoreError>;
+
+    /// How many bytes of results each owner has.
+    async fn result_sizes(&self) -> Result<Vec<u64>, StoreError>;
+
+    /// Drops all but the newest `bytes` of one owner's results, or of each owner's. The rows stay.
+    async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError>;
+}
+
 /// Lets the processes that share a store keep out of each other's way.
 #[async_trait]
 pub trait Coordinator: Send + Sync {

@@ -39,6 +39,8 @@ struct AuditRecord<'a> {
     tool: &'a str,
     outcome: &'static str,
     code: Option<&'static str>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    replay: bool,
     duration_ms: f64,
     arguments_bytes: usize,
     result_bytes: usize,
@@ -81,6 +83,7 @@ impl AuditLog {
             tool: &details.requested_name,
             outcome: call.outcome.into(),
             code: call.code.map(<&str>::from),
+            replay: call.is_replay,
             duration_ms: call.duration.as_micros() as f64 / 1000.0,
             arguments_bytes: arguments.len(),
             result_bytes: details.result_bytes,

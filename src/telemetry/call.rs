@@ -18,6 +18,8 @@ pub struct CallFinished<'a> {
     pub outcome: CallOutcome,
     /// Set if the call ended in one of the proxy's own failures.
     pub code: Option<FailureCode>,
+    /// Whether the call ran nothing, and was given the end of an earlier one with its key.
+    pub is_replay: bool,
     pub duration: Duration,
 }
 
@@ -72,6 +74,7 @@ impl CallFinished<'_> {
             server = self.server,
             outcome = <&str>::from(self.outcome),
             code = self.code.map(<&str>::from),
+            replay = self.is_replay,
             took = ?self.duration,
             "call ended"
         );

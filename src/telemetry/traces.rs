@@ -193,6 +193,9 @@ impl Span {
         if let Some(tenant) = &call.caller.tenant {
             self.set("mcp_sidecar.tenant", tenant);
         }
+        if call.is_replay {
+            self.set("mcp_sidecar.replay", "true");
+        }
         self.set("mcp_sidecar.outcome", call.outcome.into());
         if let Some(code) = call.code {
             self.fail(code.into());

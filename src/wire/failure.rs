@@ -5,13 +5,14 @@ use std::time::Duration;
 
 use http::StatusCode;
 use rmcp::model::{CallToolResult, ContentBlock, ErrorData};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use strum::IntoStaticStr;
 
 use super::{Json, LimitExceeded, Method, Object, Reply, meta};
 
 /// The kind of a failure, which clients see as a code such as `MCP_TOOL_TIMEOUT`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, IntoStaticStr, Serialize, Deserialize)]
+#[serde(rename_all = "SCREAMING_SNAKE_CASE")]
 #[strum(prefix = "MCP_", serialize_all = "SCREAMING_SNAKE_CASE")]
 pub enum FailureCode {
     ToolTimeout,

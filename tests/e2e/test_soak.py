@@ -27,8 +27,8 @@ CALLS = int(os.environ.get("SOAK_CALLS", 2000))
 SEED = int(os.environ.get("SOAK_SEED", 1))
 WORKERS = int(os.environ.get("SOAK_WORKERS", 1))
 CLIENTS = 32
-# The allocator keeps some of what the busiest moment took, and a key's result is stored for ten minutes.
-MEMORY_SLACK, MEMORY_PER_KEY = 16 * usage.MIB, 2048
+# The allocator keeps some of what the busiest moment took.
+MEMORY_SLACK = 16 * usage.MIB
 
 MUST_HAPPEN = {
     *(f"fault {fault.__name__}" for lane in faults.LANES for fault in lane),
@@ -77,7 +77,7 @@ def test_soak(rig: Rig) -> None:
     print(*(f"{count:9} {event}" for event, count in sorted(record.events.items())), sep="\n")
     print(f"before: {began}, {memory_before / usage.MIB:.1f} MiB\nafter:  {ended}, {memory_after / usage.MIB:.1f} MiB")
     assert ended == began
-    assert memory_after <= memory_before + MEMORY_SLACK + MEMORY_PER_KEY * record.events["keys"]
+    assert memory_after <= memory_before + MEMORY_SLACK
     assert "panicked" not in (rig.folder / "proxy.log").read_text()
     audit.check_metrics(stage, record)
     stage.await_service()

@@ -268,3 +268,196 @@ async fn an_open_question_outlasts_a_waiter_that_cannot_answer_but_not_a_drain()
         assert!(waiter.await.unwrap()["answer"]["error"].is_object());
     }
 }
+
+#[tokio::test]
+async fn after_a_kill_a_retry_gets_its_result_or_unknown_and_nothing_runs_again() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig
+        .serve(json!({"s": puppet.entry()}), json!({"auditLog": "stderr"}))
+        .await;
+    let client = proxy.client();
+    let first = keyed(&client, "done", json!({})).await;
+    tokio::select! {
+        _ = keyed(&client, "cut", json!({"gate": "never"})) => panic!("the call ended"),
+        () = puppet.until("tools/call", 2) => {}
+    }
+    assert!(!proxy.log().contains("replay"));
+    proxy.stop(Signal::KILL).await;
+
+    let proxy = rig.start().await;
+    let client = proxy.client();
+    assert_eq!(keyed(&client, "done", json!({})).await.raw, first.raw);
+    assert_eq!(
+        keyed(&client, "cut", json!({"gate": "never"}))
+            .await
+            .failure(),
+        "MCP_CONNECTION_CLOSED unknown"
+    );
+    assert_eq!(keyed(&client, "cut", json!({})).await.code(), -32602);
+    assert_eq!(puppet.count("tools/call"), 2);
+    until("both replays to be audited", async || {
+        proxy.log().matches(r#""replay":true"#).count() == 2
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn two_processes_on_one_state_run_each_key_once() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http"})).await;
+    let proxies = [
+        rig.serve(json!({"s": puppet.entry()}), json!({})).await,
+        rig.start().await,
+    ];
+    let attempts = (0..80).map(async |number: usize| {
+        keyed(
+            &proxies[number % 2].client(),
+            &(number / 4).to_string(),
+            json!({}),
+        )
+        .await
+    });
+    for reply in futures_util::future::join_all(attempts).await {
+        assert!(!reply.raw.contains("not_sent"), "{reply:?}");
+    }
+    assert_eq!(puppet.count("tools/call"), 20);
+}
+
+#[tokio::test]
+async fn a_key_is_its_users_whatever_the_credential_and_else_the_credentials() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let keys = json!([{"key": "key-of-old", "tenant": "a"}, {"key": "key-of-new", "tenant": "a"}, {"key": "key-of-b", "tenant": "b"}]);
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry()}),
+            json!({"auth": {"keys": keys}}),
+        )
+        .await;
+    for (credential, user, runs) in [
+        ("old", "ann", 1),
+        ("new", "ann", 1),
+        ("b", "ann", 2),
+        ("new", "bob", 3),
+        ("old", "", 4),
+        ("old", "", 4),
+        ("new", "", 5),
+    ] {
+        keyed(&proxy.member(credential, user), "k", json!({}))
+            .await
+            .seen();
+        assert_eq!(puppet.count("tools/call"), runs, "{credential} {user}");
+    }
+}
+
+#[tokio::test]
+async fn the_key_may_be_a_header_unless_the_server_gets_that_header() {
+    let rig = Rig::new();
+    let (own, forwarding) = (
+        rig.puppet(json!({})).await,
+        rig.puppet(json!({"transport": "http"})).await,
+    );
+    let servers = json!({"s": own.entry(), "f": forwarding.entry_with(json!({"forwardHeaders": ["Idempotency-Key"]}))});
+    let proxy = rig.serve(servers, json!({})).await;
+    for era in ERAS {
+        let client = proxy
+            .client()
+            .in_era(era)
+            .await
+            .header("idempotency-key", "k");
+        client.call("s__t", json!({})).await.seen();
+        assert_eq!(
+            client.call("f__t", json!({})).await.seen()["headers"]["idempotency-key"],
+            "k"
+        );
+    }
+    keyed(&proxy.client(), "k", json!({})).await.seen();
+    assert_eq!(
+        [own.count("tools/call"), forwarding.count("tools/call")],
+        [1, 2]
+    );
+}
+
+#[tokio::test]
+async fn a_keyed_call_needs_a_store_that_exists_but_not_one_that_never_did() {
+    for (obstacle, failure, runs) in [
+        ("state/state.db", "MCP_SERVER_UNAVAILABLE unknown", 1),
+        ("state", "", 2),
+    ] {
+        let rig = Rig::new();
+        rig.write(
+            obstacle,
+            "This is neither a database nor a folder. ".repeat(10),
+        );
+        let puppet = rig.puppet(json!({})).await;
+        let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+        for _ in 0..2 {
+            assert_eq!(
+                keyed(&proxy.client(), "k", json!({})).await.failure(),
+                failure
+            );
+        }
+        proxy.client().pid("s__t").await;
+        assert_eq!(puppet.count("tools/call"), runs);
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_a_locked_store_held_back_runs_when_it_is_asked_for_again() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    keyed(&proxy.client(), "early", json!({})).await.seen();
+    let other_process = rusqlite::Connection::open(rig.folder.join("state/state.db")).unwrap();
+    other_process.execute_batch("BEGIN IMMEDIATE").unwrap();
+    assert_eq!(
+        keyed(&proxy.client(), "k", json!({})).await.failure(),
+        "MCP_SERVER_UNAVAILABLE unknown"
+    );
+    drop(other_process);
+    until("the call", async || {
+        keyed(&proxy.client(), "k", json!({}))
+            .await
+            .failure()
+            .is_empty()
+    })
+    .await;
+    assert_eq!(puppet.count("tools/call"), 2);
+}
+
+#[tokio::test]
+async fn a_result_that_has_no_room_is_dropped_and_a_key_goes_after_its_ttl() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let servers = json!({"s": puppet.entry()});
+    let proxy = rig
+        .serve(
+            servers.clone(),
+            json!({"idempotency": {"maxBytes": 10_000}}),
+        )
+        .await;
+    let call = async |key: &str| {
+        keyed(&proxy.client(), key, json!({"bytes": 4000}))
+            .await
+            .failure()
+    };
+    for key in ["a", "b", "c"] {
+        assert_eq!(call(key).await, "");
+    }
+    until("the oldest result to go", async || {
+        call("a").await == "MCP_RESULT_TOO_LARGE unknown"
+    })
+    .await;
+    assert_eq!(
+        (call("c").await, puppet.count("tools/call")),
+        (String::new(), 3)
+    );
+
+    rig.configure(servers, json!({"idempotency": {"ttl": "1ms"}}));
+    proxy.reload().await;
+    until("a key to expire", async || {
+        call("d").await.is_empty() && puppet.count("tools/call") >= 5
+    })
+    .await;
+}

@@ -73,13 +73,13 @@ impl Ops {
                 upstream.connector.sandbox_caches.forget(owner);
             }
         }
-        self.relay.forget_results(owner);
         self.services.sign_in_links.forget(owner);
         self.services.user_tokens.remove_all(owner).await?;
         self.pool
             .evict(Eviction::Requested, |session| session.is_of(owner));
         self.catalog
             .announce(PrivateChange::Credentials(owner.clone()));
+        self.store().calls.forget_results(owner).await?;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 }

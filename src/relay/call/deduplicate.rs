@@ -4,88 +4,142 @@
 //! Such a call runs in a task of its own. Every request with its key, the first one included, only
 //! waits for that task.
 
-use std::sync::Arc;
+use std::fmt::Display;
 use std::time::Duration;
 
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::authorize::AuthorizedCall;
-
 use super::record::CallRecorder;
 use super::resolve::Resolution;
 use super::tool_call::ToolCall;
-use crate::config::ConnectionConfig;
 use crate::relay::client::Outbox;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
 use crate::relay::forward::Stop;
-use crate::relay::idempotency::{Claim, EarlierCall, IdempotencyKey, IdempotentCall};
+use crate::relay::idempotency::{self, Earlier, Entering, IdempotencyKey, IdempotentCall, Replay};
+use crate::store::calls::ResultVersion;
 use crate::telemetry::metrics::Phase;
 use crate::wire::{Failure, FailureCode, Outcome, Priority, Reply, RpcError, SMALL_MESSAGE_BYTES};
 
-/// When to come back if the table of keys is full.
-const FULL_TABLE_RETRY: Duration = Duration::from_secs(30);
+/// How long a call waits for the store at each step.
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 pub enum Attempt {
     /// The call has not been asked for before. It may or may not have a key.
-    First(Option<Box<IdempotencyKey>>),
-    Retry(EarlierCall),
+    First(Option<Box<Claim>>),
+    Retry(Reply),
 }
 
-pub fn deduplicate(
+/// The key under which a call is to be sent.
+pub struct Claim {
+    key: IdempotencyKey,
+    follows: Option<ResultVersion>,
+}
+
+/// For a retry, this returns what became of the earlier call, and waits for that if need be.
+pub async fn deduplicate(
     request: &RequestContext,
     call: &ToolCall,
     resolution: &Resolution,
     recorder: &mut CallRecorder<'_>,
-) -> Result<Attempt, RpcError> {
-    let Some(mut key) = IdempotencyKey::read(&request.caller.id, &call.name, &call.params)? else {
-        return Ok(Attempt::First(None));
+) -> Result<Attempt, CallError> {
+    let server = match resolution {
+        Resolution::Found(route) => Some(&*route.server.config),
+        Resolution::NotFound(_) => None,
     };
-    if let Resolution::Found(route) = resolution
-        && !request.caller.id.owner().is_named()
-    {
-        // Only these values tell such callers apart, and none may get another's result.
-        let names = route
-            .server
-            .config
-            .connection()
-            .into_iter()
-            .flat_map(ConnectionConfig::variable_headers);
-        for value in names.flat_map(|name| request.caller.headers.get_all(name)) {
-            key.bind_to(value.as_bytes());
+    match IdempotencyKey::read(&request.caller, &call.name, server, &call.params)? {
+        Some(key) => Box::pin(find_earlier(request, key, recorder)).await,
+        None => Ok(Attempt::First(None)),
+    }
+}
+
+async fn find_earlier(
+    request: &RequestContext,
+    key: IdempotencyKey,
+    recorder: &mut CallRecorder<'_>,
+) -> Result<Attempt, CallError> {
+    // An open row may be that of a call that has begun or ended here while the store was read.
+    for _ in 0..2 {
+        if let Some(running) = request.relay.running_calls.find(&key.id) {
+            return join(request, &key, &running, recorder)
+                .await
+                .map(Attempt::Retry);
+        }
+        match look_up(request, &key).await? {
+            Earlier::None { follows } => {
+                return Ok(Attempt::First(Some(Box::new(Claim { key, follows }))));
+            }
+            Earlier::Different => return Err(different_call().into()),
+            Earlier::Open => {}
+            Earlier::Ended(Replay { target, result }) => {
+                recorder.set_replayed(target);
+                return Ok(Attempt::Retry(check_room(request, result?)?));
+            }
         }
     }
-    let Some(earlier) = request.relay.idempotency.find(&key) else {
-        return Ok(Attempt::First(Some(Box::new(key))));
-    };
-    tracing::debug!("its idempotency key is known");
-    if let Some(target) = earlier.target() {
-        recorder.set_target(target.clone());
+    recorder.set_replayed(None);
+    Err(no_result().into())
+}
+
+async fn look_up(request: &RequestContext, key: &IdempotencyKey) -> Result<Earlier, Failure> {
+    match timeout(
+        STORE_TIMEOUT,
+        idempotency::look_up(&request.relay.services.store.calls, key),
+    )
+    .await
+    {
+        Ok(Ok(earlier)) => Ok(earlier),
+        Ok(Err(error)) => Err(no_store(&error)),
+        Err(elapsed) => Err(no_store(&elapsed)),
     }
-    Ok(Attempt::Retry(earlier))
+}
+
+async fn join(
+    request: &RequestContext,
+    key: &IdempotencyKey,
+    running: &IdempotentCall,
+    recorder: &mut CallRecorder<'_>,
+) -> Result<Reply, CallError> {
+    if running.fingerprint != key.fingerprint {
+        return Err(different_call().into());
+    }
+    recorder.set_target(running.target.clone());
+    recorder.set_replayed(None);
+    wait_for(request, running).await
 }
 
 /// Starts the call in a task of its own, and waits for it.
 pub async fn execute_once(
     request: &RequestContext,
-    key: Box<IdempotencyKey>,
+    claim: Box<Claim>,
     mut call: AuthorizedCall,
+    recorder: &mut CallRecorder<'_>,
 ) -> Result<Reply, CallError> {
     let (outbox, messages) = Outbox::new();
     let idempotent_call = IdempotentCall::new(
         call.route.target(),
+        claim.key.fingerprint,
         call.route.server.config.call_timeout,
         &request.caller.capabilities,
         messages,
     );
-    match request.relay.idempotency.claim(&key, &idempotent_call) {
-        Claim::Granted => {}
+    match request.relay.running_calls.enter(
+        claim.key.id,
+        request.caller.id.owner(),
+        &idempotent_call,
+    ) {
+        Entering::Entered => {}
         // Another request with this key was authorized at the same time.
-        Claim::Taken(earlier) => return join(request, earlier).await,
-        Claim::TableFull => {
-            let cause = "too many idempotency keys are in use";
-            let failure = Failure::not_sent(FailureCode::Overloaded, cause);
-            return Err(failure.retry_after(FULL_TABLE_RETRY).into());
+        Entering::Taken(running) => return join(request, &claim.key, &running, recorder).await,
+        Entering::Full => {
+            let cause = "too many calls with an idempotency key are running";
+            return Err(Failure::not_sent(FailureCode::Overloaded, cause)
+                .retry_after(RETRY_AFTER)
+                .into());
         }
     }
     let detached_request = RequestContext {
@@ -98,32 +152,108 @@ pub async fn execute_once(
     };
     // The span ends with this request, so the trace context is added before the task starts.
     request.prepare_meta(&mut call.params);
-    let task = run_detached(detached_request, key, call, idempotent_call.clone());
+    let running = idempotent_call.clone();
+    let task = async move {
+        let key = claim.key.id;
+        let result = claim_and_execute(&detached_request, *claim, call, &running).await;
+        detached_request.relay.running_calls.leave(&key);
+        running.finish(result);
+    };
     request.relay.work.spawn(task.in_current_span());
     wait_for(request, &idempotent_call).await
 }
 
-async fn run_detached(
-    request: RequestContext,
-    key: Box<IdempotencyKey>,
+/// The key is on disk before the call is sent, and the result before it is returned.
+async fn claim_and_execute(
+    request: &RequestContext,
+    claim: Claim,
     call: AuthorizedCall,
-    idempotent_call: Arc<IdempotentCall>,
-) {
-    let result = super::execute(&request, call, Some(&idempotent_call)).await;
-    request.relay.idempotency.finish(&key, &result);
-    idempotent_call.finish(result);
+    running: &IdempotentCall,
+) -> Result<Reply, CallError> {
+    if !take_key(request, &claim, call.route.server.config.max_call_time).await? {
+        // Another request has taken the key since it was looked up.
+        return match look_up(request, &claim.key).await? {
+            Earlier::Ended(replay) => Ok(replay.result?),
+            Earlier::Different => Err(different_call().into()),
+            Earlier::Open | Earlier::None { .. } => Err(no_result().into()),
+        };
+    }
+    let result = super::execute(request, call, Some(running)).await;
+
+    let ended = match &result {
+        Ok(reply) => Some(Ok(reply)),
+        Err(CallError::Failed(failure)) if failure.outcome == Outcome::Unknown => {
+            Some(Err(failure))
+        }
+        Err(_) => None,
+    };
+    let stored = ended.map(|ended| idempotency::stored_form(&running.target, ended));
+    let calls = request.relay.services.store.calls.clone();
+    let settings = request.relay.settings().idempotency;
+    // If the store is slow the caller gets the result all the same, and the write goes on.
+    let storing = request.relay.work.spawn(async move {
+        let written = match stored {
+            Some(stored) => calls.finish(claim.key.id, stored, settings).await,
+            None => calls.release(claim.key.id, claim.follows, settings).await,
+        };
+        if let Err(error) = written {
+            tracing::warn!("a retry of an idempotent call won't learn how it ended: {error}");
+        }
+    });
+    let _ = timeout(STORE_TIMEOUT, storing).await;
+    result
 }
 
-/// Gives a retry what became of the earlier call, and waits for that if it is still running.
-pub async fn join(request: &RequestContext, earlier: EarlierCall) -> Result<Reply, CallError> {
-    match earlier {
-        EarlierCall::Running(call) => wait_for(request, &call).await,
-        EarlierCall::Finished(_, result) => Ok(result?),
-        EarlierCall::Different => Err(RpcError::invalid_params(
-            "This idempotency key has been used with another tool, other arguments or other credentials.",
-        )
-        .into()),
+/// Returns whether this request is the one that may send the call.
+async fn take_key(
+    request: &RequestContext,
+    claim: &Claim,
+    max_call_time: Duration,
+) -> Result<bool, Failure> {
+    let calls = request.relay.services.store.calls.clone();
+    let settings = request.relay.settings().idempotency;
+    let owner = request.caller.id.owner();
+    let (key, fingerprint, follows) = (claim.key.id, claim.key.fingerprint, claim.follows.clone());
+    let (sender, claimed) = oneshot::channel();
+    request.relay.work.spawn(async move {
+        let claimed = calls
+            .claim(
+                key,
+                &owner,
+                fingerprint,
+                follows.clone(),
+                max_call_time + settings.ttl,
+            )
+            .await;
+        // A claim that comes too late for its call must not keep a retry from running.
+        if let Err(Ok(true)) = sender.send(claimed) {
+            let _ = calls.release(key, follows, settings).await;
+        }
+    });
+    match timeout(STORE_TIMEOUT, claimed).await {
+        Ok(Ok(claimed)) => claimed.map_err(|error| no_store(&error)),
+        _ => Err(no_store(&"it did not answer in time")),
     }
+}
+
+fn different_call() -> RpcError {
+    RpcError::invalid_params(
+        "This idempotency key has been used with another tool, other arguments or other credentials.",
+    )
+}
+
+fn no_result() -> Failure {
+    let cause = "a call with this idempotency key has been sent and has no result; it is running in another process, or was when that ended";
+    Failure::disconnected(Outcome::Unknown, cause)
+}
+
+/// This attempt is not sent, but an earlier one may have been. The error may name a path, so only
+/// the log has it.
+fn no_store(error: &dyn Display) -> Failure {
+    tracing::warn!("a call with an idempotency key is not sent: {error}");
+    let cause = "the state store is unavailable, so the proxy can't tell whether this idempotency key has been used; \
+        the same request is safe to repeat";
+    Failure::new(FailureCode::ServerUnavailable, Outcome::Unknown, cause).retry_after(RETRY_AFTER)
 }
 
 async fn wait_for(request: &RequestContext, call: &IdempotentCall) -> Result<Reply, CallError> {

@@ -63,9 +63,9 @@ async fn run_pipeline(
     let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
-    let key = match deduplicate(request, &call, &resolution, recorder)? {
-        Attempt::First(key) => key,
-        Attempt::Retry(earlier) => return Box::pin(deduplicate::join(request, earlier)).await,
+    let claim = match deduplicate(request, &call, &resolution, recorder).await? {
+        Attempt::First(claim) => claim,
+        Attempt::Retry(reply) => return Ok(reply),
     };
 
     if let Some(server) = sign_in::server_to_sign_in_to(&resolution) {
@@ -83,9 +83,9 @@ async fn run_pipeline(
 
     let call = authorize(request, route, call.params).await?;
 
-    match key {
+    match claim {
         None => execute(request, call, None).await,
-        Some(key) => Box::pin(deduplicate::execute_once(request, key, call)).await,
+        Some(claim) => Box::pin(deduplicate::execute_once(request, claim, call, recorder)).await,
     }
 }
 

@@ -1,7 +1,7 @@
 //! The last step of a call: make its `CallFinished`, and hand that to the metrics, the trace and
 //! the audit log.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use super::tool_call::ToolCall;
@@ -9,7 +9,7 @@ use crate::catalog::{CallTarget, Server};
 use crate::relay::context::RequestContext;
 use crate::relay::error::{CallError, clipped};
 use crate::telemetry::audit::AuditDetails;
-use crate::telemetry::call::{CallFinished, CallOutcome, ListedTool};
+use crate::telemetry::call::{CallFinished, CallOutcome, ListedTool, ToolCounters};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{FailureCode, Json, Method, Reply};
 
@@ -21,6 +21,7 @@ pub struct CallRecorder<'a> {
     target: Target,
     outcome: CallOutcome,
     code: Option<FailureCode>,
+    is_replay: bool,
     /// Gathered only while there is an audit log.
     audit: Option<Box<AuditDetails>>,
 }
@@ -31,6 +32,14 @@ enum Target {
     /// The server has no list. The tool's name is only the client's word, so it is no metric label.
     Unlisted(Arc<ServerMetrics>, String),
     Listed(CallTarget),
+    /// The tool of a stored result, which may be in no list any more.
+    Earlier(Box<EarlierTool>),
+}
+
+struct EarlierTool {
+    server: Arc<ServerMetrics>,
+    own_name: String,
+    counters: OnceLock<Arc<ToolCounters>>,
 }
 
 impl<'a> CallRecorder<'a> {
@@ -48,6 +57,7 @@ impl<'a> CallRecorder<'a> {
             target: Target::Unknown,
             outcome: CallOutcome::Cancelled,
             code: None,
+            is_replay: false,
             audit,
         }
     }
@@ -65,6 +75,21 @@ impl<'a> CallRecorder<'a> {
             server.metrics.calls_in_flight.inc();
             let tool = server.unprefixed(clipped(name));
             self.target = Target::Unlisted(server.metrics.clone(), tool.into());
+        }
+    }
+
+    /// Notes that the call is a retry, with the server and the tool of its stored result.
+    pub fn set_replayed(&mut self, target: Option<(String, String)>) {
+        self.is_replay = true;
+        if let (Target::Unknown, Some((server, own_name))) = (&self.target, target)
+            && let Some(server) = self.request.shared_view().server(&server)
+        {
+            server.metrics.calls_in_flight.inc();
+            self.target = Target::Earlier(Box::new(EarlierTool {
+                server: server.metrics.clone(),
+                own_name,
+                counters: OnceLock::new(),
+            }));
         }
     }
 
@@ -97,6 +122,7 @@ impl Drop for CallRecorder<'_> {
             tool: self.target.listed_tool(),
             outcome: self.outcome,
             code: self.code,
+            is_replay: self.is_replay,
             duration: self.began.elapsed(),
         };
         call.log();
@@ -121,6 +147,7 @@ impl Target {
             Self::Unknown => None,
             Self::Unlisted(server, _) => Some(server),
             Self::Listed(target) => Some(&target.server),
+            Self::Earlier(tool) => Some(&tool.server),
         }
     }
 
@@ -130,17 +157,20 @@ impl Target {
             Self::Unknown => None,
             Self::Unlisted(_, name) => Some(name),
             Self::Listed(target) => Some(&target.tool.own_name),
+            Self::Earlier(tool) => Some(&tool.own_name),
         }
     }
 
     fn listed_tool(&self) -> Option<ListedTool<'_>> {
-        let Self::Listed(CallTarget { tool, .. }) = self else {
-            return None;
+        let (name, own_name, counters) = match self {
+            Self::Listed(CallTarget { tool, .. }) => (&tool.name, &tool.own_name, &tool.counters),
+            Self::Earlier(tool) => (&tool.own_name, &tool.own_name, &tool.counters),
+            Self::Unknown | Self::Unlisted(..) => return None,
         };
         Some(ListedTool {
-            name: &tool.name,
-            own_name: &tool.own_name,
-            counters: &tool.counters,
+            name,
+            own_name,
+            counters,
         })
     }
 }

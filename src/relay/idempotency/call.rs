@@ -14,6 +14,7 @@ use crate::caller::CallerId;
 use crate::catalog::CallTarget;
 use crate::relay::client::{Caller, Outbox};
 use crate::relay::error::CallError;
+use crate::relay::fingerprint::Fingerprint;
 use crate::wire::{Json, Reply};
 
 /// How many of the requests that have waited for a call can still cancel it.
@@ -21,6 +22,7 @@ const MAX_WAITER_IDS: usize = 16;
 
 pub struct IdempotentCall {
     pub target: CallTarget,
+    pub fingerprint: Fingerprint,
     pub call_timeout: Duration,
     pub cancelled: CancellationToken,
     /// The capabilities of the caller that began the call. They decide what the server may ask.
@@ -65,12 +67,14 @@ impl WaiterId {
 impl IdempotentCall {
     pub fn new(
         target: CallTarget,
+        fingerprint: Fingerprint,
         call_timeout: Duration,
         capabilities: &Json,
         messages: mpsc::Receiver<ServerMessage>,
     ) -> Arc<Self> {
         Arc::new(Self {
             target,
+            fingerprint,
             call_timeout,
             cancelled: CancellationToken::new(),
             capabilities: capabilities.detached(),

@@ -1,23 +1,20 @@
 //! The idempotency key of a request.
 
+use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::caller::CallerId;
+use crate::config::{ConnectionConfig, ServerConfig};
+use crate::relay::client::Caller;
 use crate::relay::fingerprint::{self, Fingerprint};
+use crate::store::CallKey;
 use crate::wire::era::{INPUT_RESPONSES, REQUEST_STATE};
-use crate::wire::{Object, RpcError, meta};
+use crate::wire::{Object, RpcError, headers, meta};
 
 const MAX_KEY_BYTES: usize = 256;
 
-/// A key's text is unique only among one caller's keys.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct KeyId {
-    pub caller: CallerId,
-    pub text: String,
-}
-
 pub struct IdempotencyKey {
-    pub id: KeyId,
+    pub id: CallKey,
     /// Tells a retry from another call that reuses the key by mistake.
     pub fingerprint: Fingerprint,
     /// Set if the request answers an `input_required`. It is that result's `requestState`, or empty
@@ -26,33 +23,85 @@ pub struct IdempotencyKey {
 }
 
 impl IdempotencyKey {
-    /// Makes a request with another `value` count as another call, and not as a retry.
-    pub fn bind_to(&mut self, value: &[u8]) {
-        self.fingerprint = Sha256::digest([&self.fingerprint, value].concat()).into();
-    }
-
-    /// `None` if the call has no key.
-    pub fn read(caller: &CallerId, tool: &str, params: &Object) -> Result<Option<Self>, RpcError> {
-        let Some(value) = meta::get(params, meta::IDEMPOTENCY_KEY) else {
-            return Ok(None);
+    /// `None` if the call has no key. `server` is the one that the tool's name leads to, if any.
+    pub fn read(
+        caller: &Caller,
+        tool: &str,
+        server: Option<&ServerConfig>,
+        params: &Object,
+    ) -> Result<Option<Self>, RpcError> {
+        let text = match meta::get(params, meta::IDEMPOTENCY_KEY) {
+            Some(value) => value.decode::<String>().unwrap_or_default(),
+            None if caller.headers.contains_key(headers::IDEMPOTENCY_KEY)
+                && !server.is_some_and(takes_the_header) =>
+            {
+                header_text(caller)
+            }
+            None => return Ok(None),
         };
-        let text = value.decode::<String>().unwrap_or_default();
         if !(1..=MAX_KEY_BYTES).contains(&text.len()) {
             return Err(RpcError::invalid_params(format!(
-                "An idempotency key is a string of 1 to {MAX_KEY_BYTES} bytes."
+                "An idempotency key is one string of 1 to {MAX_KEY_BYTES} bytes."
             )));
+        }
+
+        let mut fingerprint = fingerprint::of_call(tool, params);
+        if let Some(server) = server.filter(|_| !caller.id.owner().is_named()) {
+            // Only these values tell such callers apart, and none may get another's result.
+            for value in variable_headers(server).flat_map(|name| caller.headers.get_all(name)) {
+                fingerprint = Sha256::digest([&fingerprint, value.as_bytes()].concat()).into();
+            }
         }
         let continues = match params.str(REQUEST_STATE) {
             Some(state) => Some(state.into()),
             None => params.has(INPUT_RESPONSES).then(String::new),
         };
         Ok(Some(Self {
-            id: KeyId {
-                caller: caller.without_client(),
-                text,
-            },
-            fingerprint: fingerprint::of_call(tool, params),
+            id: identify(&caller.id, &text),
+            fingerprint,
             continues,
         }))
     }
+}
+
+/// A named user's key outlives a change of the platform's credential. This is part of the stored
+/// format.
+fn identify(caller: &CallerId, text: &str) -> CallKey {
+    let credential = caller
+        .credential
+        .as_ref()
+        .filter(|_| !caller.owner().is_named());
+    let parts = json!([
+        caller.tenant,
+        caller.profile,
+        caller.user,
+        caller.thread,
+        credential,
+        text
+    ]);
+    Sha256::digest(parts.to_string()).into()
+}
+
+/// Empty unless the header is given once, as text.
+fn header_text(caller: &Caller) -> String {
+    let mut values = caller.headers.get_all(headers::IDEMPOTENCY_KEY).iter();
+    match (values.next(), values.next()) {
+        (Some(value), None) => str::from_utf8(value.as_bytes()).unwrap_or_default().into(),
+        _ => String::new(),
+    }
+}
+
+/// Whether the header is passed on to the server, which then keeps the keys itself.
+fn takes_the_header(server: &ServerConfig) -> bool {
+    let forwarded = server.forward_headers.iter().map(|header| &header.name);
+    forwarded
+        .chain(variable_headers(server))
+        .any(|name| name == headers::IDEMPOTENCY_KEY)
+}
+
+fn variable_headers(server: &ServerConfig) -> impl Iterator<Item = &http::HeaderName> {
+    server
+        .connection()
+        .into_iter()
+        .flat_map(ConnectionConfig::variable_headers)
 }

@@ -1,12 +1,15 @@
 //! Idempotency keys, and the calls that they stand for. The step that uses them is
 //! `call::deduplicate`.
+//!
+//! A call that is running here is in `RunningCalls`, where a retry can join it. That no call runs
+//! twice rests on the store alone, which has a row for a key from before its call is sent.
 
 mod call;
 mod key;
-mod table;
-#[cfg(test)]
-mod tests;
+mod replay;
+mod running;
 
 pub use self::call::IdempotentCall;
 pub use self::key::IdempotencyKey;
-pub use self::table::{Claim, EarlierCall, IdempotencyTable};
+pub use self::replay::{Earlier, Replay, look_up, stored_form};
+pub use self::running::{Entering, RunningCalls};

@@ -5,16 +5,19 @@ use std::time::Duration;
 
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::rows;
+use super::{calls, rows};
 use crate::platform::files;
 use crate::store::cipher::Cipher;
 use crate::store::error::Cause;
 use crate::store::key::RecordKey;
 
+pub const NAME: &str = "state.db";
+
 /// How long a query waits while another process has the file locked.
 const BUSY_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// One state in the file of a state folder.
+#[derive(Default)]
 pub struct StateFile {
     pub folder: PathBuf,
     pub state: String,
@@ -23,7 +26,7 @@ pub struct StateFile {
 
 impl StateFile {
     pub fn path(&self) -> PathBuf {
-        self.folder.join("state.db")
+        self.folder.join(NAME)
     }
 
     /// The journal mode is SQLite's default, in which each write is on disk before it returns.
@@ -37,10 +40,19 @@ impl StateFile {
         connection.execute_batch("PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY")?;
         // Lists are read once, so a large cache would only take memory.
         connection.execute_batch("PRAGMA cache_size = -128")?;
+        // A group of writes may outgrow the cache, and each spill would wait for the disk.
+        connection.execute_batch("PRAGMA cache_spill = OFF")?;
         self.upgrade(&mut connection, migrations)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         // A restored backup may have come with a wider mode.
         let _ = files::make_private(&path);
+        Ok(connection)
+    }
+
+    /// A database of the same format that is in no file.
+    pub fn connect_in_memory(&self, migrations: &[&str]) -> Result<Connection, Cause> {
+        let connection = Connection::open_in_memory()?;
+        self.migrate(&connection, migrations)?;
         Ok(connection)
     }
 
@@ -102,7 +114,7 @@ impl StateFile {
                 )?;
             }
         }
-        Ok(())
+        calls::encrypt_results(transaction, &self.state, &self.cipher)
     }
 }
 

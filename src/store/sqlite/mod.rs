@@ -3,6 +3,7 @@
 //! Each row belongs to one *state*, which is named by the config file's path. So proxies with
 //! different files never see each other's servers.
 
+mod calls;
 mod file;
 mod migrations;
 mod rows;
@@ -46,6 +47,21 @@ impl Sqlite {
             folder: folder.into(),
             state,
         }
+    }
+
+    /// A database that lasts only as long as the process.
+    pub fn in_memory() -> Self {
+        Self {
+            worker: Worker::in_memory(),
+            folder: PathBuf::new(),
+            state: String::new(),
+        }
+    }
+
+    /// Whether there is no file, and none could be made.
+    pub fn is_absent(&self) -> bool {
+        self.worker.is_err()
+            && (self.folder == Path::new("") || !self.folder.join(file::NAME).exists())
     }
 
     pub fn unavailable(error: StoreError) -> Self {

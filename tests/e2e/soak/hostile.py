@@ -18,8 +18,8 @@ KEY = "mcp-sidecar/idempotencyKey"
 MAX_SESSIONS, MAX_CONCURRENT_CALLS = 16, 4
 # More than the kernel's send buffer takes off the proxy's hands.
 LARGE = 5 * MIB
-# The proxy's room for the results of keyed calls.
-STORED_BYTES = 64 * MIB
+# The room that the proxy is given for the results of keyed calls.
+STORED_BYTES = 32 * MIB
 
 
 def start_proxy(rig: Rig, workers: int) -> Proxy:
@@ -39,6 +39,7 @@ def start_proxy(rig: Rig, workers: int) -> Proxy:
         "maxSessions": MAX_SESSIONS,
         "maxMessageBytes": 8 * MIB,
         "maxBytesInFlight": 16 * MIB,
+        "idempotency": {"maxBytes": STORED_BYTES},
         "queueTimeout": 30,
     }
     return rig.proxy({"mcpServers": servers, "sidecar": settings})

@@ -1,0 +1,58 @@
+//! The calls with an idempotency key that are running in this process.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::call::IdempotentCall;
+use crate::caller::Owner;
+use crate::fairness::{Permit, Quota};
+use crate::relay::client::Caller;
+use crate::store::CallKey;
+use crate::wire::Json;
+
+/// Such a call outlives its request, so `maxRequests` doesn't bound it.
+const MAX_RUNNING: usize = 65_536;
+
+#[derive(Default)]
+pub struct RunningCalls {
+    quota: Quota,
+    calls: Mutex<HashMap<CallKey, (Arc<IdempotentCall>, Permit)>>,
+}
+
+pub enum Entering {
+    Entered,
+    /// Another request with this key has got there first.
+    Taken(Arc<IdempotentCall>),
+    Full,
+}
+
+impl RunningCalls {
+    pub fn find(&self, key: &CallKey) -> Option<Arc<IdempotentCall>> {
+        self.calls.lock().get(key).map(|(call, _)| call.clone())
+    }
+
+    pub fn enter(&self, key: CallKey, owner: Owner, call: &Arc<IdempotentCall>) -> Entering {
+        let mut calls = self.calls.lock();
+        if let Some((earlier, _)) = calls.get(&key) {
+            return Entering::Taken(earlier.clone());
+        }
+        let Some(permit) = self.quota.try_acquire(owner, MAX_RUNNING) else {
+            return Entering::Full;
+        };
+        calls.insert(key, (call.clone(), permit));
+        Entering::Entered
+    }
+
+    pub fn leave(&self, key: &CallKey) {
+        self.calls.lock().remove(key);
+    }
+
+    /// Cancels the calls that this request has waited for.
+    pub fn cancel(&self, caller: &Caller, request_id: &Json) {
+        for (call, _) in self.calls.lock().values() {
+            call.cancel_for(caller, request_id);
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! The statements on the table `calls`. Its writes are committed in groups.
+
+use std::collections::HashMap;
+
+use async_trait::async_trait;
+use rusqlite::{Connection, OptionalExtension};
+use sha2::{Digest, Sha256};
+
+use super::Sqlite;
+use crate::store::cipher::Cipher;
+use crate::store::error::StoreError;
+use crate::store::key::RecordKey;
+use crate::store::traits::{CallKey, CallRow, CallStore, NewCall};
+
+/// The column `key` starts with this much of a digest of the state's name. That keeps states apart
+/// without a long path in each entry of the index.
+const STATE_DIGEST_BYTES: usize = 8;
+
+impl Sqlite {
+    fn row_key(&self, key: CallKey) -> Vec<u8> {
+        [&Sha256::digest(&self.state)[..STATE_DIGEST_BYTES], &key].concat()
+    }
+}
+
+#[async_trait]
+impl CallStore for Sqlite {
+    async fn find(&self, key: CallKey, now: i64) -> Result<Option<CallRow>, StoreError> {
+        const SQL: &str = "SELECT fingerprint, result FROM calls WHERE key = ? AND expires_at > ?";
+        let key = self.row_key(key);
+        let row = |row: &rusqlite::Row| {
+            Ok(CallRow {
+                fingerprint: row.get(0)?,
+                result: row.get(1)?,
+            })
+        };
+        self.worker()?
+            .run(move |connection| {
+                connection
+                    .prepare_cached(SQL)?
+                    .query_row((key, now), row)
+                    .optional()
+            })
+            .await
+    }
+
+    async fn claim(&self, call: NewCall, now: i64) -> Result<bool, StoreError> {
+        const SQL: &str = "INSERT INTO calls (state, key, owner, fingerprint, expires_at) VALUES (?1, ?2, ?3, ?4, ?5)
+            ON CONFLICT (key) DO UPDATE SET fingerprint = ?4, expires_at = ?5, result = NULL
+            WHERE expires_at <= ?6 OR result = ?7";
+        let values = (
+            self.state.clone(),
+            self.row_key(call.key),
+            call.owner,
+            call.fingerprint,
+            call.expires_at,
+            now,
+            call.follows,
+        );
+        let changed = self
+            .worker()?
+            .write_in_group(move |connection| connection.prepare_cached(SQL)?.execute(values));
+        Ok(changed.await? > 0)
+    }
+
+    async fn finish(
+        &self,
+        key: CallKey,
+        result: Vec<u8>,
+        expires_at: i64,
+    ) -> Result<(), StoreError> {
+        const SQL: &str = "UPDATE calls SET result = ?, expires_at = ? WHERE key = ?";
+        let values = (result, expires_at, self.row_key(key));
+        self.worker()?
+            .write_in_group(move |connection| connection.prepare_cached(SQL)?.execute(values))
+            .await?;
+        Ok(())
+    }
+
+    async fn release(&self, key: CallKey) -> Result<(), StoreError> {
+        const SQL: &str = "DELETE FROM calls WHERE key = ? AND result IS NULL";
+        let key = self.row_key(key);
+        self.worker()?
+            .write_in_group(move |connection| connection.execute(SQL, [key]))
+            .await?;
+        Ok(())
+    }
+
+    /// This takes other states' rows too, since their proxies may never run again.
+    async fn remove_expired(&self, now: i64) -> Result<usize, StoreError> {
+        const ANY: &str = "SELECT 1 FROM calls WHERE expires_at <= ?";
+        const DELETE: &str =
+            "DELETE FROM calls WHERE id IN (SELECT id FROM calls WHERE expires_at <= ? LIMIT 500)";
+        let worker = self.worker()?;
+        // Looking first spares an idle proxy the write lock.
+        if !worker
+            .run(move |connection| connection.prepare_cached(ANY)?.exists([now]))
+            .await?
+        {
+            return Ok(0);
+        }
+        worker
+            .write_in_group(move |connection| connection.execute(DELETE, [now]))
+            .await
+    }
+
+    async fn result_sizes(&self) -> Result<Vec<u64>, StoreError> {
+        // Grouping in SQL would sort every row in memory.
+        const SQL: &str =
+            "SELECT owner, length(result) FROM calls WHERE state = ? AND length(result) > 0";
+        self.query(|connection, state| {
+            let mut sizes = HashMap::<String, u64>::new();
+            for row in connection
+                .prepare(SQL)?
+                .query_map([state], |row| row.try_into())?
+            {
+                let (owner, size): (String, u32) = row?;
+                *sizes.entry(owner).or_default() += u64::from(size);
+            }
+            Ok(sizes.into_values().collect())
+        })
+        .await
+    }
+
+    async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError> {
+        const NEWEST_FIRST: &str = "SELECT id, owner, length(result) FROM calls
+            WHERE state = ?1 AND (?2 IS NULL OR owner = ?2) AND length(result) > 0 ORDER BY id DESC";
+        const DROP: &str = "UPDATE calls SET result = x'' WHERE id = ? AND length(result) > 0";
+        /// Calls wait while a group is written, so the work is cut into several.
+        const DROPS_IN_A_GROUP: usize = 2000;
+
+        let find_surplus = move |connection: &mut Connection, state: &str| {
+            let mut newer = HashMap::<String, u64>::new();
+            let mut surplus = Vec::new();
+            for row in connection
+                .prepare(NEWEST_FIRST)?
+                .query_map((state, owner), |row| row.try_into())?
+            {
+                let (id, owner, size): (i64, String, u32) = row?;
+                let total = newer.entry(owner).or_default();
+                *total += u64::from(size);
+                if *total > bytes {
+                    surplus.push(id);
+                }
+            }
+            Ok(surplus)
+        };
+        for ids in self.query(find_surplus).await?.chunks(DROPS_IN_A_GROUP) {
+            let ids = ids.to_vec();
+            let drop_all = move |connection: &Connection| {
+                let mut statement = connection.prepare_cached(DROP)?;
+                ids.into_iter()
+                    .try_for_each(|id| statement.execute([id]).map(drop))
+            };
+            self.worker()?.write_in_group(drop_all).await?;
+        }
+        Ok(())
+    }
+}
+
+/// Encrypts the results that were stored before the state had a key.
+pub fn encrypt_results(
+    transaction: &Connection,
+    state: &str,
+    cipher: &Cipher,
+) -> rusqlite::Result<()> {
+    let mut select = transaction
+        .prepare("SELECT id, key, result FROM calls WHERE state = ? AND length(result) > 0")?;
+    let mut update = transaction.prepare("UPDATE calls SET result = ? WHERE id = ?")?;
+    for row in select.query_map([state], |row| row.try_into())? {
+        let (id, key, result): (i64, Vec<u8>, Vec<u8>) = row?;
+        let record = RecordKey::of_call(key.get(STATE_DIGEST_BYTES..).unwrap_or_default());
+        if cipher.would_encrypt(&record, &result) {
+            update.execute((cipher.encode(&record, result), id))?;
+        }
+    }
+    Ok(())
+}
