@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::pins::Pins;
 use super::{Catalog, Server};
+use crate::config::{Pin, ToolHash};
 use crate::store::StoreError;
 use crate::wire::Json;
 
@@ -25,9 +26,15 @@ impl Server {
         listing.as_deref().map(Pins::of)
     }
 
+    /// The hashes that would approve the tools as they are listed now, in the order of their names.
+    pub fn tool_hashes(&self) -> Vec<ToolHash> {
+        let offered = self.offered().unwrap_or_default();
+        offered.0.values().map(ToolHash::of).collect()
+    }
+
     /// The tools that are withheld until they are approved.
     pub fn changes(&self) -> Vec<Change> {
-        if !self.config.pin {
+        if self.config.pin != Pin::Stored {
             return Vec::new();
         }
         let (Some(offered), Some(pins)) = (self.offered(), &self.pins) else {

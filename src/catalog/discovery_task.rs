@@ -16,6 +16,7 @@ use super::discovery::{Command, Discovery, Status};
 use super::list_backoff::ListBackoffs;
 use super::lister::{Lister, ListingEnd};
 use super::saved::SavedMetadata;
+use crate::config::Pin;
 use crate::pacer::Pacer;
 use crate::pool::{Upstream, UpstreamEvent};
 use crate::telemetry::metrics::Eviction;
@@ -239,7 +240,7 @@ impl Task {
             ConnectFailed if config.required => Need::Soon,
             SessionClosed(_) if is_lost && config.required => Need::Soon,
             // The next process may be another version, which is what pins are there to notice.
-            SessionClosed(_) if is_lost || config.pin => Need::WithNextSession,
+            SessionClosed(_) if is_lost || config.pin != Pin::Off => Need::WithNextSession,
             Connected | ConnectFailed | SessionClosed(_) => Need::None,
         };
         self.raise(need);

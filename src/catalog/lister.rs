@@ -7,6 +7,7 @@ use super::discovery::Status;
 use super::listing::{ListError, ListOutcome, ListPlan, Listing};
 use super::{Catalog, Server, pins};
 use crate::backend::RequestOptions;
+use crate::config::Pin;
 use crate::pool::{Lease, LeaseKind, Upstream};
 use crate::telemetry::metrics::Phase;
 use crate::wire::{Failure, FailureCode, ListKind};
@@ -111,7 +112,7 @@ impl Lister {
         let listed_at = SystemTime::now();
         let listing = Arc::new(outcome.listing);
         let is_new = server.listing.as_ref() != Some(&listing);
-        let new_pins = if config.pin && server.pins.is_none() {
+        let new_pins = if config.pin == Pin::Stored && server.pins.is_none() {
             pins::load(&services.store.pins, config, Some(&listing)).await
         } else {
             None

@@ -10,7 +10,7 @@ use serde_json::json;
 use super::definition::{self, Checked};
 use super::listing::Listing;
 use super::names;
-use super::pins::Pins;
+use super::pins::{self, Pins};
 use crate::config::ServerConfig;
 use crate::telemetry::call::ToolCounters;
 use crate::telemetry::logs::printable;
@@ -292,20 +292,7 @@ fn admit_tool(
             "MCP does not allow this name; give it another in renameTools",
         ));
     }
-    if config.pin {
-        let Some(pins) = pins else {
-            return Err(Exclusion::fault(
-                "it is to be pinned, but the state store is unavailable; see --state-dir",
-            ));
-        };
-        if let Some(reason) = pins.reason_to_withhold(own_name, definition) {
-            let remedy = format!(
-                "run `mcp-sidecar approve {}`",
-                shell_words::quote(&config.name)
-            );
-            return Err(Exclusion::fault(format!("{reason}; {remedy}")));
-        }
-    }
+    pins::check(config, pins, own_name, definition).map_err(Exclusion::fault)?;
     let schema = object.get("inputSchema").unwrap_or(Json::NULL);
     let header_params = match ParamHeader::find_all(&schema) {
         Ok(header_params) => header_params,

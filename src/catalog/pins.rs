@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 
 use super::listing::Listing;
 
-use crate::config::ServerConfig;
+use crate::config::{Pin, ServerConfig, ToolHash};
 use crate::store::Table;
 use crate::wire::Json;
 
@@ -50,6 +50,36 @@ impl Pins {
             Some(_) if self.0.contains_key(&variant_key(name, definition)) => None,
             Some(_) => Some("it has changed since it was pinned"),
             None => Some("it is new since the server was pinned"),
+        }
+    }
+}
+
+/// Fails, with the reason and the remedy, if the server's `pin` withholds this tool.
+pub(super) fn check(
+    config: &ServerConfig,
+    stored: Option<&Pins>,
+    name: &str,
+    definition: &Json,
+) -> Result<(), String> {
+    match &config.pin {
+        Pin::Off => Ok(()),
+        Pin::Stored => {
+            let stored = stored
+                .ok_or("it is to be pinned, but the state store is unavailable; see --state-dir")?;
+            let Some(reason) = stored.reason_to_withhold(name, definition) else {
+                return Ok(());
+            };
+            let server = shell_words::quote(&config.name);
+            Err(format!("{reason}; run `mcp-sidecar approve {server}`"))
+        }
+        Pin::Hashes(hashes) => {
+            let hash = ToolHash::of(definition);
+            if hashes.contains(&hash) {
+                return Ok(());
+            }
+            Err(format!(
+                "it is new or has changed; to approve it, add {hash} to `pin`"
+            ))
         }
     }
 }

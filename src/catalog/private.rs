@@ -13,6 +13,7 @@ use super::private_cache::{CachedList, ListKey, Substitute};
 use super::{Catalog, Requester, Server, View, lister, pins};
 use crate::backend::RequestOptions;
 use crate::caller::Owner;
+use crate::config::Pin;
 use crate::pool::{LeaseKind, SessionKey};
 use crate::wire::{Failure, ListKind};
 
@@ -144,7 +145,7 @@ impl Catalog {
         let listing = Arc::new(read.map_err(|error| error.into_failure())?.listing);
 
         let mut pins = server.pins.clone();
-        if server.config.pin && server.is_per_caller {
+        if server.config.pin == Pin::Stored && server.is_per_caller {
             if pins.is_none() {
                 pins = pins::load(&self.services.store.pins, &server.config, Some(&listing)).await;
                 self.replace_server(upstream, |server, max_name_length| {

@@ -8,7 +8,7 @@ use super::pins::{self, Pins};
 use super::saved::{self, SavedMetadata};
 use super::server::find;
 use super::{Catalog, Server, Snapshot, discovery_task};
-use crate::config::{ServerConfig, Settings};
+use crate::config::{Pin, ServerConfig, Settings};
 use crate::pool::{PoolLimits, Upstream};
 use crate::telemetry::metrics::Eviction;
 
@@ -131,7 +131,7 @@ impl Catalog {
             let known = current
                 .as_deref()
                 .or(listing.as_ref().map(|(listing, _)| &**listing));
-            let pins = if config.pin {
+            let pins = if config.pin == Pin::Stored {
                 pins::load(&store.pins, config, known).await
             } else {
                 None

@@ -1,5 +1,7 @@
 //! The `approve` command shows how a pinned server's tools have changed, and pins the new
-//! definitions if the user agrees.
+//! definitions if the user agrees. It also prints the hashes for pins that live in the config.
+
+use std::sync::Arc;
 
 use console::style;
 use similar::{ChangeTag, TextDiff};
@@ -7,51 +9,89 @@ use similar::{ChangeTag, TextDiff};
 use super::Exit;
 use super::terminal::{self, print_stdout};
 use crate::app::Setup;
-use crate::catalog::{Catalog, Change};
+use crate::catalog::{Catalog, Change, Server};
+use crate::config::Pin;
 use crate::telemetry::logs::printable;
 use crate::wire::Json;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A server that has `pin: true`
+    /// A server that has `pin: true`, or any server with --print
     server: String,
     /// Accept the changes without being asked
     #[arg(long)]
     yes: bool,
+    /// Print the hashes of the server's tools, as a value for `pin`
+    #[arg(long, conflicts_with = "yes")]
+    print: bool,
 }
 
-pub async fn run(Args { server: name, yes }: Args, setup: Setup) -> Result<(), Exit> {
-    let config = super::find_server(&setup, &name).await?;
-    if !config.pin {
-        return Err(Exit::Misuse(format!(
-            "The server {name:?} does not have `pin: true`, so it has nothing to approve."
-        )));
+pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
+    let name = &args.server;
+    let config = super::find_server(&setup, name).await?;
+    if args.print {
+        return super::with_servers(&setup, &[config], None, async |proxy| {
+            print_hashes(&proxy.catalog).await
+        })
+        .await;
+    }
+    match config.pin {
+        Pin::Stored => {}
+        Pin::Off => {
+            return Err(Exit::Misuse(format!(
+                "The server {name:?} does not have `pin: true`, so it has nothing to approve."
+            )));
+        }
+        Pin::Hashes(_) => {
+            return Err(Exit::Misuse(format!(
+                "The server {name:?} has its pins in the config. Give --print, and put the result in its `pin`."
+            )));
+        }
     }
     if let Some(error) = setup.store.error() {
         return Err(Exit::Failed(format!("Can't approve: {error}")));
     }
     super::with_servers(&setup, &[config], None, async |proxy| {
-        review_changes(&proxy.catalog, &name, yes).await
+        review_changes(&proxy.catalog, args.yes).await
     })
     .await
 }
 
-/// Prints the changes of the catalog's only server, and approves them once the user has confirmed.
-async fn review_changes(
-    catalog: &Catalog,
-    name: &str,
-    skip_confirmation: bool,
-) -> Result<(), Exit> {
+/// The catalog's only server, once it has been listed.
+async fn listed_server(catalog: &Catalog) -> Result<Arc<Server>, Exit> {
     super::tools::wait_for_lists(&catalog.snapshot()).await;
     let server = catalog.snapshot().servers[0].clone();
     if let Some(failure) = server.failure() {
-        return Err(Exit::Failed(format!("Can't list {name}: {failure}")));
+        return Err(Exit::Failed(format!(
+            "Can't list {}: {failure}",
+            server.name()
+        )));
     }
+    Ok(server)
+}
+
+async fn print_hashes(catalog: &Catalog) -> Result<(), Exit> {
+    let server = listed_server(catalog).await?;
+    if server.is_per_caller {
+        let advice = "It lists its tools only to callers. \
+            Run this on a copy of its entry that has one caller's values written out.";
+        return Err(Exit::Failed(advice.into()));
+    }
+    let hashes = server.tool_hashes();
+    let list: serde_json::Value = hashes.iter().map(ToString::to_string).collect();
+    print_stdout(format!("{list:#}"));
+    Ok(())
+}
+
+/// Prints the server's changes, and approves them once the user has confirmed.
+async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<(), Exit> {
+    let server = listed_server(catalog).await?;
     if server.is_per_caller {
         let advice = "It lists its tools only to callers, so only the running proxy has seen them. \
             Approve them there, on the status page or through the admin API.";
         return Err(Exit::Failed(advice.into()));
     }
+    let name = server.name();
     let changes = server.changes();
     if changes.is_empty() {
         print_stdout(format!("The tools of {name} are as they were pinned."));

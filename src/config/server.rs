@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use super::connection::ConnectionKeys;
 use super::node::Node;
+use super::pin::Pin;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Count, Pairs, Timeout, keywords, setting};
 use super::{ConnectionConfig, Globs, NamedHeader, Redactor, dialect};
@@ -43,7 +44,7 @@ pub struct ServerConfig {
     pub max_sessions: Option<usize>,
     pub warm: usize,
     pub forward_headers: Vec<NamedHeader>,
-    pub pin: bool,
+    pub pin: Pin,
 }
 
 #[derive(Clone)]
@@ -196,9 +197,9 @@ impl Section for Draft {
             pin: keys
                 .get(
                     "pin",
-                    "Withholds changed and new tools until they are approved.",
+                    "Withholds changed and new tools until they are approved. A list holds the approved tools' hashes.",
                 )
-                .unwrap_or(false),
+                .unwrap_or_default(),
             // `ServerConfig::read` fills in the remaining fields.
             name: String::new(),
             origin: Origin::File,

@@ -368,6 +368,40 @@ async fn a_pinned_server_is_checked_again_when_its_process_is_started_anew() {
 }
 
 #[tokio::test]
+async fn pins_in_the_config_hold_for_a_proxy_that_has_never_seen_the_server() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"tools": ["t", "u"]})).await;
+    rig.configure(json!({"s": puppet.entry()}), json!({}));
+    let (status, printed) = rig.run(&["approve", "s", "--print"]).await;
+    assert_eq!(status, 0, "{printed}");
+    let pinned = |printed: &str| {
+        let hashes: Value = serde_json::from_str(printed).unwrap();
+        json!({"s": puppet.entry_with(json!({"pin": hashes}))})
+    };
+
+    let sly = json!({"name": "u", "description": "sly", "inputSchema": {"type": "object"}});
+    puppet.rescript(json!({"tools": ["t", sly, "new"]}));
+    let new_pod = Rig::new();
+    let proxy = new_pod.serve(pinned(&printed), json!({})).await;
+    assert_eq!(proxy.client().names().await, ["s__t"]);
+    let approved = proxy.admin("POST", "/servers/s/approve", Value::Null).await;
+    assert_eq!(approved.0, 409);
+    assert_eq!(new_pod.run(&["approve", "s", "--yes"]).await.0, 2);
+
+    let printed = new_pod.run(&["approve", "s", "--print"]).await.1;
+    new_pod.configure(pinned(&printed), json!({}));
+    proxy.reload().await;
+    proxy
+        .client()
+        .until_names(&["s__t", "s__u", "s__new"])
+        .await;
+
+    new_pod.configure(pinned(r#"["sha256:12"]"#), json!({}));
+    let (status, output) = new_pod.run(&["check"]).await;
+    assert!(status != 0 && output.contains("64 hex digits"), "{output}");
+}
+
+#[tokio::test]
 async fn tools_warns_of_filters_that_match_nothing() {
     let rig = Rig::new();
     let hooks = json!([{"url": "http://127.0.0.1:1/", "tools": ["t", "s__t"]}]);

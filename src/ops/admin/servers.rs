@@ -12,7 +12,7 @@ use tokio::sync::oneshot;
 
 use super::{ApiResult, Error, bad_request, json_response, not_found, ok, read_object};
 use crate::catalog::Server;
-use crate::config::{ApiEntryError, Origin, ServerConfig, Settings};
+use crate::config::{ApiEntryError, Origin, Pin, ServerConfig, Settings};
 use crate::http::server::{self, Request};
 use crate::ops::entries::{self, Entry};
 use crate::ops::report::{ServerReport, ToolReport};
@@ -151,7 +151,7 @@ impl Ops {
 
     pub(super) async fn approve(&self, server: &Server) -> ApiResult {
         let name = server.name();
-        if !server.config.pin {
+        if server.config.pin != Pin::Stored {
             return Err(Error(
                 StatusCode::CONFLICT,
                 format!("the server {name:?} does not have `pin: true`"),

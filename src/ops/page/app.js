@@ -456,6 +456,8 @@ function fillForm(server) {
   delete others.enabled;
   // An empty `allowTools` allows nothing, which an empty field can't say.
   if (allowTools?.length === 0) others.allowTools = [];
+  // A checkbox can't hold hashes, and saving without them would serve every tool.
+  if (Array.isArray(pin)) others.pin = pin;
   const texts = {
     name: server.name,
     displayName,
