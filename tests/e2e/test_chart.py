@@ -79,6 +79,19 @@ def test_the_cluster_refuses_what_it_is_there_to_catch(cluster: Cluster, setting
         cluster.admit(manifests)
 
 
+@pytest.mark.parametrize(
+    ("settings", "is_warned"),
+    [
+        ("gateway.replicas=1", False),
+        ("gateway.replicas=2", True),
+        ("gateway.replicas=1,gateway.autoscaling.enabled=true", True),
+    ],
+)
+def test_the_notes_say_what_several_replicas_lose(cluster: Cluster, settings: str, is_warned: bool) -> None:
+    notes = cluster.helm("install", "noted", CHART, *OPEN_GATEWAY, f"--set={settings}", "--dry-run=server")
+    assert ("they share no state" in notes) == is_warned
+
+
 def test_an_upgrade_keeps_the_secrets_and_a_config_edit_keeps_the_pods(cluster: Cluster) -> None:
     def live(kind: str) -> Any:
         return json.loads(cluster.kubectl("get", kind, "live-mcp-sidecar", "-o", "json"))
