@@ -12,7 +12,8 @@ from typing import Any
 
 import pytest
 
-from rig import BINARY, DEMO, HERE, ROOT, Proxy, Rig, free_port, http, until
+from node import images
+from rig import BINARY, DEMO, HERE, Proxy, Rig, free_port, http, until
 
 USER = 65532
 # The user has no entry in /etc/passwd and no capabilities, so file modes bind it even if the tests run as root.
@@ -97,14 +98,11 @@ def test_it_serves_and_warns_with_nowhere_to_keep_state(rig: Rig, env: dict[str,
 
 
 def test_the_minimal_images_files_are_all_that_it_needs(rig: Rig) -> None:
-    """Runs the Dockerfile's script that gathers them, and the proxy with that folder as its root."""
-    dockerfile = (ROOT / "Dockerfile").read_text()
-    (rig.folder / "mcp-sidecar").symlink_to(BINARY)
-    subprocess.run(["sh", "-c", dockerfile.split("ROOTFS\n")[1]], cwd=rig.folder, check=True)
-    env = dict(re.findall(r"(\w+)=(/\S+)", dockerfile.partition("AS minimal")[2]))
+    """Runs the proxy with the folder of those files as its root."""
+    image = images.minimal(rig.folder)
+    root, env = image.root, image.env
 
     # What a container's runtime mounts.
-    root = rig.folder / "rootfs"
     config, state = (root / env[f"MCP_SIDECAR_{name}"].lstrip("/") for name in ("CONFIG", "STATE_DIR"))
     for folder in (config.parent, state, root / "proc"):
         folder.mkdir()
