@@ -17,23 +17,23 @@ image:
 
 # The proxy's config file. Running pods pick up an edit with no restart.
 # It is stored in a ConfigMap, so refer to secrets with ${file:...} or ${VARIABLE}.
-config:
-  mcpServers: {}
-  #   demo: {command: "${self}", args: [demo-server]}
-  #   docs:
-  #     url: https://docs.example.com/mcp
-  #     headers: {Authorization: "Bearer ${file:/secrets/docs/token}"}
-  sidecar:
-    # The pod's grace period is worked out from this.
-    drainTimeout: 25s
-    # With this, the probes, the PodMonitor and MCP_URL use HTTPS.
-    # tls: {cert: /secrets/mcp-tls/tls.crt, key: /secrets/mcp-tls/tls.key}
+config: {}
+#   mcpServers:
+#     demo: {command: "${self}", args: [demo-server]}
+#     docs:
+#       url: https://docs.example.com/mcp
+#       headers: {Authorization: "Bearer ${file:/secrets/docs/token}"}
+#   sidecar:
+#     # The pod's grace period is worked out from this.
+#     drainTimeout: 25s
+#     # With this, the probes, the PodMonitor and MCP_URL use HTTPS.
+#     tls: {cert: /secrets/mcp-tls/tls.crt, key: /secrets/mcp-tls/tls.key}
 # A ConfigMap of your own, with the key proxy-config.json, to use instead.
 existingConfigMap: ""
 
 # Names of Secrets, each mounted at /secrets/NAME. A rotated one is picked up with no restart.
 secretFiles: []
-# Variables for the proxy, such as MCP_SIDECAR_STATE_KEY or RUST_LOG. Changing them needs a restart.
+# Variables for the proxy, such as RUST_LOG. Changing them needs a restart.
 env: []
 envFrom: []
 
@@ -42,6 +42,16 @@ envFrom: []
 existingSecret: ""
 # Turns on the admin API, which the status page needs, behind `admin-token`.
 adminApi: true
+
+# A Secret of yours with a postgres:// URL. The state is then kept there, and a gateway's replicas act as one.
+# It is named NAMESPACE/FULLNAME, unless `config.sidecar.stateName` says otherwise.
+store:
+  existingSecret: ""
+  key: url
+# A Secret of yours with the key that encrypts the state: 32 or more random characters.
+stateKey:
+  existingSecret: ""
+  key: key
 
 logFormat: json
 # What the listeners that serve beyond the pod bind. On an IPv6 cluster: "[::]".
@@ -53,6 +63,7 @@ ports:
 # Each `volume` is a volume source, such as {persistentVolumeClaim: {claimName: mine}}. Default: an emptyDir.
 state:
   # Saved lists, sign-ins, pins, users' secrets, and servers and profiles added through the admin API.
+  # With a `store`, those are kept there instead.
   volume: {}
 tmp:
   # /tmp, which is also HOME: npx and uvx keep their downloads here.
@@ -66,13 +77,17 @@ extraVolumes: []
 # For the proxy's container.
 extraVolumeMounts: []
 
-# Enough for the proxy with remote servers. Stdio servers run in its container: add their memory for each session.
+# The request is for the proxy with remote servers. Stdio servers run in its container, a process for each session.
+# The limit is 512Mi + 1.25 * 40 sessions * `stdioSessionMemory`. Under it, a config that could start more processes
+# and has no `sidecar.maxSessions` gets one that fits. With a limit of your own, set `maxSessions` too.
 resources:
   requests:
     cpu: 50m
     memory: 64Mi
   limits:
-    memory: 512Mi
+    memory: 4512Mi
+# What a session of your stdio servers takes. The default covers a small server under npx or uvx.
+stdioSessionMemory: 80Mi
 
 # The proxy's, and the default for your `containers`. Alone it meets the Pod Security level `restricted`.
 securityContext:
@@ -109,9 +124,13 @@ gateway:
     type: ClusterIP
     port: 80
     annotations: {}
-    # Keeps a client on one replica, where its pooled sessions and questions are. `None` spreads connections.
-    sessionAffinity: ClientIP
+    # Default: `None` with a store, and otherwise `ClientIP`, which keeps a client where its sessions are.
+    sessionAffinity: ""
     sessionAffinitySeconds: 10800
+  # FULLNAME-ops, for the admin API and the status page. It is always a ClusterIP, on `ports.ops`.
+  opsService:
+    enabled: true
+    annotations: {}
   autoscaling:
     enabled: false
     minReplicas: 2
@@ -130,13 +149,14 @@ gateway:
   networkPolicy:
     enabled: false
     # The peers that may reach the MCP port and the ops port. An empty list admits nobody.
+    # With a store, replicas may always reach each other. Callers of the admin API go in `scrapers`.
     clients:
       - podSelector: {}
     scrapers:
       - namespaceSelector:
           matchLabels:
             kubernetes.io/metadata.name: monitoring
-    # Egress rules, DNS included. With none, egress is not restricted.
+    # Egress rules, DNS and the store included. With none, egress is not restricted.
     egress: []
 
 # The Deployment's strategy. With a ReadWriteOnce volume, set `type: Recreate`.

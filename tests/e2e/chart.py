@@ -99,6 +99,8 @@ class Pod:
             match variable:
                 case {"valueFrom": {"secretKeyRef": {"name": name, "key": key}}}:
                     env[variable["name"]] = contents(self.objects["Secret", name])[key]
+                case {"valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}:
+                    env[variable["name"]] = "127.0.0.1"
                 case _:
                     env[variable["name"]] = self.localize(variable["value"])
         return env

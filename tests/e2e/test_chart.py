@@ -11,10 +11,11 @@ import pytest
 import cluster as kubernetes
 from chart import CHART, RELEASE, Objects, Pod, contents, every_option, only, render, run, template
 from cluster import Cluster
-from rig import DEMO, Rig, free_port, http, until
+from rig import DEMO, HERE, TOOLS, Rig, free_port, http, until
 
 NAME = f"{RELEASE}-mcp-sidecar"
 OPEN_GATEWAY = ["--set=mode=gateway", "--set=config.sidecar.auth.anonymous=true"]
+STORE = f"--values={CHART}/ci/store-values.yaml"
 SHARED_KINDS = {"ConfigMap", "Secret", "Deployment", "PodMonitor", "PrometheusRule"}
 GATEWAY_KINDS = {"Service", "HorizontalPodAutoscaler", "PodDisruptionBudget", "NetworkPolicy"}
 
@@ -44,8 +45,23 @@ def free_ports() -> dict[str, Any]:
 
 def users_secrets(client_key: str = "first-key") -> Objects:
     """The Secrets that the values in ci/ refer to."""
-    secrets = {"tokens": {"client": client_key, "server": "from-a-file"}, "variables": {"API_TOKEN": "from-env"}}
+    secrets = {
+        "tokens": {"client": client_key, "server": "from-a-file", "state": "a-state-key-for-tests-0123456789abcdef"},
+        "variables": {"API_TOKEN": "from-env"},
+    }
     return {("Secret", name): {"kind": "Secret", "stringData": data} for name, data in secrets.items()}
+
+
+def variables(objects: Objects) -> dict[str, Any]:
+    """The proxy's environment: each name's value, or where that comes from."""
+    spec = only(objects, "Deployment")["spec"]["template"]["spec"]
+    env = spec.get("initContainers", spec["containers"])[0]["env"]
+    assert len({it["name"] for it in env}) == len(env)
+    return {it["name"]: it.get("value", it.get("valueFrom")) for it in env}
+
+
+def config_of(objects: Objects) -> Any:
+    return json.loads(contents(objects["ConfigMap", NAME])["proxy-config.json"])
 
 
 def bearer(token: str) -> dict[str, str]:
@@ -54,8 +70,8 @@ def bearer(token: str) -> dict[str, str]:
 
 @pytest.mark.parametrize(("shape", "kinds"), [("sidecar", SHARED_KINDS), ("gateway", SHARED_KINDS | GATEWAY_KINDS)])
 def test_a_shape_with_every_option_is_admitted(cluster: Cluster, shape: str, kinds: set[str]) -> None:
-    run("helm", "lint", "--strict", CHART, *every_option(shape))
-    admitted = cluster.admit(template(*every_option(shape)))
+    run("helm", "lint", "--strict", CHART, *every_option(shape), STORE)
+    admitted = cluster.admit(template(*every_option(shape), STORE))
     assert {line.split("/")[0].split(".")[0] for line in admitted.splitlines()} == {kind.lower() for kind in kinds}
 
 
@@ -85,11 +101,21 @@ def test_the_cluster_refuses_what_it_is_there_to_catch(cluster: Cluster, setting
         ("gateway.replicas=1", False),
         ("gateway.replicas=2", True),
         ("gateway.replicas=1,gateway.autoscaling.enabled=true", True),
+        ("gateway.replicas=2,store.existingSecret=database", False),
     ],
 )
 def test_the_notes_say_what_several_replicas_lose(cluster: Cluster, settings: str, is_warned: bool) -> None:
     notes = cluster.helm("install", "noted", CHART, *OPEN_GATEWAY, f"--set={settings}", "--dry-run=server")
     assert ("they share no state" in notes) == is_warned
+
+
+def test_a_misspelt_key_fails_an_upgrade_and_leaves_the_config(cluster: Cluster) -> None:
+    cluster.helm("install", "typo", CHART, "--set=config.mcpServers.a.command=server")
+    before = cluster.kubectl("get", "configmap", "typo-mcp-sidecar", "-o", "json")
+    for setting, key in [("sidecar.maxSesions=9", "maxSesions"), ("mcpServers.a.denyTool={x}", "denyTool")]:
+        with pytest.raises(AssertionError, match=key):
+            cluster.helm("upgrade", "typo", CHART, "--reuse-values", f"--set=config.{setting}")
+    assert cluster.kubectl("get", "configmap", "typo-mcp-sidecar", "-o", "json") == before
 
 
 def test_an_upgrade_keeps_the_secrets_and_a_config_edit_keeps_the_pods(cluster: Cluster) -> None:
@@ -161,7 +187,7 @@ def test_the_app_is_held_back_while_a_required_server_is_down(rig: Rig) -> None:
     until(lambda: pod.probe("startup") == 200, "the startup probe")
 
 
-@pytest.mark.parametrize("auth", [{}, {"keys": []}, {"anonymous": False}])
+@pytest.mark.parametrize("auth", [{}, {"keys": []}, {"anonymous": False}, {"anonymous": "False"}])
 def test_an_open_gateway_is_refused(auth: Any) -> None:
     with pytest.raises(AssertionError, match="set config.sidecar.auth.keys"):
         template(values={"mode": "gateway", "config": {"sidecar": {"auth": auth}}})
@@ -175,9 +201,12 @@ def test_the_schema_refuses_a_mistake(setting: str) -> None:
         template(f"--set={setting}")
 
 
-@pytest.mark.parametrize(("drain", "seconds"), [("25s", 25), ("2m30s", 150), (90, 90), (0.5, 1)])
+@pytest.mark.parametrize(
+    ("drain", "seconds"),
+    [("25s", 25), ("2m30s", 150), (90, 90), (0.5, 1), ("90", 90), ("1 hour 2min 500ms", 3721), ("${DRAIN}", 25)],
+)
 def test_the_grace_period_outlasts_the_pre_stop_sleep_and_the_drain(drain: Any, seconds: int) -> None:
-    objects = render(*OPEN_GATEWAY, values={"config": {"sidecar": {"drainTimeout": drain}}})
+    objects = render(*OPEN_GATEWAY, values={"config": {"sidecar": {"drain_timeout": drain}}})
     spec = only(objects, "Deployment")["spec"]["template"]["spec"]
     pre_stop = spec["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert spec["terminationGracePeriodSeconds"] == pre_stop + seconds + 10
@@ -197,3 +226,133 @@ def test_a_users_own_config_and_secret_replace_the_charts() -> None:
     assert {"name": "my-config"} in [volume.get("configMap") for volume in spec["volumes"]]
     sources = [variable["valueFrom"] for variable in spec["containers"][0]["env"] if "valueFrom" in variable]
     assert {source["secretKeyRef"]["name"] for source in sources} == {"my-keys"}
+
+
+def test_the_chart_reads_the_config_in_any_spelling() -> None:
+    settings = {"Auth": {"Anonymous": "true"}, "TLS": {"cert": "c", "key": "k"}, "work_spaces": {"mount-as": "/mnt"}}
+    config = {"context_servers": {"docs": {"url": "https://docs.invalid"}}, "Sidecar": settings}
+    objects = render(values={"mode": "gateway", "workspaces": {"enabled": True}, "config": config})
+    assert objects["Service", NAME]["spec"]["ports"][0]["appProtocol"] == "https"
+    with_root = settings | {"work_spaces": {"mount-as": "/mnt", "root": "/workspaces"}}
+    assert config_of(objects) == config | {"Sidecar": with_root}
+
+
+def test_a_gateway_has_a_service_for_the_ops_port_that_is_never_public() -> None:
+    objects = render(*OPEN_GATEWAY, "--set=gateway.service.type=LoadBalancer")
+    ops, pod = objects["Service", f"{NAME}-ops"]["spec"], only(objects, "Deployment")["spec"]["template"]
+    assert ops["type"] == "ClusterIP" and ops["selector"].items() <= pod["metadata"]["labels"].items()
+    [port] = ops["ports"]
+    assert {"name": port["targetPort"], "containerPort": 7301} in pod["spec"]["containers"][0]["ports"]
+    assert ("Service", f"{NAME}-ops") not in render(*OPEN_GATEWAY, "--set=gateway.opsService.enabled=false")
+
+
+def test_the_longest_name_leaves_room_for_the_ops_service(cluster: Cluster) -> None:
+    assert f"service/{'n' * 59}-ops created" in cluster.admit(
+        template(*OPEN_GATEWAY, f"--set=fullnameOverride={'n' * 63}")
+    )
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        {"store": {"existingSecret": "database"}},
+        {"config": {"sidecar": {"store": "${file:/secrets/database/url}"}}},
+        {"env": [{"name": "MCP_SIDECAR_STORE", "value": "postgres://database.invalid/mcp"}]},
+    ],
+)
+def test_with_a_store_replicas_reach_each_other_and_need_no_affinity(values: Any) -> None:
+    policy = {"enabled": True, "clients": [], "scrapers": [], "egress": [{"ports": [{"port": 5432}]}]}
+    objects = render(*OPEN_GATEWAY, values=values | {"gateway": {"networkPolicy": policy}})
+    assert variables(objects)["MCP_SIDECAR_STATE_NAME"] == f"agents/{NAME}"
+    assert variables(objects)["MCP_SIDECAR_ADVERTISE"] == {"fieldRef": {"fieldPath": "status.podIP"}}
+    assert objects["Service", NAME]["spec"]["sessionAffinity"] == "None"
+
+    rules, replicas = only(objects, "NetworkPolicy")["spec"], only(objects, "Deployment")["spec"]["selector"]
+    assert rules["ingress"] == [{"ports": [{"port": 7300}], "from": [{"podSelector": replicas}]}]
+    assert {"ports": [{"port": 7300}], "to": [{"podSelector": replicas}]} in rules["egress"]
+
+
+def test_without_a_store_the_state_keeps_its_name_and_clients_their_replica() -> None:
+    objects = render(*OPEN_GATEWAY)
+    assert not {"MCP_SIDECAR_STORE", "MCP_SIDECAR_STATE_NAME", "MCP_SIDECAR_ADVERTISE"} & variables(objects).keys()
+    assert objects["Service", NAME]["spec"]["sessionAffinity"] == "ClientIP"
+
+
+def test_a_sidecar_shares_a_store_and_advertises_nothing() -> None:
+    env = variables(render(STORE, "--set=stateKey.existingSecret=mcp-state"))
+    assert env["MCP_SIDECAR_STORE"] == {"secretKeyRef": {"name": "database", "key": "uri"}}
+    assert env["MCP_SIDECAR_STATE_KEY"] == {"secretKeyRef": {"name": "mcp-state", "key": "key"}}
+    assert "MCP_SIDECAR_STATE_NAME" in env and "MCP_SIDECAR_ADVERTISE" not in env
+
+
+def test_a_users_own_state_name_and_address_win() -> None:
+    own = [{"name": "MCP_SIDECAR_ADVERTISE", "value": "replica.invalid:7300"}]
+    env = variables(render(*OPEN_GATEWAY, STORE, values={"env": own, "config": {"sidecar": {"state_name": "mine"}}}))
+    assert "MCP_SIDECAR_STATE_NAME" not in env and env["MCP_SIDECAR_ADVERTISE"] == "replica.invalid:7300"
+
+
+STDIO = {"command": "server"}
+
+
+@pytest.mark.parametrize(
+    ("server", "settings", "limit", "max_sessions", "is_warned"),
+    [
+        ({"url": "https://docs.invalid"}, {}, "128Mi", None, False),
+        (STDIO, {}, None, 40, False),
+        (STDIO | {"isolation": "shared"}, {}, None, None, False),
+        (STDIO | {"isolation": "shared", "args": ["${caller:user}"]}, {}, None, 40, False),
+        (STDIO | {"maxSessions": 40}, {}, None, None, False),
+        (STDIO | {"enabled": False}, {"defaults": {"enabled": True}}, None, None, False),
+        (STDIO, {"defaults": {"isolation": "shared"}}, None, None, False),
+        (STDIO, {"maxSessions": 41}, None, 41, True),
+        (STDIO, {}, "8Gi", None, True),
+        (STDIO, {"maxSessions": "76"}, "8Gi", "76", False),
+        (STDIO, {"maxSessions": 76}, "8G", 76, True),
+        (STDIO, {}, 2**35, None, False),
+    ],
+)
+def test_the_pool_fits_the_default_memory_limit_or_the_notes_warn(
+    cluster: Cluster, tmp_path: Path, server: Any, settings: Any, limit: Any, max_sessions: Any, is_warned: bool
+) -> None:
+    values: dict[str, Any] = {"config": {"mcpServers": {"a": server}, "sidecar": settings}}
+    values |= {"resources": {"limits": {"memory": limit}}} if limit else {}
+    assert config_of(render(values=values)).get("sidecar", {}).get("maxSessions") == max_sessions
+    (tmp_path / "values.json").write_text(json.dumps(values))
+    notes = cluster.helm("install", "sized", CHART, "--values", tmp_path / "values.json", "--dry-run=server")
+    assert ("may be OOMKilled" in notes) == is_warned
+
+
+def descendants(pid: int) -> list[int]:
+    listed = (path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/children"))
+    return [it for child in map(int, " ".join(listed).split()) for it in (child, *descendants(child))]
+
+
+def pss_mib(pid: int) -> float:
+    return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
+
+
+@pytest.mark.parametrize("name", ["memory", "filesystem", "everything", "git", "npx", "uvx"])
+def test_a_real_servers_session_fits_in_the_default_memory(rig: Rig, name: str) -> None:
+    """With `-s`, this prints the figures of docs/kubernetes.md."""
+    run("git", "init", "--quiet", rig.folder)
+    status = ("git_status", {"repo_path": str(rig.folder)})
+    calls: dict[str, tuple[list[Any], str, Any]] = {
+        "memory": (["mcp-server-memory"], "read_graph", {}),
+        "filesystem": (["mcp-server-filesystem", rig.folder], "list_allowed_directories", {}),
+        "everything": (["mcp-server-everything"], "echo", {"message": "hello"}),
+        "git": ([TOOLS / "git-server/bin/mcp-server-git"], *status),
+        "npx": (["npx", "--offline", "--no-update-notifier", "@modelcontextprotocol/server-memory"], "read_graph", {}),
+        "uvx": (["uvx", "--offline", "--no-index", "--find-links", TOOLS / "wheels", "mcp-server-git"], *status),
+    }
+    argv, tool, arguments = calls[name]
+    server = {"command": list(map(str, argv)), "cwd": str(HERE), "env": {"HOME": str(rig.folder)}, "required": True}
+    proxy = rig.proxy({"mcpServers": {name: server}})
+    for thread in range(9):
+        assert not proxy.call(f"{name}__{tool}", arguments, headers={"X-MCP-Thread": str(thread)})["result"].get(
+            "isError"
+        )
+
+    each = sum(map(pss_mib, descendants(proxy.process.pid))) / proxy.metric("mcp_sidecar_sessions")
+    print(f"{name}: {each:.0f} MiB for each session")
+    # This is `stdioSessionMemory` with the quarter that the limit adds, since PSS varies with what else runs.
+    assert each < 100

@@ -1,4 +1,4 @@
-# Every option that the shapes share.
+# Every option that the shapes share, but for those in store-values.yaml.
 image:
   repository: example/mcp-sidecar
   digest: sha256:0000000000000000000000000000000000000000000000000000000000000000
@@ -17,6 +17,8 @@ config:
     maxBytesInFlight: 67108864
     auditLog: stderr
 secretFiles: [tokens]
+stateKey: {existingSecret: tokens, key: state}
+stdioSessionMemory: 16Mi
 env:
   - {name: REGION, value: north}
 envFrom:

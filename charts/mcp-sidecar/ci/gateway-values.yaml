@@ -8,6 +8,8 @@ config:
 gateway:
   service:
     annotations: {example.com/owner: platform}
+  opsService:
+    annotations: {example.com/owner: platform}
   autoscaling:
     enabled: true
   podDisruptionBudget:

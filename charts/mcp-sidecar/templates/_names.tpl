@@ -10,13 +10,18 @@
 {{- .Values.fullnameOverride | default $fullname | trunc 63 | trimSuffix "-" }}
 {{- end }}
 
+{{/* A Service's name has at most 63 characters. */}}
+{{- define "mcp-sidecar.opsName" -}}
+{{ include "mcp-sidecar.fullname" . | trunc 59 | trimSuffix "-" }}-ops
+{{- end }}
+
 {{- define "mcp-sidecar.secretName" -}}
 {{ .Values.existingSecret | default (include "mcp-sidecar.fullname" .) }}
 {{- end }}
 
 {{/* What both listeners speak. */}}
 {{- define "mcp-sidecar.scheme" -}}
-{{ if dig "sidecar" "tls" nil .Values.config }}https{{ else }}http{{ end }}
+{{ if (include "mcp-sidecar.settings" . | fromJson).tls }}https{{ else }}http{{ end }}
 {{- end }}
 
 {{- define "mcp-sidecar.selectorLabels" -}}
@@ -31,9 +36,9 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* An object's metadata. Takes a dict of `root` and, optionally, `suffix`, `labels` and `annotations`. */}}
+{{/* An object's metadata. Takes a dict of `root` and, optionally, `name` or `suffix`, `labels` and `annotations`. */}}
 {{- define "mcp-sidecar.metadata" -}}
-name: {{ include "mcp-sidecar.fullname" .root }}{{ .suffix }}
+name: {{ .name | default (print (include "mcp-sidecar.fullname" .root) (.suffix | default "")) }}
 namespace: {{ .root.Release.Namespace | quote }}
 labels:
   {{- include "mcp-sidecar.labels" .root | fromYaml | merge (dict) (.labels | default dict) | toYaml | nindent 2 }}

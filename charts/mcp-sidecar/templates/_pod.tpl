@@ -35,9 +35,10 @@ calls them with this chart's context: `include "mcp-sidecar.container" (index .S
       valueFrom:
         secretKeyRef: {name: {{ include "mcp-sidecar.secretName" . | quote }}, key: admin-token}
     {{- end }}
-    {{- if not (include "mcp-sidecar.setsHome" .) }}
-    - name: HOME
-      value: /tmp
+    {{- range include "mcp-sidecar.optionalEnv" . | fromYamlArray }}
+    {{- if not (include "mcp-sidecar.setsVariable" (list $ .name)) }}
+    {{- list . | toYaml | nindent 4 }}
+    {{- end }}
     {{- end }}
     {{- with .Values.env }}
     {{- toYaml . | nindent 4 }}
@@ -85,8 +86,39 @@ calls them with this chart's context: `include "mcp-sidecar.container" (index .S
     {{- end }}
 {{- end }}
 
-{{- define "mcp-sidecar.setsHome" -}}
-{{ range .Values.env }}{{ if eq .name "HOME" }}true{{ end }}{{ end }}
+{{/* The proxy's variables that give way to one of the same name in `env`. */}}
+{{- define "mcp-sidecar.optionalEnv" -}}
+- {name: HOME, value: /tmp}
+{{- /* `helm upgrade --reuse-values` may leave out the defaults of values.yaml. */}}
+{{- $keys := dict "MCP_SIDECAR_STORE" "url" "MCP_SIDECAR_STATE_KEY" "key" }}
+{{- range $name, $source := dict "MCP_SIDECAR_STORE" .Values.store "MCP_SIDECAR_STATE_KEY" .Values.stateKey }}
+{{- if ($source).existingSecret }}
+- name: {{ $name }}
+  valueFrom:
+    secretKeyRef: {name: {{ quote $source.existingSecret }}, key: {{ $source.key | default (get $keys $name) | quote }}}
+{{- end }}
+{{- end }}
+{{- if include "mcp-sidecar.hasStore" . }}
+{{- /* The config's path would name the state otherwise, and that is the same in every release. */}}
+{{- if not (include "mcp-sidecar.settings" . | fromJson).statename }}
+- {name: MCP_SIDECAR_STATE_NAME, value: "{{ .Release.Namespace }}/{{ include "mcp-sidecar.fullname" . }}"}
+{{- end }}
+{{- if eq .Values.mode "gateway" }}
+- name: MCP_SIDECAR_ADVERTISE
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a list of the chart's context and a variable's name. */}}
+{{- define "mcp-sidecar.setsVariable" -}}
+{{ range (first .).Values.env }}{{ if eq .name (last $) }}true{{ end }}{{ end }}
+{{- end }}
+
+{{- define "mcp-sidecar.hasStore" -}}
+{{- $inConfig := (include "mcp-sidecar.settings" . | fromJson).store }}
+{{- if or (.Values.store).existingSecret $inConfig (include "mcp-sidecar.setsVariable" (list . "MCP_SIDECAR_STORE")) }}true{{ end }}
 {{- end }}
 
 {{/* Items of `volumes`. */}}
@@ -127,10 +159,8 @@ mcp-sidecar/instance: {{ include "mcp-sidecar.fullname" . | quote }}
 {{/* `terminationGracePeriodSeconds`: what comes before SIGTERM, the drain, and 10 s to end the servers' processes. */}}
 {{- define "mcp-sidecar.gracePeriod" -}}
 {{- $before := ternary .Values.gateway.preStopSeconds .Values.sidecar.appShutdownSeconds (eq .Values.mode "gateway") }}
-{{- $drain := dig "sidecar" "drainTimeout" "25s" .Values.config }}
-{{- if kindIs "string" $drain }}
-{{- /* Helm can parse a duration only by adding it to a date. */}}
-{{- $drain = toDate "2006-01-02Z07:00" "1970-01-01Z" | mustDateModify $drain | unixEpoch }}
-{{- end }}
+{{- $drain := dig "draintimeout" 25 (include "mcp-sidecar.settings" . | fromJson) | toString }}
+{{- /* The chart can't see a variable's value, so it allows for the proxy's default. */}}
+{{- $drain = regexMatch "[${]" $drain | ternary "25" $drain | include "mcp-sidecar.seconds" }}
 {{- add $before (ceil $drain) 10 }}
 {{- end }}

@@ -1,11 +1,21 @@
 {{- if not .Values.existingConfigMap }}
-{{- $config := deepCopy .Values.config }}
-{{- $auth := dig "sidecar" "auth" dict $config }}
-{{- if and (eq .Values.mode "gateway") (not (or $auth.keys $auth.jwt $auth.anonymous)) }}
+{{- include "mcp-sidecar.checkConfig" . }}
+{{- $config := deepCopy (.Values.config | default dict) }}
+{{- $settings := include "mcp-sidecar.settings" . | fromJson }}
+{{- $auth := include "mcp-sidecar.normalized" $settings.auth | fromJson }}
+{{- $isAnonymous := ne (include "mcp-sidecar.normalize" ($auth.anonymous | default false)) "false" }}
+{{- if and (eq .Values.mode "gateway") (not (or $auth.keys $auth.jwt $isAnonymous)) }}
 {{- fail "A gateway can be reached by other pods: set config.sidecar.auth.keys or config.sidecar.auth.jwt, or config.sidecar.auth.anonymous=true to let anyone call its tools." }}
 {{- end }}
+{{- /* The proxy refuses a file with no section of servers, and an empty one would hide another client's. */}}
+{{- if not (include "mcp-sidecar.servers" . | fromJson) }}
+{{- include "mcp-sidecar.setDefault" (list $config (list "mcpServers") dict) }}
+{{- end }}
 {{- if .Values.workspaces.enabled }}
-{{- $config = merge $config (dict "sidecar" (dict "workspaces" (dict "root" "/workspaces"))) }}
+{{- include "mcp-sidecar.setDefault" (list $config (list "sidecar" "workspaces" "root") "/workspaces") }}
+{{- end }}
+{{- with (include "mcp-sidecar.memory" . | fromJson).fitted }}
+{{- include "mcp-sidecar.setDefault" (list $config (list "sidecar" "maxSessions") .) }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,5 +1,7 @@
 {{- $policy := .Values.gateway.networkPolicy }}
 {{- if and (eq .Values.mode "gateway") $policy.enabled }}
+{{- $replicas := dict "podSelector" (dict "matchLabels" (include "mcp-sidecar.selectorLabels" . | fromYaml)) }}
+{{- $hasHops := include "mcp-sidecar.hasStore" . }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata:
@@ -19,8 +21,20 @@ spec:
         {{- toYaml $peers | nindent 8 }}
     {{- end }}
     {{- end }}
+    {{- if $hasHops }}
+    - ports:
+        - port: {{ .Values.ports.mcp }}
+      from:
+        {{- list $replicas | toYaml | nindent 8 }}
+    {{- end }}
   {{- with $policy.egress }}
   egress:
     {{- toYaml . | nindent 4 }}
+    {{- if $hasHops }}
+    - ports:
+        - port: {{ $.Values.ports.mcp }}
+      to:
+        {{- list $replicas | toYaml | nindent 8 }}
+    {{- end }}
   {{- end }}
 {{- end }}

@@ -8,12 +8,34 @@ spec:
   type: {{ $service.type }}
   selector:
     {{- include "mcp-sidecar.selectorLabels" . | nindent 4 }}
-  {{- /* The ops port stays off the Service, which may be a public load balancer. */}}
+  {{- /* The ops port stays off this Service, which may be a public load balancer. */}}
   ports:
     - {name: mcp, port: {{ $service.port }}, targetPort: mcp, appProtocol: {{ include "mcp-sidecar.scheme" . }}}
-  sessionAffinity: {{ $service.sessionAffinity }}
-  {{- if eq $service.sessionAffinity "ClientIP" }}
-  sessionAffinityConfig:
-    clientIP: {timeoutSeconds: {{ $service.sessionAffinitySeconds }}}
-  {{- end }}
+  {{- include "mcp-sidecar.affinity" . | nindent 2 }}
+{{- if (.Values.gateway.opsService).enabled }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- $name := include "mcp-sidecar.opsName" . }}
+  {{- include "mcp-sidecar.metadata" (dict "root" . "name" $name "annotations" .Values.gateway.opsService.annotations) | nindent 2 }}
+spec:
+  type: ClusterIP
+  selector:
+    {{- include "mcp-sidecar.selectorLabels" . | nindent 4 }}
+  ports:
+    - {name: ops, port: {{ .Values.ports.ops }}, targetPort: mcp-ops, appProtocol: {{ include "mcp-sidecar.scheme" . }}}
+  {{- include "mcp-sidecar.affinity" . | nindent 2 }}
+{{- end }}
+{{- end }}
+
+{{/* With a store, any replica passes a request on to the right one. */}}
+{{- define "mcp-sidecar.affinity" -}}
+{{- $service := .Values.gateway.service }}
+{{- $affinity := $service.sessionAffinity | default (empty (include "mcp-sidecar.hasStore" .) | ternary "ClientIP" "None") -}}
+sessionAffinity: {{ $affinity }}
+{{- if eq $affinity "ClientIP" }}
+sessionAffinityConfig:
+  clientIP: {timeoutSeconds: {{ $service.sessionAffinitySeconds }}}
+{{- end }}
 {{- end }}
