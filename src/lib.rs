@@ -23,6 +23,7 @@ mod services;
 
 mod auth;
 mod policy;
+mod replicas;
 
 mod http;
 mod sandbox;

@@ -67,6 +67,12 @@ impl Memory {
         reservation.within(self.uploads.of(sender))
     }
 
+    /// Starts a reservation for a reply whose user is known.
+    pub fn reserve_reply(&self, owner: &Owner) -> Reservation {
+        let reservation = self.budget.reserve(Priority::Reply);
+        reservation.within(self.users.of(owner))
+    }
+
     /// Counts a message that has been read against its user. After an error, drop the message.
     pub fn assign(
         &self,
@@ -132,8 +138,7 @@ impl Memory {
     }
 
     fn hold(&self, message: Bytes, owner: &Owner) -> Bytes {
-        let reservation = self.budget.reserve(Priority::Reply);
-        let mut reservation = reservation.within(self.users.of(owner));
+        let mut reservation = self.reserve_reply(owner);
         reservation.add(message.len() + MESSAGE_OVERHEAD);
         reservation.attach_to(message).into_bytes()
     }

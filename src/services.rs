@@ -14,11 +14,13 @@ use crate::http::client::HttpClient;
 use crate::memory::Memory;
 use crate::platform::launcher::Launcher;
 use crate::platform::process_limit::ProcessLimit;
+use crate::replicas;
 use crate::sandbox::Sandboxes;
 use crate::store::Store;
 use crate::telemetry::metrics::Metrics;
 
 pub struct Services {
+    pub replica_id: String,
     pub store: Store,
     pub user_secrets: UserSecrets,
     pub user_tokens: UserTokens,
@@ -40,10 +42,12 @@ pub struct Services {
 impl Services {
     /// The memory budget has no room until it is sized from the settings.
     pub fn new(store: Store, http_client: Arc<HttpClient>, sandboxes: Arc<Sandboxes>) -> Arc<Self> {
+        let replica_id = replicas::new_id();
         Arc::new(Self {
             user_secrets: UserSecrets::new(store.secrets.clone()),
             user_tokens: UserTokens::new(store.tokens.clone()),
-            sign_in_links: SignInLinks::default(),
+            sign_in_links: SignInLinks::new(replica_id.clone()),
+            replica_id,
             store,
             http_client,
             memory: Memory::new(),

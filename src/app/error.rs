@@ -4,7 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use crate::config::{ConfigError, ExposureError};
+use crate::config::{ConfigError, ExposureError, InvalidValue};
 use crate::store::StoreError;
 
 #[derive(Debug, thiserror::Error)]
@@ -15,6 +15,8 @@ pub enum AppError {
     Exposure(#[from] ExposureError),
     #[error(transparent)]
     StateKey(StoreError),
+    #[error("MCP_SIDECAR_STORE: {0}")]
+    StoreUrl(InvalidValue),
     #[error("sidecar.auditLog: can't open {}: {error}", .path.display())]
     AuditLog { path: PathBuf, error: io::Error },
     #[error(
@@ -35,7 +37,11 @@ impl AppError {
     pub fn is_in_config(&self) -> bool {
         matches!(
             self,
-            Self::Config(_) | Self::Exposure(_) | Self::StateKey(_) | Self::AuditLog { .. }
+            Self::Config(_)
+                | Self::Exposure(_)
+                | Self::StateKey(_)
+                | Self::StoreUrl(_)
+                | Self::AuditLog { .. }
         )
     }
 }

@@ -2,12 +2,14 @@
 
 mod descriptors;
 mod error;
+mod listener;
 mod proxy;
 mod reloader;
+mod replication;
 mod serve;
 mod setup;
 
 pub use self::error::AppError;
 pub use self::proxy::Proxy;
 pub use self::serve::Serve;
-pub use self::setup::{Setup, open_store};
+pub use self::setup::{Setup, StatePlace, default_state_name};

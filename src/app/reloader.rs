@@ -16,6 +16,7 @@ use crate::catalog::{SavedLists, Server};
 use crate::config::{Config, Origin, ServerConfig};
 use crate::ops::ReconcileRequest;
 use crate::platform::signals::ReloadSignal;
+use crate::store::StoreRevision;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -24,8 +25,8 @@ pub struct Reloader {
     proxy: Proxy,
     /// Where MCP is served, if anywhere.
     address: Option<SocketAddr>,
-    /// The store's revision when its servers were last read.
-    store_revision: Option<i64>,
+    /// The store's revision when it was last read in full.
+    store_revision: Option<StoreRevision>,
 }
 
 impl Reloader {
@@ -97,14 +98,29 @@ impl Reloader {
         let Ok(revision) = self.setup.store.coordinator.revision().await else {
             return;
         };
-        if self.store_revision.replace(revision) == Some(revision) {
-            return;
+        let known = self.store_revision.replace(revision);
+        let has_changed = |part: fn(StoreRevision) -> i64| known.map(part) != Some(part(revision));
+        let have_pins_changed = has_changed(|revision| revision.pins);
+        if have_pins_changed || has_changed(|revision| revision.catalog) {
+            self.apply().await;
+            if self.proxy.catalog.load_profiles().await.is_err() {
+                self.store_revision = None;
+            }
         }
+        if have_pins_changed {
+            self.proxy.catalog.reconfigure_profiles().await;
+        }
+        if has_changed(|revision| revision.credentials) {
+            self.reload_credentials().await;
+        }
+    }
+
+    async fn reload_credentials(&self) {
         self.proxy.services.user_secrets.forget_all_cached();
         self.proxy.services.user_tokens.forget_all_cached();
-        self.apply().await;
-        if self.proxy.catalog.load_profiles().await.is_err() {
-            self.store_revision = None;
+        // If the store was unavailable at the start, the proxy has been signing with a key of its own.
+        if let Some(key) = self.setup.signing_key().await {
+            self.proxy.relay.sealer.set_key(key);
         }
         for server in self.proxy.catalog.running_servers() {
             let Some(tokens) = tokens_of(&server).cloned() else {
@@ -143,9 +159,11 @@ impl Reloader {
         if new.listen != old.listen
             || new.ops_listen != old.ops_listen
             || new.workers != old.workers
+            || new.store != old.store
+            || new.state_name != old.state_name
         {
             tracing::warn!(
-                "changes to listen, opsListen and workers take effect at the next start"
+                "changes to listen, opsListen, workers, store and stateName take effect at the next start"
             );
         }
         for server in &mut config.servers {

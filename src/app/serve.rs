@@ -9,7 +9,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::listener::McpListener;
 use super::reloader::Reloader;
+use super::replication::{self, Joined};
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
@@ -17,6 +19,7 @@ use crate::http::server;
 use crate::ops::{Ops, OpsInputs};
 use crate::platform::signals::{ReloadSignal, StopSignals};
 use crate::platform::stdio;
+use crate::replicas::AdvertisedAddress;
 
 /// How long the replies to calls that shutdown has cut short get to reach their clients.
 const LAST_REPLIES_WAIT: Duration = Duration::from_secs(1);
@@ -26,6 +29,7 @@ const RECONCILE_QUEUE: usize = 16;
 pub struct Serve {
     pub listen: Option<SocketAddr>,
     pub ops_listen: Option<SocketAddr>,
+    pub advertise: Option<AdvertisedAddress>,
     /// The profile of the client on stdin and stdout, if there is one.
     pub stdio: Option<Arc<str>>,
 }
@@ -57,12 +61,30 @@ impl Serve {
             .services
             .spawn_vital("warm", proxy.pool.clone().keep_warm());
 
-        let draining = &proxy.services.draining;
+        let replicas =
+            mcp_address.and_then(|address| replication::prepare(&proxy, self.advertise, address));
         let frontend = Frontend::new(
             proxy.relay.clone(),
             proxy.services.clone(),
+            replicas.clone(),
             is_loopback(mcp_address),
         );
+        let ops = Ops::new(OpsInputs {
+            services: proxy.services.clone(),
+            catalog: proxy.catalog.clone(),
+            pool: proxy.pool.clone(),
+            replicas: replicas.clone(),
+            reconcile,
+            admin_token: admin_token(),
+            is_on_loopback: is_loopback(ops_address),
+            mcp_address,
+        });
+        let joined = match replicas.clone() {
+            Some(replicas) => Some(Joined::join(replicas, &proxy, &ops).await),
+            None => None,
+        };
+
+        let draining = &proxy.services.draining;
         let frontends = TaskTracker::new();
         if let Some(profile) = self.stdio {
             frontends.spawn(serve_stdio(
@@ -73,18 +95,14 @@ impl Serve {
             ));
         }
         if let Some(listener) = mcp_listener {
-            frontends.spawn(server::serve(listener, frontend, draining.clone()));
+            let handler = Arc::new(McpListener {
+                frontend,
+                ops: ops.clone(),
+                replicas,
+            });
+            frontends.spawn(server::serve(listener, handler, draining.clone()));
         }
         if let Some(listener) = ops_listener {
-            let ops = Ops::new(OpsInputs {
-                services: proxy.services.clone(),
-                catalog: proxy.catalog.clone(),
-                pool: proxy.pool.clone(),
-                reconcile,
-                admin_token: admin_token(),
-                is_on_loopback: is_loopback(ops_address),
-                mcp_address,
-            });
             // This listener outlives the drain, so that probes and a last scrape are answered.
             tokio::spawn(server::serve(listener, ops, CancellationToken::new()));
         }
@@ -93,7 +111,13 @@ impl Serve {
         draining.run_until_cancelled(stop_signals.next()).await;
         reloader.abort();
         warmer.abort();
+        if let Some(joined) = &joined {
+            joined.replicas.resign().await;
+        }
         drain(&proxy, &frontends, &mut stop_signals).await;
+        if let Some(joined) = joined {
+            joined.leave().await;
+        }
         Ok(())
     }
 }

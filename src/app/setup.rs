@@ -6,10 +6,10 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::AppError;
-use crate::config::{Config, ServerConfig, Sources};
+use crate::config::{Config, ServerConfig, Settings, Sources, StoreUrl};
 use crate::platform;
 use crate::sandbox::Protected;
-use crate::store::{Store, StoreError};
+use crate::store::{Location, Store, StoreError};
 use crate::telemetry::traces::Tracer;
 
 const SHORTEST_SAFE_KEY: usize = 16;
@@ -21,6 +21,7 @@ pub struct Setup {
     /// The files that the config was read from, which are watched for changes.
     pub sources: Sources,
     pub state_folder: Option<PathBuf>,
+    pub state_place: StatePlace,
     pub store: Store,
     pub tracer: Option<Arc<Tracer>>,
 }
@@ -62,9 +63,11 @@ impl Setup {
     pub(super) fn protected(&self) -> Protected {
         let settings = &self.config.settings;
         let audit_log = settings.audit_log.iter().filter(|path| path.is_absolute());
+        let store_identity = self.state_place.url.iter().flat_map(|url| &url.identity);
         let own = [&self.path]
             .into_iter()
             .chain(&self.state_folder)
+            .chain(store_identity.map(|(_, key)| key))
             .chain(audit_log);
         Protected {
             paths: own.chain(&self.sources.secret_paths).cloned().collect(),
@@ -80,42 +83,78 @@ impl Setup {
     }
 
     /// The key comes from the environment or else from the store, so that what it has signed is
-    /// still good after a restart. Without either, it lasts only as long as the process.
-    pub(super) async fn signing_key(&self) -> [u8; 32] {
+    /// still good after a restart, and on every replica. `None` while the store is unavailable.
+    pub(super) async fn signing_key(&self) -> Option<[u8; 32]> {
         if let Some(given) = key_from_environment("MCP_SIDECAR_SESSION_KEY") {
-            return Sha256::digest(given).into();
+            return Some(Sha256::digest(given).into());
         }
         let fresh = platform::random::<32>();
         let keep_existing =
             |stored: Option<String>| Ok::<_, ()>(stored.unwrap_or_else(|| hex::encode(fresh)));
         let stored = self.store.keys.update("session-key", keep_existing).await;
-        let key = stored
-            .ok()
-            .and_then(|stored| hex::decode(stored.ok()?).ok());
-        Sha256::digest(key.unwrap_or(fresh.into())).into()
+        let key = hex::decode(stored.ok()?.ok()?).ok()?;
+        Some(Sha256::digest(key).into())
     }
 }
 
-/// Opens the state of the config at `path`.
-///
-/// Without the key to an encrypted state, the proxy would serve as if its pins, profiles and secrets
-/// had been deleted. So that is an error, though a store that is merely missing is not.
-pub fn open_store(folder: Option<&Path>, path: &Path) -> Result<Store, AppError> {
-    let state_key = key_from_environment("MCP_SIDECAR_STATE_KEY");
-    let store = Store::open(folder, path, state_key.as_deref());
-    match store.error().filter(StoreError::is_about_key) {
-        Some(error) => Err(AppError::StateKey(error)),
-        None => Ok(store),
+/// Where a config's state is kept, and under what name. The environment comes before the config.
+#[derive(PartialEq)]
+pub struct StatePlace {
+    pub url: Option<StoreUrl>,
+    pub name: String,
+}
+
+impl StatePlace {
+    pub fn of(path: &Path, settings: &Settings) -> Result<Self, AppError> {
+        let url = match from_environment("MCP_SIDECAR_STORE") {
+            Some(text) => Some(StoreUrl::parse(&text).map_err(AppError::StoreUrl)?),
+            None => settings.store.clone(),
+        };
+        let name = from_environment("MCP_SIDECAR_STATE_NAME").or(settings.state_name.clone());
+        Ok(Self {
+            url,
+            name: name.unwrap_or_else(|| default_state_name(path)),
+        })
     }
+
+    /// Without the key to an encrypted state, the proxy would serve as if its pins, profiles and
+    /// secrets had been deleted. So that is an error, though a store that is merely missing is not.
+    pub async fn open(&self, folder: Option<&Path>) -> Result<Store, AppError> {
+        let state_key = key_from_environment("MCP_SIDECAR_STATE_KEY");
+        let location = self
+            .url
+            .as_ref()
+            .map_or(Location::Folder(folder), Location::Postgres);
+        let store = Store::open(location, &self.name, state_key.as_deref()).await;
+        match store.error().filter(StoreError::is_about_key) {
+            Some(error) => Err(AppError::StateKey(error)),
+            None => Ok(store),
+        }
+    }
+}
+
+/// The config's path. Only the folder is made canonical, because the file of a mounted ConfigMap is
+/// a symlink whose target changes with every edit.
+pub fn default_state_name(config: &Path) -> String {
+    let absolute = std::path::absolute(config).unwrap_or(config.into());
+    let folder = absolute.parent().and_then(|path| path.canonicalize().ok());
+    match folder.zip(absolute.file_name()) {
+        Some((folder, name)) => folder.join(name).display().to_string(),
+        None => absolute.display().to_string(),
+    }
+}
+
+fn from_environment(variable: &str) -> Option<String> {
+    let given = std::env::var(variable).ok()?;
+    Some(given.trim().to_owned()).filter(|text| !text.is_empty())
 }
 
 fn key_from_environment(variable: &str) -> Option<String> {
-    let given = std::env::var(variable).ok()?;
-    let key = Some(given.trim()).filter(|key| !key.is_empty())?;
+    let key = from_environment(variable)?;
     if key.len() < SHORTEST_SAFE_KEY {
         tracing::warn!(
             "{variable} is short enough to be guessed; use 32 random characters or more"
         );
     }
-    Some(key.into())
+    Some(key)
 }

@@ -32,7 +32,11 @@ const MAX_WRONG_CODES: u8 = 5;
 /// Crockford's alphabet, in which no two signs look alike.
 const CODE_ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
 
-pub struct SignInLinks(Mutex<SharedCache<String, Arc<Link>>>);
+pub struct SignInLinks {
+    links: Mutex<SharedCache<String, Arc<Link>>>,
+    /// Each link's id ends in this, so that any replica can tell which one has the link.
+    replica_id: String,
+}
 
 /// What a link is for.
 pub struct LinkRequest {
@@ -94,18 +98,24 @@ pub struct Departure {
     pub cookie: String,
 }
 
-impl Default for SignInLinks {
-    fn default() -> Self {
-        Self(Mutex::new(SharedCache::new(MAX_LINKS)))
-    }
+/// The id of a link, from itself or from the `state` that a browser comes back with.
+pub fn link_id(id_or_state: &str) -> &str {
+    id_or_state.split('.').next().unwrap_or_default()
 }
 
 impl SignInLinks {
+    pub fn new(replica_id: String) -> Self {
+        Self {
+            links: Mutex::new(SharedCache::new(MAX_LINKS)),
+            replica_id,
+        }
+    }
+
     /// Returns a link. A recent one that is unused is given again, so that failing calls don't pile
     /// links up.
     pub fn issue(&self, request: LinkRequest) -> Url {
         let owner = owner_of(&request.tokens);
-        let mut links = self.0.lock();
+        let mut links = self.links.lock();
         let is_reusable = |link: &&Arc<Link>| {
             let progress = link.progress.lock();
             matches!(progress.stage, Stage::Unused)
@@ -119,7 +129,7 @@ impl SignInLinks {
         }
         let link = Arc::new(Link {
             request,
-            id: random_text(),
+            id: random_text() + &self.replica_id,
             progress: Mutex::new(Progress::at(Stage::Unused)),
         });
         links.insert(&owner, link.id.clone(), link.clone(), 1);
@@ -128,15 +138,18 @@ impl SignInLinks {
 
     /// Finds a link by its id, or by the `state` that a browser comes back with.
     pub fn find(&self, id_or_state: &str) -> Result<Arc<Link>, LinkError> {
-        let id = id_or_state.split('.').next().unwrap_or_default();
-        let link = self.0.lock().get(&id.to_owned()).cloned();
+        let link = self
+            .links
+            .lock()
+            .get(&link_id(id_or_state).to_owned())
+            .cloned();
         link.filter(|link| link.is_live()).ok_or(LinkError::Spent)
     }
 
     /// Has `tokens` adopt those of their holder's sign-in that has this code.
     pub async fn confirm(&self, tokens: &Tokens, code: &str) -> Result<(), ConfirmError> {
         let record = {
-            let links = self.0.lock();
+            let links = self.links.lock();
             let mut own = links
                 .values_of(&owner_of(tokens))
                 .filter(|link| link.is_for(tokens) && link.is_live());
@@ -146,14 +159,14 @@ impl SignInLinks {
     }
 
     pub fn forget(&self, owner: &Owner) {
-        for link in self.0.lock().values_of(owner) {
+        for link in self.links.lock().values_of(owner) {
             link.progress.lock().stage = Stage::Over;
         }
     }
 
     pub fn sweep(&self) {
         // A link that is being redeemed is over for the moment, and is held by its request.
-        self.0
+        self.links
             .lock()
             .retain(|link| link.is_live() || Arc::strong_count(link) > 1);
     }

@@ -6,6 +6,7 @@ use serde_json::json;
 
 use super::terminal::{print_stderr, print_stdout, table};
 use super::{Exit, Options};
+use crate::app::StatePlace;
 use crate::config::{Config, EntryStatus, Globs, ServerConfig, Summary};
 use crate::telemetry::logs::printable;
 
@@ -61,6 +62,9 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
     } = config;
     if let Err(reason) = settings.check_exposure(settings.listen) {
         errors.push(format!("{}: {reason}", options.config_path().display()));
+    }
+    if let Err(error) = StatePlace::of(options.config_path(), &settings) {
+        errors.push(error.to_string());
     }
     if args.json {
         let servers: Vec<CheckedServer> = servers

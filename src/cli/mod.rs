@@ -8,6 +8,7 @@ mod demo;
 mod elicitation;
 mod login;
 mod serve;
+mod state;
 mod terminal;
 mod tools;
 
@@ -19,7 +20,7 @@ use std::sync::Arc;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::terminal::{print_stderr, print_stdout};
-use crate::app::{AppError, Proxy, Setup, open_store};
+use crate::app::{AppError, Proxy, Setup, StatePlace};
 use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
 use crate::platform::signals::StopSignals;
@@ -90,6 +91,12 @@ enum Command {
     /// Show what changed in a pinned server's tools, and accept it
     #[command(after_help = "Example:\n  mcp-sidecar approve git")]
     Approve(approve::Args),
+    /// Move the state that the proxy keeps
+    #[command(
+        subcommand,
+        after_help = "Example:\n  MCP_SIDECAR_STORE=postgres://mcp@db/mcp mcp-sidecar state copy"
+    )]
+    State(state::Command),
     /// Print the config's JSON Schema
     #[command(after_help = "Example:\n  mcp-sidecar schema > proxy-config.schema.json")]
     Schema,
@@ -192,6 +199,7 @@ fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
             options.run_requiring_servers(|setup| login::sign_out(server, setup))
         }
         Command::Approve(args) => options.run_requiring_servers(|setup| approve::run(args, setup)),
+        Command::State(command) => options.run(|setup| state::run(command, setup)),
         Command::DemoServer => block_on(1, demo::run()),
         Command::Schema => {
             print_stdout(format!("{:#}", config::schema()));
@@ -266,17 +274,19 @@ impl Options {
     ) -> Result<(), Exit> {
         let (config, sources) = self.load()?;
         let tracer = Tracer::from_environment().map(Arc::new);
-        let store = open_store(self.state_dir().as_deref(), self.config_path())?;
-        let workers = config.settings.workers;
-        let setup = Setup {
-            path: self.config_path().into(),
-            config,
-            sources,
-            state_folder: self.state_dir(),
-            store,
-            tracer: tracer.clone(),
-        };
-        let result = block_on(workers, command(setup));
+        let state_place = StatePlace::of(self.config_path(), &config.settings)?;
+        let result = block_on(config.settings.workers, async {
+            let setup = Setup {
+                path: self.config_path().into(),
+                config,
+                sources,
+                state_folder: self.state_dir(),
+                store: state_place.open(self.state_dir().as_deref()).await?,
+                state_place,
+                tracer: tracer.clone(),
+            };
+            command(setup).await
+        });
         if let Some(tracer) = tracer {
             tracer.shut_down();
         }

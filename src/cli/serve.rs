@@ -1,11 +1,13 @@
 //! The `serve` command runs the proxy, over HTTP or on stdin and stdout, until it is stopped.
 
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::terminal::print_stderr;
 use super::{Exit, Options};
 use crate::app::{Serve, Setup};
 use crate::config::parse_address;
+use crate::replicas::AdvertisedAddress;
 use crate::telemetry::logs::LogFormat;
 
 #[derive(clap::Args)]
@@ -16,6 +18,9 @@ pub struct Args {
     /// Where probes, metrics, the status page and the admin API are served [env: MCP_SIDECAR_OPS_LISTEN] [default: 127.0.0.1:7301]
     #[arg(long, value_name = "ADDR", value_parser = parse_address)]
     ops_listen: Option<SocketAddr>,
+    /// Where other replicas reach the MCP listener: a host, with or without a port [env: MCP_SIDECAR_ADVERTISE] [default: the --listen address]
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<AdvertisedAddress>,
     /// Serve one client on stdin and stdout, and listen only where a flag says so
     #[arg(long)]
     stdio: bool,
@@ -31,13 +36,12 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
             (args.listen, args.ops_listen)
         } else {
             let settings = &setup.config.settings;
-            let mcp = choose_address(args.listen, "MCP_SIDECAR_LISTEN", settings.listen)?;
-            let ops = choose_address(
-                args.ops_listen,
-                "MCP_SIDECAR_OPS_LISTEN",
-                settings.ops_listen,
-            )?;
-            (Some(mcp), Some(ops))
+            let mcp = flag_or_variable(args.listen, "MCP_SIDECAR_LISTEN", parse_address)?;
+            let ops = flag_or_variable(args.ops_listen, "MCP_SIDECAR_OPS_LISTEN", parse_address)?;
+            (
+                mcp.or(Some(settings.listen)),
+                ops.or(Some(settings.ops_listen)),
+            )
         };
         let stdio = if args.stdio {
             Some(super::find_profile(&setup, args.profile.as_deref())?)
@@ -47,6 +51,7 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
         let serve = Serve {
             listen,
             ops_listen,
+            advertise: flag_or_variable(args.advertise, "MCP_SIDECAR_ADVERTISE", str::parse)?,
             stdio,
         };
         if let Some(advice) = options.missing_config_advice() {
@@ -66,21 +71,17 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
     })
 }
 
-/// Chooses a listener's address. The flag comes first, then the environment variable, and then the
-/// config.
-fn choose_address(
-    flag: Option<SocketAddr>,
+/// A flag's value, or else that of its environment variable.
+fn flag_or_variable<T, E: Display>(
+    flag: Option<T>,
     variable: &str,
-    configured: SocketAddr,
-) -> Result<SocketAddr, Exit> {
-    if let Some(address) = flag {
-        return Ok(address);
-    }
+    parse: impl Fn(&str) -> Result<T, E>,
+) -> Result<Option<T>, Exit> {
     match std::env::var(variable) {
-        Ok(text) if !text.is_empty() => {
-            parse_address(&text).map_err(|error| Exit::Misuse(format!("{variable}: {error}")))
-        }
-        _ => Ok(configured),
+        Ok(text) if flag.is_none() && !text.is_empty() => parse(&text)
+            .map(Some)
+            .map_err(|error| Exit::Misuse(format!("{variable}: {error}"))),
+        _ => Ok(flag),
     }
 }
 

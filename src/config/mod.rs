@@ -29,6 +29,7 @@ mod secret;
 mod server;
 mod settings;
 mod sources;
+mod store_url;
 mod syntax;
 mod template;
 #[cfg(test)]
@@ -56,6 +57,7 @@ pub use secret::{Redactor, Secret};
 pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Idempotency, Settings};
 pub use sources::Sources;
+pub use store_url::{CertificateCheck, StoreUrl};
 pub use template::{CallerVariable, check_secret_name};
 pub use tls::{ClientTls, crypto_provider, explain_tls_error};
 pub use values::{Globs, NamedHeader, parse_address};

@@ -15,7 +15,7 @@ use super::reader::{Context, Keys, Section, Setting};
 use super::tls::ListenerTls;
 use super::values::{Pairs, Timeout, setting};
 use super::workspaces::Workspaces;
-use super::{Auth, Globs, Hook, Profile};
+use super::{Auth, Globs, Hook, Profile, StoreUrl};
 use crate::caller::DEFAULT;
 
 const MIB: usize = 1 << 20;
@@ -35,6 +35,8 @@ pub struct Settings {
     pub max_sessions: usize,
     pub max_starting: usize,
     pub per_user: PerUser,
+    pub store: Option<StoreUrl>,
+    pub state_name: Option<String>,
     pub idempotency: Idempotency,
     pub queue_timeout: Duration,
     pub discovery_wait: Duration,
@@ -117,6 +119,14 @@ impl Section for Settings {
             per_user: keys
                 .get("perUser", "Limits for each user. Default: none.")
                 .unwrap_or_default(),
+            store: keys.get(
+                "store",
+                "A postgres:// URL at which to keep the state. Default: SQLite, in the state folder.",
+            ),
+            state_name: keys.get(
+                "stateName",
+                "Proxies with the same name share their state. Default: the config's path.",
+            ),
             idempotency: keys
                 .get(
                     "idempotency",
@@ -288,6 +298,12 @@ impl Settings {
             keys.error(
                 "maxBytesInFlight",
                 "`maxBytesInFlight` must be at least `maxMessageBytes`",
+            );
+        }
+        if self.state_name.as_deref() == Some("") {
+            keys.error(
+                "stateName",
+                "`stateName` is empty; remove it to use the config's path",
             );
         }
         if self.workers > MAX_WORKERS {

@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use http::StatusCode;
+use http::{HeaderMap, StatusCode};
 use prometheus::IntGauge;
 
 use super::Refusal;
@@ -16,10 +16,11 @@ use crate::services::Services;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
     CountedBytes, Failure, FailureCode, LimitExceeded, Outcome, Priority, Request, Revision, era,
+    headers, meta,
 };
 
 /// How long a client is told to wait after the proxy has refused its request as overloaded.
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+pub(super) const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// Decides whether the proxy has the capacity for another connection or request.
 pub struct Admission {
@@ -141,6 +142,13 @@ pub(super) fn unavailable(limit: Limit) -> Refusal {
         Rejection::Overloaded,
         format!("The proxy has reached {limit}."),
     )
+}
+
+/// Whether a request may be the retry or the next round of a call that has run.
+pub(super) fn may_follow_a_call(request: &Request, request_headers: &HeaderMap) -> bool {
+    meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some()
+        || request_headers.contains_key(headers::IDEMPOTENCY_KEY)
+        || request.params.has(era::REQUEST_STATE)
 }
 
 /// Refuses a request with a JSON-RPC reply, because an HTTP error would end some clients' sessions.

@@ -157,3 +157,15 @@ pub(super) fn oversized(
         }
     }
 }
+
+/// Like [`oversized`], for a client that reads replies only from a stream on another replica.
+pub(super) fn oversized_without_reply(message: &Oversized) -> Refusal {
+    match message.excess {
+        excess @ LimitExceeded::Message(_) => Refusal::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            Rejection::TooLarge,
+            format!("The message is {excess}."),
+        ),
+        excess => admission::unavailable(excess.into()),
+    }
+}

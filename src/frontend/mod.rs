@@ -4,8 +4,10 @@ mod access;
 mod admission;
 mod body;
 mod duplex;
+mod hop;
 mod mirrored_headers;
 mod refusal;
+mod routing;
 mod sign_in;
 mod sse;
 pub mod stdio;
@@ -17,25 +19,29 @@ use bytes::Bytes;
 use futures_util::future::join_all;
 use http::header::ALLOW;
 use http::{Method as Verb, StatusCode};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 
 use self::admission::{Admission, ConnectionPermit, RequestPermit};
 use self::body::Body;
 use self::refusal::Refusal;
+pub use self::routing::Passed;
+use self::routing::Router;
 use crate::auth::Authenticator;
 use crate::http::server::{self, Handler, Request, Response, ResponseExt, Site};
 use crate::relay::{self, Relay, ResponseStream, TransportInfo};
+use crate::replicas::Replicas;
 use crate::services::Services;
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{
     CountedBytes, ErrorCode, Frame, Framing, Malformed, Message, Method, Reply, Revision, RpcError,
-    era, headers, meta,
+    headers,
 };
 
 /// Authenticates and admits clients' messages, and passes them to the relay.
 pub struct Frontend {
     relay: Arc<Relay>,
     services: Arc<Services>,
+    replicas: Option<Arc<Replicas>>,
     admission: Admission,
     authenticator: Authenticator,
     site: Site,
@@ -73,7 +79,12 @@ async fn reply_in_batch(member: Result<Option<Box<AdmittedRequest>>, Message>) -
 }
 
 impl Frontend {
-    pub fn new(relay: Arc<Relay>, services: Arc<Services>, is_on_loopback: bool) -> Arc<Self> {
+    pub fn new(
+        relay: Arc<Relay>,
+        services: Arc<Services>,
+        replicas: Option<Arc<Replicas>>,
+        is_on_loopback: bool,
+    ) -> Arc<Self> {
         let site = Site {
             is_on_loopback,
             has_page: false,
@@ -83,6 +94,7 @@ impl Frontend {
             authenticator: Authenticator::new(services.http_client.clone()),
             relay,
             services,
+            replicas,
             site,
             sse_connections: Default::default(),
         })
@@ -144,9 +156,7 @@ impl Frontend {
             // The held call is already under way, and its answer can only help it to end.
             Err(_) if relay::is_continuation(&caller, &request.params) => None,
             Err(limit) => {
-                let has_key = meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some()
-                    || caller.headers.contains_key(headers::IDEMPOTENCY_KEY);
-                let may_follow_a_call = has_key || request.params.has(era::REQUEST_STATE);
+                let may_follow_a_call = admission::may_follow_a_call(&request, &caller.headers);
                 return Err(admission::overloaded(
                     &request,
                     caller.revision,
@@ -214,12 +224,14 @@ impl Frontend {
     /// Serves what needs no credential, or authenticates the request and passes it to its endpoint.
     async fn route(self: &Arc<Self>, request: http::Request<Body>) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
+        let router = self.router(&head.method, &head.uri, &head.extensions);
+        let router = router.as_ref();
         let path = head.uri.path().trim_end_matches('/');
         if let Some(resource) = path.strip_prefix(access::METADATA_PATH) {
             return Ok(self.resource_metadata(&head.headers, resource));
         }
         if path.contains("/oauth/")
-            && let Some(page) = Box::pin(self.sign_in_page(&head)).await
+            && let Some(page) = Box::pin(self.sign_in_page(&head, router)).await
         {
             return Ok(page);
         }
@@ -235,17 +247,18 @@ impl Frontend {
             Ok(transport) => transport,
             Err(response) => return Ok(*response),
         };
-        match (endpoint, head.method) {
-            ("mcp", Verb::POST) => self.post(transport, body).await,
-            ("mcp", Verb::GET) if transport.headers.contains_key(headers::SESSION_ID) => {
-                self.open_standing_stream(transport)
+        let has_session = || transport.headers.contains_key(headers::SESSION_ID);
+        match (endpoint, &head.method) {
+            ("mcp", &Verb::POST) => self.post(transport, body, router).await,
+            ("mcp", &Verb::GET) if has_session() => {
+                Box::pin(self.open_standing_stream(transport, router)).await
             }
-            ("mcp", Verb::DELETE) if transport.headers.contains_key(headers::SESSION_ID) => {
-                self.delete(transport)
+            ("mcp", &Verb::DELETE) if has_session() => {
+                Box::pin(self.delete(transport, router)).await
             }
-            ("sse", Verb::GET) => self.open_sse(transport),
-            ("messages", Verb::POST) => {
-                Box::pin(self.post_sse(transport, head.uri.query(), body)).await
+            ("sse", &Verb::GET) => Box::pin(self.open_sse(transport, router)).await,
+            ("messages", &Verb::POST) => {
+                Box::pin(self.post_sse(transport, head.uri.query(), body, router)).await
             }
             _ => {
                 let allowed = if endpoint == "sse" { "GET" } else { "POST" };
@@ -262,8 +275,8 @@ impl Handler for Frontend {
         self.admission.admit_connection()
     }
 
-    fn tls(&self) -> Option<TlsAcceptor> {
-        Some(self.relay.settings().tls.as_ref()?.config.clone().into())
+    fn tls(&self) -> Option<Arc<ServerConfig>> {
+        Some(self.relay.settings().tls.as_ref()?.config.clone())
     }
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {

@@ -9,28 +9,52 @@ use http::request::Parts;
 use http::{HeaderValue, Method, StatusCode};
 use url::{Position, Url, form_urlencoded};
 
-use super::Frontend;
-use crate::auth::links::{CALLBACK_PATH, LINK_PATH, Link, LinkError, STAGE_TTL};
+use super::{Frontend, Router};
+use crate::auth::links::{CALLBACK_PATH, LINK_PATH, Link, LinkError, STAGE_TTL, link_id};
 use crate::http::server::{self, Response, ResponseExt};
 use crate::telemetry::logs::printable;
 
 const POLICY: &str =
     "default-src 'none'; style-src 'unsafe-inline'; base-uri 'none'; frame-ancestors 'none'";
 
+enum Step {
+    Show,
+    Open,
+    Callback,
+}
+
 impl Frontend {
     /// `None` if the request is for none of these pages.
-    pub(super) async fn sign_in_page(&self, request: &Parts) -> Option<Response> {
+    pub(super) async fn sign_in_page(
+        &self,
+        request: &Parts,
+        router: Option<&Router<'_>>,
+    ) -> Option<Response> {
         let settings = self.relay.settings();
         // A gateway in front may or may not have removed the path of `publicUrl`.
         let path = request.uri.path();
         let path = path
             .strip_prefix(settings.public_url.as_ref()?.path())
             .or(path.strip_prefix('/'))?;
-        let served = match (path.strip_prefix(LINK_PATH), &request.method) {
-            (Some(id), &Method::GET) => self.show_link(id).await,
-            (Some(id), &Method::POST) => self.open_link(id).await,
-            (None, &Method::GET) if path == CALLBACK_PATH => self.take_callback(request).await,
+        let (step, id_or_state) = match (path.strip_prefix(LINK_PATH), &request.method) {
+            (Some(id), &Method::GET) => (Step::Show, id.into()),
+            (Some(id), &Method::POST) => (Step::Open, id.into()),
+            (None, &Method::GET) if path == CALLBACK_PATH => {
+                (Step::Callback, callback_state(request))
+            }
             _ => return None,
+        };
+        if let Some(router) = router
+            && let Some(page) = router
+                .route_page(link_id(&id_or_state), &request.headers)
+                .await
+        {
+            return Some(page);
+        }
+        let served = match step {
+            Step::Show => self.show_link(&id_or_state).await,
+            Step::Open => self.open_link(&id_or_state).await,
+            Step::Callback => self.take_callback(request, &id_or_state).await,
         };
         let response = served.unwrap_or_else(|error| {
             let status = match error {
@@ -115,13 +139,11 @@ impl Frontend {
         Ok(response)
     }
 
-    async fn take_callback(&self, request: &Parts) -> Result<Response, LinkError> {
+    async fn take_callback(&self, request: &Parts, state: &str) -> Result<Response, LinkError> {
         let query = request.uri.query().unwrap_or_default();
-        let state = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "state");
-        let state = state.map(|(_, value)| value).unwrap_or_default();
-        let link = self.services.sign_in_links.find(&state)?;
+        let link = self.services.sign_in_links.find(state)?;
         let cookie = find_cookie(request, &cookie_name(&link)).unwrap_or_default();
-        let redeemed = link.redeem(query, &state, cookie).await;
+        let redeemed = link.redeem(query, state, cookie).await;
 
         let Some(mut return_to) = link.request.return_to.clone() else {
             let body = format!(
@@ -144,6 +166,12 @@ impl Frontend {
         };
         Ok(redirect(&return_to))
     }
+}
+
+fn callback_state(request: &Parts) -> String {
+    let query = request.uri.query().unwrap_or_default();
+    let state = form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "state");
+    state.map(|(_, value)| value.into()).unwrap_or_default()
 }
 
 fn is_secure(link: &Link) -> bool {

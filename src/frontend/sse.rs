@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::body::Body;
 use super::duplex::Duplex;
 
-use super::{Frontend, Refusal};
+use super::{Frontend, Refusal, Router};
 use crate::http::server::{self, Response};
 use crate::relay::TransportInfo;
 use crate::wire::{Framing, Json};
@@ -65,16 +65,22 @@ impl Drop for StreamGuard {
 
 impl Frontend {
     /// Starts a session, and responds with its event stream.
-    pub(super) fn open_sse(
+    pub(super) async fn open_sse(
         self: &Arc<Self>,
         transport: TransportInfo,
+        router: Option<&Router<'_>>,
     ) -> Result<Response, Refusal> {
+        if let Some(router) = router
+            && let Some(response) = router.route_stream(&transport).await?
+        {
+            return Ok(response);
+        }
         let permit = self.admission.admit_stream(transport.sender())?;
         let client = self.relay.clients.register(self.relay.clients.create());
         let key = StreamKey::of(client.id, &transport);
         let endpoint = format!(
-            "event: endpoint\ndata: /messages/{}?sessionId={:x}\n\n",
-            key.profile, key.client
+            "event: endpoint\ndata: /messages/{}?sessionId={:x}{}\n\n",
+            key.profile, key.client, self.services.replica_id
         );
         let (duplex, output) = Duplex::new(client, Framing::Event);
         let connection = Arc::new(SseConnection {
@@ -111,10 +117,21 @@ impl Frontend {
         mut transport: TransportInfo,
         query: Option<&str>,
         body: Body,
+        router: Option<&Router<'_>>,
     ) -> Result<Response, Refusal> {
         let frame = self.read_body(&transport, body).await?;
-        let client_id = query
-            .and_then(|query| u128::from_str_radix(query.strip_prefix("sessionId=")?, 16).ok());
+        let session_id = query
+            .and_then(|query| query.strip_prefix("sessionId="))
+            .unwrap_or_default();
+        if let Some(router) = router
+            && let Some(response) = router
+                .route_sse_message(session_id, &transport, &frame)
+                .await?
+        {
+            return Ok(response);
+        }
+        let client_id = session_id.strip_suffix(&self.services.replica_id);
+        let client_id = client_id.and_then(|id| u128::from_str_radix(id, 16).ok());
         let connection = client_id.and_then(|client_id| {
             self.sse_connections
                 .lock()

@@ -9,7 +9,7 @@ use http::{HeaderValue, StatusCode};
 use tokio::sync::mpsc;
 
 use super::body::{self, Body};
-use super::{AdmittedRequest, Frontend, Refusal, mirrored_headers};
+use super::{AdmittedRequest, Frontend, Refusal, Router, mirrored_headers};
 use crate::http::server::{self, KEEP_ALIVE, Response};
 use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Rejection;
@@ -37,6 +37,7 @@ impl Frontend {
         &self,
         mut transport: TransportInfo,
         body: Body,
+        router: Option<&Router<'_>>,
     ) -> Result<Response, Refusal> {
         let bytes = match self.read_body(&transport, body).await? {
             Frame::Whole(bytes) => bytes,
@@ -46,6 +47,12 @@ impl Frontend {
         };
         if let Some(members) = Message::parse_batch(&bytes) {
             transport.client = self.session_client(&transport, &Json::NULL)?;
+            if let Some(router) = router
+                && let Some(response) =
+                    Box::pin(router.route_batch(&transport, &members, &bytes)).await?
+            {
+                return Ok(response);
+            }
             let batch = self.accept_batch(&transport, members, &bytes, Framing::Bare)?;
             drop(bytes);
             // The batch runs on its own task, because a legacy client's disconnect cancels nothing.
@@ -59,6 +66,12 @@ impl Frontend {
         let new_session = self
             .find_client(&mut transport, &message)?
             .map(|client| (client, transport.clone()));
+        if let Some(router) = router
+            && let Some(response) =
+                Box::pin(router.route_message(&transport, &message, &bytes)).await?
+        {
+            return Ok(response);
+        }
         let reply_format = negotiate_reply_format(&transport, &message);
         let Some(admitted) = self.accept(transport, message, &bytes)? else {
             return Ok(server::empty(StatusCode::ACCEPTED));
@@ -148,22 +161,35 @@ impl Frontend {
     }
 
     /// Ends a legacy client's session.
-    pub(super) fn delete(&self, transport: TransportInfo) -> Result<Response, Refusal> {
+    pub(super) async fn delete(
+        &self,
+        transport: TransportInfo,
+        router: Option<&Router<'_>>,
+    ) -> Result<Response, Refusal> {
         if let Some(client) = self.session_client(&transport, &Json::NULL)? {
             self.relay.disconnect_client(&client);
+        }
+        if let Some(router) = router {
+            router.tell_all(&transport, None).await;
         }
         Ok(server::empty(StatusCode::OK))
     }
 
     /// Serves a legacy client's GET, whose stream carries messages that no POST's response does.
-    pub(super) fn open_standing_stream(
+    pub(super) async fn open_standing_stream(
         &self,
         mut transport: TransportInfo,
+        router: Option<&Router<'_>>,
     ) -> Result<Response, Refusal> {
         let client = self
             .session_client(&transport, &Json::NULL)?
             .ok_or_else(|| Refusal::unknown_session(&Json::NULL))?;
         transport.client = Some(client.clone());
+        if let Some(router) = router
+            && let Some(response) = router.route_stream(&transport).await?
+        {
+            return Ok(response);
+        }
         let invalid = |reply: RpcError| {
             Refusal::with_reply(
                 StatusCode::BAD_REQUEST,

@@ -11,12 +11,14 @@ use std::sync::Arc;
 
 use http::{Method, StatusCode};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
 
+pub use self::admin::PASSED_PREFIX;
 use crate::catalog::Catalog;
 use crate::config::Secret;
 use crate::http::server::{self, ClientCertificate, Handler, Request, Response, Site};
 use crate::pool::Pool;
+use crate::replicas::Replicas;
 use crate::services::Services;
 
 const MAX_CONNECTIONS: usize = 512;
@@ -33,6 +35,7 @@ pub struct OpsInputs {
     pub services: Arc<Services>,
     pub catalog: Arc<Catalog>,
     pub pool: Arc<Pool>,
+    pub replicas: Option<Arc<Replicas>>,
     pub reconcile: mpsc::Sender<ReconcileRequest>,
     /// Without a token, the admin API is off.
     pub admin_token: Option<Secret>,
@@ -46,6 +49,7 @@ pub struct Ops {
     services: Arc<Services>,
     catalog: Arc<Catalog>,
     pool: Arc<Pool>,
+    replicas: Option<Arc<Replicas>>,
     reconcile: mpsc::Sender<ReconcileRequest>,
     admin_token: Option<Secret>,
     site: Site,
@@ -59,6 +63,7 @@ impl Ops {
             services: inputs.services,
             catalog: inputs.catalog,
             pool: inputs.pool,
+            replicas: inputs.replicas,
             reconcile: inputs.reconcile,
             admin_token: inputs.admin_token,
             site: Site {
@@ -116,15 +121,14 @@ impl Handler for Ops {
         self.connections.clone().try_acquire_owned().ok()
     }
 
-    fn tls(&self) -> Option<TlsAcceptor> {
+    fn tls(&self) -> Option<Arc<ServerConfig>> {
         Some(
             self.catalog
                 .settings()
                 .tls
                 .as_ref()?
                 .config_for_probes
-                .clone()
-                .into(),
+                .clone(),
         )
     }
 
@@ -149,13 +153,7 @@ impl Handler for Ops {
             return admin::Error(StatusCode::FORBIDDEN, text.into()).into();
         }
         if request.uri().path().starts_with(admin::PREFIX) {
-            // The request runs in a task of its own, so that a client that hangs up can't leave a
-            // change half made.
-            let task = tokio::spawn(async move { self.admin(request).await });
-            return task.await.unwrap_or_else(|_| {
-                let message = "the request was not finished";
-                admin::Error(StatusCode::INTERNAL_SERVER_ERROR, message.into()).into()
-            });
+            return admin::run_to_its_end(async move { self.admin(request).await }).await;
         }
         match page::file(request.uri().path()) {
             Some(response) if is_read => response,

@@ -146,6 +146,9 @@ pub struct SessionReport<'a> {
     calls: usize,
     age_seconds: u64,
     idle_seconds: u64,
+    /// The address of the replica that has it, if there are replicas.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub replica: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -179,6 +182,7 @@ impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
             calls: session.calls,
             age_seconds: session.age.as_secs(),
             idle_seconds: session.idle.unwrap_or_default().as_secs(),
+            replica: None,
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Socket options.
+//! Socket options, and this host's name.
 
 use std::time::Duration;
 
@@ -13,4 +13,8 @@ pub fn tune_client_socket(socket: &TcpStream, stall_limit: Duration) {
     let _ = sockopt::set_tcp_user_timeout(socket, stall_limit.as_millis() as u32);
     #[cfg(not(target_os = "linux"))]
     let _ = stall_limit;
+}
+
+pub fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into()
 }

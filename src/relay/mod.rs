@@ -26,11 +26,11 @@ mod client;
 
 mod error;
 mod fingerprint;
+mod sealer;
 
 use std::sync::Arc;
 
 use arc_swap::ArcSwapOption;
-use rmcp::model::RequestStateCodec;
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
@@ -40,6 +40,7 @@ use self::client::{HeldCalls, Identifier};
 use self::idempotency::RunningCalls;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
+use self::sealer::Sealer;
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
@@ -64,6 +65,7 @@ pub struct RelayInputs {
 pub struct Relay {
     pub clients: Arc<ClientRegistry>,
     pub identifier: Identifier,
+    pub sealer: Arc<Sealer>,
     pub audit: ArcSwapOption<AuditLog>,
     /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
@@ -80,7 +82,7 @@ pub struct Relay {
 
 impl Relay {
     pub fn start(inputs: RelayInputs) -> Arc<Self> {
-        let sealer = Arc::new(RequestStateCodec::new_unchecked(inputs.signing_key));
+        let sealer = Arc::new(Sealer::new(inputs.signing_key));
         let clients = Arc::new(ClientRegistry::new(sealer.clone()));
         let relay = Arc::new(Self {
             identifier: Identifier::new(clients.clone(), inputs.sole_client),
@@ -95,7 +97,8 @@ impl Relay {
             held_calls: HeldCalls::new(sealer.clone()),
             running_calls: RunningCalls::default(),
             seen_links: SeenLinks::default(),
-            task_ids: TaskIds::new(sealer),
+            task_ids: TaskIds::new(sealer.clone()),
+            sealer,
         });
         let maintenance = maintenance::run(relay.clone(), inputs.session_events);
         relay.services.spawn_vital("maintenance", maintenance);

@@ -195,7 +195,7 @@ fn fair_share(mut sizes: Vec<u64>, mut room: u64) -> u64 {
 }
 
 /// The time after `delay`, in milliseconds since the Unix epoch.
-fn time_in(delay: Duration) -> i64 {
+pub(super) fn time_in(delay: Duration) -> i64 {
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     (now + delay).as_millis() as i64
 }

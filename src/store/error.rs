@@ -1,8 +1,10 @@
 //! Why the store can't be used.
 
+use std::error::Error;
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
+
+use crate::config::explain_tls_error;
 
 /// It can be cloned because a store that failed to open gives the same error to every user.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -11,8 +13,8 @@ pub enum StoreError {
     NoFolder,
     #[error("the state store is unavailable: it is not used here")]
     NotUsed,
-    #[error("the state store is unavailable: {}: {cause}", .path.display())]
-    Open { path: PathBuf, cause: Arc<Cause> },
+    #[error("the state store is unavailable: {place}: {cause}")]
+    Open { place: String, cause: Arc<Cause> },
     #[error("the state store is unavailable: {0}")]
     Access(Arc<Cause>),
 }
@@ -38,6 +40,10 @@ pub enum Cause {
     Io(#[from] io::Error),
     #[error(transparent)]
     Sqlite(#[from] rusqlite::Error),
+    #[error("{0}")]
+    Postgres(String),
+    #[error("it did not answer in time")]
+    Timeout,
     /// serde's own message is not shown, because it could quote a token.
     #[error("a record is not in the expected format")]
     Format(#[from] serde_json::Error),
@@ -58,5 +64,16 @@ pub enum Cause {
 impl<E: Into<Cause>> From<E> for StoreError {
     fn from(error: E) -> Self {
         Self::Access(Arc::new(error.into()))
+    }
+}
+
+/// A database error's detail is left out, because it may quote a row.
+impl From<tokio_postgres::Error> for Cause {
+    fn from(error: tokio_postgres::Error) -> Self {
+        Self::Postgres(match (error.as_db_error(), error.source()) {
+            (Some(reported), _) => reported.message().into(),
+            (None, Some(cause)) => format!("{error}: {}", explain_tls_error(cause)),
+            (None, None) => error.to_string(),
+        })
     }
 }

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::caller::Owner;
 
-#[derive(Clone, Copy, strum::IntoStaticStr, strum::EnumString)]
+#[derive(Clone, Copy, PartialEq, Eq, strum::IntoStaticStr, strum::EnumString)]
 #[strum(serialize_all = "snake_case")]
 pub enum RecordKind {
     Servers,
@@ -49,6 +49,15 @@ impl RecordKey {
             kind: RecordKind::Calls,
             owner: String::new(),
             name: hex::encode(key),
+        }
+    }
+
+    /// What a replica's secret is encrypted as.
+    pub fn of_replica(id: &str) -> Self {
+        Self {
+            kind: RecordKind::Keys,
+            owner: String::new(),
+            name: format!("replica-{id}"),
         }
     }
 

@@ -5,10 +5,14 @@
 
 pub mod calls;
 mod cipher;
+pub mod copy;
 mod error;
 mod key;
+mod postgres;
 mod sqlite;
 mod table;
+#[cfg(test)]
+mod tests;
 mod traits;
 
 use std::path::Path;
@@ -18,9 +22,13 @@ use self::calls::Calls;
 use self::cipher::Cipher;
 pub use self::error::StoreError;
 use self::key::RecordKind;
+use self::postgres::Postgres;
+pub use self::postgres::leases;
 use self::sqlite::Sqlite;
 pub use self::table::Table;
-pub use self::traits::{CallKey, Coordinator};
+use self::traits::Database;
+pub use self::traits::{CallKey, Coordinator, StoreRevision};
+use crate::config::StoreUrl;
 
 #[derive(Clone)]
 pub struct Store {
@@ -40,37 +48,64 @@ pub struct Store {
     pub keys: Table,
     pub calls: Arc<Calls>,
     pub coordinator: Arc<dyn Coordinator>,
+    /// Only a database that several machines can reach has leases.
+    pub leases: Option<leases::Leases>,
+    database: Arc<dyn Database>,
+    cipher: Cipher,
+}
+
+/// Where a store keeps its rows.
+#[derive(Clone, Copy)]
+pub enum Location<'a> {
+    /// In SQLite, in the state folder if there is one.
+    Folder(Option<&'a Path>),
+    Postgres(&'a StoreUrl),
 }
 
 impl Store {
-    /// Opens the state of one config file. With a `state_key`, its secrets are encrypted.
+    /// Opens the state of one name. With a `state_key`, its secrets are encrypted.
     ///
     /// The proxy can serve without a store, so this never fails. A store that can't be opened
     /// refuses each use with the reason.
-    pub fn open(folder: Option<&Path>, config: &Path, state_key: Option<&str>) -> Self {
+    pub async fn open(location: Location<'_>, state: &str, state_key: Option<&str>) -> Self {
         let cipher = Cipher::new(state_key);
+        match location {
+            Location::Folder(folder) => Self::in_sqlite(folder, state, cipher),
+            Location::Postgres(url) => {
+                let database = Postgres::open(url, state, cipher.clone()).await;
+                Self {
+                    leases: Some(leases::Leases::new(database.clone())),
+                    ..Self::on(database, cipher)
+                }
+            }
+        }
+    }
+
+    fn in_sqlite(folder: Option<&Path>, state: &str, cipher: Cipher) -> Self {
         let database = match folder {
-            Some(folder) => Sqlite::open(folder, config, cipher.clone()),
+            Some(folder) => Sqlite::open(folder, state, cipher.clone()),
             None => Sqlite::unavailable(StoreError::NoFolder),
         };
-        let database = Arc::new(database);
+        let is_absent = database.is_absent();
+        let mut store = Self::on(Arc::new(database), cipher);
         // Keys that are in a file can't be done without, or a call could run twice. With no file,
         // there are none from before.
-        let calls = match database.is_absent() {
-            true => Calls::new(Arc::new(Sqlite::in_memory()), Cipher::default(), true),
-            false => Calls::new(database.clone(), cipher.clone(), false),
-        };
-        Self::on(database, &cipher, calls)
+        if is_absent {
+            let in_memory = Arc::new(Sqlite::in_memory());
+            store.calls = Arc::new(Calls::new(in_memory, Cipher::default(), true));
+        }
+        store
     }
 
     /// A store that keeps nothing, for trying an entry out.
     pub fn none() -> Self {
-        let database = Arc::new(Sqlite::unavailable(StoreError::NotUsed));
-        let calls = Calls::new(database.clone(), Cipher::default(), false);
-        Self::on(database, &Cipher::default(), calls)
+        Self::on(
+            Arc::new(Sqlite::unavailable(StoreError::NotUsed)),
+            Cipher::default(),
+        )
     }
 
-    fn on(database: Arc<Sqlite>, cipher: &Cipher, calls: Calls) -> Self {
+    fn on(database: Arc<dyn Database>, cipher: Cipher) -> Self {
         let table = |kind| Table {
             records: database.clone(),
             coordinator: database.clone(),
@@ -86,8 +121,11 @@ impl Store {
             tokens: table(RecordKind::Tokens),
             secrets: table(RecordKind::Secrets),
             keys: table(RecordKind::Keys),
-            calls: Arc::new(calls),
-            coordinator: database,
+            calls: Arc::new(Calls::new(database.clone(), cipher.clone(), false)),
+            coordinator: database.clone(),
+            leases: None,
+            database,
+            cipher,
         }
     }
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::cipher::Cipher;
-use super::error::StoreError;
+use super::error::{Cause, StoreError};
 use super::key::{RecordKey, RecordKind, owner_text};
 use super::traits::{Coordinator, LockGuard, RecordStore};
 use crate::caller::Owner;
@@ -38,7 +38,7 @@ impl Table {
         }
     }
 
-    fn decode<T: DeserializeOwned>(&self, name: &str, stored: &[u8]) -> Result<T, StoreError> {
+    fn decode<T: DeserializeOwned>(&self, name: &str, stored: &[u8]) -> Result<T, Cause> {
         Ok(serde_json::from_slice(
             &self.cipher.decode(&self.key(name), stored)?,
         )?)
@@ -51,7 +51,9 @@ impl Table {
 
     pub async fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StoreError> {
         let stored = self.records.get(self.key(name)).await?;
-        stored.map(|stored| self.decode(name, &stored)).transpose()
+        Ok(stored
+            .map(|stored| self.decode(name, &stored))
+            .transpose()?)
     }
 
     /// Returns every record with its name, oldest first. An unreadable one is skipped, so that it
@@ -61,6 +63,8 @@ impl Table {
         for (name, stored) in self.records.all(self.kind, &self.owner).await? {
             match self.decode(&name, &stored) {
                 Ok(record) => records.push((name, record)),
+                // Another process has encrypted the state. Its records must not pass for deleted.
+                Err(cause @ Cause::NoKey) => return Err(cause.into()),
                 Err(_) => {
                     let table: &str = self.kind.into();
                     tracing::warn!(name, "its record in the stored {table} is unreadable");

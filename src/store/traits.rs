@@ -87,14 +87,23 @@ pub trait CallStore: Send + Sync {
     async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError>;
 }
 
+/// Numbers that change whenever another process has written such records, and perhaps more often.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct StoreRevision {
+    /// Servers and profiles.
+    pub catalog: i64,
+    pub pins: i64,
+    /// Tokens, secrets and the session key.
+    pub credentials: i64,
+}
+
 /// Lets the processes that share a store keep out of each other's way.
 #[async_trait]
 pub trait Coordinator: Send + Sync {
     /// Why this process could not open the store, if it could not.
     fn open_error(&self) -> Option<StoreError>;
 
-    /// Returns a number that changes whenever another process writes.
-    async fn revision(&self) -> Result<i64, StoreError>;
+    async fn revision(&self) -> Result<StoreRevision, StoreError>;
 
     /// Waits for a lock on one record that holds across processes.
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError>;
@@ -102,3 +111,8 @@ pub trait Coordinator: Send + Sync {
 
 /// The lock is released when this is dropped, or when the process dies.
 pub type LockGuard = Box<dyn Send + Sync>;
+
+/// All that a database provides.
+pub trait Database: RecordStore + CallStore + Coordinator {}
+
+impl<T: RecordStore + CallStore + Coordinator> Database for T {}

@@ -72,6 +72,8 @@ pub struct Metrics {
     servers: Mutex<HashMap<String, Arc<ServerMetrics>>>,
     reloads: Vec<IntCounter>,
     rejections: Vec<IntCounter>,
+    hops: Vec<IntCounter>,
+    pub replicas: IntGauge,
     tasks: IntGauge,
     pub audit_dropped: IntCounter,
     pub client_connections: IntGauge,
@@ -213,6 +215,12 @@ impl Metrics {
             "Requests that reached no server.",
             &["reason"],
         );
+        let hops = register_counters(
+            &registry,
+            "hops_total",
+            "Requests passed to another replica.",
+            &["result"],
+        );
         let build_info =
             opts("build_info", "Always 1.").const_label("version", env!("CARGO_PKG_VERSION"));
         gauge(build_info).set(1);
@@ -237,6 +245,14 @@ impl Metrics {
                 .iter()
                 .map(|reason| rejections.with_label_values(&[reason]))
                 .collect(),
+            hops: RESULTS
+                .iter()
+                .map(|result| hops.with_label_values(&[result]))
+                .collect(),
+            replicas: gauge(opts(
+                "replicas",
+                "The replicas that serve, as this one last saw them. 0 without leases.",
+            )),
             tasks: gauge(opts("tasks", "Live tasks of the async runtime.")),
             audit_dropped: register(
                 &registry,
@@ -287,6 +303,10 @@ impl Metrics {
     pub fn reloaded(&self, ok: bool) {
         self.reloads[usize::from(!ok)].inc();
         self.last_reload.set(ok.into());
+    }
+
+    pub fn hopped(&self, ok: bool) {
+        self.hops[usize::from(!ok)].inc();
     }
 
     pub fn rejected(&self, reason: Rejection) {

@@ -22,6 +22,7 @@ use tokio_util::either::Either;
 use tower_service::Service;
 
 use super::trust::Trust;
+use crate::clock;
 use crate::config::explain_tls_error;
 
 const TCP_KEEPALIVE: Duration = Duration::from_secs(15);
@@ -54,11 +55,22 @@ pub struct Dialer {
     trust: Arc<Trust>,
     proxies: Arc<OnceLock<Matcher>>,
     filter: Option<AddressFilter>,
+    /// Usually there is none, and the caller bounds the whole request.
+    connect_timeout: Option<Duration>,
     /// The origins that offer HTTP/2, but refuse requests over it.
     http1_origins: Arc<Mutex<HashSet<Uri>>>,
 }
 
 impl Dialer {
+    pub fn direct(trust: Trust, connect_timeout: Duration) -> Self {
+        Self {
+            trust: Arc::new(trust),
+            proxies: Arc::new(Matcher::builder().build().into()),
+            connect_timeout: Some(connect_timeout),
+            ..Self::default()
+        }
+    }
+
     pub fn with_filter(&self, filter: AddressFilter) -> Self {
         Self {
             filter: Some(filter),
@@ -90,6 +102,20 @@ impl Dialer {
 
     /// Connects to an origin. With a proxy, HTTPS is tunnelled and plain HTTP goes to the proxy.
     pub async fn dial(&self, origin: &Uri, proxy: Option<&Intercept>) -> Result<Dialed, DialError> {
+        let dialing = self.open_layers(origin, proxy);
+        match self.connect_timeout {
+            Some(limit) => clock::timeout(limit, dialing)
+                .await
+                .or(Err("it timed out"))?,
+            None => dialing.await,
+        }
+    }
+
+    async fn open_layers(
+        &self,
+        origin: &Uri,
+        proxy: Option<&Intercept>,
+    ) -> Result<Dialed, DialError> {
         let is_secure = origin.scheme_str() == Some("https");
         let mut stream = match proxy {
             Some(proxy) => self.connect_to_proxy(proxy.uri()).await?,
@@ -146,7 +172,12 @@ impl Dialer {
         protocols: &[&[u8]],
     ) -> Result<TlsStream<S>, DialError> {
         let host = peer.host().unwrap_or_default().trim_matches(['[', ']']);
-        let server_name = host.to_owned().try_into()?;
+        let server_name = self
+            .trust
+            .server_name
+            .unwrap_or(host)
+            .to_owned()
+            .try_into()?;
         let protocols = protocols.iter().map(|name| name.to_vec()).collect();
         let tls = self.trust.connector_for(peer)?;
         let connected = tls.with_alpn(protocols).connect(server_name, stream).await;

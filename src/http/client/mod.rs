@@ -24,6 +24,7 @@ use http::header::{AUTHORIZATION, HeaderMap, HeaderValue};
 use http::{Method, StatusCode, Uri};
 use parking_lot::Mutex;
 use percent_encoding::percent_decode_str;
+use tokio_rustls::rustls::ClientConfig;
 use url::{Position, Url};
 
 use self::dial::Dialer;
@@ -68,6 +69,19 @@ impl HttpClient {
     pub fn restricted(&self, is_allowed: impl Fn(IpAddr) -> bool + Send + Sync + 'static) -> Self {
         Self {
             dialer: self.dialer.with_filter(Arc::new(is_allowed)),
+            hosts: Mutex::default(),
+        }
+    }
+
+    /// A client for one peer, which is never reached through an HTTP proxy. With HTTPS, it is asked
+    /// for `server_name`.
+    pub fn direct(
+        tls: Arc<ClientConfig>,
+        server_name: &'static str,
+        connect_timeout: Duration,
+    ) -> Self {
+        Self {
+            dialer: Dialer::direct(Trust::fixed(tls, server_name), connect_timeout),
             hosts: Mutex::default(),
         }
     }
@@ -183,6 +197,18 @@ impl Target {
         }
         let sent = self.host.send(method, self.uri.clone(), headers, body);
         let (response, connection) = sent.await?;
+        Ok(Response::new(response, connection, self.host.clone()))
+    }
+
+    /// Like [`Self::send`], to another path of the same origin.
+    pub async fn send_to(
+        &self,
+        method: Method,
+        path: Uri,
+        headers: HeaderMap,
+        body: Option<&SendSlot>,
+    ) -> Result<Response, HttpError> {
+        let (response, connection) = self.host.send(method, path, headers, body).await?;
         Ok(Response::new(response, connection, self.host.clone()))
     }
 }

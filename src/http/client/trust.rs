@@ -19,6 +19,8 @@ type LazyConnector = OnceLock<Result<TlsConnector, Error>>;
 pub struct Trust {
     server: Option<ServerTrust>,
     for_others: LazyConnector,
+    /// What to ask for in the handshake, in place of the host that is dialled.
+    pub server_name: Option<&'static str>,
 }
 
 /// The `tls` of one server's entry.
@@ -38,6 +40,14 @@ impl Trust {
         Self {
             server: Some(server),
             ..Self::default()
+        }
+    }
+
+    pub fn fixed(config: Arc<ClientConfig>, server_name: &'static str) -> Self {
+        Self {
+            server: None,
+            for_others: Ok(config.into()).into(),
+            server_name: Some(server_name),
         }
     }
 

@@ -12,7 +12,9 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::server::Acceptor;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
@@ -48,7 +50,12 @@ pub trait Handler: Send + Sync + 'static {
     fn admit(&self) -> Option<Self::Permit>;
 
     /// How a new connection is to be encrypted, if at all.
-    fn tls(&self) -> Option<TlsAcceptor> {
+    fn tls(&self) -> Option<Arc<ServerConfig>> {
+        None
+    }
+
+    /// What replaces [`Self::tls`] for a client that asks for this server name.
+    fn tls_for(&self, _server_name: &str) -> Option<Arc<ServerConfig>> {
         None
     }
 
@@ -96,13 +103,21 @@ pub async fn serve(listener: impl Listener, handler: Arc<impl Handler>, stop: Ca
 }
 
 async fn serve_tls<H: Handler>(
-    tls: TlsAcceptor,
+    tls: Arc<ServerConfig>,
     socket: impl AsyncRead + AsyncWrite + Unpin,
     handler: Arc<H>,
     permit: H::Permit,
     stop: CancellationToken,
 ) {
-    match timeout(TLS_HANDSHAKE_TIMEOUT, tls.accept(socket)).await {
+    let handshake = async {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), socket).await?;
+        let named = start
+            .client_hello()
+            .server_name()
+            .and_then(|name| handler.tls_for(name));
+        start.into_stream(named.unwrap_or(tls)).await
+    };
+    match timeout(TLS_HANDSHAKE_TIMEOUT, Box::pin(handshake)).await {
         Ok(Ok(stream)) => {
             let certificate = stream
                 .get_ref()

@@ -46,6 +46,11 @@ pub fn with_body(
         .with(CONTENT_TYPE, content_type)
 }
 
+/// Gives a response that has come from elsewhere the type of the listener's own.
+pub fn relayed(response: http::Response<Bytes>) -> Response {
+    response.map(|body| Either::Left(Full::new(body)))
+}
+
 pub fn text(status: StatusCode, body: impl Into<Bytes>) -> Response {
     with_body(status, "text/plain; charset=utf-8", body)
 }

@@ -1,6 +1,7 @@
 //! The admin API: its token, its routes, and the form of its answers.
 
 mod profiles;
+mod replicas;
 mod servers;
 mod sessions;
 mod sign_ins;
@@ -9,6 +10,7 @@ mod users;
 use std::fmt::Display;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use http::header::{CACHE_CONTROL, WWW_AUTHENTICATE};
 use http::{Method, StatusCode};
 use http_body_util::{BodyExt, Limited};
@@ -16,6 +18,7 @@ use percent_encoding::percent_decode_str;
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
+pub use self::replicas::PASSED_PREFIX;
 use self::servers::read_entry;
 use self::sign_ins::SignInRequest;
 use super::Ops;
@@ -97,54 +100,48 @@ impl Ops {
             )
             .into();
         }
-        self.route(request).await.unwrap_or_else(Response::from)
+        let served = async {
+            self.route_among_replicas(&ApiRequest::read(request, PREFIX).await?)
+                .await
+        };
+        served.await.unwrap_or_else(Response::from)
     }
 
-    async fn route(&self, request: Request) -> ApiResult {
-        let method = request.method().clone();
-        let uri = request.uri().clone();
-        let path = uri.path().trim_start_matches(PREFIX).trim_end_matches('/');
-        let decoded: Vec<_> = path
-            .split('/')
-            .map(|segment| percent_decode_str(segment).decode_utf8_lossy())
-            .collect();
-        let segments: Vec<&str> = decoded.iter().map(|segment| &**segment).collect();
+    /// Serves a request on this replica.
+    async fn route(&self, request: &ApiRequest) -> ApiResult {
+        let query = request.query.as_deref();
         let user = |name: &str| {
-            let [tenant] = read_query(uri.query(), ["tenant"])?;
+            let [tenant] = read_query(query, ["tenant"])?;
             named_user(tenant, name.into())
         };
-        match (method, &segments[..]) {
+        match (request.method.clone(), &request.segments()[..]) {
             (Method::GET, ["servers"]) => ok(&self.reports(|_| true).await),
-            (Method::POST, ["servers"]) => self.add(read_entry(request).await?).await,
+            (Method::POST, ["servers"]) => self.add(read_entry(request)?).await,
             (Method::GET, ["servers", name]) => self.show(StatusCode::OK, name).await,
-            (Method::PATCH, ["servers", name]) => self.edit(name, read_entry(request).await?).await,
+            (Method::PATCH, ["servers", name]) => self.edit(name, read_entry(request)?).await,
             (Method::DELETE, ["servers", name]) => self.delete(name).await,
             (Method::POST, ["servers", name, action @ ..]) if !action.is_empty() => {
                 self.act_on_server(name, action, request).await
             }
-            (Method::GET, ["profiles"]) => self.list_profiles(uri.query()),
+            (Method::GET, ["profiles"]) => self.list_profiles(query),
             (Method::GET, ["profiles", name]) => self.show_profile(StatusCode::OK, name),
-            (Method::PUT, ["profiles", name]) => {
-                self.put_profile(name, read_object(request).await?).await
-            }
+            (Method::PUT, ["profiles", name]) => self.put_profile(name, request.object()?).await,
             (Method::DELETE, ["profiles", name]) => self.delete_profile(name).await,
-            (Method::POST, ["test"]) => self.test(read_entry(request).await?).await,
+            (Method::POST, ["test"]) => self.test(read_entry(request)?).await,
             (Method::POST, ["reload"]) => self.reload().await,
             (Method::GET, ["tools"]) => self.list_tools(),
-            (Method::GET, ["sessions"]) => self.list_sessions(uri.query()),
-            (Method::POST, ["sessions"]) => self.open_sessions(read_object(request).await?).await,
+            (Method::GET, ["sessions"]) => self.list_sessions(query),
+            (Method::POST, ["sessions"]) => self.open_sessions(request.object()?).await,
             (Method::DELETE, ["sessions", id]) => self.close_session(id),
             // An id that a script has left empty must not close every session.
-            (Method::DELETE, ["sessions"])
-                if uri.query().is_none() && uri.path().ends_with('/') =>
-            {
+            (Method::DELETE, ["sessions"]) if query.is_none() && request.path.ends_with('/') => {
                 self.close_session("")
             }
-            (Method::DELETE, ["sessions"]) => self.close_sessions(uri.query()),
+            (Method::DELETE, ["sessions"]) => self.close_sessions(query),
             (Method::DELETE, ["users", name]) => self.forget_user(&user(name)?).await,
             (Method::GET, ["users", name, "secrets"]) => self.list_secrets(&user(name)?).await,
             (Method::PUT, ["users", name, "secrets", secret]) => {
-                self.put_secret(&user(name)?, secret, read_object(request).await?)
+                self.put_secret(&user(name)?, secret, request.object()?)
                     .await
             }
             (Method::DELETE, ["users", name, "secrets", secret]) => {
@@ -171,18 +168,18 @@ impl Ops {
     }
 
     /// Serves `POST /servers/{name}/…`. With `?profile=`, the server is one of that profile's own.
-    async fn act_on_server(&self, name: &str, action: &[&str], request: Request) -> ApiResult {
-        let [profile, tenant] = read_query(request.uri().query(), ["profile", "tenant"])?;
+    async fn act_on_server(&self, name: &str, action: &[&str], request: &ApiRequest) -> ApiResult {
+        let [profile, tenant] = read_query(request.query.as_deref(), ["profile", "tenant"])?;
         let server = self.server_in(name, profile.as_deref()).await?;
-        let sign_in = async || SignInRequest::parse(read_object(request).await?, tenant);
+        let sign_in = || SignInRequest::parse(request.object()?, tenant);
         match action {
             ["refresh"] => self.refresh(name, profile.as_deref()).await,
             ["approve"] => self.approve(&server).await,
             ["pause"] => self.pause(server).await,
             ["resume"] => self.resume(&server),
-            ["login"] => self.login(&server, &sign_in().await?),
-            ["login", "confirm"] => self.confirm_login(&server, &sign_in().await?).await,
-            ["logout"] => self.logout(&server, &sign_in().await?).await,
+            ["login"] => self.login(&server, &sign_in()?),
+            ["login", "confirm"] => self.confirm_login(&server, &sign_in()?).await,
+            ["logout"] => self.logout(&server, &sign_in()?).await,
             _ => Err(no_such_route()),
         }
     }
@@ -213,20 +210,58 @@ impl Ops {
     }
 }
 
-/// Reads a request's body as a JSON object. No body counts as an empty object.
-async fn read_object(request: Request) -> Result<Map<String, Value>, Error> {
-    let limited = Limited::new(request.into_body(), MAX_BODY_BYTES);
-    let Ok(Ok(body)) = tokio::time::timeout(STALL_TIMEOUT, limited.collect()).await else {
-        return Err(bad_request("the body broke off, or is larger than 256 KiB"));
-    };
-    let body = body.to_bytes();
-    if body.is_empty() {
-        return Ok(Map::new());
+/// Runs a request in a task of its own, so that a client that hangs up can't leave a change half made.
+pub(super) async fn run_to_its_end(
+    work: impl Future<Output = Response> + Send + 'static,
+) -> Response {
+    tokio::spawn(work).await.unwrap_or_else(|_| {
+        let message = "the request was not finished";
+        Error(StatusCode::INTERNAL_SERVER_ERROR, message.into()).into()
+    })
+}
+
+/// A request that has been read in full.
+struct ApiRequest {
+    method: Method,
+    /// As it was given, after the prefix.
+    path: String,
+    decoded_segments: Vec<String>,
+    query: Option<String>,
+    body: Bytes,
+}
+
+impl ApiRequest {
+    async fn read(request: Request, prefix: &str) -> Result<Self, Error> {
+        let (head, body) = request.into_parts();
+        let limited = Limited::new(body, MAX_BODY_BYTES);
+        let Ok(Ok(body)) = tokio::time::timeout(STALL_TIMEOUT, limited.collect()).await else {
+            return Err(bad_request("the body broke off, or is larger than 256 KiB"));
+        };
+        let path = head.uri.path().trim_start_matches(prefix);
+        let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().into_owned();
+        Ok(Self {
+            method: head.method,
+            path: path.into(),
+            decoded_segments: path.trim_end_matches('/').split('/').map(decode).collect(),
+            query: head.uri.query().map(String::from),
+            body: body.to_bytes(),
+        })
     }
-    match serde_json::from_slice(&body) {
-        Ok(Value::Object(object)) => Ok(object),
-        Ok(_) => Err(bad_request("the body must be a JSON object")),
-        Err(error) => Err(bad_request(format!("the body is not valid JSON: {error}"))),
+
+    fn segments(&self) -> Vec<&str> {
+        self.decoded_segments.iter().map(String::as_str).collect()
+    }
+
+    /// The body as a JSON object. No body counts as an empty object.
+    fn object(&self) -> Result<Map<String, Value>, Error> {
+        if self.body.is_empty() {
+            return Ok(Map::new());
+        }
+        match serde_json::from_slice(&self.body) {
+            Ok(Value::Object(object)) => Ok(object),
+            Ok(_) => Err(bad_request("the body must be a JSON object")),
+            Err(error) => Err(bad_request(format!("the body is not valid JSON: {error}"))),
+        }
     }
 }
 

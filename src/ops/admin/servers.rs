@@ -10,10 +10,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{ApiResult, Error, bad_request, json_response, not_found, ok, read_object};
+use super::{ApiRequest, ApiResult, Error, bad_request, json_response, not_found, ok};
 use crate::catalog::Server;
 use crate::config::{ApiEntryError, Origin, Pin, ServerConfig, Settings};
-use crate::http::server::{self, Request};
+use crate::http::server;
 use crate::ops::entries::{self, Entry};
 use crate::ops::report::{ServerReport, ToolReport};
 use crate::ops::{Ops, ReconcileRequest};
@@ -243,8 +243,8 @@ impl ServerCheck {
 }
 
 /// Reads a request's body as a server entry, with its keys in their native spelling.
-pub(super) async fn read_entry(request: Request) -> Result<Entry, Error> {
-    entries::normalize(read_object(request).await?).map_err(bad_request)
+pub(super) fn read_entry(request: &ApiRequest) -> Result<Entry, Error> {
+    entries::normalize(request.object()?).map_err(bad_request)
 }
 
 /// Removes `name` from an entry and returns it, trimmed. A name that can't be used is an error.

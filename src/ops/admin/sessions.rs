@@ -35,6 +35,12 @@ impl Ops {
         let sessions = self.pool.sessions();
         let chosen = sessions.iter().filter(|session| filter.matches(session));
         let mut reports: Vec<SessionReport> = chosen.map(SessionReport::from).collect();
+        for report in &mut reports {
+            report.replica = self
+                .replicas
+                .as_ref()
+                .map(|replicas| replicas.address.as_str());
+        }
         reports.sort_by_key(|report| {
             (
                 report.server,

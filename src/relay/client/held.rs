@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rmcp::model::{RequestStateCodec, SealOptions};
+use rmcp::model::SealOptions;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::caller::Caller;
@@ -17,6 +17,7 @@ use super::in_flight::InFlight;
 use crate::backend::ServerRequest;
 use crate::fairness::{Permit, Quota};
 use crate::relay::fingerprint;
+use crate::relay::sealer::Sealer;
 use crate::wire::era::{
     INPUT_REQUESTS, INPUT_REQUIRED, INPUT_RESPONSES, REQUEST_STATE, RESULT_TYPE,
 };
@@ -35,7 +36,7 @@ const INPUT_KEY: &str = "question";
 type HoldId = [u8; 16];
 
 pub struct HeldCalls {
-    sealer: Arc<RequestStateCodec>,
+    sealer: Arc<Sealer>,
     calls: Arc<Mutex<HashMap<HoldId, HeldCall>>>,
     quota: Quota,
 }
@@ -90,7 +91,7 @@ pub fn invalid_state() -> RpcError {
 }
 
 impl HeldCalls {
-    pub fn new(sealer: Arc<RequestStateCodec>) -> Self {
+    pub fn new(sealer: Arc<Sealer>) -> Self {
         Self {
             sealer,
             calls: Arc::default(),
@@ -116,7 +117,7 @@ impl HeldCalls {
         let id: HoldId = crate::platform::random();
         let binding = binding(caller, method, params);
         let options = SealOptions::new().associated_data(&binding);
-        let state = format!("{PREFIX}{}", self.sealer.seal_with(&id, &options));
+        let state = format!("{PREFIX}{}", self.sealer.seal(&id, &options));
         let reply = input_required(&request, &state);
 
         in_flight.detach();
@@ -154,7 +155,7 @@ impl HeldCalls {
         let state = params.str(REQUEST_STATE)?;
         let sealed = state.strip_prefix(PREFIX)?;
         let binding = binding(caller, method, params);
-        let id = self.sealer.open_with(sealed, &binding).ok()?;
+        let id = self.sealer.open(sealed, &binding)?;
         self.calls.lock().remove(id.as_slice())
     }
 }

@@ -68,31 +68,38 @@ impl Identifier {
         self.caller(transport, params, terms)
     }
 
+    pub fn caller_id(
+        &self,
+        transport: &TransportInfo,
+        params: &Object,
+    ) -> Result<CallerId, RpcError> {
+        let user = match &transport.credential.user {
+            Some(user) => user.clone(),
+            None => scope_name(transport, &USER_HEADER, params, meta::USER)?,
+        };
+        // The sole client shares the default scope's sessions, so no server is started twice for it.
+        let client = transport.client.as_ref();
+        let one_of_many = client.filter(|client| !self.clients.is_sole(client));
+        Ok(CallerId {
+            credential: transport.credential.id.clone(),
+            tenant: transport.credential.tenant.clone(),
+            profile: transport.profile.clone(),
+            user,
+            thread: scope_name(transport, &THREAD_HEADER, params, meta::THREAD)?,
+            client: one_of_many.map(|client| client.id),
+        })
+    }
+
     fn caller(
         &self,
         transport: TransportInfo,
         params: &Object,
         terms: ClientTerms,
     ) -> Result<Caller, RpcError> {
-        let user = match &transport.credential.user {
-            Some(user) => user.clone(),
-            None => scope_name(&transport, &USER_HEADER, params, meta::USER)?,
-        };
-        let thread = scope_name(&transport, &THREAD_HEADER, params, meta::THREAD)?;
+        let id = self.caller_id(&transport, params)?;
         let tool_filter = match transport.single_header(&TOOLS_HEADER)? {
             Some(value) => Some(self.tool_filters.compile(value)?),
             None => None,
-        };
-        // The sole client shares the default scope's sessions, so no server is started twice for it.
-        let client = transport.client.as_ref();
-        let one_of_many = client.filter(|client| !self.clients.is_sole(client));
-        let id = CallerId {
-            credential: transport.credential.id,
-            tenant: transport.credential.tenant,
-            profile: transport.profile,
-            user,
-            thread,
-            client: one_of_many.map(|client| client.id),
         };
         Ok(Caller {
             id,

@@ -8,10 +8,11 @@ use std::time::{Duration, Instant};
 
 use hashlink::LruCache;
 use parking_lot::Mutex;
-use rmcp::model::{RequestStateCodec, SealOptions};
+use rmcp::model::SealOptions;
 
 use super::state::Client;
 use super::transport::TransportInfo;
+use crate::relay::sealer::Sealer;
 use crate::wire::{Json, Revision};
 
 const SESSION_ID_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -25,7 +26,7 @@ const VERIFIED_TTL: Duration = Duration::from_secs(5);
 const MAX_VERIFIED: usize = 1024;
 
 pub struct ClientRegistry {
-    sealer: Arc<RequestStateCodec>,
+    sealer: Arc<Sealer>,
     known: Mutex<LruCache<u128, Arc<Client>>>,
     /// The ids of deleted sessions, whose signatures are still good.
     deleted: Mutex<LruCache<u128, ()>>,
@@ -40,7 +41,7 @@ struct VerifiedId {
 }
 
 impl ClientRegistry {
-    pub fn new(sealer: Arc<RequestStateCodec>) -> Self {
+    pub fn new(sealer: Arc<Sealer>) -> Self {
         Self {
             sealer,
             known: Mutex::new(LruCache::new_unbounded()),
@@ -106,7 +107,7 @@ impl ClientRegistry {
         let options = SealOptions::new()
             .associated_data(&binding)
             .ttl(SESSION_ID_TTL);
-        Some(self.sealer.seal_with(&payload.concat(), &options))
+        Some(self.sealer.seal(&payload.concat(), &options))
     }
 
     /// Returns the client that a session id stands for. `None` if the id is forged, expired or
@@ -141,7 +142,7 @@ impl ClientRegistry {
             return Some(verified.payload.clone());
         }
         let (binding, _) = &key;
-        let payload: Arc<[u8]> = self.sealer.open_with(session_id, binding).ok()?.into();
+        let payload: Arc<[u8]> = self.sealer.open(session_id, binding)?.into();
         let verified = VerifiedId {
             payload: payload.clone(),
             until: now + VERIFIED_TTL,

@@ -2,8 +2,8 @@
 //! own.
 
 use std::collections::HashMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -64,8 +64,10 @@ pub struct CancelHandle {
     cancelled: oneshot::Receiver<()>,
 }
 
+/// Serial numbers start at random, so that an answer to another replica's request, or to that of an
+/// earlier process, is not taken for the answer to one of these. Some clients keep ids in 32 bits.
 fn next_serial() -> u64 {
-    static NEXT: AtomicU64 = AtomicU64::new(1);
+    static NEXT: LazyLock<AtomicU64> = LazyLock::new(|| fastrand::u64(1..1 << 30).into());
     NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
@@ -193,6 +195,12 @@ impl Client {
                 });
             }
         }
+    }
+
+    /// Whether a server request of this id is waiting here for the client's answer.
+    pub fn is_asked(&self, id: &Json) -> bool {
+        id.as_own_id()
+            .is_some_and(|serial| self.state.lock().awaited_answers.contains_key(&serial))
     }
 
     /// Takes the client's answer to a server request.

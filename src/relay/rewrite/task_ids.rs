@@ -3,29 +3,30 @@
 
 use std::sync::Arc;
 
-use rmcp::model::{RequestStateCodec, SealOptions};
+use rmcp::model::SealOptions;
 
 use crate::backend::ServerMessage;
 use crate::caller::CallerId;
 use crate::catalog::Server;
+use crate::relay::sealer::Sealer;
 use crate::wire::meta::{self, TASK_ID};
 use crate::wire::{Json, Object, era};
 
 const PURPOSE: &str = "task";
 
 pub struct TaskIds {
-    sealer: Arc<RequestStateCodec>,
+    sealer: Arc<Sealer>,
 }
 
 impl TaskIds {
-    pub fn new(sealer: Arc<RequestStateCodec>) -> Self {
+    pub fn new(sealer: Arc<Sealer>) -> Self {
         Self { sealer }
     }
 
     /// Returns the name of a task's server, and the task's id there.
     pub fn open(&self, sealed: &str, owner: &CallerId) -> Option<(String, String)> {
         let binding = owner.binding(PURPOSE);
-        let payload = self.sealer.open_with(sealed, binding.as_bytes()).ok()?;
+        let payload = self.sealer.open(sealed, binding.as_bytes())?;
         serde_json::from_slice(&payload).ok()
     }
 
@@ -67,7 +68,7 @@ impl TaskIds {
         let payload = Json::of(&(server, own_id));
         let binding = owner.binding(PURPOSE);
         let options = SealOptions::new().associated_data(binding.as_bytes());
-        let sealed = self.sealer.seal_with(payload.text().as_bytes(), &options);
+        let sealed = self.sealer.seal(payload.text().as_bytes(), &options);
         holder.set(TASK_ID, sealed.as_str());
     }
 

@@ -16,9 +16,46 @@ use crate::store::traits::{CallKey, CallRow, CallStore, NewCall};
 /// without a long path in each entry of the index.
 const STATE_DIGEST_BYTES: usize = 8;
 
+pub struct ExportedCall {
+    pub id: i64,
+    pub call: NewCall,
+    pub result: Option<Vec<u8>>,
+}
+
 impl Sqlite {
     fn row_key(&self, key: CallKey) -> Vec<u8> {
         [&Sha256::digest(&self.state)[..STATE_DIGEST_BYTES], &key].concat()
+    }
+
+    /// A page of the state's rows that have not expired. `after` is the last id of the page before.
+    pub async fn export_calls(
+        &self,
+        after: i64,
+        now: i64,
+    ) -> Result<Vec<ExportedCall>, StoreError> {
+        const SQL: &str =
+            "SELECT id, substr(key, -32), owner, fingerprint, expires_at, result FROM calls
+            WHERE state = ? AND id > ? AND expires_at > ? ORDER BY id LIMIT 32";
+        let read = |row: &rusqlite::Row| {
+            Ok(ExportedCall {
+                id: row.get(0)?,
+                call: NewCall {
+                    key: row.get(1)?,
+                    owner: row.get(2)?,
+                    fingerprint: row.get(3)?,
+                    expires_at: row.get(4)?,
+                    follows: None,
+                },
+                result: row.get(5)?,
+            })
+        };
+        self.query(move |connection, state| {
+            connection
+                .prepare_cached(SQL)?
+                .query_map((state, after, now), read)?
+                .collect()
+        })
+        .await
     }
 }
 

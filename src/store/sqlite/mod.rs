@@ -1,7 +1,6 @@
 //! The store as one SQLite file, shared by every proxy that uses the same state folder.
 //!
-//! Each row belongs to one *state*, which is named by the config file's path. So proxies with
-//! different files never see each other's servers.
+//! Each row belongs to one *state*, so proxies with different configs never see each other's servers.
 
 mod calls;
 mod file;
@@ -18,12 +17,13 @@ use async_trait::async_trait;
 use rusqlite::{Connection, TransactionBehavior};
 use sha2::{Digest, Sha256};
 
+pub use self::calls::ExportedCall;
 use self::file::StateFile;
 use self::worker::Worker;
 use super::cipher::Cipher;
 use super::error::StoreError;
 use super::key::{RecordKey, RecordKind};
-use super::traits::{Coordinator, LockGuard, RecordStore};
+use super::traits::{Coordinator, LockGuard, RecordStore, StoreRevision};
 use crate::platform::files::LockFile;
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -35,18 +35,28 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
-    pub fn open(folder: &Path, config: &Path, cipher: Cipher) -> Self {
-        let state = state_name(config);
+    pub fn open(folder: &Path, state: &str, cipher: Cipher) -> Self {
         let file = StateFile {
             folder: folder.into(),
-            state: state.clone(),
+            state: state.into(),
             cipher,
         };
         Self {
             worker: Worker::start(file),
             folder: folder.into(),
-            state,
+            state: state.into(),
         }
+    }
+
+    /// Whether a state folder has a database.
+    pub fn exists_in(folder: &Path) -> bool {
+        folder.join(file::NAME).exists()
+    }
+
+    /// Every record of the state as it is stored, oldest first.
+    pub async fn export_records(&self) -> Result<Vec<(RecordKey, Vec<u8>)>, StoreError> {
+        self.query(|connection, state| rows::select_all(connection, state))
+            .await
     }
 
     /// A database that lasts only as long as the process.
@@ -60,8 +70,7 @@ impl Sqlite {
 
     /// Whether there is no file, and none could be made.
     pub fn is_absent(&self) -> bool {
-        self.worker.is_err()
-            && (self.folder == Path::new("") || !self.folder.join(file::NAME).exists())
+        self.worker.is_err() && (self.folder == Path::new("") || !Self::exists_in(&self.folder))
     }
 
     pub fn unavailable(error: StoreError) -> Self {
@@ -155,10 +164,16 @@ impl Coordinator for Sqlite {
         self.worker().map_or_else(Some, Worker::open_error)
     }
 
-    async fn revision(&self) -> Result<i64, StoreError> {
-        self.worker()?
+    async fn revision(&self) -> Result<StoreRevision, StoreError> {
+        let version = self
+            .worker()?
             .run(|connection| connection.pragma_query_value(None, "data_version", |row| row.get(0)))
-            .await
+            .await?;
+        Ok(StoreRevision {
+            catalog: version,
+            pins: version,
+            credentials: version,
+        })
     }
 
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError> {
@@ -174,16 +189,5 @@ impl Coordinator for Sqlite {
             }
             tokio::time::sleep(LOCK_POLL_INTERVAL).await;
         }
-    }
-}
-
-/// Only the folder is made canonical, because the file of a mounted ConfigMap is a symlink whose
-/// target changes with every edit.
-fn state_name(config: &Path) -> String {
-    let absolute = std::path::absolute(config).unwrap_or(config.into());
-    let folder = absolute.parent().and_then(|path| path.canonicalize().ok());
-    match folder.zip(absolute.file_name()) {
-        Some((folder, name)) => folder.join(name).display().to_string(),
-        None => absolute.display().to_string(),
     }
 }

@@ -160,7 +160,7 @@ impl Database {
             .file
             .connect(MIGRATIONS, lock_wait)
             .map_err(|cause| StoreError::Open {
-                path: self.file.path(),
+                place: self.file.path().display().to_string(),
                 cause: Arc::new(cause),
             });
         *self.open_error.lock() = opened.as_ref().err().cloned();

@@ -1,0 +1,232 @@
+//! Makes the routes about what is in a replica's memory work from any replica. The other routes
+//! change the store, which every replica follows.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use http::{HeaderMap, Method, StatusCode, Uri};
+use http_body_util::BodyExt;
+use serde_json::{Value, json};
+
+use super::{ApiRequest, ApiResult, Error, bad_request, ok, read_query, run_to_its_end};
+use crate::caller::{DEFAULT, Owner};
+use crate::http::server::{self, Request, Response};
+use crate::ops::Ops;
+use crate::replicas::{Home, HopError, PassedRequest, Peer, Replicas};
+
+/// Where a replica's MCP listener takes the admin requests that other replicas pass to it.
+pub const PASSED_PREFIX: &str = "/.replica/";
+
+/// A starting replica doesn't wait longer than this for another.
+const START_TIMEOUT: Duration = Duration::from_secs(2);
+
+type Fetched = http::Response<Bytes>;
+
+/// Which replicas a request concerns.
+enum Reach {
+    Here,
+    Home(Home),
+    All(Merge),
+}
+
+/// How the responses of all replicas become one.
+#[derive(Clone, Copy)]
+enum Merge {
+    SessionLists,
+    ClosedCounts,
+    /// One replica has what was asked for, and the others answer 404.
+    FromItsHolder,
+    AllMustSucceed,
+}
+
+impl Ops {
+    /// Serves a request that another replica has authenticated and passed here.
+    pub async fn serve_passed(self: Arc<Self>, request: Request) -> Response {
+        let served = async move {
+            self.route(&ApiRequest::read(request, PASSED_PREFIX).await?)
+                .await
+        };
+        run_to_its_end(async { served.await.unwrap_or_else(Response::from) }).await
+    }
+
+    pub(super) async fn route_among_replicas(&self, request: &ApiRequest) -> ApiResult {
+        let Some(replicas) = &self.replicas else {
+            return self.route(request).await;
+        };
+        match reach_of(request) {
+            Reach::Here => self.route(request).await,
+            Reach::Home(home) => self.route_at_home(replicas, &home, request).await,
+            Reach::All(merge) => self.route_everywhere(replicas, merge, request).await,
+        }
+    }
+
+    async fn route_at_home(
+        &self,
+        replicas: &Replicas,
+        home: &Home,
+        request: &ApiRequest,
+    ) -> ApiResult {
+        let (uri, headers) = (passed_uri(request)?, HeaderMap::new());
+        if let Some(peer) = replicas.home_of(home).await
+            && let Some(answer) = replicas
+                .pass_home(&peer, home, &passed(request, &uri, &headers))
+                .await
+        {
+            let response = async { answer?.read().await };
+            return response
+                .await
+                .map(server::relayed)
+                .map_err(|error| no_answer(&peer, &error));
+        }
+        self.route(request).await
+    }
+
+    async fn route_everywhere(
+        &self,
+        replicas: &Replicas,
+        merge: Merge,
+        request: &ApiRequest,
+    ) -> ApiResult {
+        let (uri, headers) = (passed_uri(request)?, HeaderMap::new());
+        let passed = passed(request, &uri, &headers);
+        let peers = replicas.peers();
+        let asking = join_all(peers.iter().map(|peer| peer.fetch(&passed)));
+        let (own, others) = tokio::join!(self.route(request), asking);
+
+        let mut responses = vec![collect(own.unwrap_or_else(Response::from)).await];
+        for (peer, response) in peers.iter().zip(others) {
+            responses.push(response.map_err(|error| no_answer(peer, &error))?);
+        }
+        merge.apply(responses)
+    }
+
+    /// Pauses the servers that other replicas have paused, or a new replica would let calls through.
+    pub async fn adopt_pauses(&self, replicas: &Replicas) {
+        let uri = format!("{PASSED_PREFIX}servers")
+            .parse()
+            .expect("the path is a valid URI");
+        let passed = PassedRequest {
+            method: &Method::GET,
+            uri: &uri,
+            headers: &HeaderMap::new(),
+            body: None,
+        };
+        let peers = replicas.peers();
+        let asking = peers
+            .iter()
+            .map(|peer| tokio::time::timeout(START_TIMEOUT, peer.fetch(&passed)));
+        let responses = join_all(asking).await.into_iter().flatten().flatten();
+        for report in responses.flat_map(|response| items(&response)) {
+            if report["paused"] == true
+                && let Ok(server) = self.server(report["name"].as_str().unwrap_or_default())
+            {
+                server.pause.pause().await;
+            }
+        }
+    }
+}
+
+fn reach_of(request: &ApiRequest) -> Reach {
+    match (&request.method, &request.segments()[..]) {
+        (&Method::GET, ["sessions"]) => Reach::All(Merge::SessionLists),
+        (&Method::DELETE, ["sessions"]) => Reach::All(Merge::ClosedCounts),
+        (&Method::DELETE, ["sessions", _]) => Reach::All(Merge::FromItsHolder),
+        (&Method::DELETE, ["users", _]) | (&Method::POST, ["servers", _, "pause" | "resume"]) => {
+            Reach::All(Merge::AllMustSucceed)
+        }
+        (&Method::PUT | &Method::DELETE, ["users", user, "secrets", _]) => {
+            Reach::Home(home_of(request, Some(user)))
+        }
+        (&Method::POST, ["sessions"] | ["servers", _, "login" | "logout", ..]) => {
+            Reach::Home(home_of(request, None))
+        }
+        _ => Reach::Here,
+    }
+}
+
+/// The home of whomever a request is about. If it names them wrongly, any replica can say so.
+fn home_of(request: &ApiRequest, user_in_path: Option<&str>) -> Home {
+    let body = request.object().unwrap_or_default();
+    let in_body = |key| body.get(key).and_then(Value::as_str);
+    let [_, tenant] =
+        read_query(request.query.as_deref(), ["profile", "tenant"]).unwrap_or_default();
+    let owner = Owner {
+        tenant: tenant.as_deref().or(in_body("tenant")).map(Arc::from),
+        user: user_in_path.or(in_body("user")).unwrap_or(DEFAULT).into(),
+    };
+    Home::new(owner, in_body("thread").unwrap_or(DEFAULT), None)
+}
+
+impl Merge {
+    /// This replica's own response comes first.
+    fn apply(self, mut responses: Vec<Fetched>) -> ApiResult {
+        let position = |is_success| {
+            responses
+                .iter()
+                .position(|response| response.status().is_success() == is_success)
+        };
+        let chosen = match (self, position(false)) {
+            (Self::FromItsHolder, _) => position(true).unwrap_or(0),
+            (_, Some(failed)) => failed,
+            (Self::AllMustSucceed, None) => 0,
+            (Self::SessionLists, None) => {
+                let mut sessions: Vec<Value> = responses.iter().flat_map(items).collect();
+                let order = ["server", "tenant", "profile", "user", "thread"];
+                sessions.sort_by_cached_key(|session| {
+                    order.map(|key| session[key].as_str().map(String::from))
+                });
+                return ok(&sessions);
+            }
+            (Self::ClosedCounts, None) => {
+                let counts = responses
+                    .iter()
+                    .filter_map(|response| parse(response)["closed"].as_u64());
+                return ok(&json!({"closed": counts.sum::<u64>()}));
+            }
+        };
+        Ok(server::relayed(responses.swap_remove(chosen)))
+    }
+}
+
+fn passed_uri(request: &ApiRequest) -> Result<Uri, Error> {
+    let query = request.query.as_ref().map(|query| format!("?{query}"));
+    let uri = format!(
+        "{PASSED_PREFIX}{}{}",
+        request.path,
+        query.unwrap_or_default()
+    );
+    uri.parse().map_err(bad_request)
+}
+
+fn passed<'a>(request: &'a ApiRequest, uri: &'a Uri, headers: &'a HeaderMap) -> PassedRequest<'a> {
+    PassedRequest {
+        method: &request.method,
+        uri,
+        headers,
+        body: Some(request.body.clone()).filter(|body| !body.is_empty()),
+    }
+}
+
+async fn collect(response: Response) -> Fetched {
+    let (head, body) = response.into_parts();
+    let body = body.collect().await.unwrap_or_default();
+    Fetched::from_parts(head, body.to_bytes())
+}
+
+fn parse(response: &Fetched) -> Value {
+    serde_json::from_slice(response.body()).unwrap_or_default()
+}
+
+fn items(response: &Fetched) -> Vec<Value> {
+    serde_json::from_slice(response.body()).unwrap_or_default()
+}
+
+fn no_answer(peer: &Peer, error: &HopError) -> Error {
+    let address = &peer.member.address;
+    Error(
+        StatusCode::BAD_GATEWAY,
+        format!("the replica at {address} did not answer, so try again: {error}"),
+    )
+}

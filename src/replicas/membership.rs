@@ -1,0 +1,194 @@
+//! Keeps this replica's lease, and knows the other replicas by theirs.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
+use super::peer::Peer;
+use crate::store::StoreError;
+use crate::store::leases::{LEASE_TIME, LeaseId, Leases, Member};
+use crate::telemetry::metrics::Metrics;
+
+const RENEW_INTERVAL: Duration = Duration::from_secs(1);
+
+pub struct Membership {
+    leases: Leases,
+    uses_tls: Box<dyn Fn() -> bool + Send + Sync>,
+    metrics: Arc<Metrics>,
+    /// It is locked while the database is asked, so that answers are applied in order.
+    own: Mutex<OwnLease>,
+    roster: ArcSwap<Roster>,
+}
+
+struct OwnLease {
+    member: Member,
+    lease: Option<LeaseId>,
+    /// When the roster was last asked for.
+    read_at: Option<Instant>,
+}
+
+/// The replicas as the database last showed them.
+#[derive(Default)]
+struct Roster {
+    own_lease: Option<LeaseId>,
+    peers: Vec<Arc<Peer>>,
+}
+
+/// Who has a lease.
+pub enum Holder {
+    ThisReplica,
+    Peer(Arc<Peer>),
+}
+
+impl Membership {
+    pub fn new(
+        leases: Leases,
+        member: Member,
+        uses_tls: Box<dyn Fn() -> bool + Send + Sync>,
+        metrics: Arc<Metrics>,
+    ) -> Self {
+        let own = OwnLease {
+            member,
+            lease: None,
+            read_at: None,
+        };
+        Self {
+            leases,
+            uses_tls,
+            metrics,
+            own: Mutex::new(own),
+            roster: ArcSwap::default(),
+        }
+    }
+
+    pub fn own_lease(&self) -> Option<LeaseId> {
+        self.roster.load().own_lease
+    }
+
+    /// `None` for a lease that has ended, or that is newer than the roster.
+    pub fn holder_of(&self, lease: LeaseId) -> Option<Holder> {
+        let roster = self.roster.load();
+        if roster.own_lease == Some(lease) {
+            return Some(Holder::ThisReplica);
+        }
+        let peer = roster.peers.iter().find(|peer| peer.lease == lease);
+        peer.cloned().map(Holder::Peer)
+    }
+
+    pub fn serving_peers(&self) -> Vec<Arc<Peer>> {
+        let roster = self.roster.load();
+        let serving = roster.peers.iter().filter(|peer| !peer.member.is_draining);
+        serving.cloned().collect()
+    }
+
+    /// Renews the lease every second and whenever a replica has come or gone, and ends the leases
+    /// of dead replicas.
+    pub async fn run(&self) {
+        let mut in_touch_since = Instant::now();
+        loop {
+            let round_start = Instant::now();
+            let _ = tokio::time::timeout(RENEW_INTERVAL, self.leases.changed()).await;
+            let renewed = self.renew().await;
+            if renewed.is_err() || round_start.elapsed() > LEASE_TIME / 2 {
+                // Whatever kept this replica from the database may have kept the others from it too.
+                // They get a whole lease's time to come back.
+                in_touch_since = Instant::now();
+            } else if in_touch_since.elapsed() > LEASE_TIME
+                && self.leases.end_expired().await.is_ok_and(|ended| ended > 0)
+            {
+                let _ = self.refresh().await;
+            }
+        }
+    }
+
+    /// Takes a new lease if the last one has ended, and reads the roster.
+    pub async fn renew(&self) -> Result<(), StoreError> {
+        let mut own = self.own.lock().await;
+        own.member.uses_tls = (self.uses_tls)();
+        if let Some(lease) = own.lease
+            && !self.leases.renew(lease, own.member.uses_tls).await?
+        {
+            tracing::warn!(
+                "this replica has lost its lease, and its users get new homes; it was out of touch with the store, or another advertises its address"
+            );
+            own.lease = None;
+        }
+        if own.lease.is_none() {
+            own.lease = Some(self.leases.take(&own.member).await?);
+        }
+        self.read_roster(&mut own).await
+    }
+
+    /// Brings the roster up to now. Those who ask at the same time share one query.
+    pub async fn refresh(&self) -> Result<(), StoreError> {
+        let asked_at = Instant::now();
+        let mut own = self.own.lock().await;
+        if own.read_at.is_some_and(|read_at| read_at > asked_at) {
+            return Ok(());
+        }
+        self.read_roster(&mut own).await
+    }
+
+    /// Swaps the lease for one that holds no homes, and only shows that this replica is alive.
+    pub async fn start_draining(&self) -> Result<(), StoreError> {
+        {
+            let mut own = self.own.lock().await;
+            own.member.is_draining = true;
+            own.lease = None;
+        }
+        self.renew().await
+    }
+
+    pub async fn leave(&self) -> Result<(), StoreError> {
+        match self.own.lock().await.lease.take() {
+            Some(lease) => self.leases.end(lease).await,
+            None => Ok(()),
+        }
+    }
+
+    async fn read_roster(&self, own: &mut OwnLease) -> Result<(), StoreError> {
+        let read_at = Instant::now();
+        let mut members = self.leases.members().await?;
+        own.read_at = Some(read_at);
+        let serving = members.iter().filter(|(_, member)| !member.is_draining);
+        self.metrics.replicas.set(serving.count() as i64);
+        members.retain(|(_, member)| member.id != own.member.id);
+
+        let before = self.roster.load_full();
+        for peer in &before.peers {
+            if members
+                .iter()
+                .all(|(_, member)| member.id != peer.member.id)
+            {
+                tracing::info!(address = peer.member.address, "a replica has gone");
+                peer.gone.cancel();
+            }
+        }
+        let peers = members
+            .into_iter()
+            .filter_map(|(lease, member)| self.peer_for(lease, member, &before));
+        self.roster.store(Arc::new(Roster {
+            own_lease: own.lease,
+            peers: peers.collect(),
+        }));
+        Ok(())
+    }
+
+    /// A replica that is unchanged keeps its connections.
+    fn peer_for(&self, lease: LeaseId, member: Member, before: &Roster) -> Option<Arc<Peer>> {
+        let gone = match before.peers.iter().find(|peer| peer.member.id == member.id) {
+            Some(peer) if peer.lease == lease && peer.member == member => {
+                return Some(peer.clone());
+            }
+            Some(peer) => peer.gone.clone(),
+            None => {
+                tracing::info!(address = member.address, "a replica has joined");
+                Default::default()
+            }
+        };
+        Peer::new(lease, member, gone, self.metrics.clone()).map(Arc::new)
+    }
+}

@@ -1,0 +1,165 @@
+//! Makes the proxies that share a PostgreSQL store act as one.
+//!
+//! Each caller has a *home*: the replica with their sessions, calls and counts. A request that lands
+//! on another replica is passed there, in one *hop*. The database's leases say who is whose home.
+//! That a call runs at most once never depends on them.
+
+mod address;
+mod home;
+mod membership;
+mod peer;
+mod secret;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use http::HeaderValue;
+use tokio_rustls::rustls::ServerConfig;
+
+pub use self::address::AdvertisedAddress;
+pub use self::home::Home;
+use self::home::Homes;
+use self::membership::Membership;
+pub use self::peer::{Answer, HOP_HEADER, HopError, PassedRequest, Peer};
+use self::secret::HopSecret;
+use crate::platform;
+use crate::store::leases::{Leases, Member};
+use crate::telemetry::metrics::Metrics;
+use crate::wire::Outcome;
+
+const ID_LENGTH: usize = 16;
+
+/// How long other replicas get to stop sending new requests to one that is about to drain.
+const RESIGN_GRACE: Duration = Duration::from_millis(250);
+/// Shutdown doesn't wait longer than this for the database. The lease then runs out by itself.
+const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// A name for this process. A link or an address that ends in it is served by this process.
+pub fn new_id() -> String {
+    hex::encode(platform::random::<{ ID_LENGTH / 2 }>())
+}
+
+pub struct ReplicasInputs {
+    pub id: String,
+    pub address: AdvertisedAddress,
+    pub leases: Leases,
+    pub metrics: Arc<Metrics>,
+    /// Whether the listener speaks TLS just now.
+    pub uses_tls: Box<dyn Fn() -> bool + Send + Sync>,
+}
+
+pub struct Replicas {
+    pub address: String,
+    secret: HopSecret,
+    membership: Arc<Membership>,
+    homes: Arc<Homes>,
+}
+
+impl Replicas {
+    /// This process is not among the replicas until it joins.
+    pub fn new(inputs: ReplicasInputs) -> Arc<Self> {
+        // The same loopback address is in every pod, and leads to none of the others.
+        let leases = match inputs.address.is_loopback() {
+            true => inputs.leases.within_network(platform::net::host_name()),
+            false => inputs.leases,
+        };
+        let member = Member {
+            id: inputs.id,
+            address: inputs.address.to_string(),
+            uses_tls: false,
+            secret: hex::encode(platform::random::<32>()),
+            is_draining: false,
+        };
+        let (address, secret) = (member.address.clone(), HopSecret::new(&member.secret));
+        let membership = Arc::new(Membership::new(
+            leases.clone(),
+            member,
+            inputs.uses_tls,
+            inputs.metrics,
+        ));
+        Arc::new(Self {
+            address,
+            secret,
+            homes: Arc::new(Homes::new(leases, membership.clone())),
+            membership,
+        })
+    }
+
+    /// Learns who the other replicas are. If the database is down, there are none for now.
+    pub async fn look_around(&self) {
+        let _ = self.membership.refresh().await;
+    }
+
+    /// If this fails, [`Self::run`] tries again.
+    pub async fn join(&self) {
+        let _ = self.membership.renew().await;
+    }
+
+    /// Keeps this replica's lease, and the homes that have sessions here, for ever.
+    pub async fn run(&self, homes_in_use: impl Fn() -> Vec<Home>) {
+        tokio::join!(self.membership.run(), self.homes.maintain(homes_in_use));
+    }
+
+    /// Gives up this replica's homes. It goes on with the requests that it has been passed.
+    pub async fn resign(&self) {
+        let _ = tokio::time::timeout(PARTING_TIMEOUT, self.membership.start_draining()).await;
+        if !self.membership.serving_peers().is_empty() {
+            tokio::time::sleep(RESIGN_GRACE).await;
+        }
+    }
+
+    /// Stop [`Self::run`] first.
+    pub async fn leave(&self) {
+        let _ = tokio::time::timeout(PARTING_TIMEOUT, self.membership.leave()).await;
+    }
+
+    /// Whether the value of [`HOP_HEADER`] proves that another replica has meant a request for this one.
+    pub fn accepts(&self, token: &HeaderValue) -> bool {
+        self.secret.is_token(token)
+    }
+
+    /// The TLS for a connection on which another replica has asked for this server name.
+    pub fn tls_for(&self, server_name: &str) -> Option<Arc<ServerConfig>> {
+        (server_name == secret::SERVER_NAME).then(|| self.secret.server_config())
+    }
+
+    /// The other replica whose id a text ends in.
+    pub fn named_by(&self, reference: &str) -> Option<Arc<Peer>> {
+        let id = reference.get(reference.len().checked_sub(ID_LENGTH)?..)?;
+        self.membership
+            .serving_peers()
+            .into_iter()
+            .find(|peer| peer.member.id == id)
+    }
+
+    /// The replica that serves a home. `None` for this one.
+    pub async fn home_of(&self, home: &Home) -> Option<Arc<Peer>> {
+        self.homes.find(home).await
+    }
+
+    /// Passes a request to `peer`, which serves `home`. Returns `None` if the request has not been
+    /// sent and is to be served here after all.
+    pub async fn pass_home(
+        &self,
+        peer: &Peer,
+        home: &Home,
+        request: &PassedRequest<'_>,
+    ) -> Option<Result<Answer, HopError>> {
+        let error = match peer.send(request).await {
+            Err(error) if error.outcome == Outcome::NotSent => error,
+            sent => return Some(sent),
+        };
+        // The replica may have left just now. Without the database, nobody can take its place.
+        self.membership.refresh().await.ok()?;
+        let successor = self.home_of(home).await?;
+        Some(match successor.lease == peer.lease {
+            true => Err(error),
+            false => successor.send(request).await,
+        })
+    }
+
+    /// The other replicas, but for those that drain and so take no more requests.
+    pub fn peers(&self) -> Vec<Arc<Peer>> {
+        self.membership.serving_peers()
+    }
+}

@@ -1,0 +1,182 @@
+//! Another replica, and the hop by which a request is passed to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use http::{Method, StatusCode, Uri};
+use tokio_util::sync::CancellationToken;
+
+use super::secret::{HopSecret, SERVER_NAME};
+use crate::http::client::{HttpClient, HttpError, Response, Target};
+use crate::store::leases::{LeaseId, Member};
+use crate::telemetry::metrics::Metrics;
+use crate::wire::{Outcome, SendSlot};
+
+/// Marks a request as passed, so that it is not passed again. Its value is the receiver's token.
+pub const HOP_HEADER: HeaderName = HeaderName::from_static("mcp-sidecar-hop");
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The last replies of a replica that has left in good order may still be on their way.
+const LAST_BYTES_WAIT: Duration = Duration::from_secs(1);
+
+pub struct Peer {
+    pub(super) lease: LeaseId,
+    pub member: Member,
+    /// Cancelled when the replica has no lease any more. A hung one closes no connection by itself.
+    pub(super) gone: CancellationToken,
+    target: Target,
+    token: HeaderValue,
+    metrics: Arc<Metrics>,
+}
+
+pub struct PassedRequest<'a> {
+    pub method: &'a Method,
+    pub uri: &'a Uri,
+    pub headers: &'a HeaderMap,
+    pub body: Option<Bytes>,
+}
+
+/// The text names no address, because clients see it.
+#[derive(Debug, thiserror::Error)]
+#[error("{cause}")]
+pub struct HopError {
+    pub outcome: Outcome,
+    cause: String,
+}
+
+/// A replica's response, whose body is still to be read.
+pub struct Answer {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    response: Response,
+    gone: CancellationToken,
+}
+
+impl Peer {
+    /// `None` if its address is not one.
+    pub(super) fn new(
+        lease: LeaseId,
+        member: Member,
+        gone: CancellationToken,
+        metrics: Arc<Metrics>,
+    ) -> Option<Self> {
+        let secret = HopSecret::new(&member.secret);
+        let scheme = if member.uses_tls { "https" } else { "http" };
+        let url = format!("{scheme}://{}", member.address).parse().ok()?;
+        let client = HttpClient::direct(secret.client_config(), SERVER_NAME, CONNECT_TIMEOUT);
+        Some(Self {
+            lease,
+            member,
+            gone,
+            target: client.target(&url).ok()?,
+            token: secret.token(),
+            metrics,
+        })
+    }
+
+    /// Sends a request once.
+    pub async fn send(&self, request: &PassedRequest<'_>) -> Result<Answer, HopError> {
+        let answer = self.exchange(request).await;
+        self.metrics.hopped(answer.is_ok());
+        answer.inspect_err(|error| {
+            tracing::debug!(address = self.member.address, "a hop has failed: {error}")
+        })
+    }
+
+    /// Sends a request once, and reads the whole response.
+    pub async fn fetch(
+        &self,
+        request: &PassedRequest<'_>,
+    ) -> Result<http::Response<Bytes>, HopError> {
+        self.send(request).await?.read().await
+    }
+
+    async fn exchange(&self, request: &PassedRequest<'_>) -> Result<Answer, HopError> {
+        let mut headers = request.headers.clone();
+        remove_hop_by_hop_headers(&mut headers);
+        headers.insert(HOP_HEADER, self.token.clone());
+        let slot = request.body.clone().map(SendSlot::new);
+        let sending = self.target.send_to(
+            request.method.clone(),
+            request.uri.clone(),
+            headers,
+            slot.as_ref(),
+        );
+
+        let (outcome, cause) = match unless_gone(&self.gone, sending).await {
+            Ok(response) if response.status == StatusCode::MISDIRECTED_REQUEST => (
+                Outcome::NotSent,
+                "another process has its address now".into(),
+            ),
+            Ok(mut response) => {
+                let mut headers = std::mem::take(&mut response.headers);
+                remove_hop_by_hop_headers(&mut headers);
+                return Ok(Answer {
+                    status: response.status,
+                    headers,
+                    response,
+                    gone: self.gone.clone(),
+                });
+            }
+            Err(error @ HttpError::Connect(_)) => (Outcome::NotSent, error.to_string()),
+            Err(error) => (
+                slot.as_ref().map_or(Outcome::Unknown, SendSlot::withdraw),
+                error.to_string(),
+            ),
+        };
+        Err(HopError { outcome, cause })
+    }
+}
+
+impl Answer {
+    /// Returns the next chunk of the body, or `None` at its end.
+    pub async fn chunk(&mut self) -> Result<Option<Bytes>, HopError> {
+        let chunk = unless_gone(&self.gone, self.response.chunk()).await;
+        chunk.map_err(|error| HopError {
+            outcome: Outcome::Unknown,
+            cause: error.to_string(),
+        })
+    }
+
+    /// Reads the whole body. This is for what a replica says itself, which is never large.
+    pub async fn read(mut self) -> Result<http::Response<Bytes>, HopError> {
+        let mut body = Vec::new();
+        while let Some(chunk) = self.chunk().await? {
+            body.extend_from_slice(&chunk);
+        }
+        let mut response = http::Response::new(body.into());
+        *response.status_mut() = self.status;
+        *response.headers_mut() = self.headers;
+        Ok(response)
+    }
+}
+
+async fn unless_gone<T>(
+    gone: &CancellationToken,
+    work: impl Future<Output = Result<T, HttpError>>,
+) -> Result<T, HttpError> {
+    let given_up = async {
+        gone.cancelled().await;
+        tokio::time::sleep(LAST_BYTES_WAIT).await;
+    };
+    tokio::select! {
+        biased;
+        done = work => done,
+        () = given_up => Err(HttpError::Broke("its lease has ended".into())),
+    }
+}
+
+/// Removes the headers that are about one connection, and not about the message.
+fn remove_hop_by_hop_headers(headers: &mut HeaderMap) {
+    for name in [
+        header::CONNECTION,
+        header::CONTENT_LENGTH,
+        header::EXPECT,
+        header::TRANSFER_ENCODING,
+        header::UPGRADE,
+    ] {
+        headers.remove(name);
+    }
+}

@@ -1,0 +1,95 @@
+//! Copies a state out of SQLite, into a store with the same state key.
+
+use std::path::Path;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+
+use super::calls::time_in;
+use super::key::{RecordKey, RecordKind};
+use super::sqlite::{ExportedCall, Sqlite};
+use super::traits::Coordinator;
+use super::{Store, StoreError};
+
+/// A state in SQLite that has something in it.
+pub struct SourceState {
+    database: Sqlite,
+    records: Vec<(RecordKey, Vec<u8>)>,
+}
+
+pub struct Copied {
+    pub records: usize,
+    pub idempotency_keys: usize,
+}
+
+impl SourceState {
+    /// `None` if the folder has no such state.
+    pub async fn open(
+        folder: &Path,
+        state: &str,
+        target: &Store,
+    ) -> Result<Option<Self>, StoreError> {
+        if !Sqlite::exists_in(folder) {
+            return Ok(None);
+        }
+        let database = Sqlite::open(folder, state, target.cipher.clone());
+        if let Some(error) = database.open_error() {
+            return Err(error);
+        }
+        let mut records = database.export_records().await?;
+        let check = RecordKey::state_key_check().identity();
+        records.retain(|(key, _)| key.identity() != check);
+        Ok((!records.is_empty()).then_some(Self { database, records }))
+    }
+
+    /// Names the records that the target has with another value. Saved lists and the session key
+    /// don't count, since any proxy that has started makes its own.
+    pub async fn conflicts_with(&self, target: &Store) -> Result<Vec<String>, StoreError> {
+        let mut conflicts = Vec::new();
+        for (key, value) in &self.records {
+            if matches!(key.kind, RecordKind::Listings | RecordKind::Keys) {
+                continue;
+            }
+            let Some(existing) = target.database.get(key.clone()).await? else {
+                continue;
+            };
+            if target.cipher.decode(key, &existing)? != target.cipher.decode(key, value)? {
+                conflicts.push(format!("{} {:?}", <&str>::from(key.kind), key.name));
+            }
+        }
+        Ok(conflicts)
+    }
+
+    /// The source stays as it is, and a copy that was cut short can be run again.
+    pub async fn copy_to(self, target: &Store) -> Result<Copied, StoreError> {
+        let mut copied = Copied {
+            records: self.records.len(),
+            idempotency_keys: 0,
+        };
+        for (key, value) in self.records {
+            target.database.put(key, value).await?;
+        }
+        let now = time_in(Duration::ZERO);
+        let mut last_id = 0;
+        loop {
+            let page = self.database.export_calls(last_id, now).await?;
+            let Some(last) = page.last() else {
+                return Ok(copied);
+            };
+            last_id = last.id;
+            copied.idempotency_keys += page.len();
+            try_join_all(page.into_iter().map(|row| copy_call(row, target, now))).await?;
+        }
+    }
+}
+
+/// A key that the target already has is left alone, because its call may be running there.
+async fn copy_call(row: ExportedCall, target: &Store, now: i64) -> Result<(), StoreError> {
+    let (key, expires_at) = (row.call.key, row.call.expires_at);
+    if target.database.claim(row.call, now).await?
+        && let Some(result) = row.result
+    {
+        target.database.finish(key, result, expires_at).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,94 @@
+//! The statements on the table of idempotency keys.
+
+use async_trait::async_trait;
+
+use super::Postgres;
+use crate::store::error::StoreError;
+use crate::store::traits::{CallKey, CallRow, CallStore, NewCall};
+
+#[async_trait]
+impl CallStore for Postgres {
+    async fn find(&self, key: CallKey, now: i64) -> Result<Option<CallRow>, StoreError> {
+        const SQL: &str = "SELECT fingerprint, result FROM mcp_sidecar_calls WHERE state = $1 AND key = $2 AND expires_at > $3";
+        let rows = self
+            .query(SQL, &[&self.state, &key.as_slice(), &now])
+            .await?;
+        let Some(row) = rows.first() else {
+            return Ok(None);
+        };
+        Ok(Some(CallRow {
+            fingerprint: row.try_get(0)?,
+            result: row.try_get(1)?,
+        }))
+    }
+
+    async fn claim(&self, call: NewCall, now: i64) -> Result<bool, StoreError> {
+        const SQL: &str = "INSERT INTO mcp_sidecar_calls AS old (state, key, owner, fingerprint, expires_at) VALUES ($1, $2, $3, $4, $5)
+            ON CONFLICT (key, state) DO UPDATE SET fingerprint = $4, expires_at = $5, result = NULL
+            WHERE old.expires_at <= $6 OR old.result = $7 RETURNING 1";
+        let (key, fingerprint) = (call.key.as_slice(), call.fingerprint.as_slice());
+        let claimed = self
+            .query(
+                SQL,
+                &[
+                    &self.state,
+                    &key,
+                    &call.owner,
+                    &fingerprint,
+                    &call.expires_at,
+                    &now,
+                    &call.follows,
+                ],
+            )
+            .await?;
+        Ok(!claimed.is_empty())
+    }
+
+    async fn finish(
+        &self,
+        key: CallKey,
+        result: Vec<u8>,
+        expires_at: i64,
+    ) -> Result<(), StoreError> {
+        const SQL: &str = "UPDATE mcp_sidecar_calls SET result = $3, expires_at = $4 WHERE state = $1 AND key = $2";
+        self.query(SQL, &[&self.state, &key.as_slice(), &result, &expires_at])
+            .await?;
+        Ok(())
+    }
+
+    async fn release(&self, key: CallKey) -> Result<(), StoreError> {
+        const SQL: &str =
+            "DELETE FROM mcp_sidecar_calls WHERE state = $1 AND key = $2 AND result IS NULL";
+        self.query(SQL, &[&self.state, &key.as_slice()]).await?;
+        Ok(())
+    }
+
+    /// This takes other states' rows too, since their proxies may never run again.
+    async fn remove_expired(&self, now: i64) -> Result<usize, StoreError> {
+        const SQL: &str = "DELETE FROM mcp_sidecar_calls WHERE (key, state) IN
+            (SELECT key, state FROM mcp_sidecar_calls WHERE expires_at <= $1 ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED)
+            RETURNING 1";
+        Ok(self.query(SQL, &[&now]).await?.len())
+    }
+
+    async fn result_sizes(&self) -> Result<Vec<u64>, StoreError> {
+        const SQL: &str = "SELECT sum(length(result)) FROM mcp_sidecar_calls WHERE state = $1 AND length(result) > 0 GROUP BY owner";
+        let rows = self.query(SQL, &[&self.state]).await?;
+        rows.iter()
+            .map(|row| Ok(row.try_get::<_, i64>(0)?.unsigned_abs()))
+            .collect()
+    }
+
+    /// A row whose next round has begun meanwhile has no result, and must stay so.
+    async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError> {
+        const SQL: &str = "WITH totals AS (
+                SELECT key, sum(length(result)) OVER (PARTITION BY owner ORDER BY id DESC) AS total
+                FROM mcp_sidecar_calls WHERE state = $1 AND ($2::text IS NULL OR owner = $2) AND length(result) > 0
+            )
+            UPDATE mcp_sidecar_calls SET result = '' WHERE state = $1 AND length(result) > 0
+            AND key IN (SELECT key FROM totals WHERE total > $3)";
+        let bytes = i64::try_from(bytes).unwrap_or(i64::MAX);
+        self.query(SQL, &[&self.state, &owner, &bytes]).await?;
+        Ok(())
+    }
+}

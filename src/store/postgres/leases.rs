@@ -1,0 +1,212 @@
+//! The leases by which replicas know of each other, and the homes that each lease holds.
+//!
+//! A lease ends only when its row is removed. So leases that ran out while the database was down
+//! can be renewed, and their homes stand. All times are the database's.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sha2::{Digest, Sha256};
+use tokio_postgres::Row;
+
+use super::control::{REPLICAS, SILENCE_LIMIT};
+use super::{Parameters, Postgres, within};
+use crate::store::error::StoreError;
+use crate::store::key::RecordKey;
+
+/// How long a replica's lease lasts unless it is renewed.
+pub const LEASE_TIME: Duration = Duration::from_secs(5);
+/// How long a home is kept after it was last asked for.
+pub const HOME_TIME: Duration = Duration::from_secs(30 * 60);
+
+/// No two leases ever have the same number.
+pub type LeaseId = i64;
+
+/// What replicas know of each other.
+#[derive(Clone, PartialEq)]
+pub struct Member {
+    pub id: String,
+    /// A host and a port.
+    pub address: String,
+    pub uses_tls: bool,
+    /// Whoever knows this can pass requests to the replica.
+    pub secret: String,
+    pub is_draining: bool,
+}
+
+/// The leases of the replicas that share a state and can reach each other.
+#[derive(Clone)]
+pub struct Leases {
+    database: Arc<Postgres>,
+    network: String,
+}
+
+impl Leases {
+    pub(in crate::store) fn new(database: Arc<Postgres>) -> Self {
+        Self {
+            database,
+            network: String::new(),
+        }
+    }
+
+    /// The leases of replicas whose addresses mean something only on the network of this name.
+    pub fn within_network(self, network: String) -> Self {
+        Self { network, ..self }
+    }
+
+    /// Completes when another replica may have come or gone.
+    pub async fn changed(&self) {
+        self.database.replicas_changed.notified().await;
+    }
+
+    /// Uses the control connection, so that a busy pool can't cost a replica its lease.
+    async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>, StoreError> {
+        let client = self.database.control_connection()?;
+        Ok(within(SILENCE_LIMIT, client.query(sql, parameters)).await??)
+    }
+
+    /// Takes a new lease in place of the replica's last. That of a replica which has died at the
+    /// same address ends too.
+    pub async fn take(&self, member: &Member) -> Result<LeaseId, StoreError> {
+        const SQL: &str = "WITH ended AS (
+                DELETE FROM mcp_sidecar_replicas WHERE state = $1 AND network = $2
+                AND (id = $3 OR (address = $4 AND NOT is_draining AND NOT $7))
+            )
+            INSERT INTO mcp_sidecar_replicas (state, network, id, address, uses_tls, secret, is_draining, expires_at)
+            VALUES ($1, $2, $3, $4, $5, $6, $7, now() + make_interval(secs => $8)) RETURNING lease, pg_notify($9, $10)";
+        let database = &self.database;
+        let secret = database.cipher.encode(
+            &RecordKey::of_replica(&member.id),
+            member.secret.clone().into(),
+        );
+        let parameters: Parameters = &[
+            &database.state,
+            &self.network,
+            &member.id,
+            &member.address,
+            &member.uses_tls,
+            &secret,
+            &member.is_draining,
+            &LEASE_TIME.as_secs_f64(),
+            &database.channel,
+            &database.announcement(REPLICAS),
+        ];
+        let client = database.control_connection()?;
+        Ok(within(SILENCE_LIMIT, client.query_one(SQL, parameters))
+            .await??
+            .try_get(0)?)
+    }
+
+    /// Returns false if the lease has ended.
+    pub async fn renew(&self, lease: LeaseId, uses_tls: bool) -> Result<bool, StoreError> {
+        const SQL: &str = "UPDATE mcp_sidecar_replicas SET expires_at = now() + make_interval(secs => $2), uses_tls = $3
+            WHERE lease = $1 RETURNING 1";
+        Ok(!self
+            .query(SQL, &[&lease, &LEASE_TIME.as_secs_f64(), &uses_tls])
+            .await?
+            .is_empty())
+    }
+
+    pub async fn end(&self, lease: LeaseId) -> Result<(), StoreError> {
+        const SQL: &str =
+            "DELETE FROM mcp_sidecar_replicas WHERE lease = $1 RETURNING pg_notify($2, $3)";
+        let announcement = self.database.announcement(REPLICAS);
+        self.query(SQL, &[&lease, &self.database.channel, &announcement])
+            .await?;
+        Ok(())
+    }
+
+    /// Ends the leases that have not been renewed in time, and returns how many. Those of other
+    /// networks, where no replica may be left to do it, go much later.
+    pub async fn end_expired(&self) -> Result<usize, StoreError> {
+        const SQL: &str = "DELETE FROM mcp_sidecar_replicas WHERE state = $1
+            AND expires_at < now() - CASE WHEN network = $2 THEN interval '0' ELSE interval '1 hour' END
+            RETURNING pg_notify($3, $4)";
+        let database = &self.database;
+        let announcement = database.announcement(REPLICAS);
+        let ended = self
+            .query(
+                SQL,
+                &[
+                    &database.state,
+                    &self.network,
+                    &database.channel,
+                    &announcement,
+                ],
+            )
+            .await?;
+        Ok(ended.len())
+    }
+
+    /// A replica whose secret this process has no key to is left out.
+    pub async fn members(&self) -> Result<Vec<(LeaseId, Member)>, StoreError> {
+        const SQL: &str =
+            "SELECT lease, id, address, uses_tls, secret, is_draining FROM mcp_sidecar_replicas
+            WHERE state = $1 AND network = $2 ORDER BY lease";
+        let mut members = Vec::new();
+        for row in self
+            .query(SQL, &[&self.database.state, &self.network])
+            .await?
+        {
+            let id: String = row.try_get("id")?;
+            let secret = self
+                .database
+                .cipher
+                .decode(&RecordKey::of_replica(&id), row.try_get("secret")?);
+            let Ok(secret) = secret else { continue };
+            let member = Member {
+                id,
+                address: row.try_get("address")?,
+                uses_tls: row.try_get("uses_tls")?,
+                secret: String::from_utf8_lossy(&secret).into(),
+                is_draining: row.try_get("is_draining")?,
+            };
+            members.push((row.try_get("lease")?, member));
+        }
+        Ok(members)
+    }
+
+    /// Returns the lease that holds a home, and renews the home. A free one goes to `lease`, unless
+    /// that has ended or its replica drains.
+    pub async fn claim_home(
+        &self,
+        home: &str,
+        lease: Option<LeaseId>,
+    ) -> Result<Option<LeaseId>, StoreError> {
+        const SQL: &str = "WITH claimed AS (
+                INSERT INTO mcp_sidecar_homes (key, lease, expires_at)
+                SELECT $1, lease, now() + make_interval(secs => $3) FROM mcp_sidecar_replicas WHERE lease = $2 AND NOT is_draining
+                ON CONFLICT (key) DO UPDATE SET expires_at = excluded.expires_at RETURNING lease
+            )
+            SELECT coalesce((SELECT lease FROM claimed), (SELECT lease FROM mcp_sidecar_homes WHERE key = $1))";
+        let rows = self
+            .database
+            .query(
+                SQL,
+                &[&self.home_key(home), &lease, &HOME_TIME.as_secs_f64()],
+            )
+            .await?;
+        Ok(rows
+            .first()
+            .map(|row| row.try_get(0))
+            .transpose()?
+            .flatten())
+    }
+
+    /// Renews those of `homes` that `lease` holds, and frees all that have expired.
+    pub async fn maintain_homes(&self, lease: LeaseId, homes: &[String]) -> Result<(), StoreError> {
+        const RENEW: &str = "UPDATE mcp_sidecar_homes SET expires_at = now() + make_interval(secs => $3) WHERE lease = $1 AND key = ANY($2)";
+        const FREE: &str = "DELETE FROM mcp_sidecar_homes WHERE key IN
+            (SELECT key FROM mcp_sidecar_homes WHERE expires_at < now() FOR UPDATE SKIP LOCKED)";
+        let keys: Vec<_> = homes.iter().map(|home| self.home_key(home)).collect();
+        self.database
+            .query(RENEW, &[&lease, &keys, &HOME_TIME.as_secs_f64()])
+            .await?;
+        self.database.query(FREE, &[]).await?;
+        Ok(())
+    }
+
+    fn home_key(&self, home: &str) -> Vec<u8> {
+        Sha256::digest(format!("{}\0{}\0{home}", self.database.state, self.network)).to_vec()
+    }
+}

@@ -1,0 +1,101 @@
+//! The statements on the table of records.
+
+use async_trait::async_trait;
+
+use super::{Parameters, Postgres};
+use crate::store::error::StoreError;
+use crate::store::key::{RecordKey, RecordKind};
+use crate::store::traits::RecordStore;
+
+impl Postgres {
+    /// Runs a write in which `$1` is the state, `$2` is the kind, and `more` follow. Other processes
+    /// are told of it when it commits. Returns how many rows it changed.
+    async fn write(
+        &self,
+        statement: &str,
+        kind: RecordKind,
+        more: Parameters<'_>,
+    ) -> Result<usize, StoreError> {
+        let kind: &str = kind.into();
+        let announcement = self.announcement(kind);
+        let before: Parameters = &[&self.state, &kind];
+        let parameters = [before, more, &[&self.channel, &announcement]].concat();
+        let last = parameters.len();
+        let sql = format!(
+            "WITH changed AS ({statement} RETURNING 1) SELECT pg_notify(${}, ${last}) FROM changed",
+            last - 1
+        );
+        Ok(self.query(&sql, &parameters).await?.len())
+    }
+}
+
+#[async_trait]
+impl RecordStore for Postgres {
+    async fn get(&self, key: RecordKey) -> Result<Option<Vec<u8>>, StoreError> {
+        const SQL: &str = "SELECT value FROM mcp_sidecar_records WHERE state = $1 AND kind = $2 AND owner = $3 AND name = $4";
+        let kind: &str = key.kind.into();
+        let rows = self
+            .query(SQL, &[&self.state, &kind, &key.owner, &key.name])
+            .await?;
+        Ok(rows.first().map(|row| row.try_get(0)).transpose()?)
+    }
+
+    async fn all(
+        &self,
+        kind: RecordKind,
+        owner: &str,
+    ) -> Result<Vec<(String, Vec<u8>)>, StoreError> {
+        const SQL: &str = "SELECT name, value FROM mcp_sidecar_records WHERE state = $1 AND kind = $2 AND owner = $3 ORDER BY id";
+        let kind: &str = kind.into();
+        let rows = self.query(SQL, &[&self.state, &kind, &owner]).await?;
+        rows.iter()
+            .map(|row| Ok((row.try_get(0)?, row.try_get(1)?)))
+            .collect()
+    }
+
+    async fn put(&self, key: RecordKey, value: Vec<u8>) -> Result<(), StoreError> {
+        const SQL: &str = "INSERT INTO mcp_sidecar_records AS old (state, kind, owner, name, value) VALUES ($1, $2, $3, $4, $5)
+            ON CONFLICT (state, kind, owner, name) DO UPDATE SET value = $5 WHERE old.value != $5";
+        self.write(SQL, key.kind, &[&key.owner, &key.name, &value])
+            .await?;
+        Ok(())
+    }
+
+    async fn compare_and_swap(
+        &self,
+        key: RecordKey,
+        expected: Option<Vec<u8>>,
+        value: Vec<u8>,
+    ) -> Result<bool, StoreError> {
+        const INSERT: &str = "INSERT INTO mcp_sidecar_records (state, kind, owner, name, value) VALUES ($1, $2, $3, $4, $5)
+            ON CONFLICT DO NOTHING";
+        const UPDATE: &str = "UPDATE mcp_sidecar_records SET value = $5
+            WHERE state = $1 AND kind = $2 AND owner = $3 AND name = $4 AND value = $6";
+        let changed = match expected {
+            None => {
+                self.write(INSERT, key.kind, &[&key.owner, &key.name, &value])
+                    .await?
+            }
+            Some(expected) => {
+                self.write(
+                    UPDATE,
+                    key.kind,
+                    &[&key.owner, &key.name, &value, &expected],
+                )
+                .await?
+            }
+        };
+        Ok(changed > 0)
+    }
+
+    async fn remove(
+        &self,
+        kind: RecordKind,
+        owner: Option<&str>,
+        name: Option<&str>,
+    ) -> Result<usize, StoreError> {
+        const SQL: &str = "DELETE FROM mcp_sidecar_records WHERE state = $1 AND kind = $2
+            AND ($3::text IS NULL OR owner = $3) AND ($4::text IS NULL OR name = $4)";
+        self.write(SQL, kind, &[&owner, &name]).await
+    }
+}

@@ -1,0 +1,308 @@
+//! What every store must do. Each test runs on SQLite, and on PostgreSQL if that is installed.
+
+#[path = "../../tests/support/postgres.rs"]
+#[allow(dead_code)]
+mod postgres;
+
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use futures_util::future::join_all;
+
+use self::postgres::TestPostgres;
+use super::calls::{CallEnd, Calls, ResultVersion};
+use super::{Location, Store};
+use crate::caller::Owner;
+use crate::config::{Idempotency, StoreUrl};
+
+enum TestDatabase {
+    Sqlite(tempfile::TempDir),
+    Postgres(TestPostgres),
+}
+
+impl TestDatabase {
+    fn each() -> impl Iterator<Item = Self> {
+        let sqlite = Self::Sqlite(tempfile::tempdir().unwrap());
+        std::iter::once(sqlite).chain(TestPostgres::start().map(Self::Postgres))
+    }
+
+    /// Each store has connections of its own, as another process would.
+    async fn open_with(&self, state: &str, state_key: Option<&str>) -> Store {
+        match self {
+            Self::Sqlite(folder) => {
+                Store::open(Location::Folder(Some(folder.path())), state, state_key).await
+            }
+            Self::Postgres(server) => {
+                let url = StoreUrl::parse(&server.url()).unwrap();
+                Store::open(Location::Postgres(&url), state, state_key).await
+            }
+        }
+    }
+
+    async fn open(&self) -> Store {
+        self.open_with("a", None).await
+    }
+}
+
+#[tokio::test]
+async fn records_belong_to_one_state_and_keep_their_order_when_edited() {
+    for database in TestDatabase::each() {
+        let (one, other) = tokio::join!(database.open(), database.open_with("b", None));
+        let (one, other) = (one.servers, other.servers);
+        for (server, value) in [("z", 1), ("a", 2), ("z", 3)] {
+            one.put(server, &value).await.unwrap();
+        }
+        one.put("unreadable", &"no number").await.unwrap();
+        assert_eq!(
+            one.all::<u8>().await.unwrap(),
+            [("z".into(), 3), ("a".into(), 2)]
+        );
+        assert_eq!(other.all::<u8>().await.unwrap(), []);
+    }
+}
+
+#[tokio::test]
+async fn records_are_removed_by_owner_by_name_or_by_both() {
+    for database in TestDatabase::each() {
+        let tokens = database.open().await.tokens;
+        let [ann, bob, eve] = ["ann", "bob", "eve'\0"].map(|user| tokens.of(&Owner::user(user)));
+        for table in [&ann, &bob, &eve] {
+            for name in ["x", "y", "z"] {
+                table.put(name, &0).await.unwrap();
+            }
+        }
+        assert!(ann.remove("x").await.unwrap());
+        assert!(!ann.remove("x").await.unwrap());
+        bob.remove_all().await.unwrap();
+        tokens.forget("y").await;
+        for (table, left) in [(ann, &["z"][..]), (bob, &[]), (eve, &["x", "z"])] {
+            let records = table.all::<u8>().await.unwrap();
+            assert!(records.iter().map(|(name, _)| name).eq(left), "{records:?}");
+        }
+    }
+}
+
+#[tokio::test]
+async fn updates_from_two_connections_lose_nothing() {
+    for database in TestDatabase::each() {
+        let count_to_ten = async || {
+            let table = database.open().await.servers;
+            for _ in 0..10 {
+                let increment = |count: Option<u8>| Ok::<_, ()>(count.unwrap_or(0) + 1);
+                table.update("s", increment).await.unwrap().unwrap();
+            }
+        };
+        tokio::join!(count_to_ten(), count_to_ten());
+        assert_eq!(
+            database.open().await.servers.get::<u8>("s").await.unwrap(),
+            Some(20)
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_write_changes_the_revision_that_other_processes_see() {
+    for database in TestDatabase::each() {
+        let (writer, reader) = (database.open().await, database.open().await);
+        let before = reader.coordinator.revision().await.unwrap();
+        writer.servers.put("s", &1).await.unwrap();
+        writer.tokens.put("s", &1).await.unwrap();
+        let has_noticed = async {
+            loop {
+                let after = reader.coordinator.revision().await.unwrap();
+                if after.catalog != before.catalog && after.credentials != before.credentials {
+                    break;
+                }
+                tokio::task::yield_now().await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(60), has_noticed)
+            .await
+            .unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_lock_has_one_holder_at_a_time_even_if_some_give_up() {
+    for database in TestDatabase::each() {
+        let stores = [database.open().await, database.open().await];
+        drop(stores[0].tokens.lock("s").now_or_never());
+        let increment = async |store: &Store| {
+            let _lock = store.tokens.lock("s").await.unwrap();
+            let count: Option<u8> = store.tokens.get("s").await.unwrap();
+            store
+                .tokens
+                .put("s", &(count.unwrap_or(0) + 1))
+                .await
+                .unwrap();
+        };
+        join_all(stores.iter().cycle().take(8).map(increment)).await;
+        assert_eq!(stores[0].tokens.get("s").await.unwrap(), Some(8));
+    }
+}
+
+#[tokio::test]
+async fn a_state_that_gets_a_key_keeps_everything_and_opens_only_with_that_key() {
+    for database in TestDatabase::each() {
+        let keyless = database.open().await;
+        keyless.servers.put("s", &"MARKER").await.unwrap();
+        for key in 0..40 {
+            run(&keyless.calls, "ann", key, "{MARKER}").await;
+        }
+
+        let store = database.open_with("a", Some("right")).await;
+        assert_eq!(
+            store.servers.get("s").await.unwrap(),
+            Some("MARKER".to_owned())
+        );
+        for key in 0..40 {
+            assert_eq!(found(&store.calls, key).await, "{MARKER}");
+            assert!(keyless.calls.find([key; 32]).await.is_err());
+        }
+        assert!(keyless.servers.all::<String>().await.is_err());
+        for key in [None, Some("wrong")] {
+            let store = database.open_with("a", key).await;
+            assert!(store.error().unwrap().is_about_key());
+            assert!(store.servers.put("s", &8).await.is_err());
+        }
+        assert!(database.open_with("b", None).await.error().is_none());
+    }
+}
+
+#[tokio::test]
+async fn an_older_release_leaves_a_newer_database_alone() {
+    let Some(server) = TestPostgres::start() else {
+        return;
+    };
+    let url = StoreUrl::parse(&server.url()).unwrap();
+    let open = async || Store::open(Location::Postgres(&url), "a", None).await;
+    assert!(open().await.error().is_none());
+    server.sql("UPDATE mcp_sidecar_format SET version = 99");
+    assert!(open().await.error().unwrap().to_string().contains("newer"));
+}
+
+const SETTINGS: Idempotency = Idempotency {
+    ttl: Duration::from_secs(600),
+    max_bytes: 1000,
+};
+
+async fn claim(calls: &Calls, user: &str, key: u8, follows: Option<ResultVersion>) -> bool {
+    calls
+        .claim(
+            [key; 32],
+            &Owner::user(user),
+            [0; 32],
+            follows,
+            SETTINGS.ttl,
+        )
+        .await
+        .unwrap()
+}
+
+pub async fn run(calls: &Calls, user: &str, key: u8, result: &str) {
+    assert!(claim(calls, user, key, None).await);
+    calls
+        .finish([key; 32], result.into(), SETTINGS)
+        .await
+        .unwrap();
+}
+
+/// What a retry would find, in a word.
+async fn found(calls: &Calls, key: u8) -> String {
+    match calls.find([key; 32]).await.unwrap().map(|call| call.end) {
+        None => "free".into(),
+        Some(CallEnd::Open) => "open".into(),
+        Some(CallEnd::Dropped) => "dropped".into(),
+        Some(CallEnd::Result(result)) => String::from_utf8(result.bytes).unwrap(),
+    }
+}
+
+#[tokio::test]
+async fn of_many_claims_from_two_connections_each_key_is_granted_once() {
+    for database in TestDatabase::each() {
+        let stores = [database.open().await, database.open().await];
+        let claims = (0..400)
+            .map(|number| claim(&stores[number % 2].calls, "ann", (number / 4) as u8, None));
+        let granted = join_all(claims).await;
+        assert!(
+            granted
+                .chunks(4)
+                .all(|tries| tries.iter().filter(|&&won| won).count() == 1)
+        );
+
+        let other_state = database.open_with("b", None).await;
+        assert!(claim(&other_state.calls, "ann", 0, None).await);
+    }
+}
+
+#[tokio::test]
+async fn a_key_is_free_again_when_it_is_released_or_has_expired() {
+    for database in TestDatabase::each() {
+        let store = database.open_with("a", Some("key")).await;
+        let in_memory = Store::open(Location::Folder(None), "a", None).await;
+        for calls in [&store.calls, &in_memory.calls] {
+            assert!(claim(calls, "ann", 1, None).await);
+            assert_eq!(found(calls, 1).await, "open");
+            calls.release([1; 32], None, SETTINGS).await.unwrap();
+            assert_eq!(found(calls, 1).await, "free");
+
+            assert!(claim(calls, "ann", 1, None).await);
+            let at_once = Idempotency {
+                ttl: Duration::ZERO,
+                ..SETTINGS
+            };
+            calls.finish([1; 32], b"{}".into(), at_once).await.unwrap();
+            assert_eq!(found(calls, 1).await, "free");
+            assert!(claim(calls, "ann", 1, None).await);
+            calls.finish([1; 32], b"{}".into(), at_once).await.unwrap();
+            calls.sweep(SETTINGS.max_bytes).await.unwrap();
+        }
+        let row_of_any_age = store.database.find([1; 32], 0).await.unwrap();
+        assert!(row_of_any_age.is_none());
+    }
+}
+
+#[tokio::test]
+async fn a_later_round_is_granted_once_and_gives_way_to_the_earlier_result_if_it_is_not_sent() {
+    for database in TestDatabase::each() {
+        let calls = database.open_with("a", Some("key")).await.calls;
+        run(&calls, "ann", 1, "{first}").await;
+        let CallEnd::Result(first) = calls.find([1; 32]).await.unwrap().unwrap().end else {
+            panic!("no result")
+        };
+        let follows = || Some(first.version.clone());
+        assert!(!claim(&calls, "ann", 1, None).await);
+        assert!(claim(&calls, "ann", 1, follows()).await);
+        assert!(!claim(&calls, "ann", 1, follows()).await);
+        calls.release([1; 32], follows(), SETTINGS).await.unwrap();
+        assert_eq!(found(&calls, 1).await, "{first}");
+    }
+}
+
+#[tokio::test]
+async fn the_oldest_results_of_whoever_has_the_most_give_way_but_their_keys_stay() {
+    for database in TestDatabase::each() {
+        let calls = database.open().await.calls;
+        let result = "{".repeat(200);
+        run(&calls, "quiet", 0, &result).await;
+        for key in 1..=9 {
+            run(&calls, "noisy", key, &result).await;
+        }
+        calls.sweep(SETTINGS.max_bytes).await.unwrap();
+        let kept = join_all((0..=9).map(|key| found(&calls, key))).await;
+        let expected = (0..=9).map(|key| {
+            if (1..=7).contains(&key) {
+                "dropped"
+            } else {
+                &result
+            }
+        });
+        assert!(kept.iter().eq(expected), "{kept:?}");
+
+        calls.forget_results(&Owner::user("quiet")).await.unwrap();
+        assert_eq!(
+            [found(&calls, 0).await, found(&calls, 9).await],
+            ["dropped", &result]
+        );
+    }
+}
