@@ -22,33 +22,6 @@ fn greeting(version: &str, capabilities: Value) -> Value {
     json!({"jsonrpc": "2.0", "id": 0, "method": "initialize", "params": {"protocolVersion": version, "capabilities": capabilities}})
 }
 
-/// A client that posts to the address that the stream names, and that stream.
-async fn open_sse(proxy: &Proxy, user: &str) -> (Client, reqwest::Response) {
-    let origin = proxy.url.trim_end_matches("/mcp");
-    let mut stream = web()
-        .get(format!("{origin}/sse"))
-        .header("x-mcp-user", user)
-        .send()
-        .await
-        .unwrap();
-    let endpoint = next_event(&mut stream).await;
-    (
-        Client::new(&format!(
-            "{origin}{}",
-            endpoint.split_once("data: ").unwrap().1.trim()
-        )),
-        stream,
-    )
-}
-
-async fn next_event(stream: &mut reqwest::Response) -> String {
-    let mut event = String::new();
-    while !event.ends_with("\n\n") {
-        event += str::from_utf8(&stream.chunk().await.unwrap().unwrap()).unwrap();
-    }
-    event
-}
-
 #[tokio::test]
 async fn bad_requests_get_errors_that_name_the_cause() {
     let rig = Rig::new();

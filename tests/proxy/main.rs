@@ -21,9 +21,11 @@ mod overload;
 mod owners;
 mod policy;
 mod pool;
+mod postgres;
 mod profiles;
 mod questions;
 mod reload;
+mod replicas;
 mod resources;
 mod rig;
 #[cfg(target_os = "linux")]

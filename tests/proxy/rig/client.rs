@@ -100,6 +100,14 @@ impl Client {
         self
     }
 
+    /// The same client, with the same session, at another replica.
+    pub fn via(&self, proxy: &Proxy) -> Self {
+        Self {
+            url: proxy.url.clone(),
+            ..self.clone()
+        }
+    }
+
     pub fn profile(self, name: &str) -> Self {
         Self {
             url: format!("{}/{name}", self.url),
@@ -330,4 +338,31 @@ impl Client {
         }
         tokio::spawn(async move { client.read(response).await })
     }
+}
+
+/// A client that posts to the address that the stream names, and that stream.
+pub async fn open_sse(proxy: &Proxy, user: &str) -> (Client, reqwest::Response) {
+    let origin = proxy.url.trim_end_matches("/mcp");
+    let mut stream = web()
+        .get(format!("{origin}/sse"))
+        .header("x-mcp-user", user)
+        .send()
+        .await
+        .unwrap();
+    let endpoint = next_event(&mut stream).await;
+    (
+        Client::new(&format!(
+            "{origin}{}",
+            endpoint.split_once("data: ").unwrap().1.trim()
+        )),
+        stream,
+    )
+}
+
+pub async fn next_event(stream: &mut reqwest::Response) -> String {
+    let mut event = String::new();
+    while !event.ends_with("\n\n") {
+        event += str::from_utf8(&stream.chunk().await.unwrap().unwrap()).unwrap();
+    }
+    event
 }

@@ -1,7 +1,10 @@
 //! A folder, the proxy, servers to put behind it and clients to put in front.
 
+mod authority;
 mod client;
 mod odd;
+#[path = "../../support/postgres.rs"]
+mod postgres;
 mod provider;
 mod puppet;
 mod service;
@@ -10,8 +13,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
 use std::time::{Duration, Instant};
 
-pub use client::{Client, ERAS, Era::*, Reply, web};
+pub use authority::Authority;
+pub use client::{Client, ERAS, Era::*, Reply, next_event, open_sse, web};
 pub use odd::{OddResponse, OddServer, OddTransport, Seen, event_stream, respond};
+pub use postgres::TestPostgres;
 pub use provider::{Browser, Provider};
 pub use puppet::{Puppet, example};
 pub use rustix::process::Signal;
