@@ -118,6 +118,16 @@ class Rig:
 
     folder: Path
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
+    reservations: list[socket.socket] = field(default_factory=list)
+
+    def reserve_port(self) -> int:
+        """A port for a server that comes and goes. No outgoing connection borrows it meanwhile."""
+        # A server that also sets SO_REUSEADDR can bind beside a socket that doesn't listen.
+        holder = socket.socket()
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", port := free_port()))
+        self.reservations.append(holder)
+        return port
 
     def spawn(self, name: str, argv: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
         with (self.folder / f"{name}.log").open("ab") as log:
@@ -155,3 +165,5 @@ class Rig:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
+        for holder in self.reservations:
+            holder.close()

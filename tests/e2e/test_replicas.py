@@ -11,36 +11,12 @@ from dataclasses import dataclass, replace
 import pytest
 
 import sdk_clients
-from rig import HERE, Proxy, Rig, free_port, http, until
+from balancer import start_balancer
+from rig import HERE, Proxy, Rig, http, until
 from sdk_clients import Agent
 
 LEDGER = {"command": sys.executable, "args": [str(HERE / "ledger_server.py")], "inheritEnv": ["REPLICA"]}
 CONFIG = {"mcpServers": {"ledger": LEDGER}}
-
-# Without `non_idempotent`, nginx tries the next replica only if it could not send a POST to the first.
-NGINX = """
-daemon off;
-master_process off;
-pid nginx.pid;
-events {}
-http {
-    access_log off;
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp; uwsgi_temp_path temp; scgi_temp_path temp;
-    upstream replicas {
-        server 127.0.0.1:%d max_fails=0;
-        server 127.0.0.1:%d max_fails=0;
-    }
-    server {
-        listen 127.0.0.1:%d;
-        location / {
-            proxy_pass http://replicas;
-            proxy_http_version 1.1;
-            proxy_set_header Host $http_host;
-            proxy_next_upstream error timeout;
-        }
-    }
-}
-"""
 
 
 def environment(replica: str) -> dict[str, str]:
@@ -77,11 +53,8 @@ class Fleet:
 
 @pytest.fixture
 def fleet(rig: Rig) -> Fleet:
-    replicas, port = {name: rig.proxy(CONFIG, environment(name), name) for name in ("a", "b")}, free_port()
-    (rig.folder / "nginx.conf").write_text(NGINX % (replicas["a"].port, replicas["b"].port, port))
-    rig.spawn("nginx", ["nginx", "-p", rig.folder, "-c", "nginx.conf", "-e", "stderr"])
-    front = replace(replicas["a"], port=port)
-    until(lambda: http("GET", front.url)[0], "nginx")
+    replicas = {name: rig.proxy(CONFIG, environment(name), name) for name in ("a", "b")}
+    front = replace(replicas["a"], port=start_balancer(rig, [replica.port for replica in replicas.values()]))
     return Fleet(rig, replicas, front)
 
 

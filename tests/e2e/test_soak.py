@@ -1,32 +1,45 @@
-"""Two soaks. In the first, calls with side effects come from many scopes and both eras, while everything that can go
-wrong does. In the second, a well-behaved user shares the proxy with a hostile neighbour.
+"""Three soaks. In the first, calls with side effects come from many scopes and both eras, while everything that can go
+wrong does. In the second, a well-behaved user shares the proxy with a hostile neighbour. In the third, three
+replicas behind nginx are killed, added and rolled, and their PostgreSQL restarts.
 
 The short forms run by default. The long ones:
 
     SOAK_SECONDS=600 SOAK_CALLS=100000 tests/e2e/run -s test_soak.py
 
-SOAK_SEED picks the first's calls and faults (their timing is the machine's). SOAK_WORKERS sets the proxy's `workers`.
+SOAK_SEED picks the calls and faults of the first and the third (their timing is the machine's). SOAK_WORKERS sets the
+proxy's `workers`.
 """
 
 import asyncio
 import os
 import time
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from random import Random
 from threading import Event
 
+import pytest
+
 from load import usage
 from load.client import Connection
+from postgres import running_postgres
 from rig import Proxy, Rig, http, until
-from soak import audit, faults, hostile
-from soak.stage import Stage
+from soak import audit, faults, fleet, hostile
+from soak.fleet import Fleet
+from soak.roaming import RoamingClient
+from soak.stage import SERVERS, Stage
 from soak.traffic import Client, Record
 from soak.well_behaved import WellBehavedUser
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 12))
+FLEET_SECONDS = float(os.environ.get("SOAK_SECONDS", 32))
 CALLS = int(os.environ.get("SOAK_CALLS", 2000))
 SEED = int(os.environ.get("SOAK_SEED", 1))
 WORKERS = int(os.environ.get("SOAK_WORKERS", 1))
 CLIENTS = 32
+FLEET_CLIENTS = 16
+# So many calls meet rolling restarts alone, before the other faults begin.
+ROLLING_CALLS = 500
 # The allocator keeps some of what the busiest moment took.
 MEMORY_SLACK = 16 * usage.MIB
 
@@ -40,10 +53,39 @@ MUST_HAPPEN = {
     "MCP_OVERLOADED not_sent",
     "progress",
 }
+MUST_HAPPEN_TO_FLEET = {
+    *(f"fault {fault.__name__}" for lane, _ in fleet.LANES for fault in lane),
+    *(
+        f"{era} {naming} {habit}"
+        for era in ("legacy", "modern")
+        for naming in ("header", "_meta")
+        for habit in ("plain", "retry", "race", "resume", "recall")
+    ),
+    "keyed reply ok",
+    "unkeyed reply ok",
+    # These come of a dead home, and the second of a database that is down, too.
+    "unkeyed MCP_SERVER_UNAVAILABLE not_sent",
+    "keyed MCP_SERVER_UNAVAILABLE unknown",
+    "keyed MCP_CONNECTION_CLOSED unknown",
+    "retries that got a result after a failure",
+    "progress",
+}
+
+
+async def await_coverage(record: Record, seconds: float, must_happen: set[str]) -> None:
+    """Goes on past its time until all has happened that must, so a slow machine makes a soak longer and no weaker."""
+    await asyncio.sleep(seconds)
+    deadline = time.monotonic() + max(seconds, 60)
+    while (missing := must_happen - set(record.events)) or len(record.calls) < CALLS:
+        assert time.monotonic() < deadline, f"{len(record.calls)} calls, and none of {missing}"
+        await asyncio.sleep(0.1)
+
+
+def print_events(record: Record) -> None:
+    print(*(f"{count:9} {event}" for event, count in sorted(record.events.items())), sep="\n")
 
 
 async def soak(stage: Stage, record: Record) -> None:
-    """Goes on past its time until all has happened that must, so a slow machine makes it longer and no weaker."""
     stop, seeds = Event(), Random(SEED)
     async with asyncio.TaskGroup() as group:
         for number in range(CLIENTS):
@@ -53,11 +95,7 @@ async def soak(stage: Stage, record: Record) -> None:
                 asyncio.to_thread(faults.inflict, lane, stage, Random(seeds.random()), record.events, stop)
             )
         try:
-            await asyncio.sleep(SECONDS)
-            deadline = time.monotonic() + max(SECONDS, 60)
-            while (missing := MUST_HAPPEN - set(record.events)) or len(record.calls) < CALLS:
-                assert time.monotonic() < deadline, f"{len(record.calls)} calls, and none of {missing}"
-                await asyncio.sleep(0.1)
+            await await_coverage(record, SECONDS, MUST_HAPPEN)
         finally:
             stop.set()
 
@@ -72,9 +110,9 @@ def test_soak(rig: Rig) -> None:
     stage.await_rest()
     ended, memory_after = usage.back_to(began, proxy), usage.memory(proxy)
 
-    ran = audit.check_journal(stage, record)
+    ran = audit.check_journal(stage.journal, SERVERS, record).total()
     print(f"\nseed {SEED}, workers {WORKERS}: {len(record.calls)} calls, of which {ran} ran")
-    print(*(f"{count:9} {event}" for event, count in sorted(record.events.items())), sep="\n")
+    print_events(record)
     print(f"before: {began}, {memory_before / usage.MIB:.1f} MiB\nafter:  {ended}, {memory_after / usage.MIB:.1f} MiB")
     assert ended == began
     assert memory_after <= memory_before + MEMORY_SLACK
@@ -129,3 +167,67 @@ def test_a_hostile_neighbour_costs_another_user_no_call_and_no_session(rig: Rig)
     gauges = ["calls_in_flight", "requests_in_flight", "bytes_in_flight", "queue_length"]
     until(lambda: not any(proxy.metric(f"mcp_sidecar_{gauge}") for gauge in gauges), "all room to be given back")
     assert "panicked" not in (rig.folder / "proxy.log").read_text()
+
+
+@pytest.fixture
+def replicas(rig: Rig) -> Iterator[Fleet]:
+    with running_postgres(rig) as database:
+        yield Fleet(rig, database, WORKERS)
+
+
+@asynccontextmanager
+async def roaming(clients: list[RoamingClient], may_overlap: bool) -> AsyncIterator[None]:
+    """The clients make calls during the block, and have finished them after it."""
+    stop = Event()
+    async with asyncio.TaskGroup() as group:
+        for client in clients:
+            group.create_task(client.run(stop, may_overlap))
+        try:
+            yield
+        finally:
+            stop.set()
+
+
+async def soak_replicas(replicas: Fleet, record: Record) -> None:
+    seeds = Random(SEED)
+    clients = [RoamingClient(number, replicas.port, Random(seeds.random()), record) for number in range(FLEET_CLIENTS)]
+    # A key whose call still runs on a draining replica rightly gets `unknown` from the new home.
+    async with roaming(clients, may_overlap=False):
+        while len(record.calls) < ROLLING_CALLS:
+            await asyncio.to_thread(fleet.roll, replicas, Random())
+    failed = [call for call in record.calls.values() if not audit.ANSWERED.issuperset(call.outcomes)]
+    assert not failed, f"a rolling restart failed calls: {record.events}"
+    record.events["calls that met only rolling restarts"] = len(record.calls)
+
+    # Faults wait for calls, so the clients go on until the last fault is over.
+    async with roaming(clients, may_overlap=True), asyncio.TaskGroup() as group:
+        stop = Event()
+        for lane, pauses in fleet.LANES:
+            random = Random(seeds.random())
+            group.create_task(asyncio.to_thread(faults.inflict, lane, replicas, random, record.events, stop, pauses))
+        try:
+            await await_coverage(record, FLEET_SECONDS, MUST_HAPPEN_TO_FLEET)
+        finally:
+            stop.set()
+
+    await asyncio.to_thread(until, replicas.is_settled, "the replicas to settle")
+    await asyncio.gather(*(client.await_service() for client in clients))
+
+
+def test_replicas_run_no_call_twice_whatever_is_killed(rig: Rig, replicas: Fleet) -> None:
+    record = Record()
+
+    asyncio.run(soak_replicas(replicas, record))
+    assert replicas.stdio_servers()
+    for replica in list(replicas.replicas):
+        replicas.remove(replica)
+    until(lambda: not replicas.stdio_servers(), "the servers of all replicas, killed ones too, to end")
+
+    runs = audit.check_journal(replicas.journal, fleet.SERVERS, record)
+    calls = record.calls.values()
+    answered = sum(not audit.ANSWERED.isdisjoint(call.outcomes) for call in calls)
+    print(f"\nseed {SEED}, workers {WORKERS}: {len(calls)} calls, of which {runs.total()} ran, {answered} answered")
+    print(f"{sum(len(call.outcomes) - 1 for call in calls)} retries, {replicas.started} replicas started")
+    print_events(record)
+    assert answered > len(calls) / 2
+    assert not [log for log in rig.folder.glob("replica-*.log") if "panicked" in log.read_text()]

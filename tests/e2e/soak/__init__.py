@@ -2,4 +2,4 @@
 
 import pytest
 
-pytest.register_assert_rewrite("soak.audit", "soak.traffic", "soak.well_behaved")
+pytest.register_assert_rewrite("soak.audit", "soak.fleet", "soak.roaming", "soak.traffic", "soak.well_behaved")

@@ -1,25 +1,26 @@
 """Holds what the clients heard against the servers' journal and the proxy's metrics."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 
-from .stage import SERVERS, Stage
+from .stage import SERVERS, Servers, Stage
 from .traffic import AWAITED_TOOL, Record
 
 ANSWERED = {"ok", "tool_error", "rpc_error"}
-REFUSED = {"not_sent", "disabled"}
+REFUSED = {"not_sent", "disabled", "no_session"}
 OUTCOMES = [*sorted(ANSWERED), "not_sent", "unknown", "cancelled"]
 
 
-def check_journal(stage: Stage, record: Record) -> int:
-    """Returns how many calls ran."""
+def check_journal(journal: Path, servers: Servers, record: Record) -> Counter[str]:
+    """Returns the runs by nonce."""
     runs: Counter[str] = Counter()
     scopes: defaultdict[str, set[str]] = defaultdict(set)
-    for nonce, server, session, scope in (line.split() for line in stage.journal.read_text().splitlines()):
+    for nonce, server, session, scope in (line.split() for line in journal.read_text().splitlines()):
         if nonce == "probe":
             continue
         runs[nonce] += 1
         assert server == record.calls[nonce].server, f"{record.calls[nonce]} ran on {server}"
-        isolation = SERVERS[server][2]
+        isolation = servers[server][2]
         if session != "-" and isolation != "shared":
             scopes[session].add(scope.partition("/")[0] if isolation == "user" else scope)
 
@@ -29,7 +30,7 @@ def check_journal(stage: Stage, record: Record) -> int:
     assert not [call for call in calls if runs[call.nonce] and REFUSED.issuperset(call.outcomes)], "unsent calls ran"
     assert not [call for call in calls if not runs[call.nonce] and ANSWERED & {*call.outcomes}], "replies were made up"
     assert not [shared for shared in scopes.values() if len(shared) > 1], "scopes shared a session"
-    return runs.total()
+    return runs
 
 
 def check_metrics(stage: Stage, record: Record) -> None:

@@ -8,6 +8,7 @@ from contextlib import suppress
 from random import Random
 from threading import Event
 from time import sleep
+from typing import TypeVar
 
 from load import usage
 from rig import until
@@ -15,6 +16,7 @@ from rig import until
 from .stage import CALL_TIMEOUT, MAX_SESSIONS, Stage
 from .traffic import USERS
 
+T = TypeVar("T")
 Fault = Callable[[Stage, Random], None]
 
 
@@ -100,10 +102,17 @@ LANES: list[list[Fault]] = [
 ]
 
 
-def inflict(lane: list[Fault], stage: Stage, random: Random, done: Counter[str], stop: Event) -> None:
+def inflict(
+    lane: list[Callable[[T, Random], None]],
+    stage: T,
+    random: Random,
+    done: Counter[str],
+    stop: Event,
+    pauses: tuple[float, float] = (0.2, 1.5),
+) -> None:
     while True:
         for fault in random.sample(lane, len(lane)):
-            if stop.wait(random.uniform(0.2, 1.5)):
+            if stop.wait(random.uniform(*pauses)):
                 return
             fault(stage, random)
             done[f"fault {fault.__name__}"] += 1

@@ -7,8 +7,11 @@ from typing import Any
 from load.backends import HttpBackend, stdio_entry
 from rig import Rig, until
 
-# Name: (transport, era, isolation). Processes are dear to start, so it is over HTTP that the scopes are many.
-SERVERS = {
+# Name: (transport, era, isolation).
+Servers = dict[str, tuple[str, str, str]]
+
+# Processes are dear to start, so it is over HTTP that the scopes are many.
+SERVERS: Servers = {
     "stdio-legacy": ("stdio", "legacy", "user"),
     "stdio-modern": ("stdio", "modern", "shared"),
     "http-legacy": ("http", "legacy", "thread"),

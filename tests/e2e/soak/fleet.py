@@ -1,0 +1,130 @@
+"""Replicas that share a PostgreSQL store behind nginx, and what goes wrong with them."""
+
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from random import Random
+from time import sleep
+from typing import Any
+
+from balancer import start_balancer
+from load.backends import HttpBackend, stdio_entry
+from postgres import FAST, IMMEDIATE, Postgres
+from rig import Proxy, Rig, until
+
+from .stage import Servers
+
+REPLICAS = 3
+# Users keep moving, and processes are dear to start, so a replica has one for all of them.
+SERVERS: Servers = {
+    "stdio-legacy": ("stdio", "legacy", "shared"),
+    "http-legacy": ("http", "legacy", "thread"),
+    "http-modern": ("http", "modern", "user"),
+}
+
+
+class Fleet:
+    def __init__(self, rig: Rig, database: Postgres, workers: int) -> None:
+        self.rig, self.database, self.journal = rig, database, rig.folder / "journal"
+        entries: dict[str, dict[str, Any]] = {}
+        for name, (transport, era, isolation) in SERVERS.items():
+            arguments = [name, era, f"--journal={self.journal}"]
+            entry = HttpBackend(rig, *arguments).entry() if transport == "http" else stdio_entry(*arguments)
+            entries[name] = entry | {"isolation": isolation}
+        self.config = {"mcpServers": entries, "sidecar": {"workers": workers, "stateName": "soak"}}
+        # The port that has been unused the longest comes first.
+        self.spare_ports = [rig.reserve_port() for _ in range(REPLICAS + 2)]
+        self.port = start_balancer(rig, self.spare_ports)
+        self.replicas: list[Proxy] = []
+        self.started = 0
+        for _ in range(REPLICAS):
+            self.add()
+
+    def add(self, port: int | None = None) -> Proxy:
+        """Starts a replica with an empty state folder, as a new pod has."""
+        self.started += 1
+        port = port or self.spare_ports[0]
+        self.spare_ports.remove(port)
+        env = {"MCP_SIDECAR_STORE": self.database.url, "MCP_SIDECAR_STATE_KEY": "0123456789abcdef" * 4}
+        self.replicas.append(self.rig.proxy(self.config, env, f"replica-{self.started}", port))
+        return self.replicas[-1]
+
+    def remove(self, replica: Proxy, how: signal.Signals = signal.SIGTERM) -> None:
+        replica.process.send_signal(how)
+        assert replica.process.wait(60) == (0 if how == signal.SIGTERM else -how)
+        self.replicas.remove(replica)
+        self.spare_ports.append(replica.port)
+
+    def busy_replica(self, random: Random) -> Proxy:
+        def pick() -> Proxy | None:
+            replica = random.choice(self.replicas)
+            return replica if replica.metric("mcp_sidecar_calls_in_flight") else None
+
+        return until(pick, "a call in flight")
+
+    def is_settled(self) -> bool:
+        """Whether each replica counts just the living ones, and has no call."""
+        return all(
+            replica.metric("mcp_sidecar_replicas") == REPLICAS and not replica.metric("mcp_sidecar_calls_in_flight")
+            for replica in self.replicas
+        )
+
+    def stdio_servers(self) -> list[str]:
+        """The ids of those that are running, even if their replica is not."""
+        found = []
+        for path in Path("/proc").glob("[0-9]*/cmdline"):
+            with suppress(OSError):
+                if bytes(self.journal) in (arguments := path.read_bytes()) and b"--port" not in arguments:
+                    found.append(path.parent.name)
+        return found
+
+
+Fault = Callable[[Fleet, Random], None]
+
+
+def kill_and_restart(fleet: Fleet, random: Random) -> None:
+    """The successor has the same address, as a restarted container does."""
+    fleet.remove(victim := fleet.busy_replica(random), signal.SIGKILL)
+    fleet.add(victim.port)
+
+
+def kill_and_replace(fleet: Fleet, random: Random) -> None:
+    """The successor has another address, so the victim's lease has to run out."""
+    fleet.remove(fleet.busy_replica(random), signal.SIGKILL)
+    fleet.add()
+
+
+def scale_out_and_in(fleet: Fleet, random: Random) -> None:
+    added = fleet.add()
+    until(lambda: added.metric("mcp_sidecar_tool_calls_total"), "the new replica to get a user")
+    fleet.remove(random.choice(fleet.replicas))
+
+
+def roll(fleet: Fleet, _: Random) -> None:
+    for old in list(fleet.replicas):
+        fleet.add()
+        until(lambda: any(it.metric("mcp_sidecar_calls_in_flight") for it in fleet.replicas), "a call in flight")
+        fleet.remove(old)
+
+
+def _interrupt_database(fleet: Fleet, random: Random, mode: signal.Signals) -> None:
+    fleet.database.stop(mode)
+    # Now and then the outage outlasts the replicas' leases.
+    sleep(random.choices([0, 1, 6], [3, 2, 1])[0])
+    fleet.database.start()
+
+
+def restart_database(fleet: Fleet, random: Random) -> None:
+    _interrupt_database(fleet, random, FAST)
+
+
+def crash_database(fleet: Fleet, random: Random) -> None:
+    _interrupt_database(fleet, random, IMMEDIATE)
+
+
+# Each lane comes with the range of its pauses, in seconds. Lanes overlap.
+LANES: list[tuple[list[Fault], tuple[float, float]]] = [
+    ([kill_and_restart, kill_and_replace, scale_out_and_in, roll], (1, 5)),
+    ([restart_database, crash_database], (4, 16)),
+]
