@@ -1,5 +1,9 @@
 //! Whom a request is from.
 
+use std::collections::BTreeMap;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::path::Path;
 use std::sync::Arc;
 
 /// The profile, user and thread of a caller that names none.
@@ -20,6 +24,41 @@ pub struct CallerId {
     pub thread: Arc<str>,
     /// Each legacy client is a caller of its own.
     pub client: Option<u128>,
+    /// Set for a caller who is served just this server, under the server's own names.
+    pub only_server: Option<Arc<str>>,
+    pub window: Option<Arc<Window>>,
+}
+
+/// A client application that has attached to the background proxy. Its servers run in its folder
+/// and with its environment, as if it had started them itself.
+pub struct Window {
+    /// The id of its client.
+    pub id: u128,
+    pub folder: Arc<Path>,
+    pub environment: BTreeMap<String, String>,
+    /// A guest is a command, which uses the sessions of the windows in its folder if there are any.
+    pub is_guest: bool,
+}
+
+impl PartialEq for Window {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Window {}
+
+impl Hash for Window {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}
+
+/// The environment is left out, because it holds secrets.
+impl fmt::Debug for Window {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        write!(formatter, "a window in {}", self.folder.display())
+    }
 }
 
 /// The user that a session, a place in a queue, a secret or a stored result belongs to. Users of one
@@ -91,6 +130,8 @@ impl CallerId {
             user: user.into(),
             thread: "default".into(),
             client: None,
+            only_server: None,
+            window: None,
         }
     }
 }

@@ -7,6 +7,7 @@
 mod cli;
 
 mod app;
+mod import;
 
 mod frontend;
 mod ops;
@@ -25,6 +26,7 @@ mod auth;
 mod policy;
 mod replicas;
 
+mod background;
 mod http;
 mod sandbox;
 mod store;

@@ -8,7 +8,7 @@ use tokio_rustls::rustls::ServerConfig;
 use crate::frontend::{Frontend, Passed};
 use crate::http::server::{self, Handler, Request, Response};
 use crate::ops::{Ops, PASSED_PREFIX};
-use crate::replicas::{HOP_HEADER, Replicas};
+use crate::replicas::{HOP_HEADER, RESIGNED_PATH, Replicas};
 
 pub struct McpListener {
     pub frontend: Arc<Frontend>,
@@ -34,14 +34,18 @@ impl Handler for McpListener {
     async fn handle(self: Arc<Self>, mut request: Request) -> Response {
         // The token is removed, so that `forwardHeaders` can never give it to a server.
         if let Some(token) = request.headers_mut().remove(HOP_HEADER) {
-            if !self
+            let Some(replicas) = self
                 .replicas
                 .as_ref()
-                .is_some_and(|replicas| replicas.accepts(&token))
-            {
+                .filter(|replicas| replicas.accepts(&token))
+            else {
                 let text =
                     "This is not the replica that the request is meant for. Nothing was run.\n";
                 return server::text(StatusCode::MISDIRECTED_REQUEST, text);
+            };
+            if let Some(id) = request.uri().path().strip_prefix(RESIGNED_PATH) {
+                replicas.note_resigned(id);
+                return server::empty(StatusCode::NO_CONTENT);
             }
             if request.uri().path().starts_with(PASSED_PREFIX) {
                 return Box::pin(self.ops.clone().serve_passed(request)).await;

@@ -1,5 +1,6 @@
 //! Wires the parts together, keeps them in line with the config, and takes them down in order.
 
+mod background;
 mod descriptors;
 mod error;
 mod listener;
@@ -8,8 +9,11 @@ mod reloader;
 mod replication;
 mod serve;
 mod setup;
+mod variants;
+mod visits;
 
+pub use self::background::run_in_background;
 pub use self::error::AppError;
 pub use self::proxy::Proxy;
 pub use self::serve::Serve;
-pub use self::setup::{Setup, StatePlace, default_state_name};
+pub use self::setup::{Setup, StatePlace, default_state_name, state_key};

@@ -1,5 +1,5 @@
-//! The one task that changes which servers run. It acts on a changed file, a changed store, SIGHUP
-//! and the admin API.
+//! The one task that changes which servers run. It acts on a changed file, a changed store, SIGHUP,
+//! the admin API and new windows.
 
 use std::io;
 use std::net::SocketAddr;
@@ -10,6 +10,7 @@ use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio::time::MissedTickBehavior;
 
+use super::variants::{Arrival, Variants};
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::auth::Tokens;
 use crate::catalog::{SavedLists, Server};
@@ -27,45 +28,73 @@ pub struct Reloader {
     address: Option<SocketAddr>,
     /// The store's revision when it was last read in full.
     store_revision: Option<StoreRevision>,
+    /// The file's servers and those from the admin API, as they were last applied.
+    entries: Vec<Arc<ServerConfig>>,
+    /// Set in the background proxy, which runs these in place of the file's servers.
+    variants: Option<Variants>,
+}
+
+/// What asks the reloader to act, beside the files and the store.
+pub struct ReloadTriggers {
+    pub requests: mpsc::Receiver<ReconcileRequest>,
+    pub arrivals: Option<mpsc::Receiver<Arrival>>,
+    pub signal: ReloadSignal,
 }
 
 impl Reloader {
     /// Starts the configured servers, with the lists that an earlier run has saved.
-    pub async fn start(mut setup: Setup, proxy: Proxy, address: Option<SocketAddr>) -> Self {
+    pub async fn start(
+        mut setup: Setup,
+        proxy: Proxy,
+        address: Option<SocketAddr>,
+        variants: Option<Variants>,
+    ) -> Self {
         let store_revision = setup.store.coordinator.revision().await.ok();
-        report_problems(&mut setup.config, address);
-        let settings = setup.config.settings.clone();
-        let servers = setup.servers().await;
-        proxy
-            .catalog
-            .reconcile(settings, &servers, SavedLists::Use)
-            .await;
-        let has_profiles = proxy.catalog.load_profiles().await.is_ok();
-        Self {
+        report_problems(&mut setup.config, address, variants.is_some());
+        let mut reloader = Self {
+            entries: setup.servers().await,
             setup,
             proxy,
             address,
-            store_revision: store_revision.filter(|_| has_profiles),
+            store_revision,
+            variants,
+        };
+        reloader.reconcile(SavedLists::Use).await;
+        if reloader.proxy.catalog.load_profiles().await.is_err() {
+            reloader.store_revision = None;
         }
+        reloader
     }
 
-    pub async fn run(
-        mut self,
-        mut requests: mpsc::Receiver<ReconcileRequest>,
-        mut signal: ReloadSignal,
-    ) {
+    pub async fn run(mut self, mut triggers: ReloadTriggers) {
         let mut checks = tokio::time::interval(CHECK_INTERVAL);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         loop {
             tokio::select! {
-                Some(request) = requests.recv() => self.on_request(request).await,
-                () = signal.next() => self.on_signal().await,
+                Some(request) = triggers.requests.recv() => self.on_request(request).await,
+                Some(arrival) = async { triggers.arrivals.as_mut()?.recv().await } => self.on_arrival(arrival).await,
+                () = triggers.signal.next() => self.on_signal().await,
                 _ = checks.tick() => {
                     self.check_files().await;
                     self.check_store().await;
                 }
             }
         }
+    }
+
+    async fn on_arrival(&mut self, arrival: Arrival) {
+        // The window may have been set up a moment ago, by the same edit as its server.
+        self.check_files().await;
+        let Setup {
+            config, sources, ..
+        } = &mut self.setup;
+        if let Some(variants) = &mut self.variants
+            && variants.add(arrival.demand, config, sources).await
+        {
+            self.protect_files();
+            self.reconcile(SavedLists::Use).await;
+        }
+        let _ = arrival.done.send(());
     }
 
     async fn on_request(&mut self, request: ReconcileRequest) {
@@ -95,7 +124,13 @@ impl Reloader {
 
     /// Notices that another process has changed a server, a profile, pins, secrets or a sign-in.
     async fn check_store(&mut self) {
-        let Ok(revision) = self.setup.store.coordinator.revision().await else {
+        let revision = self.setup.store.coordinator.revision().await;
+        self.proxy
+            .services
+            .metrics
+            .store_up
+            .set(revision.is_ok().into());
+        let Ok(revision) = revision else {
             return;
         };
         let known = self.store_revision.replace(revision);
@@ -169,11 +204,18 @@ impl Reloader {
         for server in &mut config.servers {
             self.keep_if_only_a_file_is_missing(server);
         }
-        report_problems(&mut config, self.address);
+        report_problems(&mut config, self.address, self.variants.is_some());
+        if let Some(variants) = &mut self.variants {
+            variants.reread(&config, &mut self.setup.sources).await;
+        }
         self.setup.config = config;
+        self.protect_files();
+        Ok(())
+    }
+
+    fn protect_files(&self) {
         let sandboxes = &self.proxy.services.sandboxes;
         sandboxes.protected.store(Arc::new(self.setup.protected()));
-        Ok(())
     }
 
     async fn read_file(&mut self) -> Result<Config, AppError> {
@@ -204,34 +246,42 @@ impl Reloader {
 
     /// Brings the catalog in line with the config and the store.
     async fn apply(&mut self) {
-        let catalog = &self.proxy.catalog;
-        let before = catalog.snapshot();
-        let mut servers = self.setup.config.servers.clone();
+        let old_settings = self.proxy.catalog.settings();
+        let mut entries = self.setup.config.servers.clone();
         match self.setup.added_servers().await {
-            Ok(added) => servers.extend(added),
+            Ok(added) => entries.extend(added),
             Err(error) => {
                 // The servers from the API stay as they are, and the next check reads them again.
                 tracing::warn!("{error}");
                 self.store_revision = None;
-                let running = before.servers.iter().map(|server| server.config.clone());
-                servers.extend(running.filter(|config| {
-                    config.origin == Origin::Api && !self.setup.has_server_in_file(&config.name)
-                }));
+                let is_kept = |entry: &&Arc<ServerConfig>| {
+                    entry.origin == Origin::Api && !self.setup.has_server_in_file(&entry.name)
+                };
+                entries.extend(self.entries.iter().filter(is_kept).cloned());
             }
         }
-        let settings = self.setup.config.settings.clone();
+        let old_entries = std::mem::replace(&mut self.entries, entries);
+        self.reconcile(SavedLists::Ignore).await;
+        let catalog = &self.proxy.catalog;
         catalog
-            .reconcile(settings, &servers, SavedLists::Ignore)
+            .forget_obsolete_state(&old_entries, &self.entries)
             .await;
-        let old_servers: Vec<_> = before
-            .servers
-            .iter()
-            .map(|server| server.config.clone())
-            .collect();
-        catalog.forget_obsolete_state(&old_servers, &servers).await;
-        if !Arc::ptr_eq(&before.settings, &self.setup.config.settings) {
+        if !Arc::ptr_eq(&old_settings, &self.setup.config.settings) {
             catalog.reconfigure_profiles().await;
         }
+    }
+
+    async fn reconcile(&self, saved: SavedLists) {
+        let config = &self.setup.config;
+        let mut servers = self.entries.clone();
+        if let Some(variants) = &self.variants {
+            servers.retain(|server| server.origin == Origin::Api);
+            servers.splice(..0, variants.servers(config));
+        }
+        self.proxy
+            .catalog
+            .reconcile(config.settings.clone(), &servers, saved)
+            .await;
     }
 }
 
@@ -240,14 +290,15 @@ fn tokens_of(server: &Server) -> Option<&Arc<Tokens>> {
 }
 
 /// Logs what is wrong with a config, after dropping any server that is the proxy itself.
-fn report_problems(config: &mut Config, own_address: Option<SocketAddr>) {
+fn report_problems(config: &mut Config, own_address: Option<SocketAddr>, is_for_windows: bool) {
     if let Some(address) = own_address {
         config.skip_servers_at(address);
     }
     for warning in &config.warnings {
         tracing::warn!("{warning}");
     }
-    for error in &config.errors {
+    // Whether an entry is valid for a window depends on the variables of that window.
+    for error in config.errors.iter().filter(|_| !is_for_windows) {
         tracing::error!("a server's entry is invalid: {error}");
     }
 }

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::listener::McpListener;
-use super::reloader::Reloader;
+use super::reloader::{ReloadTriggers, Reloader};
 use super::replication::{self, Joined};
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::config::Secret;
@@ -19,11 +19,12 @@ use crate::http::server;
 use crate::ops::{Ops, OpsInputs};
 use crate::platform::signals::{ReloadSignal, StopSignals};
 use crate::platform::stdio;
+use crate::relay::TransportInfo;
 use crate::replicas::AdvertisedAddress;
 
 /// How long the replies to calls that shutdown has cut short get to reach their clients.
 const LAST_REPLIES_WAIT: Duration = Duration::from_secs(1);
-const RECONCILE_QUEUE: usize = 16;
+pub(super) const RECONCILE_QUEUE: usize = 16;
 
 /// Where to serve.
 pub struct Serve {
@@ -52,11 +53,14 @@ impl Serve {
 
         let has_sole_client = mcp_listener.is_none();
         let proxy = Proxy::start(&setup, has_sole_client.then(Arc::default)).await?;
-        let reloader = Reloader::start(setup, proxy.clone(), mcp_address).await;
+        let reloader = Reloader::start(setup, proxy.clone(), mcp_address, None).await;
         let (reconcile, requests) = mpsc::channel(RECONCILE_QUEUE);
-        let reloader = proxy
-            .services
-            .spawn_vital("reload", reloader.run(requests, reload_signal));
+        let triggers = ReloadTriggers {
+            requests,
+            arrivals: None,
+            signal: reload_signal,
+        };
+        let reloader = proxy.services.spawn_vital("reload", reloader.run(triggers));
         let warmer = proxy
             .services
             .spawn_vital("warm", proxy.pool.clone().keep_warm());
@@ -137,11 +141,19 @@ async fn serve_stdio(
     };
     let _modes = stdio::SavedModes::save();
     let streams = tokio::io::join(stdio::stdin(), stdio::stdout());
-    frontend::stdio::serve(frontend, client, profile, streams, &proxy.services.draining).await;
+    let transport = TransportInfo::local(profile, client.clone());
+    frontend::stdio::serve(
+        frontend,
+        client,
+        transport,
+        streams,
+        &proxy.services.draining,
+    )
+    .await;
 }
 
 /// Lets the calls in flight finish, until `drainTimeout` or a second signal, and then shuts down.
-async fn drain(proxy: &Proxy, frontends: &TaskTracker, stop_signals: &mut StopSignals) {
+pub(super) async fn drain(proxy: &Proxy, frontends: &TaskTracker, stop_signals: &mut StopSignals) {
     proxy.services.draining.cancel();
     tracing::info!("draining");
     frontends.close();
@@ -179,7 +191,7 @@ fn is_loopback(address: Option<SocketAddr>) -> bool {
     address.is_some_and(|address| address.ip().to_canonical().is_loopback())
 }
 
-fn admin_token() -> Option<Secret> {
+pub(super) fn admin_token() -> Option<Secret> {
     let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN").ok()?;
     (!token.trim().is_empty()).then(|| Secret::new(token.trim()))
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::AppError;
+use crate::background;
 use crate::config::{Config, ServerConfig, Settings, Sources, StoreUrl};
 use crate::platform;
 use crate::sandbox::Protected;
@@ -64,7 +65,8 @@ impl Setup {
         let settings = &self.config.settings;
         let audit_log = settings.audit_log.iter().filter(|path| path.is_absolute());
         let store_identity = self.state_place.url.iter().flat_map(|url| &url.identity);
-        let own = [&self.path]
+        let sockets = background::runtime_folder();
+        let own = [&self.path, &sockets]
             .into_iter()
             .chain(&self.state_folder)
             .chain(store_identity.map(|(_, key)| key))
@@ -120,7 +122,7 @@ impl StatePlace {
     /// Without the key to an encrypted state, the proxy would serve as if its pins, profiles and
     /// secrets had been deleted. So that is an error, though a store that is merely missing is not.
     pub async fn open(&self, folder: Option<&Path>) -> Result<Store, AppError> {
-        let state_key = key_from_environment("MCP_SIDECAR_STATE_KEY");
+        let state_key = state_key();
         let location = self
             .url
             .as_ref()
@@ -134,14 +136,23 @@ impl StatePlace {
 }
 
 /// The config's path. Only the folder is made canonical, because the file of a mounted ConfigMap is
-/// a symlink whose target changes with every edit.
+/// a symlink whose target changes with every edit. Folders that don't exist yet stay as they are.
 pub fn default_state_name(config: &Path) -> String {
     let absolute = std::path::absolute(config).unwrap_or(config.into());
-    let folder = absolute.parent().and_then(|path| path.canonicalize().ok());
-    match folder.zip(absolute.file_name()) {
-        Some((folder, name)) => folder.join(name).display().to_string(),
-        None => absolute.display().to_string(),
-    }
+    let resolve = |folder: &Path| {
+        Some(
+            folder
+                .canonicalize()
+                .ok()?
+                .join(absolute.strip_prefix(folder).ok()?),
+        )
+    };
+    let resolved = absolute.ancestors().skip(1).find_map(resolve);
+    resolved.unwrap_or(absolute).display().to_string()
+}
+
+pub fn state_key() -> Option<String> {
+    key_from_environment("MCP_SIDECAR_STATE_KEY")
 }
 
 fn from_environment(variable: &str) -> Option<String> {

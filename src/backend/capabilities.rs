@@ -13,7 +13,15 @@ const SHARED_DEFAULT: Json = Json::literal(concat!(
 pub fn to_declare(connector: &Connector, options: &ConnectOptions) -> Json {
     let Some(owner) = options.owner_capabilities.as_ref().and_then(Json::object) else {
         let configured = connector.connection.client_capabilities.clone();
-        return configured.unwrap_or(SHARED_DEFAULT);
+        let shared = configured.unwrap_or(SHARED_DEFAULT);
+        return match options.project {
+            Some(_) => shared
+                .object()
+                .unwrap_or_default()
+                .with("roots", Json::EMPTY_OBJECT)
+                .to_json(),
+            None => shared,
+        };
     };
     meta::portable_capabilities(owner)
 }

@@ -56,7 +56,7 @@ pub struct Channel {
     pub entry: ArcSwapOption<FilledEntry>,
     /// The client capabilities that the proxy declares.
     pub capabilities: Json,
-    /// Set if the session's owner has roots.
+    /// Set if the session's owner has roots, or its project stands for them.
     pub roots: Option<Box<Roots>>,
     /// Cancelled when the channel's tasks are to end.
     pub closing: CancellationToken,
@@ -76,10 +76,13 @@ impl Channel {
     ) -> Arc<Self> {
         let closing = CancellationToken::new();
         let owner = options.owner_capabilities.as_ref();
-        let has_roots = owner.is_some_and(meta::has_roots);
+        let roots = match options.project_roots() {
+            Some(known) => Some(Roots::known(known)),
+            None => owner.is_some_and(meta::has_roots).then(Roots::default),
+        };
         Arc::new(Self {
             capabilities: capabilities::to_declare(connector, options),
-            roots: has_roots.then(Box::default),
+            roots: roots.map(Box::new),
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
             entry: options.entry.clone().into(),

@@ -1,24 +1,25 @@
 //! What all connections to one server share, and what each is opened with.
 
 use std::collections::VecDeque;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use url::Url;
 
 use super::router::UnsolicitedHandler;
 use super::{FilledEntry, ForwardedHeaders};
 use crate::auth::Tokens;
-use crate::caller::{CallerId, Owner};
+use crate::caller::{CallerId, Owner, Window};
 use crate::config::{ConnectionConfig, Protocol, Redactor, ServerConfig};
 use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
 use crate::sandbox::Caches;
 use crate::services::Services;
-use crate::wire::{Era, Failure, Json, Share};
+use crate::wire::{Era, Failure, Json, Object, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
 
@@ -42,8 +43,27 @@ pub struct ConnectOptions {
     /// `None` for a warm session.
     pub owner: Option<Owner>,
     pub workspace: Option<Workspace>,
+    /// Whose environment a process gets, in place of the proxy's.
+    pub window: Option<Arc<Window>>,
+    /// The folder of the windows that the connection is for.
+    pub project: Option<Arc<Path>>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,
+}
+
+impl ConnectOptions {
+    /// The roots with which the proxy answers for a project's windows, if no one of them owns the
+    /// connection.
+    pub(super) fn project_roots(&self) -> Option<Object> {
+        let folder = self
+            .project
+            .as_ref()
+            .filter(|_| self.owner_capabilities.is_none())?;
+        let uri = Url::from_file_path(folder).ok()?;
+        Some(Object::of(
+            &serde_json::json!({"roots": [{"uri": uri.as_str()}]}),
+        ))
+    }
 }
 
 /// What is known of how a server speaks.

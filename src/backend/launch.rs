@@ -1,17 +1,17 @@
 //! What a stdio server's process is launched with: its environment, its folder and its sandbox.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::{ConnectOptions, Connector, Workspace};
-use crate::caller::Owner;
+use crate::caller::{Owner, Window};
 use crate::config::{Endpoint, Program, Sandbox};
 use crate::platform::process::LaunchSpec;
 use crate::sandbox::{Occupant, PrivateFolders, SandboxError};
 use crate::wire::Failure;
 
-/// The variables that every server gets from the proxy. Any other could hold a secret.
+/// The variables that every server gets from the proxy, or from its window. Any other could hold a secret.
 const INHERITED: [&str; 22] = [
     "PATH",
     "HOME",
@@ -38,25 +38,30 @@ const INHERITED: [&str; 22] = [
 ];
 const INHERITED_PREFIXES: [&str; 2] = ["LC_", "XDG_"];
 
+/// What a process takes from its session.
+struct Surroundings {
+    workspace: Option<Workspace>,
+    window: Option<Arc<Window>>,
+    project: Option<Arc<Path>>,
+}
+
 /// The folders of a sandbox must be kept until its process has ended.
 pub async fn prepare(
     connector: &Arc<Connector>,
     program: &Program,
     options: &ConnectOptions,
 ) -> Result<(LaunchSpec, Option<PrivateFolders>), Failure> {
-    let Some(sandbox) = program.sandbox.clone() else {
-        return Ok((launch_spec(program, options.workspace.as_ref(), None), None));
+    let surroundings = Surroundings {
+        workspace: options.workspace.clone(),
+        window: options.window.clone(),
+        project: options.project.clone(),
     };
-    let (connector, program) = (connector.clone(), program.clone());
-    let (owner, workspace) = (options.owner.clone(), options.workspace.clone());
+    let Some(sandbox) = program.sandbox.clone() else {
+        return Ok((launch_spec(program, &surroundings, None), None));
+    };
+    let (connector, program, owner) = (connector.clone(), program.clone(), options.owner.clone());
     let preparing = tokio::task::spawn_blocking(move || {
-        prepare_sandbox(
-            &connector,
-            &program,
-            &sandbox,
-            owner.as_ref(),
-            workspace.as_ref(),
-        )
+        prepare_sandbox(&connector, &program, &sandbox, owner.as_ref(), surroundings)
     });
     match preparing.await {
         Ok(Ok((spec, folders))) => Ok((spec, Some(folders))),
@@ -70,11 +75,17 @@ fn prepare_sandbox(
     program: &Program,
     sandbox: &Sandbox,
     owner: Option<&Owner>,
-    workspace: Option<&Workspace>,
+    mut surroundings: Surroundings,
 ) -> Result<(LaunchSpec, PrivateFolders), SandboxError> {
+    // A client with no project open starts in the home folder or above, which must not be granted.
+    let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
+    surroundings
+        .project
+        .take_if(|project| home.is_none_or(|home| home.starts_with(project)));
+    let workspace = surroundings.workspace.as_ref();
     let sandboxes = &connector.services.sandboxes;
     let folders = sandboxes.private_folders(&connector.sandbox_caches, owner)?;
-    let mut spec = launch_spec(program, workspace, Some(&folders));
+    let mut spec = launch_spec(program, &surroundings, Some(&folders));
     // `program` has been filled in, so only the entry itself shows what the operator wrote.
     let written_args = match &connector.connection.endpoint {
         Endpoint::Program(written) => &written.args[..],
@@ -95,21 +106,23 @@ fn prepare_sandbox(
 
 fn launch_spec(
     program: &Program,
-    workspace: Option<&Workspace>,
+    surroundings: &Surroundings,
     private: Option<&PrivateFolders>,
 ) -> LaunchSpec {
+    let workspace = surroundings.workspace.as_ref();
+    let project = surroundings.project.as_deref();
     let folder = workspace.map(|workspace| workspace.folder.to_string_lossy());
     let folder = folder.unwrap_or_default();
 
     let command = program.command.with_workspace(&folder);
     // A relative path must not come to mean a file in the workspace, which the agent may write.
     let needs_anchor = command.contains('/') && program.cwd.is_none();
-    let path = match std::path::absolute(&command) {
+    let path = match std::path::absolute(project.unwrap_or("".as_ref()).join(&command)) {
         Ok(absolute) if needs_anchor => absolute,
         _ => command.into(),
     };
 
-    let mut env = inherited_variables(program);
+    let mut env = inherited_variables(program, surroundings.window.as_deref());
     if let Some(private) = private {
         // These lead into the proxy's own home.
         env.retain(|(name, _)| !name.as_encoded_bytes().starts_with(b"XDG_"));
@@ -130,7 +143,9 @@ fn launch_spec(
     let cwd = match (&program.cwd, workspace) {
         (Some(cwd), _) => Some(PathBuf::from(cwd.with_workspace(&folder))),
         (None, Some(workspace)) => Some(workspace.folder.clone()),
-        (None, None) => private.map(PrivateFolders::home),
+        (None, None) => project
+            .map(PathBuf::from)
+            .or(private.map(PrivateFolders::home)),
     };
     LaunchSpec {
         program: path,
@@ -146,14 +161,21 @@ fn launch_spec(
 }
 
 /// The proxy's own variables hold its secrets, so no `inheritEnv` passes them on.
-fn inherited_variables(program: &Program) -> Vec<(OsString, OsString)> {
+fn inherited_variables(program: &Program, window: Option<&Window>) -> Vec<(OsString, OsString)> {
     let is_inherited = |name: &str| {
         !name.starts_with("MCP_SIDECAR_")
             && (is_standard(name) || program.inherit_env.matches(name))
     };
-    std::env::vars_os()
-        .filter(|(name, _)| name.to_str().is_some_and(is_inherited))
-        .collect()
+    let mut variables: Vec<(OsString, OsString)> = match window {
+        Some(window) => window
+            .environment
+            .iter()
+            .map(|(name, value)| (name.into(), value.into()))
+            .collect(),
+        None => std::env::vars_os().collect(),
+    };
+    variables.retain(|(name, _)| name.to_str().is_some_and(is_inherited));
+    variables
 }
 
 fn is_standard(variable: &str) -> bool {

@@ -28,6 +28,12 @@ pub struct Roots {
 }
 
 impl Roots {
+    pub(super) fn known(result: Object) -> Self {
+        let roots = Self::default();
+        roots.set_known(Some(result));
+        roots
+    }
+
     pub fn state(&self) -> RootsState {
         *self.state.borrow()
     }

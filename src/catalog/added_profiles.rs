@@ -158,6 +158,20 @@ impl Catalog {
         Ok(())
     }
 
+    /// Like [`Self::load_profiles`], for just one.
+    pub async fn load_profile(self: &Arc<Self>, name: &str) -> Result<(), StoreError> {
+        let _changing = self.added_profiles.changing.lock().await;
+        match (
+            self.services.store.profiles.get(name).await?,
+            self.added_profiles.slot(name),
+        ) {
+            (Some(profile), _) => self.apply_profile(name, profile).await,
+            (None, Some(slot)) => self.close(&slot).await,
+            (None, None) => {}
+        }
+        Ok(())
+    }
+
     /// Reads the running profiles again, under settings that a reload has changed.
     pub async fn reconfigure_profiles(self: &Arc<Self>) {
         for slot in self.added_profiles.slots() {

@@ -8,7 +8,7 @@ use super::listing::{ListError, ListOutcome, ListPlan, Listing};
 use super::{Catalog, Server, pins};
 use crate::backend::RequestOptions;
 use crate::config::Pin;
-use crate::pool::{Lease, LeaseKind, Upstream};
+use crate::pool::{Lease, LeaseKind, SessionKey, Upstream};
 use crate::telemetry::metrics::Phase;
 use crate::wire::{Failure, FailureCode, ListKind};
 
@@ -96,10 +96,7 @@ impl Lister {
         drop(lease);
         match outcome {
             Ok(mut outcome) => {
-                if !key.is_public {
-                    // These are the files of one user's workspace.
-                    outcome.listing.resources.clear();
-                }
+                keep_only_shared_resources(&mut outcome.listing, &key, &server);
                 ListingEnd::Listed(self.publish(&server, outcome).await)
             }
             Err(error) => self.fail(&server, error),
@@ -131,6 +128,7 @@ impl Lister {
         {
             discovery.saver.save_in_background(
                 services,
+                config,
                 &self.upstream.connector,
                 listing,
                 listed_at,
@@ -164,6 +162,29 @@ impl Lister {
                 let pins = new_pins.or(server.pins.clone());
                 server.with_lists(Some(listing), pins, max_name_length)
             });
+    }
+}
+
+fn keep_only_shared_resources(listing: &mut Listing, source: &SessionKey, server: &Server) {
+    match &source.window {
+        // These are the files of one user's workspace.
+        None if !source.is_public => listing.resources.clear(),
+        None => {}
+        // A window's own session may have made resources since it began.
+        Some(_) if !source.is_public => {
+            listing.resources = server
+                .listing
+                .iter()
+                .flat_map(|before| before.resources.clone())
+                .collect();
+        }
+        Some(window) => {
+            let folder = window.folder.to_string_lossy();
+            let is_named = window.folder.parent().is_some();
+            listing
+                .resources
+                .retain(|resource| !(is_named && resource.text().contains(&*folder)));
+        }
     }
 }
 

@@ -105,10 +105,18 @@ impl Catalog {
     /// What a caller is served, without its private lists.
     pub fn view(&self, caller: &CallerId) -> Arc<View> {
         let snapshot = self.current.load();
-        let view = snapshot
-            .view(&caller.profile)
-            .or_else(|| self.added_profiles.view(caller, &snapshot));
-        // A profile that has just been removed is served nothing.
+        let view = match &caller.window {
+            Some(window) => {
+                snapshot.view_for_window(&caller.profile, window, caller.only_server.as_deref())
+            }
+            None => snapshot.view(&caller.profile),
+        };
+        let view = view.or_else(|| self.added_profiles.view(caller, &snapshot));
+        let view = match &caller.only_server {
+            Some(name) => view.and_then(|view| view.of_only(name)),
+            None => view,
+        };
+        // A profile or a server that has just been removed is served nothing.
         view.unwrap_or_else(|| {
             View::new(
                 &[],
@@ -187,14 +195,16 @@ impl Catalog {
         }
     }
 
-    /// Gives the servers that have failed to start in the default workspace a try in the caller's.
+    /// Gives the servers that have failed to start in the default workspace a try in the caller's
+    /// workspace or window.
     /// Some start only in one that has been prepared, such as a git repository.
     pub async fn list_in_own_workspace(&self, servers: &[Arc<Server>], requester: Requester<'_>) {
         let is_worth_trying = |server: &&Arc<Server>| {
             let workspace = || server.upstream()?.workspace_of(requester.id);
-            !server.is_listed()
-                && server.failure().is_some()
-                && workspace().is_some_and(|folder| folder.is_dir())
+            let has_own_folder = || {
+                requester.id.window.is_some() || workspace().is_some_and(|folder| folder.is_dir())
+            };
+            !server.is_listed() && server.failure().is_some() && has_own_folder()
         };
         let try_server = async |server: &Arc<Server>| {
             if let Ok((upstream, key)) = server.session_key(requester).await

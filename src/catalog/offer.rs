@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::definition::{self, Checked};
@@ -41,6 +41,8 @@ pub struct Item {
     pub own_name: String,
     /// The listed name as it would be if it had not been shortened and hashed.
     pub uncut_name: String,
+    /// Set if the item is served under its own name. Filters and hooks still go by this one.
+    pub merged_name: Option<String>,
     /// The server's definition, edited to carry the listed name.
     pub definition: Json,
     /// The parameters that the schema marks with `x-mcp-header`.
@@ -51,7 +53,7 @@ pub struct Item {
 }
 
 /// An item that a server lists but that clients aren't served.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LeftOut {
     pub name: String,
     pub reason: String,
@@ -61,7 +63,7 @@ pub struct LeftOut {
 }
 
 /// An item that is served without the invalid parts of its definition.
-#[derive(Clone, Serialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Mended {
     pub name: String,
     /// The JSON Pointers of the first of those parts.
@@ -114,6 +116,17 @@ impl LeftOut {
 }
 
 impl Item {
+    /// The item as its server names it, with no prefix and no renaming.
+    pub fn under_own_name(self: &Arc<Self>, kind: ListKind) -> Arc<Self> {
+        if self.name == self.own_name {
+            return self.clone();
+        }
+        Arc::new(Self {
+            merged_name: Some(self.name.clone()),
+            ..self.renamed(kind, self.own_name.clone())
+        })
+    }
+
     /// A copy of the item with another listed name, in its definition too.
     pub fn renamed(&self, kind: ListKind, name: String) -> Self {
         let definition = self
@@ -171,6 +184,7 @@ impl Offer {
         });
         self.tools.push(Arc::new(Item {
             uncut_name: name.clone(),
+            merged_name: None,
             name,
             own_name: names::SIGN_IN.into(),
             definition: Json::of(&definition),
@@ -256,6 +270,7 @@ fn admit_item(
     }
     let item = Item {
         uncut_name: name.clone(),
+        merged_name: None,
         name,
         own_name: own_name.into(),
         definition,

@@ -14,7 +14,7 @@ use super::{Catalog, Requester, Server, View, lister, pins};
 use crate::backend::RequestOptions;
 use crate::caller::Owner;
 use crate::config::Pin;
-use crate::pool::{LeaseKind, SessionKey};
+use crate::pool::{LeaseKind, SessionKey, WindowSession};
 use crate::wire::{Failure, ListKind};
 
 /// For a list that belongs to one session.
@@ -54,7 +54,7 @@ impl Catalog {
         };
         let differing = servers
             .iter()
-            .filter(|server| server.may_differ_by_caller(kind));
+            .filter(|server| server.may_differ_for(requester, kind));
         let substitutes: Vec<_> = join_all(differing.map(substitute))
             .await
             .into_iter()
@@ -212,8 +212,18 @@ impl Catalog {
 }
 
 impl Server {
-    fn may_differ_by_caller(&self, kind: ListKind) -> bool {
-        self.is_per_caller || (kind == ListKind::Resources && self.has_resources())
+    fn may_differ_for(&self, requester: Requester<'_>, kind: ListKind) -> bool {
+        let are_resources = kind == ListKind::Resources && self.has_resources();
+        if self.is_per_caller || requester.id.window.is_none() {
+            return self.is_per_caller || are_resources;
+        }
+        // A list is not worth starting a window's server for.
+        let session = self.upstream().and_then(|upstream| {
+            upstream
+                .window_sessions
+                .get(&self.session_key_with(upstream, requester, None))
+        });
+        session.is_some_and(|session| are_resources || session == WindowSession::Changed)
     }
 
     /// What the list of this kind depends on, for a caller with this session. `None` if that caller
@@ -248,9 +258,9 @@ impl Server {
         };
         let own_session = self.session_key_with(upstream, requester, session.entry.clone());
         let own_list = self.list_key(&own_session, kind);
-        self.may_differ_by_caller(kind)
-            && own_list.is_some()
+        own_list.is_some()
             && own_list == self.list_key(session, kind)
+            && self.may_differ_for(requester, kind)
     }
 
     /// A copy of the server for one caller's private view.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::listing::Listing;
 use super::pins::{self, Pins};
 use super::saved::{self, SavedMetadata};
-use super::server::find;
+use super::server::{find, find_variant};
 use super::{Catalog, Server, Snapshot, discovery_task};
 use crate::config::{Pin, ServerConfig, Settings};
 use crate::pool::{PoolLimits, Upstream};
@@ -61,7 +61,7 @@ impl Catalog {
     /// Ends what `old` servers have running that `new` ones don't carry on, and tells the pool.
     pub(super) fn hand_over(&self, old: &[Arc<Server>], new: &[Arc<Server>]) {
         for server in old {
-            let successor = find(new, server.name());
+            let successor = find_variant(new, &server.config);
             if let Some(upstream) = server.upstream()
                 && !successor.is_some_and(|successor| successor.has_upstream(upstream))
             {
@@ -70,7 +70,7 @@ impl Catalog {
                     Arc::ptr_eq(&session.server, upstream)
                 });
             }
-            if successor.is_none() {
+            if find(new, server.name()).is_none() {
                 server.pause.resume();
             }
         }
@@ -122,12 +122,12 @@ impl Catalog {
         let store = &self.services.store;
         let mut stored = Vec::new();
         for config in configs {
-            let listing = match saved {
-                SavedLists::Use => saved::load(&store.listings, config).await,
-                SavedLists::Ignore => None,
-            };
             let current =
-                find(running, &config.name).and_then(|server| server.reusable_listing(config));
+                find_variant(running, config).and_then(|server| server.reusable_listing(config));
+            let listing = match saved {
+                SavedLists::Use if current.is_none() => saved::load(&store.listings, config).await,
+                SavedLists::Use | SavedLists::Ignore => None,
+            };
             let known = current
                 .as_deref()
                 .or(listing.as_ref().map(|(listing, _)| &**listing));
@@ -151,25 +151,20 @@ impl Catalog {
         stored: Vec<Stored>,
     ) -> Vec<Arc<Server>> {
         let successor = |(config, stored): (&Arc<ServerConfig>, _)| {
-            self.successor(
-                find(old, &config.name),
-                old_settings,
-                settings,
-                config,
-                stored,
-            )
+            self.successor(old, old_settings, settings, config, stored)
         };
         configs.iter().zip(stored).map(successor).collect()
     }
 
     fn successor(
         self: &Arc<Self>,
-        before: Option<&Arc<Server>>,
+        old: &[Arc<Server>],
         old_settings: &Settings,
         settings: &Settings,
         config: &Arc<ServerConfig>,
         stored: Stored,
     ) -> Arc<Server> {
+        let before = find_variant(old, config);
         let metrics = match config.profile {
             Some(_) => self.services.metrics.server_of_profile(&config.name),
             None => self.services.metrics.server(&config.name),
@@ -221,8 +216,9 @@ impl Catalog {
         let server = Server::new(
             config.clone(),
             metrics,
-            before
-                .map(|before| before.pause.clone())
+            // A pause holds for every variant of the server.
+            find(old, &config.name)
+                .map(|other| other.pause.clone())
                 .unwrap_or_default(),
             discovery,
             listing,

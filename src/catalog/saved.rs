@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::listing::Listing;
 use crate::backend::{Connector, KnownProtocol};
+use crate::caller::Owner;
 use crate::config::ServerConfig;
 use crate::services::Services;
 use crate::store::Table;
@@ -34,7 +35,7 @@ pub struct SavedMetadata {
 
 impl SavedListing {
     fn if_valid_for(&self, config: &ServerConfig) -> Option<(Arc<Listing>, SavedMetadata)> {
-        if config.connection()?.fingerprint() != self.connection {
+        if config.fingerprint()? != self.connection {
             return None;
         }
         let since_epoch = Duration::from_secs(self.listed_at);
@@ -46,12 +47,28 @@ impl SavedListing {
     }
 }
 
+/// The variants of a server share a few records, so that rotating a token doesn't pile them up.
+fn table_for(listings: &Table, config: &ServerConfig) -> Table {
+    const RECORDS_PER_SERVER: u8 = 32;
+    if config.window.is_none() {
+        return listings.clone();
+    }
+    let number = config.premises.digest()[0] % RECORDS_PER_SERVER;
+    listings.of(&Owner {
+        tenant: None,
+        user: format!("windows-{number}").into(),
+    })
+}
+
 /// A server's saved lists, if it has any that are still valid.
 pub async fn load(
     listings: &Table,
     config: &ServerConfig,
 ) -> Option<(Arc<Listing>, SavedMetadata)> {
-    let saved: SavedListing = listings.get(&config.state_name()).await.ok()??;
+    let saved: SavedListing = table_for(listings, config)
+        .get(&config.state_name())
+        .await
+        .ok()??;
     saved.if_valid_for(config)
 }
 
@@ -67,6 +84,7 @@ impl Saver {
     pub fn save_in_background(
         self: &Arc<Self>,
         services: &Services,
+        config: &ServerConfig,
         connector: &Connector,
         listing: Arc<Listing>,
         listed_at: SystemTime,
@@ -76,13 +94,13 @@ impl Saver {
         }
         let since_epoch = listed_at.duration_since(SystemTime::UNIX_EPOCH);
         let saved = SavedListing {
-            connection: connector.connection.fingerprint(),
+            connection: config.fingerprint().unwrap_or_default(),
             listed_at: since_epoch.unwrap_or_default().as_secs(),
             protocol: *connector.known_protocol.lock(),
             listing,
         };
         if self.newest.lock().replace(saved).is_none() {
-            let listings = services.store.listings.clone();
+            let listings = table_for(&services.store.listings, config);
             services
                 .tasks
                 .spawn(self.clone().write(listings, connector.state_name.clone()));

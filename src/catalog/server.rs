@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use http::HeaderMap;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::discovery::Discovery;
 use super::listing::Listing;
@@ -48,7 +48,7 @@ pub struct Requester<'a> {
 }
 
 /// A server's condition, as it is shown to operators.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
 #[strum(serialize_all = "snake_case")]
 pub enum ServerState {
@@ -381,4 +381,13 @@ impl Server {
 
 pub(super) fn find<'a>(servers: &'a [Arc<Server>], name: &str) -> Option<&'a Arc<Server>> {
     servers.iter().find(|server| server.name() == name)
+}
+
+pub(super) fn find_variant<'a>(
+    servers: &'a [Arc<Server>],
+    config: &ServerConfig,
+) -> Option<&'a Arc<Server>> {
+    servers
+        .iter()
+        .find(|server| server.config.is_same_variant(config))
 }

@@ -1,21 +1,29 @@
 //! The settings and all the servers at one moment.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
+
 use super::{Server, View};
+use crate::caller::Window;
 use crate::config::{Profile, Settings};
 
 /// A snapshot never changes. Any change makes a new one, so a reader needs no lock.
 pub struct Snapshot {
     pub settings: Arc<Settings>,
+    /// In the background proxy, a server is here once for each of its variants.
     pub servers: Vec<Arc<Server>>,
     /// Whether this is the snapshot from before the first reconcile.
     pub(super) is_blank: bool,
     /// Each profile's view, which is built when it is first asked for.
     views: HashMap<Arc<str>, OnceLock<Arc<View>>>,
     whole_view: OnceLock<Arc<View>>,
+    window_views: Mutex<HashMap<Selection, Arc<View>>>,
 }
+
+/// A profile, and the positions of the servers that some windows are served.
+type Selection = (Arc<str>, Vec<usize>);
 
 impl Snapshot {
     pub(super) fn new(settings: Arc<Settings>, servers: Vec<Arc<Server>>) -> Arc<Self> {
@@ -29,14 +37,16 @@ impl Snapshot {
             is_blank: false,
             views,
             whole_view: OnceLock::new(),
+            window_views: Mutex::default(),
         })
     }
 
     /// A snapshot in which some of the servers have other lists. The views that have been built are
     /// carried over, so the change costs in proportion to those servers.
     pub(super) fn with_servers(&self, servers: Vec<Arc<Server>>) -> Arc<Self> {
+        let distinct = first_variants(&servers);
         let carry_over = |view: &OnceLock<Arc<View>>| match view.get() {
-            Some(view) => OnceLock::from(view.with_servers(&servers)),
+            Some(view) => OnceLock::from(view.with_servers(&distinct)),
             None => OnceLock::new(),
         };
         let views = self
@@ -48,6 +58,7 @@ impl Snapshot {
             is_blank: false,
             views: views.collect(),
             whole_view: carry_over(&self.whole_view),
+            window_views: Mutex::default(),
             servers,
         })
     }
@@ -59,6 +70,7 @@ impl Snapshot {
             is_blank: true,
             views: HashMap::new(),
             whole_view: OnceLock::new(),
+            window_views: Mutex::default(),
         }
     }
 
@@ -71,7 +83,7 @@ impl Snapshot {
         let build = || {
             let max_name_length = self.settings.max_tool_name_length;
             View::new(
-                &self.servers,
+                &first_variants(&self.servers),
                 &self.settings.profiles[profile],
                 max_name_length,
             )
@@ -79,10 +91,45 @@ impl Snapshot {
         Some(self.views.get(profile)?.get_or_init(build).clone())
     }
 
+    /// What a window is served, of all servers or of the one that is named.
+    pub fn view_for_window(
+        &self,
+        profile: &Arc<str>,
+        window: &Window,
+        only: Option<&str>,
+    ) -> Option<Arc<View>> {
+        let settings = self.settings.profiles.get(profile)?;
+        let is_served = |&position: &usize| {
+            let config = &self.servers[position].config;
+            only.is_none_or(|name| config.name == name) && config.is_for(window)
+        };
+        let positions = (0..self.servers.len()).filter(is_served).collect();
+        let build = |(_, positions): &Selection| {
+            let servers: Vec<_> = positions
+                .iter()
+                .map(|&position| self.servers[position].clone())
+                .collect();
+            View::new(&servers, settings, self.settings.max_tool_name_length)
+        };
+        let mut views = self.window_views.lock();
+        Some(
+            views
+                .entry((profile.clone(), positions))
+                .or_insert_with_key(build)
+                .clone(),
+        )
+    }
+
     /// A view of everything, whatever the profiles say.
     pub fn whole_view(&self) -> Arc<View> {
         let max_name_length = self.settings.max_tool_name_length;
-        let build = || View::new(&self.servers, &Profile::default(), max_name_length);
+        let build = || {
+            View::new(
+                &first_variants(&self.servers),
+                &Profile::default(),
+                max_name_length,
+            )
+        };
         self.whole_view.get_or_init(build).clone()
     }
 
@@ -114,4 +161,11 @@ impl Snapshot {
             item.report(server);
         }
     }
+}
+
+/// Each server once.
+fn first_variants(servers: &[Arc<Server>]) -> Vec<Arc<Server>> {
+    let mut names = HashSet::new();
+    let first = servers.iter().filter(|server| names.insert(server.name()));
+    first.cloned().collect()
 }

@@ -1,15 +1,20 @@
 //! The `call` command calls one tool through the relay, as a client would, and prints the result.
 
 use std::borrow::Cow;
-use std::io::IsTerminal;
+use std::io::{BufRead, IsTerminal, Write};
 use std::sync::Arc;
 
 use super::terminal::{self, print_stderr, print_stdout, sanitize, show_progress};
-use super::{Exit, elicitation};
+use super::{Exit, Options, background, elicitation};
 use crate::app::Setup;
+use crate::background::protocol;
 use crate::catalog::{Catalog, could_own};
 use crate::relay::{Relay, TransportInfo};
-use crate::wire::{Json, ListKind, Message, Method, Object, Reply, Request, Revision, meta};
+use crate::wire::{
+    Framing, Json, ListKind, Message, Method, Object, Reply, Request, Revision, meta,
+};
+
+const CALL_ID: Json = Json::literal("1");
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -24,15 +29,70 @@ pub struct Args {
     /// Print the whole result as JSON
     #[arg(long)]
     json: bool,
+    /// Call through the background proxy, on the session of a window in this folder if there is one
+    #[arg(long)]
+    pub running: bool,
 }
 
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let profile = super::find_profile(&setup, args.profile.as_deref())?;
     let arguments = read_arguments(args.arguments.as_deref())?;
+    let params = call_params(
+        &args.name,
+        arguments,
+        setup.config.settings.profiles[&profile].search,
+    );
+
+    // Only the servers that could have the tool are started.
+    let mut servers = setup.servers().await;
+    servers.retain(|server| could_own(server, &args.name));
+    super::with_servers(&setup, &servers, Some(Arc::default()), async |proxy| {
+        let reply = call(&proxy.relay, profile.clone(), params).await;
+        report(reply, &args, || {
+            similar_tool_name(&proxy.catalog, &profile, &args.name)
+        })
+    })
+    .await
+}
+
+pub async fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
+    let arguments = read_arguments(args.arguments.as_deref())?;
+    let guest = protocol::Request::Attach(background::guest(args.profile.clone())?);
+    let (mut proxy, protocol::Reply::Attached { searches }) = options.ask_running(&guest)? else {
+        return Err(background::unexpected_reply());
+    };
+    let mut send = |message: Message| proxy.writer.write_all(&message.encode(Framing::Line));
+    send(Message::Request(Request {
+        id: Json::of(&0),
+        method: Method::Initialize,
+        params: initialize_params(),
+    }))?;
+    send(Message::Request(call_request(call_params(
+        &args.name, arguments, searches,
+    ))))?;
+    show_progress("Calling…");
+    for line in proxy.reader.split(b'\n') {
+        match Message::parse(line?.into()) {
+            Ok(Message::Response { id, reply }) if id == CALL_ID => {
+                return report(reply, &args, || None);
+            }
+            Ok(message) => attend_to(message)
+                .await
+                .map(|(id, reply)| send(Message::Response { id, reply }))
+                .transpose()?,
+            Err(_) => None,
+        };
+    }
+    Err(Exit::Failed(
+        "The background proxy has ended. The call may have run.".into(),
+    ))
+}
+
+fn call_params(name: &str, arguments: Json, searches: bool) -> Object {
     let mut params = Object::default()
-        .with("name", args.name.as_str())
+        .with("name", name)
         .with("arguments", arguments);
-    if setup.config.settings.profiles[&profile].search {
+    if searches {
         // A profile in search mode reaches every tool through one wrapper tool.
         params = Object::default()
             .with("name", crate::catalog::CALL_TOOL)
@@ -41,33 +101,50 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     params
         .object_or_insert(meta::META)
         .set(meta::PROGRESS_TOKEN, "call");
+    params
+}
 
-    // Only the servers that could have the tool are started.
-    let mut servers = setup.servers().await;
-    servers.retain(|server| could_own(server, &args.name));
-    super::with_servers(&setup, &servers, Some(Arc::default()), async |proxy| {
-        let reply = call(&proxy.relay, profile.clone(), params).await;
-        show_progress("");
-        if args.json {
-            print_stdout(reply.payload().to_json().text());
-        }
-        let result = reply.into_result().map_err(|error| {
-            let mut message = sanitize(&error.to_string());
-            if let Some(name) = similar_tool_name(&proxy.catalog, &profile, &args.name) {
-                message.push_str(&format!("\nDid you mean {name}?"));
-            }
-            Exit::Failed(message)
-        })?;
-        if !args.json {
-            print_result(&result);
-        }
-        if result.get("isError") == Some(Json::TRUE) {
-            Err(Exit::Failed(String::new()))
-        } else {
-            Ok(())
-        }
-    })
-    .await
+fn call_request(params: Object) -> Request {
+    Request {
+        id: CALL_ID,
+        method: Method::CallTool,
+        params,
+    }
+}
+
+/// The command acts as a legacy client, because such a client receives server requests as plain
+/// requests, whatever the server's era.
+fn initialize_params() -> Object {
+    let capabilities = match terminal::is_interactive() {
+        true => r#"{"elicitation":{"form":{},"url":{}}}"#,
+        false => "{}",
+    };
+    Object::default()
+        .with("protocolVersion", Revision::LAST_LEGACY.as_str())
+        .with("capabilities", Json::literal(capabilities))
+}
+
+/// Prints the reply. `similar_name` is asked for a suggestion if the call was refused.
+fn report(
+    reply: Reply,
+    args: &Args,
+    similar_name: impl FnOnce() -> Option<String>,
+) -> Result<(), Exit> {
+    show_progress("");
+    if args.json {
+        print_stdout(reply.payload().to_json().text());
+    }
+    let result = reply.into_result().map_err(|error| {
+        let hint = similar_name().map(|name| format!("\nDid you mean {name}?"));
+        Exit::Failed(sanitize(&error.to_string()) + &hint.unwrap_or_default())
+    })?;
+    if !args.json {
+        print_result(&result);
+    }
+    match result.get("isError") == Some(Json::TRUE) {
+        true => Err(Exit::Failed(String::new())),
+        false => Ok(()),
+    }
 }
 
 /// Parses the tool's arguments, which are read from stdin if `given` is `-`.
@@ -97,60 +174,53 @@ fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<St
     (closest != given).then(|| closest.to_owned())
 }
 
-/// Makes the call and follows it to its reply. The command acts as a legacy client, because such a
-/// client receives server requests as plain requests, whatever the server's era.
+/// Makes the call and follows it to its reply.
 async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
     let client = relay.clients.sole();
-    let capabilities = if terminal::is_interactive() {
-        r#"{"elicitation":{"form":{},"url":{}}}"#
-    } else {
-        "{}"
-    };
-    let initialize_params = Object::default()
-        .with("protocolVersion", Revision::LAST_LEGACY.as_str())
-        .with("capabilities", Json::literal(capabilities));
-    let transport = TransportInfo {
-        credential: Default::default(),
-        profile,
-        headers: Default::default(),
-        client: Some(client.clone()),
-    };
-    if let Err(refusal) = client.initialize(&initialize_params) {
+    if let Err(refusal) = client.initialize(&initialize_params()) {
         return refusal.into();
     }
+    let transport = TransportInfo::local(profile, client.clone());
     let caller = match relay.identifier.identify(transport, &params) {
         Ok(caller) => caller,
         Err(refusal) => return refusal.into(),
     };
-    let request = Request {
-        id: Json::of(&1),
-        method: Method::CallTool,
-        params,
-    };
-    let mut response = relay.serve(caller, request);
+    let mut response = relay.serve(caller, call_request(params));
     // Detaching keeps the call's timeouts running while the user types an answer.
     response.detach();
     show_progress("Calling…");
     while let Some(message) = response.next().await {
-        match message {
-            Message::Response { reply, .. } => return reply,
-            Message::Request(server_request) => {
-                show_progress("");
-                let answer = elicitation::ask(&server_request.params).await;
-                client.answer(&server_request.id, Reply::Result(answer));
-            }
-            Message::Notification {
-                method: Method::Progress,
-                params,
-            } => show_progress_notification(&params),
-            Message::Notification {
-                method: Method::Log,
-                params,
-            } => print_log_notification(&params),
-            Message::Notification { .. } => {}
+        if let Message::Response { reply, .. } = message {
+            return reply;
+        }
+        if let Some((id, answer)) = attend_to(message).await {
+            client.answer(&id, answer);
         }
     }
     Reply::empty()
+}
+
+/// Shows what comes before the reply. For a server request, returns its id and the user's answer.
+async fn attend_to(message: Message) -> Option<(Json, Reply)> {
+    match message {
+        Message::Request(request) => {
+            show_progress("");
+            return Some((
+                request.id,
+                Reply::Result(elicitation::ask(&request.params).await),
+            ));
+        }
+        Message::Notification {
+            method: Method::Progress,
+            params,
+        } => show_progress_notification(&params),
+        Message::Notification {
+            method: Method::Log,
+            params,
+        } => print_log_notification(&params),
+        Message::Notification { .. } | Message::Response { .. } => {}
+    }
+    None
 }
 
 fn show_progress_notification(params: &Object) {

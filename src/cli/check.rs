@@ -59,6 +59,7 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
         servers,
         mut errors,
         warnings,
+        ..
     } = config;
     if let Err(reason) = settings.check_exposure(settings.listen) {
         errors.push(format!("{}: {reason}", options.config_path().display()));

@@ -2,13 +2,16 @@
 //! Each command has a file of its own.
 
 mod approve;
+mod background;
 mod call;
 mod check;
 mod demo;
 mod elicitation;
+mod import;
 mod login;
 mod serve;
 mod state;
+mod status;
 mod terminal;
 mod tools;
 
@@ -21,6 +24,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use self::terminal::{print_stderr, print_stdout};
 use crate::app::{AppError, Proxy, Setup, StatePlace};
+use crate::background::START_COMMAND;
 use crate::catalog::SavedLists;
 use crate::config::{self, Config, ServerConfig, Sources};
 use crate::platform::signals::StopSignals;
@@ -48,7 +52,7 @@ struct Cli {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Options of every command")]
 struct Options {
-    /// The proxy's own config file, or any MCP client's [default: proxy-config.json]
+    /// The proxy's own config file, or any MCP client's [default: proxy-config.json; for the background proxy, ~/.config/mcp-sidecar/config.json]
     #[arg(long, global = true, env = "MCP_SIDECAR_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Where lists, sign-ins, pins and added servers are kept [default: ~/.local/state/mcp-sidecar]
@@ -68,6 +72,33 @@ struct Options {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Move your clients' servers behind one background proxy
+    #[command(after_help = "Examples:\n  mcp-sidecar import\n  mcp-sidecar import --undo")]
+    Import(import::Args),
+    /// Relay a client's stdin and stdout to the background proxy, and start that if need be
+    #[command(
+        after_help = "Example, as a server's entry in a client:\n  \"git\": {\"command\": \"mcp-sidecar\", \"args\": [\"attach\", \"--server\", \"git\"]}"
+    )]
+    Attach(background::AttachArgs),
+    /// Show the background proxy's windows, servers and processes
+    #[command(after_help = "Example:\n  mcp-sidecar status")]
+    Status(status::Args),
+    /// Print the background proxy's log
+    #[command(after_help = "Example:\n  mcp-sidecar logs --follow")]
+    Logs {
+        /// Go on printing as it grows
+        #[arg(short, long)]
+        follow: bool,
+    },
+    /// Stop the background proxy and its servers
+    #[command(after_help = "Example:\n  mcp-sidecar stop")]
+    Stop,
+    /// Run the background proxy. `attach` does this
+    #[command(name = START_COMMAND, hide = true)]
+    Background {
+        #[arg(long)]
+        detach: bool,
+    },
     /// Serve MCP over HTTP, or on stdin and stdout
     #[command(
         after_help = "Examples:\n  mcp-sidecar serve --config proxy-config.json\n  mcp-sidecar serve --stdio --profile reader"
@@ -141,7 +172,7 @@ pub fn run() -> ExitCode {
         return block_on(1, async { Ok(init::run().await?) }).unwrap_or(ExitCode::FAILURE);
     }
     let Cli { command, options } = parse_arguments();
-    let default_level = if let Command::Serve(_) = command {
+    let default_level = if let Command::Serve(_) | Command::Background { .. } = command {
         "info"
     } else {
         "error"
@@ -188,6 +219,14 @@ fn parse_arguments() -> Cli {
 
 fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
     match command {
+        Command::Import(args) => block_on(1, import::run(args, options)),
+        Command::Attach(args) => background::attach(args, options),
+        Command::Status(args) => status::run(&args, options),
+        Command::Logs { follow } => background::logs(follow, options),
+        Command::Stop => background::stop(options),
+        Command::Background { detach } => background::run(detach, options),
+        Command::Tools(args) if args.running => tools::run_on_running(args, options),
+        Command::Call(args) if args.running => block_on(1, call::run_on_running(args, options)),
         Command::Serve(args) => serve::run(args, options),
         Command::Check(args) => check::run(&args, options),
         Command::Tools(args) => options.run_requiring_servers(|setup| tools::run(args, setup)),
@@ -199,7 +238,7 @@ fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
             options.run_requiring_servers(|setup| login::sign_out(server, setup))
         }
         Command::Approve(args) => options.run_requiring_servers(|setup| approve::run(args, setup)),
-        Command::State(command) => options.run(|setup| state::run(command, setup)),
+        Command::State(command) => block_on(1, state::run(command, options)),
         Command::DemoServer => block_on(1, demo::run()),
         Command::Schema => {
             print_stdout(format!("{:#}", config::schema()));
@@ -229,6 +268,13 @@ impl Options {
         let path = std::path::absolute(self.config_path()).ok()?;
         if self.config.is_some() || path.exists() {
             return None;
+        }
+        if let Some(other) = config::default_path().filter(|other| other.exists()) {
+            return Some(format!(
+                "There is no config at {}. For that of the background proxy, give:\n\n  --config {}\n",
+                path.display(),
+                shell_words::quote(&other.to_string_lossy())
+            ));
         }
         Some(format!(
             "There is no config at {}. To begin, name the one that your MCP client already has:\n\n  \

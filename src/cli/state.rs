@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::Exit;
 use super::terminal::print_stdout;
-use crate::app::{Setup, default_state_name};
+use super::{Exit, Options};
+use crate::app::{StatePlace, default_state_name, state_key};
 use crate::store::StoreError;
 use crate::store::copy::SourceState;
 
@@ -32,15 +32,19 @@ impl From<StoreError> for Exit {
     }
 }
 
-pub async fn run(command: Command, setup: Setup) -> Result<(), Exit> {
+pub async fn run(command: Command, options: &Options) -> Result<(), Exit> {
     let Command::Copy { from, replace } = command;
-    if let Some(error) = setup.store.error() {
+    let (config, _) = options.load()?;
+    let place = StatePlace::of(options.config_path(), &config.settings)?;
+    let folder = options.state_dir().ok_or(StoreError::NoFolder)?;
+    // The source comes first. Opening the target binds it to the state key, which may be wrong.
+    let (name, source) = find_source(&place, options.config_path(), &folder, from).await?;
+    let target = place.open(Some(&folder)).await?;
+    if let Some(error) = target.error() {
         return Err(error.into());
     }
-    let folder = setup.state_folder.as_deref().ok_or(StoreError::NoFolder)?;
-    let (name, source) = find_source(&setup, folder, from).await?;
 
-    let conflicts = source.conflicts_with(&setup.store).await?;
+    let conflicts = source.conflicts_with(&target).await?;
     if !conflicts.is_empty() && !replace {
         let shown = &conflicts[..conflicts.len().min(MAX_CONFLICTS_SHOWN)];
         return Err(Exit::Failed(format!(
@@ -49,23 +53,23 @@ pub async fn run(command: Command, setup: Setup) -> Result<(), Exit> {
             shown.join(", ")
         )));
     }
-    let copied = source.copy_to(&setup.store).await?;
+    let copied = source.copy_to(&target).await?;
     print_stdout(format!(
         "Copied the state {name:?} to {:?}. Records: {}. Idempotency keys: {}.",
-        setup.state_place.name, copied.records, copied.idempotency_keys
+        place.name, copied.records, copied.idempotency_keys
     ));
     Ok(())
 }
 
 async fn find_source(
-    setup: &Setup,
+    target: &StatePlace,
+    config: &Path,
     folder: &Path,
     from: Option<String>,
 ) -> Result<(String, SourceState), Exit> {
-    let target = &setup.state_place;
     let mut names = match from {
         Some(name) => vec![name],
-        None => vec![target.name.clone(), default_state_name(&setup.path)],
+        None => vec![target.name.clone(), default_state_name(config)],
     };
     names.dedup();
     names.retain(|name| target.url.is_some() || *name != target.name);
@@ -75,7 +79,7 @@ async fn find_source(
         ));
     }
     for name in &names {
-        if let Some(source) = SourceState::open(folder, name, &setup.store).await? {
+        if let Some(source) = SourceState::open(folder, name, state_key().as_deref()).await? {
             return Ok((name.clone(), source));
         }
     }

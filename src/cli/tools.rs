@@ -6,14 +6,15 @@ use std::sync::Arc;
 
 use console::style;
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use serde::Serialize;
+use serde::Deserialize;
 
-use super::Exit;
 use super::terminal::{print_stderr, print_stdout, show_progress, table};
+use super::{Exit, Options, background};
 use crate::app::Setup;
-use crate::catalog::{Server, ServerState, Snapshot, View};
+use crate::background::protocol::{Reply, Request};
+use crate::catalog::{LeftOut, Mended, Server, ServerState, Snapshot, View};
 use crate::config::Globs;
-use crate::ops::report::{ServerReport, ToolReport};
+use crate::ops::report::Findings;
 use crate::telemetry::logs::printable;
 use crate::wire::{Json, ListKind};
 
@@ -29,13 +30,39 @@ pub struct Args {
     /// Print the servers and the tools' whole definitions as JSON
     #[arg(long)]
     json: bool,
+    /// Show what the background proxy serves a window in this folder
+    #[arg(long)]
+    pub running: bool,
 }
 
-/// Everything that the command reports, in the shape that `--json` prints.
-#[derive(Serialize)]
-struct Findings<'a> {
-    servers: Vec<ServerReport>,
-    tools: Vec<ToolReport<'a>>,
+/// What is shown of the findings. They are read from JSON, which is how the background proxy gives them.
+#[derive(Deserialize)]
+struct Shown {
+    servers: Vec<ShownServer>,
+    tools: Vec<ShownTool>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct ShownServer {
+    name: String,
+    state: ServerState,
+    era: Option<String>,
+    start_ms: Option<u64>,
+    per_caller: bool,
+    tool_count: usize,
+    tool_bytes: usize,
+    last_error: Option<String>,
+    stderr: Vec<String>,
+    left_out: Vec<LeftOut>,
+    mended: Vec<Mended>,
+}
+
+#[derive(Deserialize)]
+struct ShownTool {
+    name: String,
+    server: String,
+    definition: Json,
 }
 
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
@@ -52,32 +79,38 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
             .snapshot()
             .view(&profile)
             .expect("it is one of the config's profiles");
-        let findings = Findings {
-            servers: view
-                .servers
-                .iter()
-                .map(|server| ServerReport::new(server, &view))
-                .collect(),
-            tools: view.routes(ListKind::Tools).map(ToolReport::from).collect(),
-        };
-        if args.json {
-            print_stdout(Json::of(&findings).text());
-        } else {
-            print_findings(&findings);
-        }
+        let outcome = report(&Json::of(&Findings::of(&view)), &args);
         for warning in unmatched_pattern_warnings(&proxy.catalog.snapshot(), &view) {
             print_stderr(format!("warning: {warning}"));
         }
-        let any_server_is = |state| findings.servers.iter().any(|server| server.state == state);
-        if any_server_is(ServerState::Invalid) {
-            Err(Exit::Misuse(String::new()))
-        } else if any_server_is(ServerState::Down) || any_server_is(ServerState::NeedsAuth) {
-            Err(Exit::Failed(String::new()))
-        } else {
-            Ok(())
-        }
+        outcome
     })
     .await
+}
+
+pub fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
+    match options.ask_running(&Request::Tools(background::guest(args.profile.clone())?))? {
+        (_, Reply::Tools(findings)) => report(&findings, &args),
+        _ => Err(background::unexpected_reply()),
+    }
+}
+
+/// Prints the findings, and fails if a server has.
+fn report(findings: &Json, args: &Args) -> Result<(), Exit> {
+    let shown: Shown = findings.decode().ok_or_else(background::unexpected_reply)?;
+    if args.json {
+        print_stdout(findings.text());
+    } else {
+        print_findings(&shown);
+    }
+    let any_server_is = |state| shown.servers.iter().any(|server| server.state == state);
+    if any_server_is(ServerState::Invalid) {
+        Err(Exit::Misuse(String::new()))
+    } else if any_server_is(ServerState::Down) || any_server_is(ServerState::NeedsAuth) {
+        Err(Exit::Failed(String::new()))
+    } else {
+        Ok(())
+    }
 }
 
 /// Waits for every server's first listing to end, and meanwhile shows which are still starting.
@@ -154,7 +187,7 @@ fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
 }
 
 /// Prints a table of the servers, and then a section for each server that has something to show.
-fn print_findings(findings: &Findings) {
+fn print_findings(findings: &Shown) {
     let header = ["SERVER", "STATE", "ERA", "START", "TOOLS", "SIZE"];
     let rows: Vec<_> = findings.servers.iter().map(row).collect();
     print_stdout(table(header, &rows));
@@ -205,7 +238,7 @@ fn print_failure(cause: &str, stderr: &[String]) {
 }
 
 /// Prints each tool's name beside the first line of its description.
-fn print_tools(tools: &[&ToolReport]) {
+fn print_tools(tools: &[&ShownTool]) {
     let width = tools.iter().map(|tool| tool.name.len()).max().unwrap_or(0);
     for tool in tools {
         let description = tool
@@ -219,7 +252,7 @@ fn print_tools(tools: &[&ToolReport]) {
     }
 }
 
-fn row(server: &ServerReport) -> [String; 6] {
+fn row(server: &ShownServer) -> [String; 6] {
     let state = style(<&str>::from(server.state).replace('_', " "));
     let state = match server.state {
         ServerState::Connected | ServerState::Idle => state.green(),
@@ -236,7 +269,7 @@ fn row(server: &ServerReport) -> [String; 6] {
     [
         printable(&server.name),
         state.to_string(),
-        or_dash(server.era.map(|era| <&str>::from(era).into())),
+        or_dash(server.era.clone()),
         or_dash(server.start_ms.map(|time| format!("{time} ms"))),
         tool_count,
         or_dash(is_listed.then(|| format!("{:.1} kB", server.tool_bytes as f64 / 1000.0))),

@@ -1,5 +1,7 @@
 //! How a server is started or reached. Changing any of these settings ends the server's sessions.
 
+use std::path::Path;
+
 use http::HeaderName;
 use serde::Serialize;
 use serde_json::json;
@@ -64,11 +66,13 @@ keywords!(Protocol { "auto" => Auto, "legacy" => Legacy, "modern" => Modern });
 pub enum Isolation {
     Shared,
     User,
+    /// Like `User`, which for windows is also by folder.
+    Project,
     #[default]
     Thread,
     Client,
 }
-keywords!(Isolation { "shared" => Shared, "user" => User, "thread" => Thread, "client" => Client });
+keywords!(Isolation { "shared" => Shared, "user" => User, "project" => Project, "thread" => Thread, "client" => Client });
 
 impl Isolation {
     /// A session that holds something of a user's is that user's, to be counted and closed with her.
@@ -135,8 +139,8 @@ impl ConnectionConfig {
         self.isolation >= Isolation::User
     }
 
-    /// Names this connection in the state store, without giving its secrets away.
-    pub fn fingerprint(&self) -> String {
+    /// A hash of the connection, in which `ignored_folder` counts the same as any other would.
+    pub(super) fn fingerprint(&self, ignored_folder: Option<&Path>) -> String {
         let endpoint = match &self.endpoint {
             Endpoint::Program(program) => {
                 let root = program
@@ -176,7 +180,12 @@ impl ConnectionConfig {
                 .map(|declared| json!(declared.text())),
         );
         identity.extend(self.is_per_caller().then(|| json!("per caller")));
-        hex::encode(Sha256::digest(json!(identity).to_string()))
+        let mut identity = json!(identity).to_string();
+        if let Some(folder) = ignored_folder {
+            let escaped = json!(folder.to_string_lossy()).to_string();
+            identity = identity.replace(escaped.trim_matches('"'), "${workspaceFolder}");
+        }
+        hex::encode(Sha256::digest(identity))
     }
 
     pub fn remote(&self) -> Option<&Remote> {

@@ -10,7 +10,7 @@ use super::reader::{Context, Setting};
 use super::server::{Draft, Prefix};
 use super::template::Template;
 use super::variables::Mode;
-use super::{EntryStatus, Origin, Redactor, ServerConfig, Settings, Summary};
+use super::{EntryStatus, Origin, Premises, Redactor, ServerConfig, Settings, Summary};
 
 impl ServerConfig {
     /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
@@ -21,6 +21,7 @@ impl ServerConfig {
         settings: &Settings,
         context: &mut Context,
     ) -> Self {
+        context.variables.premises = Premises::default();
         let node = with_defaults(entry, origin, &settings.defaults, context);
         let enabled = node
             .get("enabled")
@@ -50,9 +51,15 @@ impl ServerConfig {
         if let Ok(connection) = &connection {
             check_connection(entry, &config, connection, settings, &secrets, context);
         }
+        // Without a window, the proxy's own folder counts.
+        let is_in_project = context.variables.window.is_some()
+            || std::env::current_dir().is_ok_and(|folder| config.serves_folder(&folder))
+            || config.projects.is_none();
         let status = match (joined_errors(context), connection) {
             (Some(errors), _) => EntryStatus::Broken(errors),
-            (None, Ok(connection)) if enabled => EntryStatus::Enabled(Box::new(connection)),
+            (None, Ok(connection)) if enabled && is_in_project => {
+                EntryStatus::Enabled(Box::new(connection))
+            }
             (None, _) => EntryStatus::Disabled,
         };
         let prefix = match prefix {
@@ -71,6 +78,8 @@ impl ServerConfig {
             name: name.into(),
             display_name,
             origin,
+            window: context.variables.window.clone(),
+            premises: std::mem::take(&mut context.variables.premises),
             status,
             summary,
             secrets,

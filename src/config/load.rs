@@ -1,7 +1,7 @@
 //! Loads a whole config file.
 
 use std::net::{IpAddr, SocketAddr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use serde_json::json;
@@ -15,6 +15,7 @@ use super::server::Draft;
 use super::template::Template;
 use super::variables::{Mode, Variables, own_path};
 use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
+use crate::caller::Window;
 
 /// A loaded config file.
 pub struct Config {
@@ -24,12 +25,22 @@ pub struct Config {
     /// The errors that each made a single server unusable, with their places in the file.
     pub errors: Vec<String>,
     pub warnings: Vec<String>,
+    pub entries: Arc<Entries>,
+}
+
+/// The servers' entries as they are written, before any variable is resolved.
+pub struct Entries {
+    /// This is absolute.
+    path: PathBuf,
+    root: Node,
+    dialect: Dialect,
+    servers: Vec<Entry>,
 }
 
 /// The reason that a whole file is unusable. The message also lists the file's other errors.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct ConfigError(String);
+pub struct ConfigError(pub(super) String);
 
 impl Config {
     /// Reads and parses the file at `path`. `sources` is filled even on failure, so that a later
@@ -48,22 +59,9 @@ impl Config {
     /// Parses `bytes` as the content of `path`. Files that the config refers to are added to
     /// `sources`.
     pub fn parse(path: &Path, bytes: &[u8], sources: &mut Sources) -> Result<Self, ConfigError> {
-        let text = syntax::decode(bytes)
-            .map_err(|(text, problem)| ConfigError(problem.render(path, &text)))?;
-        let is_toml = path
-            .extension()
-            .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"));
-        let root = syntax::parse(&text, is_toml)
-            .map_err(|problem| ConfigError(problem.render(path, &text)))?;
-
+        let (text, root) = syntax::read(path, bytes).map_err(ConfigError)?;
         let absolute = std::path::absolute(path).unwrap_or(path.into());
-        let variables = Variables {
-            folder: dialect::project_folder(&absolute),
-            inputs: dialect::inputs(&root),
-            sources: std::mem::take(sources),
-            ..Variables::default()
-        };
-        let mut context = Context::new(variables);
+        let mut context = Context::new(variables_of(&absolute, &root, std::mem::take(sources)));
         let settings = read_settings(&root, &mut context);
         let (section, entries) = dialect::find_servers(&root, &mut context);
         misplaced::report(&root, &entries, &mut context);
@@ -76,19 +74,13 @@ impl Config {
         // An error so far concerns the whole file. Later errors each affect only one server.
         let is_usable = !problems.iter().any(|problem| problem.is_error);
 
-        context.variables.mode = if dialect.has_inline_variables() {
-            Mode::ResolveInline
-        } else {
-            Mode::Resolve
-        };
-        let servers = read_servers(
-            &entries,
+        let entries = Arc::new(Entries {
+            path: absolute,
+            root,
             dialect,
-            file,
-            &settings,
-            &mut context,
-            &mut problems,
-        );
+            servers: entries,
+        });
+        let servers = entries.read(|_| true, &settings, &mut context, &mut problems);
         *sources = context.variables.sources;
 
         let (errors, warnings) = render(problems, path, &text);
@@ -98,6 +90,7 @@ impl Config {
                 servers,
                 errors,
                 warnings,
+                entries,
             })
         } else {
             Err(ConfigError(errors.join("\n")))
@@ -119,46 +112,114 @@ impl Config {
     }
 }
 
-/// Translates and reads each server's entry. Problems are moved from `context` to `problems` after
-/// each entry, so that the next entry starts with none.
-fn read_servers(
-    entries: &[Entry],
-    dialect: Dialect,
-    file: File,
-    settings: &Settings,
-    context: &mut Context,
-    problems: &mut Vec<Problem>,
-) -> Vec<Arc<ServerConfig>> {
-    let mut servers = Vec::new();
-    for (index, entry) in entries.iter().enumerate() {
-        let has_same_name = |other: &&Entry| other.key.trim() == entry.key.trim();
-        if entries[..index].iter().any(|other| has_same_name(&other)) {
-            continue;
-        }
-        let server = context.within(&entry.key, |context| {
-            if let Some(duplicate) = entries[index + 1..].iter().find(has_same_name) {
-                context.error(
-                    duplicate.at,
-                    "another server has this name; rename one of them",
-                );
-            }
-            let native = dialect.translate(entry, file, context)?;
-            let server = ServerConfig::read(&native, Origin::File, settings, context);
-            if starts_proxy_on(&server, file.path) {
-                context.warn(
-                    entry.at,
-                    "skipped, because it would start this proxy on this same file",
-                );
-                return None;
-            }
-            Some(server)
-        });
-        if let Some(server) = server {
-            servers.push(Arc::new(server));
-        }
-        problems.append(&mut context.problems);
+impl Entries {
+    /// The servers that `is_wanted` picks by name, as they are for one window. `sources` gets the
+    /// files that they name.
+    pub fn read_for(
+        &self,
+        window: &Arc<Window>,
+        is_wanted: impl Fn(&str) -> bool,
+        settings: &Settings,
+        sources: &mut Sources,
+    ) -> Vec<Arc<ServerConfig>> {
+        let mut context = Context::new(variables_of(
+            &self.path,
+            &self.root,
+            std::mem::take(sources),
+        ));
+        context.variables.window = Some(window.clone());
+        let mut servers = self.read(is_wanted, settings, &mut context, &mut Vec::new());
+        *sources = context.variables.sources;
+        servers.retain(|server| server.is_for(window));
+        servers
     }
-    servers
+
+    /// Translates and reads each entry. Problems are moved from `context` to `problems` after each,
+    /// so that the next starts with none.
+    fn read(
+        &self,
+        is_wanted: impl Fn(&str) -> bool,
+        settings: &Settings,
+        context: &mut Context,
+        problems: &mut Vec<Problem>,
+    ) -> Vec<Arc<ServerConfig>> {
+        context.variables.mode = match self.dialect.has_inline_variables() {
+            true => Mode::ResolveInline,
+            false => Mode::Resolve,
+        };
+        let mut servers = Vec::new();
+        for (index, entry) in self.servers.iter().enumerate() {
+            let has_same_name = |other: &&Entry| other.key.trim() == entry.key.trim();
+            if !is_wanted(entry.key.trim())
+                || self.servers[..index]
+                    .iter()
+                    .any(|other| has_same_name(&other))
+            {
+                continue;
+            }
+            let server = context.within(&entry.key, |context| {
+                if let Some(duplicate) = self.servers[index + 1..].iter().find(has_same_name) {
+                    context.error(
+                        duplicate.at,
+                        "another server has this name; rename one of them",
+                    );
+                }
+                self.read_one(entry, settings, context)
+            });
+            servers.extend(server.map(Arc::new));
+            problems.append(&mut context.problems);
+        }
+        servers
+    }
+
+    fn read_one(
+        &self,
+        entry: &Entry,
+        settings: &Settings,
+        context: &mut Context,
+    ) -> Option<ServerConfig> {
+        let file = File {
+            path: &self.path,
+            root: &self.root,
+        };
+        let native = self.dialect.translate(entry, file, context)?;
+        let server = ServerConfig::read(&native, Origin::File, settings, context);
+        if starts_proxy_on(&server, &self.path) {
+            context.warn(
+                entry.at,
+                "skipped, because it would start this proxy on this same file",
+            );
+            return None;
+        }
+        Some(server)
+    }
+}
+
+/// The config of the background proxy, and of the commands that work with it.
+pub fn default_path() -> Option<PathBuf> {
+    let from_environment = std::env::var_os("XDG_CONFIG_HOME").map(PathBuf::from);
+    let base = from_environment.filter(|path| path.is_absolute());
+    let base = base.or_else(|| Some(std::env::home_dir()?.join(".config")))?;
+    Some(base.join(env!("CARGO_PKG_NAME")).join("config.json"))
+}
+
+fn variables_of(path: &Path, root: &Node, sources: Sources) -> Variables {
+    let folder = dialect::project_folder(path);
+    // Such a file is for every project, and must not give a server the whole home folder.
+    let real_path = |path: &Path| path.canonicalize().unwrap_or(path.into());
+    let is_global = std::env::home_dir().is_some_and(|home| real_path(&home) == real_path(&folder))
+        || default_path().as_deref() == Some(path);
+    let workspace_folder = match is_global {
+        true => std::env::current_dir().unwrap_or_default(),
+        false => folder.clone(),
+    };
+    Variables {
+        folder,
+        workspace_folder,
+        inputs: dialect::inputs(root),
+        sources,
+        ..Variables::default()
+    }
 }
 
 /// Returns the rendered errors and the rendered warnings, each in the file's order.
@@ -214,9 +275,13 @@ fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
         .env
         .get("MCP_SIDECAR_CONFIG")
         .and_then(Template::as_text);
+    let default = match args.contains(&"attach") {
+        true => default_path().unwrap_or_default(),
+        false => "proxy-config.json".into(),
+    };
     let file = config_argument(&args)
         .or(from_env)
-        .unwrap_or("proxy-config.json");
+        .map_or(default, PathBuf::from);
     let folder = program
         .cwd
         .as_ref()
@@ -229,7 +294,7 @@ fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
     let command = program.command.to_string();
     let is_proxy =
         command.ends_with(env!("CARGO_PKG_NAME")) || own_path().is_ok_and(|own| own == *command);
-    is_same_file && args.contains(&"serve") && is_proxy
+    is_same_file && is_proxy && (args.contains(&"serve") || args.contains(&"attach"))
 }
 
 /// The value of `--config FILE` or `--config=FILE`.

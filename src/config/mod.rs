@@ -5,6 +5,7 @@
 
 mod added;
 mod auth;
+mod client_file;
 mod connection;
 mod defaults;
 mod dialect;
@@ -19,6 +20,7 @@ mod misplaced;
 mod node;
 mod oauth;
 mod pin;
+mod premises;
 mod problem;
 mod profile;
 mod program;
@@ -41,13 +43,16 @@ mod workspaces;
 
 pub use added::{AddedProfile, ApiEntryError};
 pub use auth::{Auth, Jwt};
+pub use client_file::{ClientEntry, ClientFile, Keys};
 pub use connection::{ConnectionConfig, Endpoint, Isolation, Protocol};
 pub use fill::{CallerValues, FilledEndpoint};
 pub use hook::{Hook, OnError};
 pub use invalid::InvalidValue;
-pub use load::{Config, ConfigError, native_key, schema};
+pub use load::{Config, ConfigError, default_path, native_key, schema};
+pub use node::normalize_key;
 pub use oauth::{AuthMethod, Grant, OAuth, Resource};
 pub use pin::{Pin, ToolHash};
+pub use premises::Premises;
 pub use profile::{Profile, RateLimit};
 pub use program::Program;
 pub use reader::closest;
@@ -58,10 +63,11 @@ pub use server::{EntryStatus, Origin, ServerConfig, Summary};
 pub use settings::{ExposureError, Idempotency, Settings};
 pub use sources::Sources;
 pub use store_url::{CertificateCheck, StoreUrl};
+pub use syntax::is_toml;
 pub use template::{CallerVariable, check_secret_name};
 pub use tls::{ClientTls, crypto_provider, explain_tls_error};
 pub use values::{Globs, NamedHeader, parse_address};
-pub use variables::read_callers_file;
+pub use variables::{own_path, read_callers_file};
 pub use workspaces::WorkspaceLayout;
 
 /// The top-level key of the proxy's own settings.

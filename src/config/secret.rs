@@ -151,7 +151,7 @@ impl Redactor {
 }
 
 /// Whether the name of a flag, variable or header suggests that its value is a secret.
-fn names_a_secret(name: &str) -> bool {
+pub(super) fn names_a_secret(name: &str) -> bool {
     const HINTS: [&str; 9] = [
         "auth",
         "bearer",

@@ -1,6 +1,7 @@
 //! The keys of one server's entry.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +12,11 @@ use super::node::Node;
 use super::pin::Pin;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Count, Pairs, Timeout, keywords, setting};
-use super::{ConnectionConfig, Globs, NamedHeader, Redactor, dialect};
+use super::{ConnectionConfig, Globs, NamedHeader, Premises, Redactor, dialect};
+use crate::caller::Window;
 use crate::wire::ListKind;
+
+const DAY_SECONDS: u64 = 24 * 3600;
 
 /// One server's entry, with the defaults applied. Disabled and invalid entries have one too.
 pub struct ServerConfig {
@@ -21,6 +25,11 @@ pub struct ServerConfig {
     pub origin: Origin,
     /// Set for a server that exists only on one added profile.
     pub profile: Option<OwningProfile>,
+    /// Set if the entry was read for a window. Its lists are read as that window would.
+    pub window: Option<Arc<Window>>,
+    pub premises: Premises,
+    /// If set, only callers in one of these folders are served the server.
+    pub projects: Option<Vec<PathBuf>>,
     pub status: EntryStatus,
     pub summary: Summary,
     pub secrets: Redactor,
@@ -128,7 +137,15 @@ impl Section for Draft {
             "renameTools",
             "From a tool's own name to the name after the prefix.",
         );
+        let projects = keys.get::<Vec<PathBuf>>(
+            "projects",
+            "Folders: only windows in one of them get it. Default: all.",
+        );
+        let real_path = |path: PathBuf| path.canonicalize().unwrap_or(path);
+        // A window's sessions end with it, and its unused servers are seldom worth starting.
+        let is_for_window = keys.context.variables.window.is_some();
         let config = ServerConfig {
+            projects: projects.map(|folders| folders.into_iter().map(real_path).collect()),
             connect_timeout: read_timeout(
                 keys,
                 "connectTimeout",
@@ -145,13 +162,13 @@ impl Section for Draft {
             idle_timeout: read_timeout(
                 keys,
                 "idleTimeout",
-                1800,
+                if is_for_window { 365 * DAY_SECONDS } else { 1800 },
                 "An unused session is closed after this.",
             ),
             catalog_ttl: read_timeout(
                 keys,
                 "catalogTtl",
-                3600,
+                if is_for_window { DAY_SECONDS } else { 3600 },
                 "Older lists are refreshed behind the reply.",
             ),
             display_name: keys
@@ -204,6 +221,8 @@ impl Section for Draft {
             name: String::new(),
             origin: Origin::File,
             profile: None,
+            window: None,
+            premises: Premises::default(),
             status: EntryStatus::Disabled,
             summary: Summary::default(),
             secrets: Redactor::default(),
@@ -246,6 +265,28 @@ impl ServerConfig {
             Some(profile) => format!("{}\n{}", profile.name, self.name),
             None => self.name.clone(),
         }
+    }
+
+    /// Whether both are the same entry, read with the same values.
+    pub fn is_same_variant(&self, other: &Self) -> bool {
+        self.name == other.name && self.premises == other.premises
+    }
+
+    /// Whether this is the variant of its server that a window is served.
+    pub fn is_for(&self, window: &Window) -> bool {
+        self.serves_folder(&window.folder) && self.premises.hold_for(window)
+    }
+
+    pub(super) fn serves_folder(&self, folder: &Path) -> bool {
+        self.projects
+            .as_ref()
+            .is_none_or(|projects| projects.iter().any(|project| folder.starts_with(project)))
+    }
+
+    /// Names how the server is reached, without giving its secrets away. Lists are shared whatever
+    /// a window's folder, so that is no part of it.
+    pub fn fingerprint(&self) -> Option<String> {
+        Some(self.connection()?.fingerprint(self.premises.folder()))
     }
 
     pub fn connection(&self) -> Option<&ConnectionConfig> {

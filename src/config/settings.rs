@@ -46,6 +46,7 @@ pub struct Settings {
     pub max_requests: usize,
     pub max_bytes_in_flight: usize,
     pub drain_timeout: Duration,
+    pub exit_after: Duration,
     pub workers: usize,
     pub workspaces: Option<Workspaces>,
     /// Always contains the `default` profile.
@@ -170,6 +171,9 @@ impl Section for Settings {
                     "How long calls may finish at shutdown. Default: 25s.",
                 )
                 .unwrap_or(seconds(25)),
+            exit_after: keys
+                .get("exitAfter", "How long the background proxy stays with no window. Default: 5m.")
+                .unwrap_or(seconds(300)),
             workers: keys
                 .get(
                     "workers",

@@ -30,6 +30,18 @@ impl Sources {
         }
     }
 
+    /// Adds what another load has read.
+    pub fn absorb(&mut self, other: Self) {
+        for file in other.files {
+            if !self.files.contains(&file) {
+                self.files.push(file);
+            }
+        }
+        self.secret_paths.extend(other.secret_paths);
+        self.secret_paths.sort();
+        self.secret_paths.dedup();
+    }
+
     /// Reads a file or pipe, and records it even if the read fails.
     pub(super) fn read(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         if let Some((_, content)) = self.pipes.iter().find(|(pipe, _)| pipe == path) {

@@ -1,5 +1,7 @@
 //! Decodes a file's bytes, however an editor saved them, and parses the text into located nodes.
 
+use std::path::Path;
+
 use jsonc_parser::common::Ranged;
 use jsonc_parser::{CollectOptions, ParseOptions, ast};
 use toml::Spanned;
@@ -9,6 +11,18 @@ use super::node::{Entry, Node, Value};
 use super::problem::Problem;
 
 const MAX_DEPTH: usize = 64;
+
+/// Returns the text of the file at `path` and its tree, or else an error that names the place.
+pub fn read(path: &Path, bytes: &[u8]) -> Result<(String, Node), String> {
+    let text = decode(bytes).map_err(|(text, problem)| problem.render(path, &text))?;
+    let root = parse(&text, is_toml(path)).map_err(|problem| problem.render(path, &text))?;
+    Ok((text, root))
+}
+
+pub fn is_toml(path: &Path) -> bool {
+    path.extension()
+        .is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+}
 
 /// Decodes UTF-8 or UTF-16, with or without a byte order mark, and normalizes line endings. An
 /// error comes with the valid text that precedes it, so that the problem can be located.

@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::InvalidValue;
 use super::sources::read_bounded;
 use super::template::{CallerVariable, Part, Template, WORKSPACE_MARK};
-use super::{Redactor, Secret, Sources};
+use super::{Premises, Redactor, Secret, Sources};
+use crate::caller::Window;
 
 /// Environment variables that are not redacted. Their values are not secret, and masking them would
 /// hide every path in an error message.
@@ -34,6 +36,12 @@ pub struct Variables {
     pub mode: Mode,
     /// The project folder, against which relative paths are resolved.
     pub folder: PathBuf,
+    /// What `${workspaceFolder}` means without a window.
+    pub workspace_folder: PathBuf,
+    /// If set, the environment and `${workspaceFolder}` are this window's.
+    pub window: Option<Arc<Window>>,
+    /// What the entry that is being read has taken from the window.
+    pub premises: Premises,
     /// The defaults of VS Code's `inputs`.
     pub inputs: HashMap<String, String>,
     pub sources: Sources,
@@ -125,10 +133,10 @@ impl Variables {
             "userHome" => std::env::home_dir()
                 .map(|home| to_template(&home))
                 .ok_or("there is no home folder".into()),
-            "workspaceFolder" => Ok(to_template(&self.folder)),
+            "workspaceFolder" => Ok(to_template(&self.read_workspace_folder())),
             "workspaceFolderBasename" => {
-                let name = self.folder.file_name().unwrap_or_default();
-                Ok(to_template(Path::new(name)))
+                let folder = self.read_workspace_folder();
+                Ok(to_template(folder.file_name().unwrap_or_default().as_ref()))
             }
             "pathSeparator" | "/" => Ok(Template::literal(std::path::MAIN_SEPARATOR_STR)),
             other => {
@@ -200,11 +208,21 @@ impl Variables {
 
     /// Reads an environment variable, and marks its value for redaction unless it is public.
     fn read_env(&mut self, name: &str) -> Option<String> {
-        let value = std::env::var(name).ok()?;
+        let value = match &self.window {
+            Some(window) => self.premises.read_variable(window, name)?,
+            None => std::env::var(name).ok()?,
+        };
         if !PUBLIC_VARIABLES.contains(&name) {
             self.secrets.add(&value);
         }
         Some(value)
+    }
+
+    fn read_workspace_folder(&mut self) -> Arc<Path> {
+        match &self.window {
+            Some(window) => self.premises.read_folder(window),
+            None => self.workspace_folder.as_path().into(),
+        }
     }
 
     pub fn may_read_files(&self) -> bool {

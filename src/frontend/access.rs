@@ -2,6 +2,7 @@
 
 use http::StatusCode;
 use http::header::{self, HeaderMap, HeaderValue};
+use percent_encoding::percent_decode_str;
 use serde_json::json;
 
 use super::{Frontend, Refusal};
@@ -12,7 +13,7 @@ use crate::config::Settings;
 use crate::http::server::{self, Response, ResponseExt};
 use crate::relay::TransportInfo;
 use crate::telemetry::metrics::Rejection;
-use crate::wire::headers;
+use crate::wire::{Object, headers};
 
 pub const METADATA_PATH: &str = "/.well-known/oauth-protected-resource";
 
@@ -86,7 +87,30 @@ impl Frontend {
             profile,
             headers,
             client: None,
+            only_server: None,
+            window: None,
         })
+    }
+
+    /// Has a request be served just one of its profile's servers. `server` is a part of its path.
+    pub(super) fn restrict_to(
+        &self,
+        server: &str,
+        transport: &mut TransportInfo,
+    ) -> Result<(), Refusal> {
+        transport.only_server = Some(percent_decode_str(server).decode_utf8_lossy().into());
+        let caller = self
+            .relay
+            .identifier
+            .caller_id(transport, &Object::default());
+        if caller.is_ok_and(|caller| self.relay.catalog.view(&caller).servers.is_empty()) {
+            return Err(Refusal::new(
+                StatusCode::NOT_FOUND,
+                Rejection::Forbidden,
+                "This profile has no such server.",
+            ));
+        }
+        Ok(())
     }
 
     /// Builds the response to a request whose credential is missing, invalid or can't be checked.

@@ -60,6 +60,17 @@ async fn parse(bytes: &CountedBytes) -> Result<Message, Refusal> {
     }
 }
 
+/// Splits `/servers/NAME/mcp` into the name and `mcp`. Any other path names no server.
+fn split_off_server(path: &str) -> (Option<&str>, &str) {
+    match path
+        .strip_prefix("/servers/")
+        .and_then(|rest| rest.split_once('/'))
+    {
+        Some((server, endpoint)) if endpoint.starts_with("mcp") => (Some(server), endpoint),
+        _ => (None, path),
+    }
+}
+
 /// A request that is being served. It counts towards `maxRequests` until it is dropped.
 struct AdmittedRequest {
     response: ResponseStream,
@@ -213,7 +224,12 @@ impl Frontend {
     }
 
     /// Counts a refusal in the metrics, and returns it as an HTTP response.
-    fn refuse(&self, refusal: Refusal) -> Response {
+    fn refuse(&self, mut refusal: Refusal) -> Response {
+        // The session or the profile may well exist, and a 404 would have the client give it up.
+        if refusal.status == StatusCode::NOT_FOUND && self.services.store.is_yet_to_open() {
+            let text = "The proxy has not reached its state store yet; try again.";
+            refusal = Refusal::new(StatusCode::SERVICE_UNAVAILABLE, refusal.reason, text);
+        }
         server::with_body(
             refusal.status,
             headers::JSON,
@@ -235,7 +251,8 @@ impl Frontend {
         {
             return Ok(page);
         }
-        let mut parts = path.trim_start_matches('/').splitn(2, '/');
+        let (only_server, endpoint_path) = split_off_server(path);
+        let mut parts = endpoint_path.trim_start_matches('/').splitn(2, '/');
         let Some(endpoint @ ("mcp" | "sse" | "messages")) = parts.next() else {
             return Ok(server::text(
                 StatusCode::NOT_FOUND,
@@ -243,10 +260,13 @@ impl Frontend {
             ));
         };
         let profile = parts.next();
-        let transport = match self.authenticate(head.headers, path, profile).await {
+        let mut transport = match self.authenticate(head.headers, path, profile).await {
             Ok(transport) => transport,
             Err(response) => return Ok(*response),
         };
+        if let Some(server) = only_server {
+            self.restrict_to(server, &mut transport)?;
+        }
         let has_session = || transport.headers.contains_key(headers::SESSION_ID);
         match (endpoint, &head.method) {
             ("mcp", &Verb::POST) => self.post(transport, body, router).await,

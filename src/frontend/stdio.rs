@@ -22,18 +22,12 @@ const MAX_LINES_PER_FLUSH: usize = 64;
 pub async fn serve(
     frontend: Arc<Frontend>,
     client: Arc<Client>,
-    profile: Arc<str>,
+    transport: TransportInfo,
     stream: impl AsyncRead + AsyncWrite,
     stop: &CancellationToken,
 ) {
     let (stdin, stdout) = tokio::io::split(stream);
     let (duplex, output) = Duplex::new(client.clone(), Framing::Line);
-    let transport = TransportInfo {
-        credential: Default::default(),
-        profile,
-        headers: Default::default(),
-        client: None,
-    };
     let read = async {
         // The duplex moves in here so that it drops when the input ends, which lets the output end.
         let connection = duplex;

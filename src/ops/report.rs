@@ -5,7 +5,7 @@ use serde::Serialize;
 use crate::catalog::{LeftOut, Mended, Route, Server, ServerState, View};
 use crate::config::{ConnectionConfig, Endpoint, Origin, Summary};
 use crate::pool::{Scope, SessionInfo, Upstream};
-use crate::wire::{Era, Json};
+use crate::wire::{Era, Json, ListKind};
 
 /// A server's config and state, for the admin API and the `tools` command.
 #[derive(Serialize)]
@@ -104,6 +104,26 @@ impl ServerReport {
                 .map(|change| change.tool)
                 .collect(),
             settings: None,
+        }
+    }
+}
+
+/// All that the `tools` command reports.
+#[derive(Serialize)]
+pub struct Findings<'a> {
+    servers: Vec<ServerReport>,
+    tools: Vec<ToolReport<'a>>,
+}
+
+impl<'a> Findings<'a> {
+    pub fn of(view: &'a View) -> Self {
+        Self {
+            servers: view
+                .servers
+                .iter()
+                .map(|server| ServerReport::new(server, view))
+                .collect(),
+            tools: view.routes(ListKind::Tools).map(ToolReport::from).collect(),
         }
     }
 }

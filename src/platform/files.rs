@@ -1,7 +1,7 @@
 //! File permissions, file times, lock files and the limit on open files.
 
 use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
-use std::io;
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -27,6 +27,42 @@ pub fn open_private(path: &Path) -> io::Result<File> {
         .append(true)
         .mode(PRIVATE_FILE)
         .open(path)
+}
+
+/// Replaces a file in one step, with one that is for its owner alone.
+pub fn replace_private(path: &Path, content: &[u8]) -> io::Result<()> {
+    replace_with_mode(path, content, Permissions::from_mode(PRIVATE_FILE), None)
+}
+
+/// Replaces a file in one step, and keeps its permissions and its owner.
+pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
+    let before = path.metadata()?;
+    replace_with_mode(
+        path,
+        content,
+        before.permissions(),
+        Some((before.uid(), before.gid())),
+    )
+}
+
+/// If `path` is a link, it stays one, and the file that it leads to is replaced.
+fn replace_with_mode(
+    path: &Path,
+    content: &[u8],
+    permissions: Permissions,
+    owner: Option<(u32, u32)>,
+) -> io::Result<()> {
+    let path = path.canonicalize().unwrap_or(path.into());
+    let mut staged = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
+    staged.write_all(content)?;
+    let file = staged.as_file();
+    if let Some((user, group)) = owner {
+        let _ = std::os::unix::fs::fchown(file, Some(user), Some(group));
+    }
+    file.set_permissions(permissions)?;
+    file.sync_all()?;
+    staged.persist(&path)?;
+    Ok(())
 }
 
 /// Takes every permission on a file away from all but its owner.

@@ -5,11 +5,13 @@ pub mod environment;
 pub mod files;
 pub mod init;
 pub mod launcher;
+pub mod local_socket;
 pub mod net;
 pub mod process;
 pub mod process_limit;
 pub mod signals;
 pub mod stdio;
+pub mod usage;
 
 /// Returns freed memory to the system. The allocator would wait for more allocations to do that.
 pub fn release_free_memory() {

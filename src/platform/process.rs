@@ -1,9 +1,10 @@
 //! The one place that launches other programs, and ends them.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
 use std::io;
 use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
 use std::time::Duration;
 
@@ -123,6 +124,54 @@ pub fn launch_detached(program: &str, args: impl IntoIterator<Item = String>) ->
         .stderr(Stdio::null())
         .spawn()?;
     Ok(())
+}
+
+/// Runs a program to its end, and returns whether it succeeded. It gets no input, and its output
+/// is dropped.
+pub fn succeeds(program: &str, args: &[&OsStr], folder: &Path) -> io::Result<bool> {
+    let mut command = std::process::Command::new(program);
+    command
+        .args(args)
+        .current_dir(folder)
+        .stdin(Stdio::null())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
+    Ok(command.status()?.success())
+}
+
+/// Runs a program that starts a daemon, and returns the stdout that the daemon inherits from it.
+pub fn run_launcher(
+    program: &Path,
+    args: &[OsString],
+    stderr: File,
+) -> io::Result<impl io::Read + use<>> {
+    let mut command = std::process::Command::new(program);
+    let mut launcher = command
+        .args(args)
+        .stdin(Stdio::null())
+        .stdout(Stdio::piped())
+        .stderr(stderr)
+        .spawn()?;
+    launcher.wait()?;
+    launcher
+        .stdout
+        .take()
+        .ok_or(io::ErrorKind::BrokenPipe.into())
+}
+
+/// Starts a program that outlives this process. Once this process has ended, the program is
+/// nobody's child, so a client that kills its whole tree of processes doesn't find it.
+pub fn launch_daemon(program: &Path, args: &[OsString], folder: &Path) -> io::Result<()> {
+    std::process::Command::new(program)
+        .args(args)
+        .current_dir(folder)
+        .spawn()?;
+    Ok(())
+}
+
+/// Leaves the terminal and the process group of whoever has started this process.
+pub fn start_own_session() {
+    let _ = process::setsid();
 }
 
 impl Process {

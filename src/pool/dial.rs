@@ -16,6 +16,12 @@ pub trait Dial: Send + Sync + 'static {
 
     fn id(&self) -> u64;
     fn limits(&self) -> ServerLimits;
+
+    /// How long the session with this key may go unused.
+    fn idle_timeout(&self, _: Option<&SessionKey>) -> Duration {
+        self.limits().idle_timeout
+    }
+
     fn metrics(&self) -> &ServerMetrics;
     /// Whether each session is a process, and so counts under `maxStarting`.
     fn starts_processes(&self) -> bool;

@@ -24,6 +24,7 @@ mod table;
 mod tests;
 mod upstream;
 mod warm;
+mod window_sessions;
 mod workspace;
 
 use std::sync::Arc;
@@ -45,6 +46,7 @@ pub use self::sole_client::SoleClient;
 use self::starts::StartGate;
 use self::table::{Checkout, Table};
 pub use self::upstream::{SessionEvent, Upstream, UpstreamEvent, UpstreamInputs};
+pub use self::window_sessions::WindowSession;
 use crate::config::Settings;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;

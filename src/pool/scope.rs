@@ -1,10 +1,11 @@
 //! Session keys, which decide which callers share a session.
 
 use std::hash::{Hash, Hasher};
+use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use crate::backend::{FilledEntry, ForwardedHeaders, ValuesDigest};
-use crate::caller::{CallerId, DEFAULT, Owner};
+use crate::caller::{CallerId, DEFAULT, Owner, Window};
 use crate::config::Isolation;
 use crate::wire::Json;
 
@@ -18,6 +19,8 @@ pub struct Scope {
     user: Option<Arc<str>>,
     thread: Option<Arc<str>>,
     pub client: Option<u128>,
+    /// The folder of the windows that it is for.
+    pub project: Option<Arc<Path>>,
 }
 
 impl Scope {
@@ -26,12 +29,23 @@ impl Scope {
             let is_distinct = isolation >= min_isolation && &**name != DEFAULT;
             is_distinct.then(|| name.clone())
         };
+        // A window is to its servers what a thread is to a platform's.
+        let window = caller
+            .window
+            .as_ref()
+            .filter(|_| isolation > Isolation::Shared);
+        let least_for_client = if window.is_some() {
+            Isolation::Thread
+        } else {
+            Isolation::Client
+        };
         Self {
+            project: window.map(|window| window.folder.clone()),
             tenant: caller.tenant.clone(),
             profile: part(&caller.profile, Isolation::User),
             user: part(&caller.user, Isolation::User),
             thread: part(&caller.thread, Isolation::Thread),
-            client: caller.client.filter(|_| isolation == Isolation::Client),
+            client: caller.client.filter(|_| isolation >= least_for_client),
         }
     }
 
@@ -105,6 +119,8 @@ pub struct SessionKey {
     pub capabilities: Option<Json>,
     /// Whether what this session lists may be shown to everyone. It follows from the other fields.
     pub is_public: bool,
+    /// Whose environment a new process gets. Keys that differ only in this are equal.
+    pub window: Option<Arc<Window>>,
 }
 
 impl SessionKey {
@@ -115,7 +131,7 @@ impl SessionKey {
 
     /// Whether a session that was opened for nobody in particular would do for this key.
     pub fn can_use_warm_session(&self) -> bool {
-        !self.is_public && !self.is_for_legacy && !self.is_personal()
+        !self.is_public && !self.is_for_legacy && !self.is_personal() && self.window.is_none()
     }
 
     fn entry_digest(&self) -> Option<&ValuesDigest> {

@@ -281,7 +281,8 @@ impl<D: Dial> Session<D> {
         }
         // A warm session is meant to wait unused.
         let is_idle = usage.leases == 0 && self.key().is_some();
-        let idle_until = if is_idle { usage.last_used } else { now } + limits.idle_timeout;
+        let idle_until =
+            if is_idle { usage.last_used } else { now } + self.server.idle_timeout(self.key());
         if idle_until <= now {
             return Err(Eviction::Idle);
         }

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::change_throttle::ChangeThrottle;
 use super::health::{Blame, Health};
+use super::window_sessions::WindowSessions;
 use super::{
     CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient,
     workspace,
@@ -30,6 +31,9 @@ use crate::config::{ConnectionConfig, Endpoint, Isolation, ServerConfig};
 use crate::services::Services;
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Era, Failure, FailureCode, Json, ListKind, Object};
+
+/// A session that is open only for its lists stays this long, in case it announces more.
+const LISTING_LINGER: Duration = Duration::from_secs(1);
 
 /// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
@@ -64,6 +68,10 @@ pub struct Upstream {
     /// Cancelled when a reload has replaced or removed the server.
     pub retired: CancellationToken,
     pub id: u64,
+    pub window_sessions: WindowSessions,
+    /// Whether the log has said that the server may not be running where a client expects.
+    pub has_warned_of_roots: AtomicBool,
+    pub has_warned_of_isolation: AtomicBool,
     /// The scope of a caller who names nothing. For a profile's own server, it is in that profile.
     default_scope: Scope,
     health: Mutex<Health>,
@@ -97,6 +105,9 @@ impl Upstream {
             config: ArcSwap::new(config),
             retired: CancellationToken::new(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            window_sessions: WindowSessions::default(),
+            has_warned_of_roots: AtomicBool::new(false),
+            has_warned_of_isolation: AtomicBool::new(false),
             health: Mutex::default(),
             working_scope: Mutex::default(),
             start_time: Mutex::default(),
@@ -149,12 +160,17 @@ impl Upstream {
     }
 
     /// The session that the shared lists are read from. It is the default scope's, unless the server
-    /// fails to start in that empty workspace and has started in another.
+    /// fails to start in that empty workspace and has started in another. If a window has the server
+    /// running, no second process is started.
     pub fn listing_session_key(&self) -> SessionKey {
+        if let Some(key) = self.window_sessions.newest_ordinary() {
+            return key;
+        }
         let default = SessionKey {
             upstream: self.id,
             scope: self.default_scope.clone(),
             is_public: true,
+            window: self.config.load().window.clone(),
             ..SessionKey::default()
         };
         let working = self.working_scope.lock().clone();
@@ -172,8 +188,14 @@ impl Upstream {
         credentials: ForwardedHeaders,
         entry: Option<Arc<FilledEntry>>,
     ) -> SessionKey {
+        if let Some(guest) = caller.window.as_ref().filter(|window| window.is_guest)
+            && let Some(key) = self.window_sessions.newest_in(&guest.folder)
+        {
+            return key;
+        }
         let scope = self.scope_of(caller);
         SessionKey {
+            window: caller.window.clone(),
             upstream: self.id,
             is_public: scope == self.default_scope && credentials.is_empty() && entry.is_none(),
             capabilities: scope.client.map(|_| capabilities.clone()),
@@ -220,10 +242,17 @@ impl Upstream {
         let upstream = self.clone();
         let source = slot.clone();
         let throttle = ChangeThrottle::new();
+        let window = key.and_then(|key| key.window.clone());
         let options = ConnectOptions {
+            project: window
+                .as_ref()
+                .filter(|_| !self.is_shared())
+                .map(|window| window.folder.clone()),
             prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
             owner_capabilities,
-            serves_lists: key.is_some_and(|key| key.is_public || key.entry.is_some()),
+            serves_lists: key.is_some_and(|key| key.is_public || key.entry.is_some())
+                || window.is_some(),
+            window,
             entry: key.and_then(|key| key.entry.clone()),
             credentials: key.map(|key| key.credentials.clone()).unwrap_or_default(),
             owner: key.map(|key| key.scope.owner()),
@@ -251,6 +280,7 @@ impl Upstream {
                 if key.is_public {
                     return self.report(UpstreamEvent::ListsChanged);
                 }
+                self.window_sessions.changed(key);
                 let upstream = self.clone();
                 let key = key.clone();
                 throttle.announce(method, move |method| {
@@ -291,6 +321,7 @@ impl Upstream {
             "session opened"
         );
         self.health.lock().connected(key);
+        key.inspect(|key| self.window_sessions.opened(key));
         // One caller's credentials say nothing about how the others will fare.
         if key.is_some_and(SessionKey::is_personal) {
             return;
@@ -321,7 +352,8 @@ impl Upstream {
         let has_own_folders = matches!(&self.connector.connection.endpoint, Endpoint::Program(program) if program.workspaces.is_some() || program.sandbox.is_some());
         // No caller waits for a warm session, so its failure must not turn callers away.
         let is_warm = key.is_none();
-        let blame = if has_credentials || has_own_folders || is_warm {
+        let is_in_window = self.starts_processes() && key.is_some_and(|key| key.window.is_some());
+        let blame = if has_credentials || has_own_folders || is_warm || is_in_window {
             Blame::Scope
         } else {
             Blame::Server
@@ -350,6 +382,16 @@ impl Dial for Upstream {
             max_calls: config.max_concurrent_calls,
             max_sessions: config.max_sessions,
             warm: if self.is_shared() { 0 } else { config.warm },
+        }
+    }
+
+    fn idle_timeout(&self, key: Option<&SessionKey>) -> Duration {
+        // Windows have sessions of their own, so none would ever call on this one.
+        let is_only_for_lists =
+            !self.is_shared() && key.is_some_and(|key| key.is_public && key.window.is_some());
+        match is_only_for_lists {
+            true => LISTING_LINGER,
+            false => self.config.load().idle_timeout,
         }
     }
 
@@ -406,6 +448,7 @@ impl Dial for Upstream {
 
     fn session_removed(&self, session_key: Option<&SessionKey>, end: Option<SessionEnd>) {
         self.sessions.fetch_sub(1, Ordering::Relaxed);
+        session_key.inspect(|key| self.window_sessions.closed(key));
         let Some(end) = end else { return };
         tracing::info!(
             server = self.name(),

@@ -109,7 +109,10 @@ async fn find_after_listings(
 }
 
 fn possible_owners(view: &View, name: &str) -> Vec<Arc<Server>> {
-    let owners = view.servers.iter().filter(|server| server.could_own(name));
+    let owners = view
+        .servers
+        .iter()
+        .filter(|server| view.has_own_names || server.could_own(name));
     owners.cloned().collect()
 }
 

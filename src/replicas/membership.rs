@@ -13,6 +13,8 @@ use crate::store::leases::{LEASE_TIME, LeaseId, Leases, Member};
 use crate::telemetry::metrics::Metrics;
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
+/// Two replicas that advertise one address would otherwise end each other's leases without pause.
+const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 
 pub struct Membership {
     leases: Leases,
@@ -74,13 +76,16 @@ impl Membership {
         if roster.own_lease == Some(lease) {
             return Some(Holder::ThisReplica);
         }
-        let peer = roster.peers.iter().find(|peer| peer.lease == lease);
+        let peer = roster
+            .peers
+            .iter()
+            .find(|peer| peer.lease == lease && peer.is_serving());
         peer.cloned().map(Holder::Peer)
     }
 
     pub fn serving_peers(&self) -> Vec<Arc<Peer>> {
         let roster = self.roster.load();
-        let serving = roster.peers.iter().filter(|peer| !peer.member.is_draining);
+        let serving = roster.peers.iter().filter(|peer| peer.is_serving());
         serving.cloned().collect()
     }
 
@@ -91,6 +96,7 @@ impl Membership {
         loop {
             let round_start = Instant::now();
             let _ = tokio::time::timeout(RENEW_INTERVAL, self.leases.changed()).await;
+            tokio::time::sleep_until(round_start + SHORTEST_ROUND).await;
             let renewed = self.renew().await;
             if renewed.is_err() || round_start.elapsed() > LEASE_TIME / 2 {
                 // Whatever kept this replica from the database may have kept the others from it too.

@@ -13,7 +13,8 @@ mod secret;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderValue;
+use futures_util::future::join_all;
+use http::{HeaderMap, HeaderValue, Method};
 use tokio_rustls::rustls::ServerConfig;
 
 pub use self::address::AdvertisedAddress;
@@ -29,7 +30,10 @@ use crate::wire::Outcome;
 
 const ID_LENGTH: usize = 16;
 
-/// How long other replicas get to stop sending new requests to one that is about to drain.
+/// A replica that is about to drain tells the others so at this path, followed by its id.
+pub const RESIGNED_PATH: &str = "/.replica/resigned/";
+const RESIGN_TIMEOUT: Duration = Duration::from_secs(3);
+/// What the others sent before they were told gets this long to arrive.
 const RESIGN_GRACE: Duration = Duration::from_millis(250);
 /// Shutdown doesn't wait longer than this for the database. The lease then runs out by itself.
 const PARTING_TIMEOUT: Duration = Duration::from_secs(1);
@@ -49,6 +53,7 @@ pub struct ReplicasInputs {
 }
 
 pub struct Replicas {
+    id: String,
     pub address: String,
     secret: HopSecret,
     membership: Arc<Membership>,
@@ -64,7 +69,7 @@ impl Replicas {
             false => inputs.leases,
         };
         let member = Member {
-            id: inputs.id,
+            id: inputs.id.clone(),
             address: inputs.address.to_string(),
             uses_tls: false,
             secret: hex::encode(platform::random::<32>()),
@@ -78,6 +83,7 @@ impl Replicas {
             inputs.metrics,
         ));
         Arc::new(Self {
+            id: inputs.id,
             address,
             secret,
             homes: Arc::new(Homes::new(leases, membership.clone())),
@@ -103,9 +109,28 @@ impl Replicas {
     /// Gives up this replica's homes. It goes on with the requests that it has been passed.
     pub async fn resign(&self) {
         let _ = tokio::time::timeout(PARTING_TIMEOUT, self.membership.start_draining()).await;
-        if !self.membership.serving_peers().is_empty() {
-            tokio::time::sleep(RESIGN_GRACE).await;
+        let peers = self.peers();
+        if peers.is_empty() {
+            return;
         }
+        // The database's notification may be late, and a request that meets a closing listener is lost.
+        let uri = format!("{RESIGNED_PATH}{}", self.id)
+            .parse()
+            .expect("the path is a valid URI");
+        let request = PassedRequest {
+            method: &Method::POST,
+            uri: &uri,
+            headers: &HeaderMap::new(),
+            body: None,
+        };
+        let telling = join_all(peers.iter().map(|peer| peer.fetch(&request)));
+        let _ = tokio::time::timeout(RESIGN_TIMEOUT, telling).await;
+        tokio::time::sleep(RESIGN_GRACE).await;
+    }
+
+    /// Passes nothing more to the replica of this id.
+    pub fn note_resigned(&self, id: &str) {
+        self.named_by(id).inspect(|peer| peer.note_resigned());
     }
 
     /// Stop [`Self::run`] first.

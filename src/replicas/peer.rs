@@ -1,6 +1,7 @@
 //! Another replica, and the hop by which a request is passed to it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -26,6 +27,9 @@ pub struct Peer {
     pub member: Member,
     /// Cancelled when the replica has no lease any more. A hung one closes no connection by itself.
     pub(super) gone: CancellationToken,
+    /// Set if it has said that it drains, which the database may not show yet.
+    has_resigned: AtomicBool,
+    is_failing: AtomicBool,
     target: Target,
     token: HeaderValue,
     metrics: Arc<Metrics>,
@@ -70,6 +74,8 @@ impl Peer {
             lease,
             member,
             gone,
+            has_resigned: AtomicBool::new(false),
+            is_failing: AtomicBool::new(false),
             target: client.target(&url).ok()?,
             token: secret.token(),
             metrics,
@@ -80,9 +86,23 @@ impl Peer {
     pub async fn send(&self, request: &PassedRequest<'_>) -> Result<Answer, HopError> {
         let answer = self.exchange(request).await;
         self.metrics.hopped(answer.is_ok());
-        answer.inspect_err(|error| {
-            tracing::debug!(address = self.member.address, "a hop has failed: {error}")
-        })
+        if !self.is_failing.swap(answer.is_err(), Relaxed)
+            && let Err(error) = &answer
+        {
+            tracing::warn!(
+                address = self.member.address,
+                "can't pass a request to a replica; if it is alive, check its --advertise: {error}"
+            );
+        }
+        answer
+    }
+
+    pub(super) fn note_resigned(&self) {
+        self.has_resigned.store(true, Relaxed);
+    }
+
+    pub(super) fn is_serving(&self) -> bool {
+        !self.member.is_draining && !self.has_resigned.load(Relaxed)
     }
 
     /// Sends a request once, and reads the whole response.

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::cipher::Cipher;
 use super::error::StoreError;
@@ -14,6 +15,8 @@ use crate::caller::Owner;
 use crate::config::Idempotency;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
+const OUTAGE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Without a file, results are kept in memory, which has less room.
 const MAX_BYTES_IN_MEMORY: u64 = 64 << 20;
@@ -118,6 +121,25 @@ impl Calls {
             self.overfull.notify_one();
         }
         Ok(())
+    }
+
+    /// Like [`Self::finish`], but waits a while for a store that is restarting. No new call is claimed
+    /// meanwhile, so the results that wait are few.
+    pub async fn finish_despite_outage(
+        &self,
+        key: CallKey,
+        result: Vec<u8>,
+        settings: Idempotency,
+    ) -> Result<(), StoreError> {
+        let deadline = Instant::now() + LONGEST_OUTAGE;
+        loop {
+            match self.finish(key, result.clone(), settings).await {
+                Err(_) if Instant::now() < deadline => {
+                    tokio::time::sleep(OUTAGE_RETRY_INTERVAL).await
+                }
+                finished => return finished,
+            }
+        }
     }
 
     /// Undoes the claim of a call that was not sent.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures_util::future::try_join_all;
 
 use super::calls::time_in;
+use super::cipher::Cipher;
 use super::key::{RecordKey, RecordKind};
 use super::sqlite::{ExportedCall, Sqlite};
 use super::traits::Coordinator;
@@ -27,12 +28,12 @@ impl SourceState {
     pub async fn open(
         folder: &Path,
         state: &str,
-        target: &Store,
+        state_key: Option<&str>,
     ) -> Result<Option<Self>, StoreError> {
-        if !Sqlite::exists_in(folder) {
+        if !may_exist(folder, state).await? {
             return Ok(None);
         }
-        let database = Sqlite::open(folder, state, target.cipher.clone());
+        let database = Sqlite::open(folder, state, Cipher::new(state_key));
         if let Some(error) = database.open_error() {
             return Err(error);
         }
@@ -92,4 +93,14 @@ async fn copy_call(row: ExportedCall, target: &Store, now: i64) -> Result<(), St
         target.database.finish(key, result, expires_at).await?;
     }
     Ok(())
+}
+
+/// Looks without the state key, since opening a new state with a key binds the state to it. A
+/// state that can't be opened that way may be an encrypted one.
+async fn may_exist(folder: &Path, state: &str) -> Result<bool, StoreError> {
+    if !Sqlite::exists_in(folder) {
+        return Ok(false);
+    }
+    let database = Sqlite::open(folder, state, Cipher::new(None));
+    Ok(database.open_error().is_some() || !database.export_records().await?.is_empty())
 }

@@ -74,6 +74,7 @@ pub struct Metrics {
     rejections: Vec<IntCounter>,
     hops: Vec<IntCounter>,
     pub replicas: IntGauge,
+    pub store_up: IntGauge,
     tasks: IntGauge,
     pub audit_dropped: IntCounter,
     pub client_connections: IntGauge,
@@ -253,6 +254,7 @@ impl Metrics {
                 "replicas",
                 "The replicas that serve, as this one last saw them. 0 without leases.",
             )),
+            store_up: gauge(opts("store_up", "1 while the state store can be used.")),
             tasks: gauge(opts("tasks", "Live tasks of the async runtime.")),
             audit_dropped: register(
                 &registry,

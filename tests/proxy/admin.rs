@@ -318,11 +318,10 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
                 .cloned()
                 .collect::<BTreeSet<_>>()
         };
-        assert_eq!(
-            keys(&spec["components"]["schemas"][name]["properties"]),
-            keys(&value),
-            "{name}"
-        );
+        let mut described = keys(&spec["components"]["schemas"][name]["properties"]);
+        // Only a proxy among replicas gives this one.
+        described.remove("replica");
+        assert_eq!(described, keys(&value), "{name}");
     }
 }
 

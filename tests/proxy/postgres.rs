@@ -34,6 +34,11 @@ async fn a_proxy_that_starts_without_its_database_sends_no_keyed_call_until_it_i
     );
     assert_eq!(puppet.count("tools/call"), 0);
     proxy.user("ann").pid("s__t").await;
+    assert_eq!(
+        session.via(&proxy).request("ping", json!({})).await.status,
+        503
+    );
+    assert_eq!(proxy.metric("store_up", "").await, 0.0);
 
     database.resume();
     until("the key to be taken", async || {
@@ -132,6 +137,17 @@ async fn state_copy_moves_everything_and_replaces_nothing_unasked() {
     let session = old.user("ann").in_era(Legacy).await;
     old.stop(Signal::TERM).await;
     assert_eq!(rig.run(&["state", "copy"]).await.0, 2);
+
+    rig.configure(
+        servers.clone(),
+        json!({"store": database.url(), "stateName": "shop"}),
+    );
+    rig.env.push((
+        "MCP_SIDECAR_STATE_KEY",
+        "the wrong key, which must bind nothing".into(),
+    ));
+    assert_eq!(rig.run(&["state", "copy"]).await.0, 1);
+    rig.env.pop();
 
     let new = rig
         .serve(

@@ -192,6 +192,16 @@ async fn streams_and_deletions_work_through_any_replica() {
             .0,
         201
     );
+    assert_eq!(b.admin("GET", "/servers/r", Value::Null).await.0, 200);
+    assert_eq!(c.admin("PUT", "/profiles/new", json!({})).await.0, 201);
+    assert_eq!(
+        b.user("ann")
+            .profile("new")
+            .request("tools/list", json!({}))
+            .await
+            .status,
+        200
+    );
     for client in [&legacy, &modern] {
         until("the change", async || {
             !client.heard("notifications/tools/list_changed").is_empty()
@@ -330,7 +340,21 @@ async fn homes_stand_while_the_database_is_down_and_after() {
     };
     let leases_before = leases();
 
+    let caller = ann.clone();
+    let gated = async move || {
+        caller
+            .call_with("s__t", json!({"gate": "go", "bytes": 3}), key("gated"))
+            .await
+    };
+    let under_way = tokio::spawn({
+        let gated = gated.clone();
+        async move { gated().await }
+    });
+    fleet.puppet.until("tools/call", 3).await;
+
     fleet.database.stop();
+    fleet.puppet.open("go");
+    assert_eq!(under_way.await.unwrap().text(), "xxx");
     assert_eq!(ann.pid("s__t").await, pid);
     other.user("newcomer").pid("s__t").await;
     let calls = fleet.puppet.count("tools/call");
@@ -348,6 +372,7 @@ async fn homes_stand_while_the_database_is_down_and_after() {
             .is_empty()
     })
     .await;
+    until("the late result", async || gated().await.text() == "xxx").await;
     assert_eq!((ann.pid("s__t").await, leases()), (pid, leases_before));
 }
 

@@ -19,20 +19,38 @@ const ORDER: [ListKind; 4] = [
 
 impl View {
     pub fn new(servers: &[Arc<Server>], profile: &Profile, max_name_length: usize) -> Arc<Self> {
-        let mut view = Self::empty(servers, Arc::new(profile.clone()), max_name_length);
+        Self::empty(servers, Arc::new(profile.clone()), max_name_length).filled()
+    }
+
+    /// The view of one of this view's servers, under the server's own names.
+    pub fn of_only(&self, name: &str) -> Option<Arc<Self>> {
+        let mut views = self.single_views.lock();
+        if let Some(view) = views.get(name) {
+            return Some(view.clone());
+        }
+        let servers = std::slice::from_ref(self.server(name)?);
+        let view = Self {
+            has_own_names: true,
+            ..Self::empty(servers, self.profile.clone(), self.max_name_length)
+        };
+        Some(views.entry(name.into()).or_insert(view.filled()).clone())
+    }
+
+    fn filled(mut self) -> Arc<Self> {
         for kind in ORDER {
-            for server in view.servers.clone() {
-                let section = Arc::new(view.next_section(kind, &server));
-                view.tables[kind as usize].sections.push(section);
+            for server in self.servers.clone() {
+                let section = Arc::new(self.next_section(kind, &server));
+                self.tables[kind as usize].sections.push(section);
             }
         }
-        Arc::new(view)
+        Arc::new(self)
     }
 
     /// This view with other lists for some of its servers. `servers` must have the same names, in
     /// the same order, as those that the view was built from.
     pub fn with_servers(self: &Arc<Self>, servers: &[Arc<Server>]) -> Arc<Self> {
         let mut view = Self::empty(servers, self.profile.clone(), self.max_name_length);
+        view.has_own_names = self.has_own_names;
         let servers = view.servers.clone();
         if servers
             .iter()
@@ -71,7 +89,9 @@ impl View {
         Self {
             servers: included.cloned().collect(),
             profile,
+            has_own_names: false,
             max_name_length,
+            single_views: Default::default(),
             tables: Default::default(),
         }
     }
@@ -80,7 +100,11 @@ impl View {
     fn next_section(&self, kind: ListKind, server: &Arc<Server>) -> Section {
         let mut section = Section::new(server);
         for item in server.offer.of(kind) {
-            let Some(mut item) = self.with_free_name(kind, item, &mut section) else {
+            let item = match self.has_own_names {
+                true => item.under_own_name(kind),
+                false => item.clone(),
+            };
+            let Some(mut item) = self.with_free_name(kind, &item, &mut section) else {
                 continue;
             };
             if kind == ListKind::Tools {

@@ -9,9 +9,11 @@ mod section;
 #[cfg(test)]
 mod tests;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
 
 pub use self::resources::{APP_SCHEME, alias};
 pub use self::route::{CallTarget, Route};
@@ -26,7 +28,11 @@ pub struct View {
     pub profile: Arc<Profile>,
     /// The profile's servers, the disabled and the broken included.
     pub servers: Vec<Arc<Server>>,
+    /// Whether it has just one server, whose items keep their own names.
+    pub has_own_names: bool,
     max_name_length: usize,
+    /// The views of its servers one by one, as far as they have been asked for.
+    single_views: Mutex<HashMap<String, Arc<View>>>,
     /// One table for each [`ListKind`].
     tables: [Table; 4],
 }
@@ -155,8 +161,11 @@ impl View {
         ranked.map(|(section, position)| &sections[section].routes[position])
     }
 
-    /// The servers' instructions, each under its name.
+    /// The servers' instructions. If they are merged, each is under its server's name.
     pub fn instructions(&self) -> Option<String> {
+        if self.has_own_names {
+            return Some(self.servers.first()?.instructions()?.into());
+        }
         let section = |server: &Arc<Server>| {
             Some(format!(
                 "# {}\n\n{}",

@@ -30,9 +30,10 @@ impl Route {
         }
     }
 
-    /// Whether `globs` match the listed name, or the name as it was before it was shortened.
+    /// Whether `globs` match the name in the merged list, or that name as it was before it was shortened.
     pub fn matches(&self, globs: &Globs) -> bool {
-        globs.matches(&self.item.name) || globs.matches(&self.item.uncut_name)
+        let name = self.item.merged_name.as_ref().unwrap_or(&self.item.name);
+        globs.matches(name) || globs.matches(&self.item.uncut_name)
     }
 
     /// Whether an allow-list lets the tool through. A sign-in always passes, since the tools that

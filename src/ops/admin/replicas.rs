@@ -19,14 +19,16 @@ use crate::replicas::{Home, HopError, PassedRequest, Peer, Replicas};
 /// Where a replica's MCP listener takes the admin requests that other replicas pass to it.
 pub const PASSED_PREFIX: &str = "/.replica/";
 
-/// A starting replica doesn't wait longer than this for another.
-const START_TIMEOUT: Duration = Duration::from_secs(2);
+/// The wait for a replica whose answer can be done without.
+const BRIEF_TIMEOUT: Duration = Duration::from_secs(2);
 
 type Fetched = http::Response<Bytes>;
 
 /// Which replicas a request concerns.
 enum Reach {
     Here,
+    /// It changes the store. The others are told to read that before the client is answered.
+    HereThenSync,
     Home(Home),
     All(Merge),
 }
@@ -45,8 +47,13 @@ impl Ops {
     /// Serves a request that another replica has authenticated and passed here.
     pub async fn serve_passed(self: Arc<Self>, request: Request) -> Response {
         let served = async move {
-            self.route(&ApiRequest::read(request, PASSED_PREFIX).await?)
-                .await
+            let request = ApiRequest::read(request, PASSED_PREFIX).await?;
+            match &request.segments()[..] {
+                ["sync", "profiles", name] => self.catalog.load_profile(name).await?,
+                ["sync", ..] => self.reconcile(false).await?,
+                _ => return self.route(&request).await,
+            }
+            Ok(server::empty(StatusCode::NO_CONTENT))
         };
         run_to_its_end(async { served.await.unwrap_or_else(Response::from) }).await
     }
@@ -57,6 +64,11 @@ impl Ops {
         };
         match reach_of(request) {
             Reach::Here => self.route(request).await,
+            Reach::HereThenSync => {
+                let response = self.route(request).await?;
+                ask_all_briefly(replicas, Method::POST, &format!("sync/{}", request.path)).await;
+                Ok(response)
+            }
             Reach::Home(home) => self.route_at_home(replicas, &home, request).await,
             Reach::All(merge) => self.route_everywhere(replicas, merge, request).await,
         }
@@ -104,21 +116,8 @@ impl Ops {
 
     /// Pauses the servers that other replicas have paused, or a new replica would let calls through.
     pub async fn adopt_pauses(&self, replicas: &Replicas) {
-        let uri = format!("{PASSED_PREFIX}servers")
-            .parse()
-            .expect("the path is a valid URI");
-        let passed = PassedRequest {
-            method: &Method::GET,
-            uri: &uri,
-            headers: &HeaderMap::new(),
-            body: None,
-        };
-        let peers = replicas.peers();
-        let asking = peers
-            .iter()
-            .map(|peer| tokio::time::timeout(START_TIMEOUT, peer.fetch(&passed)));
-        let responses = join_all(asking).await.into_iter().flatten().flatten();
-        for report in responses.flat_map(|response| items(&response)) {
+        let responses = ask_all_briefly(replicas, Method::GET, "servers").await;
+        for report in responses.iter().flat_map(items) {
             if report["paused"] == true
                 && let Ok(server) = self.server(report["name"].as_str().unwrap_or_default())
             {
@@ -128,12 +127,36 @@ impl Ops {
     }
 }
 
+/// Returns the responses of the replicas that have answered in time.
+async fn ask_all_briefly(replicas: &Replicas, method: Method, path: &str) -> Vec<Fetched> {
+    let Ok(uri) = format!("{PASSED_PREFIX}{path}").parse() else {
+        return Vec::new();
+    };
+    let passed = PassedRequest {
+        method: &method,
+        uri: &uri,
+        headers: &HeaderMap::new(),
+        body: None,
+    };
+    let peers = replicas.peers();
+    let asking = peers
+        .iter()
+        .map(|peer| tokio::time::timeout(BRIEF_TIMEOUT, peer.fetch(&passed)));
+    join_all(asking)
+        .await
+        .into_iter()
+        .flatten()
+        .flatten()
+        .collect()
+}
+
 fn reach_of(request: &ApiRequest) -> Reach {
     match (&request.method, &request.segments()[..]) {
         (&Method::GET, ["sessions"]) => Reach::All(Merge::SessionLists),
         (&Method::DELETE, ["sessions"]) => Reach::All(Merge::ClosedCounts),
         (&Method::DELETE, ["sessions", _]) => Reach::All(Merge::FromItsHolder),
-        (&Method::DELETE, ["users", _]) | (&Method::POST, ["servers", _, "pause" | "resume"]) => {
+        (&Method::DELETE, ["users", _])
+        | (&Method::POST, ["servers", _, "pause" | "resume" | "refresh"]) => {
             Reach::All(Merge::AllMustSucceed)
         }
         (&Method::PUT | &Method::DELETE, ["users", user, "secrets", _]) => {
@@ -142,6 +165,8 @@ fn reach_of(request: &ApiRequest) -> Reach {
         (&Method::POST, ["sessions"] | ["servers", _, "login" | "logout", ..]) => {
             Reach::Home(home_of(request, None))
         }
+        (&Method::GET, _) => Reach::Here,
+        (_, ["servers" | "profiles", ..]) => Reach::HereThenSync,
         _ => Reach::Here,
     }
 }

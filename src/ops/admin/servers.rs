@@ -37,7 +37,7 @@ impl Ops {
     }
 
     /// Asks the app to apply what is configured and stored, and waits until it has done so.
-    async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
+    pub(super) async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
         let (done, receiver) = oneshot::channel();
         let _ = self
             .reconcile
@@ -73,8 +73,7 @@ impl Ops {
                 ..ServerReport::new(server, &view)
             }
         };
-        snapshot
-            .servers
+        view.servers
             .iter()
             .filter(|server| is_wanted(server.name()))
             .map(report)

@@ -84,6 +84,8 @@ impl Ops {
             user: scope_name("user", request.user)?,
             thread: scope_name("thread", request.thread)?,
             client: None,
+            only_server: None,
+            window: None,
         };
         let servers = self
             .servers_to_open(&caller, request.server.as_deref())

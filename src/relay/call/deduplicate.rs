@@ -22,7 +22,9 @@ use crate::relay::forward::Stop;
 use crate::relay::idempotency::{self, Earlier, Entering, IdempotencyKey, IdempotentCall, Replay};
 use crate::store::calls::ResultVersion;
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Failure, FailureCode, Outcome, Priority, Reply, RpcError, SMALL_MESSAGE_BYTES};
+use crate::wire::{
+    Failure, FailureCode, Outcome, Priority, Reply, RpcError, SMALL_MESSAGE_BYTES, era,
+};
 
 /// How long a call waits for the store at each step.
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -187,13 +189,21 @@ async fn claim_and_execute(
         }
         Err(_) => None,
     };
+    let has_next_round =
+        matches!(&result, Ok(Reply::Result(result)) if era::is_input_required(result));
     let stored = ended.map(|ended| idempotency::stored_form(&running.target, ended));
     let calls = request.relay.services.store.calls.clone();
     let settings = request.relay.settings().idempotency;
     // If the store is slow the caller gets the result all the same, and the write goes on.
     let storing = request.relay.work.spawn(async move {
         let written = match stored {
-            Some(stored) => calls.finish(claim.key.id, stored, settings).await,
+            // If the first write went through unnoticed, a second could undo the next round's claim.
+            Some(stored) if has_next_round => calls.finish(claim.key.id, stored, settings).await,
+            Some(stored) => {
+                calls
+                    .finish_despite_outage(claim.key.id, stored, settings)
+                    .await
+            }
             None => calls.release(claim.key.id, claim.follows, settings).await,
         };
         if let Err(error) = written {

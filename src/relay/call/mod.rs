@@ -5,11 +5,13 @@
 //! | `resolve` | Finds the server that the tool's name leads to |
 //! | `deduplicate` | Gives a retry the result of the call that had its idempotency key |
 //! | `sign_in` | Has a user sign in to a server that needs her own tokens |
+//! | `advise` | Warns of a client that will not get what it probably expects |
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
 //! | `transform` | Rewrites the paths and links in the result |
 //! | `record` | Tells the metrics, the trace and the audit log how the call ended |
 
+mod advise;
 mod authorize;
 mod deduplicate;
 mod dispatch;
@@ -80,6 +82,8 @@ async fn run_pipeline(
         }
     }
     let route = resolution.into_route(request, &call, recorder)?;
+
+    advise::advise(request, &route.server);
 
     let call = authorize(request, route, call.params).await?;
 

@@ -42,6 +42,10 @@ impl Caller {
 
     /// How long the caller waits for its handshake and lists, if it is known to give up.
     pub fn longest_wait(&self, params: &Object) -> Option<Duration> {
+        // A client waits for one server by its own rules, as it would if it had started that itself.
+        if self.id.only_server.is_some() {
+            return None;
+        }
         match meta::get(params, meta::CLIENT_INFO) {
             Some(client_info) => impatient::longest_wait(&client_info),
             None => self.client.as_ref()?.longest_wait(),

@@ -87,6 +87,8 @@ impl Identifier {
             user,
             thread: scope_name(transport, &THREAD_HEADER, params, meta::THREAD)?,
             client: one_of_many.map(|client| client.id),
+            only_server: transport.only_server.clone(),
+            window: transport.window.clone(),
         })
     }
 

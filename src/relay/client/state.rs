@@ -54,6 +54,8 @@ struct State {
     stream: Option<mpsc::Sender<Message>>,
     /// The lists as it last knew them.
     known_lists: Option<ListDigests>,
+    /// The ids of the upstreams that its roots have been compared with.
+    called_upstreams: Vec<u64>,
     last_seen: Instant,
 }
 
@@ -82,6 +84,7 @@ impl Client {
             subscriptions: HashMap::new(),
             stream: None,
             known_lists: None,
+            called_upstreams: Vec::new(),
             last_seen: Instant::now(),
         };
         Arc::new(Self {
@@ -242,6 +245,14 @@ impl Client {
                 self.send(Message::Notification { method, params });
             }
         }
+    }
+
+    /// True only the first time that it is asked of an upstream.
+    pub fn is_first_call_to(&self, upstream: u64) -> bool {
+        let called = &mut self.state.lock().called_upstreams;
+        let is_first = !called.contains(&upstream);
+        called.extend(is_first.then_some(upstream));
+        is_first
     }
 
     /// Sets the standing stream. An earlier one ends.

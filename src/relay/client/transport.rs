@@ -6,8 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::state::Client;
 use crate::auth::Credential;
-use crate::caller::DEFAULT;
-use crate::caller::Owner;
+use crate::caller::{DEFAULT, Owner, Window};
 use crate::wire::RpcError;
 
 pub const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
@@ -21,9 +20,23 @@ pub struct TransportInfo {
     pub headers: HeaderMap,
     /// Set for a legacy client's session, and for any client with a connection of its own.
     pub client: Option<Arc<Client>>,
+    pub only_server: Option<Arc<str>>,
+    pub window: Option<Arc<Window>>,
 }
 
 impl TransportInfo {
+    /// For a client on this machine, which needs no credential.
+    pub fn local(profile: Arc<str>, client: Arc<Client>) -> Self {
+        Self {
+            credential: Credential::default(),
+            profile,
+            headers: HeaderMap::new(),
+            client: Some(client),
+            only_server: None,
+            window: None,
+        }
+    }
+
     /// The user as far as the credential and the headers tell. A message may yet name one itself.
     pub fn sender(&self) -> Owner {
         let named_in_header = || {

@@ -71,7 +71,7 @@ fn identify(caller: &CallerId, text: &str) -> CallKey {
         .credential
         .as_ref()
         .filter(|_| !caller.owner().is_named());
-    let parts = json!([
+    let mut parts = json!([
         caller.tenant,
         caller.profile,
         caller.user,
@@ -79,6 +79,14 @@ fn identify(caller: &CallerId, text: &str) -> CallKey {
         credential,
         text
     ]);
+    // Windows name no user, and one server's own names may be another's too.
+    if caller.window.is_some() || caller.only_server.is_some() {
+        let folder = caller
+            .window
+            .as_ref()
+            .map(|window| window.folder.to_string_lossy());
+        parts = json!([parts, folder, caller.only_server]);
+    }
     Sha256::digest(parts.to_string()).into()
 }
 

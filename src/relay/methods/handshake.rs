@@ -1,5 +1,6 @@
 //! `initialize`, `server/discover` and `logging/setLevel`, which the proxy answers by itself.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -7,15 +8,19 @@ use serde_json::{Value, json};
 use crate::catalog::View;
 use crate::relay::context::RequestContext;
 use crate::relay::error::RequestError;
-use crate::wire::{self, Era, Json, Object, Reply, Revision, RpcError, meta};
+use crate::wire::{self, Era, Failure, Json, Object, Reply, Revision, RpcError, meta};
 
 /// A client reads the servers' instructions only once, so they are worth a wait. It is short, so
 /// that the client doesn't take it for a failed start.
 const INSTRUCTIONS_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn describe_proxy(request: &RequestContext, params: &Object) -> Reply {
+pub async fn describe_proxy(
+    request: &RequestContext,
+    params: &Object,
+) -> Result<Reply, RequestError> {
     let view = match request.caller.longest_wait(params) {
         Some(budget) => request.view_within(budget).await,
+        None if request.caller.id.only_server.is_some() => only_server_when_listed(request).await?,
         None => request.discovered_view(INSTRUCTIONS_WAIT).await,
     };
     let revision = request.caller.revision;
@@ -35,10 +40,35 @@ pub async fn describe_proxy(request: &RequestContext, params: &Object) -> Reply 
     if let Some(instructions) = view.instructions() {
         result.set("instructions", instructions.as_str());
     }
-    Reply::Result(result)
+    Ok(Reply::Result(result))
 }
 
-/// A reload may add any kind of server, so nearly every capability is declared from the start.
+/// The handshake takes as long, and fails in the same cases, as it would with the server itself.
+async fn only_server_when_listed(request: &RequestContext) -> Result<Arc<View>, RequestError> {
+    let view = request.shared_view();
+    if let Some(server) = view.servers.first().filter(|server| !server.is_listed()) {
+        server.wait_for_pending_listing().await;
+        let requester = request.caller.as_requester();
+        request
+            .relay
+            .catalog
+            .list_in_own_workspace(&view.servers, requester)
+            .await;
+    }
+    let view = request.shared_view();
+    match view.servers.first() {
+        Some(server) if !server.is_listed() && server.config.is_enabled() => {
+            let failure = server
+                .failure()
+                .unwrap_or_else(|| Failure::unavailable("it has not listed its tools yet"));
+            Err(RequestError::failed(server, failure))
+        }
+        _ => Ok(view),
+    }
+}
+
+/// A reload may add any kind of server to a merged view, so nearly every capability is declared
+/// from the start.
 fn capabilities(revision: Revision, view: &View) -> Value {
     let mut capabilities = json!({
         "tools": {"listChanged": true},
@@ -48,6 +78,18 @@ fn capabilities(revision: Revision, view: &View) -> Value {
         "logging": {},
         "extensions": {meta::APPS_EXTENSION: {}},
     });
+    if let [server] = &view.servers[..]
+        && view.has_own_names
+        && server.is_listed()
+        && !server.is_per_caller
+        && let Some(declared) = capabilities.as_object_mut()
+    {
+        declared.retain(|name, _| match name.as_str() {
+            "prompts" => server.features().prompts,
+            "resources" => server.has_resources(),
+            _ => true,
+        });
+    }
     if revision.era() == Era::Modern {
         capabilities["extensions"][meta::TASKS_EXTENSION] = json!({});
     } else if revision == Revision::Nov2025 && has_legacy_tasks(view) {

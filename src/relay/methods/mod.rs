@@ -53,7 +53,7 @@ async fn handle_other(request: &RequestContext, params: Object) -> Result<Reply,
     // The large futures are boxed, so that lists and pings stay cheap.
     match (&request.method, request.caller.era()) {
         (Method::Initialize, Legacy) | (Method::Discover, Modern) => {
-            Ok(handshake::describe_proxy(request, &params).await)
+            Box::pin(handshake::describe_proxy(request, &params)).await
         }
         (Method::Ping, Legacy) => Ok(Reply::empty()),
         (Method::SetLogLevel, Legacy) => handshake::set_log_level(request, &params),

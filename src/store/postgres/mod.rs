@@ -102,7 +102,7 @@ impl Postgres {
     /// Runs one statement, which is a transaction of its own, on a connection of the pool.
     async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>, StoreError> {
         self.control_connection()?;
-        let client = match within(QUERY_TIMEOUT, self.pool.get()).await? {
+        let client = match self.while_reachable(self.pool.get()).await? {
             Ok(client) => client,
             Err(PoolError::Backend(error)) => return Err(error.into()),
             Err(error) => return Err(Cause::Postgres(error.to_string()).into()),
@@ -111,12 +111,29 @@ impl Postgres {
             let statement = client.prepare_cached(sql).await?;
             client.query(&statement, parameters).await
         };
-        let answer = within(QUERY_TIMEOUT, query).await;
+        let answer = self.while_reachable(query).await;
         if answer.is_err() {
             // The next query would wait behind this one.
             drop(Object::take(client));
         }
         Ok(answer??)
+    }
+
+    /// Gives up as soon as the control connection does.
+    async fn while_reachable<F: Future>(&self, work: F) -> Result<F::Output, Cause> {
+        let mut status = self.status.subscribe();
+        let lost = async {
+            drop(
+                status
+                    .wait_for(|status| !matches!(status, Status::Connected(_)))
+                    .await,
+            )
+        };
+        tokio::select! {
+            biased;
+            done = within(QUERY_TIMEOUT, work) => done,
+            () = lost => Err(Cause::Timeout),
+        }
     }
 
     /// The payload of a notification that this process has changed something.

@@ -8,6 +8,7 @@ mod postgres;
 mod provider;
 mod puppet;
 mod service;
+mod window;
 
 use std::path::{Path, PathBuf};
 use std::process::{Output, Stdio};
@@ -23,6 +24,7 @@ pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use service::service;
 use tokio::process::{Child, Command};
+pub use window::{Laptop, Window};
 
 pub const ADMIN_TOKEN: &str = "admin-token-0123456789";
 
@@ -119,6 +121,7 @@ impl Rig {
             .env("PATH", std::env::var_os("PATH").unwrap());
         command
             .env("HOME", &self.folder)
+            .env("MCP_SIDECAR_RUNTIME_DIR", self.folder.join("run"))
             .env("MCP_SIDECAR_STATE_DIR", "state")
             .env("MCP_SIDECAR_ADMIN_TOKEN", ADMIN_TOKEN);
         command

@@ -1,0 +1,324 @@
+//! Serves one connection to the background proxy's socket: a window, or a command.
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use super::Proxy;
+use super::variants::{Arrival, Demand};
+use crate::auth::is_same_secret;
+use crate::background::protocol::{
+    self, Build, Greeting, Reply, Request, ServerStatus, SessionStatus, Status, Visitor,
+    WindowStatus,
+};
+use crate::caller::{DEFAULT, Window};
+use crate::catalog::{Server, View};
+use crate::config::Secret;
+use crate::frontend::{self, Frontend};
+use crate::ops::report::Findings;
+use crate::platform::local_socket;
+use crate::pool::{SessionInfo, Upstream};
+use crate::relay::{Client, TransportInfo};
+use crate::telemetry::metrics::Eviction;
+use crate::wire::Json;
+
+/// A greeting holds a whole environment, which Linux limits to about half of this.
+const MAX_GREETING_BYTES: u64 = 4 << 20;
+const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+
+type Stream = BufReader<local_socket::Stream>;
+
+pub struct ReceptionInputs {
+    pub proxy: Proxy,
+    pub frontend: Arc<Frontend>,
+    pub arrivals: mpsc::Sender<Arrival>,
+    pub config: PathBuf,
+    pub page: SocketAddr,
+    pub admin_token: Secret,
+    /// What each greeting must have.
+    pub token: Secret,
+}
+
+pub struct Reception {
+    inputs: ReceptionInputs,
+    build: Build,
+    windows: watch::Sender<Vec<AttachedWindow>>,
+}
+
+pub struct AttachedWindow {
+    id: u128,
+    status: WindowStatus,
+}
+
+/// A window's stay. Its sessions end when this is dropped.
+struct Visit<'a> {
+    reception: &'a Reception,
+    client: Arc<Client>,
+    demand: Arc<Demand>,
+}
+
+impl Reception {
+    pub fn new(inputs: ReceptionInputs) -> Arc<Self> {
+        Arc::new(Self {
+            inputs,
+            build: Build::own(),
+            windows: watch::Sender::default(),
+        })
+    }
+
+    pub fn windows(&self) -> watch::Receiver<Vec<AttachedWindow>> {
+        self.windows.subscribe()
+    }
+
+    pub async fn serve(self: Arc<Self>, stream: local_socket::Stream) {
+        if let Err(error) = self.answer(BufReader::new(stream)).await {
+            tracing::debug!("a connection has ended: {error}");
+        }
+    }
+
+    async fn answer(&self, mut stream: Stream) -> io::Result<()> {
+        let mut line = String::new();
+        let mut limited = (&mut stream).take(MAX_GREETING_BYTES);
+        tokio::time::timeout(GREETING_TIMEOUT, limited.read_line(&mut line)).await??;
+        let Ok(greeting) = serde_json::from_str::<Greeting>(&line) else {
+            let reason =
+                "The background proxy is too old for this request; run `mcp-sidecar stop`.";
+            return send(&mut stream, &Reply::Refused(reason.into())).await;
+        };
+        drop(line);
+        if !is_same_secret(&greeting.token, self.inputs.token.expose()) {
+            return Ok(());
+        }
+        let draining = &self.inputs.proxy.services.draining;
+        match greeting.request {
+            Request::Attach(visitor)
+                if !visitor.is_guest
+                    && greeting.build > self.build
+                    && self.windows.borrow().is_empty() =>
+            {
+                tracing::info!("a newer binary takes over");
+                draining.cancel();
+                send(&mut stream, &Reply::Retiring).await
+            }
+            Request::Attach(visitor) => self.attach(visitor, stream).await,
+            Request::Tools(visitor) => send(&mut stream, &self.list_tools(visitor).await?).await,
+            Request::Status => send(&mut stream, &Reply::Status(self.status())).await,
+            Request::Stop => {
+                draining.cancel();
+                send(&mut stream, &Reply::Stopping).await?;
+                // The socket stays open until the process ends, which is what the command waits for.
+                std::mem::forget(stream);
+                Ok(())
+            }
+        }
+    }
+
+    async fn attach(&self, visitor: Visitor, mut stream: Stream) -> io::Result<()> {
+        let visit = self.admit(visitor).await?;
+        let view = match visit.view() {
+            Ok(view) => view,
+            Err(reason) => return send(&mut stream, &Reply::Refused(reason)).await,
+        };
+        let searches = view.profile.search;
+        drop(view);
+        send(&mut stream, &Reply::Attached { searches }).await?;
+
+        let Proxy {
+            services, relay, ..
+        } = &self.inputs.proxy;
+        let transport = TransportInfo {
+            only_server: visit.demand.only_server.clone(),
+            window: Some(visit.demand.window.clone()),
+            ..TransportInfo::local(visit.demand.profile.clone(), visit.client.clone())
+        };
+        let input_ended = services.draining.child_token();
+        let serving = frontend::stdio::serve(
+            self.inputs.frontend.clone(),
+            visit.client.clone(),
+            transport,
+            stream,
+            &input_ended,
+        );
+        // A shim closes its end only when it exits, so nobody is left to read the replies.
+        let cancelling = async {
+            input_ended.cancelled().await;
+            if !services.draining.is_cancelled() {
+                relay.disconnect_client(&visit.client);
+            }
+        };
+        tokio::join!(serving, cancelling);
+        Ok(())
+    }
+
+    /// Returns once the window's servers are in the catalog.
+    async fn admit(&self, visitor: Visitor) -> io::Result<Visit<'_>> {
+        let clients = &self.inputs.proxy.relay.clients;
+        let client = clients.register(clients.create());
+        let status = WindowStatus {
+            pid: visitor.pid,
+            folder: visitor.folder.clone(),
+            profile: visitor.profile.unwrap_or(DEFAULT.into()),
+            server: visitor.server,
+        };
+        let window = Window {
+            id: client.id,
+            folder: visitor.folder.into(),
+            environment: visitor.environment,
+            is_guest: visitor.is_guest,
+        };
+        let demand = Arc::new(Demand {
+            window: Arc::new(window),
+            profile: status.profile.as_str().into(),
+            only_server: status.server.as_deref().map(Arc::from),
+        });
+        tracing::info!(pid = status.pid, folder = ?status.folder, server = status.server, "a window has attached");
+        self.windows.send_modify(|windows| {
+            windows.push(AttachedWindow {
+                id: client.id,
+                status,
+            })
+        });
+        let visit = Visit {
+            reception: self,
+            client,
+            demand: demand.clone(),
+        };
+
+        let (done, is_done) = oneshot::channel();
+        let _ = self.inputs.arrivals.send(Arrival { demand, done }).await;
+        is_done.await.map_err(io::Error::other)?;
+        Ok(visit)
+    }
+
+    async fn list_tools(&self, visitor: Visitor) -> io::Result<Reply> {
+        let visit = self.admit(visitor).await?;
+        if let Ok(view) = visit.view() {
+            join_all(
+                view.servers
+                    .iter()
+                    .map(|server| server.wait_for_pending_listing()),
+            )
+            .await;
+        }
+        Ok(match visit.view() {
+            Ok(view) => Reply::Tools(Json::of(&Findings::of(&view))),
+            Err(reason) => Reply::Refused(reason),
+        })
+    }
+
+    fn status(&self) -> Status {
+        let Proxy { catalog, pool, .. } = &self.inputs.proxy;
+        let windows = self.windows.borrow();
+        let session_status = |session: SessionInfo<Upstream>| {
+            let scope = session.scope.unwrap_or_default();
+            let owner = windows
+                .iter()
+                .find(|window| Some(window.id) == scope.client);
+            SessionStatus {
+                server: session.server.name().into(),
+                pid: session.connection.and_then(|connection| connection.pid()),
+                window: owner.map(|window| window.status.pid),
+                folder: scope.project.as_deref().map(PathBuf::from),
+                calls: session.calls,
+            }
+        };
+        let server_status = |server: &Arc<Server>| ServerStatus {
+            name: server.name().into(),
+            state: <&str>::from(server.state()).into(),
+            tool_count: server.offer.tools.len(),
+            last_error: server.failure().map(|failure| failure.cause),
+        };
+        let mut sessions: Vec<_> = pool.sessions().into_iter().map(session_status).collect();
+        sessions.sort_by_key(|session| {
+            (
+                session.server.clone(),
+                session.folder.clone(),
+                session.window,
+            )
+        });
+        let mut servers: Vec<_> = catalog
+            .snapshot()
+            .servers
+            .iter()
+            .map(server_status)
+            .collect();
+        // Variants that fare alike are shown as one.
+        servers.dedup_by(|one, other| {
+            (&one.name, &one.state, &one.last_error)
+                == (&other.name, &other.state, &other.last_error)
+        });
+        Status {
+            pid: std::process::id(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            config: self.inputs.config.clone(),
+            page: format!("http://{}/", self.inputs.page),
+            admin_token: self.inputs.admin_token.expose().into(),
+            windows: windows.iter().map(|window| window.status.clone()).collect(),
+            servers,
+            sessions,
+        }
+    }
+}
+
+impl Visit<'_> {
+    /// What the window is served, or why it can be served nothing.
+    fn view(&self) -> Result<Arc<View>, String> {
+        let Demand {
+            window,
+            profile,
+            only_server,
+        } = &*self.demand;
+        let snapshot = self.reception.inputs.proxy.catalog.snapshot();
+        let config = self.reception.inputs.config.display();
+        let view = snapshot.view_for_window(profile, window, only_server.as_deref());
+        let view = view.ok_or_else(|| format!("There is no profile {profile:?} in {config}."))?;
+        match only_server {
+            Some(name) if view.servers.is_empty() => Err(format!(
+                "{config} has no server {name:?} for the profile {profile:?} in {}.",
+                window.folder.display()
+            )),
+            _ => Ok(view),
+        }
+    }
+}
+
+impl Drop for Visit<'_> {
+    fn drop(&mut self) {
+        let Proxy { relay, pool, .. } = &self.reception.inputs.proxy;
+        let windows = &self.reception.windows;
+        windows.send_modify(|windows| windows.retain(|window| window.id != self.client.id));
+        relay.disconnect_client(&self.client);
+
+        // A project's session ends with the last window that could use it.
+        let folder = &self.demand.window.folder;
+        let windows = windows.borrow();
+        pool.evict(Eviction::Requested, |session| {
+            let could_use = |window: &AttachedWindow| {
+                let WindowStatus {
+                    folder: own,
+                    server,
+                    ..
+                } = &window.status;
+                **own == **folder
+                    && server
+                        .as_deref()
+                        .is_none_or(|name| name == session.server.name())
+            };
+            session
+                .scope
+                .as_ref()
+                .is_some_and(|scope| scope.project.as_ref() == Some(folder))
+                && !windows.iter().any(could_use)
+        });
+    }
+}
+
+async fn send(stream: &mut Stream, reply: &Reply) -> io::Result<()> {
+    stream.write_all(&protocol::encode_line(reply)?).await
+}

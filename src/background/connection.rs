@@ -1,0 +1,136 @@
+//! Connects to the background proxy, and starts one if there is none.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::Place;
+use super::protocol::{self, Build, Greeting, Reply, Request};
+use crate::platform::local_socket::BlockingStream;
+use crate::platform::{files, process};
+
+/// The hidden command that runs the background proxy.
+pub const START_COMMAND: &str = "background";
+
+/// A proxy may stop between any two steps of attaching, so that is tried a few times.
+const MAX_ATTEMPTS: usize = 5;
+/// Only a proxy that hangs takes this long to answer a greeting.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Connection {
+    pub reader: BufReader<BlockingStream>,
+    pub writer: BlockingStream,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConnectError {
+    #[error("No background proxy is running for this config.")]
+    NotRunning,
+    #[error("{0}")]
+    Refused(String),
+    #[error("The background proxy could not start:\n{0}")]
+    FailedToStart(String),
+    #[error("Can't reach the background proxy: {0}")]
+    Io(#[from] io::Error),
+}
+
+impl Connection {
+    /// Sends a request to the proxy that is running.
+    pub fn open(
+        place: &Place,
+        build: &Build,
+        request: &Request,
+    ) -> Result<(Self, Reply), ConnectError> {
+        use io::ErrorKind::{
+            BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof,
+        };
+        match Self::greet(place, build, request) {
+            Ok((_, Reply::Refused(reason))) => Err(ConnectError::Refused(reason)),
+            Ok((_, Reply::Retiring)) => Err(ConnectError::NotRunning),
+            Ok(opened) => Ok(opened),
+            Err(error)
+                if matches!(
+                    error.kind(),
+                    NotFound | ConnectionRefused | ConnectionReset | BrokenPipe | UnexpectedEof
+                ) =>
+            {
+                Err(ConnectError::NotRunning)
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn greet(place: &Place, build: &Build, request: &Request) -> io::Result<(Self, Reply)> {
+        let mut writer = BlockingStream::connect(place.socket())?;
+        let greeting = Greeting {
+            token: fs::read_to_string(place.token_file())?,
+            build: build.clone(),
+            request: request.clone(),
+        };
+        writer.write_all(&protocol::encode_line(&greeting)?)?;
+
+        // A list of tools waits for servers to start, within their own timeouts.
+        let timeout = Some(GREETING_TIMEOUT).filter(|_| !matches!(request, Request::Tools(_)));
+        writer.set_read_timeout(timeout)?;
+        let mut reader = BufReader::new(writer.try_clone()?);
+        let mut line = String::new();
+        reader
+            .read_line(&mut line)
+            .map_err(|error| match error.kind() {
+                io::ErrorKind::WouldBlock => io::Error::other("it does not answer"),
+                _ => error,
+            })?;
+        // This fails on macOS if the proxy has closed its end, and then nothing is left to wait for.
+        let _ = writer.set_read_timeout(None);
+        Ok((Self { reader, writer }, serde_json::from_str(&line)?))
+    }
+}
+
+/// All that it takes to start the proxy of one config.
+pub struct Starter {
+    pub place: Place,
+    pub program: PathBuf,
+    pub build: Build,
+    /// The options that name the config and the state.
+    pub options: Vec<OsString>,
+}
+
+impl Starter {
+    pub fn connect(&self, request: &Request) -> Result<Connection, ConnectError> {
+        let mut turn = None;
+        for _ in 0..MAX_ATTEMPTS {
+            match Connection::open(&self.place, &self.build, request) {
+                // Whoever had the turn before may have started one, so that is looked at first.
+                Err(ConnectError::NotRunning) if turn.is_none() => {
+                    turn = Some(self.place.wait_for_turn_to_start()?)
+                }
+                Err(ConnectError::NotRunning) => self.start()?,
+                opened => return Ok(opened?.0),
+            }
+        }
+        Err(ConnectError::NotRunning)
+    }
+
+    /// Returns once the new proxy listens.
+    fn start(&self) -> Result<(), ConnectError> {
+        let log = files::open_private(&self.place.log())?;
+        let log_start = log.metadata()?.len();
+        let args = [
+            &[START_COMMAND.into(), "--detach".into()],
+            &self.options[..],
+        ]
+        .concat();
+        let mut answer = String::new();
+        BufReader::new(process::run_launcher(&self.program, &args, log)?).read_line(&mut answer)?;
+        if answer == protocol::READY {
+            return Ok(());
+        }
+        let mut log = fs::File::open(self.place.log())?;
+        log.seek(io::SeekFrom::Start(log_start))?;
+        let mut reason = String::new();
+        log.read_to_string(&mut reason)?;
+        Err(ConnectError::FailedToStart(reason.trim_end().into()))
+    }
+}

@@ -1,0 +1,175 @@
+//! Relays a client's stdin and stdout to the background proxy, line for line and unchanged.
+//!
+//! If the proxy ends, the requests in flight fail, and the client's next request starts a new one.
+//! No request that may run anything is ever sent twice.
+
+use std::io::{self, BufRead, Write};
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use parking_lot::{Condvar, Mutex};
+
+use super::conversation::{Conversation, parse_line};
+use super::protocol::Request;
+use super::{ConnectError, Connection, Starter};
+use crate::platform::local_socket::BlockingStream;
+use crate::wire::{Failure, Message};
+
+/// How long a client that has closed its end may still wait for replies.
+const LAST_REPLIES_WAIT: Duration = Duration::from_secs(25);
+
+/// What the thread that reads the client shares with the one that reads the proxy.
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    replied: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    conversation: Conversation,
+    is_connected: bool,
+}
+
+struct Shim {
+    starter: Starter,
+    request: Request,
+    shared: Arc<Shared>,
+    proxy: BlockingStream,
+}
+
+/// Returns when the client has closed its end and has its replies.
+pub fn run(starter: Starter, request: Request) -> Result<(), ConnectError> {
+    let shared = Arc::<Shared>::default();
+    let proxy = shared.follow(starter.connect(&request)?)?;
+    let mut shim = Shim {
+        starter,
+        request,
+        shared,
+        proxy,
+    };
+    let mut stdin = io::stdin().lock();
+    while let Some(mut line) = read_line(&mut stdin) {
+        if !line.ends_with(b"\n") {
+            line.push(b'\n');
+        }
+        shim.send(line.into());
+    }
+    let Shared { state, replied } = &*shim.shared;
+    replied.wait_while_for(
+        &mut state.lock(),
+        |state| state.conversation.awaits_replies(),
+        LAST_REPLIES_WAIT,
+    );
+    // The last reply may still be being written.
+    drop(io::stdout().lock());
+    Ok(())
+}
+
+impl Shim {
+    fn send(&mut self, line: Bytes) {
+        let messages = parse_line(&line);
+        let has_request = messages
+            .iter()
+            .any(|message| matches!(message, Message::Request(_)));
+        let is_connected = || self.shared.state.lock().is_connected;
+        if has_request
+            && !is_connected()
+            && let Err(error) = self.reconnect()
+        {
+            return self.refuse(messages, &error);
+        }
+
+        let mut state = self.shared.state.lock();
+        if has_request && !state.is_connected {
+            drop(state);
+            return self.refuse(messages, &ConnectError::NotRunning);
+        }
+        for message in &messages {
+            state.conversation.note_from_client(message);
+        }
+        drop(state);
+        // If this fails, the other thread finds the connection ended, and fails the request.
+        let _ = self.proxy.write_all(&line);
+    }
+
+    fn reconnect(&mut self) -> Result<(), ConnectError> {
+        self.proxy = self.shared.follow(self.starter.connect(&self.request)?)?;
+        let lines = self.shared.state.lock().conversation.lines_to_resume();
+        Ok(lines
+            .iter()
+            .try_for_each(|line| self.proxy.write_all(line))?)
+    }
+
+    fn refuse(&self, messages: Vec<Message>, error: &ConnectError) {
+        for message in messages {
+            if let Message::Request(request) = message {
+                let failure = Failure::unavailable(error.to_string());
+                let line = self
+                    .shared
+                    .state
+                    .lock()
+                    .conversation
+                    .fail((&request).into(), failure);
+                write_to_client(&mut io::stdout().lock(), &line);
+            }
+        }
+    }
+}
+
+impl Shared {
+    /// Starts a thread that relays what the proxy says. Returns the end to write to.
+    fn follow(self: &Arc<Self>, connection: Connection) -> io::Result<BlockingStream> {
+        self.state.lock().is_connected = true;
+        let shared = self.clone();
+        std::thread::Builder::new().spawn(move || shared.relay_from(connection.reader))?;
+        Ok(connection.writer)
+    }
+
+    /// Stdout is locked before a reply is noted, so that the shim can't exit in between.
+    fn relay_from(&self, mut proxy: impl BufRead) {
+        // A line that the proxy's death has cut short is no message.
+        while let Some(line) = read_line(&mut proxy).filter(|line| line.ends_with(b"\n")) {
+            let line = Bytes::from(line);
+            let messages = parse_line(&line);
+            let mut stdout = io::stdout().lock();
+            let mut is_for_client = true;
+            for message in &messages {
+                is_for_client &= self.state.lock().conversation.note_from_proxy(message);
+            }
+            if is_for_client {
+                write_to_client(&mut stdout, &line);
+            }
+            self.replied.notify_one();
+        }
+
+        let mut stdout = io::stdout().lock();
+        let mut state = self.state.lock();
+        state.is_connected = false;
+        let lines = state.conversation.end_all();
+        drop(state);
+        lines
+            .iter()
+            .for_each(|line| write_to_client(&mut stdout, line));
+        self.replied.notify_one();
+    }
+}
+
+/// Each line has a buffer of its own, so that a large one leaves nothing behind.
+fn read_line(reader: &mut impl BufRead) -> Option<Vec<u8>> {
+    let mut line = Vec::new();
+    let length = reader.read_until(b'\n', &mut line).ok()?;
+    (length > 0).then_some(line)
+}
+
+/// A client that no longer reads has gone, and its servers must end.
+fn write_to_client(stdout: &mut impl Write, line: &[u8]) {
+    if stdout
+        .write_all(line)
+        .and_then(|()| stdout.flush())
+        .is_err()
+    {
+        std::process::exit(0);
+    }
+}

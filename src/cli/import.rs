@@ -1,0 +1,134 @@
+//! The `import` command moves clients' servers behind the background proxy, or back.
+
+use std::path::PathBuf;
+
+use console::style;
+
+use super::terminal::{self, print_stdout, sanitize};
+use super::{Exit, Options, background};
+use crate::import::{self, AttachCommand, ImportError, Journal, Plan, Program};
+use crate::telemetry::logs::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The clients' config files [default: those of the installed clients]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Don't ask before changing the files
+    #[arg(short, long)]
+    yes: bool,
+    /// Have the windows of one project share each server's process
+    #[arg(long)]
+    share: bool,
+    /// Put the clients' entries back as they were
+    #[arg(long, conflicts_with = "share")]
+    undo: bool,
+}
+
+impl From<ImportError> for Exit {
+    fn from(error: ImportError) -> Self {
+        match error {
+            ImportError::Config(_) | ImportError::OwnConfig(_) => Self::Misuse(error.to_string()),
+            _ => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+pub async fn run(args: Args, options: &Options) -> Result<(), Exit> {
+    let config = options.background_config()?;
+    let state_folder = options.state_dir().ok_or(Exit::Misuse(
+        "There is no home folder; give --state-dir.".into(),
+    ))?;
+    let journal = Journal::open(&state_folder, &config)?;
+    if args.undo {
+        return undo(&args, journal).await;
+    }
+
+    let program = Program::new(background::own_path()?);
+    let mut attach_options = vec!["--config".to_owned(), config.to_string_lossy().into()];
+    // Some clients don't pass on the variables that have led here.
+    if options.state_dir.is_some() || std::env::var_os("XDG_STATE_HOME").is_some() {
+        attach_options.extend([
+            "--state-dir".into(),
+            std::path::absolute(state_folder)?.to_string_lossy().into(),
+        ]);
+    }
+    let plan = import::plan(&import::Options {
+        files: &args.files,
+        config: &config,
+        command: AttachCommand {
+            program: program.lasting.clone(),
+            options: attach_options,
+        },
+        share: args.share,
+    })?;
+    show(&plan);
+    if plan.changes.is_empty() {
+        // Running a newer release from a cache is how its lasting copy is upgraded.
+        if program.needs_installing() && program.lasting.exists() {
+            install(&program)?;
+        }
+        print_stdout("There is nothing to move.");
+        return Ok(());
+    }
+    confirm(&args).await?;
+    if program.needs_installing() {
+        install(&program)?;
+    }
+    journal.import(&plan)?;
+    print_stdout(
+        "Done. Restart your clients. `status` shows what runs, and `import --undo` puts everything back.",
+    );
+    Ok(())
+}
+
+async fn undo(args: &Args, journal: Journal) -> Result<(), Exit> {
+    let undoing = journal.plan_undo(&args.files)?;
+    show(&undoing.plan);
+    let is_needed = !undoing.plan.changes.is_empty();
+    if is_needed {
+        confirm(args).await?;
+    }
+    journal.undo(&undoing)?;
+    print_stdout(if is_needed {
+        "Done. Restart your clients."
+    } else {
+        "There is nothing to undo."
+    });
+    Ok(())
+}
+
+fn install(program: &Program) -> Result<(), ImportError> {
+    program.install()?;
+    print_stdout(format!(
+        "This program runs from a cache, so the clients get a lasting copy: {}",
+        program.lasting.display()
+    ));
+    Ok(())
+}
+
+/// The notes come last, so that they are in view when the user is asked.
+fn show(plan: &Plan) {
+    for change in &plan.changes {
+        for line in sanitize(&change.diff()).lines() {
+            print_stdout(match line.chars().next() {
+                Some('+') => style(line).green(),
+                Some('-') => style(line).red(),
+                _ => style(line).dim(),
+            });
+        }
+        print_stdout("");
+    }
+    for note in &plan.notes {
+        note.lines().for_each(|line| print_stdout(printable(line)));
+    }
+}
+
+async fn confirm(args: &Args) -> Result<(), Exit> {
+    match args.yes || terminal::confirm("Make these changes?").await {
+        true => Ok(()),
+        false => Err(Exit::Failed(
+            "Nothing was changed. Give --yes to make the changes without being asked.".into(),
+        )),
+    }
+}

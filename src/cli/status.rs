@@ -1,0 +1,132 @@
+//! The `status` command shows the background proxy's windows, servers and processes.
+
+use std::collections::HashMap;
+use std::path::Path;
+
+use serde_json::json;
+
+use super::terminal::{print_stdout, table};
+use super::{Exit, Options, background};
+use crate::background::protocol::{
+    Reply, Request, ServerStatus, SessionStatus, Status, WindowStatus,
+};
+use crate::platform::usage::{self, Usage};
+use crate::telemetry::logs::printable;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print it as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// By the id of each process group.
+type Usages = HashMap<u32, Usage>;
+
+pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
+    let (_, Reply::Status(status)) = options.ask_running(&Request::Status)? else {
+        return Err(background::unexpected_reply());
+    };
+    let usages = usage::of_process_groups();
+    match args.json {
+        true => print_json(&status, &usages),
+        false => print_tables(&status, &usages),
+    }
+    Ok(())
+}
+
+fn print_json(status: &Status, usages: &Usages) {
+    let add_usage = |report: &mut serde_json::Value, pid: Option<u32>| {
+        let usage = pid.and_then(|pid| usages.get(&pid));
+        report["processes"] = json!(usage.map(|usage| usage.processes));
+        report["residentBytes"] = json!(usage.map(|usage| usage.resident_bytes));
+    };
+    let mut report = json!(status);
+    add_usage(&mut report, Some(status.pid));
+    for (index, session) in status.sessions.iter().enumerate() {
+        add_usage(&mut report["sessions"][index], session.pid);
+    }
+    print_stdout(format!("{report:#}"));
+}
+
+fn print_tables(status: &Status, usages: &Usages) {
+    print_stdout(format!(
+        "mcp-sidecar {}, process {}, memory {}\nConfig: {}\nPage:   {} (admin token {})",
+        status.version,
+        status.pid,
+        memory(usages.get(&status.pid)),
+        show_path(&status.config),
+        status.page,
+        status.admin_token
+    ));
+    let windows: Vec<_> = status.windows.iter().map(window_row).collect();
+    print_table(
+        "windows",
+        ["WINDOW", "SERVER", "PROFILE", "FOLDER"],
+        &windows,
+    );
+    let servers: Vec<_> = status.servers.iter().map(server_row).collect();
+    print_table("servers", ["SERVER", "STATE", "TOOLS", "ERROR"], &servers);
+    let sessions: Vec<_> = status
+        .sessions
+        .iter()
+        .map(|session| session_row(session, usages))
+        .collect();
+    print_table(
+        "sessions",
+        ["SESSION TO", "PID", "PROCESSES", "MEMORY", "CALLS", "FOR"],
+        &sessions,
+    );
+}
+
+fn print_table<const N: usize>(subject: &str, header: [&str; N], rows: &[[String; N]]) {
+    match rows.is_empty() {
+        true => print_stdout(format!("\nNo {subject}.")),
+        false => print_stdout(format!("\n{}", table(header, rows))),
+    }
+}
+
+fn window_row(window: &WindowStatus) -> [String; 4] {
+    [
+        window.pid.to_string(),
+        printable(window.server.as_deref().unwrap_or("(all)")),
+        printable(&window.profile),
+        show_path(&window.folder),
+    ]
+}
+
+fn server_row(server: &ServerStatus) -> [String; 4] {
+    [
+        printable(&server.name),
+        server.state.replace('_', " "),
+        server.tool_count.to_string(),
+        printable(server.last_error.as_deref().unwrap_or_default()),
+    ]
+}
+
+fn session_row(session: &SessionStatus, usages: &Usages) -> [String; 6] {
+    let usage = session.pid.and_then(|pid| usages.get(&pid));
+    let users = match (session.window, &session.folder) {
+        (Some(window), _) => format!("window {window}"),
+        (None, Some(folder)) => show_path(folder),
+        (None, None) => "all".into(),
+    };
+    [
+        printable(&session.server),
+        session.pid.map_or("-".into(), |pid| pid.to_string()),
+        usage.map_or("-".into(), |usage| usage.processes.to_string()),
+        memory(usage),
+        session.calls.to_string(),
+        users,
+    ]
+}
+
+fn memory(usage: Option<&Usage>) -> String {
+    usage.map_or("-".into(), |usage| {
+        format!("{} MiB", usage.resident_bytes.div_ceil(1 << 20))
+    })
+}
+
+fn show_path(path: &Path) -> String {
+    printable(&path.to_string_lossy())
+}

@@ -1,0 +1,62 @@
+//! The sessions that windows have open to one server.
+
+use std::path::Path;
+
+use parking_lot::Mutex;
+
+use super::SessionKey;
+
+/// The oldest comes first.
+#[derive(Default)]
+pub struct WindowSessions(Mutex<Vec<(SessionKey, WindowSession)>>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WindowSession {
+    /// Its lists are those that any window would get.
+    Ordinary,
+    /// It has announced a change, so its lists may be its own.
+    Changed,
+}
+
+impl WindowSessions {
+    pub(super) fn opened(&self, key: &SessionKey) {
+        if key.scope.project.is_some() {
+            self.0.lock().push((key.clone(), WindowSession::Ordinary));
+        }
+    }
+
+    pub(super) fn closed(&self, key: &SessionKey) {
+        self.0.lock().retain(|(open, _)| open != key);
+    }
+
+    pub(super) fn changed(&self, key: &SessionKey) {
+        if let Some((_, session)) = self.0.lock().iter_mut().find(|(open, _)| open == key) {
+            *session = WindowSession::Changed;
+        }
+    }
+
+    /// `None` unless the session is open.
+    pub fn get(&self, key: &SessionKey) -> Option<WindowSession> {
+        let sessions = self.0.lock();
+        sessions
+            .iter()
+            .find(|(open, _)| open == key)
+            .map(|(_, session)| *session)
+    }
+
+    pub(super) fn newest_ordinary(&self) -> Option<SessionKey> {
+        self.newest(|_, session| session == WindowSession::Ordinary)
+    }
+
+    pub(super) fn newest_in(&self, folder: &Path) -> Option<SessionKey> {
+        self.newest(|key, _| key.scope.project.as_deref() == Some(folder))
+    }
+
+    fn newest(&self, is_fit: impl Fn(&SessionKey, WindowSession) -> bool) -> Option<SessionKey> {
+        let sessions = self.0.lock();
+        let (key, _) = sessions
+            .iter()
+            .rfind(|(key, session)| is_fit(key, *session))?;
+        Some(key.clone())
+    }
+}
