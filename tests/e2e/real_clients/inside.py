@@ -1,16 +1,14 @@
 """What runs in a turn's namespaces: the model, the proxy and the application. `Turn.play` starts it."""
 
 import json
-import os
 import pickle
-import subprocess
 import sys
 from pathlib import Path
 
 from real_clients.applications import Setting
-from real_clients.model import Model, Seen
+from real_clients.model import Model, Seen, serving
 from real_clients.model_apis import Call
-from real_clients.turn import SEEN_FILE, SYSTEM_PATH, TURN_FILE, TURN_SECONDS, Turn, network_namespace, project
+from real_clients.turn import SEEN_FILE, SYSTEM_PATH, TURN_FILE, TURN_SECONDS, Turn, enter_namespaces, project
 from rig import BINARY, Rig, http, until
 
 URL = "http://127.0.0.1:7300/mcp"
@@ -39,8 +37,8 @@ def play(rig: Rig, turn: Turn) -> Seen:
     home = cwd.parent
     temporary.mkdir()
     model = Model(Call(turn.application.prefix + turn.tool, turn.arguments))
-    with model.serving() as model_url:
-        setting = Setting(home, model_url, provide_proxy(rig, turn), patient=not turn.first_launch)
+    with serving(model.answer) as model_url:
+        setting = Setting(home, model_url, [cwd], provide_proxy(rig, turn), patient=not turn.first_launch)
         launch = turn.application.prepare(setting)
         env = {"HOME": str(home), "PATH": SYSTEM_PATH, "TMPDIR": str(temporary), **launch.env}
         # Less than the whole turn's time, so that a hang is reported with the logs.
@@ -50,9 +48,7 @@ def play(rig: Rig, turn: Turn) -> Seen:
 
 
 def main(folder: Path, outer_network: str) -> None:
-    if os.getpid() != 1 or network_namespace() == outer_network:
-        sys.exit("applications run only in namespaces of their own")
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    enter_namespaces(outer_network)
     turn: Turn = pickle.loads((folder / TURN_FILE).read_bytes())
     (folder / SEEN_FILE).write_bytes(pickle.dumps(play(Rig(folder), turn)))
 

@@ -1,11 +1,11 @@
 """A model on loopback that asks for one tool call, and notes what it was shown."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from threading import Thread
+from threading import Event, Thread
 from urllib.parse import urlsplit
 
 from real_clients.model_apis import BY_PATH_ENDING, Api, Call, Json
@@ -21,39 +21,49 @@ class Seen:
 
 @dataclass
 class Model:
+    """One that `insists` calls the tool even if it isn't on offer.
+
+    With `may_end`, it keeps back its last words until that is set, and so keeps the application running.
+    """
+
     call: Call
+    insists: bool = False
+    may_end: Event | None = None
     seen: Seen = field(default_factory=Seen)
 
     def answer(self, api: Api, request: Json) -> str:
-        """Calls the tool only if it is on offer. A request for a title, say, offers none."""
+        """Calls nothing if no tool is on offer, as in a request for a title."""
         tools, results = list(api.tools(request)), list(api.results(request))
         self.seen.tools = self.seen.tools or tools
         if results:
             self.seen.result = json.dumps(results)
-        return api.stream(self.call if self.call.tool in tools and not results else None)
+            if self.may_end:
+                self.may_end.wait()
+            return api.stream(None)
+        return api.stream(self.call if self.call.tool in tools or (tools and self.insists) else None)
 
-    @contextmanager
-    def serving(self) -> Iterator[str]:
-        """Yields its base URL."""
-        answer = self.answer
 
-        class Handler(BaseHTTPRequestHandler):
-            def do_POST(self) -> None:
-                body, path = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlsplit(self.path).path
-                api = next((api for ending, api in BY_PATH_ENDING.items() if path.endswith(ending)), None)
-                if api is None:
-                    self.send_error(404)
-                    return
-                stream = answer(api, json.loads(body)).encode()
-                self.send_response(200)
-                self.send_header("Content-Type", "text/event-stream")
-                self.send_header("Content-Length", str(len(stream)))
-                self.end_headers()
-                self.wfile.write(stream)
+@contextmanager
+def serving(answer: Callable[[Api, Json], str]) -> Iterator[str]:
+    """Serves the model APIs, and yields their base URL."""
 
-        with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-            Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
-            try:
-                yield f"http://127.0.0.1:{server.server_port}"
-            finally:
-                server.shutdown()
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            body, path = self.rfile.read(int(self.headers.get("Content-Length", 0))), urlsplit(self.path).path
+            api = next((api for ending, api in BY_PATH_ENDING.items() if path.endswith(ending)), None)
+            if api is None:
+                self.send_error(404)
+                return
+            stream = answer(api, json.loads(body)).encode()
+            self.send_response(200)
+            self.send_header("Content-Type", "text/event-stream")
+            self.send_header("Content-Length", str(len(stream)))
+            self.end_headers()
+            self.wfile.write(stream)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -40,16 +40,8 @@ class Turn:
     def play(self) -> Seen:
         self.folder.mkdir(exist_ok=True)
         (self.folder / TURN_FILE).write_bytes(pickle.dumps(self))
-        env = {"PATH": SYSTEM_PATH, "E2E_TOOLS": str(TOOLS.resolve()), "MCP_SIDECAR_BIN": str(BINARY)}
-        argv = [*UNSHARE, sys.executable, "-B", "-m", "real_clients.inside", str(self.folder), network_namespace()]
-        with (self.folder / "turn.log").open("wb") as log:
-            ended = subprocess.run(
-                argv, cwd=HERE, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=TURN_SECONDS
-            )
-        # Pytest shows this if the test fails.
-        for path in sorted(self.folder.glob("*.log")):
-            print(f"--- {path}\n{path.read_text(errors='replace')}")
-        assert ended.returncode == 0, f"{self.application.name} did not finish its turn"
+        status = run_in_namespaces("real_clients.inside", self.folder, TURN_SECONDS)
+        assert status == 0, f"{self.application.name} did not finish its turn"
         seen: Seen = pickle.loads((self.folder / SEEN_FILE).read_bytes())
         return seen
 
@@ -59,6 +51,28 @@ def project(folder: Path) -> Path:
     path = folder / "home/project"
     path.mkdir(parents=True, exist_ok=True)
     return path
+
+
+def run_in_namespaces(module: str, folder: Path, seconds: float) -> int:
+    """Runs a module, which is given the folder and the argument for `enter_namespaces`. Returns its exit status."""
+    env = {"PATH": SYSTEM_PATH, "E2E_TOOLS": str(TOOLS.resolve()), "MCP_SIDECAR_BIN": str(BINARY)}
+    argv = [*UNSHARE, sys.executable, "-B", "-m", module, str(folder), network_namespace()]
+    try:
+        with (folder / "namespaces.log").open("wb") as log:
+            return subprocess.call(
+                argv, cwd=HERE, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=seconds
+            )
+    finally:
+        # Pytest shows this if the test fails.
+        for path in sorted(folder.glob("*.log")):
+            print(f"--- {path}\n{path.read_text(errors='replace')}")
+
+
+def enter_namespaces(outer_network: str) -> None:
+    """Exits unless `run_in_namespaces` started this process, and then brings loopback up."""
+    if os.getpid() != 1 or network_namespace() == outer_network:
+        sys.exit("applications run only in namespaces of their own")
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
 
 
 def network_namespace() -> str:
