@@ -4,6 +4,7 @@ use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
 
 use futures_util::FutureExt;
+use parking_lot::Mutex;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -31,6 +32,8 @@ pub struct Services {
     pub launcher: Launcher,
     pub sandboxes: Arc<Sandboxes>,
     pub processes: Arc<ProcessLimit>,
+    /// Why the config file is not the one in force, until it is mended.
+    pub config_error: Mutex<Option<String>>,
     /// Cancelled when the proxy begins to shut down.
     pub draining: CancellationToken,
     /// The tasks that shutdown waits for. They end processes and remote sessions, and save lists.
@@ -52,6 +55,7 @@ impl Services {
             http_client,
             memory: Memory::new(),
             metrics: Arc::new(Metrics::new()),
+            config_error: Mutex::default(),
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),
             launcher: Launcher::default(),

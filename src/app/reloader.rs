@@ -173,7 +173,9 @@ impl Reloader {
     /// After any error, the last good config goes on serving.
     async fn reload(&mut self) -> Result<(), AppError> {
         let adopted = self.adopt_file().await;
-        self.proxy.services.metrics.reloaded(adopted.is_ok());
+        let services = &self.proxy.services;
+        services.metrics.reloaded(adopted.is_ok());
+        *services.config_error.lock() = adopted.as_ref().err().map(AppError::to_string);
         adopted.inspect_err(|error| tracing::error!("the config was not reloaded: {error}"))?;
         tracing::info!("reloaded the config");
         self.apply().await;

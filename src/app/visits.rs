@@ -213,7 +213,12 @@ impl Reception {
     }
 
     fn status(&self) -> Status {
-        let Proxy { catalog, pool, .. } = &self.inputs.proxy;
+        let Proxy {
+            catalog,
+            pool,
+            services,
+            ..
+        } = &self.inputs.proxy;
         let windows = self.windows.borrow();
         let session_status = |session: SessionInfo<Upstream>| {
             let scope = session.scope.unwrap_or_default();
@@ -257,6 +262,7 @@ impl Reception {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
             config: self.inputs.config.clone(),
+            config_error: services.config_error.lock().clone(),
             page: format!("http://{}/", self.inputs.page),
             admin_token: self.inputs.admin_token.expose().into(),
             windows: windows.iter().map(|window| window.status.clone()).collect(),
@@ -280,7 +286,7 @@ impl Visit<'_> {
         let view = view.ok_or_else(|| format!("There is no profile {profile:?} in {config}."))?;
         match only_server {
             Some(name) if view.servers.is_empty() => Err(format!(
-                "{config} has no server {name:?} for the profile {profile:?} in {}.",
+                "{config} has no server {name:?} for the profile {profile:?} in {}. If its entry has `projects`, this folder must be among them.",
                 window.folder.display()
             )),
             _ => Ok(view),

@@ -68,6 +68,8 @@ pub struct Status {
     pub pid: u32,
     pub version: String,
     pub config: PathBuf,
+    /// Set while the file is rejected, and the last good config serves.
+    pub config_error: Option<String>,
     pub page: String,
     pub admin_token: String,
     pub windows: Vec<WindowStatus>,

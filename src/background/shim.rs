@@ -13,11 +13,13 @@ use parking_lot::{Condvar, Mutex};
 use super::conversation::{Conversation, parse_line};
 use super::protocol::Request;
 use super::{ConnectError, Connection, Starter};
-use crate::platform::local_socket::BlockingStream;
+use crate::platform::{self, local_socket::BlockingStream};
 use crate::wire::{Failure, Message};
 
 /// How long a client that has closed its end may still wait for replies.
 const LAST_REPLIES_WAIT: Duration = Duration::from_secs(25);
+/// The allocator would keep the memory of such a line for as long as the window is open.
+const LARGE_LINE_BYTES: usize = 64 << 10;
 
 /// What the thread that reads the client shares with the one that reads the proxy.
 #[derive(Default)]
@@ -54,7 +56,9 @@ pub fn run(starter: Starter, request: Request) -> Result<(), ConnectError> {
         if !line.ends_with(b"\n") {
             line.push(b'\n');
         }
+        let length = line.len();
         shim.send(line.into());
+        release_memory_after(length);
     }
     let Shared { state, replied } = &*shim.shared;
     replied.wait_while_for(
@@ -128,20 +132,25 @@ impl Shared {
     }
 
     /// Stdout is locked before a reply is noted, so that the shim can't exit in between.
+    fn relay_line(&self, line: Bytes) {
+        let messages = parse_line(&line);
+        let mut stdout = io::stdout().lock();
+        let mut is_for_client = true;
+        for message in &messages {
+            is_for_client &= self.state.lock().conversation.note_from_proxy(message);
+        }
+        if is_for_client {
+            write_to_client(&mut stdout, &line);
+        }
+        self.replied.notify_one();
+    }
+
     fn relay_from(&self, mut proxy: impl BufRead) {
         // A line that the proxy's death has cut short is no message.
         while let Some(line) = read_line(&mut proxy).filter(|line| line.ends_with(b"\n")) {
-            let line = Bytes::from(line);
-            let messages = parse_line(&line);
-            let mut stdout = io::stdout().lock();
-            let mut is_for_client = true;
-            for message in &messages {
-                is_for_client &= self.state.lock().conversation.note_from_proxy(message);
-            }
-            if is_for_client {
-                write_to_client(&mut stdout, &line);
-            }
-            self.replied.notify_one();
+            let length = line.len();
+            self.relay_line(line.into());
+            release_memory_after(length);
         }
 
         let mut stdout = io::stdout().lock();
@@ -161,6 +170,12 @@ fn read_line(reader: &mut impl BufRead) -> Option<Vec<u8>> {
     let mut line = Vec::new();
     let length = reader.read_until(b'\n', &mut line).ok()?;
     (length > 0).then_some(line)
+}
+
+fn release_memory_after(line_length: usize) {
+    if line_length >= LARGE_LINE_BYTES {
+        platform::release_free_memory();
+    }
 }
 
 /// A client that no longer reads has gone, and its servers must end.

@@ -97,18 +97,24 @@ impl Lister {
         match outcome {
             Ok(mut outcome) => {
                 keep_only_shared_resources(&mut outcome.listing, &key, &server);
-                ListingEnd::Listed(self.publish(&server, outcome).await)
+                ListingEnd::Listed(self.publish(&server, &key, outcome).await)
             }
             Err(error) => self.fail(&server, error),
         }
     }
 
-    async fn publish(&self, server: &Server, outcome: ListOutcome) -> ListingReport {
+    async fn publish(
+        &self,
+        server: &Server,
+        source: &SessionKey,
+        outcome: ListOutcome,
+    ) -> ListingReport {
         let config = &server.config;
         let services = &self.catalog.services;
         let listed_at = SystemTime::now();
         let listing = Arc::new(outcome.listing);
         let is_new = server.listing.as_ref() != Some(&listing);
+        self.upstream.record_listing(source, is_new);
         let new_pins = if config.pin == Pin::Stored && server.pins.is_none() {
             pins::load(&services.store.pins, config, Some(&listing)).await
         } else {

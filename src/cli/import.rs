@@ -90,10 +90,11 @@ async fn undo(args: &Args, journal: Journal) -> Result<(), Exit> {
         confirm(args).await?;
     }
     journal.undo(&undoing)?;
-    print_stdout(if is_needed {
-        "Done. Restart your clients."
-    } else {
-        "There is nothing to undo."
+    print_stdout(match (is_needed, undoing.plan.notes.is_empty()) {
+        (true, true) => "Done. Restart your clients.",
+        (true, false) => "Done, but for what is noted above. Restart your clients.",
+        (false, true) => "There is nothing to undo.",
+        (false, false) => "Nothing was changed.",
     });
     Ok(())
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::terminal::{print_stdout, table};
+use super::terminal::{print_stdout, sanitize, table};
 use super::{Exit, Options, background};
 use crate::background::protocol::{
     Reply, Request, ServerStatus, SessionStatus, Status, WindowStatus,
@@ -59,6 +59,12 @@ fn print_tables(status: &Status, usages: &Usages) {
         status.page,
         status.admin_token
     ));
+    if let Some(error) = &status.config_error {
+        print_stdout(format!(
+            "\nThe config is rejected, so the last good one serves:\n{}",
+            sanitize(error)
+        ));
+    }
     let windows: Vec<_> = status.windows.iter().map(window_row).collect();
     print_table(
         "windows",
@@ -74,7 +80,14 @@ fn print_tables(status: &Status, usages: &Usages) {
         .collect();
     print_table(
         "sessions",
-        ["SESSION TO", "PID", "PROCESSES", "MEMORY", "CALLS", "FOR"],
+        [
+            "SESSION TO",
+            "PID",
+            "PROCESSES",
+            "MEMORY",
+            "IN FLIGHT",
+            "FOR",
+        ],
         &sessions,
     );
 }

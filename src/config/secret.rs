@@ -198,17 +198,18 @@ fn assigned_secret(word: &str) -> Option<&str> {
 /// Finds a secret that may contain spaces or punctuation, which splitting into words would break
 /// up: a flag's value, a header's value, or the password of a URL.
 fn whole_secret<'a>(previous: &str, argument: &'a str) -> Option<&'a str> {
-    let is_secret_name = |name: &str| {
-        names_a_secret(name)
-            && name
-                .chars()
-                .all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
+    let is_name = |name: &str| {
+        name.chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || "-_".contains(letter))
     };
+    let is_secret_name = |name: &str| names_a_secret(name) && is_name(name);
     if previous.starts_with('-') && is_secret_name(previous) && !argument.starts_with('-') {
         return Some(argument);
     }
     match argument.split_once([':', '=']) {
         Some((name, value)) if is_secret_name(name) => Some(value.trim()),
+        // A container's variables are as secret as those in `env`.
+        Some((name, value)) if matches!(previous, "-e" | "--env") && is_name(name) => Some(value),
         _ => url_password(argument),
     }
 }

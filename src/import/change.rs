@@ -31,7 +31,62 @@ pub struct FileChange {
     pub(super) is_proxy_config: bool,
 }
 
+/// What has become of an edited entry.
+pub enum Found {
+    /// With the entry's location as it is now, since the entry may have been renamed.
+    AsImported(Edit),
+    AsBefore,
+    Edited,
+    Nowhere,
+}
+
 impl Edit {
+    pub fn find_in(&self, content: &Value) -> Found {
+        let Some((name, section)) = self.location.split_last() else {
+            return Found::Nowhere;
+        };
+        let entries = section
+            .iter()
+            .try_fold(content, |parent, key| parent.get(key));
+        let Some(entries) = entries.and_then(Value::as_object) else {
+            return Found::Nowhere;
+        };
+        let has = |entry: &Value, keys: &Keys| {
+            keys.iter()
+                .all(|(key, value)| entry.get(key) == Some(value))
+        };
+        // An entry that is to go as a whole must have gained nothing either.
+        let is_as_imported = |entry: &Value| match self.before {
+            Some(_) => has(entry, &self.after),
+            None => entry.as_object() == Some(&self.after),
+        };
+        let found_as = |name: &String| {
+            Found::AsImported(Self {
+                location: [section, std::slice::from_ref(name)].concat(),
+                ..self.clone()
+            })
+        };
+        match entries.get(name) {
+            Some(entry) if is_as_imported(entry) => found_as(name),
+            Some(entry) if self.before.as_ref().is_some_and(|keys| has(entry, keys)) => {
+                Found::AsBefore
+            }
+            Some(_) => Found::Edited,
+            // Only its `attach` command can tell a renamed entry from any other.
+            None => entries
+                .iter()
+                .find(|(_, entry)| self.names_command() && is_as_imported(entry))
+                .map_or(Found::Nowhere, |(name, _)| found_as(name)),
+        }
+    }
+
+    fn names_command(&self) -> bool {
+        self.before.is_some()
+            && ["command", "transport"]
+                .iter()
+                .any(|key| self.after.contains_key(*key))
+    }
+
     fn forward(&self) -> KeyChange<'_> {
         KeyChange {
             location: &self.location,
@@ -116,6 +171,14 @@ pub fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>, ImportError> {
     match std::fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
         read => read.map(Some).map_err(at(path)),
+    }
+}
+
+/// Finds out beforehand, so that one such file doesn't stop the work halfway.
+pub fn check_writable(path: &Path) -> Result<(), ImportError> {
+    match files::can_replace(path) {
+        true => Ok(()),
+        false => Err(ImportError::ReadOnly(path.into())),
     }
 }
 

@@ -12,9 +12,9 @@ use base64::prelude::BASE64_STANDARD;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::change::{self, Edit, FileChange, read_if_present, write_private};
+use super::change::{self, Edit, FileChange, Found, read_if_present, write_private};
 use super::{ImportError, Plan, at};
-use crate::config::{ClientFile, Keys};
+use crate::config::ClientFile;
 
 pub struct Journal {
     path: PathBuf,
@@ -93,12 +93,22 @@ impl Journal {
         };
         let mut undoing = Undoing::default();
         for path in files_of(false).into_iter().filter(|path| is_chosen(path)) {
-            self.undo_file(path, false, &mut undoing)?;
+            // One client's broken file must not keep the others from being put back.
+            if let Err(error) = self.undo_file(path, false, &mut undoing) {
+                undoing.plan.notes.push(format!("Skipped {error}"));
+            }
         }
         // The proxy keeps its servers for as long as any client may name them.
-        if undoing.settled.len() == files_of(false).len() {
-            for path in files_of(true) {
+        let are_clients_settled = undoing.settled.len() == files_of(false).len();
+        for path in files_of(true) {
+            if are_clients_settled {
                 self.undo_file(path, true, &mut undoing)?;
+            } else {
+                let note = format!(
+                    "{} keeps its servers, since a client may still name them.",
+                    path.display()
+                );
+                undoing.plan.notes.push(note);
             }
         }
         Ok(undoing)
@@ -114,6 +124,12 @@ impl Journal {
         let current = read_if_present(path)?;
         let mut content = current.clone();
         let mut notes = Vec::new();
+        if current.is_none() && !is_proxy_config {
+            notes.push(format!(
+                "{} is gone. If it has moved, its entries still attach.",
+                path.display()
+            ));
+        }
         for record in self
             .records
             .iter()
@@ -124,6 +140,9 @@ impl Journal {
                 .map(|bytes| record.undo(bytes, &mut notes))
                 .transpose()?
                 .flatten();
+        }
+        if content != current {
+            change::check_writable(path)?;
         }
         if notes.is_empty() {
             undoing.settled.push(path.clone());
@@ -176,30 +195,23 @@ impl Record {
             return before.map_err(|error| at(&self.path)(io::Error::other(error)));
         }
         let content = ClientFile::parse(&self.path, &current)?.content;
-        let mut changes = Vec::new();
+        let mut found = Vec::new();
         for edit in &self.edits {
-            let entry = edit
-                .location
-                .iter()
-                .try_fold(&content, |parent, key| parent.get(key));
-            let Some(entry) = entry.and_then(|entry| entry.as_object()) else {
-                continue;
-            };
-            let has = |keys: &Keys| {
-                keys.iter()
-                    .all(|(key, value)| entry.get(key) == Some(value))
-            };
-            // An entry that is to go as a whole must have gained nothing either.
-            if has(&edit.after) && (edit.before.is_some() || entry.len() == edit.after.len()) {
-                changes.push(edit.backward());
-            } else if !edit.before.as_ref().is_some_and(has) {
-                let name = edit.location.last().map_or("", String::as_str);
-                notes.push(format!(
-                    "{}: {name} stays, because it has been edited since the import.",
-                    self.path.display()
-                ));
+            let name = edit.location.last().map_or("", String::as_str);
+            let path = self.path.display();
+            match (edit.find_in(&content), self.is_proxy_config) {
+                (Found::AsImported(edit), _) => found.push(edit),
+                (Found::AsBefore, _) | (Found::Nowhere, true) => {}
+                (Found::Nowhere, false) => notes.push(format!("{path}: {name} is no longer there.")),
+                (Found::Edited, false) => notes.push(format!(
+                    "{path}: {name} stays, because it has been edited since the import. Take that edit back, and run this again."
+                )),
+                (Found::Edited, true) => notes.push(format!(
+                    "{path}: {name} stays, because it has been edited since the import. The clients get their old entries back, without that edit."
+                )),
             }
         }
+        let changes: Vec<_> = found.iter().map(Edit::backward).collect();
         match changes.is_empty() {
             true => Ok(Some(current)),
             false => change::apply(&self.path, &current, &changes).map(Some),

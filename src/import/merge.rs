@@ -175,8 +175,10 @@ impl Servers {
 /// The keys in which equal servers agree.
 fn identity(keys: &Keys) -> Keys {
     let mut keys = keys.clone();
-    keys.retain(|key, _| {
-        !TIMEOUT_KEYS.contains(&key.as_str()) && key != "projects" && key != "isolation"
+    keys.retain(|key, value| match key.as_str() {
+        // Such a server runs in the config's folder, and not in the window's.
+        "isolation" => value == "shared",
+        key => !TIMEOUT_KEYS.contains(&key) && key != "projects",
     });
     keys
 }

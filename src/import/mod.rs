@@ -35,6 +35,8 @@ pub enum ImportError {
     Uneditable(PathBuf),
     #[error("{}: it has changed just now, so it was left alone; close its client, and run this again", .0.display())]
     Changed(PathBuf),
+    #[error("{}: it is in a read-only folder", .0.display())]
+    ReadOnly(PathBuf),
     #[error("{}: this is the proxy's own config; name another with --config", .0.display())]
     OwnConfig(PathBuf),
 }
@@ -165,6 +167,7 @@ fn plan_file(
         }
     }
     if !edits.is_empty() {
+        change::check_writable(path)?;
         plan.changes
             .push(FileChange::editing(path, Some(bytes), edits)?);
     }

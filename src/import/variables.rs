@@ -71,9 +71,16 @@ impl<'a> Variables<'a> {
             if !self.are_inline && !is_whole_value {
                 return Ok(written.into());
             }
-            // If the client leaves it as it is, the variable's value will be just this text.
-            self.to_pass.insert(written[1..].into(), written.into());
-            return Ok(format!("${{{}}}", &written[1..]));
+            let name = &written[1..];
+            if !ALWAYS_PASSED.contains(&name) {
+                // If the client leaves it as it is, the variable's value will be just this text.
+                self.to_pass.insert(name.into(), written.into());
+            } else if !self.are_inline {
+                return Err(format!(
+                    "the proxy would expand its {written}, and its client may not"
+                ));
+            }
+            return Ok(format!("${{{name}}}"));
         };
         if !self.client.expands_variables && written.starts_with('$') {
             return Ok(format!("${written}"));

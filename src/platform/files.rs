@@ -45,6 +45,12 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
     )
 }
 
+/// Whether the folder that really holds this file lets it be replaced.
+pub fn can_replace(path: &Path) -> bool {
+    let path = path.canonicalize().unwrap_or(path.into());
+    fs::access(path.parent().unwrap_or(&path), fs::Access::WRITE_OK).is_ok()
+}
+
 /// If `path` is a link, it stays one, and the file that it leads to is replaced.
 fn replace_with_mode(
     path: &Path,

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::change_throttle::ChangeThrottle;
 use super::health::{Blame, Health};
-use super::window_sessions::WindowSessions;
+use super::window_sessions::{WindowSession, WindowSessions};
 use super::{
     CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient,
     workspace,
@@ -163,7 +163,10 @@ impl Upstream {
     /// fails to start in that empty workspace and has started in another. If a window has the server
     /// running, no second process is started.
     pub fn listing_session_key(&self) -> SessionKey {
-        if let Some(key) = self.window_sessions.newest_ordinary() {
+        let newest = |session| self.window_sessions.newest_that_is(session);
+        if let Some(key) =
+            newest(WindowSession::Unlisted).or_else(|| newest(WindowSession::Ordinary))
+        {
             return key;
         }
         let default = SessionKey {
@@ -177,6 +180,19 @@ impl Upstream {
         match working {
             Some(key) if self.connect_failure_of(&default).is_some() => key,
             _ => default,
+        }
+    }
+
+    /// Notes that the shared lists have been read from `source`, and asks for another listing if a
+    /// window's session still awaits one.
+    pub fn record_listing(&self, source: &SessionKey, are_lists_new: bool) {
+        self.window_sessions.listed(source, are_lists_new);
+        if self
+            .window_sessions
+            .newest_that_is(WindowSession::Unlisted)
+            .is_some()
+        {
+            self.report(UpstreamEvent::ListsChanged);
         }
     }
 
@@ -321,7 +337,9 @@ impl Upstream {
             "session opened"
         );
         self.health.lock().connected(key);
-        key.inspect(|key| self.window_sessions.opened(key));
+        if let Some(key) = key.filter(|key| key.scope.project.is_some()) {
+            self.record_window_session(key);
+        }
         // One caller's credentials say nothing about how the others will fare.
         if key.is_some_and(SessionKey::is_personal) {
             return;
@@ -332,6 +350,14 @@ impl Upstream {
         }
         *self.start_time.lock() = Some(start_time);
         self.report(UpstreamEvent::Connected);
+    }
+
+    /// Until now the window has had the saved lists, which lack any resources of its own folder.
+    fn record_window_session(&self, key: &SessionKey) {
+        self.window_sessions.opened(key);
+        self.report(UpstreamEvent::ListsChanged);
+        let change = ServerMessage::Notification(ListKind::Resources.changed(), Object::default());
+        self.pass_on(key, change, None);
     }
 
     /// Returns the failure with the time until the next attempt.

@@ -12,16 +12,28 @@ pub struct WindowSessions(Mutex<Vec<(SessionKey, WindowSession)>>);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum WindowSession {
+    /// It has just started, perhaps in another folder or as a newer version, and is to be listed.
+    Unlisted,
     /// Its lists are those that any window would get.
     Ordinary,
-    /// It has announced a change, so its lists may be its own.
+    /// It has announced a change, or the shared lists have changed, so its lists may be its own.
     Changed,
 }
 
 impl WindowSessions {
     pub(super) fn opened(&self, key: &SessionKey) {
-        if key.scope.project.is_some() {
-            self.0.lock().push((key.clone(), WindowSession::Ordinary));
+        self.0.lock().push((key.clone(), WindowSession::Unlisted));
+    }
+
+    /// Notes that the shared lists have been read from `source`. If they are new, the sessions that
+    /// had the old ones keep those.
+    pub(super) fn listed(&self, source: &SessionKey, are_lists_new: bool) {
+        for (key, session) in self.0.lock().iter_mut() {
+            *session = match *session {
+                WindowSession::Unlisted if key == source => WindowSession::Ordinary,
+                WindowSession::Ordinary if key != source && are_lists_new => WindowSession::Changed,
+                unchanged => unchanged,
+            };
         }
     }
 
@@ -44,8 +56,8 @@ impl WindowSessions {
             .map(|(_, session)| *session)
     }
 
-    pub(super) fn newest_ordinary(&self) -> Option<SessionKey> {
-        self.newest(|_, session| session == WindowSession::Ordinary)
+    pub(super) fn newest_that_is(&self, wanted: WindowSession) -> Option<SessionKey> {
+        self.newest(|_, session| session == wanted)
     }
 
     pub(super) fn newest_in(&self, folder: &Path) -> Option<SessionKey> {

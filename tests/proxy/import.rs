@@ -405,3 +405,46 @@ async fn from_a_cache_it_installs_a_lasting_copy() {
         .output();
     assert!(lasting.unwrap().status.success());
 }
+
+#[tokio::test]
+async fn undo_finds_a_renamed_entry_and_never_loses_a_definition() {
+    let laptop = Laptop::new();
+    let entry = |token| json!({"command": "x", "args": ["-e", format!("GH={token}")]});
+    let files = ["renamed.json", "moved.json", "emptied.json", "broken.json"];
+    for file in files {
+        laptop.write(
+            file,
+            json!({"mcpServers": {"s": entry(format!("MARKER-{file}"))}}),
+        );
+    }
+    assert!(!import(&laptop, &files).await.contains("MARKER"));
+    let attaching = read_json(laptop.folder.join("renamed.json"))["mcpServers"]["s"].clone();
+    laptop.write("renamed.json", json!({"mcpServers": {"work": attaching}}));
+    std::fs::remove_file(laptop.folder.join("moved.json")).unwrap();
+    laptop.write("emptied.json", json!({"mcpServers": {}}));
+    laptop.write("broken.json", "{");
+
+    let output = import(&laptop, &["--undo"]).await;
+    assert_eq!(
+        read_json(laptop.folder.join("renamed.json")),
+        json!({"mcpServers": {"work": entry("MARKER-renamed.json".into())}})
+    );
+    for file in &files[1..] {
+        assert!(output.contains(file), "{output}");
+        assert!(read(laptop.config()).contains(&format!("MARKER-{file}")));
+    }
+}
+
+#[tokio::test]
+async fn a_server_is_not_moved_into_another_folder_or_given_another_home() {
+    let laptop = Laptop::new();
+    let shared = json!({"command": "x", "inheritEnv": true, "isolation": "shared"});
+    laptop.configure(json!({"s": shared}), json!({}));
+    let servers = json!({"s": {"command": "x"}, "home": {"command": "y", "args": ["$HOME"]}});
+    laptop.write("client.json", json!({"mcpServers": servers}));
+    let output = import(&laptop, &["client.json"]).await;
+    assert!(
+        output.contains("s: moves, as s-") && output.contains("home: stays"),
+        "{output}"
+    );
+}

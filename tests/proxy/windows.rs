@@ -166,6 +166,50 @@ async fn a_list_that_one_windows_session_changes_is_that_windows_alone() {
 }
 
 #[tokio::test]
+async fn each_new_process_is_listed_and_a_running_one_keeps_its_tools() {
+    let laptop = Laptop::new();
+    let puppet = laptop
+        .puppet(json!({"tools": ["t", "old"], "resources": ["note://a"]}))
+        .await;
+    laptop.configure(json!({"s": puppet.entry()}), json!({}));
+    let mut first = laptop.window("a", &["--server", "s"]).await;
+    first.seen("t").await;
+    first
+        .until_heard("notifications/resources/list_changed")
+        .await;
+    puppet.until("resources/list", 2).await;
+
+    puppet.rescript(json!({"tools": ["t", "new"]}));
+    let mut second = laptop.window("b", &["--server", "s"]).await;
+    assert_eq!(second.names().await, ["t", "old"]);
+    second.seen("t").await;
+    second.until_heard("notifications/tools/list_changed").await;
+    assert_eq!(second.names().await, ["t", "new"]);
+
+    // The first window's process is asked for its own list.
+    puppet.rescript(json!({"tools": ["t", "old"]}));
+    assert_eq!(first.names().await, ["t", "old"]);
+    assert_eq!(second.names().await, ["t", "new"]);
+}
+
+#[tokio::test]
+async fn status_says_that_the_config_is_rejected_until_it_is_mended() {
+    let laptop = Laptop::new();
+    laptop.configure(json!({}), json!({}));
+    let _window = laptop.window("a", &[]).await;
+    laptop.write(laptop.config(), "{");
+    until("the error", async || {
+        laptop.run(&["status"]).await.1.contains("config.json:1:")
+    })
+    .await;
+    laptop.configure(json!({}), json!({}));
+    until("the mending", async || {
+        laptop.status().await["configError"].is_null()
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn twenty_windows_at_once_start_one_proxy_that_only_its_user_can_use() {
     let laptop = Laptop::new();
     laptop.configure(

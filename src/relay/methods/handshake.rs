@@ -58,9 +58,13 @@ async fn only_server_when_listed(request: &RequestContext) -> Result<Arc<View>, 
     let view = request.shared_view();
     match view.servers.first() {
         Some(server) if !server.is_listed() && server.config.is_enabled() => {
-            let failure = server
+            let mut failure = server
                 .failure()
                 .unwrap_or_else(|| Failure::unavailable("it has not listed its tools yet"));
+            // The client would have shown the server's stderr, had it started the server itself.
+            if request.caller.id.window.is_some() {
+                failure.cause += "; see `mcp-sidecar logs`";
+            }
             Err(RequestError::failed(server, failure))
         }
         _ => Ok(view),
