@@ -1,0 +1,64 @@
+"""A new user's home folder, with projects and an MCP client's config file."""
+
+import json
+import os
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from rig import BINARY, until
+from windows.client import Client
+from windows.processes import memory_of_descendants
+from windows.servers import Server
+
+
+class Laptop:
+    def __init__(self, home: Path, servers: Sequence[Server], projects: set[str]) -> None:
+        self.home, self.client_config, self.clients = home, home / ".claude.json", ExitStack()
+        # Nothing else is inherited, so the XDG folders all default to this home.
+        self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "MCP_SIDECAR_RUNTIME_DIR": str(home / "run")}
+        entries = {server.name: {"command": server.command[0], "args": server.command[1:]} for server in servers}
+        self.client_config.write_text(json.dumps({"mcpServers": entries}))
+        for project in projects:
+            self._run("git", "init", "--initial-branch", project, project)
+
+    def import_servers(self, flags: Sequence[str]) -> None:
+        self._run(BINARY, "import", "--yes", *flags, self.client_config)
+
+    def start(self, server: str, project: str) -> Client:
+        """Runs whatever the client's config names, in the project's folder, as a client would."""
+        entry = json.loads(self.client_config.read_text())["mcpServers"][server]
+        process = subprocess.Popen(
+            [entry["command"], *entry["args"]],
+            cwd=self.home / project,
+            env=self.env | entry.get("env", {}),
+            bufsize=0,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+        )
+        return self.clients.enter_context(closing(Client(process)))
+
+    def quit_everything(self) -> None:
+        """Closes the windows and stops the proxy, so that no process is left to spoil the next measurement."""
+        self.clients.close()
+        # There is no proxy to stop if the servers were never imported.
+        subprocess.run([BINARY, "stop"], env=self.env, capture_output=True)
+        until(lambda: not memory_of_descendants(), "every process to end")
+
+    def _run(self, *argv: str | Path) -> None:
+        done = subprocess.run(argv, cwd=self.home, env=self.env, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+@contextmanager
+def new_laptop(servers: Sequence[Server], projects: set[str]) -> Iterator[Laptop]:
+    # The path of a Unix socket must be short, and the usual temporary folder's may not be.
+    with TemporaryDirectory(dir="/tmp") as home:
+        laptop = Laptop(Path(home), servers, projects)
+        try:
+            yield laptop
+        finally:
+            laptop.quit_everything()
