@@ -34,6 +34,8 @@ pub struct Services {
     pub processes: Arc<ProcessLimit>,
     /// Why the config file is not the one in force, until it is mended.
     pub config_error: Mutex<Option<String>>,
+    /// Why the state can't be used, as of the latest check.
+    pub store_error: Mutex<Option<String>>,
     /// Cancelled when the proxy begins to shut down.
     pub draining: CancellationToken,
     /// The tasks that shutdown waits for. They end processes and remote sessions, and save lists.
@@ -51,6 +53,7 @@ impl Services {
             user_tokens: UserTokens::new(store.tokens.clone()),
             sign_in_links: SignInLinks::new(replica_id.clone()),
             replica_id,
+            store_error: Mutex::new(store.error().map(|error| error.to_string())),
             store,
             http_client,
             memory: Memory::new(),

@@ -11,7 +11,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::reloader::{ReloadTriggers, Reloader};
-use super::serve::{RECONCILE_QUEUE, admin_token, drain};
+use super::serve::{RECONCILE_QUEUE, admin_token, drain, random_token};
 use super::variants::Variants;
 use super::visits::{Reception, ReceptionInputs};
 use super::{AppError, Proxy, Setup, descriptors};
@@ -22,7 +22,7 @@ use crate::frontend::Frontend;
 use crate::http::server;
 use crate::ops::{Ops, OpsInputs};
 use crate::platform::signals::{ReloadSignal, StopSignals};
-use crate::platform::{self, files, local_socket};
+use crate::platform::{files, local_socket};
 
 const LOG_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause after a failed `accept`, which keeps a lasting error from spinning the loop.
@@ -52,6 +52,7 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
         services: proxy.services.clone(),
         catalog: proxy.catalog.clone(),
         pool: proxy.pool.clone(),
+        relay: proxy.relay.clone(),
         replicas: None,
         reconcile,
         admin_token: Some(admin_token.clone()),
@@ -101,10 +102,6 @@ async fn occupy(place: &Place) -> io::Result<std::fs::File> {
     Err(io::Error::other(
         "a background proxy for this config is running, but takes no connections",
     ))
-}
-
-fn random_token() -> Secret {
-    Secret::new(hex::encode(platform::random::<16>()))
 }
 
 /// Any free port will do, since `status` tells which it is.

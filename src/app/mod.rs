@@ -15,5 +15,5 @@ mod visits;
 pub use self::background::run_in_background;
 pub use self::error::AppError;
 pub use self::proxy::Proxy;
-pub use self::serve::Serve;
+pub use self::serve::{Serve, admin_token, random_token};
 pub use self::setup::{Setup, StatePlace, default_state_name, state_key};

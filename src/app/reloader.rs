@@ -125,11 +125,9 @@ impl Reloader {
     /// Notices that another process has changed a server, a profile, pins, secrets or a sign-in.
     async fn check_store(&mut self) {
         let revision = self.setup.store.coordinator.revision().await;
-        self.proxy
-            .services
-            .metrics
-            .store_up
-            .set(revision.is_ok().into());
+        let services = &self.proxy.services;
+        services.metrics.store_up.set(revision.is_ok().into());
+        *services.store_error.lock() = revision.as_ref().err().map(ToString::to_string);
         let Ok(revision) = revision else {
             return;
         };

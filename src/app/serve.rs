@@ -18,7 +18,7 @@ use crate::frontend::{self, Frontend};
 use crate::http::server;
 use crate::ops::{Ops, OpsInputs};
 use crate::platform::signals::{ReloadSignal, StopSignals};
-use crate::platform::stdio;
+use crate::platform::{self, stdio};
 use crate::relay::TransportInfo;
 use crate::replicas::AdvertisedAddress;
 
@@ -31,6 +31,8 @@ pub struct Serve {
     pub listen: Option<SocketAddr>,
     pub ops_listen: Option<SocketAddr>,
     pub advertise: Option<AdvertisedAddress>,
+    /// Without a token, the admin API is off.
+    pub admin_token: Option<Secret>,
     /// The profile of the client on stdin and stdout, if there is one.
     pub stdio: Option<Arc<str>>,
 }
@@ -77,9 +79,10 @@ impl Serve {
             services: proxy.services.clone(),
             catalog: proxy.catalog.clone(),
             pool: proxy.pool.clone(),
+            relay: proxy.relay.clone(),
             replicas: replicas.clone(),
             reconcile,
-            admin_token: admin_token(),
+            admin_token: self.admin_token,
             is_on_loopback: is_loopback(ops_address),
             mcp_address,
         });
@@ -191,7 +194,11 @@ fn is_loopback(address: Option<SocketAddr>) -> bool {
     address.is_some_and(|address| address.ip().to_canonical().is_loopback())
 }
 
-pub(super) fn admin_token() -> Option<Secret> {
+pub fn random_token() -> Secret {
+    Secret::new(hex::encode(platform::random::<16>()))
+}
+
+pub fn admin_token() -> Option<Secret> {
     let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN").ok()?;
     (!token.trim().is_empty()).then(|| Secret::new(token.trim()))
 }

@@ -14,14 +14,14 @@ use super::Proxy;
 use super::variants::{Arrival, Demand};
 use crate::auth::is_same_secret;
 use crate::background::protocol::{
-    self, Build, Greeting, Reply, Request, ServerStatus, SessionStatus, Status, Visitor,
-    WindowStatus,
+    self, Build, FailedCall, Greeting, Reply, Request, ServerStatus, SessionStatus, Status,
+    Visitor, WindowStatus,
 };
 use crate::caller::{DEFAULT, Window};
 use crate::catalog::{Server, View};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
-use crate::ops::report::Findings;
+use crate::ops::report::{CallReport, Findings};
 use crate::platform::local_socket;
 use crate::pool::{SessionInfo, Upstream};
 use crate::relay::{Client, TransportInfo};
@@ -31,6 +31,7 @@ use crate::wire::Json;
 /// A greeting holds a whole environment, which Linux limits to about half of this.
 const MAX_GREETING_BYTES: u64 = 4 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
+const FAILURES_SHOWN: usize = 10;
 
 type Stream = BufReader<local_socket::Stream>;
 
@@ -237,7 +238,7 @@ impl Reception {
             name: server.name().into(),
             state: <&str>::from(server.state()).into(),
             tool_count: server.offer.tools.len(),
-            last_error: server.failure().map(|failure| failure.cause),
+            last_error: server.last_error(),
         };
         let mut sessions: Vec<_> = pool.sessions().into_iter().map(session_status).collect();
         sessions.sort_by_key(|session| {
@@ -268,7 +269,25 @@ impl Reception {
             windows: windows.iter().map(|window| window.status.clone()).collect(),
             servers,
             sessions,
+            failures: self.latest_failures(),
         }
+    }
+
+    fn latest_failures(&self) -> Vec<FailedCall> {
+        let records = self.inputs.proxy.relay.calls.newest_first();
+        let reports = records.iter().map(|record| CallReport::from(&**record));
+        let describe = |report: CallReport| FailedCall {
+            id: report.details.id,
+            started_at: report.started_at,
+            tool: report.details.tool,
+            outcome: report.details.outcome.unwrap_or_default().into(),
+            error: report.details.error,
+        };
+        reports
+            .filter(CallReport::has_failed)
+            .take(FAILURES_SHOWN)
+            .map(describe)
+            .collect()
     }
 }
 

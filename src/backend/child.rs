@@ -47,7 +47,11 @@ pub async fn spawn(
     let tasks = PipeTasks {
         stdin: channel.spawn(pipe::write(queue, pipes.stdin)),
         stdout: channel.spawn(pipe::read(channel.clone(), pipes.stdout)),
-        stderr: channel.spawn(stderr::drain(channel.clone(), pipes.stderr)),
+        stderr: channel.spawn(stderr::drain(
+            channel.clone(),
+            pipes.stderr,
+            options.describe_scope.clone(),
+        )),
     };
     let supervising = supervise(channel.clone(), process, tasks, slots);
     channel.spawn(async move {

@@ -49,6 +49,17 @@ pub struct ConnectOptions {
     pub project: Option<Arc<Path>>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,
+    pub describe_scope: DescribeScope,
+}
+
+/// Whose session a process is. `None` while it is warm.
+pub type DescribeScope = Arc<dyn Fn() -> Option<ScopeNames> + Send + Sync>;
+
+pub struct ScopeNames {
+    pub tenant: Option<String>,
+    pub profile: String,
+    pub user: String,
+    pub thread: String,
 }
 
 impl ConnectOptions {
@@ -173,10 +184,14 @@ impl Connector {
 
     /// Masks the secrets of the entry and of its caller, and the OAuth token that is in use.
     pub(super) fn mask_secrets(&self, entry: Option<&FilledEntry>, text: &str) -> String {
+        self.secrets(entry).redact(text)
+    }
+
+    pub fn secrets(&self, entry: Option<&FilledEntry>) -> Redactor {
         let mut secrets = self.secrets.clone();
         secrets.extend(entry.map(|entry| entry.secrets.clone()));
         secrets.extend(self.tokens_for(entry).map(|tokens| tokens.redactor()));
-        secrets.redact(text)
+        secrets
     }
 }
 

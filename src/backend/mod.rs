@@ -35,7 +35,7 @@ use tokio_util::sync::DropGuard;
 pub use self::caller::{Audience, CallerContext};
 use self::channel::Channel;
 pub use self::connect::connect;
-pub use self::connector::{ConnectOptions, Connector, KnownProtocol, Workspace};
+pub use self::connector::{ConnectOptions, Connector, KnownProtocol, ScopeNames, Workspace};
 pub use self::exchange::{Event, Exchange};
 pub use self::filled_entry::{FilledEntry, ValuesDigest};
 pub use self::handshake::{Features, Negotiated};
@@ -44,11 +44,14 @@ pub use self::router::InputState;
 pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::watch::{Topic, Watch, WatchError};
 use crate::clock;
-use crate::config::NamedHeader;
+use crate::config::{NamedHeader, Redactor};
 use crate::telemetry::logs::printable;
 use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Failure, Json, Message, Method, Object, Reply, era};
+
+/// The W3C format asks no one to pass on more.
+const MAX_TRACE_HEADER_BYTES: usize = 512;
 
 /// Headers that go with a request on a caller's behalf.
 pub type ForwardedHeaders = Vec<(NamedHeader, HeaderValue)>;
@@ -135,6 +138,16 @@ impl ServerConnection {
             .unwrap_or_default();
         let forwarded = options.forwarded.iter();
         extra.extend(forwarded.map(|(header, value)| (header.name.clone(), value.clone())));
+        // Gateways and a server's HTTP instrumentation look for the trace here, and not in `_meta`.
+        for key in [meta::TRACEPARENT, meta::TRACESTATE] {
+            let value =
+                meta::get(params, key).filter(|value| value.text().len() <= MAX_TRACE_HEADER_BYTES);
+            if let Some(value) =
+                value.and_then(|value| HeaderValue::from_str(&value.as_str()?).ok())
+            {
+                extra.insert(key, value);
+            }
+        }
         if self.era() == Era::Modern {
             for param in options.header_params {
                 if let Some(value) = param.value(params) {
@@ -235,6 +248,13 @@ impl ServerConnection {
     /// ended.
     pub async fn close(&self) {
         self.channel.close().await;
+    }
+
+    /// The secrets that this connection's server has been given.
+    pub fn secrets(&self) -> Redactor {
+        self.channel
+            .connector
+            .secrets(self.channel.entry.load().as_deref())
     }
 
     /// Makes a text from this connection's server fit to be logged and shown.

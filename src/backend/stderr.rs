@@ -1,16 +1,15 @@
 //! Drains a child's stderr into the log, and keeps its tail for diagnosis.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::StreamExt;
 
-use tokio::time::Instant;
 use tokio_util::codec::FramedRead;
 
 use super::channel::Channel;
+use super::connector::DescribeScope;
 use crate::platform::process::Stderr;
-use crate::telemetry::logs::printable;
+use crate::telemetry::logs::{LogRate, printable};
 use crate::wire::{Frame, LineDecoder, MemoryBudget, Priority};
 
 const MAX_LINE_BYTES: usize = 4096;
@@ -19,13 +18,13 @@ const INITIAL_BUFFER_BYTES: usize = 512;
 const LOGGED_PER_SECOND: usize = 100;
 
 /// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
-pub async fn drain(channel: Arc<Channel>, stderr: Stderr) {
+pub async fn drain(channel: Arc<Channel>, stderr: Stderr, describe_scope: DescribeScope) {
     let connector = &channel.connector;
     let decoder =
         LineDecoder::new(MemoryBudget::with_message_limit(MAX_LINE_BYTES).reserve(Priority::Reply));
     let mut lines = FramedRead::with_capacity(stderr, decoder, INITIAL_BUFFER_BYTES);
-    let mut window_start = Instant::now();
-    let mut lines_in_window = 0;
+    let mut rate = LogRate::per_second(LOGGED_PER_SECOND);
+    let pid = channel.pid();
     while let Some(Ok(frame)) = lines.next().await {
         let line = match frame {
             Frame::Whole(line) if line.trim_ascii().is_empty() => continue,
@@ -38,20 +37,20 @@ pub async fn drain(channel: Arc<Channel>, stderr: Stderr) {
             Frame::Oversized(..) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),
         };
         let line = printable(&line.replace('\t', "    "));
-        if window_start.elapsed() >= Duration::from_secs(1) {
-            window_start = Instant::now();
-            lines_in_window = 0;
-        }
-        lines_in_window += 1;
-        match lines_in_window {
-            ..LOGGED_PER_SECOND => {
-                tracing::info!(server = connector.name, stream = "stderr", "{line}")
-            }
-            LOGGED_PER_SECOND => tracing::warn!(
-                server = connector.name,
-                "its stderr is too busy to be logged in full"
-            ),
-            _ => {}
+        let server = &connector.name;
+        if rate.admit(|| tracing::warn!(server, pid, "its stderr is too busy to be logged in full"))
+        {
+            let scope = describe_scope();
+            tracing::info!(
+                server,
+                pid,
+                tenant = scope.as_ref().and_then(|scope| scope.tenant.as_deref()),
+                profile = scope.as_ref().map(|scope| &*scope.profile),
+                user = scope.as_ref().map(|scope| &*scope.user),
+                thread = scope.as_ref().map(|scope| &*scope.thread),
+                stream = "stderr",
+                "{line}"
+            );
         }
         connector.stderr.push(line);
         tokio::task::coop::consume_budget().await;

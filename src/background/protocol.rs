@@ -75,6 +75,19 @@ pub struct Status {
     pub windows: Vec<WindowStatus>,
     pub servers: Vec<ServerStatus>,
     pub sessions: Vec<SessionStatus>,
+    /// The latest comes first.
+    #[serde(default)]
+    pub failures: Vec<FailedCall>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct FailedCall {
+    pub id: String,
+    pub started_at: String,
+    pub tool: String,
+    pub outcome: String,
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -8,6 +8,7 @@ mod approval;
 mod definition;
 mod discovery;
 mod discovery_task;
+mod filter_warnings;
 mod list_backoff;
 mod lister;
 mod listing;
@@ -36,6 +37,7 @@ use tokio::time::Instant;
 
 pub use self::added_profiles::{ProfileRefusal, StoredProfile};
 pub use self::approval::Change;
+pub use self::filter_warnings::prefixed_filter_warnings;
 pub use self::names::{could_own, sign_in_tool};
 pub use self::offer::{LeftOut, Mended};
 pub use self::private::PrivateChange;

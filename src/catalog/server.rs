@@ -235,7 +235,39 @@ impl Server {
         self.discovery.as_ref()?.failure()
     }
 
+    /// What operators are told is wrong with the server, if anything is.
+    pub fn last_error(&self) -> Option<String> {
+        let refusal = || {
+            self.is_refusing_calls()
+                .then(|| "its latest calls were refused with 401 Unauthorized".into())
+        };
+        self.failure().map(|failure| failure.cause).or_else(refusal)
+    }
+
+    fn is_refusing_calls(&self) -> bool {
+        self.upstream()
+            .is_some_and(|upstream| upstream.refusals.are_convincing())
+    }
+
     pub fn state(&self) -> ServerState {
+        match self.connection_state() {
+            ServerState::Connected | ServerState::Idle if self.is_refusing_calls() => {
+                ServerState::NeedsAuth
+            }
+            state => state,
+        }
+    }
+
+    /// Refused calls don't count here. Only a call can clear them, and none comes to a proxy that
+    /// isn't ready.
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(
+            self.connection_state(),
+            ServerState::Connected | ServerState::Idle
+        )
+    }
+
+    fn connection_state(&self) -> ServerState {
         match (&self.config.status, self.failure()) {
             (EntryStatus::Disabled, _) => ServerState::Disabled,
             (EntryStatus::Broken(_), _) => ServerState::Invalid,

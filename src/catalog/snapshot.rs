@@ -143,7 +143,7 @@ impl Snapshot {
         self.servers
             .iter()
             .filter(|server| server.config.required && server.config.is_enabled())
-            .all(|server| server.is_up() || server.pause.is_paused())
+            .all(|server| server.is_ready() || server.pause.is_paused())
     }
 
     /// Logs the items that have lost their name to another server's item since `before`.

@@ -92,12 +92,12 @@ async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<()
         return Err(Exit::Failed(advice.into()));
     }
     let name = server.name();
-    let changes = server.changes();
-    if changes.is_empty() {
+    let review = server.review();
+    if review.changes.is_empty() {
         print_stdout(format!("The tools of {name} are as they were pinned."));
         return Ok(());
     }
-    for change in &changes {
+    for change in &review.changes {
         print_change(change);
     }
     if !skip_confirmation && !terminal::confirm("Approve these changes?").await {
@@ -106,7 +106,7 @@ async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<()
         ));
     }
     catalog
-        .approve(&server)
+        .approve(&server, &review)
         .await
         .map_err(|error| Exit::Failed(error.to_string()))?;
     print_stdout(format!("Approved the tools of {name}."));
@@ -115,23 +115,19 @@ async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<()
 
 /// Prints a line diff from a tool's approved definition to the one that is offered now.
 fn print_change(change: &Change) {
-    let mut old = change
-        .approved
-        .as_ref()
-        .map(pretty_print)
-        .unwrap_or_default();
-    let mut new = pretty_print(&change.offered);
+    let [mut old, mut new] = [&change.before, &change.after]
+        .map(|json| json.as_ref().map(pretty_print).unwrap_or_default());
     // Pretty-printing can hide a difference, such as a repeated key. The raw text still shows it.
-    if let Some(approved) = &change.approved
+    if let (Some(before), Some(after)) = (&change.before, &change.after)
         && old == new
     {
-        old = format!("{}\n", approved.text());
-        new = format!("{}\n", change.offered.text());
+        old = format!("{}\n", before.text());
+        new = format!("{}\n", after.text());
     }
-    let verb = if change.approved.is_some() {
-        "has changed"
-    } else {
-        "is new"
+    let verb = match (&change.before, &change.after) {
+        (None, _) => "is new",
+        (_, None) => "is gone",
+        _ => "has changed",
     };
     print_stdout(style(format!("{} {verb}", printable(&change.tool))).bold());
     for line in TextDiff::from_lines(&old, &new).iter_all_changes() {

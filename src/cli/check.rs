@@ -7,6 +7,7 @@ use serde_json::json;
 use super::terminal::{print_stderr, print_stdout, table};
 use super::{Exit, Options};
 use crate::app::StatePlace;
+use crate::catalog::prefixed_filter_warnings;
 use crate::config::{Config, EntryStatus, Globs, ServerConfig, Summary};
 use crate::telemetry::logs::printable;
 
@@ -58,9 +59,13 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
         settings,
         servers,
         mut errors,
-        warnings,
+        mut warnings,
         ..
     } = config;
+    for server in &servers {
+        let own = prefixed_filter_warnings(server).into_iter();
+        warnings.extend(own.map(|warning| format!("{}: {warning}", printable(&server.name))));
+    }
     if let Err(reason) = settings.check_exposure(settings.listen) {
         errors.push(format!("{}: {reason}", options.config_path().display()));
     }

@@ -7,16 +7,14 @@ use std::time::Duration;
 use http::StatusCode;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
-use url::Url;
 
-use super::Exit;
 use super::terminal::{print_stderr, print_stdout, sanitize};
+use super::{Exit, browser};
 use crate::app::Setup;
 use crate::auth::{SignIn, SignInError, Tokens, listen_for_redirect};
 use crate::config::{Grant, OAuth};
 use crate::http::client::HttpClient;
 use crate::http::server::{self, Handler, Request, Response};
-use crate::platform::process;
 
 /// How long the user has to sign in with the browser.
 const BROWSER_TIMEOUT: Duration = Duration::from_secs(600);
@@ -87,7 +85,7 @@ async fn sign_in_with_browser(tokens: Arc<Tokens>, oauth: &OAuth) -> Result<(), 
     print_stderr(format!(
         "To sign in, open this address if no browser opens by itself:\n\n  {url}\n"
     ));
-    open_browser(&url);
+    browser::open(url.as_str());
 
     let (callback_sender, mut callback_receiver) = mpsc::channel(1);
     let stop = CancellationToken::new();
@@ -106,29 +104,6 @@ async fn sign_in_with_browser(tokens: Arc<Tokens>, oauth: &OAuth) -> Result<(), 
         tokio::time::timeout(LISTENER_SHUTDOWN_TIMEOUT, listener_task)
     );
     Ok(tokens.adopt(record?).await?)
-}
-
-/// Starts `$BROWSER`, in which `%s` stands for the URL, or else the platform's opener. The URL is
-/// passed as one argument and never goes through a shell.
-fn open_browser(url: &Url) {
-    let command = std::env::var("BROWSER")
-        .ok()
-        .filter(|command| !command.is_empty())
-        .unwrap_or(process::OPENER.into());
-    let mut words = if std::path::Path::new(&command).is_file() {
-        vec![command]
-    } else {
-        shell_words::split(&command).unwrap_or_default()
-    };
-    if !words.iter().any(|word| word.contains("%s")) {
-        words.push("%s".into());
-    }
-    if let [program, arguments @ ..] = &words[..] {
-        let arguments = arguments
-            .iter()
-            .map(|word| word.replace("%s", url.as_str()));
-        let _ = process::launch_detached(program, arguments);
-    }
 }
 
 /// Waits for the redirect that belongs to this sign-in, and ignores every other request.

@@ -3,6 +3,7 @@
 
 mod approve;
 mod background;
+mod browser;
 mod call;
 mod check;
 mod demo;

@@ -4,8 +4,8 @@ use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 
 use super::terminal::print_stderr;
-use super::{Exit, Options};
-use crate::app::{Serve, Setup};
+use super::{Exit, Options, browser};
+use crate::app::{Serve, Setup, admin_token, random_token};
 use crate::config::parse_address;
 use crate::replicas::AdvertisedAddress;
 use crate::telemetry::logs::LogFormat;
@@ -24,6 +24,9 @@ pub struct Args {
     /// Serve one client on stdin and stdout, and listen only where a flag says so
     #[arg(long)]
     stdio: bool,
+    /// Open the status page, signed in. Without MCP_SIDECAR_ADMIN_TOKEN, this makes a token for this run
+    #[arg(long, conflicts_with = "stdio")]
+    open: bool,
     /// The profile that the stdio client gets
     #[arg(long, requires = "stdio", value_name = "NAME")]
     profile: Option<String>,
@@ -48,7 +51,9 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
         } else {
             None
         };
+        let admin_token = admin_token().or_else(|| args.open.then(random_token));
         let serve = Serve {
+            admin_token: admin_token.clone(),
             listen,
             ops_listen,
             advertise: flag_or_variable(args.advertise, "MCP_SIDECAR_ADVERTISE", str::parse)?,
@@ -64,7 +69,12 @@ pub fn run(args: Args, options: &Options) -> Result<(), Exit> {
         };
         let served = serve
             .run(setup, |mcp, ops| {
-                announce(options.log_format, scheme, mcp, ops)
+                let mcp = mcp.map(|address| url(scheme, address, "/mcp"));
+                let ops = ops.map(|address| url(scheme, address, "/"));
+                if let (true, Some(page), Some(token)) = (args.open, &ops, &admin_token) {
+                    browser::open_status_page(page, token.expose());
+                }
+                announce(options.log_format, mcp, ops)
             })
             .await;
         Ok(served?)
@@ -85,16 +95,15 @@ fn flag_or_variable<T, E: Display>(
     }
 }
 
+fn url(scheme: &str, mut address: SocketAddr, path: &str) -> String {
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    format!("{scheme}://{address}{path}")
+}
+
 /// Reports where the listeners are: as a log line if logs are JSON, and otherwise as advice.
-fn announce(format: LogFormat, scheme: &str, mcp: Option<SocketAddr>, ops: Option<SocketAddr>) {
-    let url = |mut address: SocketAddr, path| {
-        if address.ip().is_unspecified() {
-            address.set_ip(Ipv4Addr::LOCALHOST.into());
-        }
-        format!("{scheme}://{address}{path}")
-    };
-    let mcp = mcp.map(|address| url(address, "/mcp"));
-    let ops = ops.map(|address| url(address, "/"));
+fn announce(format: LogFormat, mcp: Option<String>, ops: Option<String>) {
     if format == LogFormat::Json {
         tracing::info!(mcp, ops, "listening");
         return;

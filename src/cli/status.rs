@@ -6,9 +6,9 @@ use std::path::Path;
 use serde_json::json;
 
 use super::terminal::{print_stdout, sanitize, table};
-use super::{Exit, Options, background};
+use super::{Exit, Options, background, browser};
 use crate::background::protocol::{
-    Reply, Request, ServerStatus, SessionStatus, Status, WindowStatus,
+    FailedCall, Reply, Request, ServerStatus, SessionStatus, Status, WindowStatus,
 };
 use crate::platform::usage::{self, Usage};
 use crate::telemetry::logs::printable;
@@ -18,6 +18,9 @@ pub struct Args {
     /// Print it as JSON
     #[arg(long)]
     json: bool,
+    /// Open the status page, signed in
+    #[arg(long)]
+    open: bool,
 }
 
 /// By the id of each process group.
@@ -27,6 +30,9 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
     let (_, Reply::Status(status)) = options.ask_running(&Request::Status)? else {
         return Err(background::unexpected_reply());
     };
+    if args.open {
+        browser::open_status_page(&status.page, &status.admin_token);
+    }
     let usages = usage::of_process_groups();
     match args.json {
         true => print_json(&status, &usages),
@@ -90,6 +96,12 @@ fn print_tables(status: &Status, usages: &Usages) {
         ],
         &sessions,
     );
+    let failures: Vec<_> = status.failures.iter().map(failure_row).collect();
+    print_table(
+        "failed calls",
+        ["FAILED CALL", "STARTED", "TOOL", "OUTCOME", "ERROR"],
+        &failures,
+    );
 }
 
 fn print_table<const N: usize>(subject: &str, header: [&str; N], rows: &[[String; N]]) {
@@ -142,4 +154,9 @@ fn memory(usage: Option<&Usage>) -> String {
 
 fn show_path(path: &Path) -> String {
     printable(&path.to_string_lossy())
+}
+
+fn failure_row(call: &FailedCall) -> [String; 5] {
+    let error = call.error.as_deref().unwrap_or_default();
+    [&call.id, &call.started_at, &call.tool, &call.outcome, error].map(printable)
 }

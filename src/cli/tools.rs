@@ -141,6 +141,10 @@ pub async fn wait_for_lists(snapshot: &Snapshot) {
 /// name restricts nothing.
 fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
     let mut warnings = Vec::new();
+    for server in &view.servers {
+        let own = server.filter_warnings().into_iter();
+        warnings.extend(own.map(|warning| format!("{}: {warning}", server.name())));
+    }
     let mut check = |key: &str, globs: &Globs, names: &str, is_used: &dyn Fn(&Globs) -> bool| {
         for pattern in globs.patterns() {
             let glob = Globs::new(vec![pattern.to_string()]).unwrap_or_default();
@@ -151,16 +155,6 @@ fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
             }
         }
     };
-    for server in view.servers.iter().filter(|server| server.is_listed()) {
-        let left_out = &server.offer.left_out;
-        let matches_own_name = |glob: &Globs| left_out.iter().any(|tool| glob.matches(&tool.name));
-        check(
-            &format!("{}: denyTools", server.name()),
-            &server.config.deny_tools,
-            "its own names",
-            &matches_own_name,
-        );
-    }
     let whole_view = snapshot.whole_view();
     let routes = whole_view.routes(ListKind::Tools);
     let matches_listed_name = |glob: &Globs| routes.clone().any(|route| route.matches(glob));

@@ -77,6 +77,15 @@ impl Redactor {
         redacted
     }
 
+    /// Like `redact`, for JSON text, in which a secret's quotes and backslashes are escaped.
+    pub fn redact_json(&self, text: &str) -> String {
+        let escape = |secret: &Secret| {
+            let quoted = serde_json::Value::from(secret.expose()).to_string();
+            Secret::new(&quoted[1..quoted.len() - 1])
+        };
+        Self(self.0.iter().map(escape).collect()).redact(text)
+    }
+
     /// Records a URL's query values and its password, or its user name if it has no password. Each
     /// is recorded both as written and percent-decoded.
     pub(super) fn add_url(&mut self, url: &url::Url) {
@@ -145,7 +154,13 @@ impl Redactor {
             format!("?{}", keys.join("&"))
         };
         let location = &url[url::Position::BeforeHost..url::Position::AfterPath];
-        let location = percent_encoding::percent_decode_str(location).decode_utf8_lossy();
+        // The URL may be edited and sent back, so it is decoded only if that uncovers a secret.
+        let decoded = percent_encoding::percent_decode_str(location).decode_utf8_lossy();
+        let location = if self.redact(&decoded) == decoded {
+            location
+        } else {
+            &decoded
+        };
         self.redact(&format!("{}://{user}{location}{query}", url.scheme()))
     }
 }

@@ -47,6 +47,7 @@ pub struct Settings {
     pub max_bytes_in_flight: usize,
     pub drain_timeout: Duration,
     pub exit_after: Duration,
+    pub capture_calls: bool,
     pub workers: usize,
     pub workspaces: Option<Workspaces>,
     /// Always contains the `default` profile.
@@ -187,6 +188,9 @@ impl Section for Settings {
                 .unwrap_or_default(),
             hooks: read_hooks(keys),
             audit_log: audit_log.map(|log| log.0),
+            capture_calls: keys
+                .get("captureCalls", "Keeps the start of recent calls' arguments and results in memory, for the admin API.")
+                .unwrap_or(false),
             admin_may_run_commands: keys
                 .get(
                     "adminMayRunCommands",

@@ -274,6 +274,17 @@ impl Globs {
         self.set.is_match(name)
     }
 
+    /// The patterns that match none of `names`.
+    pub fn unmatched<'a>(&self, names: impl Iterator<Item = &'a str>) -> Vec<&str> {
+        let matched: std::collections::HashSet<usize> =
+            names.flat_map(|name| self.set.matches(name)).collect();
+        let patterns = self.patterns.iter().enumerate();
+        patterns
+            .filter(|(index, _)| !matched.contains(index))
+            .map(|(_, pattern)| pattern.as_str())
+            .collect()
+    }
+
     pub fn patterns(&self) -> &[String] {
         &self.patterns
     }

@@ -34,6 +34,33 @@ pub fn without_secrets(mut entry: Entry) -> Value {
     entry.into()
 }
 
+/// The keys of one of an entry's objects, such as `headers`.
+pub fn names_in(entry: &Entry, key: &str) -> Vec<String> {
+    let object = entry.get(key).and_then(Value::as_object);
+    object.into_iter().flat_map(Map::keys).cloned().collect()
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("args: there is no stored argument {0} to keep")]
+pub struct NoSuchArgument(Value);
+
+/// Replaces each `{"keep": N}` in a patch's `args` with the stored argument at that index. So one
+/// argument can be changed without knowing the secrets among the others.
+pub fn with_kept_arguments(stored: &Entry, mut changes: Entry) -> Result<Entry, NoSuchArgument> {
+    let arguments = changes.get_mut("args").and_then(Value::as_array_mut);
+    for argument in arguments.into_iter().flatten() {
+        if let Some(index) = argument.get("keep") {
+            let kept = || {
+                stored
+                    .get("args")?
+                    .get(usize::try_from(index.as_u64()?).ok()?)
+            };
+            *argument = kept().ok_or_else(|| NoSuchArgument(index.clone()))?.clone();
+        }
+    }
+    Ok(changes)
+}
+
 /// Applies a JSON Merge Patch, with one exception: when the patch moves a URL to another origin,
 /// the stored credentials for that URL are dropped, so that the new origin never receives them.
 pub fn patch(mut entry: Entry, changes: Entry) -> Entry {

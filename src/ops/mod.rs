@@ -18,6 +18,7 @@ use crate::catalog::Catalog;
 use crate::config::Secret;
 use crate::http::server::{self, ClientCertificate, Handler, Request, Response, Site};
 use crate::pool::Pool;
+use crate::relay::Relay;
 use crate::replicas::Replicas;
 use crate::services::Services;
 
@@ -35,6 +36,7 @@ pub struct OpsInputs {
     pub services: Arc<Services>,
     pub catalog: Arc<Catalog>,
     pub pool: Arc<Pool>,
+    pub relay: Arc<Relay>,
     pub replicas: Option<Arc<Replicas>>,
     pub reconcile: mpsc::Sender<ReconcileRequest>,
     /// Without a token, the admin API is off.
@@ -49,6 +51,7 @@ pub struct Ops {
     services: Arc<Services>,
     catalog: Arc<Catalog>,
     pool: Arc<Pool>,
+    relay: Arc<Relay>,
     replicas: Option<Arc<Replicas>>,
     reconcile: mpsc::Sender<ReconcileRequest>,
     admin_token: Option<Secret>,
@@ -63,6 +66,7 @@ impl Ops {
             services: inputs.services,
             catalog: inputs.catalog,
             pool: inputs.pool,
+            relay: inputs.relay,
             replicas: inputs.replicas,
             reconcile: inputs.reconcile,
             admin_token: inputs.admin_token,

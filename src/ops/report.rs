@@ -1,10 +1,14 @@
-//! Servers, tools and sessions as operators see them. Nothing here holds a secret.
+//! Servers, tools, sessions and calls as operators see them. Nothing here holds a secret.
+
+use std::sync::Arc;
 
 use serde::Serialize;
 
 use crate::catalog::{LeftOut, Mended, Route, Server, ServerState, View};
 use crate::config::{ConnectionConfig, Endpoint, Origin, Summary};
 use crate::pool::{Scope, SessionInfo, Upstream};
+use crate::telemetry::call::CallOutcome;
+use crate::telemetry::record::{CallDetails, CallRecord, wall_time};
 use crate::wire::{Era, Json, ListKind};
 
 /// A server's config and state, for the admin API and the `tools` command.
@@ -31,6 +35,10 @@ pub struct ServerReport {
     /// The size of the server's tool definitions, which a model reads with every request.
     pub tool_bytes: usize,
     pub sessions: usize,
+    pub max_sessions: Option<usize>,
+    pub calls_in_flight: i64,
+    /// The calls that wait for room, or for the server to be resumed.
+    pub queued: i64,
     pub start_ms: Option<u128>,
     pub last_error: Option<String>,
     pub retry_after_ms: Option<u128>,
@@ -38,6 +46,7 @@ pub struct ServerReport {
     pub left_out: Vec<LeftOut>,
     pub mended: Vec<Mended>,
     pub awaiting_approval: Vec<String>,
+    pub warnings: Vec<String>,
     /// For a server added through the admin API, the keys of its entry that can't hold a secret.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub settings: Option<serde_json::Value>,
@@ -85,6 +94,9 @@ impl ServerReport {
                 .map(|route| route.item.definition.text().len())
                 .sum(),
             sessions: server.session_count(),
+            max_sessions: config.max_sessions,
+            calls_in_flight: server.metrics.calls_in_flight.get(),
+            queued: server.metrics.queue_length.get(),
             start_ms: upstream
                 .and_then(|upstream| upstream.start_time())
                 .map(|time| time.as_millis()),
@@ -92,17 +104,14 @@ impl ServerReport {
                 .as_ref()
                 .and_then(|failure| failure.retry_after)
                 .map(|time| time.as_millis()),
-            last_error: failure.map(|failure| failure.cause),
+            last_error: server.last_error(),
             stderr: upstream
                 .map(|upstream| upstream.connector.stderr.lines())
                 .unwrap_or_default(),
             left_out,
             mended: server.offer.mended.clone(),
-            awaiting_approval: server
-                .changes()
-                .into_iter()
-                .map(|change| change.tool)
-                .collect(),
+            awaiting_approval: server.review().withheld_tools(),
+            warnings: server.filter_warnings(),
             settings: None,
         }
     }
@@ -204,5 +213,35 @@ impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
             idle_seconds: session.idle.unwrap_or_default().as_secs(),
             replica: None,
         }
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CallReport {
+    #[serde(flatten)]
+    pub details: CallDetails,
+    pub started_at: String,
+    pub tenant: Option<Arc<str>>,
+    replay: bool,
+}
+
+impl From<&CallRecord> for CallReport {
+    fn from(record: &CallRecord) -> Self {
+        let mut progress = record.progress();
+        Self {
+            details: progress.details(record),
+            started_at: humantime::format_rfc3339_millis(wall_time(record.began)).to_string(),
+            tenant: record.owner.tenant.clone(),
+            replay: progress.is_replay,
+        }
+    }
+}
+
+impl CallReport {
+    pub fn has_failed(&self) -> bool {
+        self.details
+            .outcome
+            .is_some_and(|outcome| outcome != <&str>::from(CallOutcome::Ok))
     }
 }

@@ -49,6 +49,11 @@ pub trait Dial: Send + Sync + 'static {
 
 /// A connection as the pool sees it.
 pub trait Poolable: Send + Sync + 'static {
+    /// `None` unless the server is a process.
+    fn pid(&self) -> Option<u32> {
+        None
+    }
+
     fn is_lost(&self) -> bool;
     fn has_answered_a_call(&self) -> bool;
     /// Completes when the connection is lost.
@@ -74,5 +79,6 @@ pub struct ServerLimits {
 pub struct SessionEnd {
     pub reason: Eviction,
     pub age: Duration,
+    pub pid: Option<u32>,
     pub has_answered_a_call: bool,
 }

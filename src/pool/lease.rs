@@ -56,6 +56,14 @@ impl<D: Dial> Lease<D> {
         Ok(Self { connection, guard })
     }
 
+    pub fn session_id(&self) -> u64 {
+        self.guard.session.id.0
+    }
+
+    pub fn server(&self) -> &D {
+        &self.guard.session.server
+    }
+
     /// Reports that a request timed out, which has the session probed.
     pub fn request_probe(&self) {
         self.guard.session.request_probe();

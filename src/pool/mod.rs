@@ -15,6 +15,7 @@ mod health;
 mod lease;
 mod pause;
 mod queue;
+mod refusals;
 mod scope;
 mod session;
 mod sole_client;
@@ -49,6 +50,7 @@ pub use self::upstream::{SessionEvent, Upstream, UpstreamEvent, UpstreamInputs};
 pub use self::window_sessions::WindowSession;
 use crate::config::Settings;
 use crate::telemetry::metrics::Eviction;
+use crate::telemetry::record::Stage;
 use crate::wire::Failure;
 
 /// The limits that hold over all servers.
@@ -122,6 +124,18 @@ impl<D: Dial> Pool<D> {
         session_key: &SessionKey,
         kind: LeaseKind,
     ) -> Result<Lease<D>, Failure> {
+        self.lease_reporting(server, session_key, kind, |_| {})
+            .await
+    }
+
+    /// Like `lease`, but calls `on_wait` whenever it has to wait.
+    pub async fn lease_reporting(
+        self: &Arc<Self>,
+        server: &Arc<D>,
+        session_key: &SessionKey,
+        kind: LeaseKind,
+        on_wait: impl Fn(Stage),
+    ) -> Result<Lease<D>, Failure> {
         let placed = self.change(|table| {
             Ok::<_, Failure>(match table.check_out(server, session_key, &kind)? {
                 Checkout::Granted(session) => Placed::Now(session),
@@ -133,8 +147,14 @@ impl<D: Dial> Pool<D> {
         })?;
         let session = match placed {
             Placed::Now(session) => session,
-            Placed::InQueue(place) => Box::pin(place.wait(self, server)).await?,
+            Placed::InQueue(place) => {
+                on_wait(Stage::Queue);
+                Box::pin(place.wait(self, server)).await?
+            }
         };
+        if !session.is_open() {
+            on_wait(Stage::Connect);
+        }
         Lease::when_open(self.clone(), session, kind).await
     }
 

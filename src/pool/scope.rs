@@ -4,7 +4,7 @@ use std::hash::{Hash, Hasher};
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use crate::backend::{FilledEntry, ForwardedHeaders, ValuesDigest};
+use crate::backend::{FilledEntry, ForwardedHeaders, ScopeNames, ValuesDigest};
 use crate::caller::{CallerId, DEFAULT, Owner, Window};
 use crate::config::Isolation;
 use crate::wire::Json;
@@ -69,6 +69,15 @@ impl Scope {
     pub fn default_name() -> Arc<str> {
         static NAME: LazyLock<Arc<str>> = LazyLock::new(|| DEFAULT.into());
         NAME.clone()
+    }
+
+    pub(super) fn names(&self) -> ScopeNames {
+        ScopeNames {
+            tenant: self.tenant().map(String::from),
+            profile: self.profile().into(),
+            user: self.user().into(),
+            thread: self.thread().into(),
+        }
     }
 
     /// The user that the scope's sessions count against.

@@ -17,7 +17,7 @@ use crate::wire::Failure;
 
 /// It is random, so that an id from before a restart names no session after it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SessionId(u64);
+pub struct SessionId(pub u64);
 
 impl fmt::Display for SessionId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -165,6 +165,9 @@ impl<D: Dial> Session<D> {
             SessionEnd {
                 reason,
                 age: self.created.elapsed(),
+                pid: self
+                    .open_connection()
+                    .and_then(|connection| connection.pid()),
                 has_answered_a_call: self
                     .open_connection()
                     .is_some_and(|connection| connection.has_answered_a_call()),

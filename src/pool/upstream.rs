@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::change_throttle::ChangeThrottle;
 use super::health::{Blame, Health};
+use super::refusals::Refusals;
 use super::window_sessions::{WindowSession, WindowSessions};
 use super::{
     CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient,
@@ -69,6 +70,7 @@ pub struct Upstream {
     pub retired: CancellationToken,
     pub id: u64,
     pub window_sessions: WindowSessions,
+    pub refusals: Refusals,
     /// Whether the log has said that the server may not be running where a client expects.
     pub has_warned_of_roots: AtomicBool,
     pub has_warned_of_isolation: AtomicBool,
@@ -106,6 +108,7 @@ impl Upstream {
             retired: CancellationToken::new(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             window_sessions: WindowSessions::default(),
+            refusals: Refusals::default(),
             has_warned_of_roots: AtomicBool::new(false),
             has_warned_of_isolation: AtomicBool::new(false),
             health: Mutex::default(),
@@ -256,7 +259,7 @@ impl Upstream {
         }
         self.connector.processes.fit(self.limits().max_sessions);
         let upstream = self.clone();
-        let source = slot.clone();
+        let (source, named) = (slot.clone(), slot.clone());
         let throttle = ChangeThrottle::new();
         let window = key.and_then(|key| key.window.clone());
         let options = ConnectOptions {
@@ -274,6 +277,7 @@ impl Upstream {
             owner: key.map(|key| key.scope.owner()),
             workspace,
             timeout,
+            describe_scope: Arc::new(move || Some(named.get()?.scope.names())),
             on_unsolicited: Arc::new(move |message, concerns| {
                 // What a warm session says concerns nobody.
                 if let Some(key) = source.get() {
@@ -330,6 +334,7 @@ impl Upstream {
         tracing::info!(
             server = self.name(),
             tenant = key.and_then(|key| key.scope.tenant()),
+            profile = key.map(|key| key.scope.profile()),
             user = key.map(|key| key.scope.user()),
             thread = key.map(|key| key.scope.thread()),
             pid = connection.pid(),
@@ -370,6 +375,7 @@ impl Upstream {
         tracing::warn!(
             server = self.name(),
             tenant = key.and_then(|key| key.scope.tenant()),
+            profile = key.map(|key| key.scope.profile()),
             user = key.map(|key| key.scope.user()),
             thread = key.map(|key| key.scope.thread()),
             "no session: {failure}"
@@ -479,8 +485,10 @@ impl Dial for Upstream {
         tracing::info!(
             server = self.name(),
             tenant = session_key.and_then(|key| key.scope.tenant()),
+            profile = session_key.map(|key| key.scope.profile()),
             user = session_key.map(|key| key.scope.user()),
             thread = session_key.map(|key| key.scope.thread()),
+            pid = end.pid,
             reason = <&str>::from(end.reason),
             "session closed"
         );
@@ -490,6 +498,10 @@ impl Dial for Upstream {
 }
 
 impl Poolable for ServerConnection {
+    fn pid(&self) -> Option<u32> {
+        self.pid()
+    }
+
     fn is_lost(&self) -> bool {
         self.is_lost()
     }

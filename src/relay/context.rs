@@ -1,6 +1,6 @@
 //! What a handler knows about the request that it serves.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
@@ -9,6 +9,7 @@ use super::Relay;
 use super::client::{Caller, Outbox};
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::catalog::View;
+use crate::telemetry::record::{CallRecord, Stage};
 use crate::telemetry::traces::Span;
 use crate::wire::{Json, ListKind, Method, Object, Reply, meta, same_key};
 
@@ -21,9 +22,18 @@ pub struct RequestContext {
     pub outbox: Outbox,
     /// The OpenTelemetry span, if traces are on.
     pub span: Option<Span>,
+    /// Set once the request has been read as a tool call.
+    pub record: OnceLock<Arc<CallRecord>>,
 }
 
 impl RequestContext {
+    /// Notes in a tool call's record what it waits for from now on, if anything.
+    pub fn enter_stage(&self, stage: Option<Stage>) {
+        if let Some(record) = self.record.get() {
+            record.progress().enter(stage);
+        }
+    }
+
     /// What the caller's profile is served just now, without the caller's private lists.
     pub fn shared_view(&self) -> Arc<View> {
         self.relay.catalog.view(&self.caller.id)

@@ -48,6 +48,7 @@ use crate::pool::{Pool, SessionEvent, SoleClient};
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::Eviction;
+use crate::telemetry::recent_calls::RecentCalls;
 use crate::telemetry::traces::Tracer;
 use crate::wire::{Method, Object, Request};
 
@@ -67,6 +68,7 @@ pub struct Relay {
     pub identifier: Identifier,
     pub sealer: Arc<Sealer>,
     pub audit: ArcSwapOption<AuditLog>,
+    pub calls: RecentCalls,
     /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
     services: Arc<Services>,
@@ -88,6 +90,7 @@ impl Relay {
             identifier: Identifier::new(clients.clone(), inputs.sole_client),
             clients,
             audit: ArcSwapOption::empty(),
+            calls: RecentCalls::default(),
             work: TaskTracker::new(),
             services: inputs.services,
             catalog: inputs.catalog,

@@ -1,6 +1,6 @@
 //! The client's edge of a request. It turns what a handler emits into messages of the client's era.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -50,7 +50,9 @@ impl ResponseStream {
                 id: id.clone(),
                 method: method.clone(),
                 outbox,
-                span: tracer.map(|tracer| tracer.start(&method, &id, &params, &caller.headers)),
+                span: tracer
+                    .map(|tracer| tracer.start(&method, &id, &params, &caller.id, &caller.headers)),
+                record: OnceLock::new(),
             };
             InFlight::new(methods::handle(context, params), messages)
         };

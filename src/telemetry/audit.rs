@@ -1,4 +1,4 @@
-//! The audit log, which has one JSON line for each tool call.
+//! The audit log, which has one JSON line for each tool call and for each change by the admin API.
 
 use std::io;
 use std::path::Path;
@@ -8,7 +8,7 @@ use prometheus::IntCounter;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::call::CallFinished;
+use super::record::{CallDetails, CallRecord};
 use super::sink::Sink;
 use crate::platform::files;
 use crate::wire::Json;
@@ -18,33 +18,33 @@ const QUEUE_CAPACITY: usize = 16_384;
 
 /// What only the audit log wants to know about a call. It costs too much to gather for every call.
 pub struct AuditDetails {
-    /// The tool's name as the client gave it.
-    pub requested_name: String,
     pub arguments: Json,
     pub result_bytes: usize,
 }
 
-/// One line of the audit log.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct AuditRecord<'a> {
+struct CallLine<'a> {
     time: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     tenant: Option<&'a str>,
-    profile: &'a str,
-    user: &'a str,
-    thread: &'a str,
     credential: Option<&'a str>,
-    server: Option<&'a str>,
-    tool: &'a str,
-    outcome: &'static str,
-    code: Option<&'static str>,
+    #[serde(flatten)]
+    call: CallDetails,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     replay: bool,
-    duration_ms: f64,
     arguments_bytes: usize,
     result_bytes: usize,
     arguments_sha256: &'a str,
+}
+
+/// A request's body may hold secrets, so it is no part of this.
+#[derive(Serialize)]
+struct AdminLine<'a> {
+    time: String,
+    /// The method, the path and the query.
+    admin: &'a str,
+    status: u16,
 }
 
 /// Writes audit records in the background, and counts those that are lost.
@@ -69,27 +69,37 @@ impl AuditLog {
         })
     }
 
-    /// Queues a record without blocking. If the queue is full, the record is dropped and counted.
-    pub fn record(&self, call: &CallFinished, details: &AuditDetails) {
+    pub fn record_call(
+        &self,
+        record: &CallRecord,
+        credential: Option<&str>,
+        details: &AuditDetails,
+    ) {
         let arguments = details.arguments.text();
-        let record = AuditRecord {
-            time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
-            tenant: call.caller.tenant.as_deref(),
-            profile: &call.caller.profile,
-            user: &call.caller.user,
-            thread: &call.caller.thread,
-            credential: call.caller.credential.as_deref(),
-            server: call.server,
-            tool: &details.requested_name,
-            outcome: call.outcome.into(),
-            code: call.code.map(<&str>::from),
-            replay: call.is_replay,
-            duration_ms: call.duration.as_micros() as f64 / 1000.0,
+        let mut progress = record.progress();
+        self.write(&CallLine {
+            time: now(),
+            tenant: record.owner.tenant.as_deref(),
+            credential,
+            call: progress.details(record),
+            replay: progress.is_replay,
             arguments_bytes: arguments.len(),
             result_bytes: details.result_bytes,
             arguments_sha256: &hex::encode(Sha256::digest(arguments)),
-        };
-        let mut line = serde_json::to_vec(&record).unwrap_or_default();
+        });
+    }
+
+    pub fn record_admin_request(&self, request: &str, status: http::StatusCode) {
+        self.write(&AdminLine {
+            time: now(),
+            admin: request,
+            status: status.as_u16(),
+        });
+    }
+
+    /// Queues a line without blocking. If the queue is full, the line is dropped and counted.
+    fn write(&self, line: &impl Serialize) {
+        let mut line = serde_json::to_vec(line).unwrap_or_default();
         line.push(b'\n');
         if !self.sink.write(line) {
             self.dropped.inc();
@@ -99,4 +109,8 @@ impl AuditLog {
     pub fn flush(&self) {
         self.sink.flush();
     }
+}
+
+fn now() -> String {
+    humantime::format_rfc3339_millis(SystemTime::now()).to_string()
 }

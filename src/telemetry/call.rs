@@ -1,4 +1,4 @@
-//! The one value in which a tool call ends. The metrics, the trace and the logs all read it.
+//! How a tool call has ended, as the metrics, the trace and the logs take it.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -6,11 +6,9 @@ use std::time::Duration;
 use prometheus::IntCounter;
 use strum::{EnumCount, IntoStaticStr, VariantNames};
 
-use crate::caller::CallerId;
 use crate::wire::{FailureCode, Json, Outcome, Reply};
 
 pub struct CallFinished<'a> {
-    pub caller: &'a CallerId,
     /// `None` if the tool's name led to no server.
     pub server: Option<&'a str>,
     /// `None` if the tool is in no list.
@@ -73,7 +71,6 @@ impl CallFinished<'_> {
         tracing::debug!(
             server = self.server,
             outcome = <&str>::from(self.outcome),
-            code = self.code.map(<&str>::from),
             replay = self.is_replay,
             took = ?self.duration,
             "call ended"

@@ -1,6 +1,7 @@
 //! Structured logs on stderr.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use tracing_subscriber::filter::{EnvFilter, FilterExt, filter_fn};
 use tracing_subscriber::prelude::*;
@@ -60,6 +61,35 @@ pub fn printable(text: &str) -> String {
         }
     };
     text.chars().map(escape).collect()
+}
+
+/// Keeps one source of lines from crowding everything else out of the log.
+pub struct LogRate {
+    limit: usize,
+    second_began: Instant,
+    lines: usize,
+}
+
+impl LogRate {
+    pub fn per_second(limit: usize) -> Self {
+        Self {
+            limit,
+            second_began: Instant::now(),
+            lines: 0,
+        }
+    }
+
+    /// Whether one more line may be logged. `on_excess` runs for the first in each second that may not.
+    pub fn admit(&mut self, on_excess: impl FnOnce()) -> bool {
+        if self.second_began.elapsed() >= Duration::from_secs(1) {
+            *self = Self::per_second(self.limit);
+        }
+        self.lines += 1;
+        if self.lines == self.limit + 1 {
+            on_excess();
+        }
+        self.lines <= self.limit
+    }
 }
 
 /// Adapts a `Sink` to `io::Write`. Each write is queued as one line.

@@ -411,7 +411,7 @@ pub struct ServerMetrics {
     is_removed: AtomicBool,
     duration: Histogram,
     queue_wait: Histogram,
-    queue_length: IntGauge,
+    pub queue_length: IntGauge,
     warm_hits: IntCounter,
     warm_misses: IntCounter,
     pub calls_in_flight: IntGauge,

@@ -2,7 +2,10 @@
 
 pub mod audit;
 pub mod call;
+pub mod capture;
 pub mod logs;
 pub mod metrics;
+pub mod recent_calls;
+pub mod record;
 mod sink;
 pub mod traces;

@@ -5,20 +5,29 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use opentelemetry::propagation::TextMapPropagator;
-use opentelemetry::trace::{Span as _, SpanKind, Status, Tracer as _, TracerProvider};
+use opentelemetry::trace::{
+    Span as _, SpanKind, Status, TraceContextExt, Tracer as _, TracerProvider,
+};
 use opentelemetry::{Context, KeyValue};
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_otlp::{
+    OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Protocol, SpanExporter, WithExportConfig, WithHttpConfig,
+};
 use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData};
 use parking_lot::Mutex;
+use strum::IntoEnumIterator;
 
 use super::call::{CallFinished, CallOutcome};
+use super::record::{CallRecord, Stage, wall_time};
+use crate::caller::CallerId;
+use crate::config::Redactor;
 use crate::wire::{Json, Method, Object, meta};
 
 /// A client chooses its request ids, so their length in a span is bounded.
 const MAX_REQUEST_ID_CHARS: usize = 128;
+const MAX_URI_CHARS: usize = 1024;
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Starts spans, and exports them in batches.
@@ -47,11 +56,18 @@ impl Tracer {
                 return None;
             }
         };
-        let Ok(otlp) = SpanExporter::builder()
-            .with_http()
-            .with_protocol(protocol)
-            .build()
-        else {
+        let mut builder = SpanExporter::builder().with_http().with_protocol(protocol);
+        if let Some(path) = otlp_setting("CERTIFICATE") {
+            let client = client_trusting(&path)
+                .inspect_err(|error| {
+                    tracing::warn!(
+                        "traces are off: the OTLP certificate {path:?} can't be used: {error}"
+                    )
+                })
+                .ok()?;
+            builder = builder.with_http_client(client);
+        }
+        let Ok(otlp) = builder.build() else {
             tracing::warn!("traces are off: the OTEL_* variables are invalid");
             return None;
         };
@@ -76,6 +92,7 @@ impl Tracer {
         method: &Method,
         id: &Json,
         params: &Object,
+        caller: &CallerId,
         headers: &http::HeaderMap,
     ) -> Span {
         let parent = parent_context(params, headers);
@@ -94,7 +111,36 @@ impl Tracer {
         let unquoted_id = id.text().trim_matches('"');
         let request_id: String = unquoted_id.chars().take(MAX_REQUEST_ID_CHARS).collect();
         span.set("jsonrpc.request.id", &request_id);
+        span.set_scope(caller);
+        if matches!(
+            method,
+            Method::ReadResource | Method::Subscribe | Method::Unsubscribe
+        ) && let Some(uri) = params.str("uri")
+        {
+            span.set("mcp.resource.uri", &showable_uri(&uri));
+        }
         span
+    }
+
+    /// Says how a tool call ended, and gives its span a child for each stage that it went through.
+    pub fn record(&self, span: &Span, record: &CallRecord, call: &CallFinished) {
+        span.set("mcp_sidecar.call_id", &record.id.to_string());
+        span.record(call);
+        let parent = Context::new().with_remote_span_context(span.0.lock().span_context().clone());
+        let progress = record.progress();
+        for stage in Stage::iter() {
+            let Some(time) = progress.time_in(stage) else {
+                continue;
+            };
+            let began = wall_time(time.first_began);
+            let builder = self
+                .tracer
+                .span_builder(<&str>::from(stage))
+                .with_start_time(began);
+            builder
+                .start_with_context(&self.tracer, &parent)
+                .end_with_timestamp(began + time.total);
+        }
     }
 
     /// Exports the remaining spans, and blocks for up to `SHUTDOWN_TIMEOUT` to do so.
@@ -112,6 +158,20 @@ fn env_var(name: &str) -> Option<String> {
 fn otlp_setting(name: &str) -> Option<String> {
     env_var(&format!("OTEL_EXPORTER_OTLP_TRACES_{name}"))
         .or_else(|| env_var(&format!("OTEL_EXPORTER_OTLP_{name}")))
+}
+
+/// The exporter's library doesn't read the variable that names the collector's CA.
+fn client_trusting(path: &str) -> Result<reqwest::blocking::Client, Box<dyn std::error::Error>> {
+    let certificates = reqwest::Certificate::from_pem_bundle(&std::fs::read(path)?)?;
+    if certificates.is_empty() {
+        return Err("it has no certificate in PEM form".into());
+    }
+    let timeout = otlp_setting("TIMEOUT").and_then(|text| text.parse().ok());
+    let timeout = timeout.map_or(OTEL_EXPORTER_OTLP_TIMEOUT_DEFAULT, Duration::from_millis);
+    Ok(reqwest::blocking::Client::builder()
+        .tls_certs_only(certificates)
+        .timeout(timeout)
+        .build()?)
 }
 
 fn is_tracing_enabled() -> bool {
@@ -156,7 +216,29 @@ fn parent_context(params: &Object, headers: &http::HeaderMap) -> Context {
     TraceContextPropagator::new().extract_with_context(&Context::new(), &carrier)
 }
 
+/// A URI may have a password or a token in it.
+fn showable_uri(uri: &str) -> String {
+    let masked = match url::Url::parse(uri) {
+        Ok(url) if url.has_authority() => Redactor::default().redact_url(&url),
+        _ => uri.into(),
+    };
+    masked.chars().take(MAX_URI_CHARS).collect()
+}
+
 impl Span {
+    pub fn trace_id(&self) -> String {
+        self.0.lock().span_context().trace_id().to_string()
+    }
+
+    fn set_scope(&self, caller: &CallerId) {
+        if let Some(tenant) = &caller.tenant {
+            self.set("mcp_sidecar.tenant", tenant);
+        }
+        self.set("mcp_sidecar.profile", &caller.profile);
+        self.set("mcp_sidecar.user", &caller.user);
+        self.set("mcp_sidecar.thread", &caller.thread);
+    }
+
     /// Sets an attribute.
     pub fn set(&self, key: &'static str, value: &str) {
         self.0
@@ -185,13 +267,10 @@ impl Span {
     }
 
     /// Says which tool was called, and how the call ended.
-    pub fn record(&self, call: &CallFinished) {
+    fn record(&self, call: &CallFinished) {
         if let (Some(server), Some(tool)) = (call.server, &call.tool) {
             self.name(&Method::CallTool, tool.name);
             self.set("mcp_sidecar.server", server);
-        }
-        if let Some(tenant) = &call.caller.tenant {
-            self.set("mcp_sidecar.tenant", tenant);
         }
         if call.is_replay {
             self.set("mcp_sidecar.replay", "true");

@@ -17,6 +17,10 @@ impl RpcError {
         Self::new(ErrorCode::INVALID_PARAMS, message)
     }
 
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
     pub fn header_mismatch(header: &str) -> Self {
         let message = format!("Header mismatch: {header} is missing or differs from the body.");
         Self::new(ErrorCode::HEADER_MISMATCH, message)

@@ -66,6 +66,8 @@ struct Detail<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     tool: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    call_id: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     retry_after_ms: Option<u128>,
     #[serde(skip_serializing_if = "Option::is_none")]
     sign_in_url: Option<&'a str>,
@@ -140,6 +142,21 @@ impl Failure {
     /// Builds the reply that reports the failure: for `tools/call` a tool result that the model can
     /// read, and for other methods an internal error.
     pub fn reply(&self, method: &Method, server: Option<&str>, tool: Option<&str>) -> Reply {
+        self.reply_with(method, server, tool, None)
+    }
+
+    /// Like `reply`, for a tool call that has a record under `call_id`.
+    pub fn tool_result(&self, server: Option<&str>, tool: Option<&str>, call_id: &str) -> Reply {
+        self.reply_with(&Method::CallTool, server, tool, Some(call_id))
+    }
+
+    fn reply_with(
+        &self,
+        method: &Method,
+        server: Option<&str>,
+        tool: Option<&str>,
+        call_id: Option<&str>,
+    ) -> Reply {
         let code = self.code.into();
         let retry_after_ms = self.retry_after.map(|delay| delay.as_millis().max(1));
         let detail = Detail {
@@ -147,6 +164,7 @@ impl Failure {
             outcome: self.outcome,
             server,
             tool,
+            call_id,
             retry_after_ms,
             sign_in_url: self.sign_in_url.as_deref(),
         };
@@ -158,8 +176,11 @@ impl Failure {
         let subject = server
             .map(|name| format!("server {name:?}: "))
             .unwrap_or_default();
+        let reference = call_id
+            .map(|id| format!(" (call {id})"))
+            .unwrap_or_default();
         let text = format!(
-            "{code}: {subject}{}. {advice}",
+            "{code}: {subject}{}. {advice}{reference}",
             self.cause.trim_end_matches('.')
         );
         if *method != Method::CallTool {

@@ -1,6 +1,8 @@
 """Spans, as an OTLP/HTTP receiver gets them."""
 
 import json
+import ssl
+import subprocess
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -39,8 +41,9 @@ class Receiver(HTTPServer):
     def batches(self) -> list[ResourceSpans]:
         return [it for _, body in self.exports for it in ExportTraceServiceRequest.FromString(body).resource_spans]
 
-    def spans(self) -> list[Span]:
-        return [span for batch in self.batches() for scope in batch.scope_spans for span in scope.spans]
+    def spans(self, kind: int = Span.SPAN_KIND_SERVER) -> list[Span]:
+        spans = [span for batch in self.batches() for scope in batch.scope_spans for span in scope.spans]
+        return [span for span in spans if span.kind == kind]
 
 
 @pytest.fixture
@@ -71,24 +74,64 @@ def attributes(pairs: Iterable[KeyValue]) -> dict[str, str]:
 
 
 def test_a_call_is_a_span_named_by_the_conventions(rig: Rig, receiver: Receiver) -> None:
-    proxy = start(rig, {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url, "OTEL_BSP_SCHEDULE_DELAY": "20"})
-    proxy.call("mirror__params", {"password": "never exported"})
+    proxy = start(rig, {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url})
+    proxy.call("mirror__params", {"password": "never exported"}, headers={"X-Mcp-User": "ann"})
+    stop(proxy)
 
-    [span] = until(receiver.spans, "the span")
+    [span] = receiver.spans()
     assert (span.name, span.kind, span.parent_span_id) == ("tools/call mirror__params", Span.SPAN_KIND_SERVER, b"")
     assert span.status.code == Status.STATUS_CODE_UNSET
-    assert attributes(span.attributes) == {
+    seen = attributes(span.attributes)
+    assert len(seen.pop("mcp_sidecar.call_id")) == 16
+    assert seen == {
         "mcp.method.name": "tools/call",
         "jsonrpc.request.id": "1",
         "gen_ai.operation.name": "execute_tool",
         "gen_ai.tool.name": "mirror__params",
         "mcp_sidecar.server": "mirror",
         "mcp_sidecar.outcome": "ok",
+        "mcp_sidecar.profile": "default",
+        "mcp_sidecar.user": "ann",
+        "mcp_sidecar.thread": "default",
     }
+    connect, server = receiver.spans(Span.SPAN_KIND_INTERNAL)
+    assert (connect.name, server.name) == ("connect", "server")
+    assert connect.parent_span_id == server.parent_span_id == span.span_id
     assert attributes(receiver.batches()[0].resource.attributes)["service.name"] == "mcp-sidecar"
     [(headers, body)] = receiver.exports
     assert (headers[":path"], headers["content-type"]) == ("/v1/traces", "application/x-protobuf")
     assert b"never exported" not in body
+
+
+def test_a_read_names_its_resource_without_its_secrets(rig: Rig, receiver: Receiver) -> None:
+    proxy = start(rig, {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url})
+    proxy.request("resources/read", {"uri": "db://ann:hidden@host/table?key=hidden"})
+    stop(proxy)
+
+    [span] = receiver.spans()
+    assert attributes(span.attributes)["mcp.resource.uri"] == "db://***@host/table?key=***"
+
+
+@pytest.mark.parametrize("is_trusted", [True, False])
+def test_the_certificate_variable_names_the_collectors_ca(rig: Rig, is_trusted: bool) -> None:
+    certificate, key = rig.folder / "collector.pem", rig.folder / "collector.key"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=collector -addext subjectAltName=IP:127.0.0.1"
+    more = ["-addext", "basicConstraints=critical,CA:FALSE", "-out", str(certificate), "-keyout", str(key)]
+    subprocess.run(command.split() + more, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    with Receiver() as receiver:
+        receiver.socket = context.wrap_socket(receiver.socket, server_side=True)
+        threading.Thread(target=receiver.serve_forever, args=[0.02], daemon=True).start()
+        env = {
+            "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url.replace("http:", "https:"),
+            "OTEL_EXPORTER_OTLP_CERTIFICATE": str(certificate) if is_trusted else "",
+        }
+        proxy = start(rig, env)
+        proxy.call("mirror__params")
+        stop(proxy)
+        receiver.shutdown()
+    assert bool(receiver.spans()) == is_trusted
 
 
 def test_failures_have_an_error_type(rig: Rig, receiver: Receiver) -> None:
@@ -143,7 +186,7 @@ def test_the_standard_variables_shape_the_export(rig: Rig, receiver: Receiver) -
     assert (headers[":path"], headers["x-tenant"]) == ("/custom", "blue")
     [batch] = json.loads(body)["resourceSpans"]
     assert {"key": "service.name", "value": {"stringValue": "gateway"}} in batch["resource"]["attributes"]
-    assert [span["traceId"] for span in batch["scopeSpans"][0]["spans"]] == [TRACE]
+    assert {span["traceId"] for span in batch["scopeSpans"][0]["spans"]} == {TRACE}
 
 
 def test_a_collector_that_refuses_is_logged_once_without_secrets(rig: Rig, receiver: Receiver) -> None:
@@ -154,8 +197,9 @@ def test_a_collector_that_refuses_is_logged_once_without_secrets(rig: Rig, recei
     }
     receiver.status = 401
     proxy = start(rig, env)
-    proxy.call("mirror__params")
-    proxy.call("mirror__params")
+    # A call to no tool has no stages, and so is one span.
+    proxy.call("made_up")
+    proxy.call("made_up")
     until(lambda: len(receiver.exports) == 2, "both refusals")
     receiver.status = 200
     proxy.call("mirror__params")

@@ -156,7 +156,7 @@ async fn refresh_lifts_a_cool_off_and_a_test_keeps_nothing() {
         false
     );
     puppet.rescript(json!({"errors": {}}));
-    let good = json!({"ok": true, "toolCount": 1, "error": null});
+    let good = json!({"ok": true, "toolCount": 1, "error": null, "stderr": [], "warnings": []});
     assert_eq!(
         proxy.admin("POST", "/servers/s/refresh", NONE).await.1,
         good
@@ -253,12 +253,15 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
     let entry = remote.entry_with(json!({"name": "r", "pin": true}));
     let proxy = rig.serve(json!({}), json!({})).await;
     let paths = [
+        "/calls",
+        "/calls/{id}",
         "/profiles",
         "/profiles/{name}",
         "/reload",
         "/servers",
         "/servers/{name}",
         "/servers/{name}/approve",
+        "/servers/{name}/changes",
         "/servers/{name}/login",
         "/servers/{name}/login/confirm",
         "/servers/{name}/logout",
@@ -267,6 +270,7 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
         "/servers/{name}/resume",
         "/sessions",
         "/sessions/{id}",
+        "/status",
         "/test",
         "/tools",
         "/users/{user}",
@@ -303,12 +307,14 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
         );
     }
     let trial = proxy.admin("POST", "/servers/r/refresh", NONE).await.1;
+    proxy.client().call("nothing", json!({})).await;
     let first = async |path| proxy.admin("GET", path, NONE).await.1[0].clone();
     for (name, value) in [
         ("Trial", trial),
         ("Server", first("/servers").await),
         ("Tool", first("/tools").await),
         ("Session", first("/sessions").await),
+        ("Call", first("/calls").await),
     ] {
         let keys = |object: &Value| {
             object

@@ -165,12 +165,13 @@ async fn a_retry_is_put_down_to_its_server_even_while_that_is_disabled() {
         json!({}),
     );
     proxy.reload().await;
-    assert_eq!(
-        keyed(&proxy.client(), "k", json!({"exit": true}))
-            .await
-            .json,
-        first.json
-    );
+    let retry = keyed(&proxy.client(), "k", json!({"exit": true})).await;
+    // Each request has a record of its own.
+    let without_id = |reply: &Reply| {
+        let id = &reply.result()["_meta"]["mcp-sidecar/error"]["callId"];
+        reply.json.to_string().replace(id.as_str().unwrap(), "")
+    };
+    assert_eq!(without_id(&retry), without_id(&first));
     assert_eq!(
         proxy
             .metric(

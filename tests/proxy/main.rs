@@ -5,6 +5,7 @@
 mod access;
 mod admin;
 mod bounds;
+mod calls;
 mod cli;
 mod controls;
 mod failures;
@@ -18,6 +19,7 @@ mod oauth;
 mod odd_http;
 mod odd_providers;
 mod odd_servers;
+mod operating;
 mod overload;
 mod own_names;
 mod owners;

@@ -1,7 +1,10 @@
 //! The admin API: its token, its routes, and the form of its answers.
 
+mod calls;
+mod overview;
 mod profiles;
 mod replicas;
+mod search;
 mod servers;
 mod sessions;
 mod sign_ins;
@@ -100,11 +103,24 @@ impl Ops {
             )
             .into();
         }
+        let change = (!request.method().is_safe())
+            .then(|| format!("{} {}", request.method(), request.uri()));
         let served = async {
             self.route_among_replicas(&ApiRequest::read(request, PREFIX).await?)
                 .await
         };
-        served.await.unwrap_or_else(Response::from)
+        let response = served.await.unwrap_or_else(Response::from);
+        if let Some(change) = change {
+            self.audit(&change, response.status());
+        }
+        response
+    }
+
+    fn audit(&self, request: &str, status: StatusCode) {
+        tracing::info!(request, status = status.as_u16(), "the admin API was used");
+        if let Some(log) = &*self.relay.audit.load() {
+            log.record_admin_request(request, status);
+        }
     }
 
     /// Serves a request on this replica.
@@ -120,7 +136,13 @@ impl Ops {
             (Method::GET, ["servers", name]) => self.show(StatusCode::OK, name).await,
             (Method::PATCH, ["servers", name]) => self.edit(name, read_entry(request)?).await,
             (Method::DELETE, ["servers", name]) => self.delete(name).await,
-            (Method::POST, ["servers", name, action @ ..]) if !action.is_empty() => {
+            (Method::GET, ["servers", name, "changes"]) => {
+                let [profile] = read_query(query, ["profile"])?;
+                servers::show_changes(&*self.server_in(name, profile.as_deref()).await?)
+            }
+            (Method::POST, ["servers", name, action @ ..])
+                if !matches!(action, [] | ["changes"]) =>
+            {
                 self.act_on_server(name, action, request).await
             }
             (Method::GET, ["profiles"]) => self.list_profiles(query),
@@ -129,7 +151,11 @@ impl Ops {
             (Method::DELETE, ["profiles", name]) => self.delete_profile(name).await,
             (Method::POST, ["test"]) => self.test(read_entry(request)?).await,
             (Method::POST, ["reload"]) => self.reload().await,
-            (Method::GET, ["tools"]) => self.list_tools(),
+            (Method::GET, ["status"]) => self.show_status(),
+            (Method::GET, ["tools"]) => self.list_tools(query),
+            (Method::GET, ["calls"]) => self.list_calls(query),
+            (Method::POST, ["calls"]) => self.try_tool(&request.body).await,
+            (Method::GET, ["calls", id]) => self.show_call(id),
             (Method::GET, ["sessions"]) => self.list_sessions(query),
             (Method::POST, ["sessions"]) => self.open_sessions(request.object()?).await,
             (Method::DELETE, ["sessions", id]) => self.close_session(id),
@@ -149,14 +175,17 @@ impl Ops {
             }
             (
                 _,
-                ["servers" | "test" | "reload" | "tools" | "sessions" | "profiles"]
-                | ["servers" | "sessions" | "users" | "profiles", _]
+                [
+                    "servers" | "test" | "reload" | "status" | "tools" | "sessions" | "calls"
+                    | "profiles",
+                ]
+                | ["servers" | "sessions" | "calls" | "users" | "profiles", _]
                 | ["users", _, "secrets"]
                 | ["users", _, "secrets", _]
                 | [
                     "servers",
                     _,
-                    "refresh" | "approve" | "pause" | "resume" | "login" | "logout",
+                    "refresh" | "changes" | "approve" | "pause" | "resume" | "login" | "logout",
                 ]
                 | ["servers", _, "login", "confirm"],
             ) => Err(Error(
@@ -174,7 +203,7 @@ impl Ops {
         let sign_in = || SignInRequest::parse(request.object()?, tenant);
         match action {
             ["refresh"] => self.refresh(name, profile.as_deref()).await,
-            ["approve"] => self.approve(&server).await,
+            ["approve"] => self.approve(&server, request.object()?).await,
             ["pause"] => self.pause(server).await,
             ["resume"] => self.resume(&server),
             ["login"] => self.login(&server, &sign_in()?),
@@ -286,6 +315,11 @@ fn read_query<const N: usize>(
         values[index] = Some(value.into_owned());
     }
     Ok(values)
+}
+
+fn read_count(key: &str, given: Option<String>) -> Result<Option<usize>, Error> {
+    let count = given.map(|text| text.parse()).transpose();
+    count.map_err(|_| bad_request(format!("{key}: expected a whole number")))
 }
 
 fn scope_name(field: &str, given: Option<String>) -> Result<Arc<str>, Error> {

@@ -10,6 +10,7 @@ use http::{HeaderMap, Method, StatusCode, Uri};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
+use super::calls::CallFilter;
 use super::{ApiRequest, ApiResult, Error, bad_request, ok, read_query, run_to_its_end};
 use crate::caller::{DEFAULT, Owner};
 use crate::http::server::{self, Request, Response};
@@ -37,6 +38,8 @@ enum Reach {
 #[derive(Clone, Copy)]
 enum Merge {
     SessionLists,
+    /// With the most calls that were asked for.
+    CallLists(usize),
     ClosedCounts,
     /// One replica has what was asked for, and the others answer 404.
     FromItsHolder,
@@ -154,7 +157,13 @@ fn reach_of(request: &ApiRequest) -> Reach {
     match (&request.method, &request.segments()[..]) {
         (&Method::GET, ["sessions"]) => Reach::All(Merge::SessionLists),
         (&Method::DELETE, ["sessions"]) => Reach::All(Merge::ClosedCounts),
-        (&Method::DELETE, ["sessions", _]) => Reach::All(Merge::FromItsHolder),
+        (&Method::GET, ["calls"]) => match CallFilter::parse(request.query.as_deref()) {
+            Ok(filter) => Reach::All(Merge::CallLists(filter.limit)),
+            Err(_) => Reach::Here,
+        },
+        (&Method::DELETE, ["sessions", _]) | (&Method::GET, ["calls", _]) => {
+            Reach::All(Merge::FromItsHolder)
+        }
         (&Method::DELETE, ["users", _])
         | (&Method::POST, ["servers", _, "pause" | "resume" | "refresh"]) => {
             Reach::All(Merge::AllMustSucceed)
@@ -162,7 +171,7 @@ fn reach_of(request: &ApiRequest) -> Reach {
         (&Method::PUT | &Method::DELETE, ["users", user, "secrets", _]) => {
             Reach::Home(home_of(request, Some(user)))
         }
-        (&Method::POST, ["sessions"] | ["servers", _, "login" | "logout", ..]) => {
+        (&Method::POST, ["sessions" | "calls"] | ["servers", _, "login" | "logout", ..]) => {
             Reach::Home(home_of(request, None))
         }
         (&Method::GET, _) => Reach::Here,
@@ -203,6 +212,14 @@ impl Merge {
                     order.map(|key| session[key].as_str().map(String::from))
                 });
                 return ok(&sessions);
+            }
+            (Self::CallLists(limit), None) => {
+                let mut calls: Vec<Value> = responses.iter().flat_map(items).collect();
+                calls.sort_by(|one, other| {
+                    other["startedAt"].as_str().cmp(&one["startedAt"].as_str())
+                });
+                calls.truncate(limit);
+                return ok(&calls);
             }
             (Self::ClosedCounts, None) => {
                 let counts = responses

@@ -6,20 +6,25 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use http::StatusCode;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
 use super::{ApiRequest, ApiResult, Error, bad_request, json_response, not_found, ok};
-use crate::catalog::Server;
+use crate::catalog::{Change, Server};
 use crate::config::{ApiEntryError, Origin, Pin, ServerConfig, Settings};
 use crate::http::server;
 use crate::ops::entries::{self, Entry};
-use crate::ops::report::{ServerReport, ToolReport};
+use crate::ops::report::ServerReport;
 use crate::ops::{Ops, ReconcileRequest};
-use crate::wire::ListKind;
 
 const MAX_NAME_BYTES: usize = 128;
+
+/// The body of `POST /servers/{name}/approve`.
+#[derive(Deserialize)]
+struct ApproveRequest {
+    version: Option<String>,
+}
 
 impl Ops {
     /// Refuses the name of a server from the config file, which the API may not change.
@@ -68,10 +73,15 @@ impl Ops {
             let entry = stored_entries
                 .remove(server.name())
                 .filter(|_| server.config.origin == Origin::Api);
-            ServerReport {
-                settings: entry.map(entries::without_secrets),
-                ..ServerReport::new(server, &view)
+            let mut report = ServerReport::new(server, &view);
+            // A disabled entry is not read, but what it has stored is sent again once it is enabled.
+            if let Some(entry) = entry.as_ref().filter(|_| !report.enabled) {
+                report.header_names = entries::names_in(entry, "headers");
+                report.env_names = entries::names_in(entry, "env");
+                report.oauth = entry.get("oauth").is_some_and(|oauth| *oauth != false);
             }
+            report.settings = entry.map(entries::without_secrets);
+            report
         };
         view.servers
             .iter()
@@ -122,7 +132,9 @@ impl Ops {
         let settings = self.catalog.settings();
         let apply = |old: Option<Entry>| -> Result<Entry, Error> {
             let old = old.ok_or_else(|| not_found(name))?;
-            let entry = entries::patch(old, changes.clone());
+            let changes =
+                entries::with_kept_arguments(&old, changes.clone()).map_err(bad_request)?;
+            let entry = entries::patch(old, changes);
             validate(name, &entry, &settings, self.mcp_address)?;
             Ok(entry)
         };
@@ -148,7 +160,7 @@ impl Ops {
         ok(&ServerCheck::of(&refreshed))
     }
 
-    pub(super) async fn approve(&self, server: &Server) -> ApiResult {
+    pub(super) async fn approve(&self, server: &Server, body: Entry) -> ApiResult {
         let name = server.name();
         if server.config.pin != Pin::Stored {
             return Err(Error(
@@ -156,13 +168,20 @@ impl Ops {
                 format!("the server {name:?} does not have `pin: true`"),
             ));
         }
-        self.catalog.approve(server).await?;
-        let approved: Vec<_> = server
-            .changes()
-            .into_iter()
-            .map(|change| change.tool)
-            .collect();
-        ok(&json!({"approved": approved}))
+        let request: ApproveRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
+        // What a per-caller server offers is not part of its snapshot, so it is read just once.
+        let review = server.review();
+        if request
+            .version
+            .is_some_and(|version| version != review.version())
+        {
+            return Err(Error(
+                StatusCode::CONFLICT,
+                format!("the tools of {name:?} have changed again; look at the new changes"),
+            ));
+        }
+        self.catalog.approve(server, &review).await?;
+        ok(&json!({"approved": review.withheld_tools()}))
     }
 
     /// Answers once the server's calls have finished.
@@ -196,9 +215,8 @@ impl Ops {
                 "it is reached with each caller's own values, so only a caller can try it".into(),
             );
             return ok(&ServerCheck {
-                ok: false,
-                tool_count: 0,
                 error,
+                ..ServerCheck::default()
             });
         }
         ok(&self.catalog.test_server(config, ServerCheck::of).await)
@@ -208,22 +226,31 @@ impl Ops {
         self.reconcile(true).await?;
         ok(&json!({"ok": true}))
     }
+}
 
-    pub(super) fn list_tools(&self) -> ApiResult {
-        let view = self.catalog.snapshot().whole_view();
-        let routes = view.routes(ListKind::Tools);
-        let reports: Vec<_> = routes.map(ToolReport::from).collect();
-        ok(&reports)
+pub(super) fn show_changes(server: &Server) -> ApiResult {
+    /// A `Value` would lose what makes two definitions differ, such as a repeated key.
+    #[derive(Serialize)]
+    struct Changes {
+        version: String,
+        changes: Vec<Change>,
     }
+    let review = server.review();
+    ok(&Changes {
+        version: review.version(),
+        changes: review.changes,
+    })
 }
 
 /// Whether a server could list its tools, as the `test` and `refresh` routes report it.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct ServerCheck {
     ok: bool,
     tool_count: usize,
     error: Option<String>,
+    stderr: Vec<String>,
+    warnings: Vec<String>,
 }
 
 impl ServerCheck {
@@ -237,6 +264,11 @@ impl ServerCheck {
             ok: error.is_none(),
             tool_count: server.offer.tools.len(),
             error,
+            stderr: server
+                .upstream()
+                .map(|upstream| upstream.connector.stderr.lines())
+                .unwrap_or_default(),
+            warnings: server.filter_warnings(),
         }
     }
 }

@@ -8,6 +8,7 @@ use crate::catalog::Route;
 use crate::config::Settings;
 use crate::policy::hooks::{self, HookRequest};
 use crate::relay::context::RequestContext;
+use crate::telemetry::record::Stage;
 use crate::wire::{Failure, Json, Object};
 
 /// A call that has passed every check, as the hooks have left it.
@@ -68,7 +69,9 @@ async fn consult_hooks(
             user: &caller.user,
             thread: &caller.thread,
         };
+        request.enter_stage(Some(Stage::Hook));
         let response = hooks::consult(http_client, hook, number, &hook_request, size_limit).await?;
+        request.enter_stage(None);
         tracing::debug!(hook = number, "the hook allowed the call");
         if let Some(arguments) = response.arguments {
             call.params.set("arguments", arguments);

@@ -151,6 +151,7 @@ pub async fn execute_once(
         method: request.method.clone(),
         outbox,
         span: None,
+        record: request.record.clone(),
     };
     // The span ends with this request, so the trace context is added before the task starts.
     request.prepare_meta(&mut call.params);

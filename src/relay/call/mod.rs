@@ -9,7 +9,7 @@
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
 //! | `transform` | Rewrites the paths and links in the result |
-//! | `record` | Tells the metrics, the trace and the audit log how the call ended |
+//! | `record` | Keeps the call's record, and tells the metrics, the logs, the trace and the audit log how it ended |
 
 mod advise;
 mod authorize;

@@ -1,27 +1,35 @@
-//! The last step of a call: make its `CallFinished`, and hand that to the metrics, the trace and
+//! The last step of a call: finish its record, and hand that to the metrics, the logs, the trace and
 //! the audit log.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+
+use http::header::AUTHORIZATION;
 
 use super::tool_call::ToolCall;
 use crate::catalog::{CallTarget, Server};
+use crate::config::Redactor;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{CallError, clipped};
 use crate::telemetry::audit::AuditDetails;
 use crate::telemetry::call::{CallFinished, CallOutcome, ListedTool, ToolCounters};
+use crate::telemetry::capture::Capture;
 use crate::telemetry::metrics::ServerMetrics;
-use crate::wire::{FailureCode, Json, Method, Reply};
+use crate::telemetry::record::{CallEnd, CallRecord};
+use crate::telemetry::traces::Span;
+use crate::wire::{Failure, FailureCode, Json, Reply};
+
+/// A failure may quote a server or a hook at length, and a thousand records are kept.
+const MAX_ERROR_BYTES: usize = 1024;
 
 /// Follows one call from its start. It reports when it is dropped, so a call that is given up
 /// midway is recorded too, as cancelled.
 pub struct CallRecorder<'a> {
     request: &'a RequestContext,
-    began: Instant,
+    record: &'a CallRecord,
     target: Target,
     outcome: CallOutcome,
     code: Option<FailureCode>,
-    is_replay: bool,
+    error: Option<String>,
     /// Gathered only while there is an audit log.
     audit: Option<Box<AuditDetails>>,
 }
@@ -44,52 +52,65 @@ struct EarlierTool {
 
 impl<'a> CallRecorder<'a> {
     pub fn start(request: &'a RequestContext, call: &ToolCall) -> Self {
-        let audit = request.relay.audit.load().is_some().then(|| {
+        let relay = &request.relay;
+        let arguments = || call.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT);
+        let audit = relay.audit.load().is_some().then(|| {
             Box::new(AuditDetails {
-                requested_name: clipped(&call.name).into(),
-                arguments: call.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT),
+                arguments: arguments(),
                 result_bytes: 0,
             })
         });
+        let trace_id = request.span.as_ref().map(Span::trace_id);
+        let record = request
+            .record
+            .get_or_init(|| CallRecord::new(&request.caller.id, clipped(&call.name), trace_id));
+        if relay.settings().capture_calls {
+            record.progress().capture = Some(Box::new(Capture::InFlight {
+                arguments: arguments(),
+                secrets: known_secrets(request),
+            }));
+        }
+        relay.calls.begin(record.clone());
         Self {
             request,
-            began: Instant::now(),
+            record,
             target: Target::Unknown,
             outcome: CallOutcome::Cancelled,
             code: None,
-            is_replay: false,
+            error: None,
             audit,
         }
     }
 
-    /// The first target that is set stands.
     pub fn set_target(&mut self, target: CallTarget) {
-        if let Target::Unknown = self.target {
-            target.server.calls_in_flight.inc();
-            self.target = Target::Listed(target);
-        }
+        self.aim_at(Target::Listed(target));
     }
 
     pub fn set_unlisted_target(&mut self, server: &Server, name: &str) {
-        if let Target::Unknown = self.target {
-            server.metrics.calls_in_flight.inc();
-            let tool = server.unprefixed(clipped(name));
-            self.target = Target::Unlisted(server.metrics.clone(), tool.into());
-        }
+        let tool = server.unprefixed(clipped(name));
+        self.aim_at(Target::Unlisted(server.metrics.clone(), tool.into()));
     }
 
     /// Notes that the call is a retry, with the server and the tool of its stored result.
     pub fn set_replayed(&mut self, target: Option<(String, String)>) {
-        self.is_replay = true;
-        if let (Target::Unknown, Some((server, own_name))) = (&self.target, target)
+        self.record.progress().is_replay = true;
+        if let Some((server, own_name)) = target
             && let Some(server) = self.request.shared_view().server(&server)
         {
-            server.metrics.calls_in_flight.inc();
-            self.target = Target::Earlier(Box::new(EarlierTool {
+            self.aim_at(Target::Earlier(Box::new(EarlierTool {
                 server: server.metrics.clone(),
                 own_name,
                 counters: OnceLock::new(),
-            }));
+            })));
+        }
+    }
+
+    /// The first target that is set stands.
+    fn aim_at(&mut self, target: Target) {
+        if let (Target::Unknown, Some(server)) = (&self.target, target.server()) {
+            server.calls_in_flight.inc();
+            self.record.progress().server = Some(server.clone());
+            self.target = target;
         }
     }
 
@@ -97,52 +118,113 @@ impl<'a> CallRecorder<'a> {
     pub fn finish(mut self, result: Result<Reply, CallError>) -> Reply {
         let reply = match result {
             Ok(reply) => reply,
-            Err(CallError::Invalid(error)) => error.into(),
-            Err(CallError::Failed(failure)) => {
-                self.outcome = failure.outcome.into();
-                self.code = Some(failure.code);
-                let server = self.target.server().map(|server| server.name.as_str());
-                return failure.reply(&Method::CallTool, server, self.target.own_name());
+            Err(CallError::Invalid(error)) => {
+                self.set_error(error.message());
+                error.into()
             }
+            Err(CallError::Failed(failure)) => return self.fail(&failure),
         };
         self.outcome = CallOutcome::of_reply(&reply);
         if let Some(audit) = &mut self.audit {
             audit.result_bytes = reply.payload().to_json().text().len();
         }
+        let mut progress = self.record.progress();
+        // A replay has had no session, so the secrets that its result may hold are not known.
+        if !progress.is_replay
+            && let Some(capture) = &mut progress.capture
+        {
+            capture.end(Some(&reply.payload().to_json()));
+        }
         reply
     }
+
+    fn fail(&mut self, failure: &Failure) -> Reply {
+        self.outcome = failure.outcome.into();
+        self.code = Some(failure.code);
+        // A link for signing in is for its user alone.
+        let mut link = Redactor::default();
+        link.add(failure.sign_in_url.as_deref().unwrap_or_default());
+        self.set_error(&link.redact(&failure.cause));
+        let server = self.target.server().map(|server| server.name.as_str());
+        failure.tool_result(server, self.target.own_name(), &self.record.id.to_string())
+    }
+
+    fn set_error(&mut self, text: &str) {
+        self.error = Some(text[..text.floor_char_boundary(MAX_ERROR_BYTES)].into());
+    }
+
+    /// Returns the record's end as the metrics and the trace take it.
+    fn end_record(&self, error: Option<String>) -> CallFinished<'_> {
+        let duration = self.record.began.elapsed();
+        let mut progress = self.record.progress();
+        progress.enter(None);
+        progress.end = Some(CallEnd {
+            outcome: self.outcome,
+            code: self.code,
+            error,
+            duration,
+        });
+        if let Some(capture) = &mut progress.capture {
+            capture.end(None);
+        }
+        CallFinished {
+            server: self.target.server().map(|server| server.name.as_str()),
+            tool: self.target.listed_tool(),
+            outcome: self.outcome,
+            code: self.code,
+            is_replay: progress.is_replay,
+            duration,
+        }
+    }
+}
+
+/// The secrets that are known before the call has a session.
+fn known_secrets(request: &RequestContext) -> Redactor {
+    let mut secrets = Redactor::default();
+    let view = request.shared_view();
+    let upstreams = view.servers.iter().filter_map(|server| server.upstream());
+    secrets.extend(upstreams.map(|upstream| upstream.connector.secrets(None)));
+    let credential = request.caller.headers.get(AUTHORIZATION);
+    secrets.add(
+        credential
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default(),
+    );
+    secrets
 }
 
 impl Drop for CallRecorder<'_> {
     fn drop(&mut self) {
-        let server = self.target.server();
-        let call = CallFinished {
-            caller: &self.request.caller.id,
-            server: server.map(|server| server.name.as_str()),
-            tool: self.target.listed_tool(),
-            outcome: self.outcome,
-            code: self.code,
-            is_replay: self.is_replay,
-            duration: self.began.elapsed(),
-        };
-        call.log();
-        if let Some(server) = server {
+        let RequestContext {
+            relay,
+            caller,
+            span,
+            ..
+        } = self.request;
+        let error = self.error.take();
+        let call = self.end_record(error);
+        relay.calls.end(self.record.id);
+        match call.code {
+            Some(_) => relay.calls.log_failure(self.record),
+            None => call.log(),
+        }
+        if let Some(server) = self.target.server() {
             server.calls_in_flight.dec();
             server.record(&call);
         }
-        if let Some(span) = &self.request.span {
-            span.record(&call);
+        if let (Some(tracer), Some(span)) = (&relay.tracer, span) {
+            tracer.record(span, self.record, &call);
         }
         if let Some(details) = &self.audit
-            && let Some(log) = &*self.request.relay.audit.load()
+            && let Some(log) = &*relay.audit.load()
         {
-            log.record(&call, details);
+            log.record_call(self.record, caller.id.credential.as_deref(), details);
         }
     }
 }
 
 impl Target {
-    fn server(&self) -> Option<&ServerMetrics> {
+    fn server(&self) -> Option<&Arc<ServerMetrics>> {
         match self {
             Self::Unknown => None,
             Self::Unlisted(server, _) => Some(server),

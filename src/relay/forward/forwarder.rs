@@ -16,6 +16,7 @@ use crate::relay::error::CallError;
 use crate::relay::idempotency::IdempotentCall;
 use crate::relay::route;
 use crate::telemetry::metrics::Phase;
+use crate::telemetry::record::Stage;
 use crate::wire::era::REQUEST_STATE;
 use crate::wire::{Era, Failure, FailureCode, ListKind, Method, Object, Outcome, Reply};
 
@@ -62,6 +63,7 @@ impl<'a> Forwarder<'a> {
         let relay = &self.request.relay;
         let server = self.outbound.server;
         let _waiting = server.metrics.enter_queue();
+        self.request.enter_stage(Some(Stage::Queue));
         let passing = async {
             loop {
                 server.pause.resumed().await;
@@ -136,7 +138,13 @@ impl<'a> Forwarder<'a> {
                 settled.map_err(|stop| self.stopped(stop, Outcome::NotSent))?;
             }
 
+            self.record_sending(&lease);
             let result = self.exchange(&lease).await;
+            self.request.enter_stage(None);
+            // A refusal of one caller's own credentials says nothing about the server.
+            if self.entry.is_none() && self.outbound.headers.is_empty() {
+                lease.server().refusals.record(&result);
+            }
             let may_resend = result.as_ref().is_err_and(|failure| failure.may_resend);
             if may_resend && lease.is_lost() && reconnects < MAX_RECONNECTS {
                 tracing::debug!("the session was lost before the request ran");
@@ -148,6 +156,22 @@ impl<'a> Forwarder<'a> {
         }
     }
 
+    fn record_sending(&self, lease: &Lease) {
+        let Some(record) = self.request.record.get() else {
+            return;
+        };
+        let mut progress = record.progress();
+        progress.session = Some(lease.session_id());
+        progress.enter(Some(Stage::Server));
+        if let Some(capture) = &mut progress.capture {
+            let mut secrets = lease.secrets();
+            for (_, value) in self.outbound.headers {
+                secrets.add(value.to_str().unwrap_or_default());
+            }
+            capture.add_secrets(secrets);
+        }
+    }
+
     async fn lease_session(&mut self) -> Result<Lease, Failure> {
         let caller = &self.request.caller;
         let server = self.successor.as_deref().unwrap_or(self.outbound.server);
@@ -155,7 +179,8 @@ impl<'a> Forwarder<'a> {
         let leasing = async {
             let (upstream, key) = server.session_key(caller.as_requester()).await?;
             self.entry.clone_from(&key.entry);
-            pool.lease(upstream, &key, LeaseKind::Call(caller.id.owner()))
+            let on_wait = |stage| self.request.enter_stage(Some(stage));
+            pool.lease_reporting(upstream, &key, LeaseKind::Call(caller.id.owner()), on_wait)
                 .await
         };
         match self.deadline.limit_unsent(leasing).await {

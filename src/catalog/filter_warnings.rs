@@ -1,0 +1,57 @@
+//! Warns of a server's tool filters that match nothing. Such a `denyTools` protects nothing.
+
+use super::{Server, names};
+use crate::config::{Globs, ServerConfig};
+
+impl Server {
+    /// There are none until the server's tools are known.
+    pub fn filter_warnings(&self) -> Vec<String> {
+        if !self.is_listed() || self.is_per_caller {
+            return prefixed_filter_warnings(&self.config);
+        }
+        let served = self.offer.tools.iter().map(|tool| tool.own_name.as_str());
+        let names = served.chain(self.offer.left_out.iter().map(|tool| tool.name.as_str()));
+        let mut warnings = Vec::new();
+        for (key, globs) in filters(&self.config) {
+            for pattern in globs.unmatched(names.clone()) {
+                let hint = hint(&self.config, pattern).unwrap_or_default();
+                warnings.push(format!(
+                    "{key} has {pattern:?}, which matches none of its own names{hint}"
+                ));
+            }
+        }
+        warnings
+    }
+}
+
+/// What can be told without starting the server: that a pattern is written for a listed name.
+pub fn prefixed_filter_warnings(config: &ServerConfig) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for (key, globs) in filters(config) {
+        for pattern in globs.patterns() {
+            let hint = hint(config, pattern);
+            warnings.extend(hint.map(|hint| {
+                format!("{key} has {pattern:?}, but it is matched against its own names{hint}")
+            }));
+        }
+    }
+    warnings
+}
+
+fn filters(config: &ServerConfig) -> impl Iterator<Item = (&'static str, &Globs)> {
+    let allowed = config
+        .allow_tools
+        .as_ref()
+        .map(|globs| ("allowTools", globs));
+    allowed
+        .into_iter()
+        .chain([("denyTools", &config.deny_tools)])
+}
+
+fn hint(config: &ServerConfig, pattern: &str) -> Option<String> {
+    let prefix = names::prefix(config);
+    let own_name = pattern
+        .strip_prefix(&prefix)
+        .filter(|_| !prefix.is_empty())?;
+    Some(format!("; did you mean {own_name:?}?"))
+}

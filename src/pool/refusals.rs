@@ -1,0 +1,31 @@
+//! Notices that a server no longer takes its entry's own credentials, though its session stays open.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use http::StatusCode;
+
+use crate::wire::{Failure, Reply};
+
+/// One or two may come of a token that is just being renewed.
+const CONVINCING_REFUSALS: u32 = 3;
+
+/// Counts the 401s since the server last replied.
+#[derive(Default)]
+pub struct Refusals(AtomicU32);
+
+impl Refusals {
+    pub fn record(&self, end: &Result<Reply, Failure>) {
+        match end {
+            Ok(_) => self.0.store(0, Relaxed),
+            Err(failure) if failure.http_status == Some(StatusCode::UNAUTHORIZED) => {
+                self.0.fetch_add(1, Relaxed);
+            }
+            Err(_) => {}
+        }
+    }
+
+    pub fn are_convincing(&self) -> bool {
+        self.0.load(Relaxed) >= CONVINCING_REFUSALS
+    }
+}

@@ -1,0 +1,190 @@
+//! The one record of a tool call, which the logs, the trace, the audit log and the admin API all read.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use parking_lot::{Mutex, MutexGuard};
+use strum::{EnumCount, EnumIter, IntoStaticStr};
+
+use super::call::CallOutcome;
+use super::capture::Capture;
+use super::metrics::ServerMetrics;
+use crate::caller::{CallerId, Owner};
+use crate::wire::FailureCode;
+
+/// Random, so that replicas and restarts don't repeat one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct CallId(u64);
+
+impl fmt::Display for CallId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:016x}", self.0)
+    }
+}
+
+pub struct CallRecord {
+    pub id: CallId,
+    pub began: Instant,
+    pub owner: Owner,
+    pub profile: Arc<str>,
+    pub thread: Arc<str>,
+    /// The name that the client asked for.
+    pub tool: Box<str>,
+    /// Set while traces are on.
+    pub trace_id: Option<String>,
+    progress: Mutex<Progress>,
+}
+
+/// What is learnt as the call goes on.
+#[derive(Default)]
+pub struct Progress {
+    /// `None` if the tool's name has led to no server.
+    pub server: Option<Arc<ServerMetrics>>,
+    /// The id of the session that it was last sent on.
+    pub session: Option<u64>,
+    /// Whether the call ran nothing, and was given the end of an earlier one with its key.
+    pub is_replay: bool,
+    /// `None` while the call is in flight.
+    pub end: Option<CallEnd>,
+    /// Set under `captureCalls`.
+    pub capture: Option<Box<Capture>>,
+    current: Option<(Stage, Instant)>,
+    stages: [Option<StageTime>; Stage::COUNT],
+}
+
+pub struct CallEnd {
+    pub outcome: CallOutcome,
+    /// Set if the call ended in one of the proxy's own failures.
+    pub code: Option<FailureCode>,
+    /// The proxy's own words. A server's error is a result, and is not kept here.
+    pub error: Option<String>,
+    pub duration: Duration,
+}
+
+/// What a call may be waiting for.
+#[derive(Clone, Copy, EnumCount, EnumIter, IntoStaticStr)]
+#[strum(serialize_all = "snake_case")]
+pub enum Stage {
+    Hook,
+    /// For room in the pool, or for a paused server.
+    Queue,
+    Connect,
+    Server,
+}
+
+#[derive(Clone, Copy)]
+pub struct StageTime {
+    pub first_began: Instant,
+    pub total: Duration,
+}
+
+impl CallRecord {
+    pub fn new(caller: &CallerId, tool: &str, trace_id: Option<String>) -> Arc<Self> {
+        Arc::new(Self {
+            id: CallId(fastrand::u64(..)),
+            began: Instant::now(),
+            owner: caller.owner(),
+            profile: caller.profile.clone(),
+            thread: caller.thread.clone(),
+            tool: tool.into(),
+            trace_id,
+            progress: Mutex::default(),
+        })
+    }
+
+    pub fn progress(&self) -> MutexGuard<'_, Progress> {
+        self.progress.lock()
+    }
+}
+
+impl Progress {
+    /// Ends the stage that the call is in, and begins the next, if there is one.
+    pub fn enter(&mut self, next: Option<Stage>) {
+        // A call with an idempotency key may go on after its caller has left.
+        if self.end.is_some() || (self.current.is_none() && next.is_none()) {
+            return;
+        }
+        let now = Instant::now();
+        if let Some((stage, since)) = self.current {
+            let time = self.stages[stage as usize].get_or_insert(StageTime {
+                first_began: since,
+                total: Duration::ZERO,
+            });
+            time.total += now - since;
+        }
+        self.current = next.map(|stage| (stage, now));
+    }
+
+    /// `None` unless the call has been through that stage.
+    pub fn time_in(&self, stage: Stage) -> Option<StageTime> {
+        self.stages[stage as usize]
+    }
+
+    /// The part of the record that the audit log and the admin API show alike.
+    pub fn details(&mut self, record: &CallRecord) -> CallDetails {
+        // This brings the stage that is under way up to date.
+        self.enter(self.current.map(|(stage, _)| stage));
+        let spent_in = |stage| {
+            milliseconds(
+                self.time_in(stage)
+                    .map(|time| time.total)
+                    .unwrap_or_default(),
+            )
+        };
+        let end = self.end.as_ref();
+        CallDetails {
+            id: record.id.to_string(),
+            profile: record.profile.clone(),
+            user: record.owner.user.clone(),
+            thread: record.thread.clone(),
+            server: self.server.as_ref().map(|server| server.name.clone()),
+            tool: record.tool.to_string(),
+            session: self.session.map(|session| format!("{session:016x}")),
+            outcome: end.map(|end| end.outcome.into()),
+            code: end.and_then(|end| end.code).map(Into::into),
+            error: end.and_then(|end| end.error.clone()),
+            new_session: self.time_in(Stage::Connect).is_some(),
+            trace_id: record.trace_id.clone(),
+            duration_ms: milliseconds(
+                end.map_or_else(|| record.began.elapsed(), |end| end.duration),
+            ),
+            hook_ms: spent_in(Stage::Hook),
+            queue_ms: spent_in(Stage::Queue),
+            connect_ms: spent_in(Stage::Connect),
+            server_ms: spent_in(Stage::Server),
+        }
+    }
+}
+
+#[derive(serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct CallDetails {
+    pub id: String,
+    pub profile: Arc<str>,
+    pub user: Arc<str>,
+    pub thread: Arc<str>,
+    pub server: Option<String>,
+    pub tool: String,
+    pub session: Option<String>,
+    pub outcome: Option<&'static str>,
+    pub code: Option<&'static str>,
+    pub error: Option<String>,
+    /// Whether the call had to wait for its session to open.
+    pub new_session: bool,
+    pub trace_id: Option<String>,
+    pub duration_ms: f64,
+    pub hook_ms: f64,
+    pub queue_ms: f64,
+    pub connect_ms: f64,
+    pub server_ms: f64,
+}
+
+/// The time of day at an earlier instant. Working it out when asked spares each call a look at the clock.
+pub fn wall_time(instant: Instant) -> SystemTime {
+    SystemTime::now() - instant.elapsed()
+}
+
+fn milliseconds(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1000.0
+}
