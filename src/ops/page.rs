@@ -16,12 +16,8 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; c
 pub fn file(path: &str) -> Option<Response> {
     let (content_type, content) = match path {
         "/" => ("text/html; charset=utf-8", include_str!("page/index.html")),
-        "/app.js" => (
-            "text/javascript; charset=utf-8",
-            include_str!("page/app.js"),
-        ),
         "/style.css" => ("text/css; charset=utf-8", include_str!("page/style.css")),
-        _ => return None,
+        _ => ("text/javascript; charset=utf-8", script(path)?),
     };
     let response = server::with_body(StatusCode::OK, content_type, content)
         .with(CONTENT_SECURITY_POLICY, POLICY)
@@ -29,4 +25,31 @@ pub fn file(path: &str) -> Option<Response> {
         .with(REFERRER_POLICY, "no-referrer")
         .with(CACHE_CONTROL, "no-cache");
     Some(response)
+}
+
+/// The source of the JavaScript module at `path`.
+fn script(path: &str) -> Option<&'static str> {
+    Some(match path {
+        "/actions.js" => include_str!("page/actions.js"),
+        "/api.js" => include_str!("page/api.js"),
+        "/app.js" => include_str!("page/app.js"),
+        "/approval.js" => include_str!("page/approval.js"),
+        "/calls.js" => include_str!("page/calls.js"),
+        "/diff.js" => include_str!("page/diff.js"),
+        "/dom.js" => include_str!("page/dom.js"),
+        "/editor.js" => include_str!("page/editor.js"),
+        "/entry-form.js" => include_str!("page/entry-form.js"),
+        "/feedback.js" => include_str!("page/feedback.js"),
+        "/format.js" => include_str!("page/format.js"),
+        "/login.js" => include_str!("page/login.js"),
+        "/overview.js" => include_str!("page/overview.js"),
+        "/patch.js" => include_str!("page/patch.js"),
+        "/servers.js" => include_str!("page/servers.js"),
+        "/sessions.js" => include_str!("page/sessions.js"),
+        "/tabs.js" => include_str!("page/tabs.js"),
+        "/tools.js" => include_str!("page/tools.js"),
+        "/trial.js" => include_str!("page/trial.js"),
+        "/widgets.js" => include_str!("page/widgets.js"),
+        _ => return None,
+    })
 }

@@ -1,0 +1,98 @@
+// The admin API's client, and the token that it sends.
+
+/**
+ * The API's shapes, as far as this page reads them. docs/openapi.json has them in full.
+ * @typedef {Record<string, any>} Entry
+ * @typedef {{
+ *   version: string, configError: string | null, storeError: string | null, captureCalls: boolean,
+ *   sessions: number, maxSessions: number,
+ * }} Status
+ * @typedef {{
+ *   name: string, displayName: string, enabled: boolean, source: "file" | "api", state: string,
+ *   era: string | null, type: string | null, command: string | null, args: string[], url: string | null,
+ *   headerNames: string[], envNames: string[], oauth: boolean, required: boolean, paused: boolean,
+ *   toolCount: number, toolBytes: number, sessions: number, maxSessions: number | null, callsInFlight: number,
+ *   queued: number, startMs: number | null, lastError: string | null, retryAfterMs: number | null,
+ *   stderr: string[], warnings: string[], leftOut: {name: string, reason: string}[],
+ *   awaitingApproval: string[], perCaller: boolean, settings?: Entry,
+ * }} Server
+ * @typedef {{name: string, server: string, definition: Entry}} Tool
+ * @typedef {{tenant: string | null, profile: string, user: string, thread: string}} Scope
+ * @typedef {Scope & {
+ *   id: string, server: string, state: string, era: string | null, pid: number | null, calls: number,
+ *   ageSeconds: number, idleSeconds: number,
+ * }} Session
+ * @typedef {Scope & {
+ *   id: string, startedAt: string, server: string | null, tool: string, session: string | null,
+ *   outcome: string | null, code: string | number | null, error: string | null, newSession: boolean,
+ *   replay: boolean, traceId: string | null, durationMs: number, hookMs: number, queueMs: number,
+ *   connectMs: number, serverMs: number, arguments?: string | null, result?: string | null,
+ * }} Call
+ * @typedef {{tool: string, before: Entry | null, after: Entry | null}} Change
+ * @typedef {{ok: boolean, toolCount: number, error: string | null, stderr: string[], warnings: string[]}} Listing
+ */
+
+export const READ_TIMEOUT_MS = 10_000;
+const TOKEN_KEY = "mcp-sidecar-admin-token";
+
+export const hasToken = () => Boolean(sessionStorage.getItem(TOKEN_KEY));
+export const forgetToken = () => sessionStorage.removeItem(TOKEN_KEY);
+
+/** @param {string} token It is kept until the tab closes. */
+export const keepToken = (token) => sessionStorage.setItem(TOKEN_KEY, token);
+
+class ApiError extends Error {
+  /**
+   * @param {number} status 0 if nothing answered.
+   * @param {string} message
+   */
+  constructor(status, message) {
+    super(message);
+    this.status = status;
+  }
+}
+
+/** @param {unknown} error */
+export const statusOf = (error) => (error instanceof ApiError ? error.status : 0);
+
+/**
+ * Sends a request, and throws unless it succeeds.
+ * @param {string} method
+ * @param {string} path
+ * @param {Entry | string} [body] A string is JSON text already.
+ * @param {AbortSignal} [signal]
+ */
+export async function request(method, path, body, signal) {
+  const response = await fetch(`api/v1/${path}`, {
+    method,
+    headers: { Authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY) ?? ""}`, "Content-Type": "application/json" },
+    body: typeof body === "object" ? JSON.stringify(body) : body,
+    signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : signal,
+  }).catch(() => Promise.reject(new ApiError(0, "The proxy does not answer.")));
+  if (response.ok) return response;
+  const refusal = await response.json().catch(() => null);
+  throw new ApiError(response.status, refusal?.error ?? `The proxy answered with status ${response.status}.`);
+}
+
+/**
+ * Sends a request, and returns the JSON of its answer.
+ * @param {Parameters<typeof request>} parts
+ * @returns {Promise<any>}
+ */
+export async function api(...parts) {
+  const response = await request(...parts);
+  return response.status === 204 ? null : response.json();
+}
+
+/**
+ * The API refuses an empty parameter, so those are left out.
+ * @param {string} path
+ * @param {Record<string, string | number>} parameters
+ */
+export function withQuery(path, parameters) {
+  const given = Object.entries(parameters).filter(([, value]) => value !== "");
+  return `${path}?${given.map(([name, value]) => `${name}=${encodeURIComponent(value)}`).join("&")}`;
+}
+
+/** @param {string} name */
+export const serverPath = (name) => `servers/${encodeURIComponent(name)}`;

@@ -1,0 +1,46 @@
+// Puts numbers, times and callers into words.
+
+/** @import { Scope } from "./api.js" */
+
+/** @param {number} value */
+export const number = (value) => value.toLocaleString("en");
+
+/**
+ * @param {number} value
+ * @param {string} noun
+ */
+export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
+
+/** @param {number} bytes */
+export const size = (bytes) => (bytes < 1000 ? `${bytes} B` : `${(bytes / 1000).toFixed(1)} kB`);
+
+/** @param {number} seconds */
+export function duration(seconds) {
+  const minutes = Math.floor(seconds / 60);
+  if (minutes < 1) return `${seconds} s`;
+  return minutes < 60 ? `${minutes} min` : `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
+}
+
+/** @param {number} ms */
+export function shortDuration(ms) {
+  if (ms < 1) return "<1 ms";
+  if (ms < 1000) return `${Math.floor(ms)} ms`;
+  return ms < 60_000 ? `${(ms / 1000).toFixed(1)} s` : duration(Math.floor(ms / 1000));
+}
+
+/**
+ * The local time, with the date unless it is today's.
+ * @param {string} timestamp
+ */
+export function time(timestamp) {
+  const date = new Date(timestamp);
+  const clock = date.toLocaleTimeString("en-GB");
+  if (date.toDateString() === new Date().toDateString()) return clock;
+  return `${date.toLocaleDateString("en", { month: "short", day: "numeric" })} ${clock}`;
+}
+
+/** @param {Scope} scope */
+export const userOf = ({ tenant, user }) => (tenant === null ? user : `${user} (${tenant})`);
+
+/** @param {unknown} error */
+export const messageOf = (error) => (error instanceof Error ? error.message : String(error));

@@ -1,0 +1,93 @@
+// The top of the page: what is wrong with the proxy, and its totals.
+
+import { READ_TIMEOUT_MS } from "./api.js";
+import { h, render } from "./dom.js";
+import { count, number, size } from "./format.js";
+
+/** @import { Server, Status } from "./api.js" */
+
+const BROKEN_STATES = ["down", "invalid", "needs_auth"];
+
+/** @param {Server} server */
+export const needsAttention = (server) =>
+  BROKEN_STATES.includes(server.state) ||
+  server.lastError !== null ||
+  (server.enabled && (server.paused || server.awaitingApproval.length > 0 || server.warnings.length > 0));
+
+/**
+ * @param {string} label
+ * @param {string} figure
+ * @param {string} remark
+ */
+const total = (label, figure, remark, tone = "plain") =>
+  h("div", {}, h("dt", {}, label), h(`dd.figure.${tone}`, {}, figure), h("dd", { title: remark }, remark));
+
+/**
+ * @param {Status} status
+ * @param {Server[]} servers
+ */
+function headline(status, servers) {
+  const troubles = [
+    ...(status.configError === null ? [] : ["the config file"]),
+    ...(status.storeError === null ? [] : ["the state store"]),
+    ...servers.filter(needsAttention).map((server) => server.displayName),
+  ];
+  if (troubles.length > 0) return total("Need attention", number(troubles.length), troubles.join(", "), "bad");
+  const connecting = servers.filter((server) => server.state === "connecting").length;
+  return total("Need attention", "0", connecting > 0 ? `${count(connecting, "server")} connecting` : "all is well");
+}
+
+/**
+ * @param {string} title
+ * @param {string | null} error
+ */
+const problem = (title, error) =>
+  error !== null && h("div.note.bad", { "data-key": title }, h("strong", {}, title), h("pre", {}, error));
+
+/**
+ * @param {Status} status
+ * @param {Server[]} servers
+ */
+export function drawOverview(status, servers) {
+  const enabled = servers.filter((server) => server.enabled);
+  const up = enabled.filter((server) => server.state === "connected" || server.state === "idle");
+  /** @param {"toolCount" | "toolBytes" | "callsInFlight" | "queued"} key */
+  const sum = (key) => servers.reduce((sum, server) => sum + server[key], 0);
+  render("version", status.version);
+  render(
+    "problems",
+    problem("The config file was rejected. The last good config is still in use.", status.configError),
+    problem("The state store can't be used.", status.storeError),
+  );
+  render(
+    "totals",
+    total("Servers up", number(up.length), `of ${enabled.length} enabled`),
+    total("Tools", number(sum("toolCount")), `${size(sum("toolBytes"))} of definitions`),
+    total("Sessions", number(status.sessions), `of ${number(status.maxSessions)} allowed`),
+    total("Calls in flight", number(sum("callsInFlight")), `${number(sum("queued"))} queued`),
+    headline(status, servers),
+  );
+}
+
+/**
+ * Takes the totals away, since old ones could say that all is well.
+ * @param {string} reason Why the proxy's state is not known.
+ */
+export function drawOutage(reason) {
+  render("problems", h("p.note.bad", {}, `${reason} What you see may be out of date.`));
+  const labels = ["Servers up", "Tools", "Sessions", "Calls in flight", "Need attention"];
+  render("totals", ...labels.map((label) => total(label, "–", "not known", "off")));
+}
+
+export async function updateReadiness() {
+  let [label, tone] = ["Unreachable", "bad"];
+  try {
+    const response = await fetch("readyz", { cache: "no-store", signal: AbortSignal.timeout(READ_TIMEOUT_MS) });
+    const obstacle = (await response.text()).trim();
+    if (response.ok) [label, tone] = ["Ready", "good"];
+    else if (response.status === 503) [label, tone] = [`Not ready: ${obstacle}`, "warn"];
+  } catch {
+    // It stays unreachable.
+  }
+  render("readiness", h(`span.pill.${tone}`, {}, label));
+}
