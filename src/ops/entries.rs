@@ -47,18 +47,26 @@ pub struct NoSuchArgument(Value);
 /// Replaces each `{"keep": N}` in a patch's `args` with the stored argument at that index. So one
 /// argument can be changed without knowing the secrets among the others.
 pub fn with_kept_arguments(stored: &Entry, mut changes: Entry) -> Result<Entry, NoSuchArgument> {
+    let shown = arguments_of(stored).unwrap_or_default();
     let arguments = changes.get_mut("args").and_then(Value::as_array_mut);
     for argument in arguments.into_iter().flatten() {
         if let Some(index) = argument.get("keep") {
-            let kept = || {
-                stored
-                    .get("args")?
-                    .get(usize::try_from(index.as_u64()?).ok()?)
-            };
+            let kept = || shown.get(usize::try_from(index.as_u64()?).ok()?);
             *argument = kept().ok_or_else(|| NoSuchArgument(index.clone()))?.clone();
         }
     }
     Ok(changes)
+}
+
+/// With no `args`, they are the words of `command` after the first.
+fn arguments_of(entry: &Entry) -> Option<Vec<Value>> {
+    if let Some(Value::Array(arguments)) = entry.get("args")
+        && !arguments.is_empty()
+    {
+        return Some(arguments.clone());
+    }
+    let words = shell_words::split(entry.get("command")?.as_str()?).ok()?;
+    Some(words.into_iter().skip(1).map(Value::from).collect())
 }
 
 /// Applies a JSON Merge Patch, with one exception: when the patch moves a URL to another origin,

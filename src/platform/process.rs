@@ -117,12 +117,14 @@ fn detach_and_confine(command: &mut Command, mut restraint: Option<Restraint>) {
 
 /// Starts a program that the proxy neither talks to nor waits for, such as a browser.
 pub fn launch_detached(program: &str, args: impl IntoIterator<Item = String>) -> io::Result<()> {
-    Command::new(program)
+    let mut child = std::process::Command::new(program)
         .args(args)
         .stdin(Stdio::null())
         .stdout(Stdio::null())
         .stderr(Stdio::null())
         .spawn()?;
+    // Some commands have no async runtime, so a thread reaps it.
+    std::thread::Builder::new().spawn(move || child.wait())?;
     Ok(())
 }
 

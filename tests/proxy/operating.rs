@@ -157,6 +157,12 @@ async fn an_entry_can_be_edited_without_knowing_or_losing_its_secrets() {
         json!([puppet.entry()["args"][0], "more"])
     );
 
+    let one_line = json!({"name": "l", "command": "echo --token MARKER"});
+    proxy.admin("POST", "/servers", one_line).await;
+    let changes = json!({"command": "echo", "args": ["-n", {"keep": 0}, {"keep": 1}]});
+    let edited = proxy.admin("PATCH", "/servers/l", changes).await.1;
+    assert_eq!(edited["args"], json!(["-n", "--token", "***"]));
+
     let failing = json!({"command": "sh", "args": ["-c", "echo the reason >&2; exit 1"]});
     assert_eq!(
         proxy.admin("POST", "/test", failing).await.1["stderr"][0],
@@ -182,4 +188,53 @@ async fn tools_can_be_searched_and_paged() {
         (page.as_array().unwrap().len(), &page[0]["name"]),
         (1, &json!("two__read_b"))
     );
+}
+
+/// Runs a command with a browser that only writes down its address. Returns the page and the token.
+async fn opened_by(
+    rig: &Rig,
+    mut command: tokio::process::Command,
+) -> (tokio::process::Child, String, String) {
+    let file = rig.folder.join("opened");
+    let browser = format!(r#"sh -c 'echo "$0" > "$1"' %s {}"#, file.display());
+    let child = command
+        .env("BROWSER", browser)
+        .env_remove("MCP_SIDECAR_ADMIN_TOKEN")
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
+    let address = || std::fs::read_to_string(&file).unwrap_or_default();
+    until("the browser", async || address().ends_with('\n')).await;
+    let address = address();
+    let (page, token) = address.trim().split_once("#token=").unwrap();
+    let token = percent_encoding::percent_decode_str(token).decode_utf8_lossy();
+    (child, page.into(), token.into())
+}
+
+#[tokio::test]
+async fn open_gives_the_browser_a_token_that_works() {
+    let (rig, laptop) = (Rig::new(), Laptop::new());
+    rig.configure(json!({}), json!({}));
+    laptop.configure(json!({}), json!({}));
+    let _window = laptop.window("a", &[]).await;
+    let serve = rig.command(&[
+        "serve",
+        "--open",
+        "--listen=127.0.0.1:0",
+        "--ops-listen=127.0.0.1:0",
+    ]);
+    let status = laptop.command_in("a", &["status", "--open"]);
+    for (rig, command) in [(&rig, serve), (&laptop.0, status)] {
+        let (mut process, page, token) = opened_by(rig, command).await;
+        assert!(
+            process
+                .try_wait()
+                .unwrap()
+                .is_none_or(|status| status.success())
+        );
+        for (token, expected) in [(&*token, 200), ("wrong", 401)] {
+            let request = web().get(format!("{page}api/v1/status")).bearer_auth(token);
+            assert_eq!(request.send().await.unwrap().status(), expected);
+        }
+    }
 }
