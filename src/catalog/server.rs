@@ -369,6 +369,16 @@ impl Server {
         self.pause.resume();
     }
 
+    /// The server takes its credentials again, so a cool-off for their refusal must not run on.
+    pub fn recover_access(&self) {
+        let was_refused = self
+            .failure()
+            .is_some_and(|failure| failure.code == FailureCode::AuthRequired);
+        if let Some(discovery) = self.discovery.as_ref().filter(|_| was_refused) {
+            discovery.demand();
+        }
+    }
+
     pub fn refresh_soon(&self) {
         if let Some(discovery) = &self.discovery {
             discovery.refresh();

@@ -132,10 +132,7 @@ fn locate(node: &Node, wanted: &Entry) -> Option<Vec<String>> {
 fn gather_secrets(node: &Node, is_secret: bool, secrets: &mut Redactor) {
     const SECRET_KEYS: [&str; 4] = ["env", "environment", "headers", "http_headers"];
     match &node.value {
-        Value::Text(text) if is_secret => {
-            secrets.add(text);
-            secrets.add(Json::from(text.as_str()).to_string().trim_matches('"'));
-        }
+        Value::Text(text) if is_secret => secrets.add(text),
         Value::Text(text) => secrets.add_arguments([text.as_str()]),
         Value::List(items) => {
             secrets.add_arguments(items.iter().filter_map(Node::text));

@@ -49,7 +49,11 @@ impl Redactor {
         for line in token.lines().map(str::trim) {
             let is_variable = line.starts_with("${") && line.ends_with('}');
             if line.len() >= Self::MIN_LENGTH && !is_variable {
-                self.0.push(Secret::new(line));
+                // A server often prints its settings as JSON, with or without escapes beyond ASCII.
+                let in_json = escape_for_json(line);
+                let mut forms = vec![line.into(), escape_beyond_ascii(&in_json), in_json];
+                forms.dedup();
+                self.0.extend(forms.into_iter().map(Secret));
             }
         }
     }
@@ -79,10 +83,7 @@ impl Redactor {
 
     /// Like `redact`, for JSON text, in which a secret's quotes and backslashes are escaped.
     pub fn redact_json(&self, text: &str) -> String {
-        let escape = |secret: &Secret| {
-            let quoted = serde_json::Value::from(secret.expose()).to_string();
-            Secret::new(&quoted[1..quoted.len() - 1])
-        };
+        let escape = |secret: &Secret| Secret(escape_for_json(secret.expose()));
         Self(self.0.iter().map(escape).collect()).redact(text)
     }
 
@@ -163,6 +164,19 @@ impl Redactor {
         };
         self.redact(&format!("{}://{user}{location}{query}", url.scheme()))
     }
+}
+
+fn escape_for_json(text: &str) -> String {
+    let quoted = serde_json::Value::from(text).to_string();
+    quoted[1..quoted.len() - 1].into()
+}
+
+fn escape_beyond_ascii(text: &str) -> String {
+    let escape = |unit: u16| match u8::try_from(unit) {
+        Ok(byte) if byte.is_ascii() => char::from(byte).to_string(),
+        _ => format!("\\u{unit:04x}"),
+    };
+    text.encode_utf16().map(escape).collect()
 }
 
 /// Whether the name of a flag, variable or header suggests that its value is a secret.

@@ -111,10 +111,21 @@ impl ServerReport {
             left_out,
             mended: server.offer.mended.clone(),
             awaiting_approval: server.review().withheld_tools(),
-            warnings: server.filter_warnings(),
+            warnings: warnings_of(server),
             settings: None,
         }
     }
+}
+
+/// A server may connect and list well, and yet fail every call.
+fn warnings_of(server: &Server) -> Vec<String> {
+    const NOTABLE_FAILURES: u32 = 3;
+    let mut warnings = server.filter_warnings();
+    let failures = server.metrics.failures_in_a_row();
+    if failures >= NOTABLE_FAILURES {
+        warnings.push(format!("its last {failures} calls got no reply"));
+    }
+    warnings
 }
 
 /// All that the `tools` command reports.

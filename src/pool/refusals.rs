@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use http::StatusCode;
 
-use crate::wire::{Failure, Reply};
+use crate::wire::Failure;
 
 /// One or two may come of a token that is just being renewed.
 const CONVINCING_REFUSALS: u32 = 3;
@@ -15,14 +15,15 @@ const CONVINCING_REFUSALS: u32 = 3;
 pub struct Refusals(AtomicU32);
 
 impl Refusals {
-    pub fn record(&self, end: &Result<Reply, Failure>) {
-        match end {
-            Ok(_) => self.0.store(0, Relaxed),
-            Err(failure) if failure.http_status == Some(StatusCode::UNAUTHORIZED) => {
-                self.0.fetch_add(1, Relaxed);
-            }
-            Err(_) => {}
+    pub fn record(&self, failure: &Failure) {
+        if failure.http_status == Some(StatusCode::UNAUTHORIZED) {
+            self.0.fetch_add(1, Relaxed);
         }
+    }
+
+    /// Returns whether there had been any.
+    pub fn clear(&self) -> bool {
+        self.0.swap(0, Relaxed) > 0
     }
 
     pub fn are_convincing(&self) -> bool {

@@ -372,6 +372,7 @@ impl Upstream {
         if has_credentials && failure.code == FailureCode::AuthRequired {
             return failure;
         }
+        self.refusals.record(&failure);
         tracing::warn!(
             server = self.name(),
             tenant = key.and_then(|key| key.scope.tenant()),

@@ -67,6 +67,17 @@ impl From<Outcome> for CallOutcome {
 }
 
 impl CallFinished<'_> {
+    /// `None` if the call says nothing about its server's health.
+    pub fn has_server_replied(&self) -> Option<bool> {
+        use FailureCode::{ConnectionClosed, ServerUnavailable, ToolTimeout};
+        match self.code {
+            _ if self.is_replay || self.outcome == CallOutcome::Cancelled => None,
+            None => Some(true),
+            Some(ConnectionClosed | ServerUnavailable | ToolTimeout) => Some(false),
+            Some(_) => None,
+        }
+    }
+
     pub fn log(&self) {
         tracing::debug!(
             server = self.server,

@@ -2,7 +2,7 @@
 //! label lookup.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
@@ -352,6 +352,7 @@ impl Metrics {
             tool_calls: families.tool_calls.clone(),
             called_tools: Mutex::default(),
             is_removed: AtomicBool::new(false),
+            failures_in_a_row: AtomicU32::new(0),
             duration: families.duration.with_label_values(&[name]),
             queue_wait: families.queue_wait.with_label_values(&[name]),
             queue_length: families.queue_length.with_label_values(&[name]),
@@ -409,6 +410,7 @@ pub struct ServerMetrics {
     /// Set when the server is removed, so that a call that outlives the server doesn't bring a
     /// series back.
     is_removed: AtomicBool,
+    failures_in_a_row: AtomicU32,
     duration: Histogram,
     queue_wait: Histogram,
     pub queue_length: IntGauge,
@@ -467,10 +469,20 @@ impl ServerMetrics {
     /// never come from a client.
     pub fn record(&self, call: &CallFinished) {
         self.duration.observe(call.duration.as_secs_f64());
+        match call.has_server_replied() {
+            Some(true) => self.failures_in_a_row.store(0, Ordering::Relaxed),
+            Some(false) => drop(self.failures_in_a_row.fetch_add(1, Ordering::Relaxed)),
+            None => {}
+        }
         match &call.tool {
             Some(tool) => self.count(tool.own_name, tool.counters, call.outcome),
             None => self.count("", &OnceLock::new(), call.outcome),
         }
+    }
+
+    /// How many calls have failed since the server last replied to one.
+    pub fn failures_in_a_row(&self) -> u32 {
+        self.failures_in_a_row.load(Ordering::Relaxed)
     }
 
     fn count(&self, tool: &str, handles: &OnceLock<Arc<ToolCounters>>, outcome: CallOutcome) {

@@ -82,7 +82,12 @@ impl RecentCalls {
             outcome = call.outcome,
             code = call.code,
             error = call.error,
+            session = call.session,
             duration_ms = call.duration_ms,
+            hook_ms = call.hook_ms,
+            queue_ms = call.queue_ms,
+            connect_ms = call.connect_ms,
+            server_ms = call.server_ms,
             trace_id = call.trace_id,
             "a call has failed"
         );

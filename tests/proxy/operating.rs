@@ -76,9 +76,48 @@ async fn three_refusals_in_a_row_show_until_a_call_succeeds_and_leave_the_proxy_
     }
     assert_eq!(proxy.metric("server_up", "").await, 0.0);
     assert_eq!(proxy.get("readyz").await.0, 200);
+    proxy.admin("POST", "/servers/s/refresh", Value::Null).await;
     puppet.rescript(json!({"accepts": ["Bearer old"]}));
     proxy.client().pid("s__t").await;
-    assert_eq!(get(&proxy, "/servers/s").await["state"], "connected");
+    until("the recovery", async || {
+        get(&proxy, "/servers/s").await["state"] == "connected"
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_server_that_lists_but_fails_every_call_has_a_warning_until_it_replies() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    for thread in ["a", "b", "c"] {
+        proxy
+            .thread(thread)
+            .call("s__t", json!({"exit": true}))
+            .await;
+    }
+    assert_eq!(
+        get(&proxy, "/servers/s").await["warnings"],
+        json!(["its last 3 calls got no reply"])
+    );
+    proxy.client().pid("s__t").await;
+    assert_eq!(get(&proxy, "/servers/s").await["warnings"], json!([]));
+}
+
+#[tokio::test]
+async fn a_secret_that_a_server_prints_as_json_is_masked() {
+    let rig = Rig::new();
+    let proxy = rig
+        .serve(json!({}), json!({"adminMayRunCommands": true}))
+        .await;
+    let printed = r#"MARKER\"\u00e4 MARKER\"ä MARKER"ä"#;
+    rig.write("printed", format!("{printed}\n"));
+    let args = json!(["-c", r#"cat "$0" >&2"#, rig.folder.join("printed")]);
+    let entry = json!({"command": "sh", "args": args, "env": {"KEY": "MARKER\"ä"}});
+    assert_eq!(
+        proxy.admin("POST", "/test", entry).await.1["stderr"][0],
+        "*** *** ***"
+    );
 }
 
 #[tokio::test]

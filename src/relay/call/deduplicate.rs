@@ -22,6 +22,7 @@ use crate::relay::forward::Stop;
 use crate::relay::idempotency::{self, Earlier, Entering, IdempotencyKey, IdempotentCall, Replay};
 use crate::store::calls::ResultVersion;
 use crate::telemetry::metrics::Phase;
+use crate::telemetry::record::Stage;
 use crate::wire::{
     Failure, FailureCode, Outcome, Priority, Reply, RpcError, SMALL_MESSAGE_BYTES, era,
 };
@@ -111,6 +112,7 @@ async fn join(
     }
     recorder.set_target(running.target.clone());
     recorder.set_replayed(None);
+    request.enter_stage(Some(Stage::Server));
     wait_for(request, running).await
 }
 

@@ -202,11 +202,12 @@ impl Drop for CallRecorder<'_> {
             ..
         } = self.request;
         let error = self.error.take();
+        let is_own_failure = error.is_some();
         let call = self.end_record(error);
         relay.calls.end(self.record.id);
-        match call.code {
-            Some(_) => relay.calls.log_failure(self.record),
-            None => call.log(),
+        match is_own_failure {
+            true => relay.calls.log_failure(self.record),
+            false => call.log(),
         }
         if let Some(server) = self.target.server() {
             server.calls_in_flight.dec();

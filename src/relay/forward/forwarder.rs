@@ -141,10 +141,7 @@ impl<'a> Forwarder<'a> {
             self.record_sending(&lease);
             let result = self.exchange(&lease).await;
             self.request.enter_stage(None);
-            // A refusal of one caller's own credentials says nothing about the server.
-            if self.entry.is_none() && self.outbound.headers.is_empty() {
-                lease.server().refusals.record(&result);
-            }
+            self.record_access(&lease, &result);
             let may_resend = result.as_ref().is_err_and(|failure| failure.may_resend);
             if may_resend && lease.is_lost() && reconnects < MAX_RECONNECTS {
                 tracing::debug!("the session was lost before the request ran");
@@ -153,6 +150,19 @@ impl<'a> Forwarder<'a> {
             }
             self.lease = Some(lease);
             return Ok(result?);
+        }
+    }
+
+    fn record_access(&self, lease: &Lease, result: &Result<Reply, Failure>) {
+        // One caller's own credentials say nothing about the entry's.
+        if self.entry.is_some() || !self.outbound.headers.is_empty() {
+            return;
+        }
+        let refusals = &lease.server().refusals;
+        match result {
+            Ok(_) if refusals.clear() => self.outbound.server.recover_access(),
+            Ok(_) => {}
+            Err(failure) => refusals.record(failure),
         }
     }
 

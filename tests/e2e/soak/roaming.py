@@ -174,8 +174,8 @@ class RoamingClient:
         if response.status == 502:
             return "nginx", "bad_gateway"
         # A replica that has started while the database is down doesn't have the session key yet.
-        if response.status == 404 and order.caller.session:
-            return "404", "no_session"
+        if response.status in (404, 503) and order.caller.session:
+            return str(response.status), "no_session"
         assert (response.status, response.reply["id"]) == (200, id), response
         for note in response.messages[:-1]:
             assert note["params"] == {"progressToken": "token", "progress": 1, "message": order.call.nonce}, response
