@@ -105,7 +105,8 @@ def test_a_call_is_a_span_named_by_the_conventions(rig: Rig, receiver: Receiver)
 
 def test_a_read_names_its_resource_without_its_secrets(rig: Rig, receiver: Receiver) -> None:
     proxy = start(rig, {"OTEL_EXPORTER_OTLP_ENDPOINT": receiver.url})
-    proxy.request("resources/read", {"uri": "db://ann:hidden@host/table?key=hidden"})
+    uri = "db://ann:hidden@host/table?key=hidden"
+    proxy.request("resources/read", {"uri": uri}, {"Mcp-Name": uri})
     stop(proxy)
 
     [span] = receiver.spans()
