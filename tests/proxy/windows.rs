@@ -157,6 +157,11 @@ async fn a_list_that_one_windows_session_changes_is_that_windows_alone() {
         laptop.window("a", &["--server", "s"]).await,
     );
     one.seen("t").await;
+    // A new process is listed for everyone, so the change must come after that.
+    one.until_heard("notifications/resources/list_changed")
+        .await;
+    puppet.until("resources/list", 2).await;
+
     puppet.rescript(json!({"tools": ["t", "new"]}));
     one.call("t", json!({"announce": "notifications/tools/list_changed"}))
         .await;
