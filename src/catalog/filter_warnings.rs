@@ -20,6 +20,14 @@ impl Server {
                 ));
             }
         }
+        for name in self.config.override_tools.keys() {
+            if !names.clone().any(|own_name| own_name == name) {
+                let hint = hint(&self.config, name).unwrap_or_default();
+                warnings.push(format!(
+                    "overrideTools has {name:?}, which is none of its own names{hint}"
+                ));
+            }
+        }
         warnings
     }
 }
@@ -43,9 +51,13 @@ fn filters(config: &ServerConfig) -> impl Iterator<Item = (&'static str, &Globs)
         .allow_tools
         .as_ref()
         .map(|globs| ("allowTools", globs));
-    allowed
+    let confirmed = config
+        .confirmation
+        .as_ref()
+        .map(|confirmation| ("confirmTools", &confirmation.tools.globs));
+    [allowed, Some(("denyTools", &config.deny_tools)), confirmed]
         .into_iter()
-        .chain([("denyTools", &config.deny_tools)])
+        .flatten()
 }
 
 fn hint(config: &ServerConfig, pattern: &str) -> Option<String> {

@@ -8,12 +8,14 @@ mod approval;
 mod definition;
 mod discovery;
 mod discovery_task;
+mod effect;
 mod filter_warnings;
 mod list_backoff;
 mod lister;
 mod listing;
 mod names;
 mod offer;
+mod own_tools;
 mod pins;
 mod private;
 mod private_cache;
@@ -24,6 +26,7 @@ mod search;
 mod server;
 mod sign_in;
 mod snapshot;
+mod vectors;
 mod view;
 
 use std::sync::Arc;
@@ -39,12 +42,13 @@ pub use self::added_profiles::{ProfileRefusal, StoredProfile};
 pub use self::approval::Change;
 pub use self::filter_warnings::prefixed_filter_warnings;
 pub use self::names::{could_own, sign_in_tool};
-pub use self::offer::{LeftOut, Mended};
+pub use self::offer::{Item, LeftOut, Mended};
+pub use self::own_tools::OwnTool;
 pub use self::private::PrivateChange;
 use self::private_cache::PrivateCache;
 use self::profile_slot::ProfileSlots;
 pub use self::reconcile::SavedLists;
-pub use self::search::{CALL_TOOL, SEARCH_TOOL};
+use self::search::Embedder;
 pub use self::server::{Requester, Server, ServerState};
 pub use self::sign_in::{Account, AccountError};
 pub use self::snapshot::Snapshot;
@@ -66,6 +70,7 @@ pub struct Catalog {
     added_profiles: ProfileSlots,
     private: PrivateCache,
     private_changes: broadcast::Sender<PrivateChange>,
+    embedder: Arc<Embedder>,
     services: Arc<Services>,
     pool: Arc<Pool>,
     upstream_inputs: UpstreamInputs,
@@ -85,6 +90,7 @@ impl Catalog {
             added_profiles: ProfileSlots::default(),
             private: PrivateCache::new(),
             private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
+            embedder: Embedder::new(upstream_inputs.services.clone()),
             services: upstream_inputs.services.clone(),
             pool,
             upstream_inputs,
@@ -126,6 +132,18 @@ impl Catalog {
                 snapshot.settings.max_tool_name_length,
             )
         })
+    }
+
+    /// The tools of a view that match a query, best first.
+    pub async fn search<'a>(
+        &self,
+        view: &'a Arc<View>,
+        query: &str,
+    ) -> impl Iterator<Item = &'a Route> + use<'a> {
+        let settings = self.settings();
+        let embeddings = settings.embeddings.as_ref();
+        view.search(query, embeddings.map(|config| (&self.embedder, config)))
+            .await
     }
 
     /// The proxy's own servers, and those of the added profiles that are in use.

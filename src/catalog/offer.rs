@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::definition::{self, Checked};
+use super::effect::Effect;
 use super::listing::Listing;
 use super::names;
 use super::pins::{self, Pins};
-use crate::config::ServerConfig;
+use super::vectors::VectorSlot;
+use crate::config::{Globs, ServerConfig};
 use crate::telemetry::call::ToolCounters;
 use crate::telemetry::logs::printable;
 use crate::wire::headers::ParamHeader;
@@ -30,6 +32,8 @@ pub struct Offer {
     pub templates: Vec<Arc<Item>>,
     pub left_out: Vec<LeftOut>,
     pub mended: Vec<Mended>,
+    /// The embeddings of `tools`, once a search has asked for them.
+    pub vectors: VectorSlot,
 }
 
 /// A tool, prompt, resource or template. A resource or template is named by its URI.
@@ -50,6 +54,7 @@ pub struct Item {
     pub counters: OnceLock<Arc<ToolCounters>>,
     /// Whether this is the proxy's own tool for signing in to the server.
     pub is_sign_in: bool,
+    pub effect: Effect,
 }
 
 /// An item that a server lists but that clients aren't served.
@@ -116,6 +121,12 @@ impl LeftOut {
 }
 
 impl Item {
+    /// Whether `globs` match the name in the merged list, or that name as it was before it was shortened.
+    pub fn matches(&self, globs: &Globs) -> bool {
+        let name = self.merged_name.as_ref().unwrap_or(&self.name);
+        globs.matches(name) || globs.matches(&self.uncut_name)
+    }
+
     /// The item as its server names it, with no prefix and no renaming.
     pub fn under_own_name(self: &Arc<Self>, kind: ListKind) -> Arc<Self> {
         if self.name == self.own_name {
@@ -191,6 +202,7 @@ impl Offer {
             header_params: Arc::default(),
             counters: OnceLock::new(),
             is_sign_in: true,
+            effect: Effect::Additive,
         }));
         self
     }
@@ -256,7 +268,7 @@ fn admit_item(
     if !seen.insert(own_name.into()) {
         return Err(Exclusion::fault("the server lists it twice"));
     }
-    let object = definition.object().unwrap_or_default();
+    let mut object = definition.object().unwrap_or_default();
     // A pin holds the definition as the server lists it, and not as it is mended.
     let (mut name, header_params) = match kind {
         ListKind::Tools => admit_tool(config, pins, own_name, listed, &object)?,
@@ -265,8 +277,14 @@ fn admit_item(
     if matches!(kind, ListKind::Tools | ListKind::Prompts) {
         name.insert_str(0, &names::prefix(config));
     }
-    if name != own_name {
-        definition = object.with("name", name.as_str()).to_json();
+    let corrections = config.override_tools.get(own_name);
+    let corrections = corrections.filter(|_| kind == ListKind::Tools);
+    if let Some(corrections) = corrections {
+        corrections.apply(&mut object);
+    }
+    let effect = Effect::of(&object);
+    if name != own_name || corrections.is_some() {
+        definition = object.with(kind.name_key(), name.as_str()).to_json();
     }
     let item = Item {
         uncut_name: name.clone(),
@@ -277,6 +295,7 @@ fn admit_item(
         header_params: header_params.into(),
         counters: OnceLock::new(),
         is_sign_in: false,
+        effect,
     };
     Ok((item, removed))
 }

@@ -273,6 +273,7 @@ impl Server {
         Arc::new(Self {
             listing,
             private_failure,
+            is_private_copy: true,
             offer: Arc::new(offer),
             ..self.clone()
         })

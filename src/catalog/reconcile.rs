@@ -96,6 +96,7 @@ impl Catalog {
             let Some(new) = after.iter().find(|new| new.name == old.name) else {
                 store.tokens.forget(&name).await;
                 store.listings.forget(&name).await;
+                store.vectors.forget(&name).await;
                 // A server of the file may be back in a moment, and must not be trusted anew then.
                 if old.profile.is_some() {
                     store.pins.forget(&name).await;

@@ -34,6 +34,8 @@ pub struct Server {
     pub(super) pins: Option<Arc<Pins>>,
     /// Whether the server is reached and listed with each caller's own values or credentials.
     pub is_per_caller: bool,
+    /// Whether this stands in for the shared server, with the lists that only some callers see.
+    pub(super) is_private_copy: bool,
     /// Why the server couldn't be listed for one caller. Set only in that caller's private view.
     pub(super) private_failure: Option<Failure>,
 }
@@ -99,6 +101,7 @@ impl Server {
             listing,
             pins,
             is_per_caller,
+            is_private_copy: false,
             private_failure: None,
         })
     }

@@ -8,7 +8,7 @@ use super::terminal::{self, print_stderr, print_stdout, sanitize, show_progress}
 use super::{Exit, Options, background, elicitation};
 use crate::app::Setup;
 use crate::background::protocol;
-use crate::catalog::{Catalog, could_own};
+use crate::catalog::{Catalog, OwnTool, could_own};
 use crate::relay::{Relay, TransportInfo};
 use crate::wire::{
     Framing, Json, ListKind, Message, Method, Object, Reply, Request, Revision, meta,
@@ -95,7 +95,7 @@ fn call_params(name: &str, arguments: Json, searches: bool) -> Object {
     if searches {
         // A profile in search mode reaches every tool through one wrapper tool.
         params = Object::default()
-            .with("name", crate::catalog::CALL_TOOL)
+            .with("name", OwnTool::Call.name())
             .with("arguments", params);
     }
     params

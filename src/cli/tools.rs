@@ -164,6 +164,12 @@ fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
         "the listed names",
         &matches_listed_name,
     );
+    check(
+        "the profile's alwaysList",
+        &view.profile.always_list,
+        "the listed names",
+        &matches_listed_name,
+    );
     // Hooks are checked only if the profile has every server, because a hook may be meant for a
     // server that the profile leaves out.
     if view.profile.servers.is_none() {

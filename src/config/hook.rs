@@ -10,14 +10,25 @@ use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Timeout, keywords, setting};
 
-/// A service that the proxy asks before each matching tool call.
+/// A service that the proxy asks about each matching tool call.
 pub struct Hook {
+    pub on: HookPoint,
     pub url: Url,
     pub headers: HeaderMap,
     pub tools: Option<Globs>,
     pub timeout: Duration,
     pub on_error: OnError,
 }
+
+/// When a hook is asked.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum HookPoint {
+    /// Before the call is sent.
+    Call,
+    /// Before its result goes to the client.
+    Result,
+}
+keywords!(HookPoint { "call" => Call, "result" => Result });
 
 /// What happens to a call when its hook fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +40,11 @@ keywords!(OnError { "deny" => Deny, "allow" => Allow });
 
 impl Section for Option<Hook> {
     fn read(keys: &mut Keys) -> Self {
-        let url = keys.require("url", "Gets a POST before each call.");
+        let url = keys.require("url", "Gets a POST for each call.");
+        let on = keys.get(
+            "on",
+            "Whether it sees the call or its result. Default: call.",
+        );
         let headers = keys
             .get("headers", "Headers sent with each request to it.")
             .unwrap_or_default();
@@ -41,6 +56,7 @@ impl Section for Option<Hook> {
             .get("onError", "What a failing hook means. Default: deny.")
             .unwrap_or(OnError::Deny);
         Some(Hook {
+            on: on.unwrap_or(HookPoint::Call),
             url: url?,
             headers,
             tools,

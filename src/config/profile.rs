@@ -15,7 +15,13 @@ pub struct Profile {
     pub allow_tools: Option<Globs>,
     pub deny_tools: Globs,
     pub rate_limit: Option<RateLimit>,
+    pub read_only: bool,
+    pub max_result_chars: Option<usize>,
     pub search: bool,
+    /// With `search`, the tools that are listed all the same.
+    pub always_list: Globs,
+    /// With `search`, whether `call_read_only_tool` is listed.
+    pub read_only_calls: bool,
 }
 
 impl Profile {
@@ -34,7 +40,7 @@ impl Profile {
 
 impl Section for Profile {
     fn read(keys: &mut Keys) -> Self {
-        Self {
+        let profile = Self {
             tenant: keys
                 .get::<Tenant>("tenant", "The only tenant that it opens to.")
                 .map(|tenant| tenant.0),
@@ -47,10 +53,29 @@ impl Section for Profile {
                 .get("denyTools", "Globs over listed tool names: never served.")
                 .unwrap_or_default(),
             rate_limit: keys.get("rateLimit", "Tool calls for each user."),
+            read_only: keys
+                .get("readOnly", "Serves only the tools that are marked readOnlyHint.")
+                .unwrap_or(false),
+            max_result_chars: keys.get(
+                "maxResultChars",
+                "A longer result is cut into pages, which read_result gives.",
+            ),
             search: keys
                 .get("search", "Lists only search_tools and call_tool.")
                 .unwrap_or(false),
+            always_list: keys
+                .get("alwaysList", "With search, globs over the tools that are listed all the same.")
+                .unwrap_or_default(),
+            read_only_calls: keys
+                .get("readOnlyCalls", "With search, also lists call_read_only_tool, which clients may approve by themselves.")
+                .unwrap_or(false),
+        };
+        for key in ["alwaysList", "readOnlyCalls"] {
+            if keys.has(key) && !profile.search {
+                keys.warn(key, format!("`{key}` does nothing without `search: true`"));
+            }
         }
+        profile
     }
 }
 

@@ -7,10 +7,12 @@ use std::time::Duration;
 
 use serde::Serialize;
 
+use super::confirmation::Confirmation;
 use super::connection::ConnectionKeys;
 use super::node::Node;
 use super::pin::Pin;
 use super::reader::{Context, Keys, Section, Setting};
+use super::tool_override::ToolOverride;
 use super::values::{Count, Pairs, Timeout, keywords, setting};
 use super::{ConnectionConfig, Globs, NamedHeader, Premises, Redactor, dialect};
 use crate::caller::Window;
@@ -42,6 +44,8 @@ pub struct ServerConfig {
     pub allow_tools: Option<Globs>,
     pub deny_tools: Globs,
     pub rename_tools: HashMap<String, String>,
+    pub override_tools: HashMap<String, ToolOverride>,
+    pub confirmation: Option<Confirmation>,
     pub(super) expose: Option<Vec<Feature>>,
     pub connect_timeout: Duration,
     pub call_timeout: Duration,
@@ -137,6 +141,10 @@ impl Section for Draft {
             "renameTools",
             "From a tool's own name to the name after the prefix.",
         );
+        let overrides = keys.get::<Pairs<ToolOverride>>(
+            "overrideTools",
+            "From a tool's own name to corrections of its definition.",
+        );
         let projects = keys.get::<Vec<PathBuf>>(
             "projects",
             "Folders: only windows in one of them get it. Default: all.",
@@ -188,6 +196,8 @@ impl Section for Draft {
                 .get("denyTools", "Globs over its own tool names: never served.")
                 .unwrap_or_default(),
             rename_tools: renames.into_iter().flat_map(|pairs| pairs.0).collect(),
+            override_tools: overrides.into_iter().flat_map(|pairs| pairs.0).collect(),
+            confirmation: Confirmation::read(keys),
             expose: keys.get("expose", "Which of its features are served. Default: all."),
             max_concurrent_calls: keys
                 .get("maxConcurrentCalls", "Per session. Default: 256.")
@@ -323,6 +333,7 @@ impl ServerConfig {
             && self.allow_tools == other.allow_tools
             && self.deny_tools == other.deny_tools
             && self.rename_tools == other.rename_tools
+            && self.override_tools == other.override_tools
             && self.forward_headers == other.forward_headers
     }
 

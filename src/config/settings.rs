@@ -15,7 +15,7 @@ use super::reader::{Context, Keys, Section, Setting};
 use super::tls::ListenerTls;
 use super::values::{Pairs, Timeout, setting};
 use super::workspaces::Workspaces;
-use super::{Auth, Globs, Hook, Profile, StoreUrl};
+use super::{Auth, Embeddings, Globs, Hook, Profile, StoreUrl};
 use crate::caller::DEFAULT;
 
 const MIB: usize = 1 << 20;
@@ -54,6 +54,7 @@ pub struct Settings {
     pub profiles: HashMap<Arc<str>, Profile>,
     pub auth: Auth,
     pub hooks: Vec<Hook>,
+    pub embeddings: Option<Arc<Embeddings>>,
     /// `stderr`, or an absolute path.
     pub audit_log: Option<PathBuf>,
     pub admin_may_run_commands: bool,
@@ -187,6 +188,10 @@ impl Section for Settings {
                 .get("auth", "Who may use the proxy.")
                 .unwrap_or_default(),
             hooks: read_hooks(keys),
+            embeddings: keys
+                .get::<Option<Embeddings>>("embeddings", "Has search go by meaning as well as by words.")
+                .flatten()
+                .map(Arc::new),
             audit_log: audit_log.map(|log| log.0),
             capture_calls: keys
                 .get("captureCalls", "Keeps the start of recent calls' arguments and results in memory, for the admin API.")
@@ -280,7 +285,7 @@ fn read_profiles(keys: &mut Keys) -> HashMap<Arc<str>, Profile> {
 /// Reads `hooks`. A hook without a valid `url` is reported and left out.
 fn read_hooks(keys: &mut Keys) -> Vec<Hook> {
     let hooks: Vec<Option<Hook>> = keys
-        .get("hooks", "Services asked before each call.")
+        .get("hooks", "Services asked about each call or result.")
         .unwrap_or_default();
     hooks.into_iter().flatten().collect()
 }

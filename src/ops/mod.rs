@@ -62,6 +62,9 @@ pub struct Ops {
 
 impl Ops {
     pub fn new(inputs: OpsInputs) -> Arc<Self> {
+        if inputs.admin_token.is_some() {
+            inputs.relay.confirmations.open_to_operators();
+        }
         Arc::new(Self {
             services: inputs.services,
             catalog: inputs.catalog,

@@ -1,19 +1,24 @@
-//! Hooks are HTTP services that may refuse a call, change its arguments or add headers to it.
+//! Hooks are HTTP services that may refuse a call, change its arguments or add headers to it, and
+//! that may replace or withhold its result.
 
 use http::header::CONTENT_TYPE;
 use http::{HeaderValue, StatusCode};
 use serde::Serialize;
 
-use crate::config::{Hook, InvalidValue, NamedHeader, OnError};
+use crate::caller::CallerId;
+use crate::config::{Hook, HookPoint, InvalidValue, NamedHeader, OnError};
 use crate::http::client::{FetchError, FetchLimits, Fetched, HttpClient};
-use crate::wire::{Failure, FailureCode, Json, headers};
+use crate::wire::{Failure, FailureCode, Json, Object, Outcome, headers};
 
 /// The JSON body that describes a tool call to a hook.
 #[derive(Serialize)]
 pub struct HookRequest<'a> {
     pub server: &'a str,
-    pub tool: &'a str,
+    /// This and `arguments` are null for a task whose call is no longer known.
+    pub tool: Option<&'a str>,
     pub arguments: Json,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub result: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<&'a str>,
     pub profile: &'a str,
@@ -21,11 +26,32 @@ pub struct HookRequest<'a> {
     pub thread: &'a str,
 }
 
+impl<'a> HookRequest<'a> {
+    pub fn new(
+        caller: &'a CallerId,
+        server: &'a str,
+        tool: Option<&'a str>,
+        arguments: Json,
+    ) -> Self {
+        Self {
+            server,
+            tool,
+            arguments,
+            result: None,
+            tenant: caller.tenant.as_deref(),
+            profile: &caller.profile,
+            user: &caller.user,
+            thread: &caller.thread,
+        }
+    }
+}
+
 /// The changes that a hook makes to a call that it allows.
 #[derive(Default)]
 pub struct HookResponse {
     pub arguments: Option<Json>,
     pub headers: Vec<(NamedHeader, HeaderValue)>,
+    pub result: Option<Object>,
 }
 
 /// What a hook decided about a call.
@@ -44,10 +70,12 @@ enum HookError {
     Status(StatusCode),
     #[error("its answer is not a JSON object")]
     NotAnObject,
-    #[error("its answer is not `{{}}`, and has none of `deny`, `arguments` and `headers`")]
-    UnknownKeys,
+    #[error("its answer is not `{{}}`, and has none of {0:?}")]
+    UnknownKeys(&'static [&'static str]),
     #[error("its `arguments` is not an object")]
     Arguments,
+    #[error("its `result` is not an object with a list as its `content`")]
+    Result,
     #[error(transparent)]
     HeaderName(#[from] InvalidValue),
     #[error("one of its headers has a control character")]
@@ -75,27 +103,31 @@ pub async fn consult(
         .fetch(&hook.url, headers, Some(body), limits)
         .await;
     let response = response.map_err(HookError::Fetch);
-    match response.and_then(|response| parse_verdict(number, response)) {
-        Ok(Verdict::Allow(changes)) => Ok(changes),
-        Ok(Verdict::Deny(reason)) => Err(Failure::not_sent(
-            FailureCode::Denied,
-            format!("a hook refused the call: {reason}"),
-        )),
+    let cause = match response.and_then(|response| parse_verdict(hook.on, number, response)) {
+        Ok(Verdict::Allow(changes)) => return Ok(changes),
+        Ok(Verdict::Deny(reason)) if hook.on == HookPoint::Call => {
+            format!("a hook refused the call: {reason}")
+        }
+        Ok(Verdict::Deny(reason)) => format!("a hook refused it: {reason}"),
         Err(cause) => {
             tracing::warn!(hook = number, "the hook failed: {cause}");
-            match hook.on_error {
-                OnError::Allow => Ok(HookResponse::default()),
-                OnError::Deny => Err(Failure::not_sent(
-                    FailureCode::Denied,
-                    format!("hook {number} failed: {cause}"),
-                )),
+            if hook.on_error == OnError::Allow {
+                return Ok(HookResponse::default());
             }
+            format!("hook {number} failed: {cause}")
         }
-    }
+    };
+    Err(match hook.on {
+        HookPoint::Call => Failure::not_sent(FailureCode::Denied, cause),
+        HookPoint::Result => {
+            let cause = format!("the call ran, but its result is withheld, as {cause}");
+            Failure::new(FailureCode::Denied, Outcome::Unknown, cause)
+        }
+    })
 }
 
 /// Reads a hook's response. An error means that the hook failed, not that it refused the call.
-fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, HookError> {
+fn parse_verdict(point: HookPoint, number: usize, response: Fetched) -> Result<Verdict, HookError> {
     let Fetched { status, body, .. } = response;
     if !status.is_success() {
         return Err(HookError::Status(status));
@@ -105,11 +137,12 @@ fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, HookError>
         .and_then(|json| json.object())
         .ok_or(HookError::NotAnObject)?;
     // An answer with only unknown keys, such as `{"allow": false}`, must not count as consent.
-    let has_known_key = ["deny", "arguments", "headers"]
-        .iter()
-        .any(|key| answer.has(key));
-    if !answer.is_empty() && !has_known_key {
-        return Err(HookError::UnknownKeys);
+    let known_keys: &[&str] = match point {
+        HookPoint::Call => &["deny", "arguments", "headers"],
+        HookPoint::Result => &["deny", "result"],
+    };
+    if !answer.is_empty() && !known_keys.iter().any(|key| answer.has(key)) {
+        return Err(HookError::UnknownKeys(known_keys));
     }
 
     let field = |key| answer.get(key).filter(|value| *value != Json::NULL);
@@ -119,6 +152,12 @@ fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, HookError>
             .unwrap_or_else(|| "no reason was given".into());
         return Ok(Verdict::Deny(reason));
     }
+    if point == HookPoint::Result {
+        return Ok(Verdict::Allow(HookResponse {
+            result: field("result").map(parse_result).transpose()?,
+            ..HookResponse::default()
+        }));
+    }
     let arguments = field("arguments");
     if arguments
         .as_ref()
@@ -127,7 +166,20 @@ fn parse_verdict(number: usize, response: Fetched) -> Result<Verdict, HookError>
         return Err(HookError::Arguments);
     }
     let headers = parse_headers(number, field("headers").unwrap_or(Json::EMPTY_OBJECT))?;
-    Ok(Verdict::Allow(HookResponse { arguments, headers }))
+    Ok(Verdict::Allow(HookResponse {
+        arguments,
+        headers,
+        result: None,
+    }))
+}
+
+fn parse_result(json: Json) -> Result<Object, HookError> {
+    let has_content = |result: &Object| {
+        result
+            .get("content")
+            .is_some_and(|content| content.is_array())
+    };
+    json.object().filter(has_content).ok_or(HookError::Result)
 }
 
 /// Reads the `headers` of a hook's answer. A null is skipped, and any other value that is not a

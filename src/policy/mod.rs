@@ -1,4 +1,4 @@
-//! The steps that may refuse a call before it is sent.
+//! The steps that may refuse a call, or withhold its result.
 
 pub mod hooks;
 mod rate;

@@ -107,6 +107,18 @@ impl RequestContext {
         answer.await
     }
 
+    /// Has the client put a form or a link to its user. `None` if it can't.
+    pub async fn elicit(&self, params: &serde_json::Value) -> Option<Object> {
+        let params = Object::of(params);
+        if !meta::can_answer(&self.caller.capabilities, &Method::Elicit, &params) {
+            return None;
+        }
+        self.ask_client(Method::Elicit, params)
+            .await
+            .into_result()
+            .ok()
+    }
+
     /// Makes `_meta` fit to be sent to a server.
     ///
     /// It drops the keys that are meant for the proxy, and `headers`, which a server takes for the

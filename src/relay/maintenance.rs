@@ -22,6 +22,7 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
             Some(event) = events.recv() => pass_on(&relay, event),
             _ = sweeps.tick() => {
                 relay.clients.sweep();
+                relay.long_results.sweep();
                 relay.services.memory.sweep();
                 relay.services.sign_in_links.sweep();
                 relay.catalog.sweep_private_views();

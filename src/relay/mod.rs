@@ -24,6 +24,10 @@ mod idempotency;
 
 mod client;
 
+mod confirmations;
+mod long_results;
+mod task_origins;
+
 mod error;
 mod fingerprint;
 mod sealer;
@@ -37,10 +41,15 @@ use tokio_util::task::TaskTracker;
 pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
+use self::confirmations::Confirmations;
+pub use self::confirmations::{Decision, Question};
 use self::idempotency::RunningCalls;
+use self::long_results::LongResults;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
 use self::sealer::Sealer;
+use self::task_origins::TaskOrigins;
+use crate::caller::Owner;
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
@@ -69,6 +78,7 @@ pub struct Relay {
     pub sealer: Arc<Sealer>,
     pub audit: ArcSwapOption<AuditLog>,
     pub calls: RecentCalls,
+    pub confirmations: Confirmations,
     /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
     services: Arc<Services>,
@@ -80,6 +90,8 @@ pub struct Relay {
     running_calls: RunningCalls,
     seen_links: SeenLinks,
     task_ids: TaskIds,
+    task_origins: TaskOrigins,
+    long_results: LongResults,
 }
 
 impl Relay {
@@ -91,6 +103,9 @@ impl Relay {
             clients,
             audit: ArcSwapOption::empty(),
             calls: RecentCalls::default(),
+            confirmations: Confirmations::default(),
+            task_origins: TaskOrigins::default(),
+            long_results: LongResults::default(),
             work: TaskTracker::new(),
             services: inputs.services,
             catalog: inputs.catalog,
@@ -155,6 +170,12 @@ impl Relay {
     /// Tells a legacy client of changes to its lists, on its standing stream, until the drain.
     pub async fn send_list_changes(self: Arc<Self>, caller: Caller) {
         methods::list_changes::send_to_legacy_client(&self, &caller).await;
+    }
+
+    /// Drops what is kept in memory of a user's arguments and results.
+    pub fn forget_user(&self, owner: &Owner) {
+        self.long_results.forget(owner);
+        self.task_origins.forget(owner);
     }
 
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.

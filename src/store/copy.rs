@@ -43,12 +43,15 @@ impl SourceState {
         Ok((!records.is_empty()).then_some(Self { database, records }))
     }
 
-    /// Names the records that the target has with another value. Saved lists and the session key
-    /// don't count, since any proxy that has started makes its own.
+    /// Names the records that the target has with another value. Saved lists, vectors and the
+    /// session key don't count, since any proxy that has started makes its own.
     pub async fn conflicts_with(&self, target: &Store) -> Result<Vec<String>, StoreError> {
         let mut conflicts = Vec::new();
         for (key, value) in &self.records {
-            if matches!(key.kind, RecordKind::Listings | RecordKind::Keys) {
+            if matches!(
+                key.kind,
+                RecordKind::Listings | RecordKind::Vectors | RecordKind::Keys
+            ) {
                 continue;
             }
             let Some(existing) = target.database.get(key.clone()).await? else {

@@ -10,6 +10,7 @@ pub enum RecordKind {
     Servers,
     Profiles,
     Listings,
+    Vectors,
     Pins,
     Tokens,
     Secrets,
@@ -21,7 +22,7 @@ pub enum RecordKind {
 impl RecordKind {
     /// Whether such a record may hold a secret, and so is encrypted if there is a state key.
     pub fn is_sensitive(self) -> bool {
-        !matches!(self, Self::Listings | Self::Pins)
+        !matches!(self, Self::Listings | Self::Vectors | Self::Pins)
     }
 }
 

@@ -38,6 +38,8 @@ pub struct Store {
     pub profiles: Table,
     /// Each server's last lists, which are served at start until the server has been asked.
     pub listings: Table,
+    /// The embeddings of each server's tools.
+    pub vectors: Table,
     /// The tool definitions that an operator has approved.
     pub pins: Table,
     /// OAuth tokens by server: those that everyone shares, and each user's own.
@@ -117,6 +119,7 @@ impl Store {
             servers: table(RecordKind::Servers),
             profiles: table(RecordKind::Profiles),
             listings: table(RecordKind::Listings),
+            vectors: table(RecordKind::Vectors),
             pins: table(RecordKind::Pins),
             tokens: table(RecordKind::Tokens),
             secrets: table(RecordKind::Secrets),

@@ -11,11 +11,18 @@ use super::call::CallOutcome;
 use super::capture::Capture;
 use super::metrics::ServerMetrics;
 use crate::caller::{CallerId, Owner};
+use crate::config::Confirmer;
 use crate::wire::FailureCode;
 
 /// Random, so that replicas and restarts don't repeat one.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CallId(u64);
+
+impl CallId {
+    pub fn parse(text: &str) -> Option<Self> {
+        u64::from_str_radix(text, 16).ok().map(Self)
+    }
+}
 
 impl fmt::Display for CallId {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -45,12 +52,24 @@ pub struct Progress {
     pub session: Option<u64>,
     /// Whether the call ran nothing, and was given the end of an earlier one with its key.
     pub is_replay: bool,
+    /// Set once a person has agreed to the call.
+    pub consent: Option<Box<Consent>>,
     /// `None` while the call is in flight.
     pub end: Option<CallEnd>,
     /// Set under `captureCalls`.
     pub capture: Option<Box<Capture>>,
     current: Option<(Stage, Instant)>,
     stages: [Option<StageTime>; Stage::COUNT],
+}
+
+/// Who has agreed to a call.
+#[derive(Clone, serde::Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Consent {
+    pub confirmed_by: Confirmer,
+    /// As that person gave it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confirmer_name: Option<String>,
 }
 
 pub struct CallEnd {
@@ -67,6 +86,8 @@ pub struct CallEnd {
 #[strum(serialize_all = "snake_case")]
 pub enum Stage {
     Hook,
+    /// For a person to agree.
+    Confirm,
     /// For room in the pool, or for a paused server.
     Queue,
     Connect,
@@ -150,6 +171,10 @@ impl Progress {
                 end.map_or_else(|| record.began.elapsed(), |end| end.duration),
             ),
             hook_ms: spent_in(Stage::Hook),
+            confirm_ms: self
+                .time_in(Stage::Confirm)
+                .map(|time| milliseconds(time.total)),
+            consent: self.consent.clone(),
             queue_ms: spent_in(Stage::Queue),
             connect_ms: spent_in(Stage::Connect),
             server_ms: spent_in(Stage::Server),
@@ -175,6 +200,10 @@ pub struct CallDetails {
     pub trace_id: Option<String>,
     pub duration_ms: f64,
     pub hook_ms: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub confirm_ms: Option<f64>,
+    #[serde(flatten)]
+    pub consent: Option<Box<Consent>>,
     pub queue_ms: f64,
     pub connect_ms: f64,
     pub server_ms: f64,

@@ -10,6 +10,7 @@ pub const RESULT_TYPE: &str = "resultType";
 pub const REQUEST_STATE: &str = "requestState";
 pub const INPUT_REQUESTS: &str = "inputRequests";
 pub const INPUT_RESPONSES: &str = "inputResponses";
+pub const STRUCTURED_CONTENT: &str = "structuredContent";
 pub const INPUT_REQUIRED: &str = "input_required";
 
 pub const URL_ELICITATION_REQUIRED: ErrorCode = ErrorCode(-32042);
@@ -80,6 +81,14 @@ pub fn created_task(result: &Object) -> Option<String> {
         Some("task") => result.decode(meta::TASK_ID),
         _ => result.object("task")?.decode(meta::TASK_ID),
     }
+}
+
+/// Whether a reply to `tools/call` holds what the tool has produced, and doesn't only ask for input
+/// or announce a task.
+pub fn has_tool_output(result: &Object) -> bool {
+    result.has("content")
+        || result.has(STRUCTURED_CONTENT)
+        || !(is_input_required(result) || created_task(result).is_some())
 }
 
 /// Makes a request's params fit a server of the given era.
@@ -188,13 +197,12 @@ fn set_default(object: &mut Object, key: &'static str, literal: &'static str) {
 
 /// Rewrites the parts of a tool result that a legacy client of `revision` would not accept.
 fn downgrade_tool_result(result: &mut Object, revision: Revision) {
-    const STRUCTURED: &str = "structuredContent";
     // Only the modern era allows structured content that is not an object.
     if let Some(value) = result
-        .get(STRUCTURED)
+        .get(STRUCTURED_CONTENT)
         .filter(|value| !value.is_object() && *value != Json::NULL)
     {
-        result.remove(STRUCTURED);
+        result.remove(STRUCTURED_CONTENT);
         let has_no_content = result
             .get("content")
             .and_then(|content| content.elements())
@@ -232,4 +240,14 @@ fn downgrade_block(block: &mut Object, revision: Revision) -> bool {
 
 pub fn text_block(text: &str) -> Object {
     Object::default().with("type", "text").with("text", text)
+}
+
+/// A tool result that is one block of text.
+pub fn text_result(text: &str) -> Object {
+    Object::default().with("content", Json::array([&text_block(text).to_json()]))
+}
+
+/// A tool result that tells the model what went wrong.
+pub fn error_result(text: &str) -> Object {
+    text_result(text).with("isError", Json::TRUE)
 }

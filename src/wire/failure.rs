@@ -76,6 +76,9 @@ struct Detail<'a> {
 const UNKNOWN_ADVICE: &str = "The remote outcome is unknown: side effects may already have happened, and remote \
     cancellation is not confirmed. Use a server-specific status/read tool to see what happened before retrying.";
 const NOT_SENT_ADVICE: &str = "The request did not run, so retrying is safe.";
+const DENIED_ADVICE: &str = "The request did not run.";
+const DENIED_LATE_ADVICE: &str =
+    "Side effects may already have happened, so don't simply repeat the call.";
 const NO_ACCESS_ADVICE: &str =
     "The request did not run. Retrying is safe once access has been given.";
 
@@ -168,10 +171,12 @@ impl Failure {
             retry_after_ms,
             sign_in_url: self.sign_in_url.as_deref(),
         };
-        let advice = match self.outcome {
-            Outcome::NotSent if self.code == FailureCode::AuthRequired => NO_ACCESS_ADVICE,
-            Outcome::NotSent => NOT_SENT_ADVICE,
-            Outcome::Unknown => UNKNOWN_ADVICE,
+        let advice = match (self.outcome, self.code) {
+            (Outcome::NotSent, FailureCode::AuthRequired) => NO_ACCESS_ADVICE,
+            (Outcome::NotSent, FailureCode::Denied) => DENIED_ADVICE,
+            (Outcome::NotSent, _) => NOT_SENT_ADVICE,
+            (Outcome::Unknown, FailureCode::Denied) => DENIED_LATE_ADVICE,
+            (Outcome::Unknown, _) => UNKNOWN_ADVICE,
         };
         let subject = server
             .map(|name| format!("server {name:?}: "))

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use bytestring::ByteString;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use serde_bytes::ByteBuf;
 use serde_json::value::RawValue;
 
 use super::scan::{JsonError, Scanner};
@@ -65,6 +66,12 @@ impl Json {
         } else {
             Some(Cow::Borrowed(inner))
         }
+    }
+
+    /// Like [`Self::as_str`], for a string that may hold half of a surrogate pair, which is replaced.
+    pub fn to_lossy_string(&self) -> Option<String> {
+        let bytes: ByteBuf = self.is_string().then(|| self.decode())??;
+        Some(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     pub fn decode<T: DeserializeOwned>(&self) -> Option<T> {

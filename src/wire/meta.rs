@@ -23,6 +23,8 @@ pub const OWN_PREFIX: &str = "mcp-sidecar/";
 pub const USER: &str = "mcp-sidecar/user";
 pub const THREAD: &str = "mcp-sidecar/thread";
 pub const IDEMPOTENCY_KEY: &str = "mcp-sidecar/idempotencyKey";
+pub const CURSOR: &str = "mcp-sidecar/cursor";
+pub const STRUCTURED_CURSOR: &str = "mcp-sidecar/structuredCursor";
 pub const ERROR: &str = "mcp-sidecar/error";
 
 pub const TASKS_EXTENSION: &str = "io.modelcontextprotocol/tasks";

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::section::Section;
 use super::{Route, View, resources};
 use crate::catalog::offer::{Item, LeftOut};
-use crate::catalog::{Server, names};
+use crate::catalog::{OwnTool, Server, names};
 use crate::config::Profile;
-use crate::wire::ListKind;
+use crate::wire::{Json, ListKind};
 
 /// Resources come first, because a tool's definition may refer to one.
 const ORDER: [ListKind; 4] = [
@@ -108,7 +108,11 @@ impl View {
                 continue;
             };
             if kind == ListKind::Tools {
-                for fit in [Self::add_app, Self::add_schema_ids] {
+                for fit in [
+                    Self::add_app,
+                    Self::drop_output_schema,
+                    Self::add_schema_ids,
+                ] {
                     if let Some(definition) = fit(self, &mut section, &item.definition) {
                         item = Arc::new(Item {
                             definition,
@@ -121,8 +125,10 @@ impl View {
                 server: server.clone(),
                 item,
             };
-            if kind == ListKind::Tools && self.hides(&route) {
-                section.add_hidden(&route.item);
+            if kind == ListKind::Tools
+                && let Some(why) = self.reason_to_hide(&route)
+            {
+                section.add_hidden(&route.item, why);
             } else {
                 section.add(route);
             }
@@ -130,10 +136,37 @@ impl View {
         section
     }
 
-    fn hides(&self, tool: &Route) -> bool {
-        let allowed = self.profile.allow_tools.as_ref();
-        allowed.is_some_and(|globs| !tool.is_allowed_by(globs))
-            || tool.matches(&self.profile.deny_tools)
+    fn reason_to_hide(&self, tool: &Route) -> Option<LeftOut> {
+        let Route { item, .. } = tool;
+        let profile = &self.profile;
+        let allowed = profile.allow_tools.as_ref();
+        let is_filtered_out = allowed.is_some_and(|globs| !tool.is_allowed_by(globs))
+            || tool.matches(&profile.deny_tools);
+        let (reason, is_fault) = if is_filtered_out {
+            ("the profile hides it", false)
+        } else if profile.read_only && !tool.is_read_only() {
+            (
+                "the profile is read-only, and it has no readOnlyHint",
+                false,
+            )
+        } else if !profile.search && OwnTool::named(profile, &item.name).is_some() {
+            ("one of the proxy's own tools has this name", true)
+        } else {
+            return None;
+        };
+        Some(LeftOut {
+            name: item.own_name.clone(),
+            reason: reason.into(),
+            is_fault,
+        })
+    }
+
+    /// A long result loses its structured content, and clients reject that if they hold a schema for it.
+    fn drop_output_schema(&self, _: &mut Section, definition: &Json) -> Option<Json> {
+        self.profile.max_result_chars?;
+        let mut tool = definition.object()?;
+        tool.remove("outputSchema")?;
+        Some(tool.to_json())
     }
 
     /// If an item's name is taken, the item gets an alias or a hashed name. It is left out if that

@@ -5,12 +5,14 @@ mod merge;
 mod resources;
 mod route;
 mod schema_ids;
+mod search;
 mod section;
 #[cfg(test)]
 mod tests;
+mod tool_list;
 
 use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -18,8 +20,8 @@ use parking_lot::Mutex;
 pub use self::resources::{APP_SCHEME, alias};
 pub use self::route::{CallTarget, Route};
 use self::section::Section;
+use super::Server;
 use super::offer::LeftOut;
-use super::{Server, search};
 use crate::config::{Globs, Profile};
 use crate::wire::{Era, Json, ListKind};
 
@@ -115,19 +117,20 @@ impl View {
 
     /// The list as a JSON array. `tool_filter` applies to tools only.
     pub fn list(&self, kind: ListKind, era: Era, tool_filter: Option<&Globs>) -> Json {
-        let join = |filter: Option<&Globs>| {
-            let routes = self
-                .sections(kind)
-                .iter()
-                .flat_map(|section| section.matching(filter));
-            let definitions: Vec<Json> = routes.map(|route| route.definition(kind, era)).collect();
+        let join = || {
+            let definitions = match kind {
+                ListKind::Tools => self.listed_tools(era, tool_filter),
+                _ => self
+                    .routes(kind)
+                    .map(|route| route.definition(kind, era))
+                    .collect(),
+            };
             Json::array(&definitions)
         };
         match (kind, tool_filter) {
-            (ListKind::Tools, _) if self.profile.search => search::own_tools(),
-            (ListKind::Tools, Some(_)) => join(tool_filter),
+            (ListKind::Tools, Some(_)) => join(),
             _ => self.tables[kind as usize].lists[era as usize]
-                .get_or_init(|| join(None))
+                .get_or_init(join)
                 .clone(),
         }
     }
@@ -141,8 +144,11 @@ impl View {
         memo: &mut DigestMemo,
     ) -> u64 {
         let sections = self.sections(kind);
-        match (kind, tool_filter) {
-            (ListKind::Tools, _) if self.profile.search => 0,
+        let of_items = match (kind, tool_filter) {
+            // Such a list is short, and most changes of the tools don't show in it.
+            (ListKind::Tools, _) if self.profile.search => {
+                hash_of(self.list(kind, Era::Modern, tool_filter))
+            }
             (ListKind::Tools, Some(filter)) => {
                 memo.update(sections, filter);
                 combine(memo.0.iter().map(|&(_, matching)| matching))
@@ -150,15 +156,9 @@ impl View {
             _ => *self.tables[kind as usize]
                 .digest
                 .get_or_init(|| combine(sections.iter().map(|section| section.digest()))),
-        }
-    }
-
-    /// The tools that match a query, best first.
-    pub fn search(&self, query: &str) -> impl Iterator<Item = &Route> + use<'_> {
-        let sections = self.sections(ListKind::Tools);
-        let indexes: Vec<_> = sections.iter().map(|section| section.index()).collect();
-        let ranked = search::rank(&indexes, query).into_iter();
-        ranked.map(|(section, position)| &sections[section].routes[position])
+        };
+        let has_read_result = kind == ListKind::Tools && self.profile.max_result_chars.is_some();
+        hash_of((of_items, has_read_result))
     }
 
     /// The servers' instructions. If they are merged, each is under its server's name.
@@ -200,4 +200,8 @@ fn combine(digests: impl Iterator<Item = Option<u64>>) -> u64 {
         .flatten()
         .for_each(|digest| digest.hash(&mut hasher));
     hasher.finish()
+}
+
+fn hash_of(value: impl Hash) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::default().hash_one(value)
 }

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use crate::catalog::Server;
+use crate::catalog::effect::Effect;
 use crate::catalog::offer::Item;
-use crate::config::Globs;
+use crate::config::{Confirmation, Globs};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Json, ListKind, era};
 
@@ -30,16 +31,32 @@ impl Route {
         }
     }
 
-    /// Whether `globs` match the name in the merged list, or that name as it was before it was shortened.
     pub fn matches(&self, globs: &Globs) -> bool {
-        let name = self.item.merged_name.as_ref().unwrap_or(&self.item.name);
-        globs.matches(name) || globs.matches(&self.item.uncut_name)
+        self.item.matches(globs)
     }
 
     /// Whether an allow-list lets the tool through. A sign-in always passes, since the tools that
     /// the list names are out of reach without it.
     pub fn is_allowed_by(&self, globs: &Globs) -> bool {
         self.item.is_sign_in || self.matches(globs)
+    }
+
+    /// A sign-in counts, since the tools that only read are out of reach without it.
+    pub fn is_read_only(&self) -> bool {
+        self.item.is_sign_in || self.item.effect == Effect::ReadOnly
+    }
+
+    /// Set if a person must agree to each call of the tool.
+    pub fn confirmation(&self) -> Option<&Confirmation> {
+        self.server
+            .config
+            .confirmation
+            .as_ref()
+            .filter(|confirmation| {
+                let tools = &confirmation.tools;
+                tools.globs.matches(&self.item.own_name)
+                    || (tools.includes_destructive && self.item.effect == Effect::Destructive)
+            })
     }
 
     /// The item's definition as a client of `era` is to get it.

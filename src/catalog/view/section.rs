@@ -55,13 +55,9 @@ impl Section {
         self.routes.push(route);
     }
 
-    pub fn add_hidden(&mut self, item: &Item) {
+    pub fn add_hidden(&mut self, item: &Item, why: LeftOut) {
         self.take_name(&item.name, None);
-        self.left_out.push(LeftOut {
-            name: item.own_name.clone(),
-            reason: "the profile hides it".into(),
-            is_fault: false,
-        });
+        self.left_out.push(why);
     }
 
     fn take_name(&mut self, name: &str, position: Option<usize>) {
@@ -121,6 +117,10 @@ impl Section {
                 .hash(hasher.get_or_insert_with(DefaultHasher::new));
         }
         hasher.map(|hasher| hasher.finish())
+    }
+
+    pub fn is_indexed(&self) -> bool {
+        self.index.get().is_some()
     }
 
     pub fn index(&self) -> &Index {

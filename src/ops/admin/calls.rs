@@ -9,7 +9,7 @@ use strum::VariantNames;
 
 use super::search::Search;
 use super::{ApiResult, Error, bad_request, ok, read_count, read_query, scope_name, tenant_name};
-use crate::catalog::CALL_TOOL;
+use crate::catalog::OwnTool;
 use crate::ops::Ops;
 use crate::ops::report::CallReport;
 use crate::relay::{Client, TransportInfo};
@@ -120,7 +120,7 @@ impl Ops {
         if self.catalog.view(&caller.id).profile.search {
             // Such a profile reaches every tool through one wrapper tool.
             params = Object::default()
-                .with("name", CALL_TOOL)
+                .with("name", OwnTool::Call.name())
                 .with("arguments", params);
         }
         let request = Request {

@@ -1,6 +1,7 @@
 //! The admin API: its token, its routes, and the form of its answers.
 
 mod calls;
+mod confirmations;
 mod overview;
 mod profiles;
 mod replicas;
@@ -156,6 +157,9 @@ impl Ops {
             (Method::GET, ["calls"]) => self.list_calls(query),
             (Method::POST, ["calls"]) => self.try_tool(&request.body).await,
             (Method::GET, ["calls", id]) => self.show_call(id),
+            (Method::GET, ["confirmations"]) => self.list_confirmations(),
+            (Method::POST, ["confirmations", id, "approve"]) => self.approve_call(id, request),
+            (Method::POST, ["confirmations", id, "deny"]) => self.deny_call(id, request),
             (Method::GET, ["sessions"]) => self.list_sessions(query),
             (Method::POST, ["sessions"]) => self.open_sessions(request.object()?).await,
             (Method::DELETE, ["sessions", id]) => self.close_session(id),
@@ -177,8 +181,9 @@ impl Ops {
                 _,
                 [
                     "servers" | "test" | "reload" | "status" | "tools" | "sessions" | "calls"
-                    | "profiles",
+                    | "profiles" | "confirmations",
                 ]
+                | ["confirmations", _, "approve" | "deny"]
                 | ["servers" | "sessions" | "calls" | "users" | "profiles", _]
                 | ["users", _, "secrets"]
                 | ["users", _, "secrets", _]

@@ -57,7 +57,11 @@ impl Ops {
             "allowTools": profile.allow_tools.as_ref().map(Globs::patterns),
             "denyTools": profile.deny_tools.patterns(),
             "rateLimit": profile.rate_limit,
+            "readOnly": profile.read_only,
+            "maxResultChars": profile.max_result_chars,
             "search": profile.search,
+            "alwaysList": profile.always_list.patterns(),
+            "readOnlyCalls": profile.read_only_calls,
             "running": view.is_some(),
             "mcpServers": server_reports,
         });

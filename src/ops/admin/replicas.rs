@@ -40,6 +40,7 @@ enum Merge {
     SessionLists,
     /// With the most calls that were asked for.
     CallLists(usize),
+    ConfirmationLists,
     ClosedCounts,
     /// One replica has what was asked for, and the others answer 404.
     FromItsHolder,
@@ -161,9 +162,10 @@ fn reach_of(request: &ApiRequest) -> Reach {
             Ok(filter) => Reach::All(Merge::CallLists(filter.limit)),
             Err(_) => Reach::Here,
         },
-        (&Method::DELETE, ["sessions", _]) | (&Method::GET, ["calls", _]) => {
-            Reach::All(Merge::FromItsHolder)
-        }
+        (&Method::GET, ["confirmations"]) => Reach::All(Merge::ConfirmationLists),
+        (&Method::DELETE, ["sessions", _])
+        | (&Method::GET, ["calls", _])
+        | (&Method::POST, ["confirmations", _, _]) => Reach::All(Merge::FromItsHolder),
         (&Method::DELETE, ["users", _])
         | (&Method::POST, ["servers", _, "pause" | "resume" | "refresh"]) => {
             Reach::All(Merge::AllMustSucceed)
@@ -219,6 +221,11 @@ impl Merge {
                     other["startedAt"].as_str().cmp(&one["startedAt"].as_str())
                 });
                 calls.truncate(limit);
+                return ok(&calls);
+            }
+            (Self::ConfirmationLists, None) => {
+                let mut calls: Vec<Value> = responses.iter().flat_map(items).collect();
+                calls.sort_by_cached_key(|call| call["startedAt"].as_str().map(String::from));
                 return ok(&calls);
             }
             (Self::ClosedCounts, None) => {

@@ -74,6 +74,7 @@ impl Ops {
             }
         }
         self.services.sign_in_links.forget(owner);
+        self.relay.forget_user(owner);
         self.services.user_tokens.remove_all(owner).await?;
         self.pool
             .evict(Eviction::Requested, |session| session.is_of(owner));

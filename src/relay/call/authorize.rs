@@ -1,39 +1,62 @@
-//! The fourth step of a call: the checks that may refuse it before anything is sent.
+//! A step of a call: the checks that may refuse it before anything is sent.
 //!
 //! To add a check, write a function that fails with `Failure::not_sent`, and call it from
 //! [`authorize`]. A retry of an idempotent call doesn't come here.
 
+use super::inspect::has_result_hooks;
+use super::tool_call::{CallKind, ToolCall};
 use crate::backend::ForwardedHeaders;
 use crate::catalog::Route;
-use crate::config::Settings;
+use crate::config::{Globs, HookPoint, Settings};
 use crate::policy::hooks::{self, HookRequest};
 use crate::relay::context::RequestContext;
 use crate::telemetry::record::Stage;
-use crate::wire::{Failure, Json, Object};
+use crate::wire::{Failure, FailureCode, Json, Object};
 
 /// A call that has passed every check, as the hooks have left it.
 pub struct AuthorizedCall {
     pub route: Route,
     pub params: Object,
     pub headers: ForwardedHeaders,
+    /// Whether it came through `call_tool` or its read-only twin.
+    pub is_wrapped: bool,
+    /// Whether there are hooks on results.
+    pub is_inspected: bool,
+}
+
+impl AuthorizedCall {
+    pub fn arguments(&self) -> Json {
+        self.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT)
+    }
 }
 
 pub async fn authorize(
     request: &RequestContext,
     route: Route,
-    params: Object,
+    call: ToolCall,
 ) -> Result<AuthorizedCall, Failure> {
+    check_read_only(&route, call.kind)?;
     let settings = request.relay.settings();
     let mut call = AuthorizedCall {
         headers: route.server.forwarded_headers(&request.caller.headers),
         route,
-        params,
+        is_wrapped: call.is_wrapped(),
+        is_inspected: has_result_hooks(&settings),
+        params: call.params,
     };
     check_rate(request)?;
     if !settings.hooks.is_empty() {
         Box::pin(consult_hooks(request, &settings, &mut call)).await?;
     }
     Ok(call)
+}
+
+fn check_read_only(route: &Route, kind: CallKind) -> Result<(), Failure> {
+    if kind == CallKind::WrappedReadOnly && !route.is_read_only() {
+        let cause = "this tool is not marked read-only, so it runs only through call_tool";
+        return Err(Failure::not_sent(FailureCode::Denied, cause));
+    }
+    Ok(())
 }
 
 fn check_rate(request: &RequestContext) -> Result<(), Failure> {
@@ -55,20 +78,17 @@ async fn consult_hooks(
     let http_client = &request.relay.services.http_client;
     let size_limit = settings.max_message_bytes;
     for (number, hook) in settings.hooks.iter().enumerate() {
-        if let Some(tools) = &hook.tools
-            && !call.route.matches(tools)
-        {
+        let is_wanted = |tools: &Globs| call.route.matches(tools);
+        if hook.on != HookPoint::Call || !hook.tools.as_ref().is_none_or(is_wanted) {
             continue;
         }
-        let hook_request = HookRequest {
-            server: call.route.server.name(),
-            tool: &call.route.item.own_name,
-            arguments: call.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT),
-            tenant: caller.tenant.as_deref(),
-            profile: &caller.profile,
-            user: &caller.user,
-            thread: &caller.thread,
-        };
+        let Route { server, item } = &call.route;
+        let hook_request = HookRequest::new(
+            caller,
+            server.name(),
+            Some(&item.own_name),
+            call.arguments(),
+        );
         request.enter_stage(Some(Stage::Hook));
         let response = hooks::consult(http_client, hook, number, &hook_request, size_limit).await?;
         request.enter_stage(None);

@@ -1,4 +1,4 @@
-//! The second step of a call: a call with an idempotency key runs once, however often it is asked
+//! A step of a call: a call with an idempotency key runs once, however often it is asked
 //! for.
 //!
 //! Such a call runs in a task of its own. Every request with its key, the first one included, only
@@ -12,6 +12,7 @@ use tokio::time::timeout;
 use tracing::Instrument;
 
 use super::authorize::AuthorizedCall;
+use super::confirm::{Unconfirmed, confirm};
 use super::record::CallRecorder;
 use super::resolve::Resolution;
 use super::tool_call::ToolCall;
@@ -172,9 +173,18 @@ pub async fn execute_once(
 async fn claim_and_execute(
     request: &RequestContext,
     claim: Claim,
-    call: AuthorizedCall,
+    mut call: AuthorizedCall,
     running: &IdempotentCall,
 ) -> Result<Reply, CallError> {
+    // The key is taken after the wait for a person, so that a crash meanwhile leaves it unused.
+    let confirming = running
+        .cancelled
+        .run_until_cancelled(confirm(request, &mut call));
+    let confirmed = match confirming.await {
+        Some(Err(Unconfirmed::Undecided(failure))) => return Err(failure.into()),
+        Some(decided) => decided.map_err(Unconfirmed::into_failure),
+        None => return Err(Stop::Cancelled.failure(Outcome::NotSent).into()),
+    };
     if !take_key(request, &claim, call.route.server.config.max_call_time).await? {
         // Another request has taken the key since it was looked up.
         return match look_up(request, &claim.key).await? {
@@ -183,11 +193,15 @@ async fn claim_and_execute(
             Earlier::Open | Earlier::None { .. } => Err(no_result().into()),
         };
     }
-    let result = super::execute(request, call, Some(running)).await;
+    let is_declined = confirmed.is_err();
+    let result = match confirmed {
+        Ok(confirmed) => super::execute(request, call, confirmed, Some(running)).await,
+        Err(failure) => Err(failure.into()),
+    };
 
     let ended = match &result {
         Ok(reply) => Some(Ok(reply)),
-        Err(CallError::Failed(failure)) if failure.outcome == Outcome::Unknown => {
+        Err(CallError::Failed(failure)) if failure.outcome == Outcome::Unknown || is_declined => {
             Some(Err(failure))
         }
         Err(_) => None,

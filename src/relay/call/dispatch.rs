@@ -1,4 +1,4 @@
-//! The fifth step of a call: send it to its server, and wait for the reply.
+//! A step of a call: send it to its server, and wait for the reply.
 
 use super::authorize::AuthorizedCall;
 use crate::relay::context::RequestContext;
@@ -20,6 +20,7 @@ pub async fn dispatch(
         route,
         mut params,
         headers,
+        ..
     } = call;
     params.set("name", route.item.own_name.as_str());
     if let Some(mount) = mount {

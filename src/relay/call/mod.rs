@@ -7,15 +7,25 @@
 //! | `sign_in` | Has a user sign in to a server that needs her own tokens |
 //! | `advise` | Warns of a client that will not get what it probably expects |
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
+//! | `confirm` | Holds the call until a person agrees |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
 //! | `transform` | Rewrites the paths and links in the result |
+//! | `inspect` | Shows the result to the hooks, which may replace or withhold it |
+//! | `explain` | Tells a model what was wrong with the arguments that it gave `call_tool` |
+//! | `paginate` | Cuts a long result into pages |
 //! | `record` | Keeps the call's record, and tells the metrics, the logs, the trace and the audit log how it ended |
+//!
+//! The proxy answers two tools by itself, in `search` and `read_result`.
 
 mod advise;
 mod authorize;
+mod confirm;
 mod deduplicate;
 mod dispatch;
-
+mod explain;
+mod inspect;
+mod paginate;
+mod read_result;
 mod record;
 mod resolve;
 mod search;
@@ -24,35 +34,63 @@ mod tool_call;
 mod transform;
 
 use self::authorize::{AuthorizedCall, authorize};
+use self::confirm::{Confirmed, Unconfirmed, confirm};
 use self::deduplicate::{Attempt, deduplicate};
 use self::dispatch::dispatch;
-
+use self::inspect::{has_result_hooks, inspect};
+use self::paginate::paginate;
 use self::record::CallRecorder;
 use self::resolve::{Resolution, resolve};
 use self::tool_call::{CallKind, ToolCall};
-pub use self::transform::transform;
+use self::transform::transform;
 use super::context::RequestContext;
 use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
-use crate::wire::era::REQUEST_STATE;
-use crate::wire::{Object, Outcome, Reply};
+use super::task_origins::Origin;
+use crate::catalog::Server;
+use crate::wire::era::{self, REQUEST_STATE};
+use crate::wire::{Method, Object, Outcome, Reply, meta};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
-    let call = match ToolCall::parse(request, params) {
+    let view = request.shared_view();
+    let page_size = view.profile.max_result_chars;
+    let call = match ToolCall::parse(&view, params) {
         Ok(call) => call,
         Err(error) => return error.into(),
     };
+    // A call may last for long, and must not keep old lists in memory.
+    drop(view);
+
     let mut recorder = CallRecorder::start(request, &call);
     let is_later_round = call.params.has(REQUEST_STATE);
-    let mut result = match call.kind {
-        CallKind::Direct | CallKind::Wrapped => run_pipeline(request, call, &mut recorder).await,
-        CallKind::Search => Box::pin(search::answer(request, &call)).await,
+    let kind = call.kind;
+    let mut result = match kind {
+        CallKind::Direct | CallKind::Wrapped | CallKind::WrappedReadOnly => {
+            run_pipeline(request, call, &mut recorder).await
+        }
+        CallKind::Search => Box::pin(search::answer(request, call.arguments()))
+            .await
+            .map(Reply::Result)
+            .map_err(CallError::from),
+        CallKind::ReadResult => {
+            let page_size = page_size.unwrap_or(usize::MAX);
+            Ok(Reply::Result(
+                Box::pin(read_result::answer(request, call.arguments(), page_size)).await,
+            ))
+        }
+        CallKind::Mistaken(mistake) => mistake.reply(&call.name).map_err(CallError::from),
     };
-    if is_later_round && let Err(CallError::Failed(failure)) = &mut result {
+    match (&mut result, page_size) {
+        (Ok(Reply::Result(result)), Some(limit)) if kind != CallKind::ReadResult => {
+            paginate(request, limit, result)
+        }
         // Whatever became of this round, the call's first one has run.
-        failure.outcome = Outcome::Unknown;
+        (Err(CallError::Failed(failure)), _) if is_later_round => {
+            failure.outcome = Outcome::Unknown
+        }
+        _ => {}
     }
     recorder.finish(result)
 }
@@ -85,23 +123,32 @@ async fn run_pipeline(
 
     advise::advise(request, &route.server);
 
-    let call = authorize(request, route, call.params).await?;
+    let mut call = authorize(request, route, call).await?;
 
-    match claim {
-        None => execute(request, call, None).await,
-        Some(claim) => Box::pin(deduplicate::execute_once(request, claim, call, recorder)).await,
+    // With an idempotency key the other steps run in a task of their own, which retries share.
+    if let Some(claim) = claim {
+        return Box::pin(deduplicate::execute_once(request, claim, call, recorder)).await;
     }
+    let confirmed = confirm(request, &mut call)
+        .await
+        .map_err(Unconfirmed::into_failure)?;
+    execute(request, call, confirmed, None).await
 }
 
-/// The steps that reach the server. With an idempotency key they run in a task of their own, so
-/// that they outlive a caller who gives up.
+/// The steps that reach the server, and those that decide what its reply becomes.
 async fn execute(
     request: &RequestContext,
     call: AuthorizedCall,
+    confirmed: Option<Box<Confirmed>>,
     idempotent_call: Option<&IdempotentCall>,
 ) -> Result<Reply, CallError> {
     let server = call.route.server.clone();
     let mount = Mount::new(request, &server);
+    let (is_wrapped, is_inspected) = (call.is_wrapped, call.is_inspected);
+    let origin = (is_wrapped || is_inspected).then(|| Origin {
+        tool: call.route.item.clone(),
+        arguments: call.arguments(),
+    });
 
     let mut reply = dispatch(request, call, mount.as_ref(), idempotent_call).await?;
 
@@ -110,5 +157,59 @@ async fn execute(
         (Reply::Error(error), Some(mount)) => Box::pin(mount.rewrite_error(error)).await,
         (Reply::Error(_), None) => {}
     }
+    if let (Reply::Result(result), Some(confirmed)) = (&reply, confirmed) {
+        confirmed.pass_to_next_round(request, result);
+    }
+    let Some(origin) = origin else {
+        return Ok(reply);
+    };
+    if is_inspected && let Reply::Result(result) = &mut reply {
+        if let Some(task_id) = era::created_task(result) {
+            let owner = request.caller.id.owner();
+            request
+                .relay
+                .task_origins
+                .remember(&owner, task_id, origin.clone());
+        }
+        if era::has_tool_output(result) {
+            Box::pin(inspect(request, &server, Some(&origin), result)).await?;
+        }
+    }
+    if is_wrapped {
+        explain::explain(&origin, &mut reply);
+    }
     Ok(reply)
+}
+
+/// Takes the result of a task through the steps that any other tool result goes through.
+pub async fn finish_task_result(
+    request: &RequestContext,
+    server: &Server,
+    task_id: &str,
+    result: &mut Object,
+) {
+    transform(request, server, Mount::new(request, server), result).await;
+    if has_result_hooks(&request.relay.settings()) {
+        let related_task = meta::get(result, meta::RELATED_TASK);
+        let origin = request
+            .relay
+            .task_origins
+            .find(&request.caller.id.owner(), task_id);
+        if let Err(failure) = inspect(request, server, origin.as_ref(), result).await {
+            let tool = origin.as_ref().map(|origin| origin.tool.own_name.as_str());
+            *result = failure
+                .reply(&Method::CallTool, Some(server.name()), tool)
+                .payload()
+                .clone();
+        }
+        // A replacement must still say which task it belongs to.
+        if let Some(related_task) = related_task {
+            result
+                .object_or_insert(meta::META)
+                .set(meta::RELATED_TASK, related_task);
+        }
+    }
+    if let Some(limit) = request.shared_view().profile.max_result_chars {
+        paginate(request, limit, result);
+    }
 }

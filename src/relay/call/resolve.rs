@@ -1,4 +1,4 @@
-//! The first step of a call: find the server that the tool's name leads to.
+//! A step of a call: find the server that the tool's name leads to.
 
 use super::record::CallRecorder;
 use super::tool_call::{CallKind, ToolCall};

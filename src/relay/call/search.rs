@@ -1,41 +1,127 @@
 //! `search_tools`, which the proxy answers by itself in a profile with `search`.
 
-use super::tool_call::ToolCall;
-use crate::catalog::{CALL_TOOL, SEARCH_TOOL};
+use std::sync::Arc;
+
+use serde_json::json;
+
+use crate::catalog::{Route, View};
 use crate::relay::context::RequestContext;
-use crate::relay::error::{CallError, clipped};
-use crate::wire::{Json, ListKind, Object, Reply, RpcError, era};
+use crate::relay::error::clipped;
+use crate::wire::era::{self, STRUCTURED_CONTENT};
+use crate::wire::{Json, ListKind, Object, RpcError};
 
 const DEFAULT_LIMIT: usize = 5;
-const MAX_LIMIT: f64 = 50.0;
+const MAX_LIMIT: usize = 50;
+const MAX_SUMMARY_CHARS: usize = 160;
 
-pub async fn answer(request: &RequestContext, call: &ToolCall) -> Result<Reply, CallError> {
-    if call.name != SEARCH_TOOL {
-        let name = clipped(&call.name);
-        let message = format!("Unknown tool: {name}. This profile runs tools through {CALL_TOOL}.");
-        return Err(RpcError::invalid_params(message).into());
+struct Search<'a> {
+    request: &'a RequestContext,
+    view: &'a Arc<View>,
+    server: Option<&'a str>,
+    offset: usize,
+    limit: Option<usize>,
+}
+
+pub async fn answer(request: &RequestContext, arguments: Object) -> Result<Object, RpcError> {
+    let query = arguments.str("query");
+    let server = arguments.str("server").filter(|server| !server.is_empty());
+    if query.is_none() && server.is_none() {
+        return Err(RpcError::invalid_params(
+            "search_tools needs a query or a server, as a string.",
+        ));
     }
-    let arguments = call.params.object("arguments").unwrap_or_default();
-    let query = arguments
-        .str("query")
-        .ok_or_else(|| RpcError::invalid_params("search_tools needs a query, as a string."))?;
-    let limit = match arguments.decode::<f64>("limit") {
-        Some(limit) => limit.clamp(1.0, MAX_LIMIT) as usize,
-        None => DEFAULT_LIMIT,
+    let count = |key| arguments.decode::<f64>(key).map(|count| count as usize);
+    let search = Search {
+        request,
+        view: &request.view_for_listing(ListKind::Tools, None).await,
+        server: server.as_deref(),
+        offset: count("offset").unwrap_or(0),
+        limit: count("limit").map(|limit| limit.clamp(1, MAX_LIMIT)),
     };
+    let found = match query.filter(|query| !query.trim().is_empty()) {
+        Some(query) => search.by_query(&query).await,
+        None => search.list(),
+    };
+    let found = found.to_json();
+    Ok(era::text_result(found.text()).with(STRUCTURED_CONTENT, found))
+}
 
-    let view = request.view_for_listing(ListKind::Tools, None).await;
-    let definitions = view
-        .search(&query)
-        .filter(|route| request.caller.may_see_tool(route))
-        .take(limit)
-        .map(|route| &route.item.definition);
-    let found = Object::default()
-        .with("tools", Json::array(definitions))
-        .to_json();
-    let as_text = era::text_block(found.text()).to_json();
-    let result = Object::default()
-        .with("content", Json::array([&as_text]))
-        .with("structuredContent", found);
-    Ok(Reply::Result(result))
+impl Search<'_> {
+    fn includes(&self, route: &Route) -> bool {
+        self.server.is_none_or(|name| name == route.server.name())
+            && self.request.caller.may_see_tool(route)
+    }
+
+    async fn by_query(&self, query: &str) -> Object {
+        let ranked = self.request.relay.catalog.search(self.view, query).await;
+        let included = ranked.filter(|route| self.includes(route));
+        let page = included
+            .skip(self.offset)
+            .take(self.limit.unwrap_or(DEFAULT_LIMIT));
+        let definitions: Vec<&Json> = page.map(|route| &route.item.definition).collect();
+        if definitions.is_empty() {
+            return self.nothing_found();
+        }
+        Object::default().with("tools", Json::array(definitions))
+    }
+
+    /// Whole definitions of all of a server's tools are what search is there to spare the model.
+    fn list(&self) -> Object {
+        let routes = self.view.routes(ListKind::Tools);
+        let mut rest = routes
+            .filter(|route| self.includes(route))
+            .skip(self.offset);
+        let page = rest.by_ref().take(self.limit.unwrap_or(MAX_LIMIT));
+        let summaries: Vec<Json> = page.map(summary).collect();
+        if summaries.is_empty() {
+            return self.nothing_found();
+        }
+        let mut hint =
+            String::from("For a tool's full definition, search with its name as the query.");
+        if let more @ 1.. = rest.count() {
+            hint += &format!(
+                " {more} more follow from offset {}.",
+                self.offset + summaries.len()
+            );
+        }
+        Object::default()
+            .with("tools", Json::array(&summaries))
+            .with("hint", hint.as_str())
+    }
+
+    fn nothing_found(&self) -> Object {
+        let mut hint = match self.server {
+            Some(name) if self.view.server(name).is_none() => {
+                format!("There is no server {:?}.", clipped(name))
+            }
+            _ => String::from(
+                "No tool matches. Try other or fewer words, such as the action and the kind of thing, or give only a \
+                 server to list its tools.",
+            ),
+        };
+        for server in &self.view.servers {
+            if server.config.is_enabled() && !server.is_listed() {
+                hint += &format!(
+                    " The server {:?} is unavailable, so its tools are not known.",
+                    server.name()
+                );
+            }
+        }
+        hint += "\n";
+        hint += &self
+            .view
+            .describe_servers(self.request.caller.tool_filter.as_deref());
+        Object::default()
+            .with("tools", Json::literal("[]"))
+            .with("hint", hint.as_str())
+    }
+}
+
+/// A tool's name, and the start of its description.
+fn summary(tool: &Route) -> Json {
+    let definition = tool.item.definition.object().unwrap_or_default();
+    let description = definition.str("description").unwrap_or_default();
+    let first_line = description.trim().lines().next().unwrap_or_default();
+    let start: String = first_line.chars().take(MAX_SUMMARY_CHARS).collect();
+    Json::of(&json!({"name": tool.item.name, "description": start}))
 }

@@ -1,4 +1,4 @@
-//! The third step of a call: have its user sign in to a server with `oauth.perUser`.
+//! A step of a call: have its user sign in to a server with `oauth.perUser`.
 //!
 //! Until she has, the server's only tool is the proxy's own `sign_in`, and every call gives her a
 //! link. A client that can put a link and a form to its user does all of it within one call.
@@ -12,7 +12,7 @@ use crate::catalog::{Account, Server};
 use crate::relay::context::RequestContext;
 use crate::relay::forward::with_sign_in_link;
 use crate::relay::route::RouteError;
-use crate::wire::{Failure, Json, Method, Object, Reply, era, meta};
+use crate::wire::{Failure, Object, Reply, era};
 
 /// The server that a call is to sign in to, or can't reach without a sign-in.
 pub fn server_to_sign_in_to(resolution: &Resolution) -> Option<&Server> {
@@ -64,8 +64,7 @@ pub fn success(server: &Server) -> Reply {
         "The user is signed in to {}, and its tools can now be listed and called.",
         server.config.display_name
     );
-    let block = era::text_block(&text).to_json();
-    Reply::Result(Object::default().with("content", Json::array([&block])))
+    Reply::Result(era::text_result(&text))
 }
 
 /// Has the client open the link, and then ask for the code. `None` if it can't or won't.
@@ -95,14 +94,6 @@ async fn ask_user(
 
 /// Returns the client's answer if its user has accepted.
 async fn elicit(request: &RequestContext, params: &serde_json::Value) -> Option<Object> {
-    let params = Object::of(params);
-    if !meta::can_answer(&request.caller.capabilities, &Method::Elicit, &params) {
-        return None;
-    }
-    let answer = request
-        .ask_client(Method::Elicit, params)
-        .await
-        .into_result()
-        .ok()?;
+    let answer = request.elicit(params).await?;
     (answer.str("action")? == "accept").then_some(answer)
 }

@@ -1,9 +1,8 @@
 //! Reads which tool a `tools/call` request is for.
 
-use crate::catalog::CALL_TOOL;
-use crate::relay::context::RequestContext;
-use crate::relay::error::text_param;
-use crate::wire::{Json, Object, RpcError};
+use crate::catalog::{OwnTool, View};
+use crate::relay::error::{clipped, text_param};
+use crate::wire::{Json, ListKind, Object, Reply, RpcError, era};
 
 pub struct ToolCall {
     /// The tool's listed name, with its server's prefix.
@@ -12,41 +11,122 @@ pub struct ToolCall {
     pub kind: CallKind,
 }
 
-/// A profile with `search` lists only two tools: `search_tools` and `call_tool`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CallKind {
-    /// A call in a profile without `search`.
+    /// A call to a server's tool by its own listed name.
     Direct,
-    /// The call that a `call_tool` call carried in its arguments.
+    /// The call that `call_tool` carried in its arguments.
     Wrapped,
-    /// Any other call in a profile with `search`. The proxy answers it by itself.
+    /// The call that `call_read_only_tool` carried.
+    WrappedReadOnly,
     Search,
+    ReadResult,
+    /// A call that a profile with `search` can do nothing with.
+    Mistaken(Mistake),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Mistake {
+    NotWrapped,
+    NoName,
+    ArgumentsBesideName,
+    ArgumentsNotAnObject,
 }
 
 impl ToolCall {
-    pub fn parse(request: &RequestContext, params: Object) -> Result<Self, RpcError> {
+    pub fn parse(view: &View, params: Object) -> Result<Self, RpcError> {
         let name = text_param(&params, "name")?;
-        let kind = match request.shared_view().profile.search {
-            true if name == CALL_TOOL => return Self::unwrap(params),
-            true => CallKind::Search,
-            false => CallKind::Direct,
+        let kind = match OwnTool::named(&view.profile, &name) {
+            Some(OwnTool::Search) => CallKind::Search,
+            Some(OwnTool::ReadResult) => CallKind::ReadResult,
+            Some(OwnTool::Call) => CallKind::Wrapped,
+            Some(OwnTool::CallReadOnly) => CallKind::WrappedReadOnly,
+            None if view.profile.search && !is_always_listed(view, &name) => {
+                CallKind::Mistaken(Mistake::NotWrapped)
+            }
+            None => CallKind::Direct,
         };
-        Ok(Self { name, params, kind })
+        let mut call = Self { name, params, kind };
+        if call.is_wrapped()
+            && let Err(mistake) = call.take_out_wrapped_call()
+        {
+            call.kind = CallKind::Mistaken(mistake);
+        }
+        Ok(call)
     }
 
-    fn unwrap(mut params: Object) -> Result<Self, RpcError> {
-        let wrapped = params.object("arguments").unwrap_or_default().into_owned();
-        let name = wrapped
-            .str("name")
-            .ok_or_else(|| RpcError::invalid_params("call_tool needs a name, as a string."))?;
-        let arguments = wrapped
-            .get("arguments")
-            .filter(|arguments| *arguments != Json::NULL);
-        params.set("arguments", arguments.unwrap_or(Json::EMPTY_OBJECT));
-        Ok(Self {
-            name: name.into(),
-            params,
-            kind: CallKind::Wrapped,
-        })
+    pub fn is_wrapped(&self) -> bool {
+        matches!(self.kind, CallKind::Wrapped | CallKind::WrappedReadOnly)
+    }
+
+    pub fn arguments(&self) -> Object {
+        self.params
+            .object("arguments")
+            .unwrap_or_default()
+            .into_owned()
+    }
+
+    fn take_out_wrapped_call(&mut self) -> Result<(), Mistake> {
+        let wrapper = self.arguments();
+        let name = wrapper.str("name").ok_or(Mistake::NoName)?;
+        let arguments = match wrapper.get("arguments") {
+            // The tool would run with none of the arguments that were meant for it.
+            None if wrapper.keys().any(|key| key != "name") => {
+                return Err(Mistake::ArgumentsBesideName);
+            }
+            None => Json::EMPTY_OBJECT,
+            Some(given) => as_object(given).ok_or(Mistake::ArgumentsNotAnObject)?,
+        };
+        self.params.set("arguments", arguments);
+        self.name = name.into();
+        Ok(())
+    }
+}
+
+/// The name may be that of a tool that is not known yet, or only in the caller's own list.
+fn is_always_listed(view: &View, name: &str) -> bool {
+    match view.find(ListKind::Tools, name) {
+        Some(route) => view.lists_directly(route),
+        None => view.profile.always_list.matches(name),
+    }
+}
+
+/// Some models can write an object with unknown keys only as a string of JSON.
+fn as_object(arguments: Json) -> Option<Json> {
+    let arguments = match arguments.as_str() {
+        Some(text) if text.trim().is_empty() => Json::NULL,
+        Some(text) => Json::parse(text.trim().to_owned()).ok()?,
+        None => arguments,
+    };
+    if arguments == Json::NULL {
+        return Some(Json::EMPTY_OBJECT);
+    }
+    arguments.is_object().then_some(arguments)
+}
+
+impl Mistake {
+    /// `tool` is the name that the client has called.
+    pub fn reply(self, tool: &str) -> Result<Reply, RpcError> {
+        const FORM: &str = r#"Nothing has run. Call it as {"name": "the_tool", "arguments": {"parameter": "value"}}."#;
+        let tool = clipped(tool);
+        let explained = |problem| {
+            Ok(Reply::Result(era::error_result(&format!(
+                "{tool} {problem}. {FORM}"
+            ))))
+        };
+        match self {
+            Self::NotWrapped => Err(RpcError::invalid_params(format!(
+                "Unknown tool: {tool}. This profile runs tools through call_tool."
+            ))),
+            Self::NoName => Err(RpcError::invalid_params(format!(
+                "{tool} needs a name, as a string. {FORM}"
+            ))),
+            Self::ArgumentsBesideName => {
+                explained("takes the tool's parameters inside `arguments`, not beside `name`")
+            }
+            Self::ArgumentsNotAnObject => explained(
+                "needs `arguments` to be an object, or a string with the valid JSON of one",
+            ),
+        }
     }
 }

@@ -1,4 +1,4 @@
-//! The sixth step of a call: edit a tool's result before the client sees it.
+//! A step of a call: edit a tool's result before the client sees it.
 //!
 //! The result of a task passes through here too, when the client fetches it.
 

@@ -38,8 +38,11 @@ pub struct Replay {
 struct Heading {
     server: String,
     tool: String,
-    /// The code and the cause of a failure whose outcome is unknown.
+    /// The code and the cause of a failure.
     failure: Option<(FailureCode, String)>,
+    /// Set if a person has declined the call. Any other stored failure's outcome is unknown.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    is_unsent: bool,
 }
 
 pub fn stored_form(target: &CallTarget, result: Result<&Reply, &Failure>) -> Vec<u8> {
@@ -49,6 +52,7 @@ pub fn stored_form(target: &CallTarget, result: Result<&Reply, &Failure>) -> Vec
         failure: result
             .err()
             .map(|failure| (failure.code, failure.cause.clone())),
+        is_unsent: result.is_err_and(|failure| failure.outcome == Outcome::NotSent),
     };
     let response = result.ok().map(|reply| Message::Response {
         id: Json::NULL,
@@ -98,6 +102,7 @@ impl Replay {
         let line_end = memchr::memchr(b'\n', stored)?;
         let heading: Heading = serde_json::from_slice(&stored[..line_end]).ok()?;
         let result = match heading.failure {
+            Some((code, cause)) if heading.is_unsent => Err(Failure::not_sent(code, cause)),
             Some((code, cause)) => Err(Failure::new(code, Outcome::Unknown, cause)),
             None => match Message::parse(stored.slice(line_end + 1..)).ok()? {
                 Message::Response { reply, .. } => Ok(reply),

@@ -5,26 +5,38 @@ use std::sync::Arc;
 use crate::catalog::Server;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, text_param};
-use crate::relay::rewrite::Mount;
 use crate::relay::{call, forward};
 use crate::wire::meta::TASK_ID;
-use crate::wire::{Object, Reply, RpcError};
+use crate::wire::{Method, Object, Reply, RpcError};
 
 pub async fn forward(request: &RequestContext, mut params: Object) -> Result<Reply, RequestError> {
-    let (server, own_id) = locate(request, &text_param(&params, TASK_ID)?)?;
+    let task_id = text_param(&params, TASK_ID)?;
+    let (server, own_id) = locate(request, &task_id)?;
     params.set(TASK_ID, own_id.as_str());
     let mut reply = forward::send_plain(request, &server, params).await?;
     if let Reply::Result(result) = &mut reply {
         let task_ids = &request.relay.task_ids;
         task_ids.rewrite_task(&server, &request.caller.id, result);
         // A modern task holds its tool's result. A legacy one answers with the result itself.
-        let mount = Mount::new(request, &server);
-        match result.object_mut("result") {
-            Some(tool_result) => call::transform(request, &server, mount, tool_result).await,
-            None => call::transform(request, &server, mount, result).await,
+        let tool_result = match request.method {
+            Method::TaskResult => Some(result),
+            _ => result.object_mut("result"),
+        };
+        if let Some(tool_result) = tool_result {
+            call::finish_task_result(request, &server, &task_id, tool_result).await;
         }
     }
     Ok(reply)
+}
+
+/// The update that says that a task has ended holds its result too. `None` if it must not go out.
+pub async fn finish_update(request: &RequestContext, mut task: Object) -> Option<Object> {
+    let task_id = text_param(&task, TASK_ID).ok()?;
+    if let Some(tool_result) = task.object_mut("result") {
+        let (server, _) = locate(request, &task_id).ok()?;
+        call::finish_task_result(request, &server, &task_id, tool_result).await;
+    }
+    Some(task)
 }
 
 /// Returns a task's server, and the task's id there.

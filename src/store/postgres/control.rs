@@ -98,7 +98,7 @@ impl Postgres {
             RecordKind::Tokens | RecordKind::Secrets | RecordKind::Keys => {
                 revision.credentials += 1
             }
-            RecordKind::Listings | RecordKind::Calls => {}
+            RecordKind::Listings | RecordKind::Vectors | RecordKind::Calls => {}
         }
     }
 

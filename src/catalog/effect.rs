@@ -1,0 +1,24 @@
+//! What a tool says that it does to the world.
+
+use crate::wire::{Json, Object};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effect {
+    ReadOnly,
+    Additive,
+    Destructive,
+}
+
+impl Effect {
+    /// By the specification's defaults, a tool that says nothing is destructive.
+    pub fn of(definition: &Object) -> Self {
+        let annotations = definition.object("annotations").unwrap_or_default();
+        if annotations.get("readOnlyHint") == Some(Json::TRUE) {
+            Self::ReadOnly
+        } else if annotations.decode("destructiveHint") == Some(false) {
+            Self::Additive
+        } else {
+            Self::Destructive
+        }
+    }
+}

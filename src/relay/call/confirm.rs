@@ -1,0 +1,251 @@
+//! A step of a call: hold it until a person agrees, if its server's `confirmTools` say so.
+//!
+//! It comes after the hooks, so the arguments that the person sees are those that are sent.
+
+use std::fmt::Write;
+
+use humantime::format_duration;
+use serde_json::json;
+use sha2::{Digest, Sha256};
+use tokio::time::{Instant, timeout_at};
+
+use super::authorize::AuthorizedCall;
+use crate::backend::ServerMessage;
+use crate::catalog::Route;
+use crate::config::{Confirmation, Confirmer};
+use crate::relay::confirmations::{Decision, NotAsked, Question};
+use crate::relay::context::RequestContext;
+use crate::relay::error::clipped;
+use crate::relay::fingerprint::{self, Fingerprint};
+use crate::relay::route;
+use crate::telemetry::record::{Consent, Stage};
+use crate::wire::era::{self, INPUT_RESPONSES, REQUEST_STATE};
+use crate::wire::{Failure, FailureCode, ListKind, Method, Object};
+
+/// Why a call is not to be sent.
+pub enum Unconfirmed {
+    /// A person has said no. A retry with the same idempotency key is told so, and doesn't ask again.
+    Declined(Failure),
+    Undecided(Failure),
+}
+
+impl Unconfirmed {
+    pub fn into_failure(self) -> Failure {
+        let (Self::Declined(failure) | Self::Undecided(failure)) = self;
+        failure
+    }
+}
+
+/// A person's yes to one call.
+pub struct Confirmed {
+    consent: Consent,
+    /// Stands for the caller, the tool and the arguments.
+    call: Sha256,
+}
+
+/// `None` if the call needs no confirmation.
+pub async fn confirm(
+    request: &RequestContext,
+    call: &mut AuthorizedCall,
+) -> Result<Option<Box<Confirmed>>, Unconfirmed> {
+    match call.route.confirmation() {
+        Some(_) => Box::pin(obtain(request, call))
+            .await
+            .map(|confirmed| Some(Box::new(confirmed))),
+        None => Ok(None),
+    }
+}
+
+async fn obtain(
+    request: &RequestContext,
+    call: &mut AuthorizedCall,
+) -> Result<Confirmed, Unconfirmed> {
+    let caller = &request.caller.id;
+    let digest = Sha256::new()
+        .chain_update(caller.binding(call.route.server.name()))
+        .chain_update(fingerprint::of_call(
+            &call.route.item.own_name,
+            &call.params,
+        ));
+
+    // A client could make any call look like a later round, so only a round that is expected counts.
+    let is_later_round = call.params.has(REQUEST_STATE) || call.params.has(INPUT_RESPONSES);
+    let confirmations = &request.relay.confirmations;
+    let earlier = is_later_round
+        .then(|| confirmations.take_next_round(&caller.owner(), &round(&digest, &call.params)));
+    let consent = match earlier.flatten() {
+        Some(consent) => consent,
+        None => {
+            let consent = ask(request, call).await?;
+            call.route = find_again(request, &call.route)
+                .await
+                .map_err(Unconfirmed::Undecided)?;
+            consent
+        }
+    };
+    if let Some(record) = request.record.get() {
+        record.progress().consent = Some(Box::new(consent.clone()));
+    }
+    Ok(Confirmed {
+        consent,
+        call: digest,
+    })
+}
+
+impl Confirmed {
+    /// If the server has asked for input, the yes also holds for the round that brings it.
+    pub fn pass_to_next_round(self, request: &RequestContext, result: &Object) {
+        if era::is_input_required(result) {
+            let confirmations = &request.relay.confirmations;
+            confirmations.allow_next_round(
+                &request.caller.id.owner(),
+                round(&self.call, result),
+                self.consent,
+            );
+        }
+    }
+}
+
+/// `holder` is the result that asks for a round, or that round's params.
+fn round(call: &Sha256, holder: &Object) -> Fingerprint {
+    let state = holder.str(REQUEST_STATE).unwrap_or_default();
+    call.clone().chain_update(&*state).finalize().into()
+}
+
+async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent, Unconfirmed> {
+    let (Some(confirmation), Some(record)) = (call.route.confirmation(), request.record.get())
+    else {
+        return Err(Unconfirmed::Undecided(denied(
+            "nobody can be asked to confirm it",
+        )));
+    };
+    let expires = Instant::now() + confirmation.timeout;
+    let question = Question {
+        record: record.clone(),
+        server: call.route.server.name().into(),
+        tool: call.route.item.name.clone(),
+        arguments: with_invisible_characters_escaped(call.arguments().text()),
+        expires,
+    };
+    request.enter_stage(Some(Stage::Confirm));
+    let deciding = timeout_at(expires, decide(request, confirmation, question));
+    let decided = request
+        .relay
+        .services
+        .draining
+        .run_until_cancelled(deciding)
+        .await;
+    request.enter_stage(None);
+
+    let failure = match decided {
+        Some(Ok(Ok(Decision::Yes(consent)))) => return Ok(consent),
+        Some(Ok(Ok(Decision::No(reason)))) => {
+            let reason = reason
+                .map(|reason| format!(" ({reason})"))
+                .unwrap_or_default();
+            let cause = format!(
+                "a person has declined this call{reason}. Don't try it again unless you are asked to"
+            );
+            return Err(Unconfirmed::Declined(denied(cause)));
+        }
+        Some(Ok(Err(why))) if confirmation.by == Confirmer::Client => denied(format!(
+            "this call needs a person's consent, but the client can't ask for it, and {why}"
+        )),
+        Some(Ok(Err(why))) => denied(format!("this call needs an operator's consent, but {why}")),
+        Some(Err(_)) => {
+            let timeout = format_duration(confirmation.timeout);
+            denied(format!(
+                "nobody confirmed this call within {timeout} (confirmTimeout)"
+            ))
+        }
+        None => {
+            Failure::unavailable("the proxy began to shut down before anybody confirmed this call")
+        }
+    };
+    Err(Unconfirmed::Undecided(failure))
+}
+
+async fn decide(
+    request: &RequestContext,
+    confirmation: &Confirmation,
+    question: Question,
+) -> Result<Decision, NotAsked> {
+    if confirmation.by == Confirmer::Client
+        && let Some(decision) = ask_client(request, &question).await
+    {
+        return Ok(decision);
+    }
+    let notice = format!(
+        "{} waits for an operator to confirm it on mcp-sidecar's status page.",
+        question.tool
+    );
+    let mut asked = request.relay.confirmations.ask_operator(question)?;
+    tracing::info!("{notice}");
+    let log = Object::of(&json!({"level": "notice", "logger": "mcp-sidecar", "data": notice}));
+    request
+        .outbox
+        .post(ServerMessage::Notification(Method::Log, log));
+    (&mut asked.decision).await.or(Err(NotAsked::NoOperator))
+}
+
+/// `None` if the client can't be asked.
+async fn ask_client(request: &RequestContext, question: &Question) -> Option<Decision> {
+    let Question {
+        server,
+        tool,
+        arguments,
+        ..
+    } = question;
+    // The form has a field because some clients accept an empty one without showing it to anybody.
+    let form = json!({
+        "message": format!("Allow the tool {tool} of the server {server} to run with these arguments?\n\n{arguments}"),
+        "requestedSchema": {"type": "object", "properties": {
+            "name": {"type": "string", "title": "Your name, for the record (optional)"},
+        }},
+    });
+    let answer = request.elicit(&form).await?;
+    if answer.str("action").as_deref() != Some("accept") {
+        return Some(Decision::No(None));
+    }
+    let content = answer.object("content").unwrap_or_default();
+    let name = content.str("name").filter(|name| !name.is_empty());
+    Some(Decision::Yes(Consent {
+        confirmed_by: Confirmer::Client,
+        confirmer_name: name.map(|name| clipped(&name).into()),
+    }))
+}
+
+/// The wait may have been long, and the yes was for the tool as it was then.
+async fn find_again(request: &RequestContext, before: &Route) -> Result<Route, Failure> {
+    let found = route::find(request, ListKind::Tools, &before.item.name)
+        .await
+        .ok();
+    let is_same = |now: &Route| {
+        now.server.name() == before.server.name() && now.item.definition == before.item.definition
+    };
+    found.filter(is_same).ok_or_else(|| {
+        denied("the tool was changed or withdrawn while the call waited to be confirmed")
+    })
+}
+
+fn denied(cause: impl Into<String>) -> Failure {
+    Failure::not_sent(FailureCode::Denied, cause)
+}
+
+/// Such characters could hide or reorder what a person reads. The text stays JSON of the same value.
+fn with_invisible_characters_escaped(json: &str) -> String {
+    let mut shown = String::with_capacity(json.len());
+    for letter in json.chars() {
+        let is_invisible = matches!(letter,
+            '\u{7f}'..='\u{9f}' | '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
+            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{e0000}'..='\u{e01ef}');
+        if is_invisible {
+            for unit in letter.encode_utf16(&mut [0; 2]) {
+                let _ = write!(shown, "\\u{unit:04x}");
+            }
+        } else {
+            shown.push(letter);
+        }
+    }
+    shown
+}

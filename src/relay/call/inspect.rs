@@ -1,0 +1,50 @@
+//! A step of a call: show its result to the hooks with `on: "result"`.
+
+use crate::catalog::{Item, Server};
+use crate::config::{Globs, HookPoint, Settings};
+use crate::policy::hooks::{self, HookRequest};
+use crate::relay::context::RequestContext;
+use crate::relay::task_origins::Origin;
+use crate::telemetry::record::Stage;
+use crate::wire::{Failure, Json, Object};
+
+pub fn has_result_hooks(settings: &Settings) -> bool {
+    settings
+        .hooks
+        .iter()
+        .any(|hook| hook.on == HookPoint::Result)
+}
+
+/// Asks the hooks in their order. Each sees the result as the one before has left it.
+///
+/// If it is not known which tool the result is from, every hook is asked, so that none is evaded.
+pub async fn inspect(
+    request: &RequestContext,
+    server: &Server,
+    origin: Option<&Origin>,
+    result: &mut Object,
+) -> Result<(), Failure> {
+    let settings = request.relay.settings();
+    let http_client = &request.relay.services.http_client;
+    let tool: Option<&Item> = origin.map(|origin| &*origin.tool);
+    for (number, hook) in settings.hooks.iter().enumerate() {
+        let is_wanted = |tools: &Globs| tool.is_none_or(|tool| tool.matches(tools));
+        if hook.on != HookPoint::Result || !hook.tools.as_ref().is_none_or(is_wanted) {
+            continue;
+        }
+        let own_name = tool.map(|tool| tool.own_name.as_str());
+        let arguments = origin.map_or(Json::NULL, |origin| origin.arguments.clone());
+        let hook_request = HookRequest {
+            result: Some(result.to_json()),
+            ..HookRequest::new(&request.caller.id, server.name(), own_name, arguments)
+        };
+        request.enter_stage(Some(Stage::Hook));
+        let size_limit = settings.max_message_bytes;
+        let response = hooks::consult(http_client, hook, number, &hook_request, size_limit).await?;
+        request.enter_stage(None);
+        if let Some(replacement) = response.result {
+            *result = replacement;
+        }
+    }
+    Ok(())
+}

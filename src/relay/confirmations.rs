@@ -1,0 +1,140 @@
+//! The calls that wait for an operator's decision, and the consent that a call carries from one of
+//! its rounds to the next.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::fingerprint::Fingerprint;
+use crate::caller::Owner;
+use crate::fairness::{FairCache, Permit, Quota};
+use crate::telemetry::record::{CallId, CallRecord, Consent};
+
+const MAX_WAITING: usize = 1024;
+const MAX_NEXT_ROUNDS: usize = 4096;
+const NEXT_ROUND_TTL: Duration = Duration::from_secs(600);
+
+pub enum Decision {
+    Yes(Consent),
+    /// With the reason, if one was given.
+    No(Option<String>),
+}
+
+/// What a person is asked to agree to.
+pub struct Question {
+    pub record: Arc<CallRecord>,
+    pub server: String,
+    /// The tool's listed name.
+    pub tool: String,
+    /// The JSON text of the arguments, fit to be shown.
+    pub arguments: String,
+    pub expires: Instant,
+}
+
+pub struct Confirmations {
+    has_operator: AtomicBool,
+    quota: Quota,
+    waiting: Mutex<HashMap<CallId, Waiting>>,
+    next_rounds: Mutex<FairCache<Fingerprint, (Consent, Instant)>>,
+}
+
+struct Waiting {
+    question: Arc<Question>,
+    decision: oneshot::Sender<Decision>,
+    _permit: Permit,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NotAsked {
+    #[error("no operator can be asked, as the admin API is off")]
+    NoOperator,
+    #[error("too many calls are waiting for an operator")]
+    Full,
+}
+
+/// A question that operators can see. Dropping this withdraws it.
+pub struct Asked<'a> {
+    confirmations: &'a Confirmations,
+    id: CallId,
+    pub decision: oneshot::Receiver<Decision>,
+}
+
+impl Drop for Asked<'_> {
+    fn drop(&mut self) {
+        self.confirmations.waiting.lock().remove(&self.id);
+    }
+}
+
+impl Default for Confirmations {
+    fn default() -> Self {
+        Self {
+            has_operator: AtomicBool::new(false),
+            quota: Quota::default(),
+            waiting: Mutex::default(),
+            next_rounds: Mutex::new(FairCache::new(MAX_NEXT_ROUNDS)),
+        }
+    }
+}
+
+impl Confirmations {
+    /// Until this is called, no call waits for an operator, since none could answer.
+    pub fn open_to_operators(&self) {
+        self.has_operator.store(true, Relaxed);
+    }
+
+    pub(super) fn ask_operator(&self, question: Question) -> Result<Asked<'_>, NotAsked> {
+        if !self.has_operator.load(Relaxed) {
+            return Err(NotAsked::NoOperator);
+        }
+        let id = question.record.id;
+        let permit = self
+            .quota
+            .try_acquire(question.record.owner.clone(), MAX_WAITING);
+        let (sender, decision) = oneshot::channel();
+        let waiting = Waiting {
+            question: Arc::new(question),
+            decision: sender,
+            _permit: permit.ok_or(NotAsked::Full)?,
+        };
+        self.waiting.lock().insert(id, waiting);
+        Ok(Asked {
+            confirmations: self,
+            id,
+            decision,
+        })
+    }
+
+    /// The oldest comes first.
+    pub fn waiting(&self) -> Vec<Arc<Question>> {
+        let waiting = self.waiting.lock();
+        let mut questions: Vec<_> = waiting.values().map(|call| call.question.clone()).collect();
+        questions.sort_by_key(|question| question.record.began);
+        questions
+    }
+
+    /// Returns whether the call was still waiting.
+    pub fn decide(&self, id: CallId, decision: Decision) -> bool {
+        let waiting = self.waiting.lock().remove(&id);
+        waiting.is_some_and(|waiting| waiting.decision.send(decision).is_ok())
+    }
+
+    pub(super) fn allow_next_round(&self, owner: &Owner, round: Fingerprint, consent: Consent) {
+        let expires = Instant::now() + NEXT_ROUND_TTL;
+        self.next_rounds
+            .lock()
+            .insert(owner, round, (consent, expires), 1);
+    }
+
+    /// Each consent is given out once.
+    pub(super) fn take_next_round(&self, owner: &Owner, round: &Fingerprint) -> Option<Consent> {
+        let mut next_rounds = self.next_rounds.lock();
+        let (consent, expires) = next_rounds.get(owner, round)?.clone();
+        next_rounds.remove(owner, round);
+        (Instant::now() < expires).then_some(consent)
+    }
+}

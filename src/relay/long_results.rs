@@ -1,0 +1,114 @@
+//! Keeps the text of results that were cut, so that their callers can read the rest.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::caller::{CallerId, Owner};
+use crate::fairness::FairCache;
+
+const MAX_BYTES: usize = 64 << 20;
+const ENTRY_OVERHEAD: usize = 1024;
+/// Counts from the last reading.
+const TTL: Duration = Duration::from_secs(15 * 60);
+const PURPOSE: &str = "result";
+
+/// A place in a kept text. Its id is random, so callers with no name can't find each other's.
+#[derive(Clone, Copy)]
+pub struct Cursor {
+    id: u128,
+    /// In bytes.
+    pub offset: usize,
+}
+
+impl Cursor {
+    pub fn parse(text: &str) -> Option<Self> {
+        let (id, offset) = text.trim().split_once('-')?;
+        Some(Self {
+            id: u128::from_str_radix(id, 16).ok()?,
+            offset: offset.parse().ok()?,
+        })
+    }
+
+    pub fn at(self, offset: usize) -> Self {
+        Self { offset, ..self }
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:x}-{}", self.id, self.offset)
+    }
+}
+
+pub struct LongResults(Mutex<FairCache<u128, Kept>>);
+
+struct Kept {
+    text: Arc<str>,
+    /// See [`CallerId::binding`].
+    reader: String,
+    last_read: Mutex<Instant>,
+}
+
+impl Default for LongResults {
+    fn default() -> Self {
+        Self(Mutex::new(FairCache::new(MAX_BYTES)))
+    }
+}
+
+impl LongResults {
+    /// Returns a cursor at the start of the text.
+    pub fn keep(&self, caller: &CallerId, text: &str) -> Cursor {
+        let id = u128::from_ne_bytes(crate::platform::random());
+        let kept = Kept {
+            text: text.into(),
+            reader: caller.binding(PURPOSE),
+            last_read: Mutex::new(Instant::now()),
+        };
+        let size = ENTRY_OVERHEAD + text.len();
+        self.0.lock().insert(&caller.owner(), id, kept, size);
+        Cursor { id, offset: 0 }
+    }
+
+    /// Returns the whole text that the cursor points into, if it is kept for this caller.
+    pub fn find(&self, caller: &CallerId, cursor: Cursor) -> Option<Arc<str>> {
+        let mut cache = self.0.lock();
+        let kept = cache.get(&caller.owner(), &cursor.id)?;
+        if kept.reader != caller.binding(PURPOSE) || !kept.text.is_char_boundary(cursor.offset) {
+            return None;
+        }
+        *kept.last_read.lock() = Instant::now();
+        Some(kept.text.clone())
+    }
+
+    pub fn forget(&self, owner: &Owner) {
+        self.0.lock().retain_of(owner, |_, _| false);
+    }
+
+    pub fn sweep(&self) {
+        self.0
+            .lock()
+            .retain(|_, kept| kept.last_read.lock().elapsed() < TTL);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_text_is_kept_for_as_long_as_it_is_being_read() {
+        let results = LongResults::default();
+        let caller = CallerId::for_test("reader");
+        let [read, unread] = ["one", "other"].map(|text| results.keep(&caller, text));
+        tokio::time::advance(TTL / 2).await;
+        results.find(&caller, read);
+        tokio::time::advance(TTL / 2).await;
+        results.sweep();
+        assert_eq!(results.find(&caller, read).as_deref(), Some("one"));
+        assert_eq!(results.find(&caller, unread), None);
+    }
+}

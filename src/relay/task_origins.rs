@@ -1,0 +1,45 @@
+//! Remembers which call began each task, for the hooks that see the task's result.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use crate::caller::Owner;
+use crate::catalog::Item;
+use crate::fairness::FairCache;
+use crate::wire::Json;
+
+const MAX_BYTES: usize = 8 << 20;
+const ENTRY_OVERHEAD: usize = 1024;
+
+/// The call that a result comes from.
+#[derive(Clone)]
+pub struct Origin {
+    pub tool: Arc<Item>,
+    pub arguments: Json,
+}
+
+/// By the task's id as its caller knows it.
+pub struct TaskOrigins(Mutex<FairCache<String, Origin>>);
+
+impl Default for TaskOrigins {
+    fn default() -> Self {
+        Self(Mutex::new(FairCache::new(MAX_BYTES)))
+    }
+}
+
+impl TaskOrigins {
+    pub fn remember(&self, owner: &Owner, task_id: String, mut origin: Origin) {
+        origin.arguments = origin.arguments.detached();
+        let size = ENTRY_OVERHEAD + task_id.len() + origin.arguments.text().len();
+        self.0.lock().insert(owner, task_id, origin, size);
+    }
+
+    pub fn find(&self, owner: &Owner, task_id: &str) -> Option<Origin> {
+        self.0.lock().get(owner, &task_id.into()).cloned()
+    }
+
+    pub fn forget(&self, owner: &Owner) {
+        self.0.lock().retain_of(owner, |_, _| false);
+    }
+}
