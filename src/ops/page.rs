@@ -35,6 +35,8 @@ fn script(path: &str) -> Option<&'static str> {
         "/app.js" => include_str!("page/app.js"),
         "/approval.js" => include_str!("page/approval.js"),
         "/calls.js" => include_str!("page/calls.js"),
+        "/confirmations.js" => include_str!("page/confirmations.js"),
+        "/decision.js" => include_str!("page/decision.js"),
         "/diff.js" => include_str!("page/diff.js"),
         "/dom.js" => include_str!("page/dom.js"),
         "/editor.js" => include_str!("page/editor.js"),

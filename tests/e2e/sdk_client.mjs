@@ -24,8 +24,12 @@ function transport([kind, target, ...args]) {
 
 const client = new Client({ name: "typescript", version: "1" }, { capabilities: { elicitation: {}, sampling: {} } });
 
+/** @type {"accept" | "decline" | "cancel"} */
+let formAction = "accept";
+
 client.setRequestHandler(ElicitRequestSchema, ({ params }) => {
   print({ heard: { elicitation: params } });
+  if (formAction !== "accept") return { action: formAction };
   const [field] = "requestedSchema" in params ? Object.keys(params.requestedSchema.properties) : [];
   return { action: "accept", content: { [field]: "Ada" } };
 });
@@ -52,6 +56,7 @@ const actions = {
   call: (params) => client.callTool(params, undefined, { onprogress }),
   read: (params) => client.readResource(params),
   task: callAsTask,
+  answer: async (action) => (formAction = action),
 };
 
 await client.connect(transport(process.argv.slice(2)));

@@ -1,6 +1,6 @@
 """The official Python and TypeScript clients behind one blocking interface, so that a test can run with either.
 
-Both put "Ada" in a form's first field, and answer a sampling request with "Forty-two".
+Both put "Ada" in a form's first field unless told to decline it, and answer a sampling request with "Forty-two".
 """
 
 import json
@@ -25,6 +25,7 @@ NODE = ["node", "-r", str(HERE / "loopback.cjs")]
 @dataclass
 class Agent:
     # Takes `list`, `call`, `read` or (in TypeScript) `task`, and returns the result as JSON has it.
+    # `answer` takes the action with which forms are answered from then on, such as "decline".
     do: Callable[[str, Any], Any]
     # What came on the way, under `progress`, `elicitation`, `sampling` and `task`.
     heard: dict[str, list[Any]]
@@ -74,9 +75,12 @@ def typescript(transport: str, *target: str) -> Iterator[Agent]:
 def python(transport: str, *target: str) -> Iterator[Agent]:
     """Like `typescript`, but modern, except over HTTP+SSE, which only the legacy era has."""
     heard: dict[str, list[Any]] = defaultdict(list)
+    form_action: Any = "accept"
 
     async def elicit(context: ClientRequestContext, params: types.ElicitRequestParams) -> types.ElicitResult:
         heard["elicitation"].append(question := _as_json(params))
+        if form_action != "accept":
+            return types.ElicitResult(action=form_action)
         field, *_ = question["requestedSchema"]["properties"]
         return types.ElicitResult(action="accept", content={field: "Ada"})
 
@@ -90,6 +94,10 @@ def python(transport: str, *target: str) -> Iterator[Agent]:
         heard["progress"].append(progress)
 
     async def do(action: str, params: Any) -> Any:
+        nonlocal form_action
+        if action == "answer":
+            form_action = params
+            return params
         if action == "call":
             return _as_json(await client.call_tool(**params, progress_callback=note_progress))
         return _as_json(await (client.read_resource(**params) if action == "read" else client.list_tools()))

@@ -29,7 +29,7 @@ def test_a_thousand_tools_are_searched_and_only_those_shown_are_fetched(rig: Rig
     paths: list[str] = []
     page.on("request", lambda request: paths.append(request.url.partition("/api/v1/")[2]))
     sign_in(page, proxy)
-    assert set(paths) == {"", "status", "servers"}
+    assert set(paths) == {"", "status", "servers", "confirmations"}
 
     with page.expect_response("**/api/v1/tools?*") as fetched:
         open_tab(page, "Tools")

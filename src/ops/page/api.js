@@ -27,7 +27,12 @@
  *   outcome: string | null, code: string | number | null, error: string | null, newSession: boolean,
  *   replay: boolean, traceId: string | null, durationMs: number, hookMs: number, queueMs: number,
  *   connectMs: number, serverMs: number, arguments?: string | null, result?: string | null,
+ *   confirmMs?: number, confirmedBy?: "client" | "operator", confirmerName?: string,
  * }} Call
+ * @typedef {Scope & {
+ *   id: string, server: string, tool: string, arguments: string, startedAt: string, expiresAt: string,
+ * }} Confirmation
+ * @typedef {Confirmation & {msLeft: number}} WaitingCall The page works out `msLeft` when it fetches the call.
  * @typedef {{tool: string, before: Entry | null, after: Entry | null}} Change
  * @typedef {{ok: boolean, toolCount: number, error: string | null, stderr: string[], warnings: string[]}} Listing
  */

@@ -3,6 +3,8 @@
 import { listenForActions } from "./actions.js";
 import { api, forgetToken, hasToken, keepToken, statusOf } from "./api.js";
 import { callActions } from "./calls.js";
+import { NONE_WAITING, confirmationActions, drawTitle, drawWaiting, fetchWaiting } from "./confirmations.js";
+import { decisionActions } from "./decision.js";
 import { byId, fieldOf, formById, h, render } from "./dom.js";
 import { dismissToast } from "./feedback.js";
 import { messageOf } from "./format.js";
@@ -36,6 +38,7 @@ function signOut(reason) {
   forgetToken();
   for (const id of ["problems", "totals", "version", ...Object.keys(VIEWS)]) render(id);
   drawServerChoices([]);
+  drawWaiting(NONE_WAITING);
   dismissToast();
   render("sign-in-error", reason);
   show("sign-in");
@@ -61,13 +64,14 @@ async function update() {
   try {
     // These go one after the other, so that a wrong token is refused once.
     const status = await api("GET", "status");
-    const servers = await api("GET", "servers");
+    const [servers, waiting] = await Promise.all([api("GET", "servers"), fetchWaiting()]);
     // A tab that can't be fetched must not hide the overview, which may say why.
     const content = await Promise.resolve(VIEWS[tab](servers)).catch((error) => [
       h("p.empty.bad", {}, messageOf(error)),
     ]);
     if (own !== latestUpdate) return;
-    drawOverview(status, servers);
+    drawOverview(status, servers, waiting);
+    drawWaiting(waiting);
     drawServerChoices(servers);
     drawTab(tab, content);
     show("dashboard");
@@ -80,8 +84,17 @@ async function updateIfSignedIn() {
   if (!byId("dashboard").hidden) await update();
 }
 
+/** The title is all that shows of a tab in the background. */
+async function updateTitleIfSignedIn() {
+  if (byId("dashboard").hidden) return;
+  const own = latestUpdate;
+  const waiting = await fetchWaiting();
+  if (own === latestUpdate) drawTitle(waiting);
+}
+
 async function poll() {
-  if (!document.hidden) await Promise.all([updateReadiness(), updateIfSignedIn()]);
+  if (document.hidden) await updateTitleIfSignedIn();
+  else await Promise.all([updateReadiness(), updateIfSignedIn()]);
   setTimeout(poll, POLL_MS);
 }
 
@@ -128,7 +141,16 @@ for (const dialog of document.querySelectorAll("dialog")) {
 byId("sign-out").addEventListener("click", () => signOut(""));
 window.addEventListener("hashchange", followAddress);
 listenForActions(
-  { ...serverActions, ...callActions, ...toolActions, ...sessionActions, ...tabActions, dismissToast },
+  {
+    ...serverActions,
+    ...callActions,
+    ...confirmationActions,
+    ...decisionActions,
+    ...toolActions,
+    ...sessionActions,
+    ...tabActions,
+    dismissToast,
+  },
   updateIfSignedIn,
 );
 

@@ -10,6 +10,7 @@ import { PAGE_SIZE, button, empty, facts, pill, table, textPanel } from "./widge
 /** The parts of a call's time, in the order in which they begin. Each name is also the class of its colour. */
 const PHASES = /** @type {const} */ ([
   ["hooks", "hookMs"],
+  ["confirm", "confirmMs"],
   ["queue", "queueMs"],
   ["connect", "connectMs"],
   ["server", "serverMs"],
@@ -39,35 +40,56 @@ const outcomeOf = (call) => call.outcome ?? "in_flight";
 const failureOf = (call) => [call.code, call.error].filter((part) => part !== null).join(": ");
 
 /**
+ * The name and length of each phase. Only a call that waited for a person has `confirm`.
+ * @param {Call} call
+ */
+const phasesOf = (call) => PHASES.flatMap(([name, key]) => (call[key] === undefined ? [] : { name, ms: call[key] }));
+
+/** @param {Call} call */
+function confirmerOf({ confirmedBy, confirmerName }) {
+  if (confirmedBy === undefined) return null;
+  const role = confirmedBy === "operator" ? "an operator" : "the client's user";
+  return confirmerName === undefined ? role : `${role} (${confirmerName})`;
+}
+
+/**
  * A bar of the shares of a call's time. It is SVG because the page's security policy forbids inline styles.
  * @param {Call} call
  */
 function timeBar(call) {
-  const measured = PHASES.reduce((sum, [, key]) => sum + call[key], 0);
+  const phases = phasesOf(call);
+  const measured = phases.reduce((sum, { ms }) => sum + ms, 0);
   const whole = Math.max(call.durationMs, measured) || 1;
   let start = 0;
-  const parts = PHASES.map(([name, key]) => {
-    const share = (100 * call[key]) / whole;
+  const parts = phases.map(({ name, ms }) => {
+    const share = (100 * ms) / whole;
     const part = h(`rect.phase-${name}`, { x: `${start}%`, width: `${share}%`, height: "100%" });
     start += share;
     return part;
   });
-  const title = PHASES.map(([name, key]) => `${name} ${shortDuration(call[key])}`).join(", ");
+  const title = phases.map(({ name, ms }) => `${name} ${shortDuration(ms)}`).join(", ");
   return h("span.time-bar", { role: "img", title }, h("svg", { "aria-hidden": "true" }, ...parts));
 }
 
 /** @param {Call} [call] With a call, each phase has its duration. */
 function legend(call) {
-  const items = PHASES.map(([name, key]) =>
-    h(`span.phase-${name}`, {}, call ? `${name} ${shortDuration(call[key])}` : name),
-  );
+  const items = call
+    ? phasesOf(call).map(({ name, ms }) => h(`span.phase-${name}`, {}, `${name} ${shortDuration(ms)}`))
+    : PHASES.map(([name]) => h(`span.phase-${name}`, {}, name));
   return h("div.legend", {}, ...items, h("span.phase-other", {}, "other"));
 }
 
 /** @type {Record<string, (call: Call) => import("./dom.js").Child>} */
 const COLUMNS = {
   Started: (call) => time(call.startedAt),
-  Tool: (call) => h("div", {}, h("code", {}, call.tool), h("span.brief.failure", {}, failureOf(call))),
+  Tool: (call) =>
+    h(
+      "div",
+      {},
+      h("code", {}, call.tool),
+      call.confirmedBy !== undefined && h("span.brief", {}, `Confirmed by ${confirmerOf(call)}`),
+      h("span.brief.failure", {}, failureOf(call)),
+    ),
   User: userOf,
   Thread: (call) => call.thread,
   Outcome: (call) => pill(outcomeOf(call)),
@@ -94,6 +116,7 @@ function explain(call) {
       Profile: call.profile,
       User: call.user,
       Thread: call.thread,
+      "Confirmed by": confirmerOf(call),
       Reply: call.replay && "replayed from an earlier call",
     }),
     facts({

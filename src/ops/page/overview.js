@@ -5,6 +5,7 @@ import { h, render } from "./dom.js";
 import { count, number, size } from "./format.js";
 
 /** @import { Server, Status } from "./api.js" */
+/** @import { Waiting } from "./confirmations.js" */
 
 const BROKEN_STATES = ["down", "invalid", "needs_auth"];
 
@@ -25,14 +26,20 @@ const total = (label, figure, remark, tone = "plain") =>
 /**
  * @param {Status} status
  * @param {Server[]} servers
+ * @param {Waiting} waiting
  */
-function headline(status, servers) {
+function headline(status, servers, waiting) {
   const troubles = [
     ...(status.configError === null ? [] : ["the config file"]),
     ...(status.storeError === null ? [] : ["the state store"]),
+    ...(waiting.error === null ? [] : ["the list of waiting calls"]),
     ...servers.filter(needsAttention).map((server) => server.displayName),
   ];
-  if (troubles.length > 0) return total("Need attention", number(troubles.length), troubles.join(", "), "bad");
+  const calls = waiting.calls.length;
+  if (calls + troubles.length > 0) {
+    const remark = [...(calls > 0 ? [`${count(calls, "call")} waiting`] : []), ...troubles].join(", ");
+    return total("Need attention", number(calls + troubles.length), remark, troubles.length > 0 ? "bad" : "warn");
+  }
   const connecting = servers.filter((server) => server.state === "connecting").length;
   return total("Need attention", "0", connecting > 0 ? `${count(connecting, "server")} connecting` : "all is well");
 }
@@ -47,8 +54,9 @@ const problem = (title, error) =>
 /**
  * @param {Status} status
  * @param {Server[]} servers
+ * @param {Waiting} waiting
  */
-export function drawOverview(status, servers) {
+export function drawOverview(status, servers, waiting) {
   const enabled = servers.filter((server) => server.enabled);
   const up = enabled.filter((server) => server.state === "connected" || server.state === "idle");
   /** @param {"toolCount" | "toolBytes" | "callsInFlight" | "queued"} key */
@@ -58,6 +66,7 @@ export function drawOverview(status, servers) {
     "problems",
     problem("The config file was rejected. The last good config is still in use.", status.configError),
     problem("The state store can't be used.", status.storeError),
+    problem("Calls may be waiting for your decision, but they can't be listed.", waiting.error),
   );
   render(
     "totals",
@@ -65,7 +74,7 @@ export function drawOverview(status, servers) {
     total("Tools", number(sum("toolCount")), `${size(sum("toolBytes"))} of definitions`),
     total("Sessions", number(status.sessions), `of ${number(status.maxSessions)} allowed`),
     total("Calls in flight", number(sum("callsInFlight")), `${number(sum("queued"))} queued`),
-    headline(status, servers),
+    headline(status, servers, waiting),
   );
 }
 

@@ -16,6 +16,8 @@ const form = formById("trial-form");
 /** @type {Tool | null} */
 let shown = null;
 
+export const triedTool = () => shown?.name;
+
 /**
  * A blank value for each required argument, to start typing from.
  * @param {Entry | undefined} schema
@@ -64,5 +66,6 @@ dialog.addEventListener("close", () => {
   if (dialog.open) return;
   shown = null;
   form.reset();
+  render("trial-waiting");
   render("trial-status");
 });
