@@ -23,6 +23,14 @@ pub enum Work {
     Huge,
     Objects,
     List,
+    Search,
+}
+
+impl Work {
+    /// What follows `/mcp` in the path.
+    pub fn profile(self) -> &'static str {
+        if self == Self::Search { "/finder" } else { "" }
+    }
 }
 
 const MODERN_TERMS: &str = concat!(
@@ -41,6 +49,10 @@ pub struct Client {
 
 impl Client {
     pub fn connect(subject: &Subject, era: Era) -> Result<Self, String> {
+        Self::connect_to(subject, era, "")
+    }
+
+    pub fn connect_to(subject: &Subject, era: Era, profile: &str) -> Result<Self, String> {
         let stream =
             TcpStream::connect(("127.0.0.1", subject.port)).map_err(|error| error.to_string())?;
         stream
@@ -56,7 +68,7 @@ impl Client {
             subject.port,
         );
         let head = format!(
-            "POST {path} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\ncontent-type: application/json\r\naccept: application/json, text/event-stream\r\n"
+            "POST {path}{profile} HTTP/1.1\r\nhost: 127.0.0.1:{port}\r\ncontent-type: application/json\r\naccept: application/json, text/event-stream\r\n"
         );
         let mut client = Self {
             stream: BufReader::new(stream),
@@ -115,6 +127,7 @@ impl Client {
             Work::Huge => ("huge", &server::HUGE),
             Work::Objects => ("objects", &server::OBJECTS),
             Work::List => ("", "\"tools\":["),
+            Work::Search => ("", "{\"tools\":[{\"name\":\"s0__tool_9999\""),
         };
         let name = self.kind.tool_name(self.server, tool);
         let (mut headers, terms) = match self.era {
@@ -133,6 +146,12 @@ impl Client {
         }
         let request = match work {
             Work::List => r#""method":"tools/list","params":{}"#.into(),
+            Work::Search => {
+                let query = "the tool 9999 that says how one thing went, for a text with a limit";
+                format!(
+                    r#""method":"tools/call","params":{{"name":"search_tools","arguments":{{"query":"{query}"}}}}"#
+                )
+            }
             _ => format!(
                 r#""method":"tools/call","params":{{"name":"{name}","arguments":{{"text":{text}}}{terms}}}"#
             ),

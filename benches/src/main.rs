@@ -122,6 +122,9 @@ fn main() {
     if is_chosen("beside") {
         report_small_beside_large();
     }
+    if is_chosen("search") {
+        report_search();
+    }
     if is_chosen("keyed") {
         report_keyed_calls();
     }
@@ -180,7 +183,7 @@ fn compare(row: &Row) -> Vec<(Kind, f64)> {
 
 fn measure(subject: &Subject, row: &Row, duration: Duration) -> Result<Sample, String> {
     let clients: Vec<Client> = (0..row.connections)
-        .map(|_| Client::connect(subject, row.era))
+        .map(|_| Client::connect_to(subject, row.era, row.work.profile()))
         .collect::<Result<_, _>>()?;
     let (cpu, began) = (subject.cpu(), Instant::now());
     let drive = |mut client: Client| {
@@ -245,6 +248,18 @@ fn report_keyed_calls() {
             "| {name}, for {seconds} s | {cpu_micros:.1} µs | {per_second:.0} | {p50:.1?} | {p99:.1?} | {memory:.1} MiB |"
         );
     }
+}
+
+/// Each word of the query is in every tool, which is the most work that a query can be.
+fn report_search() {
+    let subject =
+        Subject::start(Kind::Sidecar, &[Backend::Stdio], 10_000).expect("the proxy starts");
+    let row = row("", Backend::Stdio, Era::Legacy, Work::Search, 1);
+    let [_indexing, Sample { p50, p99, .. }] =
+        [(); 2].map(|()| measure(&subject, &row, ROUND).expect("the replies are correct"));
+    println!(
+        "\n| Search | p50 | p99 |\n|---|--:|--:|\n| By words, over 10,000 tools | {p50:.1?} | {p99:.1?} |"
+    );
 }
 
 fn report_idle_memory() {

@@ -167,7 +167,7 @@ fn configure(kind: Kind, port: u16, servers: &[Value], folder: &Path) -> Command
                 .arg(folder)
                 .arg("--config");
             let workers = std::env::var("BENCH_WORKERS").ok();
-            let settings = json!({"listen": format!("127.0.0.1:{port}"), "defaults": {"denyTools": ["secret_*"]}, "workers": workers});
+            let settings = json!({"listen": format!("127.0.0.1:{port}"), "defaults": {"denyTools": ["secret_*"]}, "profiles": {"finder": {"search": true}}, "workers": workers});
             json!({"mcpServers": named.collect::<Value>(), "sidecar": settings}).to_string()
         }
         Kind::Peer => {

@@ -109,7 +109,7 @@ impl Reception {
             }
             Request::Attach(visitor) => self.attach(visitor, stream).await,
             Request::Tools(visitor) => send(&mut stream, &self.list_tools(visitor).await?).await,
-            Request::Status => send(&mut stream, &Reply::Status(self.status())).await,
+            Request::Status => send(&mut stream, &Reply::Status(Box::new(self.status()))).await,
             Request::Stop => {
                 draining.cancel();
                 send(&mut stream, &Reply::Stopping).await?;
@@ -270,7 +270,16 @@ impl Reception {
             servers,
             sessions,
             failures: self.latest_failures(),
+            unconfirmed: self.unconfirmed_tools(),
         }
+    }
+
+    fn unconfirmed_tools(&self) -> Vec<String> {
+        let questions = self.inputs.proxy.relay.confirmations.waiting();
+        questions
+            .iter()
+            .map(|question| question.tool.clone())
+            .collect()
     }
 
     fn latest_failures(&self) -> Vec<FailedCall> {

@@ -55,7 +55,7 @@ pub enum Reply {
         searches: bool,
     },
     Tools(Json),
-    Status(Status),
+    Status(Box<Status>),
     Stopping,
     /// The proxy is stopping to make way for the client's newer binary.
     Retiring,
@@ -78,6 +78,9 @@ pub struct Status {
     /// The latest comes first.
     #[serde(default)]
     pub failures: Vec<FailedCall>,
+    /// The tool of each call that waits for an operator to agree.
+    #[serde(default)]
+    pub unconfirmed: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use crate::wire::Object;
 /// Asks the user to open the request's URL or to fill in its form. Returns the result to send back.
 pub async fn ask(params: &Object) -> Object {
     let message = sanitize(&params.str("message").unwrap_or_default());
-    print_stderr(format!("The server asks: {message}"));
+    print_stderr(format!("You are asked: {message}"));
     if let Some(url) = params.str("url") {
         print_stderr(format!("Open {}", sanitize(&url)));
         let has_opened = confirm("Have you done so?").await;
@@ -20,14 +20,14 @@ pub async fn ask(params: &Object) -> Object {
         .as_object()
         .cloned()
         .unwrap_or_default();
-    if fields.is_empty() && !confirm("Accept?").await {
+    let required = schema["required"].as_array().cloned().unwrap_or_default();
+    // A form that can be left blank must not be accepted by a mere Enter.
+    if required.is_empty() && !confirm("Accept?").await {
         return Object::default().with("action", "decline");
     }
     let mut content = Map::new();
     for (name, field) in fields {
-        let is_required = schema["required"]
-            .as_array()
-            .is_some_and(|names| names.contains(&name.as_str().into()));
+        let is_required = required.contains(&name.as_str().into());
         match ask_field(&name, &field, is_required).await {
             Some(Value::Null) => {}
             Some(value) => {

@@ -71,6 +71,12 @@ fn print_tables(status: &Status, usages: &Usages) {
             sanitize(error)
         ));
     }
+    if !status.unconfirmed.is_empty() {
+        print_stdout(format!(
+            "\nWaiting to be confirmed: {}. Decide with `mcp-sidecar status --open`.",
+            printable(&status.unconfirmed.join(", "))
+        ));
+    }
     let windows: Vec<_> = status.windows.iter().map(window_row).collect();
     print_table(
         "windows",

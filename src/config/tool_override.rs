@@ -45,6 +45,10 @@ impl Section for Annotations {
                 annotations.push((key, Json::of(&hint)));
             }
         }
+        // The specification has `destructiveHint` ignored on a tool that is marked read-only.
+        if annotations.contains(&("destructiveHint", Json::TRUE)) && !keys.has("readOnlyHint") {
+            annotations.push(("readOnlyHint", Json::of(&false)));
+        }
         Self(annotations)
     }
 }

@@ -123,6 +123,17 @@ impl Confirmations {
         waiting.is_some_and(|waiting| waiting.decision.send(decision).is_ok())
     }
 
+    /// Denies a user's waiting calls, and takes back the consent that her others carry.
+    pub(super) fn forget(&self, owner: &Owner) {
+        let mut waiting = self.waiting.lock();
+        for (_, call) in waiting.extract_if(|_, call| call.question.record.owner == *owner) {
+            let _ = call
+                .decision
+                .send(Decision::No(Some("the user was removed".into())));
+        }
+        self.next_rounds.lock().retain_of(owner, |_, _| false);
+    }
+
     pub(super) fn allow_next_round(&self, owner: &Owner, round: Fingerprint, consent: Consent) {
         let expires = Instant::now() + NEXT_ROUND_TTL;
         self.next_rounds

@@ -174,6 +174,7 @@ impl Relay {
 
     /// Drops what is kept in memory of a user's arguments and results.
     pub fn forget_user(&self, owner: &Owner) {
+        self.confirmations.forget(owner);
         self.long_results.forget(owner);
         self.task_origins.forget(owner);
     }

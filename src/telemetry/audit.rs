@@ -1,4 +1,5 @@
-//! The audit log, which has one JSON line for each tool call and for each change by the admin API.
+//! The audit log, which has one JSON line for each tool call, each consent to one, and each change by
+//! the admin API.
 
 use std::io;
 use std::path::Path;
@@ -8,7 +9,7 @@ use prometheus::IntCounter;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::record::{CallDetails, CallRecord};
+use super::record::{CallDetails, CallRecord, Consent};
 use super::sink::Sink;
 use crate::platform::files;
 use crate::wire::Json;
@@ -36,6 +37,16 @@ struct CallLine<'a> {
     arguments_bytes: usize,
     result_bytes: usize,
     arguments_sha256: &'a str,
+}
+
+/// A call with an idempotency key may be agreed to after its own line, which is written when its caller leaves.
+#[derive(Serialize)]
+struct ConsentLine<'a> {
+    time: String,
+    /// The call's id.
+    confirmed: String,
+    #[serde(flatten)]
+    consent: &'a Consent,
 }
 
 /// A request's body may hold secrets, so it is no part of this.
@@ -86,6 +97,14 @@ impl AuditLog {
             arguments_bytes: arguments.len(),
             result_bytes: details.result_bytes,
             arguments_sha256: &hex::encode(Sha256::digest(arguments)),
+        });
+    }
+
+    pub fn record_consent(&self, record: &CallRecord, consent: &Consent) {
+        self.write(&ConsentLine {
+            time: now(),
+            confirmed: record.id.to_string(),
+            consent,
         });
     }
 

@@ -254,6 +254,9 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
     let proxy = rig.serve(json!({}), json!({})).await;
     let paths = [
         "/calls",
+        "/confirmations",
+        "/confirmations/{id}/approve",
+        "/confirmations/{id}/deny",
         "/calls/{id}",
         "/profiles",
         "/profiles/{name}",
@@ -325,8 +328,10 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
                 .collect::<BTreeSet<_>>()
         };
         let mut described = keys(&spec["components"]["schemas"][name]["properties"]);
-        // Only a proxy among replicas gives this one.
-        described.remove("replica");
+        // These come only from a proxy among replicas, or with a call that was confirmed.
+        for optional in ["replica", "confirmMs", "confirmedBy", "confirmerName"] {
+            described.remove(optional);
+        }
         assert_eq!(described, keys(&value), "{name}");
     }
 }

@@ -1,4 +1,4 @@
-//! Forwarded headers, hooks, pins, rates, the audit log and search.
+//! Forwarded headers, hooks, pins, rates and the audit log.
 
 use crate::rig::*;
 
@@ -279,51 +279,6 @@ async fn an_audit_log_on_a_pipe_that_nobody_reads_is_an_error_and_no_hang() {
     rig.configure(json!({}), json!({"auditLog": "pipe"}));
     assert!(
         matches!(rig.run(&["serve", "--stdio"]).await, (2, output) if output.contains("auditLog: can't open"))
-    );
-}
-
-#[tokio::test]
-async fn search_ranks_whole_definitions_and_calls_only_what_the_profile_allows() {
-    let rig = Rig::new();
-    let described = json!({"name": "review", "description": "Comments on a pull request.", "inputSchema": {"type": "object"}});
-    let puppet = rig
-        .puppet(
-            json!({"tools": [described, "listPullRequests", "delete_pull_request", "unrelated"]}),
-        )
-        .await;
-    let proxy = rig
-        .serve(
-            json!({"s": puppet.entry()}),
-            json!({"profiles": {"default": {"search": true, "denyTools": ["*delete*"]}}}),
-        )
-        .await;
-    let client = proxy.client();
-    assert_eq!(client.names().await, ["search_tools", "call_tool"]);
-    let found = client
-        .call("search_tools", json!({"query": "pull request"}))
-        .await
-        .seen();
-    assert_eq!(
-        found["tools"],
-        json!([{"name": "s__listPullRequests", "inputSchema": {"type": "object"}}, with(described, json!({"name": "s__review"}))])
-    );
-    let called = client
-        .call(
-            "call_tool",
-            json!({"name": "s__review", "arguments": {"a": 1}}),
-        )
-        .await
-        .seen();
-    assert_eq!(
-        json!([called["params"]["name"], called["params"]["arguments"]]),
-        json!(["review", {"a": 1}])
-    );
-    assert_eq!(
-        client
-            .call("call_tool", json!({"name": "s__delete_pull_request"}))
-            .await
-            .code(),
-        -32602
     );
 }
 

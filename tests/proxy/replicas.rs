@@ -441,6 +441,32 @@ async fn sessions_pauses_secrets_and_pins_are_managed_from_any_replica() {
 }
 
 #[tokio::test]
+async fn a_call_that_waits_at_its_home_is_seen_and_approved_from_any_replica() {
+    let Some(fleet) = Fleet::new(json!({"confirmTools": ["t"]}), json!({})).await else {
+        return;
+    };
+    let replicas = fleet.start::<2>().await;
+    for replica in &replicas {
+        let call = replicas[0].user("u").start_call("s__t", json!({}));
+        let mut waiting = Value::Null;
+        until("the call to wait", async || {
+            waiting = replica.admin("GET", "/confirmations", Value::Null).await.1;
+            waiting[0].is_object()
+        })
+        .await;
+        let id = waiting[0]["id"].as_str().unwrap();
+        let approval = format!("/confirmations/{id}/approve");
+        assert_eq!(replica.admin("POST", &approval, Value::Null).await.0, 204);
+        call.await.unwrap().seen();
+        let calls = replica.admin("GET", "/calls", Value::Null).await.1;
+        assert_eq!(
+            [&calls[0]["id"], &calls[0]["confirmedBy"]],
+            [id, "operator"]
+        );
+    }
+}
+
+#[tokio::test]
 async fn a_new_replica_holds_a_server_to_its_pins_and_follows_an_approval() {
     let Some(fleet) = Fleet::new(json!({"pin": true}), json!({})).await else {
         return;

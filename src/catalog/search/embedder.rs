@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::endpoint::{self, EndpointError};
+use super::endpoint;
 use super::{shortened, words};
 use crate::catalog::Server;
 use crate::catalog::offer::Item;
@@ -46,6 +46,11 @@ struct Job {
     done: watch::Sender<Option<Arc<ToolVectors>>>,
 }
 
+enum NotEmbedded {
+    InputRefused,
+    EndpointDown,
+}
+
 impl Embedder {
     pub fn new(services: Arc<Services>) -> Arc<Self> {
         Arc::new(Self {
@@ -66,7 +71,8 @@ impl Embedder {
         let deadline = Instant::now() + config.timeout;
         let query = self
             .embed(config, &[&shortened(query)], config.timeout)
-            .await?
+            .await
+            .ok()?
             .pop()?;
         // Another model may come to be served under the same name. Its size usually gives it away.
         let model = format!("{}\n{}\n{}", config.url, config.model, query.dimensions());
@@ -136,16 +142,23 @@ impl Embedder {
         }
 
         let stored_count = known.len();
-        for batch in missing.chunks(BATCH_SIZE) {
+        let mut batches: Vec<_> = missing.chunks(BATCH_SIZE).rev().collect();
+        // If nobody waits any more, the server has other tools by now.
+        while let Some(batch) = batches.pop().filter(|_| !job.done.is_closed()) {
             let _turn = self.turns.acquire().await;
-            // The server has other tools by now.
-            if job.done.is_closed() {
-                break;
+            let (batch_hashes, texts): (Vec<_>, Vec<_>) = batch
+                .iter()
+                .map(|(hash, text)| (hash.clone(), text.as_str()))
+                .unzip();
+            match self.embed(&job.config, &texts, BATCH_TIMEOUT).await {
+                Ok(vectors) => known.extend(batch_hashes.into_iter().zip(vectors)),
+                // The endpoint may take fewer texts at once, or object to just one of these.
+                Err(NotEmbedded::InputRefused) if batch.len() > 1 => {
+                    batches.extend(batch.chunks(batch.len().div_ceil(2)))
+                }
+                Err(NotEmbedded::InputRefused) => {}
+                Err(NotEmbedded::EndpointDown) => break,
             }
-            let texts: Vec<&str> = batch.iter().map(|(_, text)| text.as_str()).collect();
-            let vectors = self.embed(&job.config, &texts, BATCH_TIMEOUT).await;
-            let batch_hashes = batch.iter().map(|(hash, _)| hash.clone());
-            known.extend(batch_hashes.zip(vectors.unwrap_or_default()));
         }
         if job.may_save
             && known.len() > stored_count
@@ -165,32 +178,30 @@ impl Embedder {
         config: &Arc<Embeddings>,
         texts: &[&str],
         timeout: Duration,
-    ) -> Option<Vec<Vector>> {
+    ) -> Result<Vec<Vector>, NotEmbedded> {
         if let Some((failed_config, when)) = &*self.last_failure.lock()
             && Arc::ptr_eq(failed_config, config)
             && when.elapsed() < COOL_OFF
         {
-            return None;
+            return Err(NotEmbedded::EndpointDown);
         }
         let embedded = endpoint::embed(&self.services.http_client, config, texts, timeout).await;
-        embedded
-            .inspect_err(|error| self.report(config, error))
-            .ok()
-    }
-
-    fn report(&self, config: &Arc<Embeddings>, error: &EndpointError) {
-        tracing::warn!("search goes by words, as the embeddings endpoint has failed: {error}");
-        // One user's query must not take the endpoint from the others.
-        if !error.may_be_due_to_input() {
+        embedded.map_err(|error| {
+            tracing::warn!("the embeddings endpoint has failed, and search goes by words where it must: {error}");
+            // One user's query must not take the endpoint from the others.
+            if error.may_be_due_to_input() {
+                return NotEmbedded::InputRefused;
+            }
             *self.last_failure.lock() = Some((config.clone(), Instant::now()));
-        }
+            NotEmbedded::EndpointDown
+        })
     }
 }
 
 fn text_of(tool: &Item) -> String {
     let definition = tool.definition.object().unwrap_or_default();
     let field = |key| definition.str(key).unwrap_or_default();
-    let name = words::spelled_out(&tool.uncut_name);
+    let name = words::spelled_out(&tool.own_name);
     shortened(&format!(
         "{name}: {} {}",
         field("title"),

@@ -1,6 +1,7 @@
 //! Scores tools by the words that they share with a query, with BM25.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Bound::{Excluded, Unbounded};
 
 use super::shortened;
 use super::words::{Term, terms};
@@ -8,14 +9,18 @@ use crate::catalog::offer::Item;
 use crate::wire::Object;
 
 /// A word in a tool's name says more than one in its description, and one in a parameter less.
-const NAME_WEIGHT: f32 = 2.0;
+const NAME_WEIGHT: f32 = 3.0;
 const PARAMETER_WEIGHT: f32 = 0.3;
 /// A stop word can only tell apart tools that match anyway, such as `turn_on` and `turn_off`.
 const STOP_WORD_WEIGHT: f32 = 0.1;
+/// A word also counts for those that begin with it, and the other way round: `repo` and `repository`.
+const RELATIVE_WEIGHT: f32 = 0.5;
+const MIN_PREFIX_CHARS: usize = 4;
+const MAX_RELATIVES: usize = 8;
 /// BM25's `k1`: the lower it is, the less a repeated word adds to the score.
 const SATURATION: f32 = 1.2;
 /// BM25's `b`: how much a long definition lowers the score.
-const LENGTH_PENALTY: f32 = 0.75;
+const LENGTH_PENALTY: f32 = 0.5;
 const MAX_QUERY_TERMS: usize = 64;
 const MAX_PARAMETER_DEPTH: usize = 4;
 
@@ -23,7 +28,7 @@ const MAX_PARAMETER_DEPTH: usize = 4;
 /// for each query, and a change in one server leaves the other indexes as they are.
 pub struct Index {
     /// For each stem, the positions of the tools that have it, with its weighted count in each.
-    postings: HashMap<String, Vec<(u32, f32)>>,
+    postings: BTreeMap<String, Vec<(u32, f32)>>,
     /// Each tool's weighted number of words.
     lengths: Vec<f32>,
     total_length: f32,
@@ -31,7 +36,7 @@ pub struct Index {
 
 impl Index {
     pub fn new<'a>(tools: impl Iterator<Item = &'a Item>) -> Self {
-        let mut postings = HashMap::<String, Vec<(u32, f32)>>::new();
+        let mut postings = BTreeMap::<String, Vec<(u32, f32)>>::new();
         let mut lengths: Vec<f32> = Vec::new();
         for (position, tool) in (0..).zip(tools) {
             let WordCounts(counts) = WordCounts::of(tool);
@@ -50,54 +55,92 @@ impl Index {
     fn matches(&self, stem: &str) -> &[(u32, f32)] {
         self.postings.get(stem).map_or(&[], Vec::as_slice)
     }
+
+    /// The other stems here that begin with `stem`, or with which it begins.
+    fn relatives<'a>(&'a self, stem: &'a str) -> impl Iterator<Item = &'a str> {
+        let prefixes = stem
+            .char_indices()
+            .skip(MIN_PREFIX_CHARS)
+            .map(|(end, _)| &stem[..end]);
+        let shorter = prefixes.filter(|prefix| self.postings.contains_key(*prefix));
+        let later = self.postings.range::<str, _>((Excluded(stem), Unbounded));
+        let longer = later
+            .map(|(other, _)| other.as_str())
+            .take_while(move |other| other.starts_with(stem));
+        shorter.chain(longer).take(MAX_RELATIVES)
+    }
 }
 
 /// Returns a score for each tool of each index, in their order. Zero means no match.
 pub fn score(indexes: &[&Index], query: &str) -> Vec<f32> {
-    let tool_count: usize = indexes.iter().map(|index| index.lengths.len()).sum();
-    let total_length: f32 = indexes.iter().map(|index| index.total_length).sum();
-    let average_length = total_length / tool_count as f32;
-    let terms = query_terms(query);
-    let has_telling_word = terms.iter().any(|term| !term.is_stop_word);
+    let query_terms = terms(&shortened(query));
+    let (mut stop_words, mut telling): (Vec<Term>, _) =
+        query_terms.partition(|term| term.is_stop_word);
+    if telling.is_empty() {
+        std::mem::swap(&mut telling, &mut stop_words);
+    }
 
-    let mut scores = vec![0.0; tool_count];
-    for term in &terms {
-        let postings: Vec<_> = indexes
+    let mut scores = Scores::new(indexes);
+    for Term { stem, .. } in telling.iter().take(MAX_QUERY_TERMS) {
+        scores.add(stem, |_| 1.0);
+        if stem.chars().count() >= MIN_PREFIX_CHARS {
+            let relatives: BTreeSet<&str> = indexes
+                .iter()
+                .flat_map(|index| index.relatives(stem))
+                .collect();
+            for relative in relatives.into_iter().take(MAX_RELATIVES) {
+                scores.add(relative, |_| RELATIVE_WEIGHT);
+            }
+        }
+    }
+    for Term { stem, .. } in stop_words.iter().take(MAX_QUERY_TERMS) {
+        scores.add(
+            stem,
+            |so_far| if so_far > 0.0 { STOP_WORD_WEIGHT } else { 0.0 },
+        );
+    }
+    scores.by_tool
+}
+
+struct Scores<'a> {
+    indexes: &'a [&'a Index],
+    average_length: f32,
+    by_tool: Vec<f32>,
+}
+
+impl<'a> Scores<'a> {
+    fn new(indexes: &'a [&'a Index]) -> Self {
+        let tool_count: usize = indexes.iter().map(|index| index.lengths.len()).sum();
+        let total_length: f32 = indexes.iter().map(|index| index.total_length).sum();
+        Self {
+            indexes,
+            average_length: total_length / tool_count as f32,
+            by_tool: vec![0.0; tool_count],
+        }
+    }
+
+    /// Adds to the score of each tool that has `stem`. `weight` is given that tool's score so far.
+    fn add(&mut self, stem: &str, weight: impl Fn(f32) -> f32) {
+        let postings: Vec<_> = self
+            .indexes
             .iter()
-            .map(|index| index.matches(&term.stem))
+            .map(|index| index.matches(stem))
             .collect();
+        let tool_count = self.by_tool.len() as f32;
         let match_count = postings.iter().map(|matches| matches.len()).sum::<usize>() as f32;
-        let rarity = (1.0 + (tool_count as f32 - match_count + 0.5) / (match_count + 0.5)).ln();
-        let only_breaks_ties = term.is_stop_word && has_telling_word;
-        let weight = if only_breaks_ties {
-            STOP_WORD_WEIGHT
-        } else {
-            1.0
-        };
+        let rarity = (1.0 + (tool_count - match_count + 0.5) / (match_count + 0.5)).ln();
 
         let mut first_tool = 0;
-        for (index, matches) in indexes.iter().zip(postings) {
+        for (index, matches) in self.indexes.iter().zip(postings) {
             for &(position, count) in matches {
-                let score = &mut scores[first_tool + position as usize];
-                if only_breaks_ties && *score == 0.0 {
-                    continue;
-                }
-                let relative_length = index.lengths[position as usize] / average_length;
+                let relative_length = index.lengths[position as usize] / self.average_length;
                 let norm = 1.0 - LENGTH_PENALTY + LENGTH_PENALTY * relative_length;
-                *score += weight * rarity * count / (count + SATURATION * norm);
+                let score = &mut self.by_tool[first_tool + position as usize];
+                *score += weight(*score) * rarity * count / (count + SATURATION * norm);
             }
             first_tool += index.lengths.len();
         }
     }
-    scores
-}
-
-/// The stop words come last.
-fn query_terms(query: &str) -> Vec<Term> {
-    let mut terms: Vec<Term> = terms(&shortened(query)).collect();
-    terms.sort_by_key(|term| term.is_stop_word);
-    terms.truncate(MAX_QUERY_TERMS);
-    terms
 }
 
 #[derive(Default)]

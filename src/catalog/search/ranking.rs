@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 /// How much of a tool's score comes from its meaning. The rest comes from its words.
-const MEANING_SHARE: f32 = 0.7;
+const MEANING_SHARE: f32 = 0.75;
 
 /// Mixes each tool's similarity to the query into its score by words. Both are first scaled to run
 /// from 0 to 1, since each model has a range of its own. A tool with no vector goes by words alone.

@@ -9,7 +9,6 @@ use unicode_normalization::UnicodeNormalization;
 static STOP_WORDS: LazyLock<HashSet<&str>> =
     LazyLock::new(|| stop_words::get("en").iter().copied().collect());
 
-#[derive(PartialEq, Eq)]
 pub struct Term {
     pub stem: String,
     /// Whether it is a word such as "the" or "off", which says little by itself.

@@ -4,7 +4,6 @@ use std::time::SystemTime;
 
 use http::StatusCode;
 use humantime::format_rfc3339_millis;
-use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
@@ -18,16 +17,6 @@ use crate::telemetry::record::{CallId, Consent, wall_time};
 
 const MAX_REASON_BYTES: usize = 1000;
 
-/// The body of an approval or a denial.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Remarks {
-    /// Who approves, for the record.
-    name: Option<String>,
-    /// Why the call is denied, for the model.
-    reason: Option<String>,
-}
-
 impl Ops {
     pub(super) fn list_confirmations(&self) -> ApiResult {
         let questions = self.relay.confirmations.waiting();
@@ -40,13 +29,13 @@ impl Ops {
     pub(super) fn approve_call(&self, id: &str, request: &ApiRequest) -> ApiResult {
         let consent = Consent {
             confirmed_by: Confirmer::Operator,
-            confirmer_name: bounded("name", Remarks::read(request)?.name, MAX_NAME_BYTES)?,
+            confirmer_name: read_remark(request, "name", MAX_NAME_BYTES)?,
         };
         self.decide(id, Decision::Yes(consent))
     }
 
     pub(super) fn deny_call(&self, id: &str, request: &ApiRequest) -> ApiResult {
-        let reason = bounded("reason", Remarks::read(request)?.reason, MAX_REASON_BYTES)?;
+        let reason = read_remark(request, "reason", MAX_REASON_BYTES)?;
         self.decide(id, Decision::No(reason))
     }
 
@@ -60,18 +49,17 @@ impl Ops {
     }
 }
 
-impl Remarks {
-    fn read(request: &ApiRequest) -> Result<Self, Error> {
-        serde_json::from_value(request.object()?.into()).map_err(bad_request)
-    }
-}
-
-fn bounded(field: &str, text: Option<String>, max_bytes: usize) -> Result<Option<String>, Error> {
-    match text {
-        Some(text) if text.len() > max_bytes => Err(bad_request(format!(
-            "{field}: expected at most {max_bytes} bytes"
+/// Reads a body that is empty, or has just this one text.
+fn read_remark(request: &ApiRequest, key: &str, max_bytes: usize) -> Result<Option<String>, Error> {
+    let mut body = request.object()?;
+    match body.remove(key).unwrap_or_default() {
+        Value::Null if body.is_empty() => Ok(None),
+        Value::String(text) if body.is_empty() && text.len() <= max_bytes => {
+            Ok(Some(text).filter(|text| !text.is_empty()))
+        }
+        _ => Err(bad_request(format!(
+            "expected no body, or only `{key}` with text of at most {max_bytes} bytes"
         ))),
-        text => Ok(text.filter(|text| !text.is_empty())),
     }
 }
 

@@ -112,10 +112,22 @@ impl Ops {
         let (own, others) = tokio::join!(self.route(request), asking);
 
         let mut responses = vec![collect(own.unwrap_or_else(Response::from)).await];
+        let mut silence = None;
         for (peer, response) in peers.iter().zip(others) {
-            responses.push(response.map_err(|error| no_answer(peer, &error))?);
+            match response {
+                Ok(response) => responses.push(response),
+                Err(error) => silence = Some(no_answer(peer, &error)),
+            }
         }
-        merge.apply(responses)
+        // Once the holder has answered, and perhaps acted, the others' silence changes nothing.
+        let is_settled = matches!(merge, Merge::FromItsHolder)
+            && responses
+                .iter()
+                .any(|response| response.status().is_success());
+        match silence {
+            Some(error) if !is_settled => Err(error),
+            _ => merge.apply(responses),
+        }
     }
 
     /// Pauses the servers that other replicas have paused, or a new replica would let calls through.

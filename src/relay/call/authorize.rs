@@ -3,7 +3,6 @@
 //! To add a check, write a function that fails with `Failure::not_sent`, and call it from
 //! [`authorize`]. A retry of an idempotent call doesn't come here.
 
-use super::inspect::has_result_hooks;
 use super::tool_call::{CallKind, ToolCall};
 use crate::backend::ForwardedHeaders;
 use crate::catalog::Route;
@@ -20,8 +19,6 @@ pub struct AuthorizedCall {
     pub headers: ForwardedHeaders,
     /// Whether it came through `call_tool` or its read-only twin.
     pub is_wrapped: bool,
-    /// Whether there are hooks on results.
-    pub is_inspected: bool,
 }
 
 impl AuthorizedCall {
@@ -41,7 +38,6 @@ pub async fn authorize(
         headers: route.server.forwarded_headers(&request.caller.headers),
         route,
         is_wrapped: call.is_wrapped(),
-        is_inspected: has_result_hooks(&settings),
         params: call.params,
     };
     check_rate(request)?;

@@ -85,6 +85,9 @@ async fn obtain(
     };
     if let Some(record) = request.record.get() {
         record.progress().consent = Some(Box::new(consent.clone()));
+        if let Some(log) = &*request.relay.audit.load() {
+            log.record_consent(record, &consent);
+        }
     }
     Ok(Confirmed {
         consent,
@@ -215,17 +218,21 @@ async fn ask_client(request: &RequestContext, question: &Question) -> Option<Dec
     }))
 }
 
-/// The wait may have been long, and the yes was for the tool as it was then.
+/// The wait may have been long, and the yes was for the tool and its server as they were then.
 async fn find_again(request: &RequestContext, before: &Route) -> Result<Route, Failure> {
+    let confirmer = |route: &Route| route.confirmation().map(|confirmation| confirmation.by);
+    let is_same = |now: &Route| {
+        now.server.name() == before.server.name()
+            && now.server.config.connection() == before.server.config.connection()
+            && now.item.definition == before.item.definition
+            && confirmer(now) == confirmer(before)
+    };
     let found = route::find(request, ListKind::Tools, &before.item.name)
         .await
         .ok();
-    let is_same = |now: &Route| {
-        now.server.name() == before.server.name() && now.item.definition == before.item.definition
-    };
-    found.filter(is_same).ok_or_else(|| {
-        denied("the tool was changed or withdrawn while the call waited to be confirmed")
-    })
+    let changed =
+        || denied("the tool or its server was changed while the call waited to be confirmed");
+    found.filter(is_same).ok_or_else(changed)
 }
 
 fn denied(cause: impl Into<String>) -> Failure {
@@ -236,10 +243,7 @@ fn denied(cause: impl Into<String>) -> Failure {
 fn with_invisible_characters_escaped(json: &str) -> String {
     let mut shown = String::with_capacity(json.len());
     for letter in json.chars() {
-        let is_invisible = matches!(letter,
-            '\u{7f}'..='\u{9f}' | '\u{ad}' | '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}'
-            | '\u{2060}'..='\u{206f}' | '\u{feff}' | '\u{e0000}'..='\u{e01ef}');
-        if is_invisible {
+        if is_invisible(letter) {
             for unit in letter.encode_utf16(&mut [0; 2]) {
                 let _ = write!(shown, "\\u{unit:04x}");
             }
@@ -248,4 +252,12 @@ fn with_invisible_characters_escaped(json: &str) -> String {
         }
     }
     shown
+}
+
+/// Control and format characters, variation selectors, and the letters that are drawn as blanks.
+fn is_invisible(letter: char) -> bool {
+    matches!(letter,
+        '\u{7f}'..='\u{9f}' | '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{180e}'
+        | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{2800}'
+        | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{e0000}'..='\u{e01ef}')
 }

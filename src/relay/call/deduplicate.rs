@@ -185,6 +185,7 @@ async fn claim_and_execute(
         Some(decided) => decided.map_err(Unconfirmed::into_failure),
         None => return Err(Stop::Cancelled.failure(Outcome::NotSent).into()),
     };
+    running.begin();
     if !take_key(request, &claim, call.route.server.config.max_call_time).await? {
         // Another request has taken the key since it was looked up.
         return match look_up(request, &claim.key).await? {

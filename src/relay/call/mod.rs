@@ -30,6 +30,7 @@ mod record;
 mod resolve;
 mod search;
 mod sign_in;
+mod task_result;
 mod tool_call;
 mod transform;
 
@@ -41,6 +42,7 @@ use self::inspect::{has_result_hooks, inspect};
 use self::paginate::paginate;
 use self::record::CallRecorder;
 use self::resolve::{Resolution, resolve};
+pub use self::task_result::finish_task_result;
 use self::tool_call::{CallKind, ToolCall};
 use self::transform::transform;
 use super::context::RequestContext;
@@ -48,9 +50,8 @@ use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
 use super::task_origins::Origin;
-use crate::catalog::Server;
 use crate::wire::era::{self, REQUEST_STATE};
-use crate::wire::{Method, Object, Outcome, Reply, meta};
+use crate::wire::{Object, Outcome, Reply};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
@@ -144,7 +145,8 @@ async fn execute(
 ) -> Result<Reply, CallError> {
     let server = call.route.server.clone();
     let mount = Mount::new(request, &server);
-    let (is_wrapped, is_inspected) = (call.is_wrapped, call.is_inspected);
+    let is_wrapped = call.is_wrapped;
+    let is_inspected = has_result_hooks(&request.relay.settings());
     let origin = (is_wrapped || is_inspected).then(|| Origin {
         tool: call.route.item.clone(),
         arguments: call.arguments(),
@@ -179,37 +181,4 @@ async fn execute(
         explain::explain(&origin, &mut reply);
     }
     Ok(reply)
-}
-
-/// Takes the result of a task through the steps that any other tool result goes through.
-pub async fn finish_task_result(
-    request: &RequestContext,
-    server: &Server,
-    task_id: &str,
-    result: &mut Object,
-) {
-    transform(request, server, Mount::new(request, server), result).await;
-    if has_result_hooks(&request.relay.settings()) {
-        let related_task = meta::get(result, meta::RELATED_TASK);
-        let origin = request
-            .relay
-            .task_origins
-            .find(&request.caller.id.owner(), task_id);
-        if let Err(failure) = inspect(request, server, origin.as_ref(), result).await {
-            let tool = origin.as_ref().map(|origin| origin.tool.own_name.as_str());
-            *result = failure
-                .reply(&Method::CallTool, Some(server.name()), tool)
-                .payload()
-                .clone();
-        }
-        // A replacement must still say which task it belongs to.
-        if let Some(related_task) = related_task {
-            result
-                .object_or_insert(meta::META)
-                .set(meta::RELATED_TASK, related_task);
-        }
-    }
-    if let Some(limit) = request.shared_view().profile.max_result_chars {
-        paginate(request, limit, result);
-    }
 }

@@ -23,7 +23,9 @@ pub fn paginate(request: &RequestContext, limit: usize, result: &mut Object) {
     if structured.is_some() {
         result.remove(STRUCTURED_CONTENT);
     }
-    if let Some(json) = structured.take_if(|_| text.is_empty()) {
+    // Servers are advised to repeat their structured content as text.
+    structured.take_if(|json| json.text() == text);
+    if let Some(json) = structured.take_if(|_| text.is_empty() && other_blocks.is_empty()) {
         text = json.text().into();
     }
 
@@ -59,7 +61,10 @@ impl<'a> Page<'a> {
 
     /// Makes the page the result's content, followed by how to go on and by `other_blocks`.
     pub fn write_into(self, result: &mut Object, other_blocks: Vec<Json>) {
-        let mut blocks = vec![era::text_block(self.text).to_json()];
+        let mut blocks = Vec::new();
+        if !self.text.is_empty() || other_blocks.is_empty() {
+            blocks.push(era::text_block(self.text).to_json());
+        }
         blocks.extend(
             self.advice()
                 .map(|advice| era::text_block(&advice).to_json()),

@@ -5,7 +5,7 @@ use super::tool_call::{CallKind, ToolCall};
 use crate::catalog::Route;
 use crate::relay::client::Caller;
 use crate::relay::context::RequestContext;
-use crate::relay::error::{CallError, RequestError};
+use crate::relay::error::{CallError, RequestError, clipped};
 use crate::relay::route::{self, RouteError};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Era, ListKind, Object, RpcError};
@@ -49,6 +49,12 @@ impl Resolution {
         match &error {
             RouteError::Unlisted(server, _) => recorder.set_unlisted_target(server, &call.name),
             _ => metrics.rejected(Rejection::UnknownTool),
+        }
+        if call.is_wrapped() && matches!(error, RouteError::Unknown) {
+            let name = clipped(&call.name);
+            let message =
+                format!("Unknown tool: {name}. Give a name exactly as search_tools returns it.");
+            return Err(RpcError::invalid_params(message).into());
         }
         match error.into_request_error(ListKind::Tools, &call.name) {
             RequestError::Invalid(error) => Err(error.into()),

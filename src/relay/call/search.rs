@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use super::paginate::is_longer;
 use crate::catalog::{Route, View};
 use crate::relay::context::RequestContext;
 use crate::relay::error::clipped;
@@ -58,11 +59,25 @@ impl Search<'_> {
         let page = included
             .skip(self.offset)
             .take(self.limit.unwrap_or(DEFAULT_LIMIT));
-        let definitions: Vec<&Json> = page.map(|route| &route.item.definition).collect();
+        let mut definitions: Vec<&Json> = page.map(|route| &route.item.definition).collect();
         if definitions.is_empty() {
             return self.nothing_found();
         }
-        Object::default().with("tools", Json::array(definitions))
+        let with_tools = |definitions: &[&Json]| {
+            Object::default().with("tools", Json::array(definitions.iter().copied()))
+        };
+        let mut found = with_tools(&definitions);
+        // Fewer whole definitions serve better than a page that ends in the middle of one.
+        let limit = self.view.profile.max_result_chars.unwrap_or(usize::MAX);
+        while definitions.len() > 1 && is_longer(found.to_json().text(), limit) {
+            definitions.pop();
+            let hint = format!(
+                "More follow from offset {}.",
+                self.offset + definitions.len()
+            );
+            found = with_tools(&definitions).with("hint", hint.as_str());
+        }
+        found
     }
 
     /// Whole definitions of all of a server's tools are what search is there to spare the model.

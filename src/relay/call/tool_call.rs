@@ -47,10 +47,11 @@ impl ToolCall {
             None => CallKind::Direct,
         };
         let mut call = Self { name, params, kind };
-        if call.is_wrapped()
-            && let Err(mistake) = call.take_out_wrapped_call()
-        {
-            call.kind = CallKind::Mistaken(mistake);
+        if call.is_wrapped() {
+            call.kind = match call.take_out_wrapped_call() {
+                Ok(()) => wrapped_own_tool(view, &call.name).unwrap_or(call.kind),
+                Err(mistake) => CallKind::Mistaken(mistake),
+            };
         }
         Ok(call)
     }
@@ -81,6 +82,16 @@ impl ToolCall {
         self.name = name.into();
         Ok(())
     }
+}
+
+/// A model that runs every tool through the wrapper does so with the proxy's own too.
+fn wrapped_own_tool(view: &View, name: &str) -> Option<CallKind> {
+    let kind = match OwnTool::named(&view.profile, name)? {
+        OwnTool::Search => CallKind::Search,
+        OwnTool::ReadResult => CallKind::ReadResult,
+        OwnTool::Call | OwnTool::CallReadOnly => return None,
+    };
+    view.find(ListKind::Tools, name).is_none().then_some(kind)
 }
 
 /// The name may be that of a tool that is not known yet, or only in the caller's own list.

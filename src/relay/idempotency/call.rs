@@ -38,6 +38,8 @@ pub struct IdempotentCall {
 
 #[derive(Default)]
 struct Progress {
+    /// Whether the call is past the wait for a person, which doesn't count against `callTimeout`.
+    has_begun: bool,
     /// Whether `callTimeout` has passed with no sign of progress.
     is_overdue: bool,
     /// The open server requests, numbered from 1. Every waiter is asked, because the one that was
@@ -83,6 +85,11 @@ impl IdempotentCall {
             waiter_ids: Mutex::default(),
             waiters: Arc::default(),
         })
+    }
+
+    pub fn begin(&self) {
+        self.progress
+            .send_modify(|progress| progress.has_begun = true);
     }
 
     pub fn set_overdue(&self, is_overdue: bool) {
@@ -200,6 +207,8 @@ impl Waiter<'_> {
 
     async fn result(&self) -> Option<Result<Reply, CallError>> {
         let mut changes = self.call.progress.subscribe();
+        let has_begun = |progress: &Progress| progress.has_begun || progress.result.is_some();
+        changes.wait_for(has_begun).await.ok()?;
         let finished = changes.wait_for(|progress| progress.result.is_some());
         let _ = tokio::time::timeout(self.call.call_timeout, finished).await;
 

@@ -65,13 +65,13 @@ impl Reply {
         serde_json::from_str(self.text()).unwrap_or_else(|_| panic!("the call failed: {self:?}"))
     }
 
-    /// The code and outcome of the proxy's own failure, as in `MCP_DENIED not_sent`. Empty if there was none.
     pub fn sign_in_url(&self) -> &str {
         self.result()["_meta"]["mcp-sidecar/error"]["signInUrl"]
             .as_str()
             .expect(&self.raw)
     }
 
+    /// The code and outcome of the proxy's own failure, as in `MCP_DENIED not_sent`. Empty if there was none.
     pub fn failure(&self) -> String {
         let detail = &self.result()["_meta"]["mcp-sidecar/error"];
         ["code", "outcome"]
@@ -292,6 +292,10 @@ impl Client {
 
     pub async fn names(&self) -> Vec<String> {
         self.listed("tools/list", "tools", "name").await
+    }
+
+    pub async fn tools(&self) -> Value {
+        self.request("tools/list", json!({})).await.result()["tools"].clone()
     }
 
     pub async fn until_names(&self, names: &[&str]) {

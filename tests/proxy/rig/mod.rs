@@ -15,11 +15,11 @@ use std::process::{Output, Stdio};
 use std::time::{Duration, Instant};
 
 pub use authority::Authority;
-pub use client::{Client, ERAS, Era::*, Reply, next_event, open_sse, web};
+pub use client::{Client, ERAS, Era, Era::*, Reply, next_event, open_sse, web};
 pub use odd::{OddResponse, OddServer, OddTransport, Seen, event_stream, respond};
 pub use postgres::TestPostgres;
 pub use provider::{Browser, Provider};
-pub use puppet::{Puppet, example};
+pub use puppet::{Puppet, example, tool};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use service::service;

@@ -15,6 +15,14 @@ pub fn example(name: &str) -> PathBuf {
     path
 }
 
+/// A definition for a puppet's script.
+pub fn tool(name: &str, more: Value) -> Value {
+    with(
+        json!({"name": name, "inputSchema": {"type": "object"}}),
+        more,
+    )
+}
+
 pub struct Puppet {
     folder: PathBuf,
     remote: Option<Child>,

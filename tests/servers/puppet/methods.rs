@@ -130,10 +130,11 @@ impl Puppet {
                 } else {
                     json!({SUBSCRIPTION: id})
                 };
-                let _ = listener.send(note(
-                    method,
-                    &json!({"uri": "note://a", "taskId": "own-id", "_meta": meta}),
-                ));
+                let mut params = json!({"uri": "note://a", "taskId": "own-id", "_meta": meta});
+                if let Some(result) = orders["announced"].get("result") {
+                    params["result"] = result.clone();
+                }
+                let _ = listener.send(note(method, &params));
             }
         }
         if orders["tell"].is_object() {
