@@ -6,12 +6,9 @@ const LINE: usize = 18;
 const LONGEST_BAR: f64 = 520.0;
 
 pub fn draw(rows: &[(&str, Vec<(Kind, f64)>)]) -> String {
-    let (mut shapes, mut y) = (
-        vec![
-            r#"<text x="16" y="26" font-size="16">CPU of the proxy for each reply (less is better)</text>"#.to_owned(),
-        ],
-        34,
-    );
+    let title = r#"<text x="16" y="26" font-size="16">CPU of the proxy for each reply (less is better)</text>"#;
+    let mut shapes = vec![title.to_owned()];
+    let mut y = 34;
     for (name, costs) in rows {
         y += LINE + 6;
         shapes.push(format!(
@@ -20,14 +17,11 @@ pub fn draw(rows: &[(&str, Vec<(Kind, f64)>)]) -> String {
         let highest = costs.iter().map(|(_, cost)| *cost).fold(0.0, f64::max);
         for (kind, cost) in costs {
             y += LINE;
-            let (width, colour) = (
-                LONGEST_BAR * cost / highest,
-                if *kind == Kind::Sidecar {
-                    "#2563eb"
-                } else {
-                    "#a8b0bd"
-                },
-            );
+            let width = LONGEST_BAR * cost / highest;
+            let colour = match kind {
+                Kind::Sidecar => "#2563eb",
+                Kind::Peer | Kind::Nginx => "#a8b0bd",
+            };
             shapes.push(format!(r#"<text x="16" y="{y}">{}</text>"#, kind.name()));
             shapes.push(format!(
                 r#"<rect x="110" y="{}" width="{width:.1}" height="13" fill="{colour}"/>"#,

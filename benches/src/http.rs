@@ -3,8 +3,24 @@
 use std::io::{self, BufRead, BufReader, Read};
 use std::net::TcpStream;
 
-/// Reads one request or response: its head in lower case but for the values, and its body.
-pub fn read(stream: &mut BufReader<TcpStream>) -> io::Result<(String, String)> {
+pub type Stream = BufReader<TcpStream>;
+
+/// Reads the head and the body of one request or response.
+pub fn read(stream: &mut Stream) -> io::Result<(String, String)> {
+    let head = read_head(stream)?;
+    let mut body = Vec::new();
+    if header(&head, "transfer-encoding").is_some() {
+        while read_chunk(stream, &mut body)? > 0 {}
+    } else if let Some(length) = header(&head, "content-length") {
+        let length = length.parse().map_err(io::Error::other)?;
+        read_bytes(stream, length, &mut body)?;
+    }
+    let body = String::from_utf8(body).map_err(io::Error::other)?;
+    Ok((head, body))
+}
+
+/// Puts the names of headers in lower case, so that `header` finds them.
+pub fn read_head(stream: &mut Stream) -> io::Result<String> {
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         let start = head.len();
@@ -14,32 +30,23 @@ pub fn read(stream: &mut BufReader<TcpStream>) -> io::Result<(String, String)> {
         let name_end = head[start..].find(':').map_or(start, |colon| start + colon);
         head[start..name_end].make_ascii_lowercase();
     }
-    let mut body = Vec::new();
-    let mut take = |stream: &mut BufReader<TcpStream>, length: u64| {
-        body.reserve(length as usize);
-        stream.take(length).read_to_end(&mut body)
-    };
-    if header(&head, "transfer-encoding").is_none() {
-        take(
-            stream,
-            header(&head, "content-length")
-                .and_then(|length| length.parse().ok())
-                .unwrap_or(0),
-        )?;
-    }
-    while header(&head, "transfer-encoding").is_some() {
-        let mut line = String::new();
-        stream.read_line(&mut line)?;
-        let length = take(
-            stream,
-            u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?,
-        )?;
-        stream.read_line(&mut line)?;
-        if length == 0 {
-            break;
-        }
-    }
-    Ok((head, String::from_utf8(body).map_err(io::Error::other)?))
+    Ok(head)
+}
+
+/// Appends one chunk to `body`, and returns its length. The last chunk is empty.
+pub fn read_chunk(stream: &mut Stream, body: &mut Vec<u8>) -> io::Result<usize> {
+    let mut line = String::new();
+    stream.read_line(&mut line)?;
+    let length = u64::from_str_radix(line.trim(), 16).map_err(io::Error::other)?;
+    let length = read_bytes(stream, length, body)?;
+    // A line break follows each chunk.
+    stream.read_line(&mut line)?;
+    Ok(length)
+}
+
+fn read_bytes(stream: &mut Stream, length: u64, body: &mut Vec<u8>) -> io::Result<usize> {
+    body.reserve(length as usize);
+    stream.take(length).read_to_end(body)
 }
 
 pub fn header<'a>(head: &'a str, name: &str) -> Option<&'a str> {

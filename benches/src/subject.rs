@@ -32,6 +32,10 @@ impl Kind {
         }
     }
 
+    pub fn path(self) -> &'static str {
+        if self == Self::Peer { "/" } else { "/mcp" }
+    }
+
     pub fn tool_name(self, server: usize, tool: &str) -> String {
         match self {
             Self::Sidecar => format!("s{server}__{tool}"),
@@ -50,6 +54,10 @@ pub struct Subject {
 }
 
 impl Subject {
+    pub fn sidecar(backends: &[Backend], extra_tools: usize) -> Self {
+        Self::start(Kind::Sidecar, backends, extra_tools).expect("the proxy starts")
+    }
+
     /// `None` if this proxy isn't installed.
     pub fn start(kind: Kind, backends: &[Backend], extra_tools: usize) -> Option<Self> {
         let port = free_port();
@@ -86,29 +94,22 @@ impl Subject {
     }
 
     fn spawn(&mut self, command: &mut Command, port: u16) -> Option<()> {
-        self.processes.push(
-            command
-                .stdin(Stdio::null())
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .ok()?,
-        );
-        let is_up = |_| {
-            TcpStream::connect(("127.0.0.1", port))
-                .inspect_err(|_| std::thread::sleep(Duration::from_millis(20)))
-                .is_ok()
-        };
-        assert!((0..1000).any(is_up), "{command:?} does not listen");
-        Some(())
+        command.stdin(Stdio::null());
+        command.stdout(Stdio::null());
+        command.stderr(Stdio::null());
+        self.processes.push(command.spawn().ok()?);
+        for _ in 0..1000 {
+            if TcpStream::connect(("127.0.0.1", port)).is_ok() {
+                return Some(());
+            }
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        panic!("{command:?} does not listen");
     }
 
     fn proc(&self) -> PathBuf {
-        format!(
-            "/proc/{}",
-            self.processes.last().expect("it has been started").id()
-        )
-        .into()
+        let proxy = self.processes.last().expect("it has been started");
+        format!("/proc/{}", proxy.id()).into()
     }
 
     /// The time that the proxy's threads have run, in the kernel too. Its children's is not included.
@@ -137,10 +138,10 @@ impl Subject {
 
 impl Drop for Subject {
     fn drop(&mut self) {
-        self.processes
-            .iter_mut()
-            .rev()
-            .for_each(|process| drop((process.kill(), process.wait())));
+        for process in self.processes.iter_mut().rev() {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
         let _ = fs::remove_dir_all(&self.folder);
     }
 }
@@ -152,13 +153,14 @@ fn free_port() -> u16 {
         .port()
 }
 
-/// Each with its default settings. mcp-sidecar has a tool filter too, and always has metrics and timeouts.
+/// Each proxy has its default settings. mcp-sidecar has a tool filter too, and always has metrics and timeouts.
 fn configure(kind: Kind, port: u16, servers: &[Value], folder: &Path) -> Command {
     let named = servers
         .iter()
         .enumerate()
         .map(|(at, server)| (format!("s{at}"), server.clone()));
-    let (file, mut command) = (folder.join("config"), Command::new(kind.name()));
+    let file = folder.join("config");
+    let mut command = Command::new(kind.name());
     let content = match kind {
         Kind::Sidecar => {
             command = std::env::var_os("MCP_SIDECAR_BIN").map_or(command, Command::new);

@@ -1,115 +1,171 @@
 #!/usr/bin/env -S python3 -B
 """Measures the cost of a call, and resident memory, at the usual size and at ten times it. Prints a Markdown table.
 
-    cargo build --release
-    MCP_SIDECAR_BIN=target/release/mcp-sidecar tests/e2e/growth.py
+    cargo build --profile dist
+    MCP_SIDECAR_BIN=target/dist/mcp-sidecar tests/e2e/growth.py
 
 It needs Linux, Python 3.11 and 16,000 descriptors. The figure for a call is the proxy's own CPU time, and the median
 of rounds that alternate between the two sizes. Calls are a legacy client's, to legacy HTTP servers.
+
+The deployment is made of groups: one at the usual size, and ten at the larger. A group has 20 servers, half of them
+templates, and 9 tenants who use them. Each tenant has a key and a profile of its own.
 """
 
 import asyncio
-import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import replace
+from contextlib import ExitStack
+from dataclasses import dataclass
 from itertools import cycle, islice
-from pathlib import Path
 from statistics import median
+from typing import Any
 
 from load import usage
 from load.backends import HttpBackend
 from load.client import Caller, Connection
+from load.measuring import ROUNDS, call_all, microseconds_a_call, settle, temporary_rig
 from rig import Rig
 
-SERVERS, TOOLS_EACH, SESSIONS_EACH, STREAMS = 20, 50, 10, 500
-CONNECTIONS, ROUNDS, CALLS_A_ROUND = 16, 7, 2000
+SERVERS_A_GROUP = 20
+TENANTS_A_GROUP = 9
+STREAMS_A_GROUP = 500
+TOOLS_EACH = 50
+CONNECTIONS = 16
+CALLS_A_ROUND = 2000
+# This key has no tenant, and lists the tools of every group.
+OPERATOR_KEY = "the-key-of-the-operator-0123456789"
+TEMPLATE = {"headers": {"X-User": "${caller:user}"}}
+
+
+@dataclass
+class Tenant:
+    name: str
+    servers: list[str]
+
+    @property
+    def caller(self) -> Caller:
+        key = f"the-key-of-{self.name}-0123456789abcdef"
+        return Caller(user=f"user-of-{self.name}", thread="work", credential=key, profile=self.name)
 
 
 class Deployment:
     """A proxy that is grown in stages, and its column of the table."""
 
-    def __init__(self, rig: Rig, connections: ExitStack, scale: int) -> None:
-        backend = HttpBackend(rig, f"server{scale}", "legacy", f"--tools={TOOLS_EACH}")
-        self.servers = {f"s{number}": backend.entry() for number in range(SERVERS * scale)}
-        self.sessions, self.streams = len(self.servers) * SESSIONS_EACH, STREAMS * scale
-        self.connections = connections
+    def __init__(self, rig: Rig, groups: int) -> None:
+        entry = HttpBackend(rig, f"server{groups}", "legacy", f"--tools={TOOLS_EACH}").entry()
+        self.servers: dict[str, Any] = {}
+        self.tenants: list[Tenant] = []
+        for group in range(groups):
+            self.add_group(group, entry)
+        # Each server has a session for each of its tenants, and the one that listed it for the operator.
+        self.sessions = len(self.servers) * (TENANTS_A_GROUP + 1)
+        self.streams = STREAMS_A_GROUP * groups
+        self.connections = ExitStack()
         self.column = {
-            "Servers": f"{len(self.servers):,}",
+            "Servers, half of them templates": f"{len(self.servers):,}",
             "Tools": f"{len(self.servers) * TOOLS_EACH:,}",
+            "Tenants, each with a profile": f"{len(self.tenants):,}",
             "Pooled HTTP sessions": f"{self.sessions:,}",
             "Open client streams": f"{self.streams:,}",
         }
-        self.proxy, self.resident = rig.proxy({"mcpServers": {}}, name=f"empty{scale}"), 0
-        self.note_memory("Memory with no servers")
-        self.proxy.process.terminate()
-        # The default for maxConnections needs more descriptors, and a proxy short of them lowers maxSessions.
-        max_connections = self.streams + 2 * CONNECTIONS
-        settings = {"maxSessions": self.sessions, "maxConnections": max_connections, "discoveryWait": "60s"}
-        self.proxy = rig.proxy({"mcpServers": self.servers, "sidecar": settings}, name=f"proxy{scale}")
+        empty = rig.proxy({"mcpServers": {}}, name=f"empty{groups}")
+        self.resident = usage.memory(empty, "VmRSS")
+        self.column["Memory with no servers"] = in_mib(self.resident)
+        empty.process.terminate()
+        self.proxy = rig.proxy({"mcpServers": self.servers, "sidecar": self.settings()}, name=f"proxy{groups}")
+
+    def add_group(self, group: int, entry: dict[str, Any]) -> None:
+        names = [f"g{group}s{number}" for number in range(SERVERS_A_GROUP)]
+        for name, variant in zip(names, cycle([entry | TEMPLATE, entry])):
+            self.servers[name] = variant
+        self.tenants += [Tenant(f"g{group}t{number}", names) for number in range(TENANTS_A_GROUP)]
+
+    def settings(self) -> dict[str, Any]:
+        keys = [{"key": tenant.caller.credential, "tenant": tenant.name} for tenant in self.tenants]
+        return {
+            "auth": {"keys": [{"key": OPERATOR_KEY}, *keys]},
+            "profiles": {tenant.name: {"tenant": tenant.name, "servers": tenant.servers} for tenant in self.tenants},
+            "maxSessions": self.sessions,
+            # The default needs more descriptors, and a proxy short of them lowers maxSessions.
+            "maxConnections": self.streams + 2 * CONNECTIONS,
+            "discoveryWait": "60s",
+        }
 
     async def grow(self) -> None:
         self.callers = [await self.connect() for _ in range(CONNECTIONS)]
-        client = await Caller().initialize(self.callers[0])
-        listed = (await self.callers[0].ask(client.rpc("tools/list", {}))).reply["result"]["tools"]
-        assert len(listed) == len(self.servers) * TOOLS_EACH
-        self.note_memory("Added by servers and tools")
+        await self.list_tools()
+        await self.note_growth("Added by servers and tools")
+        self.resident_unused = self.resident
+        await self.open_sessions()
+        await self.note_growth("Added by sessions", self.sessions - len(self.servers))
+        await self.open_streams()
+        await self.note_growth("Added by streams, half of each era", self.streams)
 
-        # Each server's first session is the one that listed it.
-        threads = ["default", *(f"t{number}" for number in range(1, SESSIONS_EACH))]
-        self.spread = [
-            replace(client, thread=thread).call(f"{server}__tool{tool}", {"nonce": "small"})
-            for tool, thread in enumerate(threads)
-            for server in self.servers
-        ]
-        await self.call(iter(self.spread))
+    async def list_tools(self) -> None:
+        operator = await Caller(credential=OPERATOR_KEY).initialize(self.callers[0])
+        response = await self.callers[0].ask(operator.rpc("tools/list", {}))
+        assert len(response.reply["result"]["tools"]) == len(self.servers) * TOOLS_EACH
+
+    async def open_sessions(self) -> None:
+        # There is one call for each session of a tenant.
+        self.calls: list[bytes] = []
+        for tenant in self.tenants:
+            caller = await tenant.caller.initialize(self.callers[0])
+            self.calls += [caller.call(f"{server}__tool0", {"nonce": "small"}) for server in tenant.servers]
+        await call_all(self.callers, iter(self.calls))
         assert self.proxy.metric("mcp_sidecar_sessions") == self.sessions
-        self.note_memory("Added by sessions")
 
-        for number in range(self.streams):
+    async def open_streams(self) -> None:
+        for number, tenant in zip(range(self.streams), cycle(self.tenants)):
             stream = await self.connect()
-            caller = await Caller().initialize(stream) if number % 2 else Caller()
+            caller = await tenant.caller.initialize(stream) if number % 2 else tenant.caller
             assert (await stream.begin(caller.listen())).status == 200
         assert self.proxy.metric("mcp_sidecar_requests_in_flight") == self.streams
-        self.note_memory("Added by streams, half of each era")
+
+    async def shrink(self) -> None:
+        self.column["Memory in all, after the calls"] = in_mib(usage.memory(self.proxy, "VmRSS"))
+        self.connections.close()
+        self.proxy.admin("DELETE", "/sessions")
+        # Closing thousands of sessions takes a while, and only then can their memory be returned.
+        await settle()
+        await settle()
+        left = usage.memory(self.proxy, "VmRSS") - self.resident_unused
+        self.column["Left of sessions and streams, once they are closed"] = in_mib(left)
 
     async def connect(self) -> Connection:
         return self.connections.enter_context(await Connection.open(self.proxy.port))
 
-    def note_memory(self, row: str) -> None:
-        before, self.resident = self.resident, usage.memory(self.proxy, "VmRSS")
-        self.column[row] = f"{(self.resident - before) / usage.MIB:.1f} MiB"
-
-    async def call(self, requests: Iterator[bytes]) -> None:
-        async def work(connection: Connection) -> None:
-            for request in requests:
-                response = await connection.ask(request)
-                assert response.text == "small", response
-
-        await asyncio.gather(*map(work, self.callers))
+    async def note_growth(self, row: str, count: int | None = None) -> None:
+        await settle()
+        resident = usage.memory(self.proxy, "VmRSS")
+        added = resident - self.resident
+        self.resident = resident
+        self.column[row] = in_mib(added)
+        if count:
+            self.column[row] += f", {added / count / 1024:.1f} KiB each"
 
     async def microseconds_a_call(self, is_spread: bool) -> float:
-        before = usage.cpu_nanoseconds(self.proxy)
-        await self.call(islice(cycle(self.spread if is_spread else self.spread[:1]), CALLS_A_ROUND))
-        return (usage.cpu_nanoseconds(self.proxy) - before) / CALLS_A_ROUND / 1000
+        calls = self.calls if is_spread else self.calls[:1]
+        requests = list(islice(cycle(calls), CALLS_A_ROUND))
+        return await microseconds_a_call([self.proxy], self.callers, requests)
+
+
+def in_mib(size: int) -> str:
+    return f"{size / usage.MIB:.1f} MiB"
 
 
 async def measure(sizes: list[Deployment]) -> None:
-    for size in sizes:
-        await size.grow()
+    await asyncio.gather(*(size.grow() for size in sizes))
     for row, is_spread in [("CPU a call, on one session", False), ("CPU a call, over all sessions", True)]:
         rounds = [[await size.microseconds_a_call(is_spread) for size in sizes] for _ in range(ROUNDS)]
         for size, costs in zip(sizes, zip(*rounds, strict=True), strict=True):
             size.column[row] = f"{median(costs):.0f} µs"
-    for size in sizes:
-        size.resident = 0
-        size.note_memory("Memory in all, after the calls")
+    await asyncio.gather(*(size.shrink() for size in sizes))
 
 
 async def main() -> None:
     usage.allow_many_sockets()
-    with tempfile.TemporaryDirectory() as folder, closing(Rig(Path(folder))) as rig, ExitStack() as connections:
-        usual, tenfold = (Deployment(rig, connections, scale) for scale in (1, 10))
+    with temporary_rig() as rig:
+        usual = Deployment(rig, groups=1)
+        tenfold = Deployment(rig, groups=10)
         await measure([usual, tenfold])
     print("| | Usual | Ten times |\n|---|--:|--:|")
     for row in usual.column:

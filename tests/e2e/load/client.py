@@ -92,6 +92,8 @@ class Caller:
     user: str = "default"
     thread: str = "default"
     session: str | None = None
+    credential: str | None = None
+    profile: str | None = None
 
     async def initialize(self, connection: Connection) -> Self:
         hello = {"protocolVersion": LEGACY, "capabilities": {}, "clientInfo": {"name": "load", "version": "1"}}
@@ -110,9 +112,11 @@ class Caller:
             "X-Mcp-User": self.user,
             "X-Mcp-Thread": self.thread,
             **({"Mcp-Session-Id": self.session, "MCP-Protocol-Version": LEGACY} if self.session else {}),
+            **({"Authorization": f"Bearer {self.credential}"} if self.credential else {}),
             **extra,
         }
-        return http1.head(f"{verb} /mcp HTTP/1.1", headers) + body
+        path = f"/mcp/{self.profile}" if self.profile else "/mcp"
+        return http1.head(f"{verb} {path} HTTP/1.1", headers) + body
 
     def rpc(self, method: str, params: Mapping[str, Any], id: int = 1) -> bytes:
         if self.session:
