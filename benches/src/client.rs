@@ -52,6 +52,9 @@ const MODERN_TERMS: &str = concat!(
     r#""io.modelcontextprotocol/clientInfo":{"name":"bench","version":"1"}}"#
 );
 
+/// The tool that a search must name first.
+const BEST_MATCH: &str = "s0__tool_9999";
+
 pub struct Client {
     stream: http::Stream,
     kind: Kind,
@@ -230,7 +233,7 @@ impl Call {
             Work::Huge => &server::HUGE,
             Work::Objects => &server::OBJECTS,
             Work::List => "\"tools\":[",
-            Work::Search => "{\"tools\":[{\"name\":\"s0__tool_9999\"",
+            Work::Search => BEST_MATCH,
         };
         // The payload is found by its start, since searching for all of a large one would take longer than the call.
         let has_payload = reply
@@ -239,8 +242,12 @@ impl Call {
         let has_id = [',', '}']
             .iter()
             .any(|end| reply.contains(&format!("\"id\":{}{end}", self.id)));
-        let is_whole = self.work != Work::List || reply.matches("tool_").count() == 1000;
-        has_payload && has_id && is_whole
+        let has_right_tools = match self.work {
+            Work::List => reply.matches("tool_").count() == 1000,
+            Work::Search => reply.find("s0__") == reply.find(BEST_MATCH),
+            _ => true,
+        };
+        has_payload && has_id && has_right_tools
     }
 }
 
