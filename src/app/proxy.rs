@@ -8,7 +8,6 @@ use tokio::sync::mpsc;
 use super::{AppError, Setup};
 use crate::catalog::Catalog;
 use crate::config::Settings;
-use crate::platform;
 use crate::pool::{Pool, PoolLimits, SoleClient, UpstreamInputs};
 use crate::relay::{Relay, RelayInputs};
 use crate::services::Services;
@@ -61,7 +60,7 @@ impl Proxy {
             session_events,
             sole_client,
             tracer: setup.tracer.clone(),
-            signing_key: setup.signing_key().await.unwrap_or_else(platform::random),
+            signing_key: setup.signing_key().await,
         });
         let proxy = Self {
             services,

@@ -143,18 +143,21 @@ impl Reloader {
         if have_pins_changed {
             self.proxy.catalog.reconfigure_profiles().await;
         }
-        if has_changed(|revision| revision.credentials) {
-            self.reload_credentials().await;
+        let have_credentials_changed = has_changed(|revision| revision.credentials);
+        if have_credentials_changed {
+            self.reload_credentials();
+        }
+        let sealer = &self.proxy.relay.sealer;
+        if (have_credentials_changed || sealer.is_provisional())
+            && let Some(key) = self.setup.signing_key().await
+        {
+            sealer.set_key(key);
         }
     }
 
-    async fn reload_credentials(&self) {
+    fn reload_credentials(&self) {
         self.proxy.services.user_secrets.forget_all_cached();
         self.proxy.services.user_tokens.forget_all_cached();
-        // If the store was unavailable at the start, the proxy has been signing with a key of its own.
-        if let Some(key) = self.setup.signing_key().await {
-            self.proxy.relay.sealer.set_key(key);
-        }
         for server in self.proxy.catalog.running_servers() {
             let Some(tokens) = tokens_of(&server).cloned() else {
                 continue;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::{ConnectOptions, Connector, Workspace};
 use crate::caller::{Owner, Window};
 use crate::config::{Endpoint, Program, Sandbox};
+use crate::platform::files::real_path;
 use crate::platform::process::LaunchSpec;
 use crate::sandbox::{Occupant, PrivateFolders, SandboxError};
 use crate::wire::Failure;
@@ -79,13 +80,22 @@ fn prepare_sandbox(
 ) -> Result<(LaunchSpec, PrivateFolders), SandboxError> {
     // A client with no project open starts in the home folder or above, which must not be granted.
     let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
-    surroundings
+    let ungranted = surroundings
         .project
         .take_if(|project| home.is_none_or(|home| home.starts_with(project)));
     let workspace = surroundings.workspace.as_ref();
     let sandboxes = &connector.services.sandboxes;
     let folders = sandboxes.private_folders(&connector.sandbox_caches, owner)?;
     let mut spec = launch_spec(program, &surroundings, Some(&folders));
+    // `cwd` may name that same folder, through `${workspaceFolder}`.
+    if let Some(ungranted) = ungranted
+        && spec
+            .cwd
+            .as_deref()
+            .is_some_and(|cwd| ungranted.starts_with(real_path(cwd)))
+    {
+        spec.cwd = Some(folders.home());
+    }
     // `program` has been filled in, so only the entry itself shows what the operator wrote.
     let written_args = match &connector.connection.endpoint {
         Endpoint::Program(written) => &written.args[..],

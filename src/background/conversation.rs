@@ -187,7 +187,7 @@ impl From<&Request> for Unanswered {
             method: request.method.clone(),
             is_modern: has_meta(meta::PROTOCOL_VERSION),
             may_follow_a_call: has_meta(meta::IDEMPOTENCY_KEY)
-                || request.params.has(era::REQUEST_STATE),
+                || era::is_later_round(&request.params),
         }
     }
 }

@@ -148,7 +148,7 @@ pub(super) fn unavailable(limit: Limit) -> Refusal {
 pub(super) fn may_follow_a_call(request: &Request, request_headers: &HeaderMap) -> bool {
     meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some()
         || request_headers.contains_key(headers::IDEMPOTENCY_KEY)
-        || request.params.has(era::REQUEST_STATE)
+        || era::is_later_round(&request.params)
 }
 
 /// Refuses a request with a JSON-RPC reply, because an HTTP error would end some clients' sessions.

@@ -226,7 +226,7 @@ impl Frontend {
     /// Counts a refusal in the metrics, and returns it as an HTTP response.
     fn refuse(&self, mut refusal: Refusal) -> Response {
         // The session or the profile may well exist, and a 404 would have the client give it up.
-        if refusal.status == StatusCode::NOT_FOUND && self.services.store.is_yet_to_open() {
+        if refusal.status == StatusCode::NOT_FOUND && self.awaits_shared_state() {
             let text = "The proxy has not reached its state store yet; try again.";
             refusal = Refusal::new(StatusCode::SERVICE_UNAVAILABLE, refusal.reason, text);
         }
@@ -235,6 +235,12 @@ impl Frontend {
             headers::JSON,
             self.record_refusal(refusal).encode(Framing::Bare),
         )
+    }
+
+    /// Whether this replica has yet to read the session key and the profiles that the others have.
+    fn awaits_shared_state(&self) -> bool {
+        let store = &self.services.store;
+        store.is_shared() && (store.error().is_some() || self.relay.sealer.is_provisional())
     }
 
     /// Serves what needs no credential, or authenticates the request and passes it to its endpoint.

@@ -84,7 +84,7 @@ pub fn patch(mut entry: Entry, changes: Entry) -> Entry {
                 .any(|secret| is_same_key(key, secret))
         });
     }
-    merge(&mut entry, changes, false);
+    merge(&mut entry, changes, "");
     entry
 }
 
@@ -104,21 +104,21 @@ fn origin(url: Option<&Value>) -> Option<url::Origin> {
     Url::parse(text).ok().map(|url| url.origin())
 }
 
-/// Compares keys, ignoring case, underscores and surrounding whitespace.
+/// Whether the config's reader takes these for one key.
 fn is_same_key(key: &str, other: &str) -> bool {
-    let key = key.trim().replace('_', "");
-    let other = other.trim().replace('_', "");
-    key.eq_ignore_ascii_case(&other)
+    config::normalize_key(key) == config::normalize_key(other)
 }
 
-/// Merges `changes` into `target`, where a null removes a key. `ignore_spelling` is for objects
-/// whose keys have several spellings.
-fn merge(target: &mut Entry, changes: Entry, ignore_spelling: bool) {
+/// Merges `changes` into `target`, where a null removes a key. `parent` is the key of `target`,
+/// which decides how many spellings its own keys have.
+fn merge(target: &mut Entry, changes: Entry, parent: &str) {
     for (key, change) in changes {
-        let old_key = target
-            .keys()
-            .find(|old_key| **old_key == key || (ignore_spelling && is_same_key(old_key, &key)))
-            .cloned();
+        let is_same = |old_key: &&String| match parent {
+            "oauth" => is_same_key(old_key, &key),
+            "headers" => old_key.trim().eq_ignore_ascii_case(key.trim()),
+            _ => **old_key == key,
+        };
+        let old_key = target.keys().find(is_same).cloned();
         let old_value = old_key.and_then(|old_key| target.shift_remove(&old_key));
         let value = match change {
             Value::Null => continue,
@@ -127,11 +127,28 @@ fn merge(target: &mut Entry, changes: Entry, ignore_spelling: bool) {
                     Some(Value::Object(inner)) => inner,
                     _ => Entry::new(),
                 };
-                merge(&mut inner, changes, key == "headers" || key == "oauth");
+                merge(&mut inner, changes, &key);
                 inner.into()
             }
             value => value,
         };
         target.insert(key, value);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn a_secret_does_not_follow_its_token_url_however_the_keys_are_spelt() {
+        let entry = |value| serde_json::from_value(value).unwrap();
+        let stored =
+            json!({"oauth": {"token-url": "https://a.example/token", "client-secret": "hush"}});
+        let changes = json!({"oauth": {"Token Url": "https://b.example/token"}});
+        assert_eq!(
+            super::patch(entry(stored), entry(changes.clone())),
+            entry(changes)
+        );
     }
 }

@@ -143,3 +143,8 @@ pub fn raise_descriptor_limit(wanted: u64) -> u64 {
         .current
         .unwrap_or(u64::MAX)
 }
+
+/// The path with its links resolved, or as it is if there is nothing there.
+pub fn real_path(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.into())
+}

@@ -1,10 +1,12 @@
 //! Keeps the text of results that were cut, so that their callers can read the rest.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
 use crate::caller::{CallerId, Owner};
@@ -14,6 +16,7 @@ const MAX_BYTES: usize = 64 << 20;
 const ENTRY_OVERHEAD: usize = 1024;
 /// Counts from the last reading.
 const TTL: Duration = Duration::from_secs(15 * 60);
+const MAX_SEARCHES: usize = 2;
 const PURPOSE: &str = "result";
 
 /// A place in a kept text. Its id is random, so callers with no name can't find each other's.
@@ -44,7 +47,17 @@ impl fmt::Display for Cursor {
     }
 }
 
-pub struct LongResults(Mutex<FairCache<u128, Kept>>);
+pub struct LongResults {
+    texts: Mutex<FairCache<u128, Kept>>,
+    searches: Arc<Semaphore>,
+    /// Each user's searches wait here, so that she has only one at a time among `searches`.
+    lines: Mutex<HashMap<Owner, Arc<Semaphore>>>,
+}
+
+/// The right to keep a thread busy with a search, until it is dropped.
+pub struct Turn {
+    _permits: [Result<OwnedSemaphorePermit, AcquireError>; 2],
+}
 
 struct Kept {
     text: Arc<str>,
@@ -55,7 +68,11 @@ struct Kept {
 
 impl Default for LongResults {
     fn default() -> Self {
-        Self(Mutex::new(FairCache::new(MAX_BYTES)))
+        Self {
+            texts: Mutex::new(FairCache::new(MAX_BYTES)),
+            searches: Arc::new(Semaphore::new(MAX_SEARCHES)),
+            lines: Mutex::default(),
+        }
     }
 }
 
@@ -69,13 +86,13 @@ impl LongResults {
             last_read: Mutex::new(Instant::now()),
         };
         let size = ENTRY_OVERHEAD + text.len();
-        self.0.lock().insert(&caller.owner(), id, kept, size);
+        self.texts.lock().insert(&caller.owner(), id, kept, size);
         Cursor { id, offset: 0 }
     }
 
     /// Returns the whole text that the cursor points into, if it is kept for this caller.
     pub fn find(&self, caller: &CallerId, cursor: Cursor) -> Option<Arc<str>> {
-        let mut cache = self.0.lock();
+        let mut cache = self.texts.lock();
         let kept = cache.get(&caller.owner(), &cursor.id)?;
         if kept.reader != caller.binding(PURPOSE) || !kept.text.is_char_boundary(cursor.offset) {
             return None;
@@ -84,12 +101,30 @@ impl LongResults {
         Some(kept.text.clone())
     }
 
+    pub async fn turn_to_search(&self, owner: &Owner) -> Turn {
+        let new_line = || Arc::new(Semaphore::new(1));
+        let line = self
+            .lines
+            .lock()
+            .entry(owner.clone())
+            .or_insert_with(new_line)
+            .clone();
+        let own = line.acquire_owned().await;
+        let shared = self.searches.clone().acquire_owned().await;
+        Turn {
+            _permits: [own, shared],
+        }
+    }
+
     pub fn forget(&self, owner: &Owner) {
-        self.0.lock().retain_of(owner, |_, _| false);
+        self.texts.lock().retain_of(owner, |_, _| false);
     }
 
     pub fn sweep(&self) {
-        self.0
+        self.lines
+            .lock()
+            .retain(|_, line| Arc::strong_count(line) > 1);
+        self.texts
             .lock()
             .retain(|_, kept| kept.last_read.lock().elapsed() < TTL);
     }

@@ -69,7 +69,7 @@ pub struct RelayInputs {
     pub tracer: Option<Arc<Tracer>>,
     pub sole_client: Option<Arc<SoleClient>>,
     /// Signs session ids, task ids and the state of held calls.
-    pub signing_key: [u8; 32],
+    pub signing_key: Option<[u8; 32]>,
 }
 
 pub struct Relay {
@@ -143,7 +143,8 @@ impl Relay {
                 let Some(id) = params.get("requestId") else {
                     return;
                 };
-                self.running_calls.cancel(caller, &id);
+                self.running_calls
+                    .for_each(|call| call.cancel_for(caller, &id));
                 if let Some(client) = client {
                     client.cancel(&id);
                 }
@@ -174,6 +175,11 @@ impl Relay {
 
     /// Drops what is kept in memory of a user's arguments and results.
     pub fn forget_user(&self, owner: &Owner) {
+        self.running_calls.for_each(|call| {
+            if call.caller.owner() == *owner {
+                call.forget();
+            }
+        });
         self.confirmations.forget(owner);
         self.long_results.forget(owner);
         self.task_origins.forget(owner);
@@ -182,6 +188,12 @@ impl Relay {
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
     pub fn disconnect_client(&self, client: &Client) {
         self.clients.remove(client);
+        // Once approved, such a call would open a session for a client that is gone.
+        self.running_calls.for_each(|call| {
+            if call.caller.client == Some(client.id) {
+                call.cancel_unless_begun();
+            }
+        });
         self.pool.evict(Eviction::Requested, |session| {
             session
                 .scope

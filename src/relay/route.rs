@@ -45,14 +45,32 @@ pub async fn find(
     name: &str,
 ) -> Result<Route, RouteError> {
     let view = request.shared_view();
-    let route = match view.find(kind, name) {
+    let mut route = match view.find(kind, name) {
         Some(route) if is_settled(route, &view) => route.clone(),
         _ => Box::pin(find_after_listings(request, kind, name, &view)).await?,
     };
+    if request.caller.id.window.is_some() && kind == ListKind::Tools && goes_by_hints(&route, &view)
+    {
+        route = Box::pin(find_in_own_lists(request, kind, name)).await?;
+    }
     if kind == ListKind::Tools && !request.caller.may_see_tool(&route) {
         return Err(RouteError::Unknown);
     }
     Ok(route)
+}
+
+/// Finds a tool anew after its call has waited. `None` if the call's checks no longer hold for it.
+pub async fn find_successor(request: &RequestContext, earlier: &Route) -> Option<Route> {
+    let found = find(request, ListKind::Tools, &earlier.item.name).await;
+    found.ok().filter(|route| route.may_stand_in_for(earlier))
+}
+
+/// A window's process may have another version of the tool than the shared list has. Where hints
+/// decide whether a call may run, they must be those of the process that would run it.
+fn goes_by_hints(route: &Route, view: &View) -> bool {
+    route.server.config.confirmation.is_some()
+        || view.profile.read_only
+        || view.profile.read_only_calls
 }
 
 /// An unprefixed name may yet go to a server that is still starting.
@@ -96,7 +114,17 @@ async fn find_after_listings(
         return Ok(find_shared().unwrap_or(route));
     }
 
-    // Only the servers that could have the name are asked, and a call can wait for them to start.
+    find_in_own_lists(request, kind, name).await
+}
+
+/// Only the servers that could have the name are asked, and a call can wait for them to start.
+async fn find_in_own_lists(
+    request: &RequestContext,
+    kind: ListKind,
+    name: &str,
+) -> Result<Route, RouteError> {
+    let catalog = &request.relay.catalog;
+    let requester = request.caller.as_requester();
     let shared = request.shared_view();
     let candidates = possible_owners(&shared, name);
     let view = catalog

@@ -132,9 +132,9 @@ impl Store {
         }
     }
 
-    /// Whether this is a shared database that has been out of reach since the start.
-    pub fn is_yet_to_open(&self) -> bool {
-        self.leases.is_some() && self.error().is_some()
+    /// Whether several machines can reach it.
+    pub fn is_shared(&self) -> bool {
+        self.leases.is_some()
     }
 
     /// Why the store could not be opened, if it could not.

@@ -75,6 +75,11 @@ pub fn is_input_required(result: &Object) -> bool {
         .is_some_and(|kind| kind == INPUT_REQUIRED)
 }
 
+/// Whether a request answers an `input_required` result, so that its call has already begun.
+pub fn is_later_round(params: &Object) -> bool {
+    params.has(REQUEST_STATE) || params.has(INPUT_RESPONSES)
+}
+
 /// The id of the task that a result announces, in either era's form.
 pub fn created_task(result: &Object) -> Option<String> {
     match result.str(RESULT_TYPE).as_deref() {

@@ -17,7 +17,7 @@ pub struct Oversized {
     /// Its top level, as in `{"result":{},"id":7}`, which is enough to tell which request to fail.
     pub outline: Bytes,
     pub excess: LimitExceeded,
-    /// Whether it seems to have an idempotency key or a `requestState`.
+    /// Whether it seems to have an idempotency key, or to be a later round of a call.
     pub may_follow_a_call: bool,
 }
 
@@ -162,7 +162,8 @@ impl Outline {
     }
 
     fn end_string(&mut self) {
-        let is_marker = self.string.ends_with(b"idempotencyKey") || self.string == b"requestState";
+        let is_marker = self.string.ends_with(b"idempotencyKey")
+            || matches!(&self.string[..], b"requestState" | b"inputResponses");
         self.may_follow_a_call |= is_marker && self.depth <= Self::META_DEPTH;
         self.string.clear();
         self.in_string = false;

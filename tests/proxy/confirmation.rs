@@ -326,3 +326,88 @@ async fn a_waiting_call_follows_reloads_and_its_users_removal_and_its_consent_is
     until("the audit line", async || audit().contains(&line)).await;
     assert_eq!(other.count("tools/call"), 0);
 }
+
+#[tokio::test]
+async fn a_pause_does_not_let_a_call_slip_past_a_new_rule() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    proxy.client().names().await;
+    proxy.admin("POST", "/servers/s/pause", Value::Null).await;
+    let queued = proxy.client().start_call("s__t", json!({}));
+    proxy.until_metric("queue_length", 1.0).await;
+    rig.configure(
+        json!({"s": puppet.entry_with(json!({"confirmTools": ["t"]}))}),
+        json!({}),
+    );
+    proxy.reload().await;
+    proxy.admin("POST", "/servers/s/resume", Value::Null).await;
+    assert_eq!(queued.await.unwrap().failure(), DENIED);
+}
+
+#[tokio::test]
+async fn a_waiting_key_that_has_run_elsewhere_is_not_said_to_be_unsent() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let first = rig
+        .serve(
+            json!({"s": puppet.entry_with(json!({"confirmTools": ["t"]}))}),
+            json!({}),
+        )
+        .await;
+    let second = rig.start().await;
+    let client = first.user("u").header("idempotency-key", "k");
+    let waiting_call = client.start_call("s__t", json!({}));
+    waiting(&first, 1).await;
+    let retry = client.via(&second).answering(json!({"action": "accept"}));
+    let seen = retry.call("s__t", json!({})).await.seen();
+    first.signal(Signal::TERM);
+    assert_eq!(waiting_call.await.unwrap().seen(), seen);
+}
+
+#[tokio::test]
+async fn a_keyed_call_stops_waiting_when_its_client_ends_its_session() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry_with(json!({"confirmTools": ["t"]}))}),
+            json!({}),
+        )
+        .await;
+    let client = proxy
+        .client()
+        .header("idempotency-key", "k")
+        .in_era(Legacy)
+        .await;
+    let _call = client.start_call("s__t", json!({}));
+    waiting(&proxy, 1).await;
+    client
+        .open(http::Method::DELETE, &Value::Null, String::new())
+        .await;
+    waiting(&proxy, 0).await;
+}
+
+#[tokio::test]
+async fn a_windows_call_is_judged_by_the_hints_of_its_own_process() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    puppet.rescript(json!({"tools": [tool("t", json!({"annotations": {"readOnlyHint": true}}))]}));
+    laptop.configure(
+        json!({"s": puppet.entry()}),
+        json!({"profiles": {"default": {"readOnly": true}}}),
+    );
+    let mut window = laptop.window("a", &["--server", "s"]).await;
+    window.seen("t").await;
+    window
+        .until_heard("notifications/resources/list_changed")
+        .await;
+    puppet.until("resources/list", 2).await;
+
+    puppet.rescript(json!({"tools": ["t"]}));
+    window
+        .call("t", json!({"announce": "notifications/tools/list_changed"}))
+        .await;
+    window.until_heard("notifications/tools/list_changed").await;
+    assert_eq!(window.call("t", json!({})).await.code(), -32602);
+}

@@ -462,3 +462,23 @@ async fn a_result_that_has_no_room_is_dropped_and_a_key_goes_after_its_ttl() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn the_result_of_a_user_who_was_removed_during_her_call_is_not_stored() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig
+        .serve(
+            json!({"s": puppet.entry_with(json!({"isolation": "shared"}))}),
+            json!({}),
+        )
+        .await;
+    let client = proxy.user("u").header("idempotency-key", "k");
+    let call = client.start_call("s__t", json!({"gate": "open"}));
+    puppet.until("tools/call", 1).await;
+    proxy.admin("DELETE", "/users/u", Value::Null).await;
+    puppet.open("open");
+    call.await.unwrap().seen();
+    let retry = client.call("s__t", json!({"gate": "open"})).await;
+    assert_eq!(retry.failure(), "MCP_RESULT_TOO_LARGE unknown");
+}

@@ -461,7 +461,14 @@ async fn commands_use_the_live_sessions_and_stop_ends_everything() {
 async fn a_sandboxed_server_has_its_project_but_not_the_proxys_socket_or_the_home_folder() {
     let laptop = Laptop::new();
     let puppet = laptop.puppet(json!({})).await;
-    laptop.configure(json!({"s": puppet.sandboxed(json!({}))}), json!({}));
+    let in_window = with(
+        puppet.sandboxed(json!({})),
+        json!({"cwd": "${workspaceFolder}"}),
+    );
+    laptop.configure(
+        json!({"s": puppet.sandboxed(json!({})), "cwd": in_window}),
+        json!({}),
+    );
     laptop.write("private", "text");
     for (project, may_write) in [("a", true), (".", false)] {
         let mut window = laptop.window(project, &[]).await;
@@ -476,8 +483,10 @@ async fn a_sandboxed_server_has_its_project_but_not_the_proxys_socket_or_the_hom
             ["read", place.join("token")],
             ["read", laptop.folder.join("private")]
         ]);
-        let seen = window.call("s__t", json!({"reach": reach})).await.seen();
-        assert_eq!(seen["reached"], json!([may_write, false, false]));
+        for tool in ["s__t", "cwd__t"] {
+            let seen = window.call(tool, json!({"reach": reach})).await.seen();
+            assert_eq!(seen["reached"], json!([may_write, false, false]), "{tool}");
+        }
     }
 }
 

@@ -59,6 +59,20 @@ impl Route {
             })
     }
 
+    /// Whether a call that has passed the checks for `earlier`, and has waited since, may go here.
+    pub fn may_stand_in_for(&self, earlier: &Self) -> bool {
+        let confirmer = |route: &Self| route.confirmation().map(|confirmation| confirmation.by);
+        // A person's yes was for the tool and its server exactly as they were.
+        let keeps_consent = || {
+            self.item.definition == earlier.item.definition
+                && self.server.config.connection() == earlier.server.config.connection()
+        };
+        self.server.name() == earlier.server.name()
+            && (self.is_read_only() || !earlier.is_read_only())
+            && confirmer(self) == confirmer(earlier)
+            && (confirmer(self).is_none() || keeps_consent())
+    }
+
     /// The item's definition as a client of `era` is to get it.
     pub fn definition(&self, kind: ListKind, era: Era) -> Json {
         if kind == ListKind::Tools

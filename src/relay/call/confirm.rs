@@ -11,7 +11,6 @@ use tokio::time::{Instant, timeout_at};
 
 use super::authorize::AuthorizedCall;
 use crate::backend::ServerMessage;
-use crate::catalog::Route;
 use crate::config::{Confirmation, Confirmer};
 use crate::relay::confirmations::{Decision, NotAsked, Question};
 use crate::relay::context::RequestContext;
@@ -19,8 +18,8 @@ use crate::relay::error::clipped;
 use crate::relay::fingerprint::{self, Fingerprint};
 use crate::relay::route;
 use crate::telemetry::record::{Consent, Stage};
-use crate::wire::era::{self, INPUT_RESPONSES, REQUEST_STATE};
-use crate::wire::{Failure, FailureCode, ListKind, Method, Object};
+use crate::wire::era::{self, REQUEST_STATE};
+use crate::wire::{Failure, FailureCode, Method, Object};
 
 /// Why a call is not to be sent.
 pub enum Unconfirmed {
@@ -69,7 +68,7 @@ async fn obtain(
         ));
 
     // A client could make any call look like a later round, so only a round that is expected counts.
-    let is_later_round = call.params.has(REQUEST_STATE) || call.params.has(INPUT_RESPONSES);
+    let is_later_round = era::is_later_round(&call.params);
     let confirmations = &request.relay.confirmations;
     let earlier = is_later_round
         .then(|| confirmations.take_next_round(&caller.owner(), &round(&digest, &call.params)));
@@ -77,9 +76,11 @@ async fn obtain(
         Some(consent) => consent,
         None => {
             let consent = ask(request, call).await?;
-            call.route = find_again(request, &call.route)
-                .await
-                .map_err(Unconfirmed::Undecided)?;
+            let changed = || {
+                denied("the tool or its server was changed while the call waited to be confirmed")
+            };
+            let successor = route::find_successor(request, &call.route).await;
+            call.route = successor.ok_or_else(|| Unconfirmed::Undecided(changed()))?;
             consent
         }
     };
@@ -216,23 +217,6 @@ async fn ask_client(request: &RequestContext, question: &Question) -> Option<Dec
         confirmed_by: Confirmer::Client,
         confirmer_name: name.map(|name| clipped(&name).into()),
     }))
-}
-
-/// The wait may have been long, and the yes was for the tool and its server as they were then.
-async fn find_again(request: &RequestContext, before: &Route) -> Result<Route, Failure> {
-    let confirmer = |route: &Route| route.confirmation().map(|confirmation| confirmation.by);
-    let is_same = |now: &Route| {
-        now.server.name() == before.server.name()
-            && now.server.config.connection() == before.server.config.connection()
-            && now.item.definition == before.item.definition
-            && confirmer(now) == confirmer(before)
-    };
-    let found = route::find(request, ListKind::Tools, &before.item.name)
-        .await
-        .ok();
-    let changed =
-        || denied("the tool or its server was changed while the call waited to be confirmed");
-    found.filter(is_same).ok_or_else(changed)
 }
 
 fn denied(cause: impl Into<String>) -> Failure {

@@ -52,7 +52,7 @@ pub async fn deduplicate(
     recorder: &mut CallRecorder<'_>,
 ) -> Result<Attempt, CallError> {
     let server = match resolution {
-        Resolution::Found(route) => Some(&*route.server.config),
+        Resolution::Found(route) => Some(&*route.server),
         Resolution::NotFound(_) => None,
     };
     match IdempotencyKey::read(&request.caller, &call.name, server, &call.params)? {
@@ -129,14 +129,14 @@ pub async fn execute_once(
         call.route.target(),
         claim.key.fingerprint,
         call.route.server.config.call_timeout,
-        &request.caller.capabilities,
+        &request.caller,
         messages,
     );
-    match request.relay.running_calls.enter(
-        claim.key.id,
-        request.caller.id.owner(),
-        &idempotent_call,
-    ) {
+    match request
+        .relay
+        .running_calls
+        .enter(claim.key.id, &idempotent_call)
+    {
         Entering::Entered => {}
         // Another request with this key was authorized at the same time.
         Entering::Taken(running) => return join(request, &claim.key, &running, recorder).await,
@@ -180,23 +180,30 @@ async fn claim_and_execute(
     let confirming = running
         .cancelled
         .run_until_cancelled(confirm(request, &mut call));
-    let confirmed = match confirming.await {
-        Some(Err(Unconfirmed::Undecided(failure))) => return Err(failure.into()),
-        Some(decided) => decided.map_err(Unconfirmed::into_failure),
-        None => return Err(Stop::Cancelled.failure(Outcome::NotSent).into()),
+    let cancelled = || {
+        Err(Unconfirmed::Undecided(
+            Stop::Cancelled.failure(Outcome::NotSent),
+        ))
+    };
+    let confirmed = match confirming.await.unwrap_or_else(cancelled) {
+        Err(Unconfirmed::Undecided(failure)) => {
+            return result_elsewhere(request, &claim, failure).await;
+        }
+        decided => decided.map_err(Unconfirmed::into_failure),
     };
     running.begin();
     if !take_key(request, &claim, call.route.server.config.max_call_time).await? {
-        // Another request has taken the key since it was looked up.
-        return match look_up(request, &claim.key).await? {
-            Earlier::Ended(replay) => Ok(replay.result?),
-            Earlier::Different => Err(different_call().into()),
-            Earlier::Open | Earlier::None { .. } => Err(no_result().into()),
-        };
+        return result_elsewhere(request, &claim, no_result()).await;
     }
     let is_declined = confirmed.is_err();
     let result = match confirmed {
         Ok(confirmed) => super::execute(request, call, confirmed, Some(running)).await,
+        // A retry of the first round is told this too, and that round has run.
+        Err(failure) if claim.follows.is_some() => Err(Failure {
+            outcome: Outcome::Unknown,
+            ..failure
+        }
+        .into()),
         Err(failure) => Err(failure.into()),
     };
 
@@ -207,29 +214,54 @@ async fn claim_and_execute(
         }
         Err(_) => None,
     };
+    store_end(request, claim, running, ended).await;
+    result
+}
+
+/// Another process may have taken the key since it was looked up. If none has, the call fails with
+/// `otherwise`.
+async fn result_elsewhere(
+    request: &RequestContext,
+    claim: &Claim,
+    otherwise: Failure,
+) -> Result<Reply, CallError> {
+    match look_up(request, &claim.key).await? {
+        Earlier::Ended(replay) => Ok(replay.result?),
+        Earlier::Different => Err(different_call().into()),
+        Earlier::Open => Err(no_result().into()),
+        Earlier::None { .. } => Err(otherwise.into()),
+    }
+}
+
+/// Stores how the call has ended, or with `None` frees its key for a retry.
+async fn store_end(
+    request: &RequestContext,
+    claim: Claim,
+    running: &IdempotentCall,
+    ended: Option<Result<&Reply, &Failure>>,
+) {
     let has_next_round =
-        matches!(&result, Ok(Reply::Result(result)) if era::is_input_required(result));
-    let stored = ended.map(|ended| idempotency::stored_form(&running.target, ended));
+        matches!(ended, Some(Ok(Reply::Result(result))) if era::is_input_required(result));
+    let stored = ended.map(|ended| match running.is_forgotten() {
+        true => Vec::new(),
+        false => idempotency::stored_form(&running.target, ended),
+    });
     let calls = request.relay.services.store.calls.clone();
     let settings = request.relay.settings().idempotency;
+    let key = claim.key.id;
     // If the store is slow the caller gets the result all the same, and the write goes on.
     let storing = request.relay.work.spawn(async move {
         let written = match stored {
             // If the first write went through unnoticed, a second could undo the next round's claim.
-            Some(stored) if has_next_round => calls.finish(claim.key.id, stored, settings).await,
-            Some(stored) => {
-                calls
-                    .finish_despite_outage(claim.key.id, stored, settings)
-                    .await
-            }
-            None => calls.release(claim.key.id, claim.follows, settings).await,
+            Some(stored) if has_next_round => calls.finish(key, stored, settings).await,
+            Some(stored) => calls.finish_despite_outage(key, stored, settings).await,
+            None => calls.release(key, claim.follows, settings).await,
         };
         if let Err(error) = written {
             tracing::warn!("a retry of an idempotent call won't learn how it ended: {error}");
         }
     });
     let _ = timeout(STORE_TIMEOUT, storing).await;
-    result
 }
 
 /// Returns whether this request is the one that may send the call.

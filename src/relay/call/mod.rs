@@ -50,8 +50,7 @@ use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
 use super::task_origins::Origin;
-use crate::wire::era::{self, REQUEST_STATE};
-use crate::wire::{Object, Outcome, Reply};
+use crate::wire::{Object, Outcome, Reply, era};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
@@ -65,7 +64,7 @@ pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
     drop(view);
 
     let mut recorder = CallRecorder::start(request, &call);
-    let is_later_round = call.params.has(REQUEST_STATE);
+    let is_later_round = era::is_later_round(&call.params);
     let kind = call.kind;
     let mut result = match kind {
         CallKind::Direct | CallKind::Wrapped | CallKind::WrappedReadOnly => {

@@ -11,7 +11,7 @@ use crate::relay::long_results::Cursor;
 use crate::wire::{Object, era};
 
 /// Matching takes time in proportion to this and to the text, whatever the pattern.
-const MAX_COMPILED_BYTES: usize = 256 << 10;
+const MAX_COMPILED_BYTES: usize = 128 << 10;
 const MAX_PATTERN_BYTES: usize = 1024;
 /// Of a line that is longer than a page, only this much is shown on each side of a match.
 const CONTEXT_BYTES: usize = 100;
@@ -40,7 +40,7 @@ pub async fn answer(request: &RequestContext, arguments: Object, limit: usize) -
         Page::new(&whole, cursor.offset, limit, || cursor).write_into(&mut result, Vec::new());
         return result;
     };
-    match search(whole, pattern.into(), limit).await {
+    match search(request, whole, pattern.into(), limit).await {
         Ok(lines) if lines.is_empty() => {
             era::text_result("No line of the result matches this pattern.")
         }
@@ -64,11 +64,23 @@ enum PatternError {
 }
 
 /// Megabytes of text take too long for the thread that serves everyone's calls.
-async fn search(text: Arc<str>, pattern: String, limit: usize) -> Result<String, PatternError> {
+async fn search(
+    request: &RequestContext,
+    text: Arc<str>,
+    pattern: String,
+    limit: usize,
+) -> Result<String, PatternError> {
     if pattern.len() > MAX_PATTERN_BYTES {
         return Err(PatternError::TooLong);
     }
+    // The thread keeps the turn, because it goes on if the caller hangs up.
+    let turn = request
+        .relay
+        .long_results
+        .turn_to_search(&request.caller.id.owner())
+        .await;
     let searching = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
         let pattern = RegexBuilder::new(&pattern)
             .size_limit(MAX_COMPILED_BYTES)
             .build()?;

@@ -18,7 +18,7 @@ use crate::relay::route;
 use crate::telemetry::metrics::Phase;
 use crate::telemetry::record::Stage;
 use crate::wire::era::REQUEST_STATE;
-use crate::wire::{Era, Failure, FailureCode, ListKind, Method, Object, Outcome, Reply};
+use crate::wire::{Era, Failure, FailureCode, Method, Object, Outcome, Reply};
 
 /// How many new sessions a request is offered to, after its first session was lost.
 const MAX_RECONNECTS: usize = 2;
@@ -97,20 +97,18 @@ impl<'a> Forwarder<'a> {
         let name = self.outbound.server.name();
         let successor = match self.outbound.tool {
             Some(tool) => {
-                let route = route::find(self.request, ListKind::Tools, &tool.item.name).await;
-                route.ok().map(|route| route.server)
+                let route = route::find_successor(self.request, tool).await;
+                route.map(|route| route.server)
             }
             None => self.request.shared_view().server(name).cloned(),
         };
         let withdrawn = || {
             Failure::not_sent(
                 FailureCode::Denied,
-                "it was withdrawn while its server was paused",
+                "it was changed or withdrawn while its server was paused",
             )
         };
-        successor
-            .filter(|server| server.name() == name)
-            .ok_or_else(withdrawn)
+        successor.ok_or_else(withdrawn)
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there

@@ -22,11 +22,14 @@ const MAX_WAITER_IDS: usize = 16;
 
 pub struct IdempotentCall {
     pub target: CallTarget,
+    /// The caller that began it.
+    pub caller: CallerId,
     pub fingerprint: Fingerprint,
     pub call_timeout: Duration,
     pub cancelled: CancellationToken,
     /// The capabilities of the caller that began the call. They decide what the server may ask.
     capabilities: Json,
+    is_forgotten: AtomicBool,
     progress: watch::Sender<Progress>,
     /// What the server says before its reply. One waiter at a time holds the lock, and reads it.
     messages: tokio::sync::Mutex<mpsc::Receiver<ServerMessage>>,
@@ -71,7 +74,7 @@ impl IdempotentCall {
         target: CallTarget,
         fingerprint: Fingerprint,
         call_timeout: Duration,
-        capabilities: &Json,
+        caller: &Caller,
         messages: mpsc::Receiver<ServerMessage>,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -79,7 +82,9 @@ impl IdempotentCall {
             fingerprint,
             call_timeout,
             cancelled: CancellationToken::new(),
-            capabilities: capabilities.detached(),
+            caller: caller.id.clone(),
+            capabilities: caller.capabilities.detached(),
+            is_forgotten: AtomicBool::new(false),
             progress: watch::Sender::default(),
             messages: messages.into(),
             waiter_ids: Mutex::default(),
@@ -90,6 +95,21 @@ impl IdempotentCall {
     pub fn begin(&self) {
         self.progress
             .send_modify(|progress| progress.has_begun = true);
+    }
+
+    pub fn cancel_unless_begun(&self) {
+        if !self.progress.borrow().has_begun {
+            self.cancelled.cancel();
+        }
+    }
+
+    /// Its user has been removed, so its result is not to be stored.
+    pub fn forget(&self) {
+        self.is_forgotten.store(true, Ordering::Relaxed);
+    }
+
+    pub fn is_forgotten(&self) -> bool {
+        self.is_forgotten.load(Ordering::Relaxed)
     }
 
     pub fn set_overdue(&self, is_overdue: bool) {

@@ -6,11 +6,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::call::IdempotentCall;
-use crate::caller::Owner;
 use crate::fairness::{Permit, Quota};
-use crate::relay::client::Caller;
 use crate::store::CallKey;
-use crate::wire::Json;
 
 /// Such a call outlives its request, so `maxRequests` doesn't bound it.
 const MAX_RUNNING: usize = 65_536;
@@ -33,12 +30,12 @@ impl RunningCalls {
         self.calls.lock().get(key).map(|(call, _)| call.clone())
     }
 
-    pub fn enter(&self, key: CallKey, owner: Owner, call: &Arc<IdempotentCall>) -> Entering {
+    pub fn enter(&self, key: CallKey, call: &Arc<IdempotentCall>) -> Entering {
         let mut calls = self.calls.lock();
         if let Some((earlier, _)) = calls.get(&key) {
             return Entering::Taken(earlier.clone());
         }
-        let Some(permit) = self.quota.try_acquire(owner, MAX_RUNNING) else {
+        let Some(permit) = self.quota.try_acquire(call.caller.owner(), MAX_RUNNING) else {
             return Entering::Full;
         };
         calls.insert(key, (call.clone(), permit));
@@ -49,10 +46,7 @@ impl RunningCalls {
         self.calls.lock().remove(key);
     }
 
-    /// Cancels the calls that this request has waited for.
-    pub fn cancel(&self, caller: &Caller, request_id: &Json) {
-        for (call, _) in self.calls.lock().values() {
-            call.cancel_for(caller, request_id);
-        }
+    pub fn for_each(&self, act: impl Fn(&IdempotentCall)) {
+        self.calls.lock().values().for_each(|(call, _)| act(call));
     }
 }
