@@ -24,7 +24,7 @@ pub struct Exchange {
     channel: Arc<Channel>,
     id: u64,
     slot: SendSlot,
-    mailbox: mpsc::Receiver<Mail>,
+    mailbox: mpsc::Receiver<Box<Mail>>,
     /// The transport's remaining work for this request. Over HTTP, that includes reading the
     /// response, which happens on the caller's task.
     delivery: Option<Delivery>,
@@ -89,7 +89,7 @@ impl Exchange {
                 }
             }
         };
-        match mail {
+        match mail.map(|mail| *mail) {
             Some(Mail::ServerMessage(message)) => Event::ServerMessage(message),
             Some(Mail::End(end)) => Event::Done(end),
             None => {

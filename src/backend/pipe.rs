@@ -3,13 +3,11 @@
 use std::io::{self, IoSlice};
 use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
-use futures_util::StreamExt;
+use bytes::{Buf, BufMut, Bytes, BytesMut};
 use http::HeaderMap;
-use tokio::io::AsyncWriteExt;
-
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
-use tokio_util::codec::FramedRead;
+use tokio_util::codec::Decoder;
 
 use super::channel::{Channel, Delivery, Transport, TransportKind};
 use crate::platform::process::{self, Stdin, Stdout};
@@ -21,6 +19,10 @@ const QUEUE_SIZE: usize = 1024;
 const MAX_BATCH: usize = 32;
 /// The usual size of a pipe's buffer. A longer line is the cue to widen the pipe.
 const DEFAULT_PIPE_CAPACITY: usize = 64 << 10;
+
+const MIN_READ_BYTES: usize = 4 << 10;
+/// After reading this much of a large message, the task gives the other calls a turn.
+const MAX_READ_BYTES: usize = 256 << 10;
 
 /// The transport to a child, which queues messages for the task that runs [`write`].
 pub struct Pipe {
@@ -61,16 +63,30 @@ impl Transport for Pipe {
 }
 
 /// Passes each line of the child's stdout to the channel, until the output ends.
-pub async fn read(channel: Arc<Channel>, stdout: Stdout) {
-    let mut lines = FramedRead::new(stdout, LineDecoder::new(channel.reserve()));
+pub async fn read(channel: Arc<Channel>, mut stdout: Stdout) {
+    let mut decoder = LineDecoder::new(channel.reserve());
+    let mut buffer = BytesMut::new();
     let mut widened = None;
-    while let Some(Ok(frame)) = lines.next().await {
-        if widened.is_none()
-            && matches!(&frame, Frame::Whole(line) if line.len() > DEFAULT_PIPE_CAPACITY)
-        {
-            widened = process::widen_pipe(lines.get_ref());
+    loop {
+        buffer.reserve(MIN_READ_BYTES);
+        let mut room = (&mut buffer).limit(MAX_READ_BYTES);
+        let Ok(length @ 1..) = stdout.read_buf(&mut room).await else {
+            break;
+        };
+        while let Ok(Some(frame)) = decoder.decode(&mut buffer) {
+            if widened.is_none()
+                && matches!(&frame, Frame::Whole(line) if line.len() > DEFAULT_PIPE_CAPACITY)
+            {
+                widened = process::widen_pipe(&stdout);
+            }
+            channel.receive(frame, None).await;
         }
-        channel.receive(frame, None).await;
+        if length == MAX_READ_BYTES {
+            tokio::task::yield_now().await;
+        }
+    }
+    if let Ok(Some(unterminated)) = decoder.decode_eof(&mut buffer) {
+        channel.receive(unterminated, None).await;
     }
 }
 

@@ -58,7 +58,7 @@ struct LegacySubscription {
     channel: Arc<Channel>,
     id: u64,
     uri: String,
-    mailbox: mpsc::Receiver<Mail>,
+    mailbox: mpsc::Receiver<Box<Mail>>,
     /// The params and headers of `resources/subscribe`, which `resources/unsubscribe` takes too.
     params: Object,
     headers: HeaderMap,
@@ -145,7 +145,7 @@ impl Watch {
                     Event::ServerMessage(message) => message,
                     Event::Done(_) => return None,
                 },
-                WatchKind::Legacy(subscription) => match subscription.mailbox.recv().await? {
+                WatchKind::Legacy(subscription) => match *subscription.mailbox.recv().await? {
                     Mail::ServerMessage(message) => message,
                     Mail::End(_) => return None,
                 },

@@ -1,8 +1,9 @@
 //! The settings and all the servers at one moment.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::{Server, View};
@@ -68,7 +69,7 @@ impl Snapshot {
             settings,
             servers: Vec::new(),
             is_blank: true,
-            views: HashMap::new(),
+            views: HashMap::default(),
             whole_view: OnceLock::new(),
             window_views: Mutex::default(),
         }

@@ -1,12 +1,12 @@
 //! The `sidecar` section.
 
-use std::collections::HashMap;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use foldhash::HashMap;
 use url::Url;
 
 use super::defaults::Defaults;
@@ -269,7 +269,7 @@ impl Section for Idempotency {
 fn read_profiles(keys: &mut Keys) -> HashMap<Arc<str>, Profile> {
     let given =
         keys.get::<Pairs<Profile>>("profiles", "Views for agents, each served at /mcp/<name>.");
-    let mut profiles: HashMap<Arc<str>, Profile> = HashMap::new();
+    let mut profiles: HashMap<Arc<str>, Profile> = HashMap::default();
     for (name, profile) in given.into_iter().flat_map(|pairs| pairs.0) {
         if profiles.insert(Arc::from(&*name), profile).is_some() {
             keys.error(

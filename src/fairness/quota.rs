@@ -1,8 +1,8 @@
 //! A limit on things that can't be taken back from their owner, such as requests and keys.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use crate::caller::Owner;

@@ -146,7 +146,7 @@ pub(super) fn unavailable(limit: Limit) -> Refusal {
 
 /// Whether a request may be the retry or the next round of a call that has run.
 pub(super) fn may_follow_a_call(request: &Request, request_headers: &HeaderMap) -> bool {
-    meta::get(&request.params, meta::IDEMPOTENCY_KEY).is_some()
+    meta::has(&request.params, meta::IDEMPOTENCY_KEY)
         || request_headers.contains_key(headers::IDEMPOTENCY_KEY)
         || era::is_later_round(&request.params)
 }

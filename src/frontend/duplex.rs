@@ -35,7 +35,7 @@ impl Duplex {
         client.attach(standing_sender);
         let replies = stream::poll_fn(move |context| replies.poll_recv(context));
         let standing = stream::poll_fn(move |context| standing_receiver.poll_recv(context))
-            .map(move |message: Message| message.encode(framing));
+            .map(move |message: Box<Message>| message.encode(framing));
         let duplex = Self {
             client,
             framing,

@@ -7,7 +7,7 @@ use crate::wire::{Era, Method, Request, Revision, RpcError, headers, meta};
 
 /// Whether the request has a protocol version in its `_meta`, as modern requests do.
 pub fn names_version(request: &Request) -> bool {
-    meta::get(&request.params, meta::PROTOCOL_VERSION).is_some()
+    meta::has(&request.params, meta::PROTOCOL_VERSION)
 }
 
 /// Whether the request is the `initialize` that opens a legacy session.

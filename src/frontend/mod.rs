@@ -78,7 +78,9 @@ struct AdmittedRequest {
 }
 
 /// The encoded reply to one member of a batch, if it gets one.
-async fn reply_in_batch(member: Result<Option<Box<AdmittedRequest>>, Message>) -> Option<Bytes> {
+async fn reply_in_batch(
+    member: Result<Option<Box<AdmittedRequest>>, Box<Message>>,
+) -> Option<Bytes> {
     match member {
         Ok(Some(mut admitted)) => {
             let reply = admitted.response.reply().await?;
@@ -218,9 +220,9 @@ impl Frontend {
     }
 
     /// Counts a refusal in the metrics, and returns the message to send to the client.
-    fn record_refusal(&self, refusal: Refusal) -> Message {
+    fn record_refusal(&self, refusal: Refusal) -> Box<Message> {
         self.services.metrics.rejected(refusal.reason);
-        *refusal.message
+        refusal.message
     }
 
     /// Counts a refusal in the metrics, and returns it as an HTTP response.

@@ -85,7 +85,7 @@ impl Frontend {
         let (duplex, output) = Duplex::new(client, Framing::Event);
         let connection = Arc::new(SseConnection {
             duplex,
-            headers: transport.headers,
+            headers: server::detached_headers(&transport.headers),
         });
         self.sse_connections.lock().insert(key.clone(), connection);
 
@@ -106,9 +106,8 @@ impl Frontend {
             }
             std::future::pending::<()>().await;
         };
-        Ok(server::event_stream(
-            stream::iter([endpoint.into()]).chain(output.take_until(watch_for_drain)),
-        ))
+        let events = stream::iter([endpoint.into()]).chain(output.take_until(watch_for_drain));
+        Ok(server::lasting(server::event_stream(events)))
     }
 
     /// Accepts a message for the session that the query names. Replies go to the session's stream.
@@ -146,7 +145,7 @@ impl Frontend {
             // A refusal with a success status is a JSON-RPC reply, and this transport's clients
             // read replies only from the stream.
             Err(refusal) if refusal.status.is_success() => {
-                duplex.send(self.record_refusal(refusal)).await
+                duplex.send(*self.record_refusal(refusal)).await
             }
             result => result?,
         }

@@ -40,7 +40,7 @@ pub async fn serve(
                     .receive(&frontend, transport.clone(), frame)
                     .await
             {
-                connection.send(frontend.record_refusal(refusal)).await;
+                connection.send(*frontend.record_refusal(refusal)).await;
             }
         }
         client.close_input();

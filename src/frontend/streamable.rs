@@ -62,7 +62,14 @@ impl Frontend {
                 None => server::empty(StatusCode::ACCEPTED),
             });
         }
-        let message = super::parse(&bytes).await?;
+        let mut message = super::parse(&bytes).await?;
+        let is_lasting =
+            matches!(&message, Message::Request(request) if request.method == Method::Listen);
+        if is_lasting && !bytes.is_counted() {
+            // The request would keep its connection's whole read buffer in memory.
+            message = Message::parse(Bytes::copy_from_slice(&bytes))?;
+            transport.headers = server::detached_headers(&transport.headers);
+        }
         let new_session = self
             .find_client(&mut transport, &message)?
             .map(|client| (client, transport.clone()));
@@ -81,6 +88,9 @@ impl Frontend {
             admitted: Some(admitted),
         };
         let mut response = pending.respond(reply_format).await;
+        if is_lasting && response.status().is_success() {
+            response = server::lasting(response);
+        }
         if let Some((client, transport)) = new_session
             && let Some(session_id) = self.relay.clients.issue_session_id(&client, &transport)
             && let Ok(value) = HeaderValue::try_from(session_id)
@@ -185,6 +195,7 @@ impl Frontend {
             .session_client(&transport, &Json::NULL)?
             .ok_or_else(|| Refusal::unknown_session(&Json::NULL))?;
         transport.client = Some(client.clone());
+        transport.headers = server::detached_headers(&transport.headers);
         if let Some(router) = router
             && let Some(response) = router.route_stream(&transport).await?
         {
@@ -215,9 +226,9 @@ impl Frontend {
         let messages = stream::poll_fn(move |context| messages.poll_recv(context))
             .map(|message| message.encode(Framing::Event));
         // Some intermediaries hold back the headers until the body starts, so a comment goes first.
-        Ok(server::event_stream(
-            stream::iter([Bytes::from_static(b":\n\n")]).chain(messages.take_until(list_changes)),
-        ))
+        let comment = stream::iter([Bytes::from_static(b":\n\n")]);
+        let events = comment.chain(messages.take_until(list_changes));
+        Ok(server::lasting(server::event_stream(events)))
     }
 }
 
@@ -261,13 +272,7 @@ impl PendingHttpResponse {
             ReplyFormat::Stream => None,
         };
         let first = match first {
-            Some(reply @ Message::Response { .. }) => {
-                return server::with_body(
-                    self.status(&reply),
-                    headers::JSON,
-                    self.encode(reply, Framing::Bare),
-                );
-            }
+            Some(reply @ Message::Response { .. }) => return self.respond_with_json(reply),
             first => first.map(|message| self.encode(message, Framing::Event)),
         };
         if let Some(admitted) = &mut self.admitted {
@@ -278,6 +283,22 @@ impl PendingHttpResponse {
             Some((pending.encode(message, Framing::Event), pending))
         });
         server::event_stream(stream::iter(first).chain(rest))
+    }
+
+    fn respond_with_json(&self, message: Message) -> Response {
+        let status = self.status(&message);
+        match (&message, &self.admitted) {
+            (Message::Response { reply, .. }, Some(admitted))
+                if reply.payload().has_parts_to_share() =>
+            {
+                server::with_parts(
+                    status,
+                    headers::JSON,
+                    admitted.response.encode_in_parts(message),
+                )
+            }
+            _ => server::with_body(status, headers::JSON, self.encode(message, Framing::Bare)),
+        }
     }
 
     /// Returns the next message, or `None` after the reply. A cancelled request gets a reply too,

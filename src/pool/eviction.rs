@@ -1,9 +1,10 @@
 //! Chooses the session that gives way to a new one.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
+
+use foldhash::HashMap;
 
 use super::{Dial, LeaseKind, Session, SessionKey};
 use crate::caller::Owner;
@@ -53,7 +54,7 @@ pub fn choose<'a, D: Dial>(
     if let Some(warm) = sessions.clone().find(|session| session.key().is_none()) {
         return Some(warm.clone());
     }
-    let mut counts = HashMap::<Owner, usize>::new();
+    let mut counts = HashMap::<Owner, usize>::default();
     for session in sessions
         .clone()
         .filter(|session| !session.server.is_shared())

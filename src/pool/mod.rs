@@ -79,6 +79,7 @@ impl From<&Settings> for PoolLimits {
 pub struct Pool<D: Dial = Upstream> {
     table: Mutex<Table<D>>,
     starts: Arc<StartGate>,
+    connect_turn: tokio::sync::Mutex<()>,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
@@ -88,6 +89,7 @@ impl<D: Dial> Pool<D> {
         Arc::new_cyclic(|pool| Self {
             table: Mutex::new(Table::new(pool.clone(), limits)),
             starts: StartGate::new(limits.max_starting),
+            connect_turn: Default::default(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
@@ -99,6 +101,13 @@ impl<D: Dial> Pool<D> {
         let output = change(&mut table);
         table.serve_waiters();
         output
+    }
+
+    /// Lets one remote session begin to open in each round of the runtime, so that a burst of them
+    /// doesn't get ahead of the calls on open ones.
+    async fn take_turn_to_connect(&self) {
+        let _turn = self.connect_turn.lock().await;
+        tokio::task::yield_now().await;
     }
 
     /// Applies new limits, and has every session read its server's limits again. `servers` are

@@ -1,8 +1,8 @@
 //! The pool's mutable state, all under one lock, and the rules for granting a lease.
 
-use std::collections::HashMap;
 use std::sync::{Arc, OnceLock, Weak};
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 use tracing::Instrument;
 
@@ -38,9 +38,9 @@ impl<D: Dial> Table<D> {
             limits,
             warm: WarmSessions::default(),
             queues: Queues::default(),
-            sessions: HashMap::new(),
+            sessions: HashMap::default(),
             busy: 0,
-            calls_by_user: HashMap::new(),
+            calls_by_user: HashMap::default(),
             pool,
         }
     }

@@ -39,6 +39,11 @@ pub async fn sweep_keys(relay: Arc<Relay>) {
     calls.maintain(|| relay.settings().idempotency).await;
 }
 
+pub fn feed_changes(relay: Arc<Relay>) -> impl Future<Output = ()> {
+    let catalog_changes = relay.catalog.changes();
+    async move { relay.change_feed.run(catalog_changes).await }
+}
+
 /// A message that belongs to no call reaches only the client that it is known to concern, or else
 /// the client that has the session to itself.
 fn pass_on(relay: &Relay, mut event: SessionEvent) {

@@ -24,6 +24,7 @@ mod idempotency;
 
 mod client;
 
+mod change_feed;
 mod confirmations;
 mod long_results;
 mod task_origins;
@@ -38,6 +39,7 @@ use arc_swap::ArcSwapOption;
 use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
+use self::change_feed::ChangeFeed;
 pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
@@ -86,6 +88,7 @@ pub struct Relay {
     pool: Arc<Pool>,
     tracer: Option<Arc<Tracer>>,
     rates: RateLimiter,
+    change_feed: ChangeFeed,
     held_calls: HeldCalls,
     running_calls: RunningCalls,
     seen_links: SeenLinks,
@@ -112,6 +115,7 @@ impl Relay {
             pool: inputs.pool,
             tracer: inputs.tracer,
             rates: RateLimiter::default(),
+            change_feed: ChangeFeed::default(),
             held_calls: HeldCalls::new(sealer.clone()),
             running_calls: RunningCalls::default(),
             seen_links: SeenLinks::default(),
@@ -123,6 +127,9 @@ impl Relay {
         relay
             .services
             .spawn_vital("idempotency", maintenance::sweep_keys(relay.clone()));
+        relay
+            .services
+            .spawn_vital("change feed", maintenance::feed_changes(relay.clone()));
         relay
     }
 

@@ -9,7 +9,7 @@ use super::client::{Caller, CancelHandle, InFlight, Outbox, Output, held};
 use super::context::RequestContext;
 use super::{Relay, methods};
 use crate::backend::{ServerMessage, ServerRequest};
-use crate::wire::{Era, Framing, Json, Message, Method, Object, Reply, Request, era, meta};
+use crate::wire::{Era, Framing, Json, Message, Method, Object, Part, Reply, Request, era, meta};
 
 /// The messages to send to the client for one request. Dropping it cancels the request.
 pub struct ResponseStream {
@@ -141,6 +141,20 @@ impl ResponseStream {
         let bytes = message.encode(framing);
         let memory = &self.relay.services.memory;
         memory.hold_encoded(bytes, &self.caller.id.owner())
+    }
+
+    /// Like [`Self::encode`], for a large reply.
+    pub fn encode_in_parts(&self, message: Message) -> Vec<Bytes> {
+        let memory = &self.relay.services.memory;
+        let hold = |part| match part {
+            Part::Shared(bytes) => bytes,
+            Part::Copied(bytes) => memory.hold_encoded(bytes, &self.caller.id.owner()),
+        };
+        message
+            .encode_in_parts(Framing::Bare)
+            .into_iter()
+            .map(hold)
+            .collect()
     }
 
     pub fn is_over(&self) -> bool {

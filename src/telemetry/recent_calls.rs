@@ -1,8 +1,9 @@
 //! The calls in flight, and the last of those that have ended.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::logs::LogRate;

@@ -115,7 +115,7 @@ pub fn adapt_request(
         meta::remove(params, |key| MODERN_KEYS.contains(&key));
         return;
     }
-    if meta::get(params, meta::PROTOCOL_VERSION).is_some() {
+    if meta::has(params, meta::PROTOCOL_VERSION) {
         return;
     }
     params.remove("task");
@@ -177,7 +177,7 @@ pub fn legacy_tool(definition: &Json) -> Option<Json> {
         .is_some_and(|schema| schema.str("type").as_deref() == Some("object"));
     let mut is_edited = false;
     if !outputs_object {
-        is_edited = tool.remove("outputSchema").is_some();
+        is_edited = tool.remove("outputSchema");
     }
     for key in ["inputSchema", "outputSchema"] {
         let properties = tool

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use super::{CountedBytes, LimitExceeded, Malformed, Message, Reservation};
+use super::{CountedBytes, LimitExceeded, Malformed, Message, Reply, Reservation};
 
 /// One message as it was cut from a stream, not yet parsed.
 #[derive(Clone, Debug, PartialEq)]
@@ -24,10 +24,20 @@ pub struct Oversized {
 impl Frame {
     /// Parses a whole frame, or the outline of an oversized one.
     pub fn parse(&self) -> Result<Message, Malformed> {
-        Message::parse(match self {
-            Self::Whole(message) => Bytes::clone(message),
-            Self::Oversized(oversized) => oversized.outline.clone(),
-        })
+        let bytes = match self {
+            Self::Whole(bytes) => bytes,
+            Self::Oversized(oversized) => return Message::parse(oversized.outline.clone()),
+        };
+        let mut message = Message::parse(Bytes::clone(bytes))?;
+        if bytes.is_counted()
+            && let Message::Response {
+                reply: Reply::Result(result),
+                ..
+            } = &mut message
+        {
+            result.mark_counted(bytes);
+        }
+        Ok(message)
     }
 
     /// Parses the frame, on a blocking thread if it is large. Parsing takes up to 2 ms for each

@@ -62,7 +62,8 @@ fn base64_payload(text: &str) -> Option<&str> {
 /// Whether a host, written as in a URL, names this machine.
 pub fn is_loopback(host: &str) -> bool {
     let is_loopback_address = |address: std::net::IpAddr| address.is_loopback();
-    host.eq_ignore_ascii_case("localhost")
+    host == "127.0.0.1"
+        || host.eq_ignore_ascii_case("localhost")
         || host
             .trim_matches(['[', ']'])
             .parse()

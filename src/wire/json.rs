@@ -60,12 +60,7 @@ impl Json {
 
     /// Returns the unescaped contents if the value is a string.
     pub fn as_str(&self) -> Option<Cow<'_, str>> {
-        let inner = self.0.strip_prefix('"')?.strip_suffix('"')?;
-        if inner.contains('\\') {
-            self.decode().map(Cow::Owned)
-        } else {
-            Some(Cow::Borrowed(inner))
-        }
+        unquote(&self.0)
     }
 
     /// Like [`Self::as_str`], for a string that may hold half of a surrogate pair, which is replaced.
@@ -144,6 +139,16 @@ impl Json {
             }
         }
         (copied_up_to > 0).then(|| Self((spliced + &self.0[copied_up_to..]).into()))
+    }
+}
+
+/// Returns the unescaped contents of `json`, if that is a string.
+pub(super) fn unquote(json: &str) -> Option<Cow<'_, str>> {
+    let inner = json.strip_prefix('"')?.strip_suffix('"')?;
+    if inner.contains('\\') {
+        serde_json::from_str(json).ok().map(Cow::Owned)
+    } else {
+        Some(Cow::Borrowed(inner))
     }
 }
 

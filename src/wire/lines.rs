@@ -12,8 +12,8 @@ use super::{Collector, Frame, Reservation};
 const LONG_LINE: usize = 32 << 10;
 /// The space that is added to the read buffer beyond a long line's predicted length.
 const LARGE_READ: usize = 256 << 10;
-/// The upper bound on the length that is predicted from the previous long line.
-const MAX_PREDICTED_LINE: usize = 4 << 20;
+/// A line is predicted to be at most this many times as long as what has come of it.
+const MAX_PREDICTED_GROWTH: usize = 64;
 
 /// Yields each line without its LF or CRLF.
 pub struct LineDecoder {
@@ -67,7 +67,7 @@ impl Decoder for LineDecoder {
         if self.scanned >= LONG_LINE && self.overflow.is_empty() {
             let expected = self
                 .last_long_line
-                .min(MAX_PREDICTED_LINE)
+                .min(self.scanned * MAX_PREDICTED_GROWTH)
                 .saturating_sub(self.scanned);
             if buffer.capacity() - self.scanned < LONG_LINE {
                 buffer.reserve(expected + LARGE_READ);

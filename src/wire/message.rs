@@ -7,7 +7,7 @@ use rmcp::model::{ErrorCode, ErrorData};
 
 use super::json::one_line;
 use super::meta::META;
-use super::object::Value;
+use super::object::{Output, Part};
 use super::{Json, JsonError, Method, Object, PeerError, RpcError};
 
 /// A JSON-RPC message in either direction.
@@ -134,10 +134,9 @@ impl Message {
         }
         if !envelope.has("method") && (envelope.has("result") || envelope.has("error")) {
             let id = id.unwrap_or(Json::NULL);
-            let mut take_object = |key| envelope.remove(key).and_then(|value| value.into_object());
-            let reply = if let Some(error) = take_object("error") {
+            let reply = if let Some(error) = envelope.take_object("error") {
                 Reply::Error(error)
-            } else if let Some(result) = take_object("result") {
+            } else if let Some(result) = envelope.take_object("result") {
                 Reply::Result(result)
             } else {
                 return Err(Malformed::Response {
@@ -149,13 +148,16 @@ impl Message {
         }
         let method = envelope.str("method").and_then(|name| name.parse().ok());
         let method = method.ok_or_else(|| invalid(r#""method" must be a string"#))?;
-        let params = match envelope.remove("params") {
+        let params = match envelope.take_object("params") {
+            Some(params) => params,
             // Go writes absent params as null.
-            Some(Value::Text(params)) if params == Json::NULL => Object::default(),
-            None => Object::default(),
-            Some(params) => params
-                .into_object()
-                .ok_or_else(|| invalid(r#""params" must be an object"#))?,
+            None if envelope
+                .get("params")
+                .is_none_or(|params| params == Json::NULL) =>
+            {
+                Object::default()
+            }
+            None => return Err(invalid(r#""params" must be an object"#)),
         };
         match (id, &usable_id) {
             (None, _) => Ok(Self::Notification { method, params }),
@@ -187,6 +189,18 @@ impl Message {
     }
 
     pub fn encode(&self, framing: Framing) -> Bytes {
+        self.write(framing, None).text.into()
+    }
+
+    /// Encodes the message without copying the large values that it is only passing on.
+    pub fn encode_in_parts(&self, framing: Framing) -> Vec<Part> {
+        let Output { text, parts } = self.write(framing, Some(Vec::new()));
+        let mut parts = parts.unwrap_or_default();
+        parts.push(Part::Copied(text.into()));
+        parts
+    }
+
+    fn write(&self, framing: Framing, parts: Option<Vec<Part>>) -> Output {
         const ENVELOPE_BYTES: usize = 96;
         let (prefix, suffix) = framing.affixes();
         let (id, method, key, payload) = match self {
@@ -203,8 +217,9 @@ impl Message {
                 reply: Reply::Error(error),
             } => (Some(id), None, "error", error),
         };
+        let payload_size = if parts.is_some() { 0 } else { payload.size() };
         let size =
-            prefix.len() + ENVELOPE_BYTES + id.map_or(0, |id| id.text().len()) + payload.size();
+            prefix.len() + ENVELOPE_BYTES + id.map_or(0, |id| id.text().len()) + payload_size;
         let mut out = String::with_capacity(size);
         out.extend([prefix, r#"{"jsonrpc":"2.0""#]);
         if let Some(id) = id {
@@ -216,9 +231,10 @@ impl Message {
             None => {}
         }
         out.extend([",\"", key, "\":"]);
-        payload.write(&mut out);
-        out.extend(["}", suffix]);
-        out.into()
+        let mut output = Output { text: out, parts };
+        payload.write(&mut output);
+        output.text.extend(["}", suffix]);
+        output
     }
 }
 

@@ -35,6 +35,10 @@ pub fn get(holder: &Object, key: &str) -> Option<Json> {
     holder.object(META)?.get(key)
 }
 
+pub fn has(holder: &Object, key: &str) -> bool {
+    holder.object(META).is_some_and(|meta| meta.has(key))
+}
+
 /// Removes the `unwanted` keys from `_meta`, and `_meta` itself if that leaves it empty.
 pub fn remove(holder: &mut Object, unwanted: impl Fn(&str) -> bool) {
     if let Some(meta) = holder.object_mut(META).filter(|meta| !meta.is_empty()) {

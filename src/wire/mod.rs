@@ -30,7 +30,7 @@ pub use json::Json;
 pub use lines::LineDecoder;
 pub use message::{Framing, Malformed, Message, Reply, Request};
 pub use method::{ListKind, Method};
-pub use object::{Object, same_key};
+pub use object::{Object, Part, same_key};
 pub use rmcp::model::ErrorCode;
 pub use scan::JsonError;
 pub use send_slot::SendSlot;

@@ -46,7 +46,9 @@ struct EventStream {
 }
 
 impl EventStream {
-    fn new(channel: &Channel, response: Response) -> Self {
+    fn new(channel: &Channel, mut response: Response) -> Self {
+        // The headers would keep a read buffer in memory for as long as the stream lasts.
+        response.headers = HeaderMap::new();
         Self {
             response,
             decoder: SseDecoder::new(channel.reserve()),
@@ -87,9 +89,6 @@ impl EventStream {
     async fn read_endpoint(&mut self) -> Option<Bytes> {
         loop {
             let event = self.next().await?;
-            if !is_event_stream(&self.response) {
-                return None;
-            }
             if event.name == "endpoint"
                 && let Frame::Whole(data) = event.data
             {
@@ -261,10 +260,12 @@ pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Fail
         return status::interpret(channel, http, response, None).await;
     }
     let base = &redirected_to.as_deref().unwrap_or(&http.target).url;
+    let no_endpoint = || Failure::unavailable("it sent no `endpoint` event");
+    if !is_event_stream(&response) {
+        return Err(no_endpoint());
+    }
     let mut events = EventStream::new(channel, response);
-    let Some(address) = events.read_endpoint().await else {
-        return Err(Failure::unavailable("it sent no `endpoint` event"));
-    };
+    let address = events.read_endpoint().await.ok_or_else(no_endpoint)?;
     let url = base
         .join(String::from_utf8_lossy(&address).trim())
         .ok()

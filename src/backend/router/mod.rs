@@ -76,7 +76,7 @@ impl MessageRouter {
 
     /// Registers a request, and returns its id and mailbox. If the router is closed, the mailbox is
     /// closed from the start.
-    pub fn enter(&self, requester: Requester) -> (u64, mpsc::Receiver<Mail>) {
+    pub fn enter(&self, requester: Requester) -> (u64, mpsc::Receiver<Box<Mail>>) {
         let (mailbox, receiver) = mpsc::channel(ServerMessage::QUEUE_SIZE);
         let mut state = self.state.lock();
         state.last_id += 1;
@@ -87,7 +87,7 @@ impl MessageRouter {
                 mailbox,
                 last_answered: None,
             };
-            state.entries.insert(id, entry);
+            state.entries.insert(id, Box::new(entry));
         }
         (id, receiver)
     }
@@ -103,7 +103,7 @@ impl MessageRouter {
     /// Ends a request with the transport's failure.
     pub fn fail(&self, id: u64, failure: Failure) {
         if let Some(entry) = self.state.lock().give_up(id, failure.outcome) {
-            let _ = entry.mailbox.try_send(Mail::End(Err(failure)));
+            entry.deliver(Mail::End(Err(failure)));
         }
     }
 
@@ -122,7 +122,7 @@ impl MessageRouter {
             state.has_answered_a_call = true;
             state.outstanding.follow_reply(id, caller_context, reply);
         }
-        let _ = entry.mailbox.try_send(Mail::End(end));
+        entry.deliver(Mail::End(end));
     }
 
     /// Whether the request `id` is still waiting for its reply.

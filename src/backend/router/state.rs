@@ -15,7 +15,8 @@ use crate::wire::{Json, Method, Object, Outcome, Reply, meta};
 /// A request in flight, or a legacy subscription.
 pub struct Entry {
     pub requester: Requester,
-    pub mailbox: mpsc::Sender<Mail>,
+    /// A channel starts with room for 32 of its messages, so they are boxed.
+    pub mailbox: mpsc::Sender<Box<Mail>>,
     /// When a server request that this request may have caused was last answered.
     pub last_answered: Option<Instant>,
 }
@@ -50,7 +51,7 @@ pub enum Recipient {
 #[derive(Default)]
 pub struct State {
     pub last_id: u64,
-    pub entries: BTreeMap<u64, Entry>,
+    pub entries: BTreeMap<u64, Box<Entry>>,
     pub outstanding: OutstandingWork,
     pub server_requests: Vec<OpenServerRequest>,
     pub messages_received: u64,
@@ -61,7 +62,7 @@ pub struct State {
 
 impl State {
     /// Removes a request, along with the server requests that no other request can have caused.
-    pub fn remove(&mut self, id: u64) -> Option<Entry> {
+    pub fn remove(&mut self, id: u64) -> Option<Box<Entry>> {
         self.server_requests.retain(|open| open.candidates != [id]);
         for open in &mut self.server_requests {
             open.candidates.retain(|&candidate| candidate != id);
@@ -71,7 +72,7 @@ impl State {
 
     /// Removes a request that got no reply. If the request was sent, the server may go on working
     /// on it, so it is remembered as outstanding.
-    pub fn give_up(&mut self, id: u64, outcome: Outcome) -> Option<Entry> {
+    pub fn give_up(&mut self, id: u64, outcome: Outcome) -> Option<Box<Entry>> {
         let entry = self.remove(id)?;
         if outcome == Outcome::Unknown
             && let Some(caller_context) = entry.caller_context()
@@ -90,7 +91,7 @@ impl State {
         if let Some(entry) = self.entries.get(&id)
             && let Some(message) = message.if_room(entry.mailbox.capacity())
         {
-            let _ = entry.mailbox.try_send(Mail::ServerMessage(message));
+            entry.deliver(Mail::ServerMessage(message));
         }
     }
 
@@ -107,7 +108,7 @@ impl State {
             .get(&request)
             .is_some_and(|entry| matches!(entry.requester, Requester::Listener));
         if is_listener && let Some(entry) = self.remove(request) {
-            let _ = entry.mailbox.try_send(Mail::End(Ok(Reply::empty())));
+            entry.deliver(Mail::End(Ok(Reply::empty())));
         }
     }
 
@@ -206,7 +207,7 @@ impl State {
         let has_audience = |id| {
             self.entries
                 .get(&id)
-                .and_then(Entry::caller_context)
+                .and_then(|entry| entry.caller_context())
                 .is_some_and(|caller_context| caller_context.audience.is_present())
         };
         let is_free = |id| {
@@ -222,13 +223,18 @@ impl State {
 }
 
 /// The requests that callers have in flight, oldest first, each with its caller.
-fn callers(entries: &BTreeMap<u64, Entry>) -> impl Iterator<Item = (u64, &CallerId)> {
+fn callers(entries: &BTreeMap<u64, Box<Entry>>) -> impl Iterator<Item = (u64, &CallerId)> {
     entries
         .iter()
         .filter_map(|(&id, entry)| Some((id, &entry.caller_context()?.id)))
 }
 
 impl Entry {
+    /// The mail is dropped if the mailbox is full or closed.
+    pub fn deliver(&self, mail: Mail) {
+        let _ = self.mailbox.try_send(Box::new(mail));
+    }
+
     pub fn caller_context(&self) -> Option<&CallerContext> {
         match &self.requester {
             Requester::Caller(caller_context, _) => Some(caller_context),

@@ -19,7 +19,7 @@ struct Rig {
 
 struct Call {
     id: u64,
-    mailbox: mpsc::Receiver<Mail>,
+    mailbox: mpsc::Receiver<Box<Mail>>,
 }
 
 impl Rig {
@@ -75,7 +75,7 @@ impl Rig {
 
 impl Call {
     fn received(&mut self) -> Vec<&'static str> {
-        std::iter::from_fn(|| self.mailbox.try_recv().ok())
+        std::iter::from_fn(|| self.mailbox.try_recv().ok().map(|mail| *mail))
             .map(|mail| match mail {
                 Mail::ServerMessage(ServerMessage::Notification(..)) => "notification",
                 Mail::ServerMessage(ServerMessage::Request(_)) => "request",

@@ -165,8 +165,7 @@ impl View {
     fn drop_output_schema(&self, _: &mut Section, definition: &Json) -> Option<Json> {
         self.profile.max_result_chars?;
         let mut tool = definition.object()?;
-        tool.remove("outputSchema")?;
-        Some(tool.to_json())
+        tool.remove("outputSchema").then(|| tool.to_json())
     }
 
     /// If an item's name is taken, the item gets an alias or a hashed name. It is left out if that

@@ -1,8 +1,10 @@
 //! One server's part of one list in a view. The next view shares it unless it has changed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
+
+use foldhash::HashMap;
 
 use super::Route;
 use crate::catalog::Server;
@@ -41,9 +43,9 @@ impl Section {
             left_out: Vec::new(),
             contested: HashSet::new(),
             apps: HashSet::new(),
-            schema_ids: HashMap::new(),
+            schema_ids: HashMap::default(),
             depends_on_others: false,
-            names: HashMap::new(),
+            names: HashMap::default(),
             common_prefix: String::new(),
             digest: OnceLock::new(),
             index: OnceLock::new(),

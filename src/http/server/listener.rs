@@ -1,14 +1,19 @@
 //! Accepts HTTP/1 connections, up to a limit, and winds them down without losing a request.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::Poll;
 use std::time::Duration;
 
-use futures_util::FutureExt;
+use futures_util::{FutureExt, future};
+use http::Version;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::{TokioIo, TokioTimer};
+use parking_lot::Mutex;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
@@ -19,6 +24,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
+use super::lasting::{self, Lasting};
 use super::socket::Listener;
 use super::{Request, Response};
 
@@ -87,7 +93,11 @@ pub async fn serve(listener: impl Listener, handler: Arc<impl Handler>, stop: Ca
     };
     while let Some(accepted) = stop.run_until_cancelled(listener.accept()).await {
         match accepted {
-            Ok((socket, peer)) => serve_or_refuse(socket, peer),
+            Ok((socket, peer)) => {
+                serve_or_refuse(socket, peer);
+                // A burst of new connections must not all get ahead of the calls on the open ones.
+                tokio::task::yield_now().await;
+            }
             Err(error) => {
                 tracing::warn!("can't accept a connection: {error}");
                 tokio::time::sleep(ACCEPT_RETRY_DELAY).await;
@@ -140,32 +150,69 @@ async fn serve_connection<H: Handler>(
     stop: CancellationToken,
 ) {
     tracing::debug!("connected");
+    let Some((socket, response)) =
+        Box::pin(serve_requests(socket, handler, certificate, stop)).await
+    else {
+        return;
+    };
+    let _ = lasting::send(socket, response).await;
+}
+
+/// Returns when the connection has closed, or with its socket when a response is a lasting one.
+async fn serve_requests<S: AsyncRead + AsyncWrite + Unpin>(
+    socket: S,
+    handler: Arc<impl Handler>,
+    certificate: Option<ClientCertificate>,
+    stop: CancellationToken,
+) -> Option<(S, Response)> {
     let has_had_request = AtomicBool::new(false);
+    let lasting_response = Mutex::new(None);
     let service = service_fn(|mut request: Request| {
         if let Some(certificate) = certificate.clone() {
             request.extensions_mut().insert(certificate);
         }
         has_had_request.store(true, Ordering::Relaxed);
-        handler.clone().handle(request).map(Ok::<_, Infallible>)
+        let takes_chunks = request.version() == Version::HTTP_11;
+        let lasting_response = &lasting_response;
+        handler.clone().handle(request).then(move |response| {
+            if takes_chunks && response.extensions().get::<Lasting>().is_some() {
+                *lasting_response.lock() = Some(response);
+                return future::pending().left_future();
+            }
+            future::ok::<_, Infallible>(response).right_future()
+        })
     });
     let mut builder = http1::Builder::new();
     builder
         .timer(TokioTimer::new())
         .header_read_timeout(IDLE_LIMIT)
         .max_buf_size(MAX_BUFFER_BYTES);
-    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(socket), service));
-    tokio::select! {
-        biased;
-        _ = &mut connection => return,
-        () = stop.cancelled() => {}
-    }
-    // A new connection's first request may still be on its way.
-    if has_had_request.load(Ordering::Relaxed)
-        || timeout(FIRST_REQUEST_GRACE, &mut connection).await.is_err()
-    {
-        connection.as_mut().graceful_shutdown();
-        let _ = connection.await;
-    }
+    let mut connection = builder.serve_connection(TokioIo::new(socket), service);
+
+    let mut shutdown = pin!(
+        async {
+            stop.cancelled().await;
+            // A new connection's first request may still be on its way.
+            if !has_had_request.load(Ordering::Relaxed) {
+                tokio::time::sleep(FIRST_REQUEST_GRACE).await;
+            }
+        }
+        .fuse()
+    );
+    let response = poll_fn(|context| {
+        if shutdown.poll_unpin(context).is_ready() {
+            Pin::new(&mut connection).graceful_shutdown();
+        }
+        if connection.poll_unpin(context).is_ready() {
+            return Poll::Ready(None);
+        }
+        lasting_response
+            .lock()
+            .take()
+            .map_or(Poll::Pending, |response| Poll::Ready(Some(response)))
+    });
+    let response = response.await?;
+    Some((connection.into_parts().io.into_inner(), response))
 }
 
 /// Responds with a 503 without parsing the request.

@@ -1,6 +1,7 @@
 //! What the two listeners share: accepting connections, the Host and Origin checks, and building
 //! responses.
 
+mod lasting;
 mod listener;
 mod origin;
 mod socket;
@@ -10,12 +11,13 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
-use http::header::{CACHE_CONTROL, CONTENT_TYPE};
-use http::{HeaderName, HeaderValue, StatusCode};
+use http::header::{CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use http_body_util::combinators::UnsyncBoxBody;
 use http_body_util::{BodyExt, Either, Full, StreamBody};
 use hyper::body::{Frame, Incoming};
 
+pub use self::lasting::lasting;
 pub use self::listener::{ClientCertificate, Handler, serve};
 pub use self::origin::{Site, check_site};
 pub use self::socket::bind;
@@ -46,6 +48,27 @@ pub fn with_body(
         .with(CONTENT_TYPE, content_type)
 }
 
+/// Builds a large response. Other connections get a turn between its pieces, since writing megabytes
+/// takes milliseconds.
+pub fn with_parts(status: StatusCode, content_type: &'static str, parts: Vec<Bytes>) -> Response {
+    const PIECE_BYTES: usize = 256 << 10;
+    let length: usize = parts.iter().map(Bytes::len).sum();
+    let pieces = parts.into_iter().flat_map(|mut part| {
+        std::iter::from_fn(move || {
+            (!part.is_empty()).then(|| part.split_to(part.len().min(PIECE_BYTES)))
+        })
+    });
+    let frames = futures_util::stream::iter(pieces).then(async |piece| {
+        if piece.len() == PIECE_BYTES {
+            tokio::task::yield_now().await;
+        }
+        Ok(Frame::data(piece))
+    });
+    let mut response = empty(status).map(|_| Either::Right(StreamBody::new(frames).boxed_unsync()));
+    response.headers_mut().insert(CONTENT_LENGTH, length.into());
+    response.with(CONTENT_TYPE, content_type)
+}
+
 /// Gives a response that has come from elsewhere the type of the listener's own.
 pub fn relayed(response: http::Response<Bytes>) -> Response {
     response.map(|body| Either::Left(Full::new(body)))
@@ -67,6 +90,18 @@ pub fn event_stream(events: impl Stream<Item = Bytes> + Send + 'static) -> Respo
         .with(CONTENT_TYPE, headers::EVENT_STREAM)
         .with(CACHE_CONTROL, "no-cache")
         .with(HeaderName::from_static("x-accel-buffering"), "no")
+}
+
+/// Copies headers that are to be kept for long. As they come, they keep their connection's whole read
+/// buffer in memory.
+pub fn detached_headers(headers: &HeaderMap) -> HeaderMap {
+    let copy = |value: &HeaderValue| {
+        HeaderValue::from_bytes(value.as_bytes()).unwrap_or_else(|_| value.clone())
+    };
+    headers
+        .iter()
+        .map(|(name, value)| (name.clone(), copy(value)))
+        .collect()
 }
 
 /// Sets a constant header on a response, in builder style.

@@ -5,6 +5,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::outbox::OutboxReceiver;
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::wire::{ErrorCode, Reply};
 
@@ -12,7 +13,7 @@ use crate::wire::{ErrorCode, Reply};
 /// detached. Dropping this cancels the handler, detached or not.
 pub struct InFlight {
     handler: Handler,
-    messages: mpsc::Receiver<ServerMessage>,
+    messages: OutboxReceiver,
     /// A server request that comes out again before anything else.
     repeated: Option<Box<ServerRequest>>,
 }
@@ -29,10 +30,7 @@ pub enum Output {
 }
 
 impl InFlight {
-    pub fn new(
-        handler: BoxFuture<'static, Reply>,
-        messages: mpsc::Receiver<ServerMessage>,
-    ) -> Self {
+    pub fn new(handler: BoxFuture<'static, Reply>, messages: OutboxReceiver) -> Self {
         Self {
             handler: Handler::Running(handler),
             messages,
@@ -60,13 +58,13 @@ impl InFlight {
             match &mut self.handler {
                 Handler::Running(handler) => tokio::select! {
                     biased;
-                    Some(message) = self.messages.recv() => return Output::Message(message),
+                    Some(message) = self.messages.recv() => return Output::Message(*message),
                     reply = handler => self.handler = Handler::Finished(reply),
                 },
                 // What the handler emitted just before it finished goes out before the reply.
                 Handler::Finished(reply) => {
                     return match self.messages.try_recv() {
-                        Ok(message) => Output::Message(message),
+                        Ok(message) => Output::Message(*message),
                         Err(_) => Output::Reply(std::mem::replace(reply, Reply::empty())),
                     };
                 }

@@ -1,11 +1,11 @@
 //! A client with state between its requests: one that has a legacy session, or a connection of its
 //! own.
 
-use std::collections::HashMap;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
@@ -51,7 +51,7 @@ struct State {
     /// The task that keeps up each of its resource subscriptions, by URI.
     subscriptions: HashMap<String, AbortOnDropHandle<()>>,
     /// Its standing stream, for the messages that belong to no request.
-    stream: Option<mpsc::Sender<Message>>,
+    stream: Option<mpsc::Sender<Box<Message>>>,
     /// The lists as it last knew them.
     known_lists: Option<ListDigests>,
     /// The ids of the upstreams that its roots have been compared with.
@@ -79,9 +79,9 @@ impl Client {
             initialized,
             log_level: None,
             longest_wait: None,
-            requests: HashMap::new(),
-            awaited_answers: HashMap::new(),
-            subscriptions: HashMap::new(),
+            requests: HashMap::default(),
+            awaited_answers: HashMap::default(),
+            subscriptions: HashMap::default(),
             stream: None,
             known_lists: None,
             called_upstreams: Vec::new(),
@@ -224,7 +224,7 @@ impl Client {
         };
         let mut state = self.state.lock();
         let stream = state.stream.as_ref();
-        let is_sent = stream.is_some_and(|stream| stream.try_send(message).is_ok());
+        let is_sent = stream.is_some_and(|stream| stream.try_send(Box::new(message)).is_ok());
         if !is_sent && let Some(serial) = serial {
             state.awaited_answers.remove(&serial);
         }
@@ -256,7 +256,7 @@ impl Client {
     }
 
     /// Sets the standing stream. An earlier one ends.
-    pub fn attach(&self, stream: mpsc::Sender<Message>) {
+    pub fn attach(&self, stream: mpsc::Sender<Box<Message>>) {
         self.state.lock().stream = Some(stream);
     }
 

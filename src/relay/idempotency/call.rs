@@ -6,13 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::backend::{Audience, ServerMessage, ServerRequest};
 use crate::caller::CallerId;
 use crate::catalog::CallTarget;
-use crate::relay::client::{Caller, Outbox};
+use crate::relay::client::{Caller, Outbox, OutboxReceiver};
 use crate::relay::error::CallError;
 use crate::relay::fingerprint::Fingerprint;
 use crate::wire::{Json, Reply};
@@ -32,7 +32,7 @@ pub struct IdempotentCall {
     is_forgotten: AtomicBool,
     progress: watch::Sender<Progress>,
     /// What the server says before its reply. One waiter at a time holds the lock, and reads it.
-    messages: tokio::sync::Mutex<mpsc::Receiver<ServerMessage>>,
+    messages: tokio::sync::Mutex<OutboxReceiver>,
     /// The latest requests that have waited for the call, newest first.
     waiter_ids: Mutex<VecDeque<WaiterId>>,
     /// Each waiter holds a clone, so the reference count tells whether anybody is waiting.
@@ -75,7 +75,7 @@ impl IdempotentCall {
         fingerprint: Fingerprint,
         call_timeout: Duration,
         caller: &Caller,
-        messages: mpsc::Receiver<ServerMessage>,
+        messages: OutboxReceiver,
     ) -> Arc<Self> {
         Arc::new(Self {
             target,
@@ -196,10 +196,10 @@ impl Waiter<'_> {
         let mut messages = self.call.messages.lock().await;
         self.hears_progress.store(true, Ordering::Relaxed);
         while let Some(message) = messages.recv().await {
-            if let ServerMessage::Request(request) = message {
+            if let ServerMessage::Request(request) = *message {
                 self.call.share(request);
             } else {
-                self.outbox.post(message);
+                self.outbox.post(*message);
             }
         }
         std::future::pending().await

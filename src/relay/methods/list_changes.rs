@@ -54,14 +54,14 @@ impl<'a> ListWatcher<'a> {
     /// Calls `announce` with the notification for each change, until the proxy drains or the
     /// caller's profile is removed.
     pub async fn follow(mut self, announce: impl Fn(Method, ListDigests)) {
-        let mut shared_changes = self.relay.catalog.changes();
+        let mut shared_changes = self.relay.change_feed.listen();
         let mut private_changes = self.relay.catalog.private_changes();
         let mut profile_changes = self.relay.catalog.profile_changes(&self.caller.id.profile);
         shared_changes.mark_changed();
         loop {
             tokio::select! {
                 () = self.relay.services.draining.cancelled() => return,
-                _ = shared_changes.changed() => {
+                () = shared_changes.changed() => {
                     let current = self.digests();
                     for method in notifications_for(&self.known, &current) {
                         announce(method, current);

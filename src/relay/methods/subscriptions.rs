@@ -102,7 +102,7 @@ pub async fn listen(request: &RequestContext, params: &Object) -> Result<Reply, 
     };
     let pass_on = async {
         while let Some(update) = queued.recv().await {
-            let update = match update {
+            let update = match *update {
                 ServerMessage::Notification(Method::TaskUpdated, task) => {
                     let task = Box::pin(tasks::finish_update(request, task)).await;
                     task.map(|task| ServerMessage::Notification(Method::TaskUpdated, task))
