@@ -1,4 +1,5 @@
-//! The process-wide services. `app` makes them once, and hands them to each part that needs them.
+//! The process-wide services. `app` makes them, and hands them to each part that needs them. Only a
+//! trial of an entry has a set of its own.
 
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};

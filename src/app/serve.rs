@@ -140,7 +140,7 @@ async fn serve_stdio(
     let client = if is_sole_client {
         clients.sole()
     } else {
-        clients.register(clients.create())
+        clients.connect()
     };
     let _modes = stdio::SavedModes::save();
     let streams = tokio::io::join(stdio::stdin(), stdio::stdout());

@@ -22,7 +22,7 @@ pub struct Setup {
     /// The files that the config was read from, which are watched for changes.
     pub sources: Sources,
     pub state_folder: Option<PathBuf>,
-    pub state_place: StatePlace,
+    pub state_location: StateLocation,
     pub store: Store,
     pub tracer: Option<Arc<Tracer>>,
 }
@@ -64,7 +64,7 @@ impl Setup {
     pub(super) fn protected(&self) -> Protected {
         let settings = &self.config.settings;
         let audit_log = settings.audit_log.iter().filter(|path| path.is_absolute());
-        let store_identity = self.state_place.url.iter().flat_map(|url| &url.identity);
+        let store_identity = self.state_location.url.iter().flat_map(|url| &url.identity);
         let sockets = background::runtime_folder();
         let own = [&self.path, &sockets]
             .into_iter()
@@ -101,12 +101,12 @@ impl Setup {
 
 /// Where a config's state is kept, and under what name. The environment comes before the config.
 #[derive(PartialEq)]
-pub struct StatePlace {
+pub struct StateLocation {
     pub url: Option<StoreUrl>,
     pub name: String,
 }
 
-impl StatePlace {
+impl StateLocation {
     pub fn of(path: &Path, settings: &Settings) -> Result<Self, AppError> {
         let url = match from_environment("MCP_SIDECAR_STORE") {
             Some(text) => Some(StoreUrl::parse(&text).map_err(AppError::StoreUrl)?),

@@ -11,19 +11,16 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Proxy;
+use super::status::AttachedWindow;
 use super::variants::{Arrival, Demand};
 use crate::auth::is_same_secret;
-use crate::background::protocol::{
-    self, Build, FailedCall, Greeting, Reply, Request, ServerStatus, SessionStatus, Status,
-    Visitor, WindowStatus,
-};
+use crate::background::protocol::{self, Build, Greeting, Reply, Request, Visitor, WindowStatus};
 use crate::caller::{DEFAULT, Window};
-use crate::catalog::{Server, View};
+use crate::catalog::View;
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
-use crate::ops::report::{CallReport, Findings};
+use crate::ops::report::Findings;
 use crate::platform::local_socket;
-use crate::pool::{SessionInfo, Upstream};
 use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Json;
@@ -31,7 +28,6 @@ use crate::wire::Json;
 /// A greeting holds a whole environment, which Linux limits to about half of this.
 const MAX_GREETING_BYTES: u64 = 4 << 20;
 const GREETING_TIMEOUT: Duration = Duration::from_secs(10);
-const FAILURES_SHOWN: usize = 10;
 
 type Stream = BufReader<local_socket::Stream>;
 
@@ -50,11 +46,6 @@ pub struct Reception {
     inputs: ReceptionInputs,
     build: Build,
     windows: watch::Sender<Vec<AttachedWindow>>,
-}
-
-pub struct AttachedWindow {
-    id: u128,
-    status: WindowStatus,
 }
 
 /// A window's stay. Its sessions end when this is dropped.
@@ -109,7 +100,17 @@ impl Reception {
             }
             Request::Attach(visitor) => self.attach(visitor, stream).await,
             Request::Tools(visitor) => send(&mut stream, &self.list_tools(visitor).await?).await,
-            Request::Status => send(&mut stream, &Reply::Status(Box::new(self.status()))).await,
+            Request::Status => {
+                let ReceptionInputs {
+                    proxy,
+                    config,
+                    page,
+                    admin_token,
+                    ..
+                } = &self.inputs;
+                let status = proxy.status(&self.windows.borrow(), config, *page, admin_token);
+                send(&mut stream, &Reply::Status(Box::new(status))).await
+            }
             Request::Stop => {
                 draining.cancel();
                 send(&mut stream, &Reply::Stopping).await?;
@@ -160,7 +161,7 @@ impl Reception {
     /// Returns once the window's servers are in the catalog.
     async fn admit(&self, visitor: Visitor) -> io::Result<Visit<'_>> {
         let clients = &self.inputs.proxy.relay.clients;
-        let client = clients.register(clients.create());
+        let client = clients.connect();
         let status = WindowStatus {
             pid: visitor.pid,
             folder: visitor.folder.clone(),
@@ -211,92 +212,6 @@ impl Reception {
             Ok(view) => Reply::Tools(Json::of(&Findings::of(&view))),
             Err(reason) => Reply::Refused(reason),
         })
-    }
-
-    fn status(&self) -> Status {
-        let Proxy {
-            catalog,
-            pool,
-            services,
-            ..
-        } = &self.inputs.proxy;
-        let windows = self.windows.borrow();
-        let session_status = |session: SessionInfo<Upstream>| {
-            let scope = session.scope.unwrap_or_default();
-            let owner = windows
-                .iter()
-                .find(|window| Some(window.id) == scope.client);
-            SessionStatus {
-                server: session.server.name().into(),
-                pid: session.connection.and_then(|connection| connection.pid()),
-                window: owner.map(|window| window.status.pid),
-                folder: scope.project.as_deref().map(PathBuf::from),
-                calls: session.calls,
-            }
-        };
-        let server_status = |server: &Arc<Server>| ServerStatus {
-            name: server.name().into(),
-            state: <&str>::from(server.state()).into(),
-            tool_count: server.offer.tools.len(),
-            last_error: server.last_error(),
-        };
-        let mut sessions: Vec<_> = pool.sessions().into_iter().map(session_status).collect();
-        sessions.sort_by_key(|session| {
-            (
-                session.server.clone(),
-                session.folder.clone(),
-                session.window,
-            )
-        });
-        let mut servers: Vec<_> = catalog
-            .snapshot()
-            .servers
-            .iter()
-            .map(server_status)
-            .collect();
-        // Variants that fare alike are shown as one.
-        servers.dedup_by(|one, other| {
-            (&one.name, &one.state, &one.last_error)
-                == (&other.name, &other.state, &other.last_error)
-        });
-        Status {
-            pid: std::process::id(),
-            version: env!("CARGO_PKG_VERSION").into(),
-            config: self.inputs.config.clone(),
-            config_error: services.config_error.lock().clone(),
-            page: format!("http://{}/", self.inputs.page),
-            admin_token: self.inputs.admin_token.expose().into(),
-            windows: windows.iter().map(|window| window.status.clone()).collect(),
-            servers,
-            sessions,
-            failures: self.latest_failures(),
-            unconfirmed: self.unconfirmed_tools(),
-        }
-    }
-
-    fn unconfirmed_tools(&self) -> Vec<String> {
-        let questions = self.inputs.proxy.relay.confirmations.waiting();
-        questions
-            .iter()
-            .map(|question| question.tool.clone())
-            .collect()
-    }
-
-    fn latest_failures(&self) -> Vec<FailedCall> {
-        let records = self.inputs.proxy.relay.calls.newest_first();
-        let reports = records.iter().map(|record| CallReport::from(&**record));
-        let describe = |report: CallReport| FailedCall {
-            id: report.details.id,
-            started_at: report.started_at,
-            tool: report.details.tool,
-            outcome: report.details.outcome.unwrap_or_default().into(),
-            error: report.details.error,
-        };
-        reports
-            .filter(CallReport::has_failed)
-            .take(FAILURES_SHOWN)
-            .map(describe)
-            .collect()
     }
 }
 

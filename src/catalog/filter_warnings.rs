@@ -1,7 +1,44 @@
-//! Warns of a server's tool filters that match nothing. Such a `denyTools` protects nothing.
+//! Warns of tool filters that match nothing. Such a `denyTools` protects nothing.
 
-use super::{Server, names};
+use super::{Server, Snapshot, View, names};
 use crate::config::{Globs, ServerConfig};
+use crate::wire::ListKind;
+
+impl Snapshot {
+    /// A server's patterns apply to its own tool names, and those of profiles and hooks to the listed
+    /// names. A pattern that is written for the wrong kind of name restricts nothing.
+    pub fn filter_warnings(&self, view: &View) -> Vec<String> {
+        let mut warnings = Vec::new();
+        for server in &view.servers {
+            let own = server.filter_warnings().into_iter();
+            warnings.extend(own.map(|warning| format!("{}: {warning}", server.name())));
+        }
+        let mut filters = vec![
+            ("the profile's denyTools", &view.profile.deny_tools),
+            ("the profile's alwaysList", &view.profile.always_list),
+        ];
+        // A hook may be meant for a server that the profile leaves out.
+        if view.profile.servers.is_none() {
+            let of_hooks = self
+                .settings
+                .hooks
+                .iter()
+                .filter_map(|hook| hook.tools.as_ref());
+            filters.extend(of_hooks.map(|globs| ("a hook's tools", globs)));
+        }
+        let whole_view = self.whole_view();
+        let tools = whole_view.routes(ListKind::Tools).map(|route| &route.item);
+        let names = tools.flat_map(|tool| [tool.name.as_str(), &tool.uncut_name]);
+        for (key, globs) in filters {
+            for pattern in globs.unmatched(names.clone()) {
+                warnings.push(format!(
+                    "{key} has {pattern:?}, which matches none of the listed names"
+                ));
+            }
+        }
+        warnings
+    }
+}
 
 impl Server {
     /// There are none until the server's tools are known.

@@ -158,7 +158,7 @@ impl Lister {
             return ListingEnd::Unreachable;
         }
         let failure = error.into_failure();
-        self.upstream.refusals.record(&failure);
+        self.upstream.unauthorized.record(&failure);
         tracing::warn!(server = server.name(), "can't list: {failure}");
         ListingEnd::Failed(failure)
     }

@@ -49,7 +49,7 @@ use self::private_cache::PrivateCache;
 use self::profile_slot::ProfileSlots;
 pub use self::reconcile::SavedLists;
 use self::search::Embedder;
-pub use self::server::{Requester, Server, ServerState};
+pub use self::server::{Server, ServerState, SessionRequest};
 pub use self::sign_in::{Account, AccountError};
 pub use self::snapshot::Snapshot;
 pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View, alias};
@@ -218,7 +218,11 @@ impl Catalog {
     /// Gives the servers that have failed to start in the default workspace a try in the caller's
     /// workspace or window.
     /// Some start only in one that has been prepared, such as a git repository.
-    pub async fn list_in_own_workspace(&self, servers: &[Arc<Server>], requester: Requester<'_>) {
+    pub async fn list_in_own_workspace(
+        &self,
+        servers: &[Arc<Server>],
+        requester: SessionRequest<'_>,
+    ) {
         let is_worth_trying = |server: &&Arc<Server>| {
             let workspace = || server.upstream()?.workspace_of(requester.id);
             let has_own_folder = || {

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::config::Profile;
-use crate::wire::Json;
+use crate::wire::{Json, Object};
 
 #[derive(Clone, Copy, PartialEq, Eq, IntoStaticStr, VariantArray)]
 pub enum OwnTool {
@@ -33,6 +33,13 @@ impl OwnTool {
 
     pub fn named(profile: &Profile, name: &str) -> Option<Self> {
         Self::all_of(profile).find(|tool| tool.name() == name)
+    }
+
+    /// The params with which a profile that has `search` is asked for the call in `params`.
+    pub fn wrap_call(params: Object) -> Object {
+        Object::default()
+            .with("name", Self::Call.name())
+            .with("arguments", params)
     }
 
     /// `describe_servers` is called only for `search_tools`.

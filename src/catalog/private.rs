@@ -10,7 +10,7 @@ use tokio::sync::{broadcast, oneshot};
 use super::listing::{ListPlan, Listing};
 use super::offer::Offer;
 use super::private_cache::{CachedList, ListKey, Substitute};
-use super::{Catalog, Requester, Server, View, lister, pins};
+use super::{Catalog, Server, SessionRequest, View, lister, pins};
 use crate::backend::RequestOptions;
 use crate::caller::Owner;
 use crate::config::Pin;
@@ -36,7 +36,7 @@ impl Catalog {
     /// between callers. A server that takes longer than `wait` to list is left out.
     pub async fn private_view(
         self: &Arc<Self>,
-        requester: Requester<'_>,
+        requester: SessionRequest<'_>,
         shared: &Arc<View>,
         servers: &[Arc<Server>],
         kind: ListKind,
@@ -71,7 +71,7 @@ impl Catalog {
     async fn own_lists(
         self: &Arc<Self>,
         server: &Arc<Server>,
-        requester: Requester<'_>,
+        requester: SessionRequest<'_>,
         kind: ListKind,
     ) -> Result<Arc<Server>, Failure> {
         let (_, session_key) = server.session_key(requester).await?;
@@ -212,7 +212,7 @@ impl Catalog {
 }
 
 impl Server {
-    fn may_differ_for(&self, requester: Requester<'_>, kind: ListKind) -> bool {
+    fn may_differ_for(&self, requester: SessionRequest<'_>, kind: ListKind) -> bool {
         let are_resources = kind == ListKind::Resources && self.has_resources();
         if self.is_per_caller || requester.id.window.is_none() {
             return self.is_per_caller || are_resources;
@@ -247,7 +247,7 @@ impl Server {
     pub fn is_listed_from(
         &self,
         session: &SessionKey,
-        requester: Requester<'_>,
+        requester: SessionRequest<'_>,
         kind: ListKind,
     ) -> bool {
         let Some(upstream) = self

@@ -42,7 +42,7 @@ pub struct Server {
 
 /// What decides which of a server's sessions a request gets.
 #[derive(Clone, Copy)]
-pub struct Requester<'a> {
+pub struct SessionRequest<'a> {
     pub id: &'a CallerId,
     pub era: Era,
     pub capabilities: &'a Json,
@@ -187,7 +187,7 @@ impl Server {
     /// The upstream and the session key that a caller's requests to this server use.
     pub async fn session_key(
         &self,
-        requester: Requester<'_>,
+        requester: SessionRequest<'_>,
     ) -> Result<(&Arc<Upstream>, SessionKey), Failure> {
         let upstream = self
             .upstream()
@@ -203,7 +203,7 @@ impl Server {
     pub(super) fn session_key_with(
         &self,
         upstream: &Upstream,
-        requester: Requester<'_>,
+        requester: SessionRequest<'_>,
         entry: Option<Arc<FilledEntry>>,
     ) -> SessionKey {
         let credentials = if self.is_per_caller && entry.is_none() {
@@ -249,7 +249,7 @@ impl Server {
 
     fn is_refusing_calls(&self) -> bool {
         self.upstream()
-            .is_some_and(|upstream| upstream.refusals.are_convincing())
+            .is_some_and(|upstream| upstream.unauthorized.are_convincing())
     }
 
     pub fn state(&self) -> ServerState {

@@ -93,10 +93,7 @@ fn call_params(name: &str, arguments: Json, searches: bool) -> Object {
         .with("name", name)
         .with("arguments", arguments);
     if searches {
-        // A profile in search mode reaches every tool through one wrapper tool.
-        params = Object::default()
-            .with("name", OwnTool::Call.name())
-            .with("arguments", params);
+        params = OwnTool::wrap_call(params);
     }
     params
         .object_or_insert(meta::META)

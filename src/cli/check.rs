@@ -6,7 +6,7 @@ use serde_json::json;
 
 use super::terminal::{print_stderr, print_stdout, table};
 use super::{Exit, Options};
-use crate::app::StatePlace;
+use crate::app::StateLocation;
 use crate::catalog::prefixed_filter_warnings;
 use crate::config::{Config, EntryStatus, Globs, ServerConfig, Summary};
 use crate::telemetry::logs::printable;
@@ -69,7 +69,7 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
     if let Err(reason) = settings.check_exposure(settings.listen) {
         errors.push(format!("{}: {reason}", options.config_path().display()));
     }
-    if let Err(error) = StatePlace::of(options.config_path(), &settings) {
+    if let Err(error) = StateLocation::of(options.config_path(), &settings) {
         errors.push(error.to_string());
     }
     if args.json {

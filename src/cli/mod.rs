@@ -1,5 +1,5 @@
 //! The command line: parses the arguments, sets up what the commands share, and runs one of them.
-//! Each command has a file of its own.
+//! Each command has a file, but for those of the background proxy, which share one.
 
 mod approve;
 mod background;
@@ -8,34 +8,29 @@ mod call;
 mod check;
 mod demo;
 mod elicitation;
+mod exit;
 mod import;
 mod login;
+mod options;
 mod serve;
+mod servers;
 mod state;
 mod status;
 mod terminal;
 mod tools;
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::Arc;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use self::exit::Exit;
+use self::options::{Options, block_on};
+use self::servers::{find_profile, find_server, with_servers};
 use self::terminal::{print_stderr, print_stdout};
-use crate::app::{AppError, Proxy, Setup, StatePlace};
 use crate::background::START_COMMAND;
-use crate::catalog::SavedLists;
-use crate::config::{self, Config, ServerConfig, Sources};
-use crate::platform::signals::StopSignals;
+use crate::config;
 use crate::platform::{environment, init};
-use crate::pool::SoleClient;
 use crate::telemetry::logs::{self, LogFormat};
-use crate::telemetry::traces::Tracer;
-
-const DEFAULT_CONFIG: &str = "proxy-config.json";
-const MAX_BLOCKING_THREADS: usize = 16;
 
 /// One MCP server in front of many: pooled, lossless, and never running a call twice.
 #[derive(Parser)]
@@ -48,27 +43,6 @@ struct Cli {
     command: Command,
     #[command(flatten)]
     options: Options,
-}
-
-#[derive(clap::Args)]
-#[command(next_help_heading = "Options of every command")]
-struct Options {
-    /// The proxy's own config file, or any MCP client's [default: proxy-config.json; for the background proxy, ~/.config/mcp-sidecar/config.json]
-    #[arg(long, global = true, env = "MCP_SIDECAR_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// Where lists, sign-ins, pins and added servers are kept [default: ~/.local/state/mcp-sidecar]
-    #[arg(long, global = true, env = "MCP_SIDECAR_STATE_DIR", value_name = "DIR")]
-    state_dir: Option<PathBuf>,
-    /// The format of the logs on stderr; RUST_LOG filters them
-    #[arg(
-        long,
-        global = true,
-        env = "MCP_SIDECAR_LOG_FORMAT",
-        value_enum,
-        default_value_t,
-        value_name = "FORMAT"
-    )]
-    log_format: LogFormat,
 }
 
 #[derive(Subcommand)]
@@ -140,30 +114,6 @@ enum Command {
         after_help = "Example, as a server's entry:\n  \"demo\": {\"command\": \"${self}\", \"args\": [\"demo-server\"]}"
     )]
     DemoServer,
-}
-
-/// Why a command didn't succeed. The text is empty if the command has already printed why.
-enum Exit {
-    /// A call or a server failed.
-    Failed(String),
-    /// The usage or the config is bad.
-    Misuse(String),
-}
-
-impl From<std::io::Error> for Exit {
-    fn from(error: std::io::Error) -> Self {
-        Self::Failed(error.to_string())
-    }
-}
-
-impl From<AppError> for Exit {
-    fn from(error: AppError) -> Self {
-        if error.is_in_config() {
-            Self::Misuse(error.to_string())
-        } else {
-            Self::Failed(error.to_string())
-        }
-    }
 }
 
 /// Runs the command that the process's arguments name.
@@ -257,173 +207,4 @@ fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
             Ok(())
         }
     }
-}
-
-impl Options {
-    fn config_path(&self) -> &Path {
-        self.config.as_deref().unwrap_or(DEFAULT_CONFIG.as_ref())
-    }
-
-    /// Advice on how to begin, if no config was named and there is none at the default path.
-    fn missing_config_advice(&self) -> Option<String> {
-        let path = std::path::absolute(self.config_path()).ok()?;
-        if self.config.is_some() || path.exists() {
-            return None;
-        }
-        if let Some(other) = config::default_path().filter(|other| other.exists()) {
-            return Some(format!(
-                "There is no config at {}. For that of the background proxy, give:\n\n  --config {}\n",
-                path.display(),
-                shell_words::quote(&other.to_string_lossy())
-            ));
-        }
-        Some(format!(
-            "There is no config at {}. To begin, name the one that your MCP client already has:\n\n  \
-             mcp-sidecar tools --config ~/.cursor/mcp.json\n\nor write one:\n\n  \
-             echo '{{\"mcpServers\": {{\"demo\": {{\"command\": \"${{self}}\", \"args\": [\"demo-server\"]}}}}}}' > {DEFAULT_CONFIG}\n",
-            path.display()
-        ))
-    }
-
-    /// Loads the config. If the default file is missing, the config has no servers until the file
-    /// appears or the admin API adds some.
-    fn load(&self) -> Result<(Config, Sources), Exit> {
-        let mut sources = Sources::default();
-        let loaded = Config::load(self.config_path(), &mut sources);
-        let loaded = if self.missing_config_advice().is_some() {
-            Config::parse(
-                self.config_path(),
-                br#"{"mcpServers": {}}"#,
-                &mut Sources::default(),
-            )
-        } else {
-            loaded
-        };
-        let config = loaded.map_err(|error| Exit::Misuse(error.to_string()))?;
-        Ok((config, sources))
-    }
-
-    /// The folder that `--state-dir` names, or else the project's folder in the XDG state home.
-    fn state_dir(&self) -> Option<PathBuf> {
-        let xdg_state_home = std::env::var_os("XDG_STATE_HOME")
-            .map(PathBuf::from)
-            .filter(|path| path.is_absolute());
-        let base = xdg_state_home.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        self.state_dir
-            .clone()
-            .or_else(|| Some(base?.join(env!("CARGO_PKG_NAME"))))
-    }
-
-    /// Loads the config, opens the store, and runs `command` to its end on a new runtime.
-    fn run<F: Future<Output = Result<(), Exit>>>(
-        &self,
-        command: impl FnOnce(Setup) -> F,
-    ) -> Result<(), Exit> {
-        let (config, sources) = self.load()?;
-        let tracer = Tracer::from_environment().map(Arc::new);
-        let state_place = StatePlace::of(self.config_path(), &config.settings)?;
-        let result = block_on(config.settings.workers, async {
-            let setup = Setup {
-                path: self.config_path().into(),
-                config,
-                sources,
-                state_folder: self.state_dir(),
-                store: state_place.open(self.state_dir().as_deref()).await?,
-                state_place,
-                tracer: tracer.clone(),
-            };
-            command(setup).await
-        });
-        if let Some(tracer) = tracer {
-            tracer.shut_down();
-        }
-        result
-    }
-
-    /// Runs a command that makes no sense without a server. If there is neither a config file nor
-    /// a stored server, the user gets advice on how to begin instead.
-    fn run_requiring_servers<F: Future<Output = Result<(), Exit>>>(
-        &self,
-        command: impl FnOnce(Setup) -> F,
-    ) -> Result<(), Exit> {
-        self.run(async |setup: Setup| match self.missing_config_advice() {
-            Some(advice) if setup.servers().await.is_empty() => Err(Exit::Misuse(advice)),
-            _ => command(setup).await,
-        })
-    }
-}
-
-/// Runs `work` on a new runtime. A single worker gets the current-thread runtime, which costs the
-/// least CPU for each call because no call ever crosses to another thread.
-fn block_on<T>(workers: usize, work: impl Future<Output = Result<T, Exit>>) -> Result<T, Exit> {
-    let mut builder = match workers {
-        1 => tokio::runtime::Builder::new_current_thread(),
-        _ => tokio::runtime::Builder::new_multi_thread(),
-    };
-    let runtime = builder
-        .worker_threads(workers)
-        .max_blocking_threads(MAX_BLOCKING_THREADS)
-        .enable_all()
-        .build()?;
-    let result = runtime.block_on(work);
-    // A read from a terminal can't be interrupted, and must not keep the process alive.
-    runtime.shutdown_background();
-    result
-}
-
-/// Connects to `servers` and runs `work`. The servers' processes are ended afterwards, even if the
-/// user presses Ctrl-C.
-async fn with_servers(
-    setup: &Setup,
-    servers: &[Arc<ServerConfig>],
-    sole_client: Option<Arc<SoleClient>>,
-    work: impl AsyncFnOnce(&Proxy) -> Result<(), Exit>,
-) -> Result<(), Exit> {
-    let mut signals = StopSignals::new()?;
-    let proxy = Proxy::start(setup, sole_client).await?;
-    proxy
-        .catalog
-        .reconcile(setup.config.settings.clone(), servers, SavedLists::Ignore)
-        .await;
-    let result = tokio::select! {
-        result = work(&proxy) => result,
-        () = signals.next() => Err(Exit::Failed("Interrupted.".into())),
-    };
-    proxy.shut_down().await;
-    result
-}
-
-/// Looks up the named profile, or the default profile if no name is given.
-fn find_profile(setup: &Setup, name: Option<&str>) -> Result<Arc<str>, Exit> {
-    let profiles = &setup.config.settings.profiles;
-    let name = name.unwrap_or(crate::caller::DEFAULT);
-    let Some((profile_name, _)) = profiles.get_key_value(name) else {
-        let known: BTreeSet<&str> = profiles.keys().map(|name| &**name).collect();
-        return Err(unknown_name("profile", name, known));
-    };
-    Ok(profile_name.clone())
-}
-
-/// Looks up a server by name. A server that is disabled or has an invalid entry is an error.
-async fn find_server(setup: &Setup, name: &str) -> Result<Arc<ServerConfig>, Exit> {
-    let servers = setup.servers().await;
-    let Some(server) = servers.iter().find(|server| server.name == name) else {
-        let known = servers.iter().map(|server| server.name.as_str());
-        return Err(unknown_name("server", name, known));
-    };
-    if server.connection().is_none() {
-        let reason = server.error().unwrap_or("it is disabled");
-        return Err(Exit::Misuse(format!(
-            "The server {name:?} can't be used: {reason}."
-        )));
-    }
-    Ok(server.clone())
-}
-
-/// The error for a profile or server that the config doesn't have.
-fn unknown_name<'a>(kind: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Exit {
-    let known = known.into_iter().collect::<Vec<_>>().join(", ");
-    Exit::Misuse(format!(
-        "There is no {kind} {name:?}. The config has: {known}."
-    ))
 }

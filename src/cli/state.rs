@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::terminal::print_stdout;
 use super::{Exit, Options};
-use crate::app::{StatePlace, default_state_name, state_key};
+use crate::app::{StateLocation, default_state_name, state_key};
 use crate::store::StoreError;
 use crate::store::copy::SourceState;
 
@@ -35,7 +35,7 @@ impl From<StoreError> for Exit {
 pub async fn run(command: Command, options: &Options) -> Result<(), Exit> {
     let Command::Copy { from, replace } = command;
     let (config, _) = options.load()?;
-    let place = StatePlace::of(options.config_path(), &config.settings)?;
+    let place = StateLocation::of(options.config_path(), &config.settings)?;
     let folder = options.state_dir().ok_or(StoreError::NoFolder)?;
     // The source comes first. Opening the target binds it to the state key, which may be wrong.
     let (name, source) = find_source(&place, options.config_path(), &folder, from).await?;
@@ -62,7 +62,7 @@ pub async fn run(command: Command, options: &Options) -> Result<(), Exit> {
 }
 
 async fn find_source(
-    target: &StatePlace,
+    target: &StateLocation,
     config: &Path,
     folder: &Path,
     from: Option<String>,

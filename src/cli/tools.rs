@@ -12,11 +12,10 @@ use super::terminal::{print_stderr, print_stdout, show_progress, table};
 use super::{Exit, Options, background};
 use crate::app::Setup;
 use crate::background::protocol::{Reply, Request};
-use crate::catalog::{LeftOut, Mended, Server, ServerState, Snapshot, View};
-use crate::config::Globs;
+use crate::catalog::{LeftOut, Mended, Server, ServerState, Snapshot};
 use crate::ops::report::Findings;
 use crate::telemetry::logs::printable;
-use crate::wire::{Json, ListKind};
+use crate::wire::Json;
 
 /// How many of the last lines of a failed server's stderr are shown.
 const STDERR_LINES: usize = 8;
@@ -80,7 +79,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
             .view(&profile)
             .expect("it is one of the config's profiles");
         let outcome = report(&Json::of(&Findings::of(&view)), &args);
-        for warning in unmatched_pattern_warnings(&proxy.catalog.snapshot(), &view) {
+        for warning in proxy.catalog.snapshot().filter_warnings(&view) {
             print_stderr(format!("warning: {warning}"));
         }
         outcome
@@ -134,56 +133,6 @@ pub async fn wait_for_lists(snapshot: &Snapshot) {
         waiting.remove(&*name);
     }
     show_progress("");
-}
-
-/// Warns of tool patterns that match no tool. A server's patterns apply to its own tool names, and
-/// those of profiles and hooks to the listed names. A pattern that is written for the wrong kind of
-/// name restricts nothing.
-fn unmatched_pattern_warnings(snapshot: &Snapshot, view: &View) -> Vec<String> {
-    let mut warnings = Vec::new();
-    for server in &view.servers {
-        let own = server.filter_warnings().into_iter();
-        warnings.extend(own.map(|warning| format!("{}: {warning}", server.name())));
-    }
-    let mut check = |key: &str, globs: &Globs, names: &str, is_used: &dyn Fn(&Globs) -> bool| {
-        for pattern in globs.patterns() {
-            let glob = Globs::new(vec![pattern.to_string()]).unwrap_or_default();
-            if !is_used(&glob) {
-                warnings.push(format!(
-                    "{key} has {pattern:?}, which matches none of {names}"
-                ));
-            }
-        }
-    };
-    let whole_view = snapshot.whole_view();
-    let routes = whole_view.routes(ListKind::Tools);
-    let matches_listed_name = |glob: &Globs| routes.clone().any(|route| route.matches(glob));
-    check(
-        "the profile's denyTools",
-        &view.profile.deny_tools,
-        "the listed names",
-        &matches_listed_name,
-    );
-    check(
-        "the profile's alwaysList",
-        &view.profile.always_list,
-        "the listed names",
-        &matches_listed_name,
-    );
-    // Hooks are checked only if the profile has every server, because a hook may be meant for a
-    // server that the profile leaves out.
-    if view.profile.servers.is_none() {
-        let hooks = &snapshot.settings.hooks;
-        for globs in hooks.iter().filter_map(|hook| hook.tools.as_ref()) {
-            check(
-                "a hook's tools",
-                globs,
-                "the listed names",
-                &matches_listed_name,
-            );
-        }
-    }
-    warnings
 }
 
 /// Prints a table of the servers, and then a section for each server that has something to show.

@@ -26,7 +26,7 @@ pub struct AddedProfile {
     pub servers: Vec<Arc<ServerConfig>>,
 }
 
-/// Such an entry may neither have unknown keys nor read the proxy's environment or files.
+/// An entry from the admin API may neither have unknown keys nor read the proxy's environment or files.
 fn strict_context() -> Context {
     let mut context = Context::new(Variables {
         mode: Mode::CallerOnly,

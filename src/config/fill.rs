@@ -56,7 +56,7 @@ enum Fault {
 
 /// What a template is used as.
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum TemplateUse {
     Argument,
     EnvValue,
     Path,
@@ -89,7 +89,7 @@ impl CallerValues {
     }
 
     pub fn fill_path(&self, path: &Template) -> Result<PathBuf, UnfitValue> {
-        Ok(self.fill(path, Place::Path)?.to_string().into())
+        Ok(self.fill(path, TemplateUse::Path)?.to_string().into())
     }
 
     /// There must be a value for each of the endpoint's variables.
@@ -105,12 +105,15 @@ impl CallerValues {
 
     fn fill_program(&self, program: &Program) -> Result<Program, UnfitValue> {
         let mut filled = program.clone();
-        let args = filled.args.iter_mut().map(|arg| (arg, Place::Argument));
+        let args = filled
+            .args
+            .iter_mut()
+            .map(|arg| (arg, TemplateUse::Argument));
         let env = filled
             .env
             .values_mut()
-            .map(|value| (value, Place::EnvValue));
-        let cwd = filled.cwd.iter_mut().map(|cwd| (cwd, Place::Path));
+            .map(|value| (value, TemplateUse::EnvValue));
+        let cwd = filled.cwd.iter_mut().map(|cwd| (cwd, TemplateUse::Path));
         for (template, place) in args.chain(env).chain(cwd) {
             if template.needs_caller() {
                 *template = self.fill(template, place)?;
@@ -132,11 +135,11 @@ impl CallerValues {
         };
         let mut filled = FilledEndpoint::default();
         if let Some(template) = &remote.url_template {
-            let url = self.fill(template, Place::Url)?.to_string();
+            let url = self.fill(template, TemplateUse::Url)?.to_string();
             filled.url = Some(url.parse().map_err(|_| too_long(template))?);
         }
         for (name, template) in &remote.header_templates {
-            let text = self.fill(template, Place::Header)?.to_string();
+            let text = self.fill(template, TemplateUse::Header)?.to_string();
             let mut value = HeaderValue::try_from(text).map_err(|_| too_long(template))?;
             value.set_sensitive(true);
             filled.headers.insert(name, value);
@@ -144,7 +147,7 @@ impl CallerValues {
         Ok(filled)
     }
 
-    fn fill(&self, template: &Template, place: Place) -> Result<Template, UnfitValue> {
+    fn fill(&self, template: &Template, place: TemplateUse) -> Result<Template, UnfitValue> {
         let parts = template.parts();
         let fill_part = |(index, part): (usize, &Part)| {
             let Part::Caller(variable) = part else {
@@ -175,14 +178,14 @@ fn outline(parts: &[Part]) -> String {
 }
 
 /// Returns the form in which `value` may stand between `before` and `after`.
-fn fit(value: &str, place: Place, before: &str, after: &str) -> Result<String, Fault> {
+fn fit(value: &str, place: TemplateUse, before: &str, after: &str) -> Result<String, Fault> {
     let is_whole = before.is_empty() && after.is_empty();
     // A private key has line breaks, and as a variable of its own it can add nothing.
-    let may_have_lines = place == Place::EnvValue && is_whole;
+    let may_have_lines = place == TemplateUse::EnvValue && is_whole;
     if value.contains('\0') || (!may_have_lines && value.contains(char::is_control)) {
         return Err(Fault::Control);
     }
-    if place == Place::Argument && before.is_empty() && value.starts_with('-') {
+    if place == TemplateUse::Argument && before.is_empty() && value.starts_with('-') {
         return Err(Fault::Option);
     }
 
@@ -190,20 +193,22 @@ fn fit(value: &str, place: Place, before: &str, after: &str) -> Result<String, F
     let own_before = before.rsplit('"').next().unwrap_or_default();
     let own_after = after.split('"').next().unwrap_or_default();
     let place = match place {
-        Place::Argument | Place::EnvValue if own_before.contains("://") => Place::Url,
-        Place::Argument | Place::EnvValue
+        TemplateUse::Argument | TemplateUse::EnvValue if own_before.contains("://") => {
+            TemplateUse::Url
+        }
+        TemplateUse::Argument | TemplateUse::EnvValue
             if own_before.contains('/') || own_after.contains('/') =>
         {
-            Place::Path
+            TemplateUse::Path
         }
         place => place,
     };
     let is_dots = |name: &str| name == "." || name == "..";
     match place {
         // Some gateways decode a path before they resolve its dots.
-        Place::Url if value.split(['/', '\\']).any(is_dots) => Err(Fault::LeavesFolder),
-        Place::Url => Ok(utf8_percent_encode(value, ENCODED_IN_URLS).to_string()),
-        Place::Path if value.contains('/') || is_dots(value) => Err(Fault::LeavesFolder),
+        TemplateUse::Url if value.split(['/', '\\']).any(is_dots) => Err(Fault::LeavesFolder),
+        TemplateUse::Url => Ok(utf8_percent_encode(value, ENCODED_IN_URLS).to_string()),
+        TemplateUse::Path if value.contains('/') || is_dots(value) => Err(Fault::LeavesFolder),
         _ if before.contains('"') && value.contains(['"', '\\']) => Err(Fault::Quote),
         _ => Ok(value.into()),
     }
@@ -212,7 +217,7 @@ fn fit(value: &str, place: Place, before: &str, after: &str) -> Result<String, F
 #[cfg(test)]
 mod tests {
     use super::Fault::*;
-    use super::Place::*;
+    use super::TemplateUse::*;
     use super::*;
 
     #[test]

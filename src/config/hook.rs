@@ -20,6 +20,13 @@ pub struct Hook {
     pub on_error: OnError,
 }
 
+impl Hook {
+    /// `matches` says whether the call's tool is among some globs.
+    pub fn applies(&self, point: HookPoint, matches: impl FnOnce(&Globs) -> bool) -> bool {
+        self.on == point && self.tools.as_ref().is_none_or(matches)
+    }
+}
+
 /// When a hook is asked.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum HookPoint {

@@ -4,14 +4,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use serde_json::json;
-
 use super::SECTION;
 use super::dialect::{self, Dialect, File};
-use super::node::{Entry, Node, Value, normalize_key};
+use super::node::{Entry, Node, Value};
 use super::problem::Problem;
-use super::reader::{Context, Setting};
-use super::server::Draft;
+use super::reader::Context;
 use super::template::Template;
 use super::variables::{Mode, Variables, own_path};
 use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
@@ -327,32 +324,4 @@ impl ServerConfig {
             Err(_) => host == "localhost",
         }
     }
-}
-
-/// The spelling that the docs use for a server's key.
-pub fn native_key(key: &str) -> Option<String> {
-    Draft::schema()["properties"]
-        .as_object()?
-        .keys()
-        .find(|native| normalize_key(native) == normalize_key(key))
-        .cloned()
-}
-
-/// The JSON Schema of the native shape.
-pub fn schema() -> serde_json::Value {
-    let mut sidecar = Settings::schema();
-    sidecar["properties"]["defaults"] =
-        json!({"$ref": "#/$defs/server", "description": "Server keys for every server."});
-    json!({
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "mcp-sidecar configuration",
-        "type": "object",
-        "allowTrailingCommas": true,
-        "allowComments": true,
-        "properties": {
-            "mcpServers": {"type": "object", "additionalProperties": {"$ref": "#/$defs/server"}},
-            "sidecar": sidecar,
-        },
-        "$defs": {"server": Draft::schema()},
-    })
 }

@@ -66,7 +66,7 @@ impl Section for Settings {
         let seconds = Duration::from_secs;
         let defaults = keys.get::<Defaults>("defaults", "Server keys for every server.");
         let profiles = read_profiles(keys);
-        let audit_log = keys.get::<AuditLog>(
+        let audit_log = keys.get::<AuditLogPath>(
             "auditLog",
             "A file, or \"stderr\", that gets a JSON line for each call.",
         );
@@ -164,7 +164,7 @@ impl Section for Settings {
             max_bytes_in_flight: keys
                 .get(
                     "maxBytesInFlight",
-                    "Bytes of messages in flight. Default: 134217728.",
+                    "Bytes of messages in flight. Default: 134217728, or maxMessageBytes if that is more.",
                 )
                 .unwrap_or(max_message_bytes.max(128 * MIB)),
             drain_timeout: keys
@@ -373,12 +373,12 @@ setting!(PublicUrl, {"type": "string", "examples": ["https://mcp.example.com"]},
 });
 
 /// Where the audit log goes: `stderr`, or an absolute path.
-struct AuditLog(PathBuf);
+struct AuditLogPath(PathBuf);
 
-setting!(AuditLog, {"type": "string"}, |node, context| match String::read(node, context)?.as_str() {
+setting!(AuditLogPath, {"type": "string"}, |node, context| match String::read(node, context)?.as_str() {
     "true" | "false" | "" => Err("expected a file or \"stderr\"; remove the key to have no audit log".into()),
-    "stderr" => Ok(AuditLog("stderr".into())),
-    path => Ok(AuditLog(context.variables.locate(path))),
+    "stderr" => Ok(AuditLogPath("stderr".into())),
+    path => Ok(AuditLogPath(context.variables.locate(path))),
 });
 
 /// Globs over hosts or origins. People copy these from an address bar, so each is normalized for

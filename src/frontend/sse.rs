@@ -76,7 +76,7 @@ impl Frontend {
             return Ok(response);
         }
         let permit = self.admission.admit_stream(transport.sender())?;
-        let client = self.relay.clients.register(self.relay.clients.create());
+        let client = self.relay.clients.connect();
         let key = StreamKey::of(client.id, &transport);
         let endpoint = format!(
             "event: endpoint\ndata: /messages/{}?sessionId={:x}{}\n\n",

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::config::ClientFile;
+use crate::platform::files::real_path;
 use crate::platform::process;
 
 pub struct Client {
@@ -288,8 +289,4 @@ fn client_by_file_name(path: &Path) -> &'static Client {
 
 fn home() -> Option<PathBuf> {
     std::env::home_dir().as_deref().map(real_path)
-}
-
-fn real_path(path: &Path) -> PathBuf {
-    path.canonicalize().unwrap_or(path.into())
 }

@@ -15,6 +15,7 @@ use sha2::{Digest, Sha256};
 use super::change::{self, Edit, FileChange, Found, read_if_present, write_private};
 use super::{ImportError, Plan, at};
 use crate::config::ClientFile;
+use crate::platform::files::real_path;
 
 pub struct Journal {
     path: PathBuf,
@@ -80,7 +81,6 @@ impl Journal {
 
     /// Works out how to undo the imports of `files`, or with none, all of them.
     pub fn plan_undo(&self, files: &[PathBuf]) -> Result<Undoing, ImportError> {
-        let real_path = |path: &Path| path.canonicalize().unwrap_or(path.into());
         let is_chosen = |path: &Path| {
             files.is_empty() || files.iter().any(|file| real_path(file) == real_path(path))
         };

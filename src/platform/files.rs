@@ -47,7 +47,7 @@ pub fn replace(path: &Path, content: &[u8]) -> io::Result<()> {
 
 /// Whether the folder that really holds this file lets it be replaced.
 pub fn can_replace(path: &Path) -> bool {
-    let path = path.canonicalize().unwrap_or(path.into());
+    let path = real_path(path);
     fs::access(path.parent().unwrap_or(&path), fs::Access::WRITE_OK).is_ok()
 }
 
@@ -58,7 +58,7 @@ fn replace_with_mode(
     permissions: Permissions,
     owner: Option<(u32, u32)>,
 ) -> io::Result<()> {
-    let path = path.canonicalize().unwrap_or(path.into());
+    let path = real_path(path);
     let mut staged = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
     staged.write_all(content)?;
     let file = staged.as_file();

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::SessionKey;
+use crate::backend::ServerConnection;
 use crate::telemetry::metrics::{Eviction, ServerMetrics};
 use crate::wire::Failure;
 
@@ -81,4 +82,30 @@ pub struct SessionEnd {
     pub age: Duration,
     pub pid: Option<u32>,
     pub has_answered_a_call: bool,
+}
+
+impl Poolable for ServerConnection {
+    fn pid(&self) -> Option<u32> {
+        self.pid()
+    }
+
+    fn is_lost(&self) -> bool {
+        self.is_lost()
+    }
+
+    fn has_answered_a_call(&self) -> bool {
+        self.has_answered_a_call()
+    }
+
+    async fn lost(&self) {
+        self.lost().await;
+    }
+
+    async fn probe(&self, timeout: Duration) -> bool {
+        self.probe(timeout).await
+    }
+
+    async fn close(&self) {
+        self.close().await;
+    }
 }

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Dial, Pool, Session, Upstream};
+use super::{Dial, Pool, Session, SessionId, Upstream};
 use crate::caller::Owner;
 use crate::wire::Failure;
 
@@ -14,9 +14,9 @@ pub enum LeaseKind {
     Call(Owner),
     /// Keeps the session busy without counting as a call.
     KeepOpen,
-    /// Like `KeepOpen`, but neither waits for room nor evicts another user's session.
+    /// For a caller's own list. It neither waits for room nor evicts another user's session.
     OwnList,
-    /// Like `KeepOpen`, but neither waits for room nor evicts any session.
+    /// For a refresh that nobody waits for. It neither waits for room nor evicts any session.
     Optional,
 }
 
@@ -56,8 +56,8 @@ impl<D: Dial> Lease<D> {
         Ok(Self { connection, guard })
     }
 
-    pub fn session_id(&self) -> u64 {
-        self.guard.session.id.0
+    pub fn session_id(&self) -> SessionId {
+        self.guard.session.id
     }
 
     pub fn server(&self) -> &D {

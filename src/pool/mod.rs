@@ -15,7 +15,6 @@ mod health;
 mod lease;
 mod pause;
 mod queue;
-mod refusals;
 mod scope;
 mod session;
 mod sole_client;
@@ -23,6 +22,7 @@ mod starts;
 mod table;
 #[cfg(test)]
 mod tests;
+mod unauthorized;
 mod upstream;
 mod warm;
 mod window_sessions;
@@ -42,13 +42,14 @@ pub use self::pause::{Pass, PauseGate};
 
 pub use self::scope::{Scope, SessionKey};
 use self::session::Session;
-pub use self::session::{SessionId, SessionInfo};
+pub use self::session::SessionInfo;
 pub use self::sole_client::SoleClient;
 use self::starts::StartGate;
 use self::table::{Checkout, Table};
 pub use self::upstream::{SessionEvent, Upstream, UpstreamEvent, UpstreamInputs};
 pub use self::window_sessions::WindowSession;
 use crate::config::Settings;
+use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
 use crate::telemetry::record::Stage;
 use crate::wire::Failure;
@@ -201,5 +202,5 @@ impl<D: Dial> Pool<D> {
 /// Where a request for a lease stands after its first attempt.
 enum Placed<D: Dial> {
     Now(Arc<Session<D>>),
-    InQueue(Box<queue::Place<D>>),
+    InQueue(Box<queue::QueuedRequest<D>>),
 }

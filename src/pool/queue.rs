@@ -100,7 +100,7 @@ impl<D: Dial> Queues<D> {
         key: &SessionKey,
         kind: &LeaseKind,
         timeout: Duration,
-    ) -> Box<Place<D>> {
+    ) -> Box<QueuedRequest<D>> {
         let request = Arc::new(Request {
             server: server.clone(),
             key: key.clone(),
@@ -112,7 +112,7 @@ impl<D: Dial> Queues<D> {
             answer: sender,
         };
         self.push(shortage, waiter);
-        Box::new(Place {
+        Box::new(QueuedRequest {
             request,
             answer,
             timeout,
@@ -214,7 +214,7 @@ impl<D: Dial> Queues<D> {
 }
 
 /// A request's place in a queue.
-pub struct Place<D: Dial> {
+pub struct QueuedRequest<D: Dial> {
     request: Arc<Request<D>>,
     answer: oneshot::Receiver<Answer<D>>,
     timeout: Duration,
@@ -222,11 +222,11 @@ pub struct Place<D: Dial> {
 
 /// Gives a place up if its caller is cancelled, along with any lease that it has just been handed.
 struct PlaceGuard<'a, D: Dial> {
-    place: Box<Place<D>>,
+    place: Box<QueuedRequest<D>>,
     pool: &'a Pool<D>,
 }
 
-impl<D: Dial> Place<D> {
+impl<D: Dial> QueuedRequest<D> {
     /// Waits for the request's turn, for at most `queueTimeout`.
     pub fn wait(self: Box<Self>, pool: &Pool<D>, server: &D) -> impl Future<Output = Answer<D>> {
         let mut guard = PlaceGuard { place: self, pool };

@@ -1,6 +1,5 @@
 //! One pooled connection's life.
 
-use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -12,18 +11,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::{Dial, KeySlot, Pool, Poolable, Scope, SessionEnd, SessionKey};
 use crate::caller::Owner;
+use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
-
-/// It is random, so that an id from before a restart names no session after it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct SessionId(pub u64);
-
-impl fmt::Display for SessionId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:016x}", self.0)
-    }
-}
 
 /// The state that a session's task shares with the pool and with the session's leases.
 pub(super) struct Session<D: Dial> {
@@ -80,7 +70,7 @@ impl<D: Dial> SessionInfo<D> {
 impl<D: Dial> Session<D> {
     pub fn new(server: Arc<D>, key: KeySlot, aborted: CancellationToken) -> Arc<Self> {
         Arc::new(Self {
-            id: SessionId(fastrand::u64(..)),
+            id: SessionId::random(),
             server,
             key,
             usage: Mutex::new(Usage {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use tracing::Instrument;
 
 use super::eviction::{self, Claimant};
-use super::queue::{Place, Queues, Shortage};
+use super::queue::{QueuedRequest, Queues, Shortage};
 use super::warm::WarmSessions;
 use super::{Dial, LeaseKind, Pool, PoolLimits, Session, SessionKey};
 use crate::caller::Owner;
@@ -301,7 +301,7 @@ impl<D: Dial> Table<D> {
         server: &Arc<D>,
         key: &SessionKey,
         kind: &LeaseKind,
-    ) -> Box<Place<D>> {
+    ) -> Box<QueuedRequest<D>> {
         let timeout = self.limits.queue_timeout;
         self.queues.enter(shortage, server, key, kind, timeout)
     }

@@ -16,11 +16,10 @@ use tokio_util::sync::CancellationToken;
 
 use super::change_throttle::ChangeThrottle;
 use super::health::{Blame, Health};
-use super::refusals::Refusals;
-use super::window_sessions::{WindowSession, WindowSessions};
+use super::unauthorized::UnauthorizedCount;
+use super::window_sessions::WindowSessions;
 use super::{
-    CoolOff, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient,
-    workspace,
+    CoolOff, Dial, KeySlot, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient, workspace,
 };
 use crate::backend::{
     self, ConnectOptions, Connector, FilledEntry, ForwardedHeaders, ServerConnection,
@@ -70,7 +69,7 @@ pub struct Upstream {
     pub retired: CancellationToken,
     pub id: u64,
     pub window_sessions: WindowSessions,
-    pub refusals: Refusals,
+    pub unauthorized: UnauthorizedCount,
     /// Whether the log has said that the server may not be running where a client expects.
     pub has_warned_of_roots: AtomicBool,
     pub has_warned_of_isolation: AtomicBool,
@@ -108,7 +107,7 @@ impl Upstream {
             retired: CancellationToken::new(),
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             window_sessions: WindowSessions::default(),
-            refusals: Refusals::default(),
+            unauthorized: UnauthorizedCount::default(),
             has_warned_of_roots: AtomicBool::new(false),
             has_warned_of_isolation: AtomicBool::new(false),
             health: Mutex::default(),
@@ -166,10 +165,7 @@ impl Upstream {
     /// fails to start in that empty workspace and has started in another. If a window has the server
     /// running, no second process is started.
     pub fn listing_session_key(&self) -> SessionKey {
-        let newest = |session| self.window_sessions.newest_that_is(session);
-        if let Some(key) =
-            newest(WindowSession::Unlisted).or_else(|| newest(WindowSession::Ordinary))
-        {
+        if let Some(key) = self.window_sessions.key_for_listing() {
             return key;
         }
         let default = SessionKey {
@@ -190,11 +186,7 @@ impl Upstream {
     /// window's session still awaits one.
     pub fn record_listing(&self, source: &SessionKey, are_lists_new: bool) {
         self.window_sessions.listed(source, are_lists_new);
-        if self
-            .window_sessions
-            .newest_that_is(WindowSession::Unlisted)
-            .is_some()
-        {
+        if self.window_sessions.has_unlisted() {
             self.report(UpstreamEvent::ListsChanged);
         }
     }
@@ -207,9 +199,7 @@ impl Upstream {
         credentials: ForwardedHeaders,
         entry: Option<Arc<FilledEntry>>,
     ) -> SessionKey {
-        if let Some(guest) = caller.window.as_ref().filter(|window| window.is_guest)
-            && let Some(key) = self.window_sessions.newest_in(&guest.folder)
-        {
+        if let Some(key) = self.window_sessions.key_for_guest(caller) {
             return key;
         }
         let scope = self.scope_of(caller);
@@ -357,7 +347,8 @@ impl Upstream {
         self.report(UpstreamEvent::Connected);
     }
 
-    /// Until now the window has had the saved lists, which lack any resources of its own folder.
+    /// Has the new session listed, and tells its window that the resources have changed, since the
+    /// saved lists lack any of its own folder.
     fn record_window_session(&self, key: &SessionKey) {
         self.window_sessions.opened(key);
         self.report(UpstreamEvent::ListsChanged);
@@ -372,7 +363,7 @@ impl Upstream {
         if has_credentials && failure.code == FailureCode::AuthRequired {
             return failure;
         }
-        self.refusals.record(&failure);
+        self.unauthorized.record(&failure);
         tracing::warn!(
             server = self.name(),
             tenant = key.and_then(|key| key.scope.tenant()),
@@ -495,31 +486,5 @@ impl Dial for Upstream {
         );
         self.health.lock().session_ended(session_key, &end);
         self.report(UpstreamEvent::SessionClosed(end.reason));
-    }
-}
-
-impl Poolable for ServerConnection {
-    fn pid(&self) -> Option<u32> {
-        self.pid()
-    }
-
-    fn is_lost(&self) -> bool {
-        self.is_lost()
-    }
-
-    fn has_answered_a_call(&self) -> bool {
-        self.has_answered_a_call()
-    }
-
-    async fn lost(&self) {
-        self.lost().await;
-    }
-
-    async fn probe(&self, timeout: Duration) -> bool {
-        self.probe(timeout).await
-    }
-
-    async fn close(&self) {
-        self.close().await;
     }
 }

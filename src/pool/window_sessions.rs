@@ -1,10 +1,9 @@
 //! The sessions that windows have open to one server.
 
-use std::path::Path;
-
 use parking_lot::Mutex;
 
 use super::SessionKey;
+use crate::caller::CallerId;
 
 /// The oldest comes first.
 #[derive(Default)]
@@ -56,12 +55,24 @@ impl WindowSessions {
             .map(|(_, session)| *session)
     }
 
-    pub(super) fn newest_that_is(&self, wanted: WindowSession) -> Option<SessionKey> {
-        self.newest(|_, session| session == wanted)
+    pub(super) fn has_unlisted(&self) -> bool {
+        self.newest_that_is(WindowSession::Unlisted).is_some()
     }
 
-    pub(super) fn newest_in(&self, folder: &Path) -> Option<SessionKey> {
-        self.newest(|key, _| key.scope.project.as_deref() == Some(folder))
+    /// The session that the shared lists are best read from, if a window has one.
+    pub(super) fn key_for_listing(&self) -> Option<SessionKey> {
+        self.newest_that_is(WindowSession::Unlisted)
+            .or_else(|| self.newest_that_is(WindowSession::Ordinary))
+    }
+
+    /// If the caller is a command, the session of the newest window in its folder.
+    pub(super) fn key_for_guest(&self, caller: &CallerId) -> Option<SessionKey> {
+        let guest = caller.window.as_ref().filter(|window| window.is_guest)?;
+        self.newest(|key, _| key.scope.project.as_ref() == Some(&guest.folder))
+    }
+
+    fn newest_that_is(&self, wanted: WindowSession) -> Option<SessionKey> {
+        self.newest(|_, session| session == wanted)
     }
 
     fn newest(&self, is_fit: impl Fn(&SessionKey, WindowSession) -> bool) -> Option<SessionKey> {

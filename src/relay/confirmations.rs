@@ -13,7 +13,8 @@ use tokio::time::Instant;
 use super::fingerprint::Fingerprint;
 use crate::caller::Owner;
 use crate::fairness::{FairCache, Permit, Quota};
-use crate::telemetry::record::{CallId, CallRecord, Consent};
+use crate::telemetry::id::CallId;
+use crate::telemetry::record::{CallRecord, Consent};
 
 const MAX_WAITING: usize = 1024;
 const MAX_NEXT_ROUNDS: usize = 4096;
@@ -26,7 +27,7 @@ pub enum Decision {
 }
 
 /// What a person is asked to agree to.
-pub struct Question {
+pub struct ConfirmationRequest {
     pub record: Arc<CallRecord>,
     pub server: String,
     /// The tool's listed name.
@@ -44,7 +45,7 @@ pub struct Confirmations {
 }
 
 struct Waiting {
-    question: Arc<Question>,
+    question: Arc<ConfirmationRequest>,
     decision: oneshot::Sender<Decision>,
     _permit: Permit,
 }
@@ -87,7 +88,10 @@ impl Confirmations {
         self.has_operator.store(true, Relaxed);
     }
 
-    pub(super) fn ask_operator(&self, question: Question) -> Result<Asked<'_>, NotAsked> {
+    pub(super) fn ask_operator(
+        &self,
+        question: ConfirmationRequest,
+    ) -> Result<Asked<'_>, NotAsked> {
         if !self.has_operator.load(Relaxed) {
             return Err(NotAsked::NoOperator);
         }
@@ -110,7 +114,7 @@ impl Confirmations {
     }
 
     /// The oldest comes first.
-    pub fn waiting(&self) -> Vec<Arc<Question>> {
+    pub fn waiting(&self) -> Vec<Arc<ConfirmationRequest>> {
         let waiting = self.waiting.lock();
         let mut questions: Vec<_> = waiting.values().map(|call| call.question.clone()).collect();
         questions.sort_by_key(|question| question.record.began);

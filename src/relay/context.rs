@@ -9,9 +9,11 @@ use super::Relay;
 use super::client::{Caller, Outbox};
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::catalog::View;
+use crate::config::Hook;
+use crate::policy::hooks::{self, HookRequest, HookResponse};
 use crate::telemetry::record::{CallRecord, Stage};
 use crate::telemetry::traces::Span;
-use crate::wire::{Json, ListKind, Method, Object, Reply, meta, same_key};
+use crate::wire::{Failure, Json, ListKind, Method, Object, Reply, meta, same_key};
 
 pub struct RequestContext {
     pub relay: Arc<Relay>,
@@ -61,7 +63,7 @@ impl RequestContext {
         let catalog = &self.relay.catalog;
         let shared = self.shared_view();
         let wait = catalog.settings().discovery_wait;
-        let requester = self.caller.as_requester();
+        let requester = self.caller.session_request();
         Box::pin(catalog.private_view(requester, &shared, &shared.servers, kind, wait)).await
     }
 
@@ -77,7 +79,7 @@ impl RequestContext {
         }
         let private = async {
             if !shared.servers.iter().all(|server| server.is_listed()) {
-                let requester = self.caller.as_requester();
+                let requester = self.caller.session_request();
                 Box::pin(
                     self.relay
                         .catalog
@@ -105,6 +107,21 @@ impl RequestContext {
             self.outbox.send(message).await;
         }
         answer.await
+    }
+
+    /// Asks the hook that has this `number` in the settings, and notes how long that takes.
+    pub async fn consult_hook(
+        &self,
+        hook: &Hook,
+        number: usize,
+        question: &HookRequest<'_>,
+    ) -> Result<HookResponse, Failure> {
+        let http_client = &self.relay.services.http_client;
+        let size_limit = self.relay.settings().max_message_bytes;
+        self.enter_stage(Some(Stage::Hook));
+        let response = hooks::consult(http_client, hook, number, question, size_limit).await;
+        self.enter_stage(None);
+        response
     }
 
     /// Has the client put a form or a link to its user. `None` if it can't.

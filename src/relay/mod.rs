@@ -44,7 +44,7 @@ pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
 use self::confirmations::Confirmations;
-pub use self::confirmations::{Decision, Question};
+pub use self::confirmations::{ConfirmationRequest, Decision};
 use self::idempotency::RunningCalls;
 use self::long_results::LongResults;
 pub use self::response::ResponseStream;

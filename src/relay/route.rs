@@ -93,7 +93,7 @@ async fn find_after_listings(
         .collect();
     while find_shared().is_none() && listings.next().await.is_some() {}
     let catalog = &request.relay.catalog;
-    let requester = request.caller.as_requester();
+    let requester = request.caller.session_request();
     if find_shared().is_none() {
         catalog
             .list_in_own_workspace(&possible_owners(&request.shared_view(), name), requester)
@@ -124,7 +124,7 @@ async fn find_in_own_lists(
     name: &str,
 ) -> Result<Route, RouteError> {
     let catalog = &request.relay.catalog;
-    let requester = request.caller.as_requester();
+    let requester = request.caller.session_request();
     let shared = request.shared_view();
     let candidates = possible_owners(&shared, name);
     let view = catalog

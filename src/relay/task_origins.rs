@@ -14,13 +14,13 @@ const ENTRY_OVERHEAD: usize = 1024;
 
 /// The call that a result comes from.
 #[derive(Clone)]
-pub struct Origin {
+pub struct OriginatingCall {
     pub tool: Arc<Item>,
     pub arguments: Json,
 }
 
 /// By the task's id as its caller knows it.
-pub struct TaskOrigins(Mutex<FairCache<String, Origin>>);
+pub struct TaskOrigins(Mutex<FairCache<String, OriginatingCall>>);
 
 impl Default for TaskOrigins {
     fn default() -> Self {
@@ -29,13 +29,13 @@ impl Default for TaskOrigins {
 }
 
 impl TaskOrigins {
-    pub fn remember(&self, owner: &Owner, task_id: String, mut origin: Origin) {
+    pub fn remember(&self, owner: &Owner, task_id: String, mut origin: OriginatingCall) {
         origin.arguments = origin.arguments.detached();
         let size = ENTRY_OVERHEAD + task_id.len() + origin.arguments.text().len();
         self.0.lock().insert(owner, task_id, origin, size);
     }
 
-    pub fn find(&self, owner: &Owner, task_id: &str) -> Option<Origin> {
+    pub fn find(&self, owner: &Owner, task_id: &str) -> Option<OriginatingCall> {
         self.0.lock().get(owner, &task_id.into()).cloned()
     }
 

@@ -34,10 +34,10 @@ pub struct Calls {
 /// What is stored for a key.
 pub struct StoredCall {
     pub fingerprint: Vec<u8>,
-    pub end: CallEnd,
+    pub end: StoredEnd,
 }
 
-pub enum CallEnd {
+pub enum StoredEnd {
     /// The call is under way in some process, or was when that process died.
     Open,
     Dropped,
@@ -70,9 +70,9 @@ impl Calls {
             return Ok(None);
         };
         let end = match row.result {
-            None => CallEnd::Open,
-            Some(stored) if stored.is_empty() => CallEnd::Dropped,
-            Some(stored) => CallEnd::Result(StoredResult {
+            None => StoredEnd::Open,
+            Some(stored) if stored.is_empty() => StoredEnd::Dropped,
+            Some(stored) => StoredEnd::Result(StoredResult {
                 bytes: self.cipher.decode(&RecordKey::of_call(&key), &stored)?,
                 version: ResultVersion(stored),
             }),

@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use self::postgres::TestPostgres;
-use super::calls::{CallEnd, Calls, ResultVersion};
+use super::calls::{Calls, ResultVersion, StoredEnd};
 use super::{Location, Store};
 use crate::caller::Owner;
 use crate::config::{Idempotency, StoreUrl};
@@ -211,9 +211,9 @@ pub async fn run(calls: &Calls, user: &str, key: u8, result: &str) {
 async fn found(calls: &Calls, key: u8) -> String {
     match calls.find([key; 32]).await.unwrap().map(|call| call.end) {
         None => "free".into(),
-        Some(CallEnd::Open) => "open".into(),
-        Some(CallEnd::Dropped) => "dropped".into(),
-        Some(CallEnd::Result(result)) => String::from_utf8(result.bytes).unwrap(),
+        Some(StoredEnd::Open) => "open".into(),
+        Some(StoredEnd::Dropped) => "dropped".into(),
+        Some(StoredEnd::Result(result)) => String::from_utf8(result.bytes).unwrap(),
     }
 }
 
@@ -267,7 +267,7 @@ async fn a_later_round_is_granted_once_and_gives_way_to_the_earlier_result_if_it
     for database in TestDatabase::each() {
         let calls = database.open_with("a", Some("key")).await.calls;
         run(&calls, "ann", 1, "{first}").await;
-        let CallEnd::Result(first) = calls.find([1; 32]).await.unwrap().unwrap().end else {
+        let StoredEnd::Result(first) = calls.find([1; 32]).await.unwrap().unwrap().end else {
             panic!("no result")
         };
         let follows = || Some(first.version.clone());

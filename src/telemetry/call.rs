@@ -8,11 +8,8 @@ use strum::{EnumCount, IntoStaticStr, VariantNames};
 
 use crate::wire::{FailureCode, Json, Outcome, Reply};
 
-pub struct CallFinished<'a> {
-    /// `None` if the tool's name led to no server.
-    pub server: Option<&'a str>,
-    /// `None` if the tool is in no list.
-    pub tool: Option<ListedTool<'a>>,
+#[derive(Clone, Copy)]
+pub struct CallEnd {
     pub outcome: CallOutcome,
     /// Set if the call ended in one of the proxy's own failures.
     pub code: Option<FailureCode>,
@@ -66,7 +63,7 @@ impl From<Outcome> for CallOutcome {
     }
 }
 
-impl CallFinished<'_> {
+impl CallEnd {
     /// `None` if the call says nothing about its server's health.
     pub fn has_server_replied(&self) -> Option<bool> {
         use FailureCode::{ConnectionClosed, ServerUnavailable, ToolTimeout};
@@ -78,9 +75,9 @@ impl CallFinished<'_> {
         }
     }
 
-    pub fn log(&self) {
+    pub fn log(&self, server: Option<&str>) {
         tracing::debug!(
-            server = self.server,
+            server,
             outcome = <&str>::from(self.outcome),
             replay = self.is_replay,
             took = ?self.duration,

@@ -3,6 +3,7 @@
 pub mod audit;
 pub mod call;
 pub mod capture;
+pub mod id;
 pub mod logs;
 pub mod metrics;
 pub mod recent_calls;

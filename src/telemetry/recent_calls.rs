@@ -6,8 +6,9 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::id::CallId;
 use super::logs::LogRate;
-use super::record::{CallId, CallRecord};
+use super::record::CallRecord;
 
 const MAX_ENDED_CALLS: usize = 1000;
 /// A server that is down fails calls as fast as they come. The records and the metrics have them all.

@@ -1,34 +1,17 @@
 //! The one record of a tool call, which the logs, the trace, the audit log and the admin API all read.
 
-use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 use strum::{EnumCount, EnumIter, IntoStaticStr};
 
-use super::call::CallOutcome;
+use super::call::CallEnd;
 use super::capture::Capture;
+use super::id::{CallId, SessionId};
 use super::metrics::ServerMetrics;
 use crate::caller::{CallerId, Owner};
 use crate::config::Confirmer;
-use crate::wire::FailureCode;
-
-/// Random, so that replicas and restarts don't repeat one.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct CallId(u64);
-
-impl CallId {
-    pub fn parse(text: &str) -> Option<Self> {
-        u64::from_str_radix(text, 16).ok().map(Self)
-    }
-}
-
-impl fmt::Display for CallId {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:016x}", self.0)
-    }
-}
 
 pub struct CallRecord {
     pub id: CallId,
@@ -49,13 +32,15 @@ pub struct Progress {
     /// `None` if the tool's name has led to no server.
     pub server: Option<Arc<ServerMetrics>>,
     /// The id of the session that it was last sent on.
-    pub session: Option<u64>,
+    pub session: Option<SessionId>,
     /// Whether the call ran nothing, and was given the end of an earlier one with its key.
     pub is_replay: bool,
     /// Set once a person has agreed to the call.
     pub consent: Option<Box<Consent>>,
     /// `None` while the call is in flight.
     pub end: Option<CallEnd>,
+    /// The proxy's own words. A server's error is a result, and is not kept here.
+    pub error: Option<String>,
     /// Set under `captureCalls`.
     pub capture: Option<Box<Capture>>,
     current: Option<(Stage, Instant)>,
@@ -70,15 +55,6 @@ pub struct Consent {
     /// As that person gave it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub confirmer_name: Option<String>,
-}
-
-pub struct CallEnd {
-    pub outcome: CallOutcome,
-    /// Set if the call ended in one of the proxy's own failures.
-    pub code: Option<FailureCode>,
-    /// The proxy's own words. A server's error is a result, and is not kept here.
-    pub error: Option<String>,
-    pub duration: Duration,
 }
 
 /// What a call may be waiting for.
@@ -103,7 +79,7 @@ pub struct StageTime {
 impl CallRecord {
     pub fn new(caller: &CallerId, tool: &str, trace_id: Option<String>) -> Arc<Self> {
         Arc::new(Self {
-            id: CallId(fastrand::u64(..)),
+            id: CallId::random(),
             began: Instant::now(),
             owner: caller.owner(),
             profile: caller.profile.clone(),
@@ -161,10 +137,10 @@ impl Progress {
             thread: record.thread.clone(),
             server: self.server.as_ref().map(|server| server.name.clone()),
             tool: record.tool.to_string(),
-            session: self.session.map(|session| format!("{session:016x}")),
+            session: self.session.map(|session| session.to_string()),
             outcome: end.map(|end| end.outcome.into()),
             code: end.and_then(|end| end.code).map(Into::into),
-            error: end.and_then(|end| end.error.clone()),
+            error: self.error.clone(),
             new_session: self.time_in(Stage::Connect).is_some(),
             trace_id: record.trace_id.clone(),
             duration_ms: milliseconds(

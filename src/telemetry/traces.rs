@@ -19,7 +19,7 @@ use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider, SpanData};
 use parking_lot::Mutex;
 use strum::IntoEnumIterator;
 
-use super::call::{CallFinished, CallOutcome};
+use super::call::{CallEnd, CallOutcome};
 use super::record::{CallRecord, Stage, wall_time};
 use crate::caller::CallerId;
 use crate::config::Redactor;
@@ -123,9 +123,16 @@ impl Tracer {
     }
 
     /// Says how a tool call ended, and gives its span a child for each stage that it went through.
-    pub fn record(&self, span: &Span, record: &CallRecord, call: &CallFinished) {
+    /// `target` is its server and its tool's listed name.
+    pub fn record(
+        &self,
+        span: &Span,
+        record: &CallRecord,
+        end: CallEnd,
+        target: Option<(&str, &str)>,
+    ) {
         span.set("mcp_sidecar.call_id", &record.id.to_string());
-        span.record(call);
+        span.record(end, target);
         let parent = Context::new().with_remote_span_context(span.0.lock().span_context().clone());
         let progress = record.progress();
         for stage in Stage::iter() {
@@ -267,9 +274,9 @@ impl Span {
     }
 
     /// Says which tool was called, and how the call ended.
-    fn record(&self, call: &CallFinished) {
-        if let (Some(server), Some(tool)) = (call.server, &call.tool) {
-            self.name(&Method::CallTool, tool.name);
+    fn record(&self, call: CallEnd, target: Option<(&str, &str)>) {
+        if let Some((server, tool)) = target {
+            self.name(&Method::CallTool, tool);
             self.set("mcp_sidecar.server", server);
         }
         if call.is_replay {

@@ -2,19 +2,21 @@
 
 use std::sync::Arc;
 
-use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::VariantNames;
 
 use super::search::Search;
-use super::{ApiResult, Error, bad_request, ok, read_count, read_query, scope_name, tenant_name};
+use super::{
+    ApiResult, Error, bad_request, not_found, ok, read_count, read_query, scope_name, tenant_name,
+};
 use crate::catalog::OwnTool;
 use crate::ops::Ops;
 use crate::ops::report::CallReport;
 use crate::relay::{Client, TransportInfo};
 use crate::telemetry::call::CallOutcome;
 use crate::telemetry::capture::CapturedText;
+use crate::telemetry::id::CallId;
 use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision, RpcError, meta};
 
 /// Two more values for the filter `outcome`.
@@ -52,13 +54,10 @@ impl Ops {
 
     pub(super) fn show_call(&self, id: &str) -> ApiResult {
         let records = self.relay.calls.newest_first();
-        let record = records.iter().find(|record| record.id.to_string() == id);
-        let record = record.ok_or_else(|| {
-            Error(
-                StatusCode::NOT_FOUND,
-                format!("there is no call {id:?} among the recent ones"),
-            )
-        })?;
+        let wanted = CallId::parse(id);
+        let record = records.iter().find(|record| Some(record.id) == wanted);
+        let record = record
+            .ok_or_else(|| not_found(format!("there is no call {id:?} among the recent ones")))?;
         let captured = record
             .progress()
             .capture
@@ -75,13 +74,7 @@ impl Ops {
         let request: TryRequest = serde_json::from_slice(body).map_err(bad_request)?;
         let tenant = tenant_name(request.tenant)?;
         let profile = scope_name("profile", request.profile)?;
-        let opened = self.catalog.open_profile(&profile, tenant.as_ref()).await;
-        opened.map_err(|refusal| {
-            Error(
-                StatusCode::NOT_FOUND,
-                format!("profile {profile:?}: {refusal}"),
-            )
-        })?;
+        self.open_profile(&profile, tenant.as_ref()).await?;
         let mut params = Object::default()
             .with("name", request.tool.as_str())
             .with("arguments", request.arguments.unwrap_or(Json::EMPTY_OBJECT));
@@ -90,7 +83,7 @@ impl Ops {
         scope.set(meta::THREAD, &*scope_name("thread", request.thread)?);
 
         let clients = &self.relay.clients;
-        let client = clients.register(clients.create());
+        let client = clients.connect();
         let mut transport = TransportInfo::local(profile, client.clone());
         transport.credential.tenant = tenant;
         let reply = self
@@ -118,10 +111,7 @@ impl Ops {
         client.initialize(&Object::of(&terms))?;
         let caller = self.relay.identifier.identify(transport, &params)?;
         if self.catalog.view(&caller.id).profile.search {
-            // Such a profile reaches every tool through one wrapper tool.
-            params = Object::default()
-                .with("name", OwnTool::Call.name())
-                .with("arguments", params);
+            params = OwnTool::wrap_call(params);
         }
         let request = Request {
             id: Json::of(&1),

@@ -7,13 +7,14 @@ use humantime::format_rfc3339_millis;
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use super::{ApiRequest, ApiResult, Error, bad_request, ok};
+use super::{ApiRequest, ApiResult, Error, bad_request, not_found, ok};
 use crate::caller::MAX_NAME_BYTES;
 use crate::config::Confirmer;
 use crate::http::server;
 use crate::ops::Ops;
-use crate::relay::{Decision, Question};
-use crate::telemetry::record::{CallId, Consent, wall_time};
+use crate::relay::{ConfirmationRequest, Decision};
+use crate::telemetry::id::CallId;
+use crate::telemetry::record::{Consent, wall_time};
 
 const MAX_REASON_BYTES: usize = 1000;
 
@@ -43,7 +44,7 @@ impl Ops {
         if !CallId::parse(id).is_some_and(|id| self.relay.confirmations.decide(id, decision)) {
             let message =
                 format!("no call {id:?} is waiting; it has been decided, cancelled or timed out");
-            return Err(Error(StatusCode::NOT_FOUND, message));
+            return Err(not_found(message));
         }
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
@@ -64,7 +65,7 @@ fn read_remark(request: &ApiRequest, key: &str, max_bytes: usize) -> Result<Opti
 }
 
 /// The arguments are text, because a reader that parsed them could round a number or drop a key.
-fn report(question: &Question) -> Value {
+fn report(question: &ConfirmationRequest) -> Value {
     let record = &question.record;
     let expires_at = SystemTime::now() + question.expires.saturating_duration_since(Instant::now());
     json!({

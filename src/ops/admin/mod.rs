@@ -47,15 +47,20 @@ fn bad_request(message: impl Display) -> Error {
     Error(StatusCode::BAD_REQUEST, message.to_string())
 }
 
-fn not_found(name: &str) -> Error {
-    Error(
-        StatusCode::NOT_FOUND,
-        format!("there is no server {name:?}"),
-    )
+fn not_found(message: impl Display) -> Error {
+    Error(StatusCode::NOT_FOUND, message.to_string())
+}
+
+fn conflict(message: impl Display) -> Error {
+    Error(StatusCode::CONFLICT, message.to_string())
+}
+
+fn no_such_server(name: &str) -> Error {
+    not_found(format!("there is no server {name:?}"))
 }
 
 fn no_such_route() -> Error {
-    Error(StatusCode::NOT_FOUND, "there is no such route".into())
+    not_found("there is no such route")
 }
 
 fn json_response(status: StatusCode, body: &impl Serialize) -> Response {
@@ -88,11 +93,8 @@ impl Ops {
     /// Checks the admin token, and then serves the request.
     pub(super) async fn admin(&self, request: Request) -> Response {
         let Some(token) = &self.admin_token else {
-            return Error(
-                StatusCode::NOT_FOUND,
-                "the admin API is off; set MCP_SIDECAR_ADMIN_TOKEN to turn it on".into(),
-            )
-            .into();
+            return not_found("the admin API is off; set MCP_SIDECAR_ADMIN_TOKEN to turn it on")
+                .into();
         };
         let is_authorized = bearer_token(request.headers())
             .is_some_and(|given| is_same_secret(given, token.expose()));
@@ -224,11 +226,15 @@ impl Ops {
         };
         let server = self.catalog.server_of_profile(profile, name).await;
         server.ok_or_else(|| {
-            Error(
-                StatusCode::NOT_FOUND,
-                format!("there is no added profile {profile:?} with its own server {name:?}"),
-            )
+            not_found(format!(
+                "there is no added profile {profile:?} with its own server {name:?}"
+            ))
         })
+    }
+
+    async fn open_profile(&self, name: &str, tenant: Option<&Arc<str>>) -> Result<Arc<str>, Error> {
+        let opened = self.catalog.open_profile(name, tenant).await;
+        opened.map_err(|refusal| not_found(format!("profile {name:?}: {refusal}")))
     }
 
     fn store(&self) -> &Store {
@@ -240,7 +246,7 @@ impl Ops {
             .snapshot()
             .server(name)
             .cloned()
-            .ok_or_else(|| not_found(name))
+            .ok_or_else(|| no_such_server(name))
     }
 }
 

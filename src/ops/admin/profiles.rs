@@ -6,7 +6,7 @@ use http::StatusCode;
 use serde_json::{Map, Value, json};
 
 use super::servers::is_usable_name;
-use super::{ApiResult, Error, bad_request, json_response, ok, read_query};
+use super::{ApiResult, Error, bad_request, conflict, json_response, not_found, ok, read_query};
 use crate::catalog::StoredProfile;
 use crate::config::{AddedProfile, Globs, Profile};
 use crate::http::server;
@@ -15,11 +15,8 @@ use crate::ops::report::ServerReport;
 
 const MAX_NAME_BYTES: usize = 128;
 
-fn not_found(name: &str) -> Error {
-    Error(
-        StatusCode::NOT_FOUND,
-        format!("there is no added profile {name:?}"),
-    )
+fn no_such_profile(name: &str) -> Error {
+    not_found(format!("there is no added profile {name:?}"))
 }
 
 impl Ops {
@@ -39,7 +36,7 @@ impl Ops {
         let (stored, view) = self
             .catalog
             .added_profile(name)
-            .ok_or_else(|| not_found(name))?;
+            .ok_or_else(|| no_such_profile(name))?;
         let (AddedProfile { profile, servers }, _) =
             AddedProfile::from_api(name, &stored.keys, &self.catalog.settings());
         let mut server_reports = Map::new();
@@ -112,17 +109,16 @@ impl Ops {
     pub(super) async fn delete_profile(&self, name: &str) -> ApiResult {
         self.check_not_a_profile_of_the_file(name)?;
         if !self.catalog.remove_profile(name).await? {
-            return Err(not_found(name));
+            return Err(no_such_profile(name));
         }
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
     fn check_not_a_profile_of_the_file(&self, name: &str) -> Result<(), Error> {
         if self.catalog.settings().profiles.contains_key(name) {
-            return Err(Error(
-                StatusCode::CONFLICT,
-                format!("name: {name:?} is a profile of the config file; change it there"),
-            ));
+            return Err(conflict(format!(
+                "name: {name:?} is a profile of the config file; change it there"
+            )));
         }
         Ok(())
     }

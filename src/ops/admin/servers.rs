@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
 
-use super::{ApiRequest, ApiResult, Error, bad_request, json_response, not_found, ok};
+use super::{
+    ApiRequest, ApiResult, Error, bad_request, conflict, json_response, no_such_server, ok,
+};
 use crate::catalog::{Change, Server};
 use crate::config::{ApiEntryError, Origin, Pin, ServerConfig, Settings};
 use crate::http::server;
@@ -33,10 +35,9 @@ impl Ops {
             .server(name)
             .is_ok_and(|server| server.config.origin == Origin::File);
         if is_in_file {
-            return Err(Error(
-                StatusCode::CONFLICT,
-                format!("name: {name:?} is a server of the config file; change it there"),
-            ));
+            return Err(conflict(format!(
+                "name: {name:?} is a server of the config file; change it there"
+            )));
         }
         Ok(())
     }
@@ -92,7 +93,7 @@ impl Ops {
 
     pub(super) async fn show(&self, status: StatusCode, name: &str) -> ApiResult {
         let reports = self.reports(|server_name| server_name == name).await;
-        let report = reports.first().ok_or_else(|| not_found(name))?;
+        let report = reports.first().ok_or_else(|| no_such_server(name))?;
         Ok(json_response(status, report))
     }
 
@@ -102,12 +103,7 @@ impl Ops {
         let entry = entries::patch(Entry::new(), entry);
         validate(&name, &entry, &self.catalog.settings(), self.mcp_address)?;
         self.check_not_in_file(&name)?;
-        let name_taken = || {
-            Error(
-                StatusCode::CONFLICT,
-                format!("name: there is already a server {name:?}"),
-            )
-        };
+        let name_taken = || conflict(format!("name: there is already a server {name:?}"));
         self.store()
             .servers
             .update(&name, |old: Option<Entry>| match old {
@@ -131,7 +127,7 @@ impl Ops {
         }
         let settings = self.catalog.settings();
         let apply = |old: Option<Entry>| -> Result<Entry, Error> {
-            let old = old.ok_or_else(|| not_found(name))?;
+            let old = old.ok_or_else(|| no_such_server(name))?;
             let changes =
                 entries::with_kept_arguments(&old, changes.clone()).map_err(bad_request)?;
             let entry = entries::patch(old, changes);
@@ -146,7 +142,7 @@ impl Ops {
     pub(super) async fn delete(&self, name: &str) -> ApiResult {
         self.check_not_in_file(name)?;
         if !self.store().servers.remove(name).await? {
-            return Err(not_found(name));
+            return Err(no_such_server(name));
         }
         self.reconcile(false).await?;
         self.store().pins.forget(name).await;
@@ -163,10 +159,9 @@ impl Ops {
     pub(super) async fn approve(&self, server: &Server, body: Entry) -> ApiResult {
         let name = server.name();
         if server.config.pin != Pin::Stored {
-            return Err(Error(
-                StatusCode::CONFLICT,
-                format!("the server {name:?} does not have `pin: true`"),
-            ));
+            return Err(conflict(format!(
+                "the server {name:?} does not have `pin: true`"
+            )));
         }
         let request: ApproveRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
         // What a per-caller server offers is not part of its snapshot, so it is read just once.
@@ -175,10 +170,9 @@ impl Ops {
             .version
             .is_some_and(|version| version != review.version())
         {
-            return Err(Error(
-                StatusCode::CONFLICT,
-                format!("the tools of {name:?} have changed again; look at the new changes"),
-            ));
+            return Err(conflict(format!(
+                "the tools of {name:?} have changed again; look at the new changes"
+            )));
         }
         self.catalog.approve(server, &review).await?;
         ok(&json!({"approved": review.withheld_tools()}))
@@ -188,9 +182,8 @@ impl Ops {
     pub(super) async fn pause(&self, server: Arc<Server>) -> ApiResult {
         let gate = server.pause.clone();
         if !gate.pause().await {
-            return Err(Error(
-                StatusCode::CONFLICT,
-                "the server was resumed before its calls had finished".into(),
+            return Err(conflict(
+                "the server was resumed before its calls had finished",
             ));
         }
         ok(&json!({"paused": true}))

@@ -7,10 +7,11 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use super::{
-    ApiResult, Error, bad_request, json_response, ok, read_query, scope_name, tenant_name,
+    ApiResult, Error, bad_request, conflict, json_response, not_found, ok, read_query, scope_name,
+    tenant_name,
 };
 use crate::caller::CallerId;
-use crate::catalog::{Requester, Server};
+use crate::catalog::{Server, SessionRequest};
 use crate::http::server;
 use crate::ops::Ops;
 use crate::ops::report::SessionReport;
@@ -66,10 +67,7 @@ impl Ops {
             .pool
             .evict(Eviction::Requested, |session| session.id.to_string() == id)
         {
-            0 => Err(Error(
-                StatusCode::NOT_FOUND,
-                format!("there is no session {id:?}"),
-            )),
+            0 => Err(not_found(format!("there is no session {id:?}"))),
             _ => Ok(server::empty(StatusCode::NO_CONTENT)),
         }
     }
@@ -90,7 +88,7 @@ impl Ops {
         let servers = self
             .servers_to_open(&caller, request.server.as_deref())
             .await?;
-        let requester = Requester {
+        let requester = SessionRequest {
             id: &caller,
             era: Era::Modern,
             capabilities: &Json::EMPTY_OBJECT,
@@ -102,10 +100,7 @@ impl Ops {
                 Ok(found) => found,
                 Err(_) if request.server.is_none() => continue,
                 Err(failure) => {
-                    return Err(Error(
-                        StatusCode::CONFLICT,
-                        format!("server {:?}: {failure}", server.name()),
-                    ));
+                    return Err(conflict(format!("server {:?}: {failure}", server.name())));
                 }
             };
             names.push(server.name());
@@ -132,16 +127,8 @@ impl Ops {
         caller: &CallerId,
         name: Option<&str>,
     ) -> Result<Vec<Arc<Server>>, Error> {
-        let opened = self
-            .catalog
-            .open_profile(&caller.profile, caller.tenant.as_ref())
-            .await;
-        opened.map_err(|refusal| {
-            Error(
-                StatusCode::NOT_FOUND,
-                format!("profile {:?}: {refusal}", caller.profile),
-            )
-        })?;
+        self.open_profile(&caller.profile, caller.tenant.as_ref())
+            .await?;
         let view = self.catalog.view(caller);
         let obstacle = |server: &Server| {
             if view.server(server.name()).is_none() {
@@ -168,10 +155,7 @@ impl Ops {
             .cloned()
             .map_or_else(|| self.server(name), Ok)?;
         match obstacle(&server) {
-            Some(obstacle) => Err(Error(
-                StatusCode::CONFLICT,
-                format!("server {name:?}: {obstacle}"),
-            )),
+            Some(obstacle) => Err(conflict(format!("server {name:?}: {obstacle}"))),
             None => Ok(vec![server]),
         }
     }

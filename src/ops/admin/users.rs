@@ -3,7 +3,7 @@
 use http::StatusCode;
 use serde_json::{Map, Value};
 
-use super::{ApiResult, Error, bad_request, ok};
+use super::{ApiResult, Error, bad_request, conflict, not_found, ok};
 use crate::caller::Owner;
 use crate::catalog::PrivateChange;
 use crate::config::{CallerVariable, check_secret_name};
@@ -33,10 +33,9 @@ impl Ops {
         let secrets = &self.services.user_secrets;
         let known = secrets.of(owner).await?;
         if known.len() >= MAX_SECRETS_PER_USER && !known.contains_key(name) {
-            return Err(Error(
-                StatusCode::CONFLICT,
-                format!("a user may have {MAX_SECRETS_PER_USER} secrets; delete one"),
-            ));
+            return Err(conflict(format!(
+                "a user may have {MAX_SECRETS_PER_USER} secrets; delete one"
+            )));
         }
         if secrets.put(owner, name, value).await? {
             // A remote session gets the new value with its next request, but a process can't.
@@ -52,10 +51,7 @@ impl Ops {
 
     pub(super) async fn delete_secret(&self, owner: &Owner, name: &str) -> ApiResult {
         if !self.services.user_secrets.remove(owner, name).await? {
-            return Err(Error(
-                StatusCode::NOT_FOUND,
-                format!("this user has no secret {name:?}"),
-            ));
+            return Err(not_found(format!("this user has no secret {name:?}")));
         }
         self.pool.evict(Eviction::Config, |session| {
             holds_secret(session, owner, name)

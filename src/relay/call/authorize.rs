@@ -6,10 +6,9 @@
 use super::tool_call::{CallKind, ToolCall};
 use crate::backend::ForwardedHeaders;
 use crate::catalog::Route;
-use crate::config::{Globs, HookPoint, Settings};
-use crate::policy::hooks::{self, HookRequest};
+use crate::config::{HookPoint, Settings};
+use crate::policy::hooks::HookRequest;
 use crate::relay::context::RequestContext;
-use crate::telemetry::record::Stage;
 use crate::wire::{Failure, FailureCode, Json, Object};
 
 /// A call that has passed every check, as the hooks have left it.
@@ -71,11 +70,8 @@ async fn consult_hooks(
     call: &mut AuthorizedCall,
 ) -> Result<(), Failure> {
     let caller = &request.caller.id;
-    let http_client = &request.relay.services.http_client;
-    let size_limit = settings.max_message_bytes;
     for (number, hook) in settings.hooks.iter().enumerate() {
-        let is_wanted = |tools: &Globs| call.route.matches(tools);
-        if hook.on != HookPoint::Call || !hook.tools.as_ref().is_none_or(is_wanted) {
+        if !hook.applies(HookPoint::Call, |tools| call.route.matches(tools)) {
             continue;
         }
         let Route { server, item } = &call.route;
@@ -85,9 +81,7 @@ async fn consult_hooks(
             Some(&item.own_name),
             call.arguments(),
         );
-        request.enter_stage(Some(Stage::Hook));
-        let response = hooks::consult(http_client, hook, number, &hook_request, size_limit).await?;
-        request.enter_stage(None);
+        let response = request.consult_hook(hook, number, &hook_request).await?;
         tracing::debug!(hook = number, "the hook allowed the call");
         if let Some(arguments) = response.arguments {
             call.params.set("arguments", arguments);

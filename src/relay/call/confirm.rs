@@ -12,7 +12,7 @@ use tokio::time::{Instant, timeout_at};
 use super::authorize::AuthorizedCall;
 use crate::backend::ServerMessage;
 use crate::config::{Confirmation, Confirmer};
-use crate::relay::confirmations::{Decision, NotAsked, Question};
+use crate::relay::confirmations::{ConfirmationRequest, Decision, NotAsked};
 use crate::relay::context::RequestContext;
 use crate::relay::error::clipped;
 use crate::relay::fingerprint::{self, Fingerprint};
@@ -124,7 +124,7 @@ async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent,
         )));
     };
     let expires = Instant::now() + confirmation.timeout;
-    let question = Question {
+    let question = ConfirmationRequest {
         record: record.clone(),
         server: call.route.server.name().into(),
         tool: call.route.item.name.clone(),
@@ -172,7 +172,7 @@ async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent,
 async fn decide(
     request: &RequestContext,
     confirmation: &Confirmation,
-    question: Question,
+    question: ConfirmationRequest,
 ) -> Result<Decision, NotAsked> {
     if confirmation.by == Confirmer::Client
         && let Some(decision) = ask_client(request, &question).await
@@ -193,8 +193,8 @@ async fn decide(
 }
 
 /// `None` if the client can't be asked.
-async fn ask_client(request: &RequestContext, question: &Question) -> Option<Decision> {
-    let Question {
+async fn ask_client(request: &RequestContext, question: &ConfirmationRequest) -> Option<Decision> {
+    let ConfirmationRequest {
         server,
         tool,
         arguments,

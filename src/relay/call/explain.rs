@@ -6,12 +6,12 @@
 use serde_json::Number;
 
 use crate::relay::error::clipped;
-use crate::relay::task_origins::Origin;
+use crate::relay::task_origins::OriginatingCall;
 use crate::wire::{ErrorCode, Json, Object, Reply, era};
 
 const MAX_PROBLEMS: usize = 10;
 
-pub fn explain(origin: &Origin, reply: &mut Reply) {
+pub fn explain(origin: &OriginatingCall, reply: &mut Reply) {
     let is_invalid_params = reply.error_code() == Some(ErrorCode::INVALID_PARAMS);
     match reply {
         Reply::Result(result) if result.get("isError") == Some(Json::TRUE) => {
@@ -35,7 +35,7 @@ pub fn explain(origin: &Origin, reply: &mut Reply) {
 }
 
 /// `None` if nothing is plainly wrong with the arguments.
-fn explanation(origin: &Origin) -> Option<String> {
+fn explanation(origin: &OriginatingCall) -> Option<String> {
     let schema = origin.tool.definition.object()?.get("inputSchema")?;
     let mut problems = problems(&schema.object()?, &origin.arguments.object()?);
     problems.truncate(MAX_PROBLEMS);

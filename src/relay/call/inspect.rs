@@ -1,11 +1,10 @@
 //! A step of a call: show its result to the hooks with `on: "result"`.
 
 use crate::catalog::{Item, Server};
-use crate::config::{Globs, HookPoint, Settings};
-use crate::policy::hooks::{self, HookRequest};
+use crate::config::{HookPoint, Settings};
+use crate::policy::hooks::HookRequest;
 use crate::relay::context::RequestContext;
-use crate::relay::task_origins::Origin;
-use crate::telemetry::record::Stage;
+use crate::relay::task_origins::OriginatingCall;
 use crate::wire::{Failure, Json, Object};
 
 pub fn has_result_hooks(settings: &Settings) -> bool {
@@ -21,15 +20,15 @@ pub fn has_result_hooks(settings: &Settings) -> bool {
 pub async fn inspect(
     request: &RequestContext,
     server: &Server,
-    origin: Option<&Origin>,
+    origin: Option<&OriginatingCall>,
     result: &mut Object,
 ) -> Result<(), Failure> {
     let settings = request.relay.settings();
-    let http_client = &request.relay.services.http_client;
     let tool: Option<&Item> = origin.map(|origin| &*origin.tool);
     for (number, hook) in settings.hooks.iter().enumerate() {
-        let is_wanted = |tools: &Globs| tool.is_none_or(|tool| tool.matches(tools));
-        if hook.on != HookPoint::Result || !hook.tools.as_ref().is_none_or(is_wanted) {
+        if !hook.applies(HookPoint::Result, |tools| {
+            tool.is_none_or(|tool| tool.matches(tools))
+        }) {
             continue;
         }
         let own_name = tool.map(|tool| tool.own_name.as_str());
@@ -38,10 +37,7 @@ pub async fn inspect(
             result: Some(result.to_json()),
             ..HookRequest::new(&request.caller.id, server.name(), own_name, arguments)
         };
-        request.enter_stage(Some(Stage::Hook));
-        let size_limit = settings.max_message_bytes;
-        let response = hooks::consult(http_client, hook, number, &hook_request, size_limit).await?;
-        request.enter_stage(None);
+        let response = request.consult_hook(hook, number, &hook_request).await?;
         if let Some(replacement) = response.result {
             *result = replacement;
         }

@@ -49,7 +49,7 @@ use super::context::RequestContext;
 use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
-use super::task_origins::Origin;
+use super::task_origins::OriginatingCall;
 use crate::wire::{Object, Outcome, Reply, era};
 
 /// Serves `tools/call`.
@@ -146,7 +146,7 @@ async fn execute(
     let mount = Mount::new(request, &server);
     let is_wrapped = call.is_wrapped;
     let is_inspected = has_result_hooks(&request.relay.settings());
-    let origin = (is_wrapped || is_inspected).then(|| Origin {
+    let origin = (is_wrapped || is_inspected).then(|| OriginatingCall {
         tool: call.route.item.clone(),
         arguments: call.arguments(),
     });

@@ -11,10 +11,10 @@ use crate::config::Redactor;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{CallError, clipped};
 use crate::telemetry::audit::AuditDetails;
-use crate::telemetry::call::{CallFinished, CallOutcome, ListedTool, ToolCounters};
+use crate::telemetry::call::{CallEnd, CallOutcome, ListedTool, ToolCounters};
 use crate::telemetry::capture::Capture;
 use crate::telemetry::metrics::ServerMetrics;
-use crate::telemetry::record::{CallEnd, CallRecord};
+use crate::telemetry::record::CallRecord;
 use crate::telemetry::traces::Span;
 use crate::wire::{Failure, FailureCode, Json, Reply};
 
@@ -153,28 +153,21 @@ impl<'a> CallRecorder<'a> {
         self.error = Some(text[..text.floor_char_boundary(MAX_ERROR_BYTES)].into());
     }
 
-    /// Returns the record's end as the metrics and the trace take it.
-    fn end_record(&self, error: Option<String>) -> CallFinished<'_> {
-        let duration = self.record.began.elapsed();
+    fn end_record(&self, error: Option<String>) -> CallEnd {
         let mut progress = self.record.progress();
-        progress.enter(None);
-        progress.end = Some(CallEnd {
-            outcome: self.outcome,
-            code: self.code,
-            error,
-            duration,
-        });
-        if let Some(capture) = &mut progress.capture {
-            capture.end(None);
-        }
-        CallFinished {
-            server: self.target.server().map(|server| server.name.as_str()),
-            tool: self.target.listed_tool(),
+        let end = CallEnd {
             outcome: self.outcome,
             code: self.code,
             is_replay: progress.is_replay,
-            duration,
+            duration: self.record.began.elapsed(),
+        };
+        progress.enter(None);
+        progress.end = Some(end);
+        progress.error = error;
+        if let Some(capture) = &mut progress.capture {
+            capture.end(None);
         }
+        end
     }
 }
 
@@ -203,18 +196,25 @@ impl Drop for CallRecorder<'_> {
         } = self.request;
         let error = self.error.take();
         let is_own_failure = error.is_some();
-        let call = self.end_record(error);
+        let end = self.end_record(error);
+        let server = self.target.server().map(|server| server.name.as_str());
+        let tool = self.target.listed_tool();
         relay.calls.end(self.record.id);
         match is_own_failure {
             true => relay.calls.log_failure(self.record),
-            false => call.log(),
+            false => end.log(server),
         }
         if let Some(server) = self.target.server() {
             server.calls_in_flight.dec();
-            server.record(&call);
+            server.record(end, tool.as_ref());
         }
         if let (Some(tracer), Some(span)) = (&relay.tracer, span) {
-            tracer.record(span, self.record, &call);
+            tracer.record(
+                span,
+                self.record,
+                end,
+                server.zip(tool.map(|tool| tool.name)),
+            );
         }
         if let Some(details) = &self.audit
             && let Some(log) = &*relay.audit.load()

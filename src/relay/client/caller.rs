@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::impatient;
 use super::state::Client;
 use crate::caller::CallerId;
-use crate::catalog::{Requester, Route};
+use crate::catalog::{Route, SessionRequest};
 use crate::config::Globs;
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Json, Object, Revision};
@@ -31,8 +31,8 @@ impl Caller {
         self.revision.era()
     }
 
-    pub fn as_requester(&self) -> Requester<'_> {
-        Requester {
+    pub fn session_request(&self) -> SessionRequest<'_> {
+        SessionRequest {
             id: &self.id,
             era: self.era(),
             capabilities: &self.capabilities,

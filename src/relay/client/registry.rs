@@ -56,6 +56,11 @@ impl ClientRegistry {
         Client::new(u128::from_le_bytes(crate::platform::random()), None)
     }
 
+    /// Makes and registers a client that has a connection of its own.
+    pub fn connect(&self) -> Arc<Client> {
+        self.register(self.create())
+    }
+
     /// The one client of `serve --stdio` or of a command, which owns every pooled session.
     pub fn sole(&self) -> Arc<Client> {
         self.sole.get_or_init(|| self.create()).clone()

@@ -156,11 +156,11 @@ impl<'a> Forwarder<'a> {
         if self.entry.is_some() || !self.outbound.headers.is_empty() {
             return;
         }
-        let refusals = &lease.server().refusals;
+        let unauthorized = &lease.server().unauthorized;
         match result {
-            Ok(_) if refusals.clear() => self.outbound.server.recover_access(),
+            Ok(_) if unauthorized.clear() => self.outbound.server.recover_access(),
             Ok(_) => {}
-            Err(failure) => refusals.record(failure),
+            Err(failure) => unauthorized.record(failure),
         }
     }
 
@@ -185,7 +185,7 @@ impl<'a> Forwarder<'a> {
         let server = self.successor.as_deref().unwrap_or(self.outbound.server);
         let pool = &self.request.relay.pool;
         let leasing = async {
-            let (upstream, key) = server.session_key(caller.as_requester()).await?;
+            let (upstream, key) = server.session_key(caller.session_request()).await?;
             self.entry.clone_from(&key.entry);
             let on_wait = |stage| self.request.enter_stage(Some(stage));
             pool.lease_reporting(upstream, &key, LeaseKind::Call(caller.id.owner()), on_wait)

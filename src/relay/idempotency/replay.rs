@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::key::IdempotencyKey;
 use crate::catalog::CallTarget;
 use crate::store::StoreError;
-use crate::store::calls::{CallEnd, Calls, ResultVersion};
+use crate::store::calls::{Calls, ResultVersion, StoredEnd};
 use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Failure, FailureCode, Framing, Json, Message, Outcome, Reply};
 
@@ -75,9 +75,9 @@ pub async fn look_up(calls: &Calls, key: &IdempotencyKey) -> Result<Earlier, Sto
         return Ok(Earlier::Different);
     }
     let stored = match stored.end {
-        CallEnd::Open => return Ok(Earlier::Open),
-        CallEnd::Dropped => return Ok(Earlier::Ended(Replay::lost())),
-        CallEnd::Result(stored) => stored,
+        StoredEnd::Open => return Ok(Earlier::Open),
+        StoredEnd::Dropped => return Ok(Earlier::Ended(Replay::lost())),
+        StoredEnd::Result(stored) => stored,
     };
     let bytes = Bytes::from(stored.bytes);
     let replay = if bytes.len() <= MAX_INLINE_BYTES {

@@ -48,7 +48,7 @@ async fn only_server_when_listed(request: &RequestContext) -> Result<Arc<View>, 
     let view = request.shared_view();
     if let Some(server) = view.servers.first().filter(|server| !server.is_listed()) {
         server.wait_for_pending_listing().await;
-        let requester = request.caller.as_requester();
+        let requester = request.caller.session_request();
         request
             .relay
             .catalog

@@ -93,7 +93,7 @@ impl<'a> ListWatcher<'a> {
             PrivateChange::Session(key, kind)
                 if key.scope.includes(&owner)
                     && has_server(&|server| {
-                        server.is_listed_from(key, self.caller.as_requester(), *kind)
+                        server.is_listed_from(key, self.caller.session_request(), *kind)
                     }) =>
             {
                 vec![*kind]

@@ -59,7 +59,7 @@ impl Subscriber {
 
     async fn subscribe(&self, server: &Server) -> Result<Subscription, WatchError> {
         let caller = &self.caller;
-        let (upstream, key) = server.session_key(caller.as_requester()).await?;
+        let (upstream, key) = server.session_key(caller.session_request()).await?;
         let forwarded = server.forwarded_headers(&caller.headers);
         let options = RequestOptions {
             capabilities: Some(&caller.capabilities),

@@ -12,9 +12,9 @@ const CONVINCING_REFUSALS: u32 = 3;
 
 /// Counts the 401s since the server last replied.
 #[derive(Default)]
-pub struct Refusals(AtomicU32);
+pub struct UnauthorizedCount(AtomicU32);
 
-impl Refusals {
+impl UnauthorizedCount {
     pub fn record(&self, failure: &Failure) {
         if failure.http_status == Some(StatusCode::UNAUTHORIZED) {
             self.0.fetch_add(1, Relaxed);
