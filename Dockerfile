@@ -7,7 +7,7 @@ FROM rust:1.95-bookworm AS build
 WORKDIR /src
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
-    cargo build --release --locked --bin mcp-sidecar && cp target/release/mcp-sidecar .
+    cargo build --profile dist --locked --bin mcp-sidecar && cp target/dist/mcp-sidecar .
 
 # The minimal image's files: the binary, its libraries, CA certificates, and what scanners need to identify them.
 RUN <<ROOTFS

@@ -64,7 +64,7 @@ jobs:
           target: ${{ matrix.target }}
           # Linux builds run in a container with this glibc, so that they work on older systems than the runner.
           manylinux: "2_28"
-          args: --release --out wheels
+          args: --profile dist --out wheels
       - name: Install the wheel, call a tool, and archive the same binary
         run: |
           python3 -m venv "$RUNNER_TEMP/venv"

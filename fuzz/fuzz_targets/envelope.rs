@@ -24,7 +24,7 @@ fn splice(original: &Object) {
         object
             .entries()
             .filter(|(key, _)| *key != "name")
-            .map(|(_, it)| it)
+            .map(|(_, value)| value)
             .collect::<Vec<_>>()
     };
     assert_eq!(

@@ -6,3 +6,9 @@ pub mod caller;
 pub mod config;
 #[path = "../../src/wire/mod.rs"]
 pub mod wire;
+#[path = "../../src/catalog/definition/mod.rs"]
+pub mod definition;
+#[path = "../../src/import/document/mod.rs"]
+pub mod document;
+#[path = "../../src/catalog/search/words.rs"]
+pub mod words;

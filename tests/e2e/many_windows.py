@@ -2,8 +2,8 @@
 """Measures ten windows with ten real servers, started directly, attached and shared. Prints Markdown tables.
 
     tests/e2e/install
-    cargo build --release
-    MCP_SIDECAR_BIN=target/release/mcp-sidecar tests/e2e/many_windows.py
+    cargo build --profile dist
+    MCP_SIDECAR_BIN=target/dist/mcp-sidecar tests/e2e/many_windows.py
 
 It needs Linux, Python 3.11, git and 6 GiB of free memory. It takes about ten minutes, and installs the servers on its
 first run. Memory is PSS, which counts a shared page once, summed over the servers, the shims and the proxy.

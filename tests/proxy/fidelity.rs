@@ -189,3 +189,24 @@ async fn marked_parameters_are_checked_in_front_and_mirrored_behind() {
         assert_eq!((reply.status, reply.code()), (400, -32020));
     }
 }
+
+#[tokio::test]
+async fn a_large_result_arrives_byte_for_byte_around_the_parts_that_are_not_copied() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    for length in [64 << 10, 256 << 10, (3 << 20) + 1] {
+        let long = "é".repeat(length / 2);
+        let members = format!(
+            r#" "content" : [{{"type":"text","text":"{long}"}}] ,"n":1.50, "more":"{long}" "#
+        );
+        let reply = proxy
+            .client()
+            .call("s__t", json!({"raw": format!("{{{members}}}")}))
+            .await;
+        let expected =
+            format!(r#"{{"jsonrpc":"2.0","id":1,"result":{{{members},"resultType":"complete"}}}}"#);
+        assert!(reply.raw == expected);
+    }
+    proxy.until_metric("bytes_in_flight", 0.0).await;
+}

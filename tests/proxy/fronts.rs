@@ -416,3 +416,56 @@ async fn stdio_refuses_a_question_after_eof_and_leaves_its_pipes_blocking() {
     );
     assert!(!fcntl_getfl(&stdin).unwrap().contains(OFlags::NONBLOCK));
 }
+
+#[tokio::test]
+async fn a_lasting_stream_is_valid_in_both_versions_of_http_and_ends_with_its_client() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({}), json!({})).await;
+    let address = proxy
+        .url
+        .trim_start_matches("http://")
+        .trim_end_matches("/mcp");
+    let client = proxy.client().in_era(Legacy).await;
+    let session = client.headers["mcp-session-id"].to_str().unwrap();
+    for (version, start_of_body) in [("1.1", "\r\n\r\n3\r\n:\n\n\r\n"), ("1.0", "\r\n\r\n:\n\n")] {
+        let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+        let request = format!(
+            "GET /mcp HTTP/{version}\r\nhost: {address}\r\nmcp-session-id: {session}\r\n\r\n"
+        );
+        socket.write_all(request.as_bytes()).await.unwrap();
+        let mut response = Vec::new();
+        while !response.ends_with(start_of_body.as_bytes()) {
+            response.push(socket.read_u8().await.unwrap());
+        }
+        assert!(response.starts_with(format!("HTTP/{version} 200 OK\r\n").as_bytes()));
+        assert_eq!(proxy.metric("requests_in_flight", "").await, 1.0);
+        drop(socket);
+        proxy.until_metric("requests_in_flight", 0.0).await;
+    }
+}
+
+#[tokio::test]
+async fn every_one_of_many_streams_hears_of_each_change() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    proxy.client().names().await;
+    let mut clients = Vec::new();
+    for era in ERAS.into_iter().cycle().take(30) {
+        let client = proxy.client().in_era(era).await;
+        let stream = client.listen(json!({})).await;
+        clients.push((client, stream));
+    }
+    for count in 1..=3 {
+        puppet.rescript(json!({"tools": [format!("t{count}")]}));
+        proxy.admin("POST", "/servers/s/refresh", Value::Null).await;
+        let has_heard =
+            |client: &Client| client.heard("notifications/tools/list_changed").len() == count;
+        until("all to hear", async || {
+            clients.iter().all(|(client, _)| has_heard(client))
+        })
+        .await;
+    }
+}
