@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use foldhash::HashMap;
+use tokio::time::Instant;
 
 use super::{Dial, LeaseKind, Session, SessionKey};
-use crate::caller::Owner;
+use crate::caller::{DEFAULT, Owner};
 
 /// A session that has been idle this long may go to a user who has more sessions than its own user.
 /// Otherwise a pool that is full of forgotten sessions would hold the active users back.
@@ -54,29 +55,43 @@ pub fn choose<'a, D: Dial>(
     if let Some(warm) = sessions.clone().find(|session| session.key().is_none()) {
         return Some(warm.clone());
     }
-    let mut counts = HashMap::<Owner, usize>::default();
+    // A burst of new threads runs this once for each, so nothing here is cloned.
+    let mut counts = HashMap::<UserName, usize>::default();
     for session in sessions
         .clone()
         .filter(|session| !session.server.is_shared())
     {
-        *counts.entry(session.owner()).or_default() += 1;
+        *counts.entry(user_of(session)).or_default() += 1;
     }
-    let own_count = claimant.user().and_then(|user| counts.get(user));
+    let claiming_user = claimant
+        .user()
+        .map(|user| (user.tenant.as_deref(), &*user.user));
+    let own_count = claiming_user.and_then(|user| counts.get(&user));
     let own_count = own_count.copied().unwrap_or(0);
+    let now = Instant::now();
     let ranked = sessions.filter_map(|session| {
         let idle_since = session.idle_since()?;
-        let user = session.owner();
-        let is_own = claimant.user() == Some(&user);
+        let user = user_of(session);
+        let is_own = claiming_user == Some(user);
         // A shared session is no one user's, so it ranks as if it were a user's only one.
         let count = match session.server.is_shared() {
             true => 1,
             false => counts[&user] + usize::from(is_own),
         };
         let may_take_others = !matches!(claimant, Claimant::Modest(_));
-        let is_fair = count > own_count || idle_since.elapsed() >= LONG_IDLE;
+        let is_fair = count > own_count || now - idle_since >= LONG_IDLE;
         let may_go = is_own || (may_take_others && is_fair);
         may_go.then_some(((count, Reverse(idle_since)), session))
     });
     let (_, victim) = ranked.max_by_key(|(rank, _)| *rank)?;
     Some(victim.clone())
+}
+
+/// A tenant and a user in it, as in [`Owner`].
+type UserName<'a> = (Option<&'a str>, &'a str);
+
+fn user_of<D: Dial>(session: &Session<D>) -> UserName<'_> {
+    session.key().map_or((None, DEFAULT), |key| {
+        (key.scope.tenant(), key.scope.user())
+    })
 }

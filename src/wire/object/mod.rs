@@ -71,7 +71,10 @@ impl Key {
     /// Most keys that are looked for are absent, and differ from the others in length.
     fn is(&self, wanted: &str, source: &str) -> bool {
         match self {
-            Self::Unchanged(span) if span.len() != wanted.len() => false,
+            Self::Unchanged(span) => {
+                span.end - span.start == wanted.len()
+                    && source.as_bytes()[span.clone()] == *wanted.as_bytes()
+            }
             _ => self.text(source) == wanted,
         }
     }
@@ -281,9 +284,11 @@ impl Object {
     /// Finds a key that some parser would confuse with an earlier key of this object.
     pub fn ambiguous_key(&self) -> Option<&str> {
         const MAX_PAIRWISE_MEMBERS: usize = 8;
-        if self.members.len() <= MAX_PAIRWISE_MEMBERS {
+        if self.members.len() <= MAX_PAIRWISE_MEMBERS && self.keys().all(str::is_ascii) {
             let repeats = |(index, key): &(usize, &str)| {
-                self.keys().take(*index).any(|other| same_key(other, key))
+                self.keys()
+                    .take(*index)
+                    .any(|other| other.eq_ignore_ascii_case(key))
             };
             return self.keys().enumerate().find(repeats).map(|(_, key)| key);
         }
