@@ -2,7 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -14,7 +14,9 @@ use super::Proxy;
 use super::status::AttachedWindow;
 use super::variants::{Arrival, Demand};
 use crate::auth::is_same_secret;
-use crate::background::protocol::{self, Build, Greeting, Reply, Request, Visitor, WindowStatus};
+use crate::background::protocol::{
+    self, Build, ControlReply, ControlRequest, Greeting, Visitor, WindowStatus,
+};
 use crate::caller::{DEFAULT, Window};
 use crate::catalog::View;
 use crate::config::Secret;
@@ -81,7 +83,7 @@ impl Reception {
         let Ok(greeting) = serde_json::from_str::<Greeting>(&line) else {
             let reason =
                 "The background proxy is too old for this request; run `mcp-sidecar stop`.";
-            return send(&mut stream, &Reply::Refused(reason.into())).await;
+            return send(&mut stream, &ControlReply::Refused(reason.into())).await;
         };
         drop(line);
         if !is_same_secret(&greeting.token, self.inputs.token.expose()) {
@@ -89,18 +91,20 @@ impl Reception {
         }
         let draining = &self.inputs.proxy.services.draining;
         match greeting.request {
-            Request::Attach(visitor)
+            ControlRequest::Attach(visitor)
                 if !visitor.is_guest
                     && greeting.build > self.build
                     && self.windows.borrow().is_empty() =>
             {
                 tracing::info!("a newer binary takes over");
                 draining.cancel();
-                send(&mut stream, &Reply::Retiring).await
+                send(&mut stream, &ControlReply::Retiring).await
             }
-            Request::Attach(visitor) => self.attach(visitor, stream).await,
-            Request::Tools(visitor) => send(&mut stream, &self.list_tools(visitor).await?).await,
-            Request::Status => {
+            ControlRequest::Attach(visitor) => self.attach(visitor, stream).await,
+            ControlRequest::Tools(visitor) => {
+                send(&mut stream, &self.list_tools(visitor).await?).await
+            }
+            ControlRequest::Status => {
                 let ReceptionInputs {
                     proxy,
                     config,
@@ -109,11 +113,11 @@ impl Reception {
                     ..
                 } = &self.inputs;
                 let status = proxy.status(&self.windows.borrow(), config, *page, admin_token);
-                send(&mut stream, &Reply::Status(Box::new(status))).await
+                send(&mut stream, &ControlReply::Status(Box::new(status))).await
             }
-            Request::Stop => {
+            ControlRequest::Stop => {
                 draining.cancel();
-                send(&mut stream, &Reply::Stopping).await?;
+                send(&mut stream, &ControlReply::Stopping).await?;
                 // The socket stays open until the process ends, which is what the command waits for.
                 std::mem::forget(stream);
                 Ok(())
@@ -125,11 +129,13 @@ impl Reception {
         let visit = self.admit(visitor).await?;
         let view = match visit.view() {
             Ok(view) => view,
-            Err(reason) => return send(&mut stream, &Reply::Refused(reason)).await,
+            Err(reason) => {
+                return send(&mut stream, &ControlReply::Refused(reason.to_string())).await;
+            }
         };
         let searches = view.profile.search;
         drop(view);
-        send(&mut stream, &Reply::Attached { searches }).await?;
+        send(&mut stream, &ControlReply::Attached { searches }).await?;
 
         let Proxy {
             services, relay, ..
@@ -198,7 +204,7 @@ impl Reception {
         Ok(visit)
     }
 
-    async fn list_tools(&self, visitor: Visitor) -> io::Result<Reply> {
+    async fn list_tools(&self, visitor: Visitor) -> io::Result<ControlReply> {
         let visit = self.admit(visitor).await?;
         if let Ok(view) = visit.view() {
             join_all(
@@ -209,29 +215,47 @@ impl Reception {
             .await;
         }
         Ok(match visit.view() {
-            Ok(view) => Reply::Tools(Json::of(&Findings::of(&view))),
-            Err(reason) => Reply::Refused(reason),
+            Ok(view) => ControlReply::Tools(Json::of(&Findings::of(&view))),
+            Err(reason) => ControlReply::Refused(reason.to_string()),
         })
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+enum NothingToServe<'a> {
+    #[error("There is no profile {profile:?} in {config}.")]
+    NoProfile { config: &'a Path, profile: &'a str },
+    #[error(
+        "{config} has no server {name:?} for the profile {profile:?} in {folder}. If its entry has \
+         `projects`, this folder must be among them."
+    )]
+    NoServer {
+        config: &'a Path,
+        profile: &'a str,
+        name: &'a str,
+        folder: &'a Path,
+    },
+}
+
 impl Visit<'_> {
-    /// What the window is served, or why it can be served nothing.
-    fn view(&self) -> Result<Arc<View>, String> {
+    /// What the window is served.
+    fn view(&self) -> Result<Arc<View>, NothingToServe<'_>> {
         let Demand {
             window,
             profile,
             only_server,
         } = &*self.demand;
         let snapshot = self.reception.inputs.proxy.catalog.snapshot();
-        let config = self.reception.inputs.config.display();
+        let config = &self.reception.inputs.config;
         let view = snapshot.view_for_window(profile, window, only_server.as_deref());
-        let view = view.ok_or_else(|| format!("There is no profile {profile:?} in {config}."))?;
+        let view = view.ok_or(NothingToServe::NoProfile { config, profile })?;
         match only_server {
-            Some(name) if view.servers.is_empty() => Err(format!(
-                "{config} has no server {name:?} for the profile {profile:?} in {}. If its entry has `projects`, this folder must be among them.",
-                window.folder.display()
-            )),
+            Some(name) if view.servers.is_empty() => Err(NothingToServe::NoServer {
+                config,
+                profile,
+                name,
+                folder: &window.folder,
+            }),
             _ => Ok(view),
         }
     }
@@ -268,6 +292,6 @@ impl Drop for Visit<'_> {
     }
 }
 
-async fn send(stream: &mut Stream, reply: &Reply) -> io::Result<()> {
+async fn send(stream: &mut Stream, reply: &ControlReply) -> io::Result<()> {
     stream.write_all(&protocol::encode_line(reply)?).await
 }

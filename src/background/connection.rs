@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use super::Place;
-use super::protocol::{self, Build, Greeting, Reply, Request};
+use super::protocol::{self, Build, ControlReply, ControlRequest, Greeting};
 use crate::platform::local_socket::BlockingStream;
 use crate::platform::{files, process};
 
@@ -41,14 +41,14 @@ impl Connection {
     pub fn open(
         place: &Place,
         build: &Build,
-        request: &Request,
-    ) -> Result<(Self, Reply), ConnectError> {
+        request: &ControlRequest,
+    ) -> Result<(Self, ControlReply), ConnectError> {
         use io::ErrorKind::{
             BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof,
         };
         match Self::greet(place, build, request) {
-            Ok((_, Reply::Refused(reason))) => Err(ConnectError::Refused(reason)),
-            Ok((_, Reply::Retiring)) => Err(ConnectError::NotRunning),
+            Ok((_, ControlReply::Refused(reason))) => Err(ConnectError::Refused(reason)),
+            Ok((_, ControlReply::Retiring)) => Err(ConnectError::NotRunning),
             Ok(opened) => Ok(opened),
             Err(error)
                 if matches!(
@@ -62,7 +62,11 @@ impl Connection {
         }
     }
 
-    fn greet(place: &Place, build: &Build, request: &Request) -> io::Result<(Self, Reply)> {
+    fn greet(
+        place: &Place,
+        build: &Build,
+        request: &ControlRequest,
+    ) -> io::Result<(Self, ControlReply)> {
         let mut writer = BlockingStream::connect(place.socket())?;
         let greeting = Greeting {
             token: fs::read_to_string(place.token_file())?,
@@ -72,7 +76,8 @@ impl Connection {
         writer.write_all(&protocol::encode_line(&greeting)?)?;
 
         // A list of tools waits for servers to start, within their own timeouts.
-        let timeout = Some(GREETING_TIMEOUT).filter(|_| !matches!(request, Request::Tools(_)));
+        let timeout =
+            Some(GREETING_TIMEOUT).filter(|_| !matches!(request, ControlRequest::Tools(_)));
         writer.set_read_timeout(timeout)?;
         let mut reader = BufReader::new(writer.try_clone()?);
         let mut line = String::new();
@@ -98,7 +103,7 @@ pub struct Starter {
 }
 
 impl Starter {
-    pub fn connect(&self, request: &Request) -> Result<Connection, ConnectError> {
+    pub fn connect(&self, request: &ControlRequest) -> Result<Connection, ConnectError> {
         let mut turn = None;
         for _ in 0..MAX_ATTEMPTS {
             match Connection::open(&self.place, &self.build, request) {

@@ -1,6 +1,6 @@
 //! What is said on the background proxy's socket.
 //!
-//! A client sends one line of JSON, a [`Greeting`], and gets one back, a [`Reply`]. After `attach`,
+//! A client sends one line of JSON, a [`Greeting`], and gets one back, a [`ControlReply`]. After `attach`,
 //! the rest is MCP's stdio transport. The two ends may be of different releases, so fields may be
 //! added but never changed.
 
@@ -21,12 +21,12 @@ pub const READY: &str = "ready\n";
 pub struct Greeting {
     pub token: String,
     pub build: Build,
-    pub request: Request,
+    pub request: ControlRequest,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Request {
+pub enum ControlRequest {
     Attach(Visitor),
     /// Asks what the `tools` command shows.
     Tools(Visitor),
@@ -49,7 +49,7 @@ pub struct Visitor {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Reply {
+pub enum ControlReply {
     Attached {
         /// Whether the profile lists only the tools that search for and call the others.
         searches: bool,

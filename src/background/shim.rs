@@ -11,7 +11,7 @@ use bytes::Bytes;
 use parking_lot::{Condvar, Mutex};
 
 use super::conversation::{Conversation, parse_line};
-use super::protocol::Request;
+use super::protocol::ControlRequest;
 use super::{ConnectError, Connection, Starter};
 use crate::platform::{self, local_socket::BlockingStream};
 use crate::wire::{Failure, Message};
@@ -36,13 +36,13 @@ struct State {
 
 struct Shim {
     starter: Starter,
-    request: Request,
+    request: ControlRequest,
     shared: Arc<Shared>,
     proxy: BlockingStream,
 }
 
 /// Returns when the client has closed its end and has its replies.
-pub fn run(starter: Starter, request: Request) -> Result<(), ConnectError> {
+pub fn run(starter: Starter, request: ControlRequest) -> Result<(), ConnectError> {
     let shared = Arc::<Shared>::default();
     let proxy = shared.follow(starter.connect(&request)?)?;
     let mut shim = Shim {

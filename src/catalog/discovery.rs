@@ -37,11 +37,11 @@ pub struct Discovery {
 
 pub enum Command {
     /// List again soon.
-    Refresh,
+    RefreshSoon,
     /// List again if the lists have grown old.
     RefreshIfStale,
     /// List at once, whatever has failed before. An operator is waiting.
-    Demand,
+    RefreshNow,
     /// Answer with what `Status::listings_ended` will be when the wanted listings are over.
     CountPending(oneshot::Sender<u64>),
 }
@@ -83,12 +83,12 @@ impl Discovery {
         let is_newly_required = config.required && !before.required;
         let may_be_mended = self.failure().is_some() && config.entry_hash != before.entry_hash;
         if is_newly_required || may_be_mended {
-            self.demand();
+            self.refresh_now();
         }
     }
 
-    pub fn refresh(&self) {
-        self.send(Command::Refresh);
+    pub fn refresh_soon(&self) {
+        self.send(Command::RefreshSoon);
     }
 
     /// This runs for each client's list request, so it wakes the task only if there is a need.
@@ -99,9 +99,9 @@ impl Discovery {
     }
 
     /// Lifts every cool-off, and lists at once.
-    pub fn demand(&self) {
+    pub fn refresh_now(&self) {
         self.upstream.lift_cool_off();
-        self.send(Command::Demand);
+        self.send(Command::RefreshNow);
     }
 
     /// Whether clients' list requests should still wait for this server's first answer.

@@ -138,7 +138,7 @@ impl Task {
         State::Scheduled { not_before }
     }
 
-    /// Any input may end the wait early: a demand, or a session that has opened after all.
+    /// Any input may end the wait early: an urgent refresh, or a session that has opened after all.
     async fn wait_for_turn(&mut self, not_before: Instant) -> State {
         loop {
             let now = Instant::now();
@@ -154,13 +154,13 @@ impl Task {
     }
 
     async fn list(&mut self) -> State {
-        let is_demanded = self.need == Need::AtOnce;
+        let is_urgent = self.need == Need::AtOnce;
         self.need = Need::None;
         let lister = Lister::new(
             &self.catalog,
             &self.upstream,
             &self.status.borrow(),
-            is_demanded,
+            is_urgent,
         );
         let mut listing = pin!(lister.run());
         let began = Instant::now();
@@ -179,7 +179,7 @@ impl Task {
     }
 
     fn finish_listing(&mut self, began: Instant, end: ListingEnd) -> State {
-        let is_demanded_again = self.need == Need::AtOnce;
+        let is_urgent_again = self.need == Need::AtOnce;
         let is_required = self.upstream.config.load().required;
         let mut need = Need::None;
         let mut retry_at = None;
@@ -205,7 +205,7 @@ impl Task {
                     need = Need::Soon;
                 }
             }
-            if is_demanded_again {
+            if is_urgent_again {
                 forget_failures(status);
             }
             status.listings_ended += 1;
@@ -250,13 +250,13 @@ impl Task {
         let is_cooling_off = self.cool_off_remaining().is_some();
         let is_listing = matches!(self.state, State::Listing);
         match command {
-            Command::Refresh => self.raise(Need::Soon),
+            Command::RefreshSoon => self.raise(Need::Soon),
             Command::RefreshIfStale => {
                 if !is_listing && !is_cooling_off && self.status.borrow().is_stale(&self.upstream) {
                     self.raise(Need::Soon);
                 }
             }
-            Command::Demand => {
+            Command::RefreshNow => {
                 self.status.send_modify(forget_failures);
                 self.raise(Need::AtOnce);
             }

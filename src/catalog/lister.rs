@@ -20,7 +20,7 @@ pub struct Lister {
     upstream: Arc<Upstream>,
     /// The lists beside the tools that are worth asking for.
     extras: Vec<ListKind>,
-    is_demanded: bool,
+    is_urgent: bool,
     /// Whether the lists are older than `catalogTtl`.
     is_overdue: bool,
     is_due_for_saving: bool,
@@ -48,14 +48,14 @@ impl Lister {
         catalog: &Arc<Catalog>,
         upstream: &Arc<Upstream>,
         status: &Status,
-        is_demanded: bool,
+        is_urgent: bool,
     ) -> Self {
         let config = upstream.config.load();
         Self {
             catalog: catalog.clone(),
             upstream: upstream.clone(),
             extras: status.list_backoffs.worth_trying(&config),
-            is_demanded,
+            is_urgent,
             is_overdue: status.is_older_than(config.catalog_ttl),
             is_due_for_saving: status.listed_at.is_none() || status.is_older_than(SAVE_INTERVAL),
         }
@@ -73,7 +73,7 @@ impl Lister {
                 .forget(None, |list| list.upstream == upstream.id);
             return ListingEnd::Skipped;
         }
-        let is_needed = self.is_demanded || !server.is_listed() || server.config.required;
+        let is_needed = self.is_urgent || !server.is_listed() || server.config.required;
         let kind = if is_needed || self.is_overdue {
             LeaseKind::KeepOpen
         } else {

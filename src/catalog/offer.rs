@@ -94,9 +94,9 @@ struct Exclusion {
 }
 
 impl Exclusion {
-    fn fault(reason: impl Into<String>) -> Self {
+    fn fault(reason: impl ToString) -> Self {
         Self {
-            reason: reason.into(),
+            reason: reason.to_string(),
             is_fault: true,
         }
     }
@@ -332,7 +332,7 @@ fn admit_tool(
         Ok(header_params) => header_params,
         // An invalid mark matters only for a server that is reached by URL and so gets headers.
         Err(error) if config.summary.url.is_some() => {
-            return Err(Exclusion::fault(error.to_string()));
+            return Err(Exclusion::fault(error));
         }
         Err(_) => Vec::new(),
     };

@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::listing::Listing;
-
 use crate::config::{Pin, ServerConfig, ToolHash};
 use crate::store::Table;
 use crate::wire::Json;
@@ -54,32 +53,42 @@ impl Pins {
     }
 }
 
-/// Fails, with the reason and the remedy, if the server's `pin` withholds this tool.
+/// Why a server's `pin` withholds a tool, and what to do about it.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Withheld {
+    #[error("it is to be pinned, but the state store is unavailable; see --state-dir")]
+    NoStore,
+    #[error("{reason}; run `mcp-sidecar approve {}`", shell_words::quote(.server))]
+    Unapproved {
+        reason: &'static str,
+        server: String,
+    },
+    #[error("it is new or has changed; to approve it, add {0} to `pin`")]
+    UnlistedHash(ToolHash),
+}
+
 pub(super) fn check(
     config: &ServerConfig,
     stored: Option<&Pins>,
     name: &str,
     definition: &Json,
-) -> Result<(), String> {
+) -> Result<(), Withheld> {
     match &config.pin {
         Pin::Off => Ok(()),
         Pin::Stored => {
-            let stored = stored
-                .ok_or("it is to be pinned, but the state store is unavailable; see --state-dir")?;
+            let stored = stored.ok_or(Withheld::NoStore)?;
             let Some(reason) = stored.reason_to_withhold(name, definition) else {
                 return Ok(());
             };
-            let server = shell_words::quote(&config.name);
-            Err(format!("{reason}; run `mcp-sidecar approve {server}`"))
+            let server = config.name.clone();
+            Err(Withheld::Unapproved { reason, server })
         }
         Pin::Hashes(hashes) => {
             let hash = ToolHash::of(definition);
             if hashes.contains(&hash) {
                 return Ok(());
             }
-            Err(format!(
-                "it is new or has changed; to approve it, add {hash} to `pin`"
-            ))
+            Err(Withheld::UnlistedHash(hash))
         }
     }
 }

@@ -211,7 +211,7 @@ impl Catalog {
                 && before.pins != pins
                 && let Some(discovery) = &discovery
             {
-                discovery.refresh();
+                discovery.refresh_soon();
             }
         }
         let server = Server::new(
@@ -230,7 +230,7 @@ impl Catalog {
         if let Some(discovery) = &server.discovery
             && server.is_partial()
         {
-            discovery.refresh();
+            discovery.refresh_soon();
         }
         server
     }

@@ -354,7 +354,7 @@ impl Server {
     /// Lifts the server's cool-off, and lists it again.
     pub async fn refresh(&self) {
         if let Some(discovery) = &self.discovery {
-            discovery.demand();
+            discovery.refresh_now();
             discovery.pending_listings().await;
         }
     }
@@ -366,7 +366,7 @@ impl Server {
         {
             discovery.upstream.lift_cool_off();
             if self.failure().is_some() {
-                discovery.demand();
+                discovery.refresh_now();
             }
         }
         self.pause.resume();
@@ -378,13 +378,13 @@ impl Server {
             .failure()
             .is_some_and(|failure| failure.code == FailureCode::AuthRequired);
         if let Some(discovery) = self.discovery.as_ref().filter(|_| was_refused) {
-            discovery.demand();
+            discovery.refresh_now();
         }
     }
 
     pub fn refresh_soon(&self) {
         if let Some(discovery) = &self.discovery {
-            discovery.refresh();
+            discovery.refresh_soon();
         }
     }
 

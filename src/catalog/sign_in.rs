@@ -109,7 +109,7 @@ impl Account<'_> {
             (Some(user), _) => self
                 .catalog
                 .announce(PrivateChange::Credentials(user.clone())),
-            (None, Some(discovery)) => discovery.demand(),
+            (None, Some(discovery)) => discovery.refresh_now(),
             (None, None) => {}
         }
     }

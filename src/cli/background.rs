@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::terminal::print_stdout;
 use super::{Exit, Options};
 use crate::app::{default_state_name, run_in_background};
-use crate::background::protocol::{Build, Reply, Request, Visitor};
+use crate::background::protocol::{Build, ControlReply, ControlRequest, Visitor};
 use crate::background::{ConnectError, Connection, Place, START_COMMAND, Starter, shim};
 use crate::config;
 use crate::platform::process;
@@ -65,7 +65,10 @@ impl Options {
     }
 
     /// Sends a request to the background proxy, which must be running.
-    pub(super) fn ask_running(&self, request: &Request) -> Result<(Connection, Reply), Exit> {
+    pub(super) fn ask_running(
+        &self,
+        request: &ControlRequest,
+    ) -> Result<(Connection, ControlReply), Exit> {
         Ok(Connection::open(&self.place()?, &Build::own(), request)?)
     }
 }
@@ -104,7 +107,7 @@ pub fn attach(args: AttachArgs, options: &Options) -> Result<(), Exit> {
         server: args.server,
         ..Visitor::this_process(args.folder, args.profile)?
     };
-    Ok(shim::run(starter, Request::Attach(visitor))?)
+    Ok(shim::run(starter, ControlRequest::Attach(visitor))?)
 }
 
 /// Runs the background proxy. With `detach`, that is done by another process, in the config's folder.
@@ -124,7 +127,7 @@ pub fn run(detach: bool, options: &Options) -> Result<(), Exit> {
 }
 
 pub fn stop(options: &Options) -> Result<(), Exit> {
-    match Connection::open(&options.place()?, &Build::own(), &Request::Stop) {
+    match Connection::open(&options.place()?, &Build::own(), &ControlRequest::Stop) {
         Ok((mut connection, _)) => {
             let _ = io::copy(&mut connection.reader, &mut io::sink());
             print_stdout(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::terminal::{self, print_stderr, print_stdout, sanitize, show_progress};
 use super::{Exit, Options, background, elicitation};
 use crate::app::Setup;
-use crate::background::protocol;
+use crate::background::protocol::{ControlReply, ControlRequest};
 use crate::catalog::{Catalog, OwnTool, could_own};
 use crate::relay::{Relay, TransportInfo};
 use crate::wire::{
@@ -57,8 +57,8 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 
 pub async fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
     let arguments = read_arguments(args.arguments.as_deref())?;
-    let guest = protocol::Request::Attach(background::guest(args.profile.clone())?);
-    let (mut proxy, protocol::Reply::Attached { searches }) = options.ask_running(&guest)? else {
+    let guest = ControlRequest::Attach(background::guest(args.profile.clone())?);
+    let (mut proxy, ControlReply::Attached { searches }) = options.ask_running(&guest)? else {
         return Err(background::unexpected_reply());
     };
     let mut send = |message: Message| proxy.writer.write_all(&message.encode(Framing::Line));

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::terminal::{print_stdout, sanitize, table};
 use super::{Exit, Options, background, browser};
 use crate::background::protocol::{
-    FailedCall, Reply, Request, ServerStatus, SessionStatus, Status, WindowStatus,
+    ControlReply, ControlRequest, FailedCall, ServerStatus, SessionStatus, Status, WindowStatus,
 };
 use crate::platform::usage::{self, Usage};
 use crate::telemetry::logs::printable;
@@ -27,7 +27,7 @@ pub struct Args {
 type Usages = HashMap<u32, Usage>;
 
 pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
-    let (_, Reply::Status(status)) = options.ask_running(&Request::Status)? else {
+    let (_, ControlReply::Status(status)) = options.ask_running(&ControlRequest::Status)? else {
         return Err(background::unexpected_reply());
     };
     if args.open {

@@ -11,7 +11,7 @@ use serde::Deserialize;
 use super::terminal::{print_stderr, print_stdout, show_progress, table};
 use super::{Exit, Options, background};
 use crate::app::Setup;
-use crate::background::protocol::{Reply, Request};
+use crate::background::protocol::{ControlReply, ControlRequest};
 use crate::catalog::{LeftOut, Mended, Server, ServerState, Snapshot};
 use crate::ops::report::Findings;
 use crate::telemetry::logs::printable;
@@ -88,8 +88,10 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 }
 
 pub fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
-    match options.ask_running(&Request::Tools(background::guest(args.profile.clone())?))? {
-        (_, Reply::Tools(findings)) => report(&findings, &args),
+    match options.ask_running(&ControlRequest::Tools(background::guest(
+        args.profile.clone(),
+    )?))? {
+        (_, ControlReply::Tools(findings)) => report(&findings, &args),
         _ => Err(background::unexpected_reply()),
     }
 }

@@ -7,8 +7,9 @@ use serde_json::Value as Json;
 
 use super::dialect::{self, Dialect, File};
 use super::node::{Entry, Node, Value};
+use super::problem::{ConfigError, Problem};
 use super::reader::Context;
-use super::{ConfigError, Redactor, native_key, syntax};
+use super::{Redactor, native_key, syntax};
 
 /// The keys of an entry, with their values.
 pub type Keys = serde_json::Map<String, Json>;
@@ -29,8 +30,16 @@ pub struct ClientEntry {
     /// Set for an entry in one project's section of `~/.claude.json`.
     pub project: Option<PathBuf>,
     pub written: Keys,
-    /// A key that the proxy doesn't know is kept as it is. The error says why it can't be read.
-    pub native: Result<Keys, String>,
+    /// A key that the proxy doesn't know is kept as it is.
+    pub native: Result<Keys, UnreadableEntry>,
+}
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum UnreadableEntry {
+    #[error("it belongs to an editor extension")]
+    OfExtension,
+    #[error("{}", .0.message)]
+    Invalid(Problem),
 }
 
 impl ClientEntry {
@@ -41,7 +50,7 @@ impl ClientEntry {
 
 impl ClientFile {
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
-        let (text, root) = syntax::read(path, bytes).map_err(ConfigError)?;
+        let (text, root) = syntax::read(path, bytes)?;
         let (section, mut servers) = dialect::find_servers(&root, &mut Context::default());
         // In a file of general settings, a top-level `url` or `command` is about something else.
         if section.is_empty() && !path.to_string_lossy().ends_with("mcp.json") {
@@ -85,13 +94,13 @@ impl ClientFile {
     }
 }
 
-fn translate(dialect: Dialect, entry: &Entry, file: File) -> Result<Keys, String> {
+fn translate(dialect: Dialect, entry: &Entry, file: File) -> Result<Keys, UnreadableEntry> {
     let mut context = Context::default();
     let native = dialect
         .translate(entry, file, &mut context)
-        .ok_or("it belongs to an editor extension")?;
+        .ok_or(UnreadableEntry::OfExtension)?;
     if let Some(problem) = context.problems.iter().find(|problem| problem.is_error) {
-        return Err(problem.message.clone());
+        return Err(UnreadableEntry::Invalid(problem.clone()));
     }
     let convert = |entry: &Entry| {
         let value = match entry.is("args") || entry.is("env") {

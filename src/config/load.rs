@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::SECTION;
 use super::dialect::{self, Dialect, File};
 use super::node::{Entry, Node, Value};
-use super::problem::Problem;
+use super::problem::{ConfigError, Problem};
 use super::reader::Context;
 use super::template::Template;
 use super::variables::{Mode, Variables, own_path};
@@ -34,11 +34,6 @@ pub struct Entries {
     servers: Vec<Entry>,
 }
 
-/// The reason that a whole file is unusable. The message also lists the file's other errors.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct ConfigError(pub(super) String);
-
 impl Config {
     /// Reads and parses the file at `path`. `sources` is filled even on failure, so that a later
     /// fix to the file is noticed.
@@ -56,7 +51,7 @@ impl Config {
     /// Parses `bytes` as the content of `path`. Files that the config refers to are added to
     /// `sources`.
     pub fn parse(path: &Path, bytes: &[u8], sources: &mut Sources) -> Result<Self, ConfigError> {
-        let (text, root) = syntax::read(path, bytes).map_err(ConfigError)?;
+        let (text, root) = syntax::read(path, bytes)?;
         let absolute = std::path::absolute(path).unwrap_or(path.into());
         let mut context = Context::new(variables_of(&absolute, &root, std::mem::take(sources)));
         let settings = read_settings(&root, &mut context);

@@ -21,7 +21,7 @@ pub enum Pin {
 }
 
 /// A hash of a tool's definition, byte for byte as its server gave it. That includes its name.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ToolHash([u8; 32]);
 
 impl ToolHash {

@@ -3,6 +3,11 @@
 use std::fmt::Write;
 use std::path::Path;
 
+/// The reason that a whole file is unusable. The message also lists the file's other errors.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ConfigError(pub(super) String);
+
 /// An error or a warning about one place in a config file.
 #[derive(Clone, Debug)]
 pub struct Problem {

@@ -8,14 +8,15 @@ use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::node::{Entry, Node, Value};
-use super::problem::Problem;
+use super::problem::{ConfigError, Problem};
 
 const MAX_DEPTH: usize = 64;
 
 /// Returns the text of the file at `path` and its tree, or else an error that names the place.
-pub fn read(path: &Path, bytes: &[u8]) -> Result<(String, Node), String> {
-    let text = decode(bytes).map_err(|(text, problem)| problem.render(path, &text))?;
-    let root = parse(&text, is_toml(path)).map_err(|problem| problem.render(path, &text))?;
+pub fn read(path: &Path, bytes: &[u8]) -> Result<(String, Node), ConfigError> {
+    let locate = |problem: Problem, text: &str| ConfigError(problem.render(path, text));
+    let text = decode(bytes).map_err(|(text, problem)| locate(problem, &text))?;
+    let root = parse(&text, is_toml(path)).map_err(|problem| locate(problem, &text))?;
     Ok((text, root))
 }
 

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 
 use super::change::Edit;
 use super::clients::{Client, Source};
+use super::obstacle::Obstacle;
 use super::variables::Variables;
 use crate::config::{ClientEntry, Keys, native_key, normalize_key};
 use crate::wire::headers::is_loopback;
@@ -80,13 +81,12 @@ pub struct Movable<'a> {
 }
 
 impl<'a> Movable<'a> {
-    /// The error is why the entry must stay where it is.
     pub fn of(
         entry: &'a ClientEntry,
         source: &'a Source,
         has_inline_variables: bool,
-    ) -> Result<Self, String> {
-        let native = entry.native.as_ref().map_err(String::clone)?;
+    ) -> Result<Self, Obstacle> {
+        let native = entry.native.as_ref().map_err(Clone::clone)?;
         check(entry, native)?;
 
         let mut for_proxy = Keys::new();
@@ -181,19 +181,19 @@ impl<'a> Movable<'a> {
     }
 }
 
-fn check(entry: &ClientEntry, native: &Keys) -> Result<(), String> {
+fn check(entry: &ClientEntry, native: &Keys) -> Result<(), Obstacle> {
     if native
         .get("enabled")
         .is_some_and(|enabled| *enabled == false)
     {
-        return Err("it is switched off".into());
+        return Err(Obstacle::Disabled);
     }
     // These would then apply to `attach`, and not to the server.
     let watches_process = |key: &&String| {
         ["dev", "sandboxEnabled"].contains(&key.as_str()) && entry.written[*key] != false
     };
     if let Some(key) = entry.written.keys().find(watches_process) {
-        return Err(format!("its client must start it itself, for `{key}`"));
+        return Err(Obstacle::WatchedByClient { key: key.clone() });
     }
     if native.contains_key("command") {
         return Ok(());
@@ -202,10 +202,10 @@ fn check(entry: &ClientEntry, native: &Keys) -> Result<(), String> {
     let url = native
         .get("url")
         .and_then(Value::as_str)
-        .ok_or("it has neither a command nor a URL")?;
+        .ok_or(Obstacle::NoEndpoint)?;
     let kind = native.get("type").and_then(Value::as_str);
     if let Some(kind) = kind.filter(|kind| !["http", "sse"].contains(kind)) {
-        return Err(format!("the proxy has no transport {kind:?}"));
+        return Err(Obstacle::UnknownTransport(kind.into()));
     }
     let is_about_access = |key: &&String| {
         ["auth", "header", "token", "cert"]
@@ -217,7 +217,7 @@ fn check(entry: &ClientEntry, native: &Keys) -> Result<(), String> {
         .filter(|key| *key != "headers")
         .find(is_about_access)
     {
-        return Err(format!("its client signs in to it, by `{key}`"));
+        return Err(Obstacle::SignsIn { key: key.clone() });
     }
     let parsed = url::Url::parse(url).ok();
     let needs_no_sign_in =
@@ -228,7 +228,7 @@ fn check(entry: &ClientEntry, native: &Keys) -> Result<(), String> {
         .is_some_and(|headers| !headers.is_empty());
     match has_headers || needs_no_sign_in {
         true => Ok(()),
-        false => Err("it is remote, and its client may hold a sign-in to it".into()),
+        false => Err(Obstacle::MayBeSignedIn),
     }
 }
 

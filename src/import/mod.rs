@@ -9,6 +9,7 @@ mod document;
 mod entry;
 mod journal;
 mod merge;
+mod obstacle;
 mod program;
 mod variables;
 
@@ -161,9 +162,9 @@ fn plan_file(
                     false => format!("  {label}: moves, as {name}"),
                 });
             }
-            Err(reason) => plan
+            Err(obstacle) => plan
                 .notes
-                .push(format!("  {label}: stays, because {reason}")),
+                .push(format!("  {label}: stays, because {obstacle}")),
         }
     }
     if !edits.is_empty() {

@@ -10,6 +10,7 @@ use regress::Regex;
 use serde_json::Value;
 
 use super::clients::Client;
+use super::obstacle::Obstacle;
 
 /// Every client passes these on.
 const ALWAYS_PASSED: [&str; 3] = ["HOME", "PATH", "USER"];
@@ -38,8 +39,8 @@ impl<'a> Variables<'a> {
         }
     }
 
-    /// Rewrites each string for the proxy's config. The error is why that can't be done.
-    pub fn carry_over(&mut self, value: &mut Value) -> Result<(), String> {
+    /// Rewrites each string for the proxy's config.
+    pub fn carry_over(&mut self, value: &mut Value) -> Result<(), Obstacle> {
         match value {
             Value::String(text) => *text = self.rewrite(text)?,
             Value::Array(items) => items
@@ -53,7 +54,7 @@ impl<'a> Variables<'a> {
         Ok(())
     }
 
-    fn rewrite(&mut self, text: &str) -> Result<String, String> {
+    fn rewrite(&mut self, text: &str) -> Result<String, Obstacle> {
         let mut rewritten = String::new();
         let mut done = 0;
         for found in PLACEHOLDER.find_iter(text) {
@@ -66,7 +67,7 @@ impl<'a> Variables<'a> {
         Ok(rewritten + &text[done..].replace("${", "$${"))
     }
 
-    fn placeholder(&mut self, written: &str, is_whole_value: bool) -> Result<String, String> {
+    fn placeholder(&mut self, written: &str, is_whole_value: bool) -> Result<String, Obstacle> {
         let Some(braced) = written.strip_suffix('}') else {
             if !self.are_inline && !is_whole_value {
                 return Ok(written.into());
@@ -76,9 +77,7 @@ impl<'a> Variables<'a> {
                 // If the client leaves it as it is, the variable's value will be just this text.
                 self.to_pass.insert(name.into(), written.into());
             } else if !self.are_inline {
-                return Err(format!(
-                    "the proxy would expand its {written}, and its client may not"
-                ));
+                return Err(Obstacle::AmbiguousVariable(written.into()));
             }
             return Ok(format!("${{{name}}}"));
         };
@@ -87,7 +86,7 @@ impl<'a> Variables<'a> {
         }
         let variable = braced.trim_start_matches(['$', '{']).trim();
         match variable.split_once(':') {
-            Some(("input", _)) => return Err("it prompts for a value".into()),
+            Some(("input", _)) => return Err(Obstacle::Prompts),
             Some(("file", path)) if path.starts_with(['/', '~']) => {}
             None if variable.starts_with("workspaceFolder") => self.names_folder = true,
             None if matches!(variable, "userHome" | "pathSeparator" | "/") => {}
@@ -96,7 +95,7 @@ impl<'a> Variables<'a> {
         Ok(written.into())
     }
 
-    fn pass(&mut self, variable: &str, written: &str) -> Result<(), String> {
+    fn pass(&mut self, variable: &str, written: &str) -> Result<(), Obstacle> {
         let variable = variable.strip_prefix("env:").unwrap_or(variable);
         let name = variable
             .split_once(":-")
@@ -106,7 +105,7 @@ impl<'a> Variables<'a> {
                 .chars()
                 .all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
         if !is_name {
-            return Err(format!("only its client knows the variable {name:?}"));
+            return Err(Obstacle::ClientsVariable(name.into()));
         }
         if !self.client.passes_all_variables && !ALWAYS_PASSED.contains(&name) {
             self.to_pass.entry(name.into()).or_insert(written.into());

@@ -80,7 +80,6 @@ impl<D: Dial> Session<D> {
                 is_in_table: true,
                 has_expired: false,
             }),
-
             evicted: aborted.child_token(),
             aborted,
             connection: SetOnce::new(),
