@@ -35,6 +35,10 @@ impl OwnTool {
         Self::all_of(profile).find(|tool| tool.name() == name)
     }
 
+    pub fn is_name(name: &str) -> bool {
+        Self::VARIANTS.iter().any(|tool| tool.name() == name)
+    }
+
     /// The params with which a profile that has `search` is asked for the call in `params`.
     pub fn wrap_call(params: Object) -> Object {
         Object::default()

@@ -37,15 +37,15 @@ pub struct Args {
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let profile = super::find_profile(&setup, args.profile.as_deref())?;
     let arguments = read_arguments(args.arguments.as_deref())?;
-    let params = call_params(
-        &args.name,
-        arguments,
-        setup.config.settings.profiles[&profile].search,
-    );
+    let settings = &setup.config.settings.profiles[&profile];
+    let params = call_params(&args.name, arguments, settings.search);
 
-    // Only the servers that could have the tool are started.
+    // Only the servers that the tool could need are started.
     let mut servers = setup.servers().await;
-    servers.retain(|server| could_own(server, &args.name));
+    match OwnTool::named(settings, &args.name) {
+        Some(_) => servers.retain(|server| settings.includes(&server.name)),
+        None => servers.retain(|server| could_own(server, &args.name)),
+    }
     super::with_servers(&setup, &servers, Some(Arc::default()), async |proxy| {
         let reply = call(&proxy.relay, profile.clone(), params).await;
         report(reply, &args, || {
@@ -92,7 +92,7 @@ fn call_params(name: &str, arguments: Json, searches: bool) -> Object {
     let mut params = Object::default()
         .with("name", name)
         .with("arguments", arguments);
-    if searches {
+    if searches && !OwnTool::is_name(name) {
         params = OwnTool::wrap_call(params);
     }
     params

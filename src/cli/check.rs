@@ -4,7 +4,7 @@ use console::style;
 use serde::Serialize;
 use serde_json::json;
 
-use super::terminal::{print_stderr, print_stdout, table};
+use super::terminal::{print_stdout, print_warning, table};
 use super::{Exit, Options};
 use crate::app::StateLocation;
 use crate::catalog::prefixed_filter_warnings;
@@ -86,10 +86,7 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
         for server in &servers {
             print_filters(&CheckedServer::new(server));
         }
-        for warning in &warnings {
-            let label = style("warning:").yellow().for_stderr();
-            print_stderr(format!("{label} {warning}"));
-        }
+        warnings.iter().for_each(print_warning);
     }
     if errors.is_empty() {
         Ok(())

@@ -4,7 +4,7 @@
 use std::fmt::Display;
 use std::io::{self, IsTerminal, Write};
 
-use console::{Alignment, Term};
+use console::{Alignment, Term, style};
 
 use crate::telemetry::logs::printable;
 
@@ -16,6 +16,11 @@ pub fn print_stdout(text: impl Display) {
 /// Prints a line to stderr, which carries warnings, errors and advice.
 pub fn print_stderr(text: impl Display) {
     let _ = writeln!(io::stderr(), "{text}");
+}
+
+pub fn print_warning(text: impl Display) {
+    let label = style("warning:").yellow().for_stderr();
+    print_stderr(format!("{label} {text}"));
 }
 
 /// Makes a server's text safe to print: its lines are kept, but nothing that could control the

@@ -8,7 +8,7 @@ use console::style;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use serde::Deserialize;
 
-use super::terminal::{print_stderr, print_stdout, show_progress, table};
+use super::terminal::{print_stderr, print_stdout, print_warning, show_progress, table};
 use super::{Exit, Options, background};
 use crate::app::Setup;
 use crate::background::protocol::{ControlReply, ControlRequest};
@@ -36,9 +36,12 @@ pub struct Args {
 
 /// What is shown of the findings. They are read from JSON, which is how the background proxy gives them.
 #[derive(Deserialize)]
+#[serde(rename_all = "camelCase")]
 struct Shown {
     servers: Vec<ShownServer>,
     tools: Vec<ShownTool>,
+    #[serde(default)]
+    proxy_tools: Vec<String>,
 }
 
 #[derive(Deserialize)]
@@ -66,9 +69,8 @@ struct ShownTool {
 
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let profile = super::find_profile(&setup, args.profile.as_deref())?;
-    for problem in setup.config.warnings.iter().chain(&setup.config.errors) {
-        print_stderr(problem);
-    }
+    setup.config.warnings.iter().for_each(print_warning);
+    setup.config.errors.iter().for_each(print_stderr);
     let mut servers = setup.servers().await;
     servers.retain(|server| setup.config.settings.profiles[&profile].includes(&server.name));
     super::with_servers(&setup, &servers, None, async |proxy| {
@@ -80,7 +82,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
             .expect("it is one of the config's profiles");
         let outcome = report(&Json::of(&Findings::of(&view)), &args);
         for warning in proxy.catalog.snapshot().filter_warnings(&view) {
-            print_stderr(format!("warning: {warning}"));
+            print_warning(warning);
         }
         outcome
     })
@@ -173,6 +175,10 @@ fn print_findings(findings: &Shown) {
                 left_out.reason
             ));
         }
+    }
+    if !findings.proxy_tools.is_empty() {
+        let names = findings.proxy_tools.join(", ");
+        print_stdout(format!("\nThe proxy's own tools on this profile: {names}"));
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::InvalidValue;
+use super::secret::names_a_secret;
 use super::sources::read_bounded;
 use super::template::{CallerVariable, Part, Template, WORKSPACE_MARK};
 use super::{Premises, Redactor, Secret, Sources};
@@ -199,6 +200,10 @@ impl Variables {
                 Ok(Template::literal(&value))
             }
             (_, Some(default)) => self.expand(default),
+            // A default for a credential would be one that anybody could guess.
+            (_, None) if names_a_secret(name) => {
+                Err(format!("the variable {name} is not set; set it").into())
+            }
             (_, None) => Err(format!(
                 "the variable {name} is not set; set it, or write ${{{name}:-default}}"
             )

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::catalog::{LeftOut, Mended, Route, Server, ServerState, View};
+use crate::catalog::{LeftOut, Mended, OwnTool, Route, Server, ServerState, View};
 use crate::config::{ConnectionConfig, Endpoint, Origin, Summary};
 use crate::pool::{Scope, SessionInfo, Upstream};
 use crate::telemetry::call::CallOutcome;
@@ -130,9 +130,11 @@ fn warnings_of(server: &Server) -> Vec<String> {
 
 /// All that the `tools` command reports.
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct Findings<'a> {
     servers: Vec<ServerReport>,
     tools: Vec<ToolReport<'a>>,
+    proxy_tools: Vec<&'static str>,
 }
 
 impl<'a> Findings<'a> {
@@ -144,6 +146,7 @@ impl<'a> Findings<'a> {
                 .map(|server| ServerReport::new(server, view))
                 .collect(),
             tools: view.routes(ListKind::Tools).map(ToolReport::from).collect(),
+            proxy_tools: OwnTool::all_of(&view.profile).map(OwnTool::name).collect(),
         }
     }
 }

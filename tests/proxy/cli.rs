@@ -62,6 +62,50 @@ async fn call_starts_only_its_own_server_and_fails_with_the_tool() {
 }
 
 #[tokio::test]
+async fn the_commands_know_the_tools_of_a_search_profile() {
+    let rig = Rig::new();
+    rig.configure(
+        json!({"demo": {"command": "${self}", "args": ["demo-server"]}}),
+        json!({"profiles": {"default": {"search": true}}}),
+    );
+    let echo = r#"{"text": "hello"}"#;
+    let wrapped = format!(r#"{{"name": "demo__echo", "arguments": {echo}}}"#);
+    for (args, expected) in [
+        (
+            &["call", "search_tools", r#"{"query": "time"}"#][..],
+            "demo__now",
+        ),
+        (&["call", "call_tool", &wrapped], "hello"),
+        (&["call", "demo__echo", echo], "hello"),
+        (
+            &["tools"],
+            "own tools on this profile: search_tools, call_tool",
+        ),
+    ] {
+        let (status, output) = rig.run(args).await;
+        assert!(
+            status == 0 && output.contains(expected),
+            "{args:?}: {output}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn no_default_is_suggested_for_a_credential() {
+    let rig = Rig::new();
+    rig.configure(
+        json!({}),
+        json!({"auth": {"keys": [{"key": "${UNSET_KEY}"}]}}),
+    );
+    let (status, output) = rig.run(&["check"]).await;
+    assert_eq!(status, 2);
+    assert!(
+        output.contains("UNSET_KEY is not set") && !output.contains(":-"),
+        "{output}"
+    );
+}
+
+#[tokio::test]
 async fn tools_says_what_is_wrong_and_how_to_mend_it() {
     let rig = Rig::new();
     let (dying, odd) = (

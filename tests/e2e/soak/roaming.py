@@ -173,7 +173,8 @@ class RoamingClient:
                 return "nginx", "broken_off"
         if response.status == 502:
             return "nginx", "bad_gateway"
-        # A replica that has started while the database is down doesn't have the session key yet.
+        # A replica that has started while the database is down doesn't have the session key yet. It answers 503 to
+        # the others' sessions, and they answer 404 to its own.
         if response.status in (404, 503) and order.caller.session:
             return str(response.status), "no_session"
         assert (response.status, response.reply["id"]) == (200, id), response
