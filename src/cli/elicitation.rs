@@ -21,8 +21,9 @@ pub async fn ask(params: &Object) -> Object {
         .cloned()
         .unwrap_or_default();
     let required = schema["required"].as_array().cloned().unwrap_or_default();
-    // A form that can be left blank must not be accepted by a mere Enter.
-    if required.is_empty() && !confirm("Accept?").await {
+    // A form that can be sent back blank asks only for consent, which a mere Enter must not give.
+    let has_defaults = fields.values().any(|field| field.get("default").is_some());
+    if required.is_empty() && !has_defaults && !confirm("Accept?").await {
         return Object::default().with("action", "decline");
     }
     let mut content = Map::new();

@@ -129,7 +129,10 @@ def test_the_pages_of_a_structured_result_add_up(proxy: Proxy, agent: Agent, ser
     first = agent.do("call", {"name": tool, "arguments": LONG})
     assert not first.get("isError") and "structuredContent" not in first
     assert "".join(pages_from(agent, first)) == text_of(whole)
-    structured = pages_from(agent, read(agent, first["_meta"][STRUCTURED_CURSOR]))
+    # The legacy server's text repeats its structured content byte for byte, so that is paged only once.
+    cursor = first["_meta"].get(STRUCTURED_CURSOR)
+    assert (cursor is None) == (server == "legacy")
+    structured = pages_from(agent, read(agent, cursor) if cursor else first)
     assert json.loads("".join(structured)) == whole["structuredContent"]
     assert "399: Grüße 🌍" in text_of(read(agent, first["_meta"][CURSOR], pattern="399: "))
 
