@@ -1,6 +1,7 @@
 //! How much a busy neighbour slows a small call.
 //!
 //! The small calls go to server 0 and the neighbour's to others, so that they share only the proxy and the cores.
+//! As a control, the same calls are also timed through a second proxy, which shares only the cores.
 
 use std::thread;
 use std::time::{Duration, Instant};
@@ -10,7 +11,7 @@ use crate::server;
 use crate::statistics::{self, Latencies, median};
 use crate::subject::{Backend, Kind, Subject};
 
-/// How long the small calls are timed in each round, first alone and then beside the neighbour.
+/// How long the small calls are timed in each part of a round.
 const WINDOW: Duration = Duration::from_millis(1200);
 /// Without a pause between the small calls, most would fall into the gaps in the neighbour's work.
 const PACE: Duration = Duration::from_millis(2);
@@ -51,9 +52,9 @@ pub fn report(is_chosen: impl Fn(&str) -> bool) {
         return;
     }
     println!(
-        "\n| A small call | Proxy | p99 alone | p99 beside | Ratio | Slowest beside | Calls beside | The neighbour's turn takes |"
+        "\n| A small call | Proxy | p99 alone | p99 beside | Ratio | p99 through a second proxy | Slowest beside | Calls beside | The neighbour's turn takes |"
     );
-    println!("|---|---|--:|--:|--:|--:|--:|--:|");
+    println!("|---|---|--:|--:|--:|--:|--:|--:|--:|");
     for &(name, neighbour) in rows {
         match neighbour {
             Neighbour::LargeResults => beside_large_results(name),
@@ -131,44 +132,67 @@ fn connect(subject: &Subject, era: Era) -> Client {
 struct Round {
     alone: Latencies,
     beside: Latencies,
+    control: Latencies,
     mean_turn: Duration,
 }
 
 /// Prints the medians of the rounds. `take_turn` does the neighbour's work once, and returns when that has ended.
 fn compare(name: &str, subject: &Subject, mut take_turn: impl FnMut() + Send) {
     let mut client = connect(subject, Era::Legacy);
+    let second = Subject::start(subject.kind, &[Backend::Stdio], 0).expect("it has started before");
+    let mut control = connect(&second, Era::Legacy);
     // The first calls start the servers, so they are not timed.
     client.exchange(Work::Small).expect("the proxy works");
+    control.exchange(Work::Small).expect("the proxy works");
     take_turn();
     let rounds: Vec<Round> = (0..statistics::rounds())
-        .map(|_| measure_round(&mut client, &mut take_turn))
+        .map(|_| measure_round(&mut client, &mut control, &mut take_turn))
         .collect();
 
     let proxy = subject.kind.name();
     let alone = median(rounds.iter().map(|round| round.alone.percentile(99)));
     let beside = median(rounds.iter().map(|round| round.beside.percentile(99)));
     let ratio = beside.div_duration_f64(alone);
+    let control = median(rounds.iter().map(|round| round.control.percentile(99)));
     // A long stall delays only the one call that is in flight, so a p99 can hide it.
     let slowest = median(rounds.iter().map(|round| round.beside.slowest()));
     let calls: usize = rounds.iter().map(|round| round.beside.count()).sum();
     let turn = median(rounds.iter().map(|round| round.mean_turn));
     println!(
-        "| {name} | {proxy} | {alone:.1?} | {beside:.1?} | {ratio:.1} | {slowest:.1?} | {calls} | {turn:.1?} |"
+        "| {name} | {proxy} | {alone:.1?} | {beside:.1?} | {ratio:.1} | {control:.1?} | {slowest:.1?} | {calls} | {turn:.1?} |"
     );
 }
 
-fn measure_round(client: &mut Client, take_turn: &mut (impl FnMut() + Send)) -> Round {
+fn measure_round(
+    client: &mut Client,
+    control: &mut Client,
+    take_turn: &mut (impl FnMut() + Send),
+) -> Round {
     thread::sleep(REST);
     let began = Instant::now();
     let alone = time_small_calls(client, || began.elapsed() >= WINDOW);
+    let (beside, mean_turn) = time_beside_neighbour(client, take_turn);
+    let (control, _) = time_beside_neighbour(control, take_turn);
+    Round {
+        alone,
+        beside,
+        control,
+        mean_turn,
+    }
+}
+
+/// Also returns the mean length of the neighbour's turns.
+fn time_beside_neighbour(
+    client: &mut Client,
+    take_turn: &mut (impl FnMut() + Send),
+) -> (Latencies, Duration) {
     thread::scope(|scope| {
         let neighbour = scope.spawn(|| fill_window(take_turn));
-        let beside = time_small_calls(client, || neighbour.is_finished());
-        Round {
-            alone,
-            beside,
-            mean_turn: neighbour.join().expect("the neighbour is served"),
-        }
+        let latencies = time_small_calls(client, || neighbour.is_finished());
+        (
+            latencies,
+            neighbour.join().expect("the neighbour is served"),
+        )
     })
 }
 

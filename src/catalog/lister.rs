@@ -85,7 +85,7 @@ impl Lister {
             Err(failure) if failure.code == FailureCode::Overloaded && !is_needed => {
                 return ListingEnd::Skipped;
             }
-            Err(failure) => return self.fail(&server, ListError::Failed(failure)),
+            Err(failure) => return self.fail(&server, ListError::Failed(failure)).await,
         };
         let plan = ListPlan {
             extras: self.extras.clone(),
@@ -99,7 +99,7 @@ impl Lister {
                 keep_only_shared_resources(&mut outcome.listing, &key, &server);
                 ListingEnd::Listed(self.publish(&server, &key, outcome).await)
             }
-            Err(error) => self.fail(&server, error),
+            Err(error) => self.fail(&server, error).await,
         }
     }
 
@@ -126,7 +126,7 @@ impl Lister {
                 tools = listing.tools.len(),
                 "listed"
             );
-            self.replace_listing(listing.clone(), new_pins);
+            self.replace_listing(listing.clone(), new_pins).await;
         }
         if (is_new || self.is_due_for_saving)
             && !listing.is_per_caller(config)
@@ -148,11 +148,11 @@ impl Lister {
         }
     }
 
-    fn fail(&self, server: &Server, error: ListError) -> ListingEnd {
+    async fn fail(&self, server: &Server, error: ListError) -> ListingEnd {
         // Callers may fare better with their own credentials. An empty listing lets them try.
         let forwards_headers = !server.config.forward_headers.is_empty();
         if error.wants_credentials() && forwards_headers && !server.is_listed() {
-            self.replace_listing(Arc::default(), None);
+            self.replace_listing(Arc::default(), None).await;
         }
         if self.upstream.cool_off_remaining().is_some() {
             return ListingEnd::Unreachable;
@@ -163,12 +163,17 @@ impl Lister {
         ListingEnd::Failed(failure)
     }
 
-    fn replace_listing(&self, listing: Arc<Listing>, new_pins: Option<Arc<pins::Pins>>) {
-        self.catalog
-            .replace_server(&self.upstream, |server, max_name_length| {
+    async fn replace_listing(&self, listing: Arc<Listing>, new_pins: Option<Arc<pins::Pins>>) {
+        let catalog = self.catalog.clone();
+        let upstream = self.upstream.clone();
+        let replace = move |listing| {
+            catalog.replace_server(&upstream, |server, max_name_length| {
                 let pins = new_pins.or(server.pins.clone());
                 server.with_lists(Some(listing), pins, max_name_length)
             });
+        };
+        // If this fails, the server keeps the lists that it had.
+        let _ = listing.offload(replace).await;
     }
 }
 

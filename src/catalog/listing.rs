@@ -1,10 +1,12 @@
 //! One server's lists, read to their last page and kept as they came.
 
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
+use tokio::task::JoinError;
 use tokio::time::Instant;
 
 use crate::backend::{Features, RequestOptions, ServerConnection};
@@ -142,6 +144,20 @@ impl ListOutcome {
 }
 
 impl Listing {
+    /// Runs `work` with the listing, on a blocking thread if it is long. Checking a definition takes
+    /// about 5 µs, so a long list would hold up every call on this thread.
+    pub async fn offload<T: Send + 'static>(
+        self: Arc<Self>,
+        work: impl FnOnce(Arc<Self>) -> T + Send + 'static,
+    ) -> Result<T, JoinError> {
+        const MAX_INLINE_ITEMS: usize = 100;
+        let items: usize = ListKind::ALL.iter().map(|&kind| self.of(kind).len()).sum();
+        if items <= MAX_INLINE_ITEMS {
+            return Ok(work(self));
+        }
+        tokio::task::spawn_blocking(move || work(self)).await
+    }
+
     pub fn of(&self, kind: ListKind) -> &[Json] {
         match kind {
             ListKind::Tools => &self.tools,

@@ -114,7 +114,7 @@ impl Catalog {
 
     /// Reads a server's lists over the caller's own session.
     async fn list_privately(
-        &self,
+        self: &Arc<Self>,
         owner: &Owner,
         server: &Arc<Server>,
         session_key: &SessionKey,
@@ -163,16 +163,22 @@ impl Catalog {
             .as_ref()
             .and_then(|entry| entry.tokens.as_ref());
         let offers_sign_in = tokens.is_some_and(|tokens| tokens.was_refused());
-        Ok(self
-            .private
-            .server_with(owner, server, listing, offers_sign_in, |listing| {
+        let (catalog, owner, server) = (self.clone(), owner.clone(), server.clone());
+        let find_or_build = move |listing| {
+            let build = |listing: Arc<Listing>| {
                 let mut offer =
                     Offer::new(&server.config, &listing, pins.as_deref(), max_name_length);
                 if offers_sign_in {
                     offer = offer.with_sign_in(&server.config, max_name_length);
                 }
                 server.private_copy(Some(listing), None, offer)
-            }))
+            };
+            catalog
+                .private
+                .server_with(&owner, &server, listing, offers_sign_in, build)
+        };
+        let own = listing.offload(find_or_build).await;
+        own.map_err(|error| Failure::unavailable(format!("its lists can't be checked: {error}")))
     }
 
     /// The server as a caller sees it for whom it can't be listed.

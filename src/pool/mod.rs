@@ -80,7 +80,7 @@ impl From<&Settings> for PoolLimits {
 pub struct Pool<D: Dial = Upstream> {
     table: Mutex<Table<D>>,
     starts: Arc<StartGate>,
-    connect_turn: tokio::sync::Mutex<()>,
+    round: tokio::sync::Mutex<()>,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
@@ -90,7 +90,7 @@ impl<D: Dial> Pool<D> {
         Arc::new_cyclic(|pool| Self {
             table: Mutex::new(Table::new(pool.clone(), limits)),
             starts: StartGate::new(limits.max_starting),
-            connect_turn: Default::default(),
+            round: Default::default(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
@@ -104,10 +104,10 @@ impl<D: Dial> Pool<D> {
         output
     }
 
-    /// Lets one remote session begin to open in each round of the runtime, so that a burst of them
-    /// doesn't get ahead of the calls on open ones.
-    async fn take_turn_to_connect(&self) {
-        let _turn = self.connect_turn.lock().await;
+    /// Lets one session begin to open or to close in each round of the runtime, so that a burst of
+    /// them doesn't get ahead of the calls on open ones.
+    async fn wait_for_own_round(&self) {
+        let _round = self.round.lock().await;
         tokio::task::yield_now().await;
     }
 

@@ -216,6 +216,7 @@ impl<D: Dial> Session<D> {
                 break;
             }
         }
+        pool.wait_for_own_round().await;
         connection.close().await;
     }
 
@@ -223,7 +224,7 @@ impl<D: Dial> Session<D> {
     async fn dial(&self, pool: &Pool<D>) -> Result<D::Connection, Failure> {
         let dial = || self.server.clone().dial(self.key.clone());
         if !self.server.starts_processes() {
-            pool.take_turn_to_connect().await;
+            pool.wait_for_own_round().await;
             return dial().await;
         }
         let mut next_turn = pool.starts.enter(self.owner());

@@ -30,6 +30,10 @@ STREAMS_A_GROUP = 500
 TOOLS_EACH = 50
 CONNECTIONS = 16
 CALLS_A_ROUND = 2000
+# The proxy keeps each caller's merged list for this long.
+CACHE_SECONDS = 60
+# The allocator keeps some of what the busiest moment took.
+MEMORY_SLACK = 16 * usage.MIB
 # This key has no tenant, and lists the tools of every group.
 OPERATOR_KEY = "the-key-of-the-operator-0123456789"
 TEMPLATE = {"headers": {"X-User": "${caller:user}"}}
@@ -93,9 +97,11 @@ class Deployment:
         self.callers = [await self.connect() for _ in range(CONNECTIONS)]
         await self.list_tools()
         await self.note_growth("Added by servers and tools")
+        await self.use_profiles()
+        await self.note_growth("Added by the profiles' tables of tools", len(self.tenants))
         self.resident_unused = self.resident
         await self.open_sessions()
-        await self.note_growth("Added by sessions", self.sessions - len(self.servers))
+        await self.note_growth("Added by sessions", self.sessions - len(self.servers) - len(self.tenants))
         await self.open_streams()
         await self.note_growth("Added by streams, half of each era", self.streams)
 
@@ -103,6 +109,12 @@ class Deployment:
         operator = await Caller(credential=OPERATOR_KEY).initialize(self.callers[0])
         response = await self.callers[0].ask(operator.rpc("tools/list", {}))
         assert len(response.reply["result"]["tools"]) == len(self.servers) * TOOLS_EACH
+
+    async def use_profiles(self) -> None:
+        """A profile's table is built by its first call, and then stays. That call goes to a server that is no template."""
+        for tenant in self.tenants:
+            caller = await tenant.caller.initialize(self.callers[0])
+            await call_all(self.callers, iter([caller.call(f"{tenant.servers[1]}__tool0", {"nonce": "small"})]))
 
     async def open_sessions(self) -> None:
         # There is one call for each session of a tenant.
@@ -124,11 +136,10 @@ class Deployment:
         self.column["Memory in all, after the calls"] = in_mib(usage.memory(self.proxy, "VmRSS"))
         self.connections.close()
         self.proxy.admin("DELETE", "/sessions")
-        # Closing thousands of sessions takes a while, and only then can their memory be returned.
+        await asyncio.sleep(CACHE_SECONDS)
         await settle()
-        await settle()
-        left = usage.memory(self.proxy, "VmRSS") - self.resident_unused
-        self.column["Left of sessions and streams, once they are closed"] = in_mib(left)
+        self.left = usage.memory(self.proxy, "VmRSS") - self.resident_unused
+        self.column["Left of sessions and streams, a minute after they close"] = in_mib(self.left)
 
     async def connect(self) -> Connection:
         return self.connections.enter_context(await Connection.open(self.proxy.port))
@@ -170,6 +181,7 @@ async def main() -> None:
     print("| | Usual | Ten times |\n|---|--:|--:|")
     for row in usual.column:
         print(f"| {row} | {usual.column[row]} | {tenfold.column[row]} |")
+    assert max(usual.left, tenfold.left) <= MEMORY_SLACK, "the memory has not come back"
 
 
 if __name__ == "__main__":

@@ -22,9 +22,6 @@ from rig import Proxy
 UNCOUNTED = 200
 COUNTED = 2000
 TOTAL = UNCOUNTED + COUNTED
-# These are the figures from before streams and sessions were tuned. The aim is to stay under half of them.
-UNTUNED_STREAM_KIB = 28
-UNTUNED_SESSION_KIB = 23
 
 
 async def open_legacy_stream(proxy: Proxy, held: ExitStack, _number: int) -> None:
@@ -51,13 +48,12 @@ class Row:
     open_one: Callable[[Proxy, ExitStack, int], Awaitable[None]]
     # This metric shows that all are still open.
     gauge: str
-    untuned_kib: int
 
 
 ROWS = [
-    Row("A legacy client's GET stream", open_legacy_stream, "requests_in_flight", UNTUNED_STREAM_KIB),
-    Row("A modern client's `subscriptions/listen`", open_modern_stream, "requests_in_flight", UNTUNED_STREAM_KIB),
-    Row("A pooled session with a legacy HTTP server", open_session, "sessions", UNTUNED_SESSION_KIB),
+    Row("A legacy client's GET stream", open_legacy_stream, "requests_in_flight"),
+    Row("A modern client's `subscriptions/listen`", open_modern_stream, "requests_in_flight"),
+    Row("A pooled session with a legacy HTTP server", open_session, "sessions"),
 ]
 
 
@@ -82,9 +78,9 @@ async def main() -> None:
         config = {"mcpServers": servers, "sidecar": {"maxSessions": TOTAL, "maxConnections": 2 * TOTAL}}
         proxies = [rig.proxy(config, name=f"proxy{number}") for number in range(len(ROWS))]
         sizes = await asyncio.gather(*(kib_each(row, proxy, held) for row, proxy in zip(ROWS, proxies, strict=True)))
-    print("| Held open | Memory for each | Before tuning | Ratio |\n|---|--:|--:|--:|")
+    print("| Held open | Memory for each |\n|---|--:|")
     for row, kib in zip(ROWS, sizes, strict=True):
-        print(f"| {row.name} | {kib:.1f} KiB | {row.untuned_kib} KiB | {kib / row.untuned_kib:.2f} |")
+        print(f"| {row.name} | {kib:.1f} KiB |")
 
 
 if __name__ == "__main__":
