@@ -146,6 +146,10 @@ impl<D: Dial> Pool<D> {
         kind: LeaseKind,
         on_wait: impl Fn(Stage),
     ) -> Result<Lease<D>, Failure> {
+        // Opening a session costs many times what a call on an open one does.
+        if !self.table.lock().has_session(session_key) {
+            Box::pin(self.wait_for_own_round()).await;
+        }
         let placed = self.change(|table| {
             Ok::<_, Failure>(match table.check_out(server, session_key, &kind)? {
                 Checkout::Granted(session) => Placed::Now(session),

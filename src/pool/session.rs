@@ -224,7 +224,6 @@ impl<D: Dial> Session<D> {
     async fn dial(&self, pool: &Pool<D>) -> Result<D::Connection, Failure> {
         let dial = || self.server.clone().dial(self.key.clone());
         if !self.server.starts_processes() {
-            pool.wait_for_own_round().await;
             return dial().await;
         }
         let mut next_turn = pool.starts.enter(self.owner());

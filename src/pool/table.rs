@@ -49,6 +49,10 @@ impl<D: Dial> Table<D> {
         self.sessions.values().chain(&self.warm.sessions)
     }
 
+    pub fn has_session(&self, key: &SessionKey) -> bool {
+        self.sessions.contains_key(key)
+    }
+
     fn is_full(&self) -> bool {
         self.sessions.len() + self.warm.sessions.len() >= self.limits.max_sessions
     }
