@@ -19,6 +19,7 @@ mod own_tools;
 mod pins;
 mod private;
 mod private_cache;
+mod private_changes;
 mod profile_slot;
 mod reconcile;
 mod saved;
@@ -35,7 +36,7 @@ use std::time::Duration;
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::sync::{broadcast, mpsc, watch};
+use tokio::sync::{mpsc, watch};
 use tokio::time::Instant;
 
 pub use self::added_profiles::{ProfileRefusal, StoredProfile};
@@ -44,8 +45,9 @@ pub use self::filter_warnings::prefixed_filter_warnings;
 pub use self::names::{could_own, sign_in_tool};
 pub use self::offer::{Item, LeftOut, Mended};
 pub use self::own_tools::OwnTool;
-pub use self::private::PrivateChange;
 use self::private_cache::PrivateCache;
+pub use self::private_changes::PrivateChange;
+use self::private_changes::PrivateChanges;
 use self::profile_slot::ProfileSlots;
 pub use self::reconcile::SavedLists;
 use self::search::Embedder;
@@ -59,9 +61,6 @@ use crate::pool::{LeaseKind, Pool, PoolLimits, Upstream, UpstreamInputs};
 use crate::services::Services;
 use crate::store::Store;
 
-/// How many changes of private lists a listening client may fall behind by.
-const PRIVATE_CHANGES_QUEUE: usize = 256;
-
 pub struct Catalog {
     current: ArcSwap<Snapshot>,
     /// Held while the next snapshot is made from the current one.
@@ -69,7 +68,7 @@ pub struct Catalog {
     changed: watch::Sender<()>,
     added_profiles: ProfileSlots,
     private: PrivateCache,
-    private_changes: broadcast::Sender<PrivateChange>,
+    pub private_changes: PrivateChanges,
     embedder: Arc<Embedder>,
     services: Arc<Services>,
     pool: Arc<Pool>,
@@ -89,7 +88,7 @@ impl Catalog {
             changed: watch::Sender::default(),
             added_profiles: ProfileSlots::default(),
             private: PrivateCache::new(),
-            private_changes: broadcast::Sender::new(PRIVATE_CHANGES_QUEUE),
+            private_changes: PrivateChanges::default(),
             embedder: Embedder::new(upstream_inputs.services.clone()),
             services: upstream_inputs.services.clone(),
             pool,

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::sync::{broadcast, oneshot};
+use tokio::sync::oneshot;
 
 use super::listing::{ListPlan, Listing};
 use super::offer::Offer;
 use super::private_cache::{CachedList, ListKey, Substitute};
+use super::private_changes::PrivateChange;
 use super::{Catalog, Server, SessionRequest, View, lister, pins};
 use crate::backend::RequestOptions;
 use crate::caller::Owner;
@@ -21,15 +22,6 @@ use crate::wire::{Failure, ListKind};
 const SESSION_LIST_TTL: Duration = Duration::from_secs(60);
 /// A failed or partial listing is cached only long enough to serve one burst of requests.
 const INCOMPLETE_TTL: Duration = Duration::from_secs(1);
-
-/// Something that bears on some callers' private lists.
-#[derive(Clone)]
-pub enum PrivateChange {
-    /// This session has another list of this kind.
-    Session(SessionKey, ListKind),
-    /// This user's secrets or sign-ins have changed.
-    Credentials(Owner),
-}
 
 impl Catalog {
     /// `shared`, with the caller's own lists for each of `servers` whose list of `kind` may differ
@@ -102,7 +94,7 @@ impl Catalog {
                 if is_whole { ttl } else { INCOMPLETE_TTL },
             ));
             if sender.send(own).is_err() && is_whole {
-                let _ = catalog
+                catalog
                     .private_changes
                     .send(PrivateChange::Session(session_key, kind));
             }
@@ -205,15 +197,12 @@ impl Catalog {
                 .private
                 .forget(Some(owner), |list| list.values.is_some()),
         }
-        let _ = self.private_changes.send(change);
-    }
-
-    pub fn private_changes(&self) -> broadcast::Receiver<PrivateChange> {
-        self.private_changes.subscribe()
+        self.private_changes.send(change);
     }
 
     pub fn sweep_private_views(&self) {
         self.private.sweep();
+        self.private_changes.sweep();
     }
 }
 

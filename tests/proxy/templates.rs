@@ -429,3 +429,18 @@ async fn each_users_version_of_a_pinned_tool_can_be_approved() {
     proxy.admin("POST", "/servers/s/approve", NONE).await;
     assert_eq!(counts().await, [1, 1]);
 }
+
+/// A list of this length is checked on another thread.
+#[tokio::test]
+async fn a_callers_long_list_is_served_whole() {
+    let rig = Rig::new();
+    let tools: Vec<String> = (0..300).map(|number| format!("t{number}")).collect();
+    let puppet = rig.puppet(json!({"tools": tools})).await;
+    let entry = puppet.entry_with(json!({"env": {"WHO": "${caller:user}"}}));
+    let proxy = rig
+        .serve(json!({"s": entry}), json!({"auth": tenant_keys()}))
+        .await;
+    let ann = proxy.member("acme", "ann");
+    assert_eq!(ann.names().await.len(), tools.len());
+    assert_eq!(call(ann, "s__t299").await.seen()["env"]["WHO"], "ann");
+}

@@ -7,6 +7,9 @@ use crate::relay::Relay;
 use crate::relay::client::{Caller, ListDigests};
 use crate::wire::{ListKind, Message, Method, Object};
 
+/// The lists that have a notification of their own.
+const ANNOUNCED_LISTS: [ListKind; 3] = [ListKind::Tools, ListKind::Prompts, ListKind::Resources];
+
 /// The client also hears of what changed while it had no standing stream.
 pub async fn send_to_legacy_client(relay: &Relay, caller: &Caller) {
     let Some(client) = &caller.client else { return };
@@ -55,7 +58,11 @@ impl<'a> ListWatcher<'a> {
     /// caller's profile is removed.
     pub async fn follow(mut self, announce: impl Fn(Method, ListDigests)) {
         let mut shared_changes = self.relay.change_feed.listen();
-        let mut private_changes = self.relay.catalog.private_changes();
+        let mut private_changes = self
+            .relay
+            .catalog
+            .private_changes
+            .subscribe(self.caller.id.owner());
         let mut profile_changes = self.relay.catalog.profile_changes(&self.caller.id.profile);
         shared_changes.mark_changed();
         loop {
@@ -75,7 +82,9 @@ impl<'a> ListWatcher<'a> {
                     shared_changes.mark_changed();
                 }
                 change = private_changes.recv() => {
-                    for kind in change.iter().flat_map(|change| self.lists_changed_by(change)) {
+                    // A change that was missed may have been to any list.
+                    let kinds = change.map_or(ANNOUNCED_LISTS.into(), |change| self.lists_changed_by(&change));
+                    for kind in kinds {
                         announce(kind.changed(), self.known);
                     }
                 }
@@ -84,24 +93,20 @@ impl<'a> ListWatcher<'a> {
     }
 
     fn lists_changed_by(&self, change: &PrivateChange) -> Vec<ListKind> {
-        let owner = self.caller.id.owner();
         let has_server = |is_affected: &dyn Fn(&Server) -> bool| {
             let view = self.relay.catalog.view(&self.caller.id);
             view.servers.iter().any(|server| is_affected(server))
         };
         match change {
             PrivateChange::Session(key, kind)
-                if key.scope.includes(&owner)
-                    && has_server(&|server| {
-                        server.is_listed_from(key, self.caller.session_request(), *kind)
-                    }) =>
+                if has_server(&|server| {
+                    server.is_listed_from(key, self.caller.session_request(), *kind)
+                }) =>
             {
                 vec![*kind]
             }
-            PrivateChange::Credentials(user)
-                if *user == owner && has_server(&|server| server.is_per_caller) =>
-            {
-                vec![ListKind::Tools, ListKind::Prompts, ListKind::Resources]
+            PrivateChange::Credentials(_) if has_server(&|server| server.is_per_caller) => {
+                ANNOUNCED_LISTS.into()
             }
             _ => Vec::new(),
         }
