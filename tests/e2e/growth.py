@@ -111,7 +111,7 @@ class Deployment:
         assert len(response.reply["result"]["tools"]) == len(self.servers) * TOOLS_EACH
 
     async def use_profiles(self) -> None:
-        """A profile's table is built by its first call, and then stays. That call goes to a server that is no template."""
+        """A profile's table is built by its first call, and then stays. The server called is no template."""
         for tenant in self.tenants:
             caller = await tenant.caller.initialize(self.callers[0])
             await call_all(self.callers, iter([caller.call(f"{tenant.servers[1]}__tool0", {"nonce": "small"})]))
