@@ -33,7 +33,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
+use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub use self::cool_off::CoolOff;
 use self::dial::{Dial, KeySlot, Poolable, ServerLimits, SessionEnd};
@@ -106,9 +106,14 @@ impl<D: Dial> Pool<D> {
 
     /// Lets one session begin to open or to close in each round of the runtime, so that a burst of
     /// them doesn't get ahead of the calls on open ones.
-    async fn wait_for_own_round(&self) {
-        let _round = self.round.lock().await;
-        tokio::task::yield_now().await;
+    async fn wait_for_own_round(self: &Arc<Self>) {
+        // The lock is held by a task, because a caller whose client has stopped reading isn't polled.
+        let pool = self.clone();
+        let waiting = tokio::spawn(async move {
+            let _round = pool.round.lock().await;
+            tokio::task::yield_now().await;
+        });
+        let _ = AbortOnDropHandle::new(waiting).await;
     }
 
     /// Applies new limits, and has every session read its server's limits again. `servers` are
@@ -148,7 +153,7 @@ impl<D: Dial> Pool<D> {
     ) -> Result<Lease<D>, Failure> {
         // Opening a session costs many times what a call on an open one does.
         if !self.table.lock().has_session(session_key) {
-            Box::pin(self.wait_for_own_round()).await;
+            self.wait_for_own_round().await;
         }
         let placed = self.change(|table| {
             Ok::<_, Failure>(match table.check_out(server, session_key, &kind)? {
