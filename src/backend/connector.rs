@@ -23,10 +23,11 @@ use crate::wire::{Era, Failure, Json, Object, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
 
-/// The working folder and the temporary folder of a stdio server's process.
+/// A scope's folder, and those in it that a stdio server's process uses.
 #[derive(Clone, Debug)]
 pub struct Workspace {
     pub folder: PathBuf,
+    pub cwd: PathBuf,
     pub temp: PathBuf,
 }
 

@@ -152,7 +152,7 @@ fn launch_spec(
 
     let cwd = match (&program.cwd, workspace) {
         (Some(cwd), _) => Some(PathBuf::from(cwd.with_workspace(&folder))),
-        (None, Some(workspace)) => Some(workspace.folder.clone()),
+        (None, Some(workspace)) => Some(workspace.cwd.clone()),
         (None, None) => project
             .map(PathBuf::from)
             .or(private.map(PrivateFolders::home)),

@@ -41,6 +41,7 @@ use tokio::time::Instant;
 
 pub use self::added_profiles::{ProfileRefusal, StoredProfile};
 pub use self::approval::Change;
+pub use self::effect::Effect;
 pub use self::filter_warnings::prefixed_filter_warnings;
 pub use self::names::{could_own, sign_in_tool};
 pub use self::offer::{Item, LeftOut, Mended};

@@ -130,8 +130,20 @@ impl ConnectionConfig {
         self.remote()?.oauth.as_ref()
     }
 
+    pub fn program(&self) -> Option<&Program> {
+        match &self.endpoint {
+            Endpoint::Program(program) => Some(program),
+            Endpoint::Remote(_) => None,
+        }
+    }
+
+    /// Set if each of its sessions runs in a workspace.
+    pub fn workspaces(&self) -> Option<&WorkspaceLayout> {
+        self.program()?.workspaces.as_ref()
+    }
+
     pub fn is_sandboxed(&self) -> bool {
-        matches!(&self.endpoint, Endpoint::Program(program) if program.sandbox.is_some())
+        self.program().is_some_and(|it| it.sandbox.is_some())
     }
 
     /// Whether no two users share a session.

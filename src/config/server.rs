@@ -57,6 +57,7 @@ pub struct ServerConfig {
     pub max_sessions: Option<usize>,
     pub warm: usize,
     pub forward_headers: Vec<NamedHeader>,
+    pub path_parameters: Globs,
     pub pin: Pin,
 }
 
@@ -220,6 +221,9 @@ impl Section for Draft {
                 .map(|lifetime| lifetime.0),
             forward_headers: keys
                 .get("forwardHeaders", "Client headers passed on with each call.")
+                .unwrap_or_default(),
+            path_parameters: keys
+                .get("pathParameters", "Globs over `parameter` or `tool.parameter`: more in which `mountAs` maps a path.")
                 .unwrap_or_default(),
             pin: keys
                 .get(

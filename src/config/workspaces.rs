@@ -1,6 +1,6 @@
 //! The `sidecar.workspaces` section, and which folder each scope gets.
 
-use std::path::PathBuf;
+use std::path::{Component, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
@@ -24,6 +24,8 @@ pub struct Workspaces {
 pub struct WorkspaceLayout {
     pub root: PathBuf,
     path: Segments,
+    /// The folder in each workspace in which its servers run. Empty for the workspace itself.
+    pub cwd: PathBuf,
 }
 
 /// The value of `workspaces.path`.
@@ -45,6 +47,19 @@ impl Section for Workspaces {
         let path = keys
             .get("path", "A workspace's place in the root, or in <root>/@<tenant>. Default: {user}/{thread}.")
             .unwrap_or(Segments(vec![Segment::User, Segment::Thread]));
+        let cwd: PathBuf = keys
+            .get::<String>("cwd", "A folder in each workspace, in which its servers run. Default: the workspace itself.")
+            .unwrap_or_default()
+            .into();
+        if !cwd
+            .components()
+            .all(|part| matches!(part, Component::Normal(_)))
+        {
+            keys.error(
+                "cwd",
+                "`cwd` must be a folder inside the workspace, such as \"work\"",
+            );
+        }
         let mount_as: Option<String> =
             keys.get("mountAs", "The path by which the agent sees its workspace.");
         let mount_as = mount_as.map(|path| path.trim_end_matches('/').to_owned());
@@ -55,7 +70,7 @@ impl Section for Workspaces {
             );
         }
         Self {
-            layout: WorkspaceLayout { root, path },
+            layout: WorkspaceLayout { root, path, cwd },
             mount_as,
         }
     }

@@ -1,5 +1,6 @@
 //! File permissions, file times, lock files and the limit on open files.
 
+use std::ffi::OsString;
 use std::fs::{DirBuilder, File, Metadata, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt};
@@ -8,6 +9,7 @@ use std::time::{Duration, SystemTime};
 
 use rustix::fs::{self, Mode, OFlags};
 use rustix::process::{self, Resource, Rlimit};
+use rustix::time::{ClockId, clock_gettime};
 
 const PRIVATE_FILE: u32 = 0o600;
 const PRIVATE_FOLDER: u32 = 0o700;
@@ -132,6 +134,15 @@ pub fn changed_at(metadata: &Metadata) -> Option<SystemTime> {
     SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))
 }
 
+/// The time by the clock that [`changed_at`] goes by. On Linux it lags by up to one tick.
+pub fn now() -> SystemTime {
+    #[cfg(target_os = "linux")]
+    let clock = ClockId::RealtimeCoarse;
+    #[cfg(not(target_os = "linux"))]
+    let clock = ClockId::Realtime;
+    SystemTime::UNIX_EPOCH + Duration::try_from(clock_gettime(clock)).unwrap_or_default()
+}
+
 /// Raises the soft limit on open files towards `wanted`, and returns the limit then in force.
 pub fn raise_descriptor_limit(wanted: u64) -> u64 {
     let limit = process::getrlimit(Resource::Nofile);
@@ -147,4 +158,19 @@ pub fn raise_descriptor_limit(wanted: u64) -> u64 {
 /// The path with its links resolved, or as it is if there is nothing there.
 pub fn real_path(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.into())
+}
+
+/// False if a volume that ignores letter case has this file under another spelling.
+pub fn is_spelled_as_on_disk(path: &Path) -> io::Result<bool> {
+    let Some((folder, name)) = path.parent().zip(path.file_name()) else {
+        return Ok(true);
+    };
+    // Reading a large folder is slow, and needless unless another spelling is found in it too.
+    let spellings = [name.to_ascii_uppercase(), name.to_ascii_lowercase()];
+    let is_found = |spelling: &OsString| spelling != name && folder.join(spelling).exists();
+    if !spellings.iter().any(is_found) {
+        return Ok(true);
+    }
+    let mut entries = std::fs::read_dir(folder)?.flatten();
+    Ok(entries.any(|entry| entry.file_name() == name))
 }

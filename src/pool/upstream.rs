@@ -22,12 +22,11 @@ use super::{
     CoolOff, Dial, KeySlot, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient, workspace,
 };
 use crate::backend::{
-    self, ConnectOptions, Connector, FilledEntry, ForwardedHeaders, ServerConnection,
-    ServerMessage, Workspace,
+    self, ConnectOptions, Connector, FilledEntry, ForwardedHeaders, ServerConnection, ServerMessage,
 };
 use crate::caller::CallerId;
 use crate::clock;
-use crate::config::{ConnectionConfig, Endpoint, Isolation, ServerConfig};
+use crate::config::{ConnectionConfig, Isolation, ServerConfig};
 use crate::services::Services;
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Era, Failure, FailureCode, Json, ListKind, Object};
@@ -219,17 +218,10 @@ impl Upstream {
         Scope::of(caller, self.connector.connection.isolation).within(&self.default_scope)
     }
 
-    fn workspace(&self, scope: &Scope) -> Option<Workspace> {
-        let Endpoint::Program(program) = &self.connector.connection.endpoint else {
-            return None;
-        };
-        Some(workspace::locate(program.workspaces.as_ref()?, scope))
-    }
-
     /// The folder in which a caller's session runs, if this server has workspaces.
     pub fn workspace_of(&self, caller: &CallerId) -> Option<PathBuf> {
-        self.workspace(&self.scope_of(caller))
-            .map(|workspace| workspace.folder)
+        let layout = self.connector.connection.workspaces()?;
+        Some(workspace::locate(layout, &self.scope_of(caller)).folder)
     }
 
     async fn open(
@@ -239,14 +231,12 @@ impl Upstream {
         timeout: Duration,
     ) -> Result<ServerConnection, Failure> {
         let key = slot.get();
-        let workspace = key.and_then(|key| self.workspace(&key.scope));
-        if let Some(workspace) = &workspace
-            && let Err(error) = workspace::create(workspace).await
-        {
-            return Err(Failure::unavailable(format!(
-                "can't make its workspace: {error}"
-            )));
-        }
+        let workspace = match key.zip(self.connector.connection.workspaces()) {
+            Some((key, layout)) => Some(workspace::create(layout, &key.scope).await.map_err(
+                |error| Failure::unavailable(format!("can't make its workspace: {error}")),
+            )?),
+            None => None,
+        };
         self.connector.processes.fit(self.limits().max_sessions);
         let upstream = self.clone();
         let (source, named) = (slot.clone(), slot.clone());
@@ -339,8 +329,8 @@ impl Upstream {
         if key.is_some_and(SessionKey::is_personal) {
             return;
         }
-        if let Some(key) = key.filter(|key| !key.is_public && self.workspace(&key.scope).is_some())
-        {
+        let has_workspaces = self.connector.connection.workspaces().is_some();
+        if let Some(key) = key.filter(|key| !key.is_public && has_workspaces) {
             *self.working_scope.lock() = Some(key.clone());
         }
         *self.start_time.lock() = Some(start_time);
@@ -373,7 +363,8 @@ impl Upstream {
             "no session: {failure}"
         );
         // What a user has left in her workspace or her sandbox's cache can keep a process from starting.
-        let has_own_folders = matches!(&self.connector.connection.endpoint, Endpoint::Program(program) if program.workspaces.is_some() || program.sandbox.is_some());
+        let connection = &self.connector.connection;
+        let has_own_folders = connection.workspaces().is_some() || connection.is_sandboxed();
         // No caller waits for a warm session, so its failure must not turn callers away.
         let is_warm = key.is_none();
         let is_in_window = self.starts_processes() && key.is_some_and(|key| key.window.is_some());

@@ -1,6 +1,7 @@
-//! Remembers which call began each task, for the hooks that see the task's result.
+//! Remembers which call began each task, for the steps that its result goes through.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
@@ -17,6 +18,8 @@ const ENTRY_OVERHEAD: usize = 1024;
 pub struct OriginatingCall {
     pub tool: Arc<Item>,
     pub arguments: Json,
+    /// By the clock that file times come from.
+    pub began: SystemTime,
 }
 
 /// By the task's id as its caller knows it.

@@ -119,21 +119,32 @@ impl Json {
 
     /// Replaces the string values, at any depth, for which `edit` returns a value. Keys and every
     /// other byte are kept. Returns `None` if nothing was replaced.
-    pub fn splice_strings(&self, mut edit: impl FnMut(&str) -> Option<String>) -> Option<Json> {
+    ///
+    /// `edit` is also given the key of each member that the string is in, outermost first.
+    pub fn splice_strings(
+        &self,
+        mut edit: impl FnMut(&[Json], &str) -> Option<String>,
+    ) -> Option<Json> {
         let mut spliced = String::new();
         let mut copied_up_to = 0;
         let mut position = 0;
+        let mut keys = Vec::new();
         // In valid JSON, every quote outside a string opens a string.
         while let Some(offset) = self.0[position..].find('"') {
             let start = position + offset;
+            for byte in self.0[position..start].bytes() {
+                match byte {
+                    b'{' => keys.push(Self::NULL),
+                    b'}' => drop(keys.pop()),
+                    _ => {}
+                }
+            }
             let quoted = Scanner::new(&self.0[start..]).value().ok()?;
             let string = Self(self.0.slice_ref(quoted));
             position = start + string.0.len();
-            let is_key = self.0[position..].trim_start().starts_with(':');
-            if let Some(text) = string.as_str()
-                && !is_key
-                && let Some(replacement) = edit(&text)
-            {
+            if self.0[position..].trim_start().starts_with(':') {
+                *keys.last_mut()? = string;
+            } else if let Some(replacement) = string.as_str().and_then(|text| edit(&keys, &text)) {
                 spliced.extend([&self.0[copied_up_to..start], Json::of(&replacement).text()]);
                 copied_up_to = position;
             }

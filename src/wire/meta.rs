@@ -25,6 +25,7 @@ pub const THREAD: &str = "mcp-sidecar/thread";
 pub const IDEMPOTENCY_KEY: &str = "mcp-sidecar/idempotencyKey";
 pub const CURSOR: &str = "mcp-sidecar/cursor";
 pub const STRUCTURED_CURSOR: &str = "mcp-sidecar/structuredCursor";
+pub const NOTICES: &str = "mcp-sidecar/notices";
 pub const ERROR: &str = "mcp-sidecar/error";
 
 pub const TASKS_EXTENSION: &str = "io.modelcontextprotocol/tasks";

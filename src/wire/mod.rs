@@ -12,6 +12,7 @@ mod lines;
 mod message;
 pub mod meta;
 mod method;
+pub mod notice;
 mod object;
 #[cfg(test)]
 mod properties;

@@ -203,11 +203,11 @@ fn keys_that_another_parser_would_merge_are_ambiguous() {
 fn strings_are_spliced_at_any_depth_but_keys_are_not() {
     let json = Json::literal(r#"{"a" : ["a", {"b":"a"}, 1.10], "c":"\ud83d"}"#);
     let spliced = json
-        .splice_strings(|text| (text == "a").then(|| "z".into()))
+        .splice_strings(|keys, text| (text == "a").then(|| keys.len().to_string()))
         .unwrap();
     assert_eq!(
         spliced.text(),
-        r#"{"a" : ["z", {"b":"z"}, 1.10], "c":"\ud83d"}"#
+        r#"{"a" : ["1", {"b":"2"}, 1.10], "c":"\ud83d"}"#
     );
 }
 

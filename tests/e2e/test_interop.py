@@ -95,6 +95,43 @@ def test_each_thread_is_confined_to_its_own_folder(rig: Rig) -> None:
         assert theirs.read_text() == f"from {other}"
 
 
+def test_a_source_tree_is_read_edited_and_written_back_under_mount_as(rig: Rig) -> None:
+    tree = {
+        "index.js": 'import u from "./src/util.js";\nimport "src/util.js"; // index.js, DRAFT\n',
+        "src/util.js": 'export default "/workspace/src/util.js"; // ../index.js, DRAFT\n',
+        ".gitignore": "/workspace/build\nDRAFT\n",
+        "docs/read me.md": "\ufeffDRAFT: [é](../src/util.js) file:///workspace/index.js\t😀\n",
+        "root.txt": "/workspace/DRAFT",
+    }
+    home = rig.folder / "workspaces/default/default"
+    for name, text in tree.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(text.encode())
+    workspaces = {"root": str(rig.folder / "workspaces"), "mountAs": "/workspace"}
+    servers = {"files": npm_server("filesystem", "${workspace}")}
+    proxy = rig.proxy({"mcpServers": servers, "sidecar": {"workspaces": workspaces}})
+
+    def call(tool: str, **arguments: Any) -> Any:
+        result = proxy.call(f"files__{tool}", arguments)["result"]
+        assert not result.get("isError"), result
+        return result
+
+    for name, text in tree.items():
+        path = f"/workspace/{name}"
+        read = call("read_text_file", path=path)
+        assert (text_of(read), read["structuredContent"]["content"]) == (text, text)
+
+        call("write_file", path=f"{path}.copy", content=text_of(read))
+        call("edit_file", path=f"{path}.copy", edits=[{"oldText": "DRAFT", "newText": "/workspace/src"}])
+        assert (home / f"{name}.copy").read_bytes() == text.replace("DRAFT", "/workspace/src").encode()
+        moved = call("move_file", source=f"{path}.copy", destination=f"{path}.new")
+        assert f'"{path}.new"' in moved["content"][-1]["text"]
+        assert str(home) not in text_of(moved)
+
+        call("write_file", path=path, content=text_of(read))
+        assert (home / name).read_bytes() == text.encode()
+
+
 @either_sdk
 def test_a_legacy_server_asks_reports_progress_and_links(shared: Proxy, sdk: Sdk) -> None:
     with sdk("http", shared.url) as agent:

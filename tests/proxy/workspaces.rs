@@ -57,75 +57,126 @@ async fn each_scope_runs_in_its_own_folder_unless_the_entry_says_otherwise() {
     assert!(!rig.folder.join("work/far").exists());
 }
 
-#[tokio::test]
-async fn paths_are_translated_both_ways_and_only_within_the_workspace() {
-    let rig = Rig::new();
-    let (puppet, home) = (
-        rig.puppet(json!({})).await,
-        rig.folder.join("work/default/default"),
-    );
-    for name in ["old.txt", "sub/a b.txt"] {
-        rig.write(home.join(name), "");
+fn mounted() -> Value {
+    json!({"workspaces": {"root": "work", "mountAs": "/mnt/"}})
+}
+
+fn text_result(text: &str) -> Value {
+    json!({"content": [{"type": "text", "text": text}]})
+}
+
+/// The text of a result's last block, if that is the notice of changed files.
+fn files_notice(reply: &Reply) -> &str {
+    let result = reply.result();
+    if result["_meta"]["mcp-sidecar/notices"] != json!(["MCP_FILES_CHANGED"]) {
+        return "";
     }
-    symlink(rig.folder.join("proxy-config.json"), home.join("link")).unwrap();
-    let proxy = rig
-        .serve(
-            json!({"s": puppet.entry()}),
-            json!({"workspaces": {"root": "work", "mountAs": "/mnt/data/"}}),
-        )
-        .await;
-    let real = home.display();
-    let say = async |text: String| {
-        let content = json!([{"type": "text", "text": text}, {"type": "resource_link", "uri": format!("file://{real}/sub/a%20b.txt")}]);
-        let reply = proxy
-            .client()
-            .call(
-                "s__t",
-                json!({"write": "/mnt/data/sub/new.png", "result": {"content": content}}),
-            )
-            .await;
-        assert_eq!(
-            reply.result()["content"][1]["uri"],
-            "file:///mnt/data/sub/a%20b.txt"
-        );
-        reply.text().to_owned()
+    let last = result["content"].as_array().unwrap().last().unwrap();
+    last["text"].as_str().unwrap()
+}
+
+#[tokio::test]
+async fn in_a_result_only_the_workspaces_absolute_path_is_replaced() {
+    let rig = Rig::new();
+    let home = rig.folder.join("elsewhere/default/default");
+    rig.write(home.join("src/util.js"), "");
+    symlink(rig.folder.join("elsewhere"), rig.folder.join("work")).unwrap();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), mounted()).await;
+
+    let text = |root: &str| format!("import \"./src/util.js\"; src/util.js new.png {root}/a b.txt");
+    for folder in [home, rig.folder.join("work/default/default")] {
+        let result = text_result(&text(folder.to_str().unwrap()));
+        let arguments = json!({"write": "new.png", "result": result});
+        let reply = proxy.client().call("s__t", arguments).await;
+        assert_eq!(reply.text(), text("/mnt"));
+    }
+}
+
+#[tokio::test]
+async fn an_argument_is_mapped_only_if_it_is_one_path_in_a_parameter_for_paths() {
+    let rig = Rig::new();
+    let schema = json!({
+        "type": "object",
+        "properties": {
+            "image": {"anyOf": [{"type": "string", "format": "file-path"}, {"type": "null"}]},
+            "jobs": {"type": "array", "items": {"$ref": "#/$defs/job"}},
+            "body": {"description": "What to write to the path"},
+        },
+        "$defs": {"job": {"properties": {"into": {"description": "The directory to build in"}}}},
+    });
+    let tools = json!({"tools": [tool("t", json!({"inputSchema": schema}))]});
+    let puppet = rig.puppet(tools).await;
+    let entry = puppet.entry_with(json!({"pathParameters": ["t.odd", "other.content"]}));
+    let proxy = rig.serve(json!({"s": entry}), mounted()).await;
+
+    let arguments = |root: &str| {
+        let (path, url) = (format!("{root}/a b"), format!("file://{root}/a.html?q#top"));
+        json!({
+            "path": root, "outputDir": path, "urls": [url], "image": path, "odd": path,
+            "jobs": [{"into": path, "file": path, "text": "/mnt/a"}],
+            "content": "/mnt/a", "body": "/mnt/a", "edits": [{"oldText": "/mnt/a"}],
+            "paths": ["/mnt/build\n*.log\n", "/mnt/../x", "/mnt2", "see /mnt/x"],
+        })
     };
-    let shown = say(format!(
-        "Saved new.png, (./old.txt) and {real}/sub/a b.txt too."
-    ))
-    .await;
+    proxy.client().call("s__t", arguments("/mnt")).await;
+    let home = rig.folder.join("work/default/default");
     assert_eq!(
-        shown,
-        "Saved /mnt/data/sub/new.png, (/mnt/data/old.txt) and /mnt/data/sub/a b.txt too."
+        puppet.events("tools/call")[0]["message"]["params"]["arguments"],
+        arguments(home.to_str().unwrap())
     );
-    let untouched = "See ./link sub/absent https://example.com/old.txt old.txt".to_owned();
-    until("old.txt to count as unchanged", async || {
-        say(untouched.clone()).await == untouched
+}
+
+#[tokio::test]
+async fn a_notice_names_the_files_that_a_call_has_changed_and_is_never_paged_away() {
+    let rig = Rig::new();
+    rig.write("work/default/default/sub/old.txt", "");
+    let reader = tool("look", json!({"annotations": {"readOnlyHint": true}}));
+    let puppet = rig.puppet(json!({"tools": ["t", reader]})).await;
+    let paging = json!({"profiles": {"default": {"maxResultChars": 1000}}});
+    let servers = json!({"s": puppet.entry()});
+    let proxy = rig.serve(servers, with(mounted(), paging)).await;
+    let client = proxy.client();
+    until("the old file to count as unchanged", async || {
+        files_notice(&client.call("s__t", json!({"bytes": 1})).await).is_empty()
     })
     .await;
 
-    let outside = json!([
-        "/mnt/data/../x",
-        "/mnt/database",
-        "see /mnt/data/x",
-        "file:///mnt/data/%2e%2e/data/x"
-    ]);
-    let urls = |root: &str| {
-        ["/", "/a.html?q=1#top", "/a b.py is broken\n"].map(|rest| format!("file://{root}{rest}"))
-    };
-    proxy
-        .client()
-        .call(
-            "s__t",
-            json!({"paths": outside, "deep": [{"path": "/mnt/data"}], "urls": urls("/mnt/data")}),
-        )
-        .await;
-    let received =
-        puppet.events("tools/call").pop().unwrap()["message"]["params"]["arguments"].clone();
+    for (bytes, blocks) in [(1000, 2), (5000, 3)] {
+        let arguments = json!({"write": "sub/a\nb.png", "bytes": bytes});
+        let reply = client.call("s__t", arguments).await;
+        assert_eq!(reply.text(), "x".repeat(1000));
+        assert_eq!(reply.result()["content"].as_array().unwrap().len(), blocks);
+        assert_eq!(
+            files_notice(&reply),
+            r#"[MCP_FILES_CHANGED: Files made or changed during this call: "/mnt/sub/a\nb.png".]"#
+        );
+    }
+    let looked = client.call("s__look", json!({"write": "c.png"})).await;
+    assert_eq!(files_notice(&looked), "");
+}
+
+#[tokio::test]
+async fn servers_can_run_in_a_subfolder_and_the_mount_covers_its_siblings() {
+    let rig = Rig::new();
+    let home = rig.folder.join("work/default/default");
+    let puppet = rig.puppet(json!({})).await;
+    let workspaces = json!({"workspaces": {"root": "work", "cwd": "scratch", "mountAs": "/mnt"}});
+    let proxy = rig.serve(json!({"s": puppet.entry()}), workspaces).await;
+
+    let arguments = json!({"path": "/mnt/uploads/in.csv", "write": "out.csv"});
+    let reply = proxy.client().call("s__t", arguments).await;
+    assert_eq!(reply.seen()["cwd"], "/mnt/scratch");
+    assert!(files_notice(&reply).contains("\"/mnt/scratch/out.csv\""));
     assert_eq!(
-        received,
-        json!({"paths": outside, "deep": [{"path": home}], "urls": urls(&real.to_string())})
+        puppet.events("tools/call")[0]["message"]["params"]["arguments"]["path"],
+        json!(home.join("uploads/in.csv"))
     );
+
+    std::fs::create_dir(rig.folder.join("work/default/linked")).unwrap();
+    symlink(&home, rig.folder.join("work/default/linked/scratch")).unwrap();
+    let reply = proxy.thread("linked").call("s__t", json!({})).await;
+    assert_eq!(reply.failure(), "MCP_SERVER_UNAVAILABLE not_sent");
 }
 
 #[tokio::test]
@@ -136,22 +187,19 @@ async fn a_tasks_result_is_translated_and_its_link_can_be_read() {
     let real = format!("file://{}", file.display());
     let puppet =
         rig.puppet(json!({"results": {"tasks/result": {"content": [{"type": "resource_link", "uri": real}]}}})).await;
-    let proxy = rig
-        .serve(
-            json!({"s": puppet.entry()}),
-            json!({"workspaces": {"root": "work", "mountAs": "/mnt"}}),
-        )
-        .await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), mounted()).await;
     let client = proxy.client().in_era(Legacy).await;
     let task = client
-        .call("s__t", json!({"result": {"task": {"taskId": "own-id"}}}))
+        .call(
+            "s__t",
+            json!({"write": "out.txt", "result": {"task": {"taskId": "own-id"}}}),
+        )
         .await
         .result()["task"]
         .clone();
-    assert_eq!(
-        client.request("tasks/result", task).await.result()["content"][0]["uri"],
-        "file:///mnt/out.txt"
-    );
+    let reply = client.request("tasks/result", task).await;
+    assert_eq!(reply.result()["content"][0]["uri"], "file:///mnt/out.txt");
+    assert!(files_notice(&reply).contains("/mnt/out.txt"));
     let read = client
         .request("resources/read", json!({"uri": "file:///mnt/out.txt"}))
         .await;
@@ -167,8 +215,7 @@ async fn structured_content_folders_and_the_paths_in_errors_are_translated() {
     let home = rig.folder.join("work/default/default");
     rig.write(home.join("sub/a.txt"), "");
     let puppet = rig.puppet(json!({})).await;
-    let workspaces = json!({"workspaces": {"root": "work", "mountAs": "/mnt"}});
-    let proxy = rig.serve(json!({"s": puppet.entry()}), workspaces).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), mounted()).await;
     let client = proxy.client();
     let real = home.display().to_string();
 
@@ -179,7 +226,7 @@ async fn structured_content_folders_and_the_paths_in_errors_are_translated() {
 
     let complaint =
         |root: &str| format!("ENOENT: '{root}/absent.txt', nor {real}-2/x or {real}/../x.");
-    let result = json!({"content": [{"type": "text", "text": complaint(&real)}]});
+    let result = text_result(&complaint(&real));
     assert_eq!(
         client.call("s__t", json!({"result": result})).await.text(),
         complaint("/mnt")

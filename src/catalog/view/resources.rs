@@ -94,7 +94,7 @@ impl View {
         }
         section.depends_on_others = true;
         let tool = definition.object()?;
-        let metadata = tool.get(meta::META)?.splice_strings(|uri| {
+        let metadata = tool.get(meta::META)?.splice_strings(|_, uri| {
             if !uri.starts_with(APP_SCHEME) {
                 return None;
             }

@@ -24,7 +24,7 @@ pub async fn dispatch(
     } = call;
     params.set("name", route.item.own_name.as_str());
     if let Some(mount) = mount {
-        mount.rewrite_arguments(&mut params);
+        mount.rewrite_arguments(&route, &mut params);
     }
     let outbound = Outbound {
         server: &route.server,

@@ -9,7 +9,7 @@
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `confirm` | Holds the call until a person agrees |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
-//! | `transform` | Rewrites the paths and links in the result |
+//! | `transform` | Rewrites the paths and links in the result, and names the files that have changed |
 //! | `inspect` | Shows the result to the hooks, which may replace or withhold it |
 //! | `explain` | Tells a model what was wrong with the arguments that it gave `call_tool` |
 //! | `paginate` | Cuts a long result into pages |
@@ -50,6 +50,7 @@ use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
 use super::task_origins::OriginatingCall;
+use crate::platform::files;
 use crate::wire::{Object, Outcome, Reply, era};
 
 /// Serves `tools/call`.
@@ -146,15 +147,19 @@ async fn execute(
     let mount = Mount::new(request, &server);
     let is_wrapped = call.is_wrapped;
     let is_inspected = has_result_hooks(&request.relay.settings());
-    let origin = (is_wrapped || is_inspected).then(|| OriginatingCall {
+    let edits_results = is_inspected || mount.is_some();
+    let origin = (is_wrapped || edits_results).then(|| OriginatingCall {
         tool: call.route.item.clone(),
         arguments: call.arguments(),
+        began: files::now(),
     });
 
     let mut reply = dispatch(request, call, mount.as_ref(), idempotent_call).await?;
 
     match (&mut reply, mount) {
-        (Reply::Result(result), mount) => transform(request, &server, mount, result).await,
+        (Reply::Result(result), mount) => {
+            transform(request, &server, mount, origin.as_ref(), result).await
+        }
         (Reply::Error(error), Some(mount)) => Box::pin(mount.rewrite_error(error)).await,
         (Reply::Error(_), None) => {}
     }
@@ -164,7 +169,7 @@ async fn execute(
     let Some(origin) = origin else {
         return Ok(reply);
     };
-    if is_inspected && let Reply::Result(result) = &mut reply {
+    if edits_results && let Reply::Result(result) = &mut reply {
         if let Some(task_id) = era::created_task(result) {
             let owner = request.caller.id.owner();
             request
@@ -172,7 +177,7 @@ async fn execute(
                 .task_origins
                 .remember(&owner, task_id, origin.clone());
         }
-        if era::has_tool_output(result) {
+        if is_inspected && era::has_tool_output(result) {
             Box::pin(inspect(request, &server, Some(&origin), result)).await?;
         }
     }

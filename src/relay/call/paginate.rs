@@ -1,11 +1,13 @@
 //! A step of a call: cut a result that is longer than the profile's `maxResultChars`.
 //!
 //! The text of all its blocks becomes one text, of which the result keeps the first page.
-//! Structured content can't be cut and stay valid, so it is kept whole, as a text of its own.
+//! Structured content can't be cut and stay valid, so it is kept whole, as a text of its own. The
+//! proxy's notices stay in the result.
 
 use crate::relay::context::RequestContext;
 use crate::relay::long_results::Cursor;
 use crate::wire::era::{self, STRUCTURED_CONTENT};
+use crate::wire::notice::Notices;
 use crate::wire::{Json, Object, meta};
 
 pub fn paginate(request: &RequestContext, limit: usize, result: &mut Object) {
@@ -13,12 +15,24 @@ pub fn paginate(request: &RequestContext, limit: usize, result: &mut Object) {
     if result.size() <= limit {
         return;
     }
+    let mut paged = result.clone();
+    let notices = Notices::take_from(&mut paged);
+    if cut(request, limit, &mut paged) {
+        *result = paged;
+        if let Some(notices) = notices {
+            notices.append_to(result);
+        }
+    }
+}
+
+/// Returns whether the result was too long.
+fn cut(request: &RequestContext, limit: usize, result: &mut Object) -> bool {
     let keep = |text: &str| request.relay.long_results.keep(&request.caller.id, text);
     let (mut text, other_blocks) = split_content(result);
     let structured = result.get(STRUCTURED_CONTENT);
     let mut structured = structured.filter(|json| is_longer(json.text(), limit));
     if structured.is_none() && !is_longer(&text, limit) {
-        return;
+        return false;
     }
     if structured.is_some() {
         result.remove(STRUCTURED_CONTENT);
@@ -32,6 +46,7 @@ pub fn paginate(request: &RequestContext, limit: usize, result: &mut Object) {
     let mut page = Page::new(&text, 0, limit, || keep(&text));
     page.structured = structured.map(|json| keep(json.text()));
     page.write_into(result, other_blocks);
+    true
 }
 
 /// A part of a long text, and where to go on from it.

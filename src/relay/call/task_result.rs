@@ -16,12 +16,13 @@ pub async fn finish_task_result(
     result: &mut Object,
 ) {
     let related_task = meta::get(result, meta::RELATED_TASK);
-    transform(request, server, Mount::new(request, server), result).await;
-
     let origin = request
         .relay
         .task_origins
         .find(&request.caller.id.owner(), task_id);
+    let mount = Mount::new(request, server);
+    transform(request, server, mount, origin.as_ref(), result).await;
+
     if let Err(failure) = inspect(request, server, origin.as_ref(), result).await {
         let tool = origin.as_ref().map(|origin| origin.tool.own_name.as_str());
         let reply = failure.reply(&Method::CallTool, Some(server.name()), tool);

@@ -2,10 +2,11 @@
 //!
 //! The result of a task passes through here too, when the client fetches it.
 
-use crate::catalog::Server;
+use crate::catalog::{Effect, Server};
 use crate::relay::context::RequestContext;
 use crate::relay::rewrite::{LinkRewriter, Mount};
-use crate::wire::Object;
+use crate::relay::task_origins::OriginatingCall;
+use crate::wire::{Object, era};
 
 /// Rewrites paths and resource links so that, when the client sends them back, they lead to the
 /// same file or server.
@@ -13,10 +14,12 @@ pub async fn transform(
     request: &RequestContext,
     server: &Server,
     mount: Option<Mount>,
+    origin: Option<&OriginatingCall>,
     result: &mut Object,
 ) {
-    if let Some(mount) = mount {
-        Box::pin(mount.rewrite_result(result)).await;
+    if let Some(mount) = mount.filter(|_| era::has_tool_output(result)) {
+        let writer = origin.filter(|origin| origin.tool.effect != Effect::ReadOnly);
+        Box::pin(mount.rewrite_result(result, writer.map(|origin| origin.began))).await;
     }
     if let Some(links) = LinkRewriter::if_needed(request, server) {
         links.rewrite_tool_result(result);

@@ -110,7 +110,7 @@ impl<'a> LinkRewriter<'a> {
         let alias_for_app = |text: &str| text.starts_with(APP_SCHEME).then(|| self.follow(text))?;
         if let Some(metadata) = result
             .get(META)
-            .and_then(|metadata| metadata.splice_strings(alias_for_app))
+            .and_then(|metadata| metadata.splice_strings(|_, text| alias_for_app(text)))
         {
             result.set(META, metadata);
         }

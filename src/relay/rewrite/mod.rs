@@ -3,7 +3,6 @@
 mod links;
 mod mount;
 mod task_ids;
-mod workspace_paths;
 
 pub use self::links::{LinkRewriter, SeenLinks, Sighting};
 pub use self::mount::Mount;

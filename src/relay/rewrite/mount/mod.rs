@@ -1,0 +1,139 @@
+//! `mountAs`: the agent knows its workspace by one path, and the server knows it by another.
+//!
+//! Arguments and results also carry the contents of files, which must pass unchanged. So only what
+//! is certainly a path into the workspace is edited.
+
+mod changed_files;
+mod path_parameters;
+mod prefix;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use self::changed_files::ChangedFiles;
+use self::path_parameters::PathParameters;
+use self::prefix::Prefix;
+use crate::catalog::{Route, Server};
+use crate::relay::context::RequestContext;
+use crate::wire::era::STRUCTURED_CONTENT;
+use crate::wire::notice::{self, NoticeCode};
+use crate::wire::{Json, Object};
+
+/// Translates the paths of one request.
+#[derive(Clone)]
+pub struct Mount {
+    /// The workspace as the server sees it.
+    folder: PathBuf,
+    /// The workspace as the agent sees it.
+    mount_as: Arc<str>,
+}
+
+impl Mount {
+    /// `None` without `mountAs`, and for a server that has no workspace.
+    pub fn new(request: &RequestContext, server: &Server) -> Option<Self> {
+        let settings = request.relay.settings();
+        Some(Self {
+            mount_as: settings.workspaces.as_ref()?.mount_as.as_deref()?.into(),
+            folder: server.upstream()?.workspace_of(&request.caller.id)?,
+        })
+    }
+
+    /// Turns the agent's paths into the server's, in the arguments that are for paths.
+    pub fn rewrite_arguments(&self, tool: &Route, params: &mut Object) {
+        let parameters = PathParameters::of(tool);
+        let to_server = self.prefixes_to_server();
+        let rewrite = |keys: &[Json], text: &str| {
+            let path = to_server.iter().find_map(|it| it.replace_in_path(text))?;
+            parameters.contains(keys).then_some(path)
+        };
+        edit(params, "arguments", |value| value.splice_strings(rewrite));
+    }
+
+    /// The server's form of a path or a `file:` URL, if it is in the agent's workspace.
+    pub fn server_path(&self, path: &str) -> Option<String> {
+        let to_server = self.prefixes_to_server();
+        to_server.iter().find_map(|it| it.replace_in_path(path))
+    }
+
+    /// Turns the server's paths in a tool's result into the agent's, and adds a notice of the files
+    /// that have changed since `changes_since`.
+    pub async fn rewrite_result(self, result: &mut Object, changes_since: Option<SystemTime>) {
+        edit_while_blocking(result, move |result| {
+            let to_agent = self.prefixes_to_agent();
+            let rewrite = |value: Json| rewrite_strings(&to_agent, value);
+            edit(result, "content", |content| {
+                content.splice_elements(|block| rewrite_block(block.object()?, rewrite))
+            });
+            edit(result, STRUCTURED_CONTENT, rewrite);
+
+            let changed = changes_since.map(|since| ChangedFiles::find(&self.folder, since));
+            if let Some(text) = changed.and_then(|files| files.describe(&self.mount_as)) {
+                notice::add(result, NoticeCode::FilesChanged, &text);
+            }
+        })
+        .await;
+    }
+
+    /// Turns the server's paths in a JSON-RPC error into the agent's.
+    pub async fn rewrite_error(self, error: &mut Object) {
+        edit_while_blocking(error, move |error| {
+            let to_agent = self.prefixes_to_agent();
+            for key in ["message", "data"] {
+                edit(error, key, |value| rewrite_strings(&to_agent, value));
+            }
+        })
+        .await;
+    }
+
+    fn prefixes_to_server(&self) -> Vec<Prefix> {
+        Prefix::as_url_and_path((*self.mount_as).as_ref(), &self.folder).collect()
+    }
+
+    /// A server may name the workspace with its symlinks resolved, so this asks the file system.
+    fn prefixes_to_agent(&self) -> Vec<Prefix> {
+        let real_folder = self.folder.canonicalize().ok();
+        let real_folder = real_folder.filter(|real| *real != self.folder);
+        let folders = real_folder.iter().chain([&self.folder]);
+        folders
+            .flat_map(|folder| Prefix::as_url_and_path(folder, (*self.mount_as).as_ref()))
+            .collect()
+    }
+}
+
+/// `None` if the content block stays as it is.
+fn rewrite_block(mut block: Object, rewrite: impl Fn(Json) -> Option<Json>) -> Option<Json> {
+    let is_edited = match block.str("type")?.as_ref() {
+        "text" => edit(&mut block, "text", rewrite),
+        "resource_link" => edit(&mut block, "uri", rewrite),
+        "resource" => edit(block.object_mut("resource")?, "uri", rewrite),
+        _ => false,
+    };
+    is_edited.then(|| block.to_json())
+}
+
+/// `None` if the value stays as it is.
+fn rewrite_strings(prefixes: &[Prefix], value: Json) -> Option<Json> {
+    value.splice_strings(|_, text| prefix::replace_in_text(prefixes, text))
+}
+
+/// Replaces a member's value if `rewrite` gives a new one, and returns whether it did.
+fn edit(object: &mut Object, key: &'static str, rewrite: impl Fn(Json) -> Option<Json>) -> bool {
+    let rewritten = object.get(key).and_then(rewrite);
+    rewritten.map(|value| object.set(key, value)).is_some()
+}
+
+/// Runs `change` on a thread that may block.
+async fn edit_while_blocking(
+    object: &mut Object,
+    change: impl FnOnce(&mut Object) + Send + 'static,
+) {
+    let mut copy = object.clone();
+    let changing = tokio::task::spawn_blocking(move || {
+        change(&mut copy);
+        copy
+    });
+    if let Ok(changed) = changing.await {
+        *object = changed;
+    }
+}
