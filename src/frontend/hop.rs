@@ -8,14 +8,14 @@ use http::StatusCode;
 use http::header::CONTENT_TYPE;
 
 use super::Frontend;
-use super::admission::{RETRY_AFTER, RequestPermit};
+use super::admission::RequestPermit;
 use crate::caller::Owner;
 use crate::http::server::{self, Response};
 use crate::replicas::{Answer, HopError};
 use crate::services::Services;
 use crate::wire::{
-    Failure, FailureCode, Framing, Json, Message, Method, Outcome, Priority, Revision,
-    SMALL_MESSAGE_BYTES, era, headers,
+    Failure, Framing, Json, Message, Method, Outcome, Priority, Revision, SMALL_MESSAGE_BYTES, era,
+    headers,
 };
 
 /// A passed request, from its admission here to the end of its response.
@@ -164,17 +164,6 @@ impl AwaitedReply {
         let mut reply = failure.reply(&self.method, None, None);
         era::adapt_reply(&mut reply, &self.method, self.revision);
         Message::Response { id: self.id, reply }
-    }
-}
-
-impl From<HopError> for Failure {
-    fn from(error: HopError) -> Self {
-        let code = match error.outcome {
-            Outcome::NotSent => FailureCode::ServerUnavailable,
-            Outcome::Unknown => FailureCode::ConnectionClosed,
-        };
-        let cause = format!("the proxy's replica that serves this caller did not answer: {error}");
-        Self::new(code, error.outcome, cause).retry_after(RETRY_AFTER)
     }
 }
 

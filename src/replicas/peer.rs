@@ -13,12 +13,13 @@ use super::secret::{HopSecret, SERVER_NAME};
 use crate::http::client::{HttpClient, HttpError, Response, Target};
 use crate::store::leases::{LeaseId, Member};
 use crate::telemetry::metrics::Metrics;
-use crate::wire::{Outcome, SendSlot};
+use crate::wire::{Failure, FailureCode, Outcome, SendSlot};
 
 /// Marks a request as passed, so that it is not passed again. Its value is the receiver's token.
 pub const HOP_HEADER: HeaderName = HeaderName::from_static("mcp-sidecar-hop");
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// The last replies of a replica that has left in good order may still be on their way.
 const LAST_BYTES_WAIT: Duration = Duration::from_secs(1);
 
@@ -48,6 +49,17 @@ pub struct PassedRequest<'a> {
 pub struct HopError {
     pub outcome: Outcome,
     cause: String,
+}
+
+impl From<HopError> for Failure {
+    fn from(error: HopError) -> Self {
+        let code = match error.outcome {
+            Outcome::NotSent => FailureCode::ServerUnavailable,
+            Outcome::Unknown => FailureCode::ConnectionClosed,
+        };
+        let cause = format!("the proxy's replica that serves this caller did not answer: {error}");
+        Self::new(code, error.outcome, cause).retry_after(RETRY_AFTER)
+    }
 }
 
 /// A replica's response, whose body is still to be read.

@@ -1,22 +1,31 @@
 //! The idempotency keys of calls that may have run, and their results.
 
+use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
-use tokio::sync::Notify;
+use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
 use super::cipher::Cipher;
 use super::error::StoreError;
 use super::key::{RecordKey, owner_text};
-use super::traits::{CallKey, CallStore, NewCall};
+pub use super::traits::Claim;
+use super::traits::{CallKey, CallStore};
 use crate::caller::Owner;
 use crate::config::Idempotency;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
+/// After a suspend or a jump of the clock, a running call's row looks expired. Its process has this
+/// many sweeps' time to renew it.
+const SWEEPS_OF_GRACE: usize = 6;
+/// How long a result waits in memory for a store that is out of reach.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
 const OUTAGE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
+/// How many may wait to be released. A store that can only be read fails every claim.
+const MAX_FAILED_CLAIMS: usize = 64;
 
 /// Without a file, results are kept in memory, which has less room.
 const MAX_BYTES_IN_MEMORY: u64 = 64 << 20;
@@ -29,6 +38,7 @@ pub struct Calls {
     /// Measuring reads every row, so it is done only when this passes the limit.
     bytes_at_most: AtomicU64,
     overfull: Notify,
+    failed_claims: Semaphore,
 }
 
 /// What is stored for a key.
@@ -53,6 +63,26 @@ pub struct StoredResult {
 #[derive(Clone)]
 pub struct ResultVersion(Vec<u8>);
 
+impl Claim {
+    /// Unless the call is finished or released, its key is taken for at least `lifetime`.
+    pub fn new(
+        key: CallKey,
+        owner: &Owner,
+        fingerprint: [u8; 32],
+        follows: Option<ResultVersion>,
+        lifetime: Duration,
+    ) -> Self {
+        Self {
+            key,
+            owner: owner_text(owner),
+            fingerprint,
+            expires_at: time_in(lifetime),
+            renewed_to: None,
+            follows: follows.map(|version| version.0),
+        }
+    }
+}
+
 impl Calls {
     pub(super) fn new(rows: Arc<dyn CallStore>, cipher: Cipher, is_in_memory: bool) -> Self {
         const UNKNOWN: u64 = u64::MAX / 2;
@@ -62,6 +92,7 @@ impl Calls {
             is_in_memory,
             bytes_at_most: AtomicU64::new(UNKNOWN),
             overfull: Notify::new(),
+            failed_claims: Semaphore::new(MAX_FAILED_CLAIMS),
         }
     }
 
@@ -83,78 +114,75 @@ impl Calls {
         }))
     }
 
-    /// Notes that a call is about to be sent, and returns whether it may be. Unless the call is
-    /// finished or released, the key is taken for `lifetime`.
-    pub async fn claim(
-        &self,
-        key: CallKey,
-        owner: &Owner,
-        fingerprint: [u8; 32],
-        follows: Option<ResultVersion>,
-        lifetime: Duration,
-    ) -> Result<bool, StoreError> {
-        let call = NewCall {
-            key,
-            owner: owner_text(owner),
-            fingerprint,
-            expires_at: time_in(lifetime),
-            follows: follows.map(|version| version.0),
-        };
-        self.rows.claim(call, time_in(Duration::ZERO)).await
+    /// Notes that a call is about to be sent, and returns whether it may be.
+    pub async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
+        self.rows.claim(claim, time_in(Duration::ZERO)).await
     }
 
-    /// `result` must start as JSON does.
+    /// Renews a claim whenever the clock says that it has expired. Run it beside the call.
+    pub async fn keep_renewed(&self, claim: &mut Claim, lifetime: Duration) -> Infallible {
+        loop {
+            tokio::time::sleep(SWEEP_INTERVAL).await;
+            if claim.expires_at > time_in(Duration::ZERO) {
+                continue;
+            }
+            let later = *claim.renewed_to.get_or_insert(time_in(lifetime));
+            if self.rows.update(claim, None, later).await.is_ok() {
+                claim.expires_at = later;
+                claim.renewed_to = None;
+            }
+        }
+    }
+
+    /// Stores a call's result, which must start as JSON does. Returns false if the key's row has
+    /// since been ended or claimed anew.
+    ///
+    /// This waits a while for a store that is restarting. No new call is claimed meanwhile, so the
+    /// results that wait are few.
     pub async fn finish(
         &self,
-        key: CallKey,
+        claim: &Claim,
         result: Vec<u8>,
         settings: Idempotency,
-    ) -> Result<(), StoreError> {
+    ) -> Result<bool, StoreError> {
         let max_bytes = self.max_bytes(settings);
         let stored = match result.len() as u64 <= max_bytes {
-            true => self.cipher.encode(&RecordKey::of_call(&key), result),
+            true => self.cipher.encode(&RecordKey::of_call(&claim.key), result),
             false => Vec::new(),
         };
         let size = stored.len() as u64;
-        self.rows.finish(key, stored, time_in(settings.ttl)).await?;
+        let write = || {
+            self.rows
+                .update(claim, Some(stored.clone()), time_in(settings.ttl))
+        };
+        let is_written = despite_outage(LONGEST_OUTAGE, write).await?;
         if self.bytes_at_most.fetch_add(size, Ordering::Relaxed) + size > max_bytes {
             self.overfull.notify_one();
         }
-        Ok(())
+        Ok(is_written)
     }
 
-    /// Like [`Self::finish`], but waits a while for a store that is restarting. No new call is claimed
-    /// meanwhile, so the results that wait are few.
-    pub async fn finish_despite_outage(
-        &self,
-        key: CallKey,
-        result: Vec<u8>,
-        settings: Idempotency,
-    ) -> Result<(), StoreError> {
-        let deadline = Instant::now() + LONGEST_OUTAGE;
-        loop {
-            match self.finish(key, result.clone(), settings).await {
-                Err(_) if Instant::now() < deadline => {
-                    tokio::time::sleep(OUTAGE_RETRY_INTERVAL).await
+    /// Releases a claim that has failed, since its row may have been written all the same.
+    pub async fn release_failed(&self, claim: &Claim, settings: Idempotency) {
+        if let Ok(_permit) = self.failed_claims.try_acquire() {
+            let _ = self.release(claim, settings).await;
+        }
+    }
+
+    /// Undoes the claim of a call that was not sent. The key is blocked until then, so this
+    /// outwaits an outage for as long as the claim would last.
+    pub async fn release(&self, claim: &Claim, settings: Idempotency) -> Result<(), StoreError> {
+        let write = || async {
+            match claim.follows.clone() {
+                None => self.rows.release(claim).await,
+                earlier => {
+                    let restoring = self.rows.update(claim, earlier, time_in(settings.ttl));
+                    restoring.await.map(drop)
                 }
-                finished => return finished,
             }
-        }
-    }
-
-    /// Undoes the claim of a call that was not sent.
-    pub async fn release(
-        &self,
-        key: CallKey,
-        follows: Option<ResultVersion>,
-        settings: Idempotency,
-    ) -> Result<(), StoreError> {
-        match follows {
-            Some(ResultVersion(stored)) => {
-                self.rows.finish(key, stored, time_in(settings.ttl)).await
-            }
-            None => self.rows.release(key).await,
-        }
+        };
+        let time_left = u64::try_from(claim.expires_at - time_in(Duration::ZERO));
+        despite_outage(Duration::from_millis(time_left.unwrap_or(0)), write).await
     }
 
     /// Her keys stay, so that none of her calls can run twice.
@@ -164,10 +192,18 @@ impl Calls {
 
     /// Removes expired keys, and keeps the results within their room, for ever.
     pub async fn maintain(&self, settings: impl Fn() -> Idempotency) {
+        // When the latest sweeps began, oldest first. Unlike a span of time, they can't be skipped.
+        let mut sweeps = VecDeque::from([0; SWEEPS_OF_GRACE]);
+        let mut last_counted = Instant::now();
         loop {
             let _ = tokio::time::timeout(SWEEP_INTERVAL, self.overfull.notified()).await;
-            if let Err(error) = self.sweep(self.max_bytes(settings())).await {
+            let began = time_in(Duration::ZERO);
+            if let Err(error) = self.sweep(sweeps[0], self.max_bytes(settings())).await {
                 tracing::debug!("can't sweep the idempotency keys: {error}");
+            } else if last_counted.elapsed() >= SWEEP_INTERVAL {
+                sweeps.pop_front();
+                sweeps.push_back(began);
+                last_counted = Instant::now();
             }
         }
     }
@@ -179,9 +215,10 @@ impl Calls {
         }
     }
 
-    pub(super) async fn sweep(&self, max_bytes: u64) -> Result<(), StoreError> {
+    /// An open row goes only if it had expired by `earlier`.
+    pub(super) async fn sweep(&self, earlier: i64, max_bytes: u64) -> Result<(), StoreError> {
         let now = time_in(Duration::ZERO);
-        while self.rows.remove_expired(now).await? > 0 {}
+        while self.rows.remove_expired(now, earlier).await? > 0 {}
 
         let estimate = self.bytes_at_most.load(Ordering::Relaxed);
         if estimate <= max_bytes {
@@ -200,6 +237,21 @@ impl Calls {
         self.bytes_at_most.fetch_add(total, Ordering::Relaxed);
         self.bytes_at_most.fetch_sub(estimate, Ordering::Relaxed);
         Ok(())
+    }
+}
+
+/// Repeats a write until it succeeds or `patience` has run out. A claim's writes touch only its own
+/// row, so one that went through unnoticed can be repeated.
+async fn despite_outage<T, Write: Future<Output = Result<T, StoreError>>>(
+    patience: Duration,
+    write: impl Fn() -> Write,
+) -> Result<T, StoreError> {
+    let began = Instant::now();
+    loop {
+        match write().await {
+            Err(_) if began.elapsed() < patience => tokio::time::sleep(OUTAGE_RETRY_INTERVAL).await,
+            written => return written,
+        }
     }
 }
 

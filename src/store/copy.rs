@@ -89,11 +89,12 @@ impl SourceState {
 
 /// A key that the target already has is left alone, because its call may be running there.
 async fn copy_call(row: ExportedCall, target: &Store, now: i64) -> Result<(), StoreError> {
-    let (key, expires_at) = (row.call.key, row.call.expires_at);
-    if target.database.claim(row.call, now).await?
-        && let Some(result) = row.result
-    {
-        target.database.finish(key, result, expires_at).await?;
+    let ExportedCall { claim, result, .. } = row;
+    if target.database.claim(&claim, now).await? && result.is_some() {
+        target
+            .database
+            .update(&claim, result, claim.expires_at)
+            .await?;
     }
     Ok(())
 }

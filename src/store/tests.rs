@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use self::postgres::TestPostgres;
-use super::calls::{Calls, ResultVersion, StoredEnd};
+use super::calls::{Calls, Claim, ResultVersion, StoredEnd};
 use super::{Location, Store};
 use crate::caller::Owner;
 use crate::config::{Idempotency, StoreUrl};
@@ -186,25 +186,30 @@ const SETTINGS: Idempotency = Idempotency {
     max_bytes: 1000,
 };
 
-async fn claim(calls: &Calls, user: &str, key: u8, follows: Option<ResultVersion>) -> bool {
-    calls
-        .claim(
-            [key; 32],
-            &Owner::user(user),
-            [0; 32],
-            follows,
-            SETTINGS.ttl,
-        )
-        .await
-        .unwrap()
+/// `None` if the key is taken.
+async fn claim_for(
+    calls: &Calls,
+    user: &str,
+    key: u8,
+    follows: Option<ResultVersion>,
+    lifetime: Duration,
+) -> Option<Claim> {
+    let claim = Claim::new([key; 32], &Owner::user(user), [0; 32], follows, lifetime);
+    calls.claim(&claim).await.unwrap().then_some(claim)
+}
+
+async fn claim(
+    calls: &Calls,
+    user: &str,
+    key: u8,
+    follows: Option<ResultVersion>,
+) -> Option<Claim> {
+    claim_for(calls, user, key, follows, SETTINGS.ttl).await
 }
 
 pub async fn run(calls: &Calls, user: &str, key: u8, result: &str) {
-    assert!(claim(calls, user, key, None).await);
-    calls
-        .finish([key; 32], result.into(), SETTINGS)
-        .await
-        .unwrap();
+    let claim = claim(calls, user, key, None).await.unwrap();
+    assert!(calls.finish(&claim, result.into(), SETTINGS).await.unwrap());
 }
 
 /// What a retry would find, in a word.
@@ -227,11 +232,11 @@ async fn of_many_claims_from_two_connections_each_key_is_granted_once() {
         assert!(
             granted
                 .chunks(4)
-                .all(|tries| tries.iter().filter(|&&won| won).count() == 1)
+                .all(|tries| tries.iter().flatten().count() == 1)
         );
 
         let other_state = database.open_with("b", None).await;
-        assert!(claim(&other_state.calls, "ann", 0, None).await);
+        assert!(claim(&other_state.calls, "ann", 0, None).await.is_some());
     }
 }
 
@@ -241,24 +246,76 @@ async fn a_key_is_free_again_when_it_is_released_or_has_expired() {
         let store = database.open_with("a", Some("key")).await;
         let in_memory = Store::open(Location::Folder(None), "a", None).await;
         for calls in [&store.calls, &in_memory.calls] {
-            assert!(claim(calls, "ann", 1, None).await);
+            let unsent = claim(calls, "ann", 1, None).await.unwrap();
             assert_eq!(found(calls, 1).await, "open");
-            calls.release([1; 32], None, SETTINGS).await.unwrap();
+            calls.release(&unsent, SETTINGS).await.unwrap();
             assert_eq!(found(calls, 1).await, "free");
 
-            assert!(claim(calls, "ann", 1, None).await);
             let at_once = Idempotency {
                 ttl: Duration::ZERO,
                 ..SETTINGS
             };
-            calls.finish([1; 32], b"{}".into(), at_once).await.unwrap();
-            assert_eq!(found(calls, 1).await, "free");
-            assert!(claim(calls, "ann", 1, None).await);
-            calls.finish([1; 32], b"{}".into(), at_once).await.unwrap();
-            calls.sweep(SETTINGS.max_bytes).await.unwrap();
+            for _ in 0..2 {
+                let claim = claim(calls, "ann", 1, None).await.unwrap();
+                calls.finish(&claim, b"{}".into(), at_once).await.unwrap();
+                assert_eq!(found(calls, 1).await, "free");
+            }
+            calls.sweep(0, SETTINGS.max_bytes).await.unwrap();
         }
         let row_of_any_age = store.database.find([1; 32], 0).await.unwrap();
         assert!(row_of_any_age.is_none());
+    }
+}
+
+#[tokio::test]
+async fn a_running_calls_key_is_not_freed_by_the_clock_and_its_result_restores_a_lost_row() {
+    for database in TestDatabase::each() {
+        let calls = database.open().await.calls;
+        let expired = claim_for(&calls, "ann", 1, None, Duration::ZERO).await;
+        calls.sweep(0, SETTINGS.max_bytes).await.unwrap();
+        assert_eq!(found(&calls, 1).await, "open");
+        assert!(claim(&calls, "ann", 1, None).await.is_none());
+
+        calls.sweep(i64::MAX, SETTINGS.max_bytes).await.unwrap();
+        assert_eq!(found(&calls, 1).await, "free");
+        let finished = calls.finish(expired.as_ref().unwrap(), b"{}".into(), SETTINGS);
+        assert!(finished.await.unwrap());
+        assert_eq!(found(&calls, 1).await, "{}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_sweep_takes_an_abandoned_key_but_not_one_whose_call_renews_it() {
+    let calls = Store::open(Location::Folder(None), "a", None).await.calls;
+    let expired = async |key| claim_for(&calls, "ann", key, None, Duration::ZERO).await;
+    let mut running = expired(1).await.unwrap();
+    expired(2).await.unwrap();
+    tokio::select! {
+        _ = calls.keep_renewed(&mut running, SETTINGS.ttl) => {}
+        () = calls.maintain(|| SETTINGS) => {}
+        () = async { while found(&calls, 2).await != "free" {} } => {}
+    }
+    assert_eq!(found(&calls, 1).await, "open");
+    assert!(
+        calls
+            .finish(&running, b"{}".into(), SETTINGS)
+            .await
+            .unwrap()
+    );
+}
+
+#[tokio::test]
+async fn a_write_that_is_repeated_leaves_the_keys_next_claim_alone() {
+    for database in TestDatabase::each() {
+        let calls = database.open().await.calls;
+        let first = claim(&calls, "ann", 1, None).await.unwrap();
+        calls.release(&first, SETTINGS).await.unwrap();
+        let second = claim_for(&calls, "ann", 1, None, SETTINGS.ttl * 2).await;
+        assert!(second.is_some());
+
+        calls.release(&first, SETTINGS).await.unwrap();
+        assert!(!calls.finish(&first, b"{}".into(), SETTINGS).await.unwrap());
+        assert_eq!(found(&calls, 1).await, "open");
     }
 }
 
@@ -271,10 +328,10 @@ async fn a_later_round_is_granted_once_and_gives_way_to_the_earlier_result_if_it
             panic!("no result")
         };
         let follows = || Some(first.version.clone());
-        assert!(!claim(&calls, "ann", 1, None).await);
-        assert!(claim(&calls, "ann", 1, follows()).await);
-        assert!(!claim(&calls, "ann", 1, follows()).await);
-        calls.release([1; 32], follows(), SETTINGS).await.unwrap();
+        assert!(claim(&calls, "ann", 1, None).await.is_none());
+        let second_round = claim(&calls, "ann", 1, follows()).await.unwrap();
+        assert!(claim(&calls, "ann", 1, follows()).await.is_none());
+        calls.release(&second_round, SETTINGS).await.unwrap();
         assert_eq!(found(&calls, 1).await, "{first}");
     }
 }
@@ -288,7 +345,7 @@ async fn the_oldest_results_of_whoever_has_the_most_give_way_but_their_keys_stay
         for key in 1..=9 {
             run(&calls, "noisy", key, &result).await;
         }
-        calls.sweep(SETTINGS.max_bytes).await.unwrap();
+        calls.sweep(0, SETTINGS.max_bytes).await.unwrap();
         let kept = join_all((0..=9).map(|key| found(&calls, key))).await;
         let expected = (0..=9).map(|key| {
             if (1..=7).contains(&key) {

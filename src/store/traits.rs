@@ -47,38 +47,47 @@ pub struct CallRow {
     pub result: Option<Vec<u8>>,
 }
 
-/// A call that is about to be sent.
-pub struct NewCall {
+/// One attempt's hold on an idempotency key.
+#[derive(Clone)]
+pub struct Claim {
     pub key: CallKey,
     pub owner: String,
     pub fingerprint: [u8; 32],
+    /// This also tells the claim's row from that of another claim of the key.
     pub expires_at: i64,
+    /// A later expiry, which the row may or may not have been given.
+    pub renewed_to: Option<i64>,
     /// For a later round of a call, the stored result of the round before.
     pub follows: Option<Vec<u8>>,
 }
 
-/// Keeps idempotency keys. A write is on disk before it returns, and a row that has expired counts
-/// as absent. Times are milliseconds since the Unix epoch.
+/// Keeps idempotency keys. A write is on disk before it returns. Times are milliseconds since the
+/// Unix epoch.
+///
+/// A row with no result is *open*. It counts until it is removed, since its call may be running
+/// whatever the clock says. Any other row counts as absent once it has expired.
 #[async_trait]
 pub trait CallStore: Send + Sync {
     async fn find(&self, key: CallKey, now: i64) -> Result<Option<CallRow>, StoreError>;
 
-    /// Gives the key a row with no result, if it has no row or the one that the call follows.
-    /// Returns whether it did. Of all who try at once, only one does.
-    async fn claim(&self, call: NewCall, now: i64) -> Result<bool, StoreError>;
+    /// Gives the key an open row, if it has no row or the one that the claim follows. Returns
+    /// whether it did. Of all who try at once, only one does.
+    async fn claim(&self, claim: &Claim, now: i64) -> Result<bool, StoreError>;
 
-    async fn finish(
+    /// Writes the claim's row, if that is still open or has been removed. Returns whether it did.
+    async fn update(
         &self,
-        key: CallKey,
-        result: Vec<u8>,
+        claim: &Claim,
+        result: Option<Vec<u8>>,
         expires_at: i64,
-    ) -> Result<(), StoreError>;
+    ) -> Result<bool, StoreError>;
 
-    /// Removes the row of a call that was not sent.
-    async fn release(&self, key: CallKey) -> Result<(), StoreError>;
+    /// Removes the claim's row, if that is still open.
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError>;
 
-    /// Removes some of the rows that have expired, and returns how many.
-    async fn remove_expired(&self, now: i64) -> Result<usize, StoreError>;
+    /// Removes some of the rows that have expired by `now`, or if they are open by `earlier`.
+    /// Returns how many.
+    async fn remove_expired(&self, now: i64, earlier: i64) -> Result<usize, StoreError>;
 
     /// How many bytes of results each owner has.
     async fn result_sizes(&self) -> Result<Vec<u64>, StoreError>;

@@ -1,5 +1,7 @@
 //! Calls with an idempotency key.
 
+use tokio::io::AsyncWriteExt;
+
 use crate::rig::*;
 
 async fn keyed(client: &Client, key: &str, arguments: Value) -> Reply {
@@ -481,4 +483,57 @@ async fn the_result_of_a_user_who_was_removed_during_her_call_is_not_stored() {
     call.await.unwrap().seen();
     let retry = client.call("s__t", json!({"gate": "open"})).await;
     assert_eq!(retry.failure(), "MCP_RESULT_TOO_LARGE unknown");
+}
+
+#[tokio::test]
+async fn a_call_whose_row_has_gone_while_it_ran_does_not_run_again() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.client();
+    let call = async || keyed(&client, "k", json!({"gate": "go"})).await.seen();
+    let sweep = async {
+        puppet.until("tools/call", 1).await;
+        let store = rusqlite::Connection::open(rig.folder.join("state/state.db")).unwrap();
+        assert_eq!(store.execute("DELETE FROM calls", []), Ok(1));
+        puppet.open("go");
+    };
+    let (first, ()) = tokio::join!(call(), sweep);
+    assert_eq!(call().await, first);
+    assert_eq!(puppet.count("tools/call"), 1);
+}
+
+#[tokio::test]
+async fn a_retry_waits_for_a_first_attempt_that_is_still_being_checked() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let hook = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let sidecar = json!({
+        "hooks": [{"url": format!("http://{}", hook.local_addr().unwrap()), "timeout": "60s"}],
+        "profiles": {"default": {"rateLimit": {"perSecond": 0.001}}},
+    });
+    let proxy = rig.serve(json!({"s": puppet.entry()}), sidecar).await;
+    let client = proxy.client();
+    let call = async || keyed(&client, "k", json!({"bytes": 3})).await;
+    let allow_once_both_wait = async {
+        let (mut asked, _) = hook.accept().await.unwrap();
+        proxy.until_metric("requests_in_flight", 2.0).await;
+        let allowed = b"HTTP/1.1 200 OK\r\ncontent-length: 2\r\n\r\n{}";
+        asked.write_all(allowed).await.unwrap();
+        asked
+    };
+    let (first, retry, _) = tokio::join!(call(), call(), allow_once_both_wait);
+    assert_eq!([first.text(), retry.text()], ["xxx"; 2]);
+    assert_eq!(puppet.count("tools/call"), 1);
+}
+
+#[tokio::test]
+async fn a_commit_ends_by_emptying_the_journal_which_unlike_its_removal_is_synced() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    keyed(&proxy.client(), "k", json!({})).await.seen();
+    proxy.stop(Signal::TERM).await;
+    let journal = std::fs::read(rig.folder.join("state/state.db-journal"));
+    assert_eq!(journal.unwrap(), b"");
 }

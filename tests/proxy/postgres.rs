@@ -204,3 +204,35 @@ async fn a_state_name_keeps_the_state_when_the_config_moves() {
     let (_, output) = rig.run(&["tools", "--config=moved.json"]).await;
     assert!(output.contains("added"), "{output}");
 }
+
+#[tokio::test]
+async fn a_key_whose_call_was_not_sent_during_an_outage_is_free_after_it() {
+    let Some(database) = TestPostgres::start() else {
+        return;
+    };
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http"})).await;
+    let servers = json!({"s": puppet.entry()});
+    let proxy = rig.serve(servers, json!({"store": database.url()})).await;
+    proxy.user("ann").pid("s__t").await;
+    proxy.admin("POST", "/servers/s/pause", Value::Null).await;
+
+    let refuse_during_outage = async {
+        until("the key to be taken", async || {
+            database
+                .sql("SELECT count(*) FROM mcp_sidecar_calls")
+                .trim()
+                == "1"
+        })
+        .await;
+        database.stop();
+        puppet.rescript(json!({"accepts": []}));
+        proxy.admin("POST", "/servers/s/resume", Value::Null).await;
+    };
+    let (refused, ()) = tokio::join!(keyed(&proxy), refuse_during_outage);
+    assert_eq!(refused.failure(), "MCP_AUTH_REQUIRED not_sent");
+
+    puppet.rescript(json!({"accepts": null}));
+    database.resume();
+    until("the call", async || keyed(&proxy).await.text() == "xxx").await;
+}

@@ -265,7 +265,12 @@ async fn when_a_home_dies_or_hangs_each_failure_is_truthful_and_its_users_move()
                 .call_with("s__t", arguments, json!({"progressToken": 1}))
                 .await
         });
-        fleet.puppet.until("tools/call", 3).await;
+        let tried = json!({"tool": "s__t", "user": "ann", "arguments": {"gate": "never"}});
+        let mut tried = Box::pin(other.admin("POST", "/calls", tried));
+        tokio::select! {
+            _ = &mut tried => panic!("the call ended"),
+            () = fleet.puppet.until("tools/call", 4) => {}
+        }
         until("progress", async || {
             !ann.heard("notifications/progress").is_empty()
         })
@@ -278,6 +283,8 @@ async fn when_a_home_dies_or_hangs_each_failure_is_truthful_and_its_users_move()
                 "MCP_CONNECTION_CLOSED unknown"
             );
         }
+        let failure = &tried.await.1["result"]["_meta"]["mcp-sidecar/error"];
+        assert_eq!(failure["outcome"], "unknown");
         until("the stored result", async || {
             let retry = ann
                 .call_with("s__t", json!({"bytes": 3}), key("done"))
@@ -286,7 +293,7 @@ async fn when_a_home_dies_or_hangs_each_failure_is_truthful_and_its_users_move()
             retry.text() == "xxx"
         })
         .await;
-        assert_eq!(fleet.puppet.count("tools/call"), 3);
+        assert_eq!(fleet.puppet.count("tools/call"), 4);
 
         if signal == Signal::STOP {
             let pid = ann.pid("s__t").await;

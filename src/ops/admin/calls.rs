@@ -17,7 +17,9 @@ use crate::relay::{Client, TransportInfo};
 use crate::telemetry::call::CallOutcome;
 use crate::telemetry::capture::CapturedText;
 use crate::telemetry::id::CallId;
-use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision, RpcError, meta};
+use crate::wire::{
+    Failure, Json, Message, Method, Object, Reply, Request, Revision, RpcError, meta,
+};
 
 /// Two more values for the filter `outcome`.
 const IN_FLIGHT: &str = "in_flight";
@@ -91,14 +93,7 @@ impl Ops {
             .await
             .unwrap_or_else(Reply::from);
         self.relay.disconnect_client(&client);
-        let key = if matches!(reply, Reply::Result(_)) {
-            "result"
-        } else {
-            "error"
-        };
-        ok(&Object::default()
-            .with(key, reply.payload().to_json())
-            .to_json())
+        call_response(&reply)
     }
 
     async fn call_as(
@@ -123,6 +118,21 @@ impl Ops {
             _ => Ok(Reply::empty()),
         }
     }
+}
+
+fn call_response(reply: &Reply) -> ApiResult {
+    let key = match reply {
+        Reply::Result(_) => "result",
+        Reply::Error(_) => "error",
+    };
+    ok(&Object::default()
+        .with(key, reply.payload().to_json())
+        .to_json())
+}
+
+/// The answer to `POST /calls` if the call has failed on its way to the caller's home.
+pub(super) fn failed_call(failure: &Failure) -> ApiResult {
+    call_response(&failure.reply(&Method::CallTool, None, None))
 }
 
 pub(super) struct CallFilter {

@@ -10,7 +10,7 @@ use http::{HeaderMap, Method, StatusCode, Uri};
 use http_body_util::BodyExt;
 use serde_json::{Value, json};
 
-use super::calls::CallFilter;
+use super::calls::{CallFilter, failed_call};
 use super::{ApiRequest, ApiResult, Error, bad_request, ok, read_query, run_to_its_end};
 use crate::caller::{DEFAULT, Owner};
 use crate::http::server::{self, Request, Response};
@@ -91,10 +91,12 @@ impl Ops {
                 .await
         {
             let response = async { answer?.read().await };
-            return response
-                .await
-                .map(server::relayed)
-                .map_err(|error| no_answer(&peer, &error));
+            return match response.await {
+                Ok(response) => Ok(server::relayed(response)),
+                // Unlike any other request, a tool call is not safe to repeat.
+                Err(error) if request.segments()[..] == ["calls"] => failed_call(&error.into()),
+                Err(error) => Err(no_answer(&peer, &error)),
+            };
         }
         self.route(request).await
     }

@@ -24,6 +24,7 @@ mod deduplicate;
 mod dispatch;
 mod explain;
 mod inspect;
+mod keyed_task;
 mod paginate;
 mod read_result;
 mod record;
@@ -104,8 +105,8 @@ async fn run_pipeline(
     let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
-    let claim = match deduplicate(request, &call, &resolution, recorder).await? {
-        Attempt::First(claim) => claim,
+    let keyed = match deduplicate(request, &call, &resolution, recorder).await? {
+        Attempt::First(keyed) => keyed,
         Attempt::Retry(reply) => return Ok(reply),
     };
 
@@ -124,12 +125,14 @@ async fn run_pipeline(
 
     advise::advise(request, &route.server);
 
-    let mut call = authorize(request, route, call).await?;
-
-    // With an idempotency key the other steps run in a task of their own, which retries share.
-    if let Some(claim) = claim {
-        return Box::pin(deduplicate::execute_once(request, claim, call, recorder)).await;
+    // With an idempotency key the other steps run once, for this request and its retries.
+    if let Some(first) = keyed {
+        return Box::pin(deduplicate::execute_once(
+            request, first, route, call, recorder,
+        ))
+        .await;
     }
+    let mut call = authorize(request, route, call).await?;
     let confirmed = confirm(request, &mut call)
         .await
         .map_err(Unconfirmed::into_failure)?;

@@ -11,5 +11,7 @@ mod running;
 
 pub use self::call::IdempotentCall;
 pub use self::key::IdempotencyKey;
-pub use self::replay::{Earlier, Replay, look_up, stored_form};
-pub use self::running::{Entering, RunningCalls};
+pub use self::replay::{
+    Earlier, Replay, STORE_TIMEOUT, different_call, look_up, no_result, no_store, stored_form,
+};
+pub use self::running::{KeyState, RunningCalls, StartGate};

@@ -2,6 +2,9 @@
 //!
 //! It is a line of JSON, the `Heading`. If the server has replied, its JSON-RPC response follows.
 
+use std::fmt::Display;
+use std::time::Duration;
+
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
@@ -10,8 +13,11 @@ use crate::catalog::CallTarget;
 use crate::store::StoreError;
 use crate::store::calls::{Calls, ResultVersion, StoredEnd};
 use crate::wire::era::{self, REQUEST_STATE};
-use crate::wire::{Failure, FailureCode, Framing, Json, Message, Outcome, Reply};
+use crate::wire::{Failure, FailureCode, Framing, Json, Message, Outcome, Reply, RpcError};
 
+/// How long a call waits for the store at each step.
+pub const STORE_TIMEOUT: Duration = Duration::from_secs(5);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
 /// A larger result is parsed on another thread.
 const MAX_INLINE_BYTES: usize = 2 << 20;
 
@@ -67,7 +73,14 @@ pub fn stored_form(target: &CallTarget, result: Result<&Reply, &Failure>) -> Vec
     .concat()
 }
 
-pub async fn look_up(calls: &Calls, key: &IdempotencyKey) -> Result<Earlier, StoreError> {
+pub async fn look_up(calls: &Calls, key: &IdempotencyKey) -> Result<Earlier, Failure> {
+    match tokio::time::timeout(STORE_TIMEOUT, read(calls, key)).await {
+        Ok(read) => read.map_err(|error| no_store(&error)),
+        Err(elapsed) => Err(no_store(&elapsed)),
+    }
+}
+
+async fn read(calls: &Calls, key: &IdempotencyKey) -> Result<Earlier, StoreError> {
     let Some(stored) = calls.find(key.id).await? else {
         return Ok(Earlier::None { follows: None });
     };
@@ -95,6 +108,26 @@ pub async fn look_up(calls: &Calls, key: &IdempotencyKey) -> Result<Earlier, Sto
         },
         false => Earlier::Ended(replay),
     })
+}
+
+pub fn different_call() -> RpcError {
+    RpcError::invalid_params(
+        "This idempotency key has been used with another tool, other arguments or other credentials.",
+    )
+}
+
+pub fn no_result() -> Failure {
+    let cause = "a call with this idempotency key has been sent and has no result; it is running in another process, or was when that ended";
+    Failure::disconnected(Outcome::Unknown, cause)
+}
+
+/// This attempt is not sent, but an earlier one may have been. The error may name a path, so only
+/// the log has it.
+pub fn no_store(error: &dyn Display) -> Failure {
+    tracing::warn!("a call with an idempotency key is not sent: {error}");
+    let cause = "the state store is unavailable, so the proxy can't tell whether this idempotency key has been used; \
+        the same request is safe to repeat";
+    Failure::new(FailureCode::ServerUnavailable, Outcome::Unknown, cause).retry_after(RETRY_AFTER)
 }
 
 impl Replay {

@@ -2,14 +2,15 @@
 
 use async_trait::async_trait;
 
-use super::Postgres;
+use super::{Parameters, Postgres};
 use crate::store::error::StoreError;
-use crate::store::traits::{CallKey, CallRow, CallStore, NewCall};
+use crate::store::traits::{CallKey, CallRow, CallStore, Claim};
 
 #[async_trait]
 impl CallStore for Postgres {
     async fn find(&self, key: CallKey, now: i64) -> Result<Option<CallRow>, StoreError> {
-        const SQL: &str = "SELECT fingerprint, result FROM mcp_sidecar_calls WHERE state = $1 AND key = $2 AND expires_at > $3";
+        const SQL: &str = "SELECT fingerprint, result FROM mcp_sidecar_calls
+            WHERE state = $1 AND key = $2 AND (expires_at > $3 OR result IS NULL)";
         let rows = self
             .query(SQL, &[&self.state, &key.as_slice(), &now])
             .await?;
@@ -22,53 +23,59 @@ impl CallStore for Postgres {
         }))
     }
 
-    async fn claim(&self, call: NewCall, now: i64) -> Result<bool, StoreError> {
+    async fn claim(&self, claim: &Claim, now: i64) -> Result<bool, StoreError> {
         const SQL: &str = "INSERT INTO mcp_sidecar_calls AS old (state, key, owner, fingerprint, expires_at) VALUES ($1, $2, $3, $4, $5)
             ON CONFLICT (key, state) DO UPDATE SET fingerprint = $4, expires_at = $5, result = NULL
-            WHERE old.expires_at <= $6 OR old.result = $7 RETURNING 1";
-        let (key, fingerprint) = (call.key.as_slice(), call.fingerprint.as_slice());
-        let claimed = self
-            .query(
-                SQL,
-                &[
-                    &self.state,
-                    &key,
-                    &call.owner,
-                    &fingerprint,
-                    &call.expires_at,
-                    &now,
-                    &call.follows,
-                ],
-            )
-            .await?;
-        Ok(!claimed.is_empty())
+            WHERE (old.expires_at <= $6 AND old.result IS NOT NULL) OR old.result = $7 RETURNING 1";
+        let values: Parameters = &[
+            &self.state,
+            &claim.key.as_slice(),
+            &claim.owner,
+            &claim.fingerprint.as_slice(),
+            &claim.expires_at,
+            &now,
+            &claim.follows,
+        ];
+        Ok(!self.query(SQL, values).await?.is_empty())
     }
 
-    async fn finish(
+    async fn update(
         &self,
-        key: CallKey,
-        result: Vec<u8>,
+        claim: &Claim,
+        result: Option<Vec<u8>>,
         expires_at: i64,
-    ) -> Result<(), StoreError> {
-        const SQL: &str = "UPDATE mcp_sidecar_calls SET result = $3, expires_at = $4 WHERE state = $1 AND key = $2";
-        self.query(SQL, &[&self.state, &key.as_slice(), &result, &expires_at])
-            .await?;
-        Ok(())
+    ) -> Result<bool, StoreError> {
+        const SQL: &str = "INSERT INTO mcp_sidecar_calls AS old (state, key, owner, fingerprint, expires_at, result) VALUES ($1, $2, $3, $4, $5, $6)
+            ON CONFLICT (key, state) DO UPDATE SET expires_at = $5, result = $6
+            WHERE old.result IS NULL AND old.expires_at IN ($7, $8) RETURNING 1";
+        let values: Parameters = &[
+            &self.state,
+            &claim.key.as_slice(),
+            &claim.owner,
+            &claim.fingerprint.as_slice(),
+            &expires_at,
+            &result,
+            &claim.expires_at,
+            &claim.renewed_to,
+        ];
+        Ok(!self.query(SQL, values).await?.is_empty())
     }
 
-    async fn release(&self, key: CallKey) -> Result<(), StoreError> {
-        const SQL: &str =
-            "DELETE FROM mcp_sidecar_calls WHERE state = $1 AND key = $2 AND result IS NULL";
-        self.query(SQL, &[&self.state, &key.as_slice()]).await?;
-        Ok(())
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        const SQL: &str = "DELETE FROM mcp_sidecar_calls
+            WHERE state = $1 AND key = $2 AND result IS NULL AND expires_at IN ($3, $4)";
+        let key = claim.key.as_slice();
+        let values: Parameters = &[&self.state, &key, &claim.expires_at, &claim.renewed_to];
+        self.query(SQL, values).await.map(drop)
     }
 
     /// This takes other states' rows too, since their proxies may never run again.
-    async fn remove_expired(&self, now: i64) -> Result<usize, StoreError> {
+    async fn remove_expired(&self, now: i64, earlier: i64) -> Result<usize, StoreError> {
         const SQL: &str = "DELETE FROM mcp_sidecar_calls WHERE (key, state) IN
-            (SELECT key, state FROM mcp_sidecar_calls WHERE expires_at <= $1 ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED)
+            (SELECT key, state FROM mcp_sidecar_calls WHERE expires_at <= $1 AND (result IS NOT NULL OR expires_at <= $2)
+                ORDER BY expires_at LIMIT 500 FOR UPDATE SKIP LOCKED)
             RETURNING 1";
-        Ok(self.query(SQL, &[&now]).await?.len())
+        Ok(self.query(SQL, &[&now, &earlier]).await?.len())
     }
 
     async fn result_sizes(&self) -> Result<Vec<u64>, StoreError> {

@@ -3,14 +3,14 @@
 use std::collections::HashMap;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, OptionalExtension};
+use rusqlite::{Connection, OptionalExtension, Params};
 use sha2::{Digest, Sha256};
 
 use super::Sqlite;
 use crate::store::cipher::Cipher;
 use crate::store::error::StoreError;
 use crate::store::key::RecordKey;
-use crate::store::traits::{CallKey, CallRow, CallStore, NewCall};
+use crate::store::traits::{CallKey, CallRow, CallStore, Claim};
 
 /// The column `key` starts with this much of a digest of the state's name. That keeps states apart
 /// without a long path in each entry of the index.
@@ -18,13 +18,24 @@ const STATE_DIGEST_BYTES: usize = 8;
 
 pub struct ExportedCall {
     pub id: i64,
-    pub call: NewCall,
+    pub claim: Claim,
     pub result: Option<Vec<u8>>,
 }
 
 impl Sqlite {
     fn row_key(&self, key: CallKey) -> Vec<u8> {
         [&Sha256::digest(&self.state)[..STATE_DIGEST_BYTES], &key].concat()
+    }
+
+    /// Returns how many rows the statement has changed.
+    async fn write(
+        &self,
+        sql: &'static str,
+        values: impl Params + Send + 'static,
+    ) -> Result<usize, StoreError> {
+        self.worker()?
+            .write_in_group(move |connection| connection.prepare_cached(sql)?.execute(values))
+            .await
     }
 
     /// A page of the state's rows that have not expired. `after` is the last id of the page before.
@@ -35,15 +46,16 @@ impl Sqlite {
     ) -> Result<Vec<ExportedCall>, StoreError> {
         const SQL: &str =
             "SELECT id, substr(key, -32), owner, fingerprint, expires_at, result FROM calls
-            WHERE state = ? AND id > ? AND expires_at > ? ORDER BY id LIMIT 32";
+            WHERE state = ? AND id > ? AND (expires_at > ? OR result IS NULL) ORDER BY id LIMIT 32";
         let read = |row: &rusqlite::Row| {
             Ok(ExportedCall {
                 id: row.get(0)?,
-                call: NewCall {
+                claim: Claim {
                     key: row.get(1)?,
                     owner: row.get(2)?,
                     fingerprint: row.get(3)?,
                     expires_at: row.get(4)?,
+                    renewed_to: None,
                     follows: None,
                 },
                 result: row.get(5)?,
@@ -62,7 +74,7 @@ impl Sqlite {
 #[async_trait]
 impl CallStore for Sqlite {
     async fn find(&self, key: CallKey, now: i64) -> Result<Option<CallRow>, StoreError> {
-        const SQL: &str = "SELECT fingerprint, result FROM calls WHERE key = ? AND expires_at > ?";
+        const SQL: &str = "SELECT fingerprint, result FROM calls WHERE key = ? AND (expires_at > ? OR result IS NULL)";
         let key = self.row_key(key);
         let row = |row: &rusqlite::Row| {
             Ok(CallRow {
@@ -80,64 +92,62 @@ impl CallStore for Sqlite {
             .await
     }
 
-    async fn claim(&self, call: NewCall, now: i64) -> Result<bool, StoreError> {
+    async fn claim(&self, claim: &Claim, now: i64) -> Result<bool, StoreError> {
         const SQL: &str = "INSERT INTO calls (state, key, owner, fingerprint, expires_at) VALUES (?1, ?2, ?3, ?4, ?5)
             ON CONFLICT (key) DO UPDATE SET fingerprint = ?4, expires_at = ?5, result = NULL
-            WHERE expires_at <= ?6 OR result = ?7";
+            WHERE (expires_at <= ?6 AND result IS NOT NULL) OR result = ?7";
         let values = (
             self.state.clone(),
-            self.row_key(call.key),
-            call.owner,
-            call.fingerprint,
-            call.expires_at,
+            self.row_key(claim.key),
+            claim.owner.clone(),
+            claim.fingerprint,
+            claim.expires_at,
             now,
-            call.follows,
+            claim.follows.clone(),
         );
-        let changed = self
-            .worker()?
-            .write_in_group(move |connection| connection.prepare_cached(SQL)?.execute(values));
-        Ok(changed.await? > 0)
+        Ok(self.write(SQL, values).await? > 0)
     }
 
-    async fn finish(
+    async fn update(
         &self,
-        key: CallKey,
-        result: Vec<u8>,
+        claim: &Claim,
+        result: Option<Vec<u8>>,
         expires_at: i64,
-    ) -> Result<(), StoreError> {
-        const SQL: &str = "UPDATE calls SET result = ?, expires_at = ? WHERE key = ?";
-        let values = (result, expires_at, self.row_key(key));
-        self.worker()?
-            .write_in_group(move |connection| connection.prepare_cached(SQL)?.execute(values))
-            .await?;
-        Ok(())
+    ) -> Result<bool, StoreError> {
+        const SQL: &str = "INSERT INTO calls (state, key, owner, fingerprint, expires_at, result) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+            ON CONFLICT (key) DO UPDATE SET expires_at = ?5, result = ?6
+            WHERE result IS NULL AND expires_at IN (?7, ?8)";
+        let values = (
+            self.state.clone(),
+            self.row_key(claim.key),
+            claim.owner.clone(),
+            claim.fingerprint,
+            expires_at,
+            result,
+            claim.expires_at,
+            claim.renewed_to,
+        );
+        Ok(self.write(SQL, values).await? > 0)
     }
 
-    async fn release(&self, key: CallKey) -> Result<(), StoreError> {
-        const SQL: &str = "DELETE FROM calls WHERE key = ? AND result IS NULL";
-        let key = self.row_key(key);
-        self.worker()?
-            .write_in_group(move |connection| connection.execute(SQL, [key]))
-            .await?;
-        Ok(())
+    async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
+        const SQL: &str =
+            "DELETE FROM calls WHERE key = ? AND result IS NULL AND expires_at IN (?, ?)";
+        let values = (self.row_key(claim.key), claim.expires_at, claim.renewed_to);
+        self.write(SQL, values).await.map(drop)
     }
 
     /// This takes other states' rows too, since their proxies may never run again.
-    async fn remove_expired(&self, now: i64) -> Result<usize, StoreError> {
+    async fn remove_expired(&self, now: i64, earlier: i64) -> Result<usize, StoreError> {
         const ANY: &str = "SELECT 1 FROM calls WHERE expires_at <= ?";
-        const DELETE: &str =
-            "DELETE FROM calls WHERE id IN (SELECT id FROM calls WHERE expires_at <= ? LIMIT 500)";
-        let worker = self.worker()?;
+        const DELETE: &str = "DELETE FROM calls WHERE id IN
+            (SELECT id FROM calls WHERE expires_at <= ? AND (result IS NOT NULL OR expires_at <= ?) LIMIT 500)";
         // Looking first spares an idle proxy the write lock.
-        if !worker
-            .run(move |connection| connection.prepare_cached(ANY)?.exists([now]))
-            .await?
-        {
-            return Ok(0);
+        let any = self.query(move |connection, _| connection.prepare_cached(ANY)?.exists([now]));
+        match any.await? {
+            true => self.write(DELETE, [now, earlier]).await,
+            false => Ok(0),
         }
-        worker
-            .write_in_group(move |connection| connection.execute(DELETE, [now]))
-            .await
     }
 
     async fn result_sizes(&self) -> Result<Vec<u64>, StoreError> {

@@ -29,13 +29,18 @@ impl StateFile {
         self.folder.join(NAME)
     }
 
-    /// The journal mode is SQLite's default, in which each write is on disk before it returns.
+    /// Each of the connection's writes is on disk before it returns.
     pub fn connect(&self, migrations: &[&str], lock_wait: Duration) -> Result<Connection, Cause> {
         let path = self.path();
         files::create_private_folder(&self.folder)?;
         files::open_private(&path)?;
         let mut connection = Connection::open(&path)?;
         connection.busy_timeout(lock_wait)?;
+        // By default a commit removes the journal, and a power cut can bring that back and undo the
+        // commit. A truncation is synced. On macOS, only `fullfsync` gets past the drive's cache.
+        connection.execute_batch(
+            "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = FULL; PRAGMA fullfsync = ON",
+        )?;
         // Dropped tokens must not linger in free pages, or reach a temporary file.
         connection.execute_batch("PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY")?;
         // Lists are read once, so a large cache would only take memory.
