@@ -23,6 +23,10 @@ use crate::wire::{Failure, FailureCode};
 /// For this long after a renewal fails, callers share its error instead of each trying again.
 const MIN_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How often, and for how long, tokens that could not be stored are offered to the store again.
+const SAVE_INTERVAL: Duration = Duration::from_millis(500);
+const LONGEST_OUTAGE: Duration = Duration::from_secs(24 * 3600);
+
 /// The names of RFC 8693.
 const TOKEN_EXCHANGE: &str = "urn:ietf:params:oauth:grant-type:token-exchange";
 const ACCESS_TOKEN_TYPE: &str = "urn:ietf:params:oauth:token-type:access_token";
@@ -46,6 +50,8 @@ pub struct Tokens {
     /// The last failed renewal. The lock is held during a renewal, so only one runs at a time.
     last_failure: Mutex<Option<(Instant, Failure)>>,
     was_refused: AtomicBool,
+    /// Set while `current` has a refresh token that the store lacks.
+    is_unsaved: AtomicBool,
 }
 
 impl Tokens {
@@ -76,6 +82,7 @@ impl Tokens {
             current: ArcSwapOption::empty(),
             last_failure: Mutex::default(),
             was_refused: AtomicBool::new(false),
+            is_unsaved: AtomicBool::new(false),
         })
     }
 
@@ -114,6 +121,11 @@ impl Tokens {
     /// Whether the server has turned these tokens down, so that a new sign-in could help.
     pub fn was_refused(&self) -> bool {
         self.was_refused.load(Ordering::Relaxed)
+    }
+
+    /// Whether the store has all that is needed to make these tokens again.
+    pub(super) fn can_be_reloaded(&self) -> bool {
+        self.is_stored() && !self.is_unsaved.load(Ordering::Relaxed)
     }
 
     /// Puts the tokens of a sign-in in place of any others.
@@ -178,7 +190,7 @@ impl Tokens {
 
     /// Renews the token while holding the locks that keep other tasks and processes from doing so.
     async fn renew_exclusively(
-        &self,
+        self: &Arc<Self>,
         refused: Option<HeaderValue>,
     ) -> Result<Option<HeaderValue>, Failure> {
         let mut last_failure = self.last_failure.lock().await;
@@ -250,7 +262,7 @@ impl Tokens {
         let _renewal_lock = self.last_failure.lock().await;
         let old_serial = self.current.load().as_ref().map(|record| record.serial);
         let stored = self.table.get::<Record>(&self.client.server).await;
-        if stored.is_ok_and(|record| record.is_none()) {
+        if stored.is_ok_and(|record| record.is_none()) && self.can_be_reloaded() {
             self.current.store(None);
         }
         let Some(old_serial) = old_serial else {
@@ -330,18 +342,43 @@ impl Tokens {
         Ok(record)
     }
 
-    async fn save(&self, record: Record) {
+    async fn save(self: &Arc<Self>, record: Record) {
         let server = &self.client.server;
         if self.is_stored()
             && let Err(error) = self.table.put(server, &record).await
         {
-            tracing::warn!(server, "its tokens are kept only in memory: {error}");
+            tracing::warn!(server, "its tokens are only in memory for now: {error}");
+            // A provider that rotates refresh tokens no longer takes the stored one.
+            if record.refresh_token.is_some() && !self.is_unsaved.swap(true, Ordering::Relaxed) {
+                tokio::spawn(self.clone().save_after_outage());
+            }
         }
         self.current.store(Some(Arc::new(record)));
     }
 
+    async fn save_after_outage(self: Arc<Self>) {
+        let began = Instant::now();
+        loop {
+            tokio::time::sleep(SAVE_INTERVAL).await;
+            let _renewal_lock = self.last_failure.lock().await;
+            if self.save_newest().await.is_ok() || began.elapsed() > LONGEST_OUTAGE {
+                return self.is_unsaved.store(false, Ordering::Relaxed);
+            }
+        }
+    }
+
+    /// A sign-in or a sign-out that has been stored meanwhile stands.
+    async fn save_newest(&self) -> Result<(), StoreError> {
+        let _cross_process_lock = self.table.lock(&self.client.server).await?;
+        let newest = self.try_load().await?;
+        match newest.refresh_token {
+            Some(_) => self.table.put(&self.client.server, &newest).await,
+            None => Ok(()),
+        }
+    }
+
     /// Requests a new token and saves it. A revoked refresh token is removed from the record.
-    async fn obtain_and_save(&self, mut record: Record) -> Result<Access, Failure> {
+    async fn obtain_and_save(self: &Arc<Self>, mut record: Record) -> Result<Access, Failure> {
         let unavailable =
             |cause: &dyn Display| Failure::unavailable(format!("can't get a token: {cause}"));
         // A record has an issuer only after a sign-in, which has already settled the scope.

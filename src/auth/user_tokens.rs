@@ -112,6 +112,6 @@ impl UserTokens {
     pub fn forget_all_cached(&self) {
         self.cache
             .lock()
-            .retain(|_, tokens| matches!(tokens.holder, Holder::Bearer(_)));
+            .retain(|_, tokens| !tokens.can_be_reloaded());
     }
 }

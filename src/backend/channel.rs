@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use futures_util::future::BoxFuture;
-use http::HeaderMap;
 use tokio::sync::Semaphore;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
@@ -14,7 +13,9 @@ use tracing::Instrument;
 
 use super::incoming::{self, Salvage};
 use super::router::{MessageRouter, RoutedRequest};
-use super::{ConnectOptions, Connector, FilledEntry, Roots, ServerRequest, capabilities};
+use super::{
+    ConnectOptions, Connector, Credentials, FilledEntry, Roots, ServerRequest, capabilities,
+};
 use crate::wire::{
     Era, ErrorCode, Failure, Frame, Json, Message, Method, Outcome, Priority, Reply, Request,
     Reservation, SendSlot, meta,
@@ -38,7 +39,7 @@ pub trait Transport: Send + Sync {
         self: Arc<Self>,
         channel: &Arc<Channel>,
         message: &Message,
-        headers: HeaderMap,
+        credentials: Credentials,
         request: Option<u64>,
     ) -> (SendSlot, Option<Delivery>);
 }
@@ -52,8 +53,9 @@ pub enum TransportKind {
 pub struct Channel {
     pub router: MessageRouter,
     pub connector: Arc<Connector>,
-    /// The entry that the latest request came with, for what is sent outside of any request.
-    pub entry: ArcSwapOption<FilledEntry>,
+    /// For the messages that belong to no request, such as pings. A session may outlast the token
+    /// that opened it, so this follows the latest request. No request's own message uses it.
+    pub upkeep_entry: ArcSwapOption<FilledEntry>,
     /// The client capabilities that the proxy declares.
     pub capabilities: Json,
     /// Set if the session's owner has roots, or its project stands for them.
@@ -85,7 +87,7 @@ impl Channel {
             roots: roots.map(Box::new),
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
-            entry: options.entry.clone().into(),
+            upkeep_entry: options.entry.clone().into(),
             lost: closing.child_token(),
             closing,
             transport,
@@ -95,9 +97,15 @@ impl Channel {
         })
     }
 
-    pub fn mask_secrets(&self, text: &str) -> String {
-        self.connector
-            .mask_secrets(self.entry.load().as_deref(), text)
+    /// The entry that a message with these credentials is sent with.
+    pub fn entry_for(&self, credentials: &Credentials) -> Option<Arc<FilledEntry>> {
+        let own = credentials.entry.clone();
+        own.or_else(|| self.upkeep_entry.load_full())
+    }
+
+    pub fn mask_secrets(&self, credentials: &Credentials, text: &str) -> String {
+        let entry = self.entry_for(credentials);
+        self.connector.mask_secrets(entry.as_deref(), text)
     }
 
     /// Runs a task that both [`Channel::close`] and the proxy's shutdown wait for.
@@ -113,7 +121,7 @@ impl Channel {
     pub fn deliver(
         self: &Arc<Self>,
         message: &Message,
-        headers: HeaderMap,
+        credentials: Credentials,
         request: Option<u64>,
     ) -> (SendSlot, Option<Delivery>) {
         if request.is_some() && self.is_lost() {
@@ -121,15 +129,17 @@ impl Channel {
             let delivery = Box::pin(std::future::ready(Err(failure)));
             return (SendSlot::withdrawn(), Some(delivery));
         }
-        self.transport.clone().send(self, message, headers, request)
+        self.transport
+            .clone()
+            .send(self, message, credentials, request)
     }
 
     /// Sends a message that nobody waits for.
-    pub fn send_detached(self: &Arc<Self>, message: Message, headers: HeaderMap) {
+    pub fn send_detached(self: &Arc<Self>, message: Message, credentials: Credentials) {
         let Ok(permit) = self.detached_sends.clone().try_acquire_owned() else {
             return;
         };
-        let (_, Some(delivery)) = self.deliver(&message, headers, None) else {
+        let (_, Some(delivery)) = self.deliver(&message, credentials, None) else {
             return;
         };
         let closing = self.closing.clone();
@@ -238,7 +248,7 @@ impl Channel {
     }
 
     fn reply(self: &Arc<Self>, id: Json, reply: Reply) {
-        self.send_detached(Message::Response { id, reply }, HeaderMap::new());
+        self.send_detached(Message::Response { id, reply }, Credentials::default());
     }
 
     /// Passes a server's request on to a client, and the client's answer back.
@@ -246,7 +256,12 @@ impl Channel {
         let Request { id, method, params } = request;
         let is_for_roots = method == Method::ListRoots;
         if is_for_roots && let Some(known) = self.roots.as_deref().and_then(Roots::asked) {
-            return self.send_answer(id, Reply::Result(known), HeaderMap::new(), is_for_roots);
+            return self.send_answer(
+                id,
+                Reply::Result(known),
+                Credentials::default(),
+                is_for_roots,
+            );
         }
 
         let draining = &self.connector.services.draining;
@@ -255,19 +270,22 @@ impl Channel {
             request.and_then(|request| self.router.route_request(id.clone(), request, origin));
         let channel = self.clone();
         self.spawn(async move {
-            let (reply, headers) = match routed {
-                None => (answer.await, HeaderMap::new()),
-                Some(RoutedRequest { unwanted, headers }) => tokio::select! {
+            let (reply, credentials) = match routed {
+                None => (answer.await, Credentials::default()),
+                Some(RoutedRequest {
+                    unwanted,
+                    credentials,
+                }) => tokio::select! {
                     biased;
-                    reply = answer => (reply, headers),
+                    reply = answer => (reply, credentials),
                     _ = unwanted => {
                         let message = "The request that raised this has ended.";
-                        (Reply::error(ErrorCode::INTERNAL_ERROR, message), headers)
+                        (Reply::error(ErrorCode::INTERNAL_ERROR, message), credentials)
                     }
                 },
             };
             channel.router.mark_answered(&id);
-            channel.send_answer(id, reply, headers, is_for_roots);
+            channel.send_answer(id, reply, credentials, is_for_roots);
         });
     }
 
@@ -275,13 +293,13 @@ impl Channel {
         self: &Arc<Self>,
         id: Json,
         reply: Reply,
-        headers: HeaderMap,
+        credentials: Credentials,
         is_for_roots: bool,
     ) {
         if is_for_roots && let Some(roots) = &self.roots {
             roots.answered(&reply);
         }
-        self.send_detached(Message::Response { id, reply }, headers);
+        self.send_detached(Message::Response { id, reply }, credentials);
     }
 
     /// Starts a reservation in the memory budget for collecting the server's messages.

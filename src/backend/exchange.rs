@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use http::HeaderMap;
 use tokio::sync::mpsc;
 
 use super::channel::{Channel, Delivery};
 use super::router::{InputState, Mail, Requester};
-use super::{CallerContext, ServerMessage};
+use super::{CallerContext, Credentials, ServerMessage};
 use crate::wire::{
     Failure, Json, Message, Method, Object, Outcome, Reply, Request, SendSlot, meta,
 };
@@ -38,11 +37,11 @@ impl Exchange {
         channel: &Arc<Channel>,
         method: Method,
         mut params: Object,
-        headers: HeaderMap,
+        credentials: Credentials,
         caller_context: Option<CallerContext>,
     ) -> Self {
         let requester = match caller_context {
-            Some(caller_context) => Requester::Caller(caller_context, headers.clone()),
+            Some(caller_context) => Requester::Caller(caller_context, credentials.clone()),
             None if method == Method::Listen => Requester::Listener,
             None => Requester::Proxy,
         };
@@ -61,7 +60,7 @@ impl Exchange {
             method,
             params,
         });
-        let (slot, delivery) = channel.deliver(&request, headers, Some(id));
+        let (slot, delivery) = channel.deliver(&request, credentials, Some(id));
         Self {
             channel: channel.clone(),
             id,
@@ -123,7 +122,7 @@ impl Drop for Exchange {
     fn drop(&mut self) {
         let outcome = self.slot.withdraw();
         let unanswered = self.channel.router.leave(self.id, outcome);
-        if let Some(headers) = unanswered
+        if let Some(credentials) = unanswered
             && outcome == Outcome::Unknown
             && self.is_cancellable
         {
@@ -131,7 +130,7 @@ impl Drop for Exchange {
                 method: Method::Cancelled,
                 params: Object::default().with("requestId", Json::of(&self.id)),
             };
-            self.channel.send_detached(cancellation, headers);
+            self.channel.send_detached(cancellation, credentials);
         }
     }
 }

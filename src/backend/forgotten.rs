@@ -6,8 +6,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, StatusCode};
+use http::StatusCode;
 
+use super::Credentials;
 use super::channel::Channel;
 use super::exchange::Exchange;
 use crate::wire::{ErrorCode, Failure, FailureCode, Method, Object, Reply};
@@ -77,17 +78,17 @@ impl SuspectError {
     }
 }
 
-/// Pings the server with the refused request's forwarded headers, and marks the channel as lost if
+/// Pings the server with the refused request's credentials, and marks the channel as lost if
 /// the ping is refused in the same words, or in words about the session.
-pub async fn probe(channel: Arc<Channel>, forwarded: HeaderMap, first: SuspectError) {
+pub async fn probe(channel: Arc<Channel>, credentials: Credentials, first: SuspectError) {
     // One caller's bad credential must not end a session that others share.
-    if first.is_about_credentials && !forwarded.is_empty() {
+    if first.is_about_credentials && !credentials.headers.is_empty() {
         return;
     }
     if first.is_server_error && !first.mentions_session {
         tokio::time::sleep(OUTAGE_GRACE).await;
     }
-    let ping = Exchange::start(&channel, Method::Ping, Object::default(), forwarded, None);
+    let ping = Exchange::start(&channel, Method::Ping, Object::default(), credentials, None);
     let Ok(end) = tokio::time::timeout(PING_TIMEOUT, ping.reply()).await else {
         return;
     };

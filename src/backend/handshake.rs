@@ -4,11 +4,11 @@ use std::fmt::Display;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
+use super::Credentials;
 use super::channel::Channel;
 use super::remote::{self, Http};
 use super::{Exchange, capabilities};
@@ -72,7 +72,7 @@ async fn request(
     method: Method,
     params: Object,
 ) -> Result<Reply, HandshakeError> {
-    Exchange::start(channel, method, params, HeaderMap::new(), None)
+    Exchange::start(channel, method, params, Credentials::default(), None)
         .reply()
         .await
         .map_err(|failure| HandshakeError::of(channel, failure))
@@ -174,7 +174,7 @@ pub async fn legacy(
         method: Method::Initialized,
         params: Object::default(),
     };
-    if let (_, Some(delivery)) = channel.deliver(&notification, HeaderMap::new(), None) {
+    if let (_, Some(delivery)) = channel.deliver(&notification, Credentials::default(), None) {
         delivery.await.map_err(HandshakeError::Final)?;
     }
     let _ = signal_initialized.send(());

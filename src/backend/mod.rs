@@ -10,6 +10,7 @@ mod channel;
 mod child;
 mod connect;
 mod connector;
+mod credentials;
 mod exchange;
 mod filled_entry;
 mod forgotten;
@@ -27,7 +28,7 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{HeaderMap, HeaderValue};
+use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::sync::DropGuard;
@@ -36,6 +37,7 @@ pub use self::caller::{Audience, CallerContext};
 use self::channel::Channel;
 pub use self::connect::connect;
 pub use self::connector::{ConnectOptions, Connector, KnownProtocol, ScopeNames, Workspace};
+use self::credentials::Credentials;
 pub use self::exchange::{Event, Exchange};
 pub use self::filled_entry::{FilledEntry, ValuesDigest};
 pub use self::handshake::{Features, Negotiated};
@@ -98,12 +100,12 @@ impl ServerConnection {
         options: RequestOptions,
         caller_context: Option<CallerContext>,
     ) -> Exchange {
-        let headers = self.prepare_request(&mut params, options);
-        Exchange::start(&self.channel, method, params, headers, caller_context)
+        let credentials = self.prepare_request(&mut params, options);
+        Exchange::start(&self.channel, method, params, credentials, caller_context)
     }
 
-    /// Adapts a request to the server's era and transport, and returns the headers to send with it.
-    fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> HeaderMap {
+    /// Adapts a request to the server's era and transport, and returns what to send with it.
+    fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> Credentials {
         era::adapt_request(
             params,
             self.era(),
@@ -112,9 +114,9 @@ impl ServerConnection {
         );
         if self.channel.is_http() {
             if let Some(entry) = options.entry {
-                self.channel.entry.store(Some(entry.clone()));
+                self.channel.upkeep_entry.store(Some(entry.clone()));
             }
-            return self.http_headers(params, options);
+            return self.http_credentials(params, options);
         }
         // Stdio has no headers, so the forwarded ones travel in `_meta`.
         if !options.forwarded.is_empty() {
@@ -127,11 +129,11 @@ impl ServerConnection {
                 .object_or_insert(meta::META)
                 .set(meta::HEADERS, forwarded);
         }
-        HeaderMap::new()
+        Credentials::default()
     }
 
-    /// Returns the caller's own headers and, for a modern server, those that mirror marked arguments.
-    fn http_headers(&self, params: &Object, options: RequestOptions) -> HeaderMap {
+    /// Beside the caller's own headers, a modern server gets those that mirror marked arguments.
+    fn http_credentials(&self, params: &Object, options: RequestOptions) -> Credentials {
         let mut extra = options
             .entry
             .map(|entry| entry.endpoint.headers.clone())
@@ -155,7 +157,10 @@ impl ServerConnection {
                 }
             }
         }
-        extra
+        Credentials {
+            headers: extra,
+            entry: options.entry.cloned(),
+        }
     }
 
     /// Sends a request on the proxy's own behalf, and waits for the reply.
@@ -181,12 +186,13 @@ impl ServerConnection {
             method: Method::RootsChanged,
             params: Object::default(),
         };
-        self.channel.send_detached(notification, HeaderMap::new());
+        self.channel
+            .send_detached(notification, Credentials::default());
     }
 
     /// Lowers a legacy server's log level to `level`. Such a server has one level for the whole
     /// session, so it gets the lowest that any caller has asked for.
-    pub async fn lower_log_level(&self, level: LogLevel) {
+    pub async fn lower_log_level(&self, level: LogLevel, entry: Option<&Arc<FilledEntry>>) {
         const TIMEOUT: Duration = Duration::from_secs(2);
         if self.era() == Era::Modern || !self.negotiated.features.logging {
             return;
@@ -194,7 +200,13 @@ impl ServerConnection {
         if self.log_level.lock().is_none_or(|current| level < current) {
             *self.log_level.lock() = Some(level);
             let params = Object::default().with("level", Json::of(&level));
-            let request = self.request(Method::SetLogLevel, params);
+            let options = RequestOptions {
+                entry,
+                ..RequestOptions::default()
+            };
+            let request = self
+                .send(Method::SetLogLevel, params, options, None)
+                .reply();
             let _ = tokio::time::timeout(TIMEOUT, request).await;
         }
     }
@@ -221,8 +233,8 @@ impl ServerConnection {
             && self.channel.is_http()
             && let Ok(probing) = self.probing.clone().try_lock_owned()
         {
-            let forwarded = self.http_headers(&Object::default(), options);
-            let probe = forgotten::probe(self.channel.clone(), forwarded, error);
+            let credentials = self.http_credentials(&Object::default(), options);
+            let probe = forgotten::probe(self.channel.clone(), credentials, error);
             self.channel.spawn(async move {
                 probe.await;
                 drop(probing);
@@ -250,16 +262,14 @@ impl ServerConnection {
         self.channel.close().await;
     }
 
-    /// The secrets that this connection's server has been given.
-    pub fn secrets(&self) -> Redactor {
-        self.channel
-            .connector
-            .secrets(self.channel.entry.load().as_deref())
+    /// The secrets that the server is given for a caller with this entry.
+    pub fn secrets(&self, entry: Option<&FilledEntry>) -> Redactor {
+        self.channel.connector.secrets(entry)
     }
 
-    /// Makes a text from this connection's server fit to be logged and shown.
-    pub fn redact(&self, text: &str) -> String {
-        printable(&self.channel.mask_secrets(text))
+    /// Makes a text that the server has sent for such a request fit to be logged and shown.
+    pub fn redact(&self, options: RequestOptions, text: &str) -> String {
+        printable(&self.secrets(options.entry.map(Arc::as_ref)).redact(text))
     }
 
     pub fn pid(&self) -> Option<u32> {

@@ -4,11 +4,11 @@ use std::io::{self, IoSlice};
 use std::sync::Arc;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use http::HeaderMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 use tokio_util::codec::Decoder;
 
+use super::Credentials;
 use super::channel::{Channel, Delivery, Transport, TransportKind};
 use crate::platform::process::{self, Stdin, Stdout};
 use crate::wire::{Frame, Framing, LineDecoder, Message, SendSlot};
@@ -46,7 +46,7 @@ impl Transport for Pipe {
         self: Arc<Self>,
         _: &Arc<Channel>,
         message: &Message,
-        _: HeaderMap,
+        _: Credentials,
         _: Option<u64>,
     ) -> (SendSlot, Option<Delivery>) {
         let slot = SendSlot::new(message.encode(Framing::Line));

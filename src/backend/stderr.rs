@@ -6,6 +6,7 @@ use futures_util::StreamExt;
 
 use tokio_util::codec::FramedRead;
 
+use super::Credentials;
 use super::channel::Channel;
 use super::connector::DescribeScope;
 use crate::platform::process::Stderr;
@@ -31,7 +32,7 @@ pub async fn drain(channel: Arc<Channel>, stderr: Stderr, describe_scope: Descri
             Frame::Whole(line) => {
                 let text = String::from_utf8_lossy(&line);
                 let plain = console::strip_ansi_codes(&text);
-                channel.mask_secrets(&plain)
+                channel.mask_secrets(&Credentials::default(), &plain)
             }
             // Truncating the line could cut a secret in two, and leave half of it unmasked.
             Frame::Oversized(..) => format!("(a line of more than {MAX_LINE_BYTES} bytes)"),

@@ -4,12 +4,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
 use tokio::sync::{RwLock, mpsc, oneshot};
 
 use super::channel::Channel;
 use super::router::{Mail, Requester, UnsolicitedHandler};
-use super::{Event, Exchange, RequestOptions, ServerConnection, ServerMessage};
+use super::{Credentials, Event, Exchange, RequestOptions, ServerConnection, ServerMessage};
 use crate::backoff::Backoff;
 use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, RpcError, era};
 
@@ -59,9 +58,9 @@ struct LegacySubscription {
     id: u64,
     uri: String,
     mailbox: mpsc::Receiver<Box<Mail>>,
-    /// The params and headers of `resources/subscribe`, which `resources/unsubscribe` takes too.
+    /// The params and credentials of `resources/subscribe`, which `resources/unsubscribe` takes too.
     params: Object,
-    headers: HeaderMap,
+    credentials: Credentials,
     unsubscribing: Arc<RwLock<()>>,
 }
 
@@ -113,7 +112,7 @@ impl ServerConnection {
     /// Subscribes to a resource on a legacy server.
     async fn subscribe(&self, uri: &str, options: RequestOptions<'_>) -> Result<Watch, WatchError> {
         let mut params = Object::default().with("uri", uri);
-        let headers = self.prepare_request(&mut params, options);
+        let credentials = self.prepare_request(&mut params, options);
         let (id, mailbox) = self.channel.router.enter(Requester::Subscriber(uri.into()));
         let subscription = Box::new(LegacySubscription {
             channel: self.channel.clone(),
@@ -121,13 +120,13 @@ impl ServerConnection {
             uri: uri.into(),
             mailbox,
             params: params.clone(),
-            headers: headers.clone(),
+            credentials: credentials.clone(),
             unsubscribing: self.unsubscribing.clone(),
         });
         // Wait for any unsubscribe in flight. A server that handles requests concurrently could
         // otherwise let it undo the new subscription.
         drop(self.unsubscribing.write().await);
-        let exchange = Exchange::start(&self.channel, Method::Subscribe, params, headers, None);
+        let exchange = Exchange::start(&self.channel, Method::Subscribe, params, credentials, None);
         let reply = exchange.reply().await?;
         match reply {
             Reply::Result(_) => Ok(Watch(WatchKind::Legacy(subscription))),
@@ -175,13 +174,13 @@ impl Drop for LegacySubscription {
         let unsubscribing = self.unsubscribing.clone();
         let uri = std::mem::take(&mut self.uri);
         let params = std::mem::take(&mut self.params);
-        let headers = std::mem::take(&mut self.headers);
+        let credentials = std::mem::take(&mut self.credentials);
         let unsubscribe = async move {
             let _in_flight = unsubscribing.read().await;
             // A legacy session has one subscription for a URI, however many callers share it.
             if !channel.router.has_subscriber(&uri) {
                 let exchange =
-                    Exchange::start(&channel, Method::Unsubscribe, params, headers, None);
+                    Exchange::start(&channel, Method::Unsubscribe, params, credentials, None);
                 let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
             }
         };
@@ -209,7 +208,7 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
                 &listener,
                 Method::Listen,
                 params.clone(),
-                HeaderMap::new(),
+                Credentials::default(),
                 None,
             );
             let end = loop {

@@ -219,12 +219,12 @@ pub async fn read(
         lease.request_probe();
     }
     for (kind, failure) in read.iter().flat_map(|reading| &reading.failed) {
-        let cause = lease.redact(&failure.cause);
+        let cause = lease.redact(options, &failure.cause);
         tracing::warn!(
             server = upstream.name(),
             "can't list its {}: {cause}",
             kind.key()
         );
     }
-    read.map_err(|error| error.map_cause(|cause| lease.redact(cause)))
+    read.map_err(|error| error.map_cause(|cause| lease.redact(options, cause)))
 }

@@ -232,3 +232,57 @@ async fn a_callers_jwt_is_exchanged_and_never_passed_on() {
     );
     assert_eq!(provider.server.seen_at("/token").len(), 3);
 }
+
+#[tokio::test]
+async fn calls_that_share_a_session_each_carry_the_token_of_their_own_jwt() {
+    let (rig, provider) = (Rig::new(), Provider::start().await);
+    let oauth = json!({"grant": "token_exchange", "clientId": "proxy", "clientSecret": "secret"});
+    let sidecar = json!({"auth": {"jwt": provider.jwt_settings()}, "workers": 4});
+    let proxy = rig
+        .serve(json!({"s": provider.entry(oauth)}), sidecar)
+        .await;
+    let clients = ["-read", "-write"].map(|scope| {
+        let jwt = provider.jwt(json!({"sub": "ann", "org": 1, "scope": scope}));
+        (
+            scope,
+            proxy
+                .client()
+                .header("authorization", &format!("Bearer {jwt}")),
+        )
+    });
+    let callers = clients
+        .iter()
+        .cycle()
+        .take(16)
+        .map(|(scope, client)| async move {
+            for _ in 0..200 {
+                assert_eq!(call(client).await.text(), format!("ann{scope}@1-1"));
+            }
+        });
+    futures_util::future::join_all(callers).await;
+    assert_eq!(provider.server.seen("initialize").len(), 1);
+}
+
+#[tokio::test]
+async fn a_refresh_token_that_rotates_while_the_store_is_down_is_stored_after() {
+    let Some(database) = TestPostgres::start() else {
+        return;
+    };
+    let (mut rig, provider) = (Rig::new(), Provider::start().await);
+    rig.env.push(("MCP_SIDECAR_STORE", database.url()));
+    let proxy = serve(&rig, &provider, json!({"perUser": true})).await;
+    let ann = proxy.member("acme", "ann");
+    sign_in(&proxy, &ann, "ann").await;
+    call(&ann).await;
+
+    database.stop();
+    provider.expire("ann");
+    assert_eq!(call(&ann).await.text(), "ann-3");
+    database.resume();
+    until("the new refresh token to be stored", async || {
+        let query = "SELECT encode(value, 'escape') FROM mcp_sidecar_records WHERE kind = 'tokens'";
+        database.sql(query).contains("MARKER-3-refresh-ann")
+    })
+    .await;
+    assert_eq!(call(&ann).await.text(), "ann-3");
+}

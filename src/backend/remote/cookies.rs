@@ -1,7 +1,7 @@
 //! The cookies of one session. Load balancers keep a session on one replica with them.
 //!
-//! A cookie may also stand for a sign-in. So each set of forwarded or hook headers has a jar of its
-//! own, which begins as a copy of the handshake's.
+//! A cookie may also stand for a sign-in. So each set of credentials has a jar of its own,
+//! which begins as a copy of the handshake's.
 
 use std::sync::OnceLock;
 
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use url::Url;
 
+use crate::backend::Credentials;
 use crate::wire::headers;
 
 /// A caller whose jar is dropped still has the handshake's cookies.
@@ -36,8 +37,7 @@ struct Jars {
 #[derive(Clone, Copy)]
 pub enum Jar<'a> {
     Handshake,
-    /// The jar for a request with these headers beside the session's own.
-    Caller(&'a HeaderMap),
+    Caller(&'a Credentials),
 }
 
 impl Cookies {
@@ -47,7 +47,7 @@ impl Cookies {
         let Jars { handshake, callers } = &mut *jars.lock();
         let store = match jar {
             Jar::Handshake => &*handshake,
-            Jar::Caller(extra) => callers.get(&identify(extra)).unwrap_or(handshake),
+            Jar::Caller(credentials) => callers.get(&identify(credentials)).unwrap_or(handshake),
         };
         let given = request.get(COOKIE).map(|given| given.as_bytes().to_vec());
         let stored = store
@@ -75,8 +75,8 @@ impl Cookies {
         let Jars { handshake, callers } = &mut *jars.lock();
         let store = match jar {
             Jar::Handshake => handshake,
-            Jar::Caller(extra) => callers
-                .entry(identify(extra))
+            Jar::Caller(credentials) => callers
+                .entry(identify(credentials))
                 .or_insert_with(|| handshake.clone()),
         };
         let values = response.get_all(SET_COOKIE).iter();
@@ -96,9 +96,11 @@ fn trim(store: &mut CookieStore) {
 }
 
 /// The headers that the protocol adds differ from call to call, and say nothing of who is calling.
-fn identify(extra: &HeaderMap) -> [u8; 32] {
+fn identify(credentials: &Credentials) -> [u8; 32] {
     let mut digest = Sha256::new();
-    for (name, value) in extra {
+    let tokens = credentials.entry.as_ref().and_then(|it| it.tokens.as_ref());
+    digest.update(tokens.and_then(|it| it.exchanged_jwt()).unwrap_or_default());
+    for (name, value) in &credentials.headers {
         if !headers::is_reserved(name) && !name.as_str().starts_with("mcp-param-") {
             digest.update([name.as_ref(), &b":"[..], value.as_bytes(), b"\n"].concat());
         }

@@ -9,11 +9,12 @@ mod streams;
 
 use std::sync::Arc;
 
-use http::{HeaderMap, Method, StatusCode};
+use http::{Method, StatusCode};
 
 use self::request::HttpRequest;
 pub use self::session::{Http, Variant};
 pub use self::streams::{connect_sse, keep_session};
+use super::Credentials;
 use super::channel::{Channel, Delivery, Transport, TransportKind};
 use crate::wire::{Era, Failure, Frame, Framing, Message, Outcome, SendSlot};
 
@@ -29,14 +30,14 @@ impl Transport for Http {
         self: Arc<Self>,
         channel: &Arc<Channel>,
         message: &Message,
-        mut headers: HeaderMap,
+        mut credentials: Credentials,
         request: Option<u64>,
     ) -> (SendSlot, Option<Delivery>) {
-        self.add_mirrored_headers(message, &mut headers);
+        self.add_mirrored_headers(message, &mut credentials.headers);
         let slot = SendSlot::new(message.encode(Framing::Bare));
         let channel = channel.clone();
         let body = slot.clone();
-        let delivery = async move { post(&channel, &self, &headers, &body, request).await };
+        let delivery = async move { post(&channel, &self, &credentials, &body, request).await };
         (slot, Some(Box::pin(delivery)))
     }
 }
@@ -46,21 +47,28 @@ impl Transport for Http {
 async fn post(
     channel: &Arc<Channel>,
     http: &Http,
-    headers: &HeaderMap,
+    credentials: &Credentials,
     slot: &SendSlot,
     request: Option<u64>,
 ) -> Result<(), Failure> {
     let http_request = HttpRequest {
         method: Method::POST,
         target: http.endpoint(),
-        headers,
+        credentials,
         slot: Some(slot),
     };
     let is_handshake = !channel.is_established();
     let (response, redirected_to) = request::send(channel, http, http_request).await?;
     let status = response.status;
     if !status.is_success() {
-        return Box::pin(status::interpret(channel, http, response, request)).await;
+        return Box::pin(status::interpret(
+            channel,
+            http,
+            credentials,
+            response,
+            request,
+        ))
+        .await;
     }
     // A later redirect may be about its own call only.
     if is_handshake && let Some(redirected_to) = redirected_to {
@@ -73,7 +81,14 @@ async fn post(
         return Ok(());
     };
     if streams::is_event_stream(&response) {
-        return Box::pin(streams::read_reply(channel, http, headers, response, id)).await;
+        return Box::pin(streams::read_reply(
+            channel,
+            http,
+            credentials,
+            response,
+            id,
+        ))
+        .await;
     }
     let body = response.read(channel.reserve()).await;
     let body = body.map_err(|error| Failure::disconnected(Outcome::Unknown, error.to_string()))?;

@@ -2,11 +2,12 @@
 //! or a refused token.
 
 use http::header::{AUTHORIZATION, LOCATION};
-use http::{HeaderMap, Method, StatusCode};
+use http::{Method, StatusCode};
 
 use super::Http;
 use super::cookies::Jar;
 use super::session;
+use crate::backend::Credentials;
 use crate::backend::channel::Channel;
 use crate::http::client::{HttpError, Response, Target};
 use crate::wire::{Failure, Outcome, SendSlot};
@@ -17,8 +18,7 @@ const MAX_REDIRECTS: usize = 10;
 pub struct HttpRequest<'a> {
     pub method: Method,
     pub target: &'a Target,
-    /// Headers to add to the session's own. Where the names are the same, these win.
-    pub headers: &'a HeaderMap,
+    pub credentials: &'a Credentials,
     /// The send slot that holds the body, if there is one.
     pub slot: Option<&'a SendSlot>,
 }
@@ -33,11 +33,12 @@ pub async fn send(
     let HttpRequest {
         method,
         target,
-        headers: extra,
+        credentials,
         slot,
     } = http_request;
     let message = slot.and_then(SendSlot::waiting);
-    let entry = channel.entry.load_full();
+    let entry = channel.entry_for(credentials);
+    let extra = &credentials.headers;
     // A caller's own credential wins over the proxy's token.
     let has_own_credential = || {
         http.headers(&method, entry.as_deref(), extra)
@@ -53,7 +54,7 @@ pub async fn send(
         None
     };
     let jar = if channel.is_established() {
-        Jar::Caller(extra)
+        Jar::Caller(credentials)
     } else {
         Jar::Handshake
     };

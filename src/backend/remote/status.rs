@@ -8,6 +8,7 @@ use http::{HeaderMap, StatusCode};
 use super::lost_session::{self, Evidence, is_transport_error};
 use super::{Http, Variant};
 use crate::auth::read_challenge;
+use crate::backend::Credentials;
 use crate::backend::channel::Channel;
 use crate::http::client::Response;
 use crate::wire::{CountedBytes, Failure, FailureCode, Message, Outcome, Reply};
@@ -39,6 +40,7 @@ const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
 pub async fn interpret(
     channel: &Channel,
     http: &Http,
+    credentials: &Credentials,
     response: Response,
     request: Option<u64>,
 ) -> Result<(), Failure> {
@@ -79,12 +81,20 @@ pub async fn interpret(
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
         || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
     let mut failure = if wants_sign_in {
-        sign_in_failure(channel, status, challenge).await
+        sign_in_failure(channel, credentials, status, challenge).await
     } else if let Some((id, reply)) = own {
         channel.router.finish(&id, Ok(reply));
         return Ok(());
     } else {
-        status_failure(channel, http, status, evidence, stray, retry_after)
+        status_failure(
+            channel,
+            http,
+            credentials,
+            status,
+            evidence,
+            stray,
+            retry_after,
+        )
     };
     failure.http_status = Some(status);
     if has_session && lost_session::is_mentioned(&body) {
@@ -95,10 +105,11 @@ pub async fn interpret(
 
 async fn sign_in_failure(
     channel: &Channel,
+    credentials: &Credentials,
     status: StatusCode,
     challenge: Option<String>,
 ) -> Failure {
-    let entry = channel.entry.load_full();
+    let entry = channel.entry_for(credentials);
     if let Some(tokens) = channel.connector.tokens_for(entry.as_deref()) {
         return tokens.record_refusal(challenge).await;
     }
@@ -130,6 +141,7 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 fn status_failure(
     channel: &Channel,
     http: &Http,
+    credentials: &Credentials,
     status: StatusCode,
     evidence: Evidence,
     stray_reply: Option<Reply>,
@@ -145,7 +157,12 @@ fn status_failure(
     }
     let detail = stray_reply
         .and_then(|reply| reply.into_result().err())
-        .map(|error| format!(": {}", channel.mask_secrets(&error.to_string())))
+        .map(|error| {
+            format!(
+                ": {}",
+                channel.mask_secrets(credentials, &error.to_string())
+            )
+        })
         .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     if status == StatusCode::TOO_MANY_REQUESTS {

@@ -13,6 +13,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::request::{self, HttpRequest};
 use super::session;
 use super::{Http, Variant, status};
+use crate::backend::Credentials;
 use crate::backend::channel::Channel;
 use crate::backoff::Backoff;
 use crate::http::client::{HttpError, Response};
@@ -102,18 +103,18 @@ impl EventStream {
 async fn open_stream(
     channel: &Channel,
     http: &Http,
-    mut extra: HeaderMap,
+    mut credentials: Credentials,
     last_id: Option<&str>,
 ) -> Result<Response, Failure> {
     if let Some(last_id) = last_id
         && let Ok(value) = HeaderValue::from_str(last_id)
     {
-        extra.append(headers::LAST_EVENT_ID, value);
+        credentials.headers.append(headers::LAST_EVENT_ID, value);
     }
     let http_request = HttpRequest {
         method: Method::GET,
         target: &http.target,
-        headers: &extra,
+        credentials: &credentials,
         slot: None,
     };
     let (response, _) = request::send(channel, http, http_request).await?;
@@ -125,7 +126,7 @@ async fn open_stream(
 pub async fn read_reply(
     channel: &Arc<Channel>,
     http: &Http,
-    forwarded: &HeaderMap,
+    credentials: &Credentials,
     response: Response,
     id: u64,
 ) -> Result<(), Failure> {
@@ -163,7 +164,7 @@ pub async fn read_reply(
             return Err(ended());
         }
         sleep(retry.unwrap_or(FIRST_DELAY).min(LONGEST_DELAY)).await;
-        let response = open_stream(channel, http, forwarded.clone(), last_id.as_deref())
+        let response = open_stream(channel, http, credentials.clone(), last_id.as_deref())
             .await
             .ok()
             .filter(|response| response.status.is_success() && is_event_stream(response))
@@ -197,7 +198,7 @@ pub async fn keep_session(
         let delete = HttpRequest {
             method: Method::DELETE,
             target: http.endpoint(),
-            headers: &HeaderMap::new(),
+            credentials: &Credentials::default(),
             slot: None,
         };
         let _ = timeout(
@@ -215,7 +216,7 @@ async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Send
     let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
     let mut last_id: Option<String> = None;
     while !channel.is_lost() {
-        let response = open_stream(channel, http, HeaderMap::new(), last_id.as_deref()).await;
+        let response = open_stream(channel, http, Credentials::default(), last_id.as_deref()).await;
         let opened_at = Instant::now();
         stream_tried.take();
         let mut requested_delay = Duration::ZERO;
@@ -237,7 +238,8 @@ async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Send
             Ok(_) if last_id.is_some() => last_id = None,
             // `interpret` marks the channel as lost if the server no longer knows the session.
             Ok(response) => {
-                let _ = status::interpret(channel, http, response, None).await;
+                let _ =
+                    status::interpret(channel, http, &Credentials::default(), response, None).await;
             }
             Err(_) => {}
         }
@@ -252,12 +254,12 @@ pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Fail
     let http_request = HttpRequest {
         method: Method::GET,
         target: &http.target,
-        headers: &HeaderMap::new(),
+        credentials: &Credentials::default(),
         slot: None,
     };
     let (response, redirected_to) = request::send(channel, http, http_request).await?;
     if !response.status.is_success() {
-        return status::interpret(channel, http, response, None).await;
+        return status::interpret(channel, http, &Credentials::default(), response, None).await;
     }
     let base = &redirected_to.as_deref().unwrap_or(&http.target).url;
     let no_endpoint = || Failure::unavailable("it sent no `endpoint` event");

@@ -8,14 +8,13 @@ mod tests;
 
 use std::sync::Arc;
 
-use http::HeaderMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use self::outstanding::Subject;
 use self::state::{Entry, OpenServerRequest, Recipient, State};
-use super::{CallerContext, ServerMessage, ServerRequest};
+use super::{CallerContext, Credentials, ServerMessage, ServerRequest};
 use crate::caller::{CallerId, Owner};
 use crate::wire::{Failure, Json, Method, Object, Outcome, Reply};
 
@@ -28,9 +27,9 @@ pub type UnsolicitedHandler = Arc<dyn Fn(ServerMessage, Option<CallerId>) + Send
 
 /// On whose behalf an entry in the router waits for messages.
 pub enum Requester {
-    /// A caller, with the headers that are forwarded for its request. Answers to server requests
-    /// and the request's cancellation need those headers too.
-    Caller(CallerContext, HeaderMap),
+    /// A caller, with its request's credentials. Answers to server requests and the request's
+    /// cancellation need them too.
+    Caller(CallerContext, Credentials),
     Proxy,
     /// A `subscriptions/listen` request.
     Listener,
@@ -56,8 +55,8 @@ pub enum InputState {
 pub struct RoutedRequest {
     /// Completes when the answer is no longer wanted.
     pub unwanted: oneshot::Receiver<()>,
-    /// The forwarded headers to send with the answer.
-    pub headers: HeaderMap,
+    /// What to send with the answer.
+    pub credentials: Credentials,
 }
 
 /// Gives each request an id and a mailbox, and puts the server's messages in the right mailboxes.
@@ -92,12 +91,12 @@ impl MessageRouter {
         (id, receiver)
     }
 
-    /// Removes a request. If the request was still unanswered, returns its forwarded headers.
-    pub fn leave(&self, id: u64, outcome: Outcome) -> Option<HeaderMap> {
+    /// Removes a request. If the request was still unanswered, returns its credentials.
+    pub fn leave(&self, id: u64, outcome: Outcome) -> Option<Credentials> {
         self.state
             .lock()
             .give_up(id, outcome)
-            .map(|entry| entry.headers())
+            .map(|entry| entry.credentials())
     }
 
     /// Ends a request with the transport's failure.
@@ -230,11 +229,11 @@ impl MessageRouter {
             server_request.refuse("Too many requests to the client are open.");
             return None;
         }
-        let mut headers = HeaderMap::new();
+        let mut credentials = Credentials::default();
         if let Some(request) = carrier
             && let Some(entry) = state.entries.get(&request)
         {
-            headers = entry.headers();
+            credentials = entry.credentials();
             if let Some(subject) = Subject::elicitation(&server_request.params)
                 && let Some(caller_context) = entry.caller_context()
             {
@@ -260,7 +259,10 @@ impl MessageRouter {
                 (self.on_unsolicited)(message, concerned_caller);
             }
         }
-        Some(RoutedRequest { unwanted, headers })
+        Some(RoutedRequest {
+            unwanted,
+            credentials,
+        })
     }
 
     /// Records that the server request `id` has been answered.

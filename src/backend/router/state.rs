@@ -2,13 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use http::HeaderMap;
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
 use super::outstanding::{OutstandingWork, Subject};
 use super::{Mail, Requester};
-use crate::backend::{CallerContext, ServerMessage};
+use crate::backend::{CallerContext, Credentials, ServerMessage};
 use crate::caller::{CallerId, Owner};
 use crate::wire::{Json, Method, Object, Outcome, Reply, meta};
 
@@ -242,11 +241,10 @@ impl Entry {
         }
     }
 
-    /// The headers that are forwarded for the request's caller.
-    pub fn headers(&self) -> HeaderMap {
+    pub fn credentials(&self) -> Credentials {
         match &self.requester {
-            Requester::Caller(_, headers) => headers.clone(),
-            _ => HeaderMap::new(),
+            Requester::Caller(_, credentials) => credentials.clone(),
+            _ => Credentials::default(),
         }
     }
 

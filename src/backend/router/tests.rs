@@ -45,7 +45,7 @@ impl Rig {
         };
         let (id, mailbox) = self
             .router
-            .enter(Requester::Caller(context, HeaderMap::new()));
+            .enter(Requester::Caller(context, Credentials::default()));
         Call { id, mailbox }
     }
 

@@ -125,7 +125,7 @@ impl<'a> Forwarder<'a> {
                 return Err(held::invalid_state().into());
             }
             if let Some(level) = self.request.caller.log_level {
-                Box::pin(lease.lower_log_level(level)).await;
+                Box::pin(lease.lower_log_level(level, self.entry.as_ref())).await;
             }
             if let Some(roots) = lease.roots()
                 && roots.state() != RootsState::Settled
@@ -172,7 +172,7 @@ impl<'a> Forwarder<'a> {
         progress.session = Some(lease.session_id());
         progress.enter(Some(Stage::Server));
         if let Some(capture) = &mut progress.capture {
-            let mut secrets = lease.secrets();
+            let mut secrets = lease.secrets(self.entry.as_deref());
             for (_, value) in self.outbound.headers {
                 secrets.add(value.to_str().unwrap_or_default());
             }

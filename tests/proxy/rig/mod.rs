@@ -105,7 +105,13 @@ impl Rig {
         replace(&self.folder.join(name), content);
     }
 
-    pub fn configure(&self, servers: Value, sidecar: Value) {
+    /// `TEST_WORKERS` gives the proxy that many workers, since some races need several.
+    pub fn configure(&self, servers: Value, mut sidecar: Value) {
+        if let Ok(workers) = std::env::var("TEST_WORKERS")
+            && sidecar.get("workers").is_none()
+        {
+            sidecar["workers"] = workers.parse().unwrap();
+        }
         self.write(
             "proxy-config.json",
             json!({"mcpServers": servers, "sidecar": sidecar}),

@@ -104,7 +104,8 @@ fn serve_token(seen: &Seen, issued: &mut HashMap<String, usize>) -> Option<OddRe
     let account = match form["grant_type"].as_str() {
         "authorization_code" => form["code"].clone(),
         "refresh_token" => {
-            let account = form["refresh_token"].trim_start_matches("MARKER-refresh-");
+            let token = &form["refresh_token"];
+            let account = token.rsplit_once("-refresh-").unwrap().1;
             if !issued.contains_key(account) {
                 return json_response(400, &json!({"error": "invalid_grant"}));
             }
@@ -114,7 +115,8 @@ fn serve_token(seen: &Seen, issued: &mut HashMap<String, usize>) -> Option<OddRe
             let claims = jsonwebtoken::dangerous::insecure_decode::<Value>(&form["subject_token"])
                 .unwrap()
                 .claims;
-            format!("{}@{}", claims["sub"].as_str().unwrap(), claims["org"])
+            let [user, scope] = ["sub", "scope"].map(|name| claims[name].as_str().unwrap_or(""));
+            format!("{user}{scope}@{}", claims["org"])
         }
         other => panic!("the grant {other}"),
     };
@@ -122,7 +124,7 @@ fn serve_token(seen: &Seen, issued: &mut HashMap<String, usize>) -> Option<OddRe
     *count += 1;
     json_response(
         200,
-        &json!({"access_token": format!("MARKER-{account}-{count}"), "refresh_token": format!("MARKER-refresh-{account}")}),
+        &json!({"access_token": format!("MARKER-{account}-{count}"), "refresh_token": format!("MARKER-{count}-refresh-{account}")}),
     )
 }
 
