@@ -56,6 +56,8 @@ pub enum NotAsked {
     NoOperator,
     #[error("too many calls are waiting for an operator")]
     Full,
+    #[error("the client accepted the form with no answer to \"Allow this call\"")]
+    BlankForm,
 }
 
 /// A question that operators can see. Dropping this withdraws it.

@@ -30,8 +30,9 @@ let formAction = "accept";
 client.setRequestHandler(ElicitRequestSchema, ({ params }) => {
   print({ heard: { elicitation: params } });
   if (formAction !== "accept") return { action: formAction };
-  const [field] = "requestedSchema" in params ? Object.keys(params.requestedSchema.properties) : [];
-  return { action: "accept", content: { [field]: "Ada" } };
+  const fields = "requestedSchema" in params ? Object.keys(params.requestedSchema.properties) : [];
+  if (fields[0] === "allow") return { action: "accept", content: { allow: true, name: "Ada" } };
+  return { action: "accept", content: { [fields[0]]: "Ada" } };
 });
 
 client.setRequestHandler(CreateMessageRequestSchema, ({ params }) => {

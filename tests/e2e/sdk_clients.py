@@ -82,6 +82,8 @@ def python(transport: str, *target: str) -> Iterator[Agent]:
         if form_action != "accept":
             return types.ElicitResult(action=form_action)
         field, *_ = question["requestedSchema"]["properties"]
+        if field == "allow":
+            return types.ElicitResult(action="accept", content={"allow": True, "name": "Ada"})
         return types.ElicitResult(action="accept", content={field: "Ada"})
 
     async def sample(

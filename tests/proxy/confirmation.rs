@@ -10,7 +10,7 @@ fn keyed(key: &str) -> Value {
 }
 
 async fn saying(proxy: &Proxy, action: &str, era: Era) -> Client {
-    let answer = json!({"action": action, "content": {"name": "Tester"}});
+    let answer = json!({"action": action, "content": {"allow": true, "name": "Tester"}});
     proxy.user("u").answering(answer).in_era(era).await
 }
 
@@ -359,7 +359,9 @@ async fn a_waiting_key_that_has_run_elsewhere_is_not_said_to_be_unsent() {
     let client = first.user("u").header("idempotency-key", "k");
     let waiting_call = client.start_call("s__t", json!({}));
     waiting(&first, 1).await;
-    let retry = client.via(&second).answering(json!({"action": "accept"}));
+    let retry = client
+        .via(&second)
+        .answering(json!({"action": "accept", "content": {"allow": true}}));
     let seen = retry.call("s__t", json!({})).await.seen();
     first.signal(Signal::TERM);
     assert_eq!(waiting_call.await.unwrap().seen(), seen);
@@ -410,4 +412,28 @@ async fn a_windows_call_is_judged_by_the_hints_of_its_own_process() {
         .await;
     window.until_heard("notifications/tools/list_changed").await;
     assert_eq!(window.call("t", json!({})).await.code(), -32602);
+}
+
+#[tokio::test]
+async fn a_form_that_is_accepted_without_a_yes_in_it_runs_nothing() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let entry = puppet.entry_with(json!({"confirmTools": ["t"]}));
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    for era in ERAS {
+        for content in [
+            json!(null),
+            json!({}),
+            json!({"allow": false}),
+            json!({"allow": "true"}),
+        ] {
+            let answer = json!({"action": "accept", "content": content});
+            let client = proxy.client().answering(answer).in_era(era).await;
+            assert_eq!(client.call("s__t", json!({})).await.failure(), DENIED);
+            let schema = &client.heard(ELICIT)[0]["requestedSchema"];
+            assert_eq!(schema["required"], json!(["allow"]));
+            assert_eq!(schema["properties"]["allow"].get("default"), None);
+        }
+    }
+    assert_eq!(puppet.count("tools/call"), 0);
 }

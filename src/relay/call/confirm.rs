@@ -5,7 +5,7 @@
 use std::fmt::Write;
 
 use humantime::format_duration;
-use serde_json::json;
+use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout_at};
 
@@ -152,6 +152,9 @@ async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent,
             );
             return Err(Unconfirmed::Declined(denied(cause)));
         }
+        Some(Ok(Err(why @ NotAsked::BlankForm))) => {
+            denied(format!("this call needs a person's consent, but {why}"))
+        }
         Some(Ok(Err(why))) if confirmation.by == Confirmer::Client => denied(format!(
             "this call needs a person's consent, but the client can't ask for it, and {why}"
         )),
@@ -175,9 +178,9 @@ async fn decide(
     question: ConfirmationRequest,
 ) -> Result<Decision, NotAsked> {
     if confirmation.by == Confirmer::Client
-        && let Some(decision) = ask_client(request, &question).await
+        && let Some(answer) = request.elicit(&form(&question)).await
     {
-        return Ok(decision);
+        return read_answer(&answer);
     }
     let notice = format!(
         "{} waits for an operator to confirm it on mcp-sidecar's status page.",
@@ -192,28 +195,37 @@ async fn decide(
     (&mut asked.decision).await.or(Err(NotAsked::NoOperator))
 }
 
-/// `None` if the client can't be asked.
-async fn ask_client(request: &RequestContext, question: &ConfirmationRequest) -> Option<Decision> {
+/// Some clients accept every form without showing it. They can't fill in a required field.
+fn form(question: &ConfirmationRequest) -> Value {
     let ConfirmationRequest {
         server,
         tool,
         arguments,
         ..
     } = question;
-    // The form has a field because some clients accept an empty one without showing it to anybody.
-    let form = json!({
+    json!({
         "message": format!("Allow the tool {tool} of the server {server} to run with these arguments?\n\n{arguments}"),
-        "requestedSchema": {"type": "object", "properties": {
-            "name": {"type": "string", "title": "Your name, for the record (optional)"},
-        }},
-    });
-    let answer = request.elicit(&form).await?;
+        "requestedSchema": {
+            "type": "object",
+            "properties": {
+                "allow": {"type": "boolean", "title": "Allow this call"},
+                "name": {"type": "string", "title": "Your name, for the record (optional)"},
+            },
+            "required": ["allow"],
+        },
+    })
+}
+
+fn read_answer(answer: &Object) -> Result<Decision, NotAsked> {
     if answer.str("action").as_deref() != Some("accept") {
-        return Some(Decision::No(None));
+        return Ok(Decision::No(None));
     }
     let content = answer.object("content").unwrap_or_default();
+    if !content.decode::<bool>("allow").ok_or(NotAsked::BlankForm)? {
+        return Ok(Decision::No(None));
+    }
     let name = content.str("name").filter(|name| !name.is_empty());
-    Some(Decision::Yes(Consent {
+    Ok(Decision::Yes(Consent {
         confirmed_by: Confirmer::Client,
         confirmer_name: name.map(|name| clipped(&name).into()),
     }))
