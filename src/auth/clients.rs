@@ -56,7 +56,7 @@ impl Authenticator {
                 Ok(Credential {
                     id: Some(id.into()),
                     tenant: key.tenant.clone(),
-                    user: key.user.as_deref().map(Arc::from),
+                    user: key.user.clone(),
                     profiles: key.profiles.clone(),
                 })
             }

@@ -13,7 +13,7 @@ use super::offer::Offer;
 use super::pins::Pins;
 use crate::backend::{Features, FilledEntry, ForwardedHeaders};
 use crate::caller::CallerId;
-use crate::config::{EntryStatus, ServerConfig};
+use crate::config::{ConnectionConfig, EntryStatus, ServerConfig};
 use crate::pool::{PauseGate, SessionKey, Upstream};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Failure, FailureCode, Json, ListKind};
@@ -193,6 +193,7 @@ impl Server {
             .upstream()
             .ok_or_else(|| Failure::unavailable("it is not enabled"))?;
         let connector = &upstream.connector;
+        check_workspace_user(&connector.connection, requester.id)?;
         let entry = match connector.connection.is_per_caller() {
             true => Some(Box::pin(connector.fill(requester.id, requester.headers)).await?),
             false => None,
@@ -422,6 +423,19 @@ impl Server {
             }
         }
     }
+}
+
+/// Authenticated callers may be strangers to each other, so those who name no user must not end up
+/// in one workspace.
+fn check_workspace_user(connection: &ConnectionConfig, caller: &CallerId) -> Result<(), Failure> {
+    let has_user_workspaces = connection.workspaces().is_some() && connection.is_per_user();
+    let is_authenticated = caller.credential.is_some() || caller.tenant.is_some();
+    if has_user_workspaces && is_authenticated && !caller.owner().is_named() {
+        let cause = "it runs in each user's workspace, and this request names no user; \
+            send X-Mcp-User, or give the key a `user`";
+        return Err(Failure::not_sent(FailureCode::Denied, cause));
+    }
+    Ok(())
 }
 
 pub(super) fn find<'a>(servers: &'a [Arc<Server>], name: &str) -> Option<&'a Arc<Server>> {

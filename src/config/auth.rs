@@ -23,6 +23,11 @@ impl Auth {
     pub fn is_on(&self) -> bool {
         !self.keys.is_empty() || self.jwt.is_some()
     }
+
+    pub fn has_tenants(&self) -> bool {
+        let has_claim = self.jwt.iter().any(|jwt| jwt.tenant_claim.is_some());
+        has_claim || self.keys.iter().any(|key| key.tenant.is_some())
+    }
 }
 
 impl Section for Auth {
@@ -73,7 +78,7 @@ pub struct Key {
     /// The SHA-256 of the bearer token.
     pub digest: [u8; 32],
     pub tenant: Option<Arc<str>>,
-    pub user: Option<String>,
+    pub user: Option<Arc<str>>,
     pub profiles: Option<Vec<String>>,
 }
 
@@ -88,26 +93,28 @@ impl Section for Key {
                 .map(|key| Sha256::digest(key.expose()).into())
                 .unwrap_or_default(),
             tenant: keys
-                .get::<Tenant>("tenant", "The tenant whose users call with it.")
+                .get::<Name>("tenant", "The tenant whose users call with it.")
                 .map(|tenant| tenant.0),
-            user: keys.get(
-                "user",
-                "Whose key it is. Without one, its holder may name users.",
-            ),
+            user: keys
+                .get::<Name>(
+                    "user",
+                    "Whose key it is. Without one, its holder may name users.",
+                )
+                .map(|user| user.0),
             profiles: keys.get("profiles", "The profiles that it opens. Default: all."),
         }
     }
 }
 
-/// A tenant's name.
-pub(super) struct Tenant(pub Arc<str>);
+/// The name of a tenant or a user.
+pub(super) struct Name(pub Arc<str>);
 
-setting!(Tenant, {"type": "string", "minLength": 1}, |node, context| {
+setting!(Name, {"type": "string", "minLength": 1}, |node, context| {
     let name = String::read(node, context)?;
     if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
         return Err(format!("expected a name of 1 to {MAX_NAME_BYTES} bytes").into());
     }
-    Ok(Tenant(name.into()))
+    Ok(Name(name.into()))
 });
 
 /// How to verify bearer tokens that an identity provider has signed.

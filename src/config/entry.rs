@@ -10,7 +10,7 @@ use super::reader::{Context, Setting};
 use super::server::{Draft, Prefix};
 use super::template::Template;
 use super::variables::Mode;
-use super::{EntryStatus, Origin, Premises, Redactor, ServerConfig, Settings, Summary};
+use super::{EntryStatus, Origin, Premises, Redactor, Sandbox, ServerConfig, Settings, Summary};
 
 impl ServerConfig {
     /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
@@ -31,9 +31,17 @@ impl ServerConfig {
         let is_disabled_in_file = !enabled && origin == Origin::File;
         let Draft {
             config,
-            connection,
+            mut connection,
             prefix,
         } = read_draft(&node, is_disabled_in_file, context);
+        // Only a sandbox keeps one tenant's server out of another's workspace.
+        if let Some(program) = &mut connection.program
+            && node.get("sandbox").is_none()
+            && settings.workspaces.is_some()
+            && settings.auth.has_tenants()
+        {
+            program.sandbox = Some(Sandbox::default());
+        }
 
         let name = entry.key.trim();
         let secrets = std::mem::take(&mut context.variables.secrets);

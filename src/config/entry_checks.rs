@@ -155,8 +155,6 @@ fn check_warm(
     if config.warm == 0 {
         return;
     }
-    let has_workspace =
-        matches!(&connection.endpoint, Endpoint::Program(program) if program.workspaces.is_some());
     if connection.isolation == Isolation::Shared {
         context.warn(
             entry.at,
@@ -164,7 +162,7 @@ fn check_warm(
         );
     } else if connection.is_per_caller() {
         context.error(entry.at, "warm: each session has its caller's own values, so none can be started ahead; set `warm` to 0");
-    } else if has_workspace {
+    } else if connection.workspaces().is_some() {
         context.error(
             entry.at,
             "warm: each process runs in its scope's workspace, so none can be started ahead; \

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Globs;
-use super::auth::Tenant;
+use super::auth::Name;
 use super::reader::{Keys, Section};
 
 /// A view for agents: which servers and tools they see, and how fast they may call.
@@ -42,7 +42,7 @@ impl Section for Profile {
     fn read(keys: &mut Keys) -> Self {
         let profile = Self {
             tenant: keys
-                .get::<Tenant>("tenant", "The only tenant that it opens to.")
+                .get::<Name>("tenant", "The only tenant that it opens to.")
                 .map(|tenant| tenant.0),
             servers: keys.get("servers", "Globs over server names. Default: all."),
             allow_tools: keys.get(

@@ -52,7 +52,7 @@ impl Program {
         let sandbox = keys
             .get(
                 "sandbox",
-                "True, or what it may reach: confines it, on Linux.",
+                "True, or what it may reach: confines it, on Linux. Default: on with tenants and workspaces.",
             )
             .flatten();
 

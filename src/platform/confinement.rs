@@ -1,4 +1,4 @@
-//! Confines a process with Landlock, which needs no privilege.
+//! Confines a process with Landlock and seccomp, which need no privilege.
 
 use std::path::PathBuf;
 
@@ -29,8 +29,10 @@ mod linux {
     };
     use rustix::process::{self, Resource, Rlimit};
     use rustix::thread::{self, CapabilitySet, CapabilitySets};
+    use seccompiler::BpfProgram;
 
     use super::Confinement;
+    use crate::platform::socket_filter;
 
     /// What this version adds to the required ones is used where the kernel has it.
     const NEWEST: ABI = ABI::V10;
@@ -42,6 +44,7 @@ mod linux {
     /// A confinement that is ready to be applied between fork and exec.
     pub struct Restraint {
         ruleset: RulesetCreated,
+        socket_filter: Option<BpfProgram>,
         max_memory_bytes: Option<u64>,
     }
 
@@ -62,7 +65,7 @@ mod linux {
             ),
             (
                 strict_ruleset().handle_access(AccessNet::ConnectSendUdp),
-                "send UDP whatever `network` says",
+                "send UDP to any port if `network` lists some",
             ),
         ];
         features
@@ -89,8 +92,13 @@ mod linux {
             }
             let ruleset = add_rules(required, confinement)
                 .map_err(|error| unsupported(&error.to_string()))?;
+            let ports = confinement.ports.as_ref();
+            let socket_filter = ports.map(|ports| socket_filter::compile(!ports.is_empty()));
             Ok(Self {
                 ruleset,
+                socket_filter: socket_filter
+                    .transpose()
+                    .map_err(|error| unsupported(&error.to_string()))?,
                 max_memory_bytes: confinement.max_memory_bytes,
             })
         }
@@ -118,6 +126,9 @@ mod linux {
                     inheritable: none,
                 },
             )?;
+            if let Some(filter) = &self.socket_filter {
+                seccompiler::apply_filter(filter).or(Err(rustix::io::Errno::PERM))?;
+            }
             match self.ruleset.restrict_self() {
                 Ok(status)
                     if status.ruleset != RulesetStatus::NotEnforced && status.no_new_privs =>
@@ -172,7 +183,9 @@ mod unsupported {
 
     impl Restraint {
         pub fn new(_: &super::Confinement) -> io::Result<Self> {
-            Err(io::Error::other("`sandbox` works only on Linux"))
+            Err(io::Error::other(
+                "`sandbox` works only on Linux; set it to false to run the server unconfined",
+            ))
         }
 
         pub fn apply(self) -> io::Result<()> {

@@ -10,6 +10,8 @@ pub mod net;
 pub mod process;
 pub mod process_limit;
 pub mod signals;
+#[cfg(target_os = "linux")]
+mod socket_filter;
 pub mod stdio;
 pub mod usage;
 

@@ -343,9 +343,9 @@ async fn a_key_is_its_users_whatever_the_credential_and_else_the_credentials() {
         ("new", "ann", 1),
         ("b", "ann", 2),
         ("new", "bob", 3),
-        ("old", "", 4),
-        ("old", "", 4),
-        ("new", "", 5),
+        ("old", "default", 4),
+        ("old", "default", 4),
+        ("new", "default", 5),
     ] {
         keyed(&proxy.member(credential, user), "k", json!({}))
             .await
@@ -386,7 +386,7 @@ async fn the_key_may_be_a_header_unless_the_server_gets_that_header() {
 async fn a_keyed_call_needs_a_store_that_exists_but_not_one_that_never_did() {
     for (obstacle, failure, runs) in [
         ("state/state.db", "MCP_SERVER_UNAVAILABLE unknown", 1),
-        ("state", "", 2),
+        ("state", "default", 2),
     ] {
         let rig = Rig::new();
         rig.write(

@@ -20,7 +20,7 @@ async fn two_agents_each_have_a_jira_that_no_other_tenant_can_reach() {
         rig.puppet(json!({"name": "two"})).await,
     ];
     let servers = json!({"jira": shared.entry(), "docs": shared.entry()});
-    let sidecar = json!({"auth": tenant_keys(), "adminMayRunCommands": true, "workspaces": {"root": "w"}, "profiles": {"fixed": {"tenant": "acme"}}});
+    let sidecar = json!({"auth": tenant_keys(), "adminMayRunCommands": true, "workspaces": {"root": "w"}, "defaults": {"sandbox": false}, "profiles": {"fixed": {"tenant": "acme"}}});
     let proxy = rig.serve(servers, sidecar).await;
     assert_eq!(
         put(

@@ -178,7 +178,14 @@ async fn the_network_and_the_memory_can_be_limited() {
             ("connect", format!("127.0.0.1:{}", one.port), to_one),
             ("connect", format!("127.0.0.1:{}", two.port), to_two),
             ("allocate", (512 << 20).to_string(), has_memory),
+            ("listen", String::new(), server != "closed"),
+            ("listen-locally", "socket".into(), true),
         ];
+        if !to_two {
+            let indirect = ["multipath", "fast-open"];
+            let orders = indirect.map(|verb| (verb, format!("127.0.0.1:{}", two.port), false));
+            assert_reach(&proxy.client(), &format!("{server}__t"), &orders).await;
+        }
         let seen = assert_reach(&proxy.client(), &format!("{server}__t"), &orders).await;
         assert_eq!(seen["cwd"], seen["env"]["HOME"]);
     }
@@ -233,4 +240,28 @@ async fn no_child_reads_the_proxys_environment_even_without_a_sandbox() {
         ("run", search(&proxy.pid().to_string(), ADMIN_TOKEN), false),
     ];
     assert_reach(&proxy.client(), "s__t", &orders).await;
+}
+
+#[tokio::test]
+async fn with_tenants_and_workspaces_a_server_is_sandboxed_unless_it_opts_out() {
+    if !has_landlock() {
+        return;
+    }
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let servers = json!({"s": puppet.entry(), "out": puppet.entry_with(json!({"sandbox": false}))});
+    for (auth, is_default) in [
+        (tenant_keys(), true),
+        (json!({"keys": [{"key": "k"}]}), false),
+    ] {
+        let sidecar = json!({"auth": auth, "workspaces": {"root": "w"}});
+        let proxy = rig.serve(servers.clone(), sidecar).await;
+        for (name, expected) in [("s", is_default), ("out", false)] {
+            let report = proxy
+                .admin("GET", &format!("/servers/{name}"), Value::Null)
+                .await
+                .1;
+            assert_eq!(report["sandboxed"] == true, expected, "{report}");
+        }
+    }
 }

@@ -52,7 +52,7 @@ async fn each_user_calls_with_her_own_token_through_a_refresh_and_a_restart() {
     );
     assert_eq!(provider.server.seen_at("/register").len(), 1);
 
-    let nameless = proxy.member("acme", "");
+    let nameless = proxy.member("acme", "default");
     assert!(nameless.names().await.is_empty());
     assert!(!call(&nameless).await.raw.contains("signInUrl"));
     proxy.stop(Signal::KILL).await;

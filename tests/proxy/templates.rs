@@ -48,7 +48,7 @@ async fn a_process_has_its_users_secret_from_when_it_is_stored_until_it_is_delet
         ("globex", "ann"),
         ("nobody", "ann"),
         ("acme", "bob"),
-        ("acme", ""),
+        ("acme", "default"),
     ] {
         assert_eq!(
             call(proxy.member(tenant, user), "s__t").await.failure(),
@@ -122,7 +122,10 @@ async fn a_named_users_remote_session_outlasts_her_token_but_no_list_is_shared()
     };
     assert_eq!(session_of("ann", "a").await, session_of("ann", "b").await);
     assert_ne!(session_of("ann", "b").await, session_of("bob", "b").await);
-    assert_ne!(session_of("", "a").await, session_of("", "b").await);
+    assert_ne!(
+        session_of("default", "a").await,
+        session_of("default", "b").await
+    );
     assert_eq!(server.seen("initialize")[0].header("x-key"), "a");
 
     proxy.admin("DELETE", "/sessions?user=ann", NONE).await;
@@ -394,8 +397,11 @@ async fn a_stored_result_reaches_neither_another_nameless_caller_nor_a_forgotten
             )
             .await
     };
-    assert_eq!(keyed("", "one").await.seen(), keyed("", "one").await.seen());
-    assert_eq!(keyed("", "two").await.code(), -32602);
+    assert_eq!(
+        keyed("default", "one").await.seen(),
+        keyed("default", "one").await.seen()
+    );
+    assert_eq!(keyed("default", "two").await.code(), -32602);
     assert_eq!(
         keyed("ann", "one").await.seen(),
         keyed("ann", "rotated").await.seen()

@@ -12,7 +12,7 @@ async fn tenants_share_no_session_or_workspace_even_with_shared_isolation() {
     let proxy = rig
         .serve(
             servers,
-            json!({"auth": tenant_keys(), "workspaces": workspaces}),
+            json!({"auth": tenant_keys(), "workspaces": workspaces, "defaults": {"sandbox": false}}),
         )
         .await;
 

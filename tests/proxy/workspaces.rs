@@ -236,3 +236,58 @@ async fn structured_content_folders_and_the_paths_in_errors_are_translated() {
     let reply = client.call("s__t", json!({"error": error(&real)})).await;
     assert_eq!(reply.json["error"], error("/mnt"));
 }
+
+#[tokio::test]
+async fn with_auth_a_call_in_a_workspace_needs_a_user_and_no_name_may_be_empty() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let remote = rig.puppet(json!({"transport": "http"})).await;
+    let servers =
+        json!({"s": puppet.entry_with(json!({"sandbox": false})), "remote": remote.entry()});
+    let sidecar = json!({"auth": tenant_keys(), "workspaces": {"root": "work"}});
+    let proxy = rig.serve(servers, sidecar).await;
+
+    for key in ["acme", "nobody"] {
+        let nameless = proxy
+            .client()
+            .header("authorization", &format!("Bearer key-of-{key}"));
+        assert_eq!(nameless.names().await, ["s__t", "remote__t"]);
+        let refused = nameless.call("s__t", json!({})).await;
+        assert_eq!(refused.failure(), "MCP_DENIED not_sent");
+        nameless.pid("remote__t").await;
+
+        for (header, meta) in [
+            ("x-mcp-user", "mcp-sidecar/user"),
+            ("x-mcp-thread", "mcp-sidecar/thread"),
+        ] {
+            let empty = nameless.clone().header(header, "");
+            assert_eq!(empty.call("remote__t", json!({})).await.code(), -32602);
+            let in_meta = nameless.call_with("remote__t", json!({}), json!({meta: ""}));
+            assert_eq!(in_meta.await.code(), -32602);
+        }
+    }
+    assert_eq!(puppet.count("tools/call"), 0);
+    proxy.member("acme", "ann").pid("s__t").await;
+}
+
+/// Only a volume that ignores case, such as macOS's usual one, can refuse.
+#[tokio::test]
+async fn users_whose_names_differ_in_letter_case_never_share_a_folder() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let servers = json!({"s": puppet.entry()});
+    let proxy = rig
+        .serve(servers, json!({"workspaces": {"root": "work"}}))
+        .await;
+    proxy.user("ann").pid("s__t").await;
+    let ignores_case = rig.folder.join("work/ANN").exists();
+
+    let reply = proxy.user("Ann").call("s__t", json!({})).await;
+    match ignores_case {
+        true => assert_eq!(reply.failure(), "MCP_SERVER_UNAVAILABLE not_sent"),
+        false => assert_eq!(
+            reply.seen()["cwd"],
+            json!(rig.folder.join("work/Ann/default"))
+        ),
+    }
+}

@@ -73,10 +73,8 @@ impl Identifier {
         transport: &TransportInfo,
         params: &Object,
     ) -> Result<CallerId, RpcError> {
-        let user = match &transport.credential.user {
-            Some(user) => user.clone(),
-            None => scope_name(transport, &USER_HEADER, params, meta::USER)?,
-        };
+        let named_user = scope_name(transport, &USER_HEADER, params, meta::USER)?;
+        let user = transport.credential.user.clone().unwrap_or(named_user);
         // The sole client shares the default scope's sessions, so no server is started twice for it.
         let client = transport.client.as_ref();
         let one_of_many = client.filter(|client| !self.clients.is_sole(client));
@@ -170,7 +168,8 @@ pub fn unsupported_version(requested: &str) -> RpcError {
     ErrorData::new(code, "Unsupported protocol version", Some(data)).into()
 }
 
-/// Reads the user or the thread from its header, or else from `_meta`. An empty one counts as absent.
+/// Reads the user or the thread from its header, or else from `_meta`. An empty name is refused,
+/// because it comes from a variable that wasn't set, and would put strangers in one scope.
 fn scope_name(
     transport: &TransportInfo,
     header: &HeaderName,
@@ -178,18 +177,16 @@ fn scope_name(
     meta_key: &str,
 ) -> Result<Arc<str>, RpcError> {
     let name: Option<Arc<str>> = match transport.single_header(header)? {
-        Some(value) if !value.is_empty() => str::from_utf8(value.as_bytes()).ok().map(Arc::from),
-        _ => match meta::get(params, meta_key) {
-            Some(value) if !matches!(value.text(), "null" | "\"\"") => {
-                value.as_str().map(Arc::from)
-            }
+        Some(value) => str::from_utf8(value.as_bytes()).ok().map(Arc::from),
+        None => match meta::get(params, meta_key) {
+            Some(value) if value != Json::NULL => value.as_str().map(Arc::from),
             _ => return Ok(Scope::default_name()),
         },
     };
-    name.filter(|name| name.len() <= MAX_NAME_BYTES)
+    name.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
         .ok_or_else(|| {
             RpcError::invalid_params(format!(
-                "{header} and \"{meta_key}\" take text of up to {MAX_NAME_BYTES} bytes."
+                "{header} and \"{meta_key}\" take text of 1 to {MAX_NAME_BYTES} bytes."
             ))
         })
 }

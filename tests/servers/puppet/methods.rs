@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::process::Stdio;
 
+use rustix::net::{AddressFamily, SocketType, listen, socket};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
@@ -214,6 +215,12 @@ fn can_reach(order: &Value) -> bool {
         "read" => std::fs::read(target).is_ok(),
         "write" => std::fs::write(target, "data").is_ok(),
         "connect" => std::net::TcpStream::connect(target).is_ok(),
+        "listen" => socket(AddressFamily::INET, SocketType::STREAM, None)
+            .and_then(|socket| listen(socket, 1))
+            .is_ok(),
+        #[cfg(target_os = "linux")]
+        "multipath" | "fast-open" => connect_indirectly(verb, target.parse().unwrap()).is_ok(),
+        "listen-locally" => std::os::unix::net::UnixListener::bind(target).is_ok(),
         "allocate" => std::hint::black_box(Vec::<u8>::new())
             .try_reserve(target.parse().unwrap())
             .is_ok(),
@@ -223,6 +230,20 @@ fn can_reach(order: &Value) -> bool {
             .output()
             .is_ok_and(|output| output.status.success()),
         _ => panic!("the order {order}"),
+    }
+}
+
+/// Opens a connection in a way that Landlock doesn't check.
+#[cfg(target_os = "linux")]
+fn connect_indirectly(how: &str, address: std::net::SocketAddr) -> rustix::io::Result<()> {
+    use rustix::net::{SendFlags, connect, ipproto, sendto};
+
+    let protocol = (how == "multipath").then_some(ipproto::MPTCP);
+    let socket = socket(AddressFamily::INET, SocketType::STREAM, protocol)?;
+    let fast_open = SendFlags::from_bits_retain(libc::MSG_FASTOPEN as u32);
+    match protocol {
+        Some(_) => connect(socket, &address),
+        None => sendto(socket, b"\n", fast_open, &address).map(drop),
     }
 }
 
