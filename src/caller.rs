@@ -86,6 +86,15 @@ impl Owner {
     }
 }
 
+/// Something in memory that holds data of users. `relay::user_data` has the list of them all.
+pub trait UserData {
+    /// Drops all that is hers.
+    fn forget(&self, owner: &Owner);
+
+    /// Drops what has expired. This is called every few seconds.
+    fn sweep(&self) {}
+}
+
 impl CallerId {
     pub fn owner(&self) -> Owner {
         Owner {

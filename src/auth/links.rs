@@ -15,7 +15,7 @@ use super::clients::is_same_secret;
 use super::login::{SignIn, SignInError, random_text};
 use super::record::Record;
 use super::tokens::{Holder, Tokens};
-use crate::caller::{DEFAULT, Owner};
+use crate::caller::{DEFAULT, Owner, UserData};
 use crate::fairness::SharedCache;
 use crate::platform;
 use crate::store::StoreError;
@@ -157,14 +157,16 @@ impl SignInLinks {
         };
         Ok(tokens.adopt(record.ok_or(ConfirmError::WrongCode)?).await?)
     }
+}
 
-    pub fn forget(&self, owner: &Owner) {
+impl UserData for SignInLinks {
+    fn forget(&self, owner: &Owner) {
         for link in self.links.lock().values_of(owner) {
             link.progress.lock().stage = Stage::Over;
         }
     }
 
-    pub fn sweep(&self) {
+    fn sweep(&self) {
         // A link that is being redeemed is over for the moment, and is held by its request.
         self.links
             .lock()

@@ -13,7 +13,7 @@ use super::private_cache::{CachedList, ListKey, Substitute};
 use super::private_changes::PrivateChange;
 use super::{Catalog, Server, SessionRequest, View, lister, pins};
 use crate::backend::RequestOptions;
-use crate::caller::Owner;
+use crate::caller::{Owner, UserData};
 use crate::config::Pin;
 use crate::pool::{LeaseKind, SessionKey, WindowSession};
 use crate::wire::{Failure, ListKind};
@@ -199,8 +199,21 @@ impl Catalog {
         }
         self.private_changes.send(change);
     }
+}
 
-    pub fn sweep_private_views(&self) {
+impl UserData for Catalog {
+    fn forget(&self, owner: &Owner) {
+        for server in self.running_servers() {
+            if let Some(upstream) = server.upstream() {
+                upstream.connector.sandbox_caches.forget(owner);
+            }
+        }
+        self.private.forget(Some(owner), |_| true);
+        self.private_changes
+            .send(PrivateChange::Credentials(owner.clone()));
+    }
+
+    fn sweep(&self) {
         self.private.sweep();
         self.private_changes.sweep();
     }

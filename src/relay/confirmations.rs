@@ -11,7 +11,7 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::fingerprint::Fingerprint;
-use crate::caller::Owner;
+use crate::caller::{Owner, UserData};
 use crate::fairness::{FairCache, Permit, Quota};
 use crate::telemetry::id::CallId;
 use crate::telemetry::record::{CallRecord, Consent};
@@ -129,17 +129,6 @@ impl Confirmations {
         waiting.is_some_and(|waiting| waiting.decision.send(decision).is_ok())
     }
 
-    /// Denies a user's waiting calls, and takes back the consent that her others carry.
-    pub(super) fn forget(&self, owner: &Owner) {
-        let mut waiting = self.waiting.lock();
-        for (_, call) in waiting.extract_if(|_, call| call.question.record.owner == *owner) {
-            let _ = call
-                .decision
-                .send(Decision::No(Some("the user was removed".into())));
-        }
-        self.next_rounds.lock().retain_of(owner, |_, _| false);
-    }
-
     pub(super) fn allow_next_round(&self, owner: &Owner, round: Fingerprint, consent: Consent) {
         let expires = Instant::now() + NEXT_ROUND_TTL;
         self.next_rounds
@@ -153,5 +142,18 @@ impl Confirmations {
         let (consent, expires) = next_rounds.get(owner, round)?.clone();
         next_rounds.remove(owner, round);
         (Instant::now() < expires).then_some(consent)
+    }
+}
+
+impl UserData for Confirmations {
+    /// Denies a user's waiting calls, and takes back the consent that her others carry.
+    fn forget(&self, owner: &Owner) {
+        let mut waiting = self.waiting.lock();
+        for (_, call) in waiting.extract_if(|_, call| call.question.record.owner == *owner) {
+            let _ = call
+                .decision
+                .send(Decision::No(Some("the user was removed".into())));
+        }
+        self.next_rounds.lock().retain_of(owner, |_, _| false);
     }
 }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use crate::caller::{CallerId, Owner};
+use crate::caller::{CallerId, Owner, UserData};
 use crate::fairness::FairCache;
 
 const MAX_BYTES: usize = 64 << 20;
@@ -115,12 +115,14 @@ impl LongResults {
             _permits: [own, shared],
         }
     }
+}
 
-    pub fn forget(&self, owner: &Owner) {
+impl UserData for LongResults {
+    fn forget(&self, owner: &Owner) {
         self.texts.lock().retain_of(owner, |_, _| false);
     }
 
-    pub fn sweep(&self) {
+    fn sweep(&self) {
         self.lines
             .lock()
             .retain(|_, line| Arc::strong_count(line) > 1);

@@ -21,11 +21,11 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
         tokio::select! {
             Some(event) = events.recv() => pass_on(&relay, event),
             _ = sweeps.tick() => {
+                for holder in relay.user_data() {
+                    holder.sweep();
+                }
                 relay.clients.sweep();
-                relay.long_results.sweep();
                 relay.services.memory.sweep();
-                relay.services.sign_in_links.sweep();
-                relay.catalog.sweep_private_views();
                 relay.catalog.stop_idle_profiles();
                 platform::release_free_memory();
             }

@@ -8,6 +8,7 @@
 // From the top down: a module imports only from those below it.
 mod maintenance;
 mod response;
+mod user_data;
 
 mod methods;
 
@@ -51,7 +52,6 @@ pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
 use self::sealer::Sealer;
 use self::task_origins::TaskOrigins;
-use crate::caller::Owner;
 use crate::catalog::Catalog;
 use crate::config::Settings;
 use crate::policy::RateLimiter;
@@ -178,18 +178,6 @@ impl Relay {
     /// Tells a legacy client of changes to its lists, on its standing stream, until the drain.
     pub async fn send_list_changes(self: Arc<Self>, caller: Caller) {
         methods::list_changes::send_to_legacy_client(&self, &caller).await;
-    }
-
-    /// Drops what is kept in memory of a user's arguments and results.
-    pub fn forget_user(&self, owner: &Owner) {
-        self.running_calls.for_each(|call| {
-            if call.caller.owner() == *owner {
-                call.forget();
-            }
-        });
-        self.confirmations.forget(owner);
-        self.long_results.forget(owner);
-        self.task_origins.forget(owner);
     }
 
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
-use crate::caller::Owner;
+use crate::caller::{Owner, UserData};
 use crate::catalog::Item;
 use crate::fairness::FairCache;
 use crate::wire::Json;
@@ -41,8 +41,10 @@ impl TaskOrigins {
     pub fn find(&self, owner: &Owner, task_id: &str) -> Option<OriginatingCall> {
         self.0.lock().get(owner, &task_id.into()).cloned()
     }
+}
 
-    pub fn forget(&self, owner: &Owner) {
+impl UserData for TaskOrigins {
+    fn forget(&self, owner: &Owner) {
         self.0.lock().retain_of(owner, |_, _| false);
     }
 }

@@ -154,3 +154,30 @@ async fn a_client_that_gives_up_gets_its_lists_without_the_slow_server() {
     slow.open("go");
     assert_eq!(patient.await.unwrap(), ["quick__t", "slow__t"]);
 }
+
+#[tokio::test]
+async fn forgetting_a_user_drops_her_captured_calls_and_nobody_elses() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let servers = json!({"s": puppet.entry_with(json!({"isolation": "shared"}))});
+    let proxy = rig.serve(servers, json!({"captureCalls": true})).await;
+    let (ann, bob) = (proxy.user("ann"), proxy.user("bob"));
+    ann.call("s__t", json!({"diary": "ann's words"})).await;
+    bob.call("s__t", json!({"diary": "bob's words"})).await;
+    let running = ann.start_call("s__t", json!({"diary": "ann's words", "gate": "go"}));
+    puppet.until("tools/call", 3).await;
+    let calls = proxy.admin("GET", "/calls", Value::Null).await.1;
+
+    assert_eq!(
+        proxy.admin("DELETE", "/users/ann", Value::Null).await.0,
+        204
+    );
+    puppet.open("go");
+    running.await.unwrap();
+    let mut shown = String::new();
+    for call in calls.as_array().unwrap() {
+        let path = format!("/calls/{}", call["id"].as_str().unwrap());
+        shown += &proxy.admin("GET", &path, Value::Null).await.1.to_string();
+    }
+    assert!(shown.contains("bob's words") && !shown.contains("ann's words"));
+}

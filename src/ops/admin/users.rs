@@ -61,22 +61,8 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    /// Her workspaces stay, since the proxy never deletes one.
     pub(super) async fn forget_user(&self, owner: &Owner) -> ApiResult {
-        self.services.user_secrets.remove_all(owner).await?;
-        for server in self.catalog.running_servers() {
-            if let Some(upstream) = server.upstream() {
-                upstream.connector.sandbox_caches.forget(owner);
-            }
-        }
-        self.services.sign_in_links.forget(owner);
-        self.relay.forget_user(owner);
-        self.services.user_tokens.remove_all(owner).await?;
-        self.pool
-            .evict(Eviction::Requested, |session| session.is_of(owner));
-        self.catalog
-            .announce(PrivateChange::Credentials(owner.clone()));
-        self.store().calls.forget_results(owner).await?;
+        self.relay.forget_user(owner).await?;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 }

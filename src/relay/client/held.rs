@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::caller::Caller;
 use super::in_flight::InFlight;
 use crate::backend::ServerRequest;
+use crate::caller::{Owner, UserData};
 use crate::fairness::{Permit, Quota};
 use crate::relay::fingerprint;
 use crate::relay::sealer::Sealer;
@@ -42,6 +43,7 @@ pub struct HeldCalls {
 }
 
 struct HeldCall {
+    owner: Owner,
     in_flight: InFlight,
     request: ServerRequest,
     _expiry_timer: AbortOnDropHandle<()>,
@@ -127,6 +129,7 @@ impl HeldCalls {
             calls.lock().remove(&id);
         });
         let call = HeldCall {
+            owner: caller.id.owner(),
             in_flight,
             request,
             _expiry_timer: AbortOnDropHandle::new(expiry_timer),
@@ -157,6 +160,12 @@ impl HeldCalls {
         let binding = binding(caller, method, params);
         let id = self.sealer.open(sealed, &binding)?;
         self.calls.lock().remove(id.as_slice())
+    }
+}
+
+impl UserData for HeldCalls {
+    fn forget(&self, owner: &Owner) {
+        self.calls.lock().retain(|_, call| call.owner != *owner);
     }
 }
 

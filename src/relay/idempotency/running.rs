@@ -6,6 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use super::call::IdempotentCall;
+use crate::caller::{Owner, UserData};
 use crate::fairness::{Permit, Quota};
 use crate::store::CallKey;
 
@@ -81,6 +82,16 @@ impl RunningCalls {
                 act(call);
             }
         }
+    }
+}
+
+impl UserData for RunningCalls {
+    fn forget(&self, owner: &Owner) {
+        self.for_each(|call| {
+            if call.caller.owner() == *owner {
+                call.forget();
+            }
+        });
     }
 }
 

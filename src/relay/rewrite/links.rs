@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::caller::CallerId;
+use crate::caller::{CallerId, Owner, UserData};
 use crate::catalog::{APP_SCHEME, Server, View, alias};
 use crate::fairness::FairCache;
 use crate::relay::context::RequestContext;
@@ -62,6 +62,12 @@ impl SeenLinks {
         self.0
             .lock()
             .insert(&caller.owner(), link_key(caller, uri), link, 1);
+    }
+}
+
+impl UserData for SeenLinks {
+    fn forget(&self, owner: &Owner) {
+        self.0.lock().retain_of(owner, |_, _| false);
     }
 }
 
