@@ -1,6 +1,8 @@
 //! Reads one server's entry as a whole: applies the defaults, and checks its keys together.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::path::Path;
+use std::sync::Arc;
 
 use super::connection::ConnectionKeys;
 use super::defaults::with_defaults;
@@ -9,8 +11,12 @@ use super::node::{Entry, Node};
 use super::reader::{Context, Setting};
 use super::server::{Draft, Prefix};
 use super::template::Template;
-use super::variables::Mode;
-use super::{EntryStatus, Origin, Premises, Redactor, Sandbox, ServerConfig, Settings, Summary};
+use super::variables::{Mode, Variables};
+use super::{
+    ConnectionConfig, EntryStatus, Origin, Premises, Program, Redactor, Sandbox, ServerConfig,
+    Settings, Summary,
+};
+use crate::platform::files::real_path;
 
 impl ServerConfig {
     /// Reads an entry in the native shape. Problems are added to `context`, and any error makes the
@@ -22,6 +28,7 @@ impl ServerConfig {
         context: &mut Context,
     ) -> Self {
         context.variables.premises = Premises::default();
+        context.variables.has_used_workspace_folder = false;
         let node = with_defaults(entry, origin, &settings.defaults, context);
         let enabled = node
             .get("enabled")
@@ -59,6 +66,8 @@ impl ServerConfig {
         if let Ok(connection) = &connection {
             check_connection(entry, &config, connection, settings, &secrets, context);
         }
+        let program = connection.as_ref().ok().and_then(ConnectionConfig::program);
+        let project_folder = program.and_then(|it| project_folder(it, &context.variables));
         // Without a window, the proxy's own folder counts.
         let is_in_project = context.variables.window.is_some()
             || std::env::current_dir().is_ok_and(|folder| config.serves_folder(&folder))
@@ -88,6 +97,7 @@ impl ServerConfig {
             origin,
             window: context.variables.window.clone(),
             premises: std::mem::take(&mut context.variables.premises),
+            project_folder,
             status,
             summary,
             secrets,
@@ -115,6 +125,18 @@ fn read_draft(node: &Node, skip_variables: bool, context: &mut Context) -> Draft
     }
     context.variables.mode = outer_mode;
     draft
+}
+
+/// The folder of the proxy's that a program works on where its client would have given its own.
+fn project_folder(program: &Program, variables: &Variables) -> Option<Arc<Path>> {
+    let folder = if variables.has_used_workspace_folder {
+        variables.workspace_folder.clone()
+    } else if variables.window.is_none() && program.names_relative_folder() {
+        std::env::current_dir().ok()?
+    } else {
+        return None;
+    };
+    Some(real_path(&folder).into())
 }
 
 /// All the errors in `context` as one message, or `None` if there are no errors.

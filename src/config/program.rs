@@ -99,6 +99,18 @@ impl Program {
             .chain(&self.cwd)
     }
 
+    /// Whether it runs in the proxy's folder, and has an argument such as `.` or `--root=src`.
+    pub(super) fn names_relative_folder(&self) -> bool {
+        let is_relative_folder = |arg: &str| {
+            let value = Path::new(arg.split_once('=').map_or(arg, |(_, value)| value));
+            value.is_relative() && value.is_dir()
+        };
+        let runs_elsewhere =
+            self.cwd.is_some() || self.workspaces.is_some() || self.sandbox.is_some();
+        let mut args = self.args.iter().filter_map(Template::as_text);
+        !runs_elsewhere && args.any(is_relative_folder)
+    }
+
     /// The script of a command line such as `bash -lc SCRIPT`.
     fn shell_script(&self) -> Option<&Template> {
         const SHELLS: [&str; 5] = ["sh", "bash", "dash", "ash", "zsh"];

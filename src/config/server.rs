@@ -32,6 +32,8 @@ pub struct ServerConfig {
     pub premises: Premises,
     /// If set, only callers in one of these folders are served the server.
     pub projects: Option<Vec<PathBuf>>,
+    /// Set if its program takes this folder, the proxy's own, for the client's project.
+    pub project_folder: Option<Arc<Path>>,
     pub status: EntryStatus,
     pub summary: Summary,
     pub secrets: Redactor,
@@ -237,6 +239,7 @@ impl Section for Draft {
             profile: None,
             window: None,
             premises: Premises::default(),
+            project_folder: None,
             status: EntryStatus::Disabled,
             summary: Summary::default(),
             secrets: Redactor::default(),

@@ -39,6 +39,8 @@ pub struct Variables {
     pub folder: PathBuf,
     /// What `${workspaceFolder}` means without a window.
     pub workspace_folder: PathBuf,
+    /// Whether the entry that is being read has used `workspace_folder`.
+    pub has_used_workspace_folder: bool,
     /// If set, the environment and `${workspaceFolder}` are this window's.
     pub window: Option<Arc<Window>>,
     /// What the entry that is being read has taken from the window.
@@ -226,7 +228,10 @@ impl Variables {
     fn read_workspace_folder(&mut self) -> Arc<Path> {
         match &self.window {
             Some(window) => self.premises.read_folder(window),
-            None => self.workspace_folder.as_path().into(),
+            None => {
+                self.has_used_workspace_folder = true;
+                self.workspace_folder.as_path().into()
+            }
         }
     }
 

@@ -5,7 +5,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -69,9 +69,6 @@ pub struct Upstream {
     pub id: u64,
     pub window_sessions: WindowSessions,
     pub unauthorized: UnauthorizedCount,
-    /// Whether the log has said that the server may not be running where a client expects.
-    pub has_warned_of_roots: AtomicBool,
-    pub has_warned_of_isolation: AtomicBool,
     /// The scope of a caller who names nothing. For a profile's own server, it is in that profile.
     default_scope: Scope,
     health: Mutex<Health>,
@@ -107,8 +104,6 @@ impl Upstream {
             id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
             window_sessions: WindowSessions::default(),
             unauthorized: UnauthorizedCount::default(),
-            has_warned_of_roots: AtomicBool::new(false),
-            has_warned_of_isolation: AtomicBool::new(false),
             health: Mutex::default(),
             working_scope: Mutex::default(),
             start_time: Mutex::default(),

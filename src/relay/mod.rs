@@ -156,7 +156,10 @@ impl Relay {
                     client.cancel(&id);
                 }
             }
-            (Method::RootsChanged, Some(client)) => self.announce_roots(client),
+            (Method::RootsChanged, Some(client)) => {
+                client.forget_projects();
+                self.announce_roots(client);
+            }
             _ => {}
         }
     }

@@ -29,6 +29,7 @@ mod policy;
 mod pool;
 mod postgres;
 mod profiles;
+mod projects;
 mod questions;
 mod read_only;
 mod reload;

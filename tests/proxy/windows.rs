@@ -491,9 +491,8 @@ async fn a_sandboxed_server_has_its_project_but_not_the_proxys_socket_or_the_hom
 }
 
 #[tokio::test]
-async fn without_a_window_the_folder_is_never_the_whole_home_and_the_log_says_what_is_unknown() {
+async fn without_a_window_the_folder_is_never_the_whole_home() {
     let rig = Rig::new();
-    let puppet = rig.puppet(json!({})).await;
     rig.write(
         ".cursor/mcp.json",
         json!({"mcpServers": {"s": {"command": "x", "args": ["${workspaceFolder}"]}}}),
@@ -513,37 +512,4 @@ async fn without_a_window_the_folder_is_never_the_whole_home_and_the_log_says_wh
         report["servers"][0]["args"],
         json!([rig.folder.join("project")])
     );
-
-    let proxy = rig
-        .serve(
-            json!({"s": puppet.entry(), "c": puppet.entry_with(json!({"isolation": "client"}))}),
-            json!({}),
-        )
-        .await;
-    for folder in [rig.folder.join("project"), "/elsewhere".into()] {
-        assert!(!proxy.log().contains("outside"));
-        let roots = json!({"roots": [{"uri": format!("file://{}", folder.display())}]});
-        let client = proxy.client().answering(roots).in_era(Legacy).await;
-        let _stream = client.listen(json!({})).await;
-        client.pid("s__t").await;
-        until("the question", async || {
-            !client.heard("roots/list").is_empty()
-        })
-        .await;
-    }
-    until("the warning", async || {
-        proxy.log().contains("has a root outside")
-    })
-    .await;
-    for _ in 0..2 {
-        proxy.client().pid("c__t").await;
-    }
-    until("the warning", async || {
-        proxy
-            .log()
-            .matches("`isolation: client` does nothing")
-            .count()
-            == 1
-    })
-    .await;
 }

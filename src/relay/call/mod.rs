@@ -5,7 +5,7 @@
 //! | `resolve` | Finds the server that the tool's name leads to |
 //! | `deduplicate` | Gives a retry the result of the call that had its idempotency key |
 //! | `sign_in` | Has a user sign in to a server that needs her own tokens |
-//! | `advise` | Warns of a client that will not get what it probably expects |
+//! | `project` | Refuses a client that is in another project than the server works on |
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `confirm` | Holds the call until a person agrees |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
@@ -17,7 +17,6 @@
 //!
 //! The proxy answers two tools by itself, in `search` and `read_result`.
 
-mod advise;
 mod authorize;
 mod confirm;
 mod deduplicate;
@@ -26,6 +25,7 @@ mod explain;
 mod inspect;
 mod keyed_task;
 mod paginate;
+mod project;
 mod read_result;
 mod record;
 mod resolve;
@@ -123,7 +123,7 @@ async fn run_pipeline(
     }
     let route = resolution.into_route(request, &call, recorder)?;
 
-    advise::advise(request, &route.server);
+    project::check(request, &route.server, &call.params).await?;
 
     // With an idempotency key the other steps run once, for this request and its retries.
     if let Some(first) = keyed {

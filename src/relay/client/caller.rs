@@ -27,6 +27,11 @@ pub struct Caller {
 }
 
 impl Caller {
+    /// No other transport has headers.
+    pub fn is_over_http(&self) -> bool {
+        !self.headers.is_empty()
+    }
+
     pub fn era(&self) -> Era {
         self.revision.era()
     }

@@ -1,6 +1,7 @@
 //! A client with state between its requests: one that has a legacy session, or a connection of its
 //! own.
 
+use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
@@ -54,8 +55,8 @@ struct State {
     stream: Option<mpsc::Sender<Box<Message>>>,
     /// The lists as it last knew them.
     known_lists: Option<ListDigests>,
-    /// The ids of the upstreams that its roots have been compared with.
-    called_upstreams: Vec<u64>,
+    /// The servers' project folders that its roots have been found to match.
+    projects: Vec<Arc<Path>>,
     last_seen: Instant,
 }
 
@@ -84,7 +85,7 @@ impl Client {
             subscriptions: HashMap::default(),
             stream: None,
             known_lists: None,
-            called_upstreams: Vec::new(),
+            projects: Vec::new(),
             last_seen: Instant::now(),
         };
         Arc::new(Self {
@@ -247,12 +248,20 @@ impl Client {
         }
     }
 
-    /// True only the first time that it is asked of an upstream.
-    pub fn is_first_call_to(&self, upstream: u64) -> bool {
-        let called = &mut self.state.lock().called_upstreams;
-        let is_first = !called.contains(&upstream);
-        called.extend(is_first.then_some(upstream));
-        is_first
+    pub fn is_known_in(&self, project: &Arc<Path>) -> bool {
+        self.state.lock().projects.contains(project)
+    }
+
+    pub fn mark_known_in(&self, project: &Arc<Path>) {
+        let projects = &mut self.state.lock().projects;
+        if !projects.contains(project) {
+            projects.push(project.clone());
+        }
+    }
+
+    /// Its roots have changed.
+    pub fn forget_projects(&self) {
+        self.state.lock().projects.clear();
     }
 
     /// Sets the standing stream. An earlier one ends.
