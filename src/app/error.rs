@@ -14,7 +14,7 @@ pub enum AppError {
     #[error(transparent)]
     Exposure(#[from] ExposureError),
     #[error(transparent)]
-    StateKey(StoreError),
+    State(StoreError),
     #[error("MCP_SIDECAR_STORE: {0}")]
     StoreUrl(InvalidValue),
     #[error("sidecar.auditLog: can't open {}: {error}", .path.display())]
@@ -39,7 +39,7 @@ impl AppError {
             self,
             Self::Config(_)
                 | Self::Exposure(_)
-                | Self::StateKey(_)
+                | Self::State(_)
                 | Self::StoreUrl(_)
                 | Self::AuditLog { .. }
         )

@@ -104,6 +104,7 @@ impl Setup {
 pub struct StateLocation {
     pub url: Option<StoreUrl>,
     pub name: String,
+    is_named_by_path: bool,
 }
 
 impl StateLocation {
@@ -115,21 +116,29 @@ impl StateLocation {
         let name = from_environment("MCP_SIDECAR_STATE_NAME").or(settings.state_name.clone());
         Ok(Self {
             url,
+            is_named_by_path: name.is_none(),
             name: name.unwrap_or_else(|| default_state_name(path)),
         })
     }
 
     /// Without the key to an encrypted state, the proxy would serve as if its pins, profiles and
     /// secrets had been deleted. So that is an error, though a store that is merely missing is not.
-    pub async fn open(&self, folder: Option<&Path>) -> Result<Store, AppError> {
+    ///
+    /// `servers` are those by which a renamed config finds its old state.
+    pub async fn open(
+        &self,
+        folder: Option<&Path>,
+        servers: &[Arc<ServerConfig>],
+    ) -> Result<Store, AppError> {
         let state_key = state_key();
-        let location = self
-            .url
-            .as_ref()
-            .map_or(Location::Folder(folder), Location::Postgres);
+        let location = match &self.url {
+            Some(url) => Location::Postgres(url),
+            None if self.is_named_by_path => Location::Folder(folder, servers),
+            None => Location::Folder(folder, &[]),
+        };
         let store = Store::open(location, &self.name, state_key.as_deref()).await;
-        match store.error().filter(StoreError::is_about_key) {
-            Some(error) => Err(AppError::StateKey(error)),
+        match store.error().filter(StoreError::needs_operator) {
+            Some(error) => Err(AppError::State(error)),
             None => Ok(store),
         }
     }

@@ -126,7 +126,8 @@ pub fn run() -> ExitCode {
     let default_level = if let Command::Serve(_) | Command::Background { .. } = command {
         "info"
     } else {
-        "error"
+        // What is done to the state file must be said by whichever command opens it.
+        "error,mcp_sidecar::store::sqlite=warn"
     };
     let logs = match logs::init(options.log_format, default_level) {
         Ok(logs) => logs,

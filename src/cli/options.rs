@@ -97,12 +97,16 @@ impl Options {
         let tracer = Tracer::from_environment().map(Arc::new);
         let state_location = StateLocation::of(self.config_path(), &config.settings)?;
         let result = block_on(config.settings.workers, async {
+            let state_folder = self.state_dir();
+            let store = state_location
+                .open(state_folder.as_deref(), &config.servers)
+                .await?;
             let setup = Setup {
                 path: self.config_path().into(),
                 config,
                 sources,
-                state_folder: self.state_dir(),
-                store: state_location.open(self.state_dir().as_deref()).await?,
+                state_folder,
+                store,
                 state_location,
                 tracer: tracer.clone(),
             };

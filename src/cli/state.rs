@@ -39,7 +39,7 @@ pub async fn run(command: Command, options: &Options) -> Result<(), Exit> {
     let folder = options.state_dir().ok_or(StoreError::NoFolder)?;
     // The source comes first. Opening the target binds it to the state key, which may be wrong.
     let (name, source) = find_source(&place, options.config_path(), &folder, from).await?;
-    let target = place.open(Some(&folder)).await?;
+    let target = place.open(Some(&folder), &[]).await?;
     if let Some(error) = target.error() {
         return Err(error.into());
     }

@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use super::calls::time_in;
 use super::cipher::Cipher;
 use super::key::{RecordKey, RecordKind};
-use super::sqlite::{ExportedCall, Sqlite};
+use super::sqlite::{ExportedCall, Sqlite, StateFile};
 use super::traits::Coordinator;
 use super::{Store, StoreError};
 
@@ -33,14 +33,16 @@ impl SourceState {
         if !may_exist(folder, state).await? {
             return Ok(None);
         }
-        let database = Sqlite::open(folder, state, Cipher::new(state_key));
+        let database = Sqlite::open(StateFile::new(folder, state, Cipher::new(state_key)));
         if let Some(error) = database.open_error() {
             return Err(error);
         }
         let mut records = database.export_records().await?;
         let check = RecordKey::state_key_check().identity();
         records.retain(|(key, _)| key.identity() != check);
-        Ok((!records.is_empty()).then_some(Self { database, records }))
+        Ok(has_content(&database)
+            .await?
+            .then_some(Self { database, records }))
     }
 
     /// Names the records that the target has with another value. Saved lists, vectors and the
@@ -105,6 +107,13 @@ async fn may_exist(folder: &Path, state: &str) -> Result<bool, StoreError> {
     if !Sqlite::exists_in(folder) {
         return Ok(false);
     }
-    let database = Sqlite::open(folder, state, Cipher::new(None));
-    Ok(database.open_error().is_some() || !database.export_records().await?.is_empty())
+    let database = Sqlite::open(StateFile::new(folder, state, Cipher::default()));
+    Ok(database.open_error().is_some() || has_content(&database).await?)
+}
+
+/// The session key doesn't count, since a migration gives one to whatever state is being opened.
+async fn has_content(database: &Sqlite) -> Result<bool, StoreError> {
+    let records = database.export_records().await?;
+    let calls = database.export_calls(0, time_in(Duration::ZERO)).await?;
+    Ok(!calls.is_empty() || records.iter().any(|(key, _)| key.kind != RecordKind::Keys))
 }

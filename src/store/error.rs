@@ -20,9 +20,15 @@ pub enum StoreError {
 }
 
 impl StoreError {
-    /// Whether the state is there, but this process lacks the key to it.
-    pub fn is_about_key(&self) -> bool {
-        matches!(self, Self::Open { cause, .. } if matches!(**cause, Cause::NoKey | Cause::WrongKey))
+    /// Whether the state is there, but this process lacks its key or can't tell which it is.
+    pub fn needs_operator(&self) -> bool {
+        let Self::Open { cause, .. } = self else {
+            return false;
+        };
+        matches!(
+            **cause,
+            Cause::NoKey | Cause::WrongKey | Cause::SeveralOrphans(_)
+        )
     }
 
     /// Whether the file could not be opened only because another process has it locked.
@@ -55,10 +61,27 @@ pub enum Cause {
     NoKey,
     #[error("MCP_SIDECAR_STATE_KEY is not the key that it was encrypted with; nothing was changed")]
     WrongKey,
+    #[error(
+        "several configs that are gone have left a state with this config's servers. To go on with \
+         one, run one of these with the same --config and --state-dir:{}\n\
+         To start afresh, set `sidecar.stateName`",
+        copy_commands(.0)
+    )]
+    SeveralOrphans(Vec<String>),
     #[error("another write in its transaction failed")]
     RolledBack,
     #[error("its thread has ended")]
     ThreadEnded,
+}
+
+fn copy_commands(states: &[String]) -> String {
+    let command = |state: &String| {
+        format!(
+            "\n  mcp-sidecar state copy --from {}",
+            shell_words::quote(state)
+        )
+    };
+    states.iter().map(command).collect()
 }
 
 impl<E: Into<Cause>> From<E> for StoreError {

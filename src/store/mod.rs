@@ -24,11 +24,11 @@ pub use self::error::StoreError;
 use self::key::RecordKind;
 use self::postgres::Postgres;
 pub use self::postgres::leases;
-use self::sqlite::Sqlite;
+use self::sqlite::{Sqlite, StateFile};
 pub use self::table::Table;
 use self::traits::Database;
 pub use self::traits::{CallKey, Coordinator, StoreRevision};
-use crate::config::StoreUrl;
+use crate::config::{ServerConfig, StoreUrl};
 
 #[derive(Clone)]
 pub struct Store {
@@ -59,8 +59,9 @@ pub struct Store {
 /// Where a store keeps its rows.
 #[derive(Clone, Copy)]
 pub enum Location<'a> {
-    /// In SQLite, in the state folder if there is one.
-    Folder(Option<&'a Path>),
+    /// In SQLite, in the state folder if there is one. A new state takes over that of a config
+    /// that is gone, if it has records of one of these servers.
+    Folder(Option<&'a Path>, &'a [Arc<ServerConfig>]),
     Postgres(&'a StoreUrl),
 }
 
@@ -72,7 +73,10 @@ impl Store {
     pub async fn open(location: Location<'_>, state: &str, state_key: Option<&str>) -> Self {
         let cipher = Cipher::new(state_key);
         match location {
-            Location::Folder(folder) => Self::in_sqlite(folder, state, cipher),
+            Location::Folder(folder, servers) => Self::in_sqlite(folder.map(|folder| StateFile {
+                servers: servers.into(),
+                ..StateFile::new(folder, state, cipher)
+            })),
             Location::Postgres(url) => {
                 let database = Postgres::open(url, state, cipher.clone()).await;
                 Self {
@@ -83,13 +87,14 @@ impl Store {
         }
     }
 
-    fn in_sqlite(folder: Option<&Path>, state: &str, cipher: Cipher) -> Self {
-        let database = match folder {
-            Some(folder) => Sqlite::open(folder, state, cipher.clone()),
+    fn in_sqlite(file: Option<StateFile>) -> Self {
+        let cipher = file.as_ref().map(|file| file.cipher.clone());
+        let database = match file {
+            Some(file) => Sqlite::open(file),
             None => Sqlite::unavailable(StoreError::NoFolder),
         };
         let is_absent = database.is_absent();
-        let mut store = Self::on(Arc::new(database), cipher);
+        let mut store = Self::on(Arc::new(database), cipher.unwrap_or_default());
         // Keys that are in a file can't be done without, or a call could run twice. With no file,
         // there are none from before.
         if is_absent {

@@ -30,7 +30,7 @@ impl TestDatabase {
     async fn open_with(&self, state: &str, state_key: Option<&str>) -> Store {
         match self {
             Self::Sqlite(folder) => {
-                Store::open(Location::Folder(Some(folder.path())), state, state_key).await
+                Store::open(Location::Folder(Some(folder.path()), &[]), state, state_key).await
             }
             Self::Postgres(server) => {
                 let url = StoreUrl::parse(&server.url()).unwrap();
@@ -162,7 +162,7 @@ async fn a_state_that_gets_a_key_keeps_everything_and_opens_only_with_that_key()
         assert!(keyless.servers.all::<String>().await.is_err());
         for key in [None, Some("wrong")] {
             let store = database.open_with("a", key).await;
-            assert!(store.error().unwrap().is_about_key());
+            assert!(store.error().unwrap().needs_operator());
             assert!(store.servers.put("s", &8).await.is_err());
         }
         assert!(database.open_with("b", None).await.error().is_none());
@@ -244,7 +244,7 @@ async fn of_many_claims_from_two_connections_each_key_is_granted_once() {
 async fn a_key_is_free_again_when_it_is_released_or_has_expired() {
     for database in TestDatabase::each() {
         let store = database.open_with("a", Some("key")).await;
-        let in_memory = Store::open(Location::Folder(None), "a", None).await;
+        let in_memory = Store::open(Location::Folder(None, &[]), "a", None).await;
         for calls in [&store.calls, &in_memory.calls] {
             let unsent = claim(calls, "ann", 1, None).await.unwrap();
             assert_eq!(found(calls, 1).await, "open");
@@ -286,7 +286,9 @@ async fn a_running_calls_key_is_not_freed_by_the_clock_and_its_result_restores_a
 
 #[tokio::test(start_paused = true)]
 async fn the_sweep_takes_an_abandoned_key_but_not_one_whose_call_renews_it() {
-    let calls = Store::open(Location::Folder(None), "a", None).await.calls;
+    let calls = Store::open(Location::Folder(None, &[]), "a", None)
+        .await
+        .calls;
     let expired = async |key| claim_for(&calls, "ann", key, None, Duration::ZERO).await;
     let mut running = expired(1).await.unwrap();
     expired(2).await.unwrap();

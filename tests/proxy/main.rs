@@ -43,6 +43,7 @@ mod sdk;
 mod search;
 mod secrets;
 mod sign_ins;
+mod state;
 mod templates;
 mod tenants;
 mod tls;

@@ -24,7 +24,7 @@ pub struct ExportedCall {
 
 impl Sqlite {
     fn row_key(&self, key: CallKey) -> Vec<u8> {
-        [&Sha256::digest(&self.state)[..STATE_DIGEST_BYTES], &key].concat()
+        [key_prefix(&self.state), key.into()].concat()
     }
 
     /// Returns how many rows the statement has changed.
@@ -202,6 +202,17 @@ impl CallStore for Sqlite {
         }
         Ok(())
     }
+}
+
+fn key_prefix(state: &str) -> Vec<u8> {
+    Sha256::digest(state)[..STATE_DIGEST_BYTES].into()
+}
+
+pub fn rename_state(transaction: &Connection, from: &str, to: &str) -> rusqlite::Result<()> {
+    const SQL: &str = "UPDATE OR IGNORE calls SET state = ?, key = unhex(hex(?) || hex(substr(key, -32))) WHERE state = ?";
+    transaction
+        .execute(SQL, (to, key_prefix(to), from))
+        .map(drop)
 }
 
 /// Encrypts the results that were stored before the state had a key.

@@ -1,11 +1,14 @@
-//! Opens the SQLite file, brings its format up to date, and encrypts a state that has been given a key.
+//! Opens the SQLite file, brings its format up to date, adopts an orphan, and encrypts a state that
+//! has been given a key.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use rusqlite::{Connection, TransactionBehavior};
 
-use super::{calls, rows};
+use super::{backup, calls, orphans, rows};
+use crate::config::ServerConfig;
 use crate::platform::files;
 use crate::store::cipher::Cipher;
 use crate::store::error::Cause;
@@ -22,9 +25,20 @@ pub struct StateFile {
     pub folder: PathBuf,
     pub state: String,
     pub cipher: Cipher,
+    /// A new state takes over the [orphan](orphans) that has records of one of these servers.
+    pub servers: Vec<Arc<ServerConfig>>,
 }
 
 impl StateFile {
+    pub fn new(folder: &Path, state: &str, cipher: Cipher) -> Self {
+        Self {
+            folder: folder.into(),
+            state: state.into(),
+            cipher,
+            servers: Vec::new(),
+        }
+    }
+
     pub fn path(&self) -> PathBuf {
         self.folder.join(NAME)
     }
@@ -69,16 +83,52 @@ impl StateFile {
         }
         // A file that is up to date needs no write lock, which another process may be holding.
         if version(connection)? as usize == migrations.len()
+            && self.find_orphan(connection)?.is_none()
             && !self.needs_encrypting(connection)?
         {
             return Ok(());
         }
         let transaction = connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
+        let old_format = version(&transaction)?;
         self.migrate(&transaction, migrations)?;
-        if self.needs_encrypting(&transaction)? {
+        let format = version(&transaction)?;
+        let orphan = self.find_orphan(&transaction)?;
+        if let Some(orphan) = &orphan {
+            orphans::adopt(&transaction, orphan, &self.state)?;
+        }
+        let is_encrypting = self.needs_encrypting(&transaction)?;
+        if is_encrypting {
             self.encrypt(&transaction)?;
         }
-        Ok(transaction.commit()?)
+        if (1..format).contains(&old_format) {
+            self.back_up(old_format, is_encrypting)?;
+        }
+        transaction.commit()?;
+
+        if let Some(orphan) = orphan {
+            tracing::warn!("this config has taken over the state of {orphan:?}, which is gone");
+        }
+        if is_encrypting {
+            backup::remove_all(&self.path(), format);
+        }
+        Ok(())
+    }
+
+    fn find_orphan(&self, connection: &Connection) -> Result<Option<String>, Cause> {
+        orphans::find(connection, &self.state, &self.servers, &self.cipher)
+    }
+
+    /// Call it before the migration is committed.
+    fn back_up(&self, old_format: u32, is_encrypting: bool) -> Result<(), Cause> {
+        if is_encrypting {
+            tracing::warn!(
+                "upgrading the state with no copy of the old file, whose secrets are not encrypted"
+            );
+        } else {
+            let copy = backup::create(&self.path(), old_format)?;
+            tracing::warn!("upgrading the state; the old file is kept as {copy:?}");
+        }
+        Ok(())
     }
 
     fn migrate(&self, transaction: &Connection, migrations: &[&str]) -> Result<(), Cause> {

@@ -2,9 +2,11 @@
 //!
 //! Each row belongs to one *state*, so proxies with different configs never see each other's servers.
 
+mod backup;
 mod calls;
 mod file;
 mod migrations;
+mod orphans;
 mod rows;
 #[cfg(test)]
 mod tests;
@@ -18,9 +20,8 @@ use rusqlite::{Connection, TransactionBehavior};
 use sha2::{Digest, Sha256};
 
 pub use self::calls::ExportedCall;
-use self::file::StateFile;
+pub use self::file::StateFile;
 use self::worker::Worker;
-use super::cipher::Cipher;
 use super::error::StoreError;
 use super::key::{RecordKey, RecordKind};
 use super::traits::{Coordinator, LockGuard, RecordStore, StoreRevision};
@@ -35,16 +36,11 @@ pub struct Sqlite {
 }
 
 impl Sqlite {
-    pub fn open(folder: &Path, state: &str, cipher: Cipher) -> Self {
-        let file = StateFile {
-            folder: folder.into(),
-            state: state.into(),
-            cipher,
-        };
+    pub fn open(file: StateFile) -> Self {
         Self {
+            folder: file.folder.clone(),
+            state: file.state.clone(),
             worker: Worker::start(file),
-            folder: folder.into(),
-            state: state.into(),
         }
     }
 

@@ -14,15 +14,11 @@ use crate::store::tests::run;
 const CONFIG: &str = "/a.json";
 
 fn open(folder: &Path, state_key: Option<&str>) -> Store {
-    Store::in_sqlite(Some(folder), CONFIG, Cipher::new(state_key))
+    Store::in_sqlite(Some(state_file(folder, state_key)))
 }
 
 fn state_file(folder: &Path, state_key: Option<&str>) -> StateFile {
-    StateFile {
-        folder: folder.into(),
-        state: CONFIG.into(),
-        cipher: Cipher::new(state_key),
-    }
+    StateFile::new(folder, CONFIG, Cipher::new(state_key))
 }
 
 /// The bytes of every file in the folder.
@@ -74,7 +70,11 @@ async fn format_1_is_encrypted_with_no_plain_copy_at_once_or_later() {
                 assert_eq!(holds(folder.path(), secret), key.is_none(), "{secret}");
             }
         }
-        let other = Store::in_sqlite(Some(folder.path()), "/b.json", Cipher::default());
+        let other = Store::in_sqlite(Some(StateFile::new(
+            folder.path(),
+            "/b.json",
+            Cipher::default(),
+        )));
         assert_eq!(other.servers.get("other").await.unwrap(), Some(7));
         assert_eq!(
             other.keys.get("session-key").await.unwrap(),
@@ -107,7 +107,7 @@ async fn a_wrong_or_missing_key_changes_nothing() {
     let before = contents(folder.path());
     for key in [None, Some("wrong")] {
         let store = open(folder.path(), key);
-        assert!(store.error().unwrap().is_about_key());
+        assert!(store.error().unwrap().needs_operator());
         assert!(store.tokens.put("s", &8).await.is_err());
     }
     assert!(contents(folder.path()) == before);
