@@ -174,7 +174,8 @@ impl Entries {
             path: &self.path,
             root: &self.root,
         };
-        let native = self.dialect.translate(entry, file, context)?;
+        let mut native = self.dialect.translate(entry, file, context)?;
+        dialect::scoped_rules::apply(&mut native, &self.root, context);
         let server = ServerConfig::read(&native, Origin::File, settings, context);
         if starts_proxy_on(&server, &self.path) {
             context.warn(

@@ -26,6 +26,7 @@ const MAX_OPEN_SERVER_REQUESTS: usize = 64;
 pub type UnsolicitedHandler = Arc<dyn Fn(ServerMessage, Option<CallerId>) + Send + Sync>;
 
 /// On whose behalf an entry in the router waits for messages.
+#[expect(clippy::large_enum_variant, reason = "nearly all are callers")]
 pub enum Requester {
     /// A caller, with its request's credentials. Answers to server requests and the request's
     /// cancellation need them too.

@@ -59,12 +59,45 @@ pub fn restrictions(server: &str, root: &Node, context: &mut Context) -> Vec<Ent
         );
     }
     if let Some(rules) = root.get_nested(&["permissions", "rules"]) {
-        context.warn(
+        let globs = rules
+            .items()
+            .iter()
+            .flat_map(|rule| denied_by(server, rule));
+        entries.push(Entry::new(
+            "denyTools",
             rules.at,
-            "`permissions` is not applied; filter tools with `denyTools`",
-        );
+            Value::List(globs.collect()),
+        ));
     }
     entries
+}
+
+/// The globs that one of Kiro's rules denies. It matches `server/tool`, or else everything. What it
+/// excludes is denied too, because `denyTools` has no exceptions.
+fn denied_by(server: &str, rule: &Node) -> Vec<Node> {
+    let texts = |key| -> Vec<&str> {
+        let values = rule.get(key).into_iter();
+        let values = values.flat_map(|value| value.items().iter().chain([value]));
+        values.filter_map(Node::text).collect()
+    };
+    let is_for_mcp = texts("capability")
+        .iter()
+        .any(|it| matches!(*it, "mcp" | "all"));
+    if !is_for_mcp || texts("effect") != ["deny"] {
+        return Vec::new();
+    }
+    let mut patterns = texts("match");
+    if patterns.is_empty() {
+        patterns.push("*");
+    }
+    let to_glob = |pattern: &str| {
+        let name = format!("@{}", pattern.trim_start_matches('@'));
+        Some(Node {
+            at: rule.at,
+            value: Value::Text(tools_of(server, &name)?.into()),
+        })
+    };
+    patterns.into_iter().filter_map(to_glob).collect()
 }
 
 /// The glob over a server's own tool names that an agent's entry stands for, if any.

@@ -4,8 +4,8 @@
 mod agent;
 mod keys;
 mod oauth;
+pub mod scoped_rules;
 mod switches;
-mod unapplied;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -160,7 +160,6 @@ impl Dialect {
         }
         let mut entries = keys::translate(self, &server.node, root, context);
         entries.extend(switches::for_server(self, server.key.trim(), root, context));
-        unapplied::warn(server.key.trim(), root, context);
         if starts_in_project(path, root, &server.node) {
             let folder = Value::Text("${workspaceFolder}".into());
             entries.push(Entry::new("cwd", server.at, folder));

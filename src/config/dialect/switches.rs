@@ -157,7 +157,7 @@ fn sanitize(server: &str) -> String {
 }
 
 /// Rewrites opencode's `permission` in the shape of its `tools`: a table of globs and booleans.
-fn permissions_as_switches(permissions: &Node) -> Node {
+pub fn permissions_as_switches(permissions: &Node) -> Node {
     let switches = if permissions.is_table() {
         permissions
             .entries()
@@ -184,7 +184,7 @@ fn permission_as_switch(glob: &str, rule: &Node) -> Entry {
 
 /// Turns opencode's tool switches into `allowTools` and `denyTools`. opencode maps globs over
 /// `server_tool` names to booleans, and the last match wins.
-fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<Entry> {
+pub fn tool_switches(server: &str, switches: &Node, context: &mut Context) -> Vec<Entry> {
     if !switches.is_table() {
         context.error(
             switches.at,

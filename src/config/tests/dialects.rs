@@ -155,18 +155,51 @@ fn a_restriction_holds_wherever_the_file_is_and_however_it_is_written() {
     }
 }
 
+fn with_git_and_another(mut file: Value) -> Config {
+    let git = json!({"command": "x", "denyTools": ["reset"]});
+    file["mcpServers"] = json!({"git": git, "other": {"command": "x"}});
+    let content = file.to_string();
+    let sources = &mut Sources::default();
+    let config = Config::parse("copy.json".as_ref(), content.as_bytes(), sources).unwrap();
+    let other = &config.servers[1];
+    assert!(other.connection().is_some() && !other.deny_tools.matches("push"));
+    config
+}
+
 #[test]
-fn a_restriction_for_one_agent_or_project_is_warned_of() {
-    for mut file in [
-        json!({"agent": {"build": {"tools": {"git_*": false}}}}),
-        json!({"agent": {"profiles": {"ask": {"context_servers": {"git": {"tools": {"push": false}}}}}}}),
+fn a_tool_that_one_agent_is_denied_is_denied_to_all() {
+    let kiro_rules = json!([
+        {"capability": "mcp", "match": ["git/push"], "effect": "deny"},
+        {"capability": "mcp", "effect": "ask"},
+        {"capability": "shell", "effect": "deny"},
+    ]);
+    for file in [
+        json!({"agent": {"plan": {"tools": {"*": false, "git_push": false}}}}),
+        json!({"agent": {"plan": {"permission": {"git_pu*": "deny", "git_log": "ask"}}}}),
+        json!({"agent": {"profiles": {"ask": {"context_servers": {"git": {"tools": {"push": false, "log": true}}}}}}}),
+        json!({"agent": {"tool_permissions": {"tools": {"mcp:git:push": {"default": "deny"}}}}}),
+        json!({"tools": ["@git", "@other"], "permissions": {"rules": kiro_rules}}),
+    ] {
+        let config = with_git_and_another(file.clone());
+        assert_eq!(config.errors, [""; 0]);
+        let is_denied = ["push", "reset", "log"].map(|it| config.servers[0].deny_tools.matches(it));
+        assert_eq!(is_denied, [true, true, false], "{file}");
+    }
+}
+
+#[test]
+fn a_server_that_one_agent_or_project_may_not_use_is_left_out_with_an_error() {
+    for file in [
+        json!({"agent": {"build": {"tools": {"git_*": false, "git_log": true}}}}),
+        json!({"mode": {"plan": {"permission": {"git*": "deny"}}}}),
         json!({"projects": {"/project": {"disabledMcpServers": ["git"]}}}),
     ] {
-        file["mcpServers"] = json!({"git": {"command": "x"}, "other": {"command": "x"}});
-        let warnings = load("copy.json", file).warnings;
+        let config = with_git_and_another(file);
         assert!(
-            matches!(&warnings[..], [warning] if warning.contains("is not applied")),
-            "{warnings:?}"
+            config.servers[0]
+                .error()
+                .unwrap()
+                .contains("one agent or project")
         );
     }
 }
