@@ -68,7 +68,7 @@ async fn find_source(
     from: Option<String>,
 ) -> Result<(String, SourceState), Exit> {
     let mut names = match from {
-        Some(name) => vec![name],
+        Some(name) => vec![name.clone(), default_state_name(name.as_ref())],
         None => vec![target.name.clone(), default_state_name(config)],
     };
     names.dedup();

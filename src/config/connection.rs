@@ -151,8 +151,8 @@ impl ConnectionConfig {
         self.isolation >= Isolation::User
     }
 
-    /// A hash of the connection, in which `ignored_folder` counts the same as any other would.
-    pub(super) fn fingerprint(&self, ignored_folder: Option<&Path>) -> String {
+    /// A hash of the connection, with the first of the `swapped` folders taken for the second.
+    pub(super) fn fingerprint(&self, swapped: Option<[&Path; 2]>) -> String {
         let endpoint = match &self.endpoint {
             Endpoint::Program(program) => {
                 let root = program
@@ -193,9 +193,9 @@ impl ConnectionConfig {
         );
         identity.extend(self.is_per_caller().then(|| json!("per caller")));
         let mut identity = json!(identity).to_string();
-        if let Some(folder) = ignored_folder {
-            let escaped = json!(folder.to_string_lossy()).to_string();
-            identity = identity.replace(escaped.trim_matches('"'), "${workspaceFolder}");
+        if let Some(folders) = swapped {
+            let [from, to] = folders.map(|folder| json!(folder.to_string_lossy()).to_string());
+            identity = identity.replace(from.trim_matches('"'), to.trim_matches('"'));
         }
         hex::encode(Sha256::digest(identity))
     }

@@ -303,7 +303,14 @@ impl ServerConfig {
     /// Names how the server is reached, without giving its secrets away. Lists are shared whatever
     /// a window's folder, so that is no part of it.
     pub fn fingerprint(&self) -> Option<String> {
-        Some(self.connection()?.fingerprint(self.premises.folder()))
+        let any_folder = Path::new("${workspaceFolder}");
+        let swapped = self.premises.folder().map(|folder| [folder, any_folder]);
+        Some(self.connection()?.fingerprint(swapped))
+    }
+
+    /// The fingerprint that the entry had before its project was moved from `old` to `new`.
+    pub fn fingerprint_before_move(&self, old: &Path, new: &Path) -> Option<String> {
+        Some(self.connection()?.fingerprint(Some([new, old])))
     }
 
     pub fn connection(&self) -> Option<&ConnectionConfig> {

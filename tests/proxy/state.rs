@@ -53,6 +53,29 @@ async fn a_renamed_config_keeps_its_pins_keys_and_secrets_but_only_with_the_stat
 }
 
 #[tokio::test]
+async fn a_project_that_is_moved_keeps_its_pins() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let entry = puppet.entry_with(json!({"pin": true, "cwd": "${workspaceFolder}"}));
+    rig.write("old/.cursor/mcp.json", json!({"mcpServers": {"s": entry}}));
+    let call_in = async |folder: &str, tool: &str| {
+        let mut call = rig.command(&[
+            "call",
+            "--config=.cursor/mcp.json",
+            "--state-dir=../state",
+            tool,
+        ]);
+        let output = call.current_dir(rig.folder.join(folder)).output().await;
+        output.unwrap().status.success()
+    };
+    assert!(call_in("old", "s__t").await);
+
+    puppet.rescript(json!({"tools": ["t", "unapproved"]}));
+    rename(&rig, "old", "new");
+    assert!(call_in("new", "s__t").await && !call_in("new", "s__unapproved").await);
+}
+
+#[tokio::test]
 async fn a_state_is_no_orphan_while_its_config_exists_or_if_its_server_is_another() {
     let rig = Rig::new();
     let puppet = rig.puppet(json!({})).await;

@@ -96,10 +96,7 @@ impl StateFile {
         if let Some(orphan) = &orphan {
             orphans::adopt(&transaction, orphan, &self.state)?;
         }
-        let is_encrypting = self.needs_encrypting(&transaction)?;
-        if is_encrypting {
-            self.encrypt(&transaction)?;
-        }
+        let is_encrypting = self.needs_encrypting(&transaction)? && self.encrypt(&transaction)?;
         if (1..format).contains(&old_format) {
             self.back_up(old_format, is_encrypting)?;
         }
@@ -156,8 +153,10 @@ impl StateFile {
         }
     }
 
-    fn encrypt(&self, transaction: &Connection) -> rusqlite::Result<()> {
+    /// Returns whether the state had any records yet.
+    fn encrypt(&self, transaction: &Connection) -> rusqlite::Result<bool> {
         let mut records = rows::select_all(transaction, &self.state)?;
+        let had_records = !records.is_empty();
         records.push((RecordKey::state_key_check(), b"true".into()));
         for (key, value) in records {
             if self.cipher.would_encrypt(&key, &value) {
@@ -169,7 +168,8 @@ impl StateFile {
                 )?;
             }
         }
-        calls::encrypt_results(transaction, &self.state, &self.cipher)
+        calls::encrypt_results(transaction, &self.state, &self.cipher)?;
+        Ok(had_records)
     }
 }
 

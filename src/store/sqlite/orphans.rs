@@ -38,7 +38,7 @@ pub fn find(
     let mut states = database.prepare("SELECT DISTINCT state FROM records")?;
     for other in states.query_map([], |row| row.get::<_, String>(0))? {
         let other = other?;
-        if is_gone(other.as_ref()) && has_any_of(database, &other, servers, cipher)? {
+        if is_gone(other.as_ref()) && has_any_of(database, &other, state, servers, cipher)? {
             orphans.push(other);
         }
     }
@@ -67,19 +67,29 @@ fn is_gone(config: &Path) -> bool {
     config.is_absolute() && !is_pipe && matches!(config.try_exists(), Ok(false))
 }
 
+/// The folder that has moved, if a config was at `old` and is at `new`: its old and its new path.
+fn moved_folder<'a>(old: &'a Path, new: &'a Path) -> Option<(&'a Path, &'a Path)> {
+    let mut folders = old.ancestors().zip(new.ancestors()).skip(1);
+    folders.find(|(old, new)| old.file_name() != new.file_name())
+}
+
 fn has_any_of(
     database: &Connection,
     state: &str,
+    new_state: &str,
     servers: &[Arc<ServerConfig>],
     cipher: &Cipher,
 ) -> rusqlite::Result<bool> {
     const SQL: &str = "SELECT owner, value FROM records WHERE state = ? AND kind = ? AND name = ?";
     let mut select = database.prepare(SQL)?;
+    let moved = moved_folder(state.as_ref(), new_state.as_ref());
     for server in servers {
+        let before_move = moved.and_then(|(old, new)| server.fingerprint_before_move(old, new));
         let oauth_digest = || server.connection()?.remote()?.oauth_digest();
         let name = server.state_name();
         for (kind, digest) in [
             (RecordKind::Listings, server.fingerprint()),
+            (RecordKind::Listings, before_move),
             (RecordKind::Tokens, oauth_digest()),
         ] {
             for row in select.query_map([state, kind.into(), &name], |row| row.try_into())? {
