@@ -56,8 +56,10 @@ pub enum NotAsked {
     NoOperator,
     #[error("too many calls are waiting for an operator")]
     Full,
-    #[error("the client accepted the form with no answer to \"Allow this call\"")]
-    BlankForm,
+    #[error(
+        "the client returned the form unanswered; one that runs with no person needs `confirmBy: operator`"
+    )]
+    Unanswered,
 }
 
 /// A question that operators can see. Dropping this withdraws it.

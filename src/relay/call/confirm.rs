@@ -152,7 +152,7 @@ async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent,
             );
             return Err(Unconfirmed::Declined(denied(cause)));
         }
-        Some(Ok(Err(why @ NotAsked::BlankForm))) => {
+        Some(Ok(Err(why @ NotAsked::Unanswered))) => {
             denied(format!("this call needs a person's consent, but {why}"))
         }
         Some(Ok(Err(why))) if confirmation.by == Confirmer::Client => denied(format!(
@@ -217,11 +217,16 @@ fn form(question: &ConfirmationRequest) -> Value {
 }
 
 fn read_answer(answer: &Object) -> Result<Decision, NotAsked> {
-    if answer.str("action").as_deref() != Some("accept") {
-        return Ok(Decision::No(None));
+    match answer.str("action").as_deref() {
+        Some("accept") => {}
+        Some("decline") => return Ok(Decision::No(None)),
+        _ => return Err(NotAsked::Unanswered),
     }
     let content = answer.object("content").unwrap_or_default();
-    if !content.decode::<bool>("allow").ok_or(NotAsked::BlankForm)? {
+    if !content
+        .decode::<bool>("allow")
+        .ok_or(NotAsked::Unanswered)?
+    {
         return Ok(Decision::No(None));
     }
     let name = content.str("name").filter(|name| !name.is_empty());
