@@ -442,8 +442,12 @@ impl Dial for Upstream {
         let opened = opened.unwrap_or_else(|_| {
             self.metrics.timed_out(Phase::Connect);
             let timeout = humantime::format_duration(timeout);
+            let hint = match self.connector.connection.is_sandboxed() {
+                true => " (it is sandboxed, and sees no settings in the proxy's home folder)",
+                false => "",
+            };
             Err(Failure::unavailable(format!(
-                "it did not connect within {timeout}"
+                "it did not connect within {timeout}{hint}"
             )))
         });
         self.metrics.connected(opened.is_ok());

@@ -386,7 +386,7 @@ async fn the_key_may_be_a_header_unless_the_server_gets_that_header() {
 async fn a_keyed_call_needs_a_store_that_exists_but_not_one_that_never_did() {
     for (obstacle, failure, runs) in [
         ("state/state.db", "MCP_SERVER_UNAVAILABLE unknown", 1),
-        ("state", "default", 2),
+        ("state", "", 2),
     ] {
         let rig = Rig::new();
         rig.write(
