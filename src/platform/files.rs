@@ -94,6 +94,15 @@ pub fn open_to_append(path: &Path) -> io::Result<File> {
     Ok(file.into())
 }
 
+/// Opens a regular file to read it. This doesn't wait if a named pipe has just taken its place.
+pub fn open_regular(path: &Path) -> Option<File> {
+    let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK | OFlags::NOCTTY;
+    let file = path
+        .is_file()
+        .then(|| fs::open(path, flags, Mode::empty()))?;
+    file.ok().map(File::from)
+}
+
 /// A lock that holds across processes. Its file is removed when it is dropped.
 pub struct LockFile {
     path: PathBuf,
@@ -132,6 +141,11 @@ pub fn changed_at(metadata: &Metadata) -> Option<SystemTime> {
     let seconds = metadata.ctime().try_into().ok()?;
     let nanoseconds = metadata.ctime_nsec().try_into().ok()?;
     SystemTime::UNIX_EPOCH.checked_add(Duration::new(seconds, nanoseconds))
+}
+
+/// Tells a file from the others on its volume.
+pub fn inode(metadata: &Metadata) -> u64 {
+    metadata.ino()
 }
 
 /// The time by the clock that [`changed_at`] goes by. On Linux it lags by up to one tick.

@@ -30,6 +30,7 @@ mod confirmations;
 mod long_results;
 mod task_origins;
 
+mod changed_files;
 mod error;
 mod fingerprint;
 mod sealer;
@@ -41,6 +42,7 @@ use tokio::sync::mpsc;
 use tokio_util::task::TaskTracker;
 
 use self::change_feed::ChangeFeed;
+use self::changed_files::RecentChanges;
 pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
@@ -91,6 +93,7 @@ pub struct Relay {
     change_feed: ChangeFeed,
     held_calls: HeldCalls,
     running_calls: RunningCalls,
+    recent_changes: RecentChanges,
     seen_links: SeenLinks,
     task_ids: TaskIds,
     task_origins: TaskOrigins,
@@ -118,6 +121,7 @@ impl Relay {
             change_feed: ChangeFeed::default(),
             held_calls: HeldCalls::new(sealer.clone()),
             running_calls: RunningCalls::default(),
+            recent_changes: RecentChanges::default(),
             seen_links: SeenLinks::default(),
             task_ids: TaskIds::new(sealer.clone()),
             sealer,

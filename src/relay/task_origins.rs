@@ -1,10 +1,10 @@
 //! Remembers which call began each task, for the steps that its result goes through.
 
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use parking_lot::Mutex;
 
+use super::changed_files::Baseline;
 use crate::caller::{Owner, UserData};
 use crate::catalog::Item;
 use crate::fairness::FairCache;
@@ -18,8 +18,8 @@ const ENTRY_OVERHEAD: usize = 1024;
 pub struct OriginatingCall {
     pub tool: Arc<Item>,
     pub arguments: Json,
-    /// By the clock that file times come from.
-    pub began: SystemTime,
+    /// Set if the files that the call changes are to be named.
+    pub baseline: Option<Baseline>,
 }
 
 /// By the task's id as its caller knows it.

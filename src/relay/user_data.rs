@@ -26,6 +26,7 @@ impl Relay {
             clients: _,
             identifier: _,
             rates: _,
+            recent_changes: _,
             sealer: _,
             task_ids: _,
             tracer: _,

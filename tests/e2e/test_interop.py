@@ -96,14 +96,15 @@ def test_each_thread_is_confined_to_its_own_folder(rig: Rig) -> None:
 
 
 def test_a_source_tree_is_read_edited_and_written_back_under_mount_as(rig: Rig) -> None:
+    home = rig.folder / "workspaces/default/default"
     tree = {
+        "venv/activate": f'VIRTUAL_ENV="{home}/venv" # DRAFT\n',
         "index.js": 'import u from "./src/util.js";\nimport "src/util.js"; // index.js, DRAFT\n',
         "src/util.js": 'export default "/workspace/src/util.js"; // ../index.js, DRAFT\n',
         ".gitignore": "/workspace/build\nDRAFT\n",
         "docs/read me.md": "\ufeffDRAFT: [é](../src/util.js) file:///workspace/index.js\t😀\n",
         "root.txt": "/workspace/DRAFT",
     }
-    home = rig.folder / "workspaces/default/default"
     for name, text in tree.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_bytes(text.encode())
@@ -126,7 +127,7 @@ def test_a_source_tree_is_read_edited_and_written_back_under_mount_as(rig: Rig) 
         assert (home / f"{name}.copy").read_bytes() == text.replace("DRAFT", "/workspace/src").encode()
         moved = call("move_file", source=f"{path}.copy", destination=f"{path}.new")
         assert f'"{path}.new"' in moved["content"][-1]["text"]
-        assert str(home) not in text_of(moved)
+        assert (str(home) in text_of(moved)) == (str(home) in text)
 
         call("write_file", path=path, content=text_of(read))
         assert (home / name).read_bytes() == text.encode()

@@ -94,6 +94,28 @@ async fn in_a_result_only_the_workspaces_absolute_path_is_replaced() {
 }
 
 #[tokio::test]
+async fn a_result_that_may_quote_a_file_with_the_real_path_in_it_is_left_alone() {
+    let rig = Rig::new();
+    let home = rig.folder.join("work/default/default");
+    let script = format!("VIRTUAL_ENV={}/venv", home.display());
+    rig.write(home.join("activate"), &script);
+    rig.write(home.join("other"), "");
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), mounted()).await;
+    for (path, expected) in [
+        ("/mnt/activate", script.as_str()),
+        ("./activate", &script),
+        ("/mnt/other", "VIRTUAL_ENV=/mnt/venv"),
+    ] {
+        let arguments = json!({"paths": [path], "result": text_result(&script)});
+        assert_eq!(
+            proxy.client().call("s__t", arguments).await.text(),
+            expected
+        );
+    }
+}
+
+#[tokio::test]
 async fn an_argument_is_mapped_only_if_it_is_one_path_in_a_parameter_for_paths() {
     let rig = Rig::new();
     let schema = json!({
@@ -143,14 +165,21 @@ async fn a_notice_names_the_files_that_a_call_has_changed_and_is_never_paged_awa
     .await;
 
     for (bytes, blocks) in [(1000, 2), (5000, 3)] {
-        let arguments = json!({"write": "sub/a\nb.png", "bytes": bytes});
+        let arguments = json!({"write": format!("sub/a\n{bytes}.png"), "bytes": bytes});
         let reply = client.call("s__t", arguments).await;
         assert_eq!(reply.text(), "x".repeat(1000));
         assert_eq!(reply.result()["content"].as_array().unwrap().len(), blocks);
         assert_eq!(
             files_notice(&reply),
-            r#"[MCP_FILES_CHANGED: Files made or changed during this call: "/mnt/sub/a\nb.png".]"#
+            format!(
+                r#"[MCP_FILES_CHANGED: Files made or changed during this call: "/mnt/sub/a\n{bytes}.png".]"#
+            )
         );
+    }
+    for number in 0..50 {
+        let arguments = json!({"write": format!("{number}.png")});
+        let reply = client.call("s__t", arguments).await;
+        assert!(files_notice(&reply).ends_with(&format!("call: \"/mnt/{number}.png\".]")));
     }
     let looked = client.call("s__look", json!({"write": "c.png"})).await;
     assert_eq!(files_notice(&looked), "");

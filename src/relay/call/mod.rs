@@ -51,7 +51,6 @@ use super::error::CallError;
 use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
 use super::task_origins::OriginatingCall;
-use crate::platform::files;
 use crate::wire::{Object, Outcome, Reply, era};
 
 /// Serves `tools/call`.
@@ -154,7 +153,7 @@ async fn execute(
     let origin = (is_wrapped || edits_results).then(|| OriginatingCall {
         tool: call.route.item.clone(),
         arguments: call.arguments(),
-        began: files::now(),
+        baseline: mount.as_ref().and_then(|it| it.baseline_for(&call.route)),
     });
 
     let mut reply = dispatch(request, call, mount.as_ref(), idempotent_call).await?;

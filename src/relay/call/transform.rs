@@ -2,7 +2,7 @@
 //!
 //! The result of a task passes through here too, when the client fetches it.
 
-use crate::catalog::{Effect, Server};
+use crate::catalog::Server;
 use crate::relay::context::RequestContext;
 use crate::relay::rewrite::{LinkRewriter, Mount};
 use crate::relay::task_origins::OriginatingCall;
@@ -18,8 +18,7 @@ pub async fn transform(
     result: &mut Object,
 ) {
     if let Some(mount) = mount.filter(|_| era::has_tool_output(result)) {
-        let writer = origin.filter(|origin| origin.tool.effect != Effect::ReadOnly);
-        Box::pin(mount.rewrite_result(result, writer.map(|origin| origin.began))).await;
+        Box::pin(mount.rewrite_result(result, origin.cloned())).await;
     }
     if let Some(links) = LinkRewriter::if_needed(request, server) {
         links.rewrite_tool_result(result);

@@ -3,40 +3,54 @@
 //! Arguments and results also carry the contents of files, which must pass unchanged. So only what
 //! is certainly a path into the workspace is edited.
 
-mod changed_files;
 mod path_parameters;
 mod prefix;
+mod quoted_files;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
-use self::changed_files::ChangedFiles;
 use self::path_parameters::PathParameters;
 use self::prefix::Prefix;
-use crate::catalog::{Route, Server};
+use crate::catalog::{Effect, Route, Server};
+use crate::platform::files::real_path;
+use crate::relay::Relay;
+use crate::relay::changed_files::Baseline;
 use crate::relay::context::RequestContext;
+use crate::relay::task_origins::OriginatingCall;
 use crate::wire::era::STRUCTURED_CONTENT;
 use crate::wire::notice::{self, NoticeCode};
 use crate::wire::{Json, Object};
 
+const MAX_NAMED_FILES: usize = 512;
+
 /// Translates the paths of one request.
-#[derive(Clone)]
 pub struct Mount {
+    relay: Arc<Relay>,
     /// The workspace as the server sees it.
     folder: PathBuf,
     /// The workspace as the agent sees it.
     mount_as: Arc<str>,
+    /// The folder in the workspace in which its servers run.
+    cwd: PathBuf,
 }
 
 impl Mount {
     /// `None` without `mountAs`, and for a server that has no workspace.
     pub fn new(request: &RequestContext, server: &Server) -> Option<Self> {
         let settings = request.relay.settings();
+        let workspaces = settings.workspaces.as_ref()?;
         Some(Self {
-            mount_as: settings.workspaces.as_ref()?.mount_as.as_deref()?.into(),
+            mount_as: workspaces.mount_as.as_deref()?.into(),
             folder: server.upstream()?.workspace_of(&request.caller.id)?,
+            cwd: workspaces.layout.cwd.clone(),
+            relay: request.relay.clone(),
         })
+    }
+
+    /// `None` for a tool that only reads, whose calls aren't worth a walk of the workspace.
+    pub fn baseline_for(&self, tool: &Route) -> Option<Baseline> {
+        (tool.item.effect != Effect::ReadOnly).then(|| self.relay.recent_changes.baseline())
     }
 
     /// Turns the agent's paths into the server's, in the arguments that are for paths.
@@ -57,17 +71,20 @@ impl Mount {
     }
 
     /// Turns the server's paths in a tool's result into the agent's, and adds a notice of the files
-    /// that have changed since `changes_since`.
-    pub async fn rewrite_result(self, result: &mut Object, changes_since: Option<SystemTime>) {
+    /// that its call has changed.
+    pub async fn rewrite_result(self, result: &mut Object, origin: Option<OriginatingCall>) {
         edit_while_blocking(result, move |result| {
             let to_agent = self.prefixes_to_agent();
-            let rewrite = |value: Json| rewrite_strings(&to_agent, value);
-            edit(result, "content", |content| {
-                content.splice_elements(|block| rewrite_block(block.object()?, rewrite))
-            });
-            edit(result, STRUCTURED_CONTENT, rewrite);
+            let mut rewritten = result.clone();
+            let may_quote_a_file = |origin: &OriginatingCall| {
+                quoted_files::any_mentions(self.named_files(&origin.arguments), &to_agent)
+            };
+            if rewrite_output(&mut rewritten, &to_agent) && !origin.iter().any(may_quote_a_file) {
+                *result = rewritten;
+            }
 
-            let changed = changes_since.map(|since| ChangedFiles::find(&self.folder, since));
+            let baseline = origin.and_then(|origin| origin.baseline);
+            let changed = baseline.map(|it| self.relay.recent_changes.find(&self.folder, &it));
             if let Some(text) = changed.and_then(|files| files.describe(&self.mount_as)) {
                 notice::add(result, NoticeCode::FilesChanged, &text);
             }
@@ -86,6 +103,23 @@ impl Mount {
         .await;
     }
 
+    /// The workspace's files that the strings in `arguments` would stand for, if they were paths.
+    fn named_files(&self, arguments: &Json) -> Vec<PathBuf> {
+        let real_folder = real_path(&self.folder);
+        let mut paths = Vec::new();
+        arguments.splice_strings(|_, text| {
+            if paths.len() < MAX_NAMED_FILES && text.len() <= prefix::MAX_PATH_BYTES {
+                let in_workspace = Path::new(text).strip_prefix(&*self.mount_as);
+                paths.push(self.folder.join(in_workspace.unwrap_or(text.as_ref())));
+                paths.push(self.folder.join(&self.cwd).join(text));
+                paths.dedup();
+            }
+            None
+        });
+        paths.retain(|path| real_path(path).starts_with(&real_folder));
+        paths
+    }
+
     fn prefixes_to_server(&self) -> Vec<Prefix> {
         Prefix::as_url_and_path((*self.mount_as).as_ref(), &self.folder).collect()
     }
@@ -99,6 +133,16 @@ impl Mount {
             .flat_map(|folder| Prefix::as_url_and_path(folder, (*self.mount_as).as_ref()))
             .collect()
     }
+}
+
+/// Returns whether the result has changed.
+fn rewrite_output(result: &mut Object, prefixes: &[Prefix]) -> bool {
+    let rewrite = |value: Json| rewrite_strings(prefixes, value);
+    let in_content = edit(result, "content", |content| {
+        content.splice_elements(|block| rewrite_block(block.object()?, rewrite))
+    });
+    let in_structured = edit(result, STRUCTURED_CONTENT, rewrite);
+    in_content || in_structured
 }
 
 /// `None` if the content block stays as it is.

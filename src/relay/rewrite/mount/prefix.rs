@@ -9,7 +9,7 @@ use url::Url;
 const FILE_SCHEME: &str = "file://";
 
 /// How much of what follows a folder in a text is looked at. No path is longer.
-const MAX_PATH_BYTES: usize = 4096;
+pub const MAX_PATH_BYTES: usize = 4096;
 
 /// A folder and its replacement, both as paths or both as `file:` URLs.
 pub struct Prefix {

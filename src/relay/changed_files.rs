@@ -5,6 +5,8 @@ use std::fs::{self, DirEntry};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use parking_lot::Mutex;
+
 use crate::platform::files;
 use crate::wire::Json;
 
@@ -14,13 +16,38 @@ const MAX_FILES_NAMED: usize = 20;
 const MAX_PATH_BYTES: usize = 512;
 /// These hold what programs keep for themselves.
 const SKIPPED_FOLDERS: [&str; 5] = [".git", ".mcp", ".venv", "__pycache__", "node_modules"];
+const MAX_RECENT_CHANGES: usize = 1024;
+
+/// One change to a file: its inode, and the time that the change has given it.
+type Change = (u64, SystemTime);
+
+/// The changes that have been found within the current tick of the file clock. By their times
+/// alone, they would also count for a call that begins in this tick.
+#[derive(Default)]
+pub struct RecentChanges(Mutex<Vec<Change>>);
+
+/// What tells a call's changes from earlier ones.
+#[derive(Clone)]
+pub struct Baseline {
+    tick: SystemTime,
+    earlier: Vec<Change>,
+}
 
 /// Paths relative to the workspace.
 pub struct ChangedFiles(Vec<PathBuf>);
 
-impl ChangedFiles {
+impl RecentChanges {
+    /// Take it just before a call is sent.
+    pub fn baseline(&self) -> Baseline {
+        let tick = files::now();
+        let mut recent = self.0.lock();
+        recent.retain(|(_, time)| *time >= tick);
+        let earlier = recent.clone();
+        Baseline { tick, earlier }
+    }
+
     /// Walks the workspace level by level, so that one large folder can't hide the files above it.
-    pub fn find(workspace: &Path, since: SystemTime) -> Self {
+    pub fn find(&self, workspace: &Path, baseline: &Baseline) -> ChangedFiles {
         let mut changed = Vec::new();
         let mut folders = VecDeque::from([PathBuf::new()]);
         let mut entries_left = MAX_ENTRIES_WALKED;
@@ -30,21 +57,41 @@ impl ChangedFiles {
             let entries = fs::read_dir(workspace.join(&folder)).into_iter().flatten();
             for entry in entries.flatten().take(entries_left) {
                 entries_left -= 1;
-                match entry.file_type() {
-                    Ok(kind) if kind.is_dir() && !is_skipped(&entry) => {
-                        folders.push_back(folder.join(entry.file_name()));
-                    }
-                    Ok(kind) if kind.is_file() && has_changed(&entry, since) => {
-                        changed.push(folder.join(entry.file_name()));
-                    }
-                    _ => {}
+                let Ok(kind) = entry.file_type() else {
+                    continue;
+                };
+                if kind.is_dir() && !is_skipped(&entry) {
+                    folders.push_back(folder.join(entry.file_name()));
+                } else if kind.is_file()
+                    && let Some(change) = baseline.change_of(&entry)
+                {
+                    self.remember(change);
+                    changed.push(folder.join(entry.file_name()));
                 }
             }
         }
         changed.sort_by_cached_key(|path| (path.components().count(), path.clone()));
-        Self(changed)
+        ChangedFiles(changed)
     }
 
+    fn remember(&self, change: Change) {
+        let mut recent = self.0.lock();
+        if recent.len() == MAX_RECENT_CHANGES {
+            recent.clear();
+        }
+        recent.push(change);
+    }
+}
+
+impl Baseline {
+    fn change_of(&self, file: &DirEntry) -> Option<Change> {
+        let metadata = file.metadata().ok()?;
+        let change = (files::inode(&metadata), files::changed_at(&metadata)?);
+        (change.1 >= self.tick && !self.earlier.contains(&change)).then_some(change)
+    }
+}
+
+impl ChangedFiles {
     /// The text of the notice, or `None` if no file has changed. Each path is quoted, so that a
     /// file's name can't pass for the proxy's own words.
     pub fn describe(&self, mount_as: &str) -> Option<String> {
@@ -69,9 +116,4 @@ impl ChangedFiles {
 fn is_skipped(folder: &DirEntry) -> bool {
     let name = folder.file_name();
     SKIPPED_FOLDERS.iter().any(|skipped| name == *skipped)
-}
-
-fn has_changed(file: &DirEntry, since: SystemTime) -> bool {
-    let metadata = file.metadata();
-    metadata.is_ok_and(|metadata| files::changed_at(&metadata) >= Some(since))
 }
