@@ -142,9 +142,9 @@ def test_what_is_rendered_runs_the_proxy(rig: Rig, shape: str, host: str) -> Non
     proxy = pod.start()
     until(lambda: pod.probe("readiness") == 200, "the readiness probe")
     assert pod.probe("liveness") == 200
-    reply = proxy.call("demo__echo", {"text": "hello"}, headers=bearer("first-key"))
+    reply = proxy.call("demo__echo", {"text": "hello"}, headers=bearer("first-key") | {"X-Mcp-User": "ada"})
     assert reply["result"]["content"][0]["text"] == "hello"
-    assert Path(pod.localize("/workspaces/default/default")).is_dir()
+    assert Path(pod.localize("/workspaces/ada/default")).is_dir()
     assert Path(pod.localize("/var/lib/mcp-sidecar/state.db")).is_file()
     admin_token = contents(objects["Secret", NAME])["admin-token"]
     assert http("GET", f"{proxy.ops}/api/v1/servers", headers=bearer(admin_token))[0] == 200

@@ -145,7 +145,7 @@ def servers(registry: str, script: Path) -> dict[str, Any]:
         "git": {"command": "uvx", "args": ["mcp-server-git"], "env": uv, "sandbox": True},
         "uvx": files | {"sandbox": {"read": [str(script)], "network": [urllib.parse.urlsplit(registry).port]}},
         # Shows that the files' modes alone would keep no server out.
-        "unconfined": files,
+        "unconfined": files | {"sandbox": False},
     }
 
 
