@@ -226,7 +226,7 @@ impl Catalog {
         let is_worth_trying = |server: &&Arc<Server>| {
             let workspace = || server.upstream()?.workspace_of(requester.id);
             let has_own_folder = || {
-                requester.id.window.is_some() || workspace().is_some_and(|folder| folder.is_dir())
+                requester.id.window.is_some() || workspace().is_some_and(|it| it.folder.is_dir())
             };
             !server.is_listed() && server.failure().is_some() && has_own_folder()
         };

@@ -3,7 +3,6 @@
 //! A reload that changes how the server is reached makes a new `Upstream`. So work that began under
 //! the old entry can only ever affect the old one.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -22,7 +21,8 @@ use super::{
     CoolOff, Dial, KeySlot, Scope, ServerLimits, SessionEnd, SessionKey, SoleClient, workspace,
 };
 use crate::backend::{
-    self, ConnectOptions, Connector, FilledEntry, ForwardedHeaders, ServerConnection, ServerMessage,
+    self, ConnectOptions, Connector, FilledEntry, ForwardedHeaders, ServerConnection,
+    ServerMessage, Workspace,
 };
 use crate::caller::CallerId;
 use crate::clock;
@@ -213,10 +213,10 @@ impl Upstream {
         Scope::of(caller, self.connector.connection.isolation).within(&self.default_scope)
     }
 
-    /// The folder in which a caller's session runs, if this server has workspaces.
-    pub fn workspace_of(&self, caller: &CallerId) -> Option<PathBuf> {
+    /// The folders in which a caller's session runs, if this server has workspaces.
+    pub fn workspace_of(&self, caller: &CallerId) -> Option<Workspace> {
         let layout = self.connector.connection.workspaces()?;
-        Some(workspace::locate(layout, &self.scope_of(caller)).folder)
+        Some(workspace::locate(layout, &self.scope_of(caller)))
     }
 
     async fn open(

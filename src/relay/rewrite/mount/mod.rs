@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use self::path_parameters::PathParameters;
 use self::prefix::Prefix;
+use crate::backend::Workspace;
 use crate::catalog::{Effect, Route, Server};
 use crate::platform::files::real_path;
 use crate::relay::Relay;
@@ -28,22 +29,18 @@ const MAX_NAMED_FILES: usize = 512;
 pub struct Mount {
     relay: Arc<Relay>,
     /// The workspace as the server sees it.
-    folder: PathBuf,
+    workspace: Workspace,
     /// The workspace as the agent sees it.
     mount_as: Arc<str>,
-    /// The folder in the workspace in which its servers run.
-    cwd: PathBuf,
 }
 
 impl Mount {
     /// `None` without `mountAs`, and for a server that has no workspace.
     pub fn new(request: &RequestContext, server: &Server) -> Option<Self> {
         let settings = request.relay.settings();
-        let workspaces = settings.workspaces.as_ref()?;
         Some(Self {
-            mount_as: workspaces.mount_as.as_deref()?.into(),
-            folder: server.upstream()?.workspace_of(&request.caller.id)?,
-            cwd: workspaces.layout.cwd.clone(),
+            mount_as: settings.workspaces.as_ref()?.mount_as.as_deref()?.into(),
+            workspace: server.upstream()?.workspace_of(&request.caller.id)?,
             relay: request.relay.clone(),
         })
     }
@@ -58,7 +55,7 @@ impl Mount {
         let parameters = PathParameters::of(tool);
         let to_server = self.prefixes_to_server();
         let rewrite = |keys: &[Json], text: &str| {
-            let path = to_server.iter().find_map(|it| it.replace_in_path(text))?;
+            let path = prefix::replace_in_path(&to_server, text)?;
             parameters.contains(keys).then_some(path)
         };
         edit(params, "arguments", |value| value.splice_strings(rewrite));
@@ -66,25 +63,27 @@ impl Mount {
 
     /// The server's form of a path or a `file:` URL, if it is in the agent's workspace.
     pub fn server_path(&self, path: &str) -> Option<String> {
-        let to_server = self.prefixes_to_server();
-        to_server.iter().find_map(|it| it.replace_in_path(path))
+        prefix::replace_in_path(&self.prefixes_to_server(), path)
     }
 
     /// Turns the server's paths in a tool's result into the agent's, and adds a notice of the files
     /// that its call has changed.
     pub async fn rewrite_result(self, result: &mut Object, origin: Option<OriginatingCall>) {
         edit_while_blocking(result, move |result| {
-            let to_agent = self.prefixes_to_agent();
+            let folder = &self.workspace.folder;
+            let real_folder = real_path(folder);
+            let to_agent = self.prefixes_to_agent(&real_folder);
             let mut rewritten = result.clone();
             let may_quote_a_file = |origin: &OriginatingCall| {
-                quoted_files::any_mentions(self.named_files(&origin.arguments), &to_agent)
+                let named = self.named_files(&origin.arguments, &real_folder);
+                quoted_files::any_mentions(named, &to_agent)
             };
             if rewrite_output(&mut rewritten, &to_agent) && !origin.iter().any(may_quote_a_file) {
                 *result = rewritten;
             }
 
             let baseline = origin.and_then(|origin| origin.baseline);
-            let changed = baseline.map(|it| self.relay.recent_changes.find(&self.folder, &it));
+            let changed = baseline.map(|it| self.relay.recent_changes.find(folder, &it));
             if let Some(text) = changed.and_then(|files| files.describe(&self.mount_as)) {
                 notice::add(result, NoticeCode::FilesChanged, &text);
             }
@@ -95,7 +94,7 @@ impl Mount {
     /// Turns the server's paths in a JSON-RPC error into the agent's.
     pub async fn rewrite_error(self, error: &mut Object) {
         edit_while_blocking(error, move |error| {
-            let to_agent = self.prefixes_to_agent();
+            let to_agent = self.prefixes_to_agent(&real_path(&self.workspace.folder));
             for key in ["message", "data"] {
                 edit(error, key, |value| rewrite_strings(&to_agent, value));
             }
@@ -104,32 +103,32 @@ impl Mount {
     }
 
     /// The workspace's files that the strings in `arguments` would stand for, if they were paths.
-    fn named_files(&self, arguments: &Json) -> Vec<PathBuf> {
-        let real_folder = real_path(&self.folder);
+    fn named_files(&self, arguments: &Json, real_folder: &Path) -> Vec<PathBuf> {
+        let Workspace { folder, cwd, .. } = &self.workspace;
         let mut paths = Vec::new();
         arguments.splice_strings(|_, text| {
             if paths.len() < MAX_NAMED_FILES && text.len() <= prefix::MAX_PATH_BYTES {
                 let in_workspace = Path::new(text).strip_prefix(&*self.mount_as);
-                paths.push(self.folder.join(in_workspace.unwrap_or(text.as_ref())));
-                paths.push(self.folder.join(&self.cwd).join(text));
+                paths.push(folder.join(in_workspace.unwrap_or(text.as_ref())));
+                paths.push(cwd.join(text));
                 paths.dedup();
             }
             None
         });
-        paths.retain(|path| real_path(path).starts_with(&real_folder));
+        paths.retain(|path| real_path(path).starts_with(real_folder));
         paths
     }
 
     fn prefixes_to_server(&self) -> Vec<Prefix> {
-        Prefix::as_url_and_path((*self.mount_as).as_ref(), &self.folder).collect()
+        Prefix::as_url_and_path((*self.mount_as).as_ref(), &self.workspace.folder).collect()
     }
 
-    /// A server may name the workspace with its symlinks resolved, so this asks the file system.
-    fn prefixes_to_agent(&self) -> Vec<Prefix> {
-        let real_folder = self.folder.canonicalize().ok();
-        let real_folder = real_folder.filter(|real| *real != self.folder);
-        let folders = real_folder.iter().chain([&self.folder]);
+    /// A server may name the workspace with its symlinks resolved, as `real_folder` does.
+    fn prefixes_to_agent(&self, real_folder: &Path) -> Vec<Prefix> {
+        let mut folders = vec![real_folder, &self.workspace.folder];
+        folders.dedup();
         folders
+            .into_iter()
             .flat_map(|folder| Prefix::as_url_and_path(folder, (*self.mount_as).as_ref()))
             .collect()
     }

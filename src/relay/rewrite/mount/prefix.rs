@@ -27,8 +27,7 @@ impl Prefix {
             .map(|(from, to)| Self { from, to })
     }
 
-    /// `None` unless `value` is wholly one path in the folder.
-    pub fn replace_in_path(&self, value: &str) -> Option<String> {
+    fn replace_in_path(&self, value: &str) -> Option<String> {
         let rest = value.strip_prefix(&self.from)?;
         let has_second_path = [" /", ":/", ",/", ";/"].iter().any(|it| rest.contains(it));
         let is_one_path = !has_second_path && !rest.contains(char::is_control);
@@ -65,6 +64,11 @@ impl Prefix {
     }
 }
 
+/// `None` unless `value` is wholly one path in one of the folders.
+pub fn replace_in_path(prefixes: &[Prefix], value: &str) -> Option<String> {
+    prefixes.iter().find_map(|it| it.replace_in_path(value))
+}
+
 /// Replaces the folders wherever one starts a path in `text`. `None` if none does.
 pub fn replace_in_text(prefixes: &[Prefix], text: &str) -> Option<String> {
     let mut matches = Vec::new();
@@ -93,7 +97,7 @@ fn is_in_name(letter: char) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::{Prefix, replace_in_text};
+    use super::{Prefix, replace_in_path, replace_in_text};
 
     fn prefixes(from: &str, to: &str) -> Vec<Prefix> {
         Prefix::as_url_and_path(from.as_ref(), to.as_ref()).collect()
@@ -126,7 +130,7 @@ mod tests {
     #[test]
     fn a_value_changes_only_if_it_is_one_path_in_the_folder() {
         let prefixes = prefixes("/mnt", "/srv/a b");
-        let replace = |value| prefixes.iter().find_map(|it| it.replace_in_path(value));
+        let replace = |value| replace_in_path(&prefixes, value);
         assert_eq!(replace("/mnt/x y/../z").unwrap(), "/srv/a b/x y/../z");
         assert_eq!(replace("file:///mnt/x?y").unwrap(), "file:///srv/a%20b/x?y");
         for value in [
