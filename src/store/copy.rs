@@ -38,11 +38,12 @@ impl SourceState {
             return Err(error);
         }
         let mut records = database.export_records().await?;
+        if !has_content(&database, &records).await? {
+            return Ok(None);
+        }
         let check = RecordKey::state_key_check().identity();
         records.retain(|(key, _)| key.identity() != check);
-        Ok(has_content(&database)
-            .await?
-            .then_some(Self { database, records }))
+        Ok(Some(Self { database, records }))
     }
 
     /// Names the records that the target has with another value. Saved lists, vectors and the
@@ -108,12 +109,17 @@ async fn may_exist(folder: &Path, state: &str) -> Result<bool, StoreError> {
         return Ok(false);
     }
     let database = Sqlite::open(StateFile::new(folder, state, Cipher::default()));
-    Ok(database.open_error().is_some() || has_content(&database).await?)
+    if database.open_error().is_some() {
+        return Ok(true);
+    }
+    has_content(&database, &database.export_records().await?).await
 }
 
 /// The session key doesn't count, since a migration gives one to whatever state is being opened.
-async fn has_content(database: &Sqlite) -> Result<bool, StoreError> {
-    let records = database.export_records().await?;
+async fn has_content(
+    database: &Sqlite,
+    records: &[(RecordKey, Vec<u8>)],
+) -> Result<bool, StoreError> {
     let calls = database.export_calls(0, time_in(Duration::ZERO)).await?;
     Ok(!calls.is_empty() || records.iter().any(|(key, _)| key.kind != RecordKind::Keys))
 }

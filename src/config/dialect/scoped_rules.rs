@@ -51,7 +51,8 @@ fn entries_at<'a>(node: &'a Node, path: &[&str]) -> &'a [Entry] {
 /// Each agent, formerly a mode, may have the same `tools` and `permission` as the whole file.
 fn opencode_denials(server: &str, root: &Node) -> Vec<Denial> {
     let mut denials = Vec::new();
-    for agent in [entries_at(root, &["agent"]), entries_at(root, &["mode"])].concat() {
+    let agents = ["agent", "mode"].map(|key| entries_at(root, &[key]));
+    for agent in agents.into_iter().flatten() {
         let permissions = agent
             .node
             .get("permission")

@@ -48,7 +48,7 @@ async fn compare_roots(request: &RequestContext, folder: &Arc<Path>) -> Result<(
         return Err(refusal(folder, "the client didn't say where its roots are"));
     };
     let project = folder.clone();
-    let is_here = move || roots.is_empty() || roots.iter().any(|root| overlaps(root, &project));
+    let is_here = move || roots.is_empty() || any_overlaps(&roots, &project);
     if !tokio::task::spawn_blocking(is_here).await.unwrap_or(false) {
         return Err(refusal(folder, "this client's roots lie elsewhere"));
     }
@@ -75,10 +75,10 @@ fn root_paths(answer: Reply) -> Vec<PathBuf> {
 }
 
 /// A root in a project is part of that project. The home folder is none, and holds many.
-fn overlaps(root: &Path, folder: &Path) -> bool {
-    let root = real_path(root);
+fn any_overlaps(roots: &[PathBuf], folder: &Path) -> bool {
     let holds_home = std::env::home_dir().is_some_and(|home| real_path(&home).starts_with(folder));
-    folder.starts_with(&root) || (root.starts_with(folder) && !holds_home)
+    let mut roots = roots.iter().map(|root| real_path(root));
+    roots.any(|root| folder.starts_with(&root) || (root.starts_with(folder) && !holds_home))
 }
 
 fn refusal(folder: &Path, finding: &str) -> Failure {
