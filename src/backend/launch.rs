@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{ConnectOptions, Connector, Workspace};
 use crate::caller::{Owner, Window};
-use crate::config::{Endpoint, Program, Sandbox};
+use crate::config::{Program, Sandbox};
 use crate::platform::files::real_path;
 use crate::platform::process::LaunchSpec;
 use crate::sandbox::{Occupant, PrivateFolders, SandboxError};
@@ -97,10 +97,8 @@ fn prepare_sandbox(
         spec.cwd = Some(folders.home());
     }
     // `program` has been filled in, so only the entry itself shows what the operator wrote.
-    let written_args = match &connector.connection.endpoint {
-        Endpoint::Program(written) => &written.args[..],
-        Endpoint::Remote(_) => &[],
-    };
+    let written = connector.connection.program();
+    let written_args = written.map_or(&[][..], |written| &written.args);
     let occupant = Occupant {
         sandbox,
         folders: &folders,

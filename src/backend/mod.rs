@@ -269,7 +269,8 @@ impl ServerConnection {
 
     /// Makes a text that the server has sent for such a request fit to be logged and shown.
     pub fn redact(&self, options: RequestOptions, text: &str) -> String {
-        printable(&self.secrets(options.entry.map(Arc::as_ref)).redact(text))
+        let entry = options.entry.map(Arc::as_ref);
+        printable(&self.channel.connector.mask_secrets(entry, text))
     }
 
     pub fn pid(&self) -> Option<u32> {

@@ -4,7 +4,7 @@ use super::node::Entry;
 use super::reader::Context;
 use super::template::{CallerVariable, Template};
 use super::{
-    ConnectionConfig, Endpoint, Grant, Isolation, OAuth, Redactor, Resource, ServerConfig, Settings,
+    ConnectionConfig, Grant, Isolation, OAuth, Redactor, Resource, ServerConfig, Settings,
 };
 
 pub(super) fn check_connection(
@@ -68,7 +68,7 @@ fn check_caller_variables(
     if has_users_credentials && !settings.auth.is_on() && !settings.checks_client_certificates() {
         context.warn(entry.at, "without `sidecar.auth`, any client can name any user, and so call with that user's credentials");
     }
-    if let Endpoint::Program(program) = &connection.endpoint
+    if let Some(program) = connection.program()
         && let Some(secret) = program
             .args
             .iter()
@@ -86,7 +86,7 @@ fn check_sandbox(
     secrets: &Redactor,
     context: &mut Context,
 ) {
-    let Endpoint::Program(program) = &connection.endpoint else {
+    let Some(program) = connection.program() else {
         return;
     };
     let Some(sandbox) = &program.sandbox else {

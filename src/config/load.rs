@@ -11,7 +11,7 @@ use super::problem::{ConfigError, Problem};
 use super::reader::Context;
 use super::template::Template;
 use super::variables::{Mode, Variables, own_path};
-use super::{Endpoint, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
+use super::{ConnectionConfig, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
 use crate::caller::Window;
 
 /// A loaded config file.
@@ -259,8 +259,7 @@ fn read_settings(root: &Node, context: &mut Context) -> Settings {
 
 /// Whether `server` would start this proxy on the file `config`, which would recurse without end.
 fn starts_proxy_on(server: &ServerConfig, config: &Path) -> bool {
-    let endpoint = server.connection().map(|connection| &connection.endpoint);
-    let Some(Endpoint::Program(program)) = endpoint else {
+    let Some(program) = server.connection().and_then(ConnectionConfig::program) else {
         return false;
     };
     let args: Vec<&str> = program.args.iter().filter_map(Template::as_text).collect();
