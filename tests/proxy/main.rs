@@ -44,6 +44,7 @@ mod search;
 mod secrets;
 mod sign_ins;
 mod state;
+mod stored_keys;
 mod templates;
 mod tenants;
 mod tls;
