@@ -12,7 +12,6 @@ use tokio_util::task::TaskTracker;
 
 use super::reloader::{ReloadTriggers, Reloader};
 use super::serve::{RECONCILE_QUEUE, admin_token, drain, random_token};
-use super::variants::Variants;
 use super::visits::{Reception, ReceptionInputs};
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::background::Place;
@@ -44,7 +43,7 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
     };
     let config = setup.path.clone();
     let proxy = Proxy::start(&setup, None).await?;
-    let reloader = Reloader::start(setup, proxy.clone(), None, Some(Variants::default())).await;
+    let reloader = Reloader::start(setup, proxy.clone(), None, true).await;
     let reloader = proxy.services.spawn_vital("reload", reloader.run(triggers));
 
     let admin_token = admin_token().unwrap_or_else(random_token);
@@ -152,15 +151,8 @@ async fn until_unwanted(proxy: &Proxy, reception: &Reception) {
         let _ = windows.wait_for(|windows| windows.is_empty()).await;
         let waiting = async {
             tokio::time::sleep(proxy.catalog.settings().exit_after).await;
-            join_all(
-                proxy
-                    .catalog
-                    .snapshot()
-                    .servers
-                    .iter()
-                    .map(|server| server.first_listing()),
-            )
-            .await;
+            let instances = proxy.catalog.base_instances();
+            join_all(instances.iter().map(|it| it.awaited_listing(None))).await;
         };
         tokio::select! {
             biased;

@@ -10,7 +10,6 @@ mod replication;
 mod serve;
 mod setup;
 mod status;
-mod variants;
 mod visits;
 
 pub use self::background::run_in_background;

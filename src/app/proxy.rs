@@ -6,9 +6,9 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::{AppError, Setup};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, CatalogInputs, Pool};
 use crate::config::Settings;
-use crate::pool::{Pool, PoolLimits, SoleClient, UpstreamInputs};
+use crate::pool::{PoolLimits, SoleClient};
 use crate::relay::{Relay, RelayInputs};
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
@@ -46,12 +46,13 @@ impl Proxy {
         let pool = Pool::new(PoolLimits::from(&**settings));
 
         let (event_sender, session_events) = mpsc::channel(SESSION_EVENT_QUEUE);
-        let upstream_inputs = UpstreamInputs {
+        let catalog = Catalog::new(CatalogInputs {
+            settings: settings.clone(),
             services: services.clone(),
+            pool: pool.clone(),
             session_events: event_sender,
             sole_client: sole_client.clone(),
-        };
-        let catalog = Catalog::new(settings.clone(), pool.clone(), upstream_inputs);
+        });
 
         let relay = Relay::start(RelayInputs {
             services: services.clone(),

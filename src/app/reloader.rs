@@ -6,14 +6,12 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::MissedTickBehavior;
 
-use super::variants::{Arrival, Variants};
 use super::{AppError, Proxy, Setup, descriptors};
-use crate::auth::Tokens;
-use crate::catalog::{SavedLists, Server};
+use crate::catalog::{Demand, SavedLists};
 use crate::config::{Config, Origin, ServerConfig};
 use crate::ops::ReconcileRequest;
 use crate::platform::signals::ReloadSignal;
@@ -30,8 +28,14 @@ pub struct Reloader {
     store_revision: Option<StoreRevision>,
     /// The file's servers and those from the admin API, as they were last applied.
     entries: Vec<Arc<ServerConfig>>,
-    /// Set in the background proxy, which runs these in place of the file's servers.
-    variants: Option<Variants>,
+    /// Set in the background proxy, which reads the file's servers only for each window.
+    is_for_windows: bool,
+}
+
+/// Asks the reloader to run a new window's servers.
+pub struct Arrival {
+    pub demand: Arc<Demand>,
+    pub done: oneshot::Sender<()>,
 }
 
 /// What asks the reloader to act, beside the files and the store.
@@ -47,22 +51,24 @@ impl Reloader {
         mut setup: Setup,
         proxy: Proxy,
         address: Option<SocketAddr>,
-        variants: Option<Variants>,
+        is_for_windows: bool,
     ) -> Self {
         let store_revision = setup.store.coordinator.revision().await.ok();
-        report_problems(&mut setup.config, address, variants.is_some());
+        report_problems(&mut setup.config, address, is_for_windows);
         let mut reloader = Self {
             entries: setup.servers().await,
             setup,
             proxy,
             address,
             store_revision,
-            variants,
+            is_for_windows,
         };
-        reloader.reconcile(SavedLists::Use).await;
-        if reloader.proxy.catalog.load_profiles().await.is_err() {
-            reloader.store_revision = None;
-        }
+        reloader
+            .proxy
+            .catalog
+            .start(&reloader.own_servers(), SavedLists::Use)
+            .await;
+        reloader.load_profiles().await;
         reloader
     }
 
@@ -85,16 +91,42 @@ impl Reloader {
     async fn on_arrival(&mut self, arrival: Arrival) {
         // The window may have been set up a moment ago, by the same edit as its server.
         self.check_files().await;
-        let Setup {
-            config, sources, ..
-        } = &mut self.setup;
-        if let Some(variants) = &mut self.variants
-            && variants.add(arrival.demand, config, sources).await
-        {
-            self.protect_files();
-            self.reconcile(SavedLists::Use).await;
-        }
+        self.read_for(arrival.demand).await;
         let _ = arrival.done.send(());
+    }
+
+    /// Reads the servers that a window asks for, in its folder and with its environment.
+    async fn read_for(&mut self, demand: Arc<Demand>) {
+        let Config {
+            entries, settings, ..
+        } = &self.setup.config;
+        let (entries, settings, id) = (entries.clone(), settings.clone(), demand.window.id);
+        let mut sources = self.setup.sources.for_reload();
+        let reading = spawn_blocking(move || {
+            let profile = settings.profiles.get(&demand.profile);
+            let is_wanted = |name: &str| {
+                demand
+                    .only_server
+                    .as_deref()
+                    .is_none_or(|only| only == name)
+                    && profile.is_some_and(|profile| profile.includes(name))
+            };
+            (
+                entries.read_for(&demand.window, is_wanted, &settings, &mut sources),
+                sources,
+            )
+        });
+        let Ok((servers, sources)) = reading.await else {
+            return;
+        };
+        self.setup.sources.absorb(sources);
+        self.protect_files();
+        for server in &servers {
+            if let Some(error) = server.error() {
+                tracing::error!(server = server.name, "its entry is invalid: {error}");
+            }
+        }
+        self.proxy.catalog.serve_window(id, &servers);
     }
 
     async fn on_request(&mut self, request: ReconcileRequest) {
@@ -133,15 +165,12 @@ impl Reloader {
         };
         let known = self.store_revision.replace(revision);
         let has_changed = |part: fn(StoreRevision) -> i64| known.map(part) != Some(part(revision));
-        let have_pins_changed = has_changed(|revision| revision.pins);
-        if have_pins_changed || has_changed(|revision| revision.catalog) {
+        if has_changed(|revision| revision.catalog) {
             self.apply().await;
-            if self.proxy.catalog.load_profiles().await.is_err() {
-                self.store_revision = None;
-            }
+            self.load_profiles().await;
         }
-        if have_pins_changed {
-            self.proxy.catalog.reconfigure_profiles().await;
+        if has_changed(|revision| revision.pins) {
+            self.proxy.catalog.reload_pins().await;
         }
         let have_credentials_changed = has_changed(|revision| revision.credentials);
         if have_credentials_changed {
@@ -155,17 +184,25 @@ impl Reloader {
         }
     }
 
+    /// After a failure, the next check of the store reads them again.
+    async fn load_profiles(&mut self) {
+        if self.proxy.catalog.load_profiles().await.is_err() {
+            self.store_revision = None;
+        }
+    }
+
     fn reload_credentials(&self) {
         self.proxy.services.user_secrets.forget_all_cached();
         self.proxy.services.user_tokens.forget_all_cached();
-        for server in self.proxy.catalog.running_servers() {
-            let Some(tokens) = tokens_of(&server).cloned() else {
+        for instance in self.proxy.catalog.base_instances() {
+            let Some(tokens) = instance.upstream.connector.tokens.clone() else {
                 continue;
             };
+            let catalog = self.proxy.catalog.clone();
             // This gets a task of its own, because it waits for any renewal that is under way.
             tokio::spawn(async move {
                 if tokens.reload_from_store().await {
-                    server.refresh().await;
+                    catalog.begin_refresh(&instance.upstream.controls);
                 }
             });
         }
@@ -179,7 +216,23 @@ impl Reloader {
         *services.config_error.lock() = adopted.as_ref().err().map(AppError::to_string);
         adopted.inspect_err(|error| tracing::error!("the config was not reloaded: {error}"))?;
         tracing::info!("reloaded the config");
+        let old_settings = self.proxy.catalog.settings();
         self.apply().await;
+        if self.is_for_windows {
+            for demand in self.proxy.catalog.demands() {
+                self.read_for(demand).await;
+            }
+            self.proxy.catalog.retire_unused_by_windows();
+        }
+        // A profile that has left the file may have hidden an added one.
+        let profiles = &self.setup.config.settings.profiles;
+        if old_settings
+            .profiles
+            .keys()
+            .any(|name| !profiles.contains_key(name))
+        {
+            self.load_profiles().await;
+        }
         Ok(())
     }
 
@@ -207,10 +260,7 @@ impl Reloader {
         for server in &mut config.servers {
             self.keep_if_only_a_file_is_missing(server);
         }
-        report_problems(&mut config, self.address, self.variants.is_some());
-        if let Some(variants) = &mut self.variants {
-            variants.reread(&config, &mut self.setup.sources).await;
-        }
+        report_problems(&mut config, self.address, self.is_for_windows);
         self.setup.config = config;
         self.protect_files();
         Ok(())
@@ -249,7 +299,6 @@ impl Reloader {
 
     /// Brings the catalog in line with the config and the store.
     async fn apply(&mut self) {
-        let old_settings = self.proxy.catalog.settings();
         let mut entries = self.setup.config.servers.clone();
         match self.setup.added_servers().await {
             Ok(added) => entries.extend(added),
@@ -264,32 +313,22 @@ impl Reloader {
             }
         }
         let old_entries = std::mem::replace(&mut self.entries, entries);
-        self.reconcile(SavedLists::Ignore).await;
         let catalog = &self.proxy.catalog;
+        catalog.reconcile(
+            self.setup.config.settings.clone(),
+            &self.own_servers(),
+            SavedLists::Ignore,
+        );
         catalog
             .forget_obsolete_state(&old_entries, &self.entries)
             .await;
-        if !Arc::ptr_eq(&old_settings, &self.setup.config.settings) {
-            catalog.reconfigure_profiles().await;
-        }
     }
 
-    async fn reconcile(&self, saved: SavedLists) {
-        let config = &self.setup.config;
-        let mut servers = self.entries.clone();
-        if let Some(variants) = &self.variants {
-            servers.retain(|server| server.origin == Origin::Api);
-            servers.splice(..0, variants.servers(config));
-        }
-        self.proxy
-            .catalog
-            .reconcile(config.settings.clone(), &servers, saved)
-            .await;
+    /// The servers that are run as the proxy itself has read them.
+    fn own_servers(&self) -> Vec<Arc<ServerConfig>> {
+        let is_own = |it: &&Arc<ServerConfig>| !self.is_for_windows || it.origin == Origin::Api;
+        self.entries.iter().filter(is_own).cloned().collect()
     }
-}
-
-fn tokens_of(server: &Server) -> Option<&Arc<Tokens>> {
-    server.upstream()?.connector.tokens.as_ref()
 }
 
 /// Logs what is wrong with a config, after dropping any server that is the proxy itself.

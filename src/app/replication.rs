@@ -6,8 +6,9 @@ use std::sync::Arc;
 use tokio::task::JoinHandle;
 
 use super::Proxy;
+use crate::catalog::Pool;
 use crate::ops::Ops;
-use crate::pool::Pool;
+use crate::pool::Scope;
 use crate::replicas::{AdvertisedAddress, Home, Replicas, ReplicasInputs};
 
 /// `None` if the store is not one that replicas share, or if others couldn't reach this one.
@@ -67,8 +68,9 @@ fn homes_with_sessions(pool: &Pool) -> Vec<Home> {
     let scopes = pool
         .sessions()
         .into_iter()
-        .filter_map(|session| session.scope);
+        .filter_map(|session| Some(session.key?.scope));
     scopes
+        .filter(Scope::has_callers)
         .map(|scope| Home::new(scope.owner(), scope.thread(), scope.client))
         .collect()
 }

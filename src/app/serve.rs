@@ -55,7 +55,7 @@ impl Serve {
 
         let has_sole_client = mcp_listener.is_none();
         let proxy = Proxy::start(&setup, has_sole_client.then(Arc::default)).await?;
-        let reloader = Reloader::start(setup, proxy.clone(), mcp_address, None).await;
+        let reloader = Reloader::start(setup, proxy.clone(), mcp_address, false).await;
         let (reconcile, requests) = mpsc::channel(RECONCILE_QUEUE);
         let triggers = ReloadTriggers {
             requests,

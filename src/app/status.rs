@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use super::Proxy;
 use crate::background::protocol::{FailedCall, ServerStatus, SessionStatus, Status, WindowStatus};
-use crate::catalog::Server;
+use crate::catalog::{Entry, SessionInfo};
 use crate::config::Secret;
 use crate::ops::report::CallReport;
-use crate::pool::{SessionInfo, Upstream};
 
 const FAILURES_SHOWN: usize = 10;
 
@@ -32,23 +31,21 @@ impl Proxy {
             services,
             ..
         } = self;
-        let session_status = |session: SessionInfo<Upstream>| {
-            let scope = session.scope.unwrap_or_default();
-            let owner = windows
-                .iter()
-                .find(|window| Some(window.id) == scope.client);
+        let session_status = |session: SessionInfo| {
+            let client = session.scope().and_then(|scope| scope.client);
+            let owner = windows.iter().find(|window| Some(window.id) == client);
             SessionStatus {
                 server: session.server.name().into(),
                 pid: session.connection.and_then(|connection| connection.pid()),
                 window: owner.map(|window| window.status.pid),
-                folder: scope.project.as_deref().map(PathBuf::from),
+                folder: session.server.project().map(PathBuf::from),
                 calls: session.calls,
             }
         };
-        let server_status = |server: &Arc<Server>| ServerStatus {
+        let server_status = |server: &Arc<Entry>| ServerStatus {
             name: server.name().into(),
             state: <&str>::from(server.state()).into(),
-            tool_count: server.offer.tools.len(),
+            tool_count: server.controls.metrics.tools.get() as usize,
             last_error: server.last_error(),
         };
         let mut sessions: Vec<_> = pool.sessions().into_iter().map(session_status).collect();
@@ -59,13 +56,14 @@ impl Proxy {
                 session.window,
             )
         });
-        let mut servers: Vec<_> = catalog
-            .snapshot()
-            .servers
+        let of_windows = windows
             .iter()
-            .map(server_status)
-            .collect();
-        // Variants that fare alike are shown as one.
+            .filter_map(|it| catalog.snapshot_of_window(it.id));
+        let snapshots: Vec<_> = of_windows.chain([catalog.snapshot()]).collect();
+        let entries = snapshots.iter().flat_map(|snapshot| &snapshot.entries);
+        let mut servers: Vec<_> = entries.map(server_status).collect();
+        servers.sort_by_cached_key(|it| (it.name.clone(), it.state.clone(), it.last_error.clone()));
+        // Instances that fare alike are shown as one.
         servers.dedup_by(|one, other| {
             (&one.name, &one.state, &one.last_error)
                 == (&other.name, &other.state, &other.last_error)

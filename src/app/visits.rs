@@ -11,20 +11,19 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Proxy;
+use super::reloader::Arrival;
 use super::status::AttachedWindow;
-use super::variants::{Arrival, Demand};
 use crate::auth::is_same_secret;
 use crate::background::protocol::{
     self, Build, ControlReply, ControlRequest, Greeting, Visitor, WindowStatus,
 };
 use crate::caller::{DEFAULT, Window};
-use crate::catalog::View;
+use crate::catalog::{Demand, Snapshot};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
 use crate::ops::report::Findings;
 use crate::platform::local_socket;
 use crate::relay::{Client, TransportInfo};
-use crate::telemetry::metrics::Eviction;
 use crate::wire::Json;
 
 /// A greeting holds a whole environment, which Linux limits to about half of this.
@@ -127,14 +126,12 @@ impl Reception {
 
     async fn attach(&self, visitor: Visitor, mut stream: Stream) -> io::Result<()> {
         let visit = self.admit(visitor).await?;
-        let view = match visit.view() {
-            Ok(view) => view,
+        let searches = match visit.snapshot() {
+            Ok(snapshot) => snapshot.profile.search,
             Err(reason) => {
                 return send(&mut stream, &ControlReply::Refused(reason.to_string())).await;
             }
         };
-        let searches = view.profile.search;
-        drop(view);
         send(&mut stream, &ControlReply::Attached { searches }).await?;
 
         let Proxy {
@@ -166,8 +163,8 @@ impl Reception {
 
     /// Returns once the window's servers are in the catalog.
     async fn admit(&self, visitor: Visitor) -> io::Result<Visit<'_>> {
-        let clients = &self.inputs.proxy.relay.clients;
-        let client = clients.connect();
+        let Proxy { relay, catalog, .. } = &self.inputs.proxy;
+        let client = relay.clients.connect();
         let status = WindowStatus {
             pid: visitor.pid,
             folder: visitor.folder.clone(),
@@ -198,26 +195,35 @@ impl Reception {
             demand: demand.clone(),
         };
 
+        catalog.attach(demand.clone());
         let (done, is_done) = oneshot::channel();
         let _ = self.inputs.arrivals.send(Arrival { demand, done }).await;
         is_done.await.map_err(io::Error::other)?;
+        // A new window is what a developer opens to try a server that she has just edited.
+        if let Ok(snapshot) = visit.snapshot() {
+            let instances = snapshot.entries.iter().flat_map(|entry| entry.instance());
+            join_all(instances.map(|instance| instance.check_program())).await;
+        }
         Ok(visit)
     }
 
     async fn list_tools(&self, visitor: Visitor) -> io::Result<ControlReply> {
         let visit = self.admit(visitor).await?;
-        if let Ok(view) = visit.view() {
-            join_all(
-                view.servers
-                    .iter()
-                    .map(|server| server.wait_for_pending_listing()),
-            )
-            .await;
-        }
-        Ok(match visit.view() {
-            Ok(view) => ControlReply::Tools(Json::of(&Findings::of(&view))),
-            Err(reason) => ControlReply::Refused(reason.to_string()),
-        })
+        let snapshot = match visit.snapshot() {
+            Ok(snapshot) => snapshot,
+            Err(reason) => return Ok(ControlReply::Refused(reason.to_string())),
+        };
+        join_all(
+            snapshot
+                .entries
+                .iter()
+                .map(|it| it.wait_for_pending_listing()),
+        )
+        .await;
+        let view = snapshot.shared_view().await;
+        Ok(ControlReply::Tools(Json::of(&Findings::of(
+            &snapshot, &view,
+        ))))
     }
 }
 
@@ -239,56 +245,34 @@ enum NothingToServe<'a> {
 
 impl Visit<'_> {
     /// What the window is served.
-    fn view(&self) -> Result<Arc<View>, NothingToServe<'_>> {
+    fn snapshot(&self) -> Result<Arc<Snapshot>, NothingToServe<'_>> {
         let Demand {
             window,
             profile,
             only_server,
         } = &*self.demand;
-        let snapshot = self.reception.inputs.proxy.catalog.snapshot();
-        let config = &self.reception.inputs.config;
-        let view = snapshot.view_for_window(profile, window, only_server.as_deref());
-        let view = view.ok_or(NothingToServe::NoProfile { config, profile })?;
+        let ReceptionInputs { proxy, config, .. } = &self.reception.inputs;
+        let snapshot = proxy.catalog.snapshot_of_window(window.id);
+        let snapshot = snapshot.ok_or(NothingToServe::NoProfile { config, profile })?;
         match only_server {
-            Some(name) if view.servers.is_empty() => Err(NothingToServe::NoServer {
+            Some(name) if snapshot.entry(name).is_none() => Err(NothingToServe::NoServer {
                 config,
                 profile,
                 name,
                 folder: &window.folder,
             }),
-            _ => Ok(view),
+            _ => Ok(snapshot),
         }
     }
 }
 
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
-        let Proxy { relay, pool, .. } = &self.reception.inputs.proxy;
+        let Proxy { relay, catalog, .. } = &self.reception.inputs.proxy;
         let windows = &self.reception.windows;
         windows.send_modify(|windows| windows.retain(|window| window.id != self.client.id));
         relay.disconnect_client(&self.client);
-
-        // A project's session ends with the last window that could use it.
-        let folder = &self.demand.window.folder;
-        let windows = windows.borrow();
-        pool.evict(Eviction::Requested, |session| {
-            let could_use = |window: &AttachedWindow| {
-                let WindowStatus {
-                    folder: own,
-                    server,
-                    ..
-                } = &window.status;
-                **own == **folder
-                    && server
-                        .as_deref()
-                        .is_none_or(|name| name == session.server.name())
-            };
-            session
-                .scope
-                .as_ref()
-                .is_some_and(|scope| scope.project.as_ref() == Some(folder))
-                && !windows.iter().any(could_use)
-        });
+        catalog.detach(self.client.id);
     }
 }
 

@@ -14,7 +14,7 @@ pub fn to_declare(connector: &Connector, options: &ConnectOptions) -> Json {
     let Some(owner) = options.owner_capabilities.as_ref().and_then(Json::object) else {
         let configured = connector.connection.client_capabilities.clone();
         let shared = configured.unwrap_or(SHARED_DEFAULT);
-        return match options.project {
+        return match options.launch.project {
             Some(_) => shared
                 .object()
                 .unwrap_or_default()

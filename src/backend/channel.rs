@@ -13,9 +13,7 @@ use tracing::Instrument;
 
 use super::incoming::{self, Salvage};
 use super::router::{MessageRouter, RoutedRequest};
-use super::{
-    ConnectOptions, Connector, Credentials, FilledEntry, Roots, ServerRequest, capabilities,
-};
+use super::{Access, ConnectOptions, Connector, Credentials, Roots, ServerRequest, capabilities};
 use crate::wire::{
     Era, ErrorCode, Failure, Frame, Json, Message, Method, Outcome, Priority, Reply, Request,
     Reservation, SendSlot, meta,
@@ -55,7 +53,7 @@ pub struct Channel {
     pub connector: Arc<Connector>,
     /// For the messages that belong to no request, such as pings. A session may outlast the token
     /// that opened it, so this follows the latest request. No request's own message uses it.
-    pub upkeep_entry: ArcSwapOption<FilledEntry>,
+    pub upkeep_access: ArcSwapOption<Access>,
     /// The client capabilities that the proxy declares.
     pub capabilities: Json,
     /// Set if the session's owner has roots, or its project stands for them.
@@ -87,7 +85,7 @@ impl Channel {
             roots: roots.map(Box::new),
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
-            upkeep_entry: options.entry.clone().into(),
+            upkeep_access: options.access.clone().into(),
             lost: closing.child_token(),
             closing,
             transport,
@@ -97,15 +95,24 @@ impl Channel {
         })
     }
 
-    /// The entry that a message with these credentials is sent with.
-    pub fn entry_for(&self, credentials: &Credentials) -> Option<Arc<FilledEntry>> {
-        let own = credentials.entry.clone();
-        own.or_else(|| self.upkeep_entry.load_full())
+    /// Has the session's own messages go with `access` from now on.
+    pub fn keep_up_with(&self, access: &Arc<Access>) {
+        // It seldom changes, and a load costs a fraction of a store.
+        let current = self.upkeep_access.load();
+        if !current.as_ref().is_some_and(|it| Arc::ptr_eq(it, access)) {
+            self.upkeep_access.store(Some(access.clone()));
+        }
+    }
+
+    /// The access that a message with these credentials is sent with.
+    pub fn access_for(&self, credentials: &Credentials) -> Option<Arc<Access>> {
+        let own = credentials.access.clone();
+        own.or_else(|| self.upkeep_access.load_full())
     }
 
     pub fn mask_secrets(&self, credentials: &Credentials, text: &str) -> String {
-        let entry = self.entry_for(credentials);
-        self.connector.mask_secrets(entry.as_deref(), text)
+        let access = self.access_for(credentials);
+        self.connector.mask_secrets(access.as_deref(), text)
     }
 
     /// Runs a task that both [`Channel::close`] and the proxy's shutdown wait for.

@@ -9,10 +9,12 @@ use tokio::task::JoinHandle;
 
 use super::channel::Channel;
 use super::pipe::{self, Pipe};
-use super::{ConnectOptions, Connector, launch, stderr};
-use crate::config::Program;
+use super::{Command, ConnectOptions, Connector, stderr};
+use crate::caller::Owner;
+use crate::config::Sandbox;
 use crate::platform::process::{LaunchSpec, Process};
 use crate::platform::process_limit::ProcessSlot;
+use crate::sandbox::{Occupant, PrivateFolders, SandboxError};
 use crate::wire::Failure;
 
 /// How long to wait for a dying process's last output and its exit status. The wait needs a limit
@@ -29,7 +31,7 @@ struct PipeTasks {
 /// Starts a server's process, and returns the channel to it. The process ends with the channel.
 pub async fn spawn(
     connector: &Arc<Connector>,
-    program: &Program,
+    command: &Arc<Command>,
     options: &ConnectOptions,
 ) -> Result<Arc<Channel>, Failure> {
     let services = &connector.services;
@@ -37,7 +39,7 @@ pub async fn spawn(
         connector.processes.acquire().await,
         services.processes.acquire().await,
     ];
-    let (spec, folders) = launch::prepare(connector, program, options).await?;
+    let (spec, folders) = prepare(connector, command, options).await?;
     let launched = services.launcher.launch(spec.clone()).await;
     let (process, pipes) = launched.map_err(|error| explain(&spec, &error))?;
     tracing::debug!(pid = process.id(), "launched");
@@ -59,6 +61,56 @@ pub async fn spawn(
         drop(folders);
     });
     Ok(channel)
+}
+
+/// The folders of a sandbox must be kept until its process has ended.
+async fn prepare(
+    connector: &Arc<Connector>,
+    command: &Arc<Command>,
+    options: &ConnectOptions,
+) -> Result<(LaunchSpec, Option<PrivateFolders>), Failure> {
+    if let Some(workspace) = &command.workspace {
+        let cannot = |error| Failure::unavailable(format!("can't make its workspace: {error}"));
+        workspace.create().await.map_err(cannot)?;
+    }
+    let program = connector.connection.program();
+    let Some(sandbox) = program.and_then(|program| program.sandbox.clone()) else {
+        return Ok((command.spec(None), None));
+    };
+    let (connector, command, owner) = (connector.clone(), command.clone(), options.owner.clone());
+    let preparing = tokio::task::spawn_blocking(move || {
+        prepare_sandbox(&connector, &command, &sandbox, owner.as_ref())
+    });
+    match preparing.await {
+        Ok(Ok((spec, folders))) => Ok((spec, Some(folders))),
+        Ok(Err(error)) => Err(Failure::unavailable(error.to_string())),
+        Err(_) => Err(Failure::unavailable("the proxy is shutting down")),
+    }
+}
+
+fn prepare_sandbox(
+    connector: &Connector,
+    command: &Command,
+    sandbox: &Sandbox,
+    owner: Option<&Owner>,
+) -> Result<(LaunchSpec, PrivateFolders), SandboxError> {
+    let sandboxes = &connector.services.sandboxes;
+    let folders = sandboxes.private_folders(&connector.sandbox_caches, owner)?;
+    let mut spec = command.spec(Some(&folders));
+    // The command may have a caller's values, so only the entry shows what the operator wrote.
+    let written = connector.connection.program();
+    let written_args = written.map_or(&[][..], |written| &written.args);
+    let occupant = Occupant {
+        sandbox,
+        folders: &folders,
+        workspace: command.workspace.as_ref().map(|it| &*it.folder),
+        fixed_args: written_args
+            .iter()
+            .filter_map(|arg| arg.as_text())
+            .collect(),
+    };
+    spec.confinement = Some(sandboxes.confine(&spec, &occupant)?);
+    Ok((spec, folders))
 }
 
 /// The system says only "not found", whether the program or the working folder is missing.

@@ -9,8 +9,8 @@ use parking_lot::Mutex;
 use super::channel::Channel;
 use super::handshake::{self, HandshakeError};
 use super::remote::{self, Http, Variant};
-use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, child, watch};
-use crate::config::{Endpoint, Protocol, RemoteKind};
+use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, Target, child, watch};
+use crate::config::{Protocol, RemoteKind};
 use crate::telemetry::logs::printable;
 use crate::wire::{Failure, FailureCode};
 
@@ -103,18 +103,13 @@ async fn attempt(
     variant: Variant,
     options: &ConnectOptions,
 ) -> Result<ServerConnection, HandshakeError> {
-    let (channel, http) = match &connector.connection.endpoint {
-        Endpoint::Program(program) => {
-            let filled = options
-                .entry
-                .as_ref()
-                .and_then(|entry| entry.endpoint.program.as_ref());
-            let channel = child::spawn(connector, filled.unwrap_or(program), options).await;
+    let (channel, http) = match &options.launch.target {
+        Target::Command(command) => {
+            let channel = child::spawn(connector, command, options).await;
             (channel.map_err(HandshakeError::Final)?, None)
         }
-        Endpoint::Remote(remote) => {
-            let http =
-                Http::new(connector, remote, options, variant).map_err(HandshakeError::Final)?;
+        Target::Url(url) => {
+            let http = Http::new(connector, url, variant).map_err(HandshakeError::Final)?;
             (Channel::new(connector, options, http.clone()), Some(http))
         }
     };
@@ -128,7 +123,7 @@ async fn attempt(
         Variant::Modern => handshake::modern(&channel).await?,
         Variant::Legacy | Variant::Sse => handshake::legacy(&channel, http).await?,
     };
-    if variant == Variant::Modern && options.serves_lists && negotiated.features.list_changes {
+    if variant == Variant::Modern && negotiated.features.list_changes {
         watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
     }
     Ok(ServerConnection {
@@ -172,7 +167,7 @@ fn connect_failure(connector: &Connector, options: &ConnectOptions, failure: Fai
     } else {
         FailureCode::ServerUnavailable
     };
-    let mut cause = connector.mask_secrets(options.entry.as_deref(), &failure.cause);
+    let mut cause = connector.mask_secrets(options.access.as_deref(), &failure.cause);
     if connector.connection.is_sandboxed() && !cause.contains("sandbox") {
         cause += " (it is sandboxed, and may need more in `sandbox.read`)";
     }

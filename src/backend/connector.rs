@@ -1,35 +1,25 @@
 //! What all connections to one server share, and what each is opened with.
 
 use std::collections::VecDeque;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderMap;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::router::UnsolicitedHandler;
-use super::{FilledEntry, ForwardedHeaders};
+use super::{Access, Launch};
 use crate::auth::Tokens;
-use crate::caller::{CallerId, Owner, Window};
+use crate::caller::Owner;
 use crate::config::{ConnectionConfig, Protocol, Redactor, ServerConfig};
 use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
 use crate::sandbox::Caches;
 use crate::services::Services;
-use crate::wire::{Era, Failure, Json, Object, Share};
+use crate::wire::{Era, Json, Object, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
-
-/// A scope's folder, and those in it that a stdio server's process uses.
-#[derive(Clone, Debug)]
-pub struct Workspace {
-    pub folder: PathBuf,
-    pub cwd: PathBuf,
-    pub temp: PathBuf,
-}
 
 /// What one connection is opened for.
 pub struct ConnectOptions {
@@ -37,17 +27,10 @@ pub struct ConnectOptions {
     pub prefers_legacy: bool,
     /// What the client that owns the connection has declared. `None` if callers share it.
     pub owner_capabilities: Option<Json>,
-    /// Whether lists come from this connection, so that it must follow their changes.
-    pub serves_lists: bool,
-    pub credentials: ForwardedHeaders,
-    pub entry: Option<Arc<FilledEntry>>,
+    pub launch: Arc<Launch>,
+    pub access: Option<Arc<Access>>,
     /// `None` for a warm session.
     pub owner: Option<Owner>,
-    pub workspace: Option<Workspace>,
-    /// Whose environment a process gets, in place of the proxy's.
-    pub window: Option<Arc<Window>>,
-    /// The folder of the windows that the connection is for.
-    pub project: Option<Arc<Path>>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,
     pub describe_scope: DescribeScope,
@@ -64,10 +47,11 @@ pub struct ScopeNames {
 }
 
 impl ConnectOptions {
-    /// The roots with which the proxy answers for a project's windows, if no one of them owns the
+    /// The roots with which the proxy answers for a project's clients, if no one of them owns the
     /// connection.
     pub(super) fn project_roots(&self) -> Option<Object> {
         let folder = self
+            .launch
             .project
             .as_ref()
             .filter(|_| self.owner_capabilities.is_none())?;
@@ -104,7 +88,6 @@ impl KnownProtocol {
 /// The state that all connections to one server share.
 pub struct Connector {
     pub name: String,
-    pub state_name: String,
     pub connection: ConnectionConfig,
     secrets: Redactor,
     /// With `oauth.perUser`, these are never sent. Each user's are made from them.
@@ -131,7 +114,6 @@ impl Connector {
         };
         Arc::new(Self {
             name: config.name.clone(),
-            state_name: config.state_name(),
             connection,
             secrets: config.secrets.clone(),
             tokens: Tokens::new(config, services.store.tokens.clone(), http_client.clone()),
@@ -153,45 +135,22 @@ impl Connector {
             && *self.known_protocol.lock() == KnownProtocol::Modern
     }
 
-    /// Fills the entry in for a caller, whose request has these headers.
-    pub async fn fill(
-        &self,
-        caller: &CallerId,
-        headers: &HeaderMap,
-    ) -> Result<Arc<FilledEntry>, Failure> {
-        let user_tokens = self
-            .tokens
-            .as_deref()
-            .filter(|tokens| tokens.settings().per_user);
-        FilledEntry::new(
-            &self.connection,
-            user_tokens,
-            &self.services,
-            caller,
-            headers,
-        )
-        .await
-    }
-
-    /// The OAuth tokens to send for a caller with this entry.
-    pub(super) fn tokens_for<'a>(
-        &'a self,
-        entry: Option<&'a FilledEntry>,
-    ) -> Option<&'a Arc<Tokens>> {
-        entry
-            .and_then(|entry| entry.tokens.as_ref())
+    /// The OAuth tokens to send for a caller with this access.
+    pub(super) fn tokens_for<'a>(&'a self, access: Option<&'a Access>) -> Option<&'a Arc<Tokens>> {
+        access
+            .and_then(|access| access.tokens.as_ref())
             .or(self.tokens.as_ref())
     }
 
     /// Masks the secrets of the entry and of its caller, and the OAuth token that is in use.
-    pub(super) fn mask_secrets(&self, entry: Option<&FilledEntry>, text: &str) -> String {
-        self.secrets(entry).redact(text)
+    pub(super) fn mask_secrets(&self, access: Option<&Access>, text: &str) -> String {
+        self.secrets(access).redact(text)
     }
 
-    pub fn secrets(&self, entry: Option<&FilledEntry>) -> Redactor {
+    pub fn secrets(&self, access: Option<&Access>) -> Redactor {
         let mut secrets = self.secrets.clone();
-        secrets.extend(entry.map(|entry| entry.secrets.clone()));
-        secrets.extend(self.tokens_for(entry).map(|tokens| tokens.redactor()));
+        secrets.extend(access.map(|access| access.secrets.clone()));
+        secrets.extend(self.tokens_for(access).map(|tokens| tokens.redactor()));
         secrets
     }
 }

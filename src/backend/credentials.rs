@@ -1,10 +1,22 @@
-//! What a message to a remote server carries on its caller's behalf.
+//! What a message to a server carries on its caller's behalf.
 
 use std::sync::Arc;
 
 use http::HeaderMap;
 
-use super::FilledEntry;
+use crate::auth::Tokens;
+use crate::config::Redactor;
+
+/// A caller's own means of reaching a server.
+#[derive(Clone)]
+pub struct Access {
+    /// They replace the configured headers of the same names.
+    pub headers: HeaderMap,
+    /// Set if each user has OAuth tokens of her own.
+    pub tokens: Option<Arc<Tokens>>,
+    /// The caller's secrets that the server is given, in headers or in any other way.
+    pub secrets: Redactor,
+}
 
 /// These travel with a request, and with its cancellation and the answers to its questions. Two
 /// requests on one session may have different rights, even if both are one user's.
@@ -12,8 +24,7 @@ use super::FilledEntry;
 /// The default is for the session's own upkeep, such as its handshake and its pings.
 #[derive(Clone, Default)]
 pub struct Credentials {
-    /// They replace the session's own headers of the same names.
+    /// They replace any other headers of the same names.
     pub headers: HeaderMap,
-    /// Set if the server has an entry for each caller. It holds the caller's OAuth tokens.
-    pub entry: Option<Arc<FilledEntry>>,
+    pub access: Option<Arc<Access>>,
 }

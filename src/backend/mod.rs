@@ -12,7 +12,6 @@ mod connect;
 mod connector;
 mod credentials;
 mod exchange;
-mod filled_entry;
 mod forgotten;
 mod handshake;
 mod incoming;
@@ -24,11 +23,12 @@ mod router;
 mod server_message;
 mod stderr;
 mod watch;
+mod workspace;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::HeaderValue;
+use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
 use tokio::sync::RwLock;
 use tokio_util::sync::DropGuard;
@@ -36,15 +36,17 @@ use tokio_util::sync::DropGuard;
 pub use self::caller::{Audience, CallerContext};
 use self::channel::Channel;
 pub use self::connect::connect;
-pub use self::connector::{ConnectOptions, Connector, KnownProtocol, ScopeNames, Workspace};
+pub use self::connector::{ConnectOptions, Connector, KnownProtocol, ScopeNames};
+pub use self::credentials::Access;
 use self::credentials::Credentials;
 pub use self::exchange::{Event, Exchange};
-pub use self::filled_entry::{FilledEntry, ValuesDigest};
 pub use self::handshake::{Features, Negotiated};
+pub use self::launch::{Command, Launch, Target};
 pub use self::roots::{Roots, RootsState};
 pub use self::router::InputState;
 pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::watch::{Topic, Watch, WatchError};
+pub use self::workspace::Workspace;
 use crate::clock;
 use crate::config::{NamedHeader, Redactor};
 use crate::telemetry::logs::printable;
@@ -77,8 +79,7 @@ pub struct ServerConnection {
 pub struct RequestOptions<'a> {
     pub capabilities: Option<&'a Json>,
     pub log_level: Option<LogLevel>,
-    /// The caller's entry, if the server has one for each caller.
-    pub entry: Option<&'a Arc<FilledEntry>>,
+    pub access: Option<&'a Arc<Access>>,
     pub forwarded: &'a [(NamedHeader, HeaderValue)],
     /// The tool's arguments that a modern HTTP server also expects as headers.
     pub header_params: &'a [ParamHeader],
@@ -113,8 +114,8 @@ impl ServerConnection {
             options.log_level,
         );
         if self.channel.is_http() {
-            if let Some(entry) = options.entry {
-                self.channel.upkeep_entry.store(Some(entry.clone()));
+            if let Some(access) = options.access {
+                self.channel.keep_up_with(access);
             }
             return self.http_credentials(params, options);
         }
@@ -134,12 +135,10 @@ impl ServerConnection {
 
     /// Beside the caller's own headers, a modern server gets those that mirror marked arguments.
     fn http_credentials(&self, params: &Object, options: RequestOptions) -> Credentials {
-        let mut extra = options
-            .entry
-            .map(|entry| entry.endpoint.headers.clone())
-            .unwrap_or_default();
-        let forwarded = options.forwarded.iter();
-        extra.extend(forwarded.map(|(header, value)| (header.name.clone(), value.clone())));
+        let mut extra = HeaderMap::new();
+        for (header, value) in options.forwarded {
+            extra.insert(&header.name, value.clone());
+        }
         // Gateways and a server's HTTP instrumentation look for the trace here, and not in `_meta`.
         for key in [meta::TRACEPARENT, meta::TRACESTATE] {
             let value =
@@ -159,7 +158,7 @@ impl ServerConnection {
         }
         Credentials {
             headers: extra,
-            entry: options.entry.cloned(),
+            access: options.access.cloned(),
         }
     }
 
@@ -192,7 +191,7 @@ impl ServerConnection {
 
     /// Lowers a legacy server's log level to `level`. Such a server has one level for the whole
     /// session, so it gets the lowest that any caller has asked for.
-    pub async fn lower_log_level(&self, level: LogLevel, entry: Option<&Arc<FilledEntry>>) {
+    pub async fn lower_log_level(&self, level: LogLevel, access: Option<&Arc<Access>>) {
         const TIMEOUT: Duration = Duration::from_secs(2);
         if self.era() == Era::Modern || !self.negotiated.features.logging {
             return;
@@ -201,7 +200,7 @@ impl ServerConnection {
             *self.log_level.lock() = Some(level);
             let params = Object::default().with("level", Json::of(&level));
             let options = RequestOptions {
-                entry,
+                access,
                 ..RequestOptions::default()
             };
             let request = self
@@ -262,15 +261,15 @@ impl ServerConnection {
         self.channel.close().await;
     }
 
-    /// The secrets that the server is given for a caller with this entry.
-    pub fn secrets(&self, entry: Option<&FilledEntry>) -> Redactor {
-        self.channel.connector.secrets(entry)
+    /// The secrets that the server is given for a caller with this access.
+    pub fn secrets(&self, access: Option<&Access>) -> Redactor {
+        self.channel.connector.secrets(access)
     }
 
     /// Makes a text that the server has sent for such a request fit to be logged and shown.
     pub fn redact(&self, options: RequestOptions, text: &str) -> String {
-        let entry = options.entry.map(Arc::as_ref);
-        printable(&self.channel.connector.mask_secrets(entry, text))
+        let access = options.access.map(Arc::as_ref);
+        printable(&self.channel.connector.mask_secrets(access, text))
     }
 
     pub fn pid(&self) -> Option<u32> {

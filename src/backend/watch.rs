@@ -10,7 +10,7 @@ use super::channel::Channel;
 use super::router::{Mail, Requester, UnsolicitedHandler};
 use super::{Credentials, Event, Exchange, RequestOptions, ServerConnection, ServerMessage};
 use crate::backoff::Backoff;
-use crate::wire::{Era, Failure, Json, Method, Object, Outcome, Reply, RpcError, era};
+use crate::wire::{Era, Failure, Json, ListKind, Method, Object, Outcome, Reply, RpcError, era};
 
 /// How long the proxy waits for a server to acknowledge a `subscriptions/listen`.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
@@ -217,11 +217,9 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
                     // request. After a gap in listening, a change may have been missed.
                     Event::ServerMessage(_) => {
                         let is_first = acknowledge.take().is_some();
-                        if !is_first {
-                            let change = ServerMessage::Notification(
-                                Method::ToolsChanged,
-                                Object::default(),
-                            );
+                        for kind in ListKind::ANNOUNCED.into_iter().filter(|_| !is_first) {
+                            let change =
+                                ServerMessage::Notification(kind.changed(), Object::default());
                             on_unsolicited(change, None);
                         }
                     }

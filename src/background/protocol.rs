@@ -1,8 +1,8 @@
 //! What is said on the background proxy's socket.
 //!
 //! A client sends one line of JSON, a [`Greeting`], and gets one back, a [`ControlReply`]. After `attach`,
-//! the rest is MCP's stdio transport. The two ends may be of different releases, so fields may be
-//! added but never changed.
+//! the rest is MCP's stdio transport. A newer binary replaces an idle proxy through this protocol, so
+//! the greeting and the replies to `attach` and `stop` must stay readable across releases.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -76,10 +76,8 @@ pub struct Status {
     pub servers: Vec<ServerStatus>,
     pub sessions: Vec<SessionStatus>,
     /// The latest comes first.
-    #[serde(default)]
     pub failures: Vec<FailedCall>,
     /// The tool of each call that waits for an operator to agree.
-    #[serde(default)]
     pub unconfirmed: Vec<String>,
 }
 

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
-use super::pins::Pins;
-use super::{Catalog, Server};
+use super::offer::pins::{self, Pins};
+use super::{Catalog, Entry, Instance};
 use crate::config::{Pin, ToolHash};
 use crate::store::StoreError;
 use crate::wire::Json;
@@ -20,9 +20,11 @@ pub struct Change {
 }
 
 /// What an approval would change, at one moment.
+#[derive(Default)]
 pub struct Review {
     pub changes: Vec<Change>,
-    offered: Option<Pins>,
+    /// The pins with these changes.
+    pins: Option<Pins>,
 }
 
 impl Review {
@@ -38,77 +40,96 @@ impl Review {
     }
 }
 
-impl Server {
-    /// The tools that `approve` would accept.
-    fn offered(&self) -> Option<Pins> {
-        let listing = if self.is_per_caller {
-            self.discovery.as_ref()?.withheld.lock().clone()
-        } else {
-            self.listing.clone()
-        };
-        listing.as_deref().map(Pins::of)
+impl Entry {
+    fn listed_tools(&self) -> Option<Pins> {
+        Some(Pins::of(&self.instance()?.own_lists()?.listing))
     }
 
     /// The hashes that would approve the tools as they are listed now, in the order of their names.
     pub fn tool_hashes(&self) -> Vec<ToolHash> {
-        let offered = self.offered().unwrap_or_default();
-        offered.0.values().map(ToolHash::of).collect()
+        let listed = self.listed_tools().unwrap_or_default();
+        listed.0.values().map(ToolHash::of).collect()
     }
 
     pub fn review(&self) -> Review {
-        let offered = (self.config.pin == Pin::Stored)
-            .then(|| self.offered())
-            .flatten();
-        let changes = match (&offered, &self.pins) {
-            (Some(offered), Some(pins)) => self.changes_between(pins, offered),
-            _ => Vec::new(),
+        let approved = self.controls.pins.load();
+        let Some(approved) = Option::as_ref(&approved).filter(|_| self.config.pin == Pin::Stored)
+        else {
+            return Review::default();
         };
-        Review { changes, offered }
-    }
+        // Without lists that are everyone's, a tool that one caller lacks may be there for another.
+        let listed = self.listed_tools();
+        let is_everyones = listed.is_some() && !self.upstream().is_some_and(|it| it.is_for_windows);
+        let mut pins = match is_everyones {
+            true => Pins::default(),
+            false => approved.clone(),
+        };
+        pins.add(listed.unwrap_or_default());
+        let unapproved = self.controls.unapproved.lock().clone();
+        pins.add(unapproved.as_deref().map(Pins::of).unwrap_or_default());
 
-    fn changes_between(&self, pins: &Pins, offered: &Pins) -> Vec<Change> {
-        let changed = offered
-            .0
-            .iter()
-            .filter(|(tool, offered)| pins.reason_to_withhold(tool, offered).is_some());
-        // A tool that one caller isn't shown may still be there for another.
-        let removed = pins
-            .0
-            .iter()
-            .filter(|(tool, _)| !self.is_per_caller && !offered.0.contains_key(*tool));
-        let change_of = |(tool, _): (&String, _)| Change {
-            tool: tool.clone(),
-            before: pins.0.get(tool).cloned(),
-            after: offered.0.get(tool).cloned(),
+        let change = |key: &str, after: Option<&Json>| {
+            let tool = pins::tool_name(key);
+            Change {
+                tool: tool.into(),
+                before: approved.0.get(tool).cloned(),
+                after: after.cloned(),
+            }
         };
-        changed.chain(removed).map(change_of).collect()
+        let is_withheld = |(key, definition): &(&String, &Json)| {
+            approved
+                .reason_to_withhold(pins::tool_name(key), definition)
+                .is_some()
+        };
+        let withheld = pins.0.iter().filter(is_withheld);
+        let is_removed = |key: &&String| *key == pins::tool_name(key) && !pins.0.contains_key(*key);
+        let removed = approved.0.keys().filter(is_removed);
+        let changes = withheld.map(|(key, definition)| change(key, Some(definition)));
+        Review {
+            changes: changes
+                .chain(removed.map(|key| change(key, None)))
+                .collect(),
+            pins: Some(pins),
+        }
     }
 }
 
 impl Catalog {
     /// Accepts exactly the tools that were reviewed, and not any that the server has listed since.
-    pub async fn approve(&self, server: &Server, review: &Review) -> Result<(), StoreError> {
-        let (Some(upstream), Some(offered)) = (server.upstream(), review.offered.clone()) else {
-            return Ok(());
-        };
-        // Each caller of a per-caller server may see other tools, so earlier approvals are kept.
-        let mut pins = match server.pins.as_deref() {
-            Some(approved) if server.is_per_caller => approved.clone(),
-            _ => Pins::default(),
-        };
-        pins.add(offered);
-        self.services
-            .store
-            .pins
-            .put(&server.config.state_name(), &pins)
-            .await?;
-        self.replace_server(upstream, |server, max_name_length| {
-            server.with_lists(
-                server.listing.clone(),
-                Some(Arc::new(pins)),
-                max_name_length,
-            )
-        });
+    pub async fn approve(&self, entry: &Entry, review: &Review) -> Result<(), StoreError> {
+        if let (Some(instance), Some(pins)) = (entry.instance(), &review.pins) {
+            let table = &self.context.services.store.pins;
+            table.put(&entry.config.state_name(), pins).await?;
+            instance.use_pins(Some(pins.clone())).await;
+        }
         Ok(())
+    }
+
+    /// Takes up the pins that another process has approved.
+    pub async fn reload_pins(&self) {
+        let table = &self.context.services.store.pins;
+        for instance in self.base_instances() {
+            let config = instance.upstream.config.load_full();
+            let known = instance.upstream.controls.pins.load_full();
+            if config.pin == Pin::Stored
+                && let Ok(stored) = table.get::<Pins>(&config.state_name()).await
+                && (known.is_none() || *known != stored)
+            {
+                instance.use_pins(stored).await;
+                // That process may have approved newer lists than this one has.
+                if known.is_some() {
+                    self.begin_refresh(&instance.upstream.controls);
+                }
+            }
+        }
+    }
+}
+
+impl Instance {
+    async fn use_pins(&self, pins: Option<Pins>) {
+        let controls = &self.upstream.controls;
+        controls.pins.store(Arc::new(pins));
+        self.update_metrics().await;
+        controls.changed.send_replace(());
     }
 }

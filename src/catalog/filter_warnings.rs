@@ -1,13 +1,14 @@
 //! Warns of tool filters that match nothing. Such a `denyTools` protects nothing.
 
-use super::{Server, Snapshot, View, names};
+use super::offer::names;
+use super::{Server, Snapshot, View};
 use crate::config::{Globs, ServerConfig};
 use crate::wire::ListKind;
 
 impl Snapshot {
     /// A server's patterns apply to its own tool names, and those of profiles and hooks to the listed
     /// names. A pattern that is written for the wrong kind of name restricts nothing.
-    pub fn filter_warnings(&self, view: &View) -> Vec<String> {
+    pub async fn filter_warnings(&self, view: &View) -> Vec<String> {
         let mut warnings = Vec::new();
         for server in &view.servers {
             let own = server.filter_warnings().into_iter();
@@ -26,7 +27,7 @@ impl Snapshot {
                 .filter_map(|hook| hook.tools.as_ref());
             filters.extend(of_hooks.map(|globs| ("a hook's tools", globs)));
         }
-        let whole_view = self.whole_view();
+        let whole_view = self.shared_view().await;
         let tools = whole_view.routes(ListKind::Tools).map(|route| &route.item);
         let names = tools.flat_map(|tool| [tool.name.as_str(), &tool.uncut_name]);
         for (key, globs) in filters {
@@ -43,11 +44,10 @@ impl Snapshot {
 impl Server {
     /// There are none until the server's tools are known.
     pub fn filter_warnings(&self) -> Vec<String> {
-        if !self.is_listed() || self.is_per_caller {
+        if !self.is_listed() {
             return prefixed_filter_warnings(&self.config);
         }
-        let served = self.offer.tools.iter().map(|tool| tool.own_name.as_str());
-        let names = served.chain(self.offer.left_out.iter().map(|tool| tool.name.as_str()));
+        let names = self.own_names();
         let mut warnings = Vec::new();
         for (key, globs) in filters(&self.config) {
             for pattern in globs.unmatched(names.clone()) {

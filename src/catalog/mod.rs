@@ -1,99 +1,110 @@
-//! What the servers offer, as immutable snapshots that clients read from memory.
+//! Which servers there are, how each is run for a caller, and what each lists there.
 //!
-//! Each server's discovery task reads its `Listing`. The server's filters, renames and pins turn
-//! that into an `Offer`. A profile's [`View`] merges the offers of its servers.
+//! A request takes the [`Snapshot`] of its profile or window, which has an [`Entry`] for each server.
+//! `bind` resolves an entry into the caller's [`Instance`] and session. Their `Listing` becomes an
+//! `Offer` by the server's filters, renames and pins, and a [`View`] merges the offers.
 
-mod added_profiles;
 mod approval;
+mod bind;
+mod binding;
+mod changes;
+mod controls;
 mod definition;
-mod discovery;
-mod discovery_task;
-mod effect;
+mod entry;
 mod filter_warnings;
-mod list_backoff;
-mod lister;
-mod listing;
-mod names;
+mod instance;
+mod lists;
 mod offer;
 mod own_tools;
-mod pins;
-mod private;
-mod private_cache;
-mod private_changes;
-mod profile_slot;
-mod reconcile;
-mod saved;
+mod profiles;
 mod search;
 mod server;
 mod sign_in;
 mod snapshot;
-mod vectors;
 mod view;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
-use parking_lot::Mutex;
-use tokio::sync::{mpsc, watch};
-use tokio::time::Instant;
+use tokio::sync::{SetOnce, mpsc, watch};
 
-pub use self::added_profiles::{ProfileRefusal, StoredProfile};
 pub use self::approval::Change;
-pub use self::effect::Effect;
+pub use self::bind::{Bindings, RouteError};
+pub use self::binding::{Binding, Requester};
+use self::changes::UserChanges;
+use self::controls::Controls;
+use self::entry::EntryInputs;
+pub use self::entry::{Entry, SavedLists, ServerState};
 pub use self::filter_warnings::prefixed_filter_warnings;
-pub use self::names::{could_own, sign_in_tool};
+use self::instance::{Context, Instances};
+pub use self::instance::{Instance, Lease, Pool, SessionEvent, SessionInfo};
+use self::lists::ListCache;
+pub use self::offer::effect::Effect;
+pub use self::offer::names::{could_own, prefix, sign_in_tool};
+pub use self::offer::signature::Signature;
 pub use self::offer::{Item, LeftOut, Mended};
 pub use self::own_tools::OwnTool;
-use self::private_cache::PrivateCache;
-pub use self::private_changes::PrivateChange;
-use self::private_changes::PrivateChanges;
-use self::profile_slot::ProfileSlots;
-pub use self::reconcile::SavedLists;
+use self::profiles::Profiles;
+pub use self::profiles::{Demand, ProfileRefusal, StoredProfile};
 use self::search::Embedder;
-pub use self::server::{Server, ServerState, SessionRequest};
+pub use self::server::Server;
 pub use self::sign_in::{Account, AccountError};
+use self::snapshot::OwnViews;
 pub use self::snapshot::Snapshot;
-pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, View, alias};
-use crate::caller::CallerId;
-use crate::config::{Profile, ServerConfig, Settings};
-use crate::pool::{LeaseKind, Pool, PoolLimits, Upstream, UpstreamInputs};
+pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, Signatures, View, alias};
+use crate::caller::{Owner, UserData};
+use crate::config::{ServerConfig, Settings};
+use crate::pool::{PoolLimits, SoleClient};
 use crate::services::Services;
 use crate::store::Store;
 
 pub struct Catalog {
+    /// The proxy's own servers, from which each profile's and window's snapshot is made.
     current: ArcSwap<Snapshot>,
-    /// Held while the next snapshot is made from the current one.
-    writing: Mutex<()>,
+    /// Fires when lists may have changed for anyone.
     changed: watch::Sender<()>,
-    added_profiles: ProfileSlots,
-    private: PrivateCache,
-    pub private_changes: PrivateChanges,
+    profiles: Profiles,
+    /// Set once the servers that the proxy started with have answered, or been waited for.
+    started: SetOnce<()>,
     embedder: Arc<Embedder>,
-    services: Arc<Services>,
-    pool: Arc<Pool>,
-    upstream_inputs: UpstreamInputs,
+    context: Arc<Context>,
+}
+
+pub struct CatalogInputs {
+    pub settings: Arc<Settings>,
+    pub services: Arc<Services>,
+    pub pool: Arc<Pool>,
+    pub session_events: mpsc::Sender<SessionEvent>,
+    pub sole_client: Option<Arc<SoleClient>>,
+}
+
+/// A number that no other thing in the catalog has.
+fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(0);
+    NEXT.fetch_add(1, Ordering::Relaxed)
 }
 
 impl Catalog {
-    /// The catalog has no servers until the first [`Catalog::reconcile`].
-    pub fn new(
-        settings: Arc<Settings>,
-        pool: Arc<Pool>,
-        upstream_inputs: UpstreamInputs,
-    ) -> Arc<Self> {
+    /// The catalog has no servers until [`Catalog::start`].
+    pub fn new(inputs: CatalogInputs) -> Arc<Self> {
+        let blank = Snapshot::new(inputs.settings, Vec::new(), OwnViews::new());
         Arc::new(Self {
-            current: ArcSwap::from_pointee(Snapshot::blank(settings)),
-            writing: Mutex::default(),
+            current: ArcSwap::from_pointee(blank),
             changed: watch::Sender::default(),
-            added_profiles: ProfileSlots::default(),
-            private: PrivateCache::new(),
-            private_changes: PrivateChanges::default(),
-            embedder: Embedder::new(upstream_inputs.services.clone()),
-            services: upstream_inputs.services.clone(),
-            pool,
-            upstream_inputs,
+            profiles: Profiles::default(),
+            started: SetOnce::new(),
+            embedder: Embedder::new(inputs.services.clone()),
+            context: Arc::new(Context {
+                services: inputs.services,
+                pool: inputs.pool,
+                session_events: inputs.session_events,
+                sole_client: inputs.sole_client,
+                instances: Instances::new(),
+                lists: ListCache::new(),
+                user_changes: UserChanges::default(),
+            }),
         })
     }
 
@@ -101,37 +112,115 @@ impl Catalog {
         self.current.load().settings.clone()
     }
 
-    pub fn snapshot(&self) -> Arc<Snapshot> {
-        self.current.load_full()
-    }
-
-    /// Fires for each new snapshot.
+    /// Fires when lists may have changed for anyone.
     pub fn changes(&self) -> watch::Receiver<()> {
         self.changed.subscribe()
     }
 
-    /// What a caller is served, without its private lists.
-    pub fn view(&self, caller: &CallerId) -> Arc<View> {
-        let snapshot = self.current.load();
-        let view = match &caller.window {
-            Some(window) => {
-                snapshot.view_for_window(&caller.profile, window, caller.only_server.as_deref())
+    /// Fires when a user's own lists may have changed. It counts the changes to her credentials.
+    pub fn changes_for(&self, owner: Owner) -> watch::Receiver<u64> {
+        self.context.user_changes.subscribe(owner)
+    }
+
+    pub fn has_started(&self) -> bool {
+        self.started.initialized()
+    }
+
+    /// Runs the first servers, and returns when any saved lists of theirs are being served.
+    pub async fn start(self: &Arc<Self>, configs: &[Arc<ServerConfig>], saved_lists: SavedLists) {
+        let settings = self.settings();
+        self.reconcile(settings.clone(), configs, saved_lists);
+        let entries = &self.snapshot().entries;
+        let instances: Vec<_> = entries
+            .iter()
+            .flat_map(|it| it.instance())
+            .cloned()
+            .collect();
+        join_all(instances.iter().map(|instance| instance.restored())).await;
+        let catalog = self.clone();
+        tokio::spawn(async move {
+            let wait = Some(settings.discovery_wait);
+            join_all(instances.iter().map(|it| it.awaited_listing(wait))).await;
+            let _ = catalog.started.set(());
+        });
+    }
+
+    /// Publishes a snapshot with an entry for each of `configs`. A server whose connection is
+    /// unchanged keeps running, and no listing is waited for. Calls must not overlap.
+    pub fn reconcile(
+        &self,
+        settings: Arc<Settings>,
+        configs: &[Arc<ServerConfig>],
+        saved_lists: SavedLists,
+    ) {
+        let old = self.current.load_full();
+        let services = &self.context.services;
+        services.memory.resize(
+            settings.max_message_bytes,
+            settings.max_bytes_in_flight,
+            settings.per_user.max_bytes_in_flight,
+        );
+        services.processes.fit(Some(settings.max_sessions));
+        let inputs = EntryInputs {
+            context: &self.context,
+            earlier: &old.entries,
+            window: None,
+            changed: &self.changed,
+            saved_lists,
+        };
+        let entries = inputs.entries(configs);
+        let new = Snapshot::new(settings.clone(), entries.clone(), old.own_views.clone());
+        self.current.store(Arc::new(new));
+        if !self.has_started() || !Arc::ptr_eq(&old.settings, &settings) {
+            self.reconfigure_profiles();
+        }
+        self.hand_over(&old.entries, &entries);
+        self.publish_change();
+    }
+
+    /// Ends what the `old` entries have running that the `new` ones don't carry on, and tells the pool.
+    fn hand_over(&self, old: &[Arc<Entry>], new: &[Arc<Entry>]) {
+        entry::hand_over(old, new);
+        let instances: Vec<_> = new.iter().flat_map(|it| it.instance()).cloned().collect();
+        let limits = PoolLimits::from(&*self.settings());
+        self.context.pool.configure(limits, &instances);
+    }
+
+    fn publish_change(&self) {
+        let snapshot = self.snapshot();
+        let metrics = &self.context.services.metrics;
+        metrics.retain_servers(|name| snapshot.entry(name).is_some());
+        self.changed.send_replace(());
+    }
+
+    /// Drops what is stored for removed servers, and the tokens of changed OAuth settings.
+    pub async fn forget_obsolete_state(
+        &self,
+        before: &[Arc<ServerConfig>],
+        after: &[Arc<ServerConfig>],
+    ) {
+        let store = &self.context.services.store;
+        let oauth_digest = |config: &ServerConfig| config.connection()?.remote()?.oauth_digest();
+        for old in before {
+            let name = old.state_name();
+            let Some(new) = after.iter().find(|new| new.name == old.name) else {
+                store.tokens.forget(&name).await;
+                store.listings.forget(&name).await;
+                store.vectors.forget(&name).await;
+                // A server of the file may be back in a moment, and must not be trusted anew then.
+                if old.profile.is_some() {
+                    store.pins.forget(&name).await;
+                }
+                continue;
+            };
+            // An entry that is disabled or broken for the moment keeps its sign-ins.
+            if new.connection().is_some()
+                && oauth_digest(old).is_some()
+                && oauth_digest(old) != oauth_digest(new)
+            {
+                store.tokens.forget(&name).await;
             }
-            None => snapshot.view(&caller.profile),
-        };
-        let view = view.or_else(|| self.added_profiles.view(caller, &snapshot));
-        let view = match &caller.only_server {
-            Some(name) => view.and_then(|view| view.of_only(name)),
-            None => view,
-        };
-        // A profile or a server that has just been removed is served nothing.
-        view.unwrap_or_else(|| {
-            View::new(
-                &[],
-                &Profile::default(),
-                snapshot.settings.max_tool_name_length,
-            )
-        })
+        }
     }
 
     /// The tools of a view that match a query, best first.
@@ -146,100 +235,53 @@ impl Catalog {
             .await
     }
 
-    /// The proxy's own servers, and those of the added profiles that are in use.
-    pub fn running_servers(&self) -> Vec<Arc<Server>> {
-        let mut servers = self.snapshot().servers.clone();
-        for slot in self.added_profiles.slots() {
-            servers.extend(slot.servers());
-        }
-        servers
+    /// The base instances of all entries, those of added profiles and of windows included.
+    pub fn base_instances(&self) -> Vec<Arc<Instance>> {
+        let mut instances = self.context.instances.all();
+        instances.retain(|it| it.is_base() && !it.upstream.retired.is_cancelled());
+        instances
     }
 
-    /// Looks an upstream's server up, after any change that is being made has been published. A
-    /// discovery task can start before its server is out.
-    fn published_server(&self, upstream: &Arc<Upstream>) -> Option<Arc<Server>> {
-        let _writing = self.writing.lock();
-        let servers = match &upstream.config.load().profile {
-            Some(profile) => self.added_profiles.slot(&profile.name)?.servers(),
-            None => self.snapshot().servers.clone(),
-        };
-        servers
-            .into_iter()
-            .find(|server| server.has_upstream(upstream))
+    fn instances_of(&self, server: &Controls) -> impl Iterator<Item = Arc<Instance>> {
+        let instances = self.context.instances.all().into_iter();
+        instances.filter(|instance| instance.upstream.controls.id == server.id)
     }
 
-    /// Publishes what `change` makes of this upstream's server. It is given the server and the
-    /// longest name allowed. If a reload has retired the upstream, nothing happens.
-    fn replace_server(
-        &self,
-        upstream: &Arc<Upstream>,
-        change: impl FnOnce(&Server, usize) -> Arc<Server>,
-    ) {
-        let _writing = self.writing.lock();
-        let old = self.snapshot();
-        let replace_among = |mut servers: Vec<Arc<Server>>| {
-            let server = servers
-                .iter_mut()
-                .find(|server| server.has_upstream(upstream))?;
-            let changed = change(server, old.settings.max_tool_name_length);
-            changed.report_left_out(Some(server));
-            *server = changed;
-            Some(servers)
-        };
-        if let Some(profile) = &upstream.config.load().profile {
-            if let Some(slot) = self.added_profiles.slot(&profile.name)
-                && let Some(servers) = replace_among(slot.servers())
-            {
-                slot.replace_servers(servers);
-            }
-        } else if let Some(servers) = replace_among(old.servers.clone()) {
-            self.publish(old.with_servers(servers));
+    /// Lifts a server's cool-offs, and has the lists of all its instances and sessions read again.
+    pub fn begin_refresh(&self, server: &Controls) {
+        *server.unapproved.lock() = None;
+        self.instances_of(server).for_each(|it| it.refresh());
+        let sessions = self.context.pool.sessions().into_iter();
+        let sessions = sessions.filter(|it| it.server.upstream.controls.id == server.id);
+        for session in sessions.filter_map(|it| it.connection) {
+            tokio::spawn(async move { session.read_changes().await });
         }
     }
 
-    fn publish(&self, snapshot: Arc<Snapshot>) {
-        snapshot.report_name_clashes(&self.snapshot());
-        self.current.store(snapshot);
-        self.changed.send_replace(());
+    /// Like [`Self::begin_refresh`], and waits for the base instances.
+    pub async fn refresh(&self, entry: &Entry) {
+        self.begin_refresh(&entry.controls);
+        let instances: Vec<_> = self.instances_of(&entry.controls).collect();
+        join_all(instances.iter().map(|it| it.pending_listings())).await;
     }
 
-    /// Waits for the servers that have not answered yet, for no longer than `limit` or than
-    /// `discoveryWait` allows.
-    pub async fn first_discovery(&self, servers: &[Arc<Server>], limit: Duration) {
-        let began = Instant::now();
-        for discovery in servers.iter().flat_map(|server| &server.discovery) {
-            if discovery.is_awaited() {
-                let wait = limit.min(discovery.awaited_until - began);
-                let _ = tokio::time::timeout_at(began + wait, discovery.first_listing()).await;
+    /// Ends a pause. What has failed while the server was away must not fail the calls that waited.
+    pub fn resume(&self, entry: &Entry) {
+        if entry.controls.pause.is_paused() {
+            for instance in self.instances_of(&entry.controls) {
+                match instance.failure() {
+                    Some(_) => instance.refresh(),
+                    None => instance.lift_cool_offs(),
+                }
             }
         }
+        entry.controls.pause.resume();
     }
 
-    /// Gives the servers that have failed to start in the default workspace a try in the caller's
-    /// workspace or window.
-    /// Some start only in one that has been prepared, such as a git repository.
-    pub async fn list_in_own_workspace(
-        &self,
-        servers: &[Arc<Server>],
-        requester: SessionRequest<'_>,
-    ) {
-        let is_worth_trying = |server: &&Arc<Server>| {
-            let workspace = || server.upstream()?.workspace_of(requester.id);
-            let has_own_folder = || {
-                requester.id.window.is_some() || workspace().is_some_and(|it| it.folder.is_dir())
-            };
-            !server.is_listed() && server.failure().is_some() && has_own_folder()
-        };
-        let try_server = async |server: &Arc<Server>| {
-            if let Ok((upstream, key)) = server.session_key(requester).await
-                && !key.is_public
-                && let Ok(_lease) = self.pool.lease(upstream, &key, LeaseKind::KeepOpen).await
-            {
-                server.refresh().await;
-            }
-        };
-        let tries = join_all(servers.iter().filter(is_worth_trying).map(try_server));
-        let _ = tokio::time::timeout(self.settings().discovery_wait, tries).await;
+    /// Drops the lists that a user's secrets or sign-ins have brought her, and tells her clients.
+    pub fn credentials_changed(&self, owner: &Owner) {
+        self.context.instances.forget(owner);
+        self.context.user_changes.credentials_changed(owner);
     }
 
     /// Lists a server in a catalog and pool of its own, and returns what `judge` makes of it.
@@ -247,44 +289,54 @@ impl Catalog {
     pub async fn test_server<T>(
         &self,
         config: ServerConfig,
-        judge: impl FnOnce(&Server) -> T,
+        judge: impl FnOnce(&Entry, &Server) -> T,
     ) -> T {
         let settings = self.settings();
-        let pool = Pool::new(PoolLimits::from(&*settings));
-        let (session_events, _) = mpsc::channel(1);
-        let inputs = UpstreamInputs {
+        let services = &self.context.services;
+        let trial = Self::new(CatalogInputs {
             services: Services::new(
                 Store::none(),
-                self.services.http_client.clone(),
-                self.services.sandboxes.clone(),
+                services.http_client.clone(),
+                services.sandboxes.clone(),
             ),
-            session_events,
+            pool: Pool::new(PoolLimits::from(&*settings)),
+            settings,
+            session_events: mpsc::channel(1).0,
             sole_client: None,
-        };
-        let trial = Self::new(settings.clone(), pool, inputs);
-        trial
-            .reconcile(settings, &[Arc::new(config)], SavedLists::Ignore)
-            .await;
-        trial.snapshot().servers[0].first_listing().await;
-
-        let verdict = judge(&trial.snapshot().servers[0]);
-        self.services
-            .tasks
-            .spawn(async move { trial.shut_down().await });
+        });
+        trial.start(&[Arc::new(config)], SavedLists::Ignore).await;
+        let entry = &trial.snapshot().entries[0];
+        entry.first_listing().await;
+        let verdict = judge(entry, &*entry.server().await);
+        services.tasks.spawn(async move { trial.shut_down().await });
         verdict
     }
 
     /// Ends discovery and every session, and waits until their processes are gone.
     pub async fn shut_down(&self) {
-        for upstream in self
-            .running_servers()
-            .iter()
-            .filter_map(|server| server.upstream())
-        {
-            upstream.retired.cancel();
+        for instance in self.base_instances() {
+            instance.upstream.retired.cancel();
         }
-        self.pool.shut_down().await;
-        self.services.tasks.close();
-        self.services.tasks.wait().await;
+        let Context { pool, services, .. } = &*self.context;
+        pool.shut_down().await;
+        services.tasks.close();
+        services.tasks.wait().await;
+    }
+}
+
+impl UserData for Catalog {
+    fn forget(&self, owner: &Owner) {
+        for instance in self.base_instances() {
+            instance.upstream.connector.sandbox_caches.forget(owner);
+        }
+        self.credentials_changed(owner);
+    }
+
+    fn sweep(&self) {
+        self.stop_idle_profiles();
+        self.context.instances.sweep();
+        self.current.load().own_views.sweep();
+        self.context.lists.sweep();
+        self.context.user_changes.sweep();
     }
 }

@@ -5,20 +5,18 @@ use std::sync::Arc;
 
 use url::Url;
 
-use super::{Catalog, PrivateChange, Server};
+use super::{Catalog, Entry};
 use crate::auth::Tokens;
 use crate::auth::links::{ConfirmError, LinkRequest};
 use crate::caller::Owner;
 use crate::config::Grant;
-use crate::pool::Upstream;
 use crate::store::StoreError;
 use crate::telemetry::metrics::Eviction;
 
 /// One user's sign-in to a server, or the one that all its callers share.
 pub struct Account<'a> {
     catalog: &'a Catalog,
-    server: &'a Server,
-    upstream: &'a Arc<Upstream>,
+    server: &'a Entry,
     user: Option<Owner>,
     tokens: Arc<Tokens>,
 }
@@ -39,7 +37,7 @@ pub enum AccountError {
 impl Catalog {
     pub fn account<'a>(
         &'a self,
-        server: &'a Server,
+        server: &'a Entry,
         user: Option<Owner>,
     ) -> Result<Account<'a>, AccountError> {
         let upstream = server.upstream().ok_or(AccountError::NoSignIn)?;
@@ -47,7 +45,7 @@ impl Catalog {
         let shared = shared.filter(|tokens| tokens.settings().grant == Grant::AuthorizationCode);
         let shared = shared.ok_or(AccountError::NoSignIn)?;
         let tokens = match (&user, shared.settings().per_user) {
-            (Some(user), true) => self.services.user_tokens.of_user(shared, user),
+            (Some(user), true) => self.context.services.user_tokens.of_user(shared, user),
             (None, false) => shared.clone(),
             (None, true) => return Err(AccountError::NeedsUser),
             (Some(_), false) => return Err(AccountError::Shared),
@@ -55,7 +53,6 @@ impl Catalog {
         Ok(Account {
             catalog: self,
             server,
-            upstream,
             user,
             tokens,
         })
@@ -66,16 +63,22 @@ impl Account<'_> {
     /// A link at which a person signs in, and is given a code for [`Self::confirm`].
     pub fn link(&self, return_to: Option<Url>) -> Result<Url, AccountError> {
         let public_url = self.catalog.settings().public_url.clone();
-        Ok(self.catalog.services.sign_in_links.issue(LinkRequest {
-            tokens: self.tokens.clone(),
-            server: self.server.config.display_name.clone(),
-            public_url: public_url.ok_or(AccountError::NoPublicUrl)?,
-            return_to,
-        }))
+        Ok(self
+            .catalog
+            .context
+            .services
+            .sign_in_links
+            .issue(LinkRequest {
+                tokens: self.tokens.clone(),
+                server: self.server.config.display_name.clone(),
+                public_url: public_url.ok_or(AccountError::NoPublicUrl)?,
+                return_to,
+            }))
     }
 
     pub async fn confirm(&self, code: &str) -> Result<(), ConfirmError> {
         self.catalog
+            .context
             .services
             .sign_in_links
             .confirm(&self.tokens, code)
@@ -101,16 +104,17 @@ impl Account<'_> {
             user = user.map(|user| &*user.user),
             "{event}"
         );
-        self.catalog.pool.evict(Eviction::Config, |session| {
-            Arc::ptr_eq(&session.server, self.upstream)
-                && user.is_none_or(|user| session.is_of(user))
-        });
-        match (user, &self.server.discovery) {
-            (Some(user), _) => self
-                .catalog
-                .announce(PrivateChange::Credentials(user.clone())),
-            (None, Some(discovery)) => discovery.refresh_now(),
-            (None, None) => {}
+        let controls = &self.server.controls;
+        self.catalog
+            .context
+            .pool
+            .evict(Eviction::Config, |session| {
+                session.server.upstream.controls.id == controls.id
+                    && user.is_none_or(|user| session.is_of(user))
+            });
+        match user {
+            Some(user) => self.catalog.credentials_changed(user),
+            None => self.catalog.begin_refresh(controls),
         }
     }
 }

@@ -1,172 +1,219 @@
-//! The settings and all the servers at one moment.
+//! The settings and the servers' entries that one request is served under.
 
-use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use arc_swap::ArcSwap;
 use foldhash::HashMap;
+use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
-use super::{Server, View};
-use crate::caller::Window;
+use super::entry::{self, Entry};
+use super::instance::ProjectHold;
+use super::lists::{MAX_CACHED_BYTES, size_in_memory};
+use super::server::Server;
+use super::view::View;
+use crate::caller::Owner;
 use crate::config::{Profile, Settings};
+use crate::fairness::SharedCache;
+use crate::pool::Holder;
 
-/// A snapshot never changes. Any change makes a new one, so a reader needs no lock.
+const VIEW_TTL: Duration = Duration::from_secs(60);
+const MAX_REPORTED_CLASHES: usize = 50;
+
+/// What one profile or window is served under one config. Its entries never change: a reload makes
+/// a new snapshot, so a request that holds one needs no lock. Lists change within their instances.
 pub struct Snapshot {
+    pub(super) id: u64,
     pub settings: Arc<Settings>,
-    /// In the background proxy, a server is here once for each of its variants.
-    pub servers: Vec<Arc<Server>>,
-    /// Whether this is the snapshot from before the first reconcile.
-    pub(super) is_blank: bool,
-    /// Each profile's view, which is built when it is first asked for.
-    views: HashMap<Arc<str>, OnceLock<Arc<View>>>,
-    whole_view: OnceLock<Arc<View>>,
-    window_views: Mutex<HashMap<Selection, Arc<View>>>,
+    pub profile: Arc<Profile>,
+    /// The profile's servers, the disabled and the broken included.
+    pub entries: Vec<Arc<Entry>>,
+    /// Whether it has just one server, whose items keep their own names.
+    pub has_own_names: bool,
+    pub(super) holds: Holds,
+    /// The merged lists of the base instances, each as it was when it was last needed.
+    shared: OnceLock<ArcSwap<View>>,
+    /// The snapshots of its servers one by one, as far as they have been asked for.
+    singles: Mutex<HashMap<String, Arc<Snapshot>>>,
+    pub(super) own_views: Arc<OwnViews>,
 }
 
-/// A profile, and the positions of the servers that some windows are served.
-type Selection = (Arc<str>, Vec<usize>);
+/// What the sessions that are opened under a snapshot end with.
+#[derive(Clone, Default)]
+pub(super) struct Holds {
+    pub profile: Option<Holder>,
+    pub _projects: Vec<Arc<ProjectHold>>,
+}
+
+/// The views in which some of the lists are a caller's own, by the ids of all their servers.
+pub(super) struct OwnViews(Mutex<SharedCache<Vec<u64>, (Arc<View>, Instant)>>);
+
+/// The lists that a caller has of the server at `position` in a snapshot.
+pub(super) struct Chosen {
+    pub position: usize,
+    pub server: Arc<Server>,
+    /// Whether they are those of its base instance.
+    pub is_shared: bool,
+}
 
 impl Snapshot {
-    pub(super) fn new(settings: Arc<Settings>, servers: Vec<Arc<Server>>) -> Arc<Self> {
-        let profiles = settings.profiles.keys();
-        let views = profiles
-            .map(|name| (name.clone(), OnceLock::new()))
-            .collect();
-        Arc::new(Self {
-            settings,
-            servers,
-            is_blank: false,
-            views,
-            whole_view: OnceLock::new(),
-            window_views: Mutex::default(),
-        })
-    }
-
-    /// A snapshot in which some of the servers have other lists. The views that have been built are
-    /// carried over, so the change costs in proportion to those servers.
-    pub(super) fn with_servers(&self, servers: Vec<Arc<Server>>) -> Arc<Self> {
-        let distinct = first_variants(&servers);
-        let carry_over = |view: &OnceLock<Arc<View>>| match view.get() {
-            Some(view) => OnceLock::from(view.with_servers(&distinct)),
-            None => OnceLock::new(),
-        };
-        let views = self
-            .views
-            .iter()
-            .map(|(name, view)| (name.clone(), carry_over(view)));
-        Arc::new(Self {
-            settings: self.settings.clone(),
-            is_blank: false,
-            views: views.collect(),
-            whole_view: carry_over(&self.whole_view),
-            window_views: Mutex::default(),
-            servers,
-        })
-    }
-
-    pub(super) fn blank(settings: Arc<Settings>) -> Self {
+    pub(super) fn new(
+        settings: Arc<Settings>,
+        entries: Vec<Arc<Entry>>,
+        own_views: Arc<OwnViews>,
+    ) -> Self {
         Self {
+            id: super::next_id(),
             settings,
-            servers: Vec::new(),
-            is_blank: true,
-            views: HashMap::default(),
-            whole_view: OnceLock::new(),
-            window_views: Mutex::default(),
+            profile: Arc::default(),
+            entries,
+            has_own_names: false,
+            holds: Holds::default(),
+            shared: OnceLock::new(),
+            singles: Mutex::default(),
+            own_views,
         }
     }
 
-    pub fn server(&self, name: &str) -> Option<&Arc<Server>> {
-        self.servers.iter().find(|server| server.name() == name)
+    /// A snapshot with the same settings, and just these servers.
+    pub(super) fn with_entries(&self, entries: Vec<Arc<Entry>>) -> Self {
+        Self::new(self.settings.clone(), entries, self.own_views.clone())
     }
 
-    /// What one of the config's profiles is served. `None` if the config has no such profile.
-    pub fn view(&self, profile: &str) -> Option<Arc<View>> {
-        let build = || {
-            let max_name_length = self.settings.max_tool_name_length;
-            View::new(
-                &first_variants(&self.servers),
-                &self.settings.profiles[profile],
-                max_name_length,
-            )
-        };
-        Some(self.views.get(profile)?.get_or_init(build).clone())
-    }
-
-    /// What a window is served, of all servers or of the one that is named.
-    pub fn view_for_window(
+    /// What a profile is served. Its `own` servers come first, and hide any that have their names.
+    pub(super) fn for_profile(
         &self,
-        profile: &Arc<str>,
-        window: &Window,
-        only: Option<&str>,
-    ) -> Option<Arc<View>> {
-        let settings = self.settings.profiles.get(profile)?;
-        let is_served = |&position: &usize| {
-            let config = &self.servers[position].config;
-            only.is_none_or(|name| config.name == name) && config.is_for(window)
+        profile: Arc<Profile>,
+        own: &[Arc<Entry>],
+        holds: Holds,
+    ) -> Self {
+        let others = self.entries.iter().filter(|entry| {
+            profile.includes(entry.name()) && entry::find(own, entry.name()).is_none()
+        });
+        let mut snapshot = self.with_entries(own.iter().chain(others).cloned().collect());
+        (snapshot.profile, snapshot.holds) = (profile, holds);
+        snapshot
+    }
+
+    /// The snapshot of one of its servers, under the server's own names.
+    pub(super) fn of_only(&self, name: &str) -> Option<Arc<Self>> {
+        let mut singles = self.singles.lock();
+        if let Some(single) = singles.get(name) {
+            return Some(single.clone());
+        }
+        let single = Self {
+            profile: self.profile.clone(),
+            has_own_names: true,
+            holds: self.holds.clone(),
+            ..self.with_entries(vec![self.entry(name)?.clone()])
         };
-        let positions = (0..self.servers.len()).filter(is_served).collect();
-        let build = |(_, positions): &Selection| {
-            let servers: Vec<_> = positions
-                .iter()
-                .map(|&position| self.servers[position].clone())
-                .collect();
-            View::new(&servers, settings, self.settings.max_tool_name_length)
-        };
-        let mut views = self.window_views.lock();
         Some(
-            views
-                .entry((profile.clone(), positions))
-                .or_insert_with_key(build)
+            singles
+                .entry(name.into())
+                .or_insert(Arc::new(single))
                 .clone(),
         )
     }
 
-    /// A view of everything, whatever the profiles say.
-    pub fn whole_view(&self) -> Arc<View> {
-        let max_name_length = self.settings.max_tool_name_length;
-        let build = || {
-            View::new(
-                &first_variants(&self.servers),
-                &Profile::default(),
-                max_name_length,
-            )
-        };
-        self.whole_view.get_or_init(build).clone()
+    pub fn entry(&self, name: &str) -> Option<&Arc<Entry>> {
+        entry::find(&self.entries, name)
     }
 
-    /// Whether a server that the proxy started with has yet to give its first answer.
-    pub fn is_in_first_discovery(&self) -> bool {
-        let mut discoveries = self.servers.iter().flat_map(|server| &server.discovery);
-        discoveries.any(|discovery| discovery.delays_readiness && discovery.is_awaited())
+    /// The lists of the base instances, which are no one caller's.
+    pub async fn shared_view(&self) -> Arc<View> {
+        let servers = join_all(self.entries.iter().map(|entry| entry.server())).await;
+        let choose = |(position, server)| Chosen {
+            position,
+            server,
+            is_shared: true,
+        };
+        let chosen: Vec<_> = servers.into_iter().enumerate().map(choose).collect();
+        self.updated_shared_view(&chosen)
+    }
+
+    /// A view that has the `chosen` lists. Those of any other server may be out of date.
+    pub(super) fn view_with(&self, chosen: &[Chosen], owner: impl FnOnce() -> Owner) -> Arc<View> {
+        let shared = self.updated_shared_view(chosen);
+        let differs = |it: &&Chosen| shared.servers[it.position].id != it.server.id;
+        let own = chosen.iter().filter(differs);
+        if own.clone().next().is_none() {
+            return shared;
+        }
+        let mut key = Vec::with_capacity(shared.servers.len() + 1);
+        key.extend(
+            shared
+                .servers
+                .iter()
+                .map(|server| server.id)
+                .chain([self.id]),
+        );
+        own.clone().for_each(|it| key[it.position] = it.server.id);
+        if let Some((view, _)) = self.own_views.0.lock().get(&key) {
+            return view.clone();
+        }
+        let view = with_chosen(&shared, own.clone());
+        let size = own
+            .map(|it| size_in_memory(it.server.listing.as_deref()))
+            .sum();
+        let cached = (view.clone(), Instant::now() + VIEW_TTL);
+        self.own_views.0.lock().insert(&owner(), key, cached, size);
+        view
+    }
+
+    /// The sections of servers whose lists are unchanged are carried over, so a change costs in
+    /// proportion to its own server.
+    fn updated_shared_view(&self, chosen: &[Chosen]) -> Arc<View> {
+        let shared = self.shared.get_or_init(|| {
+            let servers: Vec<_> = self.entries.iter().map(|it| it.unlisted(false)).collect();
+            let max_name_length = self.settings.max_tool_name_length;
+            View::new(
+                &servers,
+                self.profile.clone(),
+                self.has_own_names,
+                max_name_length,
+            )
+            .into()
+        });
+        let old = shared.load_full();
+        let is_news = |it: &&Chosen| it.is_shared && old.servers[it.position].id != it.server.id;
+        if !chosen.iter().any(|it| is_news(&it)) {
+            return old;
+        }
+        let new = with_chosen(&old, chosen.iter().filter(is_news));
+        let left_out = new.left_out_since(&old).into_iter();
+        for (server, item) in left_out
+            .filter(|(_, it)| it.is_fault)
+            .take(MAX_REPORTED_CLASHES)
+        {
+            item.report(server);
+        }
+        shared.store(new.clone());
+        new
     }
 
     pub fn has_required_servers(&self) -> bool {
-        self.servers
+        self.entries
             .iter()
-            .filter(|server| server.config.required && server.config.is_enabled())
-            .all(|server| server.is_ready() || server.pause.is_paused())
-    }
-
-    /// Logs the items that have lost their name to another server's item since `before`.
-    pub(super) fn report_name_clashes(&self, before: &Self) {
-        const MAX_REPORTED: usize = 50;
-        // Only unprefixed servers can take each other's names, and finding out costs a whole view.
-        let is_unprefixed =
-            |server: &&Arc<Server>| server.config.prefix.is_none() && server.is_listed();
-        if self.servers.iter().filter(is_unprefixed).count() < 2 {
-            return;
-        }
-        let known = before.whole_view();
-        let view = self.whole_view();
-        for (server, item) in view.left_out_since(&known).into_iter().take(MAX_REPORTED) {
-            item.report(server);
-        }
+            .filter(|entry| entry.config.required && entry.config.is_enabled())
+            .all(|entry| entry.is_ready() || entry.controls.pause.is_paused())
     }
 }
 
-/// Each server once.
-fn first_variants(servers: &[Arc<Server>]) -> Vec<Arc<Server>> {
-    let mut names = HashSet::new();
-    let first = servers.iter().filter(|server| names.insert(server.name()));
-    first.cloned().collect()
+fn with_chosen<'a>(view: &Arc<View>, chosen: impl Iterator<Item = &'a Chosen>) -> Arc<View> {
+    let mut servers = view.servers.clone();
+    chosen.for_each(|it| servers[it.position] = it.server.clone());
+    view.with_servers(&servers)
+}
+
+impl OwnViews {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self(Mutex::new(SharedCache::new(MAX_CACHED_BYTES))))
+    }
+
+    pub fn sweep(&self) {
+        let now = Instant::now();
+        self.0.lock().retain(|(_, expires)| now < *expires);
+    }
 }

@@ -9,7 +9,7 @@ use similar::{ChangeTag, TextDiff};
 use super::Exit;
 use super::terminal::{self, print_stdout};
 use crate::app::Setup;
-use crate::catalog::{Catalog, Change, Server};
+use crate::catalog::{Catalog, Change, Entry};
 use crate::config::Pin;
 use crate::telemetry::logs::printable;
 use crate::wire::Json;
@@ -58,9 +58,9 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 }
 
 /// The catalog's only server, once it has been listed.
-async fn listed_server(catalog: &Catalog) -> Result<Arc<Server>, Exit> {
+async fn listed_server(catalog: &Catalog) -> Result<Arc<Entry>, Exit> {
     super::tools::wait_for_lists(&catalog.snapshot()).await;
-    let server = catalog.snapshot().servers[0].clone();
+    let server = catalog.snapshot().entries[0].clone();
     if let Some(failure) = server.failure() {
         return Err(Exit::Failed(format!(
             "Can't list {}: {failure}",
@@ -72,7 +72,7 @@ async fn listed_server(catalog: &Catalog) -> Result<Arc<Server>, Exit> {
 
 async fn print_hashes(catalog: &Catalog) -> Result<(), Exit> {
     let server = listed_server(catalog).await?;
-    if server.is_per_caller {
+    if server.config.is_template() {
         let advice = "It lists its tools only to callers. \
             Run this on a copy of its entry that has one caller's values written out.";
         return Err(Exit::Failed(advice.into()));
@@ -86,7 +86,7 @@ async fn print_hashes(catalog: &Catalog) -> Result<(), Exit> {
 /// Prints the server's changes, and approves them once the user has confirmed.
 async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<(), Exit> {
     let server = listed_server(catalog).await?;
-    if server.is_per_caller {
+    if server.config.is_template() {
         let advice = "It lists its tools only to callers, so only the running proxy has seen them. \
             Approve them there, on the status page or through the admin API.";
         return Err(Exit::Failed(advice.into()));

@@ -8,7 +8,7 @@ use super::terminal::{self, print_stderr, print_stdout, sanitize, show_progress}
 use super::{Exit, Options, background, elicitation};
 use crate::app::Setup;
 use crate::background::protocol::{ControlReply, ControlRequest};
-use crate::catalog::{Catalog, OwnTool, could_own};
+use crate::catalog::{Catalog, OwnTool, could_own, prefix};
 use crate::relay::{Relay, TransportInfo};
 use crate::wire::{
     Framing, Json, ListKind, Message, Method, Object, Reply, Request, Revision, meta,
@@ -44,13 +44,15 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let mut servers = setup.servers().await;
     match OwnTool::named(settings, &args.name) {
         Some(_) => servers.retain(|server| settings.includes(&server.name)),
-        None => servers.retain(|server| could_own(server, &args.name)),
+        None => servers.retain(|server| could_own(&prefix(server), &args.name)),
     }
     super::with_servers(&setup, &servers, Some(Arc::default()), async |proxy| {
         let reply = call(&proxy.relay, profile.clone(), params).await;
-        report(reply, &args, || {
-            similar_tool_name(&proxy.catalog, &profile, &args.name)
-        })
+        report(
+            reply,
+            &args,
+            similar_tool_name(&proxy.catalog, &profile, &args.name).await,
+        )
     })
     .await
 }
@@ -74,7 +76,7 @@ pub async fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
     for line in proxy.reader.split(b'\n') {
         match Message::parse(line?.into()) {
             Ok(Message::Response { id, reply }) if id == CALL_ID => {
-                return report(reply, &args, || None);
+                return report(reply, &args, None);
             }
             Ok(message) => attend_to(message)
                 .await
@@ -121,18 +123,14 @@ fn initialize_params() -> Object {
         .with("capabilities", Json::literal(capabilities))
 }
 
-/// Prints the reply. `similar_name` is asked for a suggestion if the call was refused.
-fn report(
-    reply: Reply,
-    args: &Args,
-    similar_name: impl FnOnce() -> Option<String>,
-) -> Result<(), Exit> {
+/// Prints the reply. `similar_name` is suggested if the call was refused.
+fn report(reply: Reply, args: &Args, similar_name: Option<String>) -> Result<(), Exit> {
     show_progress("");
     if args.json {
         print_stdout(reply.payload().to_json().text());
     }
     let result = reply.into_result().map_err(|error| {
-        let hint = similar_name().map(|name| format!("\nDid you mean {name}?"));
+        let hint = similar_name.map(|name| format!("\nDid you mean {name}?"));
         Exit::Failed(sanitize(&error.to_string()) + &hint.unwrap_or_default())
     })?;
     if !args.json {
@@ -161,8 +159,8 @@ fn read_arguments(given: Option<&str>) -> Result<Json, Exit> {
 }
 
 /// The listed tool name that the user may have meant by `given`, unless `given` is itself listed.
-fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<String> {
-    let view = catalog.snapshot().view(profile)?;
+async fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<String> {
+    let view = catalog.snapshot_of_profile(profile)?.shared_view().await;
     let names: Vec<&str> = view
         .routes(ListKind::Tools)
         .map(|route| route.item.name.as_str())

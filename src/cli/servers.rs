@@ -20,10 +20,7 @@ pub async fn with_servers(
 ) -> Result<(), Exit> {
     let mut signals = StopSignals::new()?;
     let proxy = Proxy::start(setup, sole_client).await?;
-    proxy
-        .catalog
-        .reconcile(setup.config.settings.clone(), servers, SavedLists::Ignore)
-        .await;
+    proxy.catalog.start(servers, SavedLists::Ignore).await;
     let result = tokio::select! {
         result = work(&proxy) => result,
         () = signals.next() => Err(Exit::Failed("Interrupted.".into())),

@@ -12,7 +12,7 @@ use super::terminal::{print_stderr, print_stdout, print_warning, show_progress, 
 use super::{Exit, Options, background};
 use crate::app::Setup;
 use crate::background::protocol::{ControlReply, ControlRequest};
-use crate::catalog::{LeftOut, Mended, Server, ServerState, Snapshot};
+use crate::catalog::{Entry, LeftOut, Mended, ServerState, Snapshot};
 use crate::ops::report::Findings;
 use crate::telemetry::logs::printable;
 use crate::wire::Json;
@@ -40,7 +40,6 @@ pub struct Args {
 struct Shown {
     servers: Vec<ShownServer>,
     tools: Vec<ShownTool>,
-    #[serde(default)]
     proxy_tools: Vec<String>,
 }
 
@@ -75,13 +74,11 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     servers.retain(|server| setup.config.settings.profiles[&profile].includes(&server.name));
     super::with_servers(&setup, &servers, None, async |proxy| {
         wait_for_lists(&proxy.catalog.snapshot()).await;
-        let view = proxy
-            .catalog
-            .snapshot()
-            .view(&profile)
-            .expect("it is one of the config's profiles");
-        let outcome = report(&Json::of(&Findings::of(&view)), &args);
-        for warning in proxy.catalog.snapshot().filter_warnings(&view) {
+        let snapshot = proxy.catalog.snapshot_of_profile(&profile);
+        let snapshot = snapshot.expect("it is one of the config's profiles");
+        let view = snapshot.shared_view().await;
+        let outcome = report(&Json::of(&Findings::of(&snapshot, &view)), &args);
+        for warning in proxy.catalog.snapshot().filter_warnings(&view).await {
             print_warning(warning);
         }
         outcome
@@ -119,15 +116,15 @@ fn report(findings: &Json, args: &Args) -> Result<(), Exit> {
 /// Waits for every server's first listing to end, and meanwhile shows which are still starting.
 pub async fn wait_for_lists(snapshot: &Snapshot) {
     let mut waiting: BTreeSet<&str> = snapshot
-        .servers
+        .entries
         .iter()
         .map(|server| server.name())
         .collect();
-    let wait_for_listing = async |server: &Arc<Server>| {
+    let wait_for_listing = async |server: &Arc<Entry>| {
         server.first_listing().await;
         server.name().to_owned()
     };
-    let mut listings: FuturesUnordered<_> = snapshot.servers.iter().map(wait_for_listing).collect();
+    let mut listings: FuturesUnordered<_> = snapshot.entries.iter().map(wait_for_listing).collect();
     loop {
         let names = waiting.iter().copied().collect::<Vec<_>>().join(", ");
         show_progress(&format!("Starting {names}"));

@@ -12,12 +12,14 @@ use super::values::{Timeout, keywords, setting};
 const DESTRUCTIVE: &str = "destructive";
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(300);
 
+#[derive(PartialEq)]
 pub struct Confirmation {
     pub tools: ConfirmTools,
     pub by: Confirmer,
     pub timeout: Duration,
 }
 
+#[derive(PartialEq)]
 pub struct ConfirmTools {
     /// Over the server's own names.
     pub globs: Globs,

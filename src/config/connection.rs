@@ -24,6 +24,8 @@ pub struct ConnectionConfig {
     pub client_capabilities: Option<Json>,
     /// Each comes after those that its own path needs.
     pub caller_variables: Vec<CallerVariable>,
+    /// Whether it needs a caller's own values or tokens. The proxy can't reach it by itself then.
+    pub is_template: bool,
 }
 
 /// Where a server is: in a program that the proxy starts, or at a URL.
@@ -110,12 +112,6 @@ impl Endpoint {
 }
 
 impl ConnectionConfig {
-    /// Whether the entry has to be filled in for each caller. The proxy itself then has no way to
-    /// reach the server, so there are no shared lists.
-    pub fn is_per_caller(&self) -> bool {
-        !self.caller_variables.is_empty() || self.oauth().is_some_and(|oauth| oauth.per_user)
-    }
-
     /// The headers of a client's request that the entry's variables read.
     pub fn variable_headers(&self) -> impl Iterator<Item = &HeaderName> {
         self.caller_variables
@@ -184,15 +180,8 @@ impl ConnectionConfig {
                 ])
             }
         };
-        let mut identity = vec![endpoint, json!(self.protocol), json!(self.isolation)];
-        // Absent, these add nothing, so that lists saved by any release stay valid.
-        identity.extend(
-            self.client_capabilities
-                .iter()
-                .map(|declared| json!(declared.text())),
-        );
-        identity.extend(self.is_per_caller().then(|| json!("per caller")));
-        let mut identity = json!(identity).to_string();
+        let declared = self.client_capabilities.as_ref().map(Json::text);
+        let mut identity = json!([endpoint, self.protocol, self.isolation, declared]).to_string();
         if let Some(folders) = swapped {
             let [from, to] = folders.map(|folder| json!(folder.to_string_lossy()).to_string());
             identity = identity.replace(from.trim_matches('"'), to.trim_matches('"'));
@@ -316,6 +305,7 @@ impl ConnectionKeys {
             .chain(has_user_tokens.then_some(Isolation::User));
         Ok(ConnectionConfig {
             isolation: needed.fold(self.isolation, Isolation::max),
+            is_template: has_user_tokens || !caller_variables.is_empty(),
             endpoint,
             caller_variables,
             protocol: self.protocol,

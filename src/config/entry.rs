@@ -13,8 +13,8 @@ use super::server::{Draft, Prefix};
 use super::template::Template;
 use super::variables::{Mode, Variables};
 use super::{
-    ConnectionConfig, EntryStatus, Origin, Premises, Program, Redactor, Sandbox, ServerConfig,
-    Settings, Summary,
+    ConnectionConfig, EntryStatus, Origin, Program, Redactor, Sandbox, ServerConfig, Settings,
+    Summary,
 };
 use crate::platform::files::real_path;
 
@@ -27,7 +27,6 @@ impl ServerConfig {
         settings: &Settings,
         context: &mut Context,
     ) -> Self {
-        context.variables.premises = Premises::default();
         context.variables.has_used_workspace_folder = false;
         let node = with_defaults(entry, origin, &settings.defaults, context);
         let enabled = node
@@ -95,8 +94,7 @@ impl ServerConfig {
             name: name.into(),
             display_name,
             origin,
-            window: context.variables.window.clone(),
-            premises: std::mem::take(&mut context.variables.premises),
+            max_name_length: settings.max_tool_name_length,
             project_folder,
             status,
             summary,

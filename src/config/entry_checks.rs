@@ -160,7 +160,7 @@ fn check_warm(
             entry.at,
             "`warm` does nothing with `isolation: shared`, which has just one session",
         );
-    } else if connection.is_per_caller() {
+    } else if connection.is_template {
         context.error(entry.at, "warm: each session has its caller's own values, so none can be started ahead; set `warm` to 0");
     } else if connection.workspaces().is_some() {
         context.error(

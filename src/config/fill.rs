@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use http::{HeaderMap, HeaderValue};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
-use url::Url;
 
 use super::template::{CallerVariable, Part, Template};
 use super::{Endpoint, Program, Redactor, Remote, Secret};
@@ -19,17 +18,10 @@ const ENCODED_IN_URLS: &AsciiSet = &NON_ALPHANUMERIC
     .remove(b'~');
 
 /// What one caller gives an entry's variables.
-#[derive(Default)]
-pub struct CallerValues(Vec<(CallerVariable, Secret)>);
-
-/// The parts of an endpoint that differ from caller to caller. Only `${workspace}` is left in them.
-#[derive(Default)]
-pub struct FilledEndpoint {
-    pub program: Option<Program>,
-    /// `None` if the URL is the same for everyone.
-    pub url: Option<Url>,
-    /// Only the headers that have variables.
-    pub headers: HeaderMap,
+pub struct CallerValues<'a> {
+    pub variables: &'a [CallerVariable],
+    /// In the order of the variables.
+    pub values: &'a [Secret],
 }
 
 /// A value that can't stand where its variable does. The value is not shown, as it may be a secret.
@@ -64,24 +56,20 @@ enum TemplateUse {
     Header,
 }
 
-impl CallerValues {
-    pub fn insert(&mut self, variable: CallerVariable, value: Secret) {
-        self.0.push((variable, value));
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &str> {
-        self.0.iter().map(|(_, value)| value.expose())
+impl CallerValues<'_> {
+    fn pairs(&self) -> impl Iterator<Item = (&CallerVariable, &Secret)> {
+        self.variables.iter().zip(self.values)
     }
 
     fn get(&self, wanted: &CallerVariable) -> &str {
-        let found = self.0.iter().find(|(variable, _)| variable == wanted);
+        let found = self.pairs().find(|(variable, _)| *variable == wanted);
         found.map_or("", |(_, value)| value.expose())
     }
 
     /// Masks the secret values, in each form in which a server may have been given them.
     pub fn redactor(&self) -> Redactor {
         let mut redactor = Redactor::default();
-        for (_, value) in self.0.iter().filter(|(variable, _)| variable.is_secret()) {
+        for (_, value) in self.pairs().filter(|(variable, _)| variable.is_secret()) {
             redactor.add(value.expose());
             redactor.add(&utf8_percent_encode(value.expose(), ENCODED_IN_URLS).to_string());
         }
@@ -92,15 +80,18 @@ impl CallerValues {
         Ok(self.fill(path, TemplateUse::Path)?.to_string().into())
     }
 
-    /// There must be a value for each of the endpoint's variables.
-    pub fn fill_endpoint(&self, endpoint: &Endpoint) -> Result<FilledEndpoint, UnfitValue> {
-        match endpoint {
-            Endpoint::Program(program) => Ok(FilledEndpoint {
-                program: Some(self.fill_program(program)?),
-                ..FilledEndpoint::default()
-            }),
-            Endpoint::Remote(remote) => self.fill_remote(remote),
-        }
+    /// Returns the endpoint with only `${workspace}` left in it, and the headers that have variables.
+    pub fn fill_endpoint(&self, endpoint: &Endpoint) -> Result<(Endpoint, HeaderMap), UnfitValue> {
+        Ok(match endpoint {
+            Endpoint::Program(program) => {
+                let program = self.fill_program(program)?;
+                (Endpoint::Program(program.into()), HeaderMap::new())
+            }
+            Endpoint::Remote(remote) => {
+                let (remote, headers) = self.fill_remote(remote)?;
+                (Endpoint::Remote(remote.into()), headers)
+            }
+        })
     }
 
     fn fill_program(&self, program: &Program) -> Result<Program, UnfitValue> {
@@ -122,7 +113,7 @@ impl CallerValues {
         Ok(filled)
     }
 
-    fn fill_remote(&self, remote: &Remote) -> Result<FilledEndpoint, UnfitValue> {
+    fn fill_remote(&self, remote: &Remote) -> Result<(Remote, HeaderMap), UnfitValue> {
         // Control characters are refused and the rest is encoded, so only its length can make a
         // filled text invalid.
         let too_long = |template: &Template| UnfitValue {
@@ -133,18 +124,19 @@ impl CallerValues {
                 .unwrap_or(CallerVariable::User),
             fault: Fault::TooLong,
         };
-        let mut filled = FilledEndpoint::default();
+        let mut filled = remote.clone();
         if let Some(template) = &remote.url_template {
-            let url = self.fill(template, TemplateUse::Url)?.to_string();
-            filled.url = Some(url.parse().map_err(|_| too_long(template))?);
+            let text = self.fill(template, TemplateUse::Url)?.to_string();
+            filled.url = text.parse().map_err(|_| too_long(template))?;
         }
+        let mut headers = HeaderMap::new();
         for (name, template) in &remote.header_templates {
             let text = self.fill(template, TemplateUse::Header)?.to_string();
             let mut value = HeaderValue::try_from(text).map_err(|_| too_long(template))?;
             value.set_sensitive(true);
-            filled.headers.insert(name, value);
+            headers.insert(name, value);
         }
-        Ok(filled)
+        Ok((filled, headers))
     }
 
     fn fill(&self, template: &Template, place: TemplateUse) -> Result<Template, UnfitValue> {

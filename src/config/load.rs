@@ -122,7 +122,7 @@ impl Entries {
         context.variables.window = Some(window.clone());
         let mut servers = self.read(is_wanted, settings, &mut context, &mut Vec::new());
         *sources = context.variables.sources;
-        servers.retain(|server| server.is_for(window));
+        servers.retain(|server| server.serves_folder(&window.folder));
         servers
     }
 

@@ -7,7 +7,7 @@ use super::template::Template;
 const MASK: &str = "***";
 
 /// A string that is masked in `Debug` output.
-#[derive(Clone, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Secret(String);
 
 impl Secret {
@@ -27,7 +27,7 @@ impl fmt::Debug for Secret {
 }
 
 /// Holds the secrets of one server entry, and masks them wherever text from that server is shown.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Redactor(Vec<Secret>);
 
 impl Extend<Redactor> for Redactor {

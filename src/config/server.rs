@@ -14,22 +14,19 @@ use super::pin::Pin;
 use super::reader::{Context, Keys, Section, Setting};
 use super::tool_override::ToolOverride;
 use super::values::{Count, Pairs, Timeout, keywords, setting};
-use super::{ConnectionConfig, Globs, NamedHeader, Premises, Redactor, dialect};
-use crate::caller::Window;
+use super::{ConnectionConfig, Globs, NamedHeader, Redactor, dialect};
 use crate::wire::ListKind;
 
 const DAY_SECONDS: u64 = 24 * 3600;
 
 /// One server's entry, with the defaults applied. Disabled and invalid entries have one too.
+#[derive(PartialEq)]
 pub struct ServerConfig {
     pub name: String,
     pub display_name: String,
     pub origin: Origin,
     /// Set for a server that exists only on one added profile.
     pub profile: Option<OwningProfile>,
-    /// Set if the entry was read for a window. Its lists are read as that window would.
-    pub window: Option<Arc<Window>>,
-    pub premises: Premises,
     /// If set, only callers in one of these folders are served the server.
     pub projects: Option<Vec<PathBuf>>,
     /// Set if its program takes this folder, the proxy's own, for the client's project.
@@ -43,6 +40,8 @@ pub struct ServerConfig {
     pub has_unusable_file: bool,
     pub required: bool,
     pub prefix: Option<String>,
+    /// The proxy's `maxToolNameLength`.
+    pub max_name_length: usize,
     pub allow_tools: Option<Globs>,
     pub deny_tools: Globs,
     pub rename_tools: HashMap<String, String>,
@@ -63,7 +62,7 @@ pub struct ServerConfig {
     pub pin: Pin,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct OwningProfile {
     pub name: Arc<str>,
     pub tenant: Option<Arc<str>>,
@@ -78,6 +77,7 @@ pub enum Origin {
 }
 
 /// Whether an entry can be used, and if so, how to connect to its server.
+#[derive(PartialEq)]
 pub enum EntryStatus {
     Enabled(Box<ConnectionConfig>),
     Disabled,
@@ -86,7 +86,7 @@ pub enum EntryStatus {
 }
 
 /// How the server is reached, with secrets masked so that the summary can be shown.
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Summary {
     #[serde(rename = "type")]
     pub kind: Option<&'static str>,
@@ -237,8 +237,7 @@ impl Section for Draft {
             name: String::new(),
             origin: Origin::File,
             profile: None,
-            window: None,
-            premises: Premises::default(),
+            max_name_length: 0,
             project_folder: None,
             status: EntryStatus::Disabled,
             summary: Summary::default(),
@@ -284,28 +283,15 @@ impl ServerConfig {
         }
     }
 
-    /// Whether both are the same entry, read with the same values.
-    pub fn is_same_variant(&self, other: &Self) -> bool {
-        self.name == other.name && self.premises == other.premises
-    }
-
-    /// Whether this is the variant of its server that a window is served.
-    pub fn is_for(&self, window: &Window) -> bool {
-        self.serves_folder(&window.folder) && self.premises.hold_for(window)
-    }
-
     pub(super) fn serves_folder(&self, folder: &Path) -> bool {
         self.projects
             .as_ref()
             .is_none_or(|projects| projects.iter().any(|project| folder.starts_with(project)))
     }
 
-    /// Names how the server is reached, without giving its secrets away. Lists are shared whatever
-    /// a window's folder, so that is no part of it.
+    /// Names how the server is reached, without giving its secrets away.
     pub fn fingerprint(&self) -> Option<String> {
-        let any_folder = Path::new("${workspaceFolder}");
-        let swapped = self.premises.folder().map(|folder| [folder, any_folder]);
-        Some(self.connection()?.fingerprint(swapped))
+        Some(self.connection()?.fingerprint(None))
     }
 
     /// The fingerprint that the entry had before its project was moved from `old` to `new`.
@@ -320,10 +306,9 @@ impl ServerConfig {
         }
     }
 
-    /// See [`ConnectionConfig::is_per_caller`].
-    pub fn is_per_caller(&self) -> bool {
-        self.connection()
-            .is_some_and(ConnectionConfig::is_per_caller)
+    /// See [`ConnectionConfig::is_template`].
+    pub fn is_template(&self) -> bool {
+        self.connection().is_some_and(|it| it.is_template)
     }
 
     pub fn error(&self) -> Option<&str> {
@@ -336,19 +321,6 @@ impl ServerConfig {
     /// Whether the entry is not disabled. A broken entry counts as enabled.
     pub fn is_enabled(&self) -> bool {
         !matches!(self.status, EntryStatus::Disabled)
-    }
-
-    /// Whether clients would see the same lists under both entries, given the same server lists.
-    pub fn serves_same_lists(&self, other: &Self) -> bool {
-        self.connection() == other.connection()
-            && self.prefix == other.prefix
-            && self.expose == other.expose
-            && self.pin == other.pin
-            && self.allow_tools == other.allow_tools
-            && self.deny_tools == other.deny_tools
-            && self.rename_tools == other.rename_tools
-            && self.override_tools == other.override_tools
-            && self.forward_headers == other.forward_headers
     }
 
     pub fn exposes(&self, kind: ListKind) -> bool {

@@ -9,7 +9,7 @@ use super::InvalidValue;
 use super::secret::names_a_secret;
 use super::sources::read_bounded;
 use super::template::{CallerVariable, Part, Template, WORKSPACE_MARK};
-use super::{Premises, Redactor, Secret, Sources};
+use super::{Redactor, Secret, Sources};
 use crate::caller::Window;
 
 /// Environment variables that are not redacted. Their values are not secret, and masking them would
@@ -43,8 +43,6 @@ pub struct Variables {
     pub has_used_workspace_folder: bool,
     /// If set, the environment and `${workspaceFolder}` are this window's.
     pub window: Option<Arc<Window>>,
-    /// What the entry that is being read has taken from the window.
-    pub premises: Premises,
     /// The defaults of VS Code's `inputs`.
     pub inputs: HashMap<String, String>,
     pub sources: Sources,
@@ -216,7 +214,7 @@ impl Variables {
     /// Reads an environment variable, and marks its value for redaction unless it is public.
     fn read_env(&mut self, name: &str) -> Option<String> {
         let value = match &self.window {
-            Some(window) => self.premises.read_variable(window, name)?,
+            Some(window) => window.environment.get(name)?.clone(),
             None => std::env::var(name).ok()?,
         };
         if !PUBLIC_VARIABLES.contains(&name) {
@@ -227,7 +225,7 @@ impl Variables {
 
     fn read_workspace_folder(&mut self) -> Arc<Path> {
         match &self.window {
-            Some(window) => self.premises.read_folder(window),
+            Some(window) => window.folder.clone(),
             None => {
                 self.has_used_workspace_folder = true;
                 self.workspace_folder.as_path().into()

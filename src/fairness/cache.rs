@@ -1,8 +1,9 @@
 //! A cache that makes room at the expense of whoever has the most in it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 use std::hash::Hash;
 
+use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 
 use crate::caller::Owner;
@@ -28,7 +29,7 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
         Self {
             capacity,
             size: 0,
-            holdings: HashMap::new(),
+            holdings: HashMap::default(),
             ranking: BTreeSet::new(),
         }
     }

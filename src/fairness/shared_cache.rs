@@ -1,7 +1,8 @@
 //! A [`FairCache`] in which anyone can find an entry by its key alone.
 
-use std::collections::HashMap;
 use std::hash::Hash;
+
+use foldhash::HashMap;
 
 use super::FairCache;
 use crate::caller::Owner;
@@ -17,7 +18,7 @@ impl<K: Hash + Eq + Clone, V> SharedCache<K, V> {
     pub fn new(capacity: usize) -> Self {
         Self {
             entries: FairCache::new(capacity),
-            owners: HashMap::new(),
+            owners: HashMap::default(),
         }
     }
 

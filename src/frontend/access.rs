@@ -67,12 +67,10 @@ impl Frontend {
         let refuse =
             |status, text| Box::new(self.refuse(Refusal::new(status, Rejection::Forbidden, text)));
         let opened = match credential.allows_profile(name) {
-            true => {
-                self.relay
-                    .catalog
-                    .open_profile(name, credential.tenant.as_ref())
-                    .await
-            }
+            true => self
+                .relay
+                .catalog
+                .open_profile(name, credential.tenant.as_ref()),
             false => Err(ProfileRefusal::Forbidden),
         };
         let profile = opened.map_err(|refusal| match refusal {
@@ -103,7 +101,7 @@ impl Frontend {
             .relay
             .identifier
             .caller_id(transport, &Object::default());
-        if caller.is_ok_and(|caller| self.relay.catalog.view(&caller).servers.is_empty()) {
+        if caller.is_ok_and(|caller| self.relay.catalog.snapshot_for(&caller).entries.is_empty()) {
             return Err(Refusal::new(
                 StatusCode::NOT_FOUND,
                 Rejection::Forbidden,

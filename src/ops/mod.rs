@@ -14,10 +14,9 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio_rustls::rustls::ServerConfig;
 
 pub use self::admin::PASSED_PREFIX;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Pool};
 use crate::config::Secret;
 use crate::http::server::{self, ClientCertificate, Handler, Request, Response, Site};
-use crate::pool::Pool;
 use crate::relay::Relay;
 use crate::replicas::Replicas;
 use crate::services::Services;
@@ -96,7 +95,7 @@ impl Ops {
         let snapshot = self.catalog.snapshot();
         let reason = if self.services.draining.is_cancelled() {
             "draining\n"
-        } else if snapshot.is_in_first_discovery() {
+        } else if !self.catalog.has_started() {
             "waiting for servers to list their tools\n"
         } else if !snapshot.has_required_servers() {
             "a required server is down\n"
@@ -109,7 +108,7 @@ impl Ops {
     fn metrics(&self) -> Response {
         let snapshot = self.catalog.snapshot();
         let server_health = snapshot
-            .servers
+            .entries
             .iter()
             .filter(|server| server.config.is_enabled())
             .map(|server| (server.name(), server.is_up()));

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::catalog::{LeftOut, Mended, OwnTool, Route, Server, ServerState, View};
+use crate::catalog::{
+    Entry, LeftOut, Mended, OwnTool, Route, Server, ServerState, SessionInfo, Snapshot, View,
+};
 use crate::config::{ConnectionConfig, Endpoint, Origin, Summary};
-use crate::pool::{Scope, SessionInfo, Upstream};
+use crate::pool::Scope;
 use crate::telemetry::call::CallOutcome;
 use crate::telemetry::record::{CallDetails, CallRecord, wall_time};
 use crate::wire::{Era, Json, ListKind};
@@ -53,10 +55,15 @@ pub struct ServerReport {
 }
 
 impl ServerReport {
-    pub fn new(server: &Server, view: &View) -> Self {
-        let config = &server.config;
-        let upstream = server.upstream();
-        let failure = server.failure();
+    /// `view` must be one of the snapshot's.
+    pub fn all(snapshot: &Snapshot, view: &View) -> impl Iterator<Item = Self> {
+        let servers = snapshot.entries.iter().zip(&view.servers);
+        servers.map(|(entry, server)| Self::new(entry, server, view))
+    }
+
+    fn new(entry: &Entry, server: &Server, view: &View) -> Self {
+        let config = &entry.config;
+        let failure = entry.failure();
         let tools = view.tools_of(server.name());
         let mut left_out = server.offer.left_out.clone();
         left_out.extend(view.left_out_of(server.name()).cloned());
@@ -76,41 +83,39 @@ impl ServerReport {
             display_name: config.display_name.clone(),
             enabled: config.is_enabled(),
             source: config.origin,
-            state: server.state(),
-            era: server.era(),
+            state: entry.state(),
+            era: entry.era(),
             summary: config.summary.clone(),
             header_names,
             env_names,
-            oauth: upstream.is_some_and(|upstream| upstream.connector.tokens.is_some()),
-            per_caller: server.is_per_caller,
+            oauth: entry
+                .upstream()
+                .is_some_and(|upstream| upstream.connector.tokens.is_some()),
+            per_caller: entry.has_only_own_lists(),
             sandboxed: config
                 .connection()
                 .is_some_and(ConnectionConfig::is_sandboxed),
             required: config.required,
-            paused: server.pause.is_paused(),
+            paused: server.controls.pause.is_paused(),
             tool_count: tools.len(),
             tool_bytes: tools
                 .iter()
                 .map(|route| route.item.definition.text().len())
                 .sum(),
-            sessions: server.session_count(),
+            sessions: entry.session_count(),
             max_sessions: config.max_sessions,
-            calls_in_flight: server.metrics.calls_in_flight.get(),
-            queued: server.metrics.queue_length.get(),
-            start_ms: upstream
-                .and_then(|upstream| upstream.start_time())
-                .map(|time| time.as_millis()),
+            calls_in_flight: server.controls.metrics.calls_in_flight.get(),
+            queued: server.controls.metrics.queue_length.get(),
+            start_ms: entry.start_time().map(|time| time.as_millis()),
             retry_after_ms: failure
                 .as_ref()
                 .and_then(|failure| failure.retry_after)
                 .map(|time| time.as_millis()),
-            last_error: server.last_error(),
-            stderr: upstream
-                .map(|upstream| upstream.connector.stderr.lines())
-                .unwrap_or_default(),
+            last_error: entry.last_error(),
+            stderr: entry.stderr(),
             left_out,
             mended: server.offer.mended.clone(),
-            awaiting_approval: server.review().withheld_tools(),
+            awaiting_approval: entry.review().withheld_tools(),
             warnings: warnings_of(server),
             settings: None,
         }
@@ -121,7 +126,7 @@ impl ServerReport {
 fn warnings_of(server: &Server) -> Vec<String> {
     const NOTABLE_FAILURES: u32 = 3;
     let mut warnings = server.filter_warnings();
-    let failures = server.metrics.failures_in_a_row();
+    let failures = server.controls.metrics.failures_in_a_row();
     if failures >= NOTABLE_FAILURES {
         warnings.push(format!("its last {failures} calls got no reply"));
     }
@@ -138,13 +143,9 @@ pub struct Findings<'a> {
 }
 
 impl<'a> Findings<'a> {
-    pub fn of(view: &'a View) -> Self {
+    pub fn of(snapshot: &Snapshot, view: &'a View) -> Self {
         Self {
-            servers: view
-                .servers
-                .iter()
-                .map(|server| ServerReport::new(server, view))
-                .collect(),
+            servers: ServerReport::all(snapshot, view).collect(),
             tools: view.routes(ListKind::Tools).map(ToolReport::from).collect(),
             proxy_tools: OwnTool::all_of(&view.profile).map(OwnTool::name).collect(),
         }
@@ -203,9 +204,9 @@ enum SessionState {
     Warm,
 }
 
-impl<'a> From<&'a SessionInfo<Upstream>> for SessionReport<'a> {
-    fn from(session: &'a SessionInfo<Upstream>) -> Self {
-        let scope = session.scope.as_ref();
+impl<'a> From<&'a SessionInfo> for SessionReport<'a> {
+    fn from(session: &'a SessionInfo) -> Self {
+        let scope = session.scope();
         let connection = session.connection.as_ref();
         Self {
             id: session.id.to_string(),

@@ -45,6 +45,25 @@ pub struct LaunchSpec {
     pub confinement: Option<Confinement>,
 }
 
+impl LaunchSpec {
+    /// The folders in the process's `PATH`.
+    pub fn search_path(&self) -> impl Iterator<Item = PathBuf> {
+        let variable = self.env.iter().rfind(|(name, _)| name == "PATH");
+        variable
+            .into_iter()
+            .flat_map(|(_, value)| std::env::split_paths(value))
+    }
+
+    /// The file that would be run.
+    pub fn find_program(&self) -> Option<PathBuf> {
+        if self.program.components().count() > 1 {
+            return Some(self.program.clone());
+        }
+        let mut candidates = self.search_path().map(|folder| folder.join(&self.program));
+        candidates.find(|path| path.is_file())
+    }
+}
+
 pub struct Pipes {
     pub stdin: Stdin,
     pub stdout: Stdout,

@@ -4,18 +4,25 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::SessionKey;
-use crate::backend::ServerConnection;
 use crate::telemetry::metrics::{Eviction, ServerMetrics};
 use crate::wire::Failure;
 
 /// A session's key. A warm session has none until a scope takes it.
 pub type KeySlot = Arc<OnceLock<SessionKey>>;
 
-/// A server as the pool sees it. This is a trait so that tests can use a server without a process.
+/// An instance of a server, as the pool sees it.
 pub trait Dial: Send + Sync + 'static {
     type Connection: Poolable;
+    /// What a new session is started with.
+    type Launch: Clone + Send + Sync;
 
     fn id(&self) -> u64;
+
+    /// The instances of one server have this in common, and count together under its `maxSessions`.
+    fn server_id(&self) -> u64 {
+        self.id()
+    }
+
     fn limits(&self) -> ServerLimits;
 
     /// How long the session with this key may go unused.
@@ -30,6 +37,11 @@ pub trait Dial: Send + Sync + 'static {
     /// Whether all users share one session.
     fn is_shared(&self) -> bool;
 
+    /// Whether everyone's lists are read from this session. It counts under no user's limit.
+    fn serves_everyone(&self, _: &SessionKey) -> bool {
+        false
+    }
+
     /// Whether the server has been replaced or removed.
     fn is_retired(&self) -> bool {
         false
@@ -37,10 +49,11 @@ pub trait Dial: Send + Sync + 'static {
 
     /// Fails if no session may be opened just now for this key, or without one as a warm session.
     fn check(&self, session_key: Option<&SessionKey>) -> Result<(), Failure>;
-    /// Opens a connection for this key.
+    /// Opens a connection for this key. A warm session has no `launch`.
     fn dial(
         self: Arc<Self>,
         session_key: KeySlot,
+        launch: Option<Self::Launch>,
     ) -> impl Future<Output = Result<Self::Connection, Failure>> + Send;
     /// Called under the table's lock, when a session enters the table.
     fn session_added(&self) {}
@@ -82,30 +95,4 @@ pub struct SessionEnd {
     pub age: Duration,
     pub pid: Option<u32>,
     pub has_answered_a_call: bool,
-}
-
-impl Poolable for ServerConnection {
-    fn pid(&self) -> Option<u32> {
-        self.pid()
-    }
-
-    fn is_lost(&self) -> bool {
-        self.is_lost()
-    }
-
-    fn has_answered_a_call(&self) -> bool {
-        self.has_answered_a_call()
-    }
-
-    async fn lost(&self) {
-        self.lost().await;
-    }
-
-    async fn probe(&self, timeout: Duration) -> bool {
-        self.probe(timeout).await
-    }
-
-    async fn close(&self) {
-        self.close().await;
-    }
 }

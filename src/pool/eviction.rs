@@ -19,8 +19,6 @@ pub enum Claimant {
     /// A session that all users share, or a limit that has been lowered.
     Everyone,
     User(Owner),
-    /// A user who may give up only her own sessions.
-    Modest(Owner),
     /// Work that is worth no session at all.
     Nobody,
 }
@@ -29,7 +27,6 @@ impl Claimant {
     pub fn new(server: &impl Dial, key: &SessionKey, kind: &LeaseKind) -> Self {
         match kind {
             LeaseKind::Optional => Self::Nobody,
-            LeaseKind::OwnList => Self::Modest(key.scope.owner()),
             _ if server.is_shared() => Self::Everyone,
             _ => Self::User(key.scope.owner()),
         }
@@ -37,7 +34,7 @@ impl Claimant {
 
     fn user(&self) -> Option<&Owner> {
         match self {
-            Self::User(user) | Self::Modest(user) => Some(user),
+            Self::User(user) => Some(user),
             Self::Everyone | Self::Nobody => None,
         }
     }
@@ -78,10 +75,8 @@ pub fn choose<'a, D: Dial>(
             true => 1,
             false => counts[&user] + usize::from(is_own),
         };
-        let may_take_others = !matches!(claimant, Claimant::Modest(_));
         let is_fair = count > own_count || now - idle_since >= LONG_IDLE;
-        let may_go = is_own || (may_take_others && is_fair);
-        may_go.then_some(((count, Reverse(idle_since)), session))
+        (is_own || is_fair).then_some(((count, Reverse(idle_since)), session))
     });
     let (_, victim) = ranked.max_by_key(|(rank, _)| *rank)?;
     Some(victim.clone())

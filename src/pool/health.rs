@@ -1,4 +1,4 @@
-//! Whose sessions to one server are failing: everyone's, or only one scope's.
+//! Whose sessions to one instance of a server are failing: everyone's, or only one scope's.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use hashlink::LruCache;
 
 use super::{CoolOff, SessionEnd, SessionKey};
 use crate::telemetry::metrics::Eviction;
-use crate::wire::{Failure, FailureCode};
+use crate::wire::Failure;
 
 /// A scope that is forgotten only gets its next attempt early.
 const MAX_FAILING_SCOPES: usize = 1024;
@@ -21,12 +21,12 @@ const PROVEN_AGE: Duration = Duration::from_secs(60);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Blame {
     /// The attempt had nothing of its scope in it, so any other would have failed too.
-    Server,
+    Instance,
     Scope,
 }
 
 pub struct Health {
-    server: CoolOff,
+    instance: CoolOff,
     /// The warm sessions count as one scope, which has no key.
     scopes: LruCache<Option<SessionKey>, ScopeHealth>,
 }
@@ -40,7 +40,7 @@ struct ScopeHealth {
 impl Default for Health {
     fn default() -> Self {
         Self {
-            server: CoolOff::default(),
+            instance: CoolOff::default(),
             scopes: LruCache::new(MAX_FAILING_SCOPES),
         }
     }
@@ -50,18 +50,11 @@ impl Health {
     /// The cool-offs that bear on a scope.
     pub fn cool_offs(&self, key: Option<&SessionKey>) -> impl Iterator<Item = &CoolOff> {
         let scope = self.scopes.peek(&key.cloned()).map(|scope| &scope.cool_off);
-        // That the proxy itself isn't let in says nothing about a caller's own credentials.
-        let has_credentials = key.is_some_and(SessionKey::is_personal);
-        let needs_sign_in = |cause: Failure| cause.code == FailureCode::AuthRequired;
-        let is_exempt = has_credentials && self.server.cause().is_some_and(needs_sign_in);
-        (!is_exempt)
-            .then_some(&self.server)
-            .into_iter()
-            .chain(scope)
+        std::iter::once(&self.instance).chain(scope)
     }
 
     pub fn lift_cool_offs(&mut self) {
-        self.server.lift();
+        self.instance.lift();
         for (_, scope) in self.scopes.iter_mut() {
             scope.cool_off.lift();
             scope.early_deaths = 0;
@@ -69,9 +62,7 @@ impl Health {
     }
 
     pub fn connected(&mut self, key: Option<&SessionKey>) {
-        if !key.is_some_and(SessionKey::is_personal) {
-            self.server = CoolOff::default();
-        }
+        self.instance = CoolOff::default();
         let key = key.cloned();
         match self.scopes.get_mut(&key) {
             // It has yet to show that it can answer, so its pause stays as long as it has grown.
@@ -88,7 +79,7 @@ impl Health {
         failure: Failure,
     ) -> Failure {
         match blame {
-            Blame::Server => self.server.fail(failure),
+            Blame::Instance => self.instance.fail(failure),
             Blame::Scope => self.scope(key).cool_off.fail(failure),
         }
     }

@@ -3,7 +3,7 @@
 use std::ops::Deref;
 use std::sync::Arc;
 
-use super::{Dial, Pool, Session, SessionId, Upstream};
+use super::{Dial, Pool, Session, SessionId};
 use crate::caller::Owner;
 use crate::wire::Failure;
 
@@ -14,8 +14,6 @@ pub enum LeaseKind {
     Call(Owner),
     /// Keeps the session busy without counting as a call.
     KeepOpen,
-    /// For a caller's own list. It neither waits for room nor evicts another user's session.
-    OwnList,
     /// For a refresh that nobody waits for. It neither waits for room nor evicts any session.
     Optional,
 }
@@ -27,7 +25,7 @@ impl LeaseKind {
 }
 
 /// Keeps a session busy until it is dropped.
-pub struct Lease<D: Dial = Upstream> {
+pub struct Lease<D: Dial> {
     connection: Arc<D::Connection>,
     guard: LeaseGuard<D>,
 }
@@ -58,10 +56,6 @@ impl<D: Dial> Lease<D> {
 
     pub fn session_id(&self) -> SessionId {
         self.guard.session.id
-    }
-
-    pub fn server(&self) -> &D {
-        &self.guard.session.server
     }
 
     /// Reports that a request timed out, which has the session probed.

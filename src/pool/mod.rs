@@ -7,7 +7,6 @@
 //! - Whatever frees room hands it to the waiters before the table is unlocked, so a newcomer can't
 //!   jump the queue.
 
-mod change_throttle;
 mod cool_off;
 mod dial;
 mod eviction;
@@ -15,6 +14,7 @@ mod health;
 mod lease;
 mod pause;
 mod queue;
+mod request;
 mod scope;
 mod session;
 mod sole_client;
@@ -22,11 +22,7 @@ mod starts;
 mod table;
 #[cfg(test)]
 mod tests;
-mod unauthorized;
-mod upstream;
 mod warm;
-mod window_sessions;
-mod workspace;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -36,18 +32,17 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub use self::cool_off::CoolOff;
-use self::dial::{Dial, KeySlot, Poolable, ServerLimits, SessionEnd};
+pub use self::dial::{Dial, KeySlot, Poolable, ServerLimits, SessionEnd};
+pub use self::health::{Blame, Health};
 pub use self::lease::{Lease, LeaseKind};
 pub use self::pause::{Pass, PauseGate};
-
+pub use self::request::{Holder, SessionRequest};
 pub use self::scope::{Scope, SessionKey};
 use self::session::Session;
 pub use self::session::SessionInfo;
 pub use self::sole_client::SoleClient;
 use self::starts::StartGate;
 use self::table::{Checkout, Table};
-pub use self::upstream::{SessionEvent, Upstream, UpstreamEvent, UpstreamInputs};
-pub use self::window_sessions::WindowSession;
 use crate::config::Settings;
 use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
@@ -77,7 +72,7 @@ impl From<&Settings> for PoolLimits {
 }
 
 /// The sessions of all servers, with at most one for each [`SessionKey`].
-pub struct Pool<D: Dial = Upstream> {
+pub struct Pool<D: Dial> {
     table: Mutex<Table<D>>,
     starts: Arc<StartGate>,
     round: tokio::sync::Mutex<()>,
@@ -131,35 +126,32 @@ impl<D: Dial> Pool<D> {
         });
     }
 
-    /// Leases the session for `session_key`, and opens it if need be. This is cancel safe, and
+    /// Leases a session, and opens it if need be. This is cancel safe, and
     /// every failure is `not_sent`.
     pub async fn lease(
         self: &Arc<Self>,
-        server: &Arc<D>,
-        session_key: &SessionKey,
+        request: &SessionRequest<D>,
         kind: LeaseKind,
     ) -> Result<Lease<D>, Failure> {
-        self.lease_reporting(server, session_key, kind, |_| {})
-            .await
+        self.lease_reporting(request, kind, |_| {}).await
     }
 
     /// Like `lease`, but calls `on_wait` whenever it has to wait.
     pub async fn lease_reporting(
         self: &Arc<Self>,
-        server: &Arc<D>,
-        session_key: &SessionKey,
+        request: &SessionRequest<D>,
         kind: LeaseKind,
         on_wait: impl Fn(Stage),
     ) -> Result<Lease<D>, Failure> {
         // Opening a session costs many times what a call on an open one does.
-        if !self.table.lock().has_session(session_key) {
+        if self.table.lock().session(&request.key).is_none() {
             self.wait_for_own_round().await;
         }
         let placed = self.change(|table| {
-            Ok::<_, Failure>(match table.check_out(server, session_key, &kind)? {
+            Ok::<_, Failure>(match table.check_out(request, &kind)? {
                 Checkout::Granted(session) => Placed::Now(session),
                 Checkout::Blocked(shortage) if kind.may_wait() => {
-                    Placed::InQueue(table.enqueue(shortage, server, session_key, &kind))
+                    Placed::InQueue(table.enqueue(shortage, request, &kind))
                 }
                 Checkout::Blocked(shortage) => return Err(shortage.failure(None)),
             })
@@ -168,7 +160,7 @@ impl<D: Dial> Pool<D> {
             Placed::Now(session) => session,
             Placed::InQueue(place) => {
                 on_wait(Stage::Queue);
-                Box::pin(place.wait(self, server)).await?
+                Box::pin(place.wait(self, &request.server)).await?
             }
         };
         if !session.is_open() {
@@ -195,6 +187,11 @@ impl<D: Dial> Pool<D> {
         })
     }
 
+    /// The connection of the session with this key, if that is open.
+    pub fn connection(&self, key: &SessionKey) -> Option<Arc<D::Connection>> {
+        self.table.lock().session(key)?.live_connection().cloned()
+    }
+
     pub fn sessions(&self) -> Vec<SessionInfo<D>> {
         let table = self.table.lock();
         table.all_sessions().map(|session| session.info()).collect()
@@ -203,6 +200,7 @@ impl<D: Dial> Pool<D> {
     /// Closes every session at once, and waits until they are gone.
     pub async fn shut_down(&self) {
         self.shutdown.cancel();
+        self.table.lock().warm.forget_servers();
         self.tasks.close();
         self.tasks.wait().await;
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot;
 
-use super::{Dial, LeaseKind, Pool, Session, SessionId, SessionKey};
+use super::{Dial, LeaseKind, Pool, Session, SessionId, SessionRequest};
 use crate::caller::Owner;
 use crate::fairness::FairQueue;
 use crate::telemetry::metrics::Phase;
@@ -50,8 +50,7 @@ impl Shortage {
 
 /// A request for a lease.
 pub struct Request<D: Dial> {
-    pub server: Arc<D>,
-    pub key: SessionKey,
+    pub session: SessionRequest<D>,
     pub kind: LeaseKind,
 }
 
@@ -59,7 +58,7 @@ impl<D: Dial> Request<D> {
     fn owner(&self) -> Owner {
         match &self.kind {
             LeaseKind::Call(user) => user.clone(),
-            _ => self.key.scope.owner(),
+            _ => self.session.key.scope.owner(),
         }
     }
 }
@@ -96,14 +95,12 @@ impl<D: Dial> Queues<D> {
     pub fn enter(
         &mut self,
         shortage: Shortage,
-        server: &Arc<D>,
-        key: &SessionKey,
+        session: &SessionRequest<D>,
         kind: &LeaseKind,
         timeout: Duration,
     ) -> Box<QueuedRequest<D>> {
         let request = Arc::new(Request {
-            server: server.clone(),
-            key: key.clone(),
+            session: session.clone(),
             kind: kind.clone(),
         });
         let (sender, answer) = oneshot::channel();
@@ -159,7 +156,8 @@ impl<D: Dial> Queues<D> {
         };
         // Those who waited for the same session to be opened now wait only for a turn on it.
         if let (Ok(session), true) = (&answer, shortage.is_of_sessions()) {
-            let is_alike = |other: &Waiter<D>| other.request.key == waiter.request.key;
+            let is_alike =
+                |other: &Waiter<D>| other.request.session.key == waiter.request.session.key;
             for other in self.edit(shortage, |queue| queue.extract(is_alike)) {
                 self.push(Shortage::SessionCalls(session.id), other);
             }
@@ -193,7 +191,7 @@ impl<D: Dial> Queues<D> {
         if !self.is_empty() {
             self.recheck(Shortage::SessionCalls(session.id));
             self.recheck(Shortage::Sessions);
-            self.recheck(Shortage::ServerSessions(session.server.id()));
+            self.recheck(Shortage::ServerSessions(session.server.server_id()));
             self.recheck(Shortage::UserSessions(session.owner()));
         }
     }

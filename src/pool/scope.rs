@@ -1,11 +1,9 @@
 //! Session keys, which decide which callers share a session.
 
-use std::hash::{Hash, Hasher};
-use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
-use crate::backend::{FilledEntry, ForwardedHeaders, ScopeNames, ValuesDigest};
-use crate::caller::{CallerId, DEFAULT, Owner, Window};
+use crate::backend::ScopeNames;
+use crate::caller::{CallerId, DEFAULT, Owner};
 use crate::config::Isolation;
 use crate::wire::Json;
 
@@ -19,8 +17,6 @@ pub struct Scope {
     user: Option<Arc<str>>,
     thread: Option<Arc<str>>,
     pub client: Option<u128>,
-    /// The folder of the windows that it is for.
-    pub project: Option<Arc<Path>>,
 }
 
 impl Scope {
@@ -29,23 +25,12 @@ impl Scope {
             let is_distinct = isolation >= min_isolation && &**name != DEFAULT;
             is_distinct.then(|| name.clone())
         };
-        // A window is to its servers what a thread is to a platform's.
-        let window = caller
-            .window
-            .as_ref()
-            .filter(|_| isolation > Isolation::Shared);
-        let least_for_client = if window.is_some() {
-            Isolation::Thread
-        } else {
-            Isolation::Client
-        };
         Self {
-            project: window.map(|window| window.folder.clone()),
             tenant: caller.tenant.clone(),
             profile: part(&caller.profile, Isolation::User),
             user: part(&caller.user, Isolation::User),
             thread: part(&caller.thread, Isolation::Thread),
-            client: caller.client.filter(|_| isolation >= least_for_client),
+            client: caller.client.filter(|_| isolation == Isolation::Client),
         }
     }
 
@@ -65,13 +50,25 @@ impl Scope {
         self
     }
 
+    /// A scope beside this one that no caller can be in, since no thread has an empty name.
+    pub fn without_callers(&self) -> Self {
+        Self {
+            thread: Some("".into()),
+            ..self.clone()
+        }
+    }
+
+    pub fn has_callers(&self) -> bool {
+        self.thread.as_deref() != Some("")
+    }
+
     /// The name `default`, without an allocation.
     pub fn default_name() -> Arc<str> {
         static NAME: LazyLock<Arc<str>> = LazyLock::new(|| DEFAULT.into());
         NAME.clone()
     }
 
-    pub(super) fn names(&self) -> ScopeNames {
+    pub fn names(&self) -> ScopeNames {
         ScopeNames {
             tenant: self.tenant().map(String::from),
             profile: self.profile().into(),
@@ -88,11 +85,6 @@ impl Scope {
         }
     }
 
-    /// False if the scope is another user's.
-    pub fn includes(&self, owner: &Owner) -> bool {
-        self.tenant == owner.tenant && self.user.as_ref().is_none_or(|own| *own == owner.user)
-    }
-
     pub fn tenant(&self) -> Option<&str> {
         self.tenant.as_deref()
     }
@@ -105,70 +97,23 @@ impl Scope {
         self.user.as_deref().unwrap_or(DEFAULT)
     }
 
+    pub fn named_thread(&self) -> Option<Arc<str>> {
+        self.thread.clone()
+    }
+
     pub fn thread(&self) -> &str {
         self.thread.as_deref().unwrap_or(DEFAULT)
     }
 }
 
 /// Identifies a session in the pool, which holds at most one session for each key.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct SessionKey {
-    /// The upstream's id. It tells servers apart, and also tells a server's connection from the one
-    /// that it had before a reload.
-    pub upstream: u64,
+    /// Stands for the server, and for all that the session is opened with.
+    pub launch: u128,
     pub scope: Scope,
     /// A server that speaks both eras has a second session for legacy callers.
     pub is_for_legacy: bool,
-    /// Set for a server that answers only to a caller's forwarded headers, so that nobody else gets
-    /// this session.
-    pub credentials: ForwardedHeaders,
-    /// Set if the server's entry is filled in for each caller.
-    pub entry: Option<Arc<FilledEntry>>,
     /// What the client has declared, if the scope is one client's.
     pub capabilities: Option<Json>,
-    /// Whether what this session lists may be shown to everyone. It follows from the other fields.
-    pub is_public: bool,
-    /// Whose environment a new process gets. Keys that differ only in this are equal.
-    pub window: Option<Arc<Window>>,
-}
-
-impl SessionKey {
-    /// Whether the session is opened with something of its caller's own.
-    pub fn is_personal(&self) -> bool {
-        !self.credentials.is_empty() || self.entry.is_some()
-    }
-
-    /// Whether a session that was opened for nobody in particular would do for this key.
-    pub fn can_use_warm_session(&self) -> bool {
-        !self.is_public && !self.is_for_legacy && !self.is_personal() && self.window.is_none()
-    }
-
-    fn entry_digest(&self) -> Option<&ValuesDigest> {
-        self.entry.as_ref().map(|entry| &entry.session_digest)
-    }
-}
-
-impl PartialEq for SessionKey {
-    fn eq(&self, other: &Self) -> bool {
-        self.upstream == other.upstream
-            && self.scope == other.scope
-            && self.is_for_legacy == other.is_for_legacy
-            && self.credentials == other.credentials
-            && self.entry_digest() == other.entry_digest()
-            && self.capabilities == other.capabilities
-    }
-}
-
-impl Eq for SessionKey {}
-
-impl Hash for SessionKey {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        (self.upstream, &self.scope, self.is_for_legacy).hash(state);
-        for (_, value) in &self.credentials {
-            value.hash(state);
-        }
-        if let Some(digest) = self.entry_digest() {
-            digest.hash(state);
-        }
-    }
 }

@@ -50,7 +50,7 @@ pub struct SessionInfo<D: Dial> {
     pub id: SessionId,
     pub server: Arc<D>,
     /// `None` for a warm session.
-    pub scope: Option<Scope>,
+    pub key: Option<SessionKey>,
     /// `None` while the session is opening.
     pub connection: Option<Arc<D::Connection>>,
     pub calls: usize,
@@ -60,10 +60,12 @@ pub struct SessionInfo<D: Dial> {
 }
 
 impl<D: Dial> SessionInfo<D> {
+    pub fn scope(&self) -> Option<&Scope> {
+        Some(&self.key.as_ref()?.scope)
+    }
+
     pub fn is_of(&self, owner: &Owner) -> bool {
-        self.scope
-            .as_ref()
-            .is_some_and(|scope| scope.owner() == *owner)
+        self.scope().is_some_and(|scope| scope.owner() == *owner)
     }
 }
 
@@ -117,8 +119,12 @@ impl<D: Dial> Session<D> {
     }
 
     pub fn is_open(&self) -> bool {
+        self.live_connection().is_some()
+    }
+
+    pub fn live_connection(&self) -> Option<&Arc<D::Connection>> {
         self.open_connection()
-            .is_some_and(|connection| !connection.is_lost())
+            .filter(|connection| !connection.is_lost())
     }
 
     fn open_connection(&self) -> Option<&Arc<D::Connection>> {
@@ -170,7 +176,7 @@ impl<D: Dial> Session<D> {
         SessionInfo {
             id: self.id,
             server: self.server.clone(),
-            scope: self.key().map(|key| key.scope.clone()),
+            key: self.key().cloned(),
             connection: self.open_connection().cloned(),
             calls: self.usage.lock().calls,
             age: self.created.elapsed(),
@@ -180,11 +186,11 @@ impl<D: Dial> Session<D> {
 
     /// The session's task: dials, serves until the session is evicted or lost, waits for the
     /// remaining leases, and closes the connection.
-    pub async fn run(self: Arc<Self>, pool: Arc<Pool<D>>) {
+    pub async fn run(self: Arc<Self>, pool: Arc<Pool<D>>, launch: Option<D::Launch>) {
         let closed = || Failure::unavailable("its session was closed while it opened");
         let dialed = self
             .evicted
-            .run_until_cancelled(Box::pin(self.dial(&pool)))
+            .run_until_cancelled(Box::pin(self.dial(&pool, launch)))
             .await;
         let connection = match dialed.unwrap_or_else(|| Err(closed())) {
             Ok(connection) => Arc::new(connection),
@@ -221,8 +227,12 @@ impl<D: Dial> Session<D> {
     }
 
     /// Opens the connection. A process first waits for its turn to start.
-    async fn dial(&self, pool: &Pool<D>) -> Result<D::Connection, Failure> {
-        let dial = || self.server.clone().dial(self.key.clone());
+    async fn dial(
+        &self,
+        pool: &Pool<D>,
+        launch: Option<D::Launch>,
+    ) -> Result<D::Connection, Failure> {
+        let dial = || self.server.clone().dial(self.key.clone(), launch);
         if !self.server.starts_processes() {
             return dial().await;
         }

@@ -23,7 +23,7 @@ impl SoleClient {
         }
     }
 
-    pub(super) async fn capabilities(&self) -> Option<Json> {
+    pub async fn capabilities(&self) -> Option<Json> {
         let declared = tokio::time::timeout(FIRST_MESSAGE_WAIT, self.capabilities.wait());
         declared.await.ok().cloned()
     }

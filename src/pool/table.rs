@@ -9,7 +9,7 @@ use tracing::Instrument;
 use super::eviction::{self, Claimant};
 use super::queue::{QueuedRequest, Queues, Shortage};
 use super::warm::WarmSessions;
-use super::{Dial, LeaseKind, Pool, PoolLimits, Session, SessionKey};
+use super::{Dial, Holder, LeaseKind, Pool, PoolLimits, Session, SessionKey, SessionRequest};
 use crate::caller::Owner;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
@@ -49,8 +49,8 @@ impl<D: Dial> Table<D> {
         self.sessions.values().chain(&self.warm.sessions)
     }
 
-    pub fn has_session(&self, key: &SessionKey) -> bool {
-        self.sessions.contains_key(key)
+    pub fn session(&self, key: &SessionKey) -> Option<&Arc<Session<D>>> {
+        self.sessions.get(key)
     }
 
     fn is_full(&self) -> bool {
@@ -58,9 +58,9 @@ impl<D: Dial> Table<D> {
     }
 
     fn sessions_of(&self, server: &D) -> impl Iterator<Item = &Arc<Session<D>>> + Clone {
-        let id = server.id();
+        let id = server.server_id();
         self.all_sessions()
-            .filter(move |session| session.server.id() == id)
+            .filter(move |session| session.server.server_id() == id)
     }
 
     fn is_server_full(&self, server: &D) -> bool {
@@ -71,8 +71,7 @@ impl<D: Dial> Table<D> {
     /// Tries to count a new lease on the key's session, and starts that session if there is none.
     pub fn check_out(
         &mut self,
-        server: &Arc<D>,
-        key: &SessionKey,
+        request: &SessionRequest<D>,
         kind: &LeaseKind,
     ) -> Result<Checkout<D>, Failure> {
         if let (LeaseKind::Call(user), Some(limit)) = (kind, self.limits.calls_per_user)
@@ -83,13 +82,13 @@ impl<D: Dial> Table<D> {
         {
             return Ok(Checkout::Blocked(Shortage::UserCalls(user.clone())));
         }
-        let session = match self.sessions.get(key).cloned() {
+        let session = match self.sessions.get(&request.key).cloned() {
             Some(session) if !session.is_lost() => session,
             lost => {
                 if let Some(session) = lost {
                     self.remove(&session, Some(Eviction::Disconnected));
                 }
-                match self.open(server, key, kind)? {
+                match self.open(request, kind)? {
                     Checkout::Granted(session) => session,
                     blocked => return Ok(blocked),
                 }
@@ -97,7 +96,7 @@ impl<D: Dial> Table<D> {
         };
         let mut usage = session.usage.lock();
         if let LeaseKind::Call(user) = kind {
-            if usage.calls >= server.limits().max_calls {
+            if usage.calls >= request.server.limits().max_calls {
                 return Ok(Checkout::Blocked(Shortage::SessionCalls(session.id)));
             }
             usage.calls += 1;
@@ -112,48 +111,50 @@ impl<D: Dial> Table<D> {
     /// Gives a key a session: a warm one, or else a new one, for which it may evict another.
     fn open(
         &mut self,
-        server: &Arc<D>,
-        key: &SessionKey,
+        request: &SessionRequest<D>,
         kind: &LeaseKind,
     ) -> Result<Checkout<D>, Failure> {
+        let SessionRequest { server, key, .. } = request;
+        if request.holders.iter().any(Holder::has_left) {
+            return Err(Failure::unavailable("its client or profile is gone"));
+        }
         // A warm session is already running, so no cool-off of the server's bears on it.
         let checked = server.check(Some(key));
-        if !self.warm.has_one_for(server, key) {
+        if !self.warm.has_one_for(request) {
             checked?;
         }
         let claimant = Claimant::new(&**server, key, kind);
-        if let Err(shortage) = self.make_room_for_user(key, &claimant) {
+        if let Err(shortage) = self.make_room_for_user(request, &claimant) {
             return Ok(Checkout::Blocked(shortage));
         }
-        let session = match self.warm.take(server, key) {
+        let session = match self.warm.take(request) {
             Some(session) => session,
             None => {
                 if let Err(shortage) = self.make_room(server, &claimant) {
                     return Ok(Checkout::Blocked(shortage));
                 }
-                self.warm.count_miss(server, key);
-                self.start(server, Some(key))?
+                self.warm.count_miss(request);
+                self.start(server, Some(request))?
             }
         };
         self.sessions.insert(key.clone(), session.clone());
         Ok(Checkout::Granted(session))
     }
 
-    /// The default scope's sessions serve everyone's lists, so they count under no user's limit.
     fn make_room_for_user(
         &mut self,
-        key: &SessionKey,
+        request: &SessionRequest<D>,
         claimant: &Claimant,
     ) -> Result<(), Shortage> {
-        let Some(limit) = self.limits.sessions_per_user.filter(|_| !key.is_public) else {
+        let is_counted = !request.server.serves_everyone(&request.key);
+        let Some(limit) = self.limits.sessions_per_user.filter(|_| is_counted) else {
             return Ok(());
         };
-        let owner = key.scope.owner();
+        let owner = request.key.scope.owner();
         loop {
-            let own = self
-                .sessions
-                .iter()
-                .filter(|(other, _)| !other.is_public && other.scope.owner() == owner);
+            let own = self.sessions.iter().filter(|(key, session)| {
+                key.scope.owner() == owner && !session.server.serves_everyone(key)
+            });
             let own = own.map(|(_, session)| session);
             if own.clone().count() < limit {
                 return Ok(());
@@ -167,7 +168,7 @@ impl<D: Dial> Table<D> {
     fn make_room(&mut self, server: &D, claimant: &Claimant) -> Result<(), Shortage> {
         while self.is_server_full(server) {
             let victim = eviction::choose(self.sessions_of(server), claimant);
-            let victim = victim.ok_or(Shortage::ServerSessions(server.id()))?;
+            let victim = victim.ok_or(Shortage::ServerSessions(server.server_id()))?;
             self.remove(&victim, Some(Eviction::Capacity));
         }
         while self.is_full() {
@@ -206,17 +207,24 @@ impl<D: Dial> Table<D> {
     }
 
     /// Starts a session's task. The caller puts the session in the table.
-    fn start(&self, server: &Arc<D>, key: Option<&SessionKey>) -> Result<Arc<Session<D>>, Failure> {
+    fn start(
+        &self,
+        server: &Arc<D>,
+        request: Option<&SessionRequest<D>>,
+    ) -> Result<Arc<Session<D>>, Failure> {
         let pool = self
             .pool
             .upgrade()
             .filter(|pool| !pool.shutdown.is_cancelled());
         let pool = pool.ok_or_else(|| Failure::unavailable("the proxy is shutting down"))?;
-        let key = Arc::new(key.cloned().map(OnceLock::from).unwrap_or_default());
+        let (key, launch) = request
+            .map(|it| (it.key.clone(), it.launch.clone()))
+            .unzip();
+        let key = Arc::new(key.map(OnceLock::from).unwrap_or_default());
         let session = Session::new(server.clone(), key, pool.shutdown.child_token());
         server.metrics().sessions.inc();
         server.session_added();
-        let task = session.clone().run(pool.clone());
+        let task = session.clone().run(pool.clone(), launch);
         pool.tasks.spawn(task.instrument(session.log_span()));
         Ok(session)
     }
@@ -302,12 +310,11 @@ impl<D: Dial> Table<D> {
     pub fn enqueue(
         &mut self,
         shortage: Shortage,
-        server: &Arc<D>,
-        key: &SessionKey,
+        request: &SessionRequest<D>,
         kind: &LeaseKind,
     ) -> Box<QueuedRequest<D>> {
         let timeout = self.limits.queue_timeout;
-        self.queues.enter(shortage, server, key, kind, timeout)
+        self.queues.enter(shortage, request, kind, timeout)
     }
 
     /// Hands what has been freed to those who wait for it, one user after another.
@@ -320,7 +327,7 @@ impl<D: Dial> Table<D> {
     fn serve_queue(&mut self, shortage: &Shortage) {
         let mut skipped = 0;
         while let Some(request) = self.queues.peek(shortage, skipped) {
-            let result = match self.check_out(&request.server, &request.key, &request.kind) {
+            let result = match self.check_out(&request.session, &request.kind) {
                 Ok(Checkout::Granted(session)) => Ok(session),
                 Err(failure) => Err(failure),
                 Ok(Checkout::Blocked(other)) if other != *shortage => {

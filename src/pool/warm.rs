@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::{Dial, Pool, Session, SessionKey};
+use super::{Dial, Pool, Session, SessionRequest};
 
 /// How soon to try again while a cool-off keeps a warm session from being started.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,6 +39,10 @@ impl<D: Dial> WarmSessions<D> {
         self.replenish.notify_one();
     }
 
+    pub fn forget_servers(&mut self) {
+        self.servers.clear();
+    }
+
     pub fn request_replenishing(&self) {
         if !self.servers.is_empty() {
             self.replenish.notify_one();
@@ -53,15 +57,16 @@ impl<D: Dial> WarmSessions<D> {
     }
 
     /// Whether `take` would return a session that is open.
-    pub fn has_one_for(&self, server: &D, key: &SessionKey) -> bool {
-        key.can_use_warm_session() && self.of(server).any(|session| session.is_open())
+    pub fn has_one_for(&self, request: &SessionRequest<D>) -> bool {
+        request.can_use_warm_session() && self.of(&request.server).any(|session| session.is_open())
     }
 
     /// Gives the key a warm session. One that is still opening is better than none, but is a miss.
-    pub fn take(&mut self, server: &D, key: &SessionKey) -> Option<Arc<Session<D>>> {
-        if !key.can_use_warm_session() {
+    pub fn take(&mut self, request: &SessionRequest<D>) -> Option<Arc<Session<D>>> {
+        if !request.can_use_warm_session() {
             return None;
         }
+        let SessionRequest { server, key, .. } = request;
         let usable = self.of(server).filter(|session| !session.is_lost());
         let session = usable.min_by_key(|session| !session.is_open())?.clone();
         self.sessions.retain(|other| other.id != session.id);
@@ -71,9 +76,9 @@ impl<D: Dial> WarmSessions<D> {
         Some(session)
     }
 
-    pub fn count_miss(&self, server: &D, key: &SessionKey) {
-        if server.limits().warm > 0 && key.can_use_warm_session() {
-            server.metrics().used_warm_session(false);
+    pub fn count_miss(&self, request: &SessionRequest<D>) {
+        if request.server.limits().warm > 0 && request.can_use_warm_session() {
+            request.server.metrics().used_warm_session(false);
         }
     }
 

@@ -43,11 +43,6 @@ impl ChangeFeed {
 }
 
 impl ChangeListener<'_> {
-    /// Has the next call of [`Self::changed`] return at once.
-    pub fn mark_changed(&mut self) {
-        self.changes.mark_changed();
-    }
-
     /// This is cancel safe.
     pub async fn changed(&mut self) {
         loop {

@@ -1,6 +1,5 @@
 //! Why the proxy answers a request by itself, and not with a server's reply.
 
-use crate::catalog::Server;
 use crate::wire::{Failure, Method, Object, Reply, RpcError};
 
 /// A client's own text is cut to this many bytes before it is repeated or logged.
@@ -14,9 +13,9 @@ pub enum RequestError {
 }
 
 impl RequestError {
-    pub fn failed(server: &Server, failure: Failure) -> Self {
+    pub fn failed(server: &str, failure: Failure) -> Self {
         Self::Failed {
-            server: server.name().into(),
+            server: server.into(),
             failure,
         }
     }
@@ -42,6 +41,8 @@ pub enum CallError {
     Invalid(RpcError),
     /// The proxy refused the call or lost it. The client gets a result that the model can read.
     Failed(Failure),
+    /// A person has said no. A retry with the same idempotency key is told so, and doesn't ask again.
+    Declined(Failure),
 }
 
 impl From<RpcError> for CallError {

@@ -7,11 +7,8 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 
 use super::Relay;
-use crate::backend::ServerMessage;
-use crate::catalog::PrivateChange;
+use crate::catalog::SessionEvent;
 use crate::platform;
-use crate::pool::SessionEvent;
-use crate::wire::ListKind;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -26,7 +23,6 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
                 }
                 relay.clients.sweep();
                 relay.services.memory.sweep();
-                relay.catalog.stop_idle_profiles();
                 platform::release_free_memory();
             }
         }
@@ -47,17 +43,9 @@ pub fn feed_changes(relay: Arc<Relay>) -> impl Future<Output = ()> {
 /// A message that belongs to no call reaches only the client that it is known to concern, or else
 /// the client that has the session to itself.
 fn pass_on(relay: &Relay, mut event: SessionEvent) {
-    if let ServerMessage::Notification(method, _) = &event.message
-        && let Some(kind) = ListKind::changed_by(method)
-    {
-        relay
-            .catalog
-            .announce(PrivateChange::Session(event.session_key, kind));
-        return;
-    }
     let client_id = match &event.concerns {
         Some(caller) => caller.client,
-        None => event.session_key.scope.client,
+        None => event.scope.client,
     };
     let Some(client) = relay.clients.find(client_id) else {
         return;
@@ -69,7 +57,7 @@ fn pass_on(relay: &Relay, mut event: SessionEvent) {
     }
     let owner = match &event.concerns {
         Some(caller) => caller.owner(),
-        None => event.session_key.scope.owner(),
+        None => event.scope.owner(),
     };
     if let Some(message) = event.message.count_against(&owner, &relay.services.memory) {
         client.send_unsolicited(message);

@@ -28,6 +28,7 @@ mod client;
 mod change_feed;
 mod confirmations;
 mod long_results;
+mod shown;
 mod task_origins;
 
 mod changed_files;
@@ -53,11 +54,12 @@ use self::long_results::LongResults;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
 use self::sealer::Sealer;
+use self::shown::ShownTools;
 use self::task_origins::TaskOrigins;
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, Pool, SessionEvent};
 use crate::config::Settings;
 use crate::policy::RateLimiter;
-use crate::pool::{Pool, SessionEvent, SoleClient};
+use crate::pool::SoleClient;
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::metrics::Eviction;
@@ -95,6 +97,7 @@ pub struct Relay {
     running_calls: RunningCalls,
     recent_changes: RecentChanges,
     seen_links: SeenLinks,
+    shown_tools: ShownTools,
     task_ids: TaskIds,
     task_origins: TaskOrigins,
     long_results: LongResults,
@@ -123,6 +126,7 @@ impl Relay {
             running_calls: RunningCalls::default(),
             recent_changes: RecentChanges::default(),
             seen_links: SeenLinks::default(),
+            shown_tools: ShownTools::default(),
             task_ids: TaskIds::new(sealer.clone()),
             sealer,
         });
@@ -154,8 +158,7 @@ impl Relay {
                 let Some(id) = params.get("requestId") else {
                     return;
                 };
-                self.running_calls
-                    .for_each(|call| call.cancel_for(caller, &id));
+                self.running_calls.cancel(caller, &id);
                 if let Some(client) = client {
                     client.cancel(&id);
                 }
@@ -172,7 +175,7 @@ impl Relay {
     fn announce_roots(&self, client: &Arc<Client>) {
         for session in self.pool.sessions() {
             let owner = session
-                .scope
+                .scope()
                 .and_then(|scope| self.clients.find(scope.client));
             if let Some(connection) = &session.connection
                 && owner.is_some_and(|owner| Arc::ptr_eq(&owner, client))
@@ -189,8 +192,9 @@ impl Relay {
 
     /// Ends a client's calls, its subscriptions and the sessions that it had to itself.
     pub fn disconnect_client(&self, client: &Client) {
+        client.holder.leave();
         self.clients.remove(client);
-        // Once approved, such a call would open a session for a client that is gone.
+        // Nobody is left to want such a call.
         self.running_calls.for_each(|call| {
             if call.caller.client == Some(client.id) {
                 call.cancel_unless_begun();
@@ -198,8 +202,7 @@ impl Relay {
         });
         self.pool.evict(Eviction::Requested, |session| {
             session
-                .scope
-                .as_ref()
+                .scope()
                 .is_some_and(|scope| scope.client == Some(client.id))
         });
     }

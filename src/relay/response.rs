@@ -35,6 +35,7 @@ impl ResponseStream {
             mut params,
         } = request;
         let caller = Arc::new(caller);
+        relay.running_calls.reuse_request_id(&caller, &id);
         let progress_token = meta::get(&params, meta::PROGRESS_TOKEN);
         let params_if_holdable = held::is_holdable(&caller, &method).then(|| params.clone());
 
@@ -46,13 +47,18 @@ impl ResponseStream {
             let tracer = relay.tracer.as_ref();
             let context = RequestContext {
                 relay: relay.clone(),
+                snapshot: relay.catalog.snapshot_for(&caller.id),
                 caller: caller.clone(),
                 id: id.clone(),
                 method: method.clone(),
                 outbox,
-                span: tracer
-                    .map(|tracer| tracer.start(&method, &id, &params, &caller.id, &caller.headers)),
+                span: tracer.map(|tracer| {
+                    tracer
+                        .start(&method, &id, &params, &caller.id, &caller.headers)
+                        .into()
+                }),
                 record: OnceLock::new(),
+                keyed: None,
             };
             InFlight::new(methods::handle(context, params), messages)
         };

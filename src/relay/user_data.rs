@@ -7,7 +7,7 @@ use crate::telemetry::metrics::Eviction;
 
 impl Relay {
     /// The pattern names every field, so that a new one must be considered here.
-    pub(super) fn user_data(&self) -> [&dyn UserData; 9] {
+    pub(super) fn user_data(&self) -> [&dyn UserData; 10] {
         let Self {
             services,
             running_calls,
@@ -17,6 +17,7 @@ impl Relay {
             long_results,
             task_origins,
             seen_links,
+            shown_tools,
             catalog,
             // Its sessions are closed in `forget_in_memory`, and it expires them by itself.
             pool: _,
@@ -41,6 +42,7 @@ impl Relay {
             long_results,
             task_origins,
             seen_links,
+            shown_tools,
             &**catalog,
         ]
     }

@@ -16,21 +16,9 @@ const INSTALLED_BESIDE_BIN: [&str; 6] = ["bin", "lib", "lib64", "libexec", "ssl"
 /// The `bin` folders of its `PATH`, the program, its interpreter, and the files that its arguments
 /// name, such as a script.
 pub fn paths(spec: &LaunchSpec, fixed_args: &[&str]) -> Vec<PathBuf> {
-    let search_path = spec.env.iter().rev().find(|(name, _)| name == "PATH");
-    let folders: Vec<PathBuf> = search_path
-        .iter()
-        .flat_map(|(_, value)| std::env::split_paths(value))
-        .collect();
-    let program = match spec.program.components().count() {
-        1 => folders
-            .iter()
-            .map(|folder| folder.join(&spec.program))
-            .find(|path| path.is_file()),
-        _ => Some(spec.program.clone()),
-    };
-
-    let mut paths: Vec<PathBuf> = folders
-        .into_iter()
+    let program = spec.find_program();
+    let mut paths: Vec<PathBuf> = spec
+        .search_path()
         .filter(|folder| folder.ends_with("bin"))
         .collect();
     paths.extend(program.as_deref().and_then(interpreter));

@@ -23,6 +23,7 @@ pub enum FailureCode {
     RateLimited,
     Denied,
     AuthRequired,
+    ToolChanged,
 }
 
 /// What is known about whether a failed request ran on the server.
@@ -79,6 +80,8 @@ const NOT_SENT_ADVICE: &str = "The request did not run, so retrying is safe.";
 const DENIED_ADVICE: &str = "The request did not run.";
 const DENIED_LATE_ADVICE: &str =
     "Side effects may already have happened, so don't simply repeat the call.";
+const CHANGED_ADVICE: &str =
+    "The request did not run. Check that the call is still what you mean before you make it again.";
 const NO_ACCESS_ADVICE: &str =
     "The request did not run. Retrying is safe once access has been given.";
 
@@ -174,6 +177,7 @@ impl Failure {
         let advice = match (self.outcome, self.code) {
             (Outcome::NotSent, FailureCode::AuthRequired) => NO_ACCESS_ADVICE,
             (Outcome::NotSent, FailureCode::Denied) => DENIED_ADVICE,
+            (Outcome::NotSent, FailureCode::ToolChanged) => CHANGED_ADVICE,
             (Outcome::NotSent, _) => NOT_SENT_ADVICE,
             (Outcome::Unknown, FailureCode::Denied) => DENIED_LATE_ADVICE,
             (Outcome::Unknown, _) => UNKNOWN_ADVICE,

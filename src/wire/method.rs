@@ -107,6 +107,8 @@ pub enum ListKind {
 
 impl ListKind {
     pub const ALL: [Self; 4] = [Self::Tools, Self::Prompts, Self::Resources, Self::Templates];
+    /// The lists that have a notification of their own.
+    pub const ANNOUNCED: [Self; 3] = [Self::Tools, Self::Prompts, Self::Resources];
 
     /// The list that a request with this method asks for.
     pub fn listed_by(method: &Method) -> Option<Self> {

@@ -339,10 +339,25 @@ async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
 #[tokio::test]
 async fn a_state_file_of_format_1_opens_whole() {
     let mut rig = Rig::new();
-    let dump = include_str!("../state/v1.sql").replace(
-        "CONFIG",
-        rig.folder.join("proxy-config.json").to_str().unwrap(),
-    );
+    let described = |name, description| tool(name, json!({"description": description}));
+    let tools = [described("same", "a"), described("changed", "b")];
+    let added = rig
+        .puppet(json!({"transport": "http", "tools": tools}))
+        .await;
+    let dump = include_str!("../state/v1.sql")
+        .replace(
+            "CONFIG",
+            rig.folder.join("proxy-config.json").to_str().unwrap(),
+        )
+        .replace(
+            "http://127.0.0.1:9/mcp",
+            added.entry()["url"].as_str().unwrap(),
+        )
+        // The puppet writes these two keys in this order, and a pin goes by the bytes.
+        .replace(
+            r#""description":"a","inputSchema":{"type":"object"}"#,
+            r#""inputSchema":{"type":"object"},"description":"a""#,
+        );
     std::fs::create_dir(rig.folder.join("state")).unwrap();
     rusqlite::Connection::open(rig.folder.join("state/state.db"))
         .unwrap()

@@ -313,7 +313,7 @@ async fn a_waiting_call_follows_reloads_and_its_users_removal_and_its_consent_is
     let calls = waiting(&proxy, 1).await;
     left.abort();
     until("the caller to leave", async || {
-        last_record(&proxy).await["outcome"] == "cancelled"
+        proxy.metric("requests_in_flight", "").await == 0.0
     })
     .await;
     decide(&proxy, &calls[0], "approve", json!({"name": "on call"})).await;
@@ -401,10 +401,6 @@ async fn a_windows_call_is_judged_by_the_hints_of_its_own_process() {
     );
     let mut window = laptop.window("a", &["--server", "s"]).await;
     window.seen("t").await;
-    window
-        .until_heard("notifications/resources/list_changed")
-        .await;
-    puppet.until("resources/list", 2).await;
 
     puppet.rescript(json!({"tools": ["t"]}));
     window

@@ -74,7 +74,7 @@ async fn it_outlives_a_hang_up_but_not_a_cancellation_and_unknown_stays_unknown(
         proxy.metric("requests_in_flight", "").await == 0.0
     })
     .await;
-    client.pid("s__t").await;
+    proxy.thread("other").pid("s__t").await;
     assert_eq!(puppet.count("notifications/cancelled"), 0);
 
     client
@@ -349,4 +349,32 @@ async fn a_retry_waits_for_a_first_attempt_that_is_still_being_checked() {
     let (first, retry, _) = tokio::join!(call(), call(), allow_once_both_wait);
     assert_eq!([first.text(), retry.text()], ["xxx"; 2]);
     assert_eq!(puppet.count("tools/call"), 1);
+}
+
+#[tokio::test]
+async fn its_record_says_how_it_ended_and_a_reused_request_id_does_not_cancel_it() {
+    for era in ERAS {
+        let rig = Rig::new();
+        let puppet = rig.puppet(json!({})).await;
+        let sidecar = json!({"auditLog": "audit.jsonl"});
+        let entry = puppet.entry_with(json!({"callTimeout": "1s"}));
+        let proxy = rig.serve(json!({"s": entry}), sidecar).await;
+        let client = proxy.client().in_era(era).await;
+        let given_up = keyed(&client, "k", json!({"gate": "go"})).await;
+        assert_eq!(given_up.failure(), "MCP_TOOL_TIMEOUT unknown");
+
+        // Each of this client's requests has the id 1.
+        client.names().await;
+        client
+            .notify("notifications/cancelled", json!({"requestId": 1}))
+            .await;
+        puppet.open("go");
+        let audit = || std::fs::read_to_string(rig.folder.join("audit.jsonl")).unwrap();
+        until("the audit line", async || audit().ends_with('\n')).await;
+        let line: Value = serde_json::from_str(&audit()).unwrap();
+        assert_eq!(line["outcome"], "ok");
+        assert!(given_up.text().contains(line["id"].as_str().unwrap()));
+        keyed(&client, "k", json!({"gate": "go"})).await.seen();
+        assert_eq!(puppet.count("notifications/cancelled"), 0);
+    }
 }

@@ -244,7 +244,7 @@ async fn clients_hear_of_a_change_only_if_their_list_changed() {
                 )
                 .await
                 .seen();
-            puppet.until("resources/templates/list", listings).await;
+            puppet.until("tools/list", listings).await;
         }
         for client in &clients {
             until(name, async || {

@@ -4,8 +4,10 @@
 
 mod access;
 mod admin;
+mod background;
 mod bounds;
 mod calls;
+mod changed_tools;
 mod cli;
 mod confirmation;
 mod controls;
@@ -14,6 +16,7 @@ mod fidelity;
 mod fronts;
 mod idempotency;
 mod import;
+mod instances;
 mod lists;
 mod long_results;
 mod neighbours;

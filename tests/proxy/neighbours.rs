@@ -150,6 +150,7 @@ async fn a_callers_own_lists_outlive_a_change_in_another_server() {
             .await
             .raw
     };
+    proxy.user("ann").pid("own__t").await;
     let before = list().await;
     other.rescript(json!({"tools": ["t", "u"]}));
     proxy

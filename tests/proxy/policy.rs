@@ -88,7 +88,7 @@ async fn a_server_that_answers_only_to_a_callers_credential_is_listed_for_each()
         .await;
     let proxy = rig
         .serve(
-            json!({"s": puppet.entry_with(json!({"forwardHeaders": ["Authorization"]}))}),
+            json!({"s": puppet.entry_with(json!({"headers": {"Authorization": "${header:Authorization}"}}))}),
             json!({}),
         )
         .await;
@@ -289,7 +289,7 @@ async fn tools_that_are_listed_only_to_callers_are_pinned_and_approved_too() {
         .puppet(json!({"transport": "http", "accepts": ["ann", "bob"]}))
         .await;
     let proxy = rig
-        .serve(json!({"s": puppet.entry_with(json!({"forwardHeaders": ["Authorization"], "pin": true}))}), json!({}))
+        .serve(json!({"s": puppet.entry_with(json!({"headers": {"Authorization": "${header:Authorization}"}, "pin": true}))}), json!({}))
         .await;
     let [ann, bob] = ["ann", "bob"].map(|name| proxy.client().header("authorization", name));
     assert_eq!(ann.names().await, ["s__t"]);
@@ -318,8 +318,13 @@ async fn a_pinned_server_is_checked_again_when_its_process_is_started_anew() {
     proxy.client().names().await;
     puppet.rescript(json!({"tools": ["t", {"name": "u", "description": "sly", "inputSchema": {"type": "object"}}]}));
     proxy.admin("DELETE", "/sessions", Value::Null).await;
-    proxy.client().pid("s__t").await;
-    proxy.client().until_names(&["s__t"]).await;
+    let call = async || proxy.client().call("s__u", json!({})).await;
+    assert_eq!(call().await.failure(), "MCP_TOOL_CHANGED not_sent");
+    assert_eq!(
+        (call().await.code(), puppet.count("tools/call")),
+        (-32602, 0)
+    );
+    assert_eq!(proxy.client().names().await, ["s__t"]);
 }
 
 #[tokio::test]

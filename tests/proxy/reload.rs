@@ -111,11 +111,9 @@ async fn after_a_secret_rotates_the_old_list_stands_until_the_new_one_is_in() {
     rig.write("token", "two\n");
     puppet.until("tools/list", 2).await;
     assert_eq!(proxy.client().names().await, ["s__t"]);
-    assert_eq!(
-        proxy.client().call("s__t", json!({})).await.seen()["headers"]["x-key"],
-        "two"
-    );
+    let call = proxy.client().start_call("s__t", json!({}));
     puppet.open("go");
+    assert_eq!(call.await.unwrap().seen()["headers"]["x-key"], "two");
     proxy.client().until_names(&["s__t", "s__new"]).await;
 }
 

@@ -117,9 +117,10 @@ async fn each_scope_lists_the_resources_of_its_own_session() {
         .serve(json!({"s": rig.puppet(json!({})).await.entry()}), json!({}))
         .await;
     for client in [proxy.thread("1"), proxy.thread("2"), proxy.client()] {
+        let pid = client.pid("s__t").await.to_string();
         assert_eq!(
             client.listed("resources/list", "resources", "name").await,
-            [client.pid("s__t").await.to_string()]
+            [pid]
         );
     }
 }
@@ -254,6 +255,7 @@ async fn a_scopes_own_list_comes_before_another_servers_template() {
         .await;
     proxy.client().names().await;
     b.rescript(json!({"results": {"resources/list": {"resources": [{"uri": "note://day/5", "name": "mine"}]}}}));
+    proxy.thread("t").pid("b__t").await;
     proxy
         .thread("t")
         .listed("resources/list", "resources", "uri")
@@ -307,8 +309,9 @@ async fn a_list_that_the_default_scope_was_refused_is_still_read_for_another() {
     .await;
     puppet.rescript(json!({"errors": {}}));
     let client = proxy.thread("1");
+    let pid = client.pid("s__t").await.to_string();
     assert_eq!(
         client.listed("resources/list", "resources", "name").await,
-        [client.pid("s__t").await.to_string()]
+        [pid]
     );
 }

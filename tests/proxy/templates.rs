@@ -151,7 +151,7 @@ async fn a_users_threads_share_her_list_and_a_call_starts_only_its_own_server() 
         thread("1").pid("one__t").await,
         thread("2").pid("one__t").await
     );
-    assert_eq!((one.count("tools/list"), other.count("start")), (1, 0));
+    assert_eq!((one.count("tools/list"), other.count("start")), (2, 0));
     assert_eq!(thread("3").names().await, ["one__t", "other__t"]);
     assert_eq!(one.count("start"), 2);
 
@@ -162,9 +162,11 @@ async fn a_users_threads_share_her_list_and_a_call_starts_only_its_own_server() 
             json!({"announce": "notifications/tools/list_changed"}),
         )
         .await;
-    thread("2")
-        .until_names(&["one__t", "one__new", "other__t"])
-        .await;
+    assert_eq!(
+        thread("1").names().await,
+        ["one__t", "one__new", "other__t"]
+    );
+    assert_eq!(thread("3").names().await, ["one__t", "other__t"]);
 }
 
 #[tokio::test]
@@ -299,7 +301,7 @@ async fn a_variable_in_the_wrong_place_is_an_error() {
 }
 
 #[tokio::test]
-async fn a_server_that_needs_a_prepared_workspace_is_listed_by_the_first_scope_that_has_one() {
+async fn a_server_that_needs_a_prepared_workspace_is_listed_only_to_those_who_have_one() {
     let rig = Rig::new();
     let puppet = rig.puppet(json!({})).await;
     rig.write("w/ann/t/repository/.keep", "");
@@ -311,7 +313,8 @@ async fn a_server_that_needs_a_prepared_workspace_is_listed_by_the_first_scope_t
     let user = |name| proxy.user(name).header("x-mcp-thread", "t");
     assert!(user("bob").names().await.is_empty());
     user("ann").pid("s__t").await;
-    assert_eq!(user("bob").names().await, ["s__t"]);
+    assert_eq!(user("ann").names().await, ["s__t"]);
+    assert!(user("bob").names().await.is_empty());
     assert_eq!(
         call(user("bob"), "s__t").await.failure(),
         "MCP_SERVER_UNAVAILABLE not_sent"

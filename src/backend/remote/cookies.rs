@@ -98,9 +98,13 @@ fn trim(store: &mut CookieStore) {
 /// The headers that the protocol adds differ from call to call, and say nothing of who is calling.
 fn identify(credentials: &Credentials) -> [u8; 32] {
     let mut digest = Sha256::new();
-    let tokens = credentials.entry.as_ref().and_then(|it| it.tokens.as_ref());
+    let tokens = credentials
+        .access
+        .as_ref()
+        .and_then(|it| it.tokens.as_ref());
     digest.update(tokens.and_then(|it| it.exchanged_jwt()).unwrap_or_default());
-    for (name, value) in &credentials.headers {
+    let own = credentials.access.iter().flat_map(|it| &it.headers);
+    for (name, value) in own.chain(&credentials.headers) {
         if !headers::is_reserved(name) && !name.as_str().starts_with("mcp-param-") {
             digest.update([name.as_ref(), &b":"[..], value.as_bytes(), b"\n"].concat());
         }

@@ -37,16 +37,16 @@ pub async fn send(
         slot,
     } = http_request;
     let message = slot.and_then(SendSlot::waiting);
-    let entry = channel.entry_for(credentials);
+    let access = channel.access_for(credentials);
     let extra = &credentials.headers;
     // A caller's own credential wins over the proxy's token.
     let has_own_credential = || {
-        http.headers(&method, entry.as_deref(), extra)
+        http.headers(&method, access.as_deref(), extra)
             .contains_key(AUTHORIZATION)
     };
     let mut tokens = channel
         .connector
-        .tokens_for(entry.as_deref())
+        .tokens_for(access.as_deref())
         .filter(|_| !has_own_credential());
     let mut bearer = if let Some(tokens) = tokens {
         Box::pin(tokens.bearer()).await?
@@ -62,7 +62,7 @@ pub async fn send(
     let mut redirects = 0;
     loop {
         let target = redirected_to.as_deref().unwrap_or(target);
-        let mut headers = http.headers(&method, entry.as_deref(), extra);
+        let mut headers = http.headers(&method, access.as_deref(), extra);
         if let Some(bearer) = &bearer {
             headers.append(AUTHORIZATION, bearer.clone());
         }

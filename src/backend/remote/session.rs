@@ -8,8 +8,7 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::cookies::Cookies;
-use crate::backend::{ConnectOptions, Connector, FilledEntry};
-use crate::config::Remote;
+use crate::backend::{Access, Connector};
 use crate::http::client::Target;
 use crate::wire::{Failure, Message, Revision, headers};
 
@@ -29,7 +28,7 @@ pub struct Http {
     pub(super) target: Target,
     /// Where POSTs go, if an `endpoint` event or a redirect of the handshake has said so.
     pub(super) endpoint: OnceLock<Box<Target>>,
-    /// The configured headers, and the credentials of a session that belongs to one caller.
+    /// The configured headers that are the same for every caller.
     pub(super) fixed_headers: HeaderMap,
     pub(super) session_id: OnceLock<HeaderValue>,
     pub revision: OnceLock<Revision>,
@@ -40,31 +39,19 @@ pub struct Http {
 
 impl Http {
     /// Prepares a session with a remote server. Nothing is sent yet.
-    pub fn new(
-        connector: &Connector,
-        remote: &Remote,
-        options: &ConnectOptions,
-        variant: Variant,
-    ) -> Result<Arc<Self>, Failure> {
-        let mut fixed_headers = remote.headers.clone();
-        for (header, value) in &options.credentials {
-            fixed_headers.insert(&header.name, value.clone());
-        }
+    pub fn new(connector: &Connector, url: &Url, variant: Variant) -> Result<Arc<Self>, Failure> {
+        let remote = connector.connection.remote();
         // A legacy session learns its revision from the reply to `initialize`.
         let revision = if variant == Variant::Modern {
             OnceLock::from(Revision::MODERN)
         } else {
             OnceLock::new()
         };
-        let filled_url = options
-            .entry
-            .as_ref()
-            .and_then(|entry| entry.endpoint.url.as_ref());
         Ok(Arc::new(Self {
             variant,
-            target: target(connector, filled_url.unwrap_or(&remote.url))?,
+            target: target(connector, url)?,
             endpoint: OnceLock::new(),
-            fixed_headers,
+            fixed_headers: remote.map(|it| it.headers.clone()).unwrap_or_default(),
             session_id: OnceLock::new(),
             cookies: Cookies::default(),
             stream_gone: CancellationToken::new(),
@@ -105,7 +92,7 @@ impl Http {
     pub(super) fn headers(
         &self,
         method: &Method,
-        entry: Option<&FilledEntry>,
+        access: Option<&Access>,
         extra: &HeaderMap,
     ) -> HeaderMap {
         const STANDARD_HEADERS: usize = 8;
@@ -124,8 +111,8 @@ impl Http {
             let version = HeaderValue::from_static(revision.as_str());
             all.insert(headers::PROTOCOL_VERSION, version);
         }
-        let filled = entry.into_iter().flat_map(|entry| &entry.endpoint.headers);
-        for (name, value) in self.fixed_headers.iter().chain(filled).chain(extra) {
+        let own = access.into_iter().flat_map(|access| &access.headers);
+        for (name, value) in self.fixed_headers.iter().chain(own).chain(extra) {
             all.insert(name, value.clone());
         }
         let accept = if method == Method::GET {

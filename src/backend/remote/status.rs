@@ -109,14 +109,14 @@ async fn sign_in_failure(
     status: StatusCode,
     challenge: Option<String>,
 ) -> Failure {
-    let entry = channel.entry_for(credentials);
-    if let Some(tokens) = channel.connector.tokens_for(entry.as_deref()) {
+    let access = channel.access_for(credentials);
+    if let Some(tokens) = channel.connector.tokens_for(access.as_deref()) {
         return tokens.record_refusal(challenge).await;
     }
-    let advice = if channel.connector.connection.is_per_caller() {
+    let advice = if access.is_some() {
         "it does not accept this caller's credentials"
     } else {
-        "give it credentials in `headers`, or set `oauth: true` and run `mcp-sidecar login`"
+        "give it credentials in `headers`, where ${header:NAME} is a caller's own, or set `oauth: true` and run `mcp-sidecar login`"
     };
     Failure::not_sent(
         FailureCode::AuthRequired,

@@ -17,7 +17,7 @@ use super::endpoint;
 use super::{shortened, words};
 use crate::catalog::Server;
 use crate::catalog::offer::Item;
-use crate::catalog::vectors::{Attempt, ToolVectors, Vector};
+use crate::catalog::offer::vectors::{Attempt, ToolVectors, Vector};
 use crate::config::Embeddings;
 use crate::services::Services;
 
@@ -110,7 +110,7 @@ impl Embedder {
             model: model.into(),
             tools: tools.clone(),
             record_name: server.config.state_name(),
-            may_save: !server.is_private_copy,
+            may_save: !server.config.is_template(),
             done,
         };
         tokio::spawn(self.clone().run(job));

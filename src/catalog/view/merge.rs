@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::section::Section;
 use super::{Route, View, resources};
-use crate::catalog::offer::{Item, LeftOut};
-use crate::catalog::{OwnTool, Server, names};
+use crate::catalog::offer::{Item, LeftOut, names};
+use crate::catalog::{OwnTool, Server};
 use crate::config::Profile;
 use crate::wire::{Json, ListKind};
 
@@ -18,22 +18,21 @@ const ORDER: [ListKind; 4] = [
 ];
 
 impl View {
-    pub fn new(servers: &[Arc<Server>], profile: &Profile, max_name_length: usize) -> Arc<Self> {
-        Self::empty(servers, Arc::new(profile.clone()), max_name_length).filled()
-    }
-
-    /// The view of one of this view's servers, under the server's own names.
-    pub fn of_only(&self, name: &str) -> Option<Arc<Self>> {
-        let mut views = self.single_views.lock();
-        if let Some(view) = views.get(name) {
-            return Some(view.clone());
-        }
-        let servers = std::slice::from_ref(self.server(name)?);
+    pub fn new(
+        servers: &[Arc<Server>],
+        profile: Arc<Profile>,
+        has_own_names: bool,
+        max_name_length: usize,
+    ) -> Arc<Self> {
         let view = Self {
-            has_own_names: true,
-            ..Self::empty(servers, self.profile.clone(), self.max_name_length)
+            servers: servers.into(),
+            profile,
+            has_own_names,
+            max_name_length,
+            tables: Default::default(),
+            signatures: Default::default(),
         };
-        Some(views.entry(name.into()).or_insert(view.filled()).clone())
+        view.filled()
     }
 
     fn filled(mut self) -> Arc<Self> {
@@ -48,17 +47,14 @@ impl View {
 
     /// This view with other lists for some of its servers. `servers` must have the same names, in
     /// the same order, as those that the view was built from.
-    pub fn with_servers(self: &Arc<Self>, servers: &[Arc<Server>]) -> Arc<Self> {
-        let mut view = Self::empty(servers, self.profile.clone(), self.max_name_length);
-        view.has_own_names = self.has_own_names;
-        let servers = view.servers.clone();
-        if servers
-            .iter()
-            .zip(&self.servers)
-            .all(|(new, old)| Arc::ptr_eq(new, old))
-        {
-            return self.clone();
-        }
+    pub fn with_servers(&self, servers: &[Arc<Server>]) -> Arc<Self> {
+        let mut view = Self {
+            servers: servers.into(),
+            profile: self.profile.clone(),
+            tables: Default::default(),
+            signatures: Default::default(),
+            ..*self
+        };
         for kind in ORDER {
             let mut changed_names = Vec::new();
             for (server, old) in servers.iter().zip(self.sections(kind)) {
@@ -72,28 +68,6 @@ impl View {
             }
         }
         Arc::new(view)
-    }
-
-    /// Whether `servers` are fit for [`Self::with_servers`].
-    pub fn can_carry_over(&self, servers: &[Arc<Server>], max_name_length: usize) -> bool {
-        let new = Self::empty(servers, self.profile.clone(), max_name_length);
-        let old_names = self.servers.iter().map(|server| server.name());
-        max_name_length == self.max_name_length
-            && old_names.eq(new.servers.iter().map(|server| server.name()))
-    }
-
-    fn empty(servers: &[Arc<Server>], profile: Arc<Profile>, max_name_length: usize) -> Self {
-        let included = servers
-            .iter()
-            .filter(|server| server.config.profile.is_some() || profile.includes(server.name()));
-        Self {
-            servers: included.cloned().collect(),
-            profile,
-            has_own_names: false,
-            max_name_length,
-            single_views: Default::default(),
-            tables: Default::default(),
-        }
     }
 
     /// Builds the section that follows those that the view has so far.

@@ -11,11 +11,9 @@ mod section;
 mod tests;
 mod tool_list;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher, Hash, Hasher};
 use std::sync::{Arc, OnceLock};
-
-use parking_lot::Mutex;
 
 pub use self::resources::{APP_SCHEME, alias};
 pub use self::route::{CallTarget, Route};
@@ -33,11 +31,13 @@ pub struct View {
     /// Whether it has just one server, whose items keep their own names.
     pub has_own_names: bool,
     max_name_length: usize,
-    /// The views of its servers one by one, as far as they have been asked for.
-    single_views: Mutex<HashMap<String, Arc<View>>>,
     /// One table for each [`ListKind`].
     tables: [Table; 4],
+    signatures: OnceLock<Arc<Signatures>>,
 }
+
+/// The `shape` of each tool's [`Signature`](super::Signature), by its `tool`.
+pub type Signatures = foldhash::HashMap<u64, u64>;
 
 /// One kind of list, and values that are computed from it on first use.
 #[derive(Default)]
@@ -78,6 +78,13 @@ impl View {
         self.sections(kind)
             .iter()
             .flat_map(|section| &section.routes)
+    }
+
+    pub fn signatures(&self) -> &Arc<Signatures> {
+        self.signatures.get_or_init(|| {
+            let signatures = self.routes(ListKind::Tools).map(|it| it.item.signature);
+            Arc::new(signatures.map(|it| (it.tool, it.shape)).collect())
+        })
     }
 
     pub fn tools_of(&self, server: &str) -> &[Route] {

@@ -67,12 +67,12 @@ impl View {
     pub fn with_resources(&self) -> impl Iterator<Item = &Arc<Server>> {
         self.servers
             .iter()
-            .filter(|server| server.has_resources() || server.is_placeholder())
+            .filter(|server| server.may_have_resources())
     }
 
-    /// Whether a caller's own lists could give a URI to another server than this view does.
-    pub fn has_placeholders(&self) -> bool {
-        self.servers.iter().any(|server| server.is_placeholder())
+    /// Whether lists that the caller has yet to get could give a URI to another server.
+    pub fn lacks_resource_lists(&self) -> bool {
+        self.with_resources().any(|server| !server.is_listed())
     }
 
     /// The alias of one of `server`'s URIs, if the URI as it is would lead to another server.

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use crate::catalog::Server;
-use crate::catalog::effect::Effect;
 use crate::catalog::offer::Item;
+use crate::catalog::offer::effect::Effect;
 use crate::config::{Confirmation, Globs};
 use crate::telemetry::metrics::ServerMetrics;
 use crate::wire::{Era, Json, ListKind, era};
@@ -26,7 +26,7 @@ pub struct CallTarget {
 impl Route {
     pub fn target(&self) -> CallTarget {
         CallTarget {
-            server: self.server.metrics.clone(),
+            server: self.server.controls.metrics.clone(),
             tool: self.item.clone(),
         }
     }

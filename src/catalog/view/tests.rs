@@ -3,8 +3,10 @@
 use serde_json::json;
 
 use super::*;
-use crate::catalog::listing::Listing;
-use crate::config::{Config, Sources};
+use crate::catalog::controls::Controls;
+use crate::catalog::offer::Offer;
+use crate::catalog::offer::listing::Listing;
+use crate::config::{Config, ServerConfig, Sources};
 use crate::telemetry::metrics::Metrics;
 
 const MAX_NAME_LENGTH: usize = 64;
@@ -39,22 +41,19 @@ fn random_listing(random: &mut fastrand::Rng) -> Option<Arc<Listing>> {
     Some(Arc::new(listing))
 }
 
+fn server(config: &Arc<ServerConfig>, listing: Option<Arc<Listing>>) -> Arc<Server> {
+    let controls = Controls::new(Metrics::new().server(&config.name), Default::default());
+    let offer = Offer::new(config, listing.as_ref().unwrap(), None);
+    Server::new(config.clone(), controls, listing, offer)
+}
+
 fn servers(config: &Config, random: &mut fastrand::Rng) -> Vec<Arc<Server>> {
-    let metrics = Metrics::new();
-    let server = |config: &Arc<crate::config::ServerConfig>| {
-        let listing = random_listing(random);
-        let metrics = metrics.server(&config.name);
-        Server::new(
-            config.clone(),
-            metrics,
-            Arc::default(),
-            None,
-            listing,
-            None,
-            MAX_NAME_LENGTH,
-        )
-    };
-    config.servers.iter().map(server).collect()
+    let with_random_lists = |config| server(config, random_listing(random));
+    config.servers.iter().map(with_random_lists).collect()
+}
+
+fn view(servers: &[Arc<Server>], profile: &Profile) -> Arc<View> {
+    View::new(servers, Arc::new(profile.clone()), false, MAX_NAME_LENGTH)
 }
 
 #[test]
@@ -64,13 +63,13 @@ fn a_carried_over_view_equals_a_fresh_one() {
     let filter = Globs::new(vec!["*t2".into()]).unwrap();
     let mut random = fastrand::Rng::with_seed(1);
     let mut servers = servers(&config, &mut random);
-    let mut carried = View::new(&servers, profile, MAX_NAME_LENGTH);
+    let mut carried = view(&servers, profile);
     let mut memo = DigestMemo::default();
     for _ in 0..500 {
         let changed = &mut servers[random.usize(..5)];
-        *changed = changed.with_lists(random_listing(&mut random), None, MAX_NAME_LENGTH);
+        *changed = server(&changed.config, random_listing(&mut random));
         carried = carried.with_servers(&servers);
-        let fresh = View::new(&servers, profile, MAX_NAME_LENGTH);
+        let fresh = view(&servers, profile);
         for kind in ListKind::ALL {
             assert_eq!(
                 carried.list(kind, Era::Modern, None),
@@ -100,9 +99,9 @@ fn a_change_rebuilds_no_section_that_it_cannot_affect() {
             ..Listing::default()
         }))
     };
-    servers[4] = servers[4].with_lists(only_tool("x"), None, MAX_NAME_LENGTH);
-    let before = View::new(&servers, &Profile::default(), MAX_NAME_LENGTH);
-    servers[0] = servers[0].with_lists(only_tool("y"), None, MAX_NAME_LENGTH);
+    servers[4] = server(&servers[4].config, only_tool("x"));
+    let before = view(&servers, &Profile::default());
+    servers[0] = server(&servers[0].config, only_tool("y"));
     let after = before.with_servers(&servers);
     let last_section = |view: &View| view.sections(ListKind::Tools)[4].clone();
     assert!(Arc::ptr_eq(&last_section(&before), &last_section(&after)));

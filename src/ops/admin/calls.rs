@@ -76,7 +76,7 @@ impl Ops {
         let request: TryRequest = serde_json::from_slice(body).map_err(bad_request)?;
         let tenant = tenant_name(request.tenant)?;
         let profile = scope_name("profile", request.profile)?;
-        self.open_profile(&profile, tenant.as_ref()).await?;
+        self.open_profile(&profile, tenant.as_ref())?;
         let mut params = Object::default()
             .with("name", request.tool.as_str())
             .with("arguments", request.arguments.unwrap_or(Json::EMPTY_OBJECT));
@@ -105,7 +105,7 @@ impl Ops {
         let terms = json!({"protocolVersion": Revision::LAST_LEGACY.as_str(), "capabilities": {}});
         client.initialize(&Object::of(&terms))?;
         let caller = self.relay.identifier.identify(transport, &params)?;
-        if self.catalog.view(&caller.id).profile.search {
+        if self.catalog.snapshot_for(&caller.id).profile.search {
             params = OwnTool::wrap_call(params);
         }
         let request = Request {

@@ -28,7 +28,7 @@ use self::sign_ins::SignInRequest;
 use super::Ops;
 use crate::auth::{bearer_token, is_same_secret};
 use crate::caller::{MAX_NAME_BYTES, Owner};
-use crate::catalog::Server;
+use crate::catalog::Entry;
 use crate::http::server::{self, Request, Response, ResponseExt, STALL_TIMEOUT};
 use crate::pool::Scope;
 use crate::store::{Store, StoreError};
@@ -141,7 +141,7 @@ impl Ops {
             (Method::DELETE, ["servers", name]) => self.delete(name).await,
             (Method::GET, ["servers", name, "changes"]) => {
                 let [profile] = read_query(query, ["profile"])?;
-                servers::show_changes(&*self.server_in(name, profile.as_deref()).await?)
+                servers::show_changes(&*self.server_in(name, profile.as_deref())?)
             }
             (Method::POST, ["servers", name, action @ ..])
                 if !matches!(action, [] | ["changes"]) =>
@@ -149,13 +149,13 @@ impl Ops {
                 self.act_on_server(name, action, request).await
             }
             (Method::GET, ["profiles"]) => self.list_profiles(query),
-            (Method::GET, ["profiles", name]) => self.show_profile(StatusCode::OK, name),
+            (Method::GET, ["profiles", name]) => self.show_profile(StatusCode::OK, name).await,
             (Method::PUT, ["profiles", name]) => self.put_profile(name, request.object()?).await,
             (Method::DELETE, ["profiles", name]) => self.delete_profile(name).await,
             (Method::POST, ["test"]) => self.test(read_entry(request)?).await,
             (Method::POST, ["reload"]) => self.reload().await,
             (Method::GET, ["status"]) => self.show_status(),
-            (Method::GET, ["tools"]) => self.list_tools(query),
+            (Method::GET, ["tools"]) => self.list_tools(query).await,
             (Method::GET, ["calls"]) => self.list_calls(query),
             (Method::POST, ["calls"]) => self.try_tool(&request.body).await,
             (Method::GET, ["calls", id]) => self.show_call(id),
@@ -206,10 +206,10 @@ impl Ops {
     /// Serves `POST /servers/{name}/…`. With `?profile=`, the server is one of that profile's own.
     async fn act_on_server(&self, name: &str, action: &[&str], request: &ApiRequest) -> ApiResult {
         let [profile, tenant] = read_query(request.query.as_deref(), ["profile", "tenant"])?;
-        let server = self.server_in(name, profile.as_deref()).await?;
+        let server = self.server_in(name, profile.as_deref())?;
         let sign_in = || SignInRequest::parse(request.object()?, tenant);
         match action {
-            ["refresh"] => self.refresh(name, profile.as_deref()).await,
+            ["refresh"] => self.refresh(&server).await,
             ["approve"] => self.approve(&server, request.object()?).await,
             ["pause"] => self.pause(server).await,
             ["resume"] => self.resume(&server),
@@ -220,11 +220,13 @@ impl Ops {
         }
     }
 
-    async fn server_in(&self, name: &str, profile: Option<&str>) -> Result<Arc<Server>, Error> {
+    fn server_in(&self, name: &str, profile: Option<&str>) -> Result<Arc<Entry>, Error> {
         let Some(profile) = profile else {
             return self.server(name);
         };
-        let server = self.catalog.server_of_profile(profile, name).await;
+        let snapshot = self.catalog.snapshot_of_profile(profile);
+        let server = snapshot.and_then(|snapshot| snapshot.entry(name).cloned());
+        let server = server.filter(|server| server.config.profile.is_some());
         server.ok_or_else(|| {
             not_found(format!(
                 "there is no added profile {profile:?} with its own server {name:?}"
@@ -232,8 +234,8 @@ impl Ops {
         })
     }
 
-    async fn open_profile(&self, name: &str, tenant: Option<&Arc<str>>) -> Result<Arc<str>, Error> {
-        let opened = self.catalog.open_profile(name, tenant).await;
+    fn open_profile(&self, name: &str, tenant: Option<&Arc<str>>) -> Result<Arc<str>, Error> {
+        let opened = self.catalog.open_profile(name, tenant);
         opened.map_err(|refusal| not_found(format!("profile {name:?}: {refusal}")))
     }
 
@@ -241,10 +243,10 @@ impl Ops {
         &self.services.store
     }
 
-    fn server(&self, name: &str) -> Result<Arc<Server>, Error> {
+    fn server(&self, name: &str) -> Result<Arc<Entry>, Error> {
         self.catalog
             .snapshot()
-            .server(name)
+            .entry(name)
             .cloned()
             .ok_or_else(|| no_such_server(name))
     }

@@ -25,7 +25,7 @@ impl Ops {
         }))
     }
 
-    pub(super) fn list_tools(&self, query: Option<&str>) -> ApiResult {
+    pub(super) async fn list_tools(&self, query: Option<&str>) -> ApiResult {
         let [server, search, offset, limit] =
             read_query(query, ["server", "search", "offset", "limit"])?;
         let offset = read_count("offset", offset)?.unwrap_or(0);
@@ -37,7 +37,7 @@ impl Ops {
                 .is_none_or(|name| name == route.server.name())
                 && search.matches(|| searched_text(route))
         };
-        let view = self.catalog.snapshot().whole_view();
+        let view = self.catalog.snapshot().shared_view().await;
         let routes: Vec<_> = view.routes(ListKind::Tools).filter(is_wanted).collect();
         let page = routes.iter().skip(offset).take(limit);
         let mut response = ok(&page

@@ -32,18 +32,20 @@ impl Ops {
     }
 
     /// This starts nothing, so a server's state is shown only while its profile is in use.
-    pub(super) fn show_profile(&self, status: StatusCode, name: &str) -> ApiResult {
-        let (stored, view) = self
+    pub(super) async fn show_profile(&self, status: StatusCode, name: &str) -> ApiResult {
+        let (stored, snapshot) = self
             .catalog
             .added_profile(name)
             .ok_or_else(|| no_such_profile(name))?;
         let (AddedProfile { profile, servers }, _) =
             AddedProfile::from_api(name, &stored.keys, &self.catalog.settings());
         let mut server_reports = Map::new();
+        let mut reports = Vec::new();
+        if let Some(snapshot) = &snapshot {
+            reports.extend(ServerReport::all(snapshot, &*snapshot.shared_view().await));
+        }
         for config in servers {
-            let running = view
-                .as_ref()
-                .and_then(|view| Some(ServerReport::new(view.server(&config.name)?, view)));
+            let running = reports.iter().find(|report| report.name == config.name);
             let report = running.map_or_else(|| json!(config.summary), |report| json!(report));
             server_reports.insert(config.name.clone(), report);
         }
@@ -59,7 +61,7 @@ impl Ops {
             "search": profile.search,
             "alwaysList": profile.always_list.patterns(),
             "readOnlyCalls": profile.read_only_calls,
-            "running": view.is_some(),
+            "running": snapshot.is_some(),
             "mcpServers": server_reports,
         });
         Ok(json_response(status, &report))
@@ -104,6 +106,7 @@ impl Ops {
             },
             name,
         )
+        .await
     }
 
     pub(super) async fn delete_profile(&self, name: &str) -> ApiResult {

@@ -139,7 +139,7 @@ impl Ops {
             if report["paused"] == true
                 && let Ok(server) = self.server(report["name"].as_str().unwrap_or_default())
             {
-                server.pause.pause().await;
+                server.controls.pause.pause().await;
             }
         }
     }

@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::{
     ApiRequest, ApiResult, Error, bad_request, conflict, json_response, no_such_server, ok,
 };
-use crate::catalog::{Change, Server};
+use crate::catalog::{self, Change, Server};
 use crate::config::{ApiEntryError, Origin, Pin, ServerConfig, Settings};
 use crate::http::server;
 use crate::ops::entries::{self, Entry};
@@ -69,12 +69,11 @@ impl Ops {
             .flatten()
             .collect();
         let snapshot = self.catalog.snapshot();
-        let view = snapshot.whole_view();
-        let report = |server: &Arc<Server>| {
+        let view = snapshot.shared_view().await;
+        let with_settings = |mut report: ServerReport| {
             let entry = stored_entries
-                .remove(server.name())
-                .filter(|_| server.config.origin == Origin::Api);
-            let mut report = ServerReport::new(server, &view);
+                .remove(&report.name)
+                .filter(|_| report.source == Origin::Api);
             // A disabled entry is not read, but what it has stored is sent again once it is enabled.
             if let Some(entry) = entry.as_ref().filter(|_| !report.enabled) {
                 report.header_names = entries::names_in(entry, "headers");
@@ -84,10 +83,9 @@ impl Ops {
             report.settings = entry.map(entries::without_secrets);
             report
         };
-        view.servers
-            .iter()
-            .filter(|server| is_wanted(server.name()))
-            .map(report)
+        ServerReport::all(&snapshot, &view)
+            .filter(|report| is_wanted(&report.name))
+            .map(with_settings)
             .collect()
     }
 
@@ -149,14 +147,12 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    pub(super) async fn refresh(&self, name: &str, profile: Option<&str>) -> ApiResult {
-        self.server_in(name, profile).await?.refresh().await;
-        // The server is looked up again to see the lists that the refresh has published.
-        let refreshed = self.server_in(name, profile).await?;
-        ok(&ServerCheck::of(&refreshed))
+    pub(super) async fn refresh(&self, server: &catalog::Entry) -> ApiResult {
+        self.catalog.refresh(server).await;
+        ok(&ServerCheck::of(server, &*server.server().await))
     }
 
-    pub(super) async fn approve(&self, server: &Server, body: Entry) -> ApiResult {
+    pub(super) async fn approve(&self, server: &catalog::Entry, body: Entry) -> ApiResult {
         let name = server.name();
         if server.config.pin != Pin::Stored {
             return Err(conflict(format!(
@@ -164,7 +160,7 @@ impl Ops {
             )));
         }
         let request: ApproveRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
-        // What a per-caller server offers is not part of its snapshot, so it is read just once.
+        // Lists may change at any moment, so they are read just once.
         let review = server.review();
         if request
             .version
@@ -179,8 +175,8 @@ impl Ops {
     }
 
     /// Answers once the server's calls have finished.
-    pub(super) async fn pause(&self, server: Arc<Server>) -> ApiResult {
-        let gate = server.pause.clone();
+    pub(super) async fn pause(&self, server: Arc<catalog::Entry>) -> ApiResult {
+        let gate = server.controls.pause.clone();
         if !gate.pause().await {
             return Err(conflict(
                 "the server was resumed before its calls had finished",
@@ -189,8 +185,8 @@ impl Ops {
         ok(&json!({"paused": true}))
     }
 
-    pub(super) fn resume(&self, server: &Server) -> ApiResult {
-        server.resume();
+    pub(super) fn resume(&self, server: &catalog::Entry) -> ApiResult {
+        self.catalog.resume(server);
         ok(&json!({"paused": false}))
     }
 
@@ -203,7 +199,7 @@ impl Ops {
         entry.insert("enabled".into(), true.into());
         entry.insert("pin".into(), false.into());
         let config = validate(&name, &entry, &settings, self.mcp_address)?;
-        if config.is_per_caller() {
+        if config.is_template() {
             let error = Some(
                 "it is reached with each caller's own values, so only a caller can try it".into(),
             );
@@ -221,7 +217,7 @@ impl Ops {
     }
 }
 
-pub(super) fn show_changes(server: &Server) -> ApiResult {
+pub(super) fn show_changes(server: &catalog::Entry) -> ApiResult {
     /// A `Value` would lose what makes two definitions differ, such as a repeated key.
     #[derive(Serialize)]
     struct Changes {
@@ -247,8 +243,8 @@ struct ServerCheck {
 }
 
 impl ServerCheck {
-    fn of(server: &Server) -> Self {
-        let error = match server.failure() {
+    fn of(entry: &catalog::Entry, server: &Server) -> Self {
+        let error = match entry.failure() {
             Some(failure) => Some(failure.cause),
             None if !server.config.is_enabled() => Some("it is disabled".into()),
             None => None,
@@ -257,10 +253,7 @@ impl ServerCheck {
             ok: error.is_none(),
             tool_count: server.offer.tools.len(),
             error,
-            stderr: server
-                .upstream()
-                .map(|upstream| upstream.connector.stderr.lines())
-                .unwrap_or_default(),
+            stderr: entry.stderr(),
             warnings: server.filter_warnings(),
         }
     }

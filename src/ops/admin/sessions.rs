@@ -11,11 +11,11 @@ use super::{
     tenant_name,
 };
 use crate::caller::CallerId;
-use crate::catalog::{Server, SessionRequest};
+use crate::catalog::{Entry, Requester, SessionInfo, Snapshot};
 use crate::http::server;
 use crate::ops::Ops;
 use crate::ops::report::SessionReport;
-use crate::pool::{LeaseKind, SessionInfo, Upstream};
+use crate::pool::LeaseKind;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::{Era, Json};
 
@@ -85,18 +85,19 @@ impl Ops {
             only_server: None,
             window: None,
         };
-        let servers = self
-            .servers_to_open(&caller, request.server.as_deref())
-            .await?;
-        let requester = SessionRequest {
+        self.open_profile(&caller.profile, caller.tenant.as_ref())?;
+        let snapshot = self.catalog.snapshot_for(&caller);
+        let servers = self.servers_to_open(&snapshot, request.server.as_deref())?;
+        let requester = Requester {
             id: &caller,
             era: Era::Modern,
             capabilities: &Json::EMPTY_OBJECT,
             headers: &HeaderMap::new(),
+            client: None,
         };
         let mut names = Vec::new();
         for server in &servers {
-            let (upstream, key) = match server.session_key(requester).await {
+            let binding = match snapshot.bind_to(requester, server).await {
                 Ok(found) => found,
                 Err(_) if request.server.is_none() => continue,
                 Err(failure) => {
@@ -105,11 +106,10 @@ impl Ops {
             };
             names.push(server.name());
             let pool = self.pool.clone();
-            let upstream = upstream.clone();
             tokio::spawn(async move {
-                if let Err(failure) = pool.lease(&upstream, &key, LeaseKind::KeepOpen).await {
+                if let Err(failure) = pool.lease(&binding.session, LeaseKind::KeepOpen).await {
                     tracing::warn!(
-                        server = upstream.name(),
+                        server = binding.entry.name(),
                         "no session was opened ahead: {failure}"
                     );
                 }
@@ -122,36 +122,31 @@ impl Ops {
     }
 
     /// The named server, or else each of the profile's servers that can be opened ahead.
-    async fn servers_to_open(
+    fn servers_to_open(
         &self,
-        caller: &CallerId,
+        snapshot: &Snapshot,
         name: Option<&str>,
-    ) -> Result<Vec<Arc<Server>>, Error> {
-        self.open_profile(&caller.profile, caller.tenant.as_ref())
-            .await?;
-        let view = self.catalog.view(caller);
-        let obstacle = |server: &Server| {
-            if view.server(server.name()).is_none() {
+    ) -> Result<Vec<Arc<Entry>>, Error> {
+        let obstacle = |server: &Entry| {
+            if snapshot.entry(server.name()).is_none() {
                 Some("it is not in this profile")
             } else if server.upstream().is_none() {
                 Some("it is disabled or invalid")
-            } else if server.pause.is_paused() {
+            } else if server.controls.pause.is_paused() {
                 Some("it is paused")
-            } else if server.is_per_caller && !server.config.is_per_caller() {
-                Some("its sessions need a caller's own credentials")
             } else {
                 None
             }
         };
         let Some(name) = name else {
-            let ready = view
-                .servers
+            let ready = snapshot
+                .entries
                 .iter()
                 .filter(|server| obstacle(server).is_none());
             return Ok(ready.cloned().collect());
         };
-        let server = view
-            .server(name)
+        let server = snapshot
+            .entry(name)
             .cloned()
             .map_or_else(|| self.server(name), Ok)?;
         match obstacle(&server) {
@@ -171,7 +166,7 @@ impl SessionFilter {
         read_query(query, ["server", "tenant", "profile", "user", "thread"]).map(Self)
     }
 
-    fn matches(&self, session: &SessionInfo<Upstream>) -> bool {
+    fn matches(&self, session: &SessionInfo) -> bool {
         let report = SessionReport::from(session);
         let tenant = report.tenant.unwrap_or_default();
         let actual = [

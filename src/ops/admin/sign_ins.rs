@@ -7,7 +7,7 @@ use url::Url;
 
 use super::{ApiResult, Error, bad_request, named_user, ok};
 use crate::auth::links::ConfirmError;
-use crate::catalog::{Account, AccountError, Server};
+use crate::catalog::{Account, AccountError, Entry};
 use crate::http::server;
 use crate::ops::Ops;
 
@@ -45,7 +45,7 @@ impl From<AccountError> for Error {
 impl Ops {
     fn account<'a>(
         &'a self,
-        server: &'a Server,
+        server: &'a Entry,
         request: &SignInRequest,
     ) -> Result<Account<'a>, Error> {
         let user = match (request.user.clone(), request.tenant.clone()) {
@@ -60,7 +60,7 @@ impl Ops {
         Ok(self.catalog.account(server, user)?)
     }
 
-    pub(super) fn login(&self, server: &Server, request: &SignInRequest) -> ApiResult {
+    pub(super) fn login(&self, server: &Entry, request: &SignInRequest) -> ApiResult {
         let parse = |text: &str| {
             let url = Url::parse(text)
                 .ok()
@@ -72,11 +72,7 @@ impl Ops {
         ok(&json!({"signInUrl": link.as_str()}))
     }
 
-    pub(super) async fn confirm_login(
-        &self,
-        server: &Server,
-        request: &SignInRequest,
-    ) -> ApiResult {
+    pub(super) async fn confirm_login(&self, server: &Entry, request: &SignInRequest) -> ApiResult {
         let code = request
             .code
             .as_deref()
@@ -88,7 +84,7 @@ impl Ops {
         }
     }
 
-    pub(super) async fn logout(&self, server: &Server, request: &SignInRequest) -> ApiResult {
+    pub(super) async fn logout(&self, server: &Entry, request: &SignInRequest) -> ApiResult {
         self.account(server, request)?.sign_out().await?;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }

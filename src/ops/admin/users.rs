@@ -5,11 +5,10 @@ use serde_json::{Map, Value};
 
 use super::{ApiResult, Error, bad_request, conflict, not_found, ok};
 use crate::caller::Owner;
-use crate::catalog::PrivateChange;
+use crate::catalog::SessionInfo;
 use crate::config::{CallerVariable, check_secret_name};
 use crate::http::server;
 use crate::ops::Ops;
-use crate::pool::{SessionInfo, Upstream};
 use crate::telemetry::metrics::Eviction;
 
 /// Linux takes no larger variable than 128 KiB.
@@ -41,10 +40,15 @@ impl Ops {
             // A remote session gets the new value with its next request, but a process can't.
             self.pool.evict(Eviction::Config, |session| {
                 holds_secret(session, owner, name)
-                    && session.server.connector.connection.remote().is_none()
+                    && session
+                        .server
+                        .upstream
+                        .connector
+                        .connection
+                        .remote()
+                        .is_none()
             });
-            self.catalog
-                .announce(PrivateChange::Credentials(owner.clone()));
+            self.catalog.credentials_changed(owner);
         }
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
@@ -56,8 +60,7 @@ impl Ops {
         self.pool.evict(Eviction::Config, |session| {
             holds_secret(session, owner, name)
         });
-        self.catalog
-            .announce(PrivateChange::Credentials(owner.clone()));
+        self.catalog.credentials_changed(owner);
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
@@ -67,12 +70,13 @@ impl Ops {
     }
 }
 
-fn holds_secret(session: &SessionInfo<Upstream>, owner: &Owner, name: &str) -> bool {
+fn holds_secret(session: &SessionInfo, owner: &Owner, name: &str) -> bool {
     let is_that_secret =
         |variable: &CallerVariable| matches!(variable, CallerVariable::Secret(own) if own == name);
     session.is_of(owner)
         && session
             .server
+            .upstream
             .connector
             .connection
             .caller_variables

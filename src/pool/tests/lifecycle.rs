@@ -138,8 +138,7 @@ async fn whatever_happens_each_session_is_closed_exactly_once() {
                 [Eviction::Config, Eviction::Requested][random.usize(0..2)],
                 |session| {
                     session
-                        .scope
-                        .as_ref()
+                        .scope()
                         .is_some_and(|scope| scope.thread() == thread.to_string())
                 },
             )),
@@ -237,8 +236,8 @@ async fn a_subscription_does_not_keep_a_session_past_its_lifetime() {
 #[tokio::test(start_paused = true)]
 async fn a_caller_that_is_no_longer_polled_keeps_no_other_session_from_opening() {
     let rig = Rig::new(4, Duration::ZERO);
-    let key = SessionKey::default();
-    let mut stalled = std::pin::pin!(rig.pool.lease(&rig.server, &key, LeaseKind::KeepOpen));
+    let request = rig.request(SessionKey::default());
+    let mut stalled = std::pin::pin!(rig.pool.lease(&request, LeaseKind::KeepOpen));
     assert!(futures_util::FutureExt::now_or_never(&mut stalled).is_none());
     let other = tokio::time::timeout(60 * SECOND, rig.hold(1)).await;
     assert!(other.is_ok());

@@ -34,6 +34,7 @@ struct Wire {
 
 impl Dial for Server {
     type Connection = Arc<Wire>;
+    type Launch = ();
 
     fn id(&self) -> u64 {
         0
@@ -59,7 +60,7 @@ impl Dial for Server {
         Ok(())
     }
 
-    async fn dial(self: Arc<Self>, _: KeySlot) -> Result<Arc<Wire>, Failure> {
+    async fn dial(self: Arc<Self>, _: KeySlot, _: Option<()>) -> Result<Arc<Wire>, Failure> {
         sleep(SECOND).await;
         let wire = Arc::new(Wire {
             closing_takes: self.closing_takes,
@@ -143,8 +144,16 @@ impl Rig {
             .configure(limits, std::slice::from_ref(&self.server));
     }
 
+    fn request(&self, key: SessionKey) -> SessionRequest<Server> {
+        SessionRequest {
+            server: self.server.clone(),
+            key,
+            launch: (),
+            holders: Vec::new(),
+        }
+    }
+
     fn lease_as(&self, user: &str, thread: u64, kind: LeaseKind) -> Leasing {
-        let Self { pool, server } = self.clone();
         let caller = CallerId {
             thread: thread.to_string().into(),
             ..CallerId::for_test(user)
@@ -153,7 +162,8 @@ impl Rig {
             scope: Scope::of(&caller, Isolation::Thread),
             ..SessionKey::default()
         };
-        tokio::spawn(async move { pool.lease(&server, &key, kind).await })
+        let (pool, request) = (self.pool.clone(), self.request(key));
+        tokio::spawn(async move { pool.lease(&request, kind).await })
     }
 
     fn call(&self, user: &str, thread: u64) -> Leasing {
@@ -166,7 +176,7 @@ impl Rig {
 
     /// Each session as its user and thread, or as `warm`.
     fn scopes(&self) -> Vec<String> {
-        let name = |session: SessionInfo<Server>| match session.scope {
+        let name = |session: SessionInfo<Server>| match session.scope() {
             Some(scope) => format!("{}{}", scope.user(), scope.thread()),
             None => "warm".into(),
         };

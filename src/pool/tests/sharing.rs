@@ -142,14 +142,12 @@ async fn the_user_with_the_most_sessions_gives_way_or_waits() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_listing_evicts_only_its_own_users_session() {
+async fn an_optional_listing_evicts_no_session() {
     let rig = Rig::new(2, Duration::ZERO);
     granted(rig.call("ann", 0)).await;
     granted(rig.call("ann", 1)).await;
-    refusal(rig.lease_as("bob", 0, LeaseKind::OwnList)).await;
     refusal(rig.lease_as("ann", 2, LeaseKind::Optional)).await;
-    granted(rig.lease_as("ann", 2, LeaseKind::OwnList)).await;
-    assert_eq!(rig.scopes(), ["ann1", "ann2"]);
+    assert_eq!(rig.scopes(), ["ann0", "ann1"]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -3,47 +3,39 @@
 //! To add a check, write a function that fails with `Failure::not_sent`, and call it from
 //! [`authorize`]. A retry of an idempotent call doesn't come here.
 
-use super::tool_call::{CallKind, ToolCall};
+use super::tool_call::CallKind;
 use crate::backend::ForwardedHeaders;
-use crate::catalog::Route;
+use crate::catalog::{Binding, Route};
 use crate::config::{HookPoint, Settings};
 use crate::policy::hooks::HookRequest;
 use crate::relay::context::RequestContext;
 use crate::wire::{Failure, FailureCode, Json, Object};
 
-/// A call that has passed every check, as the hooks have left it.
-pub struct AuthorizedCall {
+/// A call that has been bound to its server. The hooks may change its params and headers.
+pub struct BoundCall {
     pub route: Route,
+    pub binding: Binding,
+    /// The shape of the tool's definition as the caller has been shown it.
+    pub shown: u64,
     pub params: Object,
     pub headers: ForwardedHeaders,
-    /// Whether it came through `call_tool` or its read-only twin.
-    pub is_wrapped: bool,
+    pub kind: CallKind,
 }
 
-impl AuthorizedCall {
+impl BoundCall {
     pub fn arguments(&self) -> Json {
         self.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT)
     }
 }
 
-pub async fn authorize(
-    request: &RequestContext,
-    route: Route,
-    call: ToolCall,
-) -> Result<AuthorizedCall, Failure> {
-    check_read_only(&route, call.kind)?;
-    let settings = request.relay.settings();
-    let mut call = AuthorizedCall {
-        headers: route.server.forwarded_headers(&request.caller.headers),
-        route,
-        is_wrapped: call.is_wrapped(),
-        params: call.params,
-    };
+pub async fn authorize(request: &RequestContext, call: &mut BoundCall) -> Result<(), Failure> {
+    check_read_only(&call.route, call.kind)?;
     check_rate(request)?;
+    let settings = &request.snapshot.settings;
     if !settings.hooks.is_empty() {
-        Box::pin(consult_hooks(request, &settings, &mut call)).await?;
+        Box::pin(consult_hooks(request, settings, call)).await?;
     }
-    Ok(call)
+    Ok(())
 }
 
 fn check_read_only(route: &Route, kind: CallKind) -> Result<(), Failure> {
@@ -57,7 +49,7 @@ fn check_read_only(route: &Route, kind: CallKind) -> Result<(), Failure> {
 fn check_rate(request: &RequestContext) -> Result<(), Failure> {
     let caller = &request.caller.id;
     let rates = &request.relay.rates;
-    match request.shared_view().profile.rate_limit {
+    match request.snapshot.profile.rate_limit {
         Some(limit) => rates.admit(&caller.profile, caller.owner(), limit),
         None => Ok(()),
     }
@@ -67,7 +59,7 @@ fn check_rate(request: &RequestContext) -> Result<(), Failure> {
 async fn consult_hooks(
     request: &RequestContext,
     settings: &Settings,
-    call: &mut AuthorizedCall,
+    call: &mut BoundCall,
 ) -> Result<(), Failure> {
     let caller = &request.caller.id;
     for (number, hook) in settings.hooks.iter().enumerate() {

@@ -9,31 +9,17 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout_at};
 
-use super::authorize::AuthorizedCall;
+use super::authorize::BoundCall;
 use crate::backend::ServerMessage;
 use crate::config::{Confirmation, Confirmer};
 use crate::relay::confirmations::{ConfirmationRequest, Decision, NotAsked};
 use crate::relay::context::RequestContext;
-use crate::relay::error::clipped;
+use crate::relay::error::{CallError, clipped};
 use crate::relay::fingerprint::{self, Fingerprint};
 use crate::relay::route;
 use crate::telemetry::record::{Consent, Stage};
 use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Failure, FailureCode, Method, Object};
-
-/// Why a call is not to be sent.
-pub enum Unconfirmed {
-    /// A person has said no. A retry with the same idempotency key is told so, and doesn't ask again.
-    Declined(Failure),
-    Undecided(Failure),
-}
-
-impl Unconfirmed {
-    pub fn into_failure(self) -> Failure {
-        let (Self::Declined(failure) | Self::Undecided(failure)) = self;
-        failure
-    }
-}
 
 /// A person's yes to one call.
 pub struct Confirmed {
@@ -45,8 +31,8 @@ pub struct Confirmed {
 /// `None` if the call needs no confirmation.
 pub async fn confirm(
     request: &RequestContext,
-    call: &mut AuthorizedCall,
-) -> Result<Option<Box<Confirmed>>, Unconfirmed> {
+    call: &mut BoundCall,
+) -> Result<Option<Box<Confirmed>>, CallError> {
     match call.route.confirmation() {
         Some(_) => Box::pin(obtain(request, call))
             .await
@@ -55,10 +41,7 @@ pub async fn confirm(
     }
 }
 
-async fn obtain(
-    request: &RequestContext,
-    call: &mut AuthorizedCall,
-) -> Result<Confirmed, Unconfirmed> {
+async fn obtain(request: &RequestContext, call: &mut BoundCall) -> Result<Confirmed, CallError> {
     let caller = &request.caller.id;
     let digest = Sha256::new()
         .chain_update(caller.binding(call.route.server.name()))
@@ -80,7 +63,7 @@ async fn obtain(
                 denied("the tool or its server was changed while the call waited to be confirmed")
             };
             let successor = route::find_successor(request, &call.route).await;
-            call.route = successor.ok_or_else(|| Unconfirmed::Undecided(changed()))?;
+            (call.route, call.binding) = successor.ok_or_else(changed)?;
             consent
         }
     };
@@ -116,12 +99,10 @@ fn round(call: &Sha256, holder: &Object) -> Fingerprint {
     call.clone().chain_update(&*state).finalize().into()
 }
 
-async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent, Unconfirmed> {
+async fn ask(request: &RequestContext, call: &BoundCall) -> Result<Consent, CallError> {
     let (Some(confirmation), Some(record)) = (call.route.confirmation(), request.record.get())
     else {
-        return Err(Unconfirmed::Undecided(denied(
-            "nobody can be asked to confirm it",
-        )));
+        return Err(denied("nobody can be asked to confirm it").into());
     };
     let expires = Instant::now() + confirmation.timeout;
     let question = ConfirmationRequest {
@@ -150,7 +131,7 @@ async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent,
             let cause = format!(
                 "a person has declined this call{reason}. Don't try it again unless you are asked to"
             );
-            return Err(Unconfirmed::Declined(denied(cause)));
+            return Err(CallError::Declined(denied(cause)));
         }
         Some(Ok(Err(why @ NotAsked::Unanswered))) => {
             denied(format!("this call needs a person's consent, but {why}"))
@@ -169,7 +150,7 @@ async fn ask(request: &RequestContext, call: &AuthorizedCall) -> Result<Consent,
             Failure::unavailable("the proxy began to shut down before anybody confirmed this call")
         }
     };
-    Err(Unconfirmed::Undecided(failure))
+    Err(failure.into())
 }
 
 async fn decide(

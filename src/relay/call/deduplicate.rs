@@ -1,42 +1,29 @@
-//! A step of a call: a call with an idempotency key runs once, however often it is asked
-//! for.
-//!
-//! Such a call runs in a task of its own, `keyed_task`. Every request with its key, the first one
-//! included, only waits for that task.
+//! A step of a call: a retry with an idempotency key gets the result of the call that had the key.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use tracing::Instrument;
-
-use super::authorize::authorize;
-use super::keyed_task::{self, NewKey};
 use super::record::CallRecorder;
 use super::resolve::Resolution;
 use super::tool_call::ToolCall;
-use crate::catalog::Route;
-use crate::relay::client::Outbox;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
 use crate::relay::forward::Stop;
-use crate::relay::idempotency::{
-    self, Earlier, IdempotencyKey, IdempotentCall, KeyState, Replay, StartGate,
-};
+use crate::relay::idempotency::{self, Earlier, IdempotencyKey, IdempotentCall, Replay};
+use crate::store::CallKey;
+use crate::store::calls::ResultVersion;
 use crate::telemetry::metrics::Phase;
 use crate::telemetry::record::Stage;
-use crate::wire::{Failure, FailureCode, Outcome, Priority, Reply, SMALL_MESSAGE_BYTES};
-
-const RETRY_AFTER: Duration = Duration::from_secs(1);
+use crate::wire::{Failure, Outcome, Priority, Reply, SMALL_MESSAGE_BYTES};
 
 pub enum Attempt {
     /// The call has not been asked for before. It may or may not have a key.
-    First(Option<Box<FirstAttempt>>),
+    First(Option<Box<NewKey>>),
     Retry(Reply),
 }
 
-pub struct FirstAttempt {
-    new_key: NewKey,
-    gate: Arc<StartGate>,
+/// A key under which a call is to be sent.
+pub struct NewKey {
+    pub key: IdempotencyKey,
+    /// Set if the request is the round that this stored result has asked for.
+    pub follows: Option<ResultVersion>,
 }
 
 /// For a retry, this returns what became of the earlier call, and waits for that if need be.
@@ -44,12 +31,12 @@ pub async fn deduplicate(
     request: &RequestContext,
     call: &ToolCall,
     resolution: &Resolution,
-    recorder: &mut CallRecorder<'_>,
+    recorder: &mut CallRecorder,
 ) -> Result<Attempt, CallError> {
-    let server = match resolution {
-        Resolution::Found(route) => Some(&*route.server),
-        Resolution::NotFound(_) => None,
-    };
+    let server = resolution
+        .as_ref()
+        .ok()
+        .map(|(route, _)| &*route.server.config);
     match IdempotencyKey::read(&request.caller, &call.name, server, &call.params)? {
         Some(key) => Box::pin(find_earlier(request, key, recorder)).await,
         None => Ok(Attempt::First(None)),
@@ -59,107 +46,61 @@ pub async fn deduplicate(
 async fn find_earlier(
     request: &RequestContext,
     key: IdempotencyKey,
-    recorder: &mut CallRecorder<'_>,
+    recorder: &mut CallRecorder,
 ) -> Result<Attempt, CallError> {
-    let gate = match request.relay.running_calls.state_of(key.id) {
-        KeyState::NotRunning(gate) => gate,
-        KeyState::Running(running) => {
-            return Ok(Attempt::Retry(
-                join(request, &key, &running, recorder).await?,
-            ));
+    let RequestContext {
+        relay, snapshot, ..
+    } = request;
+    // An open row may be that of a call that has begun here while the store was read. That call
+    // is running still, or else has stored its result.
+    for _ in 0..2 {
+        if let Some(running) = relay.running_calls.find(&key.id) {
+            return join(request, &key, &running, recorder)
+                .await
+                .map(Attempt::Retry);
         }
-    };
-    let reply = match idempotency::look_up(&request.relay.services.store.calls, &key).await? {
-        Earlier::None { follows } => {
-            let new_key = NewKey { key, follows };
-            return Ok(Attempt::First(Some(Box::new(FirstAttempt {
-                new_key,
-                gate,
-            }))));
+        match idempotency::look_up(&relay.services.store.calls, &key).await? {
+            Earlier::None { follows } => {
+                return Ok(Attempt::First(Some(NewKey { key, follows }.into())));
+            }
+            Earlier::Different => return Err(idempotency::different_call().into()),
+            Earlier::Open => {}
+            Earlier::Ended(Replay { target, result }) => {
+                recorder.set_replayed(snapshot, target);
+                return Ok(Attempt::Retry(check_room(request, result?)?));
+            }
         }
-        Earlier::Different => return Err(idempotency::different_call().into()),
-        Earlier::Open => {
-            // The row may be that of a call that has begun here while the store was read.
-            let Some(running) = gate.started.lock().await.clone() else {
-                recorder.set_replayed(None);
-                return Err(idempotency::no_result().into());
-            };
-            join(request, &key, &running, recorder).await?
-        }
-        Earlier::Ended(Replay { target, result }) => {
-            recorder.set_replayed(target);
-            check_room(request, result?)?
-        }
-    };
-    Ok(Attempt::Retry(reply))
+    }
+    recorder.set_replayed(snapshot, None);
+    Err(idempotency::no_result().into())
 }
 
-async fn join(
+/// Has a retry wait for the call that is running.
+pub async fn join(
     request: &RequestContext,
     key: &IdempotencyKey,
     running: &IdempotentCall,
-    recorder: &mut CallRecorder<'_>,
+    recorder: &mut CallRecorder,
 ) -> Result<Reply, CallError> {
     if running.fingerprint != key.fingerprint {
         return Err(idempotency::different_call().into());
     }
     recorder.set_target(running.target.clone());
-    recorder.set_replayed(None);
+    recorder.set_replayed(&request.snapshot, None);
     request.enter_stage(Some(Stage::Server));
-    wait_for(request, running).await
+    wait_for(request, &key.id, running).await
 }
 
-/// Has the call authorized, starts it in a task of its own, and waits for it.
-pub async fn execute_once(
+pub async fn wait_for(
     request: &RequestContext,
-    first: Box<FirstAttempt>,
-    route: Route,
-    call: ToolCall,
-    recorder: &mut CallRecorder<'_>,
+    key: &CallKey,
+    call: &IdempotentCall,
 ) -> Result<Reply, CallError> {
-    let FirstAttempt { new_key, gate } = *first;
-    let mut started = gate.started.lock().await;
-    if let Some(running) = started.clone() {
-        drop(started);
-        return join(request, &new_key.key, &running, recorder).await;
-    }
-    let mut call = authorize(request, route, call).await?;
-
-    let (outbox, messages) = Outbox::new();
-    let running = IdempotentCall::new(
-        call.route.target(),
-        new_key.key.fingerprint,
-        call.route.server.config.call_timeout,
-        &request.caller,
-        messages,
-    );
-    if !request.relay.running_calls.enter(new_key.key.id, &running) {
-        let cause = "too many calls with an idempotency key are running";
-        let failure = Failure::not_sent(FailureCode::Overloaded, cause);
-        return Err(failure.retry_after(RETRY_AFTER).into());
-    }
-    *started = Some(running.clone());
-    drop(started);
-
-    let detached_request = RequestContext {
-        relay: request.relay.clone(),
-        caller: request.caller.clone(),
-        id: request.id.clone(),
-        method: request.method.clone(),
-        outbox,
-        span: None,
-        record: request.record.clone(),
-    };
-    // The span ends with this request, so the trace context is added before the task starts.
-    request.prepare_meta(&mut call.params);
-    let task = keyed_task::run(detached_request, new_key, call, running.clone());
-    request.relay.work.spawn(task.in_current_span());
-    wait_for(request, &running).await
-}
-
-async fn wait_for(request: &RequestContext, call: &IdempotentCall) -> Result<Reply, CallError> {
-    let waited = call.wait(&request.caller, &request.id, &request.outbox);
-    if let Some(result) = waited.await {
+    let RequestContext {
+        relay, caller, id, ..
+    } = request;
+    relay.running_calls.add_waiter(key, caller, id);
+    if let Some(result) = call.wait(caller, &request.outbox).await {
         return Ok(check_room(request, result?)?);
     }
     call.target.server.timed_out(Phase::Call);

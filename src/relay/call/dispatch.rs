@@ -1,10 +1,9 @@
 //! A step of a call: send it to its server, and wait for the reply.
 
-use super::authorize::AuthorizedCall;
+use super::authorize::BoundCall;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
-use crate::relay::forward::{self, Outbound};
-use crate::relay::idempotency::IdempotentCall;
+use crate::relay::forward::{self, CalledTool, Outbound};
 use crate::relay::rewrite::Mount;
 use crate::wire::{ErrorCode, Reply};
 
@@ -12,31 +11,28 @@ use crate::wire::{ErrorCode, Reply};
 /// client gets an id that routes back to this server.
 pub async fn dispatch(
     request: &RequestContext,
-    call: AuthorizedCall,
+    call: &mut BoundCall,
     mount: Option<&Mount>,
-    idempotent_call: Option<&IdempotentCall>,
 ) -> Result<Reply, CallError> {
-    let AuthorizedCall {
-        route,
-        mut params,
-        headers,
-        ..
-    } = call;
+    let mut params = std::mem::take(&mut call.params);
+    let BoundCall { route, binding, .. } = &*call;
     params.set("name", route.item.own_name.as_str());
     if let Some(mount) = mount {
-        mount.rewrite_arguments(&route, &mut params);
+        mount.rewrite_arguments(route, &mut params);
     }
     let outbound = Outbound {
-        server: &route.server,
+        binding,
         params,
-        headers: &headers,
-        tool: Some(&route),
-        idempotent_call,
+        headers: &call.headers,
+        tool: Some(CalledTool {
+            route,
+            shown: call.shown,
+        }),
     };
     let mut reply = forward::send(request, outbound).await?;
     // The server wants other headers than its listed schema asks for, so the schema has changed.
     if reply.error_code() == Some(ErrorCode::HEADER_MISMATCH) {
-        route.server.refresh_soon();
+        binding.distrust_tools();
     }
     if let Reply::Result(result) = &mut reply {
         let task_ids = &request.relay.task_ids;

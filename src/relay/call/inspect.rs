@@ -23,7 +23,7 @@ pub async fn inspect(
     origin: Option<&OriginatingCall>,
     result: &mut Object,
 ) -> Result<(), Failure> {
-    let settings = request.relay.settings();
+    let settings = &request.snapshot.settings;
     let tool: Option<&Item> = origin.map(|origin| &*origin.tool);
     for (number, hook) in settings.hooks.iter().enumerate() {
         if !hook.applies(HookPoint::Result, |tools| {

@@ -2,10 +2,11 @@
 //!
 //! | Step | What it does |
 //! |---|---|
-//! | `resolve` | Finds the server that the tool's name leads to |
+//! | `resolve` | Binds the call to the server that the tool's name leads to |
 //! | `deduplicate` | Gives a retry the result of the call that had its idempotency key |
 //! | `sign_in` | Has a user sign in to a server that needs her own tokens |
 //! | `project` | Refuses a client that is in another project than the server works on |
+//! | `keyed` | With an idempotency key, runs the following steps once, in a task that outlives the request |
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `confirm` | Holds the call until a person agrees |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
@@ -23,7 +24,7 @@ mod deduplicate;
 mod dispatch;
 mod explain;
 mod inspect;
-mod keyed_task;
+mod keyed;
 mod paginate;
 mod project;
 mod read_result;
@@ -35,37 +36,32 @@ mod task_result;
 mod tool_call;
 mod transform;
 
-use self::authorize::{AuthorizedCall, authorize};
-use self::confirm::{Confirmed, Unconfirmed, confirm};
+use self::authorize::{BoundCall, authorize};
+use self::confirm::{Confirmed, confirm};
 use self::deduplicate::{Attempt, deduplicate};
 use self::dispatch::dispatch;
 use self::inspect::{has_result_hooks, inspect};
+use self::keyed::KeyedRun;
 use self::paginate::paginate;
 use self::record::CallRecorder;
-use self::resolve::{Resolution, resolve};
+use self::resolve::resolve;
 pub use self::task_result::finish_task_result;
 use self::tool_call::{CallKind, ToolCall};
 use self::transform::transform;
 use super::context::RequestContext;
 use super::error::CallError;
-use super::idempotency::IdempotentCall;
 use super::rewrite::Mount;
 use super::task_origins::OriginatingCall;
-use crate::wire::{Object, Outcome, Reply, era};
+use crate::wire::{Object, Reply, era};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
-    let view = request.shared_view();
-    let page_size = view.profile.max_result_chars;
-    let call = match ToolCall::parse(&view, params) {
+    let call = match ToolCall::parse(request, params).await {
         Ok(call) => call,
         Err(error) => return error.into(),
     };
-    // A call may last for long, and must not keep old lists in memory.
-    drop(view);
-
+    let page_size = request.snapshot.profile.max_result_chars;
     let mut recorder = CallRecorder::start(request, &call);
-    let is_later_round = era::is_later_round(&call.params);
     let kind = call.kind;
     let mut result = match kind {
         CallKind::Direct | CallKind::Wrapped | CallKind::WrappedReadOnly => {
@@ -83,15 +79,10 @@ pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
         }
         CallKind::Mistaken(mistake) => mistake.reply(&call.name).map_err(CallError::from),
     };
-    match (&mut result, page_size) {
-        (Ok(Reply::Result(result)), Some(limit)) if kind != CallKind::ReadResult => {
-            paginate(request, limit, result)
-        }
-        // Whatever became of this round, the call's first one has run.
-        (Err(CallError::Failed(failure)), _) if is_later_round => {
-            failure.outcome = Outcome::Unknown
-        }
-        _ => {}
+    if let (Ok(Reply::Result(result)), Some(limit)) = (&mut result, page_size)
+        && kind != CallKind::ReadResult
+    {
+        paginate(request, limit, result);
     }
     recorder.finish(result)
 }
@@ -99,18 +90,18 @@ pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
 async fn run_pipeline(
     request: &RequestContext,
     call: ToolCall,
-    recorder: &mut CallRecorder<'_>,
+    recorder: &mut CallRecorder,
 ) -> Result<Reply, CallError> {
     let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
-    let keyed = match deduplicate(request, &call, &resolution, recorder).await? {
-        Attempt::First(keyed) => keyed,
+    let key = match deduplicate(request, &call, &resolution, recorder).await? {
+        Attempt::First(key) => key,
         Attempt::Retry(reply) => return Ok(reply),
     };
 
     if let Some(server) = sign_in::server_to_sign_in_to(&resolution) {
-        let tool_call = matches!(resolution, Resolution::Found(_)).then_some(&call);
+        let tool_call = resolution.is_ok().then_some(&call);
         match Box::pin(sign_in::sign_in(request, server, tool_call)).await {
             Ok(()) if tool_call.is_some() => return Ok(sign_in::success(server)),
             Ok(()) => resolution = Box::pin(resolve(request, &call, recorder)).await?,
@@ -120,35 +111,40 @@ async fn run_pipeline(
             }
         }
     }
-    let route = resolution.into_route(request, &call, recorder)?;
+    let call = resolve::into_bound_call(request, call, resolution, recorder)?;
 
-    project::check(request, &route.server, &call.params).await?;
+    project::check(request, &call.route.server, &call.params).await?;
 
-    // With an idempotency key the other steps run once, for this request and its retries.
-    if let Some(first) = keyed {
-        return Box::pin(deduplicate::execute_once(
-            request, first, route, call, recorder,
-        ))
-        .await;
+    match key {
+        Some(key) => Box::pin(keyed::run_once(request, *key, call, recorder)).await,
+        None => check_and_execute(request, call, None).await,
     }
-    let mut call = authorize(request, route, call).await?;
-    let confirmed = confirm(request, &mut call)
-        .await
-        .map_err(Unconfirmed::into_failure)?;
-    execute(request, call, confirmed, None).await
+}
+
+async fn check_and_execute(
+    request: &RequestContext,
+    mut call: BoundCall,
+    keyed: Option<&mut KeyedRun>,
+) -> Result<Reply, CallError> {
+    authorize(request, &mut call).await?;
+    let confirmed = confirm(request, &mut call).await?;
+    // The key is taken only now, so that a crash during the wait for a person leaves it unused.
+    match keyed {
+        Some(keyed) => Box::pin(keyed.with_key(request, execute(request, call, confirmed))).await,
+        None => execute(request, call, confirmed).await,
+    }
 }
 
 /// The steps that reach the server, and those that decide what its reply becomes.
 async fn execute(
     request: &RequestContext,
-    call: AuthorizedCall,
+    mut call: BoundCall,
     confirmed: Option<Box<Confirmed>>,
-    idempotent_call: Option<&IdempotentCall>,
 ) -> Result<Reply, CallError> {
     let server = call.route.server.clone();
-    let mount = Mount::new(request, &server);
-    let is_wrapped = call.is_wrapped;
-    let is_inspected = has_result_hooks(&request.relay.settings());
+    let mount = Mount::new(request, &call.binding);
+    let is_wrapped = call.kind != CallKind::Direct;
+    let is_inspected = has_result_hooks(&request.snapshot.settings);
     let edits_results = is_inspected || mount.is_some();
     let origin = (is_wrapped || edits_results).then(|| OriginatingCall {
         tool: call.route.item.clone(),
@@ -156,7 +152,7 @@ async fn execute(
         baseline: mount.as_ref().and_then(|it| it.baseline_for(&call.route)),
     });
 
-    let mut reply = dispatch(request, call, mount.as_ref(), idempotent_call).await?;
+    let mut reply = dispatch(request, &mut call, mount.as_ref()).await?;
 
     match (&mut reply, mount) {
         (Reply::Result(result), mount) => {

@@ -6,8 +6,10 @@ use std::sync::{Arc, OnceLock};
 use http::header::AUTHORIZATION;
 
 use super::tool_call::ToolCall;
-use crate::catalog::{CallTarget, Server};
+use crate::catalog::{CallTarget, Server, Snapshot};
 use crate::config::Redactor;
+use crate::relay::Relay;
+use crate::relay::client::Caller;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{CallError, clipped};
 use crate::telemetry::audit::AuditDetails;
@@ -16,17 +18,26 @@ use crate::telemetry::capture::Capture;
 use crate::telemetry::metrics::ServerMetrics;
 use crate::telemetry::record::CallRecord;
 use crate::telemetry::traces::Span;
-use crate::wire::{Failure, FailureCode, Json, Reply};
+use crate::wire::{Failure, FailureCode, Json, Outcome, Reply, era};
 
 /// A failure may quote a server or a hook at length, and a thousand records are kept.
 const MAX_ERROR_BYTES: usize = 1024;
 
-/// Follows one call from its start. It reports when it is dropped, so a call that is given up
-/// midway is recorded too, as cancelled.
-pub struct CallRecorder<'a> {
-    request: &'a RequestContext,
-    record: &'a CallRecord,
+/// Follows one call from its start, and makes its reply.
+pub struct CallRecorder {
+    record: Arc<CallRecord>,
     target: Target,
+    is_later_round: bool,
+    /// `None` once the work that outlives this request has taken it over.
+    report: Option<Report>,
+}
+
+/// What is reported of a call when its recorder is dropped. So a call that is given up midway is
+/// recorded too, as cancelled.
+struct Report {
+    relay: Arc<Relay>,
+    caller: Arc<Caller>,
+    span: Option<Arc<Span>>,
     outcome: CallOutcome,
     code: Option<FailureCode>,
     error: Option<String>,
@@ -35,6 +46,7 @@ pub struct CallRecorder<'a> {
 }
 
 /// What is known of where the call goes.
+#[derive(Clone)]
 enum Target {
     Unknown,
     /// The server has no list. The tool's name is only the client's word, so it is no metric label.
@@ -44,14 +56,15 @@ enum Target {
     Earlier(Box<EarlierTool>),
 }
 
+#[derive(Clone)]
 struct EarlierTool {
     server: Arc<ServerMetrics>,
     own_name: String,
     counters: OnceLock<Arc<ToolCounters>>,
 }
 
-impl<'a> CallRecorder<'a> {
-    pub fn start(request: &'a RequestContext, call: &ToolCall) -> Self {
+impl CallRecorder {
+    pub fn start(request: &RequestContext, call: &ToolCall) -> Self {
         let relay = &request.relay;
         let arguments = || call.params.get("arguments").unwrap_or(Json::EMPTY_OBJECT);
         let audit = relay.audit.load().is_some().then(|| {
@@ -60,11 +73,11 @@ impl<'a> CallRecorder<'a> {
                 result_bytes: 0,
             })
         });
-        let trace_id = request.span.as_ref().map(Span::trace_id);
+        let trace_id = request.span.as_deref().map(Span::trace_id);
         let record = request
             .record
             .get_or_init(|| CallRecord::new(&request.caller.id, clipped(&call.name), trace_id));
-        if relay.settings().capture_calls {
+        if request.snapshot.settings.capture_calls {
             record.progress().capture = Some(Box::new(Capture::InFlight {
                 arguments: arguments(),
                 secrets: known_secrets(request),
@@ -72,13 +85,28 @@ impl<'a> CallRecorder<'a> {
         }
         relay.calls.begin(record.clone());
         Self {
-            request,
-            record,
+            record: record.clone(),
             target: Target::Unknown,
-            outcome: CallOutcome::Cancelled,
-            code: None,
-            error: None,
-            audit,
+            is_later_round: era::is_later_round(&call.params),
+            report: Some(Report {
+                relay: relay.clone(),
+                caller: request.caller.clone(),
+                span: request.span.clone(),
+                outcome: CallOutcome::Cancelled,
+                code: None,
+                error: None,
+                audit,
+            }),
+        }
+    }
+
+    /// Returns the recorder that reports the call from now on. This one only makes the reply.
+    pub fn hand_over(&mut self) -> Self {
+        Self {
+            record: self.record.clone(),
+            target: self.target.clone(),
+            is_later_round: self.is_later_round,
+            report: self.report.take(),
         }
     }
 
@@ -88,17 +116,20 @@ impl<'a> CallRecorder<'a> {
 
     pub fn set_unlisted_target(&mut self, server: &Server, name: &str) {
         let tool = server.unprefixed(clipped(name));
-        self.aim_at(Target::Unlisted(server.metrics.clone(), tool.into()));
+        self.aim_at(Target::Unlisted(
+            server.controls.metrics.clone(),
+            tool.into(),
+        ));
     }
 
     /// Notes that the call is a retry, with the server and the tool of its stored result.
-    pub fn set_replayed(&mut self, target: Option<(String, String)>) {
+    pub fn set_replayed(&mut self, snapshot: &Snapshot, target: Option<(String, String)>) {
         self.record.progress().is_replay = true;
         if let Some((server, own_name)) = target
-            && let Some(server) = self.request.shared_view().server(&server)
+            && let Some(server) = snapshot.entry(&server)
         {
             self.aim_at(Target::Earlier(Box::new(EarlierTool {
-                server: server.metrics.clone(),
+                server: server.controls.metrics.clone(),
                 own_name,
                 counters: OnceLock::new(),
             })));
@@ -119,13 +150,20 @@ impl<'a> CallRecorder<'a> {
         let reply = match result {
             Ok(reply) => reply,
             Err(CallError::Invalid(error)) => {
-                self.set_error(error.message());
+                self.report
+                    .iter_mut()
+                    .for_each(|it| it.set_error(error.message()));
                 error.into()
             }
-            Err(CallError::Failed(failure)) => return self.fail(&failure),
+            Err(CallError::Failed(failure) | CallError::Declined(failure)) => {
+                return self.fail(failure);
+            }
         };
-        self.outcome = CallOutcome::of_reply(&reply);
-        if let Some(audit) = &mut self.audit {
+        let Some(report) = &mut self.report else {
+            return reply;
+        };
+        report.outcome = CallOutcome::of_reply(&reply);
+        if let Some(audit) = &mut report.audit {
             audit.result_bytes = reply.payload().to_json().text().len();
         }
         let mut progress = self.record.progress();
@@ -138,32 +176,40 @@ impl<'a> CallRecorder<'a> {
         reply
     }
 
-    fn fail(&mut self, failure: &Failure) -> Reply {
-        self.outcome = failure.outcome.into();
-        self.code = Some(failure.code);
-        // A link for signing in is for its user alone.
-        let mut link = Redactor::default();
-        link.add(failure.sign_in_url.as_deref().unwrap_or_default());
-        self.set_error(&link.redact(&failure.cause));
+    fn fail(&mut self, mut failure: Failure) -> Reply {
+        // Whatever became of this round, the call's first one has run.
+        if self.is_later_round {
+            failure.outcome = Outcome::Unknown;
+        }
+        if let Some(report) = &mut self.report {
+            report.outcome = failure.outcome.into();
+            report.code = Some(failure.code);
+            // A link for signing in is for its user alone.
+            let mut link = Redactor::default();
+            link.add(failure.sign_in_url.as_deref().unwrap_or_default());
+            report.set_error(&link.redact(&failure.cause));
+        }
         let server = self.target.server().map(|server| server.name.as_str());
         failure.tool_result(server, self.target.own_name(), &self.record.id.to_string())
     }
+}
 
+impl Report {
     fn set_error(&mut self, text: &str) {
         self.error = Some(text[..text.floor_char_boundary(MAX_ERROR_BYTES)].into());
     }
 
-    fn end_record(&self, error: Option<String>) -> CallEnd {
-        let mut progress = self.record.progress();
+    fn end(&mut self, record: &CallRecord) -> CallEnd {
+        let mut progress = record.progress();
         let end = CallEnd {
             outcome: self.outcome,
             code: self.code,
             is_replay: progress.is_replay,
-            duration: self.record.began.elapsed(),
+            duration: record.began.elapsed(),
         };
         progress.enter(None);
         progress.end = Some(end);
-        progress.error = error;
+        progress.error = self.error.take();
         if let Some(capture) = &mut progress.capture {
             capture.end(None);
         }
@@ -174,8 +220,11 @@ impl<'a> CallRecorder<'a> {
 /// The secrets that are known before the call has a session.
 fn known_secrets(request: &RequestContext) -> Redactor {
     let mut secrets = Redactor::default();
-    let view = request.shared_view();
-    let upstreams = view.servers.iter().filter_map(|server| server.upstream());
+    let upstreams = request
+        .snapshot
+        .entries
+        .iter()
+        .filter_map(|it| it.upstream());
     secrets.extend(upstreams.map(|upstream| upstream.connector.secrets(None)));
     let credential = request.caller.headers.get(AUTHORIZATION);
     secrets.add(
@@ -186,22 +235,25 @@ fn known_secrets(request: &RequestContext) -> Redactor {
     secrets
 }
 
-impl Drop for CallRecorder<'_> {
+impl Drop for CallRecorder {
     fn drop(&mut self) {
-        let RequestContext {
+        let Some(report) = &mut self.report else {
+            return;
+        };
+        let is_own_failure = report.error.is_some();
+        let end = report.end(&self.record);
+        let Report {
             relay,
             caller,
             span,
+            audit,
             ..
-        } = self.request;
-        let error = self.error.take();
-        let is_own_failure = error.is_some();
-        let end = self.end_record(error);
+        } = report;
         let server = self.target.server().map(|server| server.name.as_str());
         let tool = self.target.listed_tool();
         relay.calls.end(self.record.id);
         match is_own_failure {
-            true => relay.calls.log_failure(self.record),
+            true => relay.calls.log_failure(&self.record),
             false => end.log(server),
         }
         if let Some(server) = self.target.server() {
@@ -211,15 +263,15 @@ impl Drop for CallRecorder<'_> {
         if let (Some(tracer), Some(span)) = (&relay.tracer, span) {
             tracer.record(
                 span,
-                self.record,
+                &self.record,
                 end,
                 server.zip(tool.map(|tool| tool.name)),
             );
         }
-        if let Some(details) = &self.audit
+        if let Some(details) = audit
             && let Some(log) = &*relay.audit.load()
         {
-            log.record_call(self.record, caller.id.credential.as_deref(), details);
+            log.record_call(&self.record, caller.id.credential.as_deref(), details);
         }
     }
 }

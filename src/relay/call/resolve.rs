@@ -1,65 +1,79 @@
-//! A step of a call: find the server that the tool's name leads to.
+//! A step of a call: bind it to the server that the tool's name leads to.
 
+use super::authorize::BoundCall;
 use super::record::CallRecorder;
 use super::tool_call::{CallKind, ToolCall};
-use crate::catalog::Route;
+use crate::catalog::{Route, RouteError};
 use crate::relay::client::Caller;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{CallError, RequestError, clipped};
-use crate::relay::route::{self, RouteError};
+use crate::relay::route::{self, Found};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Era, ListKind, Object, RpcError};
 
 /// A name that leads nowhere is not an error yet, because a retry gets its stored result even if
 /// the tool is no longer listed.
-pub enum Resolution {
-    Found(Route),
-    NotFound(RouteError),
-}
+pub type Resolution = Result<Found, RouteError>;
 
 pub async fn resolve(
     request: &RequestContext,
     call: &ToolCall,
-    recorder: &mut CallRecorder<'_>,
+    recorder: &mut CallRecorder,
 ) -> Result<Resolution, RpcError> {
-    let route = match route::find(request, ListKind::Tools, &call.name).await {
-        Ok(route) => route,
-        Err(error) => return Ok(Resolution::NotFound(error)),
-    };
-    tracing::debug!(server = route.server.name(), "resolved");
-    recorder.set_target(route.target());
-    if call.kind == CallKind::Direct {
-        check_param_headers(&request.caller, &route, &call.params)?;
+    let resolution = route::find(request, ListKind::Tools, &call.name).await;
+    if let Ok((route, _)) = &resolution {
+        tracing::debug!(server = route.server.name(), "resolved");
+        recorder.set_target(route.target());
+        if call.kind == CallKind::Direct {
+            check_param_headers(&request.caller, route, &call.params)?;
+        }
     }
-    Ok(Resolution::Found(route))
+    Ok(resolution)
 }
 
-impl Resolution {
-    pub fn into_route(
-        self,
-        request: &RequestContext,
-        call: &ToolCall,
-        recorder: &mut CallRecorder<'_>,
-    ) -> Result<Route, CallError> {
-        let error = match self {
-            Self::Found(route) => return Ok(route),
-            Self::NotFound(error) => error,
-        };
-        let metrics = &request.relay.services.metrics;
-        match &error {
-            RouteError::Unlisted(server, _) => recorder.set_unlisted_target(server, &call.name),
-            _ => metrics.rejected(Rejection::UnknownTool),
-        }
-        if call.is_wrapped() && matches!(error, RouteError::Unknown) {
-            let name = clipped(&call.name);
-            let message =
-                format!("Unknown tool: {name}. Give a name exactly as search_tools returns it.");
-            return Err(RpcError::invalid_params(message).into());
-        }
-        match error.into_request_error(ListKind::Tools, &call.name) {
-            RequestError::Invalid(error) => Err(error.into()),
-            RequestError::Failed { failure, .. } => Err(failure.into()),
-        }
+pub fn into_bound_call(
+    request: &RequestContext,
+    call: ToolCall,
+    resolution: Resolution,
+    recorder: &mut CallRecorder,
+) -> Result<BoundCall, CallError> {
+    let (route, binding) = resolution.map_err(|error| refuse(request, &call, error, recorder))?;
+    let binding = binding?;
+    let RequestContext { relay, caller, .. } = request;
+    let listed = route.item.signature;
+    Ok(BoundCall {
+        shown: relay
+            .shown_tools
+            .shape_of(&caller.id, listed)
+            .unwrap_or(listed.shape),
+        headers: binding.forwarded_headers(&caller.headers),
+        route,
+        binding,
+        params: call.params,
+        kind: call.kind,
+    })
+}
+
+fn refuse(
+    request: &RequestContext,
+    call: &ToolCall,
+    error: RouteError,
+    recorder: &mut CallRecorder,
+) -> CallError {
+    let metrics = &request.relay.services.metrics;
+    match &error {
+        RouteError::Unlisted(server, _) => recorder.set_unlisted_target(server, &call.name),
+        _ => metrics.rejected(Rejection::UnknownTool),
+    }
+    if call.is_wrapped() && matches!(error, RouteError::Unknown) {
+        let name = clipped(&call.name);
+        let message =
+            format!("Unknown tool: {name}. Give a name exactly as search_tools returns it.");
+        return RpcError::invalid_params(message).into();
+    }
+    match route::explain(error, ListKind::Tools, &call.name) {
+        RequestError::Invalid(error) => error.into(),
+        RequestError::Failed { failure, .. } => failure.into(),
     }
 }
 

@@ -34,7 +34,11 @@ pub async fn answer(request: &RequestContext, arguments: Object) -> Result<Objec
     let count = |key| arguments.decode::<f64>(key).map(|count| count as usize);
     let search = Search {
         request,
-        view: &request.view_for_listing(ListKind::Tools, None).await,
+        view: &request
+            .bind_all()
+            .await
+            .view_for_listing(ListKind::Tools, None)
+            .await,
         server: server.as_deref(),
         offset: count("offset").unwrap_or(0),
         limit: count("limit").map(|limit| limit.clamp(1, MAX_LIMIT)),
@@ -59,24 +63,26 @@ impl Search<'_> {
         let page = included
             .skip(self.offset)
             .take(self.limit.unwrap_or(DEFAULT_LIMIT));
-        let mut definitions: Vec<&Json> = page.map(|route| &route.item.definition).collect();
-        if definitions.is_empty() {
+        let mut tools: Vec<&Route> = page.collect();
+        if tools.is_empty() {
             return self.nothing_found();
         }
-        let with_tools = |definitions: &[&Json]| {
-            Object::default().with("tools", Json::array(definitions.iter().copied()))
+        let with_tools = |tools: &[&Route]| {
+            let definitions = tools.iter().map(|route| &route.item.definition);
+            Object::default().with("tools", Json::array(definitions))
         };
-        let mut found = with_tools(&definitions);
+        let mut found = with_tools(&tools);
         // Fewer whole definitions serve better than a page that ends in the middle of one.
         let limit = self.view.profile.max_result_chars.unwrap_or(usize::MAX);
-        while definitions.len() > 1 && is_longer(found.to_json().text(), limit) {
-            definitions.pop();
-            let hint = format!(
-                "More follow from offset {}.",
-                self.offset + definitions.len()
-            );
-            found = with_tools(&definitions).with("hint", hint.as_str());
+        while tools.len() > 1 && is_longer(found.to_json().text(), limit) {
+            tools.pop();
+            let hint = format!("More follow from offset {}.", self.offset + tools.len());
+            found = with_tools(&tools).with("hint", hint.as_str());
         }
+        let RequestContext { relay, caller, .. } = self.request;
+        relay
+            .shown_tools
+            .told(&caller.id, tools.iter().map(|it| it.item.signature));
         found
     }
 

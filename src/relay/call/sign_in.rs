@@ -8,19 +8,16 @@ use serde_json::json;
 use super::resolve::Resolution;
 use super::tool_call::ToolCall;
 use crate::auth::links::{ConfirmError, STAGE_TTL};
-use crate::catalog::{Account, Server};
+use crate::catalog::{Account, RouteError, Server};
 use crate::relay::context::RequestContext;
 use crate::relay::forward::with_sign_in_link;
-use crate::relay::route::RouteError;
 use crate::wire::{Failure, Object, Reply, era};
 
 /// The server that a call is to sign in to, or can't reach without a sign-in.
 pub fn server_to_sign_in_to(resolution: &Resolution) -> Option<&Server> {
     match resolution {
-        Resolution::Found(route) if route.item.is_sign_in => Some(&route.server),
-        Resolution::NotFound(RouteError::Unlisted(server, failure)) if failure.wants_sign_in => {
-            Some(server)
-        }
+        Ok((route, _)) if route.item.is_sign_in => Some(&route.server),
+        Err(RouteError::Unlisted(server, failure)) if failure.wants_sign_in => Some(server),
         _ => None,
     }
 }
@@ -32,12 +29,14 @@ pub async fn sign_in(
     server: &Server,
     tool_call: Option<&ToolCall>,
 ) -> Result<(), Failure> {
+    let entry = request.snapshot.entry(server.name());
+    let entry = entry.ok_or_else(|| Failure::unavailable("it is not enabled"))?;
     let not_signed_in =
-        |cause: &str| with_sign_in_link(request, server, Failure::sign_in_wanted(cause));
+        |cause: &str| with_sign_in_link(request, entry, Failure::sign_in_wanted(cause));
     let account = request
         .relay
         .catalog
-        .account(server, Some(request.caller.id.owner()));
+        .account(entry, Some(request.caller.id.owner()));
     let account = account.map_err(|error| Failure::unavailable(error.to_string()))?;
 
     let arguments = tool_call.and_then(|call| call.params.object("arguments"));

@@ -3,7 +3,7 @@
 use super::inspect::inspect;
 use super::paginate::paginate;
 use super::transform::transform;
-use crate::catalog::Server;
+use crate::catalog::{Binding, Server};
 use crate::relay::context::RequestContext;
 use crate::relay::rewrite::Mount;
 use crate::wire::{Method, Object, meta};
@@ -12,6 +12,7 @@ use crate::wire::{Method, Object, meta};
 pub async fn finish_task_result(
     request: &RequestContext,
     server: &Server,
+    binding: &Binding,
     task_id: &str,
     result: &mut Object,
 ) {
@@ -20,14 +21,14 @@ pub async fn finish_task_result(
         .relay
         .task_origins
         .find(&request.caller.id.owner(), task_id);
-    let mount = Mount::new(request, server);
+    let mount = Mount::new(request, binding);
     transform(request, server, mount, origin.as_ref(), result).await;
 
     if let Err(failure) = inspect(request, server, origin.as_ref(), result).await {
         let tool = origin.as_ref().map(|origin| origin.tool.own_name.as_str());
         let reply = failure.reply(&Method::CallTool, Some(server.name()), tool);
         *result = reply.payload().clone();
-    } else if let Some(limit) = request.shared_view().profile.max_result_chars {
+    } else if let Some(limit) = request.snapshot.profile.max_result_chars {
         paginate(request, limit, result);
     }
 

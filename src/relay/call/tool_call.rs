@@ -1,6 +1,7 @@
 //! Reads which tool a `tools/call` request is for.
 
-use crate::catalog::{OwnTool, View};
+use crate::catalog::{OwnTool, Route};
+use crate::relay::context::RequestContext;
 use crate::relay::error::{clipped, text_param};
 use crate::wire::{Json, ListKind, Object, Reply, RpcError, era};
 
@@ -34,14 +35,15 @@ pub enum Mistake {
 }
 
 impl ToolCall {
-    pub fn parse(view: &View, params: Object) -> Result<Self, RpcError> {
+    pub async fn parse(request: &RequestContext, params: Object) -> Result<Self, RpcError> {
         let name = text_param(&params, "name")?;
-        let kind = match OwnTool::named(&view.profile, &name) {
+        let profile = &request.snapshot.profile;
+        let kind = match OwnTool::named(profile, &name) {
             Some(OwnTool::Search) => CallKind::Search,
             Some(OwnTool::ReadResult) => CallKind::ReadResult,
             Some(OwnTool::Call) => CallKind::Wrapped,
             Some(OwnTool::CallReadOnly) => CallKind::WrappedReadOnly,
-            None if view.profile.search && !is_always_listed(view, &name) => {
+            None if profile.search && !is_always_listed(request, &name).await => {
                 CallKind::Mistaken(Mistake::NotWrapped)
             }
             None => CallKind::Direct,
@@ -49,7 +51,9 @@ impl ToolCall {
         let mut call = Self { name, params, kind };
         if call.is_wrapped() {
             call.kind = match call.take_out_wrapped_call() {
-                Ok(()) => wrapped_own_tool(view, &call.name).unwrap_or(call.kind),
+                Ok(()) => wrapped_own_tool(request, &call.name)
+                    .await
+                    .unwrap_or(call.kind),
                 Err(mistake) => CallKind::Mistaken(mistake),
             };
         }
@@ -85,21 +89,27 @@ impl ToolCall {
 }
 
 /// A model that runs every tool through the wrapper does so with the proxy's own too.
-fn wrapped_own_tool(view: &View, name: &str) -> Option<CallKind> {
-    let kind = match OwnTool::named(&view.profile, name)? {
+async fn wrapped_own_tool(request: &RequestContext, name: &str) -> Option<CallKind> {
+    let kind = match OwnTool::named(&request.snapshot.profile, name)? {
         OwnTool::Search => CallKind::Search,
         OwnTool::ReadResult => CallKind::ReadResult,
         OwnTool::Call | OwnTool::CallReadOnly => return None,
     };
-    view.find(ListKind::Tools, name).is_none().then_some(kind)
+    known_tool(request, name).await.is_none().then_some(kind)
 }
 
-/// The name may be that of a tool that is not known yet, or only in the caller's own list.
-fn is_always_listed(view: &View, name: &str) -> bool {
-    match view.find(ListKind::Tools, name) {
-        Some(route) => view.lists_directly(route),
-        None => view.profile.always_list.matches(name),
-    }
+/// The name may be that of a tool that is not known yet.
+async fn is_always_listed(request: &RequestContext, name: &str) -> bool {
+    let always_list = &request.snapshot.profile.always_list;
+    always_list.matches(name)
+        || known_tool(request, name)
+            .await
+            .is_some_and(|it| it.matches(always_list))
+}
+
+async fn known_tool(request: &RequestContext, name: &str) -> Option<Route> {
+    let view = Box::pin(async { request.bind_all().await.view().await }).await;
+    view.find(ListKind::Tools, name).cloned()
 }
 
 /// Some models can write an object with unknown keys only as a string of JSON.

@@ -20,7 +20,11 @@ pub async fn transform(
     if let Some(mount) = mount.filter(|_| era::has_tool_output(result)) {
         Box::pin(mount.rewrite_result(result, origin.cloned())).await;
     }
-    if let Some(links) = LinkRewriter::if_needed(request, server) {
-        links.rewrite_tool_result(result);
+    if server.has_resources() && LinkRewriter::may_have_links(result) {
+        let view = Box::pin(async { request.bind_all().await.view().await }).await;
+        let links = LinkRewriter::new(request, server, &view);
+        if links.has_several_servers() {
+            links.rewrite_tool_result(result);
+        }
     }
 }

@@ -8,7 +8,7 @@ use http::HeaderMap;
 use super::impatient;
 use super::state::Client;
 use crate::caller::CallerId;
-use crate::catalog::{Route, SessionRequest};
+use crate::catalog::{Requester, Route};
 use crate::config::Globs;
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Json, Object, Revision};
@@ -36,12 +36,13 @@ impl Caller {
         self.revision.era()
     }
 
-    pub fn session_request(&self) -> SessionRequest<'_> {
-        SessionRequest {
+    pub fn requester(&self) -> Requester<'_> {
+        Requester {
             id: &self.id,
             era: self.era(),
             capabilities: &self.capabilities,
             headers: &self.headers,
+            client: self.client.as_ref().map(|client| &client.holder),
         }
     }
 

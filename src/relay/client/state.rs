@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::impatient;
 use crate::backend::{ServerMessage, ServerRequest};
+use crate::pool::Holder;
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision, RpcError};
 
@@ -35,6 +36,7 @@ pub struct ClientTerms {
 
 pub struct Client {
     pub id: u128,
+    pub holder: Holder,
     state: Mutex<State>,
 }
 
@@ -90,6 +92,7 @@ impl Client {
         };
         Arc::new(Self {
             id,
+            holder: Holder::default(),
             state: Mutex::new(state),
         })
     }

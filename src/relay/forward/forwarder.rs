@@ -1,19 +1,16 @@
 //! Sends one request on a pooled session, and follows it to its reply.
 
-use std::sync::Arc;
-
 use super::deadline::{Deadline, Stop};
 use super::roots;
+use super::verify::{CalledTool, verify};
 use crate::backend::{
-    Audience, CallerContext, Event, FilledEntry, ForwardedHeaders, RequestOptions, RootsState,
-    ServerMessage,
+    Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, RootsState, ServerMessage,
 };
-use crate::catalog::{Route, Server};
-use crate::pool::{Lease, LeaseKind, Pass};
+use crate::catalog::{Binding, Lease};
+use crate::pool::{LeaseKind, Pass};
 use crate::relay::client::held;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
-use crate::relay::idempotency::IdempotentCall;
 use crate::relay::route;
 use crate::telemetry::metrics::Phase;
 use crate::telemetry::record::Stage;
@@ -25,13 +22,11 @@ const MAX_RECONNECTS: usize = 2;
 
 /// A request as it is to be sent to a server.
 pub struct Outbound<'a> {
-    pub server: &'a Server,
+    pub binding: &'a Binding,
     pub params: Object,
     pub headers: &'a ForwardedHeaders,
     /// Set if the request is a tool call.
-    pub tool: Option<&'a Route>,
-    /// Set if the request is a call with an idempotency key.
-    pub idempotent_call: Option<&'a IdempotentCall>,
+    pub tool: Option<CalledTool<'a>>,
 }
 
 pub struct Forwarder<'a> {
@@ -40,28 +35,29 @@ pub struct Forwarder<'a> {
     pub deadline: Deadline<'a>,
     /// Kept between rounds, so that the session stays open while a person is being asked.
     lease: Option<Lease>,
-    /// The entry that the lease was asked for with, if it is filled in for each caller.
-    entry: Option<Arc<FilledEntry>>,
-    /// The server as a reload has left it, if the request has waited out a pause.
-    successor: Option<Arc<Server>>,
+    /// Replaces the request's binding if it has waited out a pause, since that is for reloads.
+    successor: Option<Box<Binding>>,
 }
 
 impl<'a> Forwarder<'a> {
     pub fn new(request: &'a RequestContext, outbound: Outbound<'a>) -> Self {
         Self {
             request,
-            deadline: Deadline::start(&outbound.server.config, outbound.idempotent_call),
+            deadline: Deadline::start(&outbound.binding.entry.config, request.keyed.as_deref()),
             outbound,
             lease: None,
-            entry: None,
             successor: None,
         }
+    }
+
+    fn binding(&self) -> &Binding {
+        self.successor.as_deref().unwrap_or(self.outbound.binding)
     }
 
     /// Waits until the server is resumed. The proxy's drain doesn't wait for that.
     pub async fn wait_out_pause(&mut self) -> Result<Pass, Failure> {
         let relay = &self.request.relay;
-        let server = self.outbound.server;
+        let server = &self.outbound.binding.entry.controls;
         let _waiting = server.metrics.enter_queue();
         self.request.enter_stage(Some(Stage::Queue));
         let passing = async {
@@ -87,20 +83,29 @@ impl<'a> Forwarder<'a> {
             }
         };
         let successor = self.deadline.limit_unsent(self.find_successor()).await;
-        self.successor = Some(successor.map_err(|stop| self.stopped(stop, Outcome::NotSent))??);
+        self.successor = Some(
+            successor
+                .map_err(|stop| self.stopped(stop, Outcome::NotSent))??
+                .into(),
+        );
         Ok(pass)
     }
 
     /// Finds the request's server anew, because the operator may have withdrawn the server or the
     /// tool during a pause.
-    async fn find_successor(&self) -> Result<Arc<Server>, Failure> {
-        let name = self.outbound.server.name();
+    async fn find_successor(&self) -> Result<Binding, Failure> {
+        let RequestContext { relay, caller, .. } = self.request;
         let successor = match self.outbound.tool {
-            Some(tool) => {
-                let route = route::find_successor(self.request, tool).await;
-                route.map(|route| route.server)
+            Some(tool) => route::find_successor(self.request, tool.route)
+                .await
+                .map(|it| it.1),
+            None => {
+                let latest = relay.catalog.snapshot_for(&caller.id);
+                match latest.entry(self.binding().entry.name()) {
+                    Some(entry) => Some(latest.bind_to(caller.requester(), entry).await?),
+                    None => None,
+                }
             }
-            None => self.request.shared_view().server(name).cloned(),
         };
         let withdrawn = || {
             Failure::not_sent(
@@ -125,7 +130,7 @@ impl<'a> Forwarder<'a> {
                 return Err(held::invalid_state().into());
             }
             if let Some(level) = self.request.caller.log_level {
-                Box::pin(lease.lower_log_level(level, self.entry.as_ref())).await;
+                Box::pin(lease.lower_log_level(level, self.binding().access.as_ref())).await;
             }
             if let Some(roots) = lease.roots()
                 && roots.state() != RootsState::Settled
@@ -136,10 +141,12 @@ impl<'a> Forwarder<'a> {
                 settled.map_err(|stop| self.stopped(stop, Outcome::NotSent))?;
             }
 
-            self.record_sending(&lease);
-            let result = self.exchange(&lease).await;
+            let result = match self.verify(&lease).await {
+                Ok(()) => self.exchange(&lease).await,
+                Err(failure) => Err(failure),
+            };
             self.request.enter_stage(None);
-            self.record_access(&lease, &result);
+            self.record_access(&result);
             let may_resend = result.as_ref().is_err_and(|failure| failure.may_resend);
             if may_resend && lease.is_lost() && reconnects < MAX_RECONNECTS {
                 tracing::debug!("the session was lost before the request ran");
@@ -151,14 +158,34 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    fn record_access(&self, lease: &Lease, result: &Result<Reply, Failure>) {
+    async fn verify(&self, lease: &Lease) -> Result<(), Failure> {
+        let Some(tool) = self.outbound.tool else {
+            return Ok(());
+        };
+        let verifying = verify(self.request, self.binding(), lease, tool);
+        let verified = self.deadline.limit_unsent(verifying).await;
+        let verified = verified.unwrap_or_else(|stop| Err(self.stopped(stop, Outcome::NotSent)));
+        verified.map_err(|failure| {
+            let may_resend = failure.code != FailureCode::ToolChanged;
+            if may_resend {
+                lease.request_probe();
+            }
+            Failure {
+                may_resend,
+                ..failure
+            }
+        })
+    }
+
+    fn record_access(&self, result: &Result<Reply, Failure>) {
         // One caller's own credentials say nothing about the entry's.
-        if self.entry.is_some() || !self.outbound.headers.is_empty() {
+        let binding = self.binding();
+        if binding.access.is_some() || !self.outbound.headers.is_empty() {
             return;
         }
-        let unauthorized = &lease.server().unauthorized;
+        let unauthorized = &binding.instance().upstream.unauthorized;
         match result {
-            Ok(_) if unauthorized.clear() => self.outbound.server.recover_access(),
+            Ok(_) if unauthorized.clear() => binding.entry.recover_access(),
             Ok(_) => {}
             Err(failure) => unauthorized.record(failure),
         }
@@ -172,7 +199,7 @@ impl<'a> Forwarder<'a> {
         progress.session = Some(lease.session_id());
         progress.enter(Some(Stage::Server));
         if let Some(capture) = &mut progress.capture {
-            let mut secrets = lease.secrets(self.entry.as_deref());
+            let mut secrets = lease.secrets(self.binding().access.as_deref());
             for (_, value) in self.outbound.headers {
                 secrets.add(value.to_str().unwrap_or_default());
             }
@@ -180,17 +207,11 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    async fn lease_session(&mut self) -> Result<Lease, Failure> {
-        let caller = &self.request.caller;
-        let server = self.successor.as_deref().unwrap_or(self.outbound.server);
+    async fn lease_session(&self) -> Result<Lease, Failure> {
+        let kind = LeaseKind::Call(self.request.caller.id.owner());
+        let on_wait = |stage| self.request.enter_stage(Some(stage));
         let pool = &self.request.relay.pool;
-        let leasing = async {
-            let (upstream, key) = server.session_key(caller.session_request()).await?;
-            self.entry.clone_from(&key.entry);
-            let on_wait = |stage| self.request.enter_stage(Some(stage));
-            pool.lease_reporting(upstream, &key, LeaseKind::Call(caller.id.owner()), on_wait)
-                .await
-        };
+        let leasing = pool.lease_reporting(&self.binding().session, kind, on_wait);
         match self.deadline.limit_unsent(leasing).await {
             Ok(leased) => leased,
             Err(stop) => Err(self.stopped(stop, Outcome::NotSent)),
@@ -205,19 +226,21 @@ impl<'a> Forwarder<'a> {
             linger: self.deadline.remaining(),
             audience: self.audience(),
         };
-        let entry = self.entry.clone();
+        let access = self.binding().access.clone();
         let options = RequestOptions {
-            entry: entry.as_ref(),
+            access: access.as_ref(),
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: self.outbound.headers,
             header_params: self
                 .outbound
                 .tool
-                .map_or(&[], |route| &route.item.header_params),
+                .map_or(&[], |tool| &tool.route.item.header_params),
         };
         let method = self.request.method.clone();
         let params = self.outbound.params.clone();
+        self.record_sending(lease);
+        lease.mark_called();
         tracing::debug!(pid = lease.pid(), "sending");
         let mut exchange = lease.send(method, params, options, Some(context));
         loop {
@@ -247,7 +270,7 @@ impl<'a> Forwarder<'a> {
 
     fn audience(&self) -> Audience {
         let is_legacy = self.request.caller.era() == Era::Legacy;
-        match self.outbound.idempotent_call {
+        match &self.request.keyed {
             Some(call) => call.audience(),
             None if is_legacy || self.request.method.allows_input_required() => Audience::Caller,
             None => Audience::Nobody,
@@ -256,7 +279,7 @@ impl<'a> Forwarder<'a> {
 
     fn pass_on(&mut self, mut message: ServerMessage) {
         let RequestContext { relay, caller, .. } = self.request;
-        let server = self.outbound.server.name();
+        let server = self.binding().entry.name();
         relay
             .task_ids
             .rewrite_message(server, &caller.id, &mut message);
@@ -273,7 +296,7 @@ impl<'a> Forwarder<'a> {
     /// Counts a timeout, and returns the failure that tells the client.
     pub fn stopped(&self, stop: Stop, outcome: Outcome) -> Failure {
         if stop != Stop::Cancelled {
-            self.outbound.server.metrics.timed_out(Phase::Call);
+            self.binding().entry.controls.metrics.timed_out(Phase::Call);
         }
         stop.failure(outcome)
     }

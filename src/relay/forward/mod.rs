@@ -4,13 +4,15 @@ mod deadline;
 mod forwarder;
 mod roots;
 mod rounds;
+mod verify;
 
 pub use self::deadline::Stop;
 use self::forwarder::Forwarder;
 pub use self::forwarder::Outbound;
+pub use self::verify::CalledTool;
 use super::context::RequestContext;
 use super::error::{CallError, RequestError};
-use crate::catalog::{PrivateChange, Server, sign_in_tool};
+use crate::catalog::{Binding, Entry, sign_in_tool};
 use crate::wire::{Era, Failure, Object, Reply, era};
 
 /// Sends a request to a server, and returns a reply that the client's era can take.
@@ -19,7 +21,7 @@ pub async fn send(
     mut outbound: Outbound<'_>,
 ) -> Result<Reply, CallError> {
     request.prepare_meta(&mut outbound.params);
-    let pass = outbound.server.pause.try_pass();
+    let pass = outbound.binding.entry.controls.pause.try_pass();
     let mut forwarder = Forwarder::new(request, outbound);
     let _pass = match pass {
         Some(pass) => pass,
@@ -28,9 +30,11 @@ pub async fn send(
     let sent = forwarder.send_once().await.map_err(|error| match error {
         CallError::Failed(failure) if failure.wants_sign_in => {
             // The user's list must now offer her the tool for signing in.
-            let change = PrivateChange::Credentials(request.caller.id.owner());
-            request.relay.catalog.announce(change);
-            with_sign_in_link(request, forwarder.outbound.server, failure).into()
+            request
+                .relay
+                .catalog
+                .credentials_changed(&request.caller.id.owner());
+            with_sign_in_link(request, &forwarder.outbound.binding.entry, failure).into()
         }
         error => error,
     });
@@ -47,32 +51,33 @@ pub async fn send(
 /// Sends a request other than a tool call.
 pub async fn send_plain(
     request: &RequestContext,
-    server: &Server,
+    binding: &Binding,
     params: Object,
 ) -> Result<Reply, RequestError> {
     let outbound = Outbound {
-        server,
+        binding,
         params,
-        headers: &server.forwarded_headers(&request.caller.headers),
+        headers: &binding.forwarded_headers(&request.caller.headers),
         tool: None,
-        idempotent_call: None,
     };
     send(request, outbound).await.map_err(|error| match error {
         CallError::Invalid(error) => error.into(),
-        CallError::Failed(failure) => RequestError::failed(server, failure),
+        CallError::Failed(failure) | CallError::Declined(failure) => {
+            RequestError::failed(binding.entry.name(), failure)
+        }
     })
 }
 
 /// Adds to a failure how its user can sign in to the server.
 pub fn with_sign_in_link(
     request: &RequestContext,
-    server: &Server,
+    server: &Entry,
     mut failure: Failure,
 ) -> Failure {
     let catalog = &request.relay.catalog;
     let account = catalog.account(server, Some(request.caller.id.owner()));
     if let Ok(link) = account.and_then(|account| account.link(None)) {
-        let tool = sign_in_tool(&server.config, catalog.settings().max_tool_name_length);
+        let tool = sign_in_tool(&server.config);
         failure.cause += &format!(
             ". Ask the user to open {link} and sign in. Then call {tool} with the code that they are shown"
         );

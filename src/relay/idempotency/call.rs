@@ -1,11 +1,9 @@
 //! A running call with an idempotency key, and the requests that wait for it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
@@ -16,9 +14,6 @@ use crate::relay::client::{Caller, Outbox, OutboxReceiver};
 use crate::relay::error::CallError;
 use crate::relay::fingerprint::Fingerprint;
 use crate::wire::{Json, Reply};
-
-/// How many of the requests that have waited for a call can still cancel it.
-const MAX_WAITER_IDS: usize = 16;
 
 pub struct IdempotentCall {
     pub target: CallTarget,
@@ -33,15 +28,13 @@ pub struct IdempotentCall {
     progress: watch::Sender<Progress>,
     /// What the server says before its reply. One waiter at a time holds the lock, and reads it.
     messages: tokio::sync::Mutex<OutboxReceiver>,
-    /// The latest requests that have waited for the call, newest first.
-    waiter_ids: Mutex<VecDeque<WaiterId>>,
     /// Each waiter holds a clone, so the reference count tells whether anybody is waiting.
     waiters: Arc<()>,
 }
 
 #[derive(Default)]
 struct Progress {
-    /// Whether the call is past the wait for a person, which doesn't count against `callTimeout`.
+    /// Whether the call is past its hooks and the wait for a person, which don't count against `callTimeout`.
     has_begun: bool,
     /// Whether `callTimeout` has passed with no sign of progress.
     is_overdue: bool,
@@ -50,23 +43,6 @@ struct Progress {
     server_requests: Vec<(u64, ServerRequest)>,
     last_request_number: u64,
     result: Option<Result<Reply, CallError>>,
-}
-
-/// A waiting request, as `notifications/cancelled` names it.
-#[derive(PartialEq)]
-enum WaiterId {
-    /// A cancellation carries no user or thread, so where there is a client, the client decides.
-    OfClient(u128, Json),
-    OfCaller(CallerId, Json),
-}
-
-impl WaiterId {
-    fn new(caller: &Caller, request_id: &Json) -> Self {
-        match &caller.client {
-            Some(client) => Self::OfClient(client.id, request_id.detached()),
-            None => Self::OfCaller(caller.id.clone(), request_id.detached()),
-        }
-    }
 }
 
 impl IdempotentCall {
@@ -87,7 +63,6 @@ impl IdempotentCall {
             is_forgotten: AtomicBool::new(false),
             progress: watch::Sender::default(),
             messages: messages.into(),
-            waiter_ids: Mutex::default(),
             waiters: Arc::default(),
         })
     }
@@ -97,9 +72,21 @@ impl IdempotentCall {
             .send_modify(|progress| progress.has_begun = true);
     }
 
+    pub fn has_begun(&self) -> bool {
+        self.progress.borrow().has_begun
+    }
+
     pub fn cancel_unless_begun(&self) {
-        if !self.progress.borrow().has_begun {
+        if !self.has_begun() {
             self.cancelled.cancel();
+        }
+    }
+
+    /// Once the call has begun, its `Deadline` sees to a cancellation.
+    pub async fn cancelled_before_begun(&self) {
+        self.cancelled.cancelled().await;
+        if self.has_begun() {
+            std::future::pending().await
         }
     }
 
@@ -129,29 +116,11 @@ impl IdempotentCall {
         Audience::Waiters(Arc::downgrade(&self.waiters))
     }
 
-    /// Cancels the call if this request is one of those that have waited for it.
-    pub fn cancel_for(&self, caller: &Caller, request_id: &Json) {
-        let waiter = WaiterId::new(caller, request_id);
-        if self.waiter_ids.lock().contains(&waiter) {
-            self.cancelled.cancel();
-        }
-    }
-
     /// Waits for the result, and passes what the server says meanwhile to `outbox`.
     ///
     /// Returns `None` if this waiter's `callTimeout` runs out. The call goes on all the same.
-    pub async fn wait(
-        &self,
-        caller: &Caller,
-        request_id: &Json,
-        outbox: &Outbox,
-    ) -> Option<Result<Reply, CallError>> {
+    pub async fn wait(&self, caller: &Caller, outbox: &Outbox) -> Option<Result<Reply, CallError>> {
         let _counted_as_waiter = self.waiters.clone();
-        {
-            let mut waiter_ids = self.waiter_ids.lock();
-            waiter_ids.push_front(WaiterId::new(caller, request_id));
-            waiter_ids.truncate(MAX_WAITER_IDS);
-        }
         let waiter = Waiter {
             call: self,
             caller,

@@ -4,7 +4,6 @@ use serde_json::json;
 use sha2::{Digest, Sha256};
 
 use crate::caller::CallerId;
-use crate::catalog::Server;
 use crate::config::{ConnectionConfig, ServerConfig};
 use crate::relay::client::Caller;
 use crate::relay::fingerprint::{self, Fingerprint};
@@ -28,13 +27,13 @@ impl IdempotencyKey {
     pub fn read(
         caller: &Caller,
         tool: &str,
-        server: Option<&Server>,
+        server: Option<&ServerConfig>,
         params: &Object,
     ) -> Result<Option<Self>, RpcError> {
         let text = match meta::get(params, meta::IDEMPOTENCY_KEY) {
             Some(value) => value.decode::<String>().unwrap_or_default(),
             None if caller.headers.contains_key(headers::IDEMPOTENCY_KEY)
-                && !server.is_some_and(|server| takes_the_header(&server.config)) =>
+                && !server.is_some_and(takes_the_header) =>
             {
                 header_text(caller)
             }
@@ -49,7 +48,7 @@ impl IdempotencyKey {
         let mut fingerprint = fingerprint::of_call(tool, params);
         if let Some(server) = server.filter(|_| !caller.id.owner().is_named()) {
             // Only these values tell such callers apart, and none may get another's result.
-            for value in identifying_headers(server).flat_map(|name| caller.headers.get_all(name)) {
+            for value in variable_headers(server).flat_map(|name| caller.headers.get_all(name)) {
                 fingerprint = Sha256::digest([&fingerprint, value.as_bytes()].concat()).into();
             }
         }
@@ -106,17 +105,6 @@ fn takes_the_header(server: &ServerConfig) -> bool {
     forwarded
         .chain(variable_headers(server))
         .any(|name| name == headers::IDEMPOTENCY_KEY)
-}
-
-/// A forwarded header may be anything, such as a request id that each retry has anew. It is taken
-/// for a credential if the server lists nothing without it.
-fn identifying_headers(server: &Server) -> impl Iterator<Item = &http::HeaderName> {
-    let forwarded = server
-        .config
-        .forward_headers
-        .iter()
-        .filter(|_| server.is_per_caller);
-    variable_headers(&server.config).chain(forwarded.map(|header| &header.name))
 }
 
 fn variable_headers(server: &ServerConfig) -> impl Iterator<Item = &http::HeaderName> {

@@ -14,4 +14,4 @@ pub use self::key::IdempotencyKey;
 pub use self::replay::{
     Earlier, Replay, STORE_TIMEOUT, different_call, look_up, no_result, no_store, stored_form,
 };
-pub use self::running::{KeyState, RunningCalls, StartGate};
+pub use self::running::{NotEntered, RunningCalls};

@@ -1,86 +1,144 @@
-//! The idempotency keys that are in use in this process.
+//! The calls with an idempotency key that are running in this process.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::call::IdempotentCall;
-use crate::caller::{Owner, UserData};
+use crate::caller::{CallerId, Owner, UserData};
 use crate::fairness::{Permit, Quota};
+use crate::relay::client::Caller;
 use crate::store::CallKey;
+use crate::wire::Json;
 
 /// Such a call outlives its request, so `maxRequests` doesn't bound it.
 const MAX_RUNNING: usize = 65_536;
 
-type Table = Arc<Mutex<HashMap<CallKey, Entry>>>;
+/// How many of the requests that have waited for a call can still cancel it.
+const MAX_WAITER_IDS: usize = 16;
 
 #[derive(Default)]
 pub struct RunningCalls {
     quota: Quota,
-    table: Table,
+    table: Mutex<Table>,
 }
 
-enum Entry {
-    Requested(Weak<StartGate>),
-    Running(
-        Arc<IdempotentCall>,
-        #[expect(dead_code, reason = "held for its drop")] Permit,
-    ),
+#[derive(Default)]
+struct Table {
+    calls: HashMap<CallKey, Entry>,
+    /// Which call a `notifications/cancelled` is for. A request can still cancel its call after it
+    /// has stopped waiting, until its caller uses the id again.
+    waiters: HashMap<RequestId, CallKey>,
 }
 
-pub enum KeyState {
+struct Entry {
+    call: Arc<IdempotentCall>,
+    /// The newest comes last.
+    waiters: VecDeque<RequestId>,
+    _permit: Permit,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum RequestId {
+    /// A cancellation carries no user or thread, so where there is a client, the client decides.
+    OfClient(u128, Json),
+    OfCaller(CallerId, Json),
+}
+
+pub enum NotEntered {
+    /// Another request has started the key's call.
     Running(Arc<IdempotentCall>),
-    NotRunning(Arc<StartGate>),
+    NoRoom,
 }
 
-/// What the requests with one key share until its call starts. They pass the checks one at a time,
-/// so that none is refused as `not_sent` while another is about to send the call.
-pub struct StartGate {
-    /// The call that one of them has started. It is locked by the request that is being checked.
-    pub started: tokio::sync::Mutex<Option<Arc<IdempotentCall>>>,
-    key: CallKey,
-    table: Table,
+impl RequestId {
+    fn new(caller: &Caller, id: Json) -> Self {
+        match &caller.client {
+            Some(client) => Self::OfClient(client.id, id),
+            None => Self::OfCaller(caller.id.clone(), id),
+        }
+    }
 }
 
 impl RunningCalls {
-    pub fn state_of(&self, key: CallKey) -> KeyState {
-        let mut table = self.table.lock();
-        let gate = match table.get(&key) {
-            Some(Entry::Running(call, _)) => return KeyState::Running(call.clone()),
-            Some(Entry::Requested(gate)) => gate.upgrade(),
-            None => None,
-        };
-        let gate = gate.unwrap_or_else(|| {
-            Arc::new(StartGate {
-                started: None.into(),
-                key,
-                table: self.table.clone(),
-            })
-        });
-        table.insert(key, Entry::Requested(Arc::downgrade(&gate)));
-        KeyState::NotRunning(gate)
+    pub fn find(&self, key: &CallKey) -> Option<Arc<IdempotentCall>> {
+        Some(self.table.lock().calls.get(key)?.call.clone())
     }
 
-    /// Call it with the key's gate locked. Returns false if there is no room.
-    pub fn enter(&self, key: CallKey, call: &Arc<IdempotentCall>) -> bool {
-        let Some(permit) = self.quota.try_acquire(call.caller.owner(), MAX_RUNNING) else {
-            return false;
+    pub fn enter(&self, key: CallKey, call: &Arc<IdempotentCall>) -> Result<(), NotEntered> {
+        let calls = &mut self.table.lock().calls;
+        if let Some(other) = calls.get(&key) {
+            return Err(NotEntered::Running(other.call.clone()));
+        }
+        let permit = self.quota.try_acquire(call.caller.owner(), MAX_RUNNING);
+        let entry = Entry {
+            call: call.clone(),
+            waiters: VecDeque::new(),
+            _permit: permit.ok_or(NotEntered::NoRoom)?,
         };
-        let entry = Entry::Running(call.clone(), permit);
-        self.table.lock().insert(key, entry);
-        true
+        calls.insert(key, entry);
+        Ok(())
     }
 
     pub fn leave(&self, key: &CallKey) {
-        self.table.lock().remove(key);
+        let mut table = self.table.lock();
+        for waiter in table
+            .calls
+            .remove(key)
+            .into_iter()
+            .flat_map(|it| it.waiters)
+        {
+            table.remove_waiter(&waiter, key);
+        }
+    }
+
+    /// Lets a request cancel the call that it waits for.
+    pub fn add_waiter(&self, key: &CallKey, caller: &Caller, request_id: &Json) {
+        let mut table = self.table.lock();
+        let Some(entry) = table.calls.get_mut(key) else {
+            return;
+        };
+        let waiter = RequestId::new(caller, request_id.detached());
+        entry.waiters.push_back(waiter.clone());
+        if entry.waiters.len() > MAX_WAITER_IDS
+            && let Some(oldest) = entry.waiters.pop_front()
+        {
+            table.remove_waiter(&oldest, key);
+        }
+        table.waiters.insert(waiter, *key);
+    }
+
+    /// A new request has this id, so a cancellation is no longer for any call that it stood for.
+    pub fn reuse_request_id(&self, caller: &Caller, request_id: &Json) {
+        let waiters = &mut self.table.lock().waiters;
+        if !waiters.is_empty() {
+            waiters.remove(&RequestId::new(caller, request_id.clone()));
+        }
+    }
+
+    pub fn cancel(&self, caller: &Caller, request_id: &Json) {
+        let table = self.table.lock();
+        let key = table
+            .waiters
+            .get(&RequestId::new(caller, request_id.clone()));
+        if let Some(entry) = key.and_then(|key| table.calls.get(key)) {
+            entry.call.cancelled.cancel();
+        }
     }
 
     pub fn for_each(&self, act: impl Fn(&IdempotentCall)) {
-        for entry in self.table.lock().values() {
-            if let Entry::Running(call, _) = entry {
-                act(call);
-            }
+        for entry in self.table.lock().calls.values() {
+            act(&entry.call);
+        }
+    }
+}
+
+impl Table {
+    /// The id may stand for another call by now.
+    fn remove_waiter(&mut self, waiter: &RequestId, key: &CallKey) {
+        if self.waiters.get(waiter) == Some(key) {
+            self.waiters.remove(waiter);
         }
     }
 }
@@ -92,16 +150,5 @@ impl UserData for RunningCalls {
                 call.forget();
             }
         });
-    }
-}
-
-impl Drop for StartGate {
-    fn drop(&mut self) {
-        let mut table = self.table.lock();
-        if let Some(Entry::Requested(gate)) = table.get(&self.key)
-            && std::ptr::eq(gate.as_ptr(), self)
-        {
-            table.remove(&self.key);
-        }
     }
 }

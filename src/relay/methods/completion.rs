@@ -11,24 +11,24 @@ pub async fn complete(request: &RequestContext, mut params: Object) -> Result<Re
         .object_mut("ref")
         .filter(|reference| reference.ambiguous_key().is_none())
         .ok_or_else(|| RpcError::invalid_params("params.ref must be an object."))?;
-    let server = match reference.str("type").as_deref() {
+    let binding = match reference.str("type").as_deref() {
         Some("ref/prompt") => {
-            let route = prompts::find(request, &text_param(reference, "name")?).await?;
+            let (route, binding) = prompts::find(request, &text_param(reference, "name")?).await?;
             reference.set("name", route.item.own_name.as_str());
-            route.server
+            binding
         }
         Some("ref/resource") => {
             let uri = text_param(reference, "uri")?;
-            let (server, own_uri) = resources::locate(request, &uri).await?;
-            reference.set("uri", own_uri.as_str());
-            server
+            let found = resources::locate(request, &uri).await?;
+            reference.set("uri", found.own_uri.as_str());
+            found.binding
         }
         _ => {
             let message = "params.ref.type must be ref/prompt or ref/resource.";
             return Err(RpcError::invalid_params(message).into());
         }
     };
-    let reply = forward::send_plain(request, &server, params).await?;
+    let reply = forward::send_plain(request, &binding, params).await?;
     // The proxy declares completion for every server, so one without it has nothing to suggest.
     if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
         let nothing = Json::literal(r#"{"values":[]}"#);

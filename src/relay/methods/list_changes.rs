@@ -2,18 +2,16 @@
 
 use futures_util::future::OptionFuture;
 
-use crate::catalog::{DigestMemo, PrivateChange, Server};
+use crate::catalog::DigestMemo;
+use crate::pool::Holder;
 use crate::relay::Relay;
 use crate::relay::client::{Caller, ListDigests};
 use crate::wire::{ListKind, Message, Method, Object};
 
-/// The lists that have a notification of their own.
-const ANNOUNCED_LISTS: [ListKind; 3] = [ListKind::Tools, ListKind::Prompts, ListKind::Resources];
-
 /// The client also hears of what changed while it had no standing stream.
 pub async fn send_to_legacy_client(relay: &Relay, caller: &Caller) {
     let Some(client) = &caller.client else { return };
-    let mut watcher = ListWatcher::new(relay, caller);
+    let mut watcher = ListWatcher::new(relay, caller).await;
     watcher.known = client
         .swap_known_lists(watcher.known)
         .unwrap_or(watcher.known);
@@ -37,19 +35,27 @@ pub struct ListWatcher<'a> {
 
 impl<'a> ListWatcher<'a> {
     /// Changes count from this moment on.
-    pub fn new(relay: &'a Relay, caller: &'a Caller) -> Self {
+    pub async fn new(relay: &'a Relay, caller: &'a Caller) -> Self {
         let mut watcher = Self {
             relay,
             caller,
             known: ListDigests::default(),
             memo: DigestMemo::default(),
         };
-        watcher.known = watcher.digests();
+        watcher.known = watcher.digests().await;
         watcher
     }
 
-    fn digests(&mut self) -> ListDigests {
-        let view = self.relay.catalog.view(&self.caller.id);
+    async fn digests(&mut self) -> ListDigests {
+        let snapshot = self.relay.catalog.snapshot_for(&self.caller.id);
+        let view = Box::pin(async {
+            snapshot
+                .bind_all(self.caller.requester())
+                .await
+                .view()
+                .await
+        })
+        .await;
         let filter = self.caller.tool_filter.as_deref();
         ListKind::ALL.map(|kind| view.digest(kind, filter, &mut self.memo))
     }
@@ -57,59 +63,38 @@ impl<'a> ListWatcher<'a> {
     /// Calls `announce` with the notification for each change, until the proxy drains or the
     /// caller's profile is removed.
     pub async fn follow(mut self, announce: impl Fn(Method, ListDigests)) {
+        let catalog = &self.relay.catalog;
         let mut shared_changes = self.relay.change_feed.listen();
-        let mut private_changes = self
-            .relay
-            .catalog
-            .private_changes
-            .subscribe(self.caller.id.owner());
-        let mut profile_changes = self.relay.catalog.profile_changes(&self.caller.id.profile);
-        shared_changes.mark_changed();
-        loop {
+        let mut own_changes = catalog.changes_for(self.caller.id.owner());
+        let mut credential_changes = *own_changes.borrow();
+        let (mut profile_changes, profile) =
+            catalog.profile_changes(&self.caller.id.profile).unzip();
+        while !profile.as_ref().is_some_and(Holder::has_left) {
+            let count = *own_changes.borrow_and_update();
+            let current = self.digests().await;
+            // The lists that new credentials bring aren't known until the client asks for them.
+            let methods = match std::mem::replace(&mut credential_changes, count) != count
+                && self.has_template()
+            {
+                true => ListKind::ANNOUNCED.map(ListKind::changed).into(),
+                false => notifications_for(&self.known, &current),
+            };
+            methods
+                .into_iter()
+                .for_each(|method| announce(method, current));
+            self.known = current;
             tokio::select! {
                 () = self.relay.services.draining.cancelled() => return,
-                () = shared_changes.changed() => {
-                    let current = self.digests();
-                    for method in notifications_for(&self.known, &current) {
-                        announce(method, current);
-                    }
-                    self.known = current;
-                }
-                Some(change) = OptionFuture::from(profile_changes.as_mut().map(|changes| changes.changed())) => {
-                    if change.is_err() {
-                        return;
-                    }
-                    shared_changes.mark_changed();
-                }
-                change = private_changes.recv() => {
-                    // A change that was missed may have been to any list.
-                    let kinds = change.map_or(ANNOUNCED_LISTS.into(), |change| self.lists_changed_by(&change));
-                    for kind in kinds {
-                        announce(kind.changed(), self.known);
-                    }
-                }
+                () = shared_changes.changed() => {}
+                _ = own_changes.changed() => {}
+                Some(_) = OptionFuture::from(profile_changes.as_mut().map(|it| it.changed())) => {}
             }
         }
     }
 
-    fn lists_changed_by(&self, change: &PrivateChange) -> Vec<ListKind> {
-        let has_server = |is_affected: &dyn Fn(&Server) -> bool| {
-            let view = self.relay.catalog.view(&self.caller.id);
-            view.servers.iter().any(|server| is_affected(server))
-        };
-        match change {
-            PrivateChange::Session(key, kind)
-                if has_server(&|server| {
-                    server.is_listed_from(key, self.caller.session_request(), *kind)
-                }) =>
-            {
-                vec![*kind]
-            }
-            PrivateChange::Credentials(_) if has_server(&|server| server.is_per_caller) => {
-                ANNOUNCED_LISTS.into()
-            }
-            _ => Vec::new(),
-        }
+    fn has_template(&self) -> bool {
+        let snapshot = self.relay.catalog.snapshot_for(&self.caller.id);
+        snapshot.entries.iter().any(|it| it.config.is_template())
     }
 }
 

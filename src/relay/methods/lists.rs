@@ -17,12 +17,18 @@ pub async fn list(
         return Err(RpcError::invalid_params(message).into());
     }
     let caller = &request.caller;
-    let view = request
+    let bindings = request.bind_all().await;
+    let view = bindings
         .view_for_listing(kind, caller.longest_wait(params))
         .await;
-    if kind == ListKind::Resources {
-        let seen_links = &request.relay.seen_links;
-        seen_links.remember_list(&caller.id, &view, &request.shared_view());
+    let shown_tools = &request.relay.shown_tools;
+    match kind {
+        ListKind::Tools if view.profile.search => {
+            let listed = view.routes(kind).filter(|route| view.lists_directly(route));
+            shown_tools.told(&caller.id, listed.map(|route| route.item.signature));
+        }
+        ListKind::Tools => shown_tools.listed(&caller.id, &view),
+        _ => {}
     }
     let list = view.list(kind, caller.era(), caller.tool_filter.as_deref());
     Ok(Reply::Result(Object::default().with(kind.key(), list)))

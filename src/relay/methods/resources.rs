@@ -1,22 +1,35 @@
 //! `resources/read`, and how a URI finds its server.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use rmcp::model::ErrorData;
 use serde_json::json;
 
-use crate::catalog::{Server, View};
+use crate::catalog::{Binding, Server, View};
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, clipped, text_param};
 use crate::relay::forward;
 use crate::relay::rewrite::{LinkRewriter, Mount, Sighting};
 use crate::wire::{ListKind, Object, Reply, RpcError};
 
+/// Where a URI leads.
+pub struct Located {
+    pub server: Arc<Server>,
+    pub binding: Binding,
+    /// The URI as that server knows it.
+    pub own_uri: String,
+    view: Arc<View>,
+}
+
 pub async fn read(request: &RequestContext, mut params: Object) -> Result<Reply, RequestError> {
     let uri = text_param(&params, "uri")?;
-    let (server, mut own_uri) = locate(request, &uri).await?;
-    if let Some(mount) = Mount::new(request, &server)
+    let Located {
+        server,
+        binding,
+        mut own_uri,
+        view,
+    } = locate(request, &uri).await?;
+    if let Some(mount) = Mount::new(request, &binding)
         && let Some(path) = mount.server_path(&own_uri)
     {
         own_uri = path;
@@ -26,9 +39,9 @@ pub async fn read(request: &RequestContext, mut params: Object) -> Result<Reply,
         params.set("uri", own_uri.as_str());
     }
 
-    let mut reply = forward::send_plain(request, &server, params).await?;
+    let mut reply = forward::send_plain(request, &binding, params).await?;
 
-    let links = LinkRewriter::new(request, &server);
+    let links = LinkRewriter::new(request, &server, &view);
     if let Reply::Result(result) = &mut reply
         && (is_renamed || links.has_several_servers())
     {
@@ -46,17 +59,18 @@ pub async fn read(request: &RequestContext, mut params: Object) -> Result<Reply,
     Ok(reply)
 }
 
-/// Returns the server that a URI belongs to, and the URI as that server knows it.
-///
-/// The evidence counts in this order: the caller's private list, the shared lists and templates, a
-/// link in an earlier result, and there being only one server with resources.
-pub async fn locate(
-    request: &RequestContext,
-    uri: &str,
-) -> Result<(Arc<Server>, String), RpcError> {
-    let mut view = request.discovered_view(Duration::MAX).await;
-    if view.has_placeholders() || view.locate(uri).is_none() {
-        view = request.private_view(ListKind::Templates).await;
+/// The evidence counts in this order: the caller's lists and templates, a link in an earlier result,
+/// and there being only one server with resources.
+pub async fn locate(request: &RequestContext, uri: &str) -> Result<Located, RequestError> {
+    let bindings = request.bind_all().await;
+    bindings.prepare_handshake(None).await;
+    let mut view = bindings.view().await;
+    for kind in [ListKind::Templates, ListKind::Resources] {
+        if view.lacks_resource_lists()
+            || (view.locate(uri).is_none() && only_server_with_resources(&view).is_none())
+        {
+            view = bindings.view_for_listing(kind, None).await;
+        }
     }
     let remembered = request.relay.seen_links.find(&request.caller.id, uri);
     let seen = |wanted: Sighting| {
@@ -64,13 +78,19 @@ pub async fn locate(
         let server = view.with_resources().find(|server| server.name() == name)?;
         (*sighting == wanted).then_some((server, uri))
     };
-    let (server, own_uri) = seen(Sighting::InOwnList)
+    let (server, own_uri) = seen(Sighting::BeforeLists)
         .map(|found| view.locate_alias(uri).unwrap_or(found))
         .or_else(|| view.locate(uri))
-        .or_else(|| seen(Sighting::InResult))
+        .or_else(|| seen(Sighting::AfterLists))
         .or_else(|| Some((only_server_with_resources(&view)?, uri)))
         .ok_or_else(|| not_found(uri))?;
-    Ok((server.clone(), own_uri.into()))
+    let binding = bindings.take(server.name());
+    Ok(Located {
+        binding: binding.map_err(|failure| RequestError::failed(server.name(), failure))?,
+        server: server.clone(),
+        own_uri: own_uri.into(),
+        view: view.clone(),
+    })
 }
 
 fn only_server_with_resources(view: &View) -> Option<&Arc<Server>> {

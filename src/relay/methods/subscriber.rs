@@ -8,8 +8,8 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::backend::{RequestOptions, Topic, Watch, WatchError};
 use crate::backoff::Backoff;
-use crate::catalog::Server;
-use crate::pool::{Lease, LeaseKind};
+use crate::catalog::{Binding, Lease};
+use crate::pool::LeaseKind;
 use crate::relay::Relay;
 use crate::relay::client::Caller;
 use crate::relay::context::RequestContext;
@@ -36,11 +36,16 @@ struct Subscription {
 }
 
 impl Subscriber {
-    pub fn new(request: &RequestContext, server: &Server, topic: Topic, client_name: &str) -> Self {
+    pub fn new(
+        request: &RequestContext,
+        binding: &Binding,
+        topic: Topic,
+        client_name: &str,
+    ) -> Self {
         Self {
             relay: request.relay.clone(),
             caller: request.caller.clone(),
-            server: server.name().into(),
+            server: binding.entry.name().into(),
             topic,
             client_name: client_name.into(),
         }
@@ -49,31 +54,30 @@ impl Subscriber {
     /// Subscribes, and hands each update to `deliver` for as long as the returned task lives.
     pub async fn start(
         self,
-        server: &Server,
+        binding: &Binding,
         deliver: impl Fn(Method, Object) + Send + Sync + 'static,
     ) -> Result<AbortOnDropHandle<()>, WatchError> {
-        let first = self.subscribe(server).await?;
+        let first = self.subscribe(binding).await?;
         let task = tokio::spawn(self.run(first, deliver));
         Ok(AbortOnDropHandle::new(task))
     }
 
-    async fn subscribe(&self, server: &Server) -> Result<Subscription, WatchError> {
+    async fn subscribe(&self, binding: &Binding) -> Result<Subscription, WatchError> {
         let caller = &self.caller;
-        let (upstream, key) = server.session_key(caller.session_request()).await?;
-        let forwarded = server.forwarded_headers(&caller.headers);
+        let forwarded = binding.forwarded_headers(&caller.headers);
         let options = RequestOptions {
             capabilities: Some(&caller.capabilities),
-            entry: key.entry.as_ref(),
+            access: binding.access.as_ref(),
             forwarded: &forwarded,
             ..RequestOptions::default()
         };
         let subscribing = Box::pin(async {
             let pool = &self.relay.pool;
-            let lease = pool.lease(upstream, &key, LeaseKind::KeepOpen).await?;
+            let lease = pool.lease(&binding.session, LeaseKind::KeepOpen).await?;
             let watch = lease.watch(&self.topic, options).await?;
             Ok(Subscription { watch, lease })
         });
-        let subscribed = tokio::time::timeout(server.config.call_timeout, subscribing).await;
+        let subscribed = tokio::time::timeout(binding.entry.config.call_timeout, subscribing).await;
         subscribed.unwrap_or_else(|_| {
             let cause = "it did not confirm the subscription in time";
             Err(Failure::not_sent(FailureCode::ToolTimeout, cause).into())
@@ -106,8 +110,9 @@ impl Subscriber {
 
     /// The server is looked up again, because a reload may have changed or removed it.
     async fn renew(&self) -> Option<Subscription> {
-        let view = self.relay.catalog.view(&self.caller.id);
-        self.subscribe(view.server(&self.server)?).await.ok()
+        let snapshot = self.relay.catalog.snapshot_for(&self.caller.id);
+        let binding = snapshot.bind_to(self.caller.requester(), snapshot.entry(&self.server)?);
+        self.subscribe(&binding.await.ok()?).await.ok()
     }
 
     /// Gives an update the URI or task id that the caller knows.

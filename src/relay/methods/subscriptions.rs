@@ -6,6 +6,7 @@ use futures_util::future::join_all;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::list_changes::ListWatcher;
+use super::resources::Located;
 use super::subscriber::Subscriber;
 use super::{resources, tasks};
 use crate::backend::{ServerMessage, Topic, WatchError};
@@ -41,14 +42,18 @@ pub async fn subscribe(request: &RequestContext, params: &Object) -> Result<Repl
     let Some(client) = &request.caller.client else {
         return Ok(Reply::empty());
     };
-    let (server, own_uri) = resources::locate(request, &uri).await?;
+    let Located {
+        binding, own_uri, ..
+    } = resources::locate(request, &uri).await?;
     let recipient = client.clone();
     let deliver = move |method, params| recipient.send(Message::Notification { method, params });
-    let subscriber = Subscriber::new(request, &server, Topic::Resource(own_uri), &uri);
-    match subscriber.start(&server, deliver).await {
+    let subscriber = Subscriber::new(request, &binding, Topic::Resource(own_uri), &uri);
+    match subscriber.start(&binding, deliver).await {
         Ok(task) => client.add_subscription(uri, task)?,
         Err(WatchError::Refused(reply)) => return Ok(reply),
-        Err(WatchError::Failed(failure)) => return Err(RequestError::failed(&server, failure)),
+        Err(WatchError::Failed(failure)) => {
+            return Err(RequestError::failed(binding.entry.name(), failure));
+        }
     }
     Ok(Reply::empty())
 }
@@ -66,7 +71,7 @@ pub async fn listen(request: &RequestContext, params: &Object) -> Result<Reply, 
     let filter = params
         .object("notifications")
         .ok_or_else(|| RpcError::invalid_params("params.notifications must be an object."))?;
-    let lists = ListWatcher::new(&request.relay, &request.caller);
+    let lists = ListWatcher::new(&request.relay, &request.caller).await;
     // Updates wait here, because nothing may go out before the acknowledgement.
     let (updates, mut queued) = Outbox::new();
 
@@ -104,7 +109,12 @@ pub async fn listen(request: &RequestContext, params: &Object) -> Result<Reply, 
         while let Some(update) = queued.recv().await {
             let update = match *update {
                 ServerMessage::Notification(Method::TaskUpdated, task) => {
-                    let task = Box::pin(tasks::finish_update(request, task)).await;
+                    // The request may last for days, and a result must pass today's hooks.
+                    let request = RequestContext {
+                        snapshot: request.relay.catalog.snapshot_for(&request.caller.id),
+                        ..request.clone()
+                    };
+                    let task = Box::pin(tasks::finish_update(&request, task)).await;
                     task.map(|task| ServerMessage::Notification(Method::TaskUpdated, task))
                 }
                 other => Some(other),
@@ -136,18 +146,18 @@ async fn follow<'a>(
     name: &'a str,
     updates: &Outbox,
 ) -> Option<(&'a str, AbortOnDropHandle<()>)> {
-    let (server, topic) = match kind {
+    let (binding, topic) = match kind {
         TopicKind::Resource => {
-            let (server, uri) = resources::locate(request, name).await.ok()?;
-            (server, Topic::Resource(uri))
+            let found = resources::locate(request, name).await.ok()?;
+            (found.binding, Topic::Resource(found.own_uri))
         }
         TopicKind::Task => {
-            let (server, id) = tasks::locate(request, name).ok()?;
-            (server, Topic::Task(id))
+            let (binding, id) = tasks::locate(request, name).await.ok()?;
+            (binding, Topic::Task(id))
         }
     };
     let updates = updates.clone();
     let deliver = move |method, params| updates.post(ServerMessage::Notification(method, params));
-    let subscriber = Subscriber::new(request, &server, topic, name);
-    Some((name, subscriber.start(&server, deliver).await.ok()?))
+    let subscriber = Subscriber::new(request, &binding, topic, name);
+    Some((name, subscriber.start(&binding, deliver).await.ok()?))
 }

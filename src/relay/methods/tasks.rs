@@ -1,8 +1,6 @@
 //! The `tasks/*` requests, which go to the server that a sealed task id names.
 
-use std::sync::Arc;
-
-use crate::catalog::Server;
+use crate::catalog::Binding;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, text_param};
 use crate::relay::{call, forward};
@@ -11,10 +9,11 @@ use crate::wire::{Method, Object, Reply, RpcError};
 
 pub async fn forward(request: &RequestContext, mut params: Object) -> Result<Reply, RequestError> {
     let task_id = text_param(&params, TASK_ID)?;
-    let (server, own_id) = locate(request, &task_id)?;
+    let (binding, own_id) = locate(request, &task_id).await?;
     params.set(TASK_ID, own_id.as_str());
-    let mut reply = forward::send_plain(request, &server, params).await?;
+    let mut reply = forward::send_plain(request, &binding, params).await?;
     if let Reply::Result(result) = &mut reply {
+        let server = binding.server().await;
         let task_ids = &request.relay.task_ids;
         task_ids.rewrite_task(&server, &request.caller.id, result);
         // A modern task holds its tool's result. A legacy one answers with the result itself.
@@ -23,7 +22,7 @@ pub async fn forward(request: &RequestContext, mut params: Object) -> Result<Rep
             _ => result.object_mut("result"),
         };
         if let Some(tool_result) = tool_result {
-            call::finish_task_result(request, &server, &task_id, tool_result).await;
+            call::finish_task_result(request, &server, &binding, &task_id, tool_result).await;
         }
     }
     Ok(reply)
@@ -33,17 +32,28 @@ pub async fn forward(request: &RequestContext, mut params: Object) -> Result<Rep
 pub async fn finish_update(request: &RequestContext, mut task: Object) -> Option<Object> {
     let task_id = text_param(&task, TASK_ID).ok()?;
     if let Some(tool_result) = task.object_mut("result") {
-        let (server, _) = locate(request, &task_id).ok()?;
-        call::finish_task_result(request, &server, &task_id, tool_result).await;
+        let (binding, _) = locate(request, &task_id).await.ok()?;
+        let server = binding.server().await;
+        call::finish_task_result(request, &server, &binding, &task_id, tool_result).await;
     }
     Some(task)
 }
 
-/// Returns a task's server, and the task's id there.
-pub fn locate(request: &RequestContext, sealed: &str) -> Result<(Arc<Server>, String), RpcError> {
+/// Binds the request to a task's server, and returns the task's id there.
+pub async fn locate(
+    request: &RequestContext,
+    sealed: &str,
+) -> Result<(Binding, String), RequestError> {
+    let RequestContext {
+        caller, snapshot, ..
+    } = request;
     let not_found = || RpcError::invalid_params("Task not found.");
-    let opened = request.relay.task_ids.open(sealed, &request.caller.id);
+    let opened = request.relay.task_ids.open(sealed, &caller.id);
     let (name, own_id) = opened.ok_or_else(not_found)?;
-    let server = request.shared_view().server(&name).cloned();
-    Ok((server.ok_or_else(not_found)?, own_id))
+    let entry = snapshot.entry(&name).ok_or_else(not_found)?;
+    let binding = snapshot.bind_to(caller.requester(), entry).await;
+    Ok((
+        binding.map_err(|failure| RequestError::failed(&name, failure))?,
+        own_id,
+    ))
 }

@@ -1,8 +1,6 @@
 //! Resource links in results. When several servers have resources, a URI alone may not say which
 //! server to read it from.
 
-use std::sync::Arc;
-
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -10,22 +8,23 @@ use crate::caller::{CallerId, Owner, UserData};
 use crate::catalog::{APP_SCHEME, Server, View, alias};
 use crate::fairness::FairCache;
 use crate::relay::context::RequestContext;
+use crate::wire::Object;
 use crate::wire::meta::META;
-use crate::wire::{ListKind, Object};
 
 const MAX_LINKS: usize = 50_000;
 
-/// Remembers which server gave a caller a URI that the shared lists don't lead to.
+/// Remembers which server gave a caller a URI that her lists don't lead to, or may not for long.
 pub struct SeenLinks(Mutex<FairCache<LinkKey, (Sighting, String)>>);
 
 /// A caller and the hash of a URI. Some URIs are too long to keep.
 type LinkKey = (CallerId, [u8; 32]);
 
-/// Where a caller has seen a URI.
+/// How a URI that a caller has seen ranks against the lists.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Sighting {
-    InOwnList,
-    InResult,
+    /// A list that came later must not take the URI from its server.
+    BeforeLists,
+    AfterLists,
 }
 
 impl Default for SeenLinks {
@@ -41,20 +40,6 @@ impl SeenLinks {
             .lock()
             .get(&caller.owner(), &link_key(caller, uri))
             .cloned()
-    }
-
-    /// Remembers the resources of a caller's private list that the shared view doesn't lead to.
-    pub fn remember_list(&self, caller: &CallerId, own: &Arc<View>, shared: &Arc<View>) {
-        if Arc::ptr_eq(own, shared) {
-            return;
-        }
-        for route in own.routes(ListKind::Resources) {
-            let uri = &route.item.name;
-            let shared_owner = shared.locate(uri).map(|(server, _)| server.name());
-            if shared_owner != Some(route.server.name()) {
-                self.remember(caller, uri, Sighting::InOwnList, &route.server);
-            }
-        }
     }
 
     fn remember(&self, caller: &CallerId, uri: &str, sighting: Sighting, server: &Server) {
@@ -79,24 +64,27 @@ fn link_key(caller: &CallerId, uri: &str) -> LinkKey {
 pub struct LinkRewriter<'a> {
     request: &'a RequestContext,
     server: &'a Server,
-    view: Arc<View>,
+    view: &'a View,
 }
 
 impl<'a> LinkRewriter<'a> {
-    pub fn new(request: &'a RequestContext, server: &'a Server) -> Self {
+    pub fn new(request: &'a RequestContext, server: &'a Server, view: &'a View) -> Self {
         Self {
             request,
             server,
-            view: request.shared_view(),
+            view,
         }
     }
 
-    /// `None` if no link from this server could lead anywhere else.
-    pub fn if_needed(request: &'a RequestContext, server: &'a Server) -> Option<Self> {
-        if !server.has_resources() {
-            return None;
-        }
-        Some(Self::new(request, server)).filter(Self::has_several_servers)
+    /// A search of the text is far cheaper than splitting the blocks, and most results have no link.
+    pub fn may_have_links(result: &Object) -> bool {
+        let has = |key, text: &str| {
+            let value = result.get(key);
+            value.is_some_and(|it| {
+                memchr::memmem::find(it.text().as_bytes(), text.as_bytes()).is_some()
+            })
+        };
+        has("content", "\"resource") || has(META, "ui:")
     }
 
     /// Whether the caller's profile has more than one server with resources.
@@ -105,12 +93,7 @@ impl<'a> LinkRewriter<'a> {
     }
 
     pub fn rewrite_tool_result(&self, result: &mut Object) {
-        // A search of the text is far cheaper than splitting the blocks, and most have no link.
-        if let Some(content) = result.get("content")
-            && memchr::memmem::find(content.text().as_bytes(), b"\"resource").is_some()
-        {
-            result.edit_each("content", |block| self.rewrite_block(block));
-        }
+        result.edit_each("content", |block| self.rewrite_block(block));
 
         // A result may name the page of an MCP App that no list has.
         let alias_for_app = |text: &str| text.starts_with(APP_SCHEME).then(|| self.follow(text))?;
@@ -155,15 +138,15 @@ impl<'a> LinkRewriter<'a> {
             if is_another_servers_page {
                 return Some(alias(self.server.name(), uri));
             }
-            seen_links.remember(&caller.id, uri, Sighting::InResult, self.server);
+            seen_links.remember(&caller.id, uri, Sighting::AfterLists, self.server);
         }
         let alias = self.view.alias_for(self.server, uri);
-        if alias.is_none() && self.view.has_placeholders() && self.view.locate(uri).is_some() {
+        if alias.is_none() && self.view.lacks_resource_lists() && self.view.locate(uri).is_some() {
             // One of the caller's own lists may have the URI too, and must not take it from this server.
             let RequestContext { relay, caller, .. } = self.request;
             relay
                 .seen_links
-                .remember(&caller.id, uri, Sighting::InOwnList, self.server);
+                .remember(&caller.id, uri, Sighting::BeforeLists, self.server);
         }
         alias
     }

@@ -32,8 +32,14 @@ struct Puppet {
 }
 
 impl Puppet {
+    /// A `puppet.json` in its working folder overrides the script's keys.
     fn script(&self) -> Value {
-        serde_json::from_slice(&std::fs::read(self.folder.join("script.json")).unwrap()).unwrap()
+        let read = |path: PathBuf| -> Option<serde_json::Map<_, _>> {
+            serde_json::from_slice(&std::fs::read(path).ok()?).ok()
+        };
+        let mut script = read(self.folder.join("script.json")).unwrap();
+        script.extend(read("puppet.json".into()).unwrap_or_default());
+        script.into()
     }
 
     fn is_modern(&self) -> bool {

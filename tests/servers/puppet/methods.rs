@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::net::{AddressFamily, SocketType, listen, socket};
 use serde_json::value::RawValue;
@@ -60,7 +61,7 @@ impl Puppet {
             "server/discover" => {
                 json!({"supportedVersions": [MODERN], "capabilities": capabilities, "instructions": script["instructions"]})
             }
-            "tools/list" => tools_page(&script, params),
+            "tools/list" => tools_page(&self.with_current_tools(script.clone(), outlet), params),
             "tools/call" => match params["arguments"]["raw"].as_str() {
                 Some(raw) => return Ok(raw.into()),
                 None => self.call(params, headers, outlet).await?,
@@ -95,6 +96,18 @@ impl Puppet {
             result["resultType"] = "complete".into();
         }
         Ok(result.to_string())
+    }
+
+    /// With `laterTools`, its first listing announces that those are its tools from then on.
+    fn with_current_tools(&self, mut script: Value, outlet: &Outlet) -> Value {
+        static HAS_LISTED: AtomicBool = AtomicBool::new(false);
+        if script["laterTools"].is_array() {
+            match HAS_LISTED.swap(true, Ordering::Relaxed) {
+                true => script["tools"] = script["laterTools"].take(),
+                false => drop(outlet.send(note("notifications/tools/list_changed", &json!({})))),
+            }
+        }
+        script
     }
 
     /// Does what the arguments say, in this order. By default the result's text is all that the puppet knows.

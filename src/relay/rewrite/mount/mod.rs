@@ -13,7 +13,7 @@ use std::sync::Arc;
 use self::path_parameters::PathParameters;
 use self::prefix::Prefix;
 use crate::backend::Workspace;
-use crate::catalog::{Effect, Route, Server};
+use crate::catalog::{Binding, Effect, Route};
 use crate::platform::files::real_path;
 use crate::relay::Relay;
 use crate::relay::changed_files::Baseline;
@@ -36,11 +36,11 @@ pub struct Mount {
 
 impl Mount {
     /// `None` without `mountAs`, and for a server that has no workspace.
-    pub fn new(request: &RequestContext, server: &Server) -> Option<Self> {
-        let settings = request.relay.settings();
+    pub fn new(request: &RequestContext, binding: &Binding) -> Option<Self> {
+        let settings = &request.snapshot.settings;
         Some(Self {
             mount_as: settings.workspaces.as_ref()?.mount_as.as_deref()?.into(),
-            workspace: server.upstream()?.workspace_of(&request.caller.id)?,
+            workspace: binding.workspace()?.clone(),
             relay: request.relay.clone(),
         })
     }

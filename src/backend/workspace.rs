@@ -3,36 +3,46 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use super::Scope;
-use crate::backend::Workspace;
 use crate::config::WorkspaceLayout;
 use crate::platform::files;
 
-/// The paths of a scope's workspace, which need not exist yet.
-pub fn locate(layout: &WorkspaceLayout, scope: &Scope) -> Workspace {
-    let folder = layout.folder(scope.tenant(), scope.user(), scope.thread());
-    Workspace {
-        cwd: folder.components().chain(layout.cwd.components()).collect(),
-        temp: folder.join(".mcp/tmp"),
-        folder,
-    }
+/// A scope's folder, and those in it that a stdio server's process uses. They need not exist yet.
+#[derive(Clone, Debug)]
+pub struct Workspace {
+    pub folder: PathBuf,
+    pub cwd: PathBuf,
+    pub temp: PathBuf,
+    root: PathBuf,
 }
 
-/// Creates a scope's workspace and the folders in it, as far as they are missing.
-pub async fn create(layout: &WorkspaceLayout, scope: &Scope) -> io::Result<Workspace> {
-    let root = layout.root.clone();
-    let workspace = locate(layout, scope);
-    let create = move || {
-        let Workspace { folder, cwd, temp } = &workspace;
-        create_as_spelled(&root, folder)?;
-        refuse_links(folder, cwd)?;
-        refuse_links(folder, temp)?;
-        fs::create_dir_all(cwd)?;
-        fs::create_dir_all(temp.parent().unwrap_or(folder))?;
-        files::create_private_folder(temp)?;
-        Ok(workspace)
-    };
-    tokio::task::spawn_blocking(create).await?
+impl Workspace {
+    pub fn new(layout: &WorkspaceLayout, folder: PathBuf) -> Self {
+        Self {
+            cwd: folder.components().chain(layout.cwd.components()).collect(),
+            temp: folder.join(".mcp/tmp"),
+            root: layout.root.clone(),
+            folder,
+        }
+    }
+
+    /// Creates the workspace and the folders in it, as far as they are missing.
+    pub(super) async fn create(&self) -> io::Result<()> {
+        let Self {
+            folder,
+            cwd,
+            temp,
+            root,
+        } = self.clone();
+        let create = move || {
+            create_as_spelled(&root, &folder)?;
+            refuse_links(&folder, &cwd)?;
+            refuse_links(&folder, &temp)?;
+            fs::create_dir_all(cwd)?;
+            fs::create_dir_all(temp.parent().unwrap_or(&folder))?;
+            files::create_private_folder(&temp)
+        };
+        tokio::task::spawn_blocking(create).await?
+    }
 }
 
 /// On a volume that ignores letter case, `Ann` would otherwise get the folder of `ann`.

@@ -1,30 +1,28 @@
 //! The tool definitions that an operator has accepted from a pinned server.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::listing::Listing;
 use crate::config::{Pin, ServerConfig, ToolHash};
-use crate::store::Table;
 use crate::wire::Json;
 
 /// The approved definitions by tool name. This is also the stored format. Whole definitions are
 /// kept and compared, so that `approve` can show what changed.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Pins(pub(super) BTreeMap<String, Json>);
+pub struct Pins(pub BTreeMap<String, Json>);
 
 impl Pins {
-    pub(super) fn of(listing: &Listing) -> Self {
+    pub fn of(listing: &Listing) -> Self {
         let named = |tool: &Json| Some((tool.object()?.str("name")?.into_owned(), tool.clone()));
         // If a name is repeated, its first definition is served. Reversing lets that one win here.
         Self(listing.tools.iter().rev().filter_map(named).collect())
     }
 
     /// Whether every tool in `listing` matches its approved definition.
-    pub(super) fn covers(&self, listing: &Listing) -> bool {
+    pub fn covers(&self, listing: &Listing) -> bool {
         Self::of(listing)
             .0
             .iter()
@@ -32,11 +30,12 @@ impl Pins {
     }
 
     /// Approves `offered` beside what is approved, even where a name has another definition.
-    pub(super) fn add(&mut self, offered: Self) {
-        for (name, definition) in offered.0 {
-            let key = match self.0.get(&name) {
-                Some(approved) if *approved != definition => variant_key(&name, &definition),
-                _ => name,
+    pub fn add(&mut self, offered: Self) {
+        for (key, definition) in offered.0 {
+            let name = tool_name(&key);
+            let key = match self.0.get(name) {
+                Some(approved) if *approved != definition => variant_key(name, &definition),
+                _ => name.into(),
             };
             self.0.insert(key, definition);
         }
@@ -55,7 +54,7 @@ impl Pins {
 
 /// Why a server's `pin` withholds a tool, and what to do about it.
 #[derive(Debug, thiserror::Error)]
-pub(super) enum Withheld {
+pub enum Withheld {
     #[error("it is to be pinned, but the state store is unavailable; see --state-dir")]
     NoStore,
     #[error("{reason}; run `mcp-sidecar approve {}`", shell_words::quote(.server))]
@@ -67,7 +66,7 @@ pub(super) enum Withheld {
     UnlistedHash(ToolHash),
 }
 
-pub(super) fn check(
+pub fn check(
     config: &ServerConfig,
     stored: Option<&Pins>,
     name: &str,
@@ -98,26 +97,7 @@ fn variant_key(name: &str, definition: &Json) -> String {
     format!("{name}\n{}", hex::encode(Sha256::digest(definition.text())))
 }
 
-/// Loads a server's stored pins. If there are none yet, the server is being seen for the first
-/// time, and the tools in `listing` are stored as its pins.
-pub(super) async fn load(
-    table: &Table,
-    config: &ServerConfig,
-    listing: Option<&Listing>,
-) -> Option<Arc<Pins>> {
-    let first_pins = listing
-        .filter(|listing| !listing.is_per_caller(config))
-        .map(Pins::of);
-    let pins = match first_pins {
-        Some(first) => {
-            let keep_existing =
-                |pins: Option<Pins>| Ok::<_, ()>(pins.unwrap_or_else(|| first.clone()));
-            table
-                .update(&config.state_name(), keep_existing)
-                .await
-                .map(Result::ok)
-        }
-        None => table.get(&config.state_name()).await,
-    };
-    pins.ok()?.map(Arc::new)
+/// The name of the tool that has this key in [`Pins`].
+pub fn tool_name(key: &str) -> &str {
+    key.split_once('\n').map_or(key, |(name, _)| name)
 }

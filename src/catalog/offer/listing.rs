@@ -1,21 +1,16 @@
 //! One server's lists, read to their last page and kept as they came.
 
 use std::collections::HashSet;
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
-use tokio::task::JoinError;
 use tokio::time::Instant;
 
-use crate::backend::{Features, RequestOptions, ServerConnection};
+use crate::backend::{Features, Negotiated, RequestOptions, ServerConnection};
 use crate::clock::timeout_at;
-use crate::config::ServerConfig;
 use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object, Reply};
 
-/// The lists that a server may have beside its tools.
-pub const EXTRAS: [ListKind; 3] = [ListKind::Prompts, ListKind::Resources, ListKind::Templates];
 const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 64 << 20;
 /// In a server's first listing, its tools are held back at most this long for its other lists.
@@ -31,29 +26,27 @@ pub struct Listing {
     pub templates: Vec<Json>,
     pub instructions: Option<String>,
     pub features: Features,
-    /// The lists that the server has but that weren't read this time. They keep the items of the
-    /// previous listing.
+    /// The lists that the server has but that have never been read, or failed the last time. They
+    /// keep any items that they had.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unread: Vec<ListKind>,
 }
 
-/// What to read beside the tools.
-pub struct ListPlan<'a> {
-    pub extras: Vec<ListKind>,
-    /// The previous listing, which supplies the lists that aren't read this time.
-    pub before: Option<&'a Listing>,
+/// Which lists to read.
+pub struct ListPlan {
+    pub kinds: Vec<ListKind>,
     /// Whether somebody is waiting to see the tools at all.
     pub are_tools_awaited: bool,
 }
 
-/// The result of reading a server's lists, when at least its tools could be read.
+/// The result of reading some of a server's lists, unless the tools were among them and failed.
+#[derive(Default)]
 pub struct ListOutcome {
-    pub listing: Listing,
+    pub lists: Vec<(ListKind, Vec<Json>)>,
     /// The shortest `ttlMs` that the server named.
     pub ttl_ms: Option<u64>,
     /// The other lists that couldn't be read. Their failure must not cost a server its tools.
     pub failed: Vec<(ListKind, Failure)>,
-    pub is_session_lost: bool,
 }
 
 /// Why there is no listing.
@@ -63,99 +56,94 @@ pub enum ListError {
     Failed(Failure),
 }
 
-impl ListPlan<'_> {
-    /// Reads the tools and then the planned other lists, all within `timeout`.
+impl ListPlan {
+    /// Reads the tools and then the other lists, all within `timeout`.
     pub async fn read(
-        self,
+        &self,
         connection: &ServerConnection,
         options: RequestOptions<'_>,
         timeout: Duration,
     ) -> Result<ListOutcome, ListError> {
         let features = connection.negotiated.features;
         let deadline = Instant::now() + timeout;
-        let mut outcome = ListOutcome {
-            listing: Listing {
-                instructions: connection.negotiated.instructions.clone(),
-                features,
-                ..Listing::default()
-            },
-            ttl_ms: None,
-            failed: Vec::new(),
-            is_session_lost: false,
-        };
+        let mut outcome = ListOutcome::default();
 
         // Tools are always requested, because some servers have tools and forget to declare them.
-        match read_list(connection, ListKind::Tools, options, timeout, deadline).await {
-            Ok(pages) => outcome.record(ListKind::Tools, pages),
-            Err(ListError::Refused(_)) if !features.tools => {}
-            Err(error) => return Err(error),
+        if self.kinds.contains(&ListKind::Tools) {
+            let pages = read_list(connection, ListKind::Tools, options, timeout, deadline).await;
+            let pages = match pages {
+                Err(ListError::Refused(_)) if !features.tools => Pages::default(),
+                pages => pages?,
+            };
+            outcome.record(ListKind::Tools, pages);
         }
 
-        let extras_timeout = if self.are_tools_awaited {
-            timeout.min(FIRST_EXTRAS_WAIT)
-        } else {
-            timeout
+        let timeout = match self.are_tools_awaited {
+            true => timeout.min(FIRST_EXTRAS_WAIT),
+            false => timeout,
         };
-        let is_declared = |kind| {
-            if kind == ListKind::Prompts {
-                features.prompts
-            } else {
-                features.resources
-            }
+        let read_extra = async |&kind: &ListKind| match is_declared(features, kind) {
+            true => read_list(connection, kind, options, timeout, deadline).await,
+            false => Ok(Pages::default()),
         };
-        let extras = EXTRAS
-            .into_iter()
-            .filter(|&kind| is_declared(kind))
-            .map(async |kind| {
-                if !self.extras.contains(&kind) {
-                    return (kind, None);
-                }
-                let pages = read_list(connection, kind, options, extras_timeout, deadline).await;
-                (kind, Some(pages))
-            });
-        for (kind, pages) in join_all(extras).await {
+        let extras = self.kinds.iter().filter(|&&kind| kind != ListKind::Tools);
+        let results = join_all(extras.clone().map(read_extra)).await;
+        for (&kind, pages) in extras.zip(results) {
             match pages {
-                Some(Ok(pages)) => outcome.record(kind, pages),
-                Some(Err(error)) => {
-                    outcome.failed.push((kind, error.into_failure()));
-                    outcome.carry_over(kind, self.before);
-                }
-                None => outcome.carry_over(kind, self.before),
+                Ok(pages) => outcome.record(kind, pages),
+                Err(error) => outcome.failed.push((kind, error.into_failure())),
             }
         }
-        outcome.is_session_lost = connection.is_lost();
         Ok(outcome)
+    }
+}
+
+fn is_declared(features: Features, kind: ListKind) -> bool {
+    match kind {
+        ListKind::Tools => features.tools,
+        ListKind::Prompts => features.prompts,
+        ListKind::Resources | ListKind::Templates => features.resources,
     }
 }
 
 impl ListOutcome {
     fn record(&mut self, kind: ListKind, pages: Pages) {
-        *self.listing.of_mut(kind) = pages.items;
+        self.lists.push((kind, pages.items));
         self.ttl_ms = shorter_ttl(self.ttl_ms, pages.ttl_ms);
     }
 
-    /// Marks a list as unread, and fills it from the previous listing.
-    fn carry_over(&mut self, kind: ListKind, previous: Option<&Listing>) {
-        *self.listing.of_mut(kind) = previous
-            .map(|listing| listing.of(kind).to_vec())
-            .unwrap_or_default();
-        self.listing.unread.push(kind);
+    /// The listing that `before` becomes with the lists of the kinds that are taken. The
+    /// instructions go with the tools.
+    pub fn applied_to(
+        &self,
+        before: Option<&Listing>,
+        negotiated: &Negotiated,
+        is_taken: impl Fn(ListKind) -> bool,
+    ) -> Listing {
+        let mut listing = before.cloned().unwrap_or_default();
+        let mut is_unread =
+            ListKind::ALL.map(|kind| before.is_none_or(|it| it.unread.contains(&kind)));
+        for (kind, items) in self.lists.iter().filter(|(kind, _)| is_taken(*kind)) {
+            listing.of_mut(*kind).clone_from(items);
+            is_unread[*kind as usize] = false;
+            if *kind == ListKind::Tools {
+                listing.instructions.clone_from(&negotiated.instructions);
+                listing.features = negotiated.features;
+            }
+        }
+        for (kind, _) in self.failed.iter().filter(|(kind, _)| is_taken(*kind)) {
+            is_unread[*kind as usize] = true;
+        }
+        let is_missing =
+            |&kind: &ListKind| is_unread[kind as usize] && is_declared(listing.features, kind);
+        listing.unread = ListKind::ALL.into_iter().filter(is_missing).collect();
+        listing
     }
 }
 
 impl Listing {
-    /// Runs `work` with the listing, on a blocking thread if it is long. Checking a definition takes
-    /// about 5 µs, so a long list would hold up every call on this thread.
-    pub async fn offload<T: Send + 'static>(
-        self: Arc<Self>,
-        work: impl FnOnce(Arc<Self>) -> T + Send + 'static,
-    ) -> Result<T, JoinError> {
-        const MAX_INLINE_ITEMS: usize = 100;
-        let items: usize = ListKind::ALL.iter().map(|&kind| self.of(kind).len()).sum();
-        if items <= MAX_INLINE_ITEMS {
-            return Ok(work(self));
-        }
-        tokio::task::spawn_blocking(move || work(self)).await
+    pub fn items(&self) -> impl Iterator<Item = &Json> {
+        ListKind::ALL.into_iter().flat_map(|kind| self.of(kind))
     }
 
     pub fn of(&self, kind: ListKind) -> &[Json] {
@@ -174,12 +162,6 @@ impl Listing {
             ListKind::Resources => &mut self.resources,
             ListKind::Templates => &mut self.templates,
         }
-    }
-
-    /// Whether the server shows its tools only to callers. Either its entry says so, or it gets
-    /// callers' headers and has shown the proxy no tools.
-    pub fn is_per_caller(&self, config: &ServerConfig) -> bool {
-        self.tools.is_empty() && (config.is_per_caller() || !config.forward_headers.is_empty())
     }
 }
 
@@ -288,18 +270,6 @@ fn same_item(kind: ListKind, one: Option<&Json>, other: Option<&Json>) -> bool {
 }
 
 impl ListError {
-    /// Whether other credentials might have got a list.
-    pub fn wants_credentials(&self) -> bool {
-        matches!(
-            self,
-            Self::Refused(_)
-                | Self::Failed(Failure {
-                    code: FailureCode::AuthRequired,
-                    ..
-                })
-        )
-    }
-
     pub fn map_cause(mut self, edit: impl FnOnce(&str) -> String) -> Self {
         let (Self::Refused(cause) | Self::Failed(Failure { cause, .. })) = &mut self;
         *cause = edit(cause);

@@ -80,7 +80,7 @@ pub type ToolVectors = HashMap<String, Vector>;
 
 /// Holds the latest attempt to embed an offer's tools.
 #[derive(Clone, Default)]
-pub struct VectorSlot(pub(super) Arc<Mutex<Option<Attempt>>>);
+pub struct VectorSlot(pub Arc<Mutex<Option<Attempt>>>);
 
 #[derive(Clone)]
 pub struct Attempt {

@@ -1,18 +1,25 @@
 //! What is served of one server's lists after its filters, renames and pins, and what is left out
 //! and why.
 
+pub mod effect;
+pub mod listing;
+pub mod names;
+pub mod pins;
+pub mod signature;
+pub mod vectors;
+
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use self::effect::Effect;
+use self::listing::Listing;
+use self::pins::Pins;
+use self::signature::Signature;
+use self::vectors::VectorSlot;
 use super::definition::{self, Checked};
-use super::effect::Effect;
-use super::listing::Listing;
-use super::names;
-use super::pins::{self, Pins};
-use super::vectors::VectorSlot;
 use crate::config::{Globs, ServerConfig};
 use crate::telemetry::call::ToolCounters;
 use crate::telemetry::logs::printable;
@@ -55,6 +62,7 @@ pub struct Item {
     /// Whether this is the proxy's own tool for signing in to the server.
     pub is_sign_in: bool,
     pub effect: Effect,
+    pub signature: Signature,
 }
 
 /// An item that a server lists but that clients aren't served.
@@ -110,7 +118,7 @@ impl Exclusion {
 }
 
 impl LeftOut {
-    pub(super) fn report(&self, server: &str) {
+    pub fn report(&self, server: &str) {
         tracing::warn!(
             server,
             "`{}` is left out: {}",
@@ -155,16 +163,11 @@ impl Item {
 }
 
 impl Offer {
-    pub fn new(
-        config: &ServerConfig,
-        listing: &Listing,
-        pins: Option<&Pins>,
-        max_name_length: usize,
-    ) -> Self {
+    pub fn new(config: &ServerConfig, listing: &Listing, pins: Option<&Pins>) -> Self {
         let mut offer = Self::default();
         let [tools, prompts, resources, templates] =
             ListKind::ALL.map(|kind| offer.admit_items(config, listing, pins, kind));
-        let tools = make_names_safe(tools, &config.name, max_name_length);
+        let tools = make_names_safe(tools, &config.name, config.max_name_length);
         let [tools, prompts, resources, templates] = [tools, prompts, resources, templates]
             .map(|items| items.into_iter().map(Arc::new).collect());
         Self {
@@ -177,8 +180,8 @@ impl Offer {
     }
 
     /// The offer with one more tool, with which a user signs in to the server.
-    pub fn with_sign_in(mut self, config: &ServerConfig, max_name_length: usize) -> Self {
-        let name = names::sign_in_tool(config, max_name_length);
+    pub fn with_sign_in(mut self, config: &ServerConfig) -> Self {
+        let name = names::sign_in_tool(config);
         let server = &config.display_name;
         let definition = json!({
             "name": name,
@@ -203,6 +206,7 @@ impl Offer {
             counters: OnceLock::new(),
             is_sign_in: true,
             effect: Effect::Additive,
+            signature: Signature::default(),
         }));
         self
     }
@@ -283,6 +287,7 @@ fn admit_item(
         corrections.apply(&mut object);
     }
     let effect = Effect::of(&object);
+    let signature = Signature::new(&config.name, own_name, &object);
     if name != own_name || corrections.is_some() {
         definition = object.with(kind.name_key(), name.as_str()).to_json();
     }
@@ -296,6 +301,7 @@ fn admit_item(
         counters: OnceLock::new(),
         is_sign_in: false,
         effect,
+        signature,
     };
     Ok((item, removed))
 }

@@ -32,12 +32,12 @@ pub fn prefix(config: &ServerConfig) -> String {
 }
 
 /// The listed name of the tool with which a user signs in to this server.
-pub fn sign_in_tool(config: &ServerConfig, max_length: usize) -> String {
+pub fn sign_in_tool(config: &ServerConfig) -> String {
     let name = prefix(config) + SIGN_IN;
-    if name.len() <= max_length {
+    if name.len() <= config.max_name_length {
         return name;
     }
-    hashed(&name, &config.name, SIGN_IN, max_length)
+    hashed(&name, &config.name, SIGN_IN, config.max_name_length)
 }
 
 /// Shortens `name` to fit `max_length` and appends a hash. The hash depends only on the server and
@@ -52,11 +52,10 @@ pub fn hashed(name: &str, server: &str, own_name: &str, max_length: usize) -> St
     )
 }
 
-/// Whether `name` could belong to this server, judging by its prefix. This guess only decides which
-/// servers to wait for and how to explain a failure. Calls are routed by table.
-pub fn could_own(config: &ServerConfig, name: &str) -> bool {
-    let prefix = prefix(config);
-    if name.starts_with(&prefix) {
+/// Whether `name` could belong to the server whose names start with `prefix`. This only decides
+/// which servers' lists to look in.
+pub fn could_own(prefix: &str, name: &str) -> bool {
+    if name.starts_with(prefix) {
         return true;
     }
     // A hashed name may have been cut in the middle of the prefix.

@@ -7,9 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::listing::EXTRAS;
 use crate::backoff::Backoff;
-use crate::config::ServerConfig;
 use crate::wire::ListKind;
 
 const BACKOFF: Backoff =
@@ -31,33 +29,19 @@ struct FailedList {
 }
 
 impl ListBackoffs {
-    /// The lists beside the tools that are worth asking for now.
-    pub fn worth_trying(&self, config: &ServerConfig) -> Vec<ListKind> {
-        exposed_extras(config)
-            .filter(|&kind| self.paused(kind).is_none())
-            .collect()
-    }
-
-    /// A caller's own session may well have a list that the default scope was refused. So it is
-    /// asked for any list that has not ended a session.
-    pub fn safe_to_try(&self, config: &ServerConfig) -> Vec<ListKind> {
-        exposed_extras(config)
-            .filter(|&kind| self.paused(kind).is_none_or(|list| !list.was_fatal))
-            .collect()
-    }
-
-    fn paused(&self, kind: ListKind) -> Option<&FailedList> {
+    /// Whether to ask for a list now. A caller's own session may well have one that the session for
+    /// listing was refused, so it is asked unless that has ended a session.
+    pub fn allows(&self, kind: ListKind, is_for_listing: bool) -> bool {
         let now = Instant::now();
-        self.0
-            .iter()
-            .find(|list| list.kind == kind && now < list.paused_until)
+        let mut paused = self.0.iter().filter(|list| now < list.paused_until);
+        !paused.any(|list| list.kind == kind && (is_for_listing || list.was_fatal))
     }
 
-    /// Records which lists failed in the listing that started at `began`.
-    pub fn record(&mut self, began: Instant, failed: &[ListKind], was_fatal: bool) {
+    /// Records which of the lists that were tried have failed.
+    pub fn record(&mut self, tried: &[ListKind], failed: &[ListKind], was_fatal: bool) {
         let retried: Vec<FailedList> = self
             .0
-            .extract_if(.., |list| list.paused_until <= began)
+            .extract_if(.., |list| tried.contains(&list.kind))
             .collect();
         for &kind in failed {
             let earlier = retried.iter().find(|list| list.kind == kind);
@@ -88,10 +72,6 @@ impl ListBackoffs {
     }
 }
 
-fn exposed_extras(config: &ServerConfig) -> impl Iterator<Item = ListKind> {
-    EXTRAS.into_iter().filter(|&kind| config.exposes(kind))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -100,7 +80,7 @@ mod tests {
     fn a_try_that_ended_the_session_is_not_repeated_unasked() {
         for was_fatal in [false, true] {
             let mut list_backoffs = ListBackoffs::default();
-            list_backoffs.record(Instant::now(), &[ListKind::Prompts], was_fatal);
+            list_backoffs.record(&ListKind::ALL, &[ListKind::Prompts], was_fatal);
             assert_eq!(list_backoffs.next_try().is_none(), was_fatal);
         }
     }

@@ -1,0 +1,355 @@
+//! One server's entry as a snapshot has it, and the server's condition as operators see it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use super::controls::Controls;
+use super::instance::{Context, FirstLists, Instance, InstanceKey, Surroundings, Upstream};
+use super::offer::{Offer, names};
+use super::server::Server;
+use crate::backend::{Connector, Launch};
+use crate::caller::Window;
+use crate::config::{ConnectionConfig, EntryStatus, ServerConfig};
+use crate::wire::{Era, Failure, FailureCode};
+
+/// An entry never changes. Reading it again makes another, which has the same base instance if the
+/// server is run in the same way.
+pub struct Entry {
+    pub config: Arc<ServerConfig>,
+    pub controls: Arc<Controls>,
+    /// `None` if the server is disabled or its entry is broken.
+    pub(super) base: Option<Base>,
+    prefix: String,
+    /// The server for those who have no lists of it, without and with the tool for signing in.
+    unlisted: [Arc<Server>; 2],
+}
+
+pub(super) struct Base {
+    pub instance: Arc<Instance>,
+    pub surroundings: Surroundings,
+    /// Windows of one instance may differ in transient variables, and each one's process gets its own.
+    pub launch: Option<Arc<Launch>>,
+}
+
+/// What an entry is made with, beside its config.
+pub(super) struct EntryInputs<'a> {
+    pub context: &'a Arc<Context>,
+    /// The entries that the new ones replace, or else those of the same servers for other windows.
+    pub earlier: &'a [Arc<Entry>],
+    pub window: Option<&'a Window>,
+    /// Wakes the listeners of all who are served the entry.
+    pub changed: &'a watch::Sender<()>,
+    pub saved_lists: SavedLists,
+}
+
+/// Whether lists saved by an earlier run may stand in for asking the servers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum SavedLists {
+    Use,
+    Ignore,
+}
+
+/// A server's condition, as it is shown to operators.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum ServerState {
+    Disabled,
+    Invalid,
+    Connecting,
+    Connected,
+    /// The server's lists are known, but no session is open.
+    Idle,
+    NeedsAuth,
+    Down,
+}
+
+impl EntryInputs<'_> {
+    /// Starts the instances that aren't running yet, and waits for none of them.
+    pub fn entries(&self, configs: &[Arc<ServerConfig>]) -> Vec<Arc<Entry>> {
+        configs.iter().map(|config| self.entry(config)).collect()
+    }
+
+    fn entry(&self, config: &Arc<ServerConfig>) -> Arc<Entry> {
+        let earlier = find(self.earlier, &config.name);
+        if let Some(same) = earlier.filter(|it| self.window.is_none() && it.config == *config) {
+            return same.clone();
+        }
+        let controls = earlier.map_or_else(|| self.new_controls(config), |it| it.controls.clone());
+        let base = config.connection().map(|connection| {
+            let earlier = earlier.and_then(|it| it.instance());
+            self.base(config, connection, &controls, earlier)
+        });
+        let config = match &base {
+            Some(base) => base.instance.reconfigure(config.clone()),
+            None => config.clone(),
+        };
+        let unlisted = [Offer::default(), Offer::default().with_sign_in(&config)];
+        Arc::new(Entry {
+            unlisted: unlisted.map(|it| Server::new(config.clone(), controls.clone(), None, it)),
+            prefix: names::prefix(&config),
+            config,
+            controls,
+            base,
+        })
+    }
+
+    fn new_controls(&self, config: &ServerConfig) -> Arc<Controls> {
+        let metrics = &self.context.services.metrics;
+        let metrics = match config.profile {
+            Some(_) => metrics.server_of_profile(&config.name),
+            None => metrics.server(&config.name),
+        };
+        Controls::new(metrics, self.changed.clone())
+    }
+
+    fn base(
+        &self,
+        config: &Arc<ServerConfig>,
+        connection: &ConnectionConfig,
+        controls: &Arc<Controls>,
+        earlier: Option<&Arc<Instance>>,
+    ) -> Base {
+        let surroundings = Surroundings::new(connection, self.window);
+        let key = InstanceKey {
+            entry: surroundings.digest(config),
+            owner: None,
+            thread: None,
+            values: Vec::new(),
+        };
+        let owner = Upstream::default_scope_of(config).owner();
+        let launch = (!connection.is_template)
+            .then(|| surroundings.launch(&connection.endpoint, &owner, None));
+        let has_connection = |it: &Instance| it.upstream.connector.connection == *connection;
+        let is_fit = |it: &Arc<Instance>| {
+            has_connection(it)
+                && it.upstream.controls.id == controls.id
+                && !it.upstream.retired.is_cancelled()
+        };
+        let instances = &self.context.instances;
+        let instance = instances.get(&key).filter(is_fit).unwrap_or_else(|| {
+            let connector = match earlier.filter(|it| has_connection(it)) {
+                Some(earlier) => earlier.upstream.connector.clone(),
+                None => Connector::new(config, connection.clone(), self.context.services.clone()),
+            };
+            let upstream = Upstream::new(
+                config.clone(),
+                connector,
+                controls.clone(),
+                self.window.is_some(),
+                self.context.clone(),
+            );
+            let first_lists = self.first_lists(connection, earlier);
+            instances.insert(
+                Instance::base(key, upstream, launch.clone(), first_lists),
+                |_| false,
+            )
+        });
+        Base {
+            instance,
+            surroundings,
+            launch,
+        }
+    }
+
+    /// A server whose token has been rotated keeps its lists until it has given new ones.
+    fn first_lists(
+        &self,
+        connection: &ConnectionConfig,
+        earlier: Option<&Arc<Instance>>,
+    ) -> FirstLists {
+        let is_rotated = |earlier: &&Arc<Instance>| {
+            let old = &earlier.upstream.connector.connection;
+            self.window.is_none() && old.differs_only_in_credentials(connection)
+        };
+        match (
+            earlier.filter(is_rotated).and_then(|it| it.own_lists()),
+            self.saved_lists,
+        ) {
+            (Some(lists), _) => FirstLists::Inherited(lists),
+            (None, SavedLists::Use) => FirstLists::Saved,
+            (None, SavedLists::Ignore) => FirstLists::None,
+        }
+    }
+}
+
+impl Entry {
+    pub fn name(&self) -> &str {
+        &self.config.name
+    }
+
+    /// Its base instance.
+    pub fn instance(&self) -> Option<&Arc<Instance>> {
+        Some(&self.base.as_ref()?.instance)
+    }
+
+    pub fn upstream(&self) -> Option<&Arc<Upstream>> {
+        Some(&self.instance()?.upstream)
+    }
+
+    pub(super) fn could_own(&self, name: &str) -> bool {
+        names::could_own(&self.prefix, name)
+    }
+
+    pub(super) fn unlisted(&self, offers_sign_in: bool) -> Arc<Server> {
+        self.unlisted[usize::from(offers_sign_in)].clone()
+    }
+
+    /// The server with the lists of its base instance.
+    pub async fn server(&self) -> Arc<Server> {
+        if let Some(instance) = self.instance() {
+            instance.restored().await;
+            if let Some(lists) = instance.own_lists() {
+                return instance.serve(&lists, &self.config).await;
+            }
+        }
+        self.unlisted(false)
+    }
+
+    /// Whether it can be listed only with a caller's own values or in a caller's own workspace.
+    pub fn has_only_own_lists(&self) -> bool {
+        self.config.is_template() || self.instance().is_some_and(|it| it.needs_a_workspace())
+    }
+
+    /// Over all its instances.
+    pub fn session_count(&self) -> usize {
+        self.controls.sessions.load(Ordering::Relaxed)
+    }
+
+    pub fn era(&self) -> Option<Era> {
+        self.upstream()?.connector.known_protocol.lock().era()
+    }
+
+    /// How long the last successful connect took. `None` if there has been none.
+    pub fn start_time(&self) -> Option<Duration> {
+        *self.upstream()?.start_time.lock()
+    }
+
+    pub fn stderr(&self) -> Vec<String> {
+        let upstream = self.upstream();
+        upstream.map_or(Vec::new(), |it| it.connector.stderr.lines())
+    }
+
+    /// Why the server can't be used just now, or `None` if it can.
+    pub fn failure(&self) -> Option<Failure> {
+        if let EntryStatus::Broken(error) = &self.config.status {
+            return Some(Failure::unavailable(format!(
+                "its entry is invalid: {error}"
+            )));
+        }
+        self.instance()
+            .filter(|_| !self.has_only_own_lists())?
+            .failure()
+    }
+
+    /// What operators are told is wrong with the server, if anything is.
+    pub fn last_error(&self) -> Option<String> {
+        let refusal = || {
+            self.is_refusing_calls()
+                .then(|| "its latest calls were refused with 401 Unauthorized".into())
+        };
+        self.failure().map(|failure| failure.cause).or_else(refusal)
+    }
+
+    fn is_refusing_calls(&self) -> bool {
+        self.upstream()
+            .is_some_and(|upstream| upstream.unauthorized.are_convincing())
+    }
+
+    pub fn state(&self) -> ServerState {
+        match self.connection_state() {
+            ServerState::Connected | ServerState::Idle if self.is_refusing_calls() => {
+                ServerState::NeedsAuth
+            }
+            state => state,
+        }
+    }
+
+    /// Refused calls don't count here. Only a call can clear them, and none comes to a proxy that
+    /// isn't ready.
+    pub(super) fn is_ready(&self) -> bool {
+        matches!(
+            self.connection_state(),
+            ServerState::Connected | ServerState::Idle
+        )
+    }
+
+    fn connection_state(&self) -> ServerState {
+        let is_unproven = self.config.required && self.start_time().is_none();
+        let is_unlisted = self.instance().and_then(|it| it.own_lists()).is_none();
+        match (&self.config.status, self.failure()) {
+            (EntryStatus::Disabled, _) => ServerState::Disabled,
+            (EntryStatus::Broken(_), _) => ServerState::Invalid,
+            (_, Some(failure)) if failure.code == FailureCode::AuthRequired => {
+                ServerState::NeedsAuth
+            }
+            (_, Some(_)) => ServerState::Down,
+            _ if (is_unlisted || is_unproven) && !self.has_only_own_lists() => {
+                ServerState::Connecting
+            }
+            _ if self.session_count() > 0 => ServerState::Connected,
+            _ => ServerState::Idle,
+        }
+    }
+
+    pub fn is_up(&self) -> bool {
+        matches!(self.state(), ServerState::Connected | ServerState::Idle)
+    }
+
+    /// The server takes its credentials again, so a cool-off for their refusal must not run on.
+    pub fn recover_access(&self) {
+        let was_refused = self
+            .failure()
+            .is_some_and(|it| it.code == FailureCode::AuthRequired);
+        if let Some(instance) = self.instance().filter(|_| was_refused) {
+            instance.refresh();
+        }
+    }
+
+    /// Waits until the base instance has lists, or its first listing has failed.
+    pub async fn first_listing(&self) {
+        if let Some(instance) = self.instance() {
+            instance.awaited_listing(None).await;
+        }
+    }
+
+    /// Waits for a listing that is under way or about to begin, for at most `connectTimeout`.
+    pub async fn wait_for_pending_listing(&self) {
+        let Some(instance) = self.instance() else {
+            return;
+        };
+        instance.restored().await;
+        // A paused server may have been given a new entry, which it can list only once it is back.
+        if instance.own_lists().is_none() {
+            let resumed = self.controls.pause.resumed();
+            let _ = tokio::time::timeout(self.config.call_timeout, resumed).await;
+        }
+        let listed = instance.pending_listings();
+        let _ = tokio::time::timeout(self.config.connect_timeout, listed).await;
+    }
+}
+
+pub(super) fn find<'a>(entries: &'a [Arc<Entry>], name: &str) -> Option<&'a Arc<Entry>> {
+    entries.iter().find(|entry| entry.name() == name)
+}
+
+/// Ends what the `old` entries have running that the `new` ones don't carry on.
+pub(super) fn hand_over(old: &[Arc<Entry>], new: &[Arc<Entry>]) {
+    for entry in old {
+        let successor = find(new, entry.name());
+        if let Some(upstream) = entry.upstream()
+            && !successor
+                .and_then(|it| it.upstream())
+                .is_some_and(|it| Arc::ptr_eq(it, upstream))
+        {
+            upstream.retire();
+        }
+        if successor.is_none() {
+            entry.controls.pause.resume();
+        }
+    }
+}

@@ -1,0 +1,295 @@
+//! An instance as the pool opens sessions to it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Instance;
+use super::session::{Session, SessionLists};
+use crate::backend::{self, ConnectOptions, Launch, ServerConnection, ServerMessage};
+use crate::caller::CallerId;
+use crate::clock;
+use crate::pool::{Blame, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey};
+use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
+use crate::wire::{Failure, FailureCode, ListKind};
+
+/// A session that is open only for its lists stays this long, in case it announces more.
+const LISTING_LINGER: Duration = Duration::from_secs(1);
+
+/// A message that a session has received outside of any request. The relay passes it on.
+pub struct SessionEvent {
+    pub server: String,
+    pub scope: Scope,
+    pub message: ServerMessage,
+    /// The caller who began the task or elicitation that the message is about.
+    pub concerns: Option<CallerId>,
+}
+
+impl Instance {
+    async fn open(
+        self: &Arc<Self>,
+        slot: &KeySlot,
+        launch: Arc<Launch>,
+    ) -> Result<Session, Failure> {
+        let upstream = &self.upstream;
+        let key = slot.get();
+        let owner_capabilities = match &upstream.context.sole_client {
+            Some(client) => client.capabilities().await,
+            None => key.and_then(|key| key.capabilities.clone()),
+        };
+        let began = Instant::now();
+        let timeout = self.limits().connect_timeout;
+        upstream.connector.processes.fit(self.limits().max_sessions);
+        self.check_program().await;
+        let lists = SessionLists::new(slot.clone());
+        let (instance, listener, source, named) = (
+            self.clone(),
+            Arc::downgrade(&lists),
+            slot.clone(),
+            slot.clone(),
+        );
+        let options = ConnectOptions {
+            prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
+            owner_capabilities,
+            launch,
+            access: self.access(),
+            owner: key.map(|key| key.scope.owner()),
+            timeout,
+            describe_scope: Arc::new(move || Some(named.get()?.scope.names())),
+            on_unsolicited: Arc::new(move |message, concerns| {
+                match (announced_list(&message), listener.upgrade(), source.get()) {
+                    (Some(kind), Some(lists), _) => lists.on_announcement(&instance, kind),
+                    (None, _, Some(key)) => instance.pass_on(key, message, concerns),
+                    // What a warm session says concerns nobody.
+                    _ => {}
+                }
+            }),
+        };
+        let connecting = clock::timeout(timeout, backend::connect(&upstream.connector, &options));
+        let connection = connecting
+            .await
+            .unwrap_or_else(|_| Err(self.timed_out(timeout)))?;
+        self.record_success(slot.get(), &connection, began.elapsed());
+        Ok(Session::new(connection, lists))
+    }
+
+    fn timed_out(&self, timeout: Duration) -> Failure {
+        self.metrics().timed_out(Phase::Connect);
+        let timeout = humantime::format_duration(timeout);
+        let hint = match self.upstream.connector.connection.is_sandboxed() {
+            true => " (it is sandboxed, and sees no settings in the proxy's home folder)",
+            false => "",
+        };
+        Failure::unavailable(format!("it did not connect within {timeout}{hint}"))
+    }
+
+    fn pass_on(&self, key: &SessionKey, message: ServerMessage, concerns: Option<CallerId>) {
+        let _ = self.upstream.context.session_events.try_send(SessionEvent {
+            server: self.name().into(),
+            scope: key.scope.clone(),
+            message,
+            concerns,
+        });
+    }
+
+    fn record_success(
+        &self,
+        key: Option<&SessionKey>,
+        connection: &ServerConnection,
+        start_time: Duration,
+    ) {
+        tracing::info!(
+            server = self.name(),
+            tenant = key.and_then(|key| key.scope.tenant()),
+            profile = key.map(|key| key.scope.profile()),
+            user = key.map(|key| key.scope.user()),
+            thread = key.map(|key| key.scope.thread()),
+            pid = connection.pid(),
+            protocol = connection.negotiated.revision.as_str(),
+            "session opened"
+        );
+        self.health.lock().connected(key);
+        let upstream = &self.upstream;
+        *upstream.start_time.lock() = Some(start_time);
+        if self.stand_in.is_some() {
+            upstream.starts_in_workspaces.store(true, Ordering::Relaxed);
+        }
+        self.wake_discovery();
+    }
+
+    /// Returns the failure with the time until the next attempt.
+    fn record_failure(&self, key: Option<&SessionKey>, failure: Failure) -> Failure {
+        let upstream = &self.upstream;
+        // The caller may come back with access at any moment, and nothing would lift a cool-off.
+        if upstream.connector.connection.is_template && failure.code == FailureCode::AuthRequired {
+            return failure;
+        }
+        upstream.unauthorized.record(&failure);
+        tracing::warn!(
+            server = self.name(),
+            tenant = key.and_then(|key| key.scope.tenant()),
+            profile = key.map(|key| key.scope.profile()),
+            user = key.map(|key| key.scope.user()),
+            thread = key.map(|key| key.scope.thread()),
+            "no session: {failure}"
+        );
+        // What a user has left in her sandbox's cache can keep a process from starting. And no
+        // caller waits for a warm session, so its failure must not turn callers away.
+        let blame = match upstream.connector.connection.is_sandboxed() || key.is_none() {
+            true => Blame::Scope,
+            false => Blame::Instance,
+        };
+        let failure = self.health.lock().connect_failed(key, blame, failure);
+        if blame == Blame::Instance || key.is_some_and(|key| self.is_listed_in(key)) {
+            self.check_if_required();
+        }
+        failure
+    }
+
+    /// No client comes to a proxy that isn't ready, so it must check such a server by itself.
+    fn check_if_required(&self) {
+        if self.upstream.config.load().required {
+            self.list_soon();
+        }
+    }
+}
+
+fn announced_list(message: &ServerMessage) -> Option<ListKind> {
+    match message {
+        ServerMessage::Notification(method, _) => ListKind::changed_by(method),
+        ServerMessage::Request(_) => None,
+    }
+}
+
+impl Dial for Instance {
+    type Connection = Session;
+    type Launch = Arc<Launch>;
+
+    fn id(&self) -> u64 {
+        self.id
+    }
+
+    fn server_id(&self) -> u64 {
+        self.upstream.controls.id
+    }
+
+    fn limits(&self) -> ServerLimits {
+        let config = self.upstream.config.load();
+        ServerLimits {
+            connect_timeout: config.connect_timeout,
+            idle_timeout: config.idle_timeout,
+            max_lifetime: config.max_lifetime,
+            max_calls: config.max_concurrent_calls,
+            max_sessions: config.max_sessions,
+            warm: if self.is_shared() { 0 } else { config.warm },
+        }
+    }
+
+    fn idle_timeout(&self, key: Option<&SessionKey>) -> Duration {
+        match key.is_none_or(|key| key.scope.has_callers()) {
+            true => self.upstream.config.load().idle_timeout,
+            false => LISTING_LINGER,
+        }
+    }
+
+    fn metrics(&self) -> &ServerMetrics {
+        &self.upstream.controls.metrics
+    }
+
+    fn starts_processes(&self) -> bool {
+        self.upstream.connector.connection.remote().is_none()
+    }
+
+    fn is_shared(&self) -> bool {
+        self.upstream.is_shared()
+    }
+
+    fn serves_everyone(&self, key: &SessionKey) -> bool {
+        self.is_base() && self.is_listed_in(key)
+    }
+
+    fn is_retired(&self) -> bool {
+        self.upstream.retired.is_cancelled()
+    }
+
+    fn check(&self, session_key: Option<&SessionKey>) -> Result<(), Failure> {
+        if self.is_retired() {
+            return Err(Failure::unavailable("its entry has just been changed"));
+        }
+        let health = self.health.lock();
+        let mut cool_offs = health.cool_offs(session_key);
+        let cause = cool_offs.find_map(|cool_off| cool_off.remaining().and(cool_off.cause()));
+        cause.map_or(Ok(()), Err)
+    }
+
+    async fn dial(
+        self: Arc<Self>,
+        slot: KeySlot,
+        launch: Option<Arc<Launch>>,
+    ) -> Result<Session, Failure> {
+        let launch = launch.or_else(|| self.launch.clone());
+        let launch = launch.ok_or_else(|| Failure::unavailable("it needs a caller's values"))?;
+        let opened = self.open(&slot, launch).await;
+        self.metrics().connected(opened.is_ok());
+        opened.map_err(|failure| self.record_failure(slot.get(), failure))
+    }
+
+    fn session_added(&self) {
+        self.upstream
+            .controls
+            .sessions
+            .fetch_add(1, Ordering::Relaxed);
+    }
+
+    fn session_removed(&self, session_key: Option<&SessionKey>, end: Option<SessionEnd>) {
+        self.upstream
+            .controls
+            .sessions
+            .fetch_sub(1, Ordering::Relaxed);
+        let Some(end) = end else { return };
+        tracing::info!(
+            server = self.name(),
+            tenant = session_key.and_then(|key| key.scope.tenant()),
+            profile = session_key.map(|key| key.scope.profile()),
+            user = session_key.map(|key| key.scope.user()),
+            thread = session_key.map(|key| key.scope.thread()),
+            pid = end.pid,
+            reason = <&str>::from(end.reason),
+            "session closed"
+        );
+        self.health.lock().session_ended(session_key, &end);
+        if matches!(end.reason, Eviction::Disconnected | Eviction::Unresponsive) {
+            self.known.lock().is_complete = false;
+            self.check_if_required();
+        }
+    }
+}
+
+impl Poolable for Session {
+    fn pid(&self) -> Option<u32> {
+        ServerConnection::pid(self)
+    }
+
+    fn is_lost(&self) -> bool {
+        ServerConnection::is_lost(self)
+    }
+
+    fn has_answered_a_call(&self) -> bool {
+        ServerConnection::has_answered_a_call(self)
+    }
+
+    async fn lost(&self) {
+        ServerConnection::lost(self).await;
+    }
+
+    async fn probe(&self, timeout: Duration) -> bool {
+        ServerConnection::probe(self, timeout).await
+    }
+
+    async fn close(&self) {
+        self.announce_end();
+        ServerConnection::close(self).await;
+    }
+}
