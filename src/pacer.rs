@@ -11,23 +11,24 @@ const BURST: u32 = 10;
 const INTERVAL: Duration = Duration::from_secs(2);
 
 /// A token bucket that hands out times instead of refusals.
+#[derive(Default)]
 pub struct Pacer {
     /// When the bucket will be full again.
-    full_at: Instant,
+    full_at: Option<Instant>,
 }
 
 impl Pacer {
-    pub fn new() -> Self {
-        Self {
-            full_at: Instant::now(),
-        }
+    /// Takes a turn if there is one without waiting.
+    pub fn try_take_turn(&mut self) -> bool {
+        self.full_at <= Some(Instant::now() + INTERVAL * (BURST - 1)) && self.take_turn().is_zero()
     }
 
     /// Takes the next turn, and returns how long to wait for it.
     pub fn take_turn(&mut self) -> Duration {
         let now = Instant::now();
-        self.full_at = self.full_at.max(now) + INTERVAL;
-        (self.full_at - now).saturating_sub(INTERVAL * BURST)
+        let full_at = self.full_at.unwrap_or(now).max(now) + INTERVAL;
+        self.full_at = Some(full_at);
+        (full_at - now).saturating_sub(INTERVAL * BURST)
     }
 }
 
@@ -37,7 +38,7 @@ mod tests {
 
     #[tokio::test(start_paused = true)]
     async fn a_burst_is_free_and_any_steady_stream_is_slowed() {
-        let mut pacer = Pacer::new();
+        let mut pacer = Pacer::default();
         let began = Instant::now();
         for turn in 0..BURST + 30 {
             let wait = pacer.take_turn();

@@ -152,7 +152,7 @@ async fn until_unwanted(proxy: &Proxy, reception: &Reception) {
         let waiting = async {
             tokio::time::sleep(proxy.catalog.settings().exit_after).await;
             let instances = proxy.catalog.base_instances();
-            join_all(instances.iter().map(|it| it.awaited_listing(None))).await;
+            join_all(instances.iter().map(|it| it.list(None))).await;
         };
         tokio::select! {
             biased;

@@ -126,10 +126,10 @@ impl Catalog {
 }
 
 impl Instance {
-    async fn use_pins(&self, pins: Option<Pins>) {
+    async fn use_pins(self: &Arc<Self>, pins: Option<Pins>) {
         let controls = &self.upstream.controls;
         controls.pins.store(Arc::new(pins));
-        self.update_metrics().await;
+        self.clone().check_again().await;
         controls.changed.send_replace(());
     }
 }

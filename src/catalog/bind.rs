@@ -186,7 +186,7 @@ impl Bindings<'_> {
             .bound()
             .take_while(|it| it.entry.name() != route.server.name());
         route.server.config.prefix.is_some()
-            || !earlier.any(|it| it.is_awaited(self.patience(None)))
+            || !earlier.any(|it| it.instance().source().is_awaited(self.patience(None)))
     }
 
     async fn find_after_listings(&self, kind: ListKind, name: &str) -> Result<Route, RouteError> {

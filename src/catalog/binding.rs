@@ -9,8 +9,8 @@ use tokio::time::timeout;
 use super::entry::Entry;
 use super::instance::{Instance, Session, SessionRequest, Values};
 use super::lists::Lists;
-use super::offer::Item;
 use super::server::Server;
+use super::view::Route;
 use crate::backend::{Access, ForwardedHeaders, Workspace};
 use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Isolation};
@@ -164,39 +164,23 @@ impl Binding {
         }
     }
 
-    /// The instance whose lists the caller is served while she has none of her own.
-    fn source(&self) -> &Arc<Instance> {
-        let instance = self.instance();
-        let stand_in = instance.stand_in().filter(|_| !instance.has_good_lists());
-        stand_in.unwrap_or(instance)
-    }
-
     /// Why the caller has no lists, if that is known.
     pub(super) fn failure(&self) -> Option<Failure> {
-        let failure = self.instance().failure();
-        failure.or_else(|| self.source().failure())
+        let instance = self.instance();
+        instance.failure().or_else(|| instance.source().failure())
     }
 
-    /// Whether lists are still to come that are worth waiting for.
-    pub(super) fn is_awaited(&self, patience: Duration) -> bool {
-        match self.source() {
-            base if base.is_base() => base.is_awaited(patience),
-            _ => self.lists().is_none() && self.failure().is_none(),
-        }
-    }
-
-    /// Waits for what a handshake shows, for about `patience`. It starts no template.
+    /// Waits about `patience` for what a handshake shows. It starts no template.
     pub(super) async fn prepare_handshake(&self, patience: Duration) {
         if self.open_session().is_some_and(|it| it.was_called()) {
             return;
         }
         self.instance().check_program_if_due().await;
-        let source = self.source();
+        let source = self.instance().source();
         source.check_program_if_due().await;
-        if !source.has_good_lists() {
-            source.list_if_stale();
+        if source.is_base() {
+            source.await_lists(None, patience).await;
         }
-        source.awaited_listing(Some(patience)).await;
     }
 
     /// Brings a list up to date for a client that asks for it, and waits about `patience` for that.
@@ -205,95 +189,77 @@ impl Binding {
         let instance = self.instance();
         let is_usable = |session: &Arc<Session>| {
             let has_lists = session.lists_for(instance).is_some();
-            (has_lists || (kind != ListKind::Tools && self.lists().is_some()))
-                && !self.entry.controls.pause.is_paused()
+            has_lists || (kind != ListKind::Tools && instance.lists().is_some())
         };
         if let Some(session) = self.open_session().filter(is_usable) {
-            let _ = timeout(
-                patience.min(SESSION_LIST_WAIT),
-                session.update(instance, kind),
-            )
-            .await;
+            if !self.entry.controls.pause.is_paused() {
+                let updating = session.update(instance.clone(), kind);
+                let _ = timeout(patience.min(SESSION_LIST_WAIT), updating).await;
+            }
             return;
         }
-        let source = self.source();
-        source.list_if_stale();
-        if !source.has_good_lists() {
-            let listing = async {
-                if !source.is_base() && !Arc::ptr_eq(source, instance) {
-                    source.list_apart(&self.session.key.scope).await;
-                }
-                self.list_own_instance().await;
-            };
-            let _ = timeout(patience, Box::pin(listing)).await;
+        let source = instance.source();
+        if source.is_base() {
+            source.list_if_stale();
+        } else if !Arc::ptr_eq(source, instance) {
+            source.await_lists(None, patience).await;
         }
+        if self.must_list_itself() {
+            instance.await_lists(Some(&self.session), patience).await;
+        }
+    }
+
+    /// An instance in a workspace is listed only if its stand-in has failed, and its folder has been
+    /// prepared, as a git repository is.
+    fn must_list_itself(&self) -> bool {
+        let instance = self.instance();
+        let source = instance.source();
+        if Arc::ptr_eq(source, instance) {
+            return !instance.is_base();
+        }
+        let is_prepared = || self.workspace().is_some_and(|it| it.folder.is_dir());
+        source.own_lists().is_none() && source.failure().is_some() && is_prepared()
     }
 
     /// Waits for every listing that could bring a name that isn't known yet.
     pub(super) async fn await_more(&self, kind: ListKind) {
-        if self.source().is_base() {
+        let instance = self.instance();
+        let is_template = self.entry.config.is_template();
+        if !is_template {
             self.entry.wait_for_pending_listing().await;
         }
-        let instance = self.instance();
-        match self.open_session().filter(|_| self.lists().is_some()) {
-            Some(session) => drop(session.read(instance, &[kind], None).await),
-            None if self.source().is_base() => self.list_own_instance().await,
-            None => instance.list_over(self.session.clone()).await,
+        if let Some(session) = self.open_session().filter(|_| self.lists().is_some()) {
+            let _ = session.read(instance, &[kind], None).await;
+        } else if self.must_list_itself() || (is_template && self.lists().is_none()) {
+            instance.list(Some(&self.session)).await;
         }
     }
 
-    /// Lists a caller's own instance. One in a workspace is listed only if its stand-in has failed,
-    /// and its folder has been prepared, as a git repository is.
-    pub(super) async fn list_own_instance(&self) {
-        let instance = self.instance();
-        let is_wanted = match instance.stand_in() {
-            Some(stand_in) => {
-                let is_prepared = || self.workspace().is_some_and(|it| it.folder.is_dir());
-                stand_in.own_lists().is_none() && stand_in.failure().is_some() && is_prepared()
-            }
-            None => !instance.is_base(),
-        };
-        if is_wanted {
-            instance.list_over(self.session.clone()).await;
-        }
-    }
-
-    /// Has the lists read again, as if the server had announced that its tools have changed.
+    /// Has the tools read again, as if the server had announced that they have changed.
     pub fn distrust_tools(&self) {
-        if let Some(session) = self.open_session() {
-            session.on_announcement(self.instance(), ListKind::Tools);
-        }
+        self.open_session()
+            .inspect(|it| it.on_announcement(ListKind::Tools));
     }
 
-    /// The tool as `session` would run it. `None` if the session lacks it, or it is withheld.
-    /// `tool` is from the lists of `server`.
-    pub async fn tool_in(
+    /// The server with the tools that `session` has now. A new one gets a moment to add `wanted`.
+    pub async fn server_in(
         &self,
-        session: &Session,
-        server: &Server,
-        tool: &Arc<Item>,
-    ) -> Result<Option<Arc<Item>>, Failure> {
+        session: &Arc<Session>,
+        wanted: &Route,
+    ) -> Result<Arc<Server>, Failure> {
         let instance = self.instance();
-        let mut may_settle = true;
-        loop {
-            let lists = session.tools_for(instance).await?;
-            let actual = instance.serve(&lists, &self.entry.config).await;
-            if actual.id == server.id {
-                return Ok(Some(tool.clone()));
-            }
-            let found = actual
-                .offer
-                .tools
-                .iter()
-                .find(|it| it.own_name == tool.own_name);
-            let is_missing = !actual.own_names().any(|name| name == tool.own_name);
-            if !(is_missing
-                && std::mem::take(&mut may_settle)
-                && Box::pin(session.settle(instance)).await)
-            {
-                return Ok(found.cloned());
-            }
+        let current = async || {
+            Ok(instance
+                .serve(&*session.tools_for(instance).await?, &self.entry.config)
+                .await)
+        };
+        let server = current().await?;
+        if server.id == wanted.server.id || server.own_names().any(|it| it == wanted.item.own_name)
+        {
+            return Ok(server);
         }
+        Box::pin(session.settle(instance)).await;
+        Box::pin(current()).await
     }
 }
 

@@ -143,11 +143,13 @@ impl EntryInputs<'_> {
                 self.window.is_some(),
                 self.context.clone(),
             );
-            let first_lists = self.first_lists(connection, earlier);
-            instances.insert(
-                Instance::base(key, upstream, launch.clone(), first_lists),
-                |_| false,
-            )
+            let instance = Arc::new(Instance::new(key, upstream, launch.clone()));
+            if launch.is_some() {
+                instance
+                    .clone()
+                    .discover(self.first_lists(connection, earlier));
+            }
+            instances.insert(instance, |_| false)
         });
         Base {
             instance,
@@ -310,10 +312,10 @@ impl Entry {
         }
     }
 
-    /// Waits until the base instance has lists, or its first listing has failed.
+    /// Waits until the base instance has lists, or its listing has failed.
     pub async fn first_listing(&self) {
         if let Some(instance) = self.instance() {
-            instance.awaited_listing(None).await;
+            instance.list(None).await;
         }
     }
 
@@ -328,7 +330,7 @@ impl Entry {
             let resumed = self.controls.pause.resumed();
             let _ = tokio::time::timeout(self.config.call_timeout, resumed).await;
         }
-        let listed = instance.pending_listings();
+        let listed = instance.list(None);
         let _ = tokio::time::timeout(self.config.connect_timeout, listed).await;
     }
 }

@@ -139,8 +139,8 @@ impl Catalog {
         join_all(instances.iter().map(|instance| instance.restored())).await;
         let catalog = self.clone();
         tokio::spawn(async move {
-            let wait = Some(settings.discovery_wait);
-            join_all(instances.iter().map(|it| it.awaited_listing(wait))).await;
+            let wait = settings.discovery_wait;
+            join_all(instances.iter().map(|it| it.await_lists(None, wait))).await;
             let _ = catalog.started.set(());
         });
     }
@@ -254,15 +254,15 @@ impl Catalog {
         let sessions = self.context.pool.sessions().into_iter();
         let sessions = sessions.filter(|it| it.server.upstream.controls.id == server.id);
         for session in sessions.filter_map(|it| it.connection) {
-            tokio::spawn(async move { session.read_changes().await });
+            tokio::spawn(session.read_changes());
         }
     }
 
     /// Like [`Self::begin_refresh`], and waits for the base instances.
     pub async fn refresh(&self, entry: &Entry) {
         self.begin_refresh(&entry.controls);
-        let instances: Vec<_> = self.instances_of(&entry.controls).collect();
-        join_all(instances.iter().map(|it| it.pending_listings())).await;
+        let bases = self.instances_of(&entry.controls).filter(|it| it.is_base());
+        join_all(bases.map(async |it| it.list(None).await)).await;
     }
 
     /// Ends a pause. What has failed while the server was away must not fail the calls that waited.

@@ -53,6 +53,12 @@ impl CoolOff {
         }
     }
 
+    /// Records a failure that may be mended at any moment, so that the pause stays the shortest.
+    pub fn fail_briefly(&mut self, failure: Failure) {
+        self.until = Some(Instant::now() + FIRST);
+        self.cause = Some(failure);
+    }
+
     /// Allows the next attempt at once. The cause is still reported until an attempt succeeds.
     pub fn lift(&mut self) {
         self.backoff.reset();

@@ -54,11 +54,11 @@ pub trait Dial: Send + Sync + 'static {
         self: Arc<Self>,
         session_key: KeySlot,
         launch: Option<Self::Launch>,
-    ) -> impl Future<Output = Result<Self::Connection, Failure>> + Send;
+    ) -> impl Future<Output = Result<Arc<Self::Connection>, Failure>> + Send;
     /// Called under the table's lock, when a session enters the table.
     fn session_added(&self) {}
     /// Called under the table's lock. There is no `end` if the session failed to open.
-    fn session_removed(&self, session_key: Option<&SessionKey>, end: Option<SessionEnd>);
+    fn session_removed(self: &Arc<Self>, session_key: Option<&SessionKey>, end: Option<SessionEnd>);
 }
 
 /// A connection as the pool sees it.

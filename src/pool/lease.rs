@@ -71,9 +71,9 @@ impl<D: Dial> Lease<D> {
 }
 
 impl<D: Dial> Deref for Lease<D> {
-    type Target = D::Connection;
+    type Target = Arc<D::Connection>;
 
-    fn deref(&self) -> &D::Connection {
+    fn deref(&self) -> &Self::Target {
         &self.connection
     }
 }

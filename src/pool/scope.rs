@@ -54,6 +54,7 @@ impl Scope {
     pub fn without_callers(&self) -> Self {
         Self {
             thread: Some("".into()),
+            client: None,
             ..self.clone()
         }
     }

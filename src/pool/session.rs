@@ -193,7 +193,7 @@ impl<D: Dial> Session<D> {
             .run_until_cancelled(Box::pin(self.dial(&pool, launch)))
             .await;
         let connection = match dialed.unwrap_or_else(|| Err(closed())) {
-            Ok(connection) => Arc::new(connection),
+            Ok(connection) => connection,
             Err(failure) => {
                 pool.change(|table| table.remove(&self, None));
                 let _ = self.connection.set(Err(failure));
@@ -231,7 +231,7 @@ impl<D: Dial> Session<D> {
         &self,
         pool: &Pool<D>,
         launch: Option<D::Launch>,
-    ) -> Result<D::Connection, Failure> {
+    ) -> Result<Arc<D::Connection>, Failure> {
         let dial = || self.server.clone().dial(self.key.clone(), launch);
         if !self.server.starts_processes() {
             return dial().await;

@@ -1,13 +1,13 @@
 //! An instance as the pool opens sessions to it.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
 use super::Instance;
-use super::session::{Session, SessionLists};
+use super::session::Session;
 use crate::backend::{self, ConnectOptions, Launch, ServerConnection, ServerMessage};
 use crate::caller::CallerId;
 use crate::clock;
@@ -17,6 +17,21 @@ use crate::wire::{Failure, FailureCode, ListKind};
 
 /// A session that is open only for its lists stays this long, in case it announces more.
 const LISTING_LINGER: Duration = Duration::from_secs(1);
+
+/// Logs an event with the server and the scope of its session.
+macro_rules! log_session {
+    ($level:ident, $instance:expr, $key:expr, $($rest:tt)*) => {{
+        let scope = $key.map(|key| &key.scope);
+        tracing::$level!(
+            server = $instance.name(),
+            tenant = scope.and_then(Scope::tenant),
+            profile = scope.map(Scope::profile),
+            user = scope.map(Scope::user),
+            thread = scope.map(Scope::thread),
+            $($rest)*
+        )
+    }};
+}
 
 /// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
@@ -32,24 +47,21 @@ impl Instance {
         self: &Arc<Self>,
         slot: &KeySlot,
         launch: Arc<Launch>,
-    ) -> Result<Session, Failure> {
+    ) -> Result<Arc<Session>, Failure> {
         let upstream = &self.upstream;
         let key = slot.get();
         let owner_capabilities = match &upstream.context.sole_client {
             Some(client) => client.capabilities().await,
             None => key.and_then(|key| key.capabilities.clone()),
         };
-        let began = Instant::now();
         let timeout = self.limits().connect_timeout;
         upstream.connector.processes.fit(self.limits().max_sessions);
         self.check_program().await;
-        let lists = SessionLists::new(slot.clone());
-        let (instance, listener, source, named) = (
-            self.clone(),
-            Arc::downgrade(&lists),
-            slot.clone(),
-            slot.clone(),
-        );
+        let opened = Instant::now();
+        // No list has been read before the session exists, so no announcement matters until then.
+        let session = Arc::<OnceLock<Weak<Session>>>::default();
+        let (instance, listener) = (self.clone(), session.clone());
+        let (source, named) = (slot.clone(), slot.clone());
         let options = ConnectOptions {
             prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
             owner_capabilities,
@@ -59,8 +71,12 @@ impl Instance {
             timeout,
             describe_scope: Arc::new(move || Some(named.get()?.scope.names())),
             on_unsolicited: Arc::new(move |message, concerns| {
-                match (announced_list(&message), listener.upgrade(), source.get()) {
-                    (Some(kind), Some(lists), _) => lists.on_announcement(&instance, kind),
+                match (
+                    announced_list(&message),
+                    listener.get().and_then(Weak::upgrade),
+                    source.get(),
+                ) {
+                    (Some(kind), Some(session), _) => session.on_announcement(kind),
                     (None, _, Some(key)) => instance.pass_on(key, message, concerns),
                     // What a warm session says concerns nobody.
                     _ => {}
@@ -71,8 +87,10 @@ impl Instance {
         let connection = connecting
             .await
             .unwrap_or_else(|_| Err(self.timed_out(timeout)))?;
-        self.record_success(slot.get(), &connection, began.elapsed());
-        Ok(Session::new(connection, lists))
+        self.record_success(slot.get(), &connection, opened.elapsed());
+        let new = Session::new(connection, slot.clone(), opened);
+        session.get_or_init(|| Arc::downgrade(&new));
+        Ok(new)
     }
 
     fn timed_out(&self, timeout: Duration) -> Failure {
@@ -100,41 +118,25 @@ impl Instance {
         connection: &ServerConnection,
         start_time: Duration,
     ) {
-        tracing::info!(
-            server = self.name(),
-            tenant = key.and_then(|key| key.scope.tenant()),
-            profile = key.map(|key| key.scope.profile()),
-            user = key.map(|key| key.scope.user()),
-            thread = key.map(|key| key.scope.thread()),
-            pid = connection.pid(),
-            protocol = connection.negotiated.revision.as_str(),
-            "session opened"
-        );
+        let (pid, protocol) = (connection.pid(), connection.negotiated.revision.as_str());
+        log_session!(info, self, key, pid, protocol, "session opened");
         self.health.lock().connected(key);
         let upstream = &self.upstream;
         *upstream.start_time.lock() = Some(start_time);
         if self.stand_in.is_some() {
             upstream.starts_in_workspaces.store(true, Ordering::Relaxed);
         }
-        self.wake_discovery();
     }
 
     /// Returns the failure with the time until the next attempt.
-    fn record_failure(&self, key: Option<&SessionKey>, failure: Failure) -> Failure {
+    fn record_failure(self: &Arc<Self>, key: Option<&SessionKey>, failure: Failure) -> Failure {
         let upstream = &self.upstream;
         // The caller may come back with access at any moment, and nothing would lift a cool-off.
         if upstream.connector.connection.is_template && failure.code == FailureCode::AuthRequired {
             return failure;
         }
         upstream.unauthorized.record(&failure);
-        tracing::warn!(
-            server = self.name(),
-            tenant = key.and_then(|key| key.scope.tenant()),
-            profile = key.map(|key| key.scope.profile()),
-            user = key.map(|key| key.scope.user()),
-            thread = key.map(|key| key.scope.thread()),
-            "no session: {failure}"
-        );
+        log_session!(warn, self, key, "no session: {failure}");
         // What a user has left in her sandbox's cache can keep a process from starting. And no
         // caller waits for a warm session, so its failure must not turn callers away.
         let blame = match upstream.connector.connection.is_sandboxed() || key.is_none() {
@@ -149,7 +151,7 @@ impl Instance {
     }
 
     /// No client comes to a proxy that isn't ready, so it must check such a server by itself.
-    fn check_if_required(&self) {
+    fn check_if_required(self: &Arc<Self>) {
         if self.upstream.config.load().required {
             self.list_soon();
         }
@@ -228,7 +230,7 @@ impl Dial for Instance {
         self: Arc<Self>,
         slot: KeySlot,
         launch: Option<Arc<Launch>>,
-    ) -> Result<Session, Failure> {
+    ) -> Result<Arc<Session>, Failure> {
         let launch = launch.or_else(|| self.launch.clone());
         let launch = launch.ok_or_else(|| Failure::unavailable("it needs a caller's values"))?;
         let opened = self.open(&slot, launch).await;
@@ -243,25 +245,20 @@ impl Dial for Instance {
             .fetch_add(1, Ordering::Relaxed);
     }
 
-    fn session_removed(&self, session_key: Option<&SessionKey>, end: Option<SessionEnd>) {
+    fn session_removed(
+        self: &Arc<Self>,
+        session_key: Option<&SessionKey>,
+        end: Option<SessionEnd>,
+    ) {
         self.upstream
             .controls
             .sessions
             .fetch_sub(1, Ordering::Relaxed);
         let Some(end) = end else { return };
-        tracing::info!(
-            server = self.name(),
-            tenant = session_key.and_then(|key| key.scope.tenant()),
-            profile = session_key.map(|key| key.scope.profile()),
-            user = session_key.map(|key| key.scope.user()),
-            thread = session_key.map(|key| key.scope.thread()),
-            pid = end.pid,
-            reason = <&str>::from(end.reason),
-            "session closed"
-        );
+        let (pid, reason) = (end.pid, <&str>::from(end.reason));
+        log_session!(info, self, session_key, pid, reason, "session closed");
         self.health.lock().session_ended(session_key, &end);
         if matches!(end.reason, Eviction::Disconnected | Eviction::Unresponsive) {
-            self.known.lock().is_complete = false;
             self.check_if_required();
         }
     }

@@ -1,5 +1,6 @@
-//! What is known of an instance's lists, and how a session's reading comes to be part of that.
+//! What is known of an instance's lists, and what makes them change.
 
+use std::collections::HashSet;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
@@ -7,9 +8,12 @@ use tokio::time::Instant;
 
 use super::Instance;
 use super::program_stamp::{self, ProgramStamp};
+use crate::backend::Negotiated;
 use crate::catalog::lists::Lists;
+use crate::catalog::offer::listing::ListOutcome;
+use crate::config::Pin;
 use crate::telemetry::metrics::Eviction;
-use crate::wire::{Failure, ListKind};
+use crate::wire::ListKind;
 
 /// A `ttlMs` of 0 must not turn every `tools/list` into a listing.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
@@ -17,49 +21,27 @@ const SHORTEST_TTL: Duration = Duration::from_secs(1);
 /// List requests have the program's files looked at no more often than this.
 const PROGRAM_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+#[derive(Default)]
 pub struct Known {
     /// A caller's lists are kept by the cache, which bounds them.
     lists: Weak<Lists>,
     /// A base instance keeps its own.
     _kept: Option<Arc<Lists>>,
+    /// When all the lists were last read.
     pub listed_at: Option<SystemTime>,
-    /// The `ttlMs` that the server gave its tools.
+    /// The `ttlMs` that the server gave them.
     pub server_ttl: Option<Duration>,
     /// Set if the lists are to be read again before anyone is shown them.
     pub is_outdated: bool,
-    /// Whether the lists beside the tools have been read from this version of the server.
-    pub is_complete: bool,
-    /// For each kind of list, how often it has changed. A session that read it earlier reads it again.
+    /// For each kind of list, how often it may have changed in sessions that didn't say so.
     pub changes: [u64; 4],
     /// A session that opened before this may run an older version of the server.
-    pub valid_from: Instant,
-    pub program: Option<ProgramStamp>,
-    program_checked_at: Option<Instant>,
-    /// Why the last listing for a caller failed, and when.
-    pub failure: Option<(Instant, Failure)>,
+    pub valid_from: Option<Instant>,
+    /// The program's files, and when they were looked at.
+    pub program: Option<(ProgramStamp, Instant)>,
 }
 
 impl Known {
-    pub fn new() -> Self {
-        Self {
-            lists: Weak::new(),
-            _kept: None,
-            listed_at: None,
-            server_ttl: None,
-            is_outdated: false,
-            is_complete: false,
-            changes: [0; 4],
-            valid_from: Instant::now(),
-            program: None,
-            program_checked_at: None,
-            failure: None,
-        }
-    }
-
-    pub fn lists(&self) -> Option<Arc<Lists>> {
-        self.lists.upgrade()
-    }
-
     pub fn set_lists(&mut self, lists: &Arc<Lists>, is_kept: bool) {
         self.lists = Arc::downgrade(lists);
         self._kept = is_kept.then(|| lists.clone());
@@ -69,59 +51,133 @@ impl Known {
         let age = self.listed_at.and_then(|time| time.elapsed().ok());
         age.is_some_and(|age| age > limit)
     }
-
-    /// Has every session read its lists again before it relies on them.
-    pub fn distrust(&mut self, is_outdated: bool) {
-        self.changes = self.changes.map(|count| count + 1);
-        self.is_outdated |= is_outdated;
-        self.failure = None;
-    }
 }
 
 impl Instance {
     pub(in crate::catalog) fn own_lists(&self) -> Option<Arc<Lists>> {
-        self.known.lock().lists()
+        self.known.lock().lists.upgrade()
     }
 
-    /// What a caller is served who has no session with it.
-    pub(in crate::catalog) fn lists(&self) -> Option<Arc<Lists>> {
-        match &self.stand_in {
-            Some(stand_in) if !self.has_good_lists() => stand_in.own_lists().or(self.own_lists()),
-            _ => self.own_lists(),
-        }
+    /// The instance whose lists a caller of this one is served while she has no session.
+    pub(in crate::catalog) fn source(self: &Arc<Self>) -> &Arc<Self> {
+        let stand_in = self.stand_in.as_ref();
+        stand_in.filter(|_| !self.has_good_lists()).unwrap_or(self)
+    }
+
+    pub(in crate::catalog) fn lists(self: &Arc<Self>) -> Option<Arc<Lists>> {
+        self.source().own_lists().or_else(|| self.own_lists())
     }
 
     /// Whether its lists may be shown without reading them first. Those of a base instance are
     /// refreshed behind the reply, however old they are.
-    pub(in crate::catalog) fn has_good_lists(&self) -> bool {
+    pub(super) fn has_good_lists(&self) -> bool {
         let known = self.known.lock();
         let is_too_old = || known.is_older_than(self.upstream.config.load().catalog_ttl);
-        known.lists().is_some() && !known.is_outdated && (self.is_base() || !is_too_old())
+        known.lists.upgrade().is_some() && !known.is_outdated && (self.is_base() || !is_too_old())
     }
 
-    /// Whether a list that the entry exposes was left unread in the last listing.
-    pub(super) fn is_partial(&self) -> bool {
-        let config = self.upstream.config.load();
-        let lacks_any =
-            |lists: Arc<Lists>| lists.listing.unread.iter().any(|&it| config.exposes(it));
-        self.own_lists().is_some_and(lacks_any)
-    }
-
-    /// How long lists are good for. The server's own wish is not worth opening a session for.
-    pub(super) fn list_ttl(&self, server_ttl: Option<Duration>, has_session: bool) -> Duration {
+    /// How long lists are good for, if the server has given them this `ttlMs`.
+    pub(super) fn list_ttl(&self, server_ttl: Option<Duration>) -> Duration {
         let configured = self.upstream.config.load().catalog_ttl;
-        let wanted = server_ttl.filter(|_| has_session);
-        wanted.map_or(configured, |ttl| ttl.max(SHORTEST_TTL).min(configured))
+        server_ttl.map_or(configured, |ttl| ttl.max(SHORTEST_TTL).min(configured))
     }
 
     pub(super) fn changes_of(&self, kind: ListKind) -> u64 {
         self.known.lock().changes[kind as usize]
     }
 
-    /// Like [`Self::check_program`], unless that has only just been done.
+    /// What `before` becomes with the lists of `outcome` that are taken.
+    pub(super) fn lists_after(
+        self: &Arc<Self>,
+        before: Option<&Arc<Lists>>,
+        outcome: &ListOutcome,
+        negotiated: &Negotiated,
+        is_taken: impl Fn(ListKind) -> bool,
+    ) -> Arc<Lists> {
+        let listing = outcome.applied_to(before.map(|it| &*it.listing), negotiated, is_taken);
+        let mut similar = before.cloned().into_iter().chain(self.lists());
+        let cache = &self.upstream.context.lists;
+        let equal = similar.find(|lists| *lists.listing == listing);
+        equal.unwrap_or_else(|| cache.intern(&self.scope.owner(), self.upstream.id, listing))
+    }
+
+    /// Takes some lists from a session that was opened at `opened`.
+    pub(super) fn publish(
+        self: &Arc<Self>,
+        outcome: &ListOutcome,
+        negotiated: &Negotiated,
+        opened: Instant,
+        is_taken: impl Fn(ListKind) -> bool,
+    ) {
+        let _publishing = self.publishing.lock();
+        let before = self.lists();
+        let has_tools =
+            is_taken(ListKind::Tools) && outcome.lists.iter().any(|it| it.0 == ListKind::Tools);
+        if !has_tools && !self.has_good_lists() {
+            return;
+        }
+        let lists = self.lists_after(before.as_ref(), outcome, negotiated, is_taken);
+        let mut known = self.known.lock();
+        let was_outdated = std::mem::take(&mut known.is_outdated);
+        known.set_lists(&lists, self.is_base());
+        known.server_ttl = outcome.ttl.or(known.server_ttl);
+        for kind in ListKind::ALL {
+            if before
+                .iter()
+                .any(|old| old.listing.of(kind) != lists.listing.of(kind))
+            {
+                // A remote server changes under all its sessions at once, but a process doesn't.
+                let is_remote = self.upstream.connector.connection.remote().is_some();
+                known.changes[kind as usize] += u64::from(is_remote);
+                known.valid_from = known
+                    .valid_from
+                    .max(Some(opened).filter(|_| kind == ListKind::Tools));
+            }
+        }
+        drop(known);
+        if was_outdated || before.is_none_or(|old| !Arc::ptr_eq(&old, &lists)) {
+            if self.is_base() {
+                tracing::info!(
+                    server = self.name(),
+                    tools = lists.listing.tools.len(),
+                    "listed"
+                );
+                self.saver.save_in_background(self, true);
+            }
+            self.upstream.announce_to(self.key.owner.as_ref());
+        }
+    }
+
+    /// Checks lists that one of its sessions has given, for what operators are shown of them.
+    pub(in crate::catalog) async fn follow_up(&self, lists: &Arc<Lists>) {
+        let config = self.upstream.config.load_full();
+        let controls = &self.upstream.controls;
+        let server = self.serve(lists, &config).await;
+        let is_instances = |own: Arc<Lists>| own.listing.tools == lists.listing.tools;
+        let is_everyones = self.is_base() && self.own_lists().is_some_and(is_instances);
+        if is_everyones {
+            // A tool's counters last as long as the server lists the tool, even if it is filtered out.
+            // The counters with the empty name are for calls to tools that aren't listed.
+            let listed: HashSet<&str> = server.own_names().chain([""]).collect();
+            controls.metrics.retain_tools(|name| listed.contains(name));
+            controls.metrics.tools.set(server.offer.tools.len() as i64);
+        }
+        if config.pin == Pin::Stored
+            && (!is_everyones || self.upstream.is_for_windows)
+            && controls
+                .pins
+                .load()
+                .iter()
+                .any(|pins| !pins.covers(&lists.listing))
+        {
+            *controls.unapproved.lock() = Some(lists.listing.clone());
+        }
+    }
+
+    /// Like [`Self::check_program`], unless that has only just been done, or never.
     pub(in crate::catalog) async fn check_program_if_due(&self) {
-        let checked_at = self.known.lock().program_checked_at;
-        if checked_at.is_some_and(|at| at.elapsed() > PROGRAM_CHECK_INTERVAL) {
+        let program = self.known.lock().program;
+        if program.is_some_and(|(_, checked_at)| checked_at.elapsed() > PROGRAM_CHECK_INTERVAL) {
             self.check_program().await;
         }
     }
@@ -132,17 +188,15 @@ impl Instance {
         let Some(command) = self.launch.as_ref().and_then(|launch| launch.command()) else {
             return;
         };
-        self.known.lock().program_checked_at = Some(Instant::now());
         let stamp = program_stamp::of(command).await;
         {
             let mut known = self.known.lock();
-            let before = std::mem::replace(&mut known.program, stamp);
-            if before.is_none() || before == stamp {
+            let before = known.program.replace((stamp, Instant::now()));
+            if before.is_none_or(|(before, _)| before == stamp) {
                 return;
             }
-            known.valid_from = Instant::now();
+            known.valid_from = Some(Instant::now());
             known.is_outdated = true;
-            known.is_complete = false;
         }
         self.lift_cool_offs();
         self.upstream.context.pool.evict(Eviction::Config, |it| {

@@ -5,7 +5,7 @@
 //! and the instance keeps that.
 //!
 //! Each enabled entry has a *base* instance, which needs nothing of a caller's. It is listed
-//! without being asked, by `discovery`, and its lists are saved. A caller's values and a workspace
+//! without being asked, and its lists are saved. A caller's values and a workspace
 //! each make a further instance, which is listed over its caller's own session, and kept in memory.
 //!
 //! A session that has been called may go its own way, so each has lists of its own too. Those
@@ -17,6 +17,7 @@ mod known;
 mod launch;
 mod list_backoff;
 mod program_stamp;
+mod read;
 mod saved;
 mod session;
 mod table;
@@ -25,11 +26,10 @@ mod upstream;
 mod values;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
 use parking_lot::Mutex;
-use tokio::sync::mpsc;
+use tokio::sync::{OnceCell, mpsc};
 use tokio::time::Instant;
 
 pub use self::dial::SessionEvent;
@@ -37,6 +37,7 @@ use self::discovery::Discovery;
 pub use self::discovery::FirstLists;
 use self::known::Known;
 pub use self::launch::Surroundings;
+use self::saved::Saver;
 pub use self::session::Session;
 pub use self::table::{InstanceKey, Instances};
 pub use self::upstream::{ProjectHold, Upstream};
@@ -46,17 +47,13 @@ use super::lists::{ListCache, Lists, Rules};
 use super::server::Server;
 use crate::backend::{Access, Launch};
 use crate::config::ServerConfig;
-use crate::pool::{self, Health, LeaseKind, Scope, SessionKey, SoleClient};
+use crate::pool::{self, Health, Scope, SessionKey, SoleClient};
 use crate::services::Services;
-use crate::wire::{Failure, ListKind};
 
 pub type Pool = pool::Pool<Instance>;
 pub type Lease = pool::Lease<Instance>;
 pub type SessionInfo = pool::SessionInfo<Instance>;
 pub type SessionRequest = pool::SessionRequest<Instance>;
-
-/// A failed listing answers the requests of this long, so that a burst of them makes only one.
-const FAILURE_TTL: Duration = Duration::from_secs(1);
 
 /// What every instance is handed.
 pub struct Context {
@@ -82,29 +79,42 @@ pub struct Instance {
     /// For an instance in a workspace, the one in the empty workspace. Its lists are served until
     /// this one has run.
     stand_in: Option<Arc<Instance>>,
-    /// Set for a base instance that can run.
-    discovery: Option<Discovery>,
-    known: Mutex<Known>,
+    /// The scope that it is listed in when no caller's session is used for that.
+    scope: Scope,
     health: Mutex<Health>,
-    /// Held while a caller has the instance listed.
-    listing: Arc<tokio::sync::Mutex<()>>,
+    known: Mutex<Known>,
+    /// Held while new lists are made from the known ones.
+    publishing: Mutex<()>,
+    discovery: Mutex<Discovery>,
+    /// Held during a listing.
+    turn: Arc<tokio::sync::Mutex<()>>,
+    restored: OnceCell<Option<()>>,
+    saver: Arc<Saver>,
     created: Instant,
 }
 
 impl Instance {
-    fn new(key: InstanceKey, upstream: Arc<Upstream>, launch: Option<Arc<Launch>>) -> Self {
+    pub(super) fn new(
+        key: InstanceKey,
+        upstream: Arc<Upstream>,
+        launch: Option<Arc<Launch>>,
+    ) -> Self {
         Self {
             id: super::next_id(),
             key,
             launch_id: upstream.id.into(),
+            scope: upstream.default_scope.clone(),
             upstream,
             launch,
             access: ArcSwapOption::empty(),
             stand_in: None,
-            discovery: None,
-            known: Mutex::new(Known::new()),
             health: Mutex::default(),
-            listing: Arc::default(),
+            known: Mutex::default(),
+            publishing: Mutex::default(),
+            discovery: Mutex::default(),
+            turn: Arc::default(),
+            restored: OnceCell::new(),
+            saver: Arc::default(),
             created: Instant::now(),
         }
     }
@@ -126,26 +136,12 @@ impl Instance {
         self.launch.as_ref()?.project.as_deref()
     }
 
-    pub(super) fn stand_in(&self) -> Option<&Arc<Self>> {
-        self.stand_in.as_ref()
-    }
-
     pub(super) fn session_key(&self, scope: Scope) -> SessionKey {
         SessionKey {
             launch: self.launch_id,
             scope,
             ..SessionKey::default()
         }
-    }
-
-    /// Asks for a session that no caller's request has named. `None` if the instance can't run.
-    fn own_request(self: &Arc<Self>, scope: Scope) -> Option<SessionRequest> {
-        Some(SessionRequest {
-            server: self.clone(),
-            key: self.session_key(scope),
-            launch: self.launch.clone()?,
-            holders: Vec::new(),
-        })
     }
 
     /// The server with `lists`, as a caller of this instance is served it under `config`.
@@ -162,62 +158,34 @@ impl Instance {
         lists.served_under(rules).await
     }
 
-    /// Why its last connect or listing failed, if it did. Other scopes' failures are their own.
-    pub(super) fn failure(&self) -> Option<Failure> {
-        match &self.discovery {
-            Some(discovery) => self.connect_failure().or_else(|| discovery.failure()),
-            None => Some(self.known.lock().failure.clone()?.1),
+    /// Takes an entry that was read again, and has the same connection as before. Returns the one
+    /// that is in force, which is the earlier if the two are equal.
+    pub(super) fn reconfigure(self: &Arc<Self>, config: Arc<ServerConfig>) -> Arc<ServerConfig> {
+        let before = self.upstream.config.load_full();
+        if before == config {
+            return before;
         }
-    }
-
-    /// Has a caller's instance listed over the requested session, unless its lists are good.
-    ///
-    /// The listing outlasts a caller who stops waiting, and who is then told that it has come.
-    pub(super) async fn list_over(self: &Arc<Self>, request: SessionRequest) {
-        let listing = self.listing.clone().lock_owned().await;
-        let failed_at = self.known.lock().failure.as_ref().map(|(at, _)| *at);
-        if self.has_good_lists() || failed_at.is_some_and(|at| at.elapsed() < FAILURE_TTL) {
-            return;
+        self.upstream.config.store(config.clone());
+        let is_newly_required = config.required && !before.required;
+        let may_be_mended = self.failure().is_some() && config.entry_hash != before.entry_hash;
+        if is_newly_required || may_be_mended {
+            self.refresh();
+        } else if self.is_partial() {
+            self.list_soon();
         }
-        let instance = self.clone();
-        let _ = tokio::spawn(async move {
-            let listed = instance.list_all(&request, LeaseKind::KeepOpen, Instant::now());
-            let failure = listed.await.err();
-            instance.known.lock().failure = failure.map(|failure| (Instant::now(), failure));
-            drop(listing);
-        })
-        .await;
+        tokio::spawn(self.clone().check_again());
+        config
     }
 
-    /// Like [`Self::list_over`], with a session that is opened for nothing else.
-    pub(super) async fn list_apart(self: &Arc<Self>, scope: &Scope) {
-        if let Some(request) = self.own_request(scope.without_callers()) {
-            self.list_over(request).await;
-        }
-    }
-
-    /// Reads the lists that the session hasn't given `since`.
-    async fn list_all(
-        self: &Arc<Self>,
-        request: &SessionRequest,
-        kind: LeaseKind,
-        since: Instant,
-    ) -> Result<(), Failure> {
-        let lease = self.upstream.context.pool.lease(request, kind).await?;
-        let read = lease.read(self, &ListKind::ALL, Some(since)).await;
-        read.inspect_err(|_| lease.request_probe())
-    }
-
-    /// Lifts its cool-offs, and has its lists and those of its sessions read again.
-    pub(super) fn refresh(&self) {
-        self.health.lock().lift_cool_offs();
-        self.known.lock().distrust(!self.is_base());
-        if let Some(discovery) = &self.discovery {
-            discovery.list_now();
+    /// Checks its lists after their rules have changed, without waiting for a request to need them.
+    pub(super) async fn check_again(self: Arc<Self>) {
+        if let Some(lists) = self.own_lists() {
+            self.follow_up(&lists).await;
         }
     }
 
     pub(super) fn lift_cool_offs(&self) {
         self.health.lock().lift_cool_offs();
+        self.discovery.lock().cool_off.lift();
     }
 }

@@ -14,14 +14,14 @@ const SCRIPT_EXTENSIONS: [&str; 14] = [
 /// A digest of those files' real paths, sizes and times.
 pub type ProgramStamp = u128;
 
-pub async fn of(command: &Arc<Command>) -> Option<ProgramStamp> {
+pub async fn of(command: &Arc<Command>) -> ProgramStamp {
     let command = command.clone();
     let reading = tokio::task::spawn_blocking(move || {
         let files = code_files(&command);
         let descriptions: Vec<_> = files.iter().filter_map(|path| describe(path)).collect();
         digest(descriptions.iter().map(String::as_bytes))
     });
-    reading.await.ok()
+    reading.await.unwrap_or_default()
 }
 
 fn code_files(command: &Command) -> Vec<PathBuf> {

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::Instance;
 use crate::backend::KnownProtocol;
 use crate::caller::Owner;
+use crate::catalog::lists::Lists;
 use crate::catalog::offer::listing::Listing;
 use crate::store::{StoreError, Table};
 
@@ -89,12 +90,12 @@ impl Place {
 }
 
 fn identity(instance: &Instance) -> String {
-    let program = instance.known.lock().program.unwrap_or_default();
+    let program = instance.known.lock().program.map_or(0, |(stamp, _)| stamp);
     format!("{:x}-{program:x}", instance.key.entry)
 }
 
 /// An instance's saved lists and when they were read, if it has any that are still valid.
-pub async fn load(instance: &Instance) -> Option<(Arc<Listing>, SystemTime)> {
+pub async fn load(instance: &Instance) -> Option<(Arc<Lists>, SystemTime)> {
     let place = Place::of(instance);
     let table = place.table(place.record.as_deref());
     let saved: SavedListing = table.get(&place.server).await.ok()??;
@@ -103,7 +104,7 @@ pub async fn load(instance: &Instance) -> Option<(Arc<Listing>, SystemTime)> {
     }
     *instance.upstream.connector.known_protocol.lock() = saved.protocol;
     let listed_at = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(saved.listed_at))?;
-    Some((saved.listing, listed_at))
+    Some((Lists::new(saved.listing), listed_at))
 }
 
 /// Saves one instance's lists. While the store is slow, only the newest lists wait for it.
@@ -116,12 +117,7 @@ pub struct Saver {
 
 impl Saver {
     /// No client waits for the disk, but the proxy's shutdown does.
-    pub fn save_in_background(
-        self: &Arc<Self>,
-        instance: &Instance,
-        listing: &Arc<Listing>,
-        is_changed: bool,
-    ) {
+    pub fn save_in_background(self: &Arc<Self>, instance: &Instance, is_changed: bool) {
         let upstream = &instance.upstream;
         let services = &upstream.context.services;
         let is_due = is_changed
@@ -129,9 +125,10 @@ impl Saver {
                 .saved_at
                 .lock()
                 .is_none_or(|at| at.elapsed() > SAVE_INTERVAL);
-        if !is_due || services.store.error().is_some() || upstream.retired.is_cancelled() {
+        let is_possible = services.store.error().is_none() && !upstream.retired.is_cancelled();
+        let Some(lists) = instance.own_lists().filter(|_| is_due && is_possible) else {
             return;
-        }
+        };
         *self.saved_at.lock() = Some(Instant::now());
         let saved = SavedListing {
             connection: upstream.config.load().fingerprint().unwrap_or_default(),
@@ -141,7 +138,7 @@ impl Saver {
                 .unwrap_or_default()
                 .as_secs(),
             protocol: *upstream.connector.known_protocol.lock(),
-            listing: listing.clone(),
+            listing: lists.listing.clone(),
         };
         if self.newest.lock().replace(saved).is_none() {
             services

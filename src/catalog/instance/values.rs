@@ -83,7 +83,9 @@ impl Instance {
             thread: connection.workspaces().and_then(|_| scope.named_thread()),
             values,
         };
-        let instance = self.find_or_make(surroundings, key).map_err(denied)?;
+        let instance = self
+            .find_or_make(surroundings, scope, key)
+            .map_err(denied)?;
         if let Some(tokens) = tokens {
             instance.use_tokens(tokens);
         }
@@ -93,6 +95,7 @@ impl Instance {
     fn find_or_make(
         self: &Arc<Self>,
         surroundings: &Surroundings,
+        scope: &Scope,
         key: InstanceKey,
     ) -> Result<Arc<Self>, UnfitValue> {
         let upstream = &self.upstream;
@@ -101,10 +104,9 @@ impl Instance {
         if let Some(instance) = instances.get(&key) {
             return Ok(instance);
         }
-        let default_owner = upstream.default_scope.owner();
-        let owner = key.owner.as_ref().unwrap_or(&default_owner);
+        let owner = &scope.owner();
         let stand_in = match (connection.is_template, &key.thread) {
-            (false, None) if *owner == default_owner => return Ok(self.clone()),
+            (false, None) if *owner == self.scope.owner() => return Ok(self.clone()),
             (false, _) => Some(self.clone()),
             (true, None) => None,
             // Only its owner's values can start a template, so each has an empty workspace.
@@ -113,7 +115,7 @@ impl Instance {
                     thread: None,
                     ..key.clone()
                 };
-                Some(self.find_or_make(surroundings, key)?)
+                Some(self.find_or_make(surroundings, scope, key)?)
             }
         };
 
@@ -145,6 +147,7 @@ impl Instance {
             launch_id,
             access: access.map(Arc::new).into(),
             stand_in,
+            scope: scope.without_callers(),
             ..Self::new(key.clone(), upstream.clone(), Some(launch))
         };
         Ok(instances.insert(Arc::new(instance), |_| true))

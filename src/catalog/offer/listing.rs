@@ -44,7 +44,7 @@ pub struct ListPlan {
 pub struct ListOutcome {
     pub lists: Vec<(ListKind, Vec<Json>)>,
     /// The shortest `ttlMs` that the server named.
-    pub ttl_ms: Option<u64>,
+    pub ttl: Option<Duration>,
     /// The other lists that couldn't be read. Their failure must not cost a server its tools.
     pub failed: Vec<(ListKind, Failure)>,
 }
@@ -98,6 +98,13 @@ impl ListPlan {
     }
 }
 
+pub fn is_subset(items: &[Json], of: &[Json]) -> bool {
+    items == of || {
+        let all: foldhash::HashSet<_> = of.iter().collect();
+        items.iter().all(|item| all.contains(item))
+    }
+}
+
 fn is_declared(features: Features, kind: ListKind) -> bool {
     match kind {
         ListKind::Tools => features.tools,
@@ -109,7 +116,7 @@ fn is_declared(features: Features, kind: ListKind) -> bool {
 impl ListOutcome {
     fn record(&mut self, kind: ListKind, pages: Pages) {
         self.lists.push((kind, pages.items));
-        self.ttl_ms = shorter_ttl(self.ttl_ms, pages.ttl_ms);
+        self.ttl = shorter_ttl(self.ttl, pages.ttl);
     }
 
     /// The listing that `before` becomes with the lists of the kinds that are taken. The
@@ -124,7 +131,11 @@ impl ListOutcome {
         let mut is_unread =
             ListKind::ALL.map(|kind| before.is_none_or(|it| it.unread.contains(&kind)));
         for (kind, items) in self.lists.iter().filter(|(kind, _)| is_taken(*kind)) {
-            listing.of_mut(*kind).clone_from(items);
+            // Some servers list in another order each time, which is no change worth announcing.
+            let known = listing.of_mut(*kind);
+            if known.len() != items.len() || !is_subset(known, items) {
+                known.clone_from(items);
+            }
             is_unread[*kind as usize] = false;
             if *kind == ListKind::Tools {
                 listing.instructions.clone_from(&negotiated.instructions);
@@ -169,10 +180,10 @@ impl Listing {
 #[derive(Default)]
 struct Pages {
     items: Vec<Json>,
-    ttl_ms: Option<u64>,
+    ttl: Option<Duration>,
 }
 
-fn shorter_ttl(first: Option<u64>, second: Option<u64>) -> Option<u64> {
+fn shorter_ttl(first: Option<Duration>, second: Option<Duration>) -> Option<Duration> {
     first.into_iter().chain(second).min()
 }
 
@@ -246,7 +257,7 @@ async fn read_pages(
             return Ok(pages);
         }
         pages.items.extend(items);
-        pages.ttl_ms = shorter_ttl(pages.ttl_ms, page.decode("ttlMs"));
+        pages.ttl = shorter_ttl(pages.ttl, page.decode("ttlMs").map(Duration::from_millis));
 
         let Some(cursor) = page.get("nextCursor").filter(Json::is_string) else {
             return Ok(pages);

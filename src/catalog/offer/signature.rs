@@ -1,28 +1,11 @@
 //! What a call relies on in a tool's definition: its input schema and its hints.
 
-use std::hash::{BuildHasher, Hash};
+use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
+use serde_json::Value;
 
-use crate::wire::{Json, Object};
-
-/// Each level is parsed anew, so a value that is nested deeper than this is hashed as text.
-const MAX_DEPTH: usize = 24;
-
-/// The keywords of a schema that only explain it.
-const PROSE: [&str; 4] = ["description", "title", "examples", "$comment"];
-/// The keywords whose values are data, in which a key means nothing special.
-const DATA: [&str; 3] = ["const", "default", "enum"];
-/// The keywords whose values are schemas by name.
-const MAPS: [&str; 5] = [
-    "properties",
-    "patternProperties",
-    "dependentSchemas",
-    "$defs",
-    "definitions",
-];
-/// The keywords whose values are sets, which some servers write in another order in each process.
-const SETS: [&str; 3] = ["required", "enum", "type"];
+use crate::wire::Object;
 
 #[derive(Clone, Copy, Default)]
 pub struct Signature {
@@ -32,76 +15,55 @@ pub struct Signature {
     pub shape: u64,
 }
 
-/// What the keys of an object are.
-#[derive(Clone, Copy, PartialEq)]
-enum Keys {
-    Keywords,
-    Names,
-    Data,
-}
-
 impl Signature {
     pub fn new(server: &str, tool: &str, definition: &Object) -> Self {
-        let schema = definition.get("inputSchema");
-        let schema = schema.map(|schema| hash_value(&schema, Keys::Keywords, 0));
-        let annotations = definition.object("annotations").unwrap_or_default();
-        let hints = annotations
-            .entries()
-            .filter(|(key, _)| key.ends_with("Hint"));
+        let text = definition.get("inputSchema");
+        let mut schema: Option<Value> = text.as_ref().and_then(|text| text.decode());
+        schema.iter_mut().for_each(normalize);
+        // What is too odd for a `Value` counts byte for byte.
+        let schema = schema.ok_or(text);
+        let mut hints: serde_json::Map<_, _> = definition.decode("annotations").unwrap_or_default();
+        hints.retain(|key, _| key.ends_with("Hint"));
+        // A map's hash doesn't depend on the order of its keys.
+        let hasher = FixedState::default();
         Self {
-            tool: hash((server, tool)),
-            shape: hash((schema, in_any_order(hints.map(hash)))),
+            tool: hasher.hash_one((server, tool)),
+            shape: hasher.hash_one((schema, hints)),
         }
     }
 }
 
-fn hash_value(value: &Json, keys: Keys, depth: usize) -> u64 {
-    if let Some(text) = value.as_str() {
-        hash(('"', text))
-    } else if depth < MAX_DEPTH
-        && let Some(object) = value.object()
-    {
-        let members = object
-            .entries()
-            .filter(|(key, _)| keys != Keys::Keywords || !PROSE.contains(key));
-        let members = members.map(|(key, member)| hash_member(key, &member, keys, depth + 1));
-        hash(('{', in_any_order(members)))
-    } else if depth < MAX_DEPTH
-        && let Some(elements) = value.elements()
-    {
-        let add = |earlier, element| hash((earlier, hash_value(element, keys, depth + 1)));
-        elements.iter().fold(hash('['), add)
-    } else {
-        hash(value.text())
+/// Drops a schema's prose, and sorts its sets, which some servers order anew in each process.
+fn normalize(schema: &mut Value) {
+    let Value::Object(keywords) = schema else {
+        return schema
+            .as_array_mut()
+            .into_iter()
+            .flatten()
+            .for_each(normalize);
+    };
+    keywords.retain(|key, _| !matches!(&**key, "description" | "title" | "examples" | "$comment"));
+    for (keyword, value) in keywords {
+        match (&**keyword, value) {
+            ("required" | "enum" | "type", Value::Array(set)) => {
+                set.sort_by_cached_key(Value::to_string)
+            }
+            ("const" | "default", _) => {}
+            (
+                "properties" | "patternProperties" | "$defs" | "definitions",
+                Value::Object(named),
+            ) => {
+                named.values_mut().for_each(normalize);
+            }
+            (_, value) => normalize(value),
+        }
     }
-}
-
-fn hash_member(key: &str, value: &Json, keys: Keys, depth: usize) -> u64 {
-    let inner = match keys {
-        Keys::Keywords if DATA.contains(&key) => Keys::Data,
-        Keys::Keywords if MAPS.contains(&key) => Keys::Names,
-        Keys::Keywords | Keys::Names => Keys::Keywords,
-        Keys::Data => Keys::Data,
-    };
-    let is_set = keys == Keys::Keywords && SETS.contains(&key);
-    let value = match is_set.then(|| value.elements()).flatten() {
-        Some(set) => in_any_order(set.iter().map(|it| hash_value(it, inner, depth))),
-        None => hash_value(value, inner, depth),
-    };
-    hash((key, value))
-}
-
-fn in_any_order(hashes: impl Iterator<Item = u64>) -> u64 {
-    hashes.fold(0, u64::wrapping_add)
-}
-
-fn hash(value: impl Hash) -> u64 {
-    FixedState::default().hash_one(value)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::Json;
 
     fn shape(schema: &str, annotations: &str) -> u64 {
         let text = format!(r#"{{"inputSchema": {schema}, "annotations": {annotations}}}"#);

@@ -33,7 +33,7 @@ struct Wire {
 }
 
 impl Dial for Server {
-    type Connection = Arc<Wire>;
+    type Connection = Wire;
     type Launch = ();
 
     fn id(&self) -> u64 {
@@ -70,12 +70,12 @@ impl Dial for Server {
         Ok(wire)
     }
 
-    fn session_removed(&self, _: Option<&SessionKey>, end: Option<SessionEnd>) {
+    fn session_removed(self: &Arc<Self>, _: Option<&SessionKey>, end: Option<SessionEnd>) {
         self.evictions.lock().extend(end.map(|end| end.reason));
     }
 }
 
-impl Poolable for Arc<Wire> {
+impl Poolable for Wire {
     fn is_lost(&self) -> bool {
         self.lost.is_cancelled()
     }

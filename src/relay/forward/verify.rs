@@ -1,5 +1,7 @@
 //! The last check before a call is sent: that the process has the tool as its caller was shown it.
 
+use std::sync::Arc;
+
 use crate::backend::ServerMessage;
 use crate::catalog::{Binding, Item, Lease, Route};
 use crate::relay::context::RequestContext;
@@ -19,12 +21,20 @@ pub async fn verify(
     lease: &Lease,
     CalledTool { route, shown }: CalledTool<'_>,
 ) -> Result<(), Failure> {
-    let actual = binding.tool_in(lease, &route.server, &route.item).await?;
+    let server = binding.server_in(lease, route).await?;
+    let actual = match Arc::ptr_eq(&server, &route.server) {
+        true => Some(&route.item),
+        false => server
+            .offer
+            .tools
+            .iter()
+            .find(|it| it.own_name == route.item.own_name),
+    };
     // The call's checks, such as whether to ask a person, went by the effect of the routed tool.
     let is_as_shown = |it: &Item| it.signature.shape == shown && it.effect == route.item.effect;
     match actual {
-        Some(actual) if is_as_shown(&actual) => Ok(()),
-        actual => Err(refuse(request, route, actual.as_deref())),
+        Some(actual) if is_as_shown(actual) => Ok(()),
+        actual => Err(refuse(request, route, actual.map(Arc::as_ref))),
     }
 }
 
