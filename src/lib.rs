@@ -33,6 +33,8 @@ mod store;
 
 mod telemetry;
 
+mod scope;
+
 mod config;
 mod memory;
 

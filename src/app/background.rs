@@ -48,9 +48,6 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
 
     let admin_token = admin_token().unwrap_or_else(random_token);
     let ops = Ops::new(OpsInputs {
-        services: proxy.services.clone(),
-        catalog: proxy.catalog.clone(),
-        pool: proxy.pool.clone(),
         relay: proxy.relay.clone(),
         replicas: None,
         reconcile,
@@ -61,7 +58,7 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
     let page = serve_page(ops)?;
     let (listener, token) = listen(&place)?;
     let reception = Reception::new(ReceptionInputs {
-        frontend: Frontend::new(proxy.relay.clone(), proxy.services.clone(), None, true),
+        frontend: Frontend::new(proxy.relay.clone(), None, true),
         proxy: proxy.clone(),
         arrivals,
         config,

@@ -3,18 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::mpsc;
-
 use super::{AppError, Setup};
-use crate::catalog::{Catalog, CatalogInputs, Pool};
+use crate::catalog::{Catalog, Pool};
 use crate::config::Settings;
-use crate::pool::{PoolLimits, SoleClient};
-use crate::relay::{Relay, RelayInputs};
+use crate::pool::SoleClient;
+use crate::relay::Relay;
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
-
-/// How many messages from sessions may wait for the relay. More are dropped.
-const SESSION_EVENT_QUEUE: usize = 1024;
 
 /// Package caches can take long to remove. What is left is removed by the next proxy with a sandbox.
 const CLEAN_UP_WAIT: Duration = Duration::from_secs(3);
@@ -39,35 +34,15 @@ impl Proxy {
         }
         let settings = &setup.config.settings;
         let services = Services::new(setup.store.clone(), Arc::default(), Arc::default());
-        services
-            .sandboxes
-            .protected
-            .store(Arc::new(setup.protected()));
-        let pool = Pool::new(PoolLimits::from(&**settings));
-
-        let (event_sender, session_events) = mpsc::channel(SESSION_EVENT_QUEUE);
-        let catalog = Catalog::new(CatalogInputs {
-            settings: settings.clone(),
-            services: services.clone(),
-            pool: pool.clone(),
-            session_events: event_sender,
-            sole_client: sole_client.clone(),
-        });
-
-        let relay = Relay::start(RelayInputs {
-            services: services.clone(),
-            catalog: catalog.clone(),
-            pool: pool.clone(),
-            session_events,
-            sole_client,
-            tracer: setup.tracer.clone(),
-            signing_key: setup.signing_key().await,
-        });
+        let protected = Arc::new(setup.protected());
+        services.sandboxes.protected.store(protected);
+        let (catalog, events) = Catalog::new(settings.clone(), services.clone(), sole_client);
+        let signing_key = setup.signing_key().await;
         let proxy = Self {
+            relay: Relay::start(catalog.clone(), events, setup.tracer.clone(), signing_key),
+            pool: catalog.context.pool.clone(),
             services,
-            pool,
             catalog,
-            relay,
         };
         proxy.open_audit_log(settings)?;
         Ok(proxy)

@@ -63,11 +63,8 @@ impl Reloader {
             store_revision,
             is_for_windows,
         };
-        reloader
-            .proxy
-            .catalog
-            .start(&reloader.own_servers(), SavedLists::Use)
-            .await;
+        let (catalog, servers) = (&reloader.proxy.catalog, reloader.own_servers());
+        catalog.start(&servers, SavedLists::Use).await;
         reloader.load_profiles().await;
         reloader
     }
@@ -97,24 +94,18 @@ impl Reloader {
 
     /// Reads the servers that a window asks for, in its folder and with its environment.
     async fn read_for(&mut self, demand: Arc<Demand>) {
-        let Config {
-            entries, settings, ..
-        } = &self.setup.config;
-        let (entries, settings, id) = (entries.clone(), settings.clone(), demand.window.id);
-        let mut sources = self.setup.sources.for_reload();
+        let config = &self.setup.config;
+        let (entries, settings) = (config.entries.clone(), config.settings.clone());
+        let (id, mut sources) = (demand.window.id, self.setup.sources.for_reload());
         let reading = spawn_blocking(move || {
             let profile = settings.profiles.get(&demand.profile);
+            let only_server = demand.only_server.as_deref();
             let is_wanted = |name: &str| {
-                demand
-                    .only_server
-                    .as_deref()
-                    .is_none_or(|only| only == name)
+                only_server.is_none_or(|only| only == name)
                     && profile.is_some_and(|profile| profile.includes(name))
             };
-            (
-                entries.read_for(&demand.window, is_wanted, &settings, &mut sources),
-                sources,
-            )
+            let servers = entries.read_for(&demand.window, is_wanted, &settings, &mut sources);
+            (servers, sources)
         });
         let Ok((servers, sources)) = reading.await else {
             return;
@@ -226,11 +217,8 @@ impl Reloader {
         }
         // A profile that has left the file may have hidden an added one.
         let profiles = &self.setup.config.settings.profiles;
-        if old_settings
-            .profiles
-            .keys()
-            .any(|name| !profiles.contains_key(name))
-        {
+        let mut old_names = old_settings.profiles.keys();
+        if old_names.any(|name| !profiles.contains_key(name)) {
             self.load_profiles().await;
         }
         Ok(())
@@ -314,11 +302,8 @@ impl Reloader {
         }
         let old_entries = std::mem::replace(&mut self.entries, entries);
         let catalog = &self.proxy.catalog;
-        catalog.reconcile(
-            self.setup.config.settings.clone(),
-            &self.own_servers(),
-            SavedLists::Ignore,
-        );
+        let settings = self.setup.config.settings.clone();
+        catalog.reconcile(settings, &self.own_servers(), SavedLists::Ignore);
         catalog
             .forget_obsolete_state(&old_entries, &self.entries)
             .await;

@@ -8,8 +8,8 @@ use tokio::task::JoinHandle;
 use super::Proxy;
 use crate::catalog::Pool;
 use crate::ops::Ops;
-use crate::pool::Scope;
 use crate::replicas::{AdvertisedAddress, Home, Replicas, ReplicasInputs};
+use crate::scope::Scope;
 
 /// `None` if the store is not one that replicas share, or if others couldn't reach this one.
 pub fn prepare(

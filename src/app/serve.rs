@@ -63,22 +63,17 @@ impl Serve {
             signal: reload_signal,
         };
         let reloader = proxy.services.spawn_vital("reload", reloader.run(triggers));
-        let warmer = proxy
-            .services
-            .spawn_vital("warm", proxy.pool.clone().keep_warm());
+        let warming = proxy.pool.clone().keep_warm();
+        let warmer = proxy.services.spawn_vital("warm", warming);
 
         let replicas =
             mcp_address.and_then(|address| replication::prepare(&proxy, self.advertise, address));
         let frontend = Frontend::new(
             proxy.relay.clone(),
-            proxy.services.clone(),
             replicas.clone(),
             is_loopback(mcp_address),
         );
         let ops = Ops::new(OpsInputs {
-            services: proxy.services.clone(),
-            catalog: proxy.catalog.clone(),
-            pool: proxy.pool.clone(),
             relay: proxy.relay.clone(),
             replicas: replicas.clone(),
             reconcile,

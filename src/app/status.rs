@@ -1,36 +1,19 @@
 //! What the background proxy tells the `status` command.
 
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::Proxy;
-use crate::background::protocol::{FailedCall, ServerStatus, SessionStatus, Status, WindowStatus};
+use super::visits::{AttachedWindow, ReceptionInputs};
+use crate::background::protocol::{FailedCall, ServerStatus, SessionStatus, Status};
 use crate::catalog::{Entry, SessionInfo};
-use crate::config::Secret;
 use crate::ops::report::CallReport;
 
 const FAILURES_SHOWN: usize = 10;
 
-pub struct AttachedWindow {
-    pub id: u128,
-    pub status: WindowStatus,
-}
-
-impl Proxy {
-    pub(super) fn status(
-        &self,
-        windows: &[AttachedWindow],
-        config: &Path,
-        page: SocketAddr,
-        admin_token: &Secret,
-    ) -> Status {
-        let Proxy {
-            catalog,
-            pool,
-            services,
-            ..
-        } = self;
+impl ReceptionInputs {
+    pub(super) fn status(&self, windows: &[AttachedWindow]) -> Status {
+        let Proxy { catalog, pool, .. } = &self.proxy;
         let session_status = |session: SessionInfo| {
             let client = session.scope().and_then(|scope| scope.client);
             let owner = windows.iter().find(|window| Some(window.id) == client);
@@ -49,50 +32,34 @@ impl Proxy {
             last_error: server.last_error(),
         };
         let mut sessions: Vec<_> = pool.sessions().into_iter().map(session_status).collect();
-        sessions.sort_by_key(|session| {
-            (
-                session.server.clone(),
-                session.folder.clone(),
-                session.window,
-            )
-        });
-        let of_windows = windows
-            .iter()
-            .filter_map(|it| catalog.snapshot_of_window(it.id));
+        sessions.sort_by_key(|it| (it.server.clone(), it.folder.clone(), it.window));
+        let ids = windows.iter().map(|window| window.id);
+        let of_windows = ids.filter_map(|id| catalog.snapshot_of_window(id));
         let snapshots: Vec<_> = of_windows.chain([catalog.snapshot()]).collect();
         let entries = snapshots.iter().flat_map(|snapshot| &snapshot.entries);
         let mut servers: Vec<_> = entries.map(server_status).collect();
-        servers.sort_by_cached_key(|it| (it.name.clone(), it.state.clone(), it.last_error.clone()));
         // Instances that fare alike are shown as one.
-        servers.dedup_by(|one, other| {
-            (&one.name, &one.state, &one.last_error)
-                == (&other.name, &other.state, &other.last_error)
-        });
+        let fate = |it: &ServerStatus| (it.name.clone(), it.state.clone(), it.last_error.clone());
+        servers.sort_by_cached_key(fate);
+        servers.dedup_by_key(|it| fate(it));
+        let questions = self.proxy.relay.confirmations.waiting();
         Status {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
-            config: config.into(),
-            config_error: services.config_error.lock().clone(),
-            page: format!("http://{page}/"),
-            admin_token: admin_token.expose().into(),
+            config: self.config.clone(),
+            config_error: self.proxy.services.config_error.lock().clone(),
+            page: format!("http://{}/", self.page),
+            admin_token: self.admin_token.expose().into(),
             windows: windows.iter().map(|window| window.status.clone()).collect(),
             servers,
             sessions,
             failures: self.latest_failures(),
-            unconfirmed: self.unconfirmed_tools(),
+            unconfirmed: questions.iter().map(|it| it.tool.clone()).collect(),
         }
     }
 
-    fn unconfirmed_tools(&self) -> Vec<String> {
-        let questions = self.relay.confirmations.waiting();
-        questions
-            .iter()
-            .map(|question| question.tool.clone())
-            .collect()
-    }
-
     fn latest_failures(&self) -> Vec<FailedCall> {
-        let records = self.relay.calls.newest_first();
+        let records = self.proxy.relay.calls.newest_first();
         let reports = records.iter().map(|record| CallReport::from(&**record));
         let describe = |report: CallReport| FailedCall {
             id: report.details.id,

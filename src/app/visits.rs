@@ -12,7 +12,6 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Proxy;
 use super::reloader::Arrival;
-use super::status::AttachedWindow;
 use crate::auth::is_same_secret;
 use crate::background::protocol::{
     self, Build, ControlReply, ControlRequest, Greeting, Visitor, WindowStatus,
@@ -47,6 +46,11 @@ pub struct Reception {
     inputs: ReceptionInputs,
     build: Build,
     windows: watch::Sender<Vec<AttachedWindow>>,
+}
+
+pub struct AttachedWindow {
+    pub id: u128,
+    pub status: WindowStatus,
 }
 
 /// A window's stay. Its sessions end when this is dropped.
@@ -104,14 +108,7 @@ impl Reception {
                 send(&mut stream, &self.list_tools(visitor).await?).await
             }
             ControlRequest::Status => {
-                let ReceptionInputs {
-                    proxy,
-                    config,
-                    page,
-                    admin_token,
-                    ..
-                } = &self.inputs;
-                let status = proxy.status(&self.windows.borrow(), config, *page, admin_token);
+                let status = self.inputs.status(&self.windows.borrow());
                 send(&mut stream, &ControlReply::Status(Box::new(status))).await
             }
             ControlRequest::Stop => {
@@ -213,17 +210,11 @@ impl Reception {
             Ok(snapshot) => snapshot,
             Err(reason) => return Ok(ControlReply::Refused(reason.to_string())),
         };
-        join_all(
-            snapshot
-                .entries
-                .iter()
-                .map(|it| it.wait_for_pending_listing()),
-        )
-        .await;
+        let entries = snapshot.entries.iter();
+        join_all(entries.map(|it| it.wait_for_pending_listing())).await;
         let view = snapshot.shared_view().await;
-        Ok(ControlReply::Tools(Json::of(&Findings::of(
-            &snapshot, &view,
-        ))))
+        let findings = Findings::of(&snapshot, &view);
+        Ok(ControlReply::Tools(Json::of(&findings)))
     }
 }
 

@@ -104,7 +104,7 @@ impl UserTokens {
             tokens.sign_out().await?;
         }
         self.table.of(owner).remove_all().await?;
-        self.cache.lock().retain_of(owner, |_, _| false);
+        self.cache.lock().forget(owner);
         Ok(())
     }
 

@@ -11,19 +11,15 @@ const SHARED_DEFAULT: Json = Json::literal(concat!(
 ));
 
 pub fn to_declare(connector: &Connector, options: &ConnectOptions) -> Json {
-    let Some(owner) = options.owner_capabilities.as_ref().and_then(Json::object) else {
-        let configured = connector.connection.client_capabilities.clone();
-        let shared = configured.unwrap_or(SHARED_DEFAULT);
-        return match options.launch.project {
-            Some(_) => shared
-                .object()
-                .unwrap_or_default()
-                .with("roots", Json::EMPTY_OBJECT)
-                .to_json(),
-            None => shared,
-        };
-    };
-    meta::portable_capabilities(owner)
+    if let Some(owner) = options.owner_capabilities.as_ref().and_then(Json::object) {
+        return meta::portable_capabilities(owner);
+    }
+    let configured = connector.connection.client_capabilities.clone();
+    let shared = configured.unwrap_or(SHARED_DEFAULT);
+    match shared.object().filter(|_| options.launch.project.is_some()) {
+        Some(shared) => shared.with("roots", Json::EMPTY_OBJECT).to_json(),
+        None => shared,
+    }
 }
 
 /// The proxy has a legacy server ask for roots again by saying that they have changed, so it

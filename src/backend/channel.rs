@@ -263,12 +263,7 @@ impl Channel {
         let Request { id, method, params } = request;
         let is_for_roots = method == Method::ListRoots;
         if is_for_roots && let Some(known) = self.roots.as_deref().and_then(Roots::asked) {
-            return self.send_answer(
-                id,
-                Reply::Result(known),
-                Credentials::default(),
-                is_for_roots,
-            );
+            return self.send_answer(id, Reply::Result(known), Credentials::default(), true);
         }
 
         let draining = &self.connector.services.draining;

@@ -46,14 +46,11 @@ pub async fn spawn(
 
     let (pipe, queue) = Pipe::new(process.id());
     let channel = Channel::new(connector, options, pipe);
+    let key = options.key.clone();
     let tasks = PipeTasks {
         stdin: channel.spawn(pipe::write(queue, pipes.stdin)),
         stdout: channel.spawn(pipe::read(channel.clone(), pipes.stdout)),
-        stderr: channel.spawn(stderr::drain(
-            channel.clone(),
-            pipes.stderr,
-            options.describe_scope.clone(),
-        )),
+        stderr: channel.spawn(stderr::drain(channel.clone(), pipes.stderr, key)),
     };
     let supervising = supervise(channel.clone(), process, tasks, slots);
     channel.spawn(async move {
@@ -77,7 +74,8 @@ async fn prepare(
     let Some(sandbox) = program.and_then(|program| program.sandbox.clone()) else {
         return Ok((command.spec(None), None));
     };
-    let (connector, command, owner) = (connector.clone(), command.clone(), options.owner.clone());
+    let (connector, command) = (connector.clone(), command.clone());
+    let owner = options.key.get().map(|key| key.scope.owner());
     let preparing = tokio::task::spawn_blocking(move || {
         prepare_sandbox(&connector, &command, &sandbox, owner.as_ref())
     });
@@ -104,10 +102,7 @@ fn prepare_sandbox(
         sandbox,
         folders: &folders,
         workspace: command.workspace.as_ref().map(|it| &*it.folder),
-        fixed_args: written_args
-            .iter()
-            .filter_map(|arg| arg.as_text())
-            .collect(),
+        fixed_args: written_args.iter().flat_map(|it| it.as_text()).collect(),
     };
     spec.confinement = Some(sandboxes.confine(&spec, &occupant)?);
     Ok((spec, folders))

@@ -77,7 +77,7 @@ fn variants_to_try(connector: &Connector, options: &ConnectOptions) -> Vec<Varia
         KnownProtocol::Legacy => [Legacy, Modern, Sse],
         // On stdio, `server/discover` crashes or stalls some legacy servers.
         KnownProtocol::Unknown if remote.is_none() => [Legacy, Modern, Sse],
-        KnownProtocol::Modern if options.prefers_legacy => [Legacy, Modern, Sse],
+        KnownProtocol::Modern if options.prefers_legacy() => [Legacy, Modern, Sse],
         KnownProtocol::Unknown | KnownProtocol::Modern | KnownProtocol::ModernOnly => {
             [Modern, Legacy, Sse]
         }
@@ -146,7 +146,7 @@ fn remember(
     let mut known_protocol = connector.known_protocol.lock();
     *known_protocol = match variant {
         Variant::Sse => KnownProtocol::Sse,
-        Variant::Legacy if options.prefers_legacy => *known_protocol,
+        Variant::Legacy if options.prefers_legacy() => *known_protocol,
         Variant::Legacy => KnownProtocol::Legacy,
         Variant::Modern if refused_legacy || *known_protocol == KnownProtocol::ModernOnly => {
             KnownProtocol::ModernOnly

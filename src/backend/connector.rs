@@ -6,16 +6,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use url::Url;
 
 use super::router::UnsolicitedHandler;
 use super::{Access, Launch};
 use crate::auth::Tokens;
-use crate::caller::Owner;
 use crate::config::{ConnectionConfig, Protocol, Redactor, ServerConfig};
 use crate::http::client::HttpClient;
 use crate::platform::process_limit::ProcessLimit;
 use crate::sandbox::Caches;
+use crate::scope::KeySlot;
 use crate::services::Services;
 use crate::wire::{Era, Json, Object, Share};
 
@@ -23,42 +24,28 @@ const STDERR_TAIL_LINES: usize = 30;
 
 /// What one connection is opened for.
 pub struct ConnectOptions {
-    /// Whether to try the legacy era first on a server that may speak both.
-    pub prefers_legacy: bool,
+    pub key: KeySlot,
     /// What the client that owns the connection has declared. `None` if callers share it.
     pub owner_capabilities: Option<Json>,
     pub launch: Arc<Launch>,
     pub access: Option<Arc<Access>>,
-    /// `None` for a warm session.
-    pub owner: Option<Owner>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,
-    pub describe_scope: DescribeScope,
-}
-
-/// Whose session a process is. `None` while it is warm.
-pub type DescribeScope = Arc<dyn Fn() -> Option<ScopeNames> + Send + Sync>;
-
-pub struct ScopeNames {
-    pub tenant: Option<String>,
-    pub profile: String,
-    pub user: String,
-    pub thread: String,
 }
 
 impl ConnectOptions {
+    /// Whether to try the legacy era first on a server that may speak both.
+    pub(super) fn prefers_legacy(&self) -> bool {
+        self.key.get().is_some_and(|key| key.is_for_legacy)
+    }
+
     /// The roots with which the proxy answers for a project's clients, if no one of them owns the
     /// connection.
     pub(super) fn project_roots(&self) -> Option<Object> {
-        let folder = self
-            .launch
-            .project
-            .as_ref()
-            .filter(|_| self.owner_capabilities.is_none())?;
-        let uri = Url::from_file_path(folder).ok()?;
-        Some(Object::of(
-            &serde_json::json!({"roots": [{"uri": uri.as_str()}]}),
-        ))
+        let folder = self.launch.project.as_ref();
+        let uri =
+            Url::from_file_path(folder.filter(|_| self.owner_capabilities.is_none())?).ok()?;
+        Some(Object::of(&json!({"roots": [{"uri": uri.as_str()}]})))
     }
 }
 

@@ -53,11 +53,8 @@ impl Command {
         if let Some(private) = private {
             // These lead into the proxy's own home.
             env.retain(|(name, _)| !name.as_encoded_bytes().starts_with(b"XDG_"));
-            env.extend(
-                private
-                    .variables()
-                    .map(|(name, path)| (name.into(), path.into())),
-            );
+            let variables = private.variables();
+            env.extend(variables.map(|(name, path)| (name.into(), path.into())));
         }
         let temp = self.workspace.as_ref().map(|it| it.temp.clone());
         if let Some(temp) = temp.or(private.map(PrivateFolders::temp)) {

@@ -36,7 +36,7 @@ use tokio_util::sync::DropGuard;
 pub use self::caller::{Audience, CallerContext};
 use self::channel::Channel;
 pub use self::connect::connect;
-pub use self::connector::{ConnectOptions, Connector, KnownProtocol, ScopeNames};
+pub use self::connector::{ConnectOptions, Connector, KnownProtocol};
 pub use self::credentials::Access;
 use self::credentials::Credentials;
 pub use self::exchange::{Event, Exchange};

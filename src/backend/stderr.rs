@@ -8,8 +8,8 @@ use tokio_util::codec::FramedRead;
 
 use super::Credentials;
 use super::channel::Channel;
-use super::connector::DescribeScope;
 use crate::platform::process::Stderr;
+use crate::scope::{KeySlot, Scope};
 use crate::telemetry::logs::{LogRate, printable};
 use crate::wire::{Frame, LineDecoder, MemoryBudget, Priority};
 
@@ -19,7 +19,7 @@ const INITIAL_BUFFER_BYTES: usize = 512;
 const LOGGED_PER_SECOND: usize = 100;
 
 /// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
-pub async fn drain(channel: Arc<Channel>, stderr: Stderr, describe_scope: DescribeScope) {
+pub async fn drain(channel: Arc<Channel>, stderr: Stderr, key: KeySlot) {
     let connector = &channel.connector;
     let decoder =
         LineDecoder::new(MemoryBudget::with_message_limit(MAX_LINE_BYTES).reserve(Priority::Reply));
@@ -41,14 +41,14 @@ pub async fn drain(channel: Arc<Channel>, stderr: Stderr, describe_scope: Descri
         let server = &connector.name;
         if rate.admit(|| tracing::warn!(server, pid, "its stderr is too busy to be logged in full"))
         {
-            let scope = describe_scope();
+            let scope = key.get().map(|key| &key.scope);
             tracing::info!(
                 server,
                 pid,
-                tenant = scope.as_ref().and_then(|scope| scope.tenant.as_deref()),
-                profile = scope.as_ref().map(|scope| &*scope.profile),
-                user = scope.as_ref().map(|scope| &*scope.user),
-                thread = scope.as_ref().map(|scope| &*scope.thread),
+                tenant = scope.and_then(Scope::tenant),
+                profile = scope.map(Scope::profile),
+                user = scope.map(Scope::user),
+                thread = scope.map(Scope::thread),
                 stream = "stderr",
                 "{line}"
             );

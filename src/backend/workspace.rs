@@ -27,19 +27,14 @@ impl Workspace {
 
     /// Creates the workspace and the folders in it, as far as they are missing.
     pub(super) async fn create(&self) -> io::Result<()> {
-        let Self {
-            folder,
-            cwd,
-            temp,
-            root,
-        } = self.clone();
+        let own = self.clone();
         let create = move || {
-            create_as_spelled(&root, &folder)?;
-            refuse_links(&folder, &cwd)?;
-            refuse_links(&folder, &temp)?;
-            fs::create_dir_all(cwd)?;
-            fs::create_dir_all(temp.parent().unwrap_or(&folder))?;
-            files::create_private_folder(&temp)
+            create_as_spelled(&own.root, &own.folder)?;
+            refuse_links(&own.folder, &own.cwd)?;
+            refuse_links(&own.folder, &own.temp)?;
+            fs::create_dir_all(&own.cwd)?;
+            fs::create_dir_all(own.temp.parent().unwrap_or(&own.folder))?;
+            files::create_private_folder(&own.temp)
         };
         tokio::task::spawn_blocking(create).await?
     }

@@ -98,7 +98,7 @@ impl Catalog {
     /// Accepts exactly the tools that were reviewed, and not any that the server has listed since.
     pub async fn approve(&self, entry: &Entry, review: &Review) -> Result<(), StoreError> {
         if let (Some(instance), Some(pins)) = (entry.instance(), &review.pins) {
-            let table = &self.context.services.store.pins;
+            let table = &self.store().pins;
             table.put(&entry.config.state_name(), pins).await?;
             instance.use_pins(Some(pins.clone())).await;
         }
@@ -107,7 +107,7 @@ impl Catalog {
 
     /// Takes up the pins that another process has approved.
     pub async fn reload_pins(&self) {
-        let table = &self.context.services.store.pins;
+        let table = &self.store().pins;
         for instance in self.base_instances() {
             let config = instance.upstream.config.load_full();
             let known = instance.upstream.controls.pins.load_full();

@@ -97,25 +97,22 @@ impl Bindings<'_> {
 
     async fn choose(&self, position: usize, binding: &Result<Binding, Failure>) -> Chosen {
         let entry = &self.snapshot.entries[position];
-        let (server, is_shared) = match (binding, entry.instance()) {
-            (Ok(binding), Some(base)) => {
-                base.restored().await;
-                match binding.lists() {
-                    Some(lists) => {
-                        let is_shared = base.own_lists().is_some_and(|it| Arc::ptr_eq(&it, &lists));
-                        (
-                            binding.instance().serve(&lists, &entry.config).await,
-                            is_shared,
-                        )
-                    }
-                    None => (
-                        entry.unlisted(binding.failure().is_some_and(|it| it.wants_sign_in)),
-                        false,
-                    ),
-                }
+        let base = entry.instance();
+        if let Some(base) = base {
+            base.restored().await;
+        }
+        let (server, is_shared) = match binding.as_ref().map(|it| (it, it.lists())) {
+            Ok((binding, Some(lists))) => {
+                let shared = base.and_then(|base| base.own_lists());
+                let server = binding.instance().serve(&lists, &entry.config).await;
+                (server, shared.is_some_and(|it| Arc::ptr_eq(&it, &lists)))
             }
-            (Err(failure), _) if failure.wants_sign_in => (entry.unlisted(true), false),
-            _ => (Box::pin(entry.server()).await, true),
+            Ok((binding, None)) => {
+                let wants_sign_in = binding.failure().is_some_and(|it| it.wants_sign_in);
+                (entry.unlisted(wants_sign_in), false)
+            }
+            Err(failure) if failure.wants_sign_in => (entry.unlisted(true), false),
+            Err(_) => (Box::pin(entry.server()).await, true),
         };
         Chosen {
             position,
@@ -129,10 +126,7 @@ impl Bindings<'_> {
         let entries = &self.snapshot.entries;
         let mut bindings = self.bindings.into_iter();
         let found = bindings.find(|(position, _)| entries[*position].name() == server);
-        found.map_or_else(
-            || Err(Failure::unavailable("it is not enabled")),
-            |(_, it)| it,
-        )
+        found.ok_or_else(Failure::disabled)?.1
     }
 
     fn bound(&self) -> impl Iterator<Item = &Binding> {
@@ -147,17 +141,23 @@ impl Bindings<'_> {
 
     /// Waits for the servers that have only just been started or edited.
     pub async fn prepare_handshake(&self, limit: Option<Duration>) {
-        join_all(
-            self.bound()
-                .map(|it| it.prepare_handshake(self.patience(limit))),
-        )
-        .await;
+        let patience = self.patience(limit);
+        join_all(self.bound().map(|it| it.prepare_handshake(patience))).await;
+        self.await_unbound(patience).await;
+    }
+
+    /// A caller who may not use a server is still shown the lists of its base instance.
+    async fn await_unbound(&self, patience: Duration) {
+        let unbound = self.bindings.iter().filter(|(_, binding)| binding.is_err());
+        let bases = unbound.flat_map(|(position, _)| self.snapshot.entries[*position].instance());
+        join_all(bases.map(|base| base.await_lists(None, patience))).await;
     }
 
     /// The view to answer a list or a search from. Lists that are merely old are refreshed behind it.
     pub async fn view_for_listing(&self, kind: ListKind, limit: Option<Duration>) -> Arc<View> {
         let patience = self.patience(limit);
         join_all(self.bound().map(|it| it.prepare_list(kind, patience))).await;
+        self.await_unbound(patience).await;
         self.view().await
     }
 
@@ -182,9 +182,8 @@ impl Bindings<'_> {
 
     /// Of unprefixed servers the first in the file wins a name, and not the quickest to start.
     fn is_settled(&self, route: &Route) -> bool {
-        let mut earlier = self
-            .bound()
-            .take_while(|it| it.entry.name() != route.server.name());
+        let server = route.server.name();
+        let mut earlier = self.bound().take_while(|it| it.entry.name() != server);
         route.server.config.prefix.is_some()
             || !earlier.any(|it| it.instance().source().is_awaited(self.patience(None)))
     }
@@ -192,10 +191,9 @@ impl Bindings<'_> {
     async fn find_after_listings(&self, kind: ListKind, name: &str) -> Result<Route, RouteError> {
         let listings = self.bound().map(|it| Either::Left(it.await_more(kind)));
         // An earlier server is waited for only until a list request would have gone on without it.
-        let deadlines = self
-            .bound()
-            .map(|it| Either::Right(it.prepare_handshake(self.patience(None))));
-        let mut waits: FuturesUnordered<_> = listings.chain(deadlines).collect();
+        let patience = self.patience(None);
+        let deadlines = self.bound().map(|it| it.prepare_handshake(patience));
+        let mut waits: FuturesUnordered<_> = listings.chain(deadlines.map(Either::Right)).collect();
         let mut found = None;
         while waits.next().await.is_some() {
             found = self.find(kind, name).await;
@@ -211,25 +209,21 @@ impl Bindings<'_> {
 
     async fn explain_missing(&self) -> RouteError {
         let view = self.view().await;
-        // The longest prefix that fits is the likeliest. An unprefixed server is blamed only if none fits.
+        let is_missing = |server: &Server| !server.is_listed() && server.config.is_enabled();
+        // The longest prefix that fits is the likeliest, and an unprefixed server the least.
         let likelihood = |(position, _): &&(usize, _)| {
             let server = &view.servers[*position];
             let prefix_length = server.config.prefix.as_ref().map(String::len);
-            (
-                prefix_length,
-                !server.is_listed() && server.config.is_enabled(),
-            )
+            (prefix_length, is_missing(server))
         };
         let Some((position, binding)) = self.bindings.iter().max_by_key(likelihood) else {
             return RouteError::Unknown;
         };
         let server = view.servers[*position].clone();
-        if !server.is_listed() && server.config.is_enabled() {
-            let not_yet = || Failure::unavailable("it has not listed its tools yet");
-            let failure = binding
-                .as_ref()
-                .map_or_else(|it| Some(it.clone()), Binding::failure);
-            RouteError::Unlisted(server, failure.unwrap_or_else(not_yet))
+        if is_missing(&server) {
+            let failure = binding.as_ref().map(Binding::failure);
+            let failure = failure.unwrap_or_else(|failure| Some(failure.clone()));
+            RouteError::Unlisted(server, failure.unwrap_or_else(Failure::unlisted))
         } else if !server.is_listed() && server.config.prefix.is_some() {
             RouteError::Disabled(server)
         } else {

@@ -7,15 +7,15 @@ use http::HeaderMap;
 use tokio::time::timeout;
 
 use super::entry::Entry;
-use super::instance::{Instance, Session, SessionRequest, Values};
-use super::lists::Lists;
+use super::instance::{Instance, Lists, Session, SessionRequest, Values};
 use super::server::Server;
 use super::view::Route;
 use crate::backend::{Access, ForwardedHeaders, Workspace};
 use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Isolation};
-use crate::pool::{Holder, Scope, SessionKey};
-use crate::wire::{Era, Failure, FailureCode, Json, ListKind};
+use crate::pool::{Dial, Holder};
+use crate::scope::{Scope, SessionKey};
+use crate::wire::{Era, Failure, Json, ListKind};
 
 /// An open session may be busy with a call, and there are older lists to show instead.
 const SESSION_LIST_WAIT: Duration = Duration::from_secs(2);
@@ -47,9 +47,8 @@ impl Binding {
         requester: Requester<'_>,
         profile: Option<&Holder>,
     ) -> Result<Self, Failure> {
-        let disabled = || Failure::unavailable("it is not enabled");
         let base = entry.base.as_ref();
-        let base = base.ok_or_else(|| entry.failure().unwrap_or_else(disabled))?;
+        let base = base.ok_or_else(|| entry.failure().unwrap_or_else(Failure::disabled))?;
         let caller = requester.id;
         let upstream = &base.instance.upstream;
         let connector = &upstream.connector;
@@ -73,16 +72,15 @@ impl Binding {
         let instance = base
             .instance
             .for_scope(&base.surroundings, &scope, values)?;
-        let launch = if instance.is_base() {
-            &base.launch
-        } else {
-            &instance.launch
+        let launch = match instance.is_base() {
+            true => &base.launch,
+            false => &instance.launch,
         };
 
         let client = scope.client.and(requester.client);
         let profile = profile.filter(|_| scope.profile() == &*caller.profile);
         let session = SessionRequest {
-            launch: launch.clone().ok_or_else(disabled)?,
+            launch: launch.clone().ok_or_else(Failure::disabled)?,
             holders: client.into_iter().chain(profile).cloned().collect(),
             key: SessionKey {
                 is_for_legacy: requester.era == Era::Legacy && connector.may_speak_both(),
@@ -108,9 +106,8 @@ impl Binding {
         let guest = caller.window.as_ref().filter(|window| window.is_guest)?;
         let sessions = base.upstream.context.pool.sessions().into_iter();
         let fitting = sessions.filter(|session| {
-            let upstream = &session.server.upstream;
-            upstream.controls.id == entry.controls.id
-                && upstream.connector.connection == base.upstream.connector.connection
+            session.server.server_id() == base.server_id()
+                && session.server.connection() == base.connection()
                 && session.server.project() == Some(&guest.folder)
                 && session.scope().is_some_and(Scope::has_callers)
         });
@@ -237,8 +234,9 @@ impl Binding {
 
     /// Has the tools read again, as if the server had announced that they have changed.
     pub fn distrust_tools(&self) {
-        self.open_session()
-            .inspect(|it| it.on_announcement(ListKind::Tools));
+        if let Some(session) = self.open_session() {
+            session.on_announcement(ListKind::Tools);
+        }
     }
 
     /// The server with the tools that `session` has now. A new one gets a moment to add `wanted`.
@@ -249,9 +247,8 @@ impl Binding {
     ) -> Result<Arc<Server>, Failure> {
         let instance = self.instance();
         let current = async || {
-            Ok(instance
-                .serve(&*session.tools_for(instance).await?, &self.entry.config)
-                .await)
+            let lists = session.tools_for(instance).await?;
+            Ok(instance.serve(&lists, &self.entry.config).await)
         };
         let server = current().await?;
         if server.id == wanted.server.id || server.own_names().any(|it| it == wanted.item.own_name)
@@ -271,7 +268,7 @@ fn check_workspace_user(connection: &ConnectionConfig, caller: &CallerId) -> Res
     if has_user_workspaces && is_authenticated && !caller.owner().is_named() {
         let cause = "it runs in each user's workspace, and this request names no user; \
             send X-Mcp-User, or give the key a `user`";
-        return Err(Failure::not_sent(FailureCode::Denied, cause));
+        return Err(Failure::denied(cause));
     }
     Ok(())
 }

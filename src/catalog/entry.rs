@@ -1,10 +1,7 @@
-//! One server's entry as a snapshot has it, and the server's condition as operators see it.
+//! One server's entry as a snapshot has it, and how it comes by its base instance.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::time::Duration;
 
-use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::controls::Controls;
@@ -13,8 +10,7 @@ use super::offer::{Offer, names};
 use super::server::Server;
 use crate::backend::{Connector, Launch};
 use crate::caller::Window;
-use crate::config::{ConnectionConfig, EntryStatus, ServerConfig};
-use crate::wire::{Era, Failure, FailureCode};
+use crate::config::{ConnectionConfig, ServerConfig};
 
 /// An entry never changes. Reading it again makes another, which has the same base instance if the
 /// server is run in the same way.
@@ -53,21 +49,6 @@ pub enum SavedLists {
     Ignore,
 }
 
-/// A server's condition, as it is shown to operators.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
-#[serde(rename_all = "snake_case")]
-#[strum(serialize_all = "snake_case")]
-pub enum ServerState {
-    Disabled,
-    Invalid,
-    Connecting,
-    Connected,
-    /// The server's lists are known, but no session is open.
-    Idle,
-    NeedsAuth,
-    Down,
-}
-
 impl EntryInputs<'_> {
     /// Starts the instances that aren't running yet, and waits for none of them.
     pub fn entries(&self, configs: &[Arc<ServerConfig>]) -> Vec<Arc<Entry>> {
@@ -90,7 +71,7 @@ impl EntryInputs<'_> {
         };
         let unlisted = [Offer::default(), Offer::default().with_sign_in(&config)];
         Arc::new(Entry {
-            unlisted: unlisted.map(|it| Server::new(config.clone(), controls.clone(), None, it)),
+            unlisted: unlisted.map(|it| Server::new(&config, &controls, None, it)),
             prefix: names::prefix(&config),
             config,
             controls,
@@ -124,7 +105,7 @@ impl EntryInputs<'_> {
         let owner = Upstream::default_scope_of(config).owner();
         let launch = (!connection.is_template)
             .then(|| surroundings.launch(&connection.endpoint, &owner, None));
-        let has_connection = |it: &Instance| it.upstream.connector.connection == *connection;
+        let has_connection = |it: &Instance| it.connection() == connection;
         let is_fit = |it: &Arc<Instance>| {
             has_connection(it)
                 && it.upstream.controls.id == controls.id
@@ -145,9 +126,7 @@ impl EntryInputs<'_> {
             );
             let instance = Arc::new(Instance::new(key, upstream, launch.clone()));
             if launch.is_some() {
-                instance
-                    .clone()
-                    .discover(self.first_lists(connection, earlier));
+                instance.discover(self.first_lists(connection, earlier));
             }
             instances.insert(instance, |_| false)
         });
@@ -164,14 +143,10 @@ impl EntryInputs<'_> {
         connection: &ConnectionConfig,
         earlier: Option<&Arc<Instance>>,
     ) -> FirstLists {
-        let is_rotated = |earlier: &&Arc<Instance>| {
-            let old = &earlier.upstream.connector.connection;
-            self.window.is_none() && old.differs_only_in_credentials(connection)
-        };
-        match (
-            earlier.filter(is_rotated).and_then(|it| it.own_lists()),
-            self.saved_lists,
-        ) {
+        let rotated = earlier.filter(|it| {
+            self.window.is_none() && it.connection().differs_only_in_credentials(connection)
+        });
+        match (rotated.and_then(|it| it.own_lists()), self.saved_lists) {
             (Some(lists), _) => FirstLists::Inherited(lists),
             (None, SavedLists::Use) => FirstLists::Saved,
             (None, SavedLists::Ignore) => FirstLists::None,
@@ -212,106 +187,6 @@ impl Entry {
         self.unlisted(false)
     }
 
-    /// Whether it can be listed only with a caller's own values or in a caller's own workspace.
-    pub fn has_only_own_lists(&self) -> bool {
-        self.config.is_template() || self.instance().is_some_and(|it| it.needs_a_workspace())
-    }
-
-    /// Over all its instances.
-    pub fn session_count(&self) -> usize {
-        self.controls.sessions.load(Ordering::Relaxed)
-    }
-
-    pub fn era(&self) -> Option<Era> {
-        self.upstream()?.connector.known_protocol.lock().era()
-    }
-
-    /// How long the last successful connect took. `None` if there has been none.
-    pub fn start_time(&self) -> Option<Duration> {
-        *self.upstream()?.start_time.lock()
-    }
-
-    pub fn stderr(&self) -> Vec<String> {
-        let upstream = self.upstream();
-        upstream.map_or(Vec::new(), |it| it.connector.stderr.lines())
-    }
-
-    /// Why the server can't be used just now, or `None` if it can.
-    pub fn failure(&self) -> Option<Failure> {
-        if let EntryStatus::Broken(error) = &self.config.status {
-            return Some(Failure::unavailable(format!(
-                "its entry is invalid: {error}"
-            )));
-        }
-        self.instance()
-            .filter(|_| !self.has_only_own_lists())?
-            .failure()
-    }
-
-    /// What operators are told is wrong with the server, if anything is.
-    pub fn last_error(&self) -> Option<String> {
-        let refusal = || {
-            self.is_refusing_calls()
-                .then(|| "its latest calls were refused with 401 Unauthorized".into())
-        };
-        self.failure().map(|failure| failure.cause).or_else(refusal)
-    }
-
-    fn is_refusing_calls(&self) -> bool {
-        self.upstream()
-            .is_some_and(|upstream| upstream.unauthorized.are_convincing())
-    }
-
-    pub fn state(&self) -> ServerState {
-        match self.connection_state() {
-            ServerState::Connected | ServerState::Idle if self.is_refusing_calls() => {
-                ServerState::NeedsAuth
-            }
-            state => state,
-        }
-    }
-
-    /// Refused calls don't count here. Only a call can clear them, and none comes to a proxy that
-    /// isn't ready.
-    pub(super) fn is_ready(&self) -> bool {
-        matches!(
-            self.connection_state(),
-            ServerState::Connected | ServerState::Idle
-        )
-    }
-
-    fn connection_state(&self) -> ServerState {
-        let is_unproven = self.config.required && self.start_time().is_none();
-        let is_unlisted = self.instance().and_then(|it| it.own_lists()).is_none();
-        match (&self.config.status, self.failure()) {
-            (EntryStatus::Disabled, _) => ServerState::Disabled,
-            (EntryStatus::Broken(_), _) => ServerState::Invalid,
-            (_, Some(failure)) if failure.code == FailureCode::AuthRequired => {
-                ServerState::NeedsAuth
-            }
-            (_, Some(_)) => ServerState::Down,
-            _ if (is_unlisted || is_unproven) && !self.has_only_own_lists() => {
-                ServerState::Connecting
-            }
-            _ if self.session_count() > 0 => ServerState::Connected,
-            _ => ServerState::Idle,
-        }
-    }
-
-    pub fn is_up(&self) -> bool {
-        matches!(self.state(), ServerState::Connected | ServerState::Idle)
-    }
-
-    /// The server takes its credentials again, so a cool-off for their refusal must not run on.
-    pub fn recover_access(&self) {
-        let was_refused = self
-            .failure()
-            .is_some_and(|it| it.code == FailureCode::AuthRequired);
-        if let Some(instance) = self.instance().filter(|_| was_refused) {
-            instance.refresh();
-        }
-    }
-
     /// Waits until the base instance has lists, or its listing has failed.
     pub async fn first_listing(&self) {
         if let Some(instance) = self.instance() {
@@ -343,11 +218,8 @@ pub(super) fn find<'a>(entries: &'a [Arc<Entry>], name: &str) -> Option<&'a Arc<
 pub(super) fn hand_over(old: &[Arc<Entry>], new: &[Arc<Entry>]) {
     for entry in old {
         let successor = find(new, entry.name());
-        if let Some(upstream) = entry.upstream()
-            && !successor
-                .and_then(|it| it.upstream())
-                .is_some_and(|it| Arc::ptr_eq(it, upstream))
-        {
+        let carried_on = successor.and_then(|it| it.upstream()).map(|it| it.id);
+        if let Some(upstream) = entry.upstream().filter(|it| Some(it.id) != carried_on) {
             upstream.retire();
         }
         if successor.is_none() {

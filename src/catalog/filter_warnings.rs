@@ -20,11 +20,7 @@ impl Snapshot {
         ];
         // A hook may be meant for a server that the profile leaves out.
         if view.profile.servers.is_none() {
-            let of_hooks = self
-                .settings
-                .hooks
-                .iter()
-                .filter_map(|hook| hook.tools.as_ref());
+            let of_hooks = self.settings.hooks.iter().flat_map(|hook| &hook.tools);
             filters.extend(of_hooks.map(|globs| ("a hook's tools", globs)));
         }
         let whole_view = self.shared_view().await;
@@ -84,17 +80,15 @@ pub fn prefixed_filter_warnings(config: &ServerConfig) -> Vec<String> {
 }
 
 fn filters(config: &ServerConfig) -> impl Iterator<Item = (&'static str, &Globs)> {
-    let allowed = config
-        .allow_tools
-        .as_ref()
-        .map(|globs| ("allowTools", globs));
-    let confirmed = config
-        .confirmation
-        .as_ref()
-        .map(|confirmation| ("confirmTools", &confirmation.tools.globs));
-    [allowed, Some(("denyTools", &config.deny_tools)), confirmed]
-        .into_iter()
-        .flatten()
+    let confirmed = config.confirmation.as_ref().map(|it| &it.tools.globs);
+    let filters = [
+        config.allow_tools.as_ref(),
+        Some(&config.deny_tools),
+        confirmed,
+    ];
+    let keys = ["allowTools", "denyTools", "confirmTools"].into_iter();
+    keys.zip(filters)
+        .filter_map(|(key, globs)| Some((key, globs?)))
 }
 
 fn hint(config: &ServerConfig, pattern: &str) -> Option<String> {

@@ -8,12 +8,12 @@ mod approval;
 mod bind;
 mod binding;
 mod changes;
+mod condition;
 mod controls;
 mod definition;
 mod entry;
 mod filter_warnings;
 mod instance;
-mod lists;
 mod offer;
 mod own_tools;
 mod profiles;
@@ -34,13 +34,13 @@ pub use self::approval::Change;
 pub use self::bind::{Bindings, RouteError};
 pub use self::binding::{Binding, Requester};
 use self::changes::UserChanges;
+pub use self::condition::ServerState;
 use self::controls::Controls;
 use self::entry::EntryInputs;
-pub use self::entry::{Entry, SavedLists, ServerState};
+pub use self::entry::{Entry, SavedLists};
 pub use self::filter_warnings::prefixed_filter_warnings;
-use self::instance::{Context, Instances};
+use self::instance::{Context, Instances, ListCache};
 pub use self::instance::{Instance, Lease, Pool, SessionEvent, SessionInfo};
-use self::lists::ListCache;
 pub use self::offer::effect::Effect;
 pub use self::offer::names::{could_own, prefix, sign_in_tool};
 pub use self::offer::signature::Signature;
@@ -56,9 +56,12 @@ pub use self::snapshot::Snapshot;
 pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, Signatures, View, alias};
 use crate::caller::{Owner, UserData};
 use crate::config::{ServerConfig, Settings};
-use crate::pool::{PoolLimits, SoleClient};
+use crate::pool::{Dial, PoolLimits, SoleClient};
 use crate::services::Services;
 use crate::store::Store;
+
+/// How many messages from sessions may wait for the relay. More are dropped.
+const SESSION_EVENT_QUEUE: usize = 1024;
 
 pub struct Catalog {
     /// The proxy's own servers, from which each profile's and window's snapshot is made.
@@ -69,15 +72,7 @@ pub struct Catalog {
     /// Set once the servers that the proxy started with have answered, or been waited for.
     started: SetOnce<()>,
     embedder: Arc<Embedder>,
-    context: Arc<Context>,
-}
-
-pub struct CatalogInputs {
-    pub settings: Arc<Settings>,
-    pub services: Arc<Services>,
-    pub pool: Arc<Pool>,
-    pub session_events: mpsc::Sender<SessionEvent>,
-    pub sole_client: Option<Arc<SoleClient>>,
+    pub context: Arc<Context>,
 }
 
 /// A number that no other thing in the catalog has.
@@ -88,24 +83,33 @@ fn next_id() -> u64 {
 
 impl Catalog {
     /// The catalog has no servers until [`Catalog::start`].
-    pub fn new(inputs: CatalogInputs) -> Arc<Self> {
-        let blank = Snapshot::new(inputs.settings, Vec::new(), OwnViews::new());
-        Arc::new(Self {
-            current: ArcSwap::from_pointee(blank),
-            changed: watch::Sender::default(),
-            profiles: Profiles::default(),
-            started: SetOnce::new(),
-            embedder: Embedder::new(inputs.services.clone()),
+    pub fn new(
+        settings: Arc<Settings>,
+        services: Arc<Services>,
+        sole_client: Option<Arc<SoleClient>>,
+    ) -> (Arc<Self>, mpsc::Receiver<SessionEvent>) {
+        let (session_events, receiver) = mpsc::channel(SESSION_EVENT_QUEUE);
+        let catalog = Self {
+            embedder: Embedder::new(services.clone()),
             context: Arc::new(Context {
-                services: inputs.services,
-                pool: inputs.pool,
-                session_events: inputs.session_events,
-                sole_client: inputs.sole_client,
+                services,
+                pool: Pool::new(PoolLimits::from(&*settings)),
+                session_events,
+                sole_client,
                 instances: Instances::new(),
                 lists: ListCache::new(),
                 user_changes: UserChanges::default(),
             }),
-        })
+            current: ArcSwap::from_pointee(Snapshot::new(settings, Vec::new(), OwnViews::new())),
+            changed: watch::Sender::default(),
+            profiles: Profiles::default(),
+            started: SetOnce::new(),
+        };
+        (Arc::new(catalog), receiver)
+    }
+
+    fn store(&self) -> &Store {
+        &self.context.services.store
     }
 
     pub fn settings(&self) -> Arc<Settings> {
@@ -130,12 +134,7 @@ impl Catalog {
     pub async fn start(self: &Arc<Self>, configs: &[Arc<ServerConfig>], saved_lists: SavedLists) {
         let settings = self.settings();
         self.reconcile(settings.clone(), configs, saved_lists);
-        let entries = &self.snapshot().entries;
-        let instances: Vec<_> = entries
-            .iter()
-            .flat_map(|it| it.instance())
-            .cloned()
-            .collect();
+        let instances = self.base_instances();
         join_all(instances.iter().map(|instance| instance.restored())).await;
         let catalog = self.clone();
         tokio::spawn(async move {
@@ -199,7 +198,7 @@ impl Catalog {
         before: &[Arc<ServerConfig>],
         after: &[Arc<ServerConfig>],
     ) {
-        let store = &self.context.services.store;
+        let store = self.store();
         let oauth_digest = |config: &ServerConfig| config.connection()?.remote()?.oauth_digest();
         for old in before {
             let name = old.state_name();
@@ -230,9 +229,8 @@ impl Catalog {
         query: &str,
     ) -> impl Iterator<Item = &'a Route> + use<'a> {
         let settings = self.settings();
-        let embeddings = settings.embeddings.as_ref();
-        view.search(query, embeddings.map(|config| (&self.embedder, config)))
-            .await
+        let embeddings = settings.embeddings.as_ref().map(|it| (&self.embedder, it));
+        view.search(query, embeddings).await
     }
 
     /// The base instances of all entries, those of added profiles and of windows included.
@@ -244,7 +242,7 @@ impl Catalog {
 
     fn instances_of(&self, server: &Controls) -> impl Iterator<Item = Arc<Instance>> {
         let instances = self.context.instances.all().into_iter();
-        instances.filter(|instance| instance.upstream.controls.id == server.id)
+        instances.filter(|instance| instance.server_id() == server.id)
     }
 
     /// Lifts a server's cool-offs, and has the lists of all its instances and sessions read again.
@@ -252,7 +250,7 @@ impl Catalog {
         *server.unapproved.lock() = None;
         self.instances_of(server).for_each(|it| it.refresh());
         let sessions = self.context.pool.sessions().into_iter();
-        let sessions = sessions.filter(|it| it.server.upstream.controls.id == server.id);
+        let sessions = sessions.filter(|it| it.server.server_id() == server.id);
         for session in sessions.filter_map(|it| it.connection) {
             tokio::spawn(session.read_changes());
         }
@@ -291,19 +289,10 @@ impl Catalog {
         config: ServerConfig,
         judge: impl FnOnce(&Entry, &Server) -> T,
     ) -> T {
-        let settings = self.settings();
         let services = &self.context.services;
-        let trial = Self::new(CatalogInputs {
-            services: Services::new(
-                Store::none(),
-                services.http_client.clone(),
-                services.sandboxes.clone(),
-            ),
-            pool: Pool::new(PoolLimits::from(&*settings)),
-            settings,
-            session_events: mpsc::channel(1).0,
-            sole_client: None,
-        });
+        let (http_client, sandboxes) = (services.http_client.clone(), services.sandboxes.clone());
+        let own_services = Services::new(Store::none(), http_client, sandboxes);
+        let (trial, _) = Self::new(self.settings(), own_services, None);
         trial.start(&[Arc::new(config)], SavedLists::Ignore).await;
         let entry = &trial.snapshot().entries[0];
         entry.first_listing().await;

@@ -1,6 +1,7 @@
 //! A server as some callers see it at one moment.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use super::controls::Controls;
 use super::offer::listing::Listing;
@@ -16,21 +17,24 @@ pub struct Server {
     pub controls: Arc<Controls>,
     pub offer: Offer,
     pub(super) listing: Option<Arc<Listing>>,
+    /// Set if its tools are those of a base instance, and so are no one caller's.
+    pub(super) is_everyones: AtomicBool,
 }
 
 impl Server {
     pub(super) fn new(
-        config: Arc<ServerConfig>,
-        controls: Arc<Controls>,
+        config: &Arc<ServerConfig>,
+        controls: &Arc<Controls>,
         listing: Option<Arc<Listing>>,
         offer: Offer,
     ) -> Arc<Self> {
         Arc::new(Self {
             id: super::next_id(),
-            config,
-            controls,
+            config: config.clone(),
+            controls: controls.clone(),
             offer,
             listing,
+            is_everyones: AtomicBool::new(false),
         })
     }
 
@@ -43,10 +47,8 @@ impl Server {
     }
 
     pub fn features(&self) -> Features {
-        self.listing
-            .as_ref()
-            .map(|listing| listing.features)
-            .unwrap_or_default()
+        let features = self.listing.as_ref().map(|listing| listing.features);
+        features.unwrap_or_default()
     }
 
     pub fn instructions(&self) -> Option<&str> {

@@ -10,6 +10,7 @@ use crate::auth::Tokens;
 use crate::auth::links::{ConfirmError, LinkRequest};
 use crate::caller::Owner;
 use crate::config::Grant;
+use crate::pool::Dial;
 use crate::store::StoreError;
 use crate::telemetry::metrics::Eviction;
 
@@ -63,26 +64,18 @@ impl Account<'_> {
     /// A link at which a person signs in, and is given a code for [`Self::confirm`].
     pub fn link(&self, return_to: Option<Url>) -> Result<Url, AccountError> {
         let public_url = self.catalog.settings().public_url.clone();
-        Ok(self
-            .catalog
-            .context
-            .services
-            .sign_in_links
-            .issue(LinkRequest {
-                tokens: self.tokens.clone(),
-                server: self.server.config.display_name.clone(),
-                public_url: public_url.ok_or(AccountError::NoPublicUrl)?,
-                return_to,
-            }))
+        let links = &self.catalog.context.services.sign_in_links;
+        Ok(links.issue(LinkRequest {
+            tokens: self.tokens.clone(),
+            server: self.server.config.display_name.clone(),
+            public_url: public_url.ok_or(AccountError::NoPublicUrl)?,
+            return_to,
+        }))
     }
 
     pub async fn confirm(&self, code: &str) -> Result<(), ConfirmError> {
-        self.catalog
-            .context
-            .services
-            .sign_in_links
-            .confirm(&self.tokens, code)
-            .await?;
+        let links = &self.catalog.context.services.sign_in_links;
+        links.confirm(&self.tokens, code).await?;
         self.start_afresh("signed in");
         Ok(())
     }
@@ -104,14 +97,10 @@ impl Account<'_> {
             user = user.map(|user| &*user.user),
             "{event}"
         );
-        let controls = &self.server.controls;
-        self.catalog
-            .context
-            .pool
-            .evict(Eviction::Config, |session| {
-                session.server.upstream.controls.id == controls.id
-                    && user.is_none_or(|user| session.is_of(user))
-            });
+        let (controls, pool) = (&self.server.controls, &self.catalog.context.pool);
+        pool.evict(Eviction::Config, |it| {
+            it.server.server_id() == controls.id && user.is_none_or(|user| it.is_of(user))
+        });
         match user {
             Some(user) => self.catalog.credentials_changed(user),
             None => self.catalog.begin_refresh(controls),

@@ -10,8 +10,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::entry::{self, Entry};
-use super::instance::ProjectHold;
-use super::lists::{MAX_CACHED_BYTES, size_in_memory};
+use super::instance::{MAX_CACHED_BYTES, ProjectHold, size_in_memory};
 use super::server::Server;
 use super::view::View;
 use crate::caller::Owner;
@@ -48,7 +47,9 @@ pub(super) struct Holds {
 }
 
 /// The views in which some of the lists are a caller's own, by the ids of all their servers.
-pub(super) struct OwnViews(Mutex<SharedCache<Vec<u64>, (Arc<View>, Instant)>>);
+pub(super) struct OwnViews(Mutex<SharedCache<Vec<u64>, ExpiringView>>);
+
+type ExpiringView = (Arc<View>, Instant);
 
 /// The lists that a caller has of the server at `position` in a snapshot.
 pub(super) struct Chosen {
@@ -109,12 +110,9 @@ impl Snapshot {
             holds: self.holds.clone(),
             ..self.with_entries(vec![self.entry(name)?.clone()])
         };
-        Some(
-            singles
-                .entry(name.into())
-                .or_insert(Arc::new(single))
-                .clone(),
-        )
+        let single = Arc::new(single);
+        singles.insert(name.into(), single.clone());
+        Some(single)
     }
 
     pub fn entry(&self, name: &str) -> Option<&Arc<Entry>> {
@@ -141,22 +139,15 @@ impl Snapshot {
         if own.clone().next().is_none() {
             return shared;
         }
-        let mut key = Vec::with_capacity(shared.servers.len() + 1);
-        key.extend(
-            shared
-                .servers
-                .iter()
-                .map(|server| server.id)
-                .chain([self.id]),
-        );
+        let ids = shared.servers.iter().map(|server| server.id);
+        let mut key: Vec<_> = ids.chain([self.id]).collect();
         own.clone().for_each(|it| key[it.position] = it.server.id);
         if let Some((view, _)) = self.own_views.0.lock().get(&key) {
             return view.clone();
         }
         let view = with_chosen(&shared, own.clone());
-        let size = own
-            .map(|it| size_in_memory(it.server.listing.as_deref()))
-            .sum();
+        let listings = own.map(|it| it.server.listing.as_deref());
+        let size = listings.map(size_in_memory).sum();
         let cached = (view.clone(), Instant::now() + VIEW_TTL);
         self.own_views.0.lock().insert(&owner(), key, cached, size);
         view
@@ -167,14 +158,8 @@ impl Snapshot {
     fn updated_shared_view(&self, chosen: &[Chosen]) -> Arc<View> {
         let shared = self.shared.get_or_init(|| {
             let servers: Vec<_> = self.entries.iter().map(|it| it.unlisted(false)).collect();
-            let max_name_length = self.settings.max_tool_name_length;
-            View::new(
-                &servers,
-                self.profile.clone(),
-                self.has_own_names,
-                max_name_length,
-            )
-            .into()
+            let (profile, name_length) = (self.profile.clone(), self.settings.max_tool_name_length);
+            View::new(&servers, profile, self.has_own_names, name_length).into()
         });
         let old = shared.load_full();
         let is_news = |it: &&Chosen| it.is_shared && old.servers[it.position].id != it.server.id;
@@ -183,10 +168,8 @@ impl Snapshot {
         }
         let new = with_chosen(&old, chosen.iter().filter(is_news));
         let left_out = new.left_out_since(&old).into_iter();
-        for (server, item) in left_out
-            .filter(|(_, it)| it.is_fault)
-            .take(MAX_REPORTED_CLASHES)
-        {
+        let faults = left_out.filter(|(_, it)| it.is_fault);
+        for (server, item) in faults.take(MAX_REPORTED_CLASHES) {
             item.report(server);
         }
         shared.store(new.clone());
@@ -197,7 +180,7 @@ impl Snapshot {
         self.entries
             .iter()
             .filter(|entry| entry.config.required && entry.config.is_enabled())
-            .all(|entry| entry.is_ready() || entry.controls.pause.is_paused())
+            .all(|entry| entry.connection_state().is_up() || entry.controls.pause.is_paused())
     }
 }
 

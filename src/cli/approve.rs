@@ -29,13 +29,8 @@ pub struct Args {
 pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     let name = &args.server;
     let config = super::find_server(&setup, name).await?;
-    if args.print {
-        return super::with_servers(&setup, &[config], None, async |proxy| {
-            print_hashes(&proxy.catalog).await
-        })
-        .await;
-    }
     match config.pin {
+        _ if args.print => {}
         Pin::Stored => {}
         Pin::Off => {
             return Err(Exit::Misuse(format!(
@@ -48,11 +43,15 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
             )));
         }
     }
-    if let Some(error) = setup.store.error() {
+    if let Some(error) = setup.store.error().filter(|_| !args.print) {
         return Err(Exit::Failed(format!("Can't approve: {error}")));
     }
     super::with_servers(&setup, &[config], None, async |proxy| {
-        review_changes(&proxy.catalog, args.yes).await
+        let server = listed_server(&proxy.catalog).await?;
+        match args.print {
+            true => print_hashes(&server),
+            false => review_changes(&proxy.catalog, &server, args.yes).await,
+        }
     })
     .await
 }
@@ -70,8 +69,7 @@ async fn listed_server(catalog: &Catalog) -> Result<Arc<Entry>, Exit> {
     Ok(server)
 }
 
-async fn print_hashes(catalog: &Catalog) -> Result<(), Exit> {
-    let server = listed_server(catalog).await?;
+fn print_hashes(server: &Entry) -> Result<(), Exit> {
     if server.config.is_template() {
         let advice = "It lists its tools only to callers. \
             Run this on a copy of its entry that has one caller's values written out.";
@@ -84,8 +82,7 @@ async fn print_hashes(catalog: &Catalog) -> Result<(), Exit> {
 }
 
 /// Prints the server's changes, and approves them once the user has confirmed.
-async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<(), Exit> {
-    let server = listed_server(catalog).await?;
+async fn review_changes(catalog: &Catalog, server: &Entry, is_agreed: bool) -> Result<(), Exit> {
     if server.config.is_template() {
         let advice = "It lists its tools only to callers, so only the running proxy has seen them. \
             Approve them there, on the status page or through the admin API.";
@@ -100,15 +97,13 @@ async fn review_changes(catalog: &Catalog, skip_confirmation: bool) -> Result<()
     for change in &review.changes {
         print_change(change);
     }
-    if !skip_confirmation && !terminal::confirm("Approve these changes?").await {
+    if !is_agreed && !terminal::confirm("Approve these changes?").await {
         return Err(Exit::Failed(
             "Nothing was approved. Answer y, or give --yes.".into(),
         ));
     }
-    catalog
-        .approve(&server, &review)
-        .await
-        .map_err(|error| Exit::Failed(error.to_string()))?;
+    let approved = catalog.approve(server, &review).await;
+    approved.map_err(|error| Exit::Failed(error.to_string()))?;
     print_stdout(format!("Approved the tools of {name}."));
     Ok(())
 }

@@ -115,11 +115,7 @@ fn report(findings: &Json, args: &Args) -> Result<(), Exit> {
 
 /// Waits for every server's first listing to end, and meanwhile shows which are still starting.
 pub async fn wait_for_lists(snapshot: &Snapshot) {
-    let mut waiting: BTreeSet<&str> = snapshot
-        .entries
-        .iter()
-        .map(|server| server.name())
-        .collect();
+    let mut waiting: BTreeSet<_> = snapshot.entries.iter().map(|it| it.name()).collect();
     let wait_for_listing = async |server: &Arc<Entry>| {
         server.first_listing().await;
         server.name().to_owned()
@@ -214,8 +210,7 @@ fn row(server: &ShownServer) -> [String; 6] {
         _ => state.red(),
     };
     let or_dash = |text: Option<String>| text.unwrap_or("-".into());
-    let is_listed =
-        matches!(server.state, ServerState::Connected | ServerState::Idle) && !server.per_caller;
+    let is_listed = server.state.is_up() && !server.per_caller;
     let tool_count = match server.per_caller {
         true => "per caller".into(),
         false => or_dash(is_listed.then(|| server.tool_count.to_string())),

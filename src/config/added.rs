@@ -65,12 +65,9 @@ impl ServerConfig {
             context.error(0, ApiEntryError::Command.to_string());
         }
         let server = Self::read(&allowed, Origin::Api, settings, &mut context);
-        let error = server.error().map(|reason| {
-            if has_forbidden_command {
-                ApiEntryError::Command
-            } else {
-                ApiEntryError::Invalid(reason.into())
-            }
+        let error = server.error().map(|reason| match has_forbidden_command {
+            true => ApiEntryError::Command,
+            false => ApiEntryError::Invalid(reason.into()),
         });
         (server, error)
     }
@@ -85,39 +82,20 @@ impl AddedProfile {
         settings: &Settings,
     ) -> (Self, Option<ApiEntryError>) {
         let all_keys = Node::from(keys);
-        let (server_lists, own_keys): (Vec<Entry>, _) = all_keys
-            .entries()
-            .iter()
-            .cloned()
-            .partition(|entry| entry.is(SERVERS_KEY));
+        let all_keys = all_keys.entries().iter().cloned();
+        let (lists, own_keys): (Vec<Entry>, _) = all_keys.partition(|it| it.is(SERVERS_KEY));
         let mut context = strict_context();
-        let own_keys = Node {
-            at: 0,
-            value: Value::Table(own_keys),
-        };
-        let mut profile =
-            <Profile as Setting>::read(&own_keys, &mut context).expect("it is a table");
-        for list in server_lists
-            .iter()
-            .filter(|list| !list.node.is_table() && !list.node.is_null())
-        {
-            context.error(
-                0,
-                format!(
-                    "{SERVERS_KEY}: {}",
-                    expected("an object of servers by name", &list.node)
-                ),
-            );
+        let profile = <Profile as Setting>::read(&Node::table(own_keys), &mut context);
+        let mut profile = profile.expect("it is a table");
+        let lists = lists.iter().map(|list| &list.node);
+        for list in lists.clone().filter(|it| !it.is_table() && !it.is_null()) {
+            let expected = expected("an object of servers by name", list);
+            context.error(0, format!("{SERVERS_KEY}: {expected}"));
         }
-        let entries: Vec<&Entry> = server_lists
-            .iter()
-            .flat_map(|list| list.node.entries())
-            .collect();
+        let entries: Vec<&Entry> = lists.flat_map(Node::entries).collect();
         if entries.len() > MAX_SERVERS_IN_A_PROFILE {
-            context.error(
-                0,
-                format!("{SERVERS_KEY}: a profile may have {MAX_SERVERS_IN_A_PROFILE} servers"),
-            );
+            let limit = format!("a profile may have {MAX_SERVERS_IN_A_PROFILE} servers");
+            context.error(0, format!("{SERVERS_KEY}: {limit}"));
         }
         let problem = context.problems.iter().find(|problem| problem.is_error);
         let mut first_error =

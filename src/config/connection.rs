@@ -151,10 +151,7 @@ impl ConnectionConfig {
     pub(super) fn fingerprint(&self, swapped: Option<[&Path; 2]>) -> String {
         let endpoint = match &self.endpoint {
             Endpoint::Program(program) => {
-                let root = program
-                    .workspaces
-                    .as_ref()
-                    .map(|layout| layout.root.clone());
+                let root = program.workspaces.as_ref().map(|it| it.root.clone());
                 let folders = [root, std::env::current_dir().ok()];
                 let folders = folders.map(|folder| folder.map(|path| path.display().to_string()));
                 json!([
@@ -167,17 +164,11 @@ impl ConnectionConfig {
                 ])
             }
             Endpoint::Remote(remote) => {
-                let headers: Vec<_> = remote
-                    .headers
-                    .iter()
-                    .map(|(name, value)| (name.as_str(), value.as_bytes()))
-                    .collect();
-                json!([
-                    remote.url.as_str(),
-                    headers,
-                    remote.kind,
-                    remote.oauth.as_ref().map(OAuth::fingerprint)
-                ])
+                let headers = remote.headers.iter();
+                let headers =
+                    Vec::from_iter(headers.map(|(name, it)| (name.as_str(), it.as_bytes())));
+                let oauth = remote.oauth.as_ref().map(OAuth::fingerprint);
+                json!([remote.url.as_str(), headers, remote.kind, oauth])
             }
         };
         let declared = self.client_capabilities.as_ref().map(Json::text);

@@ -139,29 +139,18 @@ fn project_folder(program: &Program, variables: &Variables) -> Option<Arc<Path>>
 
 /// All the errors in `context` as one message, or `None` if there are no errors.
 fn joined_errors(context: &Context) -> Option<String> {
-    let errors: Vec<&str> = context
-        .problems
-        .iter()
-        .filter(|problem| problem.is_error)
-        .map(|problem| problem.message.as_str())
-        .collect();
+    let errors = context.problems.iter().filter(|problem| problem.is_error);
+    let errors: Vec<&str> = errors.map(|problem| problem.message.as_str()).collect();
     (!errors.is_empty()).then(|| errors.join("; "))
 }
 
 fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
     let show = |template: &Template| secrets.redact(&template.to_string());
+    let (program, remote) = (keys.program.as_ref(), keys.remote.as_ref());
     Summary {
         kind: keys.type_name(),
-        command: keys.program.as_ref().map(|program| show(&program.command)),
-        args: keys
-            .program
-            .iter()
-            .flat_map(|program| &program.args)
-            .map(show)
-            .collect(),
-        url: keys
-            .remote
-            .as_ref()
-            .map(|remote| secrets.redact_url(&remote.url)),
+        command: program.map(|program| show(&program.command)),
+        args: program.iter().flat_map(|it| &it.args).map(show).collect(),
+        url: remote.map(|remote| secrets.redact_url(&remote.url)),
     }
 }

@@ -96,15 +96,10 @@ impl CallerValues<'_> {
 
     fn fill_program(&self, program: &Program) -> Result<Program, UnfitValue> {
         let mut filled = program.clone();
-        let args = filled
-            .args
-            .iter_mut()
-            .map(|arg| (arg, TemplateUse::Argument));
-        let env = filled
-            .env
-            .values_mut()
-            .map(|value| (value, TemplateUse::EnvValue));
-        let cwd = filled.cwd.iter_mut().map(|cwd| (cwd, TemplateUse::Path));
+        let Program { args, env, cwd, .. } = &mut filled;
+        let args = args.iter_mut().map(|arg| (arg, TemplateUse::Argument));
+        let env = env.values_mut().map(|value| (value, TemplateUse::EnvValue));
+        let cwd = cwd.iter_mut().map(|cwd| (cwd, TemplateUse::Path));
         for (template, place) in args.chain(env).chain(cwd) {
             if template.needs_caller() {
                 *template = self.fill(template, place)?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::SECTION;
 use super::dialect::{self, Dialect, File};
-use super::node::{Entry, Node, Value};
+use super::node::{Entry, Node};
 use super::problem::{ConfigError, Problem};
 use super::reader::Context;
 use super::template::Template;
@@ -114,12 +114,9 @@ impl Entries {
         settings: &Settings,
         sources: &mut Sources,
     ) -> Vec<Arc<ServerConfig>> {
-        let mut context = Context::new(variables_of(
-            &self.path,
-            &self.root,
-            std::mem::take(sources),
-        ));
-        context.variables.window = Some(window.clone());
+        let mut variables = variables_of(&self.path, &self.root, std::mem::take(sources));
+        variables.window = Some(window.clone());
+        let mut context = Context::new(variables);
         let mut servers = self.read(is_wanted, settings, &mut context, &mut Vec::new());
         *sources = context.variables.sources;
         servers.retain(|server| server.serves_folder(&window.folder));
@@ -141,20 +138,17 @@ impl Entries {
         };
         let mut servers = Vec::new();
         for (index, entry) in self.servers.iter().enumerate() {
-            let has_same_name = |other: &&Entry| other.key.trim() == entry.key.trim();
-            if !is_wanted(entry.key.trim())
-                || self.servers[..index]
-                    .iter()
-                    .any(|other| has_same_name(&other))
-            {
+            let name = entry.key.trim();
+            let has_same_name = |other: &Entry| other.key.trim() == name;
+            if !is_wanted(name) || self.servers[..index].iter().any(has_same_name) {
                 continue;
             }
+            let duplicate = self.servers[index + 1..]
+                .iter()
+                .find(|it| has_same_name(it));
             let server = context.within(&entry.key, |context| {
-                if let Some(duplicate) = self.servers[index + 1..].iter().find(has_same_name) {
-                    context.error(
-                        duplicate.at,
-                        "another server has this name; rename one of them",
-                    );
+                if let Some(Entry { at, .. }) = duplicate {
+                    context.error(*at, "another server has this name; rename one of them");
                 }
                 self.read_one(entry, settings, context)
             });
@@ -248,13 +242,8 @@ fn read_settings(root: &Node, context: &mut Context) -> Settings {
     context.strict = true;
     let settings = given.and_then(|entry| context.read(SECTION, &entry.node));
     context.strict = false;
-    let empty = Node {
-        at: 0,
-        value: Value::Table(Vec::new()),
-    };
-    settings
-        .or_else(|| context.read(SECTION, &empty))
-        .expect("an empty section is valid")
+    let settings = settings.or_else(|| context.read(SECTION, &Node::table(Vec::new())));
+    settings.expect("an empty section is valid")
 }
 
 /// Whether `server` would start this proxy on the file `config`, which would recurse without end.

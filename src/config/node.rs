@@ -56,6 +56,12 @@ impl Entry {
 }
 
 impl Node {
+    /// A table that has no place in a file.
+    pub fn table(entries: Vec<Entry>) -> Self {
+        let value = Value::Table(entries);
+        Self { at: 0, value }
+    }
+
     /// The entries of a table. Any other value has none.
     pub fn entries(&self) -> &[Entry] {
         match &self.value {

@@ -88,7 +88,7 @@ impl OAuth {
     }
 
     /// A hash of the settings that decide whose tokens the proxy gets. It keeps tokens that were
-    /// obtained under other settings from being used.
+    /// obtained under other settings from being used. It is part of the stored format.
     pub fn fingerprint(&self) -> String {
         let token_url = self.token_url.as_ref().map(Url::as_str);
         let refresh_token = self.refresh_token.as_ref().map(Secret::expose);
@@ -100,7 +100,6 @@ impl OAuth {
             self.scope,
             self.audience
         ]);
-        // By default these add nothing, so that sign-ins stored by any release stay valid.
         if self.resource != Resource::Discovered {
             identity = json!([identity, self.resource]);
         }

@@ -8,7 +8,7 @@ use std::fmt::Display;
 use serde_json::{Map, Value as Schema, json};
 
 use super::InvalidValue;
-use super::node::{Node, Value, normalize_key};
+use super::node::{Node, normalize_key};
 use super::problem::Problem;
 use super::variables::Variables;
 
@@ -193,10 +193,7 @@ impl<T: Section> Setting for T {
 
     fn schema() -> Schema {
         // Reading from an empty node makes the section declare each of its keys.
-        let empty = Node {
-            at: 0,
-            value: Value::Null,
-        };
+        let empty = Node::table(Vec::new());
         let mut context = Context::default();
         let mut keys = Keys {
             node: &empty,

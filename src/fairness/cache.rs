@@ -79,16 +79,15 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
     pub fn retain(&mut self, keep: impl Fn(&K, &V) -> bool) {
         let owners: Vec<Owner> = self.holdings.keys().cloned().collect();
         for owner in &owners {
-            self.retain_of(owner, &keep);
+            self.edit(owner, |holding| {
+                holding.entries.retain(|key, (value, _)| keep(key, value));
+                holding.size = holding.entries.values().map(|(_, size)| size).sum();
+            });
         }
     }
 
-    /// Like [`Self::retain`], for one owner's entries.
-    pub fn retain_of(&mut self, owner: &Owner, keep: impl Fn(&K, &V) -> bool) {
-        self.edit(owner, |holding| {
-            holding.entries.retain(|key, (value, _)| keep(key, value));
-            holding.size = holding.entries.values().map(|(_, size)| size).sum();
-        });
+    pub fn forget(&mut self, owner: &Owner) {
+        self.edit(owner, |holding| holding.entries.clear());
     }
 
     /// Changes one owner's holding, and brings the totals in line with it.

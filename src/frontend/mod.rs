@@ -94,10 +94,10 @@ async fn reply_in_batch(
 impl Frontend {
     pub fn new(
         relay: Arc<Relay>,
-        services: Arc<Services>,
         replicas: Option<Arc<Replicas>>,
         is_on_loopback: bool,
     ) -> Arc<Self> {
+        let services = relay.services.clone();
         let site = Site {
             is_on_loopback,
             has_page: false,

@@ -32,9 +32,6 @@ pub struct ReconcileRequest {
 }
 
 pub struct OpsInputs {
-    pub services: Arc<Services>,
-    pub catalog: Arc<Catalog>,
-    pub pool: Arc<Pool>,
     pub relay: Arc<Relay>,
     pub replicas: Option<Arc<Replicas>>,
     pub reconcile: mpsc::Sender<ReconcileRequest>,
@@ -65,9 +62,9 @@ impl Ops {
             inputs.relay.confirmations.open_to_operators();
         }
         Arc::new(Self {
-            services: inputs.services,
-            catalog: inputs.catalog,
-            pool: inputs.pool,
+            services: inputs.relay.services.clone(),
+            catalog: inputs.relay.catalog.clone(),
+            pool: inputs.relay.pool.clone(),
             relay: inputs.relay,
             replicas: inputs.replicas,
             reconcile: inputs.reconcile,
@@ -107,15 +104,10 @@ impl Ops {
 
     fn metrics(&self) -> Response {
         let snapshot = self.catalog.snapshot();
-        let server_health = snapshot
-            .entries
-            .iter()
-            .filter(|server| server.config.is_enabled())
-            .map(|server| (server.name(), server.is_up()));
-        let body = self
-            .services
-            .metrics
-            .render(server_health, self.services.memory.budget.used());
+        let enabled = snapshot.entries.iter().filter(|it| it.config.is_enabled());
+        let server_health = enabled.map(|server| (server.name(), server.state().is_up()));
+        let bytes_in_flight = self.services.memory.budget.used();
+        let body = self.services.metrics.render(server_health, bytes_in_flight);
         server::with_body(StatusCode::OK, prometheus::TEXT_FORMAT, body)
     }
 }
@@ -128,14 +120,8 @@ impl Handler for Ops {
     }
 
     fn tls(&self) -> Option<Arc<ServerConfig>> {
-        Some(
-            self.catalog
-                .settings()
-                .tls
-                .as_ref()?
-                .config_for_probes
-                .clone(),
-        )
+        let settings = self.catalog.settings();
+        Some(settings.tls.as_ref()?.config_for_probes.clone())
     }
 
     async fn handle(self: Arc<Self>, request: Request) -> Response {

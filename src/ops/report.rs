@@ -7,8 +7,8 @@ use serde::Serialize;
 use crate::catalog::{
     Entry, LeftOut, Mended, OwnTool, Route, Server, ServerState, SessionInfo, Snapshot, View,
 };
-use crate::config::{ConnectionConfig, Endpoint, Origin, Summary};
-use crate::pool::Scope;
+use crate::config::{ConnectionConfig, Origin, Summary};
+use crate::scope::Scope;
 use crate::telemetry::call::CallOutcome;
 use crate::telemetry::record::{CallDetails, CallRecord, wall_time};
 use crate::wire::{Era, Json, ListKind};
@@ -63,21 +63,14 @@ impl ServerReport {
 
     fn new(entry: &Entry, server: &Server, view: &View) -> Self {
         let config = &entry.config;
-        let failure = entry.failure();
         let tools = view.tools_of(server.name());
         let mut left_out = server.offer.left_out.clone();
         left_out.extend(view.left_out_of(server.name()).cloned());
-        let endpoint = config.connection().map(|connection| &connection.endpoint);
-        let header_names = match endpoint {
-            Some(Endpoint::Remote(remote)) => {
-                remote.header_names().map(ToString::to_string).collect()
-            }
-            _ => Vec::new(),
-        };
-        let env_names = match endpoint {
-            Some(Endpoint::Program(program)) => program.env.keys().cloned().collect(),
-            _ => Vec::new(),
-        };
+        let connection = config.connection();
+        let remote = connection.and_then(ConnectionConfig::remote).into_iter();
+        let header_names = remote.flat_map(|remote| remote.header_names());
+        let program = connection.and_then(ConnectionConfig::program).into_iter();
+        let retry_after = entry.failure().and_then(|failure| failure.retry_after);
         Self {
             name: config.name.clone(),
             display_name: config.display_name.clone(),
@@ -86,31 +79,21 @@ impl ServerReport {
             state: entry.state(),
             era: entry.era(),
             summary: config.summary.clone(),
-            header_names,
-            env_names,
-            oauth: entry
-                .upstream()
-                .is_some_and(|upstream| upstream.connector.tokens.is_some()),
+            header_names: header_names.map(ToString::to_string).collect(),
+            env_names: program.flat_map(|it| it.env.keys().cloned()).collect(),
+            oauth: connection.is_some_and(|it| it.oauth().is_some()),
             per_caller: entry.has_only_own_lists(),
-            sandboxed: config
-                .connection()
-                .is_some_and(ConnectionConfig::is_sandboxed),
+            sandboxed: connection.is_some_and(ConnectionConfig::is_sandboxed),
             required: config.required,
             paused: server.controls.pause.is_paused(),
             tool_count: tools.len(),
-            tool_bytes: tools
-                .iter()
-                .map(|route| route.item.definition.text().len())
-                .sum(),
+            tool_bytes: tools.iter().map(|it| it.item.definition.text().len()).sum(),
             sessions: entry.session_count(),
             max_sessions: config.max_sessions,
             calls_in_flight: server.controls.metrics.calls_in_flight.get(),
             queued: server.controls.metrics.queue_length.get(),
             start_ms: entry.start_time().map(|time| time.as_millis()),
-            retry_after_ms: failure
-                .as_ref()
-                .and_then(|failure| failure.retry_after)
-                .map(|time| time.as_millis()),
+            retry_after_ms: retry_after.map(|time| time.as_millis()),
             last_error: entry.last_error(),
             stderr: entry.stderr(),
             left_out,

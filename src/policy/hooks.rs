@@ -118,7 +118,7 @@ pub async fn consult(
         }
     };
     Err(match hook.on {
-        HookPoint::Call => Failure::not_sent(FailureCode::Denied, cause),
+        HookPoint::Call => Failure::denied(cause),
         HookPoint::Result => {
             let cause = format!("the call ran, but its result is withheld, as {cause}");
             Failure::new(FailureCode::Denied, Outcome::Unknown, cause)

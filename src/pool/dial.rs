@@ -1,14 +1,11 @@
 //! What the pool needs to know of servers and their connections.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::SessionKey;
+use crate::scope::{KeySlot, SessionKey};
 use crate::telemetry::metrics::{Eviction, ServerMetrics};
 use crate::wire::Failure;
-
-/// A session's key. A warm session has none until a scope takes it.
-pub type KeySlot = Arc<OnceLock<SessionKey>>;
 
 /// An instance of a server, as the pool sees it.
 pub trait Dial: Send + Sync + 'static {

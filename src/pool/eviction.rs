@@ -7,8 +7,9 @@ use std::time::Duration;
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-use super::{Dial, LeaseKind, Session, SessionKey};
+use super::{Dial, LeaseKind, Session};
 use crate::caller::{DEFAULT, Owner};
+use crate::scope::SessionKey;
 
 /// A session that has been idle this long may go to a user who has more sessions than its own user.
 /// Otherwise a pool that is full of forgotten sessions would hold the active users back.

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 
-use super::{CoolOff, SessionEnd, SessionKey};
+use super::{CoolOff, SessionEnd};
+use crate::scope::SessionKey;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
 

@@ -15,7 +15,6 @@ mod lease;
 mod pause;
 mod queue;
 mod request;
-mod scope;
 mod session;
 mod sole_client;
 mod starts;
@@ -32,18 +31,18 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
 pub use self::cool_off::CoolOff;
-pub use self::dial::{Dial, KeySlot, Poolable, ServerLimits, SessionEnd};
+pub use self::dial::{Dial, Poolable, ServerLimits, SessionEnd};
 pub use self::health::{Blame, Health};
 pub use self::lease::{Lease, LeaseKind};
 pub use self::pause::{Pass, PauseGate};
 pub use self::request::{Holder, SessionRequest};
-pub use self::scope::{Scope, SessionKey};
 use self::session::Session;
 pub use self::session::SessionInfo;
 pub use self::sole_client::SoleClient;
 use self::starts::StartGate;
 use self::table::{Checkout, Table};
 use crate::config::Settings;
+use crate::scope::{Scope, SessionKey};
 use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
 use crate::telemetry::record::Stage;
@@ -126,18 +125,10 @@ impl<D: Dial> Pool<D> {
         });
     }
 
-    /// Leases a session, and opens it if need be. This is cancel safe, and
-    /// every failure is `not_sent`.
+    /// Leases a session, and opens it if need be. It calls `on_wait` whenever it has to wait.
+    ///
+    /// This is cancel safe, and every failure is `not_sent`.
     pub async fn lease(
-        self: &Arc<Self>,
-        request: &SessionRequest<D>,
-        kind: LeaseKind,
-    ) -> Result<Lease<D>, Failure> {
-        self.lease_reporting(request, kind, |_| {}).await
-    }
-
-    /// Like `lease`, but calls `on_wait` whenever it has to wait.
-    pub async fn lease_reporting(
         self: &Arc<Self>,
         request: &SessionRequest<D>,
         kind: LeaseKind,
@@ -185,6 +176,11 @@ impl<D: Dial> Pool<D> {
             }
             chosen.len()
         })
+    }
+
+    /// Closes the sessions of the chosen scopes at once.
+    pub fn close_scopes(&self, choose: impl Fn(&Scope) -> bool) {
+        self.evict(Eviction::Requested, |it| it.scope().is_some_and(&choose));
     }
 
     /// The connection of the session with this key, if that is open.

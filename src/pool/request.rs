@@ -3,7 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use super::{Dial, SessionKey};
+use super::Dial;
+use crate::scope::SessionKey;
 
 pub struct SessionRequest<D: Dial> {
     pub server: Arc<D>,

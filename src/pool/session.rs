@@ -9,8 +9,9 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Dial, KeySlot, Pool, Poolable, Scope, SessionEnd, SessionKey};
+use super::{Dial, Pool, Poolable, SessionEnd};
 use crate::caller::Owner;
+use crate::scope::{KeySlot, Scope, SessionKey};
 use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
@@ -123,8 +124,7 @@ impl<D: Dial> Session<D> {
     }
 
     pub fn live_connection(&self) -> Option<&Arc<D::Connection>> {
-        self.open_connection()
-            .filter(|connection| !connection.is_lost())
+        self.open_connection().filter(|it| !it.is_lost())
     }
 
     fn open_connection(&self) -> Option<&Arc<D::Connection>> {
@@ -132,8 +132,7 @@ impl<D: Dial> Session<D> {
     }
 
     pub fn is_lost(&self) -> bool {
-        self.open_connection()
-            .is_some_and(|connection| connection.is_lost())
+        self.open_connection().is_some_and(|it| it.is_lost())
     }
 
     pub fn idle_since(&self) -> Option<Instant> {
@@ -155,17 +154,14 @@ impl<D: Dial> Session<D> {
     pub fn report_removal(&self, reason: Option<Eviction>) {
         let metrics = self.server.metrics();
         metrics.sessions.dec();
+        let connection = self.open_connection();
         let end = reason.map(|reason| {
             metrics.evicted(reason);
             SessionEnd {
                 reason,
                 age: self.created.elapsed(),
-                pid: self
-                    .open_connection()
-                    .and_then(|connection| connection.pid()),
-                has_answered_a_call: self
-                    .open_connection()
-                    .is_some_and(|connection| connection.has_answered_a_call()),
+                pid: connection.and_then(|it| it.pid()),
+                has_answered_a_call: connection.is_some_and(|it| it.has_answered_a_call()),
             }
         });
         self.server.session_removed(self.key(), end);
@@ -188,10 +184,8 @@ impl<D: Dial> Session<D> {
     /// remaining leases, and closes the connection.
     pub async fn run(self: Arc<Self>, pool: Arc<Pool<D>>, launch: Option<D::Launch>) {
         let closed = || Failure::unavailable("its session was closed while it opened");
-        let dialed = self
-            .evicted
-            .run_until_cancelled(Box::pin(self.dial(&pool, launch)))
-            .await;
+        let dialing = Box::pin(self.dial(&pool, launch));
+        let dialed = self.evicted.run_until_cancelled(dialing).await;
         let connection = match dialed.unwrap_or_else(|| Err(closed())) {
             Ok(connection) => connection,
             Err(failure) => {
@@ -213,14 +207,9 @@ impl<D: Dial> Session<D> {
         };
         pool.change(|table| table.remove(&self, reason));
         // Let the remaining leases end, unless the session is aborted.
-        while self.idle_since().is_none() {
-            let woken = self
-                .aborted
-                .run_until_cancelled(self.woken.notified())
-                .await;
-            if woken.is_none() {
-                break;
-            }
+        while self.idle_since().is_none() && !self.aborted.is_cancelled() {
+            let woken = self.woken.notified();
+            self.aborted.run_until_cancelled(woken).await;
         }
         pool.wait_for_own_round().await;
         connection.close().await;

@@ -9,8 +9,9 @@ use tracing::Instrument;
 use super::eviction::{self, Claimant};
 use super::queue::{QueuedRequest, Queues, Shortage};
 use super::warm::WarmSessions;
-use super::{Dial, Holder, LeaseKind, Pool, PoolLimits, Session, SessionKey, SessionRequest};
+use super::{Dial, Holder, LeaseKind, Pool, PoolLimits, Session, SessionRequest};
 use crate::caller::Owner;
+use crate::scope::SessionKey;
 use crate::telemetry::metrics::Eviction;
 use crate::wire::Failure;
 
@@ -75,10 +76,7 @@ impl<D: Dial> Table<D> {
         kind: &LeaseKind,
     ) -> Result<Checkout<D>, Failure> {
         if let (LeaseKind::Call(user), Some(limit)) = (kind, self.limits.calls_per_user)
-            && self
-                .calls_by_user
-                .get(user)
-                .is_some_and(|&calls| calls >= limit)
+            && self.calls_by_user.get(user) >= Some(&limit)
         {
             return Ok(Checkout::Blocked(Shortage::UserCalls(user.clone())));
         }
@@ -176,10 +174,8 @@ impl<D: Dial> Table<D> {
                 return Err(Shortage::Sessions);
             }
             let victim = eviction::choose(self.all_sessions(), claimant);
-            self.remove(
-                &*victim.ok_or(Shortage::Sessions)?,
-                Some(Eviction::Capacity),
-            );
+            let victim = victim.ok_or(Shortage::Sessions)?;
+            self.remove(&victim, Some(Eviction::Capacity));
         }
         Ok(())
     }
@@ -212,15 +208,10 @@ impl<D: Dial> Table<D> {
         server: &Arc<D>,
         request: Option<&SessionRequest<D>>,
     ) -> Result<Arc<Session<D>>, Failure> {
-        let pool = self
-            .pool
-            .upgrade()
-            .filter(|pool| !pool.shutdown.is_cancelled());
+        let pool = self.pool.upgrade().filter(|it| !it.shutdown.is_cancelled());
         let pool = pool.ok_or_else(|| Failure::unavailable("the proxy is shutting down"))?;
-        let (key, launch) = request
-            .map(|it| (it.key.clone(), it.launch.clone()))
-            .unzip();
-        let key = Arc::new(key.map(OnceLock::from).unwrap_or_default());
+        let key = Arc::new(request.map_or_else(OnceLock::new, |it| it.key.clone().into()));
+        let launch = request.map(|it| it.launch.clone());
         let session = Session::new(server.clone(), key, pool.shutdown.child_token());
         server.metrics().sessions.inc();
         server.session_added();

@@ -156,6 +156,6 @@ impl UserData for Confirmations {
                 .decision
                 .send(Decision::No(Some("the user was removed".into())));
         }
-        self.next_rounds.lock().retain_of(owner, |_, _| false);
+        self.next_rounds.lock().forget(owner);
     }
 }

@@ -6,7 +6,8 @@ use super::Relay;
 use super::client::{Caller, Outbox};
 use super::idempotency::IdempotentCall;
 use crate::backend::{ServerMessage, ServerRequest};
-use crate::catalog::{Bindings, Snapshot};
+use crate::caller::Owner;
+use crate::catalog::{Bindings, Snapshot, View};
 use crate::config::Hook;
 use crate::policy::hooks::{self, HookRequest, HookResponse};
 use crate::telemetry::record::{CallRecord, Stage};
@@ -39,6 +40,16 @@ impl RequestContext {
         }
     }
 
+    /// The user that the request counts against.
+    pub fn owner(&self) -> Owner {
+        self.caller.id.owner()
+    }
+
+    /// The lists that are true for the caller, as far as they are known.
+    pub async fn view(&self) -> Arc<View> {
+        self.bind_all().await.view().await
+    }
+
     /// Binds the request to all its servers, for their lists.
     pub async fn bind_all(&self) -> Bindings<'_> {
         self.snapshot.bind_all(self.caller.requester()).await
@@ -49,7 +60,7 @@ impl RequestContext {
         let services = &self.relay.services;
         let (server_request, answer) = ServerRequest::open(method, params, &services.draining);
         if let Some(message) = server_request.map(ServerMessage::Request)
-            && let Some(message) = message.count_against(&self.caller.id.owner(), &services.memory)
+            && let Some(message) = message.count_against(&self.owner(), &services.memory)
         {
             self.outbox.send(message).await;
         }

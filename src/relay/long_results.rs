@@ -119,7 +119,7 @@ impl LongResults {
 
 impl UserData for LongResults {
     fn forget(&self, owner: &Owner) {
-        self.texts.lock().retain_of(owner, |_, _| false);
+        self.texts.lock().forget(owner);
     }
 
     fn sweep(&self) {

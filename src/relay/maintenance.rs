@@ -43,9 +43,9 @@ pub fn feed_changes(relay: Arc<Relay>) -> impl Future<Output = ()> {
 /// A message that belongs to no call reaches only the client that it is known to concern, or else
 /// the client that has the session to itself.
 fn pass_on(relay: &Relay, mut event: SessionEvent) {
-    let client_id = match &event.concerns {
-        Some(caller) => caller.client,
-        None => event.scope.client,
+    let (client_id, owner) = match &event.concerns {
+        Some(caller) => (caller.client, caller.owner()),
+        None => (event.scope.client, event.scope.owner()),
     };
     let Some(client) = relay.clients.find(client_id) else {
         return;
@@ -55,10 +55,6 @@ fn pass_on(relay: &Relay, mut event: SessionEvent) {
             .task_ids
             .rewrite_message(&event.server, caller, &mut event.message);
     }
-    let owner = match &event.concerns {
-        Some(caller) => caller.owner(),
-        None => event.scope.owner(),
-    };
     if let Some(message) = event.message.count_against(&owner, &relay.services.memory) {
         client.send_unsolicited(message);
     }

@@ -59,24 +59,11 @@ use self::task_origins::TaskOrigins;
 use crate::catalog::{Catalog, Pool, SessionEvent};
 use crate::config::Settings;
 use crate::policy::RateLimiter;
-use crate::pool::SoleClient;
 use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
-use crate::telemetry::metrics::Eviction;
 use crate::telemetry::recent_calls::RecentCalls;
 use crate::telemetry::traces::Tracer;
 use crate::wire::{Method, Object, Request};
-
-pub struct RelayInputs {
-    pub services: Arc<Services>,
-    pub catalog: Arc<Catalog>,
-    pub pool: Arc<Pool>,
-    pub session_events: mpsc::Receiver<SessionEvent>,
-    pub tracer: Option<Arc<Tracer>>,
-    pub sole_client: Option<Arc<SoleClient>>,
-    /// Signs session ids, task ids and the state of held calls.
-    pub signing_key: Option<[u8; 32]>,
-}
 
 pub struct Relay {
     pub clients: Arc<ClientRegistry>,
@@ -87,9 +74,9 @@ pub struct Relay {
     pub confirmations: Confirmations,
     /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
-    services: Arc<Services>,
+    pub services: Arc<Services>,
     pub catalog: Arc<Catalog>,
-    pool: Arc<Pool>,
+    pub pool: Arc<Pool>,
     tracer: Option<Arc<Tracer>>,
     rates: RateLimiter,
     change_feed: ChangeFeed,
@@ -104,11 +91,18 @@ pub struct Relay {
 }
 
 impl Relay {
-    pub fn start(inputs: RelayInputs) -> Arc<Self> {
-        let sealer = Arc::new(Sealer::new(inputs.signing_key));
+    /// The key signs session ids, task ids and the state of held calls.
+    pub fn start(
+        catalog: Arc<Catalog>,
+        session_events: mpsc::Receiver<SessionEvent>,
+        tracer: Option<Arc<Tracer>>,
+        signing_key: Option<[u8; 32]>,
+    ) -> Arc<Self> {
+        let services = catalog.context.services.clone();
+        let sealer = Arc::new(Sealer::new(signing_key));
         let clients = Arc::new(ClientRegistry::new(sealer.clone()));
         let relay = Arc::new(Self {
-            identifier: Identifier::new(clients.clone(), inputs.sole_client),
+            identifier: Identifier::new(clients.clone(), catalog.context.sole_client.clone()),
             clients,
             audit: ArcSwapOption::empty(),
             calls: RecentCalls::default(),
@@ -116,10 +110,10 @@ impl Relay {
             task_origins: TaskOrigins::default(),
             long_results: LongResults::default(),
             work: TaskTracker::new(),
-            services: inputs.services,
-            catalog: inputs.catalog,
-            pool: inputs.pool,
-            tracer: inputs.tracer,
+            services: services.clone(),
+            pool: catalog.context.pool.clone(),
+            catalog,
+            tracer,
             rates: RateLimiter::default(),
             change_feed: ChangeFeed::default(),
             held_calls: HeldCalls::new(sealer.clone()),
@@ -130,14 +124,10 @@ impl Relay {
             task_ids: TaskIds::new(sealer.clone()),
             sealer,
         });
-        let maintenance = maintenance::run(relay.clone(), inputs.session_events);
-        relay.services.spawn_vital("maintenance", maintenance);
-        relay
-            .services
-            .spawn_vital("idempotency", maintenance::sweep_keys(relay.clone()));
-        relay
-            .services
-            .spawn_vital("change feed", maintenance::feed_changes(relay.clone()));
+        let maintenance = maintenance::run(relay.clone(), session_events);
+        services.spawn_vital("maintenance", maintenance);
+        services.spawn_vital("idempotency", maintenance::sweep_keys(relay.clone()));
+        services.spawn_vital("change feed", maintenance::feed_changes(relay.clone()));
         relay
     }
 
@@ -174,9 +164,7 @@ impl Relay {
     /// Tells the legacy servers whose sessions a client owns to ask for its roots again.
     fn announce_roots(&self, client: &Arc<Client>) {
         for session in self.pool.sessions() {
-            let owner = session
-                .scope()
-                .and_then(|scope| self.clients.find(scope.client));
+            let owner = self.clients.find(session.scope().and_then(|it| it.client));
             if let Some(connection) = &session.connection
                 && owner.is_some_and(|owner| Arc::ptr_eq(&owner, client))
             {
@@ -200,10 +188,6 @@ impl Relay {
                 call.cancel_unless_begun();
             }
         });
-        self.pool.evict(Eviction::Requested, |session| {
-            session
-                .scope()
-                .is_some_and(|scope| scope.client == Some(client.id))
-        });
+        self.pool.close_scopes(|it| it.client == Some(client.id));
     }
 }

@@ -45,6 +45,8 @@ impl ResponseStream {
             held::unescape_state(&mut params);
             let (outbox, messages) = Outbox::new();
             let tracer = relay.tracer.as_ref();
+            let span =
+                tracer.map(|it| it.start(&method, &id, &params, &caller.id, &caller.headers));
             let context = RequestContext {
                 relay: relay.clone(),
                 snapshot: relay.catalog.snapshot_for(&caller.id),
@@ -52,11 +54,7 @@ impl ResponseStream {
                 id: id.clone(),
                 method: method.clone(),
                 outbox,
-                span: tracer.map(|tracer| {
-                    tracer
-                        .start(&method, &id, &params, &caller.id, &caller.headers)
-                        .into()
-                }),
+                span: span.map(Arc::new),
                 record: OnceLock::new(),
                 keyed: None,
             };
@@ -194,14 +192,8 @@ impl ResponseStream {
             && let Some(permit) = held_calls.admit(&self.caller)
         {
             let in_flight = self.in_flight.take()?;
-            let reply = held_calls.hold(
-                &self.caller,
-                &self.method,
-                params,
-                in_flight,
-                request,
-                permit,
-            );
+            let (caller, method) = (&self.caller, &self.method);
+            let reply = held_calls.hold(caller, method, params, in_flight, request, permit);
             return Some(self.finish(reply));
         }
         request.refuse("The client can't be asked during this request.");

@@ -8,9 +8,9 @@ use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 
 use crate::caller::{CallerId, DEFAULT, Owner, UserData};
-use crate::catalog::{Signature, Signatures, View};
+use crate::catalog::{Item, Signature, Signatures, View};
 use crate::fairness::FairCache;
-use crate::pool::Scope;
+use crate::scope::Scope;
 
 /// Each record counts in full, although scopes with equal lists share their signatures.
 const MAX_BYTES: usize = 32 << 20;
@@ -41,35 +41,28 @@ impl Default for ShownTools {
 impl ShownTools {
     /// Notes that the caller has been listed all the tools of a view.
     pub fn listed(&self, caller: &CallerId, view: &View) {
-        let record = Record {
-            listed: view.signatures().clone(),
-            told: Signatures::default(),
-        };
-        self.update(caller, |_| record.clone());
-    }
-
-    pub fn told(&self, caller: &CallerId, tools: impl Iterator<Item = Signature> + Clone) {
-        self.update(caller, |earlier| {
-            let mut record = earlier.cloned().unwrap_or_default();
-            record
-                .told
-                .extend(tools.clone().map(|it| (it.tool, it.shape)));
-            record
+        self.update(caller, |record| {
+            record.listed = view.signatures().clone();
+            record.told.clear();
         });
     }
 
-    fn update(&self, caller: &CallerId, change: impl Fn(Option<&Record>) -> Record) {
+    pub fn told<'a>(&self, caller: &CallerId, tools: impl Iterator<Item = &'a Item>) {
+        let told: Signatures = tools
+            .map(|it| (it.signature.tool, it.signature.shape))
+            .collect();
+        self.update(caller, |record| record.told.extend(&told));
+    }
+
+    fn update(&self, caller: &CallerId, change: impl Fn(&mut Record)) {
         let owner = caller.owner();
         let mut records = self.records.lock();
         for key in self.keys(caller, &caller.thread) {
-            let record = change(records.get(&owner, &key));
+            let mut record = records.get(&owner, &key).cloned().unwrap_or_default();
+            change(&mut record);
             let tools = record.listed.len() + record.told.len();
-            records.insert(
-                &owner,
-                key,
-                record,
-                RECORD_OVERHEAD + tools * size_of::<Signature>(),
-            );
+            let size = RECORD_OVERHEAD + tools * size_of::<Signature>();
+            records.insert(&owner, key, record, size);
         }
     }
 
@@ -109,6 +102,6 @@ impl ShownTools {
 
 impl UserData for ShownTools {
     fn forget(&self, owner: &Owner) {
-        self.records.lock().retain_of(owner, |_, _| false);
+        self.records.lock().forget(owner);
     }
 }

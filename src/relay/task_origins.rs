@@ -45,6 +45,6 @@ impl TaskOrigins {
 
 impl UserData for TaskOrigins {
     fn forget(&self, owner: &Owner) {
-        self.0.lock().retain_of(owner, |_, _| false);
+        self.0.lock().forget(owner);
     }
 }

@@ -3,7 +3,6 @@
 use super::Relay;
 use crate::caller::{Owner, UserData};
 use crate::store::StoreError;
-use crate::telemetry::metrics::Eviction;
 
 impl Relay {
     /// The pattern names every field, so that a new one must be considered here.
@@ -64,7 +63,6 @@ impl Relay {
         for holder in self.user_data() {
             holder.forget(owner);
         }
-        self.pool
-            .evict(Eviction::Requested, |session| session.is_of(owner));
+        self.pool.close_scopes(|scope| scope.owner() == *owner);
     }
 }

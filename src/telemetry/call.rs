@@ -1,6 +1,6 @@
 //! How a tool call has ended, as the metrics, the trace and the logs take it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::Duration;
 
 use prometheus::IntCounter;
@@ -16,15 +16,6 @@ pub struct CallEnd {
     /// Whether the call ran nothing, and was given the end of an earlier one with its key.
     pub is_replay: bool,
     pub duration: Duration,
-}
-
-pub struct ListedTool<'a> {
-    /// The name that clients see.
-    pub name: &'a str,
-    /// The name that the server uses.
-    pub own_name: &'a str,
-    /// Where the tool's counters are cached, so that counting a call needs no lookup.
-    pub counters: &'a OnceLock<Arc<ToolCounters>>,
 }
 
 /// One tool's call counters, indexed by outcome. Each series is created by its first call, because

@@ -114,6 +114,18 @@ impl Failure {
         Self::not_sent(FailureCode::ServerUnavailable, cause)
     }
 
+    pub fn unlisted() -> Self {
+        Self::unavailable("it has not listed its tools yet")
+    }
+
+    pub fn disabled() -> Self {
+        Self::unavailable("it is not enabled")
+    }
+
+    pub fn denied(cause: impl Into<String>) -> Self {
+        Self::not_sent(FailureCode::Denied, cause)
+    }
+
     /// Reports a request that did not run because its session was gone.
     pub fn session_lost(cause: impl Into<String>) -> Self {
         Self {

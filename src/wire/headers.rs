@@ -70,6 +70,19 @@ pub fn is_loopback(host: &str) -> bool {
             .is_ok_and(is_loopback_address)
 }
 
+pub struct Repeated;
+
+/// A repeated header is an error. If a gateway in front appends one, the client's own copy must
+/// not be the one that counts.
+pub fn single<'a>(
+    all: &'a HeaderMap,
+    name: &HeaderName,
+) -> Result<Option<&'a HeaderValue>, Repeated> {
+    let mut values = all.get_all(name).iter();
+    let first = values.next();
+    values.next().map_or(Ok(first), |_| Err(Repeated))
+}
+
 /// Whether a header belongs to the transport, so that no config, client or hook may set it.
 pub fn is_reserved(name: &HeaderName) -> bool {
     let framing = [

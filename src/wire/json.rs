@@ -16,6 +16,12 @@ use super::scan::{JsonError, Scanner};
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Json(pub(super) ByteString);
 
+impl Default for Json {
+    fn default() -> Self {
+        Self::NULL
+    }
+}
+
 impl Json {
     pub const NULL: Self = Self::literal("null");
     pub const TRUE: Self = Self::literal("true");

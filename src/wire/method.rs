@@ -1,5 +1,7 @@
 //! The methods and lists of MCP, over all revisions.
 
+use std::ops::{Index, IndexMut};
+
 use serde::{Deserialize, Serialize};
 use strum::{AsRefStr, EnumString};
 
@@ -103,6 +105,21 @@ pub enum ListKind {
     Prompts,
     Resources,
     Templates,
+}
+
+/// An array of four is a table with a value for each kind, in the order of [`ListKind::ALL`].
+impl<T> Index<ListKind> for [T; 4] {
+    type Output = T;
+
+    fn index(&self, kind: ListKind) -> &T {
+        &self[kind as usize]
+    }
+}
+
+impl<T> IndexMut<ListKind> for [T; 4] {
+    fn index_mut(&mut self, kind: ListKind) -> &mut T {
+        &mut self[kind as usize]
+    }
 }
 
 impl ListKind {

@@ -61,14 +61,8 @@ async fn post(
     let (response, redirected_to) = request::send(channel, http, http_request).await?;
     let status = response.status;
     if !status.is_success() {
-        return Box::pin(status::interpret(
-            channel,
-            http,
-            credentials,
-            response,
-            request,
-        ))
-        .await;
+        let interpreting = status::interpret(channel, http, credentials, response, request);
+        return Box::pin(interpreting).await;
     }
     // A later redirect may be about its own call only.
     if is_handshake && let Some(redirected_to) = redirected_to {
@@ -81,14 +75,8 @@ async fn post(
         return Ok(());
     };
     if streams::is_event_stream(&response) {
-        return Box::pin(streams::read_reply(
-            channel,
-            http,
-            credentials,
-            response,
-            id,
-        ))
-        .await;
+        let reading = streams::read_reply(channel, http, credentials, response, id);
+        return Box::pin(reading).await;
     }
     let body = response.read(channel.reserve()).await;
     let body = body.map_err(|error| Failure::disconnected(Outcome::Unknown, error.to_string()))?;

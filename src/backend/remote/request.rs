@@ -38,20 +38,13 @@ pub async fn send(
     } = http_request;
     let message = slot.and_then(SendSlot::waiting);
     let access = channel.access_for(credentials);
-    let extra = &credentials.headers;
+    let headers = || http.headers(&method, access.as_deref(), &credentials.headers);
+    let tokens = channel.connector.tokens_for(access.as_deref());
     // A caller's own credential wins over the proxy's token.
-    let has_own_credential = || {
-        http.headers(&method, access.as_deref(), extra)
-            .contains_key(AUTHORIZATION)
-    };
-    let mut tokens = channel
-        .connector
-        .tokens_for(access.as_deref())
-        .filter(|_| !has_own_credential());
-    let mut bearer = if let Some(tokens) = tokens {
-        Box::pin(tokens.bearer()).await?
-    } else {
-        None
+    let mut tokens = tokens.filter(|_| !headers().contains_key(AUTHORIZATION));
+    let mut bearer = match tokens {
+        Some(tokens) => Box::pin(tokens.bearer()).await?,
+        None => None,
     };
     let jar = if channel.is_established() {
         Jar::Caller(credentials)
@@ -62,7 +55,7 @@ pub async fn send(
     let mut redirects = 0;
     loop {
         let target = redirected_to.as_deref().unwrap_or(target);
-        let mut headers = http.headers(&method, access.as_deref(), extra);
+        let mut headers = headers();
         if let Some(bearer) = &bearer {
             headers.append(AUTHORIZATION, bearer.clone());
         }

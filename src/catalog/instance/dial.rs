@@ -1,6 +1,6 @@
 //! An instance as the pool opens sessions to it.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
@@ -11,7 +11,8 @@ use super::session::Session;
 use crate::backend::{self, ConnectOptions, Launch, ServerConnection, ServerMessage};
 use crate::caller::CallerId;
 use crate::clock;
-use crate::pool::{Blame, Dial, KeySlot, Poolable, Scope, ServerLimits, SessionEnd, SessionKey};
+use crate::pool::{Blame, Dial, Poolable, ServerLimits, SessionEnd};
+use crate::scope::{KeySlot, Scope, SessionKey};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Failure, FailureCode, ListKind};
 
@@ -60,22 +61,16 @@ impl Instance {
         let opened = Instant::now();
         // No list has been read before the session exists, so no announcement matters until then.
         let session = Arc::<OnceLock<Weak<Session>>>::default();
-        let (instance, listener) = (self.clone(), session.clone());
-        let (source, named) = (slot.clone(), slot.clone());
+        let (instance, listener, source) = (self.clone(), session.clone(), slot.clone());
         let options = ConnectOptions {
-            prefers_legacy: key.is_some_and(|key| key.is_for_legacy),
+            key: slot.clone(),
             owner_capabilities,
             launch,
             access: self.access(),
-            owner: key.map(|key| key.scope.owner()),
             timeout,
-            describe_scope: Arc::new(move || Some(named.get()?.scope.names())),
             on_unsolicited: Arc::new(move |message, concerns| {
-                match (
-                    announced_list(&message),
-                    listener.get().and_then(Weak::upgrade),
-                    source.get(),
-                ) {
+                let session = listener.get().and_then(Weak::upgrade);
+                match (announced_list(&message), session, source.get()) {
                     (Some(kind), Some(session), _) => session.on_announcement(kind),
                     (None, _, Some(key)) => instance.pass_on(key, message, concerns),
                     // What a warm session says concerns nobody.
@@ -84,9 +79,7 @@ impl Instance {
             }),
         };
         let connecting = clock::timeout(timeout, backend::connect(&upstream.connector, &options));
-        let connection = connecting
-            .await
-            .unwrap_or_else(|_| Err(self.timed_out(timeout)))?;
+        let connection = connecting.await.map_err(|_| self.timed_out(timeout))??;
         self.record_success(slot.get(), &connection, opened.elapsed());
         let new = Session::new(connection, slot.clone(), opened);
         session.get_or_init(|| Arc::downgrade(&new));
@@ -96,7 +89,7 @@ impl Instance {
     fn timed_out(&self, timeout: Duration) -> Failure {
         self.metrics().timed_out(Phase::Connect);
         let timeout = humantime::format_duration(timeout);
-        let hint = match self.upstream.connector.connection.is_sandboxed() {
+        let hint = match self.connection().is_sandboxed() {
             true => " (it is sandboxed, and sees no settings in the proxy's home folder)",
             false => "",
         };
@@ -124,22 +117,21 @@ impl Instance {
         let upstream = &self.upstream;
         *upstream.start_time.lock() = Some(start_time);
         if self.stand_in.is_some() {
-            upstream.starts_in_workspaces.store(true, Ordering::Relaxed);
+            upstream.starts_in_workspaces.store(true, Relaxed);
         }
     }
 
     /// Returns the failure with the time until the next attempt.
     fn record_failure(self: &Arc<Self>, key: Option<&SessionKey>, failure: Failure) -> Failure {
-        let upstream = &self.upstream;
         // The caller may come back with access at any moment, and nothing would lift a cool-off.
-        if upstream.connector.connection.is_template && failure.code == FailureCode::AuthRequired {
+        if self.connection().is_template && failure.code == FailureCode::AuthRequired {
             return failure;
         }
-        upstream.unauthorized.record(&failure);
+        self.upstream.unauthorized.record(&failure);
         log_session!(warn, self, key, "no session: {failure}");
         // What a user has left in her sandbox's cache can keep a process from starting. And no
         // caller waits for a warm session, so its failure must not turn callers away.
-        let blame = match upstream.connector.connection.is_sandboxed() || key.is_none() {
+        let blame = match self.connection().is_sandboxed() || key.is_none() {
             true => Blame::Scope,
             false => Blame::Instance,
         };
@@ -152,7 +144,7 @@ impl Instance {
 
     /// No client comes to a proxy that isn't ready, so it must check such a server by itself.
     fn check_if_required(self: &Arc<Self>) {
-        if self.upstream.config.load().required {
+        if self.config().required {
             self.list_soon();
         }
     }
@@ -178,7 +170,7 @@ impl Dial for Instance {
     }
 
     fn limits(&self) -> ServerLimits {
-        let config = self.upstream.config.load();
+        let config = self.config();
         ServerLimits {
             connect_timeout: config.connect_timeout,
             idle_timeout: config.idle_timeout,
@@ -191,7 +183,7 @@ impl Dial for Instance {
 
     fn idle_timeout(&self, key: Option<&SessionKey>) -> Duration {
         match key.is_none_or(|key| key.scope.has_callers()) {
-            true => self.upstream.config.load().idle_timeout,
+            true => self.config().idle_timeout,
             false => LISTING_LINGER,
         }
     }
@@ -201,7 +193,7 @@ impl Dial for Instance {
     }
 
     fn starts_processes(&self) -> bool {
-        self.upstream.connector.connection.remote().is_none()
+        self.connection().remote().is_none()
     }
 
     fn is_shared(&self) -> bool {
@@ -239,25 +231,15 @@ impl Dial for Instance {
     }
 
     fn session_added(&self) {
-        self.upstream
-            .controls
-            .sessions
-            .fetch_add(1, Ordering::Relaxed);
+        self.upstream.controls.sessions.fetch_add(1, Relaxed);
     }
 
-    fn session_removed(
-        self: &Arc<Self>,
-        session_key: Option<&SessionKey>,
-        end: Option<SessionEnd>,
-    ) {
-        self.upstream
-            .controls
-            .sessions
-            .fetch_sub(1, Ordering::Relaxed);
+    fn session_removed(self: &Arc<Self>, key: Option<&SessionKey>, end: Option<SessionEnd>) {
+        self.upstream.controls.sessions.fetch_sub(1, Relaxed);
         let Some(end) = end else { return };
         let (pid, reason) = (end.pid, <&str>::from(end.reason));
-        log_session!(info, self, session_key, pid, reason, "session closed");
-        self.health.lock().session_ended(session_key, &end);
+        log_session!(info, self, key, pid, reason, "session closed");
+        self.health.lock().session_ended(key, &end);
         if matches!(end.reason, Eviction::Disconnected | Eviction::Unresponsive) {
             self.check_if_required();
         }

@@ -8,15 +8,15 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use futures_util::future::BoxFuture;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::{Instance, SessionRequest, saved};
-use crate::catalog::lists::Lists;
-use crate::pool::{CoolOff, LeaseKind, SessionKey};
+use super::{Instance, Lists, SessionRequest, saved};
+use crate::pool::{CoolOff, LeaseKind};
+use crate::scope::SessionKey;
 use crate::wire::{Failure, FailureCode, ListKind};
 
 /// What a new base instance is served with until it has been asked.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub enum FirstLists {
     #[default]
     None,
@@ -31,6 +31,8 @@ pub struct Discovery {
     pub first_lists: FirstLists,
     /// Since when a listing has been wanted although there are lists, if none has begun since.
     wanted_since: Option<Instant>,
+    /// Whether a task is waiting to begin that listing.
+    is_scheduled: bool,
     /// Whether an operator wants it, so that it may close another session to make room.
     is_urgent: bool,
     /// Since when list requests have been waiting for lists.
@@ -42,13 +44,14 @@ pub struct Discovery {
 impl Instance {
     /// Lists a new base instance, unless it has saved lists. That goes on if its window leaves, so
     /// that the next window finds the lists.
-    pub(in crate::catalog) fn discover(self: Arc<Self>, first_lists: FirstLists) {
+    pub(in crate::catalog) fn discover(self: &Arc<Self>, first_lists: FirstLists) {
         *self.discovery.lock() = Discovery {
             first_lists,
             awaited_since: Some(Instant::now()),
             ..Discovery::default()
         };
-        tokio::spawn(async move { self.list(None).await });
+        let instance = self.clone();
+        tokio::spawn(async move { instance.list(None).await });
     }
 
     /// Waits until the instance has the lists that it begins with.
@@ -60,22 +63,16 @@ impl Instance {
 
     async fn restore(&self) -> Option<()> {
         self.check_program().await;
-        let inherited = match &self.discovery.lock().first_lists {
+        let first_lists = self.discovery.lock().first_lists.clone();
+        let (lists, listed_at) = match first_lists {
             FirstLists::None => return None,
-            FirstLists::Saved => None,
-            FirstLists::Inherited(lists) => Some((lists.clone(), None)),
-        };
-        let (lists, listed_at) = match inherited {
-            Some(inherited) => inherited,
-            None => saved::load(self)
-                .await
-                .map(|(lists, time)| (lists, Some(time)))?,
+            FirstLists::Saved => saved::load(self).await?,
+            FirstLists::Inherited(lists) => (lists, None),
         };
         self.known.lock().set_lists(&lists, true);
         self.known.lock().listed_at = listed_at;
         self.follow_up(&lists).await;
-        let is_wanted =
-            listed_at.is_none() || self.upstream.config.load().required || self.is_partial();
+        let is_wanted = listed_at.is_none() || self.config().required || self.is_partial();
         let mut discovery = self.discovery.lock();
         discovery.wanted_since = discovery.wanted_since.or(is_wanted.then(Instant::now));
         (discovery.first_lists, discovery.awaited_since) = (FirstLists::None, None);
@@ -85,7 +82,7 @@ impl Instance {
 
     /// Whether a list that the entry exposes was left unread in the last listing.
     pub(super) fn is_partial(&self) -> bool {
-        let config = self.upstream.config.load();
+        let config = self.config();
         let lists = self.own_lists();
         lists.is_some_and(|it| it.listing.unread.iter().any(|&kind| config.exposes(kind)))
     }
@@ -98,14 +95,13 @@ impl Instance {
 
     /// The cool-offs that keep the instance from being listed: those of connecting, and its own.
     fn cool_offs(&self) -> Vec<CoolOff> {
-        let keys =
-            [self.scope.clone(), self.scope.without_callers()].map(|it| self.session_key(it));
-        let health = self.health.lock();
-        let of_connecting = keys.iter().flat_map(|key| health.cool_offs(Some(key)));
-        of_connecting
-            .cloned()
-            .chain([self.discovery.lock().cool_off.clone()])
-            .collect()
+        let mut cool_offs = Vec::new();
+        for scope in [self.scope.clone(), self.scope.without_callers()] {
+            let key = self.session_key(scope);
+            cool_offs.extend(self.health.lock().cool_offs(Some(&key)).cloned());
+        }
+        cool_offs.push(self.discovery.lock().cool_off.clone());
+        cool_offs
     }
 
     fn cool_off_remaining(&self) -> Option<Duration> {
@@ -130,22 +126,19 @@ impl Instance {
         known.is_outdated |= !self.is_base();
         if self.is_base() {
             *self.upstream.list_backoffs.lock() = Default::default();
-            let mut discovery = self.discovery.lock();
+            let discovery = &mut *self.discovery.lock();
             (discovery.wanted_since, discovery.is_urgent) = (Some(Instant::now()), true);
-            self.list_after(Duration::ZERO);
+            tokio::spawn(list_after_cool_off(Arc::downgrade(self)));
         }
     }
 
     pub(in crate::catalog) fn list_soon(self: &Arc<Self>) {
-        if self.is_base()
-            && self
-                .discovery
-                .lock()
-                .wanted_since
-                .replace(Instant::now())
-                .is_none()
-        {
-            self.list_after(Duration::ZERO);
+        if self.is_base() {
+            let discovery = &mut *self.discovery.lock();
+            discovery.wanted_since = Some(Instant::now());
+            if !std::mem::replace(&mut discovery.is_scheduled, true) {
+                tokio::spawn(list_after_cool_off(Arc::downgrade(self)));
+            }
         }
     }
 
@@ -161,20 +154,6 @@ impl Instance {
         if is_stale && self.turn.try_lock().is_ok() && self.cool_off_remaining().is_none() {
             self.list_soon();
         }
-    }
-
-    /// It also waits out any cool-off, and doesn't keep the instance alive meanwhile.
-    fn list_after(self: &Arc<Self>, delay: Duration) {
-        async fn wait_and_list(instance: Weak<Instance>, delay: Duration) -> Option<()> {
-            sleep(delay).await;
-            while let Some(delay) = { instance.upgrade()?.cool_off_remaining() } {
-                sleep(delay).await;
-            }
-            instance.upgrade()?.list(None).await;
-            None
-        }
-        let listing: BoxFuture<_> = Box::pin(wait_and_list(Arc::downgrade(self), delay));
-        tokio::spawn(listing);
     }
 
     /// Whether it lacks lists that may yet come within `patience`.
@@ -193,11 +172,8 @@ impl Instance {
     ) {
         self.restored().await;
         if !self.has_good_lists() {
-            let since = *self
-                .discovery
-                .lock()
-                .awaited_since
-                .get_or_insert_with(Instant::now);
+            let now = Instant::now();
+            let since = *self.discovery.lock().awaited_since.get_or_insert(now);
             let _ = timeout_at(since + patience, Box::pin(self.list(over))).await;
         }
     }
@@ -210,26 +186,14 @@ impl Instance {
         self.restored().await;
         let turn = self.turn.clone().lock_owned().await;
         let is_wanted = self.discovery.lock().wanted_since.is_some() || !self.has_good_lists();
-        let is_due = is_wanted
-            || (self.is_base()
-                && self
-                    .upstream
-                    .list_backoffs
-                    .lock()
-                    .next_try()
-                    .is_some_and(|at| at <= Instant::now()));
-        if !is_due || self.cool_off_remaining().is_some() {
+        if !is_wanted || self.cool_off_remaining().is_some() {
             return;
         }
         let Some(request) = over.cloned().or_else(|| self.listing_request()) else {
             return;
         };
-        let listing = self.clone().list_over(request);
-        let listing = self
-            .upstream
-            .retired
-            .clone()
-            .run_until_cancelled_owned(listing);
+        let retired = self.upstream.retired.clone();
+        let listing = retired.run_until_cancelled_owned(self.clone().list_over(request));
         let _ = tokio::spawn(async move { (listing.await, drop(turn)) }).await;
     }
 
@@ -254,13 +218,8 @@ impl Instance {
     }
 
     async fn list_over(self: Arc<Self>, request: SessionRequest) {
-        let (since, is_urgent) = {
-            let discovery = &mut *self.discovery.lock();
-            (
-                discovery.wanted_since.take(),
-                std::mem::take(&mut discovery.is_urgent),
-            )
-        };
+        let is_urgent = std::mem::take(&mut self.discovery.lock().is_urgent);
+        let since = self.discovery.lock().wanted_since.take();
         let config = self.upstream.config.load_full();
         let is_needed = config.required || self.own_lists().is_none();
         let is_overdue =
@@ -273,7 +232,8 @@ impl Instance {
             false => LeaseKind::Optional,
         };
         let listed = async {
-            let lease = self.upstream.context.pool.lease(&request, kind).await?;
+            let pool = &self.upstream.context.pool;
+            let lease = pool.lease(&request, kind, drop).await?;
             let since = since.unwrap_or_else(Instant::now);
             let read = lease.read(&self, &ListKind::ALL, Some(since)).await;
             read.inspect_err(|_| lease.request_probe())
@@ -312,8 +272,25 @@ impl Instance {
         if self.is_base() {
             self.saver.save_in_background(self, false);
             if let Some(retry_at) = self.upstream.list_backoffs.lock().next_try() {
-                self.list_after(retry_at - Instant::now());
+                let instance = Arc::downgrade(self);
+                tokio::spawn(async move {
+                    sleep_until(retry_at).await;
+                    instance.upgrade().inspect(Instance::list_if_stale)
+                });
             }
         }
     }
+}
+
+/// It doesn't keep the instance alive while it waits.
+fn list_after_cool_off(instance: Weak<Instance>) -> BoxFuture<'static, Option<()>> {
+    Box::pin(async move {
+        while let Some(delay) = { instance.upgrade()?.cool_off_remaining() } {
+            sleep(delay).await;
+        }
+        let instance = instance.upgrade()?;
+        instance.discovery.lock().is_scheduled = false;
+        instance.list(None).await;
+        None
+    })
 }

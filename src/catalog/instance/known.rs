@@ -1,15 +1,14 @@
 //! What is known of an instance's lists, and what makes them change.
 
 use std::collections::HashSet;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
 use tokio::time::Instant;
 
-use super::Instance;
 use super::program_stamp::{self, ProgramStamp};
-use crate::backend::Negotiated;
-use crate::catalog::lists::Lists;
+use super::{Instance, Lists};
 use crate::catalog::offer::listing::ListOutcome;
 use crate::config::Pin;
 use crate::telemetry::metrics::Eviction;
@@ -72,18 +71,18 @@ impl Instance {
     /// refreshed behind the reply, however old they are.
     pub(super) fn has_good_lists(&self) -> bool {
         let known = self.known.lock();
-        let is_too_old = || known.is_older_than(self.upstream.config.load().catalog_ttl);
+        let is_too_old = || known.is_older_than(self.config().catalog_ttl);
         known.lists.upgrade().is_some() && !known.is_outdated && (self.is_base() || !is_too_old())
     }
 
     /// How long lists are good for, if the server has given them this `ttlMs`.
     pub(super) fn list_ttl(&self, server_ttl: Option<Duration>) -> Duration {
-        let configured = self.upstream.config.load().catalog_ttl;
+        let configured = self.config().catalog_ttl;
         server_ttl.map_or(configured, |ttl| ttl.max(SHORTEST_TTL).min(configured))
     }
 
     pub(super) fn changes_of(&self, kind: ListKind) -> u64 {
-        self.known.lock().changes[kind as usize]
+        self.known.lock().changes[kind]
     }
 
     /// What `before` becomes with the lists of `outcome` that are taken.
@@ -91,10 +90,9 @@ impl Instance {
         self: &Arc<Self>,
         before: Option<&Arc<Lists>>,
         outcome: &ListOutcome,
-        negotiated: &Negotiated,
-        is_taken: impl Fn(ListKind) -> bool,
+        is_taken: [bool; 4],
     ) -> Arc<Lists> {
-        let listing = outcome.applied_to(before.map(|it| &*it.listing), negotiated, is_taken);
+        let listing = outcome.applied_to(before.map(|it| &*it.listing), is_taken);
         let mut similar = before.cloned().into_iter().chain(self.lists());
         let cache = &self.upstream.context.lists;
         let equal = similar.find(|lists| *lists.listing == listing);
@@ -105,43 +103,36 @@ impl Instance {
     pub(super) fn publish(
         self: &Arc<Self>,
         outcome: &ListOutcome,
-        negotiated: &Negotiated,
         opened: Instant,
-        is_taken: impl Fn(ListKind) -> bool,
+        is_taken: [bool; 4],
     ) {
         let _publishing = self.publishing.lock();
         let before = self.lists();
-        let has_tools =
-            is_taken(ListKind::Tools) && outcome.lists.iter().any(|it| it.0 == ListKind::Tools);
+        let has_tools = is_taken[ListKind::Tools] && outcome.lists[ListKind::Tools].is_some();
         if !has_tools && !self.has_good_lists() {
             return;
         }
-        let lists = self.lists_after(before.as_ref(), outcome, negotiated, is_taken);
+        let lists = self.lists_after(before.as_ref(), outcome, is_taken);
         let mut known = self.known.lock();
         let was_outdated = std::mem::take(&mut known.is_outdated);
         known.set_lists(&lists, self.is_base());
         known.server_ttl = outcome.ttl.or(known.server_ttl);
-        for kind in ListKind::ALL {
-            if before
-                .iter()
-                .any(|old| old.listing.of(kind) != lists.listing.of(kind))
-            {
-                // A remote server changes under all its sessions at once, but a process doesn't.
-                let is_remote = self.upstream.connector.connection.remote().is_some();
-                known.changes[kind as usize] += u64::from(is_remote);
-                known.valid_from = known
-                    .valid_from
-                    .max(Some(opened).filter(|_| kind == ListKind::Tools));
+        let old = before.as_ref().map(|it| &it.listing);
+        let has_changed = |kind| old.is_some_and(|old| old.of(kind) != lists.listing.of(kind));
+        if has_changed(ListKind::Tools) {
+            known.valid_from = known.valid_from.max(Some(opened));
+        }
+        // A remote server changes under all its sessions at once, but a process doesn't.
+        if self.connection().remote().is_some() {
+            for kind in ListKind::ALL {
+                known.changes[kind] += u64::from(has_changed(kind));
             }
         }
         drop(known);
         if was_outdated || before.is_none_or(|old| !Arc::ptr_eq(&old, &lists)) {
             if self.is_base() {
-                tracing::info!(
-                    server = self.name(),
-                    tools = lists.listing.tools.len(),
-                    "listed"
-                );
+                let tools = lists.listing.tools.len();
+                tracing::info!(server = self.name(), tools, "listed");
                 self.saver.save_in_background(self, true);
             }
             self.upstream.announce_to(self.key.owner.as_ref());
@@ -156,20 +147,17 @@ impl Instance {
         let is_instances = |own: Arc<Lists>| own.listing.tools == lists.listing.tools;
         let is_everyones = self.is_base() && self.own_lists().is_some_and(is_instances);
         if is_everyones {
-            // A tool's counters last as long as the server lists the tool, even if it is filtered out.
-            // The counters with the empty name are for calls to tools that aren't listed.
+            server.is_everyones.store(true, Ordering::Relaxed);
+            // A tool's counters last as long as the server lists it, even if it is filtered out.
+            // Those with the empty name are for calls to tools that aren't listed.
             let listed: HashSet<&str> = server.own_names().chain([""]).collect();
             controls.metrics.retain_tools(|name| listed.contains(name));
             controls.metrics.tools.set(server.offer.tools.len() as i64);
         }
-        if config.pin == Pin::Stored
-            && (!is_everyones || self.upstream.is_for_windows)
-            && controls
-                .pins
-                .load()
-                .iter()
-                .any(|pins| !pins.covers(&lists.listing))
-        {
+        let is_private = !is_everyones || self.upstream.is_for_windows;
+        let pins = controls.pins.load();
+        let is_unapproved = || pins.iter().any(|pins| !pins.covers(&lists.listing));
+        if config.pin == Pin::Stored && is_private && is_unapproved() {
             *controls.unapproved.lock() = Some(lists.listing.clone());
         }
     }

@@ -172,26 +172,14 @@ fn holds_home(folder: &Path) -> bool {
 /// The proxy's own variables hold its secrets, so no `inheritEnv` passes them on.
 fn inherited_by(program: &Program, window: Option<&Window>) -> Vec<(OsString, OsString)> {
     let is_inherited = |name: &str| {
-        !name.starts_with("MCP_SIDECAR_")
-            && (is_standard(name) || program.inherit_env.matches(name))
+        let is_standard = INHERITED.iter().any(|it| it.eq_ignore_ascii_case(name))
+            || INHERITED_PREFIXES.iter().any(|it| name.starts_with(it));
+        !name.starts_with("MCP_SIDECAR_") && (is_standard || program.inherit_env.matches(name))
     };
-    let mut variables: Vec<(OsString, OsString)> = match window {
-        Some(window) => window
-            .environment
-            .iter()
-            .map(|(name, value)| (name.into(), value.into()))
-            .collect(),
+    let mut variables: Vec<(OsString, OsString)> = match window.map(|it| it.environment.iter()) {
+        Some(own) => Vec::from_iter(own.map(|(name, value)| (name.into(), value.into()))),
         None => std::env::vars_os().collect(),
     };
     variables.retain(|(name, _)| name.to_str().is_some_and(is_inherited));
     variables
-}
-
-fn is_standard(variable: &str) -> bool {
-    INHERITED
-        .iter()
-        .any(|name| name.eq_ignore_ascii_case(variable))
-        || INHERITED_PREFIXES
-            .iter()
-            .any(|prefix| variable.starts_with(prefix))
 }

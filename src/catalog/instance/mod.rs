@@ -5,8 +5,8 @@
 //! and the instance keeps that.
 //!
 //! Each enabled entry has a *base* instance, which needs nothing of a caller's. It is listed
-//! without being asked, and its lists are saved. A caller's values and a workspace
-//! each make a further instance, which is listed over its caller's own session, and kept in memory.
+//! without being asked, and its lists are saved. A caller's values and a workspace each make a
+//! further instance, which is listed over its caller's own session, and kept in memory.
 //!
 //! A session that has been called may go its own way, so each has lists of its own too. Those
 //! usually are the instance's.
@@ -16,6 +16,7 @@ mod discovery;
 mod known;
 mod launch;
 mod list_backoff;
+mod lists;
 mod program_stamp;
 mod read;
 mod saved;
@@ -27,7 +28,7 @@ mod values;
 
 use std::sync::Arc;
 
-use arc_swap::ArcSwapOption;
+use arc_swap::{ArcSwapOption, Guard};
 use parking_lot::Mutex;
 use tokio::sync::{OnceCell, mpsc};
 use tokio::time::Instant;
@@ -37,17 +38,18 @@ use self::discovery::Discovery;
 pub use self::discovery::FirstLists;
 use self::known::Known;
 pub use self::launch::Surroundings;
+pub use self::lists::{ListCache, Lists, MAX_CACHED_BYTES, size_in_memory};
 use self::saved::Saver;
 pub use self::session::Session;
 pub use self::table::{InstanceKey, Instances};
 pub use self::upstream::{ProjectHold, Upstream};
 pub use self::values::Values;
 use super::changes::UserChanges;
-use super::lists::{ListCache, Lists, Rules};
 use super::server::Server;
 use crate::backend::{Access, Launch};
-use crate::config::ServerConfig;
-use crate::pool::{self, Health, Scope, SessionKey, SoleClient};
+use crate::config::{ConnectionConfig, ServerConfig};
+use crate::pool::{self, Health, SoleClient};
+use crate::scope::{Scope, SessionKey};
 use crate::services::Services;
 
 pub type Pool = pool::Pool<Instance>;
@@ -123,6 +125,15 @@ impl Instance {
         &self.upstream.connector.name
     }
 
+    /// The entry as it was last read.
+    pub fn config(&self) -> Guard<Arc<ServerConfig>> {
+        self.upstream.config.load()
+    }
+
+    pub fn connection(&self) -> &ConnectionConfig {
+        &self.upstream.connector.connection
+    }
+
     pub fn is_base(&self) -> bool {
         self.key.owner.is_none()
     }
@@ -148,14 +159,9 @@ impl Instance {
     pub(super) async fn serve(&self, lists: &Lists, config: &Arc<ServerConfig>) -> Arc<Server> {
         // A server may list its tools to a user, and yet want more scopes for one of them.
         let was_refused = |access: &Access| access.tokens.iter().any(|it| it.was_refused());
-        let rules = Rules {
-            config,
-            controls: &self.upstream.controls,
-            stored_pins: &self.upstream.context.services.store.pins,
-            offers_sign_in: !self.is_base()
-                && self.access.load().as_deref().is_some_and(was_refused),
-        };
-        lists.served_under(rules).await
+        let offers_sign_in =
+            !self.is_base() && self.access.load().as_deref().is_some_and(was_refused);
+        lists.serve(&self.upstream, config, offers_sign_in).await
     }
 
     /// Takes an entry that was read again, and has the same connection as before. Returns the one

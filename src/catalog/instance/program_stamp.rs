@@ -44,12 +44,7 @@ fn code_files(command: &Command) -> Vec<PathBuf> {
 fn describe(path: &Path) -> Option<String> {
     let path = path.canonicalize().ok()?;
     let metadata = path.metadata().ok().filter(|it| it.is_file())?;
-    let modified = metadata.modified().ok()?;
+    let (size, modified) = (metadata.len(), metadata.modified().ok()?);
     let modified = modified.duration_since(std::time::UNIX_EPOCH).ok()?;
-    Some(format!(
-        "{} {} {}",
-        path.display(),
-        metadata.len(),
-        modified.as_nanos()
-    ))
+    Some(format!("{} {size} {}", path.display(), modified.as_nanos()))
 }

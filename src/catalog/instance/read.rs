@@ -1,15 +1,14 @@
-//! Reads a session's lists, and passes them on to its instance if a fresh session would list the same.
+//! Reads a session's lists. Its instance gets them too if a fresh session would list the same.
 
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 use tokio::time::{Instant, sleep};
 
-use super::Instance;
 use super::session::{Reading, SETTLING_TIME, Session};
+use super::{Instance, Lists};
 use crate::backend::RequestOptions;
-use crate::catalog::lists::Lists;
-use crate::catalog::offer::listing::{ListError, ListOutcome, ListPlan, is_subset};
+use crate::catalog::offer::listing::{self, ListError, ListOutcome, is_subset};
 use crate::telemetry::metrics::Phase;
 use crate::wire::{Era, Failure, FailureCode, ListKind};
 
@@ -21,54 +20,38 @@ impl Session {
         kinds: &[ListKind],
         since: Option<Instant>,
     ) -> Result<(), Failure> {
-        let upstream = &instance.upstream;
-        let config = upstream.config.load_full();
+        let backoffs = &instance.upstream.list_backoffs;
         let is_for_listing = self.is_for_listing(instance);
+        let is_allowed =
+            |kind| instance.config().exposes(kind) && backoffs.lock().allows(kind, is_for_listing);
         let is_due = |kind| {
-            let is_allowed = || {
-                config.exposes(kind) && upstream.list_backoffs.lock().allows(kind, is_for_listing)
-            };
             let is_wanted = match kind {
                 // The other lists are kept beside the tools.
                 ListKind::Tools => kinds.contains(&kind) || self.lists_for(instance).is_none(),
-                _ => kinds.contains(&kind) && is_allowed(),
+                _ => kinds.contains(&kind) && is_allowed(kind),
             };
-            is_wanted
-                && self
-                    .read_at(instance, kind)
-                    .is_none_or(|at| Some(at) < since)
+            let read_at = self.read_at(instance, kind);
+            is_wanted && (read_at.is_none() || read_at < since)
         };
-        let mut plan = ListPlan {
-            kinds: Vec::new(),
-            are_tools_awaited: instance.own_lists().is_none(),
-        };
-        let mut turns = Vec::new();
+        let (mut due, mut turns) = (Vec::new(), Vec::new());
         for kind in ListKind::ALL.into_iter().filter(|&kind| is_due(kind)) {
-            let turn = self.reading[kind as usize].lock().await;
+            let turn = self.reading[kind].lock().await;
             // Whoever had the turn before may have read it.
             if is_due(kind) {
-                plan.kinds.push(kind);
+                due.push(kind);
                 turns.push(turn);
             }
         }
-        if plan.kinds.is_empty() {
+        if due.is_empty() {
             return Ok(());
         }
 
         let began = Instant::now();
-        let announcements = self
-            .state
-            .lock()
-            .kinds
-            .each_ref()
-            .map(|it| it.announcements);
-        let outcome = self.ask(instance, &plan).await?;
-        if is_for_listing {
-            let failed: Vec<_> = outcome.failed.iter().map(|(kind, _)| *kind).collect();
-            upstream
-                .list_backoffs
-                .lock()
-                .record(&plan.kinds, &failed, self.is_lost());
+        let announcements = ListKind::ALL.map(|kind| self.state.lock().kinds[kind].announcements);
+        let outcome = self.ask(instance, &due).await?;
+        for kind in due.into_iter().filter(|_| is_for_listing) {
+            let has_failed = outcome.has_failed(kind);
+            backoffs.lock().record(kind, has_failed, self.is_lost());
         }
         let lists = self.keep(instance, &outcome, began, announcements);
         instance.follow_up(&lists).await;
@@ -76,21 +59,21 @@ impl Session {
     }
 
     /// Sends the requests, within `connectTimeout`. A failure has its secrets masked.
-    async fn ask(&self, instance: &Instance, plan: &ListPlan) -> Result<ListOutcome, Failure> {
-        let upstream = &instance.upstream;
+    async fn ask(&self, instance: &Instance, kinds: &[ListKind]) -> Result<ListOutcome, Failure> {
         let access = instance.access();
         let options = RequestOptions {
             access: access.as_ref(),
             ..RequestOptions::default()
         };
-        let timeout = upstream.config.load().connect_timeout;
-        let outcome = plan.read(self, options, timeout).await.map_err(|error| {
+        let timeout = instance.config().connect_timeout;
+        let are_tools_awaited = instance.own_lists().is_none();
+        let read = listing::read(self, kinds, are_tools_awaited, options, timeout).await;
+        let outcome = read.map_err(|error| {
             if matches!(&error, ListError::Failed(it) if it.code == FailureCode::ToolTimeout) {
-                upstream.controls.metrics.timed_out(Phase::List);
+                instance.upstream.controls.metrics.timed_out(Phase::List);
             }
-            error
-                .map_cause(|cause| self.redact(options, cause))
-                .into_failure()
+            let masked = error.map_cause(|cause| self.redact(options, cause));
+            masked.into_failure()
         })?;
         for (kind, failure) in &outcome.failed {
             let (server, cause) = (instance.name(), self.redact(options, &failure.cause));
@@ -109,70 +92,63 @@ impl Session {
     ) -> Arc<Lists> {
         let earlier = self.lists_for(instance);
         let shown = earlier.clone().or_else(|| instance.lists());
-        let lists = instance.lists_after(shown.as_ref(), outcome, &self.negotiated, |_| true);
+        let lists = instance.lists_after(shown.as_ref(), outcome, [true; 4]);
 
+        let is_new_process = earlier.is_none() && !self.is_for_listing(instance);
+        let tools = &lists.listing.tools;
+        let expected = shown.as_ref().map(|it| &it.listing.tools);
+        let unmet = expected.filter(|expected| is_new_process && *expected != tools);
         // A new process that only lacks tools may be about to announce them.
-        let differs_from = shown
-            .as_ref()
-            .filter(|it| it.listing.tools != lists.listing.tools);
-        let differs_from =
-            differs_from.filter(|_| earlier.is_none() && !self.is_for_listing(instance));
-        if !differs_from.is_some_and(|it| is_subset(&lists.listing.tools, &it.listing.tools)) {
+        if !unmet.is_some_and(|expected| is_subset(tools, expected)) {
             let is_taken = ListKind::ALL.map(|kind| self.speaks_for(instance, kind));
-            instance.publish(outcome, &self.negotiated, self.opened, |kind| {
-                is_taken[kind as usize]
-            });
+            instance.publish(outcome, self.opened, is_taken);
         }
-        if differs_from.is_some() {
+        if unmet.is_some() {
             tokio::spawn(self.clone().read_all_when_settled(instance.clone()));
         }
 
-        let mut state = self.state.lock();
-        let reading = state
-            .readings
-            .entry(instance.id)
-            .or_insert_with(|| Reading {
-                instance: instance.clone(),
-                lists: lists.clone(),
-                server_ttl: None,
-                marks: [None; 4],
-            });
-        reading.lists = lists.clone();
-        reading.server_ttl = outcome.ttl.or(reading.server_ttl);
-        for &(kind, _) in &outcome.lists {
-            let version = announcements[kind as usize] + instance.changes_of(kind);
-            reading.marks[kind as usize] = Some((began, version));
+        let readings = &mut self.state.lock().readings;
+        let earlier = readings.get(&instance.id);
+        let mut reading = Reading {
+            instance: instance.clone(),
+            lists: lists.clone(),
+            server_ttl: outcome.ttl.or(earlier.and_then(|it| it.server_ttl)),
+            marks: earlier.map_or([None; 4], |it| it.marks),
+        };
+        for kind in ListKind::ALL {
+            if outcome.lists[kind].is_some() {
+                let version = announcements[kind] + instance.changes_of(kind);
+                reading.marks[kind] = Some((began, version));
+            }
         }
+        readings.insert(instance.id, reading);
         if shown.is_none_or(|shown| !Arc::ptr_eq(&shown, &lists)) {
-            let owner = self.key().map(|key| key.scope.owner());
-            instance.upstream.announce_to(owner.as_ref());
+            self.announce_change(instance);
         }
         lists
     }
 
-    /// A process with other tools than its instance has is another version, whose prompts may differ too.
+    /// A process with unexpected tools is another version, whose other lists may differ too.
     fn read_all_when_settled(self: Arc<Self>, instance: Arc<Instance>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
             sleep(SETTLING_TIME).await;
             if !self.is_lost() {
-                let _ = self
-                    .read(&instance, &ListKind::ALL, Some(Instant::now()))
-                    .await;
+                let since = Some(Instant::now());
+                let _ = self.read(&instance, &ListKind::ALL, since).await;
             }
         })
     }
 
-    fn is_for_listing(&self, instance: &Instance) -> bool {
+    pub(super) fn is_for_listing(&self, instance: &Instance) -> bool {
         self.key().is_some_and(|key| instance.is_listed_in(key))
     }
 
     /// Whether any fresh session of the instance would list the same as this one does.
     pub(super) fn speaks_for(&self, instance: &Instance, kind: ListKind) -> bool {
-        let upstream = &instance.upstream;
-        let connection = &upstream.connector.connection;
+        let (upstream, connection) = (&instance.upstream, instance.connection());
         let is_for_listing = self.is_for_listing(instance);
         let is_stateless = self.era() == Era::Modern && connection.remote().is_some();
-        let has_diverged = self.state.lock().kinds[kind as usize].has_diverged;
+        let has_diverged = self.state.lock().kinds[kind].has_diverged;
         let has_own_state = (has_diverged || (kind == ListKind::Resources && self.was_called()))
             && !is_stateless
             && !(is_for_listing && upstream.is_shared());

@@ -2,16 +2,15 @@
 //! any server.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use super::Instance;
+use super::{Instance, Lists};
 use crate::backend::KnownProtocol;
 use crate::caller::Owner;
-use crate::catalog::lists::Lists;
 use crate::catalog::offer::listing::Listing;
 use crate::store::{StoreError, Table};
 
@@ -75,17 +74,14 @@ impl Place {
                 *oldest.lock() = (records.len() > MAX_WINDOW_RECORDS).then(|| records.remove(0));
                 Ok::<_, ()>(records)
             };
-            let _ = self
-                .table(Some(INDEX))
-                .update(&self.server, move_to_end)
-                .await?;
+            let index = self.table(Some(INDEX));
+            let _ = index.update(&self.server, move_to_end).await?;
             if let Some(oldest) = oldest.into_inner() {
                 self.table(Some(&oldest)).remove(&self.server).await?;
             }
         }
-        self.table(self.record.as_deref())
-            .put(&self.server, saved)
-            .await
+        let table = self.table(self.record.as_deref());
+        table.put(&self.server, saved).await
     }
 }
 
@@ -95,7 +91,7 @@ fn identity(instance: &Instance) -> String {
 }
 
 /// An instance's saved lists and when they were read, if it has any that are still valid.
-pub async fn load(instance: &Instance) -> Option<(Arc<Lists>, SystemTime)> {
+pub async fn load(instance: &Instance) -> Option<(Arc<Lists>, Option<SystemTime>)> {
     let place = Place::of(instance);
     let table = place.table(place.record.as_deref());
     let saved: SavedListing = table.get(&place.server).await.ok()??;
@@ -103,7 +99,7 @@ pub async fn load(instance: &Instance) -> Option<(Arc<Lists>, SystemTime)> {
         return None;
     }
     *instance.upstream.connector.known_protocol.lock() = saved.protocol;
-    let listed_at = SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(saved.listed_at))?;
+    let listed_at = UNIX_EPOCH.checked_add(Duration::from_secs(saved.listed_at));
     Some((Lists::new(saved.listing), listed_at))
 }
 
@@ -120,11 +116,8 @@ impl Saver {
     pub fn save_in_background(self: &Arc<Self>, instance: &Instance, is_changed: bool) {
         let upstream = &instance.upstream;
         let services = &upstream.context.services;
-        let is_due = is_changed
-            || self
-                .saved_at
-                .lock()
-                .is_none_or(|at| at.elapsed() > SAVE_INTERVAL);
+        let saved_at = *self.saved_at.lock();
+        let is_due = is_changed || saved_at.is_none_or(|at| at.elapsed() > SAVE_INTERVAL);
         let is_possible = services.store.error().is_none() && !upstream.retired.is_cancelled();
         let Some(lists) = instance.own_lists().filter(|_| is_due && is_possible) else {
             return;
@@ -133,17 +126,13 @@ impl Saver {
         let saved = SavedListing {
             connection: upstream.config.load().fingerprint().unwrap_or_default(),
             instance: identity(instance),
-            listed_at: SystemTime::UNIX_EPOCH
-                .elapsed()
-                .unwrap_or_default()
-                .as_secs(),
+            listed_at: UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             protocol: *upstream.connector.known_protocol.lock(),
             listing: lists.listing.clone(),
         };
         if self.newest.lock().replace(saved).is_none() {
-            services
-                .tasks
-                .spawn(self.clone().write(Place::of(instance)));
+            let place = Place::of(instance);
+            services.tasks.spawn(self.clone().write(place));
         }
     }
 

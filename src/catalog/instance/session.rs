@@ -12,12 +12,11 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::Instance;
+use super::{Instance, Lists};
 use crate::backend::ServerConnection;
-use crate::catalog::lists::Lists;
 use crate::config::Pin;
 use crate::pacer::Pacer;
-use crate::pool::{KeySlot, SessionKey};
+use crate::scope::{KeySlot, SessionKey};
 use crate::wire::{Failure, ListKind};
 
 /// A named user's remote session serves an instance for each of her tokens, and keeps the lists of
@@ -68,7 +67,7 @@ pub(super) struct Reading {
     pub instance: Arc<Instance>,
     pub lists: Arc<Lists>,
     pub server_ttl: Option<Duration>,
-    /// For each kind of list that has been read: when, and after how many announcements and changes.
+    /// When each list was read, and after how many announcements and changes.
     pub marks: [Option<(Instant, u64)>; 4],
 }
 
@@ -111,15 +110,13 @@ impl Session {
     /// When a list was read, if nothing says that it has changed since.
     pub(super) fn read_at(&self, instance: &Instance, kind: ListKind) -> Option<Instant> {
         let state = self.state.lock();
-        let (at, version) = state.readings.peek(&instance.id)?.marks[kind as usize]?;
-        let announcements = state.kinds[kind as usize].announcements;
+        let (at, version) = state.readings.peek(&instance.id)?.marks[kind]?;
+        let announcements = state.kinds[kind].announcements;
         (version == announcements + instance.changes_of(kind)).then_some(at)
     }
 
     fn may_read(&self, kind: ListKind) -> bool {
-        self.state.lock().kinds[kind as usize]
-            .requests
-            .try_take_turn()
+        self.state.lock().kinds[kind].requests.try_take_turn()
     }
 
     /// Takes a `list_changed`. The list is read again when it is next needed, or else shortly.
@@ -132,35 +129,30 @@ impl Session {
             }
         }
         if !std::mem::replace(&mut state.is_follow_up_due, true) {
-            tokio::spawn(follow_up(
-                Arc::downgrade(self),
-                BURST + state.follow_ups.take_turn(),
-            ));
+            let delay = BURST + state.follow_ups.take_turn();
+            tokio::spawn(follow_up(Arc::downgrade(self), delay));
         }
         self.announced.notify_waiters();
     }
 
-    /// The lists with the tools that the session has now. It is asked only if they may have changed.
+    /// The lists with the tools that the session has now. It is asked only if that isn't known.
     pub(in crate::catalog) async fn tools_for(
         self: &Arc<Self>,
         instance: &Arc<Instance>,
     ) -> Result<Arc<Lists>, Failure> {
-        let is_pinned = || instance.upstream.config.load().pin != Pin::Off;
+        let is_pinned = || instance.config().pin != Pin::Off;
         let is_current = self.read_at(instance, ListKind::Tools).is_some();
         let earlier = self.lists_for(instance);
-        if let Some(lists) = earlier
-            .as_ref()
-            .filter(|_| is_current || !(self.may_read(ListKind::Tools) || is_pinned()))
+        if let Some(lists) = &earlier
+            && (is_current || !(is_pinned() || self.may_read(ListKind::Tools)))
         {
             return Ok(lists.clone());
         }
         let read = Box::pin(self.read(instance, &[ListKind::Tools], None)).await;
-        match (read, self.lists_for(instance)) {
-            (Err(failure), _) if earlier.is_none() || is_pinned() || self.is_lost() => Err(failure),
-            (_, lists) => {
-                lists.ok_or_else(|| Failure::unavailable("it has not listed its tools yet"))
-            }
+        if earlier.is_none() || is_pinned() || self.is_lost() {
+            read?;
         }
+        self.lists_for(instance).ok_or_else(Failure::unlisted)
     }
 
     /// Gives a session that has only just opened a moment to announce more tools.
@@ -181,15 +173,10 @@ impl Session {
         instance: Arc<Instance>,
         kind: ListKind,
     ) {
-        let server_ttl = self
-            .state
-            .lock()
-            .readings
-            .peek(&instance.id)
-            .and_then(|it| it.server_ttl);
+        let server_ttl = || self.state.lock().readings.peek(&instance.id)?.server_ttl;
         let age = self.read_at(&instance, kind).map(|at| at.elapsed());
         let is_awaited = age.is_none_or(|age| kind == ListKind::Resources && age > RESOURCES_TTL);
-        let is_old = age.is_some_and(|age| age > instance.list_ttl(server_ttl));
+        let is_old = age.is_some_and(|age| age > instance.list_ttl(server_ttl()));
         if (is_awaited || is_old) && self.may_read(kind) {
             let since = age.map(|_| Instant::now());
             let reading = tokio::spawn(async move { self.read(&instance, &[kind], since).await });
@@ -201,49 +188,36 @@ impl Session {
 
     /// Reads again the lists that have changed since they were read.
     pub(in crate::catalog) async fn read_changes(self: Arc<Self>) {
-        let latest = {
-            let State {
-                readings, kinds, ..
-            } = &*self.state.lock();
-            readings.iter().next_back().map(
-                |(
-                    _,
-                    Reading {
-                        instance, marks, ..
-                    },
-                )| {
-                    let is_followed = |&it: &ListKind| {
-                        marks[it as usize].is_some() || kinds[it as usize].announcements > 0
-                    };
-                    (
-                        instance.clone(),
-                        Vec::from_iter(ListKind::ALL.into_iter().filter(is_followed)),
-                    )
-                },
-            )
-        };
-        if let Some((instance, kinds)) = latest
+        if let Some((instance, kinds)) = self.followed_lists()
             && self.read(&instance, &kinds, None).await.is_err()
-            && self.key().is_some_and(|key| instance.is_listed_in(key))
+            && self.is_for_listing(&instance)
         {
             instance.list_soon();
         }
     }
 
+    /// The instance that it has served last, and the lists that were read for it or announced.
+    fn followed_lists(&self) -> Option<(Arc<Instance>, Vec<ListKind>)> {
+        let state = self.state.lock();
+        let (_, latest) = state.readings.iter().next_back()?;
+        let mut kinds = ListKind::ALL.to_vec();
+        kinds.retain(|&kind| latest.marks[kind].is_some() || state.kinds[kind].announcements > 0);
+        Some((latest.instance.clone(), kinds))
+    }
+
     /// Its callers are served the instance's lists from now on, which may be others.
     pub(super) fn announce_end(&self) {
-        for (
-            _,
-            Reading {
-                instance, lists, ..
-            },
-        ) in &self.state.lock().readings
-        {
-            if !instance.lists().is_some_and(|it| Arc::ptr_eq(&it, lists)) {
-                let owner = self.key().map(|key| key.scope.owner());
-                instance.upstream.announce_to(owner.as_ref());
+        for (_, reading) in &self.state.lock().readings {
+            let lists = reading.instance.lists();
+            if !lists.is_some_and(|it| Arc::ptr_eq(&it, &reading.lists)) {
+                self.announce_change(&reading.instance);
             }
         }
+    }
+
+    pub(super) fn announce_change(&self, instance: &Instance) {
+        let owner = self.key().map(|key| key.scope.owner());
+        instance.upstream.announce_to(owner.as_ref());
     }
 }
 

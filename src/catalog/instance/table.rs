@@ -75,7 +75,7 @@ impl Instances {
         for instance in kept.values_of(owner) {
             all.remove(&instance.key);
         }
-        kept.retain_of(owner, |_, _| false);
+        kept.forget(owner);
     }
 
     pub fn sweep(&self) {

@@ -18,7 +18,7 @@ use crate::backend::Connector;
 use crate::caller::Owner;
 use crate::catalog::controls::Controls;
 use crate::config::{Isolation, ServerConfig};
-use crate::pool::Scope;
+use crate::scope::Scope;
 use crate::telemetry::metrics::Eviction;
 
 pub struct Upstream {

@@ -11,9 +11,9 @@ use crate::auth::Tokens;
 use crate::backend::{Access, Connector};
 use crate::caller::CallerId;
 use crate::config::{self, CallerValues, CallerVariable, Endpoint, Secret, UnfitValue};
-use crate::pool::Scope;
+use crate::scope::Scope;
 use crate::services::Services;
-use crate::wire::{Failure, FailureCode};
+use crate::wire::{Failure, FailureCode, headers};
 
 /// What one request gives a template.
 #[derive(Default)]
@@ -52,10 +52,8 @@ impl Values {
             values.push(value.ok_or_else(|| missing(variable, caller))?);
         }
         let mut tokens = None;
-        if let Some(shared) = connector
-            .tokens
-            .as_ref()
-            .filter(|it| it.settings().per_user)
+        if let Some(shared) = &connector.tokens
+            && shared.settings().per_user
         {
             let own = Box::pin(services.user_tokens.for_caller(shared, caller, headers)).await?;
             values.extend(own.exchanged_jwt().map(Secret::new));
@@ -73,7 +71,7 @@ impl Instance {
         scope: &Scope,
         Values { values, tokens }: Values,
     ) -> Result<Arc<Self>, Failure> {
-        let connection = &self.upstream.connector.connection;
+        let connection = self.connection();
         if !connection.is_template && connection.workspaces().is_none() {
             return Ok(self.clone());
         }
@@ -98,8 +96,7 @@ impl Instance {
         scope: &Scope,
         key: InstanceKey,
     ) -> Result<Arc<Self>, UnfitValue> {
-        let upstream = &self.upstream;
-        let connection = &upstream.connector.connection;
+        let (upstream, connection) = (&self.upstream, self.connection());
         let instances = &upstream.context.instances;
         if let Some(instance) = instances.get(&key) {
             return Ok(instance);
@@ -136,15 +133,10 @@ impl Instance {
             _ => key.values.iter().map(Secret::expose).collect(),
         };
         let entry = key.entry.to_le_bytes();
-        let launch_id = digest(
-            opened_with
-                .iter()
-                .map(|it| it.as_bytes())
-                .chain([&entry[..]]),
-        );
+        let parts = opened_with.iter().map(|it| it.as_bytes());
         let launch = surroundings.launch(&endpoint, owner, key.thread.as_deref());
         let instance = Self {
-            launch_id,
+            launch_id: digest(parts.chain([&entry[..]])),
             access: access.map(Arc::new).into(),
             stand_in,
             scope: scope.without_callers(),
@@ -167,7 +159,7 @@ impl Instance {
 }
 
 fn denied(cause: impl ToString) -> Failure {
-    Failure::not_sent(FailureCode::Denied, cause.to_string())
+    Failure::denied(cause.to_string())
 }
 
 fn missing(variable: &CallerVariable, caller: &CallerId) -> Failure {
@@ -184,20 +176,11 @@ fn missing(variable: &CallerVariable, caller: &CallerId) -> Failure {
     Failure::not_sent(FailureCode::AuthRequired, cause)
 }
 
-/// A repeated header is refused. If a gateway in front appends one, the client's own copy must not
-/// be the one that counts.
-fn header_value(headers: &HeaderMap, name: &HeaderName) -> Result<Option<Secret>, Failure> {
-    let mut values = headers
-        .get_all(name)
-        .iter()
-        .map(|value| str::from_utf8(value.as_bytes()));
-    match (values.next(), values.next()) {
-        (None, _) => Ok(None),
-        (Some(Ok(text)), None) => Ok(Some(Secret::new(text))),
-        _ => Err(denied(format!(
-            "the header {name} must be given once, as text"
-        ))),
-    }
+fn header_value(all: &HeaderMap, name: &HeaderName) -> Result<Option<Secret>, Failure> {
+    let unfit = || denied(format!("the header {name} must be given once, as text"));
+    let value = headers::single(all, name).map_err(|_| unfit())?;
+    let text = value.map(|value| str::from_utf8(value.as_bytes()));
+    Ok(text.transpose().map_err(|_| unfit())?.map(Secret::new))
 }
 
 async fn stored_secret(

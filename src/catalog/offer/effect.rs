@@ -2,10 +2,11 @@
 
 use crate::wire::{Json, Object};
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Effect {
     ReadOnly,
     Additive,
+    #[default]
     Destructive,
 }
 

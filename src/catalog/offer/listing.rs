@@ -7,7 +7,7 @@ use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
-use crate::backend::{Features, Negotiated, RequestOptions, ServerConnection};
+use crate::backend::{Features, RequestOptions, ServerConnection};
 use crate::clock::timeout_at;
 use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object, Reply};
 
@@ -32,17 +32,12 @@ pub struct Listing {
     pub unread: Vec<ListKind>,
 }
 
-/// Which lists to read.
-pub struct ListPlan {
-    pub kinds: Vec<ListKind>,
-    /// Whether somebody is waiting to see the tools at all.
-    pub are_tools_awaited: bool,
-}
-
 /// The result of reading some of a server's lists, unless the tools were among them and failed.
 #[derive(Default)]
 pub struct ListOutcome {
-    pub lists: Vec<(ListKind, Vec<Json>)>,
+    pub lists: [Option<Vec<Json>>; 4],
+    instructions: Option<String>,
+    features: Features,
     /// The shortest `ttlMs` that the server named.
     pub ttl: Option<Duration>,
     /// The other lists that couldn't be read. Their failure must not cost a server its tools.
@@ -56,46 +51,51 @@ pub enum ListError {
     Failed(Failure),
 }
 
-impl ListPlan {
-    /// Reads the tools and then the other lists, all within `timeout`.
-    pub async fn read(
-        &self,
-        connection: &ServerConnection,
-        options: RequestOptions<'_>,
-        timeout: Duration,
-    ) -> Result<ListOutcome, ListError> {
-        let features = connection.negotiated.features;
-        let deadline = Instant::now() + timeout;
-        let mut outcome = ListOutcome::default();
+/// Reads the tools and then the other lists, all within `timeout`. `are_tools_awaited` says that
+/// somebody is waiting to see the tools at all.
+pub async fn read(
+    connection: &ServerConnection,
+    kinds: &[ListKind],
+    are_tools_awaited: bool,
+    options: RequestOptions<'_>,
+    timeout: Duration,
+) -> Result<ListOutcome, ListError> {
+    let features = connection.negotiated.features;
+    let deadline = Instant::now() + timeout;
+    let mut outcome = ListOutcome {
+        instructions: connection.negotiated.instructions.clone(),
+        features,
+        ..ListOutcome::default()
+    };
+    let read_list = async |kind: ListKind, timeout| {
+        let deadline = deadline.min(Instant::now() + timeout);
+        let read = timeout_at(deadline, read_pages(connection, kind, options)).await;
+        read.unwrap_or_else(|_| Err(timed_out(kind, timeout)))
+    };
 
-        // Tools are always requested, because some servers have tools and forget to declare them.
-        if self.kinds.contains(&ListKind::Tools) {
-            let pages = read_list(connection, ListKind::Tools, options, timeout, deadline).await;
-            let pages = match pages {
-                Err(ListError::Refused(_)) if !features.tools => Pages::default(),
-                pages => pages?,
-            };
-            outcome.record(ListKind::Tools, pages);
-        }
-
-        let timeout = match self.are_tools_awaited {
-            true => timeout.min(FIRST_EXTRAS_WAIT),
-            false => timeout,
+    // Tools are always requested, because some servers have tools and forget to declare them.
+    if kinds.contains(&ListKind::Tools) {
+        let pages = match read_list(ListKind::Tools, timeout).await {
+            Err(ListError::Refused(_)) if !features.tools => Pages::default(),
+            pages => pages?,
         };
-        let read_extra = async |&kind: &ListKind| match is_declared(features, kind) {
-            true => read_list(connection, kind, options, timeout, deadline).await,
-            false => Ok(Pages::default()),
-        };
-        let extras = self.kinds.iter().filter(|&&kind| kind != ListKind::Tools);
-        let results = join_all(extras.clone().map(read_extra)).await;
-        for (&kind, pages) in extras.zip(results) {
-            match pages {
-                Ok(pages) => outcome.record(kind, pages),
-                Err(error) => outcome.failed.push((kind, error.into_failure())),
-            }
-        }
-        Ok(outcome)
+        outcome.record(ListKind::Tools, pages);
     }
+
+    let read_extra = async |&kind: &ListKind| match is_declared(features, kind) {
+        true if are_tools_awaited => read_list(kind, timeout.min(FIRST_EXTRAS_WAIT)).await,
+        true => read_list(kind, timeout).await,
+        false => Ok(Pages::default()),
+    };
+    let extras = kinds.iter().filter(|&&kind| kind != ListKind::Tools);
+    let results = join_all(extras.clone().map(read_extra)).await;
+    for (&kind, pages) in extras.zip(results) {
+        match pages {
+            Ok(pages) => outcome.record(kind, pages),
+            Err(error) => outcome.failed.push((kind, error.into_failure())),
+        }
+    }
+    Ok(outcome)
 }
 
 pub fn is_subset(items: &[Json], of: &[Json]) -> bool {
@@ -115,39 +115,36 @@ fn is_declared(features: Features, kind: ListKind) -> bool {
 
 impl ListOutcome {
     fn record(&mut self, kind: ListKind, pages: Pages) {
-        self.lists.push((kind, pages.items));
+        self.lists[kind] = Some(pages.items);
         self.ttl = shorter_ttl(self.ttl, pages.ttl);
+    }
+
+    pub fn has_failed(&self, kind: ListKind) -> bool {
+        self.failed.iter().any(|(failed, _)| *failed == kind)
     }
 
     /// The listing that `before` becomes with the lists of the kinds that are taken. The
     /// instructions go with the tools.
-    pub fn applied_to(
-        &self,
-        before: Option<&Listing>,
-        negotiated: &Negotiated,
-        is_taken: impl Fn(ListKind) -> bool,
-    ) -> Listing {
+    pub fn applied_to(&self, before: Option<&Listing>, is_taken: [bool; 4]) -> Listing {
         let mut listing = before.cloned().unwrap_or_default();
-        let mut is_unread =
-            ListKind::ALL.map(|kind| before.is_none_or(|it| it.unread.contains(&kind)));
-        for (kind, items) in self.lists.iter().filter(|(kind, _)| is_taken(*kind)) {
-            // Some servers list in another order each time, which is no change worth announcing.
-            let known = listing.of_mut(*kind);
-            if known.len() != items.len() || !is_subset(known, items) {
-                known.clone_from(items);
-            }
-            is_unread[*kind as usize] = false;
-            if *kind == ListKind::Tools {
-                listing.instructions.clone_from(&negotiated.instructions);
-                listing.features = negotiated.features;
+        if is_taken[ListKind::Tools] && self.lists[ListKind::Tools].is_some() {
+            listing.instructions.clone_from(&self.instructions);
+            listing.features = self.features;
+        }
+        listing.unread.clear();
+        for kind in ListKind::ALL {
+            let is_unread = before.is_none_or(|it| it.unread.contains(&kind))
+                || (is_taken[kind] && self.has_failed(kind));
+            if let Some(items) = self.lists[kind].as_ref().filter(|_| is_taken[kind]) {
+                // Some servers list in another order each time, which is no change.
+                let known = listing.of_mut(kind);
+                if known.len() != items.len() || !is_subset(known, items) {
+                    known.clone_from(items);
+                }
+            } else if is_unread && is_declared(listing.features, kind) {
+                listing.unread.push(kind);
             }
         }
-        for (kind, _) in self.failed.iter().filter(|(kind, _)| is_taken(*kind)) {
-            is_unread[*kind as usize] = true;
-        }
-        let is_missing =
-            |&kind: &ListKind| is_unread[kind as usize] && is_declared(listing.features, kind);
-        listing.unread = ListKind::ALL.into_iter().filter(is_missing).collect();
         listing
     }
 }
@@ -187,23 +184,10 @@ fn shorter_ttl(first: Option<Duration>, second: Option<Duration>) -> Option<Dura
     first.into_iter().chain(second).min()
 }
 
-/// Reads one list, and gives up after `timeout` or at `deadline`, whichever comes first.
-async fn read_list(
-    connection: &ServerConnection,
-    kind: ListKind,
-    options: RequestOptions<'_>,
-    timeout: Duration,
-    deadline: Instant,
-) -> Result<Pages, ListError> {
-    let deadline = deadline.min(Instant::now() + timeout);
-    if let Ok(pages) = timeout_at(deadline, read_pages(connection, kind, options)).await {
-        return pages;
-    }
-    let list = kind.key();
+fn timed_out(kind: ListKind, timeout: Duration) -> ListError {
     let timeout = humantime::format_duration(timeout);
-    let cause = format!("it did not list its {list} within {timeout}");
-    let failure = Failure::not_sent(FailureCode::ToolTimeout, cause);
-    Err(ListError::Failed(failure))
+    let cause = format!("it did not list its {} within {timeout}", kind.key());
+    ListError::Failed(Failure::not_sent(FailureCode::ToolTimeout, cause))
 }
 
 /// Follows a list's cursors to the last page. An unknown method counts as the end of the list.
@@ -242,14 +226,11 @@ async fn read_pages(
             .detached();
         bytes += list.text().len();
         if bytes > MAX_BYTES {
-            return Err(refused(&format!(
-                "the list is larger than {} MiB",
-                MAX_BYTES >> 20
-            )));
+            let limit = MAX_BYTES >> 20;
+            return Err(refused(&format!("the list is larger than {limit} MiB")));
         }
-        let Some(items) = list.elements() else {
-            return Err(refused("the result holds no list"));
-        };
+        let items = list.elements();
+        let items = items.ok_or_else(|| refused("the result holds no list"))?;
         let begins_again = may_have_ended
             && !items.is_empty()
             && same_item(kind, items.first(), pages.items.first());
@@ -290,12 +271,7 @@ impl ListError {
     /// The failure to report for a call that needed the list. Such a call was never sent.
     pub fn into_failure(self) -> Failure {
         match self {
-            Self::Failed(
-                failure @ Failure {
-                    code: FailureCode::AuthRequired,
-                    ..
-                },
-            ) => failure,
+            Self::Failed(failure) if failure.code == FailureCode::AuthRequired => failure,
             Self::Failed(Failure { cause, .. }) | Self::Refused(cause) => {
                 Failure::unavailable(cause)
             }

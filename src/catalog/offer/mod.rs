@@ -44,7 +44,7 @@ pub struct Offer {
 }
 
 /// A tool, prompt, resource or template. A resource or template is named by its URI.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Item {
     /// The name that clients see.
     pub name: String,
@@ -95,36 +95,23 @@ impl Mended {
     }
 }
 
-/// Why an item isn't served. It becomes a [`LeftOut`] once the item's name is added.
-struct Exclusion {
-    reason: String,
-    is_fault: bool,
-}
-
-impl Exclusion {
-    fn fault(reason: impl ToString) -> Self {
-        Self {
-            reason: reason.to_string(),
-            is_fault: true,
-        }
-    }
-
-    fn configured(reason: &str) -> Self {
-        Self {
-            reason: reason.into(),
-            is_fault: false,
-        }
-    }
-}
-
 impl LeftOut {
+    /// It has no name yet.
+    fn new(reason: impl ToString, is_fault: bool) -> Self {
+        Self {
+            name: String::new(),
+            reason: reason.to_string(),
+            is_fault,
+        }
+    }
+
+    fn fault(reason: impl ToString) -> Self {
+        Self::new(reason, true)
+    }
+
     pub fn report(&self, server: &str) {
-        tracing::warn!(
-            server,
-            "`{}` is left out: {}",
-            printable(&self.name),
-            self.reason
-        );
+        let name = printable(&self.name);
+        tracing::warn!(server, "`{name}` is left out: {}", self.reason);
     }
 }
 
@@ -148,15 +135,10 @@ impl Item {
 
     /// A copy of the item with another listed name, in its definition too.
     pub fn renamed(&self, kind: ListKind, name: String) -> Self {
-        let definition = self
-            .definition
-            .object()
-            .unwrap_or_default()
-            .with(kind.name_key(), name.as_str())
-            .to_json();
+        let definition = self.definition.object().unwrap_or_default();
         Self {
+            definition: definition.with(kind.name_key(), name.as_str()).to_json(),
             name,
-            definition,
             ..self.clone()
         }
     }
@@ -198,15 +180,12 @@ impl Offer {
         });
         self.tools.push(Arc::new(Item {
             uncut_name: name.clone(),
-            merged_name: None,
             name,
             own_name: names::SIGN_IN.into(),
             definition: Json::of(&definition),
-            header_params: Arc::default(),
-            counters: OnceLock::new(),
             is_sign_in: true,
             effect: Effect::Additive,
-            signature: Signature::default(),
+            ..Item::default()
         }));
         self
     }
@@ -235,10 +214,9 @@ impl Offer {
                         self.mended.push(Mended::new(shown_name(), &removed));
                     }
                 }
-                Err(Exclusion { reason, is_fault }) => self.left_out.push(LeftOut {
+                Err(why) => self.left_out.push(LeftOut {
                     name: shown_name(),
-                    reason,
-                    is_fault,
+                    ..why
                 }),
             }
         }
@@ -263,14 +241,14 @@ fn admit_item(
     own_name: &str,
     listed: &Json,
     seen: &mut HashSet<String>,
-) -> Result<(Item, Vec<String>), Exclusion> {
-    let malformed = |reason| Exclusion::fault(format!("its definition is malformed: {reason}"));
+) -> Result<(Item, Vec<String>), LeftOut> {
+    let malformed = |reason| LeftOut::fault(format!("its definition is malformed: {reason}"));
     let Checked {
         mut definition,
         removed,
     } = definition::check(kind, listed).map_err(malformed)?;
     if !seen.insert(own_name.into()) {
-        return Err(Exclusion::fault("the server lists it twice"));
+        return Err(LeftOut::fault("the server lists it twice"));
     }
     let mut object = definition.object().unwrap_or_default();
     // A pin holds the definition as the server lists it, and not as it is mended.
@@ -293,15 +271,13 @@ fn admit_item(
     }
     let item = Item {
         uncut_name: name.clone(),
-        merged_name: None,
         name,
         own_name: own_name.into(),
         definition,
         header_params: header_params.into(),
-        counters: OnceLock::new(),
-        is_sign_in: false,
         effect,
         signature,
+        ..Item::default()
     };
     Ok((item, removed))
 }
@@ -314,31 +290,31 @@ fn admit_tool(
     own_name: &str,
     definition: &Json,
     object: &Object,
-) -> Result<(String, Vec<ParamHeader>), Exclusion> {
+) -> Result<(String, Vec<ParamHeader>), LeftOut> {
     if config.deny_tools.matches(own_name) {
-        return Err(Exclusion::configured("it matches denyTools"));
+        return Err(LeftOut::new("it matches denyTools", false));
     }
     if let Some(allowed) = &config.allow_tools
         && !allowed.matches(own_name)
     {
-        return Err(Exclusion::configured("it is not in allowTools"));
+        return Err(LeftOut::new("it is not in allowTools", false));
     }
     let name = config
         .rename_tools
         .get(own_name)
         .map_or(own_name, String::as_str);
     if !names::is_allowed(name) {
-        return Err(Exclusion::fault(
+        return Err(LeftOut::fault(
             "MCP does not allow this name; give it another in renameTools",
         ));
     }
-    pins::check(config, pins, own_name, definition).map_err(Exclusion::fault)?;
+    pins::check(config, pins, own_name, definition).map_err(LeftOut::fault)?;
     let schema = object.get("inputSchema").unwrap_or(Json::NULL);
     let header_params = match ParamHeader::find_all(&schema) {
         Ok(header_params) => header_params,
         // An invalid mark matters only for a server that is reached by URL and so gets headers.
         Err(error) if config.summary.url.is_some() => {
-            return Err(Exclusion::fault(error));
+            return Err(LeftOut::fault(error));
         }
         Err(_) => Vec::new(),
     };

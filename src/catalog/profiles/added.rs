@@ -39,9 +39,7 @@ impl Catalog {
     pub fn added_profile_names(&self) -> Vec<(Arc<str>, Option<Arc<str>>)> {
         let slots = self.profiles.slots.read();
         let added = slots.values().filter(|slot| slot.is_added());
-        added
-            .map(|slot| (slot.name.clone(), slot.tenant.clone()))
-            .collect()
+        Vec::from_iter(added.map(|slot| (slot.name.clone(), slot.tenant.clone())))
     }
 
     /// Stores and applies a profile. Returns whether it is a new one.
@@ -61,13 +59,7 @@ impl Catalog {
             None => {}
         }
         let replace = |_: Option<Value>| Ok::<_, ()>(serde_json::json!(profile));
-        let _ = self
-            .context
-            .services
-            .store
-            .profiles
-            .update(name, replace)
-            .await?;
+        let _ = self.store().profiles.update(name, replace).await?;
         self.apply_profile(name, profile);
         if let Some(slot) = self.added_slot(name) {
             self.forget_obsolete_state(&old_configs, &self.server_configs(&slot))
@@ -81,17 +73,12 @@ impl Catalog {
         let _changing = self.profiles.changing.lock().await;
         match self.added_slot(name) {
             Some(slot) => self.discard(&slot).await.map(|()| true),
-            None => self.context.services.store.profiles.remove(name).await,
+            None => self.store().profiles.remove(name).await,
         }
     }
 
     async fn discard(&self, slot: &Slot) -> Result<(), StoreError> {
-        self.context
-            .services
-            .store
-            .profiles
-            .remove(&slot.name)
-            .await?;
+        self.store().profiles.remove(&slot.name).await?;
         self.close(slot);
         self.forget_obsolete_state(&self.server_configs(slot), &[])
             .await;
@@ -101,8 +88,7 @@ impl Catalog {
     /// Brings the added profiles in line with the store.
     pub async fn load_profiles(&self) -> Result<(), StoreError> {
         let _changing = self.profiles.changing.lock().await;
-        let stored: Vec<(String, StoredProfile)> =
-            self.context.services.store.profiles.all().await?;
+        let stored: Vec<(String, StoredProfile)> = self.store().profiles.all().await?;
         let names: HashSet<&str> = stored.iter().map(|(name, _)| name.as_str()).collect();
         for slot in self.profiles.slots() {
             if slot.is_added() && !names.contains(&*slot.name) {
@@ -118,7 +104,7 @@ impl Catalog {
     /// Like [`Self::load_profiles`], for just one.
     pub async fn load_profile(&self, name: &str) -> Result<(), StoreError> {
         let _changing = self.profiles.changing.lock().await;
-        let stored = self.context.services.store.profiles.get(name).await?;
+        let stored = self.store().profiles.get(name).await?;
         match (stored, self.added_slot(name)) {
             (Some(profile), _) => self.apply_profile(name, profile),
             (None, Some(slot)) => self.close(&slot),
@@ -142,11 +128,8 @@ impl Catalog {
             old => {
                 old.inspect(|old| self.close(old));
                 let slot = Slot::new(name, profile.tenant, Some(profile.keys));
-                self.profiles
-                    .slots
-                    .write()
-                    .entry(slot.name.clone())
-                    .or_insert(slot);
+                let mut slots = self.profiles.slots.write();
+                slots.entry(slot.name.clone()).or_insert(slot);
             }
         }
     }

@@ -26,7 +26,6 @@ use super::snapshot::{Holds, Snapshot};
 use crate::caller::CallerId;
 use crate::config::{AddedProfile, Profile};
 use crate::pool::Holder;
-use crate::telemetry::metrics::Eviction;
 
 /// An added profile with no request, session or listener for this long lets go of its servers.
 const IDLE_LIMIT: Duration = Duration::from_secs(600);
@@ -139,10 +138,8 @@ impl Catalog {
     ) -> Result<Arc<str>, ProfileRefusal> {
         let slots = self.profiles.slots.read();
         let slot = slots.get(name).ok_or(ProfileRefusal::Unknown)?;
-        let is_open = slot.opens_to(tenant);
-        is_open
-            .then(|| slot.name.clone())
-            .ok_or(ProfileRefusal::Forbidden)
+        let name = slot.opens_to(tenant).then(|| slot.name.clone());
+        name.ok_or(ProfileRefusal::Forbidden)
     }
 
     /// What a caller is served just now. A profile or a server that has been removed is served nothing.
@@ -192,10 +189,8 @@ impl Catalog {
         }
         let (added, error) = AddedProfile::from_api(&slot.name, &state.keys, &settings);
         if let Some(error) = error {
-            tracing::error!(
-                profile = &*slot.name,
-                "this added profile is invalid now: {error}"
-            );
+            let profile = &*slot.name;
+            tracing::error!(profile, "this added profile is invalid now: {error}");
         }
         let earlier = state.running.take().map(|it| it.own).unwrap_or_default();
         let inputs = EntryInputs {
@@ -236,11 +231,8 @@ impl Catalog {
         }
         drop(slots);
         slot.holder.iter().for_each(Holder::leave);
-        self.context.pool.evict(Eviction::Requested, |session| {
-            session
-                .scope()
-                .is_some_and(|it| it.profile() == &*slot.name)
-        });
+        let pool = &self.context.pool;
+        pool.close_scopes(|scope| scope.profile() == &*slot.name);
         self.stop(&mut slot.state.lock());
         slot.changed.send_replace(());
     }
@@ -253,16 +245,12 @@ impl Catalog {
             let mut slots = self.profiles.slots.write();
             slots.retain(|_, slot| slot.is_added());
             for (name, profile) in &settings.profiles {
-                hidden.extend(
-                    slots.insert(name.clone(), Slot::new(name, profile.tenant.clone(), None)),
-                );
+                let slot = Slot::new(name, profile.tenant.clone(), None);
+                hidden.extend(slots.insert(name.clone(), slot));
             }
         }
         hidden.iter().for_each(|slot| self.close(slot));
-        self.profiles
-            .slots()
-            .iter()
-            .for_each(|slot| self.rerun(slot));
+        self.profiles.slots().iter().for_each(|it| self.rerun(it));
     }
 
     pub(super) fn stop_idle_profiles(&self) {

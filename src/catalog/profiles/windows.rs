@@ -56,10 +56,7 @@ impl Catalog {
 
     pub fn demands(&self) -> Vec<Arc<Demand>> {
         let attached = &self.profiles.windows.lock().attached;
-        attached
-            .values()
-            .map(|(demand, _)| demand.clone())
-            .collect()
+        attached.values().map(|it| it.0.clone()).collect()
     }
 
     /// Gives a window the entries that were read for it, unless it has left meanwhile.

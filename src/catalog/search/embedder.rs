@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use futures_util::future::join_all;
@@ -110,7 +111,7 @@ impl Embedder {
             model: model.into(),
             tools: tools.clone(),
             record_name: server.config.state_name(),
-            may_save: !server.config.is_template(),
+            may_save: server.is_everyones.load(Ordering::Relaxed),
             done,
         };
         tokio::spawn(self.clone().run(job));

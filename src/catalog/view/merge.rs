@@ -25,24 +25,14 @@ impl View {
         max_name_length: usize,
     ) -> Arc<Self> {
         let view = Self {
-            servers: servers.into(),
+            servers: Vec::new(),
             profile,
             has_own_names,
             max_name_length,
             tables: Default::default(),
             signatures: Default::default(),
         };
-        view.filled()
-    }
-
-    fn filled(mut self) -> Arc<Self> {
-        for kind in ORDER {
-            for server in self.servers.clone() {
-                let section = Arc::new(self.next_section(kind, &server));
-                self.tables[kind as usize].sections.push(section);
-            }
-        }
-        Arc::new(self)
+        view.with_servers(servers)
     }
 
     /// This view with other lists for some of its servers. `servers` must have the same names, in
@@ -57,14 +47,17 @@ impl View {
         };
         for kind in ORDER {
             let mut changed_names = Vec::new();
-            for (server, old) in servers.iter().zip(self.sections(kind)) {
-                let mut section = old.clone();
-                if !Arc::ptr_eq(server, &old.server) || old.is_affected_by(&changed_names) {
-                    section = Arc::new(view.next_section(kind, server));
-                    changed_names.extend(section.names_beside(old));
-                    changed_names.extend(old.names_beside(&section));
-                }
-                view.tables[kind as usize].sections.push(section);
+            for (position, server) in servers.iter().enumerate() {
+                let section = match self.sections(kind).get(position) {
+                    None => Arc::new(view.next_section(kind, server)),
+                    Some(old) if old.is_outdated(server, &changed_names) => {
+                        let new = view.next_section(kind, server);
+                        changed_names.extend(new.names_beside(old).chain(old.names_beside(&new)));
+                        Arc::new(new)
+                    }
+                    Some(old) => old.clone(),
+                };
+                view.tables[kind].sections.push(section);
             }
         }
         Arc::new(view)

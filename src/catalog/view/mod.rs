@@ -56,7 +56,7 @@ pub struct DigestMemo(Vec<(Option<u64>, Option<u64>)>);
 
 impl View {
     fn sections(&self, kind: ListKind) -> &[Arc<Section>] {
-        &self.tables[kind as usize].sections
+        &self.tables[kind].sections
     }
 
     fn section(&self, kind: ListKind, server: &str) -> Option<&Arc<Section>> {
@@ -136,7 +136,7 @@ impl View {
         };
         match (kind, tool_filter) {
             (ListKind::Tools, Some(_)) => join(),
-            _ => self.tables[kind as usize].lists[era as usize]
+            _ => self.tables[kind].lists[era as usize]
                 .get_or_init(join)
                 .clone(),
         }
@@ -160,7 +160,7 @@ impl View {
                 memo.update(sections, filter);
                 combine(memo.0.iter().map(|&(_, matching)| matching))
             }
-            _ => *self.tables[kind as usize]
+            _ => *self.tables[kind]
                 .digest
                 .get_or_init(|| combine(sections.iter().map(|section| section.digest()))),
         };

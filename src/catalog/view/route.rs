@@ -48,15 +48,11 @@ impl Route {
 
     /// Set if a person must agree to each call of the tool.
     pub fn confirmation(&self) -> Option<&Confirmation> {
-        self.server
-            .config
-            .confirmation
-            .as_ref()
-            .filter(|confirmation| {
-                let tools = &confirmation.tools;
-                tools.globs.matches(&self.item.own_name)
-                    || (tools.includes_destructive && self.item.effect == Effect::Destructive)
-            })
+        let confirmation = self.server.config.confirmation.as_ref()?;
+        let tools = &confirmation.tools;
+        let is_chosen = tools.globs.matches(&self.item.own_name)
+            || (tools.includes_destructive && self.item.effect == Effect::Destructive);
+        is_chosen.then_some(confirmation)
     }
 
     /// Whether a call that has passed the checks for `earlier`, and has waited since, may go here.

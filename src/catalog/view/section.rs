@@ -87,11 +87,11 @@ impl Section {
         self.routes.get(self.entry(name)??)
     }
 
-    /// Whether the section could come out differently, now that earlier sections have taken or
-    /// given up these names.
-    pub fn is_affected_by(&self, names: &[String]) -> bool {
+    /// Whether the section could come out differently for `server`, now that earlier sections have
+    /// taken or given up these names.
+    pub fn is_outdated(&self, server: &Server, names: &[String]) -> bool {
         let has_wanted = |name: &String| self.holds_name(name) || self.contested.contains(name);
-        self.depends_on_others || names.iter().any(has_wanted)
+        self.server.id != server.id || self.depends_on_others || names.iter().any(has_wanted)
     }
 
     /// The names that this section holds and `other` doesn't.
@@ -113,10 +113,8 @@ impl Section {
     pub fn digest_of_matching(&self, filter: Option<&Globs>) -> Option<u64> {
         let mut hasher = None;
         for route in self.matching(filter) {
-            route
-                .item
-                .definition
-                .hash(hasher.get_or_insert_with(DefaultHasher::new));
+            let hasher = hasher.get_or_insert_with(DefaultHasher::new);
+            route.item.definition.hash(hasher);
         }
         hasher.map(|hasher| hasher.finish())
     }

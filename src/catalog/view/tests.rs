@@ -44,7 +44,7 @@ fn random_listing(random: &mut fastrand::Rng) -> Option<Arc<Listing>> {
 fn server(config: &Arc<ServerConfig>, listing: Option<Arc<Listing>>) -> Arc<Server> {
     let controls = Controls::new(Metrics::new().server(&config.name), Default::default());
     let offer = Offer::new(config, listing.as_ref().unwrap(), None);
-    Server::new(config.clone(), controls, listing, offer)
+    Server::new(config, &controls, listing, offer)
 }
 
 fn servers(config: &Config, random: &mut fastrand::Rng) -> Vec<Arc<Server>> {

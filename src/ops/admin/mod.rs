@@ -30,7 +30,7 @@ use crate::auth::{bearer_token, is_same_secret};
 use crate::caller::{MAX_NAME_BYTES, Owner};
 use crate::catalog::Entry;
 use crate::http::server::{self, Request, Response, ResponseExt, STALL_TIMEOUT};
-use crate::pool::Scope;
+use crate::scope::Scope;
 use crate::store::{Store, StoreError};
 use crate::telemetry::metrics::Rejection;
 use crate::wire::{Json, headers};

@@ -40,9 +40,7 @@ impl Ops {
         let view = self.catalog.snapshot().shared_view().await;
         let routes: Vec<_> = view.routes(ListKind::Tools).filter(is_wanted).collect();
         let page = routes.iter().skip(offset).take(limit);
-        let mut response = ok(&page
-            .map(|route| ToolReport::from(*route))
-            .collect::<Vec<_>>())?;
+        let mut response = ok(&Vec::from_iter(page.map(|route| ToolReport::from(*route))))?;
         response
             .headers_mut()
             .insert(TOTAL_COUNT, routes.len().into());

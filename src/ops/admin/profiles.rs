@@ -98,15 +98,11 @@ impl Ops {
             keys,
         };
         let is_new = self.catalog.put_profile(name, stored).await?;
-        self.show_profile(
-            if is_new {
-                StatusCode::CREATED
-            } else {
-                StatusCode::OK
-            },
-            name,
-        )
-        .await
+        let status = match is_new {
+            true => StatusCode::CREATED,
+            false => StatusCode::OK,
+        };
+        self.show_profile(status, name).await
     }
 
     pub(super) async fn delete_profile(&self, name: &str) -> ApiResult {

@@ -45,10 +45,8 @@ impl Ops {
     /// Asks the app to apply what is configured and stored, and waits until it has done so.
     pub(super) async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
         let (done, receiver) = oneshot::channel();
-        let _ = self
-            .reconcile
-            .send(ReconcileRequest { reread_file, done })
-            .await;
+        let request = ReconcileRequest { reread_file, done };
+        let _ = self.reconcile.send(request).await;
         match receiver.await {
             Ok(result) => result.map_err(bad_request),
             Err(_) => Err(Error(
@@ -60,14 +58,8 @@ impl Ops {
 
     /// Reports on each server whose name `is_wanted` accepts.
     pub(super) async fn reports(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ServerReport> {
-        let mut stored_entries: HashMap<String, Entry> = self
-            .store()
-            .servers
-            .all()
-            .await
-            .into_iter()
-            .flatten()
-            .collect();
+        let stored = self.store().servers.all().await;
+        let mut stored_entries: HashMap<String, Entry> = stored.into_iter().flatten().collect();
         let snapshot = self.catalog.snapshot();
         let view = snapshot.shared_view().await;
         let with_settings = |mut report: ServerReport| {

@@ -37,20 +37,9 @@ impl Ops {
         let chosen = sessions.iter().filter(|session| filter.matches(session));
         let mut reports: Vec<SessionReport> = chosen.map(SessionReport::from).collect();
         for report in &mut reports {
-            report.replica = self
-                .replicas
-                .as_ref()
-                .map(|replicas| replicas.address.as_str());
+            report.replica = self.replicas.as_ref().map(|it| it.address.as_str());
         }
-        reports.sort_by_key(|report| {
-            (
-                report.server,
-                report.tenant,
-                report.profile,
-                report.user,
-                report.thread,
-            )
-        });
+        reports.sort_by_key(names_in);
         ok(&reports)
     }
 
@@ -107,11 +96,12 @@ impl Ops {
             names.push(server.name());
             let pool = self.pool.clone();
             tokio::spawn(async move {
-                if let Err(failure) = pool.lease(&binding.session, LeaseKind::KeepOpen).await {
-                    tracing::warn!(
-                        server = binding.entry.name(),
-                        "no session was opened ahead: {failure}"
-                    );
+                if let Err(failure) = pool
+                    .lease(&binding.session, LeaseKind::KeepOpen, drop)
+                    .await
+                {
+                    let server = binding.entry.name();
+                    tracing::warn!(server, "no session was opened ahead: {failure}");
                 }
             });
         }
@@ -139,10 +129,7 @@ impl Ops {
             }
         };
         let Some(name) = name else {
-            let ready = snapshot
-                .entries
-                .iter()
-                .filter(|server| obstacle(server).is_none());
+            let ready = snapshot.entries.iter().filter(|it| obstacle(it).is_none());
             return Ok(ready.cloned().collect());
         };
         let server = snapshot
@@ -167,18 +154,12 @@ impl SessionFilter {
     }
 
     fn matches(&self, session: &SessionInfo) -> bool {
-        let report = SessionReport::from(session);
-        let tenant = report.tenant.unwrap_or_default();
-        let actual = [
-            report.server,
-            tenant,
-            report.profile,
-            report.user,
-            report.thread,
-        ];
-        self.0
-            .iter()
-            .zip(actual)
-            .all(|(wanted, actual)| wanted.as_deref().is_none_or(|wanted| wanted == actual))
+        let mut names = self.0.iter().zip(names_in(&session.into()));
+        names.all(|(wanted, actual)| wanted.as_deref().is_none_or(|wanted| wanted == actual))
     }
+}
+
+fn names_in<'a>(it: &SessionReport<'a>) -> [&'a str; 5] {
+    let tenant = it.tenant.unwrap_or_default();
+    [it.server, tenant, it.profile, it.user, it.thread]
 }

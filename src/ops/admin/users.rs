@@ -9,6 +9,7 @@ use crate::catalog::SessionInfo;
 use crate::config::{CallerVariable, check_secret_name};
 use crate::http::server;
 use crate::ops::Ops;
+use crate::pool::Dial;
 use crate::telemetry::metrics::Eviction;
 
 /// Linux takes no larger variable than 128 KiB.
@@ -39,14 +40,7 @@ impl Ops {
         if secrets.put(owner, name, value).await? {
             // A remote session gets the new value with its next request, but a process can't.
             self.pool.evict(Eviction::Config, |session| {
-                holds_secret(session, owner, name)
-                    && session
-                        .server
-                        .upstream
-                        .connector
-                        .connection
-                        .remote()
-                        .is_none()
+                holds_secret(session, owner, name) && session.server.starts_processes()
             });
             self.catalog.credentials_changed(owner);
         }
@@ -73,15 +67,8 @@ impl Ops {
 fn holds_secret(session: &SessionInfo, owner: &Owner, name: &str) -> bool {
     let is_that_secret =
         |variable: &CallerVariable| matches!(variable, CallerVariable::Secret(own) if own == name);
-    session.is_of(owner)
-        && session
-            .server
-            .upstream
-            .connector
-            .connection
-            .caller_variables
-            .iter()
-            .any(is_that_secret)
+    let variables = &session.server.connection().caller_variables;
+    session.is_of(owner) && variables.iter().any(is_that_secret)
 }
 
 /// A value that is pasted or piped in often ends in a line break, which no server expects of a token.

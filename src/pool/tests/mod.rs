@@ -11,6 +11,7 @@ use tokio::time::{Instant, sleep};
 use super::*;
 use crate::caller::{CallerId, Owner};
 use crate::config::Isolation;
+use crate::scope::KeySlot;
 use crate::telemetry::metrics::{Metrics, ServerMetrics};
 use crate::wire::{FailureCode, Outcome};
 
@@ -163,7 +164,7 @@ impl Rig {
             ..SessionKey::default()
         };
         let (pool, request) = (self.pool.clone(), self.request(key));
-        tokio::spawn(async move { pool.lease(&request, kind).await })
+        tokio::spawn(async move { pool.lease(&request, kind, drop).await })
     }
 
     fn call(&self, user: &str, thread: u64) -> Leasing {

@@ -9,7 +9,7 @@ use crate::catalog::{Binding, Route};
 use crate::config::{HookPoint, Settings};
 use crate::policy::hooks::HookRequest;
 use crate::relay::context::RequestContext;
-use crate::wire::{Failure, FailureCode, Json, Object};
+use crate::wire::{Failure, Json, Object};
 
 /// A call that has been bound to its server. The hooks may change its params and headers.
 pub struct BoundCall {
@@ -41,7 +41,7 @@ pub async fn authorize(request: &RequestContext, call: &mut BoundCall) -> Result
 fn check_read_only(route: &Route, kind: CallKind) -> Result<(), Failure> {
     if kind == CallKind::WrappedReadOnly && !route.is_read_only() {
         let cause = "this tool is not marked read-only, so it runs only through call_tool";
-        return Err(Failure::not_sent(FailureCode::Denied, cause));
+        return Err(Failure::denied(cause));
     }
     Ok(())
 }
@@ -67,12 +67,8 @@ async fn consult_hooks(
             continue;
         }
         let Route { server, item } = &call.route;
-        let hook_request = HookRequest::new(
-            caller,
-            server.name(),
-            Some(&item.own_name),
-            call.arguments(),
-        );
+        let tool = Some(item.own_name.as_str());
+        let hook_request = HookRequest::new(caller, server.name(), tool, call.arguments());
         let response = request.consult_hook(hook, number, &hook_request).await?;
         tracing::debug!(hook = number, "the hook allowed the call");
         if let Some(arguments) = response.arguments {

@@ -19,7 +19,7 @@ use crate::relay::fingerprint::{self, Fingerprint};
 use crate::relay::route;
 use crate::telemetry::record::{Consent, Stage};
 use crate::wire::era::{self, REQUEST_STATE};
-use crate::wire::{Failure, FailureCode, Method, Object};
+use crate::wire::{Failure, Method, Object};
 
 /// A person's yes to one call.
 pub struct Confirmed {
@@ -43,12 +43,9 @@ pub async fn confirm(
 
 async fn obtain(request: &RequestContext, call: &mut BoundCall) -> Result<Confirmed, CallError> {
     let caller = &request.caller.id;
-    let digest = Sha256::new()
-        .chain_update(caller.binding(call.route.server.name()))
-        .chain_update(fingerprint::of_call(
-            &call.route.item.own_name,
-            &call.params,
-        ));
+    let fingerprint = fingerprint::of_call(&call.route.item.own_name, &call.params);
+    let digest = Sha256::new_with_prefix(caller.binding(call.route.server.name()));
+    let digest = digest.chain_update(fingerprint);
 
     // A client could make any call look like a later round, so only a round that is expected counts.
     let is_later_round = era::is_later_round(&call.params);
@@ -59,11 +56,10 @@ async fn obtain(request: &RequestContext, call: &mut BoundCall) -> Result<Confir
         Some(consent) => consent,
         None => {
             let consent = ask(request, call).await?;
-            let changed = || {
-                denied("the tool or its server was changed while the call waited to be confirmed")
-            };
+            let changed =
+                "the tool or its server was changed while the call waited to be confirmed";
             let successor = route::find_successor(request, &call.route).await;
-            (call.route, call.binding) = successor.ok_or_else(changed)?;
+            (call.route, call.binding) = successor.ok_or_else(|| Failure::denied(changed))?;
             consent
         }
     };
@@ -84,11 +80,8 @@ impl Confirmed {
     pub fn pass_to_next_round(self, request: &RequestContext, result: &Object) {
         if era::is_input_required(result) {
             let confirmations = &request.relay.confirmations;
-            confirmations.allow_next_round(
-                &request.caller.id.owner(),
-                round(&self.call, result),
-                self.consent,
-            );
+            let next_round = round(&self.call, result);
+            confirmations.allow_next_round(&request.owner(), next_round, self.consent);
         }
     }
 }
@@ -102,7 +95,7 @@ fn round(call: &Sha256, holder: &Object) -> Fingerprint {
 async fn ask(request: &RequestContext, call: &BoundCall) -> Result<Consent, CallError> {
     let (Some(confirmation), Some(record)) = (call.route.confirmation(), request.record.get())
     else {
-        return Err(denied("nobody can be asked to confirm it").into());
+        return Err(Failure::denied("nobody can be asked to confirm it").into());
     };
     let expires = Instant::now() + confirmation.timeout;
     let question = ConfirmationRequest {
@@ -114,43 +107,33 @@ async fn ask(request: &RequestContext, call: &BoundCall) -> Result<Consent, Call
     };
     request.enter_stage(Some(Stage::Confirm));
     let deciding = timeout_at(expires, decide(request, confirmation, question));
-    let decided = request
-        .relay
-        .services
-        .draining
-        .run_until_cancelled(deciding)
-        .await;
+    let draining = &request.relay.services.draining;
+    let decided = draining.run_until_cancelled(deciding).await;
     request.enter_stage(None);
 
-    let failure = match decided {
-        Some(Ok(Ok(Decision::Yes(consent)))) => return Ok(consent),
-        Some(Ok(Ok(Decision::No(reason)))) => {
-            let reason = reason
-                .map(|reason| format!(" ({reason})"))
-                .unwrap_or_default();
+    let stopped = "the proxy began to shut down before anybody confirmed this call";
+    let cause = match decided.ok_or_else(|| Failure::unavailable(stopped))? {
+        Ok(Ok(Decision::Yes(consent))) => return Ok(consent),
+        Ok(Ok(Decision::No(reason))) => {
+            let reason = reason.map(|it| format!(" ({it})")).unwrap_or_default();
             let cause = format!(
                 "a person has declined this call{reason}. Don't try it again unless you are asked to"
             );
-            return Err(CallError::Declined(denied(cause)));
+            return Err(CallError::Declined(Failure::denied(cause)));
         }
-        Some(Ok(Err(why @ NotAsked::Unanswered))) => {
-            denied(format!("this call needs a person's consent, but {why}"))
+        Ok(Err(why @ NotAsked::Unanswered)) => {
+            format!("this call needs a person's consent, but {why}")
         }
-        Some(Ok(Err(why))) if confirmation.by == Confirmer::Client => denied(format!(
+        Ok(Err(why)) if confirmation.by == Confirmer::Client => format!(
             "this call needs a person's consent, but the client can't ask for it, and {why}"
-        )),
-        Some(Ok(Err(why))) => denied(format!("this call needs an operator's consent, but {why}")),
-        Some(Err(_)) => {
+        ),
+        Ok(Err(why)) => format!("this call needs an operator's consent, but {why}"),
+        Err(_) => {
             let timeout = format_duration(confirmation.timeout);
-            denied(format!(
-                "nobody confirmed this call within {timeout} (confirmTimeout)"
-            ))
-        }
-        None => {
-            Failure::unavailable("the proxy began to shut down before anybody confirmed this call")
+            format!("nobody confirmed this call within {timeout} (confirmTimeout)")
         }
     };
-    Err(failure.into())
+    Err(Failure::denied(cause).into())
 }
 
 async fn decide(
@@ -215,10 +198,6 @@ fn read_answer(answer: &Object) -> Result<Decision, NotAsked> {
         confirmed_by: Confirmer::Client,
         confirmer_name: name.map(|name| clipped(&name).into()),
     }))
-}
-
-fn denied(cause: impl Into<String>) -> Failure {
-    Failure::not_sent(FailureCode::Denied, cause)
 }
 
 /// Such characters could hide or reorder what a person reads. The text stays JSON of the same value.

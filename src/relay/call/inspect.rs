@@ -8,10 +8,7 @@ use crate::relay::task_origins::OriginatingCall;
 use crate::wire::{Failure, Json, Object};
 
 pub fn has_result_hooks(settings: &Settings) -> bool {
-    settings
-        .hooks
-        .iter()
-        .any(|hook| hook.on == HookPoint::Result)
+    settings.hooks.iter().any(|it| it.on == HookPoint::Result)
 }
 
 /// Asks the hooks in their order. Each sees the result as the one before has left it.

@@ -46,13 +46,7 @@ pub async fn run_once(
 ) -> Result<Reply, CallError> {
     let config = &call.binding.entry.config;
     let (outbox, messages) = Outbox::new();
-    let running = IdempotentCall::new(
-        call.route.target(),
-        new_key.key.fingerprint,
-        config.call_timeout,
-        &request.caller,
-        messages,
-    );
+    let running = IdempotentCall::new(&call.route, &new_key.key, &request.caller, messages);
     let key = new_key.key.id;
     match request.relay.running_calls.enter(key, &running) {
         Ok(()) => {}
@@ -134,14 +128,8 @@ impl KeyedRun {
     ) -> Result<Reply, CallError> {
         self.running.begin();
         let NewKey { key, follows } = &self.new_key;
-        let owner = request.caller.id.owner();
-        let claim = Claim::new(
-            key.id,
-            &owner,
-            key.fingerprint,
-            follows.clone(),
-            self.lifetime,
-        );
+        let (follows, lifetime) = (follows.clone(), self.lifetime);
+        let claim = Claim::new(key.id, &request.owner(), key.fingerprint, follows, lifetime);
         if !take_key(request, claim.clone()).await? {
             return result_elsewhere(request, key, idempotency::no_result()).await;
         }

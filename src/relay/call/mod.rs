@@ -67,15 +67,14 @@ pub async fn call_tool(request: &RequestContext, params: Object) -> Reply {
         CallKind::Direct | CallKind::Wrapped | CallKind::WrappedReadOnly => {
             run_pipeline(request, call, &mut recorder).await
         }
-        CallKind::Search => Box::pin(search::answer(request, call.arguments()))
-            .await
-            .map(Reply::Result)
-            .map_err(CallError::from),
+        CallKind::Search => {
+            let found = Box::pin(search::answer(request, call.arguments())).await;
+            found.map(Reply::Result).map_err(CallError::from)
+        }
         CallKind::ReadResult => {
             let page_size = page_size.unwrap_or(usize::MAX);
-            Ok(Reply::Result(
-                Box::pin(read_result::answer(request, call.arguments(), page_size)).await,
-            ))
+            let page = Box::pin(read_result::answer(request, call.arguments(), page_size)).await;
+            Ok(Reply::Result(page))
         }
         CallKind::Mistaken(mistake) => mistake.reply(&call.name).map_err(CallError::from),
     };
@@ -169,11 +168,8 @@ async fn execute(
     };
     if edits_results && let Reply::Result(result) = &mut reply {
         if let Some(task_id) = era::created_task(result) {
-            let owner = request.caller.id.owner();
-            request
-                .relay
-                .task_origins
-                .remember(&owner, task_id, origin.clone());
+            let origins = &request.relay.task_origins;
+            origins.remember(&request.owner(), task_id, origin.clone());
         }
         if is_inspected && era::has_tool_output(result) {
             Box::pin(inspect(request, &server, Some(&origin), result)).await?;

@@ -12,7 +12,7 @@ use url::Url;
 use crate::catalog::Server;
 use crate::platform::files::real_path;
 use crate::relay::context::RequestContext;
-use crate::wire::{Era, Failure, FailureCode, Json, Method, Object, Reply, era, meta};
+use crate::wire::{Era, Failure, Json, Method, Object, Reply, era, meta};
 
 const ROOTS_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ROOTS: usize = 256;
@@ -87,5 +87,5 @@ fn refusal(folder: &Path, finding: &str) -> Failure {
          folder, connect with `mcp-sidecar attach`, or start a proxy in this project. If it is meant \
          for that folder, give its entry a `cwd`, and absolute paths in place of ${{workspaceFolder}}"
     );
-    Failure::not_sent(FailureCode::Denied, cause)
+    Failure::denied(cause)
 }

@@ -77,7 +77,7 @@ async fn search(
     let turn = request
         .relay
         .long_results
-        .turn_to_search(&request.caller.id.owner())
+        .turn_to_search(&request.owner())
         .await;
     let searching = tokio::task::spawn_blocking(move || {
         let _turn = turn;

@@ -1,19 +1,19 @@
 //! The last step of a call: finish its record, and hand that to the metrics, the logs, the trace and
 //! the audit log.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use http::header::AUTHORIZATION;
 
 use super::tool_call::ToolCall;
-use crate::catalog::{CallTarget, Server, Snapshot};
+use crate::catalog::{CallTarget, Item, Server, Snapshot};
 use crate::config::Redactor;
 use crate::relay::Relay;
 use crate::relay::client::Caller;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{CallError, clipped};
 use crate::telemetry::audit::AuditDetails;
-use crate::telemetry::call::{CallEnd, CallOutcome, ListedTool, ToolCounters};
+use crate::telemetry::call::{CallEnd, CallOutcome};
 use crate::telemetry::capture::Capture;
 use crate::telemetry::metrics::ServerMetrics;
 use crate::telemetry::record::CallRecord;
@@ -52,15 +52,6 @@ enum Target {
     /// The server has no list. The tool's name is only the client's word, so it is no metric label.
     Unlisted(Arc<ServerMetrics>, String),
     Listed(CallTarget),
-    /// The tool of a stored result, which may be in no list any more.
-    Earlier(Box<EarlierTool>),
-}
-
-#[derive(Clone)]
-struct EarlierTool {
-    server: Arc<ServerMetrics>,
-    own_name: String,
-    counters: OnceLock<Arc<ToolCounters>>,
 }
 
 impl CallRecorder {
@@ -116,10 +107,8 @@ impl CallRecorder {
 
     pub fn set_unlisted_target(&mut self, server: &Server, name: &str) {
         let tool = server.unprefixed(clipped(name));
-        self.aim_at(Target::Unlisted(
-            server.controls.metrics.clone(),
-            tool.into(),
-        ));
+        let metrics = server.controls.metrics.clone();
+        self.aim_at(Target::Unlisted(metrics, tool.into()));
     }
 
     /// Notes that the call is a retry, with the server and the tool of its stored result.
@@ -128,11 +117,16 @@ impl CallRecorder {
         if let Some((server, own_name)) = target
             && let Some(server) = snapshot.entry(&server)
         {
-            self.aim_at(Target::Earlier(Box::new(EarlierTool {
-                server: server.controls.metrics.clone(),
+            // The tool may be in no list any more.
+            let tool = Item {
+                name: own_name.clone(),
                 own_name,
-                counters: OnceLock::new(),
-            })));
+                ..Item::default()
+            };
+            self.set_target(CallTarget {
+                server: server.controls.metrics.clone(),
+                tool: tool.into(),
+            });
         }
     }
 
@@ -220,18 +214,11 @@ impl Report {
 /// The secrets that are known before the call has a session.
 fn known_secrets(request: &RequestContext) -> Redactor {
     let mut secrets = Redactor::default();
-    let upstreams = request
-        .snapshot
-        .entries
-        .iter()
-        .filter_map(|it| it.upstream());
+    let upstreams = request.snapshot.entries.iter().flat_map(|it| it.upstream());
     secrets.extend(upstreams.map(|upstream| upstream.connector.secrets(None)));
     let credential = request.caller.headers.get(AUTHORIZATION);
-    secrets.add(
-        credential
-            .and_then(|value| value.to_str().ok())
-            .unwrap_or_default(),
-    );
+    let credential = credential.and_then(|value| value.to_str().ok());
+    secrets.add(credential.unwrap_or_default());
     secrets
 }
 
@@ -242,13 +229,7 @@ impl Drop for CallRecorder {
         };
         let is_own_failure = report.error.is_some();
         let end = report.end(&self.record);
-        let Report {
-            relay,
-            caller,
-            span,
-            audit,
-            ..
-        } = report;
+        let relay = &report.relay;
         let server = self.target.server().map(|server| server.name.as_str());
         let tool = self.target.listed_tool();
         relay.calls.end(self.record.id);
@@ -258,20 +239,17 @@ impl Drop for CallRecorder {
         }
         if let Some(server) = self.target.server() {
             server.calls_in_flight.dec();
-            server.record(end, tool.as_ref());
+            server.record(end, tool.map(|it| (&*it.own_name, &it.counters)));
         }
-        if let (Some(tracer), Some(span)) = (&relay.tracer, span) {
-            tracer.record(
-                span,
-                &self.record,
-                end,
-                server.zip(tool.map(|tool| tool.name)),
-            );
+        if let (Some(tracer), Some(span)) = (&relay.tracer, &report.span) {
+            let names = server.zip(tool.map(|tool| &*tool.name));
+            tracer.record(span, &self.record, end, names);
         }
-        if let Some(details) = audit
+        if let Some(details) = &mut report.audit
             && let Some(log) = &*relay.audit.load()
         {
-            log.record_call(&self.record, caller.id.credential.as_deref(), details);
+            let credential = report.caller.id.credential.as_deref();
+            log.record_call(&self.record, credential, details);
         }
     }
 }
@@ -282,7 +260,6 @@ impl Target {
             Self::Unknown => None,
             Self::Unlisted(server, _) => Some(server),
             Self::Listed(target) => Some(&target.server),
-            Self::Earlier(tool) => Some(&tool.server),
         }
     }
 
@@ -292,20 +269,13 @@ impl Target {
             Self::Unknown => None,
             Self::Unlisted(_, name) => Some(name),
             Self::Listed(target) => Some(&target.tool.own_name),
-            Self::Earlier(tool) => Some(&tool.own_name),
         }
     }
 
-    fn listed_tool(&self) -> Option<ListedTool<'_>> {
-        let (name, own_name, counters) = match self {
-            Self::Listed(CallTarget { tool, .. }) => (&tool.name, &tool.own_name, &tool.counters),
-            Self::Earlier(tool) => (&tool.own_name, &tool.own_name, &tool.counters),
-            Self::Unknown | Self::Unlisted(..) => return None,
-        };
-        Some(ListedTool {
-            name,
-            own_name,
-            counters,
-        })
+    fn listed_tool(&self) -> Option<&Item> {
+        match self {
+            Self::Listed(target) => Some(&target.tool),
+            Self::Unknown | Self::Unlisted(..) => None,
+        }
     }
 }

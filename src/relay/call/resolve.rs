@@ -39,13 +39,10 @@ pub fn into_bound_call(
 ) -> Result<BoundCall, CallError> {
     let (route, binding) = resolution.map_err(|error| refuse(request, &call, error, recorder))?;
     let binding = binding?;
-    let RequestContext { relay, caller, .. } = request;
-    let listed = route.item.signature;
+    let (caller, listed) = (&request.caller, route.item.signature);
+    let shown = request.relay.shown_tools.shape_of(&caller.id, listed);
     Ok(BoundCall {
-        shown: relay
-            .shown_tools
-            .shape_of(&caller.id, listed)
-            .unwrap_or(listed.shape),
+        shown: shown.unwrap_or(listed.shape),
         headers: binding.forwarded_headers(&caller.headers),
         route,
         binding,

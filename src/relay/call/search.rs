@@ -32,13 +32,10 @@ pub async fn answer(request: &RequestContext, arguments: Object) -> Result<Objec
         ));
     }
     let count = |key| arguments.decode::<f64>(key).map(|count| count as usize);
+    let bindings = request.bind_all().await;
     let search = Search {
         request,
-        view: &request
-            .bind_all()
-            .await
-            .view_for_listing(ListKind::Tools, None)
-            .await,
+        view: &bindings.view_for_listing(ListKind::Tools, None).await,
         server: server.as_deref(),
         offset: count("offset").unwrap_or(0),
         limit: count("limit").map(|limit| limit.clamp(1, MAX_LIMIT)),
@@ -82,7 +79,7 @@ impl Search<'_> {
         let RequestContext { relay, caller, .. } = self.request;
         relay
             .shown_tools
-            .told(&caller.id, tools.iter().map(|it| it.item.signature));
+            .told(&caller.id, tools.iter().map(|it| &*it.item));
         found
     }
 

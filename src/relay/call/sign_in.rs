@@ -30,13 +30,10 @@ pub async fn sign_in(
     tool_call: Option<&ToolCall>,
 ) -> Result<(), Failure> {
     let entry = request.snapshot.entry(server.name());
-    let entry = entry.ok_or_else(|| Failure::unavailable("it is not enabled"))?;
+    let entry = entry.ok_or_else(Failure::disabled)?;
     let not_signed_in =
         |cause: &str| with_sign_in_link(request, entry, Failure::sign_in_wanted(cause));
-    let account = request
-        .relay
-        .catalog
-        .account(entry, Some(request.caller.id.owner()));
+    let account = request.relay.catalog.account(entry, Some(request.owner()));
     let account = account.map_err(|error| Failure::unavailable(error.to_string()))?;
 
     let arguments = tool_call.and_then(|call| call.params.object("arguments"));

@@ -17,10 +17,7 @@ pub async fn finish_task_result(
     result: &mut Object,
 ) {
     let related_task = meta::get(result, meta::RELATED_TASK);
-    let origin = request
-        .relay
-        .task_origins
-        .find(&request.caller.id.owner(), task_id);
+    let origin = request.relay.task_origins.find(&request.owner(), task_id);
     let mount = Mount::new(request, binding);
     transform(request, server, mount, origin.as_ref(), result).await;
 

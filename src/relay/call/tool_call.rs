@@ -108,7 +108,7 @@ async fn is_always_listed(request: &RequestContext, name: &str) -> bool {
 }
 
 async fn known_tool(request: &RequestContext, name: &str) -> Option<Route> {
-    let view = Box::pin(async { request.bind_all().await.view().await }).await;
+    let view = Box::pin(request.view()).await;
     view.find(ListKind::Tools, name).cloned()
 }
 

@@ -21,7 +21,7 @@ pub async fn transform(
         Box::pin(mount.rewrite_result(result, origin.cloned())).await;
     }
     if server.has_resources() && LinkRewriter::may_have_links(result) {
-        let view = Box::pin(async { request.bind_all().await.view().await }).await;
+        let view = Box::pin(request.view()).await;
         let links = LinkRewriter::new(request, server, &view);
         if links.has_several_servers() {
             links.rewrite_tool_result(result);

@@ -12,7 +12,8 @@ use super::state::ClientTerms;
 use super::tool_filter::ToolFilterCache;
 use super::transport::{THREAD_HEADER, TOOLS_HEADER, TransportInfo, USER_HEADER};
 use crate::caller::{CallerId, MAX_NAME_BYTES};
-use crate::pool::{Scope, SoleClient};
+use crate::pool::SoleClient;
+use crate::scope::Scope;
 use crate::wire::{ErrorCode, Json, Object, Revision, RpcError, era, meta, same_key};
 
 /// The params on which the proxy bases a decision.

@@ -7,7 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::state::Client;
 use crate::auth::Credential;
 use crate::caller::{DEFAULT, Owner, Window};
-use crate::wire::RpcError;
+use crate::wire::{RpcError, headers};
 
 pub const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
 pub const THREAD_HEADER: HeaderName = HeaderName::from_static("x-mcp-thread");
@@ -63,15 +63,8 @@ impl TransportInfo {
         }
     }
 
-    /// A repeated header is an error. If a gateway in front appends one, the client's own copy
-    /// must not be the one that counts.
     pub fn single_header(&self, name: &HeaderName) -> Result<Option<&HeaderValue>, RpcError> {
-        let mut values = self.headers.get_all(name).into_iter();
-        let value = values.next();
-        if values.next().is_some() {
-            let message = format!("The header {name} is given twice.");
-            return Err(RpcError::invalid_params(message));
-        }
-        Ok(value)
+        let twice = |_| RpcError::invalid_params(format!("The header {name} is given twice."));
+        headers::single(&self.headers, name).map_err(twice)
     }
 }

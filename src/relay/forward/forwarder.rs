@@ -69,51 +69,37 @@ impl<'a> Forwarder<'a> {
             }
         };
         let passing = relay.services.draining.run_until_cancelled(passing);
-        let pass = match self.deadline.limit_unsent(passing).await {
-            Ok(Some(pass)) => pass,
-            Ok(None) => {
-                return Err(Failure::unavailable(
-                    "it is paused, and the proxy is shutting down",
-                ));
-            }
-            Err(stop) => {
-                let mut failure = self.stopped(stop, Outcome::NotSent);
-                failure.cause += ", as the server is paused";
-                return Err(failure);
-            }
-        };
-        let successor = self.deadline.limit_unsent(self.find_successor()).await;
-        self.successor = Some(
-            successor
-                .map_err(|stop| self.stopped(stop, Outcome::NotSent))??
-                .into(),
-        );
+        let pass = self.before_sending(passing).await.map_err(|mut failure| {
+            failure.cause += ", as the server is paused";
+            failure
+        })?;
+        let stopped = || Failure::unavailable("it is paused, and the proxy is shutting down");
+        let pass = pass.ok_or_else(stopped)?;
+        self.successor = Some(self.before_sending(self.find_successor()).await??.into());
         Ok(pass)
+    }
+
+    /// Does `work` within the request's time limits.
+    async fn before_sending<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
+        let output = self.deadline.limit_unsent(work).await;
+        output.map_err(|stop| self.stopped(stop, Outcome::NotSent))
     }
 
     /// Finds the request's server anew, because the operator may have withdrawn the server or the
     /// tool during a pause.
     async fn find_successor(&self) -> Result<Binding, Failure> {
+        let withdrawn =
+            || Failure::denied("it was changed or withdrawn while its server was paused");
+        if let Some(tool) = self.outbound.tool {
+            let successor = route::find_successor(self.request, tool.route).await;
+            return Ok(successor.ok_or_else(withdrawn)?.1);
+        }
         let RequestContext { relay, caller, .. } = self.request;
-        let successor = match self.outbound.tool {
-            Some(tool) => route::find_successor(self.request, tool.route)
-                .await
-                .map(|it| it.1),
-            None => {
-                let latest = relay.catalog.snapshot_for(&caller.id);
-                match latest.entry(self.binding().entry.name()) {
-                    Some(entry) => Some(latest.bind_to(caller.requester(), entry).await?),
-                    None => None,
-                }
-            }
-        };
-        let withdrawn = || {
-            Failure::not_sent(
-                FailureCode::Denied,
-                "it was changed or withdrawn while its server was paused",
-            )
-        };
-        successor.ok_or_else(withdrawn)
+        let latest = relay.catalog.snapshot_for(&caller.id);
+        let entry = latest.entry(self.binding().entry.name());
+        latest
+            .bind_to(caller.requester(), entry.ok_or_else(withdrawn)?)
+            .await
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there
@@ -137,8 +123,7 @@ impl<'a> Forwarder<'a> {
                 && self.request.method.allows_input_required()
             {
                 let settling = Box::pin(roots::settle(self.request, &lease, roots));
-                let settled = self.deadline.limit_unsent(settling).await;
-                settled.map_err(|stop| self.stopped(stop, Outcome::NotSent))?;
+                self.before_sending(settling).await?;
             }
 
             let result = match self.verify(&lease).await {
@@ -163,17 +148,13 @@ impl<'a> Forwarder<'a> {
             return Ok(());
         };
         let verifying = verify(self.request, self.binding(), lease, tool);
-        let verified = self.deadline.limit_unsent(verifying).await;
-        let verified = verified.unwrap_or_else(|stop| Err(self.stopped(stop, Outcome::NotSent)));
-        verified.map_err(|failure| {
-            let may_resend = failure.code != FailureCode::ToolChanged;
-            if may_resend {
+        let verified = self.before_sending(verifying).await.flatten();
+        verified.map_err(|mut failure| {
+            failure.may_resend = failure.code != FailureCode::ToolChanged;
+            if failure.may_resend {
                 lease.request_probe();
             }
-            Failure {
-                may_resend,
-                ..failure
-            }
+            failure
         })
     }
 
@@ -208,14 +189,11 @@ impl<'a> Forwarder<'a> {
     }
 
     async fn lease_session(&self) -> Result<Lease, Failure> {
-        let kind = LeaseKind::Call(self.request.caller.id.owner());
+        let kind = LeaseKind::Call(self.request.owner());
         let on_wait = |stage| self.request.enter_stage(Some(stage));
         let pool = &self.request.relay.pool;
-        let leasing = pool.lease_reporting(&self.binding().session, kind, on_wait);
-        match self.deadline.limit_unsent(leasing).await {
-            Ok(leased) => leased,
-            Err(stop) => Err(self.stopped(stop, Outcome::NotSent)),
-        }
+        let leasing = pool.lease(&self.binding().session, kind, on_wait);
+        self.before_sending(leasing).await?
     }
 
     /// Sends the request, and passes on what the server says until it replies or time runs out.
@@ -226,16 +204,13 @@ impl<'a> Forwarder<'a> {
             linger: self.deadline.remaining(),
             audience: self.audience(),
         };
-        let access = self.binding().access.clone();
+        let (access, tool) = (self.binding().access.clone(), self.outbound.tool);
         let options = RequestOptions {
             access: access.as_ref(),
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: self.outbound.headers,
-            header_params: self
-                .outbound
-                .tool
-                .map_or(&[], |tool| &tool.route.item.header_params),
+            header_params: tool.map_or(&[], |tool| &tool.route.item.header_params),
         };
         let method = self.request.method.clone();
         let params = self.outbound.params.clone();

@@ -30,10 +30,7 @@ pub async fn send(
     let sent = forwarder.send_once().await.map_err(|error| match error {
         CallError::Failed(failure) if failure.wants_sign_in => {
             // The user's list must now offer her the tool for signing in.
-            request
-                .relay
-                .catalog
-                .credentials_changed(&request.caller.id.owner());
+            request.relay.catalog.credentials_changed(&request.owner());
             with_sign_in_link(request, &forwarder.outbound.binding.entry, failure).into()
         }
         error => error,
@@ -75,7 +72,7 @@ pub fn with_sign_in_link(
     mut failure: Failure,
 ) -> Failure {
     let catalog = &request.relay.catalog;
-    let account = catalog.account(server, Some(request.caller.id.owner()));
+    let account = catalog.account(server, Some(request.owner()));
     if let Ok(link) = account.and_then(|account| account.link(None)) {
         let tool = sign_in_tool(&server.config);
         failure.cause += &format!(

@@ -26,14 +26,9 @@ pub async fn run_for_legacy_client(
 ) -> Result<Reply, Failure> {
     for round in 0..MAX_ROUNDS {
         let asking = ask_all(forwarder.request, &result, round);
-        let answers = match forwarder
-            .deadline
-            .limit(InputState::AwaitingAnswer, asking)
-            .await
-        {
-            Ok(answers) => answers?,
-            Err(stop) => return Err(forwarder.stopped(stop, Outcome::Unknown)),
-        };
+        let answering = forwarder.deadline.limit(InputState::AwaitingAnswer, asking);
+        let answers = answering.await;
+        let answers = answers.map_err(|stop| forwarder.stopped(stop, Outcome::Unknown))??;
         forwarder.deadline.restart();
 
         let params = &mut forwarder.outbound.params;

@@ -22,13 +22,10 @@ pub async fn verify(
     CalledTool { route, shown }: CalledTool<'_>,
 ) -> Result<(), Failure> {
     let server = binding.server_in(lease, route).await?;
+    let tools = &server.offer.tools;
     let actual = match Arc::ptr_eq(&server, &route.server) {
         true => Some(&route.item),
-        false => server
-            .offer
-            .tools
-            .iter()
-            .find(|it| it.own_name == route.item.own_name),
+        false => tools.iter().find(|it| it.own_name == route.item.own_name),
     };
     // The call's checks, such as whether to ask a person, went by the effect of the routed tool.
     let is_as_shown = |it: &Item| it.signature.shape == shown && it.effect == route.item.effect;
@@ -46,18 +43,16 @@ fn refuse(request: &RequestContext, route: &Route, actual: Option<&Item>) -> Fai
         let change = ServerMessage::Notification(Method::ToolsChanged, Object::default());
         request.outbox.post(change);
     }
-    let cause = match actual {
+    let change = match actual {
         Some(actual) => {
             let shown_tools = &request.relay.shown_tools;
-            shown_tools.told(&caller.id, std::iter::once(actual.signature));
+            shown_tools.told(&caller.id, std::iter::once(actual));
             let definition = actual.definition.object().unwrap_or_default();
             let definition = definition.with("name", route.item.name.as_str()).to_json();
-            format!(
-                "this tool has changed since it was listed, and its definition is now {}",
-                definition.text()
-            )
+            format!("its definition is now {}", definition.text())
         }
-        None => "this tool has changed since it was listed, and is no longer served".into(),
+        None => "is no longer served".into(),
     };
+    let cause = format!("this tool has changed since it was listed, and {change}");
     Failure::not_sent(FailureCode::ToolChanged, cause)
 }

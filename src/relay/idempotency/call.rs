@@ -1,5 +1,6 @@
 //! A running call with an idempotency key, and the requests that wait for it.
 
+use std::mem::replace;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -7,9 +8,10 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::IdempotencyKey;
 use crate::backend::{Audience, ServerMessage, ServerRequest};
 use crate::caller::CallerId;
-use crate::catalog::CallTarget;
+use crate::catalog::{CallTarget, Route};
 use crate::relay::client::{Caller, Outbox, OutboxReceiver};
 use crate::relay::error::CallError;
 use crate::relay::fingerprint::Fingerprint;
@@ -47,16 +49,15 @@ struct Progress {
 
 impl IdempotentCall {
     pub fn new(
-        target: CallTarget,
-        fingerprint: Fingerprint,
-        call_timeout: Duration,
+        route: &Route,
+        key: &IdempotencyKey,
         caller: &Caller,
         messages: OutboxReceiver,
     ) -> Arc<Self> {
         Arc::new(Self {
-            target,
-            fingerprint,
-            call_timeout,
+            target: route.target(),
+            fingerprint: key.fingerprint,
+            call_timeout: route.server.config.call_timeout,
             cancelled: CancellationToken::new(),
             caller: caller.id.clone(),
             capabilities: caller.capabilities.detached(),
@@ -100,11 +101,8 @@ impl IdempotentCall {
     }
 
     pub fn set_overdue(&self, is_overdue: bool) {
-        self.progress.send_if_modified(|progress| {
-            let is_change = progress.is_overdue != is_overdue;
-            progress.is_overdue = is_overdue;
-            is_change
-        });
+        let set = |it: &mut Progress| replace(&mut it.is_overdue, is_overdue) != is_overdue;
+        self.progress.send_if_modified(set);
     }
 
     pub fn finish(&self, result: Result<Reply, CallError>) {

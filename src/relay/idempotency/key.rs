@@ -92,11 +92,9 @@ fn identify(caller: &CallerId, text: &str) -> CallKey {
 
 /// Empty unless the header is given once, as text.
 fn header_text(caller: &Caller) -> String {
-    let mut values = caller.headers.get_all(headers::IDEMPOTENCY_KEY).iter();
-    match (values.next(), values.next()) {
-        (Some(value), None) => str::from_utf8(value.as_bytes()).unwrap_or_default().into(),
-        _ => String::new(),
-    }
+    let value = headers::single(&caller.headers, &headers::IDEMPOTENCY_KEY).unwrap_or(None);
+    let text = value.and_then(|value| str::from_utf8(value.as_bytes()).ok());
+    text.unwrap_or_default().into()
 }
 
 /// Whether the header is passed on to the server, which then keeps the keys itself.

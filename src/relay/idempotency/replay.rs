@@ -55,9 +55,7 @@ pub fn stored_form(target: &CallTarget, result: Result<&Reply, &Failure>) -> Vec
     let heading = Heading {
         server: target.server.name.clone(),
         tool: target.tool.own_name.clone(),
-        failure: result
-            .err()
-            .map(|failure| (failure.code, failure.cause.clone())),
+        failure: result.err().map(|it| (it.code, it.cause.clone())),
         is_unsent: result.is_err_and(|failure| failure.outcome == Outcome::NotSent),
     };
     let response = result.ok().map(|reply| Message::Response {
@@ -150,13 +148,10 @@ impl Replay {
 
     fn lost() -> Self {
         let cause = "the call has run, but its result is no longer stored";
+        let failure = Failure::new(FailureCode::ResultTooLarge, Outcome::Unknown, cause);
         Self {
             target: None,
-            result: Err(Failure::new(
-                FailureCode::ResultTooLarge,
-                Outcome::Unknown,
-                cause,
-            )),
+            result: Err(failure),
         }
     }
 

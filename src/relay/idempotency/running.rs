@@ -53,10 +53,10 @@ pub enum NotEntered {
 }
 
 impl RequestId {
-    fn new(caller: &Caller, id: Json) -> Self {
+    fn new(caller: &Caller, id: &Json) -> Self {
         match &caller.client {
-            Some(client) => Self::OfClient(client.id, id),
-            None => Self::OfCaller(caller.id.clone(), id),
+            Some(client) => Self::OfClient(client.id, id.clone()),
+            None => Self::OfCaller(caller.id.clone(), id.clone()),
         }
     }
 }
@@ -83,12 +83,8 @@ impl RunningCalls {
 
     pub fn leave(&self, key: &CallKey) {
         let mut table = self.table.lock();
-        for waiter in table
-            .calls
-            .remove(key)
-            .into_iter()
-            .flat_map(|it| it.waiters)
-        {
+        let entry = table.calls.remove(key);
+        for waiter in entry.into_iter().flat_map(|it| it.waiters) {
             table.remove_waiter(&waiter, key);
         }
     }
@@ -99,7 +95,7 @@ impl RunningCalls {
         let Some(entry) = table.calls.get_mut(key) else {
             return;
         };
-        let waiter = RequestId::new(caller, request_id.detached());
+        let waiter = RequestId::new(caller, &request_id.detached());
         entry.waiters.push_back(waiter.clone());
         if entry.waiters.len() > MAX_WAITER_IDS
             && let Some(oldest) = entry.waiters.pop_front()
@@ -113,15 +109,13 @@ impl RunningCalls {
     pub fn reuse_request_id(&self, caller: &Caller, request_id: &Json) {
         let waiters = &mut self.table.lock().waiters;
         if !waiters.is_empty() {
-            waiters.remove(&RequestId::new(caller, request_id.clone()));
+            waiters.remove(&RequestId::new(caller, request_id));
         }
     }
 
     pub fn cancel(&self, caller: &Caller, request_id: &Json) {
         let table = self.table.lock();
-        let key = table
-            .waiters
-            .get(&RequestId::new(caller, request_id.clone()));
+        let key = table.waiters.get(&RequestId::new(caller, request_id));
         if let Some(entry) = key.and_then(|key| table.calls.get(key)) {
             entry.call.cancelled.cancel();
         }

@@ -48,14 +48,8 @@ impl<'a> ListWatcher<'a> {
 
     async fn digests(&mut self) -> ListDigests {
         let snapshot = self.relay.catalog.snapshot_for(&self.caller.id);
-        let view = Box::pin(async {
-            snapshot
-                .bind_all(self.caller.requester())
-                .await
-                .view()
-                .await
-        })
-        .await;
+        let bindings = Box::pin(snapshot.bind_all(self.caller.requester())).await;
+        let view = Box::pin(bindings.view()).await;
         let filter = self.caller.tool_filter.as_deref();
         ListKind::ALL.map(|kind| view.digest(kind, filter, &mut self.memo))
     }
@@ -101,7 +95,7 @@ impl<'a> ListWatcher<'a> {
 fn notifications_for(known: &ListDigests, current: &ListDigests) -> Vec<Method> {
     let mut methods: Vec<Method> = ListKind::ALL
         .into_iter()
-        .filter(|&kind| known[kind as usize] != current[kind as usize])
+        .filter(|&kind| known[kind] != current[kind])
         .map(ListKind::changed)
         .collect();
     // Resources and templates share one notification.

@@ -25,7 +25,7 @@ pub async fn list(
     match kind {
         ListKind::Tools if view.profile.search => {
             let listed = view.routes(kind).filter(|route| view.lists_directly(route));
-            shown_tools.told(&caller.id, listed.map(|route| route.item.signature));
+            shown_tools.told(&caller.id, listed.map(|route| &*route.item));
         }
         ListKind::Tools => shown_tools.listed(&caller.id, &view),
         _ => {}

@@ -17,7 +17,7 @@ pub async fn get(request: &RequestContext, mut params: Object) -> Result<Reply, 
     if let Reply::Result(result) = &mut reply
         && route.server.has_resources()
     {
-        let view = request.bind_all().await.view().await;
+        let view = request.view().await;
         let links = LinkRewriter::new(request, &route.server, &view);
         if links.has_several_servers() {
             result.edit_each("messages", |message| {

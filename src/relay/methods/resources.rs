@@ -14,7 +14,7 @@ use crate::wire::{ListKind, Object, Reply, RpcError};
 
 /// Where a URI leads.
 pub struct Located {
-    pub server: Arc<Server>,
+    server: Arc<Server>,
     pub binding: Binding,
     /// The URI as that server knows it.
     pub own_uri: String,
@@ -23,25 +23,18 @@ pub struct Located {
 
 pub async fn read(request: &RequestContext, mut params: Object) -> Result<Reply, RequestError> {
     let uri = text_param(&params, "uri")?;
-    let Located {
-        server,
-        binding,
-        mut own_uri,
-        view,
-    } = locate(request, &uri).await?;
-    if let Some(mount) = Mount::new(request, &binding)
-        && let Some(path) = mount.server_path(&own_uri)
-    {
-        own_uri = path;
-    }
+    let found = locate(request, &uri).await?;
+    let mount = Mount::new(request, &found.binding);
+    let server_path = mount.and_then(|mount| mount.server_path(&found.own_uri));
+    let own_uri = server_path.unwrap_or(found.own_uri);
     let is_renamed = own_uri != uri;
     if is_renamed {
         params.set("uri", own_uri.as_str());
     }
 
-    let mut reply = forward::send_plain(request, &binding, params).await?;
+    let mut reply = forward::send_plain(request, &found.binding, params).await?;
 
-    let links = LinkRewriter::new(request, &server, &view);
+    let links = LinkRewriter::new(request, &found.server, &found.view);
     if let Reply::Result(result) = &mut reply
         && (is_renamed || links.has_several_servers())
     {

@@ -52,8 +52,6 @@ pub async fn locate(
     let (name, own_id) = opened.ok_or_else(not_found)?;
     let entry = snapshot.entry(&name).ok_or_else(not_found)?;
     let binding = snapshot.bind_to(caller.requester(), entry).await;
-    Ok((
-        binding.map_err(|failure| RequestError::failed(&name, failure))?,
-        own_id,
-    ))
+    let binding = binding.map_err(|failure| RequestError::failed(&name, failure))?;
+    Ok((binding, own_id))
 }

@@ -52,7 +52,7 @@ impl SeenLinks {
 
 impl UserData for SeenLinks {
     fn forget(&self, owner: &Owner) {
-        self.0.lock().retain_of(owner, |_, _| false);
+        self.0.lock().forget(owner);
     }
 }
 
@@ -126,9 +126,8 @@ impl<'a> LinkRewriter<'a> {
 
     /// Sees to it that a URI leads back to this server. Returns an alias if it takes one.
     fn follow(&self, uri: &str) -> Option<String> {
+        let (seen_links, caller) = (&self.request.relay.seen_links, &self.request.caller);
         if self.view.locate(uri).is_none() {
-            let RequestContext { relay, caller, .. } = self.request;
-            let seen_links = &relay.seen_links;
             // A host reads an App's page again when it shows an earlier result, so the page stays
             // with the server that named it first.
             let is_another_servers_page = uri.starts_with(APP_SCHEME)
@@ -143,10 +142,7 @@ impl<'a> LinkRewriter<'a> {
         let alias = self.view.alias_for(self.server, uri);
         if alias.is_none() && self.view.lacks_resource_lists() && self.view.locate(uri).is_some() {
             // One of the caller's own lists may have the URI too, and must not take it from this server.
-            let RequestContext { relay, caller, .. } = self.request;
-            relay
-                .seen_links
-                .remember(&caller.id, uri, Sighting::BeforeLists, self.server);
+            seen_links.remember(&caller.id, uri, Sighting::BeforeLists, self.server);
         }
         alias
     }

@@ -13,7 +13,7 @@ use prometheus::{
 use strum::{IntoStaticStr, VariantNames};
 
 use super::registering::{RESULTS, opts, register, register_counters};
-use crate::telemetry::call::{CallEnd, CallOutcome, ListedTool, ToolCounters};
+use crate::telemetry::call::{CallEnd, CallOutcome, ToolCounters};
 
 const DURATION_BUCKETS: [f64; 14] = [
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0, 30.0, 60.0, 300.0,
@@ -252,7 +252,7 @@ impl ServerMetrics {
 
     /// Counts a finished call. A tool that is in no list has the empty name, because a label must
     /// never come from a client.
-    pub fn record(&self, call: CallEnd, tool: Option<&ListedTool>) {
+    pub fn record(&self, call: CallEnd, tool: Option<(&str, &OnceLock<Arc<ToolCounters>>)>) {
         self.duration.observe(call.duration.as_secs_f64());
         match call.has_server_replied() {
             Some(true) => self.failures_in_a_row.store(0, Ordering::Relaxed),
@@ -260,7 +260,7 @@ impl ServerMetrics {
             None => {}
         }
         match tool {
-            Some(tool) => self.count(tool.own_name, tool.counters, call.outcome),
+            Some((own_name, counters)) => self.count(own_name, counters, call.outcome),
             None => self.count("", &OnceLock::new(), call.outcome),
         }
     }

@@ -8,16 +8,16 @@ use std::sync::Arc;
 use arc_swap::ArcSwapOption;
 use foldhash::fast::RandomState;
 use parking_lot::Mutex;
+use tokio::task::spawn_blocking;
 
-use super::controls::Controls;
-use super::offer::Offer;
-use super::offer::listing::Listing;
-use super::offer::pins::Pins;
-use super::server::Server;
+use super::Upstream;
 use crate::caller::Owner;
+use crate::catalog::offer::Offer;
+use crate::catalog::offer::listing::Listing;
+use crate::catalog::offer::pins::Pins;
+use crate::catalog::server::Server;
 use crate::config::ServerConfig;
 use crate::fairness::SharedCache;
-use crate::store::Table;
 
 pub const MAX_CACHED_BYTES: usize = 32 << 20;
 
@@ -41,15 +41,6 @@ struct Checked {
     pins: Arc<Option<Pins>>,
 }
 
-/// What decides how lists are served.
-#[derive(Clone, Copy)]
-pub struct Rules<'a> {
-    pub config: &'a Arc<ServerConfig>,
-    pub controls: &'a Arc<Controls>,
-    pub stored_pins: &'a Table,
-    pub offers_sign_in: bool,
-}
-
 impl Lists {
     pub fn new(listing: Arc<Listing>) -> Arc<Self> {
         Arc::new(Self {
@@ -63,57 +54,55 @@ impl Lists {
     ///
     /// They are checked again when they are next needed after any of those has changed. So a reload
     /// or an approval reaches every instance and session without visiting them.
-    pub async fn served_under(&self, rules: Rules<'_>) -> Arc<Server> {
-        match self.already_checked(rules) {
-            Some(server) => server,
-            None => Box::pin(self.check(rules)).await,
-        }
-    }
-
-    fn already_checked(&self, rules: Rules) -> Option<Arc<Server>> {
-        let checked = self.checked[usize::from(rules.offers_sign_in)].load();
-        let Checked { server, pins } = &**checked.as_ref()?;
-        let is_current = Arc::ptr_eq(&server.config, rules.config)
-            && Arc::ptr_eq(pins, &rules.controls.pins.load());
-        is_current.then(|| server.clone())
-    }
-
-    async fn check(&self, rules: Rules<'_>) -> Arc<Server> {
-        let _checking = self.checking.lock().await;
-        if let Some(server) = self.already_checked(rules) {
+    pub async fn serve(
+        &self,
+        upstream: &Upstream,
+        config: &Arc<ServerConfig>,
+        offers_sign_in: bool,
+    ) -> Arc<Server> {
+        let slot = &self.checked[usize::from(offers_sign_in)];
+        let already_checked = || {
+            let checked = slot.load();
+            let Checked { server, pins } = &**checked.as_ref()?;
+            let is_current = Arc::ptr_eq(&server.config, config)
+                && Arc::ptr_eq(pins, &upstream.controls.pins.load());
+            is_current.then(|| server.clone())
+        };
+        if let Some(server) = already_checked() {
             return server;
         }
-        let Rules {
-            config, controls, ..
-        } = rules;
+        let _checking = Box::pin(self.checking.lock()).await;
+        if let Some(server) = already_checked() {
+            return server;
+        }
+        let checked = Arc::new(Box::pin(self.check(upstream, config, offers_sign_in)).await);
+        slot.store(Some(checked.clone()));
+        checked.server.clone()
+    }
+
+    async fn check(
+        &self,
+        upstream: &Upstream,
+        config: &Arc<ServerConfig>,
+        offers_sign_in: bool,
+    ) -> Checked {
+        let (controls, store) = (&upstream.controls, &upstream.context.services.store);
         let listing = &self.listing;
-        let pins = controls.pins_for(rules.stored_pins, config, listing).await;
+        let pins = controls.pins_for(&store.pins, config, listing).await;
         let make_offer = {
             let (config, listing, pins) = (config.clone(), listing.clone(), pins.clone());
             move || Offer::new(&config, &listing, Option::as_ref(&pins))
         };
         let mut offer = match listing.items().nth(MAX_INLINE_ITEMS) {
             None => make_offer(),
-            Some(_) => tokio::task::spawn_blocking(make_offer)
-                .await
-                .unwrap_or_default(),
+            Some(_) => spawn_blocking(make_offer).await.unwrap_or_default(),
         };
-        if rules.offers_sign_in {
+        if offers_sign_in {
             offer = offer.with_sign_in(config);
         }
         controls.report(&offer.left_out);
-        let server = Server::new(
-            config.clone(),
-            controls.clone(),
-            Some(listing.clone()),
-            offer,
-        );
-        let checked = Checked {
-            server: server.clone(),
-            pins,
-        };
-        self.checked[usize::from(rules.offers_sign_in)].store(Some(Arc::new(checked)));
-        server
+        let server = Server::new(config, controls, Some(listing.clone()), offer);
+        Checked { server, pins }
     }
 }
 
@@ -135,15 +124,14 @@ impl ListCache {
     pub fn intern(&self, owner: &Owner, upstream: u64, listing: Listing) -> Arc<Lists> {
         let items: Vec<_> = listing.items().collect();
         let hash = self.hasher.hash_one((items, &listing.instructions));
-        let known = self.lists.lock().get(&(upstream, hash)).cloned();
+        let key = (upstream, hash);
+        let known = self.lists.lock().get(&key).cloned();
         if let Some(known) = known.filter(|known| *known.listing == listing) {
             return known;
         }
         let size = size_in_memory(Some(&listing));
         let lists = Lists::new(Arc::new(listing));
-        self.lists
-            .lock()
-            .insert(owner, (upstream, hash), lists.clone(), size);
+        self.lists.lock().insert(owner, key, lists.clone(), size);
         lists
     }
 

@@ -1,8 +1,7 @@
 //! Session keys, which decide which callers share a session.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
-use crate::backend::ScopeNames;
 use crate::caller::{CallerId, DEFAULT, Owner};
 use crate::config::Isolation;
 use crate::wire::Json;
@@ -69,15 +68,6 @@ impl Scope {
         NAME.clone()
     }
 
-    pub fn names(&self) -> ScopeNames {
-        ScopeNames {
-            tenant: self.tenant().map(String::from),
-            profile: self.profile().into(),
-            user: self.user().into(),
-            thread: self.thread().into(),
-        }
-    }
-
     /// The user that the scope's sessions count against.
     pub fn owner(&self) -> Owner {
         Owner {
@@ -118,3 +108,6 @@ pub struct SessionKey {
     /// What the client has declared, if the scope is one client's.
     pub capabilities: Option<Json>,
 }
+
+/// A session's key. A warm session has none until a scope takes it.
+pub type KeySlot = Arc<OnceLock<SessionKey>>;

@@ -1,0 +1,113 @@
+//! How a server fares, as operators and probes see it.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::entry::Entry;
+use crate::config::EntryStatus;
+use crate::wire::{Era, Failure, FailureCode};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum ServerState {
+    Disabled,
+    Invalid,
+    Connecting,
+    Connected,
+    /// The server's lists are known, but no session is open.
+    Idle,
+    NeedsAuth,
+    Down,
+}
+
+impl ServerState {
+    pub fn is_up(self) -> bool {
+        matches!(self, Self::Connected | Self::Idle)
+    }
+}
+
+impl Entry {
+    /// Whether it can be listed only with a caller's own values or in a caller's own workspace.
+    pub fn has_only_own_lists(&self) -> bool {
+        self.config.is_template() || self.instance().is_some_and(|it| it.needs_a_workspace())
+    }
+
+    /// Over all its instances.
+    pub fn session_count(&self) -> usize {
+        self.controls.sessions.load(Ordering::Relaxed)
+    }
+
+    pub fn era(&self) -> Option<Era> {
+        self.upstream()?.connector.known_protocol.lock().era()
+    }
+
+    /// How long the last successful connect took. `None` if there has been none.
+    pub fn start_time(&self) -> Option<Duration> {
+        *self.upstream()?.start_time.lock()
+    }
+
+    pub fn stderr(&self) -> Vec<String> {
+        let upstream = self.upstream();
+        upstream.map_or(Vec::new(), |it| it.connector.stderr.lines())
+    }
+
+    /// Why the server can't be used just now, or `None` if it can.
+    pub fn failure(&self) -> Option<Failure> {
+        if let EntryStatus::Broken(error) = &self.config.status {
+            let cause = format!("its entry is invalid: {error}");
+            return Some(Failure::unavailable(cause));
+        }
+        let instance = self.instance().filter(|_| !self.has_only_own_lists())?;
+        instance.failure()
+    }
+
+    /// What operators are told is wrong with the server, if anything is.
+    pub fn last_error(&self) -> Option<String> {
+        let refusal = "its latest calls were refused with 401 Unauthorized";
+        let cause = self.failure().map(|failure| failure.cause);
+        cause.or_else(|| self.is_refusing_calls().then(|| refusal.into()))
+    }
+
+    fn is_refusing_calls(&self) -> bool {
+        self.upstream()
+            .is_some_and(|upstream| upstream.unauthorized.are_convincing())
+    }
+
+    pub fn state(&self) -> ServerState {
+        match self.connection_state() {
+            state if state.is_up() && self.is_refusing_calls() => ServerState::NeedsAuth,
+            state => state,
+        }
+    }
+
+    /// Refused calls don't count here, as they must not for readiness. Only a call can clear them,
+    /// and none comes to a proxy that isn't ready.
+    pub(super) fn connection_state(&self) -> ServerState {
+        let is_unproven = self.config.required && self.start_time().is_none();
+        let is_unlisted = self.instance().and_then(|it| it.own_lists()).is_none();
+        match (&self.config.status, self.failure()) {
+            (EntryStatus::Disabled, _) => ServerState::Disabled,
+            (EntryStatus::Broken(_), _) => ServerState::Invalid,
+            (_, Some(failure)) if failure.code == FailureCode::AuthRequired => {
+                ServerState::NeedsAuth
+            }
+            (_, Some(_)) => ServerState::Down,
+            _ if (is_unlisted || is_unproven) && !self.has_only_own_lists() => {
+                ServerState::Connecting
+            }
+            _ if self.session_count() > 0 => ServerState::Connected,
+            _ => ServerState::Idle,
+        }
+    }
+
+    /// The server takes its credentials again, so a cool-off for their refusal must not run on.
+    pub fn recover_access(&self) {
+        let was_refused = self.connection_state() == ServerState::NeedsAuth;
+        if let Some(instance) = self.instance().filter(|_| was_refused) {
+            instance.refresh();
+        }
+    }
+}
