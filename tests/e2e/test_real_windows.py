@@ -7,11 +7,13 @@ import json
 import pickle
 import platform
 import tomllib
+from pathlib import Path
 from typing import Any
 
 import pytest
 
 from real_clients.applications import ALL, Application
+from real_clients.databases import OUTCOMES_FILE, QUERIES
 from real_clients.story import DENIED_TOOL, PROJECTS, SERVER, STORY_FILE, Story, Visit
 from real_clients.turn import run_in_namespaces, why_no_namespaces
 
@@ -20,12 +22,16 @@ STORY_SECONDS = 900
 each_application = pytest.mark.parametrize("application", ALL, ids=lambda application: application.name)
 
 
-@pytest.fixture(scope="module")
-def story(tmp_path_factory: pytest.TempPathFactory) -> Story:
+@pytest.fixture(scope="module", autouse=True)
+def applications_can_run() -> None:
     if platform.machine() != "x86_64":
         pytest.skip("the applications are installed for x86-64 only")
     if reason := why_no_namespaces():
         pytest.skip(f"real clients run only in a network namespace, and none can be made here: {reason}")
+
+
+@pytest.fixture(scope="module")
+def story(tmp_path_factory: pytest.TempPathFactory) -> Story:
     folder = tmp_path_factory.mktemp("laptop")
     assert run_in_namespaces("real_clients.laptop", folder, STORY_SECONDS) == 0, "the story was cut short"
     played: Story = pickle.loads((folder / STORY_FILE).read_bytes())
@@ -122,3 +128,15 @@ def test_works_directly_after_the_undo(story: Story, application: Application) -
 
 def test_stop_ends_the_proxy(story: Story) -> None:
     assert story.last_status is None
+
+
+def test_codex_asks_for_approval_in_the_project_whose_database_is_writable(tmp_path: Path) -> None:
+    assert run_in_namespaces("real_clients.databases", tmp_path, STORY_SECONDS) == 0, "the story was cut short"
+    direct, imported = json.loads((tmp_path / OUTCOMES_FILE).read_text())
+
+    for outcomes, is_attached in [(direct, False), (imported, True)]:
+        assert [outcome["attached"] for outcome in outcomes.values()] == [is_attached] * len(QUERIES)
+        assert outcomes["read-only"]["received"] == [QUERIES["read-only"]]
+        assert outcomes["writable"]["received"] == []
+        # With nobody to ask, Codex itself refuses the call. A refusal by the proxy would read otherwise.
+        assert "interactive approval is unavailable" in outcomes["writable"]["told"]

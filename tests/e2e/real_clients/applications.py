@@ -21,6 +21,8 @@ class Setting:
 
     A rule of the application's own forbids the server's tool `denied`.
 
+    Unless the server's tools are `approved` beforehand, Codex goes by their hints in asking for approval.
+
     Claude Code and Codex go on without a server that is slow to list its tools, unless they are made `patient`.
     """
 
@@ -31,6 +33,7 @@ class Setting:
     patient: bool
     name: str = "sidecar"
     denied: str | None = None
+    approved: bool = True
 
     def write(self, name: str | Path, content: str | dict[str, Any]) -> Path:
         path = self.home / name
@@ -93,7 +96,9 @@ def claude_code(setting: Setting) -> Launch:
 
 
 def codex(setting: Setting) -> Launch:
-    entry = {"default_tools_approval_mode": "approve", **setting.entry()}
+    entry = setting.entry()
+    if setting.approved:
+        entry["default_tools_approval_mode"] = "approve"
     if setting.patient:
         entry |= {"required": True, "startup_timeout_sec": PATIENCE_SECONDS}
     if setting.denied:
