@@ -137,6 +137,17 @@ impl Conversation {
             .collect()
     }
 
+    /// A new proxy doesn't know which tools the client was shown, so it can't say if they changed.
+    pub fn notice_of_resuming(&self) -> Option<Bytes> {
+        let notice = Message::Notification {
+            method: Method::ToolsChanged,
+            params: Object::default(),
+        };
+        self.initialized
+            .is_some()
+            .then(|| notice.encode(Framing::Line))
+    }
+
     /// Ends all that was open with a proxy that has gone, and returns the lines that tell the client.
     pub fn end_all(&mut self) -> Vec<Bytes> {
         let failure = Failure::disconnected(

@@ -101,6 +101,8 @@ impl Shim {
     fn reconnect(&mut self) -> Result<(), ConnectError> {
         self.proxy = self.shared.follow(self.starter.connect(&self.request)?)?;
         let lines = self.shared.state.lock().conversation.lines_to_resume();
+        let notice = self.shared.state.lock().conversation.notice_of_resuming();
+        notice.inspect(|line| write_to_client(&mut io::stdout().lock(), line));
         Ok(lines
             .iter()
             .try_for_each(|line| self.proxy.write_all(line))?)

@@ -150,7 +150,7 @@ impl Binding {
     pub(super) fn lists(&self) -> Option<Arc<Lists>> {
         let instance = self.instance();
         let own = self.open_session().and_then(|it| it.lists_for(instance));
-        own.or_else(|| instance.lists())
+        own.or_else(|| instance.lists_in(Some(&self.session.key)))
     }
 
     /// The server with the lists that are true for this caller.
@@ -214,20 +214,25 @@ impl Binding {
         if Arc::ptr_eq(source, instance) {
             return !instance.is_base();
         }
-        let is_prepared = || self.workspace().is_some_and(|it| it.folder.is_dir());
-        source.own_lists().is_none() && source.failure().is_some() && is_prepared()
+        source.own_lists().is_none() && source.failure().is_some() && self.has_workspace()
     }
 
-    /// Waits for every listing that could bring a name that isn't known yet.
+    fn has_workspace(&self) -> bool {
+        self.workspace().is_some_and(|it| it.folder.is_dir())
+    }
+
+    /// Waits for every listing that could bring a name that isn't known yet. A workspace may have
+    /// tools of its own, which its caller was shown before a restart.
     pub(super) async fn await_more(&self, kind: ListKind) {
         let instance = self.instance();
         let is_template = self.entry.config.is_template();
         if !is_template {
             self.entry.wait_for_pending_listing().await;
         }
+        let is_unlisted_template = || is_template && self.lists().is_none();
         if let Some(session) = self.open_session().filter(|_| self.lists().is_some()) {
             let _ = session.read(instance, &[kind], None).await;
-        } else if self.must_list_itself() || (is_template && self.lists().is_none()) {
+        } else if self.must_list_itself() || self.has_workspace() || is_unlisted_template() {
             instance.list(Some(&self.session)).await;
         }
     }

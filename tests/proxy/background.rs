@@ -118,6 +118,9 @@ async fn a_window_outlives_its_proxy_and_no_call_runs_twice() {
         laptop.configure(json!({"s": puppet.entry()}), json!({}));
         assert_eq!(window.seen("s__t").await["cwd"], json!(laptop.project("a")));
         assert_eq!(puppet.count("tools/call"), 2);
+        if era == Legacy {
+            window.until_heard("notifications/tools/list_changed").await;
+        }
         window.heard.clear();
         laptop.configure(
             json!({"s": puppet.entry(), "added": puppet.entry()}),

@@ -142,7 +142,52 @@ async fn a_workspaces_lists_are_its_own_and_the_empty_ones_serve_until_it_has_ru
         assert_eq!(ann("1").names().await, ["s__t", "s__falcon"]);
         assert_eq!(ann("2").names().await, ["s__t"]);
         assert_eq!(puppet.count("start"), 2);
+
+        proxy.admin("POST", "/servers/s/refresh", Value::Null).await;
+        assert_eq!(ann("1").names().await, ["s__t", "s__falcon"]);
+
+        proxy.stop(Signal::TERM).await;
+        let proxy = rig.start().await;
+        let thread = proxy.user("ann").header("x-mcp-thread", "1");
+        thread.pid("s__falcon").await;
     }
+}
+
+#[tokio::test]
+async fn what_a_window_lists_for_its_capabilities_is_not_shown_to_another_kind_of_client() {
+    let laptop = Laptop::new();
+    let script = json!({"tools": ["t", "plain"], "samplingTools": ["t", "sample"]});
+    let puppet = laptop.puppet(script).await;
+    laptop.configure(json!({"s": puppet.entry()}), json!({}));
+    let mut first = laptop.window("a", &[]).await;
+    first.seen("s__t").await;
+
+    let mut plain = laptop.window("a", &[]).await;
+    assert_eq!(plain.names().await, ["s__t", "s__plain"]);
+    let mut attach = laptop.command_in("a", &["attach"]);
+    let mut capable = Window::declaring(json!({"sampling": {}}), &mut attach, Legacy).await;
+    assert_eq!(capable.names().await, ["s__t", "s__sample"]);
+    capable.seen("s__sample").await;
+}
+
+#[tokio::test]
+async fn a_stream_that_was_opened_with_an_earlier_token_still_hears_of_new_tools() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({"transport": "http"})).await;
+    let entry = puppet.entry_with(json!({"headers": {"Authorization": "${header:X-Token}"}}));
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    let [old, new] = ["old", "new"].map(|token| proxy.user("ann").header("x-token", token));
+    old.pid("s__t").await;
+    let _stream = old.listen(json!({})).await;
+    new.pid("s__t").await;
+
+    puppet.rescript(json!({"tools": ["t", "more"]}));
+    new.call("s__t", json!({"announce": TOOLS_CHANGED})).await;
+    until("list_changed", async || {
+        !old.heard(TOOLS_CHANGED).is_empty()
+    })
+    .await;
+    assert_eq!(puppet.count("initialize"), 1);
 }
 
 #[tokio::test]

@@ -123,6 +123,7 @@ impl Instance {
         self.lift_cool_offs();
         let mut known = self.known.lock();
         known.changes = known.changes.map(|count| count + 1);
+        known.by_capabilities.clear();
         known.is_outdated |= !self.is_base();
         if self.is_base() {
             *self.upstream.list_backoffs.lock() = Default::default();

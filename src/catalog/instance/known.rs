@@ -5,14 +5,16 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
+use hashlink::LinkedHashMap;
 use tokio::time::Instant;
 
 use super::program_stamp::{self, ProgramStamp};
 use super::{Instance, Lists};
 use crate::catalog::offer::listing::ListOutcome;
 use crate::config::Pin;
+use crate::scope::SessionKey;
 use crate::telemetry::metrics::Eviction;
-use crate::wire::ListKind;
+use crate::wire::{Json, ListKind};
 
 /// A `ttlMs` of 0 must not turn every `tools/list` into a listing.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
@@ -20,12 +22,19 @@ const SHORTEST_TTL: Duration = Duration::from_secs(1);
 /// List requests have the program's files looked at no more often than this.
 const PROGRAM_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
+/// How many kinds of client an instance keeps lists for.
+const MAX_CLIENT_KINDS: usize = 8;
+
 #[derive(Default)]
 pub struct Known {
     /// A caller's lists are kept by the cache, which bounds them.
     lists: Weak<Lists>,
     /// A base instance keeps its own.
     _kept: Option<Arc<Lists>>,
+    /// Whether they differ from those of its stand-in, which then can't serve for them again.
+    pub is_distinct: bool,
+    /// What windows' own sessions have listed otherwise, by the capabilities that they declared.
+    pub by_capabilities: LinkedHashMap<Json, Arc<Lists>>,
     /// When all the lists were last read.
     pub listed_at: Option<SystemTime>,
     /// The `ttlMs` that the server gave them.
@@ -60,11 +69,36 @@ impl Instance {
     /// The instance whose lists a caller of this one is served while she has no session.
     pub(in crate::catalog) fn source(self: &Arc<Self>) -> &Arc<Self> {
         let stand_in = self.stand_in.as_ref();
-        stand_in.filter(|_| !self.has_good_lists()).unwrap_or(self)
+        let is_distinct = || self.own_lists().is_some() && self.known.lock().is_distinct;
+        stand_in
+            .filter(|_| !self.has_good_lists() && !is_distinct())
+            .unwrap_or(self)
     }
 
     pub(in crate::catalog) fn lists(self: &Arc<Self>) -> Option<Arc<Lists>> {
         self.source().own_lists().or_else(|| self.own_lists())
+    }
+
+    /// What a new session with this key is expected to list.
+    pub(in crate::catalog) fn lists_in(
+        self: &Arc<Self>,
+        key: Option<&SessionKey>,
+    ) -> Option<Arc<Lists>> {
+        let capabilities = key.and_then(|key| key.capabilities.as_ref());
+        let own = capabilities.and_then(|it| self.known.lock().by_capabilities.get(it).cloned());
+        own.or_else(|| self.lists())
+    }
+
+    /// Takes lists that are news from a window's session. They may be due to its capabilities, or
+    /// to a new version of the server. Only a listing of the instance can tell.
+    pub(super) fn publish_for(self: &Arc<Self>, capabilities: &Json, lists: Arc<Lists>) {
+        let mut known = self.known.lock();
+        known.by_capabilities.insert(capabilities.clone(), lists);
+        if known.by_capabilities.len() > MAX_CLIENT_KINDS {
+            known.by_capabilities.pop_front();
+        }
+        drop(known);
+        self.list_soon();
     }
 
     /// Whether its lists may be shown without reading them first. Those of a base instance are
@@ -113,7 +147,9 @@ impl Instance {
             return;
         }
         let lists = self.lists_after(before.as_ref(), outcome, is_taken);
+        let stand_in = self.stand_in.as_ref().and_then(|it| it.own_lists());
         let mut known = self.known.lock();
+        known.is_distinct = stand_in.is_some_and(|it| it.listing != lists.listing);
         let was_outdated = std::mem::take(&mut known.is_outdated);
         known.set_lists(&lists, self.is_base());
         known.server_ttl = outcome.ttl.or(known.server_ttl);
@@ -121,6 +157,7 @@ impl Instance {
         let has_changed = |kind| old.is_some_and(|old| old.of(kind) != lists.listing.of(kind));
         if has_changed(ListKind::Tools) {
             known.valid_from = known.valid_from.max(Some(opened));
+            known.by_capabilities.clear();
         }
         // A remote server changes under all its sessions at once, but a process doesn't.
         if self.connection().remote().is_some() {
@@ -185,6 +222,7 @@ impl Instance {
             }
             known.valid_from = Some(Instant::now());
             known.is_outdated = true;
+            known.by_capabilities.clear();
         }
         self.lift_cool_offs();
         self.upstream.context.pool.evict(Eviction::Config, |it| {

@@ -91,7 +91,7 @@ impl Session {
         announcements: [u64; 4],
     ) -> Arc<Lists> {
         let earlier = self.lists_for(instance);
-        let shown = earlier.clone().or_else(|| instance.lists());
+        let shown = earlier.clone().or_else(|| instance.lists_in(self.key()));
         let lists = instance.lists_after(shown.as_ref(), outcome, [true; 4]);
 
         let is_new_process = earlier.is_none() && !self.is_for_listing(instance);
@@ -100,8 +100,7 @@ impl Session {
         let unmet = expected.filter(|expected| is_new_process && *expected != tools);
         // A new process that only lacks tools may be about to announce them.
         if !unmet.is_some_and(|expected| is_subset(tools, expected)) {
-            let is_taken = ListKind::ALL.map(|kind| self.speaks_for(instance, kind));
-            instance.publish(outcome, self.opened, is_taken);
+            self.share(instance, outcome);
         }
         if unmet.is_some() {
             tokio::spawn(self.clone().read_all_when_settled(instance.clone()));
@@ -121,11 +120,33 @@ impl Session {
                 reading.marks[kind] = Some((began, version));
             }
         }
+        // A stream that was opened with a user's earlier token must hear of the change too.
+        let replaced = expected.filter(|old| earlier.is_some() && *old != tools);
+        for (_, other) in readings.iter_mut() {
+            if replaced == Some(&other.lists.listing.tools) {
+                (other.lists, other.marks) = (lists.clone(), [None; 4]);
+            }
+        }
         readings.insert(instance.id, reading);
         if shown.is_none_or(|shown| !Arc::ptr_eq(&shown, &lists)) {
             self.announce_change(instance);
         }
         lists
+    }
+
+    /// Gives the instance those of the lists that a fresh session would have too.
+    fn share(&self, instance: &Arc<Instance>, outcome: &ListOutcome) {
+        let is_taken = ListKind::ALL.map(|kind| self.speaks_for(instance, kind));
+        let capabilities = self.key().and_then(|key| key.capabilities.as_ref());
+        let Some(capabilities) = capabilities.filter(|_| instance.is_base()) else {
+            return instance.publish(outcome, self.opened, is_taken);
+        };
+        if let Some(expected) = instance.lists_in(self.key()) {
+            let lists = instance.lists_after(Some(&expected), outcome, is_taken);
+            if !Arc::ptr_eq(&lists, &expected) {
+                instance.publish_for(capabilities, lists);
+            }
+        }
     }
 
     /// A process with unexpected tools is another version, whose other lists may differ too.

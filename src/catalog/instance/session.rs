@@ -104,7 +104,7 @@ impl Session {
 
     /// What the session has last listed for this instance.
     pub(in crate::catalog) fn lists_for(&self, instance: &Instance) -> Option<Arc<Lists>> {
-        Some(self.state.lock().readings.get(&instance.id)?.lists.clone())
+        Some(self.state.lock().readings.peek(&instance.id)?.lists.clone())
     }
 
     /// When a list was read, if nothing says that it has changed since.
@@ -142,7 +142,8 @@ impl Session {
     ) -> Result<Arc<Lists>, Failure> {
         let is_pinned = || instance.config().pin != Pin::Off;
         let is_current = self.read_at(instance, ListKind::Tools).is_some();
-        let earlier = self.lists_for(instance);
+        // This makes it the instance whose token later announcements are followed up with.
+        let earlier = (self.state.lock().readings.get(&instance.id)).map(|it| it.lists.clone());
         if let Some(lists) = &earlier
             && (is_current || !(is_pinned() || self.may_read(ListKind::Tools)))
         {
@@ -208,7 +209,7 @@ impl Session {
     /// Its callers are served the instance's lists from now on, which may be others.
     pub(super) fn announce_end(&self) {
         for (_, reading) in &self.state.lock().readings {
-            let lists = reading.instance.lists();
+            let lists = reading.instance.lists_in(self.key());
             if !lists.is_some_and(|it| Arc::ptr_eq(&it, &reading.lists)) {
                 self.announce_change(&reading.instance);
             }

@@ -81,9 +81,10 @@ impl Instances {
     pub fn sweep(&self) {
         let Table { all, kept } = &mut *self.0.lock();
         kept.retain(|_, instance| {
-            let upstream = &instance.upstream;
-            !upstream.retired.is_cancelled()
-                && instance.created.elapsed() < upstream.config.load().catalog_ttl
+            let is_recent = instance.created.elapsed() < instance.config().catalog_ttl;
+            // A caller's values must not linger, but a workspace's own lists have no stand-in.
+            let is_lasting = instance.key.values.is_empty() && instance.known.lock().is_distinct;
+            (is_recent || is_lasting) && !instance.upstream.retired.is_cancelled()
         });
         all.retain(|_, instance| instance.strong_count() > 0);
     }

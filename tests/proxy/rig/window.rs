@@ -83,6 +83,11 @@ pub struct Window {
 
 impl Window {
     pub async fn open(command: &mut Command, era: Era) -> Self {
+        Self::declaring(json!({}), command, era).await
+    }
+
+    /// Only a legacy client declares the `capabilities`.
+    pub async fn declaring(capabilities: Value, command: &mut Command, era: Era) -> Self {
         let mut process = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -100,7 +105,7 @@ impl Window {
             window.greeting = window.request("server/discover", json!({})).await.json;
             return window;
         }
-        let terms = json!({"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": {"name": "test"}});
+        let terms = json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": "test"}});
         window.greeting = window.request("initialize", terms).await.json;
         window
             .write(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))

@@ -14,6 +14,9 @@ use super::{Outlet, Puppet};
 const MODERN: &str = "2026-07-28";
 const SUBSCRIPTION: &str = "io.modelcontextprotocol/subscriptionId";
 
+/// Whether the latest `initialize` has declared sampling.
+static CAN_SAMPLE: AtomicBool = AtomicBool::new(false);
+
 pub fn outline(text: &str) -> Value {
     let members: HashMap<String, &RawValue> = serde_json::from_str(text).unwrap();
     let member = |key: &str| serde_json::from_str::<Value>(members[key].get()).unwrap();
@@ -56,6 +59,8 @@ impl Puppet {
         let mut result = match method {
             _ if script["results"][method].is_object() => script["results"][method].clone(),
             "initialize" => {
+                let can_sample = params["capabilities"]["sampling"].is_object();
+                CAN_SAMPLE.store(can_sample, Ordering::Relaxed);
                 json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "instructions": script["instructions"]})
             }
             "server/discover" => {
@@ -99,8 +104,12 @@ impl Puppet {
     }
 
     /// With `laterTools`, its first listing announces that those are its tools from then on.
+    /// `samplingTools` are its tools for a client that can sample.
     fn with_current_tools(&self, mut script: Value, outlet: &Outlet) -> Value {
         static HAS_LISTED: AtomicBool = AtomicBool::new(false);
+        if script["samplingTools"].is_array() && CAN_SAMPLE.load(Ordering::Relaxed) {
+            script["tools"] = script["samplingTools"].take();
+        }
         if script["laterTools"].is_array() {
             match HAS_LISTED.swap(true, Ordering::Relaxed) {
                 true => script["tools"] = script["laterTools"].take(),
