@@ -65,11 +65,8 @@ impl Joined {
 }
 
 fn homes_with_sessions(pool: &Pool) -> Vec<Home> {
-    let scopes = pool
-        .sessions()
-        .into_iter()
-        .filter_map(|session| Some(session.key?.scope));
-    scopes
+    let keys = pool.sessions().into_iter().filter_map(|it| it.key);
+    keys.map(|key| key.scope)
         .filter(Scope::has_callers)
         .map(|scope| Home::new(scope.owner(), scope.thread(), scope.client))
         .collect()

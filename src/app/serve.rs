@@ -12,6 +12,7 @@ use tokio_util::task::TaskTracker;
 use super::listener::McpListener;
 use super::reloader::{ReloadTriggers, Reloader};
 use super::replication::{self, Joined};
+use super::setup::from_environment;
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
@@ -89,12 +90,8 @@ impl Serve {
         let draining = &proxy.services.draining;
         let frontends = TaskTracker::new();
         if let Some(profile) = self.stdio {
-            frontends.spawn(serve_stdio(
-                proxy.clone(),
-                frontend.clone(),
-                profile,
-                has_sole_client,
-            ));
+            let serving = serve_stdio(proxy.clone(), frontend.clone(), profile, has_sole_client);
+            frontends.spawn(serving);
         }
         if let Some(listener) = mcp_listener {
             let handler = Arc::new(McpListener {
@@ -140,14 +137,8 @@ async fn serve_stdio(
     let _modes = stdio::SavedModes::save();
     let streams = tokio::io::join(stdio::stdin(), stdio::stdout());
     let transport = TransportInfo::local(profile, client.clone());
-    frontend::stdio::serve(
-        frontend,
-        client,
-        transport,
-        streams,
-        &proxy.services.draining,
-    )
-    .await;
+    let draining = &proxy.services.draining;
+    frontend::stdio::serve(frontend, client, transport, streams, draining).await;
 }
 
 /// Lets the calls in flight finish, until `drainTimeout` or a second signal, and then shuts down.
@@ -194,6 +185,5 @@ pub fn random_token() -> Secret {
 }
 
 pub fn admin_token() -> Option<Secret> {
-    let token = std::env::var("MCP_SIDECAR_ADMIN_TOKEN").ok()?;
-    (!token.trim().is_empty()).then(|| Secret::new(token.trim()))
+    from_environment("MCP_SIDECAR_ADMIN_TOKEN").map(Secret::new)
 }

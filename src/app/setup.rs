@@ -71,12 +71,10 @@ impl Setup {
             .chain(&self.state_folder)
             .chain(store_identity.map(|(_, key)| key))
             .chain(audit_log);
+        let workspaces = settings.workspaces.as_ref();
         Protected {
             paths: own.chain(&self.sources.secret_paths).cloned().collect(),
-            workspace_root: settings
-                .workspaces
-                .as_ref()
-                .map(|workspaces| workspaces.layout.root.clone()),
+            workspace_root: workspaces.map(|workspaces| workspaces.layout.root.clone()),
         }
     }
 
@@ -149,12 +147,8 @@ impl StateLocation {
 pub fn default_state_name(config: &Path) -> String {
     let absolute = std::path::absolute(config).unwrap_or(config.into());
     let resolve = |folder: &Path| {
-        Some(
-            folder
-                .canonicalize()
-                .ok()?
-                .join(absolute.strip_prefix(folder).ok()?),
-        )
+        let rest = absolute.strip_prefix(folder).ok()?;
+        Some(folder.canonicalize().ok()?.join(rest))
     };
     let resolved = absolute.ancestors().skip(1).find_map(resolve);
     resolved.unwrap_or(absolute).display().to_string()
@@ -164,7 +158,7 @@ pub fn state_key() -> Option<String> {
     key_from_environment("MCP_SIDECAR_STATE_KEY")
 }
 
-fn from_environment(variable: &str) -> Option<String> {
+pub(super) fn from_environment(variable: &str) -> Option<String> {
     let given = std::env::var(variable).ok()?;
     Some(given.trim().to_owned()).filter(|text| !text.is_empty())
 }

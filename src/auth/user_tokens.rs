@@ -46,10 +46,8 @@ impl UserTokens {
         let owner = caller.owner();
         if shared.settings().grant == Grant::TokenExchange {
             // A static key is the proxy's own secret, and must not be sent to a provider.
-            let has_jwt = caller
-                .credential
-                .as_ref()
-                .is_some_and(|id| id.starts_with(JWT_ID_PREFIX));
+            let credential = caller.credential.as_deref();
+            let has_jwt = credential.is_some_and(|id| id.starts_with(JWT_ID_PREFIX));
             let jwt = bearer_token(headers).filter(|_| has_jwt);
             let jwt = jwt.ok_or_else(|| refusal("it needs a caller who has a JWT to exchange"))?;
             let digest = Sha256::digest(jwt).into();
@@ -97,11 +95,10 @@ impl UserTokens {
     /// Signs a user out of every server.
     pub async fn remove_all(&self, owner: &Owner) -> Result<(), StoreError> {
         let cached: Vec<_> = self.cache.lock().values_of(owner).cloned().collect();
-        for tokens in cached
-            .iter()
-            .filter(|tokens| matches!(tokens.holder, Holder::User(_)))
-        {
-            tokens.sign_out().await?;
+        for tokens in cached {
+            if let Holder::User(_) = tokens.holder {
+                tokens.sign_out().await?;
+            }
         }
         self.table.of(owner).remove_all().await?;
         self.cache.lock().forget(owner);

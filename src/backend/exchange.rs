@@ -126,10 +126,7 @@ impl Drop for Exchange {
             && outcome == Outcome::Unknown
             && self.is_cancellable
         {
-            let cancellation = Message::Notification {
-                method: Method::Cancelled,
-                params: Object::default().with("requestId", Json::of(&self.id)),
-            };
+            let cancellation = Message::cancellation(Json::of(&self.id));
             self.channel.send_detached(cancellation, credentials);
         }
     }

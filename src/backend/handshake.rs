@@ -170,10 +170,7 @@ pub async fn legacy(
         let _ = http.revision.set(revision);
     }
 
-    let notification = Message::Notification {
-        method: Method::Initialized,
-        params: Object::default(),
-    };
+    let notification = Message::signal(Method::Initialized);
     if let (_, Some(delivery)) = channel.deliver(&notification, Credentials::default(), None) {
         delivery.await.map_err(HandshakeError::Final)?;
     }

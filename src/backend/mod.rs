@@ -181,10 +181,7 @@ impl ServerConnection {
     pub fn announce_roots(&self, known: Option<Object>) {
         let Some(roots) = self.roots() else { return };
         roots.set_known(known);
-        let notification = Message::Notification {
-            method: Method::RootsChanged,
-            params: Object::default(),
-        };
+        let notification = Message::signal(Method::RootsChanged);
         self.channel
             .send_detached(notification, Credentials::default());
     }

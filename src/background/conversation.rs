@@ -4,9 +4,7 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use crate::wire::{
-    Failure, Framing, Json, Message, Method, Object, Outcome, Request, Revision, era, meta,
-};
+use crate::wire::{Failure, Framing, Json, Message, Method, Outcome, Request, Revision, era, meta};
 
 /// The id of each request that is repeated to a new proxy. The client never sees the reply.
 const REPEATED_ID: Json = Json::literal(r#""mcp-sidecar-resume""#);
@@ -79,10 +77,8 @@ impl Conversation {
                     .push((request.id.detached(), with_id(&request.id)));
             }
             Method::Initialize => {
-                let requested = request
-                    .params
-                    .str("protocolVersion")
-                    .and_then(|version| version.parse().ok());
+                let version = request.params.str("protocolVersion");
+                let requested = version.and_then(|version| version.parse().ok());
                 self.revision = requested.filter(|revision| *revision < Revision::MODERN);
                 self.initialize = Some(with_id(&REPEATED_ID));
             }
@@ -139,36 +135,20 @@ impl Conversation {
 
     /// A new proxy doesn't know which tools the client was shown, so it can't say if they changed.
     pub fn notice_of_resuming(&self) -> Option<Bytes> {
-        let notice = Message::Notification {
-            method: Method::ToolsChanged,
-            params: Object::default(),
-        };
-        self.initialized
-            .is_some()
-            .then(|| notice.encode(Framing::Line))
+        let notice = Message::signal(Method::ToolsChanged).encode(Framing::Line);
+        self.initialized.is_some().then_some(notice)
     }
 
     /// Ends all that was open with a proxy that has gone, and returns the lines that tell the client.
     pub fn end_all(&mut self) -> Vec<Bytes> {
-        let failure = Failure::disconnected(
-            Outcome::Unknown,
-            "the background proxy has ended, and its servers with it",
-        );
+        let cause = "the background proxy has ended, and its servers with it";
+        let failure = Failure::disconnected(Outcome::Unknown, cause);
         let unanswered = std::mem::take(&mut self.unanswered);
-        let withdraw = |id| {
-            let params = Object::default().with("requestId", id);
-            Message::Notification {
-                method: Method::Cancelled,
-                params,
-            }
-            .encode(Framing::Line)
-        };
+        let withdraw = |id| Message::cancellation(id).encode(Framing::Line);
         let mut lines: Vec<Bytes> = self.questions.drain(..).map(withdraw).collect();
-        lines.extend(
-            unanswered
-                .into_iter()
-                .map(|request| self.fail(request, failure.clone())),
-        );
+        for request in unanswered {
+            lines.push(self.fail(request, failure.clone()));
+        }
         lines
     }
 

@@ -103,21 +103,15 @@ impl Shim {
         let lines = self.shared.state.lock().conversation.lines_to_resume();
         let notice = self.shared.state.lock().conversation.notice_of_resuming();
         notice.inspect(|line| write_to_client(&mut io::stdout().lock(), line));
-        Ok(lines
-            .iter()
-            .try_for_each(|line| self.proxy.write_all(line))?)
+        Ok(self.proxy.write_all(&lines.concat())?)
     }
 
     fn refuse(&self, messages: Vec<Message>, error: &ConnectError) {
         for message in messages {
             if let Message::Request(request) = message {
                 let failure = Failure::unavailable(error.to_string());
-                let line = self
-                    .shared
-                    .state
-                    .lock()
-                    .conversation
-                    .fail((&request).into(), failure);
+                let state = &self.shared.state;
+                let line = state.lock().conversation.fail((&request).into(), failure);
                 write_to_client(&mut io::stdout().lock(), &line);
             }
         }
@@ -160,9 +154,7 @@ impl Shared {
         state.is_connected = false;
         let lines = state.conversation.end_all();
         drop(state);
-        lines
-            .iter()
-            .for_each(|line| write_to_client(&mut stdout, line));
+        write_to_client(&mut stdout, &lines.concat());
         self.replied.notify_one();
     }
 }
@@ -182,11 +174,7 @@ fn release_memory_after(line_length: usize) {
 
 /// A client that no longer reads has gone, and its servers must end.
 fn write_to_client(stdout: &mut impl Write, line: &[u8]) {
-    if stdout
-        .write_all(line)
-        .and_then(|()| stdout.flush())
-        .is_err()
-    {
+    if stdout.write_all(line).is_err() || stdout.flush().is_err() {
         std::process::exit(0);
     }
 }

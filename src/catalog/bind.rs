@@ -1,4 +1,4 @@
-//! Answers "which server, session, lists and credentials does this caller get?", once for a request.
+//! Answers "which server, session, lists and credentials does this caller get?" for a request.
 
 use std::sync::Arc;
 use std::time::Duration;

@@ -98,32 +98,24 @@ impl EntryInputs<'_> {
         let surroundings = Surroundings::new(connection, self.window);
         let key = InstanceKey {
             entry: surroundings.digest(config),
-            owner: None,
-            thread: None,
-            values: Vec::new(),
+            ..InstanceKey::default()
         };
         let owner = Upstream::default_scope_of(config).owner();
         let launch = (!connection.is_template)
             .then(|| surroundings.launch(&connection.endpoint, &owner, None));
-        let has_connection = |it: &Instance| it.connection() == connection;
         let is_fit = |it: &Arc<Instance>| {
-            has_connection(it)
+            it.connection() == connection
                 && it.upstream.controls.id == controls.id
                 && !it.upstream.retired.is_cancelled()
         };
         let instances = &self.context.instances;
         let instance = instances.get(&key).filter(is_fit).unwrap_or_else(|| {
-            let connector = match earlier.filter(|it| has_connection(it)) {
+            let connector = match earlier.filter(|it| it.connection() == connection) {
                 Some(earlier) => earlier.upstream.connector.clone(),
                 None => Connector::new(config, connection.clone(), self.context.services.clone()),
             };
-            let upstream = Upstream::new(
-                config.clone(),
-                connector,
-                controls.clone(),
-                self.window.is_some(),
-                self.context.clone(),
-            );
+            let is_for_windows = self.window.is_some();
+            let upstream = Upstream::new(config, connector, controls, is_for_windows, self.context);
             let instance = Arc::new(Instance::new(key, upstream, launch.clone()));
             if launch.is_some() {
                 instance.discover(self.first_lists(connection, earlier));

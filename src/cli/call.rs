@@ -48,11 +48,8 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
     }
     super::with_servers(&setup, &servers, Some(Arc::default()), async |proxy| {
         let reply = call(&proxy.relay, profile.clone(), params).await;
-        report(
-            reply,
-            &args,
-            similar_tool_name(&proxy.catalog, &profile, &args.name).await,
-        )
+        let similar_name = similar_tool_name(&proxy.catalog, &profile, &args.name).await;
+        report(reply, &args, similar_name)
     })
     .await
 }
@@ -161,10 +158,7 @@ fn read_arguments(given: Option<&str>) -> Result<Json, Exit> {
 /// The listed tool name that the user may have meant by `given`, unless `given` is itself listed.
 async fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Option<String> {
     let view = catalog.snapshot_of_profile(profile)?.shared_view().await;
-    let names: Vec<&str> = view
-        .routes(ListKind::Tools)
-        .map(|route| route.item.name.as_str())
-        .collect();
+    let names = Vec::from_iter(view.routes(ListKind::Tools).map(|it| &*it.item.name));
     let closest = crate::config::closest(given, &names)?;
     (closest != given).then(|| closest.to_owned())
 }

@@ -73,10 +73,7 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
         errors.push(error.to_string());
     }
     if args.json {
-        let servers: Vec<CheckedServer> = servers
-            .iter()
-            .map(|server| CheckedServer::new(server))
-            .collect();
+        let servers: Vec<_> = servers.iter().map(|it| CheckedServer::new(it)).collect();
         let report = json!({"servers": servers, "warnings": warnings});
         print_stdout(format!("{report:#}"));
     } else {
@@ -119,18 +116,8 @@ fn row(server: &ServerConfig) -> [String; 6] {
         EntryStatus::Disabled => style("disabled").dim(),
         EntryStatus::Broken(_) => style("invalid").red(),
     };
-    let command_line: Vec<&str> = summary
-        .command
-        .iter()
-        .chain(&summary.args)
-        .map(String::as_str)
-        .collect();
-    let target = printable(
-        &summary
-            .url
-            .clone()
-            .unwrap_or_else(|| command_line.join(" ")),
-    );
+    let command_line = [summary.command.as_slice(), &summary.args].concat();
+    let target = printable(summary.url.as_ref().unwrap_or(&command_line.join(" ")));
     [
         printable(name),
         summary.kind.unwrap_or("-").into(),

@@ -66,11 +66,9 @@ impl Frontend {
         let credential = credential.map_err(|why| self.challenge(&headers, path, &why))?;
         let refuse =
             |status, text| Box::new(self.refuse(Refusal::new(status, Rejection::Forbidden, text)));
+        let tenant = credential.tenant.as_ref();
         let opened = match credential.allows_profile(name) {
-            true => self
-                .relay
-                .catalog
-                .open_profile(name, credential.tenant.as_ref()),
+            true => self.relay.catalog.open_profile(name, tenant),
             false => Err(ProfileRefusal::Forbidden),
         };
         let profile = opened.map_err(|refusal| match refusal {
@@ -97,16 +95,11 @@ impl Frontend {
         transport: &mut TransportInfo,
     ) -> Result<(), Refusal> {
         transport.only_server = Some(percent_decode_str(server).decode_utf8_lossy().into());
-        let caller = self
-            .relay
-            .identifier
-            .caller_id(transport, &Object::default());
-        if caller.is_ok_and(|caller| self.relay.catalog.snapshot_for(&caller).entries.is_empty()) {
-            return Err(Refusal::new(
-                StatusCode::NOT_FOUND,
-                Rejection::Forbidden,
-                "This profile has no such server.",
-            ));
+        let relay = &self.relay;
+        let caller = relay.identifier.caller_id(transport, &Object::default());
+        if caller.is_ok_and(|caller| relay.catalog.snapshot_for(&caller).entries.is_empty()) {
+            let (status, text) = (StatusCode::NOT_FOUND, "This profile has no such server.");
+            return Err(Refusal::new(status, Rejection::Forbidden, text));
         }
         Ok(())
     }

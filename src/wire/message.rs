@@ -100,6 +100,19 @@ impl Malformed {
 }
 
 impl Message {
+    /// A notification with no params.
+    pub fn signal(method: Method) -> Self {
+        let params = Object::default();
+        Self::Notification { method, params }
+    }
+
+    pub fn cancellation(request_id: Json) -> Self {
+        Self::Notification {
+            method: Method::Cancelled,
+            params: Object::default().with("requestId", request_id),
+        }
+    }
+
     pub fn parse(bytes: Bytes) -> Result<Self, Malformed> {
         let text = one_line(bytes)?;
         // The payload and its `_meta` are split in the same pass as the envelope.

@@ -12,7 +12,7 @@ use crate::caller::{DEFAULT, Owner, Window};
 use crate::config::{ConnectionConfig, Endpoint, Isolation, Program, ServerConfig};
 use crate::platform::files::real_path;
 
-/// The variables that every server gets from the proxy, or from its window. Any other could hold a secret.
+/// What every server gets from the proxy or its window. Any other variable could hold a secret.
 const INHERITED: [&str; 22] = [
     "PATH",
     "HOME",
@@ -60,7 +60,7 @@ const TRANSIENT: [&str; 16] = [
     "XDG_ACTIVATION_TOKEN",
 ];
 
-/// What a server takes from the proxy or the window that it is run for, beside what its entry names.
+/// What a server takes from the proxy or the window that it is run for, beside its entry.
 pub struct Surroundings {
     project: Option<Arc<Path>>,
     /// In the order of their names.

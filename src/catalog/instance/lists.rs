@@ -21,7 +21,7 @@ use crate::fairness::SharedCache;
 
 pub const MAX_CACHED_BYTES: usize = 32 << 20;
 
-/// Checking a definition takes microseconds, so a longer list would hold up the calls on its thread.
+/// Checking a definition takes microseconds, so a longer list would hold up a thread's calls.
 const MAX_INLINE_ITEMS: usize = 100;
 
 /// Roughly what a set of lists takes without its items, and what an item takes beside its text.

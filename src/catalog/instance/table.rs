@@ -16,7 +16,7 @@ use crate::fairness::FairCache;
 const MAX_KEPT: usize = 20_000;
 
 /// All that sets an instance apart.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct InstanceKey {
     /// For a base instance, a digest of its entry's connection and surroundings. Any other has the
     /// id of its upstream here.

@@ -1,4 +1,4 @@
-//! Notices that a server no longer takes its entry's own credentials, though its session stays open.
+//! Notices that a server no longer takes its entry's own credentials, in an open session.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;

@@ -47,25 +47,25 @@ pub struct ProjectHold(Arc<Upstream>);
 
 impl Upstream {
     pub fn new(
-        config: Arc<ServerConfig>,
+        config: &Arc<ServerConfig>,
         connector: Arc<Connector>,
-        controls: Arc<Controls>,
+        controls: &Arc<Controls>,
         is_for_windows: bool,
-        context: Arc<Context>,
+        context: &Arc<Context>,
     ) -> Arc<Self> {
         Arc::new(Self {
             id: crate::catalog::next_id(),
             connector,
-            controls,
+            controls: controls.clone(),
             is_for_windows,
-            default_scope: Self::default_scope_of(&config),
-            config: ArcSwap::new(config),
+            default_scope: Self::default_scope_of(config),
+            config: ArcSwap::new(config.clone()),
             retired: CancellationToken::new(),
             unauthorized: UnauthorizedCount::default(),
             start_time: Mutex::default(),
             starts_in_workspaces: AtomicBool::new(false),
             list_backoffs: Mutex::default(),
-            context,
+            context: context.clone(),
             project: Mutex::default(),
         })
     }

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::VariantNames;
 
-use super::search::Search;
+use super::search::{Search, has_names};
 use super::{
     ApiResult, Error, bad_request, not_found, ok, read_count, read_query, scope_name, tenant_name,
 };
@@ -60,11 +60,7 @@ impl Ops {
         let record = records.iter().find(|record| Some(record.id) == wanted);
         let record = record
             .ok_or_else(|| not_found(format!("there is no call {id:?} among the recent ones")))?;
-        let captured = record
-            .progress()
-            .capture
-            .as_ref()
-            .map(|capture| capture.text());
+        let captured = record.progress().capture.as_ref().map(|it| it.text());
         ok(&CapturedCall {
             call: CallReport::from(&**record),
             captured: captured.filter(|_| self.catalog.settings().capture_calls),
@@ -88,12 +84,9 @@ impl Ops {
         let client = clients.connect();
         let mut transport = TransportInfo::local(profile, client.clone());
         transport.credential.tenant = tenant;
-        let reply = self
-            .call_as(&client, transport, params)
-            .await
-            .unwrap_or_else(Reply::from);
+        let reply = self.call_as(&client, transport, params).await;
         self.relay.disconnect_client(&client);
-        call_response(&reply)
+        call_response(&reply.unwrap_or_else(Reply::from))
     }
 
     async fn call_as(
@@ -177,11 +170,6 @@ impl CallFilter {
             call.server.as_deref().unwrap_or_default(),
             &call.tool,
         ];
-        let has_names = self
-            .names
-            .iter()
-            .zip(names)
-            .all(|(wanted, name)| wanted.as_deref().is_none_or(|wanted| wanted == name));
         let has_outcome = match self.outcome.as_deref() {
             None => true,
             Some(FAILED) => report.has_failed(),
@@ -192,10 +180,7 @@ impl CallFilter {
             call.code.unwrap_or_default(),
             call.error.as_deref().unwrap_or_default(),
         ];
-        has_names
-            && has_outcome
-            && self
-                .search
-                .matches(|| [&names[..], &texts].concat().join("\n"))
+        let text = || [&names[..], &texts].concat().join("\n");
+        has_names(&self.names, &names) && has_outcome && self.search.matches(text)
     }
 }

@@ -1,17 +1,12 @@
-//! The `search` parameter of a list.
+//! The parameters that narrow a list.
 
 /// Words that must all occur, in any letter case.
 pub struct Search(Vec<String>);
 
 impl Search {
     pub fn new(given: Option<String>) -> Self {
-        Self(
-            given
-                .unwrap_or_default()
-                .split_whitespace()
-                .map(str::to_lowercase)
-                .collect(),
-        )
+        let given = given.unwrap_or_default();
+        Self(given.split_whitespace().map(str::to_lowercase).collect())
     }
 
     /// `text` is called only if there are words to look for.
@@ -22,4 +17,10 @@ impl Search {
         let text = text().to_lowercase();
         self.0.iter().all(|word| text.contains(word))
     }
+}
+
+/// A `wanted` name of `None` matches any.
+pub fn has_names(wanted: &[Option<String>], actual: &[&str]) -> bool {
+    let mut names = wanted.iter().zip(actual);
+    names.all(|(wanted, actual)| wanted.as_ref().is_none_or(|wanted| wanted == actual))
 }

@@ -6,6 +6,7 @@ use http::{HeaderMap, StatusCode};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
+use super::search::has_names;
 use super::{
     ApiResult, Error, bad_request, conflict, json_response, not_found, ok, read_query, scope_name,
     tenant_name,
@@ -154,8 +155,7 @@ impl SessionFilter {
     }
 
     fn matches(&self, session: &SessionInfo) -> bool {
-        let mut names = self.0.iter().zip(names_in(&session.into()));
-        names.all(|(wanted, actual)| wanted.as_deref().is_none_or(|wanted| wanted == actual))
+        has_names(&self.0, &names_in(&session.into()))
     }
 }
 

@@ -196,10 +196,7 @@ impl Client {
             }
             () = request.withdrawn() => {
                 self.state.lock().awaited_answers.remove(&serial);
-                self.send(Message::Notification {
-                    method: Method::Cancelled,
-                    params: Object::default().with("requestId", Json::of(&serial)),
-                });
+                self.send(Message::cancellation(Json::of(&serial)));
             }
         }
     }

@@ -6,7 +6,7 @@ use crate::catalog::DigestMemo;
 use crate::pool::Holder;
 use crate::relay::Relay;
 use crate::relay::client::{Caller, ListDigests};
-use crate::wire::{ListKind, Message, Method, Object};
+use crate::wire::{ListKind, Message, Method};
 
 /// The client also hears of what changed while it had no standing stream.
 pub async fn send_to_legacy_client(relay: &Relay, caller: &Caller) {
@@ -17,10 +17,7 @@ pub async fn send_to_legacy_client(relay: &Relay, caller: &Caller) {
         .unwrap_or(watcher.known);
     let announce = |method, current| {
         client.swap_known_lists(current);
-        client.send(Message::Notification {
-            method,
-            params: Object::default(),
-        });
+        client.send(Message::signal(method));
     };
     watcher.follow(announce).await;
 }
