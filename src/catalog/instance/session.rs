@@ -47,8 +47,6 @@ pub(super) struct State {
     pub kinds: [KindState; 4],
     /// By the instance's id.
     pub readings: LruCache<u64, Reading>,
-    /// Paces the readings that follow announcements by themselves.
-    follow_ups: Pacer,
     is_follow_up_due: bool,
 }
 
@@ -58,8 +56,8 @@ pub(super) struct KindState {
     pub announcements: u64,
     /// Whether a change has been announced after a call, which may have caused it.
     pub has_diverged: bool,
-    /// A server that announces without end must not have every request pay for a listing.
-    requests: Pacer,
+    /// A server that announces without end must not be asked without end.
+    pacer: Pacer,
 }
 
 /// The session's lists, as they were read for one instance.
@@ -81,7 +79,6 @@ impl Session {
                 was_called: false,
                 kinds: Default::default(),
                 readings: LruCache::new(MAX_READINGS),
-                follow_ups: Pacer::default(),
                 is_follow_up_due: false,
             }),
             reading: Default::default(),
@@ -116,7 +113,7 @@ impl Session {
     }
 
     fn may_read(&self, kind: ListKind) -> bool {
-        self.state.lock().kinds[kind].requests.try_take_turn()
+        self.state.lock().kinds[kind].pacer.try_take_turn()
     }
 
     /// Takes a `list_changed`. The list is read again when it is next needed, or else shortly.
@@ -129,8 +126,7 @@ impl Session {
             }
         }
         if !std::mem::replace(&mut state.is_follow_up_due, true) {
-            let delay = BURST + state.follow_ups.take_turn();
-            tokio::spawn(follow_up(Arc::downgrade(self), delay));
+            tokio::spawn(follow_up(Arc::downgrade(self)));
         }
         self.announced.notify_waiters();
     }
@@ -197,6 +193,14 @@ impl Session {
         }
     }
 
+    /// Takes a turn for each list that is to be read again, and returns how long to wait for them.
+    fn take_turns(&self) -> Option<Duration> {
+        let (instance, mut kinds) = self.followed_lists()?;
+        kinds.retain(|&kind| self.read_at(&instance, kind).is_none());
+        let take_turn = |kind: ListKind| self.state.lock().kinds[kind].pacer.take_turn();
+        kinds.into_iter().map(take_turn).max()
+    }
+
     /// The instance that it has served last, and the lists that were read for it or announced.
     fn followed_lists(&self) -> Option<(Arc<Instance>, Vec<ListKind>)> {
         let state = self.state.lock();
@@ -223,12 +227,14 @@ impl Session {
 }
 
 /// It holds no lease, so a server that keeps announcing doesn't keep its session from being idle.
-async fn follow_up(session: Weak<Session>, delay: Duration) {
-    sleep(delay).await;
-    if let Some(session) = session.upgrade() {
-        session.state.lock().is_follow_up_due = false;
-        session.read_changes().await;
-    }
+async fn follow_up(session: Weak<Session>) -> Option<()> {
+    sleep(BURST).await;
+    let wait = session.upgrade()?.take_turns();
+    sleep(wait.unwrap_or_default()).await;
+    let session = session.upgrade()?;
+    session.state.lock().is_follow_up_due = false;
+    session.read_changes().await;
+    None
 }
 
 impl Deref for Session {
