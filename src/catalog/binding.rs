@@ -7,13 +7,13 @@ use http::HeaderMap;
 use tokio::time::timeout;
 
 use super::entry::Entry;
-use super::instance::{Instance, Lists, Session, SessionRequest, Values};
+use super::instance::{Instance, Lease, Lists, Session, SessionRequest, Values};
 use super::server::Server;
 use super::view::Route;
 use crate::backend::{Access, ForwardedHeaders, Workspace};
 use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Isolation};
-use crate::pool::{Dial, Holder};
+use crate::pool::{Dial, Holder, LeaseKind};
 use crate::scope::{Scope, SessionKey};
 use crate::wire::{Era, Failure, Json, ListKind};
 
@@ -184,12 +184,20 @@ impl Binding {
     pub(super) async fn prepare_list(&self, kind: ListKind, patience: Duration) {
         self.prepare_handshake(patience).await;
         let instance = self.instance();
+        let is_paused = self.entry.controls.pause.is_paused();
+        // Resources are mostly a workspace's files, for which no other's can stand in.
+        let is_in_workspace = self.workspace().is_some() && !instance.is_base();
+        let needs_session = kind == ListKind::Resources && is_in_workspace && !is_paused;
+        let _lease = match needs_session && self.server().await.has_resources() {
+            true => self.open_within(patience).await,
+            false => None,
+        };
         let is_usable = |session: &Arc<Session>| {
             let has_lists = session.lists_for(instance).is_some();
             has_lists || (kind != ListKind::Tools && instance.lists().is_some())
         };
         if let Some(session) = self.open_session().filter(is_usable) {
-            if !self.entry.controls.pause.is_paused() {
+            if !is_paused {
                 let updating = session.update(instance.clone(), kind);
                 let _ = timeout(patience.min(SESSION_LIST_WAIT), updating).await;
             }
@@ -204,6 +212,12 @@ impl Binding {
         if self.must_list_itself() {
             instance.await_lists(Some(&self.session), patience).await;
         }
+    }
+
+    async fn open_within(&self, patience: Duration) -> Option<Lease> {
+        let pool = &self.instance().upstream.context.pool;
+        let leasing = Box::pin(pool.lease(&self.session, LeaseKind::KeepOpen, drop));
+        timeout(patience, leasing).await.ok()?.ok()
     }
 
     /// An instance in a workspace is listed only if its stand-in has failed, and its folder has been

@@ -126,6 +126,17 @@ async fn each_scope_lists_the_resources_of_its_own_session() {
 }
 
 #[tokio::test]
+async fn a_workspaces_resources_are_listed_in_it_even_before_its_first_call() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let sidecar = json!({"workspaces": {"root": "w"}});
+    let proxy = rig.serve(json!({"s": puppet.entry()}), sidecar).await;
+    let ann = proxy.user("ann");
+    let names = ann.listed("resources/list", "resources", "name").await;
+    assert_eq!(names, [ann.pid("s__t").await.to_string()]);
+}
+
+#[tokio::test]
 async fn updates_reach_only_that_sessions_subscribers_and_outlive_a_crash() {
     for (script, subscribe) in [
         (json!({}), "resources/subscribe"),
