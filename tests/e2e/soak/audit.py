@@ -39,11 +39,15 @@ def check_metrics(stage: Stage, record: Record) -> None:
 
     for server in SERVERS:
         counted = {it: metric("tool_calls_total", server=server, tool=AWAITED_TOOL, outcome=it) for it in OUTCOMES}
-        heard = {it: record.heard[server, AWAITED_TOOL, it] for it in OUTCOMES}
+        surplus = {it: counted[it] - record.heard[server, AWAITED_TOOL, it] for it in OUTCOMES}
+        # A keyed call that outlasts its caller's wait is counted by how it ends.
+        ended_later = -surplus.pop("unknown")
+        assert 0 <= ended_later <= record.outlasted[server, AWAITED_TOOL], server
         # While a server has no list, the calls that it refuses are counted under no tool.
         unnamed = metric("tool_calls_total", server=server, tool="", outcome="not_sent")
-        assert 0 <= heard.pop("not_sent") - counted.pop("not_sent") <= unnamed, server
-        assert counted == heard, server
+        assert 0 <= ended_later - sum(surplus.values()) <= unnamed, server
+        del surplus["not_sent"]
+        assert min(surplus.values()) >= 0 and sum(surplus.values()) <= ended_later, server
         assert metric("tool_call_duration_seconds_count", server=server) == metric("tool_calls_total", server=server)
         # More only if some were evicted while they opened.
         assert metric("evictions_total", server=server) >= metric("connects_total", server=server, result="ok")

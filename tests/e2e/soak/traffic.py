@@ -34,6 +34,8 @@ class Record:
     calls: dict[str, Call] = field(default_factory=dict)
     # Replies by (server, tool, outcome).
     heard: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    # Those of them, by (server, tool), that gave up waiting for a keyed call.
+    outlasted: Counter[tuple[str, str]] = field(default_factory=Counter)
     events: Counter[str] = field(default_factory=Counter)
 
 
@@ -133,6 +135,7 @@ class Client:
         call.outcomes.append(outcome)
         self.record.events[f"{response.failure.get('code', 'reply')} {outcome}"] += 1
         self.record.heard[call.server, call.tool, outcome] += 1
+        self.record.outlasted[call.server, call.tool] += b"the call goes on" in response.body
         if outcome in ("not_sent", "disabled"):
             await asyncio.sleep(0.02)
 
