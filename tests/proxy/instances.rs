@@ -8,22 +8,21 @@ const TOOLS_CHANGED: &str = "notifications/tools/list_changed";
 async fn a_projects_lists_and_instructions_are_its_own_and_are_saved() {
     let laptop = Laptop::new();
     let puppet = laptop.puppet(json!({})).await;
-    laptop.configure(json!({"s": puppet.entry()}), json!({"exitAfter": "1ms"}));
+    laptop.configure(json!({"s": puppet.entry()}), json!({}));
     for project in ["a", "b"] {
         let script = json!({"tools": [project], "instructions": format!("notes of {project}")});
         laptop.write(format!("{project}/puppet.json"), script);
     }
     for _ in ["started", "saved"] {
-        let mut windows = Vec::new();
         for project in ["a", "b"] {
             let mut window = laptop.window(project, &["--server", "s"]).await;
             let instructions = &window.greeting["result"]["instructions"];
             assert_eq!(*instructions, format!("notes of {project}"));
             assert_eq!(window.names().await, [project]);
-            windows.push(window);
         }
         let proxy = laptop.status().await["pid"].clone();
-        drop(windows);
+        let stop = laptop.command_in("a", &["stop"]).output().await;
+        assert!(stop.unwrap().status.success());
         until_gone(&proxy).await;
         assert_eq!((puppet.count("start"), puppet.running()), (2, 0));
     }
