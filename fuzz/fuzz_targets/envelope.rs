@@ -34,7 +34,7 @@ fn splice(original: &Object) {
 
     let whole = original.to_json();
     let mut outputs = vec![
-        whole.splice_strings(|text| Some(format!("{text}\""))),
+        whole.splice_strings(|_, text| Some(format!("{text}\""))),
         era::legacy_tool(&whole),
     ];
     for era in [Era::Legacy, Era::Modern] {

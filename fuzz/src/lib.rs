@@ -12,3 +12,7 @@ pub mod definition;
 pub mod document;
 #[path = "../../src/catalog/search/words.rs"]
 pub mod words;
+#[path = "../../src/platform"]
+pub mod platform {
+    pub mod files;
+}
