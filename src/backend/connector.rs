@@ -43,8 +43,8 @@ impl ConnectOptions {
     /// connection.
     pub(super) fn project_roots(&self) -> Option<Object> {
         let folder = self.launch.project.as_ref();
-        let uri =
-            Url::from_file_path(folder.filter(|_| self.owner_capabilities.is_none())?).ok()?;
+        let folder = folder.filter(|_| self.owner_capabilities.is_none())?;
+        let uri = Url::from_file_path(folder).ok()?;
         Some(Object::of(&json!({"roots": [{"uri": uri.as_str()}]})))
     }
 }

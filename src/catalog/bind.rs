@@ -146,10 +146,11 @@ impl Bindings<'_> {
         self.await_unbound(patience).await;
     }
 
-    /// A caller who may not use a server is still shown the lists of its base instance.
+    /// A caller who may not use a server is still shown its lists, unless it is a template.
     async fn await_unbound(&self, patience: Duration) {
         let unbound = self.bindings.iter().filter(|(_, binding)| binding.is_err());
         let bases = unbound.flat_map(|(position, _)| self.snapshot.entries[*position].instance());
+        let bases = bases.filter(|base| !base.connection().is_template);
         join_all(bases.map(|base| base.await_lists(None, patience))).await;
     }
 

@@ -216,12 +216,12 @@ impl Binding {
 
     async fn open_within(&self, patience: Duration) -> Option<Lease> {
         let pool = &self.instance().upstream.context.pool;
-        let leasing = Box::pin(pool.lease(&self.session, LeaseKind::KeepOpen, drop));
+        let leasing = Box::pin(pool.lease(&self.session, LeaseKind::KeepOpen));
         timeout(patience, leasing).await.ok()?.ok()
     }
 
-    /// An instance in a workspace is listed only if its stand-in has failed, and its folder has been
-    /// prepared, as a git repository is.
+    /// Whether no other instance's lists serve for the caller's. Where a stand-in has failed, her
+    /// folder must have been prepared, as a git repository is.
     fn must_list_itself(&self) -> bool {
         let instance = self.instance();
         let source = instance.source();

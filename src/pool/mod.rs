@@ -125,10 +125,17 @@ impl<D: Dial> Pool<D> {
         });
     }
 
-    /// Leases a session, and opens it if need be. It calls `on_wait` whenever it has to wait.
-    ///
-    /// This is cancel safe, and every failure is `not_sent`.
+    /// Leases a session, and opens it if need be. It is cancel safe. Every failure is `not_sent`.
     pub async fn lease(
+        self: &Arc<Self>,
+        request: &SessionRequest<D>,
+        kind: LeaseKind,
+    ) -> Result<Lease<D>, Failure> {
+        self.lease_reporting(request, kind, |_| {}).await
+    }
+
+    /// Like `lease`, but calls `on_wait` whenever it has to wait.
+    pub async fn lease_reporting(
         self: &Arc<Self>,
         request: &SessionRequest<D>,
         kind: LeaseKind,

@@ -21,8 +21,7 @@ async fn a_projects_lists_and_instructions_are_its_own_and_are_saved() {
             assert_eq!(window.names().await, [project]);
         }
         let proxy = laptop.status().await["pid"].clone();
-        let stop = laptop.command_in("a", &["stop"]).output().await;
-        assert!(stop.unwrap().status.success());
+        assert_eq!(laptop.run(&["stop"]).await.0, 0);
         until_gone(&proxy).await;
         assert_eq!((puppet.count("start"), puppet.running()), (2, 0));
     }

@@ -61,13 +61,16 @@ impl Instance {
         }
     }
 
-    async fn restore(&self) -> Option<()> {
+    async fn restore(&self) {
         self.check_program().await;
         let first_lists = self.discovery.lock().first_lists.clone();
-        let (lists, listed_at) = match first_lists {
-            FirstLists::None => return None,
-            FirstLists::Saved => saved::load(self).await?,
-            FirstLists::Inherited(lists) => (lists, None),
+        let found = match first_lists {
+            FirstLists::None => None,
+            FirstLists::Saved => saved::load(self).await,
+            FirstLists::Inherited(lists) => Some((lists, None)),
+        };
+        let Some((lists, listed_at)) = found else {
+            return;
         };
         self.known.lock().set_lists(&lists, true);
         self.known.lock().listed_at = listed_at;
@@ -77,7 +80,6 @@ impl Instance {
         discovery.wanted_since = discovery.wanted_since.or(is_wanted.then(Instant::now));
         (discovery.first_lists, discovery.awaited_since) = (FirstLists::None, None);
         self.upstream.announce_to(None);
-        None
     }
 
     /// Whether a list that the entry exposes was left unread in the last listing.
@@ -129,6 +131,7 @@ impl Instance {
             *self.upstream.list_backoffs.lock() = Default::default();
             let discovery = &mut *self.discovery.lock();
             (discovery.wanted_since, discovery.is_urgent) = (Some(Instant::now()), true);
+            // A task that is scheduled already may be sleeping out the cool-off that was lifted.
             tokio::spawn(list_after_cool_off(Arc::downgrade(self)));
         }
     }
@@ -234,7 +237,7 @@ impl Instance {
         };
         let listed = async {
             let pool = &self.upstream.context.pool;
-            let lease = pool.lease(&request, kind, drop).await?;
+            let lease = pool.lease(&request, kind).await?;
             let since = since.unwrap_or_else(Instant::now);
             let read = lease.read(&self, &ListKind::ALL, Some(since)).await;
             read.inspect_err(|_| lease.request_probe())

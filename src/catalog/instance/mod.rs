@@ -90,7 +90,7 @@ pub struct Instance {
     discovery: Mutex<Discovery>,
     /// Held during a listing.
     turn: Arc<tokio::sync::Mutex<()>>,
-    restored: OnceCell<Option<()>>,
+    restored: OnceCell<()>,
     saver: Arc<Saver>,
     created: Instant,
 }

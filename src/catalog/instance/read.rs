@@ -106,6 +106,22 @@ impl Session {
             tokio::spawn(self.clone().read_all_when_settled(instance.clone()));
         }
 
+        self.remember(instance, &lists, outcome, began, announcements);
+        if shown.is_none_or(|shown| !Arc::ptr_eq(&shown, &lists)) {
+            self.announce_change(instance);
+        }
+        lists
+    }
+
+    /// Makes `lists` the session's own for this instance, and marks those that were read.
+    fn remember(
+        &self,
+        instance: &Arc<Instance>,
+        lists: &Arc<Lists>,
+        outcome: &ListOutcome,
+        began: Instant,
+        announcements: [u64; 4],
+    ) {
         let readings = &mut self.state.lock().readings;
         let earlier = readings.get(&instance.id);
         let mut reading = Reading {
@@ -121,17 +137,17 @@ impl Session {
             }
         }
         // A stream that was opened with a user's earlier token must hear of the change too.
-        let replaced = expected.filter(|old| earlier.is_some() && *old != tools);
+        let old = earlier.map(|it| it.lists.listing.clone());
+        let replaced = old.filter(|old| old.tools != lists.listing.tools);
         for (_, other) in readings.iter_mut() {
-            if replaced == Some(&other.lists.listing.tools) {
+            if replaced
+                .iter()
+                .any(|old| old.tools == other.lists.listing.tools)
+            {
                 (other.lists, other.marks) = (lists.clone(), [None; 4]);
             }
         }
         readings.insert(instance.id, reading);
-        if shown.is_none_or(|shown| !Arc::ptr_eq(&shown, &lists)) {
-            self.announce_change(instance);
-        }
-        lists
     }
 
     /// Gives the instance those of the lists that a fresh session would have too.

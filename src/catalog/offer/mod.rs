@@ -96,17 +96,20 @@ impl Mended {
 }
 
 impl LeftOut {
-    /// It has no name yet.
-    fn new(reason: impl ToString, is_fault: bool) -> Self {
+    /// Like [`Self::configured`], it has no name yet.
+    fn fault(reason: impl ToString) -> Self {
         Self {
-            name: String::new(),
-            reason: reason.to_string(),
-            is_fault,
+            is_fault: true,
+            ..Self::configured(reason)
         }
     }
 
-    fn fault(reason: impl ToString) -> Self {
-        Self::new(reason, true)
+    fn configured(reason: impl ToString) -> Self {
+        Self {
+            name: String::new(),
+            reason: reason.to_string(),
+            is_fault: false,
+        }
     }
 
     pub fn report(&self, server: &str) {
@@ -292,12 +295,12 @@ fn admit_tool(
     object: &Object,
 ) -> Result<(String, Vec<ParamHeader>), LeftOut> {
     if config.deny_tools.matches(own_name) {
-        return Err(LeftOut::new("it matches denyTools", false));
+        return Err(LeftOut::configured("it matches denyTools"));
     }
     if let Some(allowed) = &config.allow_tools
         && !allowed.matches(own_name)
     {
-        return Err(LeftOut::new("it is not in allowTools", false));
+        return Err(LeftOut::configured("it is not in allowTools"));
     }
     let name = config
         .rename_tools

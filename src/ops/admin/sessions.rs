@@ -97,10 +97,7 @@ impl Ops {
             names.push(server.name());
             let pool = self.pool.clone();
             tokio::spawn(async move {
-                if let Err(failure) = pool
-                    .lease(&binding.session, LeaseKind::KeepOpen, drop)
-                    .await
-                {
+                if let Err(failure) = pool.lease(&binding.session, LeaseKind::KeepOpen).await {
                     let server = binding.entry.name();
                     tracing::warn!(server, "no session was opened ahead: {failure}");
                 }

@@ -237,7 +237,7 @@ async fn a_subscription_does_not_keep_a_session_past_its_lifetime() {
 async fn a_caller_that_is_no_longer_polled_keeps_no_other_session_from_opening() {
     let rig = Rig::new(4, Duration::ZERO);
     let request = rig.request(SessionKey::default());
-    let mut stalled = std::pin::pin!(rig.pool.lease(&request, LeaseKind::KeepOpen, drop));
+    let mut stalled = std::pin::pin!(rig.pool.lease(&request, LeaseKind::KeepOpen));
     assert!(futures_util::FutureExt::now_or_never(&mut stalled).is_none());
     let other = tokio::time::timeout(60 * SECOND, rig.hold(1)).await;
     assert!(other.is_ok());

@@ -164,7 +164,7 @@ impl Rig {
             ..SessionKey::default()
         };
         let (pool, request) = (self.pool.clone(), self.request(key));
-        tokio::spawn(async move { pool.lease(&request, kind, drop).await })
+        tokio::spawn(async move { pool.lease(&request, kind).await })
     }
 
     fn call(&self, user: &str, thread: u64) -> Leasing {

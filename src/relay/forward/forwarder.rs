@@ -97,9 +97,8 @@ impl<'a> Forwarder<'a> {
         let RequestContext { relay, caller, .. } = self.request;
         let latest = relay.catalog.snapshot_for(&caller.id);
         let entry = latest.entry(self.binding().entry.name());
-        latest
-            .bind_to(caller.requester(), entry.ok_or_else(withdrawn)?)
-            .await
+        let entry = entry.ok_or_else(withdrawn)?;
+        latest.bind_to(caller.requester(), entry).await
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there
@@ -192,7 +191,7 @@ impl<'a> Forwarder<'a> {
         let kind = LeaseKind::Call(self.request.owner());
         let on_wait = |stage| self.request.enter_stage(Some(stage));
         let pool = &self.request.relay.pool;
-        let leasing = pool.lease(&self.binding().session, kind, on_wait);
+        let leasing = pool.lease_reporting(&self.binding().session, kind, on_wait);
         self.before_sending(leasing).await?
     }
 

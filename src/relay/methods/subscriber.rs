@@ -73,9 +73,7 @@ impl Subscriber {
         };
         let subscribing = Box::pin(async {
             let pool = &self.relay.pool;
-            let lease = pool
-                .lease(&binding.session, LeaseKind::KeepOpen, drop)
-                .await?;
+            let lease = pool.lease(&binding.session, LeaseKind::KeepOpen).await?;
             let watch = lease.watch(&self.topic, options).await?;
             Ok(Subscription { watch, lease })
         });
