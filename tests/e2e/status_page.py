@@ -36,8 +36,12 @@ def sign_in(page: Page, proxy: Proxy) -> None:
     expect(headline(page)).to_be_visible()
 
 
+def total(page: Page, label: str) -> Locator:
+    return page.locator("#totals div").filter(has=page.locator("dt", has_text=label))
+
+
 def headline(page: Page) -> Locator:
-    return page.locator("#totals div").filter(has_text="Need attention")
+    return total(page, "Need attention")
 
 
 def open_tab(page: Page, name: str) -> None:

@@ -14,6 +14,7 @@ from rig import ADMIN_TOKEN, DEMO, Rig, serving, until
 from status_page import (
     MARKUP,
     button,
+    column,
     headline,
     open_tab,
     panel,
@@ -21,6 +22,7 @@ from status_page import (
     server,
     sign_in,
     toast,
+    total,
     unfold,
     watched_page,  # noqa: F401
 )
@@ -105,6 +107,26 @@ def test_it_shows_what_servers_say_as_text(rig: Rig, page: Page) -> None:
         expect(page.locator("td:visible").filter(has_text=MARKUP).first).to_be_visible()
         assert page.evaluate("document.documentElement.scrollWidth") <= 340
     expect(page.locator("img, b")).to_have_count(0)
+
+
+def test_memory_is_shown_in_all_for_each_server_and_for_each_session(rig: Rig, page: Page) -> None:
+    servers = {"demo": DEMO, "off": DEMO | {"enabled": False}}
+    sign_in(page, rig.proxy({"mcpServers": servers, "sidecar": {"maxMemoryBytes": 64 * 2**30}}))
+    amount = r"[\d.]+ [MG]iB"
+    expect(total(page, "Memory").locator("dd")).to_have_text([re.compile(amount), "of 64.0 GiB allowed"])
+    expect(headline(page)).to_contain_text("all is well")
+    expect(server(page, "demo").locator(".figures")).to_contain_text(re.compile(amount))
+    expect(server(page, "off").locator(".figures")).not_to_contain_text("iB")
+    open_tab(page, "Sessions")
+    expect(column(page, "Memory")).to_have_text([re.compile(amount)])
+
+
+def test_all_is_not_well_while_memory_is_short(rig: Rig, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {}, "sidecar": {"maxMemoryBytes": 2**20}})
+    sign_in(page, proxy)
+    expect(headline(page)).to_contain_text("memory")
+    proxy.config.write_text(json.dumps({"mcpServers": {}}))
+    expect(headline(page)).to_contain_text("all is well")
 
 
 def test_a_rejected_config_is_shown_line_by_line_until_it_is_mended(rig: Rig, page: Page) -> None:

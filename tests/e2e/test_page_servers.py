@@ -17,6 +17,7 @@ from status_page import (
     headline,
     open_tab,
     press,
+    server,
     sign_in,
     toast,
     unfold,
@@ -157,3 +158,18 @@ def test_warm_sessions_are_shown_and_one_is_closed(rig: Rig, page: Page) -> None
     ids = [session["id"] for session in proxy.admin("GET", "/sessions")]
     assert closed not in ids
     assert kept in ids
+
+
+def test_a_stateless_server_is_marked_and_closing_its_session_loses_no_state(rig: Rig, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {"demo": DEMO, "pooled": DEMO | {"stateless": True}}})
+    proxy.call("pooled__now")
+    sign_in(page, proxy)
+    expect(server(page, "pooled").locator(".tag")).to_have_text(["stateless"])
+    expect(server(page, "demo").locator(".tag")).to_have_count(0)
+
+    open_tab(page, "Sessions")
+    expect(column(page, "Server").filter(has_text="stateless")).to_have_text([re.compile("^pooled")])
+    press(page, "Close a stateless pooled session")
+    expect(page.get_by_role("alertdialog")).to_contain_text("It holds no state")
+    answer(page, "Close")
+    expect(toast(page)).to_have_text("Closed the session.")

@@ -5,7 +5,7 @@
  * @typedef {Record<string, any>} Entry
  * @typedef {{
  *   version: string, configError: string | null, storeError: string | null, captureCalls: boolean,
- *   sessions: number, maxSessions: number,
+ *   sessions: number, maxSessions: number, memoryBytes: number | null, maxMemoryBytes: number | null,
  * }} Status
  * @typedef {{
  *   name: string, displayName: string, enabled: boolean, source: "file" | "api", state: string,
@@ -14,13 +14,13 @@
  *   toolCount: number, toolBytes: number, sessions: number, maxSessions: number | null, callsInFlight: number,
  *   queued: number, startMs: number | null, lastError: string | null, retryAfterMs: number | null,
  *   stderr: string[], warnings: string[], leftOut: {name: string, reason: string}[],
- *   awaitingApproval: string[], perCaller: boolean, settings?: Entry,
+ *   awaitingApproval: string[], perCaller: boolean, stateless: boolean, memoryBytes: number, settings?: Entry,
  * }} Server
  * @typedef {{name: string, server: string, definition: Entry}} Tool
  * @typedef {{tenant: string | null, profile: string, user: string, thread: string}} Scope
  * @typedef {Scope & {
  *   id: string, server: string, state: string, era: string | null, pid: number | null, calls: number,
- *   ageSeconds: number, idleSeconds: number,
+ *   ageSeconds: number, idleSeconds: number, stateless: boolean, memoryBytes: number | null,
  * }} Session
  * @typedef {Scope & {
  *   id: string, startedAt: string, server: string | null, tool: string, session: string | null,

@@ -14,6 +14,16 @@ export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "
 /** @param {number} bytes */
 export const size = (bytes) => (bytes < 1000 ? `${bytes} B` : `${(bytes / 1000).toFixed(1)} kB`);
 
+/**
+ * Memory is given in binary units, as a container's limit is.
+ * @param {number} bytes
+ */
+export function memory(bytes) {
+  const mebibytes = bytes / 2 ** 20;
+  if (mebibytes >= 1024) return `${(mebibytes / 1024).toFixed(1)} GiB`;
+  return `${mebibytes.toFixed(mebibytes < 10 ? 1 : 0)} MiB`;
+}
+
 /** @param {number} seconds */
 export function duration(seconds) {
   const minutes = Math.floor(seconds / 60);

@@ -2,12 +2,14 @@
 
 import { READ_TIMEOUT_MS } from "./api.js";
 import { h, render } from "./dom.js";
-import { count, number, size } from "./format.js";
+import { count, memory, number, size } from "./format.js";
 
 /** @import { Server, Status } from "./api.js" */
 /** @import { Waiting } from "./confirmations.js" */
 
 const BROKEN_STATES = ["down", "invalid", "needs_auth"];
+/** From this share of the limit, idle sessions give way and new processes wait. */
+const SHORT_OF_MEMORY = 0.9;
 
 /** @param {Server} server */
 export const needsAttention = (server) =>
@@ -23,6 +25,17 @@ export const needsAttention = (server) =>
 const total = (label, figure, remark, tone = "plain") =>
   h("div", {}, h("dt", {}, label), h(`dd.figure.${tone}`, {}, figure), h("dd", { title: remark }, remark));
 
+/** @param {Status} status */
+const isShortOfMemory = ({ memoryBytes, maxMemoryBytes }) =>
+  memoryBytes !== null && maxMemoryBytes !== null && memoryBytes >= SHORT_OF_MEMORY * maxMemoryBytes;
+
+/** @param {Status} status */
+function memoryUse(status) {
+  const used = status.memoryBytes === null ? "–" : memory(status.memoryBytes);
+  const limit = status.maxMemoryBytes === null ? "no limit" : `of ${memory(status.maxMemoryBytes)} allowed`;
+  return total("Memory", used, limit, isShortOfMemory(status) ? "warn" : "plain");
+}
+
 /**
  * @param {Status} status
  * @param {Server[]} servers
@@ -32,6 +45,7 @@ function headline(status, servers, waiting) {
   const troubles = [
     ...(status.configError === null ? [] : ["the config file"]),
     ...(status.storeError === null ? [] : ["the state store"]),
+    ...(isShortOfMemory(status) ? ["memory"] : []),
     ...(waiting.error === null ? [] : ["the list of waiting calls"]),
     ...servers.filter(needsAttention).map((server) => server.displayName),
   ];
@@ -73,6 +87,7 @@ export function drawOverview(status, servers, waiting) {
     total("Servers up", number(up.length), `of ${enabled.length} enabled`),
     total("Tools", number(sum("toolCount")), `${size(sum("toolBytes"))} of definitions`),
     total("Sessions", number(status.sessions), `of ${number(status.maxSessions)} allowed`),
+    memoryUse(status),
     total("Calls in flight", number(sum("callsInFlight")), `${number(sum("queued"))} queued`),
     headline(status, servers, waiting),
   );
@@ -84,7 +99,7 @@ export function drawOverview(status, servers, waiting) {
  */
 export function drawOutage(reason) {
   render("problems", h("p.note.bad", {}, `${reason} What you see may be out of date.`));
-  const labels = ["Servers up", "Tools", "Sessions", "Calls in flight", "Need attention"];
+  const labels = ["Servers up", "Tools", "Sessions", "Memory", "Calls in flight", "Need attention"];
   render("totals", ...labels.map((label) => total(label, "–", "not known", "off")));
 }
 

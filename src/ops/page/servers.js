@@ -5,7 +5,7 @@ import { openApproval } from "./approval.js";
 import { filledFields, formById, h } from "./dom.js";
 import { openEditor } from "./editor.js";
 import { ask, toast } from "./feedback.js";
-import { count, duration, number, size } from "./format.js";
+import { count, duration, memory, number, size } from "./format.js";
 import { openLogin } from "./login.js";
 import { needsAttention } from "./overview.js";
 import { button, empty, facts, panel, pill, stderrPanel } from "./widgets.js";
@@ -29,17 +29,19 @@ function summary(server) {
     h("strong", {}, server.displayName),
     server.source === "api" && h("span.tag", {}, "added"),
     server.required && h("span.tag", {}, "required"),
+    server.stateless && h("span.tag", {}, "stateless"),
     server.paused && h("span.tag.warn", {}, "paused"),
     waiting > 0 && h("span.tag.warn", {}, `${waiting} to approve`),
     server.callsInFlight > 0 && h("span.tag.calm", {}, `${number(server.callsInFlight)} in flight`),
     server.queued > 0 && h("span.tag.warn", {}, `${number(server.queued)} queued`),
   );
   const tools = server.perCaller ? "tools per caller" : count(server.toolCount, "tool");
+  const figures = [server.era ?? "", tools, poolUse(server), server.memoryBytes > 0 ? memory(server.memoryBytes) : ""];
   return h(
     "summary",
     {},
     h("span.who", {}, title, h("span.endpoint", {}, endpoint(server))),
-    h("span.figures", {}, ...[server.era ?? "", tools, poolUse(server)].map((figure) => h("span", {}, figure))),
+    h("span.figures", {}, ...figures.map((figure) => h("span", {}, figure))),
     pill(server.state),
     server.lastError !== null && h("span.remark.bad", {}, server.lastError),
     ...server.warnings.map((warning) => h("span.remark.warn", {}, warning)),

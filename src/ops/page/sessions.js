@@ -1,9 +1,9 @@
 // The table of open sessions.
 
 import { api } from "./api.js";
-import { filledFields, formById } from "./dom.js";
+import { filledFields, formById, h } from "./dom.js";
 import { ask } from "./feedback.js";
-import { count, duration, userOf } from "./format.js";
+import { count, duration, memory, userOf } from "./format.js";
 import { PAGE_SIZE, button, clampOffset, empty, pager, pill, table } from "./widgets.js";
 
 /** @import { Session } from "./api.js" */
@@ -15,13 +15,14 @@ let sessions = [];
 
 /** @type {Record<string, (session: Session) => import("./dom.js").Child>} */
 const COLUMNS = {
-  Server: (session) => session.server,
+  Server: (session) => h("span.title", {}, session.server, session.stateless && h("span.tag", {}, "stateless")),
   Profile: (session) => session.profile || "–",
   User: (session) => userOf(session) || "–",
   Thread: (session) => session.thread || "–",
   State: (session) => pill(session.state),
   Era: (session) => session.era ?? "–",
   PID: (session) => String(session.pid ?? "–"),
+  Memory: (session) => (session.memoryBytes === null ? "–" : memory(session.memoryBytes)),
   Calls: (session) => String(session.calls),
   Age: (session) => duration(session.ageSeconds),
   Idle: (session) => (session.state === "idle" ? duration(session.idleSeconds) : "–"),
@@ -35,14 +36,16 @@ const isWarm = (session) => session.profile === "";
 
 /** @param {Session} session */
 function describe(session) {
+  if (session.stateless) return `a stateless ${session.server} session`;
   if (isWarm(session)) return `a warm ${session.server} session`;
   return `the ${session.server} session of ${userOf(session)}, thread ${session.thread}`;
 }
 
 /** @param {Session} session */
 function costOfClosing(session) {
-  if (isWarm(session)) return "It is unused, and another is started in its place.";
   const calls = session.calls > 0 ? `${count(session.calls, "call")} in flight will fail` : "It has no call in flight";
+  if (session.stateless) return `${calls}. It holds no state, and another is started when one is needed.`;
+  if (isWarm(session)) return "It is unused, and another is started in its place.";
   return `It is in the profile ${session.profile}. ${calls}, and what it remembers is lost. Other sessions stay open.`;
 }
 
