@@ -78,16 +78,13 @@ extraVolumes: []
 extraVolumeMounts: []
 
 # The request is for the proxy with remote servers. Stdio servers run in its container, a process for each session.
-# The limit is 512Mi + 1.25 * 40 sessions * `stdioSessionMemory`. Under it, a config that could start more processes
-# and has no `sidecar.maxSessions` gets one that fits. With a limit of your own, set `maxSessions` too.
+# The proxy reads the memory limit, and keeps itself and its servers under it by closing sessions and delaying new ones.
 resources:
   requests:
     cpu: 50m
     memory: 64Mi
   limits:
     memory: 4512Mi
-# What a session of your stdio servers takes. The default covers a small server under npx or uvx.
-stdioSessionMemory: 80Mi
 
 # The proxy's, and the default for your `containers`. Alone it meets the Pod Security level `restricted`.
 securityContext:

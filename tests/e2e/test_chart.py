@@ -291,35 +291,18 @@ def test_a_users_own_state_name_and_address_win() -> None:
     assert "MCP_SIDECAR_STATE_NAME" not in env and env["MCP_SIDECAR_ADVERTISE"] == "replica.invalid:7300"
 
 
-STDIO = {"command": "server"}
+def test_the_container_has_a_memory_limit_and_the_pool_is_left_to_the_proxy() -> None:
+    config = {"mcpServers": {"a": {"command": "server"}}}
+    objects = render(values={"config": config})
+    [proxy] = only(objects, "Deployment")["spec"]["template"]["spec"]["initContainers"]
+    assert "memory" in proxy["resources"]["limits"]
+    assert config_of(objects) == config
 
 
-@pytest.mark.parametrize(
-    ("server", "settings", "limit", "max_sessions", "is_warned"),
-    [
-        ({"url": "https://docs.invalid"}, {}, "128Mi", None, False),
-        (STDIO, {}, None, 40, False),
-        (STDIO | {"isolation": "shared"}, {}, None, None, False),
-        (STDIO | {"isolation": "shared", "args": ["${caller:user}"]}, {}, None, 40, False),
-        (STDIO | {"maxSessions": 40}, {}, None, None, False),
-        (STDIO | {"enabled": False}, {"defaults": {"enabled": True}}, None, None, False),
-        (STDIO, {"defaults": {"isolation": "shared"}}, None, None, False),
-        (STDIO, {"maxSessions": 41}, None, 41, True),
-        (STDIO, {}, "8Gi", None, True),
-        (STDIO, {"maxSessions": "76"}, "8Gi", "76", False),
-        (STDIO, {"maxSessions": 76}, "8G", 76, True),
-        (STDIO, {}, 2**35, None, False),
-    ],
-)
-def test_the_pool_fits_the_default_memory_limit_or_the_notes_warn(
-    cluster: Cluster, tmp_path: Path, server: Any, settings: Any, limit: Any, max_sessions: Any, is_warned: bool
-) -> None:
-    values: dict[str, Any] = {"config": {"mcpServers": {"a": server}, "sidecar": settings}}
-    values |= {"resources": {"limits": {"memory": limit}}} if limit else {}
-    assert config_of(render(values=values)).get("sidecar", {}).get("maxSessions") == max_sessions
-    (tmp_path / "values.json").write_text(json.dumps(values))
-    notes = cluster.helm("install", "sized", CHART, "--values", tmp_path / "values.json", "--dry-run=server")
-    assert ("may be OOMKilled" in notes) == is_warned
+def test_stdio_session_memory_is_accepted_with_a_note(cluster: Cluster) -> None:
+    install = ["install", "sized", str(CHART), "--dry-run=server"]
+    assert "stdioSessionMemory has no effect" in cluster.helm(*install, "--set=stdioSessionMemory=40Mi")
+    assert "stdioSessionMemory" not in cluster.helm(*install)
 
 
 def descendants(pid: int) -> list[int]:
@@ -332,7 +315,7 @@ def pss_mib(pid: int) -> float:
 
 
 @pytest.mark.parametrize("name", ["memory", "filesystem", "everything", "git", "npx", "uvx"])
-def test_a_real_servers_session_fits_in_the_default_memory(rig: Rig, name: str) -> None:
+def test_a_real_servers_memory_is_counted_with_all_its_processes(rig: Rig, name: str) -> None:
     """With `-s`, this prints the figures of docs/kubernetes.md."""
     run("git", "init", "--quiet", rig.folder)
     status = ("git_status", {"repo_path": str(rig.folder)})
@@ -352,7 +335,12 @@ def test_a_real_servers_session_fits_in_the_default_memory(rig: Rig, name: str) 
             "isError"
         )
 
-    each = sum(map(pss_mib, descendants(proxy.process.pid))) / proxy.metric("mcp_sidecar_sessions")
-    print(f"{name}: {each:.0f} MiB for each session")
-    # This is `stdioSessionMemory` with the quarter that the limit adds, since PSS varies with what else runs.
-    assert each < 100
+    def counted_mib() -> float:
+        return proxy.metric("mcp_sidecar_server_memory_bytes", server=name) / 2**20
+
+    def actual_mib() -> float:
+        return sum(map(pss_mib, descendants(proxy.process.pid)))
+
+    # PSS varies with what else runs, and the proxy's figure is a moment old.
+    until(lambda: counted_mib() == pytest.approx(actual_mib(), rel=0.05), "the proxy's figure to match the kernel's")
+    print(f"{name}: {actual_mib() / proxy.metric('mcp_sidecar_sessions'):.0f} MiB for each session")

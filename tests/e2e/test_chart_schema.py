@@ -24,8 +24,8 @@ def check(folder: Path, config: Any) -> subprocess.CompletedProcess[str]:
 
 
 def rendered(config: Any) -> Any:
-    """The config as the pod gets it. A limit of one's own keeps the chart from adding `maxSessions`."""
-    objects = render(values={"config": config, "resources": {"limits": {"memory": "1Gi"}}})
+    """The config as the pod gets it."""
+    objects = render(values={"config": config})
     return json.loads(contents(only(objects, "ConfigMap"))["proxy-config.json"])
 
 

@@ -20,6 +20,7 @@ SERVERS = {
     "broken": {"command": "/bin/false"},
     "off": DEMO | {"enabled": False},
 }
+MAX_MEMORY = 2**40
 GRAFANA_VARIABLES = {"$job": JOB, "$server": ".+", "$__rate_interval": "1m", "$__range": "1h"}
 
 
@@ -67,20 +68,21 @@ def start_prometheus(rig: Rig, proxy: Proxy, rule_file: Any) -> str:
 
 @pytest.fixture(scope="module")
 def monitored(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Monitored]:
-    """A scraped proxy that has had a good call, a timeout, an eviction and a failed reload."""
+    """A scraped proxy that has had a good call, a timeout, an eviction, a reset and a failed reload."""
     objects = render("--set=monitoring.alerts.enabled=true,monitoring.dashboard.enabled=true")
     rule_file = only(objects, "PrometheusRule")["spec"]
     dashboard = contents(objects["ConfigMap", f"{RELEASE}-mcp-sidecar-dashboard"])["mcp-sidecar.json"]
     rig = Rig(tmp_path_factory.mktemp("prometheus"))
     try:
-        proxy = rig.proxy({"mcpServers": SERVERS, "sidecar": {"maxSessions": 3}})
+        proxy = rig.proxy({"mcpServers": SERVERS, "sidecar": {"maxSessions": 3, "maxMemoryBytes": MAX_MEMORY}})
         url = start_prometheus(rig, proxy, rule_file)
         monitored = Monitored(proxy, url, rule_file["groups"][0]["rules"], json.loads(dashboard))
         # Counters must be seen at zero for their increase to show.
         monitored.await_series("up == 1")
 
         assert "MCP_TOOL_TIMEOUT" in proxy.call("hasty__wait", {"seconds": 3600})["result"]["content"][0]["text"]
-        for thread in "abcd":
+        # The first thread comes back after its session has given way.
+        for thread in "abcda":
             assert not proxy.call("demo__now", headers={"X-Mcp-Thread": thread})["result"].get("isError")
         proxy.config.write_text("{")
         yield monitored
@@ -92,6 +94,15 @@ def test_a_timeout_and_an_eviction_show_in_the_query_api(monitored: Monitored) -
     [timeout] = monitored.await_series('increase(mcp_sidecar_timeouts_total{phase="call"}[5m]) > 0')
     assert timeout["server"] == "hasty"
     assert monitored.await_series('increase(mcp_sidecar_evictions_total{server="demo", reason="capacity"}[5m]) > 0')
+
+
+def test_memory_and_a_reset_show_in_the_query_api(monitored: Monitored) -> None:
+    assert monitored.await_series('mcp_sidecar_server_memory_bytes{server="demo"} > 0')
+    assert monitored.await_series(f"mcp_sidecar_max_memory_bytes == {MAX_MEMORY}")
+    # The alert divides one by the other, so their labels must match.
+    assert monitored.await_series("mcp_sidecar_memory_bytes / mcp_sidecar_max_memory_bytes > 0")
+    [reset] = monitored.await_series("increase(mcp_sidecar_session_resets_total[5m]) > 0")
+    assert reset["server"] == "demo"
 
 
 def test_the_rendered_alerts_fire_on_real_series(monitored: Monitored) -> None:
@@ -106,9 +117,15 @@ def test_a_disabled_server_is_not_down(monitored: Monitored) -> None:
 
 
 def test_every_alert_names_metrics_and_labels_that_exist(monitored: Monitored) -> None:
-    assert len(monitored.rules) == 6
+    assert len(monitored.rules) == 8
     for rule in monitored.rules:
         monitored.assert_names_exist(rule["expr"])
+
+
+def test_every_alert_can_be_disabled(monitored: Monitored) -> None:
+    names = [rule["alert"] for rule in monitored.rules]
+    objects = render(values={"monitoring": {"alerts": {"enabled": True, "disabled": names}}})
+    assert only(objects, "PrometheusRule")["spec"]["groups"][0]["rules"] == []
 
 
 def test_every_dashboard_query_runs_and_names_metrics_and_labels_that_exist(monitored: Monitored) -> None:

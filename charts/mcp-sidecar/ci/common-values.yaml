@@ -18,7 +18,6 @@ config:
     auditLog: stderr
 secretFiles: [tokens]
 stateKey: {existingSecret: tokens, key: state}
-stdioSessionMemory: 16Mi
 env:
   - {name: REGION, value: north}
 envFrom:

@@ -51,14 +51,48 @@ groups:
       - alert: McpSidecarEvictionChurn
         expr: |
           sum by (namespace, job, server, reason) (
-            increase(mcp_sidecar_evictions_total{job="mcp-sidecar", reason=~"capacity|disconnected|unresponsive"}[10m])
+            increase(
+              mcp_sidecar_evictions_total{job="mcp-sidecar", reason=~"capacity|memory|disconnected|unresponsive"}[10m]
+            )
           ) > 10
         for: 5m
         labels:
           severity: warning
         annotations:
           summary: Sessions of {{ $labels.server }} keep being closed as {{ $labels.reason }}.
-          description: For capacity, raise maxSessions or widen isolation. Otherwise the server is crashing or hanging.
+          description: >-
+            For capacity, raise maxSessions or widen isolation. For memory, raise the container's limit or
+            maxMemoryBytes. Otherwise the server is crashing or hanging.
+
+      # Idle sessions give way from 90% of the limit, so a proxy that stays there has none left to close.
+      - alert: McpSidecarMemoryShort
+        expr: mcp_sidecar_memory_bytes{job="mcp-sidecar"} / (mcp_sidecar_max_memory_bytes{job="mcp-sidecar"} > 0) >= 0.9
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The proxy at {{ $labels.instance }} holds {{ $value | humanizePercentage }} of its memory limit.
+          description: >-
+            New processes wait, and the largest server may be ended. Raise the container's limit or
+            sidecar.maxMemoryBytes, or mark servers that keep no state as stateless.
+
+      # Some callers always come back after idleTimeout, so resets are weighed against calls.
+      # The wait is longer than the range, so that one burst, as after a rollout, doesn't alert.
+      - alert: McpSidecarSessionResets
+        expr: |
+          sum by (namespace, job, server) (increase(mcp_sidecar_session_resets_total{job="mcp-sidecar"}[10m]))
+          > 10
+          > 0.05 * sum by (namespace, job, server) (
+            increase(mcp_sidecar_tool_call_duration_seconds_count{job="mcp-sidecar"}[10m])
+          )
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: Callers of {{ $labels.server }} keep losing their sessions' state.
+          description: >-
+            Its evictions by reason say why. Raise idleTimeout or the limit that closes its sessions, or mark it as
+            stateless if it keeps no state.
 
       - alert: McpSidecarReloadFailed
         expr: min by (namespace, job) (mcp_sidecar_config_last_reload_successful{job="mcp-sidecar"}) == 0

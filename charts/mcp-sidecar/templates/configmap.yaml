@@ -14,9 +14,6 @@
 {{- if .Values.workspaces.enabled }}
 {{- include "mcp-sidecar.setDefault" (list $config (list "sidecar" "workspaces" "root") "/workspaces") }}
 {{- end }}
-{{- with (include "mcp-sidecar.memory" . | fromJson).fitted }}
-{{- include "mcp-sidecar.setDefault" (list $config (list "sidecar" "maxSessions") .) }}
-{{- end }}
 apiVersion: v1
 kind: ConfigMap
 metadata:

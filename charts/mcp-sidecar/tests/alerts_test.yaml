@@ -69,10 +69,11 @@ tests:
       - {eval_time: 72m, alertname: McpSidecarUnknownOutcomes, exp_alerts: *unknown}
       - {eval_time: 85m, alertname: McpSidecarUnknownOutcomes}
 
-  - name: evictions for capacity are churn, and idle ones are not
+  - name: evictions for capacity or memory are churn, and idle ones are not
     interval: 1m
     input_series:
       - {series: 'mcp_sidecar_evictions_total{job="mcp-sidecar", server="git", reason="capacity"}', values: 0+2x20}
+      - {series: 'mcp_sidecar_evictions_total{job="mcp-sidecar", server="web", reason="memory"}', values: 0+2x20}
       - {series: 'mcp_sidecar_evictions_total{job="mcp-sidecar", server="git", reason="idle"}', values: 0+50x20}
     alert_rule_test:
       - {eval_time: 5m, alertname: McpSidecarEvictionChurn}
@@ -82,7 +83,61 @@ tests:
           - exp_labels: {severity: warning, job: mcp-sidecar, server: git, reason: capacity}
             exp_annotations:
               summary: Sessions of git keep being closed as capacity.
-              description: For capacity, raise maxSessions or widen isolation. Otherwise the server is crashing or hanging.
+              description: &churn >-
+                For capacity, raise maxSessions or widen isolation. For memory, raise the container's limit or
+                maxMemoryBytes. Otherwise the server is crashing or hanging.
+          - exp_labels: {severity: warning, job: mcp-sidecar, server: web, reason: memory}
+            exp_annotations:
+              summary: Sessions of web keep being closed as memory.
+              description: *churn
+
+  - name: memory that stays near the limit alerts, and a peak, room to spare or no limit does not
+    interval: 1m
+    input_series:
+      - {series: 'mcp_sidecar_memory_bytes{job="mcp-sidecar", instance="full"}', values: 950x10 800x5}
+      - {series: 'mcp_sidecar_max_memory_bytes{job="mcp-sidecar", instance="full"}', values: 1000x16}
+      - {series: 'mcp_sidecar_memory_bytes{job="mcp-sidecar", instance="peak"}', values: 500x7 990x2 500x5}
+      - {series: 'mcp_sidecar_max_memory_bytes{job="mcp-sidecar", instance="peak"}', values: 1000x16}
+      - {series: 'mcp_sidecar_memory_bytes{job="mcp-sidecar", instance="roomy"}', values: 890x16}
+      - {series: 'mcp_sidecar_max_memory_bytes{job="mcp-sidecar", instance="roomy"}', values: 1000x16}
+      - {series: 'mcp_sidecar_memory_bytes{job="mcp-sidecar", instance="unlimited"}', values: 950x16}
+      - {series: 'mcp_sidecar_max_memory_bytes{job="mcp-sidecar", instance="unlimited"}', values: 0x16}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: McpSidecarMemoryShort}
+      - eval_time: 10m
+        alertname: McpSidecarMemoryShort
+        exp_alerts:
+          - exp_labels: {severity: warning, job: mcp-sidecar, instance: full}
+            exp_annotations:
+              summary: The proxy at full holds 95% of its memory limit.
+              description: >-
+                New processes wait, and the largest server may be ended. Raise the container's limit or
+                sidecar.maxMemoryBytes, or mark servers that keep no state as stateless.
+      - {eval_time: 11m, alertname: McpSidecarMemoryShort}
+
+  - name: steady resets alert, and a few, a small share of many calls or one burst does not
+    interval: 1m
+    input_series:
+      - {series: 'mcp_sidecar_session_resets_total{job="mcp-sidecar", server="shell"}', values: 0+3x30 90x15}
+      - {series: 'mcp_sidecar_tool_call_duration_seconds_count{job="mcp-sidecar", server="shell"}', values: 0+20x45}
+      - {series: 'mcp_sidecar_session_resets_total{job="mcp-sidecar", server="quiet"}', values: 0+0.5x45}
+      - {series: 'mcp_sidecar_tool_call_duration_seconds_count{job="mcp-sidecar", server="quiet"}', values: 0+1x45}
+      - {series: 'mcp_sidecar_session_resets_total{job="mcp-sidecar", server="busy"}', values: 0+3x45}
+      - {series: 'mcp_sidecar_tool_call_duration_seconds_count{job="mcp-sidecar", server="busy"}', values: 0+100x45}
+      - {series: 'mcp_sidecar_session_resets_total{job="mcp-sidecar", server="burst"}', values: 0x21 100x23}
+      - {series: 'mcp_sidecar_tool_call_duration_seconds_count{job="mcp-sidecar", server="burst"}', values: 0+20x45}
+    alert_rule_test:
+      - {eval_time: 15m, alertname: McpSidecarSessionResets}
+      - eval_time: 30m
+        alertname: McpSidecarSessionResets
+        exp_alerts:
+          - exp_labels: {severity: warning, job: mcp-sidecar, server: shell}
+            exp_annotations:
+              summary: Callers of shell keep losing their sessions' state.
+              description: >-
+                Its evictions by reason say why. Raise idleTimeout or the limit that closes its sessions, or mark it as
+                stateless if it keeps no state.
+      - {eval_time: 40m, alertname: McpSidecarSessionResets}
 
   - name: a failed reload alerts for as long as the config stays broken
     interval: 1m
