@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from frameworks.model import Model
+from lost_sessions import SCRIPT, SERVERS, SIDECAR, assert_told
 from rig import HERE, LEGACY, TOOLS, Proxy, Rig, http, serving
 from sdk_clients import npm_server
 
@@ -23,6 +24,7 @@ class Framework:
     module: str
     environment: str
     model: str
+    hides_notices: bool = False
 
     def run(self, model_url: str, turns: list[dict[str, str]]) -> list[Any]:
         arguments = json.dumps([turn | {"model": self.model} for turn in turns])
@@ -35,7 +37,7 @@ class Framework:
 FRAMEWORKS = [
     Framework("with_langchain", "langchain", "openai:scripted"),
     Framework("with_openai_agents", "python", "scripted"),
-    Framework("with_pydantic_ai", "python", "openai:scripted"),
+    Framework("with_pydantic_ai", "python", "openai:scripted", hides_notices=True),
 ]
 
 
@@ -88,6 +90,17 @@ def test_serves_two_tenants(rig: Rig, proxy: Proxy, model_url: str, framework: F
         assert "ENOENT" in missing and "/mnt/data/missing.txt" in missing
         assert str(rig.folder) not in written + missing + found
         assert "Access denied" in theirs
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS, ids=lambda it: it.module)
+def test_learns_of_resets(rig: Rig, model_url: str, framework: Framework) -> None:
+    sidecar = {"auth": {"keys": [{"key": "key-of-acme"}]}, "discoveryWait": "60s", **SIDECAR}
+    proxy = rig.proxy({"mcpServers": SERVERS, "sidecar": sidecar})
+    turn = {"prompt": json.dumps(SCRIPT), "url": proxy.url, "key": "key-of-acme", "user": USER, "thread": THREAD}
+
+    [answer] = framework.run(model_url, [turn])
+
+    assert_told(answer["results"], framework.hides_notices)
 
 
 def test_an_agent_opens_only_to_its_own_tenant(proxy: Proxy) -> None:

@@ -1,20 +1,19 @@
-"""Real client applications, run headless, call a tool through the proxy and hand its result to a scripted model."""
+"""Real client applications, run headless, call tools through the proxy and hand the results to a scripted model."""
 
-import hashlib
+import json
 import os
 import platform
+import re
 from pathlib import Path
 
 import pytest
 
+from lost_sessions import DIGEST, SCRIPT, SERVERS, SIDECAR, TEXT, assert_told
 from real_clients.applications import ALL, CLAUDE_CODE, CODEX, GEMINI_CLI, NODE, OPENCODE, Application
 from real_clients.turn import Transport, Turn, project, why_no_namespaces
 from rig import BINARY, DEMO, HERE
 
 FILESYSTEM_SERVER = HERE / "node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
-TEXT = "from a real client"
-# Only the server can have worked this out, whereas a client's error might quote the arguments.
-DIGEST = hashlib.sha256(TEXT.encode()).hexdigest()
 FIRST_LAUNCHES = 5
 
 each_transport = pytest.mark.parametrize("transport", ["http", "stdio"])
@@ -34,11 +33,22 @@ def applications_can_run() -> None:
 
 @each_transport
 @pytest.mark.parametrize("application", ALL, ids=label)
-def test_calls_a_tool(tmp_path: Path, application: Application, transport: Transport) -> None:
-    seen = Turn(tmp_path, application, transport, {"demo": DEMO}, "demo__sha256", {"text": TEXT}).play()
+def test_calls_tools_and_learns_of_resets(tmp_path: Path, application: Application, transport: Transport) -> None:
+    seen = Turn(tmp_path, application, transport, SERVERS, SCRIPT, SIDECAR).play()
 
     assert f"{application.prefix}demo__sha256" in seen.tools
-    assert DIGEST in seen.result
+    assert_told(seen.results, hides_notices=application in (CLAUDE_CODE, CODEX))
+
+
+@each_transport
+def test_a_conversation_of_codex_names_the_thread(tmp_path: Path, transport: Transport) -> None:
+    audit = tmp_path / "audit.jsonl"
+    sidecar = {"threadFrom": ["_meta.threadId", "_meta.vscode.conversationId"], "auditLog": str(audit)}
+
+    Turn(tmp_path, CODEX, transport, {"demo": DEMO}, [("demo__sha256", {"text": TEXT})], sidecar).play()
+
+    [conversation] = re.findall(r"^session id: (\S+)$", (tmp_path / "application.log").read_text(), re.MULTILINE)
+    assert [json.loads(line)["thread"] for line in audit.read_text().splitlines()] == [conversation]
 
 
 @each_transport
@@ -48,6 +58,7 @@ def test_a_slow_server_hides_no_other_tools(tmp_path: Path, application: Applica
     os.mkfifo(gate)
     # Nothing ever opens the gate, so this server is still starting when the turn ends.
     script = 'touch "$1" && cat "$2" && exec "$3" demo-server'
+    calls = [("demo__sha256", {"text": TEXT})]
 
     # The applications' deadlines can't be put off here, and a busy machine can miss one. So there are several tries,
     # each from nothing. A proxy that waits for the slow server fails them all.
@@ -55,7 +66,7 @@ def test_a_slow_server_hides_no_other_tools(tmp_path: Path, application: Applica
         folder = tmp_path / f"launch-{launch}"
         slow = {"command": "sh", "args": ["-c", script, "slow", str(folder / "started"), str(gate), str(BINARY)]}
         servers = {"slow": slow, "demo": DEMO}
-        seen = Turn(folder, application, transport, servers, "demo__sha256", {"text": TEXT}, first_launch=True).play()
+        seen = Turn(folder, application, transport, servers, calls, first_launch=True).play()
         if f"{application.prefix}demo__sha256" in seen.tools:
             break
     else:
@@ -78,7 +89,8 @@ def test_roots_hold_for_the_first_call(tmp_path: Path, application: Application,
     files = {"command": str(NODE), "args": [str(FILESYSTEM_SERVER)]}
     if transport == "http":
         files["isolation"] = "client"
+    calls = [("files__read_text_file", {"path": str(note)})]
 
-    seen = Turn(tmp_path, application, transport, {"files": files}, "files__read_text_file", {"path": str(note)}).play()
+    seen = Turn(tmp_path, application, transport, {"files": files}, calls).play()
 
     assert TEXT in seen.result

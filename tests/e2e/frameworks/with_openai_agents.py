@@ -8,5 +8,5 @@ async def ask(prompt: str, *, model: str, url: str, key: str, user: str, thread:
     headers = {"Authorization": f"Bearer {key}", "X-Mcp-User": user, "X-Mcp-Thread": thread}
     # The default of 5 seconds is short for a call that has to start its server.
     async with MCPServerStreamableHttp({"url": url, "headers": headers}, client_session_timeout_seconds=60) as sidecar:
-        result = await Runner.run(Agent(name="assistant", model=model, mcp_servers=[sidecar]), prompt)
+        result = await Runner.run(Agent(name="assistant", model=model, mcp_servers=[sidecar]), prompt, max_turns=20)
     return result.final_output_as(str)

@@ -37,7 +37,7 @@ def query(laptop: Laptop, project: str) -> Json:
     """What the model was told, what the project's server received, and whether the window used the proxy."""
     received, may_end = laptop.home / project / QUERIES_FILE, Event()
     received.write_text("")
-    laptop.model = Model(Call(CODEX.tool_name("sql", SERVER), {"query": QUERIES[project]}), may_end=may_end)
+    laptop.model = Model([Call(CODEX.tool_name("sql", SERVER), {"query": QUERIES[project]})], may_end=may_end)
     process = laptop.open_window(CODEX, project)
     is_attached = bool((laptop.status() or {}).get("windows"))
     may_end.set()

@@ -18,7 +18,8 @@ def provide_proxy(rig: Rig, turn: Turn) -> str | list[str]:
     """The URL of a running proxy, or the command line with which the application starts one."""
     config = rig.folder / "proxy.json"
     # The wait outlasts the turn, so its end can't be what lets a list through.
-    config.write_text(json.dumps({"mcpServers": turn.servers, "sidecar": {"discoveryWait": TURN_SECONDS}}))
+    sidecar = {"discoveryWait": TURN_SECONDS, **turn.sidecar}
+    config.write_text(json.dumps({"mcpServers": turn.servers, "sidecar": sidecar}))
     files = ["--config", str(config), "--state-dir", str(rig.folder / "state")]
     if not turn.first_launch:
         assert rig.spawn("listing", [BINARY, "tools", *files]).wait() == 0, "a server could not be listed"
@@ -36,7 +37,7 @@ def play(rig: Rig, turn: Turn) -> Seen:
     cwd, temporary = project(turn.folder), turn.folder / "tmp"
     home = cwd.parent
     temporary.mkdir()
-    model = Model(Call(turn.application.prefix + turn.tool, turn.arguments))
+    model = Model([Call(turn.application.prefix + tool, arguments) for tool, arguments in turn.script])
     with serving(model.answer) as model_url:
         setting = Setting(home, model_url, [cwd], provide_proxy(rig, turn), patient=not turn.first_launch)
         launch = turn.application.prepare(setting)

@@ -78,7 +78,7 @@ class Laptop:
         may_end = Event()
         windows, processes = {}, []
         for project, call in calls.items():
-            self.model = Model(Call(application.tool_name(call.tool, SERVER), call.arguments), insists, may_end)
+            self.model = Model([Call(application.tool_name(call.tool, SERVER), call.arguments)], insists, may_end)
             processes.append(self.open_window(application, project))
             windows[project] = Window(self.model.seen, self.take(call.arguments["path"]))
         status = self.status()

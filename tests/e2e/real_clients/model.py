@@ -1,4 +1,4 @@
-"""A model on loopback that asks for one tool call, and notes what it was shown."""
+"""A model on loopback that asks for tool calls one by one, and notes what it was shown."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -13,20 +13,25 @@ from real_clients.model_apis import BY_PATH_ENDING, Api, Call, Json
 
 @dataclass
 class Seen:
-    """The tools of the first request that had any, and the call's result as JSON text."""
+    """The tools of the first request that had any, and each call's result as JSON text."""
 
     tools: list[str] = field(default_factory=list)
-    result: str = ""
+    results: list[str] = field(default_factory=list)
+
+    @property
+    def result(self) -> str:
+        """The last one, or nothing."""
+        return self.results[-1] if self.results else ""
 
 
 @dataclass
 class Model:
-    """One that `insists` calls the tool even if it isn't on offer.
+    """One that `insists` calls a tool even if it isn't on offer.
 
     With `may_end`, it keeps back its last words until that is set, and so keeps the application running.
     """
 
-    call: Call
+    calls: list[Call]
     insists: bool = False
     may_end: Event | None = None
     seen: Seen = field(default_factory=Seen)
@@ -36,11 +41,13 @@ class Model:
         tools, results = list(api.tools(request)), list(api.results(request))
         self.seen.tools = self.seen.tools or tools
         if results:
-            self.seen.result = json.dumps(results)
+            self.seen.results = [json.dumps(result) for result in results]
+        if len(results) >= len(self.calls):
             if self.may_end:
                 self.may_end.wait()
             return api.stream(None)
-        return api.stream(self.call if self.call.tool in tools or (tools and self.insists) else None)
+        call = self.calls[len(results)]
+        return api.stream(call if call.tool in tools or (tools and self.insists) else None)
 
 
 @contextmanager

@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol
+from uuid import uuid4
 
 Json = dict[str, Any]
-CALL_ID = "call_1"
 LAST_WORDS = "The turn is over."
 
 
@@ -14,6 +14,7 @@ LAST_WORDS = "The turn is over."
 class Call:
     tool: str
     arguments: Json
+    id: str = field(default_factory=lambda: f"call_{uuid4().hex}")
 
 
 class Api(Protocol):
@@ -46,12 +47,12 @@ class AnthropicMessages:
 
     def stream(self, call: Call | None) -> str:
         if call:
-            block = {"type": "tool_use", "id": CALL_ID, "name": call.tool, "input": {}}
+            block = {"type": "tool_use", "id": call.id, "name": call.tool, "input": {}}
             delta = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
         else:
             block, delta = {"type": "text", "text": ""}, {"type": "text_delta", "text": LAST_WORDS}
         usage = {"input_tokens": 0, "output_tokens": 0}
-        message = {"type": "message", "id": "call" if call else "end", "role": "assistant", "model": "scripted"}
+        message = {"type": "message", "id": call.id if call else "end", "role": "assistant", "model": "scripted"}
         return named_events(
             {"type": "message_start", "message": message | {"content": [], "usage": usage}},
             {"type": "content_block_start", "index": 0, "content_block": block},
@@ -79,9 +80,9 @@ class OpenAiResponses:
         item: Json = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": LAST_WORDS}]}
         if call:
             namespace, _, name = call.tool.rpartition(".")
-            item = {"type": "function_call", "call_id": CALL_ID, "namespace": namespace or None, "name": name}
+            item = {"type": "function_call", "call_id": call.id, "namespace": namespace or None, "name": name}
             item["arguments"] = json.dumps(call.arguments)
-        response = {"id": "call" if call else "end"}
+        response = {"id": call.id if call else "end"}
         return named_events(
             {"type": "response.created", "response": response},
             {"type": "response.output_item.done", "item": item},
@@ -100,13 +101,13 @@ class OpenAiChat:
         delta: Json = {"content": LAST_WORDS}
         if call:
             function = {"name": call.tool, "arguments": json.dumps(call.arguments)}
-            delta = {"tool_calls": [{"index": 0, "id": CALL_ID, "type": "function", "function": function}]}
+            delta = {"tool_calls": [{"index": 0, "id": call.id, "type": "function", "function": function}]}
         choice = {
             "index": 0,
             "delta": {"role": "assistant", **delta},
             "finish_reason": "tool_calls" if call else "stop",
         }
-        chunk = {"object": "chat.completion.chunk", "id": "call" if call else "end", "created": 0, "model": "scripted"}
+        chunk = {"object": "chat.completion.chunk", "id": call.id if call else "end", "created": 0, "model": "scripted"}
         return plain_events(chunk | {"choices": [choice]}) + "data: [DONE]\n\n"
 
 

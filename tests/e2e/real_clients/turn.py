@@ -4,7 +4,8 @@ import os
 import pickle
 import subprocess
 import sys
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -23,7 +24,7 @@ Transport = Literal["http", "stdio"]
 
 @dataclass(frozen=True)
 class Turn:
-    """The model asks for `tool`, given by the proxy's name for it.
+    """The model makes the calls in `script`, each a tool by the proxy's name for it, and its arguments.
 
     On a `first_launch` the proxy has no saved lists, and the application waits for it no longer than it does by
     default. Otherwise the lists are saved beforehand and the application is patient, so that no deadline is in play.
@@ -33,8 +34,8 @@ class Turn:
     application: Application
     transport: Transport
     servers: dict[str, Any]
-    tool: str
-    arguments: dict[str, Any]
+    script: list[tuple[str, dict[str, Any]]]
+    sidecar: Mapping[str, Any] = field(default_factory=dict)
     first_launch: bool = False
 
     def play(self) -> Seen:
