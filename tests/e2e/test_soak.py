@@ -1,6 +1,7 @@
 """Three soaks. In the first, calls with side effects come from many scopes and both eras, while everything that can go
 wrong does. In the second, a well-behaved user shares the proxy with a hostile neighbour. In the third, three
-replicas behind nginx are killed, added and rolled, and their PostgreSQL restarts.
+replicas behind nginx are killed, added and rolled, and their PostgreSQL restarts. In the first and the third,
+some callers keep a count in their session, which must never restart without their being told.
 
 The short forms run by default. The long ones:
 
@@ -13,6 +14,7 @@ proxy's `workers`.
 import asyncio
 import os
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from random import Random
@@ -24,11 +26,12 @@ from load import usage
 from load.client import Connection
 from postgres import running_postgres
 from rig import Proxy, Rig, http, until
-from soak import audit, faults, fleet, hostile
+from soak import audit, faults, fleet, hostile, resets
+from soak.counting import CountingCaller, gather_callers
 from soak.fleet import Fleet
 from soak.roaming import RoamingClient
-from soak.stage import SERVERS, Stage
-from soak.traffic import Client, Record
+from soak.stage import BLOCKING, SERVERS, Stage
+from soak.traffic import RESET, Client, Record
 from soak.well_behaved import WellBehavedUser
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 12))
@@ -38,6 +41,9 @@ SEED = int(os.environ.get("SOAK_SEED", 1))
 WORKERS = int(os.environ.get("SOAK_WORKERS", 1))
 CLIENTS = 32
 FLEET_CLIENTS = 16
+# So many callers keep a count on each of these servers.
+COUNTERS = {"stdio-legacy": 2, "stdio-modern": 2, "http-legacy": 12, "http-refusing": 2}
+FLEET_COUNTERS = {"stdio-legacy": 4, "http-legacy": 4}
 # So many calls meet rolling restarts alone, before the other faults begin.
 ROLLING_CALLS = 500
 # The allocator keeps some of what the busiest moment took.
@@ -51,6 +57,12 @@ MUST_HAPPEN = {
     "MCP_CONNECTION_CLOSED unknown",
     "MCP_SERVER_UNAVAILABLE not_sent",
     "MCP_OVERLOADED not_sent",
+    "notice for a count on stdio-legacy",
+    "notice for a count on http-legacy",
+    "refusal for a count on http-legacy",
+    "refusal for a count on http-refusing",
+    "counts closed by API",
+    "the stateless pool grew",
     "progress",
 }
 MUST_HAPPEN_TO_FLEET = {
@@ -68,6 +80,7 @@ MUST_HAPPEN_TO_FLEET = {
     "keyed MCP_SERVER_UNAVAILABLE unknown",
     "keyed MCP_CONNECTION_CLOSED unknown",
     "retries that got a result after a failure",
+    *(f"notice for a count on {server}" for server in FLEET_COUNTERS),
     "progress",
 }
 
@@ -76,7 +89,7 @@ async def await_coverage(record: Record, seconds: float, must_happen: set[str]) 
     """Goes on past its time until all has happened that must, so a slow machine makes a soak longer and no weaker."""
     await asyncio.sleep(seconds)
     deadline = time.monotonic() + max(seconds, 60)
-    while (missing := must_happen - set(record.events)) or len(record.calls) < CALLS:
+    while (missing := must_happen - set(+record.events)) or len(record.calls) < CALLS:
         assert time.monotonic() < deadline, f"{len(record.calls)} calls, and none of {missing}"
         await asyncio.sleep(0.1)
 
@@ -85,9 +98,25 @@ def print_events(record: Record) -> None:
     print(*(f"{count:9} {event}" for event, count in sorted(record.events.items())), sep="\n")
 
 
-async def soak(stage: Stage, record: Record) -> None:
+def print_restarts(restarts: Counter[str]) -> None:
+    print(f"{restarts.total()} counts restarted, after: {dict(restarts.most_common())}")
+
+
+async def watch_pool(proxy: Proxy, record: Record, stop: Event) -> None:
+    while not stop.is_set():
+        if len(await asyncio.to_thread(proxy.admin, "GET", f"/sessions?server={BLOCKING}")) > 1:
+            record.events["the stateless pool grew"] += 1
+            return
+        await asyncio.sleep(0.2)
+
+
+async def soak(stage: Stage, record: Record) -> list[CountingCaller]:
     stop, seeds = Event(), Random(SEED)
+    counters = await gather_callers(COUNTERS, SERVERS, stage.proxy.port, seeds, record)
     async with asyncio.TaskGroup() as group:
+        group.create_task(watch_pool(stage.proxy, record, stop))
+        for counter in counters:
+            group.create_task(counter.run(stop, stage.proxy))
         for number in range(CLIENTS):
             group.create_task(Client(number, stage.proxy.port, Random(seeds.random()), record).run(stop))
         for lane in faults.LANES:
@@ -98,6 +127,7 @@ async def soak(stage: Stage, record: Record) -> None:
             await await_coverage(record, SECONDS, MUST_HAPPEN)
         finally:
             stop.set()
+    return counters
 
 
 def test_soak(rig: Rig) -> None:
@@ -105,7 +135,7 @@ def test_soak(rig: Rig) -> None:
     proxy = stage.proxy
     began, memory_before = usage.at_rest(proxy), usage.memory(proxy)
 
-    asyncio.run(soak(stage, record))
+    counters = asyncio.run(soak(stage, record))
     until(lambda: proxy.metric("mcp_sidecar_calls_in_flight") == 0, "abandoned calls to end")
     stage.await_rest()
     ended, memory_after = usage.back_to(began, proxy), usage.memory(proxy)
@@ -113,6 +143,7 @@ def test_soak(rig: Rig) -> None:
     ran = audit.check_journal(stage.journal, SERVERS, record).total()
     print(f"\nseed {SEED}, workers {WORKERS}: {len(record.calls)} calls, of which {ran} ran")
     print_events(record)
+    print_restarts(resets.check_counts(stage.journal, counters))
     print(f"before: {began}, {memory_before / usage.MIB:.1f} MiB\nafter:  {ended}, {memory_after / usage.MIB:.1f} MiB")
     assert ended == began
     assert memory_after <= memory_before + MEMORY_SLACK
@@ -176,31 +207,38 @@ def replicas(rig: Rig) -> Iterator[Fleet]:
 
 
 @asynccontextmanager
-async def roaming(clients: list[RoamingClient], may_overlap: bool) -> AsyncIterator[None]:
+async def roaming(
+    clients: list[RoamingClient], counters: list[CountingCaller], may_overlap: bool
+) -> AsyncIterator[None]:
     """The clients make calls during the block, and have finished them after it."""
     stop = Event()
     async with asyncio.TaskGroup() as group:
         for client in clients:
             group.create_task(client.run(stop, may_overlap))
+        for counter in counters:
+            group.create_task(counter.run(stop))
         try:
             yield
         finally:
             stop.set()
 
 
-async def soak_replicas(replicas: Fleet, record: Record) -> None:
+async def soak_replicas(replicas: Fleet, record: Record) -> list[CountingCaller]:
     seeds = Random(SEED)
+    counters = await gather_callers(FLEET_COUNTERS, fleet.SERVERS, replicas.port, seeds, record)
     clients = [RoamingClient(number, replicas.port, Random(seeds.random()), record) for number in range(FLEET_CLIENTS)]
     # A key whose call still runs on a draining replica rightly gets `unknown` from the new home.
-    async with roaming(clients, may_overlap=False):
+    async with roaming(clients, counters, may_overlap=False):
         while len(record.calls) < ROLLING_CALLS:
             await asyncio.to_thread(fleet.roll, replicas, Random())
-    failed = [call for call in record.calls.values() if not audit.ANSWERED.issuperset(call.outcomes)]
+    refused = {step.call.nonce for counter in counters for step in counter.steps if step.source == RESET}
+    calls = [call for call in record.calls.values() if call.nonce not in refused]
+    failed = [call for call in calls if not audit.ANSWERED.issuperset(call.outcomes)]
     assert not failed, f"a rolling restart failed calls: {record.events}"
     record.events["calls that met only rolling restarts"] = len(record.calls)
 
     # Faults wait for calls, so the clients go on until the last fault is over.
-    async with roaming(clients, may_overlap=True), asyncio.TaskGroup() as group:
+    async with roaming(clients, counters, may_overlap=True), asyncio.TaskGroup() as group:
         stop = Event()
         for lane, pauses in fleet.LANES:
             random = Random(seeds.random())
@@ -212,12 +250,13 @@ async def soak_replicas(replicas: Fleet, record: Record) -> None:
 
     await asyncio.to_thread(until, replicas.is_settled, "the replicas to settle")
     await asyncio.gather(*(client.await_service() for client in clients))
+    return counters
 
 
 def test_replicas_run_no_call_twice_whatever_is_killed(rig: Rig, replicas: Fleet) -> None:
     record = Record()
 
-    asyncio.run(soak_replicas(replicas, record))
+    counters = asyncio.run(soak_replicas(replicas, record))
     assert replicas.stdio_servers()
     for replica in list(replicas.replicas):
         replicas.remove(replica)
@@ -229,5 +268,6 @@ def test_replicas_run_no_call_twice_whatever_is_killed(rig: Rig, replicas: Fleet
     print(f"\nseed {SEED}, workers {WORKERS}: {len(calls)} calls, of which {runs.total()} ran, {answered} answered")
     print(f"{sum(len(call.outcomes) - 1 for call in calls)} retries, {replicas.started} replicas started")
     print_events(record)
+    print_restarts(resets.check_counts(replicas.journal, counters, replicas.outages))
     assert answered > len(calls) / 2
     assert not [log for log in rig.folder.glob("replica-*.log") if "panicked" in log.read_text()]

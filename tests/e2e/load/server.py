@@ -1,7 +1,8 @@
 """An MCP server whose tools do as their arguments say, and write down each run before anything else.
 
 Arguments: `nonce` is echoed; `seconds` is how long to take; `size` pads the result; `end` is `ok`, `tool_error` or
-`rpc_error`; `scope` is only journalled. A journal line is `NONCE SERVER SESSION SCOPE`.
+`rpc_error`; `count` adds one to what the session holds for the `scope`, and returns that as structured content.
+A journal line is `NONCE SERVER SESSION SCOPE`.
 """
 
 import argparse
@@ -9,6 +10,8 @@ import asyncio
 import json
 import os
 import sys
+import time
+from collections import Counter
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
@@ -33,17 +36,21 @@ class Server:
         self.options = options
         self.journal = os.open(options.journal, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
         self.running: dict[tuple[str, Any], asyncio.Task[None]] = {}
+        self.counts: Counter[tuple[str, str]] = Counter()
 
     def speaks(self, message: Message) -> bool:
         return self.options.era in ("both", "modern" if is_modern(message) else "legacy")
 
     def start(self, session: str, request: Message, send: Send) -> asyncio.Task[None]:
         """Journals at once: a call has run even if its cancellation is right behind it."""
+        count = None
         if request["method"] == "tools/call" and self.speaks(request):
             given = request["params"]["arguments"]
             os.write(self.journal, f"{given['nonce']} {self.options.name} {session} {given.get('scope')}\n".encode())
+            if "count" in given:
+                count = self.counts[session, given["scope"]] = self.counts[session, given["scope"]] + 1
         key = (session, request["id"])
-        task = self.running[key] = asyncio.create_task(self.answer(request, send))
+        task = self.running[key] = asyncio.create_task(self.answer(request, send, count))
         task.add_done_callback(lambda _: self.running.pop(key, None))
         return task
 
@@ -52,20 +59,23 @@ class Server:
         if is_cancellation and (task := self.running.get((session, note["params"]["requestId"]))):
             task.cancel()
 
-    async def answer(self, request: Message, send: Send) -> None:
+    async def answer(self, request: Message, send: Send, count: int | None) -> None:
         about: Message = {"capabilities": {"tools": {}}}
         fresh = {"ttlMs": 3_600_000, "cacheScope": "public"}
         reply: Message
         match request["method"] if self.speaks(request) else None:
             case "tools/call":
-                reply = await self.run(request["params"], send)
+                reply = await self.run(request["params"], send, count)
             case "initialize":
                 identity = {"name": self.options.name, "version": "1"}
                 reply = {"result": {**about, "protocolVersion": "2025-11-25", "serverInfo": identity}}
             case "server/discover":
                 reply = {"result": {**about, **fresh, "supportedVersions": [MODERN]}}
             case "tools/list":
-                reply = {"result": {**fresh, "tools": [tool(number) for number in range(self.options.tools)]}}
+                tools = [tool(number) for number in range(self.options.tools)]
+                if self.options.destructive:
+                    tools.append(tool(0) | {"name": "destroy", "annotations": {"destructiveHint": True}})
+                reply = {"result": {**fresh, "tools": tools}}
             case "ping":
                 reply = {"result": {}}
             case _:
@@ -74,17 +84,20 @@ class Server:
             reply["result"]["resultType"] = "complete"
         send({"id": request["id"], **reply})
 
-    async def run(self, params: Message, send: Send) -> Message:
+    async def run(self, params: Message, send: Send, count: int | None) -> Message:
         given = params["arguments"]
         if (token := params.get("_meta", {}).get("progressToken")) is not None:
             progress = {"progressToken": token, "progress": 1, "message": given["nonce"]}
             send({"method": "notifications/progress", "params": progress})
-        if "seconds" in given:
+        if self.options.blocking:
+            time.sleep(given.get("seconds", 0))
+        elif "seconds" in given:
             await asyncio.sleep(given["seconds"])
         if given.get("end") == "rpc_error":
             return {"error": {"code": 1, "message": given["nonce"]}}
         content = [{"type": "text", "text": given["nonce"].ljust(given.get("size", 0))}]
-        return {"result": {"content": content, "isError": given.get("end") == "tool_error"}}
+        counted = {"structuredContent": {"count": count}} if count else {}
+        return {"result": {"content": content, **counted, "isError": given.get("end") == "tool_error"}}
 
 
 def tool(number: int) -> Message:
@@ -175,6 +188,8 @@ if __name__ == "__main__":
     parser.add_argument("era", choices=["legacy", "modern", "both"])
     parser.add_argument("--journal", default=os.devnull)
     parser.add_argument("--tools", type=int, default=2, help="how many to list")
+    parser.add_argument("--destructive", action="store_true", help="also list `destroy`, with that hint")
+    parser.add_argument("--blocking", action="store_true", help="do nothing else while a call takes its time")
     parser.add_argument("--port", type=int, help="serve HTTP, and not stdio")
     parser.add_argument("--keep-alive", type=float, help="close connections that are idle for so many seconds")
     server = Server(parser.parse_args())

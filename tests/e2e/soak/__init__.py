@@ -2,4 +2,6 @@
 
 import pytest
 
-pytest.register_assert_rewrite("soak.audit", "soak.fleet", "soak.roaming", "soak.traffic", "soak.well_behaved")
+pytest.register_assert_rewrite(
+    "soak.audit", "soak.counting", "soak.resets", "soak.fleet", "soak.roaming", "soak.traffic", "soak.well_behaved"
+)

@@ -20,7 +20,7 @@ def check_journal(journal: Path, servers: Servers, record: Record) -> Counter[st
             continue
         runs[nonce] += 1
         assert server == record.calls[nonce].server, f"{record.calls[nonce]} ran on {server}"
-        isolation = servers[server][2]
+        isolation = servers[server].isolation
         if session != "-" and isolation != "shared":
             scopes[session].add(scope.partition("/")[0] if isolation == "user" else scope)
 
@@ -56,6 +56,9 @@ def check_metrics(stage: Stage, record: Record) -> None:
     answered, sent = record.heard.total(), sum(len(call.outcomes) for call in record.calls.values())
     ended = metric("tool_calls_total") + metric("rejected_requests_total", reason="unknown_tool")
     assert answered <= ended <= sent
+    for name, server_kind in SERVERS.items():
+        assert server_kind.holds_state or not metric("session_resets_total", server=name), name
+    assert metric("session_resets_total") >= 1
     assert metric("timeouts_total", phase="queue") >= 1
     for reason in ("capacity", "idle", "disconnected", "config", "requested"):
         assert metric("evictions_total", reason=reason) >= 1, reason

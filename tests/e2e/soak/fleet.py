@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from random import Random
-from time import sleep
+from time import monotonic, sleep
 from typing import Any
 
 from balancer import start_balancer
@@ -13,14 +13,16 @@ from load.backends import HttpBackend, stdio_entry
 from postgres import FAST, IMMEDIATE, Postgres
 from rig import Proxy, Rig, until
 
-from .stage import Servers
+from .stage import Server, Servers
 
 REPLICAS = 3
+# The seconds that replicas are given to find their database again, and to write what they have kept back.
+RECOVERY = 3
 # Users keep moving, and processes are dear to start, so a replica has one for all of them.
 SERVERS: Servers = {
-    "stdio-legacy": ("stdio", "legacy", "shared"),
-    "http-legacy": ("http", "legacy", "thread"),
-    "http-modern": ("http", "modern", "user"),
+    "stdio-legacy": Server("stdio", "legacy", "shared"),
+    "http-legacy": Server("http", "legacy", "thread"),
+    "http-modern": Server("http", "modern", "user"),
 }
 
 
@@ -28,16 +30,18 @@ class Fleet:
     def __init__(self, rig: Rig, database: Postgres, workers: int) -> None:
         self.rig, self.database, self.journal = rig, database, rig.folder / "journal"
         entries: dict[str, dict[str, Any]] = {}
-        for name, (transport, era, isolation) in SERVERS.items():
-            arguments = [name, era, f"--journal={self.journal}"]
-            entry = HttpBackend(rig, *arguments).entry() if transport == "http" else stdio_entry(*arguments)
-            entries[name] = entry | {"isolation": isolation}
+        for name, server in SERVERS.items():
+            arguments = [name, server.era, f"--journal={self.journal}", "--destructive"]
+            entry = HttpBackend(rig, *arguments).entry() if server.transport == "http" else stdio_entry(*arguments)
+            entries[name] = entry | {"isolation": server.isolation}
         self.config = {"mcpServers": entries, "sidecar": {"workers": workers, "stateName": "soak"}}
         # The port that has been unused the longest comes first.
         self.spare_ports = [rig.reserve_port() for _ in range(REPLICAS + 2)]
         self.port = start_balancer(rig, self.spare_ports)
         self.replicas: list[Proxy] = []
         self.started = 0
+        # From when until when a replica may have been without the database.
+        self.outages: list[tuple[float, float]] = []
         for _ in range(REPLICAS):
             self.add()
 
@@ -109,10 +113,12 @@ def roll(fleet: Fleet, _: Random) -> None:
 
 
 def _interrupt_database(fleet: Fleet, random: Random, mode: signal.Signals) -> None:
+    began = monotonic()
     fleet.database.stop(mode)
     # Now and then the outage outlasts the replicas' leases.
     sleep(random.choices([0, 1, 6], [3, 2, 1])[0])
     fleet.database.start()
+    fleet.outages.append((began, monotonic() + RECOVERY))
 
 
 def restart_database(fleet: Fleet, random: Random) -> None:

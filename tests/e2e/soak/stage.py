@@ -1,25 +1,48 @@
 """The servers under soak, and the proxy in front of them."""
 
 import json
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from load.backends import HttpBackend, stdio_entry
 from rig import Rig, until
 
-# Name: (transport, era, isolation).
-Servers = dict[str, tuple[str, str, str]]
+CALL_TIMEOUT = 0.4
+IDLE_TIMEOUT = 0.6
+MAX_SESSIONS = 48
+BLOCKING = "stdio-blocking"
+
+
+@dataclass(frozen=True)
+class Server:
+    transport: str
+    era: str
+    isolation: str
+    # More keys of its entry.
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def refuses(self) -> bool:
+        return self.settings.get("onReset") == "refuse"
+
+    @property
+    def holds_state(self) -> bool:
+        return not self.settings.get("stateless") and (self.transport, self.era) != ("http", "modern")
+
+
+Servers = dict[str, Server]
 
 # Processes are dear to start, so it is over HTTP that the scopes are many.
 SERVERS: Servers = {
-    "stdio-legacy": ("stdio", "legacy", "user"),
-    "stdio-modern": ("stdio", "modern", "shared"),
-    "http-legacy": ("http", "legacy", "thread"),
-    "http-modern": ("http", "modern", "thread"),
-    "http-both": ("http", "both", "client"),
+    "stdio-legacy": Server("stdio", "legacy", "user", {"idleTimeout": IDLE_TIMEOUT}),
+    "stdio-modern": Server("stdio", "modern", "shared"),
+    BLOCKING: Server("stdio", "legacy", "shared", {"stateless": True, "maxSessions": 3}),
+    "http-legacy": Server("http", "legacy", "thread"),
+    "http-refusing": Server("http", "legacy", "user", {"onReset": "refuse", "idleTimeout": IDLE_TIMEOUT}),
+    "http-modern": Server("http", "modern", "thread"),
+    "http-both": Server("http", "both", "client"),
 }
-CALL_TIMEOUT = 0.4
-MAX_SESSIONS = 48
 
 
 class Stage:
@@ -27,12 +50,12 @@ class Stage:
         self.journal = rig.folder / "journal"
         self.remote: dict[str, HttpBackend] = {}
         self.entries: dict[str, dict[str, Any]] = {}
-        for name, (transport, era, isolation) in SERVERS.items():
-            arguments = [era, f"--journal={self.journal}"]
-            if transport == "http":
+        for name, server in SERVERS.items():
+            arguments = [server.era, f"--journal={self.journal}", "--blocking" if name == BLOCKING else "--destructive"]
+            if server.transport == "http":
                 self.remote[name] = HttpBackend(rig, name, *arguments, "--keep-alive=1")
-            entry = self.remote[name].entry() if transport == "http" else stdio_entry(name, *arguments)
-            self.entries[name] = entry | {"isolation": isolation}
+            entry = self.remote[name].entry() if name in self.remote else stdio_entry(name, *arguments)
+            self.entries[name] = entry | {"isolation": server.isolation} | server.settings
         self.defaults = {"callTimeout": CALL_TIMEOUT, "maxCallTime": 2, "connectTimeout": 3, "maxConcurrentCalls": 8}
         self.settings = {
             "workers": workers,

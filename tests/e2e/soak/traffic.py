@@ -17,6 +17,7 @@ THREADS = 24
 AWAITED_TOOL, ABANDONED_TOOL = "tool0", "tool1"
 # Far beyond every timeout in the config: a call that takes this long will never end.
 FOREVER = 60
+RESET = "MCP_SESSION_RESET"
 
 
 @dataclass(slots=True)
@@ -131,6 +132,8 @@ class Client:
         for note in response.messages[:-1]:
             assert note["params"] == {"progressToken": "token", "progress": 1, "message": call.nonce}, response
             self.record.events["progress"] += 1
+        if has_notice(response) or response.failure.get("code") == RESET:
+            assert SERVERS[call.server].holds_state, f"{call} had no state to lose: {response}"
         outcome = outcome_of(call, response)
         call.outcomes.append(outcome)
         self.record.events[f"{response.failure.get('code', 'reply')} {outcome}"] += 1
@@ -138,6 +141,15 @@ class Client:
         self.record.outlasted[call.server, call.tool] += b"the call goes on" in response.body
         if outcome in ("not_sent", "disabled"):
             await asyncio.sleep(0.02)
+
+
+def has_notice(response: Response) -> bool:
+    """Whether a result tells of a lost session. It must tell the model and the program alike."""
+    result = response.reply.get("result", {})
+    is_listed = RESET in result.get("_meta", {}).get("mcp-sidecar/notices", [])
+    blocks = result.get("content", [])
+    assert is_listed == (len(blocks) > 1 and blocks[-1]["text"].startswith(f"[{RESET}:")), response
+    return is_listed
 
 
 def outcome_of(call: Call, response: Response) -> str:

@@ -7,6 +7,8 @@ from typing import Any
 
 from load.client import Caller, Connection
 
+from .traffic import has_notice
+
 USER = "grace"
 
 
@@ -65,4 +67,5 @@ class WellBehavedUser:
     async def ask(self, request: bytes) -> Mapping[str, Any]:
         response = await self.connection.ask(request)
         assert response.status == 200 and "result" in response.reply and not response.failure, response
+        assert not has_notice(response), response
         return dict(response.reply["result"])
