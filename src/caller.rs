@@ -34,6 +34,8 @@ pub struct CallerId {
 pub struct Window {
     /// The id of its client.
     pub id: u128,
+    /// Stays the same when it attaches to the next background proxy.
+    pub lasting_id: u64,
     pub folder: Arc<Path>,
     pub environment: BTreeMap<String, String>,
     /// A guest is a command, which uses the sessions of the windows in its folder if there are any.
@@ -61,21 +63,26 @@ impl fmt::Debug for Window {
     }
 }
 
+/// `None` for the users outside of any tenant, who count as one tenant when room is shared.
+pub type Tenant = Option<Arc<str>>;
+
 /// The user that a session, a place in a queue, a secret or a stored result belongs to. Users of one
 /// name in two tenants are two owners.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Owner {
-    pub tenant: Option<Arc<str>>,
+    pub tenant: Tenant,
     pub user: Arc<str>,
 }
 
 impl Owner {
-    /// A user outside of any tenant.
+    /// From `user`, or `tenant/user`.
     #[cfg(test)]
     pub fn user(name: impl Into<Arc<str>>) -> Self {
+        let name = name.into();
+        let (tenant, user) = name.split_once('/').unzip();
         Self {
-            tenant: None,
-            user: name.into(),
+            tenant: tenant.map(Arc::from),
+            user: user.unwrap_or(&name).into(),
         }
     }
 
@@ -132,11 +139,12 @@ impl CallerId {
 #[cfg(test)]
 impl CallerId {
     pub fn for_test(user: &str) -> Self {
+        let Owner { tenant, user } = Owner::user(user);
         Self {
             credential: None,
-            tenant: None,
+            tenant,
             profile: "default".into(),
-            user: user.into(),
+            user,
             thread: "default".into(),
             client: None,
             only_server: None,

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
-use crate::caller::Owner;
+use crate::caller::{Owner, Tenant};
 use crate::wire::{
     CountedBytes, Json, LimitExceeded, MemoryBudget, Object, Priority, Reservation,
     SMALL_MESSAGE_BYTES, Share,
@@ -19,29 +19,50 @@ use crate::wire::{
 /// Roughly what a parsed message takes beside its text.
 const MESSAGE_OVERHEAD: usize = 512;
 
+/// In a shortage, a tenant may hold this many times what one user may. So its users can't take all
+/// the room that is kept free for others.
+const USERS_PER_TENANT: usize = 4;
+
 pub struct Memory {
     pub budget: Arc<MemoryBudget>,
     per_user: AtomicUsize,
+    per_tenant: AtomicUsize,
     users: Shares,
     /// The bodies that are still being read, by the user that their headers name.
     uploads: Shares,
 }
 
 #[derive(Default)]
-struct Shares(Mutex<HashMap<Owner, Arc<Share>>>);
+struct Shares(Mutex<HashMap<Tenant, SharesByUser>>);
+
+type SharesByUser = HashMap<Arc<str>, Arc<Share>>;
 
 impl Shares {
     fn of(&self, owner: &Owner) -> Arc<Share> {
-        self.0.lock().entry(owner.clone()).or_default().clone()
+        let mut tenants = self.0.lock();
+        let users = tenants.entry(owner.tenant.clone()).or_default();
+        users.entry(owner.user.clone()).or_default().clone()
     }
 
     fn held_by(&self, owner: &Owner) -> usize {
-        self.0.lock().get(owner).map_or(0, |share| share.held())
+        let tenants = self.0.lock();
+        let users = tenants.get(&owner.tenant);
+        let share = users.and_then(|users| users.get(&owner.user));
+        share.map_or(0, |share| share.held())
+    }
+
+    /// Zero for a user outside of any tenant.
+    fn held_by_tenant_of(&self, owner: &Owner) -> usize {
+        let tenants = self.0.lock();
+        let users = owner.tenant.as_ref().and(tenants.get(&owner.tenant));
+        users.map_or(0, |users| users.values().map(|share| share.held()).sum())
     }
 
     fn forget_unused(&self) {
-        let mut shares = self.0.lock();
-        shares.retain(|_, share| Arc::strong_count(share) > 1);
+        self.0.lock().retain(|_, users| {
+            users.retain(|_, share| Arc::strong_count(share) > 1);
+            !users.is_empty()
+        });
     }
 }
 
@@ -51,14 +72,20 @@ impl Memory {
         Self {
             budget: MemoryBudget::with_message_limit(0),
             per_user: usize::MAX.into(),
+            per_tenant: usize::MAX.into(),
             users: Shares::default(),
             uploads: Shares::default(),
         }
     }
 
-    pub fn resize(&self, per_message: usize, total: usize, per_user: Option<usize>) {
+    pub fn resize(&self, per_message: usize, total: usize) {
         self.budget.resize(per_message, total);
+    }
+
+    pub fn limit_shares(&self, per_user: Option<usize>, per_tenant: Option<usize>) {
         self.per_user.store(per_user.unwrap_or(usize::MAX), Relaxed);
+        self.per_tenant
+            .store(per_tenant.unwrap_or(usize::MAX), Relaxed);
     }
 
     /// Starts a reservation for a request that is about to be read.
@@ -87,16 +114,19 @@ impl Memory {
         self.check(owner, priority)
     }
 
-    /// Fails if a user holds more than messages of this priority may take just now.
+    /// Fails if a user or her tenant holds more than messages of this priority may take just now.
     pub fn check(&self, owner: &Owner, priority: Priority) -> Result<(), LimitExceeded> {
         let held = self.users.held_by(owner);
-        let per_user = match priority {
-            Priority::Request => self.per_user.load(Relaxed),
-            Priority::Reply => self.per_user.load(Relaxed).saturating_mul(2),
+        let held_by_tenant = self.users.held_by_tenant_of(owner);
+        let allowed = |limit: &AtomicUsize| match priority {
+            Priority::Request => limit.load(Relaxed),
+            Priority::Reply => limit.load(Relaxed).saturating_mul(2),
         };
-        if held > per_user {
+        if held > allowed(&self.per_user) {
             Err(LimitExceeded::PerUser)
-        } else if self.budget.allows(held, priority) {
+        } else if held_by_tenant > allowed(&self.per_tenant) {
+            Err(LimitExceeded::PerTenant)
+        } else if (self.budget).allows(held.max(held_by_tenant / USERS_PER_TENANT), priority) {
             Ok(())
         } else {
             Err(LimitExceeded::Total)
@@ -106,12 +136,17 @@ impl Memory {
     /// Fails if a user alone holds more than a limit. What others hold makes no difference.
     pub fn check_own_use(&self, owner: &Owner) -> Result<(), LimitExceeded> {
         let per_user = self.per_user.load(Relaxed);
+        let per_tenant = owner
+            .tenant
+            .as_ref()
+            .map_or(usize::MAX, |_| self.per_tenant.load(Relaxed));
         let total = self.budget.total();
-        if self.budget.used() <= per_user.min(total) {
+        if self.budget.used() <= per_user.min(per_tenant).min(total) {
             return Ok(());
         }
         match self.users.held_by(owner) {
             held if held > per_user => Err(LimitExceeded::PerUser),
+            held if held > per_tenant => Err(LimitExceeded::PerTenant),
             held if held > total => Err(LimitExceeded::Total),
             _ => Ok(()),
         }
@@ -166,7 +201,7 @@ mod tests {
     #[test]
     fn each_greedy_user_leaves_room_for_the_next() {
         let memory = Memory::new();
-        memory.resize(TOTAL, TOTAL, None);
+        memory.resize(TOTAL, TOTAL);
         let held = ["a", "b", "c"].map(|user| fill(&memory, user));
         let sizes = ["a", "b", "c"].map(|user| memory.users.held_by(&Owner::user(user)));
         assert_eq!(sizes.map(|size| (TOTAL + size / 2) / size), [1, 3, 9]);
@@ -177,9 +212,23 @@ mod tests {
     }
 
     #[test]
+    fn a_tenants_many_users_leave_room_for_another_tenant() {
+        for per_tenant in [None, Some(TOTAL / 2)] {
+            let memory = Memory::new();
+            memory.resize(TOTAL, TOTAL);
+            memory.limit_shares(None, per_tenant);
+            let _held = Vec::from_iter((0..20).map(|user| fill(&memory, &format!("a/{user}"))));
+            assert!(memory.budget.used() <= per_tenant.unwrap_or(usize::MAX));
+            let _held = fill(&memory, "b/ann");
+            assert!(memory.users.held_by(&Owner::user("b/ann")) > TOTAL / 10);
+        }
+    }
+
+    #[test]
     fn only_a_users_own_bytes_refuse_her_small_requests() {
         let memory = Memory::new();
-        memory.resize(TOTAL, TOTAL, Some(TOTAL / 2));
+        memory.resize(TOTAL, TOTAL);
+        memory.limit_shares(Some(TOTAL / 2), None);
         let [noisy, quiet] = ["noisy", "quiet"].map(Owner::user);
         let _unread = memory.hold_encoded(vec![0; 3 * TOTAL].into(), &noisy);
         assert_eq!(memory.check_own_use(&noisy), Err(LimitExceeded::PerUser));

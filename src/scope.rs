@@ -97,7 +97,7 @@ impl Scope {
     }
 }
 
-/// Identifies a session in the pool, which holds at most one session for each key.
+/// Identifies a session in the pool, which holds one for each key unless its server is stateless.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct SessionKey {
     /// Stands for the server, and for all that the session is opened with.

@@ -45,6 +45,11 @@ impl Proxy {
             catalog,
         };
         proxy.open_audit_log(settings)?;
+        let watching = proxy
+            .pool
+            .clone()
+            .watch_memory(proxy.services.metrics.clone());
+        proxy.services.spawn_vital("memory", watching);
         Ok(proxy)
     }
 
@@ -64,7 +69,7 @@ impl Proxy {
     /// Ends every session and process, and writes out the audit log.
     pub async fn shut_down(&self) {
         self.services.draining.cancel();
-        self.catalog.shut_down().await;
+        tokio::join!(self.catalog.shut_down(), self.relay.resets.save());
         if let Some(audit) = &*self.relay.audit.load() {
             audit.flush();
         }

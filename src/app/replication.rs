@@ -29,13 +29,20 @@ pub fn prepare(
         );
         return None;
     };
-    let catalog = proxy.catalog.clone();
+    let Proxy {
+        catalog,
+        pool,
+        relay,
+        ..
+    } = proxy.clone();
     Some(Replicas::new(ReplicasInputs {
         id: proxy.services.replica_id.clone(),
         address,
         leases,
         metrics: proxy.services.metrics.clone(),
         uses_tls: Box::new(move || catalog.settings().tls.is_some()),
+        homes_in_use: Box::new(move || homes_with_sessions(&pool)),
+        on_lease_ended: Box::new(move || relay.resets.distrust_memory()),
     }))
 }
 
@@ -50,8 +57,8 @@ impl Joined {
         replicas.look_around().await;
         ops.adopt_pauses(&replicas).await;
         replicas.join().await;
-        let (renewed, pool) = (replicas.clone(), proxy.pool.clone());
-        let renewing = async move { renewed.run(|| homes_with_sessions(&pool)).await };
+        let renewed = replicas.clone();
+        let renewing = async move { renewed.run().await };
         Self {
             replicas,
             renewing: proxy.services.spawn_vital("lease", renewing),

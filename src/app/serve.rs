@@ -111,6 +111,8 @@ impl Serve {
         reloader.abort();
         warmer.abort();
         if let Some(joined) = &joined {
+            // Its callers' next homes must be able to tell them what they have lost.
+            proxy.relay.resets.save().await;
             joined.replicas.resign().await;
         }
         drain(&proxy, &frontends, &mut stop_signals).await;

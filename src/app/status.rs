@@ -50,6 +50,7 @@ impl ReceptionInputs {
             config_error: self.proxy.services.config_error.lock().clone(),
             page: format!("http://{}/", self.page),
             admin_token: self.admin_token.expose().into(),
+            max_memory_bytes: pool.memory().and_then(|memory| memory.limit),
             windows: windows.iter().map(|window| window.status.clone()).collect(),
             servers,
             sessions,

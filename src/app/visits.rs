@@ -170,6 +170,7 @@ impl Reception {
         };
         let window = Window {
             id: client.id,
+            lasting_id: visitor.id,
             folder: visitor.folder.into(),
             environment: visitor.environment,
             is_guest: visitor.is_guest,

@@ -14,6 +14,7 @@ use tracing::Instrument;
 use super::incoming::{self, Salvage};
 use super::router::{MessageRouter, RoutedRequest};
 use super::{Access, ConnectOptions, Connector, Credentials, Roots, ServerRequest, capabilities};
+use crate::scope::Scope;
 use crate::wire::{
     Era, ErrorCode, Failure, Frame, Json, Message, Method, Outcome, Priority, Reply, Request,
     Reservation, SendSlot, meta,
@@ -40,6 +41,9 @@ pub trait Transport: Send + Sync {
         credentials: Credentials,
         request: Option<u64>,
     ) -> (SendSlot, Option<Delivery>);
+
+    /// Drops what it keeps for the chosen ones among the scopes that share it.
+    fn forget_scopes(&self, _: &dyn Fn(&Scope) -> bool) {}
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -60,7 +64,7 @@ pub struct Channel {
     pub roots: Option<Box<Roots>>,
     /// Cancelled when the channel's tasks are to end.
     pub closing: CancellationToken,
-    transport: Arc<dyn Transport>,
+    pub transport: Arc<dyn Transport>,
     lost: CancellationToken,
     tasks: TaskTracker,
     detached_sends: Arc<Semaphore>,

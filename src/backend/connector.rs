@@ -122,6 +122,13 @@ impl Connector {
             && *self.known_protocol.lock() == KnownProtocol::Modern
     }
 
+    /// Whether it is known to be a modern remote server, which keeps nothing for a connection.
+    pub fn is_sessionless(&self) -> bool {
+        self.connection.remote().is_some()
+            && (self.connection.protocol == Protocol::Modern
+                || self.known_protocol.lock().era() == Some(Era::Modern))
+    }
+
     /// The OAuth tokens to send for a caller with this access.
     pub(super) fn tokens_for<'a>(&'a self, access: Option<&'a Access>) -> Option<&'a Arc<Tokens>> {
         access

@@ -6,6 +6,7 @@ use http::HeaderMap;
 
 use crate::auth::Tokens;
 use crate::config::Redactor;
+use crate::scope::Scope;
 
 /// A caller's own means of reaching a server.
 #[derive(Clone)]
@@ -27,4 +28,6 @@ pub struct Credentials {
     /// They replace any other headers of the same names.
     pub headers: HeaderMap,
     pub access: Option<Arc<Access>>,
+    /// Whose cookies it carries, if several scopes share the connection.
+    pub scope: Option<Arc<Scope>>,
 }

@@ -49,6 +49,7 @@ pub use self::watch::{Topic, Watch, WatchError};
 pub use self::workspace::Workspace;
 use crate::clock;
 use crate::config::{NamedHeader, Redactor};
+use crate::scope::Scope;
 use crate::telemetry::logs::printable;
 use crate::wire::headers::{self, ParamHeader};
 use crate::wire::meta::{self, LogLevel};
@@ -81,6 +82,8 @@ pub struct RequestOptions<'a> {
     pub log_level: Option<LogLevel>,
     pub access: Option<&'a Arc<Access>>,
     pub forwarded: &'a [(NamedHeader, HeaderValue)],
+    /// The caller's scope, if that isn't the one that the connection was opened for.
+    pub scope: Option<&'a Arc<Scope>>,
     /// The tool's arguments that a modern HTTP server also expects as headers.
     pub header_params: &'a [ParamHeader],
 }
@@ -88,6 +91,26 @@ pub struct RequestOptions<'a> {
 impl ServerConnection {
     pub fn era(&self) -> Era {
         self.negotiated.revision.era()
+    }
+
+    /// A modern remote server keeps nothing for a connection.
+    pub fn is_sessionless(&self) -> bool {
+        self.era() == Era::Modern && self.channel.is_http()
+    }
+
+    /// Drops the cookies of the chosen ones among the scopes that share the connection.
+    pub fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {
+        self.channel.transport.forget_scopes(choose);
+    }
+
+    /// Completes when the server has said that a task has ended, or it is no longer followed.
+    pub fn task_ended(&self, task: String) -> impl Future<Output = ()> + use<> {
+        let running = self.channel.router.watch_task(task);
+        async move {
+            if let Some(mut running) = running {
+                let _ = running.changed().await;
+            }
+        }
     }
 
     /// Queues a request. Dropping the exchange withdraws the request, or cancels it if it has
@@ -159,6 +182,7 @@ impl ServerConnection {
         Credentials {
             headers: extra,
             access: options.access.cloned(),
+            scope: options.scope.cloned(),
         }
     }
 

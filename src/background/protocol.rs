@@ -39,6 +39,9 @@ pub enum ControlRequest {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Visitor {
+    /// By this, the next background proxy knows it again.
+    #[serde(default = "random_id")]
+    pub id: u64,
     pub pid: u32,
     pub folder: PathBuf,
     pub environment: BTreeMap<String, String>,
@@ -72,6 +75,7 @@ pub struct Status {
     pub config_error: Option<String>,
     pub page: String,
     pub admin_token: String,
+    pub max_memory_bytes: Option<u64>,
     pub windows: Vec<WindowStatus>,
     pub servers: Vec<ServerStatus>,
     pub sessions: Vec<SessionStatus>,
@@ -150,6 +154,7 @@ impl Visitor {
             name.into_string().ok().zip(value.into_string().ok())
         };
         Ok(Self {
+            id: random_id(),
             pid: std::process::id(),
             folder: folder.canonicalize().map_err(in_folder)?,
             environment: std::env::vars_os().filter_map(as_text).collect(),
@@ -158,6 +163,10 @@ impl Visitor {
             is_guest: false,
         })
     }
+}
+
+fn random_id() -> u64 {
+    u64::from_le_bytes(crate::platform::random())
 }
 
 pub fn encode_line(message: &impl Serialize) -> io::Result<Vec<u8>> {

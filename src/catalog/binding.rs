@@ -10,7 +10,7 @@ use super::entry::Entry;
 use super::instance::{Instance, Lease, Lists, Session, SessionRequest, Values};
 use super::server::Server;
 use super::view::Route;
-use crate::backend::{Access, ForwardedHeaders, Workspace};
+use crate::backend::{Access, ForwardedHeaders, RequestOptions, Workspace};
 use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Isolation};
 use crate::pool::{Dial, Holder, LeaseKind};
@@ -38,6 +38,8 @@ pub struct Binding {
     pub session: SessionRequest,
     /// Set if the server is reached with the caller's own values or tokens.
     pub access: Option<Arc<Access>>,
+    /// Set if the server is sessionless, so that the caller's scope shares her tenant's connection.
+    pub own_scope: Option<Arc<Scope>>,
 }
 
 impl Binding {
@@ -63,7 +65,17 @@ impl Binding {
             Isolation::Thread if caller.window.is_some() => Isolation::Client,
             isolation => isolation,
         };
-        let scope = Scope::of(caller, isolation).within(&upstream.default_scope);
+        let scope_under = |isolation| Scope::of(caller, isolation).within(&upstream.default_scope);
+        let mut scope = scope_under(isolation);
+        let is_for_legacy = requester.era == Era::Legacy && connector.may_speak_both();
+        let needs_own_connection =
+            is_for_legacy || connection.is_template || scope.client.is_some();
+        let own_scope = (!needs_own_connection && connector.is_sessionless()).then(|| {
+            Arc::new(std::mem::replace(
+                &mut scope,
+                scope_under(Isolation::Shared),
+            ))
+        });
         let services = &upstream.context.services;
         let values = match connection.is_template {
             true => Values::gather(connector, services, caller, requester.headers).await?,
@@ -83,13 +95,17 @@ impl Binding {
             launch: launch.clone().ok_or_else(Failure::disabled)?,
             holders: client.into_iter().chain(profile).cloned().collect(),
             key: SessionKey {
-                is_for_legacy: requester.era == Era::Legacy && connector.may_speak_both(),
+                is_for_legacy,
                 capabilities: scope.client.map(|_| requester.capabilities.clone()),
                 ..instance.session_key(scope)
             },
             server: instance,
+            pid: None,
         };
-        Ok(Self::of(entry, session))
+        Ok(Self {
+            own_scope,
+            ..Self::of(entry, session)
+        })
     }
 
     fn of(entry: &Arc<Entry>, session: SessionRequest) -> Self {
@@ -98,6 +114,26 @@ impl Binding {
             entry: entry.clone(),
             access: (!is_base).then(|| session.server.access()).flatten(),
             session,
+            own_scope: None,
+        }
+    }
+
+    /// For a server that was taken for sessionless, and has turned out to hold a session.
+    pub fn with_own_session(&self) -> Self {
+        let mut binding = self.clone();
+        if let Some(scope) = binding.own_scope.take() {
+            binding.session.key.scope = Scope::clone(&scope);
+        }
+        binding
+    }
+
+    /// What each of the caller's requests carries to the server, beside what she has declared.
+    pub fn request_options(&self) -> RequestOptions<'_> {
+        let own_scope = self.own_scope.as_ref();
+        RequestOptions {
+            access: self.access.as_ref(),
+            scope: own_scope.filter(|scope| ***scope != self.session.key.scope),
+            ..RequestOptions::default()
         }
     }
 
@@ -120,6 +156,7 @@ impl Binding {
             key: newest.key?,
             server: newest.server,
             holders: vec![nobody],
+            pid: None,
         };
         Some(Self::of(entry, session))
     }

@@ -41,7 +41,7 @@ pub use self::entry::{Entry, SavedLists};
 pub use self::filter_warnings::prefixed_filter_warnings;
 use self::instance::{Context, Instances, ListCache};
 pub use self::instance::{Instance, Lease, Pool, SessionEvent, SessionInfo};
-pub use self::offer::effect::Effect;
+pub use self::offer::effect::{Effect, is_marked_destructive};
 pub use self::offer::names::{could_own, prefix, sign_in_tool};
 pub use self::offer::signature::Signature;
 pub use self::offer::{Item, LeftOut, Mended};
@@ -154,11 +154,16 @@ impl Catalog {
     ) {
         let old = self.current.load_full();
         let services = &self.context.services;
-        services.memory.resize(
-            settings.max_message_bytes,
-            settings.max_bytes_in_flight,
+        let memory = &services.memory;
+        memory.resize(settings.max_message_bytes, settings.max_bytes_in_flight);
+        memory.limit_shares(
             settings.per_user.max_bytes_in_flight,
+            settings.per_tenant.max_bytes_in_flight,
         );
+        services
+            .metrics
+            .max_sessions
+            .set(settings.max_sessions as i64);
         services.processes.fit(Some(settings.max_sessions));
         let inputs = EntryInputs {
             context: &self.context,

@@ -10,7 +10,7 @@ use super::{Exit, Options, background, browser};
 use crate::background::protocol::{
     ControlReply, ControlRequest, FailedCall, ServerStatus, SessionStatus, Status, WindowStatus,
 };
-use crate::platform::usage::{self, Usage};
+use crate::platform::usage::{self, ProcessTable, ProcessTree};
 use crate::telemetry::logs::printable;
 
 #[derive(clap::Args)]
@@ -23,8 +23,8 @@ pub struct Args {
     open: bool,
 }
 
-/// By the id of each process group.
-type Usages = HashMap<u32, Usage>;
+/// By the id of each server's process.
+type Usages = HashMap<u32, ProcessTree>;
 
 pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
     let (_, ControlReply::Status(status)) = options.ask_running(&ControlRequest::Status)? else {
@@ -33,7 +33,11 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
     if args.open {
         browser::open_status_page(&status.page, &status.admin_token);
     }
-    let usages = usage::of_process_groups();
+    let mut processes = ProcessTable::read();
+    let pids = status.sessions.iter().filter_map(|session| session.pid);
+    let usages = pids
+        .filter_map(|pid| Some((pid, processes.tree(pid)?)))
+        .collect();
     match args.json {
         true => print_json(&status, &usages),
         false => print_tables(&status, &usages),
@@ -42,25 +46,32 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
 }
 
 fn print_json(status: &Status, usages: &Usages) {
-    let add_usage = |report: &mut serde_json::Value, pid: Option<u32>| {
-        let usage = pid.and_then(|pid| usages.get(&pid));
-        report["processes"] = json!(usage.map(|usage| usage.processes));
-        report["residentBytes"] = json!(usage.map(|usage| usage.resident_bytes));
-    };
     let mut report = json!(status);
-    add_usage(&mut report, Some(status.pid));
+    report["memoryBytes"] = json!(usage::of_process(status.pid));
     for (index, session) in status.sessions.iter().enumerate() {
-        add_usage(&mut report["sessions"][index], session.pid);
+        let usage = session.pid.and_then(|pid| usages.get(&pid));
+        let report = &mut report["sessions"][index];
+        report["processes"] = json!(usage.map(|usage| usage.pids.len()));
+        report["memoryBytes"] = json!(usage.map(|usage| usage.bytes));
     }
     print_stdout(format!("{report:#}"));
 }
 
 fn print_tables(status: &Status, usages: &Usages) {
+    let limit = status.max_memory_bytes.map_or(String::new(), |limit| {
+        format!(", and a limit of {} in all", memory(Some(limit)))
+    });
     print_stdout(format!(
-        "mcp-sidecar {}, process {}, memory {}\nConfig: {}\nPage:   {} (admin token {})",
+        "mcp-sidecar {}, process {}, memory {}\nMemory: {} in servers{limit}\nConfig: {}\nPage:   {} (admin token {})",
         status.version,
         status.pid,
-        memory(usages.get(&status.pid)),
+        memory(usage::of_process(status.pid)),
+        memory(
+            usages
+                .values()
+                .map(|usage| usage.bytes)
+                .reduce(u64::saturating_add)
+        ),
         show_path(&status.config),
         status.page,
         status.admin_token
@@ -145,16 +156,16 @@ fn session_row(session: &SessionStatus, usages: &Usages) -> [String; 6] {
     [
         printable(&session.server),
         session.pid.map_or("-".into(), |pid| pid.to_string()),
-        usage.map_or("-".into(), |usage| usage.processes.to_string()),
-        memory(usage),
+        usage.map_or("-".into(), |usage| usage.pids.len().to_string()),
+        memory(usage.map(|usage| usage.bytes)),
         session.calls.to_string(),
         users,
     ]
 }
 
-fn memory(usage: Option<&Usage>) -> String {
-    usage.map_or("-".into(), |usage| {
-        format!("{} MiB", usage.resident_bytes.div_ceil(1 << 20))
+fn memory(bytes: Option<u64>) -> String {
+    bytes.map_or("-".into(), |bytes| {
+        format!("{} MiB", bytes.div_ceil(1 << 20))
     })
 }
 

@@ -21,6 +21,8 @@ pub struct ConnectionConfig {
     pub protocol: Protocol,
     /// At least as fine as the entry's variables need, whatever its `isolation` says.
     pub isolation: Isolation,
+    /// Whether its sessions keep nothing from one call to the next, so that any may serve any call.
+    pub is_stateless: bool,
     pub client_capabilities: Option<Json>,
     /// Each comes after those that its own path needs.
     pub caller_variables: Vec<CallerVariable>,
@@ -215,7 +217,9 @@ pub(super) struct ConnectionKeys {
     pub program: Option<Program>,
     pub remote: Option<Remote>,
     protocol: Protocol,
-    isolation: Isolation,
+    isolation: Option<Isolation>,
+    is_stateless: bool,
+    is_for_window: bool,
     client_capabilities: Option<Json>,
 }
 
@@ -238,12 +242,17 @@ impl ConnectionKeys {
                     "What a shared session declares. Default: elicitation, sampling and Apps.",
                 )
                 .map(|capabilities| capabilities.0),
-            isolation: keys
+            isolation: keys.get(
+                "isolation",
+                "How much of a scope keys a session. Default: thread, or shared if it is stateless.",
+            ),
+            is_stateless: keys
                 .get(
-                    "isolation",
-                    "How much of a scope keys a session. Default: thread.",
+                    "stateless",
+                    "It keeps nothing between calls, so that a few processes can serve everyone.",
                 )
-                .unwrap_or_default(),
+                .unwrap_or(false),
+            is_for_window: keys.context.variables.window.is_some(),
         }
     }
 
@@ -294,8 +303,16 @@ impl ConnectionKeys {
             .iter()
             .map(Isolation::needed_for)
             .chain(has_user_tokens.then_some(Isolation::User));
+        // A stateless server still works on its workspace, or on its window's folder.
+        let has_workspaces = matches!(&endpoint, Endpoint::Program(it) if it.workspaces.is_some());
+        let isolation = self.isolation.unwrap_or(match self.is_stateless {
+            true if !has_workspaces && self.is_for_window => Isolation::Project,
+            true if !has_workspaces => Isolation::Shared,
+            _ => Isolation::Thread,
+        });
         Ok(ConnectionConfig {
-            isolation: needed.fold(self.isolation, Isolation::max),
+            isolation: needed.fold(isolation, Isolation::max),
+            is_stateless: self.is_stateless,
             is_template: has_user_tokens || !caller_variables.is_empty(),
             endpoint,
             caller_variables,

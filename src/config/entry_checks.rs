@@ -4,7 +4,7 @@ use super::node::Entry;
 use super::reader::Context;
 use super::template::{CallerVariable, Template};
 use super::{
-    ConnectionConfig, Grant, Isolation, OAuth, Redactor, Resource, ServerConfig, Settings,
+    ConnectionConfig, Grant, Isolation, OAuth, OnReset, Redactor, Resource, ServerConfig, Settings,
 };
 
 pub(super) fn check_connection(
@@ -16,6 +16,10 @@ pub(super) fn check_connection(
     context: &mut Context,
 ) {
     check_warm(entry, config, connection, context);
+    if connection.is_stateless && config.on_reset == OnReset::Refuse {
+        let message = "`onReset` does nothing with `stateless`, which has no state to lose";
+        context.warn(entry.at, message);
+    }
     check_caller_variables(entry, connection, settings, context);
     check_oauth(entry, connection, settings, context);
     check_sandbox(entry, connection, settings, secrets, context);
@@ -155,7 +159,8 @@ fn check_warm(
     if config.warm == 0 {
         return;
     }
-    if connection.isolation == Isolation::Shared {
+    let has_many_processes = connection.is_stateless && connection.program().is_some();
+    if connection.isolation == Isolation::Shared && !has_many_processes {
         context.warn(
             entry.at,
             "`warm` does nothing with `isolation: shared`, which has just one session",

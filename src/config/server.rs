@@ -13,7 +13,7 @@ use super::node::Node;
 use super::pin::Pin;
 use super::reader::{Context, Keys, Section, Setting};
 use super::tool_override::ToolOverride;
-use super::values::{Count, Pairs, Timeout, keywords, setting};
+use super::values::{ByteCount, Count, Pairs, Timeout, keywords, setting};
 use super::{ConnectionConfig, Globs, NamedHeader, Redactor, dialect};
 use crate::wire::ListKind;
 
@@ -56,7 +56,9 @@ pub struct ServerConfig {
     pub max_lifetime: Option<Duration>,
     pub max_concurrent_calls: usize,
     pub max_sessions: Option<usize>,
+    pub max_memory_bytes: Option<u64>,
     pub warm: usize,
+    pub on_reset: OnReset,
     pub forward_headers: Vec<NamedHeader>,
     pub path_parameters: Globs,
     pub pin: Pin,
@@ -94,6 +96,16 @@ pub struct Summary {
     pub args: Vec<String>,
     pub url: Option<String>,
 }
+
+/// What becomes of a caller's first call after its session was lost.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum OnReset {
+    /// It runs, and its result has a notice, unless the tool is marked as destructive.
+    #[default]
+    Notice,
+    Refuse,
+}
+keywords!(OnReset { "notice" => Notice, "refuse" => Refuse });
 
 /// A kind of thing that a server offers, as named in `expose`.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -207,12 +219,24 @@ impl Section for Draft {
                 .unwrap_or(256),
             max_sessions: keys.get(
                 "maxSessions",
-                "This server's sessions. Default: no limit of its own.",
+                "This server's sessions. Default: no limit of its own, or if it is stateless 8 for each instance.",
             ),
+            max_memory_bytes: keys
+                .get::<ByteCount>(
+                    "maxMemoryBytes",
+                    "A session that outgrows this is replaced between calls. Default: none.",
+                )
+                .map(|bytes| bytes.0),
+            on_reset: keys
+                .get(
+                    "onReset",
+                    "Whether the first call after a lost session runs with a notice, or is refused. Default: notice.",
+                )
+                .unwrap_or_default(),
             warm: keys
                 .get::<Count>(
                     "warm",
-                    "Started, unused sessions kept for new scopes. Default: 0.",
+                    "Started, unused sessions kept for new scopes, or the fewest that a stateless server has. Default: 0.",
                 )
                 .map_or(0, |count| count.0),
             max_lifetime: keys

@@ -13,9 +13,9 @@ use super::defaults::Defaults;
 use super::node::{Entry, Node};
 use super::reader::{Context, Keys, Section, Setting};
 use super::tls::ListenerTls;
-use super::values::{Pairs, Timeout, setting};
+use super::values::{ByteCount, Pairs, Timeout, setting};
 use super::workspaces::Workspaces;
-use super::{Auth, Embeddings, Globs, Hook, Profile, StoreUrl};
+use super::{Auth, Embeddings, Globs, Hook, NameSource, Profile, StoreUrl};
 use crate::caller::DEFAULT;
 
 const MIB: usize = 1 << 20;
@@ -34,7 +34,10 @@ pub struct Settings {
     pub(super) defaults: Vec<Entry>,
     pub max_sessions: usize,
     pub max_starting: usize,
-    pub per_user: PerUser,
+    pub max_memory_bytes: Option<u64>,
+    pub per_user: Allowance,
+    pub per_tenant: Allowance,
+    pub thread_from: Vec<NameSource>,
     pub store: Option<StoreUrl>,
     pub state_name: Option<String>,
     pub idempotency: Idempotency,
@@ -121,6 +124,21 @@ impl Section for Settings {
                 .unwrap_or_else(default_max_starting),
             per_user: keys
                 .get("perUser", "Limits for each user. Default: none.")
+                .unwrap_or_default(),
+            per_tenant: keys
+                .get("perTenant", "Limits for each tenant. Default: none.")
+                .unwrap_or_default(),
+            max_memory_bytes: keys
+                .get::<ByteCount>(
+                    "maxMemoryBytes",
+                    "The memory of the proxy with its servers. Default: 90% of the cgroup's limit, if it has one.",
+                )
+                .map(|bytes| bytes.0),
+            thread_from: keys
+                .get(
+                    "threadFrom",
+                    "Where else a thread's name may come from: headers, or `_meta.KEY`.",
+                )
                 .unwrap_or_default(),
             store: keys.get(
                 "store",
@@ -214,15 +232,15 @@ fn default_max_starting() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from) * PER_CORE
 }
 
-/// What one user may hold at a time.
+/// What one user, or one tenant, may hold at a time.
 #[derive(Clone, Copy, Default)]
-pub struct PerUser {
+pub struct Allowance {
     pub max_sessions: Option<usize>,
     pub max_calls: Option<usize>,
     pub max_bytes_in_flight: Option<usize>,
 }
 
-impl Section for PerUser {
+impl Section for Allowance {
     fn read(keys: &mut Keys) -> Self {
         Self {
             max_sessions: keys.get("maxSessions", "Sessions over all servers."),

@@ -98,6 +98,16 @@ setting!(Count, {"type": "integer", "minimum": 0, "maximum": 65535}, |node, cont
     }
 });
 
+/// An amount of memory, which may be more than other limits can be.
+pub struct ByteCount(pub u64);
+
+setting!(ByteCount, {"type": "integer", "minimum": (1 << 20)}, |node, context| {
+    match f64::read(node, context) {
+        Ok(bytes) if bytes.fract() == 0.0 && bytes >= f64::from(1 << 20) => Ok(ByteCount(bytes as u64)),
+        _ => Err("expected a whole number of bytes, at least 1048576; 512 MiB is 536870912".into()),
+    }
+});
+
 /// A duration above zero. A timeout of zero would fail or expire everything at once.
 pub struct Timeout(pub Duration);
 

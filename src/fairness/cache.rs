@@ -2,20 +2,57 @@
 
 use std::collections::BTreeSet;
 use std::hash::Hash;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 
-use crate::caller::Owner;
+use crate::caller::{Owner, Tenant};
 
-/// When the sizes add up to more than the capacity, the owner with the largest total loses their
-/// least recently used entry.
+/// When the sizes add up to more than the capacity, the largest user of the largest tenant loses
+/// their least recently used entry.
 pub struct FairCache<K, V> {
     capacity: usize,
     size: usize,
     holdings: HashMap<Owner, Holding<K, V>>,
-    /// Each owner's total, so that the largest is found without a scan.
-    ranking: BTreeSet<(usize, Owner)>,
+    ranking: Ranking,
+}
+
+/// The totals in order, so that the largest is found without a scan.
+#[derive(Default)]
+struct Ranking {
+    tenants: BTreeSet<(usize, Tenant)>,
+    users: HashMap<Tenant, TenantRanking>,
+}
+
+#[derive(Default)]
+struct TenantRanking {
+    size: usize,
+    users: BTreeSet<(usize, Arc<str>)>,
+}
+
+impl Ranking {
+    /// Takes note that an owner's total has changed.
+    fn update(&mut self, Owner { tenant, user }: &Owner, before: usize, after: usize) {
+        let mut own = self.users.remove(tenant).unwrap_or_default();
+        self.tenants.remove(&(own.size, tenant.clone()));
+        own.users.remove(&(before, user.clone()));
+        own.users.extend((after > 0).then(|| (after, user.clone())));
+        own.size = own.size + after - before;
+        if own.size > 0 {
+            self.tenants.insert((own.size, tenant.clone()));
+            self.users.insert(tenant.clone(), own);
+        }
+    }
+
+    fn largest(&self) -> Option<Owner> {
+        let (_, tenant) = self.tenants.last()?;
+        let (_, user) = self.users.get(tenant)?.users.last()?;
+        Some(Owner {
+            tenant: tenant.clone(),
+            user: user.clone(),
+        })
+    }
 }
 
 /// One owner's entries with their sizes, the least recently used first.
@@ -30,7 +67,7 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
             capacity,
             size: 0,
             holdings: HashMap::default(),
-            ranking: BTreeSet::new(),
+            ranking: Ranking::default(),
         }
     }
 
@@ -47,7 +84,7 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
             holding.size -= replaced.map_or(0, |(_, size)| size);
         });
         while self.size > self.capacity
-            && let Some((_, largest)) = self.ranking.last().cloned()
+            && let Some(largest) = self.ranking.largest()
         {
             self.edit(&largest, |holding| {
                 let evicted = holding.entries.pop_front();
@@ -76,18 +113,27 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
             .is_some_and(|holding| holding.entries.contains_key(key))
     }
 
-    pub fn retain(&mut self, keep: impl Fn(&K, &V) -> bool) {
-        let owners: Vec<Owner> = self.holdings.keys().cloned().collect();
-        for owner in &owners {
-            self.edit(owner, |holding| {
-                holding.entries.retain(|key, (value, _)| keep(key, value));
-                holding.size = holding.entries.values().map(|(_, size)| size).sum();
+    pub fn retain(&mut self, mut keep: impl FnMut(&K, &V) -> bool) {
+        self.holdings.retain(|owner, holding| {
+            let before = holding.size;
+            holding.entries.retain(|key, (value, size)| {
+                let is_kept = keep(key, value);
+                holding.size -= if is_kept { 0 } else { *size };
+                is_kept
             });
-        }
+            if holding.size < before {
+                self.size -= before - holding.size;
+                self.ranking.update(owner, before, holding.size);
+            }
+            !holding.entries.is_empty()
+        });
     }
 
     pub fn forget(&mut self, owner: &Owner) {
-        self.edit(owner, |holding| holding.entries.clear());
+        self.edit(owner, |holding| {
+            holding.entries.clear();
+            holding.size = 0;
+        });
     }
 
     /// Changes one owner's holding, and brings the totals in line with it.
@@ -96,12 +142,11 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
             entries: LinkedHashMap::new(),
             size: 0,
         });
-        self.ranking.remove(&(holding.size, owner.clone()));
-        self.size -= holding.size;
+        let before = holding.size;
         change(&mut holding);
+        self.size = self.size + holding.size - before;
+        self.ranking.update(owner, before, holding.size);
         if !holding.entries.is_empty() {
-            self.size += holding.size;
-            self.ranking.insert((holding.size, owner.clone()));
             self.holdings.insert(owner.clone(), holding);
         }
     }
@@ -125,6 +170,17 @@ mod tests {
         assert!(cache.get(&quiet, &0).is_some());
 
         cache.retain(|_, ()| false);
-        assert!(cache.size == 0 && cache.holdings.is_empty() && cache.ranking.is_empty());
+        assert!(cache.size == 0 && cache.holdings.is_empty() && cache.ranking.users.is_empty());
+    }
+
+    #[test]
+    fn a_tenants_many_small_users_push_out_only_each_other() {
+        let mut cache = FairCache::new(10);
+        let large = Owner::user("a/large");
+        cache.insert(&large, 0, (), 4);
+        for user in 0..20 {
+            cache.insert(&Owner::user(format!("b/{user}")), 0, (), 1);
+        }
+        assert!(cache.size == 10 && cache.contains(&large, &0));
     }
 }

@@ -2,20 +2,14 @@
 
 use std::sync::Arc;
 
-use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::Tally;
 use crate::caller::Owner;
 
 /// Counts each owner's permits. It has no fixed size, so that a reload can change the limit.
 #[derive(Clone, Default)]
-pub struct Quota(Arc<Mutex<Counts>>);
-
-#[derive(Default)]
-struct Counts {
-    total: usize,
-    by_owner: HashMap<Owner, usize>,
-}
+pub struct Quota(Arc<Mutex<Tally>>);
 
 /// Counts against its owner until it is dropped.
 pub struct Permit {
@@ -27,12 +21,11 @@ impl Quota {
     /// At `limit`, the owner who holds the most is refused. The others may use a quarter more, so
     /// that one owner can't shut them out.
     pub fn try_acquire(&self, owner: Owner, limit: usize) -> Option<Permit> {
-        let mut counts = self.0.lock();
-        if counts.total >= limit && !counts.may_use_reserve(&owner, limit) {
+        let mut held = self.0.lock();
+        if held.total() >= limit && held.total() - limit >= reserve_for(&owner, &held, limit) {
             return None;
         }
-        counts.total += 1;
-        *counts.by_owner.entry(owner.clone()).or_default() += 1;
+        held.add(&owner);
         Some(Permit {
             quota: self.clone(),
             owner,
@@ -40,22 +33,23 @@ impl Quota {
     }
 }
 
-impl Counts {
-    fn may_use_reserve(&self, owner: &Owner, limit: usize) -> bool {
-        let wanted = self.by_owner.get(owner).unwrap_or(&0) + 1;
-        let is_reserve_left = self.total < limit + limit.div_ceil(4);
-        is_reserve_left && self.by_owner.values().any(|&held| held > wanted)
+/// How far past the limit an owner may go. A tenant's users leave half of it to other tenants.
+fn reserve_for(owner: &Owner, held: &Tally, limit: usize) -> usize {
+    let reserve = limit.div_ceil(4);
+    if held.of_tenant(&owner.tenant) + 1 < held.of_largest_tenant() {
+        reserve
+    } else if held.of_user(owner) + 1 >= held.of_largest_user_in(&owner.tenant) {
+        0
+    } else if owner.tenant.is_some() {
+        reserve / 2
+    } else {
+        reserve
     }
 }
 
 impl Drop for Permit {
     fn drop(&mut self) {
-        let mut counts = self.quota.0.lock();
-        counts.total -= 1;
-        match counts.by_owner.get_mut(&self.owner) {
-            Some(held) if *held > 1 => *held -= 1,
-            _ => drop(counts.by_owner.remove(&self.owner)),
-        }
+        self.quota.0.lock().remove(&self.owner);
     }
 }
 
@@ -72,8 +66,16 @@ mod tests {
         let permits = ["noisy", "quiet", "late"].map(take_all);
         assert_eq!(permits.each_ref().map(Vec::len), [8, 2, 0]);
         drop(permits);
-        assert_eq!(quota.0.lock().total, 0);
-        assert!(quota.0.lock().by_owner.is_empty());
+        assert_eq!(quota.0.lock().total(), 0);
+    }
+
+    #[test]
+    fn a_tenants_many_users_leave_room_for_another_tenant() {
+        let quota = Quota::default();
+        let users = ["a/1"; 8].into_iter().chain(["a/2", "a/3", "b/1"]);
+        let permits = Vec::from_iter(users.map(|user| quota.try_acquire(Owner::user(user), 8)));
+        let granted = Vec::from_iter(permits[8..].iter().map(Option::is_some));
+        assert_eq!(granted, [true, false, true]);
     }
 
     #[test]

@@ -39,12 +39,15 @@ pub enum Limit {
     Bytes,
     #[strum(to_string = "perUser.maxBytesInFlight")]
     BytesPerUser,
+    #[strum(to_string = "perTenant.maxBytesInFlight")]
+    BytesPerTenant,
 }
 
 impl From<LimitExceeded> for Limit {
     fn from(excess: LimitExceeded) -> Self {
         match excess {
             LimitExceeded::PerUser => Self::BytesPerUser,
+            LimitExceeded::PerTenant => Self::BytesPerTenant,
             _ => Self::Bytes,
         }
     }

@@ -140,7 +140,7 @@ impl Frontend {
         let SseConnection { duplex, headers } = connection
             .as_deref()
             .ok_or_else(|| Refusal::unknown_session(&Json::NULL))?;
-        transport.inherit_scope(headers);
+        transport.inherit_scope(headers, &self.relay.settings().thread_from);
         match duplex.receive(self, transport, frame).await {
             // A refusal with a success status is a JSON-RPC reply, and this transport's clients
             // read replies only from the stream.

@@ -1,5 +1,6 @@
 //! Everything that depends on the operating system. No other module uses a Unix API.
 
+pub mod cgroup;
 pub mod confinement;
 pub mod environment;
 pub mod files;

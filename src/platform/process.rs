@@ -195,6 +195,13 @@ pub fn start_own_session() {
     let _ = process::setsid();
 }
 
+/// Ends a process at once.
+pub fn kill(pid: u32) {
+    if let Some(pid) = pid.try_into().ok().and_then(Pid::from_raw) {
+        let _ = process::kill_process(pid, Signal::KILL);
+    }
+}
+
 impl Process {
     pub fn id(&self) -> Option<u32> {
         self.child.id()

@@ -1,9 +1,11 @@
 //! What the pool needs to know of servers and their connections.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use crate::scope::{KeySlot, SessionKey};
+use super::Concurrency;
+use crate::scope::{KeySlot, Scope, SessionKey};
+use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::{Eviction, ServerMetrics};
 use crate::wire::Failure;
 
@@ -33,6 +35,21 @@ pub trait Dial: Send + Sync + 'static {
 
     /// Whether all users share one session.
     fn is_shared(&self) -> bool;
+
+    /// Set if its processes hold no state. A key may then have several, and any serves any call.
+    fn concurrency(&self) -> Option<&Concurrency> {
+        None
+    }
+
+    /// How long its last session took to open.
+    fn start_time(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// Whether a connection for this key is expected to be [sessionless](Poolable::is_sessionless).
+    fn is_sessionless(&self, _: &SessionKey) -> bool {
+        false
+    }
 
     /// Whether everyone's lists are read from this session. It counts under no user's limit.
     fn serves_everyone(&self, _: &SessionKey) -> bool {
@@ -65,6 +82,14 @@ pub trait Poolable: Send + Sync + 'static {
         None
     }
 
+    /// Whether the server keeps nothing for this connection, which so takes no place in the pool.
+    fn is_sessionless(&self) -> bool {
+        false
+    }
+
+    /// Drops what a sessionless connection keeps for the chosen ones among its scopes.
+    fn forget_scopes(&self, _: &dyn Fn(&Scope) -> bool) {}
+
     fn is_lost(&self) -> bool;
     fn has_answered_a_call(&self) -> bool;
     /// Completes when the connection is lost.
@@ -83,7 +108,11 @@ pub struct ServerLimits {
     /// For each session.
     pub max_calls: usize,
     pub max_sessions: Option<usize>,
+    /// For each session.
+    pub max_memory: Option<u64>,
     pub warm: usize,
+    /// Whether a session's state is worth keeping other users waiting for.
+    pub is_state_precious: bool,
 }
 
 /// How a session that had opened left the pool.
@@ -92,4 +121,17 @@ pub struct SessionEnd {
     pub age: Duration,
     pub pid: Option<u32>,
     pub has_answered_a_call: bool,
+}
+
+/// Says why a session has left the pool, once it has. It doesn't keep the session alive.
+#[derive(Clone)]
+pub struct SessionTrace {
+    pub id: SessionId,
+    pub(super) end: Arc<OnceLock<Eviction>>,
+}
+
+impl SessionTrace {
+    pub fn end(&self) -> Option<Eviction> {
+        self.end.get().copied()
+    }
 }

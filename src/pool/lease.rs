@@ -2,27 +2,10 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::{Dial, Pool, Session, SessionId};
-use crate::caller::Owner;
+use super::{CallEvent, Dial, LeaseKind, Pool, Session, SessionId, SessionTrace};
 use crate::wire::Failure;
-
-/// What a lease is for, which decides how it competes for the pool's capacity.
-#[derive(Clone, PartialEq, Eq)]
-pub enum LeaseKind {
-    /// Counts toward the session's limit of concurrent calls, and toward this user's.
-    Call(Owner),
-    /// Keeps the session busy without counting as a call.
-    KeepOpen,
-    /// For a refresh that nobody waits for. It neither waits for room nor evicts any session.
-    Optional,
-}
-
-impl LeaseKind {
-    pub(super) fn may_wait(&self) -> bool {
-        matches!(self, Self::Call(_) | Self::KeepOpen)
-    }
-}
 
 /// Keeps a session busy until it is dropped.
 pub struct Lease<D: Dial> {
@@ -56,6 +39,35 @@ impl<D: Dial> Lease<D> {
 
     pub fn session_id(&self) -> SessionId {
         self.guard.session.id
+    }
+
+    pub fn trace(&self) -> &SessionTrace {
+        &self.guard.session.trace
+    }
+
+    /// Reports how the call is going, from which the pool learns what a stateless server can take.
+    pub fn report(&self, event: CallEvent) {
+        let LeaseGuard { session, kind, .. } = &self.guard;
+        if let (Some(concurrency), LeaseKind::Call(call)) = (session.server.concurrency(), kind) {
+            session.workload.lock().follow(call, event, concurrency);
+        }
+    }
+
+    /// Keeps the session busy until the task has `ended`, for at most its `ttl`.
+    pub fn hold_for_task(&self, ttl: Duration, ended: impl Future + Send + 'static) {
+        let LeaseGuard { pool, session, .. } = &self.guard;
+        pool.change(|table| table.count_lease(session, &LeaseKind::Task));
+        session.workload.lock().keep_for(ttl);
+        let guard = LeaseGuard {
+            pool: pool.clone(),
+            session: session.clone(),
+            kind: LeaseKind::Task,
+        };
+        tokio::spawn(async move {
+            let running = tokio::time::timeout(ttl, ended);
+            guard.session.evicted.run_until_cancelled(running).await;
+            drop(guard);
+        });
     }
 
     /// Reports that a request timed out, which has the session probed.

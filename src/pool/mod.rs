@@ -7,11 +7,12 @@
 //! - Whatever frees room hands it to the waiters before the table is unlocked, so a newcomer can't
 //!   jump the queue.
 
+mod concurrency;
 mod cool_off;
 mod dial;
-mod eviction;
 mod health;
 mod lease;
+mod lease_kind;
 mod pause;
 mod queue;
 mod request;
@@ -21,7 +22,7 @@ mod starts;
 mod table;
 #[cfg(test)]
 mod tests;
-mod warm;
+mod workload;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -30,18 +31,22 @@ use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 
+pub use self::concurrency::Concurrency;
 pub use self::cool_off::CoolOff;
-pub use self::dial::{Dial, Poolable, ServerLimits, SessionEnd};
+pub use self::dial::{Dial, Poolable, ServerLimits, SessionEnd, SessionTrace};
 pub use self::health::{Blame, Health};
-pub use self::lease::{Lease, LeaseKind};
+pub use self::lease::Lease;
+pub use self::lease_kind::{Call, LeaseKind};
 pub use self::pause::{Pass, PauseGate};
 pub use self::request::{Holder, SessionRequest};
 use self::session::Session;
 pub use self::session::SessionInfo;
 pub use self::sole_client::SoleClient;
 use self::starts::StartGate;
+pub use self::table::MemoryUse;
 use self::table::{Checkout, Table};
-use crate::config::Settings;
+pub use self::workload::CallEvent;
+use crate::config::{Allowance, Settings};
 use crate::scope::{Scope, SessionKey};
 use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
@@ -53,8 +58,9 @@ use crate::wire::Failure;
 pub struct PoolLimits {
     pub max_sessions: usize,
     pub max_starting: usize,
-    pub sessions_per_user: Option<usize>,
-    pub calls_per_user: Option<usize>,
+    pub max_memory: Option<u64>,
+    pub per_user: Allowance,
+    pub per_tenant: Allowance,
     pub queue_timeout: Duration,
 }
 
@@ -63,14 +69,15 @@ impl From<&Settings> for PoolLimits {
         Self {
             max_sessions: settings.max_sessions,
             max_starting: settings.max_starting,
-            sessions_per_user: settings.per_user.max_sessions,
-            calls_per_user: settings.per_user.max_calls,
+            max_memory: settings.max_memory_bytes,
+            per_user: settings.per_user,
+            per_tenant: settings.per_tenant,
             queue_timeout: settings.queue_timeout,
         }
     }
 }
 
-/// The sessions of all servers, with at most one for each [`SessionKey`].
+/// The sessions of all servers, with one for each [`SessionKey`] unless its server is stateless.
 pub struct Pool<D: Dial> {
     table: Mutex<Table<D>>,
     starts: Arc<StartGate>,
@@ -188,6 +195,17 @@ impl<D: Dial> Pool<D> {
     /// Closes the sessions of the chosen scopes at once.
     pub fn close_scopes(&self, choose: impl Fn(&Scope) -> bool) {
         self.evict(Eviction::Requested, |it| it.scope().is_some_and(&choose));
+        self.forget_scopes(|_, scope| choose(scope));
+    }
+
+    /// Does for the chosen scopes what closing their sessions would, where they share a sessionless
+    /// connection instead.
+    pub fn forget_scopes(&self, choose: impl Fn(&D, &Scope) -> bool) {
+        for session in self.table.lock().all_sessions() {
+            if let Some(connection) = session.live_connection() {
+                connection.forget_scopes(&|scope| choose(&session.server, scope));
+            }
+        }
     }
 
     /// The connection of the session with this key, if that is open.
@@ -198,6 +216,16 @@ impl<D: Dial> Pool<D> {
     pub fn sessions(&self) -> Vec<SessionInfo<D>> {
         let table = self.table.lock();
         table.all_sessions().map(|session| session.info()).collect()
+    }
+
+    /// How many sessions count under `maxSessions`.
+    pub fn places_taken(&self) -> usize {
+        self.table.lock().places
+    }
+
+    /// `None` until it has been measured, and on a system where it can't be.
+    pub fn memory(&self) -> Option<MemoryUse> {
+        self.table.lock().memory
     }
 
     /// Closes every session at once, and waits until they are gone.

@@ -5,11 +5,13 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{Dial, LeaseKind, Pool, Session, SessionId, SessionRequest};
-use crate::caller::Owner;
+use super::{Call, Dial, LeaseKind, Pool, Session, SessionId, SessionRequest};
+use crate::caller::{Owner, Tenant};
 use crate::fairness::FairQueue;
+use crate::scope::{Scope, SessionKey};
 use crate::telemetry::metrics::Phase;
 use crate::wire::{Failure, FailureCode};
 
@@ -17,28 +19,42 @@ use crate::wire::{Failure, FailureCode};
 const RETRY_AFTER: Duration = Duration::from_secs(1);
 
 /// The limit that a request has run into.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub enum Shortage {
-    SessionCalls(SessionId),
+    /// Holds the call's own scope, if it has one.
+    SessionCalls(SessionId, Option<Arc<Scope>>),
     UserCalls(Owner),
+    TenantCalls(Tenant),
+    /// None of a stateless server's processes is known to be free.
+    Processes(Box<SessionKey>),
     UserSessions(Owner),
+    TenantSessions(Tenant),
     /// Holds the server's id.
     ServerSessions(u64),
     Sessions,
+    Memory,
 }
 
 impl Shortage {
+    /// Whether it eases when a session gives way.
     pub fn is_of_sessions(&self) -> bool {
-        !matches!(self, Self::SessionCalls(_) | Self::UserCalls(_))
+        !matches!(
+            self,
+            Self::SessionCalls(..) | Self::UserCalls(_) | Self::TenantCalls(_) | Self::Processes(_)
+        )
     }
 
     pub fn failure(&self, waited: Option<Duration>) -> Failure {
         let setting = match self {
-            Self::SessionCalls(_) => "maxConcurrentCalls",
+            Self::SessionCalls(..) => "maxConcurrentCalls",
             Self::UserCalls(_) => "perUser.maxCalls",
+            Self::TenantCalls(_) => "perTenant.maxCalls",
+            Self::Processes(_) => "maxSessions for one more process, and none became free",
             Self::UserSessions(_) => "perUser.maxSessions",
+            Self::TenantSessions(_) => "perTenant.maxSessions",
             Self::ServerSessions(_) => "the server's maxSessions",
             Self::Sessions => "maxSessions",
+            Self::Memory => "maxMemoryBytes",
         };
         let mut cause = format!("there was no room under {setting}");
         if let Some(waited) = waited {
@@ -52,12 +68,14 @@ impl Shortage {
 pub struct Request<D: Dial> {
     pub session: SessionRequest<D>,
     pub kind: LeaseKind,
+    /// The queue that it was last put in.
+    shortage: Mutex<Shortage>,
 }
 
 impl<D: Dial> Request<D> {
     fn owner(&self) -> Owner {
         match &self.kind {
-            LeaseKind::Call(user) => user.clone(),
+            LeaseKind::Call(call) => call.owner.clone(),
             _ => self.session.key.scope.owner(),
         }
     }
@@ -92,6 +110,10 @@ impl<D: Dial> Queues<D> {
         self.queues.is_empty()
     }
 
+    pub fn len(&self, shortage: &Shortage) -> usize {
+        self.queues.get(shortage).map_or(0, FairQueue::len)
+    }
+
     pub fn enter(
         &mut self,
         shortage: Shortage,
@@ -102,6 +124,7 @@ impl<D: Dial> Queues<D> {
         let request = Arc::new(Request {
             session: session.clone(),
             kind: kind.clone(),
+            shortage: shortage.clone().into(),
         });
         let (sender, answer) = oneshot::channel();
         let waiter = Waiter {
@@ -117,6 +140,7 @@ impl<D: Dial> Queues<D> {
     }
 
     fn push(&mut self, shortage: Shortage, waiter: Waiter<D>) {
+        waiter.request.shortage.lock().clone_from(&shortage);
         let queue = self.queues.entry(shortage).or_default();
         queue.push(waiter.request.owner(), waiter);
     }
@@ -159,9 +183,9 @@ impl<D: Dial> Queues<D> {
             let is_alike =
                 |other: &Waiter<D>| other.request.session.key == waiter.request.session.key;
             for other in self.edit(shortage, |queue| queue.extract(is_alike)) {
-                self.push(Shortage::SessionCalls(session.id), other);
+                self.push(Shortage::SessionCalls(session.id, None), other);
             }
-            self.recheck(Shortage::SessionCalls(session.id));
+            self.recheck(Shortage::SessionCalls(session.id, None));
         }
         // A waiter leaves its queue before it drops its receiver, so this can't fail.
         let _ = waiter.answer.send(answer);
@@ -169,34 +193,50 @@ impl<D: Dial> Queues<D> {
 
     /// Takes a request out of its queue. Returns what it was waiting for, if it still was.
     fn leave(&mut self, request: &Arc<Request<D>>) -> Option<Shortage> {
-        let owner = request.owner();
         let is_own = |waiter: &Waiter<D>| Arc::ptr_eq(&waiter.request, request);
-        let shortage = self
-            .queues
-            .iter_mut()
-            .find_map(|(shortage, queue)| queue.remove(&owner, is_own).map(|_| shortage.clone()))?;
-        self.edit(&shortage, |_| ());
+        let shortage = request.shortage.lock().clone();
+        self.edit(&shortage, |queue| queue.remove(&request.owner(), is_own))?;
         Some(shortage)
     }
 
-    pub fn call_ended(&mut self, session: SessionId, user: &Owner) {
+    pub fn call_ended(&mut self, session: &Session<D>, call: &Call) {
         if !self.is_empty() {
-            self.recheck(Shortage::SessionCalls(session));
-            self.recheck(Shortage::UserCalls(user.clone()));
+            self.recheck(Shortage::SessionCalls(session.id, call.scope.clone()));
+            self.recheck_processes(session);
+            self.recheck(Shortage::UserCalls(call.owner.clone()));
+            self.recheck(Shortage::TenantCalls(call.owner.tenant.clone()));
         }
     }
 
-    /// Notes that a session has become idle, or has left the table.
+    /// Notes that a session has become idle, has opened, or has left the table.
     pub fn session_freed(&mut self, session: &Session<D>) {
         if !self.is_empty() {
-            self.recheck(Shortage::SessionCalls(session.id));
+            let owner = session.owner();
+            self.recheck(Shortage::SessionCalls(session.id, None));
             self.recheck(Shortage::Sessions);
+            self.recheck(Shortage::Memory);
             self.recheck(Shortage::ServerSessions(session.server.server_id()));
-            self.recheck(Shortage::UserSessions(session.owner()));
+            self.recheck(Shortage::TenantSessions(owner.tenant.clone()));
+            self.recheck(Shortage::UserSessions(owner));
+            self.recheck_processes(session);
         }
     }
 
-    fn recheck(&mut self, shortage: Shortage) {
+    pub fn session_removed(&mut self, session: &Session<D>) {
+        let is_of_a_scope =
+            |it: &&Shortage| matches!(it, Shortage::SessionCalls(id, Some(_)) if *id == session.id);
+        self.to_recheck
+            .extend(self.queues.keys().filter(is_of_a_scope).cloned());
+        self.session_freed(session);
+    }
+
+    pub fn recheck_processes(&mut self, session: &Session<D>) {
+        if let Some(key) = session.key().filter(|_| session.is_stateless_process()) {
+            self.recheck(Shortage::Processes(key.clone().into()));
+        }
+    }
+
+    pub fn recheck(&mut self, shortage: Shortage) {
         if self.queues.contains_key(&shortage) && !self.to_recheck.contains(&shortage) {
             self.to_recheck.push_back(shortage);
         }
@@ -225,14 +265,22 @@ struct PlaceGuard<'a, D: Dial> {
 }
 
 impl<D: Dial> QueuedRequest<D> {
-    /// Waits for the request's turn, for at most `queueTimeout`.
+    /// Waits for the request's turn, for at most `queueTimeout`. The wait for a stateless process
+    /// goes on while its queue moves, as a call would wait in the pipe of one shared process.
     pub fn wait(self: Box<Self>, pool: &Pool<D>, server: &D) -> impl Future<Output = Answer<D>> {
         let mut guard = PlaceGuard { place: self, pool };
         async move {
             let _waiting = server.metrics().enter_queue();
             let place = &mut guard.place;
-            if let Ok(Ok(answer)) = tokio::time::timeout(place.timeout, &mut place.answer).await {
-                return answer;
+            loop {
+                let answering = tokio::time::timeout(place.timeout, &mut place.answer);
+                if let Ok(Ok(answer)) = answering.await {
+                    return answer;
+                }
+                let table = guard.pool.table.lock();
+                if !table.has_moved(&place.request.shortage.lock(), place.timeout) {
+                    break;
+                }
             }
             let Some(shortage) = guard.pool.table.lock().queues.leave(&place.request) else {
                 return place

@@ -12,6 +12,8 @@ pub struct SessionRequest<D: Dial> {
     pub launch: D::Launch,
     /// The session ends with the first of these to go, and isn't opened after that.
     pub holders: Vec<Holder>,
+    /// Of a stateless server's processes, the one that has the task in question.
+    pub pid: Option<u32>,
 }
 
 /// Something that has sessions to itself, such as a client or a profile.
@@ -34,7 +36,10 @@ impl Holder {
 impl<D: Dial> SessionRequest<D> {
     /// Whether a session that was opened for nobody in particular would do.
     pub(super) fn can_use_warm_session(&self) -> bool {
-        !self.key.is_for_legacy && !self.server.serves_everyone(&self.key)
+        match self.server.concurrency() {
+            Some(_) => self.key.scope.has_callers(),
+            None => !self.key.is_for_legacy && !self.server.serves_everyone(&self.key),
+        }
     }
 }
 
@@ -45,6 +50,7 @@ impl<D: Dial> Clone for SessionRequest<D> {
             key: self.key.clone(),
             launch: self.launch.clone(),
             holders: self.holders.clone(),
+            pid: self.pid,
         }
     }
 }

@@ -9,7 +9,8 @@ use tokio::sync::{Notify, SetOnce};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::{Dial, Pool, Poolable, SessionEnd};
+use super::workload::Workload;
+use super::{Dial, Pool, Poolable, SessionEnd, SessionTrace};
 use crate::caller::Owner;
 use crate::scope::{KeySlot, Scope, SessionKey};
 use crate::telemetry::id::SessionId;
@@ -22,6 +23,9 @@ pub(super) struct Session<D: Dial> {
     pub server: Arc<D>,
     key: KeySlot,
     pub usage: Mutex<Usage>,
+    /// Stays empty unless it is a stateless server's process.
+    pub workload: Mutex<Workload>,
+    pub trace: SessionTrace,
     /// Cancelled when the session stops taking new leases.
     pub evicted: CancellationToken,
     /// Cancelled when the session must close without waiting for its leases. This also cancels
@@ -40,10 +44,16 @@ pub(super) struct Usage {
     pub leases: usize,
     /// How many of the leases are for calls.
     pub calls: usize,
+    /// How many of the leases are for tasks.
+    pub tasks: usize,
     pub last_used: Instant,
     pub is_in_table: bool,
-    /// Whether the session is past `maxLifetime`, and so goes when it next has no call.
-    pub has_expired: bool,
+    /// Whether it counts under the limits on sessions, as all but sessionless connections do.
+    pub takes_place: bool,
+    /// Set if the session is too old or too large, and so goes as soon as no work needs it.
+    pub is_due: Option<Eviction>,
+    /// Its processes' PSS. `None` until they have been measured.
+    pub memory: Option<u64>,
 }
 
 /// A session's state at one moment, for reports.
@@ -58,6 +68,7 @@ pub struct SessionInfo<D: Dial> {
     pub age: Duration,
     /// `None` while the session is busy.
     pub idle: Option<Duration>,
+    pub memory: Option<u64>,
 }
 
 impl<D: Dial> SessionInfo<D> {
@@ -72,17 +83,27 @@ impl<D: Dial> SessionInfo<D> {
 
 impl<D: Dial> Session<D> {
     pub fn new(server: Arc<D>, key: KeySlot, aborted: CancellationToken) -> Arc<Self> {
+        let id = SessionId::random();
+        let takes_place = !key.get().is_some_and(|key| server.is_sessionless(key));
         Arc::new(Self {
-            id: SessionId::random(),
+            id,
             server,
             key,
             usage: Mutex::new(Usage {
                 leases: 0,
                 calls: 0,
+                tasks: 0,
                 last_used: Instant::now(),
-                is_in_table: true,
-                has_expired: false,
+                is_in_table: false,
+                takes_place,
+                is_due: None,
+                memory: None,
             }),
+            workload: Mutex::default(),
+            trace: SessionTrace {
+                id,
+                end: Arc::default(),
+            },
             evicted: aborted.child_token(),
             aborted,
             connection: SetOnce::new(),
@@ -127,6 +148,37 @@ impl<D: Dial> Session<D> {
         self.open_connection().filter(|it| !it.is_lost())
     }
 
+    pub fn pid(&self) -> Option<u32> {
+        self.open_connection()?.pid()
+    }
+
+    pub fn has_answered_a_call(&self) -> bool {
+        self.open_connection()
+            .is_some_and(|it| it.has_answered_a_call())
+    }
+
+    pub fn is_stateless_process(&self) -> bool {
+        self.server.concurrency().is_some()
+    }
+
+    pub fn takes_place(&self) -> bool {
+        self.usage.lock().takes_place
+    }
+
+    /// Why it must be replaced now, if it must. A stateless process finishes its calls beside its
+    /// successor. A subscription would keep it for ever, and moves on by itself.
+    pub fn must_go(&self) -> Option<Eviction> {
+        let usage = self.usage.lock();
+        let is_needed = usage.tasks > 0 || (usage.calls > 0 && !self.is_stateless_process());
+        usage.is_due.filter(|_| !is_needed)
+    }
+
+    pub fn set_memory(&self, bytes: Option<u64>) {
+        let before = std::mem::replace(&mut self.usage.lock().memory, bytes);
+        let growth = bytes.unwrap_or(0) as i64 - before.unwrap_or(0) as i64;
+        self.server.metrics().memory.add(growth);
+    }
+
     fn open_connection(&self) -> Option<&Arc<D::Connection>> {
         self.connection.get()?.as_ref().ok()
     }
@@ -152,16 +204,14 @@ impl<D: Dial> Session<D> {
 
     /// Tells the server that the session has left the table.
     pub fn report_removal(&self, reason: Option<Eviction>) {
-        let metrics = self.server.metrics();
-        metrics.sessions.dec();
-        let connection = self.open_connection();
         let end = reason.map(|reason| {
-            metrics.evicted(reason);
+            let _ = self.trace.end.set(reason);
+            self.server.metrics().evicted(reason);
             SessionEnd {
                 reason,
                 age: self.created.elapsed(),
-                pid: connection.and_then(|it| it.pid()),
-                has_answered_a_call: connection.is_some_and(|it| it.has_answered_a_call()),
+                pid: self.pid(),
+                has_answered_a_call: self.has_answered_a_call(),
             }
         });
         self.server.session_removed(self.key(), end);
@@ -169,12 +219,14 @@ impl<D: Dial> Session<D> {
 
     pub fn info(&self) -> SessionInfo<D> {
         let idle = self.idle_since().map(|since| since.elapsed());
+        let usage = self.usage.lock();
         SessionInfo {
             id: self.id,
             server: self.server.clone(),
             key: self.key().cloned(),
             connection: self.open_connection().cloned(),
-            calls: self.usage.lock().calls,
+            calls: usage.calls,
+            memory: usage.memory,
             age: self.created.elapsed(),
             idle,
         }
@@ -199,6 +251,7 @@ impl<D: Dial> Session<D> {
         } else {
             let _ = self.connection.set(Ok(connection.clone()));
         }
+        pool.change(|table| table.opened(&self, &connection));
 
         let reason = tokio::select! {
             () = self.evicted.cancelled() => None,
@@ -213,6 +266,7 @@ impl<D: Dial> Session<D> {
         }
         pool.wait_for_own_round().await;
         connection.close().await;
+        pool.change(|table| table.closed(&self));
     }
 
     /// Opens the connection. A process first waits for its turn to start.
@@ -242,14 +296,15 @@ impl<D: Dial> Session<D> {
     async fn monitor(&self, pool: &Pool<D>, connection: &D::Connection) {
         loop {
             let timeout = self.server.limits().connect_timeout;
-            if self.needs_probe.swap(false, Ordering::Relaxed)
-                && !Box::pin(connection.probe(timeout)).await
-            {
-                return pool.change(|table| table.remove(self, Some(Eviction::Unresponsive)));
+            if self.needs_probe.swap(false, Ordering::Relaxed) {
+                if !Box::pin(connection.probe(timeout)).await {
+                    return pool.change(|table| table.remove(self, Some(Eviction::Unresponsive)));
+                }
+                self.workload.lock().is_suspect = false;
             }
             // The table stays locked from the check to the eviction, so no call can begin between.
             let checked = pool.change(|table| {
-                self.check_age()
+                self.check_age(table.idle_timeout(self))
                     .inspect_err(|&reason| table.remove(self, Some(reason)))
             });
             let Ok(next_check) = checked else { return };
@@ -261,20 +316,23 @@ impl<D: Dial> Session<D> {
     }
 
     /// Returns when to check again, or else why the session must go now.
-    fn check_age(&self) -> Result<Instant, Eviction> {
-        let limits = self.server.limits();
+    fn check_age(&self, idle_timeout: IdleTimeout) -> Result<Instant, Eviction> {
         let now = Instant::now();
-        let mut usage = self.usage.lock();
-        let expiry = limits.max_lifetime.map(|lifetime| self.created + lifetime);
-        usage.has_expired = expiry.is_some_and(|expiry| expiry <= now);
-        // A subscription would keep it for ever, and moves to the next session by itself.
-        if usage.has_expired && usage.calls == 0 {
-            return Err(Eviction::Lifetime);
+        let lifetime = self.server.limits().max_lifetime;
+        let expiry = lifetime.map(|lifetime| self.created + lifetime);
+        {
+            // A reload may have given it more time.
+            let is_due = &mut self.usage.lock().is_due;
+            is_due.take_if(|reason| *reason == Eviction::Lifetime);
+            *is_due = is_due.or(expiry.filter(|&it| it <= now).map(|_| Eviction::Lifetime));
         }
-        // A warm session is meant to wait unused.
-        let is_idle = usage.leases == 0 && self.key().is_some();
-        let idle_until =
-            if is_idle { usage.last_used } else { now } + self.server.idle_timeout(self.key());
+        if let Some(reason) = self.must_go() {
+            return Err(reason);
+        }
+        let idle_until = match idle_timeout {
+            IdleTimeout::After(timeout) => self.idle_since().unwrap_or(now) + timeout,
+            IdleTimeout::NotFor(time) => now + time,
+        };
         if idle_until <= now {
             return Err(Eviction::Idle);
         }
@@ -283,4 +341,11 @@ impl<D: Dial> Session<D> {
             _ => idle_until,
         })
     }
+}
+
+/// When an unused session is closed.
+pub(super) enum IdleTimeout {
+    After(Duration),
+    /// It is meant to wait unused. That is to be checked again after this long.
+    NotFor(Duration),
 }

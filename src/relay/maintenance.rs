@@ -51,9 +51,10 @@ fn pass_on(relay: &Relay, mut event: SessionEvent) {
         return;
     };
     if let Some(caller) = &event.concerns {
-        relay
+        let seal = relay
             .task_ids
-            .rewrite_message(&event.server, caller, &mut event.message);
+            .seal_for(&event.server, event.task_pid, caller);
+        seal.rewrite_message(&mut event.message);
     }
     if let Some(message) = event.message.count_against(&owner, &relay.services.memory) {
         client.send_unsolicited(message);

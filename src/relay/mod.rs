@@ -22,6 +22,7 @@ mod route;
 mod context;
 
 mod idempotency;
+mod resets;
 
 mod client;
 
@@ -51,6 +52,7 @@ use self::confirmations::Confirmations;
 pub use self::confirmations::{ConfirmationRequest, Decision};
 use self::idempotency::RunningCalls;
 use self::long_results::LongResults;
+use self::resets::Resets;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
 use self::sealer::Sealer;
@@ -72,6 +74,7 @@ pub struct Relay {
     pub audit: ArcSwapOption<AuditLog>,
     pub calls: RecentCalls,
     pub confirmations: Confirmations,
+    pub resets: Resets,
     /// The requests and idempotent calls that a drain waits for.
     pub work: TaskTracker,
     pub services: Arc<Services>,
@@ -102,7 +105,8 @@ impl Relay {
         let sealer = Arc::new(Sealer::new(signing_key));
         let clients = Arc::new(ClientRegistry::new(sealer.clone()));
         let relay = Arc::new(Self {
-            identifier: Identifier::new(clients.clone(), catalog.context.sole_client.clone()),
+            identifier: Identifier::new(clients.clone(), catalog.clone()),
+            resets: Resets::new(services.clone()),
             clients,
             audit: ArcSwapOption::empty(),
             calls: RecentCalls::default(),
@@ -128,6 +132,11 @@ impl Relay {
         services.spawn_vital("maintenance", maintenance);
         services.spawn_vital("idempotency", maintenance::sweep_keys(relay.clone()));
         services.spawn_vital("change feed", maintenance::feed_changes(relay.clone()));
+        let saver = relay.clone();
+        services.spawn_vital(
+            "used sessions",
+            async move { saver.resets.keep_saving().await },
+        );
         relay
     }
 

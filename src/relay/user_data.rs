@@ -6,7 +6,7 @@ use crate::store::StoreError;
 
 impl Relay {
     /// The pattern names every field, so that a new one must be considered here.
-    pub(super) fn user_data(&self) -> [&dyn UserData; 10] {
+    pub(super) fn user_data(&self) -> [&dyn UserData; 11] {
         let Self {
             services,
             running_calls,
@@ -17,6 +17,7 @@ impl Relay {
             task_origins,
             seen_links,
             shown_tools,
+            resets,
             catalog,
             // Its sessions are closed in `forget_in_memory`, and it expires them by itself.
             pool: _,
@@ -42,6 +43,7 @@ impl Relay {
             task_origins,
             seen_links,
             shown_tools,
+            resets,
             &**catalog,
         ]
     }
@@ -54,6 +56,7 @@ impl Relay {
         services.user_secrets.remove_all(owner).await?;
         services.user_tokens.remove_all(owner).await?;
         services.store.calls.forget_results(owner).await?;
+        self.resets.forget_stored(owner).await?;
         // A request may have opened a session with her secrets meanwhile.
         self.forget_in_memory(owner);
         Ok(())

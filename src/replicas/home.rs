@@ -1,25 +1,40 @@
 //! Finds a caller's home replica, with a cache that keeps calls away from the database.
+//!
+//! Without the database, a replica asks the others before it takes a caller, who would otherwise
+//! go back and forth between two sessions.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use futures_util::future::join_all;
+use http::Method;
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 use serde_json::json;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
 use super::membership::{Holder, Membership};
 use super::peer::Peer;
 use crate::caller::{CallerId, DEFAULT, Owner};
 use crate::fairness::FairCache;
 use crate::store::leases::{HOME_TIME, LeaseId, Leases};
+use crate::wire::Json;
 
 const MAX_CACHED: usize = 100_000;
 /// A home that is in use is renewed this often, in the background.
 const RENEW_INTERVAL: Duration = Duration::from_secs(HOME_TIME.as_secs() / 6);
 /// A home that was last renewed longer ago may have expired.
 const TRUST_LIMIT: Duration = HOME_TIME.saturating_sub(RENEW_INTERVAL);
-/// If the database takes longer, the request is served where it has landed.
+/// If the database takes longer, it counts as down.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(2);
+const PEER_TIMEOUT: Duration = Duration::from_secs(1);
+/// For this long after an outage, a replica may be the home of callers that the database lacks.
+const AFTERMATH: Duration = Duration::from_secs(60);
+
+/// A replica is asked at this path whether it serves the home that follows.
+pub const SERVES_PATH: &str = "/.replica/serves/";
 
 /// The callers who are served by one replica.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -29,7 +44,7 @@ pub struct Home {
 }
 
 /// Which of an owner's requests share a home. Only the user with no name is split up.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 enum Part {
     All,
     Thread(Arc<str>),
@@ -57,6 +72,18 @@ impl Home {
         !self.owner.is_named() && self.part == Part::All
     }
 
+    fn to_path(&self) -> String {
+        let parts = Json::of(&(&self.owner.tenant, &self.owner.user, &self.part));
+        BASE64_URL_SAFE_NO_PAD.encode(parts.text())
+    }
+
+    pub fn from_path(path: &str) -> Option<Self> {
+        let parts = BASE64_URL_SAFE_NO_PAD.decode(path).ok()?;
+        let (tenant, user, part) = serde_json::from_slice(&parts).ok()?;
+        let owner = Owner { tenant, user };
+        Some(Self { owner, part })
+    }
+
     /// Replicas of different releases must agree on this.
     fn name(&self) -> String {
         let part = match &self.part {
@@ -72,41 +99,85 @@ pub struct Homes {
     leases: Leases,
     membership: Arc<Membership>,
     cache: Mutex<FairCache<Part, KnownHome>>,
+    in_use: HomesInUse,
 }
+
+/// Returns the homes that have sessions here.
+pub type HomesInUse = Box<dyn Fn() -> Vec<Home> + Send + Sync>;
 
 #[derive(Clone, Copy)]
 struct KnownHome {
     lease: LeaseId,
-    renewed_at: Instant,
+    /// `None` if the database was down, and has yet to confirm it.
+    renewed_at: Option<Instant>,
+}
+
+impl KnownHome {
+    fn is_newer_than(self, age: Duration) -> bool {
+        self.renewed_at.is_some_and(|at| at.elapsed() < age)
+    }
 }
 
 impl Homes {
-    pub fn new(leases: Leases, membership: Arc<Membership>) -> Self {
+    pub fn new(leases: Leases, membership: Arc<Membership>, in_use: HomesInUse) -> Self {
         Self {
             leases,
             membership,
             cache: Mutex::new(FairCache::new(MAX_CACHED)),
+            in_use,
         }
     }
 
     /// The replica that serves a home. `None` for this one, which takes any home that is free.
     pub async fn find(self: &Arc<Self>, home: &Home) -> Option<Arc<Peer>> {
         let holder = match self.cached(home) {
-            Some((holder, known)) if known.renewed_at.elapsed() < RENEW_INTERVAL => Some(holder),
-            Some((holder, known)) if known.renewed_at.elapsed() < TRUST_LIMIT => {
-                self.remember(home, known.lease);
+            Some((holder, known)) if known.is_newer_than(RENEW_INTERVAL) => Some(holder),
+            Some((holder, known)) if known.is_newer_than(TRUST_LIMIT) => {
+                self.remember(home, known.lease, Some(Instant::now()));
                 let (homes, home) = (self.clone(), home.clone());
-                tokio::spawn(async move { homes.claim(&home).await });
+                tokio::spawn(async move { homes.claim(&home, None).await });
                 Some(holder)
             }
             // While the database is down, what was known stands.
-            doubtful => Box::pin(self.claim(home))
-                .await
-                .or(doubtful.map(|(holder, _)| holder)),
+            Some((holder, known)) => {
+                let claimant = known.renewed_at.is_none().then_some(known.lease);
+                Box::pin(self.claim(home, claimant)).await.or(Some(holder))
+            }
+            None => Box::pin(self.find_unknown(home)).await,
         };
         match holder? {
             Holder::ThisReplica => None,
             Holder::Peer(peer) => Some(peer),
+        }
+    }
+
+    async fn find_unknown(&self, home: &Home) -> Option<Holder> {
+        if !self.leases.was_down_within(AFTERMATH)
+            && let Some(holder) = self.claim(home, None).await
+        {
+            return Some(holder);
+        }
+        let lease = self.ask_peers(home).await.or(self.membership.own_lease());
+        lease.inspect(|&lease| self.remember(home, lease, None));
+        let confirmed = self.claim(home, lease).await;
+        confirmed.or_else(|| self.membership.holder_of(lease?))
+    }
+
+    /// The lease of the replica that says it serves a home.
+    async fn ask_peers(&self, home: &Home) -> Option<LeaseId> {
+        let path = format!("{SERVES_PATH}{}", home.to_path());
+        let ask = async |peer: Arc<Peer>| {
+            let status = timeout(PEER_TIMEOUT, peer.signal(Method::GET, &path)).await;
+            status.ok()??.is_success().then_some(peer.lease)
+        };
+        let answers = join_all(self.membership.serving_peers().into_iter().map(ask)).await;
+        answers.into_iter().flatten().next()
+    }
+
+    pub fn is_served_here(&self, home: &Home) -> bool {
+        match self.cached(home) {
+            Some((holder, _)) => matches!(holder, Holder::ThisReplica),
+            None => (self.in_use)().contains(home),
         }
     }
 
@@ -115,51 +186,48 @@ impl Homes {
         Some((self.membership.holder_of(known.lease)?, known))
     }
 
-    async fn claim(&self, home: &Home) -> Option<Holder> {
+    /// A home that is free goes to the `claimant`, or else to this replica.
+    async fn claim(&self, home: &Home, mut claimant: Option<LeaseId>) -> Option<Holder> {
         let claim = async {
             let name = home.name();
             // A lease may end between the two queries, and leave the home free.
             for _ in 0..2 {
-                let lease = self
-                    .leases
-                    .claim_home(&name, self.membership.own_lease())
-                    .await
-                    .ok()??;
+                let claimant = claimant.take().or(self.membership.own_lease());
+                let Some(lease) = self.leases.claim_home(&name, claimant).await.ok()? else {
+                    continue;
+                };
                 if self.membership.holder_of(lease).is_none() {
                     self.membership.refresh().await.ok()?;
                 }
                 if let Some(holder) = self.membership.holder_of(lease) {
-                    self.remember(home, lease);
+                    self.remember(home, lease, Some(Instant::now()));
                     return Some(holder);
                 }
             }
             None
         };
-        tokio::time::timeout(CLAIM_TIMEOUT, claim).await.ok()?
+        timeout(CLAIM_TIMEOUT, claim).await.ok()?
     }
 
-    fn remember(&self, home: &Home, lease: LeaseId) {
-        let known = KnownHome {
-            lease,
-            renewed_at: Instant::now(),
-        };
+    fn remember(&self, home: &Home, lease: LeaseId, renewed_at: Option<Instant>) {
+        let known = KnownHome { lease, renewed_at };
         self.cache
             .lock()
             .insert(&home.owner, home.part.clone(), known, 1);
     }
 
     /// Keeps the homes that have sessions here though they make no requests, and lets others expire.
-    pub async fn maintain(&self, homes_in_use: impl Fn() -> Vec<Home>) {
+    pub async fn maintain(&self) {
         loop {
             tokio::time::sleep(RENEW_INTERVAL).await;
             let Some(lease) = self.membership.own_lease() else {
                 continue;
             };
-            let names: Vec<String> = homes_in_use().iter().map(Home::name).collect();
+            let names: Vec<String> = (self.in_use)().iter().map(Home::name).collect();
             if self.leases.maintain_homes(lease, &names).await.is_ok() {
                 self.cache
                     .lock()
-                    .retain(|_, known| known.renewed_at.elapsed() < TRUST_LIMIT);
+                    .retain(|_, known| known.is_newer_than(TRUST_LIMIT));
             }
         }
     }

@@ -19,6 +19,7 @@ const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 pub struct Membership {
     leases: Leases,
     uses_tls: Box<dyn Fn() -> bool + Send + Sync>,
+    on_lease_ended: Box<dyn Fn() + Send + Sync>,
     metrics: Arc<Metrics>,
     /// It is locked while the database is asked, so that answers are applied in order.
     own: Mutex<OwnLease>,
@@ -50,6 +51,7 @@ impl Membership {
         leases: Leases,
         member: Member,
         uses_tls: Box<dyn Fn() -> bool + Send + Sync>,
+        on_lease_ended: Box<dyn Fn() + Send + Sync>,
         metrics: Arc<Metrics>,
     ) -> Self {
         let own = OwnLease {
@@ -60,6 +62,7 @@ impl Membership {
         Self {
             leases,
             uses_tls,
+            on_lease_ended,
             metrics,
             own: Mutex::new(own),
             roster: ArcSwap::default(),
@@ -159,11 +162,19 @@ impl Membership {
         let read_at = Instant::now();
         let mut members = self.leases.members().await?;
         own.read_at = Some(read_at);
+        let before = self.roster.load_full();
+        let mut known_leases = before
+            .peers
+            .iter()
+            .map(|peer| peer.lease)
+            .chain(before.own_lease);
+        if known_leases.any(|known| members.iter().all(|(lease, _)| *lease != known)) {
+            (self.on_lease_ended)();
+        }
         let serving = members.iter().filter(|(_, member)| !member.is_draining);
         self.metrics.replicas.set(serving.count() as i64);
         members.retain(|(_, member)| member.id != own.member.id);
 
-        let before = self.roster.load_full();
         for peer in &before.peers {
             if members
                 .iter()

@@ -14,12 +14,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use http::{HeaderMap, HeaderValue, Method};
+use http::{HeaderValue, Method};
 use tokio_rustls::rustls::ServerConfig;
 
 pub use self::address::AdvertisedAddress;
-pub use self::home::Home;
-use self::home::Homes;
+pub use self::home::{Home, SERVES_PATH};
+use self::home::{Homes, HomesInUse};
 use self::membership::Membership;
 pub use self::peer::{Answer, HOP_HEADER, HopError, PassedRequest, Peer};
 use self::secret::HopSecret;
@@ -50,6 +50,9 @@ pub struct ReplicasInputs {
     pub metrics: Arc<Metrics>,
     /// Whether the listener speaks TLS just now.
     pub uses_tls: Box<dyn Fn() -> bool + Send + Sync>,
+    pub homes_in_use: HomesInUse,
+    /// Called when a lease has ended, so that callers may have other homes.
+    pub on_lease_ended: Box<dyn Fn() + Send + Sync>,
 }
 
 pub struct Replicas {
@@ -80,13 +83,14 @@ impl Replicas {
             leases.clone(),
             member,
             inputs.uses_tls,
+            inputs.on_lease_ended,
             inputs.metrics,
         ));
         Arc::new(Self {
             id: inputs.id,
             address,
             secret,
-            homes: Arc::new(Homes::new(leases, membership.clone())),
+            homes: Arc::new(Homes::new(leases, membership.clone(), inputs.homes_in_use)),
             membership,
         })
     }
@@ -102,8 +106,8 @@ impl Replicas {
     }
 
     /// Keeps this replica's lease, and the homes that have sessions here, for ever.
-    pub async fn run(&self, homes_in_use: impl Fn() -> Vec<Home>) {
-        tokio::join!(self.membership.run(), self.homes.maintain(homes_in_use));
+    pub async fn run(&self) {
+        tokio::join!(self.membership.run(), self.homes.maintain());
     }
 
     /// Gives up this replica's homes. It goes on with the requests that it has been passed.
@@ -114,16 +118,8 @@ impl Replicas {
             return;
         }
         // The database's notification may be late, and a request that meets a closing listener is lost.
-        let uri = format!("{RESIGNED_PATH}{}", self.id)
-            .parse()
-            .expect("the path is a valid URI");
-        let request = PassedRequest {
-            method: &Method::POST,
-            uri: &uri,
-            headers: &HeaderMap::new(),
-            body: None,
-        };
-        let telling = join_all(peers.iter().map(|peer| peer.fetch(&request)));
+        let path = format!("{RESIGNED_PATH}{}", self.id);
+        let telling = join_all(peers.iter().map(|peer| peer.signal(Method::POST, &path)));
         let _ = tokio::time::timeout(RESIGN_TIMEOUT, telling).await;
         tokio::time::sleep(RESIGN_GRACE).await;
     }
@@ -160,6 +156,11 @@ impl Replicas {
     /// The replica that serves a home. `None` for this one.
     pub async fn home_of(&self, home: &Home) -> Option<Arc<Peer>> {
         self.homes.find(home).await
+    }
+
+    /// Answers another replica that has asked at [`SERVES_PATH`], followed by `home`.
+    pub fn serves(&self, home: &str) -> bool {
+        Home::from_path(home).is_some_and(|home| self.homes.is_served_here(&home))
     }
 
     /// Passes a request to `peer`, which serves `home`. Returns `None` if the request has not been

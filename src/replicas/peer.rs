@@ -125,6 +125,17 @@ impl Peer {
         self.send(request).await?.read().await
     }
 
+    /// Sends a request of the proxy's own that has nothing but a path, and returns the status.
+    pub(super) async fn signal(&self, method: Method, path: &str) -> Option<StatusCode> {
+        let request = PassedRequest {
+            method: &method,
+            uri: &path.parse().ok()?,
+            headers: &HeaderMap::new(),
+            body: None,
+        };
+        Some(self.fetch(&request).await.ok()?.status())
+    }
+
     async fn exchange(&self, request: &PassedRequest<'_>) -> Result<Answer, HopError> {
         let mut headers = request.headers.clone();
         remove_hop_by_hop_headers(&mut headers);

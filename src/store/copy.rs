@@ -46,14 +46,17 @@ impl SourceState {
         Ok(Some(Self { database, records }))
     }
 
-    /// Names the records that the target has with another value. Saved lists, vectors and the
-    /// session key don't count, since any proxy that has started makes its own.
+    /// Names the records that the target has with another value. Saved lists, vectors, used
+    /// sessions and the session key don't count, since any proxy that has started makes its own.
     pub async fn conflicts_with(&self, target: &Store) -> Result<Vec<String>, StoreError> {
         let mut conflicts = Vec::new();
         for (key, value) in &self.records {
             if matches!(
                 key.kind,
-                RecordKind::Listings | RecordKind::Vectors | RecordKind::Keys
+                RecordKind::Listings
+                    | RecordKind::Vectors
+                    | RecordKind::Sessions
+                    | RecordKind::Keys
             ) {
                 continue;
             }

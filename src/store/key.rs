@@ -15,6 +15,7 @@ pub enum RecordKind {
     Tokens,
     Secrets,
     Keys,
+    Sessions,
     /// The results of idempotent calls. They have a table of their own.
     Calls,
 }
@@ -22,7 +23,10 @@ pub enum RecordKind {
 impl RecordKind {
     /// Whether such a record may hold a secret, and so is encrypted if there is a state key.
     pub fn is_sensitive(self) -> bool {
-        !matches!(self, Self::Listings | Self::Vectors | Self::Pins)
+        !matches!(
+            self,
+            Self::Listings | Self::Vectors | Self::Pins | Self::Sessions
+        )
     }
 }
 

@@ -48,6 +48,8 @@ pub struct Store {
     pub secrets: Table,
     /// The keys that every process using this state must agree on.
     pub keys: Table,
+    /// The session that each caller has last used with each server.
+    pub sessions: Table,
     pub calls: Arc<Calls>,
     pub coordinator: Arc<dyn Coordinator>,
     /// Only a database that several machines can reach has leases.
@@ -129,6 +131,7 @@ impl Store {
             tokens: table(RecordKind::Tokens),
             secrets: table(RecordKind::Secrets),
             keys: table(RecordKind::Keys),
+            sessions: table(RecordKind::Sessions),
             calls: Arc::new(Calls::new(database.clone(), cipher.clone(), false)),
             coordinator: database.clone(),
             leases: None,

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::cipher::Cipher;
 use super::error::{Cause, StoreError};
 use super::key::{RecordKey, RecordKind, owner_text};
-use super::traits::{Coordinator, LockGuard, RecordStore};
+use super::traits::{Change, Coordinator, LockGuard, RecordStore};
 use crate::caller::Owner;
 
 /// Records by name. The module that owns the records chooses their type.
@@ -78,6 +78,28 @@ impl Table {
         let key = self.key(name);
         let value = self.cipher.encode(&key, serde_json::to_vec(record)?);
         self.records.put(key, value).await
+    }
+
+    /// Writes or removes many users' records at once. They must be of a kind that isn't encrypted.
+    pub async fn write_many<T: Serialize>(
+        &self,
+        records: impl Iterator<Item = (&Owner, &str, Option<T>)>,
+    ) -> Result<(), StoreError> {
+        debug_assert!(!self.kind.is_sensitive());
+        let mut changes = Vec::new();
+        for (owner, name, record) in records {
+            changes.push(Change {
+                owner: owner_text(owner),
+                name: name.into(),
+                value: record.as_ref().map(serde_json::to_vec).transpose()?,
+            });
+        }
+        self.records.write_many(self.kind, changes).await
+    }
+
+    /// Removes all but `kept` of all users' records. Whoever has the most loses their oldest.
+    pub async fn trim(&self, kept: u32) -> Result<(), StoreError> {
+        self.records.trim(self.kind, kept).await
     }
 
     /// Replaces a record with what `decide` makes of it. If `decide` refuses, nothing changes.

@@ -83,6 +83,33 @@ async fn records_are_removed_by_owner_by_name_or_by_both() {
 }
 
 #[tokio::test]
+async fn a_trim_takes_the_oldest_records_of_whoever_has_the_most() {
+    for database in TestDatabase::each() {
+        let table = database.open().await.sessions;
+        let [ann, bob] = ["ann", "bob"].map(Owner::user);
+        let first = [
+            (&ann, "a"),
+            (&ann, "gone"),
+            (&bob, "x"),
+            (&bob, "y"),
+            (&bob, "z"),
+        ];
+        let first = first
+            .into_iter()
+            .map(|(owner, name)| (owner, name, Some(0)));
+        table.write_many(first).await.unwrap();
+        let second = [(&ann, "gone", None), (&bob, "x", Some(1))];
+        table.write_many(second.into_iter()).await.unwrap();
+        table.trim(3).await.unwrap();
+        assert_eq!(table.of(&ann).all().await.unwrap(), [("a".into(), 0)]);
+        assert_eq!(
+            table.of(&bob).all().await.unwrap(),
+            [("z".into(), 0), ("x".into(), 1)]
+        );
+    }
+}
+
+#[tokio::test]
 async fn updates_from_two_connections_lose_nothing() {
     for database in TestDatabase::each() {
         let count_to_ten = async || {

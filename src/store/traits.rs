@@ -35,6 +35,19 @@ pub trait RecordStore: Send + Sync {
         owner: Option<&str>,
         name: Option<&str>,
     ) -> Result<usize, StoreError>;
+
+    /// Makes many changes with one wait for the disk. Other processes are not told of them.
+    async fn write_many(&self, kind: RecordKind, changes: Vec<Change>) -> Result<(), StoreError>;
+
+    /// Removes all but `kept` of the records of one kind. Whoever has the most loses their oldest.
+    async fn trim(&self, kind: RecordKind, kept: u32) -> Result<(), StoreError>;
+}
+
+/// A record that is written as if it were new, or without a value removed.
+pub struct Change {
+    pub owner: String,
+    pub name: String,
+    pub value: Option<Vec<u8>>,
 }
 
 /// A digest of an idempotency key and of whom it belongs to.

@@ -31,6 +31,8 @@ pub enum LimitExceeded {
     Total,
     #[error("more than is left of perUser.maxBytesInFlight")]
     PerUser,
+    #[error("more than is left of perTenant.maxBytesInFlight")]
+    PerTenant,
 }
 
 /// How far a message may draw on the budget. A refused request can be sent again, but a dropped

@@ -1,5 +1,7 @@
 //! Protocol revisions, and the edits that take a payload from one to another.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use strum::{EnumString, IntoStaticStr, VariantArray};
 
@@ -86,6 +88,14 @@ pub fn created_task(result: &Object) -> Option<String> {
         Some("task") => result.decode(meta::TASK_ID),
         _ => result.object("task")?.decode(meta::TASK_ID),
     }
+}
+
+/// How long the server keeps the task that a result announces. `None` if it sets no limit.
+pub fn task_ttl(result: &Object) -> Option<Duration> {
+    const LONGEST: Duration = Duration::from_secs(365 * 24 * 3600);
+    let legacy = || result.object("task")?.decode("ttl");
+    let milliseconds: f64 = result.decode("ttlMs").or_else(legacy)?;
+    Some(Duration::from_millis(milliseconds as u64).min(LONGEST))
 }
 
 /// Whether a reply to `tools/call` holds what the tool has produced, and doesn't only ask for input

@@ -24,6 +24,7 @@ pub enum FailureCode {
     Denied,
     AuthRequired,
     ToolChanged,
+    SessionReset,
 }
 
 /// What is known about whether a failed request ran on the server.
@@ -189,7 +190,9 @@ impl Failure {
         let advice = match (self.outcome, self.code) {
             (Outcome::NotSent, FailureCode::AuthRequired) => NO_ACCESS_ADVICE,
             (Outcome::NotSent, FailureCode::Denied) => DENIED_ADVICE,
-            (Outcome::NotSent, FailureCode::ToolChanged) => CHANGED_ADVICE,
+            (Outcome::NotSent, FailureCode::ToolChanged | FailureCode::SessionReset) => {
+                CHANGED_ADVICE
+            }
             (Outcome::NotSent, _) => NOT_SENT_ADVICE,
             (Outcome::Unknown, FailureCode::Denied) => DENIED_LATE_ADVICE,
             (Outcome::Unknown, _) => UNKNOWN_ADVICE,

@@ -12,6 +12,8 @@ const MAX_BYTES: usize = 16 << 10;
 pub enum NoticeCode {
     #[strum(serialize = "MCP_FILES_CHANGED")]
     FilesChanged,
+    #[strum(serialize = "MCP_SESSION_RESET")]
+    SessionReset,
 }
 
 /// A result's notices, while they are apart from it.

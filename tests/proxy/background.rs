@@ -236,7 +236,7 @@ async fn commands_use_the_live_sessions_and_stop_ends_everything() {
         .find(|session| session["pid"] == pid)
         .unwrap();
     assert_eq!(session["window"], window.process.id().unwrap());
-    assert!(!cfg!(target_os = "linux") || session["residentBytes"].as_u64() > Some(0));
+    assert!(!cfg!(target_os = "linux") || session["memoryBytes"].as_u64() > Some(0));
     let page = status["page"].as_str().unwrap();
     let listing = web()
         .get(format!("{page}api/v1/servers"))

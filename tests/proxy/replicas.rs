@@ -598,3 +598,53 @@ async fn only_a_replica_can_pass_a_request_and_with_tls_it_needs_no_certificate(
         outer.client().pid("b__s__t").await
     );
 }
+
+#[tokio::test]
+async fn a_caller_whose_replica_has_gone_is_told_by_the_next() {
+    let Some(fleet) = Fleet::plain().await else {
+        return;
+    };
+    let [a] = fleet.start().await;
+    a.user("ann").pid("s__t").await;
+    let b = fleet.rig.start().await;
+    a.stop(Signal::TERM).await;
+    for expected in ["notice", ""] {
+        assert_eq!(b.user("ann").reset("s__t").await, expected);
+    }
+}
+
+#[tokio::test]
+async fn without_the_database_a_caller_stays_in_one_session_wherever_she_lands() {
+    let Some(fleet) = Fleet::plain().await else {
+        return;
+    };
+    let [a, b, c] = fleet.start().await;
+    let ann = a.user("ann").pid("s__t").await;
+    fleet.database.stop();
+    assert_eq!(b.user("ann").pid("s__t").await, ann);
+    let newcomer = a.user("newcomer").pid("s__t").await;
+    assert_eq!(b.user("newcomer").pid("s__t").await, newcomer);
+    fleet.database.resume();
+    c.until_metric("store_up", 1.0).await;
+    for replica in [&c, &b, &a] {
+        assert_eq!(replica.user("newcomer").pid("s__t").await, newcomer);
+    }
+}
+
+#[tokio::test]
+async fn a_caller_who_comes_back_to_an_old_session_after_using_another_is_told() {
+    let Some(fleet) = Fleet::plain().await else {
+        return;
+    };
+    let [first, second] = fleet.start().await;
+    let old = first.user("ann").pid("s__t").await;
+    first.signal(Signal::STOP);
+    second.until_metric("replicas", 1.0).await;
+    assert_eq!(second.user("ann").reset("s__t").await, "notice");
+    first.signal(Signal::CONT);
+    second.until_metric("replicas", 2.0).await;
+    second.stop(Signal::TERM).await;
+    first.until_metric("replicas", 1.0).await;
+    let reply = first.user("ann").call("s__t", json!({})).await;
+    assert_eq!((reply.reset(), &reply.seen()["pid"]), ("notice", &old));
+}

@@ -1,12 +1,12 @@
-//! The cookies of one session. Load balancers keep a session on one replica with them.
+//! The cookies of one connection. Load balancers keep a session on one replica with them.
 //!
 //! A cookie may also stand for a sign-in. So each set of credentials has a jar of its own,
-//! which begins as a copy of the handshake's.
+//! which begins as a copy of the handshake's. Where scopes share a connection, each has its own
+//! jars too, and those begin empty.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use cookie_store::CookieStore;
-use hashlink::LruCache;
 use http::header::{COOKIE, SET_COOKIE};
 use http::{HeaderMap, HeaderValue};
 use parking_lot::Mutex;
@@ -14,10 +14,15 @@ use sha2::{Digest, Sha256};
 use url::Url;
 
 use crate::backend::Credentials;
+use crate::caller::Owner;
+use crate::fairness::FairCache;
+use crate::scope::Scope;
 use crate::wire::headers;
 
-/// A caller whose jar is dropped still has the handshake's cookies.
-const MAX_JARS: usize = 256;
+/// For all jars together. A caller whose jar is dropped begins anew.
+const MAX_BYTES: usize = 16 << 20;
+/// Roughly what a jar, or a cookie in it, takes beside the text.
+const OVERHEAD: usize = 512;
 
 /// These two are the least that RFC 6265 asks of a client.
 const MAX_COOKIES: usize = 50;
@@ -29,8 +34,36 @@ pub struct Cookies(OnceLock<Box<Mutex<Jars>>>);
 
 struct Jars {
     handshake: CookieStore,
-    /// By a digest of the callers' headers.
-    callers: LruCache<[u8; 32], CookieStore>,
+    callers: FairCache<JarKey, CookieStore>,
+}
+
+/// A caller's scope, and a digest of her headers.
+type JarKey = (Option<Arc<Scope>>, [u8; 32]);
+
+impl Jars {
+    /// `None` for a scope that has no cookies.
+    fn get(&mut self, jar: Jar) -> Option<&CookieStore> {
+        let Jar::Caller(credentials) = jar else {
+            return Some(&self.handshake);
+        };
+        let (owner, key) = identify(credentials);
+        let inherited = key.0.is_none().then_some(&self.handshake);
+        self.callers.get(&owner, &key).or(inherited)
+    }
+
+    fn set(&mut self, jar: Jar, store: CookieStore) {
+        match jar {
+            Jar::Handshake => self.handshake = store,
+            Jar::Caller(credentials) => {
+                let (owner, key) = identify(credentials);
+                let sizes = store
+                    .iter_any()
+                    .map(|it| it.name().len() + it.value().len() + OVERHEAD);
+                let size = OVERHEAD + sizes.sum::<usize>();
+                self.callers.insert(&owner, key, store, size);
+            }
+        }
+    }
 }
 
 /// Whose cookies a request carries.
@@ -44,11 +77,8 @@ impl Cookies {
     /// Adds the cookies for `url` after any that the config or the caller has given.
     pub fn add_to_request(&self, jar: Jar, url: &Url, request: &mut HeaderMap) {
         let Some(jars) = self.0.get() else { return };
-        let Jars { handshake, callers } = &mut *jars.lock();
-        let store = match jar {
-            Jar::Handshake => &*handshake,
-            Jar::Caller(credentials) => callers.get(&identify(credentials)).unwrap_or(handshake),
-        };
+        let mut jars = jars.lock();
+        let Some(store) = jars.get(jar) else { return };
         let given = request.get(COOKIE).map(|given| given.as_bytes().to_vec());
         let stored = store
             .get_request_values(url)
@@ -69,20 +99,23 @@ impl Cookies {
         let jars = self.0.get_or_init(|| {
             Box::new(Mutex::new(Jars {
                 handshake: CookieStore::default(),
-                callers: LruCache::new(MAX_JARS),
+                callers: FairCache::new(MAX_BYTES),
             }))
         });
-        let Jars { handshake, callers } = &mut *jars.lock();
-        let store = match jar {
-            Jar::Handshake => handshake,
-            Jar::Caller(credentials) => callers
-                .entry(identify(credentials))
-                .or_insert_with(|| handshake.clone()),
-        };
+        let mut jars = jars.lock();
+        let mut store = jars.get(jar).cloned().unwrap_or_default();
         let values = response.get_all(SET_COOKIE).iter();
         for value in values.filter(|value| value.len() <= MAX_COOKIE_BYTES) {
             let _ = store.parse(&String::from_utf8_lossy(value.as_bytes()), url);
-            trim(store);
+            trim(&mut store);
+        }
+        jars.set(jar, store);
+    }
+
+    pub fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {
+        if let Some(jars) = self.0.get() {
+            let callers = &mut jars.lock().callers;
+            callers.retain(|(scope, _), _| !scope.as_deref().is_some_and(choose));
         }
     }
 }
@@ -96,7 +129,7 @@ fn trim(store: &mut CookieStore) {
 }
 
 /// The headers that the protocol adds differ from call to call, and say nothing of who is calling.
-fn identify(credentials: &Credentials) -> [u8; 32] {
+fn identify(credentials: &Credentials) -> (Owner, JarKey) {
     let mut digest = Sha256::new();
     let tokens = credentials
         .access
@@ -109,5 +142,7 @@ fn identify(credentials: &Credentials) -> [u8; 32] {
             digest.update([name.as_ref(), &b":"[..], value.as_bytes(), b"\n"].concat());
         }
     }
-    digest.finalize().into()
+    let scope = credentials.scope.clone();
+    let owner = scope.as_deref().unwrap_or(&Scope::default()).owner();
+    (owner, (scope, digest.finalize().into()))
 }

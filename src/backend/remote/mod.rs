@@ -16,6 +16,7 @@ pub use self::session::{Http, Variant};
 pub use self::streams::{connect_sse, keep_session};
 use super::Credentials;
 use super::channel::{Channel, Delivery, Transport, TransportKind};
+use crate::scope::Scope;
 use crate::wire::{Era, Failure, Frame, Framing, Message, Outcome, SendSlot};
 
 impl Transport for Http {
@@ -39,6 +40,10 @@ impl Transport for Http {
         let body = slot.clone();
         let delivery = async move { post(&channel, &self, &credentials, &body, request).await };
         (slot, Some(Box::pin(delivery)))
+    }
+
+    fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {
+        self.cookies.forget_scopes(choose);
     }
 }
 

@@ -9,7 +9,7 @@ mod tests;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{mpsc, oneshot, watch};
 use tokio::time::Instant;
 
 use self::outstanding::Subject;
@@ -133,6 +133,11 @@ impl MessageRouter {
     /// The user who waits for the reply with this id.
     pub fn owner_of(&self, id: &Json) -> Option<Owner> {
         self.state.lock().owner_of(id.as_own_id()?)
+    }
+
+    /// The receiver is closed when the task ends. `None` if it has.
+    pub fn watch_task(&self, task: String) -> Option<watch::Receiver<()>> {
+        self.state.lock().outstanding.watch(&Subject::Task(task))
     }
 
     /// Whether there is a legacy subscription to exactly this URI.

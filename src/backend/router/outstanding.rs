@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::backend::CallerContext;
@@ -27,8 +28,17 @@ pub struct OutstandingWork {
     /// When `unfinished` overflows, a request is forgotten. No message can be attributed to a
     /// caller until this time, when that request would have expired.
     ambiguous_until: Option<Instant>,
-    /// Each subject, with the request that began it and that request's caller. Oldest first.
-    subjects: VecDeque<(Subject, u64, CallerId)>,
+    /// Oldest first.
+    subjects: VecDeque<Begun>,
+}
+
+/// A subject, with the request that began it and that request's caller.
+struct Begun {
+    subject: Subject,
+    request: u64,
+    caller: CallerId,
+    /// Dropped when the subject is known to have ended.
+    running: Option<watch::Sender<()>>,
 }
 
 struct UnfinishedRequest {
@@ -65,7 +75,12 @@ impl OutstandingWork {
 
     /// Records which request and caller began a task or an elicitation.
     pub fn begin(&mut self, subject: Subject, request: u64, caller: &CallerId) {
-        self.subjects.push_back((subject, request, caller.clone()));
+        self.subjects.push_back(Begun {
+            subject,
+            request,
+            caller: caller.clone(),
+            running: Some(watch::Sender::new(())),
+        });
         if self.subjects.len() > MAX_KEPT {
             self.subjects.pop_front();
         }
@@ -78,6 +93,7 @@ impl OutstandingWork {
                 Some(task) => {
                     self.begin(Subject::Task(task), request, &caller_context.id);
                     self.abandon(request, caller_context);
+                    self.follow_status(result.object("task").as_deref().unwrap_or(result));
                 }
                 // A legacy task's own result has no status, but names its task.
                 None if !result.has(meta::TASK_ID) => self.finish_task(result),
@@ -97,30 +113,43 @@ impl OutstandingWork {
         }
     }
 
-    /// Finishes a task whose status says that it has completed or failed. A task that is only
-    /// cancelled may run on, like any abandoned request.
+    /// Ends a task whose status says so. One that is only cancelled may run on, like any abandoned
+    /// request.
     pub fn follow_status(&mut self, task: &Object) {
-        if matches!(task.str("status").as_deref(), Some("completed" | "failed")) {
-            self.finish_task(task);
+        match task.str("status").as_deref() {
+            Some("completed" | "failed") => self.finish_task(task),
+            Some("cancelled") => drop(self.end_task(task)),
+            _ => {}
         }
     }
 
     fn finish_task(&mut self, payload: &Object) {
-        if !self.subjects.is_empty()
-            && let Some(task) = meta::related_task(payload)
-            && let Some((request, _)) = self.origin_of(&Subject::Task(task))
-        {
+        if let Some(request) = self.end_task(payload) {
             self.finish(request);
         }
     }
 
-    /// Returns the request that most recently began `subject`, and that request's caller.
-    pub fn origin_of(&self, subject: &Subject) -> Option<(u64, &CallerId)> {
-        self.subjects
-            .iter()
-            .rev()
-            .find(|(known, ..)| known == subject)
-            .map(|(_, request, caller)| (*request, caller))
+    /// Returns the request that began the task that `payload` is about.
+    fn end_task(&mut self, payload: &Object) -> Option<u64> {
+        self.subjects.back()?;
+        let task = Subject::Task(meta::related_task(payload)?);
+        let begun = self.subjects.iter_mut().rfind(|it| it.subject == task)?;
+        begun.running = None;
+        Some(begun.request)
+    }
+
+    fn latest(&self, subject: &Subject) -> Option<&Begun> {
+        self.subjects.iter().rfind(|it| it.subject == *subject)
+    }
+
+    /// The caller who has most recently begun `subject`.
+    pub fn creator_of(&self, subject: &Subject) -> Option<&CallerId> {
+        Some(&self.latest(subject)?.caller)
+    }
+
+    /// The receiver is closed when the subject ends. `None` if it has.
+    pub fn watch(&self, subject: &Subject) -> Option<watch::Receiver<()>> {
+        Some(self.latest(subject)?.running.as_ref()?.subscribe())
     }
 
     /// Whether the server may be working for more than one caller, counting those `in_flight`.

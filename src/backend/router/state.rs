@@ -183,7 +183,7 @@ impl State {
         subject: Option<Subject>,
         origin: Option<u64>,
     ) -> Option<Recipient> {
-        let Some((_, creator)) = subject.and_then(|subject| self.outstanding.origin_of(&subject))
+        let Some(creator) = subject.and_then(|subject| self.outstanding.creator_of(&subject))
         else {
             return origin.map(|id| Recipient::Caller(vec![id]));
         };

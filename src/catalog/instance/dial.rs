@@ -11,7 +11,8 @@ use super::session::Session;
 use crate::backend::{self, ConnectOptions, Launch, ServerConnection, ServerMessage};
 use crate::caller::CallerId;
 use crate::clock;
-use crate::pool::{Blame, Dial, Poolable, ServerLimits, SessionEnd};
+use crate::config::OnReset;
+use crate::pool::{Blame, Concurrency, Dial, Poolable, ServerLimits, SessionEnd};
 use crate::scope::{KeySlot, Scope, SessionKey};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
 use crate::wire::{Failure, FailureCode, ListKind};
@@ -37,6 +38,8 @@ macro_rules! log_session {
 /// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
     pub server: String,
+    /// See [`Instance::task_pid`].
+    pub task_pid: Option<u32>,
     pub scope: Scope,
     pub message: ServerMessage,
     /// The caller who began the task or elicitation that the message is about.
@@ -72,7 +75,7 @@ impl Instance {
                 let session = listener.get().and_then(Weak::upgrade);
                 match (announced_list(&message), session, source.get()) {
                     (Some(kind), Some(session), _) => session.on_announcement(kind),
-                    (None, _, Some(key)) => instance.pass_on(key, message, concerns),
+                    (None, session, Some(key)) => instance.pass_on(session, key, message, concerns),
                     // What a warm session says concerns nobody.
                     _ => {}
                 }
@@ -96,9 +99,21 @@ impl Instance {
         Failure::unavailable(format!("it did not connect within {timeout}{hint}"))
     }
 
-    fn pass_on(&self, key: &SessionKey, message: ServerMessage, concerns: Option<CallerId>) {
+    /// The process that a task begun on this session must be asked of, if there may be several.
+    pub fn task_pid(&self, session: &ServerConnection) -> Option<u32> {
+        self.concurrency().and(session.pid())
+    }
+
+    fn pass_on(
+        &self,
+        session: Option<Arc<Session>>,
+        key: &SessionKey,
+        message: ServerMessage,
+        concerns: Option<CallerId>,
+    ) {
         let _ = self.upstream.context.session_events.try_send(SessionEvent {
             server: self.name().into(),
+            task_pid: session.and_then(|session| self.task_pid(&session)),
             scope: key.scope.clone(),
             message,
             concerns,
@@ -129,6 +144,8 @@ impl Instance {
         }
         self.upstream.unauthorized.record(&failure);
         log_session!(warn, self, key, "no session: {failure}");
+        // A stateless server that can't run twice still serves, so that counts as a warm start.
+        let key = key.filter(|key| self.upstream.context.pool.connection(key).is_none());
         // What a user has left in her sandbox's cache can keep a process from starting. And no
         // caller waits for a warm session, so its failure must not turn callers away.
         let blame = match self.connection().is_sandboxed() || key.is_none() {
@@ -171,13 +188,19 @@ impl Dial for Instance {
 
     fn limits(&self) -> ServerLimits {
         let config = self.config();
+        let has_one_session = self.is_shared() && self.concurrency().is_none();
+        let wants_warm =
+            config.warm > 0 && !has_one_session && !self.upstream.connector.is_sessionless();
         ServerLimits {
             connect_timeout: config.connect_timeout,
             idle_timeout: config.idle_timeout,
             max_lifetime: config.max_lifetime,
             max_calls: config.max_concurrent_calls,
             max_sessions: config.max_sessions,
-            warm: if self.is_shared() { 0 } else { config.warm },
+            max_memory: config.max_memory_bytes,
+            warm: if wants_warm { config.warm } else { 0 },
+            is_state_precious: config.on_reset == OnReset::Refuse
+                && !self.connection().is_stateless,
         }
     }
 
@@ -198,6 +221,18 @@ impl Dial for Instance {
 
     fn is_shared(&self) -> bool {
         self.upstream.is_shared()
+    }
+
+    fn concurrency(&self) -> Option<&Concurrency> {
+        self.upstream.concurrency.as_ref()
+    }
+
+    fn start_time(&self) -> Duration {
+        self.upstream.start_time.lock().unwrap_or_default()
+    }
+
+    fn is_sessionless(&self, key: &SessionKey) -> bool {
+        !key.is_for_legacy && self.upstream.connector.is_sessionless()
     }
 
     fn serves_everyone(&self, key: &SessionKey) -> bool {
@@ -249,6 +284,14 @@ impl Dial for Instance {
 impl Poolable for Session {
     fn pid(&self) -> Option<u32> {
         ServerConnection::pid(self)
+    }
+
+    fn is_sessionless(&self) -> bool {
+        ServerConnection::is_sessionless(self)
+    }
+
+    fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {
+        ServerConnection::forget_scopes(self, choose);
     }
 
     fn is_lost(&self) -> bool {

@@ -213,6 +213,7 @@ impl Instance {
             key,
             launch: self.launch.clone()?,
             holders: Vec::new(),
+            pid: None,
         })
     }
 

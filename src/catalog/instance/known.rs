@@ -208,7 +208,7 @@ impl Instance {
     }
 
     /// Notices that the server's program or script has changed. The sessions that have been called
-    /// go on with the old one, and keep their lists.
+    /// go on with the old one, and keep their lists, unless they hold no state.
     pub async fn check_program(&self) {
         let Some(command) = self.launch.as_ref().and_then(|launch| launch.command()) else {
             return;
@@ -227,7 +227,10 @@ impl Instance {
         self.lift_cool_offs();
         self.upstream.context.pool.evict(Eviction::Config, |it| {
             let is_unused = it.connection.as_ref().is_some_and(|it| !it.was_called());
-            it.server.id == self.id && it.idle.is_some() && is_unused
+            let is_fresh = it.idle.is_some() && is_unused;
+            // A process that is starting has the new program already.
+            let is_stateless = self.connection().is_stateless && it.connection.is_some();
+            it.server.id == self.id && (is_fresh || is_stateless)
         });
     }
 }

@@ -46,8 +46,8 @@ pub use self::upstream::{ProjectHold, Upstream};
 pub use self::values::Values;
 use super::changes::UserChanges;
 use super::server::Server;
-use crate::backend::{Access, Launch};
-use crate::config::{ConnectionConfig, ServerConfig};
+use crate::backend::{Access, Launch, ServerConnection};
+use crate::config::{ConnectionConfig, Secret, ServerConfig};
 use crate::pool::{self, Health, SoleClient};
 use crate::scope::{Scope, SessionKey};
 use crate::services::Services;
@@ -136,6 +136,16 @@ impl Instance {
 
     pub fn is_base(&self) -> bool {
         self.key.owner.is_none()
+    }
+
+    /// Whether what a caller does in this session may bear on her next call.
+    pub fn keeps_state_in(&self, session: &ServerConnection) -> bool {
+        !self.connection().is_stateless && !session.is_sessionless()
+    }
+
+    /// The values that its caller has given it.
+    pub fn values(&self) -> &[Secret] {
+        &self.key.values
     }
 
     pub fn access(&self) -> Option<Arc<Access>> {

@@ -10,7 +10,7 @@ use super::{Instance, Lists};
 use crate::backend::RequestOptions;
 use crate::catalog::offer::listing::{self, ListError, ListOutcome, is_subset};
 use crate::telemetry::metrics::Phase;
-use crate::wire::{Era, Failure, FailureCode, ListKind};
+use crate::wire::{Failure, FailureCode, ListKind};
 
 impl Session {
     /// Reads those of `kinds` that may have changed, or that haven't been read `since`.
@@ -184,10 +184,9 @@ impl Session {
     pub(super) fn speaks_for(&self, instance: &Instance, kind: ListKind) -> bool {
         let (upstream, connection) = (&instance.upstream, instance.connection());
         let is_for_listing = self.is_for_listing(instance);
-        let is_stateless = self.era() == Era::Modern && connection.remote().is_some();
         let has_diverged = self.state.lock().kinds[kind].has_diverged;
         let has_own_state = (has_diverged || (kind == ListKind::Resources && self.was_called()))
-            && !is_stateless
+            && instance.keeps_state_in(self)
             && !(is_for_listing && upstream.is_shared());
         // Strangers have a base instance in common, so nothing of one caller's may come into it:
         // no client's roots, no sandbox's home and no resources.

@@ -18,6 +18,7 @@ use crate::backend::Connector;
 use crate::caller::Owner;
 use crate::catalog::controls::Controls;
 use crate::config::{Isolation, ServerConfig};
+use crate::pool::Concurrency;
 use crate::scope::Scope;
 use crate::telemetry::metrics::Eviction;
 
@@ -37,6 +38,8 @@ pub struct Upstream {
     pub start_time: Mutex<Option<Duration>>,
     /// Whether it has started in any caller's workspace.
     pub starts_in_workspaces: AtomicBool,
+    /// Set if it is a stateless program.
+    pub(super) concurrency: Option<Concurrency>,
     pub(super) list_backoffs: Mutex<ListBackoffs>,
     pub context: Arc<Context>,
     project: Mutex<Weak<ProjectHold>>,
@@ -53,7 +56,10 @@ impl Upstream {
         is_for_windows: bool,
         context: &Arc<Context>,
     ) -> Arc<Self> {
+        let connection = &connector.connection;
+        let is_stateless_program = connection.is_stateless && connection.program().is_some();
         Arc::new(Self {
+            concurrency: is_stateless_program.then(Concurrency::default),
             id: crate::catalog::next_id(),
             connector,
             controls: controls.clone(),

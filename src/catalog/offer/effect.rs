@@ -23,3 +23,10 @@ impl Effect {
         }
     }
 }
+
+/// Whether a tool says in so many words that it is destructive, and doesn't merely say nothing.
+pub fn is_marked_destructive(definition: &Object) -> bool {
+    let annotations = definition.object("annotations").unwrap_or_default();
+    Effect::of(definition) == Effect::Destructive
+        && annotations.get("destructiveHint") == Some(Json::TRUE)
+}

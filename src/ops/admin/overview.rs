@@ -15,13 +15,16 @@ const TOTAL_COUNT: HeaderName = HeaderName::from_static("x-total-count");
 impl Ops {
     pub(super) fn show_status(&self) -> ApiResult {
         let settings = self.catalog.settings();
+        let memory = self.pool.memory();
         ok(&json!({
             "version": env!("CARGO_PKG_VERSION"),
             "configError": *self.services.config_error.lock(),
             "storeError": *self.services.store_error.lock(),
             "captureCalls": settings.capture_calls,
-            "sessions": self.pool.sessions().len(),
+            "sessions": self.pool.places_taken(),
             "maxSessions": settings.max_sessions,
+            "memoryBytes": memory.map(|memory| memory.used),
+            "maxMemoryBytes": memory.and_then(|memory| memory.limit),
         }))
     }
 

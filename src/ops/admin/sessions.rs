@@ -11,7 +11,7 @@ use super::{
     ApiResult, Error, bad_request, conflict, json_response, not_found, ok, read_query, scope_name,
     tenant_name,
 };
-use crate::caller::CallerId;
+use crate::caller::{CallerId, UserData};
 use crate::catalog::{Entry, Requester, SessionInfo, Snapshot};
 use crate::http::server;
 use crate::ops::Ops;
@@ -46,20 +46,35 @@ impl Ops {
 
     pub(super) fn close_sessions(&self, query: Option<&str>) -> ApiResult {
         let filter = SessionFilter::parse(query)?;
-        let closed = self
-            .pool
-            .evict(Eviction::Requested, |session| filter.matches(session));
+        let closed = self.close_those(|session| filter.matches(session));
+        self.pool.forget_scopes(|server, scope| {
+            let tenant = scope.tenant().unwrap_or_default();
+            let names = [
+                server.name(),
+                tenant,
+                scope.profile(),
+                scope.user(),
+                scope.thread(),
+            ];
+            has_names(&filter.0, &names)
+        });
         ok(&json!({"closed": closed}))
     }
 
     pub(super) fn close_session(&self, id: &str) -> ApiResult {
-        match self
-            .pool
-            .evict(Eviction::Requested, |session| session.id.to_string() == id)
-        {
+        match self.close_those(|session| session.id.to_string() == id) {
             0 => Err(not_found(format!("there is no session {id:?}"))),
             _ => Ok(server::empty(StatusCode::NO_CONTENT)),
         }
+    }
+
+    /// Their callers get no notice, even if the proxy stops right after.
+    fn close_those(&self, choose: impl Fn(&SessionInfo) -> bool) -> usize {
+        let closed = self.pool.evict(Eviction::Requested, choose);
+        if closed > 0 {
+            self.relay.resets.sweep();
+        }
+        closed
     }
 
     /// Starts to open a scope's sessions, under the same limits as its first call would.

@@ -127,8 +127,8 @@ async fn whatever_happens_each_session_is_closed_exactly_once() {
         (Rig::new(3, SECOND), fastrand::Rng::with_seed(1), Vec::new());
     rig.configure(|pool, server| {
         pool.max_starting = 2;
-        pool.sessions_per_user = Some(2);
-        pool.calls_per_user = Some(4);
+        pool.per_user.max_sessions = Some(2);
+        pool.per_user.max_calls = Some(4);
         server.warm = 1;
     });
     for _ in 0..3000 {

@@ -108,6 +108,10 @@ struct Rig {
     server: Arc<Server>,
 }
 
+fn call_of(user: &str) -> LeaseKind {
+    LeaseKind::Call(Call::new(Owner::user(user), 0))
+}
+
 type Leasing = JoinHandle<Result<Lease<Server>, Failure>>;
 
 impl Rig {
@@ -118,7 +122,9 @@ impl Rig {
             max_lifetime: None,
             max_calls: 3,
             max_sessions: None,
+            max_memory: None,
             warm: 0,
+            is_state_precious: false,
         };
         let server = Arc::new(Server {
             limits: limits.into(),
@@ -130,8 +136,9 @@ impl Rig {
         let pool = Pool::new(PoolLimits {
             max_sessions,
             max_starting: 100,
-            sessions_per_user: None,
-            calls_per_user: None,
+            max_memory: None,
+            per_user: Allowance::default(),
+            per_tenant: Allowance::default(),
             queue_timeout: 5 * SECOND,
         });
         tokio::spawn(pool.clone().keep_warm());
@@ -151,6 +158,7 @@ impl Rig {
             key,
             launch: (),
             holders: Vec::new(),
+            pid: None,
         }
     }
 
@@ -168,7 +176,7 @@ impl Rig {
     }
 
     fn call(&self, user: &str, thread: u64) -> Leasing {
-        self.lease_as(user, thread, LeaseKind::Call(Owner::user(user)))
+        self.lease_as(user, thread, call_of(user))
     }
 
     fn lease(&self, thread: u64) -> Leasing {

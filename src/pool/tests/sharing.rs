@@ -47,7 +47,7 @@ async fn waiters_for_a_call_take_turns_by_user() {
     let rig = Rig::new(4, Duration::ZERO);
     rig.configure(|_, server| server.max_calls = 1);
     let blocker = rig.hold(0).await;
-    let on_one_session = |user: &str, _| rig.lease_as("ann", 0, LeaseKind::Call(Owner::user(user)));
+    let on_one_session = |user: &str, _| rig.lease_as("ann", 0, call_of(user));
     let order = order_served(&["a1", "a2", "a3", "b1", "b2"], on_one_session, blocker).await;
     assert_eq!(order, ["a1", "b1", "a2", "b2", "a3"]);
 }
@@ -154,8 +154,8 @@ async fn an_optional_listing_evicts_no_session() {
 async fn a_users_limits_hold_only_her_back() {
     let rig = Rig::new(10, Duration::ZERO);
     rig.configure(|pool, _| {
-        pool.sessions_per_user = Some(1);
-        pool.calls_per_user = Some(2);
+        pool.per_user.max_sessions = Some(1);
+        pool.per_user.max_calls = Some(2);
     });
     let first = rig.hold(0).await;
     assert!(refusal(rig.lease(1)).await.contains("perUser.maxSessions"));
@@ -185,4 +185,37 @@ async fn a_servers_own_limit_binds_below_the_pools() {
     drop(busy);
     granted(waiter).await;
     assert_eq!(rig.scopes(), ["bob0"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn precious_state_gives_way_to_another_user_only_after_five_idle_minutes() {
+    let rig = Rig::new(1, Duration::ZERO);
+    rig.configure(|_, server| {
+        server.is_state_precious = true;
+        server.idle_timeout = 3600 * SECOND;
+    });
+    drop(granted(rig.call("ann", 0)).await);
+    drop(granted(rig.call("ann", 1)).await);
+    sleep(280 * SECOND).await;
+    assert!(refusal(rig.call("bob", 0)).await.contains("maxSessions"));
+    sleep(20 * SECOND).await;
+    granted(rig.call("bob", 0)).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_largest_tenant_gives_way_even_if_each_of_its_users_has_less() {
+    let rig = Rig::new(5, Duration::ZERO);
+    for (user, thread) in [
+        ("a/ann", 0),
+        ("a/ann", 1),
+        ("b/x", 0),
+        ("b/y", 0),
+        ("b/z", 0),
+    ] {
+        drop(granted(rig.call(user, thread)).await);
+    }
+    for newcomer in ["b/w", "c/v"] {
+        drop(granted(rig.call(newcomer, 0)).await);
+    }
+    assert_eq!(rig.scopes(), ["ann0", "ann1", "v0", "w0", "z0"]);
 }

@@ -3,7 +3,7 @@
 use super::authorize::BoundCall;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
-use crate::relay::forward::{self, CalledTool, Outbound};
+use crate::relay::forward::{self, Answer, CalledTool, Outbound};
 use crate::relay::rewrite::Mount;
 use crate::wire::{ErrorCode, Reply};
 
@@ -29,14 +29,18 @@ pub async fn dispatch(
             shown: call.shown,
         }),
     };
-    let mut reply = forward::send(request, outbound).await?;
+    let Answer {
+        mut reply,
+        task_pid,
+    } = forward::send(request, outbound).await?;
     // The server wants other headers than its listed schema asks for, so the schema has changed.
     if reply.error_code() == Some(ErrorCode::HEADER_MISMATCH) {
         binding.distrust_tools();
     }
     if let Reply::Result(result) = &mut reply {
         let task_ids = &request.relay.task_ids;
-        task_ids.rewrite_result(&route.server, &request.caller.id, result);
+        let seal = task_ids.seal_for(route.server.name(), task_pid, &request.caller.id);
+        seal.rewrite_result(&route.server.features(), result);
     }
     Ok(reply)
 }

@@ -13,6 +13,7 @@
 //! | `transform` | Rewrites the paths and links in the result, and names the files that have changed |
 //! | `inspect` | Shows the result to the hooks, which may replace or withhold it |
 //! | `explain` | Tells a model what was wrong with the arguments that it gave `call_tool` |
+//! | `notify` | Tells the caller if her earlier session was lost |
 //! | `paginate` | Cuts a long result into pages |
 //! | `record` | Keeps the call's record, and tells the metrics, the logs, the trace and the audit log how it ended |
 //!
@@ -25,6 +26,7 @@ mod dispatch;
 mod explain;
 mod inspect;
 mod keyed;
+mod notify;
 mod paginate;
 mod project;
 mod read_result;
@@ -42,6 +44,7 @@ use self::deduplicate::{Attempt, deduplicate};
 use self::dispatch::dispatch;
 use self::inspect::{has_result_hooks, inspect};
 use self::keyed::KeyedRun;
+use self::notify::notify_of_reset;
 use self::paginate::paginate;
 use self::record::CallRecorder;
 use self::resolve::resolve;
@@ -163,20 +166,22 @@ async fn execute(
     if let (Reply::Result(result), Some(confirmed)) = (&reply, confirmed) {
         confirmed.pass_to_next_round(request, result);
     }
-    let Some(origin) = origin else {
-        return Ok(reply);
-    };
-    if edits_results && let Reply::Result(result) = &mut reply {
+    if let (Reply::Result(result), Some(origin)) =
+        (&mut reply, origin.as_ref().filter(|_| edits_results))
+    {
         if let Some(task_id) = era::created_task(result) {
             let origins = &request.relay.task_origins;
             origins.remember(&request.owner(), task_id, origin.clone());
         }
         if is_inspected && era::has_tool_output(result) {
-            Box::pin(inspect(request, &server, Some(&origin), result)).await?;
+            Box::pin(inspect(request, &server, Some(origin), result)).await?;
         }
     }
-    if is_wrapped {
+    if let Some(origin) = origin.filter(|_| is_wrapped) {
         explain::explain(&origin, &mut reply);
+    }
+    if let Reply::Result(result) = &mut reply {
+        notify_of_reset(request, &call.binding, result);
     }
     Ok(reply)
 }

@@ -1,6 +1,7 @@
 //! The result of a task comes apart from its call, and goes through the same last steps.
 
 use super::inspect::inspect;
+use super::notify::notify_of_reset;
 use super::paginate::paginate;
 use super::transform::transform;
 use crate::catalog::{Binding, Server};
@@ -25,8 +26,11 @@ pub async fn finish_task_result(
         let tool = origin.as_ref().map(|origin| origin.tool.own_name.as_str());
         let reply = failure.reply(&Method::CallTool, Some(server.name()), tool);
         *result = reply.payload().clone();
-    } else if let Some(limit) = request.snapshot.profile.max_result_chars {
-        paginate(request, limit, result);
+    } else {
+        notify_of_reset(request, binding, result);
+        if let Some(limit) = request.snapshot.profile.max_result_chars {
+            paginate(request, limit, result);
+        }
     }
 
     // What a hook has put in the result's place must still say which task it belongs to.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use http::HeaderMap;
 
-use super::impatient;
+use super::known::KnownClient;
 use super::state::Client;
 use crate::caller::CallerId;
 use crate::catalog::{Requester, Route};
@@ -52,9 +52,18 @@ impl Caller {
         if self.id.only_server.is_some() {
             return None;
         }
+        self.known_as(params)?.longest_wait
+    }
+
+    /// Whether the model may never see a notice that is added to a result.
+    pub fn hides_notices(&self, params: &Object) -> bool {
+        self.known_as(params).is_some_and(|it| it.hides_notices)
+    }
+
+    fn known_as(&self, params: &Object) -> Option<&'static KnownClient> {
         match meta::get(params, meta::CLIENT_INFO) {
-            Some(client_info) => impatient::longest_wait(&client_info),
-            None => self.client.as_ref()?.longest_wait(),
+            Some(client_info) => KnownClient::of(&client_info),
+            None => self.client.as_ref()?.known_as(),
         }
     }
 

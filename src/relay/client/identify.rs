@@ -1,8 +1,8 @@
 //! Works out the [`Caller`] of a message, from its transport and its params.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
-use http::HeaderName;
 use rmcp::model::ErrorData;
 use serde_json::json;
 
@@ -12,7 +12,8 @@ use super::state::ClientTerms;
 use super::tool_filter::ToolFilterCache;
 use super::transport::{THREAD_HEADER, TOOLS_HEADER, TransportInfo, USER_HEADER};
 use crate::caller::{CallerId, MAX_NAME_BYTES};
-use crate::pool::SoleClient;
+use crate::catalog::Catalog;
+use crate::config::NameSource;
 use crate::scope::Scope;
 use crate::wire::{ErrorCode, Json, Object, Revision, RpcError, era, meta, same_key};
 
@@ -24,17 +25,26 @@ const INSPECTED_KEYS: [&str; 4] = [
     era::INPUT_RESPONSES,
 ];
 
+static USER_SOURCES: [NameSource; 2] = [
+    NameSource::Header(USER_HEADER),
+    NameSource::Meta(Cow::Borrowed(meta::USER)),
+];
+static THREAD_SOURCES: [NameSource; 2] = [
+    NameSource::Header(THREAD_HEADER),
+    NameSource::Meta(Cow::Borrowed(meta::THREAD)),
+];
+
 pub struct Identifier {
     clients: Arc<ClientRegistry>,
-    sole_client: Option<Arc<SoleClient>>,
+    catalog: Arc<Catalog>,
     tool_filters: ToolFilterCache,
 }
 
 impl Identifier {
-    pub fn new(clients: Arc<ClientRegistry>, sole_client: Option<Arc<SoleClient>>) -> Self {
+    pub fn new(clients: Arc<ClientRegistry>, catalog: Arc<Catalog>) -> Self {
         Self {
             clients,
-            sole_client,
+            catalog,
             tool_filters: ToolFilterCache::default(),
         }
     }
@@ -48,7 +58,7 @@ impl Identifier {
             (None, Some(terms)) => terms,
             (version, _) => modern_terms(version, params)?,
         };
-        if let Some(sole_client) = &self.sole_client {
+        if let Some(sole_client) = &self.catalog.context.sole_client {
             sole_client.declare(&terms.capabilities);
         }
         self.caller(transport, params, terms)
@@ -74,7 +84,9 @@ impl Identifier {
         transport: &TransportInfo,
         params: &Object,
     ) -> Result<CallerId, RpcError> {
-        let named_user = scope_name(transport, &USER_HEADER, params, meta::USER)?;
+        let named_user = scope_name(transport, params, &USER_SOURCES)?;
+        let settings = self.catalog.settings();
+        let thread_sources = THREAD_SOURCES.iter().chain(&settings.thread_from);
         let user = transport.credential.user.clone().unwrap_or(named_user);
         // The sole client shares the default scope's sessions, so no server is started twice for it.
         let client = transport.client.as_ref();
@@ -84,7 +96,7 @@ impl Identifier {
             tenant: transport.credential.tenant.clone(),
             profile: transport.profile.clone(),
             user,
-            thread: scope_name(transport, &THREAD_HEADER, params, meta::THREAD)?,
+            thread: scope_name(transport, params, thread_sources)?,
             client: one_of_many.map(|client| client.id),
             only_server: transport.only_server.clone(),
             window: transport.window.clone(),
@@ -169,25 +181,27 @@ pub fn unsupported_version(requested: &str) -> RpcError {
     ErrorData::new(code, "Unsupported protocol version", Some(data)).into()
 }
 
-/// Reads the user or the thread from its header, or else from `_meta`. An empty name is refused,
-/// because it comes from a variable that wasn't set, and would put strangers in one scope.
-fn scope_name(
+/// Reads the user or the thread from the first source that the request has. An empty name is
+/// refused, because it comes from a variable that wasn't set, and would put strangers in one scope.
+fn scope_name<'a>(
     transport: &TransportInfo,
-    header: &HeaderName,
     params: &Object,
-    meta_key: &str,
+    sources: impl IntoIterator<Item = &'a NameSource>,
 ) -> Result<Arc<str>, RpcError> {
-    let name: Option<Arc<str>> = match transport.single_header(header)? {
-        Some(value) => str::from_utf8(value.as_bytes()).ok().map(Arc::from),
-        None => match meta::get(params, meta_key) {
-            Some(value) if value != Json::NULL => value.as_str().map(Arc::from),
-            _ => return Ok(Scope::default_name()),
-        },
-    };
-    name.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()))
-        .ok_or_else(|| {
-            RpcError::invalid_params(format!(
-                "{header} and \"{meta_key}\" take text of 1 to {MAX_NAME_BYTES} bytes."
-            ))
-        })
+    for source in sources {
+        let given: Option<Option<Arc<str>>> = match source {
+            NameSource::Header(name) => transport
+                .single_header(name)?
+                .map(|value| str::from_utf8(value.as_bytes()).ok().map(Arc::from)),
+            NameSource::Meta(key) => meta::get(params, key)
+                .filter(|value| *value != Json::NULL)
+                .map(|value| value.as_str().map(Arc::from)),
+        };
+        if let Some(name) = given {
+            let name = name.filter(|name| (1..=MAX_NAME_BYTES).contains(&name.len()));
+            let message = || format!("{source} takes text of 1 to {MAX_NAME_BYTES} bytes.");
+            return name.ok_or_else(|| RpcError::invalid_params(message()));
+        }
+    }
+    Ok(Scope::default_name())
 }

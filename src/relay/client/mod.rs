@@ -3,8 +3,8 @@
 mod caller;
 pub mod held;
 mod identify;
-mod impatient;
 mod in_flight;
+mod known;
 mod outbox;
 mod registry;
 mod state;

@@ -10,6 +10,7 @@ use hashlink::LruCache;
 use parking_lot::Mutex;
 use rmcp::model::SealOptions;
 
+use super::known::KnownClient;
 use super::state::Client;
 use super::transport::TransportInfo;
 use crate::relay::sealer::Sealer;
@@ -53,7 +54,7 @@ impl ClientRegistry {
 
     /// Makes a client that has not sent `initialize`. It isn't registered yet.
     pub fn create(&self) -> Arc<Client> {
-        Client::new(u128::from_le_bytes(crate::platform::random()), None)
+        Client::new(u128::from_le_bytes(crate::platform::random()), None, None)
     }
 
     /// Makes and registers a client that has a connection of its own.
@@ -93,19 +94,12 @@ impl ClientRegistry {
     }
 
     /// Makes the client's `Mcp-Session-Id`. `None` before its `initialize`.
-    pub fn issue_session_id(
-        &self,
-        client: &Arc<Client>,
-        transport: &TransportInfo,
-    ) -> Option<String> {
+    pub fn issue_session_id(&self, client: &Client, transport: &TransportInfo) -> Option<String> {
         let terms = client.terms()?;
-        // The id doesn't say how long its client waits for the first lists, so that is kept here.
-        if client.longest_wait().is_some() {
-            self.register(client.clone());
-        }
         let payload = [
             &client.id.to_le_bytes(),
             terms.revision.as_str().as_bytes(),
+            client.known_as().map_or("", |it| it.name).as_bytes(),
             terms.capabilities.text().as_bytes(),
         ];
         let binding = binding(transport);
@@ -131,10 +125,12 @@ impl ClientRegistry {
         // A revision is a date, so all of them have the same length.
         let revision_length = Revision::MODERN.as_str().len();
         let terms = str::from_utf8(terms).ok()?;
-        let (revision, capabilities) = terms.split_at_checked(revision_length)?;
+        let (revision, rest) = terms.split_at_checked(revision_length)?;
+        let (name, capabilities) = rest.split_at(rest.find('{')?);
         let revision = revision.parse().ok()?;
         let capabilities = Json::parse(capabilities.to_owned()).ok()?;
-        Some(self.register(Client::new(id, Some((revision, capabilities)))))
+        let client = Client::new(id, Some((revision, capabilities)), KnownClient::named(name));
+        Some(self.register(client))
     }
 
     /// Returns what a session id holds, if its signature is good.

@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::impatient;
+use super::known::KnownClient;
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::pool::Holder;
 use crate::wire::meta::{self, LogLevel};
@@ -44,8 +44,7 @@ struct State {
     /// The revision and the capabilities of its `initialize`.
     initialized: Option<(Revision, Json)>,
     log_level: Option<LogLevel>,
-    /// How long it waits for lists, if its `initialize` names it as a client that gives up.
-    longest_wait: Option<Duration>,
+    known_as: Option<&'static KnownClient>,
     /// Its requests in flight, with their ids. Dropping a sender cancels the request. They are
     /// keyed by a serial number, because some clients use one id twice at once.
     requests: HashMap<u64, (Json, oneshot::Sender<()>)>,
@@ -77,11 +76,15 @@ fn next_serial() -> u64 {
 }
 
 impl Client {
-    pub(super) fn new(id: u128, initialized: Option<(Revision, Json)>) -> Arc<Self> {
+    pub(super) fn new(
+        id: u128,
+        initialized: Option<(Revision, Json)>,
+        known_as: Option<&'static KnownClient>,
+    ) -> Arc<Self> {
         let state = State {
             initialized,
             log_level: None,
-            longest_wait: None,
+            known_as,
             requests: HashMap::default(),
             awaited_answers: HashMap::default(),
             subscriptions: HashMap::default(),
@@ -115,7 +118,7 @@ impl Client {
         let client_info = params.get("clientInfo");
         let mut state = self.state.lock();
         state.initialized = Some((revision, capabilities));
-        state.longest_wait = client_info.as_ref().and_then(impatient::longest_wait);
+        state.known_as = client_info.as_ref().and_then(KnownClient::of);
         Ok(())
     }
 
@@ -134,8 +137,8 @@ impl Client {
         self.terms().map(|terms| terms.revision)
     }
 
-    pub(super) fn longest_wait(&self) -> Option<Duration> {
-        self.state.lock().longest_wait
+    pub(super) fn known_as(&self) -> Option<&'static KnownClient> {
+        self.state.lock().known_as
     }
 
     pub fn set_log_level(&self, level: LogLevel) {

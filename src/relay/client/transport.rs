@@ -7,6 +7,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use super::state::Client;
 use crate::auth::Credential;
 use crate::caller::{DEFAULT, Owner, Window};
+use crate::config::NameSource;
 use crate::wire::{RpcError, headers};
 
 pub const USER_HEADER: HeaderName = HeaderName::from_static("x-mcp-user");
@@ -52,8 +53,15 @@ impl TransportInfo {
 
     /// Fills in the user, thread and tool filter from the request that opened the connection,
     /// where this message names none.
-    pub fn inherit_scope(&mut self, opening: &HeaderMap) {
-        for name in [USER_HEADER, THREAD_HEADER, TOOLS_HEADER] {
+    pub fn inherit_scope(&mut self, opening: &HeaderMap, thread_from: &[NameSource]) {
+        let configured = thread_from.iter().filter_map(|source| match source {
+            NameSource::Header(name) => Some(name.clone()),
+            NameSource::Meta(_) => None,
+        });
+        for name in [USER_HEADER, THREAD_HEADER, TOOLS_HEADER]
+            .into_iter()
+            .chain(configured)
+        {
             if self.headers.contains_key(&name) {
                 continue;
             }

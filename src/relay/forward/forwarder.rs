@@ -1,20 +1,24 @@
 //! Sends one request on a pooled session, and follows it to its reply.
 
+use std::hash::{BuildHasher, Hash};
+
+use foldhash::quality::FixedState;
+
 use super::deadline::{Deadline, Stop};
-use super::roots;
 use super::verify::{CalledTool, verify};
+use super::{Answer, reset, roots};
 use crate::backend::{
     Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, RootsState, ServerMessage,
 };
 use crate::catalog::{Binding, Lease};
-use crate::pool::{LeaseKind, Pass};
+use crate::pool::{Call, CallEvent, LeaseKind, Pass};
 use crate::relay::client::held;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
 use crate::relay::route;
 use crate::telemetry::metrics::Phase;
 use crate::telemetry::record::Stage;
-use crate::wire::era::REQUEST_STATE;
+use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Era, Failure, FailureCode, Method, Object, Outcome, Reply};
 
 /// How many new sessions a request is offered to, after its first session was lost.
@@ -35,7 +39,7 @@ pub struct Forwarder<'a> {
     pub deadline: Deadline<'a>,
     /// Kept between rounds, so that the session stays open while a person is being asked.
     lease: Option<Lease>,
-    /// Replaces the request's binding if it has waited out a pause, since that is for reloads.
+    /// Replaces the request's binding if that is out of date, as it may be after a pause.
     successor: Option<Box<Binding>>,
 }
 
@@ -98,7 +102,9 @@ impl<'a> Forwarder<'a> {
         let latest = relay.catalog.snapshot_for(&caller.id);
         let entry = latest.entry(self.binding().entry.name());
         let entry = entry.ok_or_else(withdrawn)?;
-        latest.bind_to(caller.requester(), entry).await
+        let mut successor = latest.bind_to(caller.requester(), entry).await?;
+        successor.session.pid = self.binding().session.pid;
+        Ok(successor)
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there
@@ -110,6 +116,10 @@ impl<'a> Forwarder<'a> {
                 Some(lease) if !lease.is_lost() => lease,
                 _ => self.lease_session().await?,
             };
+            if self.binding().own_scope.is_some() && !lease.is_sessionless() {
+                self.successor = Some(self.binding().with_own_session().into());
+                continue;
+            }
             // A legacy server would take a continuation for a new call, and run the tool again.
             if lease.era() == Era::Legacy && self.outbound.params.has(REQUEST_STATE) {
                 return Err(held::invalid_state().into());
@@ -126,7 +136,7 @@ impl<'a> Forwarder<'a> {
             }
 
             let result = match self.verify(&lease).await {
-                Ok(()) => self.exchange(&lease).await,
+                Ok(()) => self.exchange_in_known_session(&lease).await,
                 Err(failure) => Err(failure),
             };
             self.request.enter_stage(None);
@@ -155,6 +165,40 @@ impl<'a> Forwarder<'a> {
             }
             failure
         })
+    }
+
+    /// Sees to it that a tool's caller is told if this isn't the session that she has used before.
+    async fn exchange_in_known_session(&mut self, lease: &Lease) -> Result<Reply, Failure> {
+        let has_state = self.binding().instance().keeps_state_in(lease);
+        let Some(tool) = self.outbound.tool.filter(|_| has_state) else {
+            return self.exchange(lease).await;
+        };
+        let entering = reset::enter(
+            self.request,
+            self.binding(),
+            lease,
+            tool,
+            &self.outbound.params,
+        );
+        let visit = self.before_sending(entering).await??;
+        let result = self.exchange(lease).await;
+        reset::leave(visit, lease, result).await
+    }
+
+    /// Keeps the session for what follows from the last reply: a task, or the call's next round.
+    pub fn finish(self, reply: Reply) -> Answer {
+        let mut task_pid = None;
+        if let (Some(lease), Reply::Result(result)) = (&self.lease, &reply) {
+            let Binding { entry, session, .. } = self.binding();
+            task_pid = session.server.task_pid(lease);
+            if let Some(task) = era::created_task(result).filter(|_| !lease.is_sessionless()) {
+                let ttl = era::task_ttl(result).unwrap_or(entry.config.max_call_time);
+                lease.hold_for_task(ttl, lease.task_ended(task));
+            } else if let Some(round) = round_of(result) {
+                lease.report(CallEvent::ToBeContinued(round));
+            }
+        }
+        Answer { reply, task_pid }
     }
 
     fn record_access(&self, result: &Result<Reply, Failure>) {
@@ -188,10 +232,16 @@ impl<'a> Forwarder<'a> {
     }
 
     async fn lease_session(&self) -> Result<Lease, Failure> {
-        let kind = LeaseKind::Call(self.request.owner());
+        let tool = match self.outbound.tool {
+            Some(tool) => tool.route.item.signature.tool,
+            None => digest(self.request.method.as_ref()),
+        };
+        let mut call = Call::new(self.request.owner(), tool);
+        call.scope = self.binding().own_scope.clone();
+        call.continues = round_of(&self.outbound.params);
         let on_wait = |stage| self.request.enter_stage(Some(stage));
         let pool = &self.request.relay.pool;
-        let leasing = pool.lease_reporting(&self.binding().session, kind, on_wait);
+        let leasing = pool.lease_reporting(&self.binding().session, LeaseKind::Call(call), on_wait);
         self.before_sending(leasing).await?
     }
 
@@ -203,13 +253,14 @@ impl<'a> Forwarder<'a> {
             linger: self.deadline.remaining(),
             audience: self.audience(),
         };
-        let (access, tool) = (self.binding().access.clone(), self.outbound.tool);
+        let (successor, tool) = (self.successor.clone(), self.outbound.tool);
+        let binding = successor.as_deref().unwrap_or(self.outbound.binding);
         let options = RequestOptions {
-            access: access.as_ref(),
             capabilities: Some(&caller.capabilities),
             log_level: caller.log_level,
             forwarded: self.outbound.headers,
             header_params: tool.map_or(&[], |tool| &tool.route.item.header_params),
+            ..binding.request_options()
         };
         let method = self.request.method.clone();
         let params = self.outbound.params.clone();
@@ -217,15 +268,17 @@ impl<'a> Forwarder<'a> {
         lease.mark_called();
         tracing::debug!(pid = lease.pid(), "sending");
         let mut exchange = lease.send(method, params, options, Some(context));
+        lease.report(CallEvent::Sent);
         loop {
             tokio::select! {
                 biased;
                 event = exchange.next() => match event {
                     Event::Done(result) => {
+                        lease.report(CallEvent::Answered);
                         lease.check_session_after(&result, options);
                         return result;
                     }
-                    Event::ServerMessage(message) => self.pass_on(message),
+                    Event::ServerMessage(message) => self.pass_on(lease, message),
                 },
                 () = self.deadline.expired() => {}
             }
@@ -251,12 +304,16 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    fn pass_on(&mut self, mut message: ServerMessage) {
+    fn pass_on(&mut self, lease: &Lease, mut message: ServerMessage) {
         let RequestContext { relay, caller, .. } = self.request;
-        let server = self.binding().entry.name();
-        relay
+        let instance = self.binding().instance();
+        let seal = relay
             .task_ids
-            .rewrite_message(server, &caller.id, &mut message);
+            .seal_for(instance.name(), instance.task_pid(lease), &caller.id);
+        seal.rewrite_message(&mut message);
+        if let ServerMessage::Request(_) = message {
+            lease.report(CallEvent::Asked);
+        }
         if let ServerMessage::Notification(Method::Progress, _) | ServerMessage::Request(_) =
             message
         {
@@ -274,4 +331,13 @@ impl<'a> Forwarder<'a> {
         }
         stop.failure(outcome)
     }
+}
+
+/// Stands for the `requestState` of a result, or of the request that continues it.
+fn round_of(payload: &Object) -> Option<u64> {
+    payload.str(REQUEST_STATE).map(digest)
+}
+
+fn digest(value: impl Hash) -> u64 {
+    FixedState::default().hash_one(value)
 }

@@ -2,6 +2,7 @@
 
 mod deadline;
 mod forwarder;
+mod reset;
 mod roots;
 mod rounds;
 mod verify;
@@ -15,11 +16,17 @@ use super::error::{CallError, RequestError};
 use crate::catalog::{Binding, Entry, sign_in_tool};
 use crate::wire::{Era, Failure, Object, Reply, era};
 
+pub struct Answer {
+    pub reply: Reply,
+    /// The process that must be asked about a task that the reply announces, if there are several.
+    pub task_pid: Option<u32>,
+}
+
 /// Sends a request to a server, and returns a reply that the client's era can take.
 pub async fn send(
     request: &RequestContext,
     mut outbound: Outbound<'_>,
-) -> Result<Reply, CallError> {
+) -> Result<Answer, CallError> {
     request.prepare_meta(&mut outbound.params);
     let pass = outbound.binding.entry.controls.pause.try_pass();
     let mut forwarder = Forwarder::new(request, outbound);
@@ -35,14 +42,15 @@ pub async fn send(
         }
         error => error,
     });
-    match sent? {
+    let reply = match sent? {
         Reply::Result(result)
             if request.caller.era() == Era::Legacy && era::is_input_required(&result) =>
         {
-            Ok(Box::pin(rounds::run_for_legacy_client(&mut forwarder, result)).await?)
+            Box::pin(rounds::run_for_legacy_client(&mut forwarder, result)).await?
         }
-        reply => Ok(reply),
-    }
+        reply => reply,
+    };
+    Ok(forwarder.finish(reply))
 }
 
 /// Sends a request other than a tool call.
@@ -57,12 +65,15 @@ pub async fn send_plain(
         headers: &binding.forwarded_headers(&request.caller.headers),
         tool: None,
     };
-    send(request, outbound).await.map_err(|error| match error {
-        CallError::Invalid(error) => error.into(),
-        CallError::Failed(failure) | CallError::Declined(failure) => {
-            RequestError::failed(binding.entry.name(), failure)
-        }
-    })
+    let answer = send(request, outbound).await;
+    answer
+        .map(|answer| answer.reply)
+        .map_err(|error| match error {
+            CallError::Invalid(error) => error.into(),
+            CallError::Failed(failure) | CallError::Declined(failure) => {
+                RequestError::failed(binding.entry.name(), failure)
+            }
+        })
 }
 
 /// Adds to a failure how its user can sign in to the server.

@@ -23,6 +23,8 @@ pub struct Subscriber {
     relay: Arc<Relay>,
     caller: Arc<Caller>,
     server: String,
+    /// Of a stateless server's processes, the one that has the task.
+    pid: Option<u32>,
     /// The URI or task id as the server knows it.
     topic: Topic,
     /// The URI or task id as the caller knows it.
@@ -46,6 +48,7 @@ impl Subscriber {
             relay: request.relay.clone(),
             caller: request.caller.clone(),
             server: binding.entry.name().into(),
+            pid: binding.session.pid,
             topic,
             client_name: client_name.into(),
         }
@@ -67,9 +70,8 @@ impl Subscriber {
         let forwarded = binding.forwarded_headers(&caller.headers);
         let options = RequestOptions {
             capabilities: Some(&caller.capabilities),
-            access: binding.access.as_ref(),
             forwarded: &forwarded,
-            ..RequestOptions::default()
+            ..binding.request_options()
         };
         let subscribing = Box::pin(async {
             let pool = &self.relay.pool;
@@ -112,7 +114,9 @@ impl Subscriber {
     async fn renew(&self) -> Option<Subscription> {
         let snapshot = self.relay.catalog.snapshot_for(&self.caller.id);
         let binding = snapshot.bind_to(self.caller.requester(), snapshot.entry(&self.server)?);
-        self.subscribe(&binding.await.ok()?).await.ok()
+        let mut binding = binding.await.ok()?;
+        binding.session.pid = self.pid;
+        self.subscribe(&binding).await.ok()
     }
 
     /// Gives an update the URI or task id that the caller knows.

@@ -3,6 +3,7 @@
 use crate::catalog::Binding;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, text_param};
+use crate::relay::rewrite::OpenedTaskId;
 use crate::relay::{call, forward};
 use crate::wire::meta::TASK_ID;
 use crate::wire::{Method, Object, Reply, RpcError};
@@ -15,7 +16,8 @@ pub async fn forward(request: &RequestContext, mut params: Object) -> Result<Rep
     if let Reply::Result(result) = &mut reply {
         let server = binding.server().await;
         let task_ids = &request.relay.task_ids;
-        task_ids.rewrite_task(&server, &request.caller.id, result);
+        let seal = task_ids.seal_for(server.name(), binding.session.pid, &request.caller.id);
+        seal.rewrite_task(&server.features(), result);
         // A modern task holds its tool's result. A legacy one answers with the result itself.
         let tool_result = match request.method {
             Method::TaskResult => Some(result),
@@ -49,9 +51,10 @@ pub async fn locate(
     } = request;
     let not_found = || RpcError::invalid_params("Task not found.");
     let opened = request.relay.task_ids.open(sealed, &caller.id);
-    let (name, own_id) = opened.ok_or_else(not_found)?;
+    let OpenedTaskId(name, own_id, pid) = opened.ok_or_else(not_found)?;
     let entry = snapshot.entry(&name).ok_or_else(not_found)?;
     let binding = snapshot.bind_to(caller.requester(), entry).await;
-    let binding = binding.map_err(|failure| RequestError::failed(&name, failure))?;
+    let mut binding = binding.map_err(|failure| RequestError::failed(&name, failure))?;
+    binding.session.pid = pid;
     Ok((binding, own_id))
 }

@@ -6,4 +6,4 @@ mod task_ids;
 
 pub use self::links::{LinkRewriter, SeenLinks, Sighting};
 pub use self::mount::Mount;
-pub use self::task_ids::TaskIds;
+pub use self::task_ids::{OpenedTaskId, TaskIds};

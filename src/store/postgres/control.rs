@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tokio_postgres::{AsyncMessage, Client};
 
@@ -98,7 +98,10 @@ impl Postgres {
             RecordKind::Tokens | RecordKind::Secrets | RecordKind::Keys => {
                 revision.credentials += 1
             }
-            RecordKind::Listings | RecordKind::Vectors | RecordKind::Calls => {}
+            RecordKind::Listings
+            | RecordKind::Vectors
+            | RecordKind::Sessions
+            | RecordKind::Calls => {}
         }
     }
 
@@ -107,6 +110,7 @@ impl Postgres {
             place: self.connector.place(),
             cause: Arc::new(cause),
         };
+        *self.failed_at.lock() = Some(Instant::now());
         self.status.send_modify(|status| {
             *status = match status {
                 Status::Opening | Status::NeverOpened(_) => Status::NeverOpened(error),

@@ -59,6 +59,11 @@ impl Leases {
         self.database.replicas_changed.notified().await;
     }
 
+    pub fn was_down_within(&self, time: Duration) -> bool {
+        let failed_at = *self.database.failed_at.lock();
+        failed_at.is_some_and(|at| at.elapsed() < time)
+    }
+
     /// Uses the control connection, so that a busy pool can't cost a replica its lease.
     async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>, StoreError> {
         let client = self.database.control_connection()?;

@@ -14,7 +14,7 @@ mod tls;
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use deadpool_postgres::{Manager, ManagerConfig, Object, Pool, PoolError};
@@ -50,6 +50,8 @@ pub struct Postgres {
     sender_id: String,
     revision: Mutex<StoreRevision>,
     replicas_changed: Notify,
+    /// When the control connection last failed.
+    failed_at: Mutex<Option<Instant>>,
     /// The locks that this process holds or is asking for.
     locks: Arc<Mutex<HashSet<i64>>>,
 }
@@ -82,6 +84,7 @@ impl Postgres {
             sender_id: hex::encode(crate::platform::random::<8>()),
             revision: Mutex::default(),
             replicas_changed: Notify::new(),
+            failed_at: Mutex::default(),
             locks: Arc::default(),
         });
         let mut status = database.status.subscribe();

@@ -5,7 +5,7 @@ use async_trait::async_trait;
 use super::{Parameters, Postgres};
 use crate::store::error::StoreError;
 use crate::store::key::{RecordKey, RecordKind};
-use crate::store::traits::RecordStore;
+use crate::store::traits::{Change, RecordStore};
 
 impl Postgres {
     /// Runs a write in which `$1` is the state, `$2` is the kind, and `more` follow. Other processes
@@ -97,5 +97,31 @@ impl RecordStore for Postgres {
         const SQL: &str = "DELETE FROM mcp_sidecar_records WHERE state = $1 AND kind = $2
             AND ($3::text IS NULL OR owner = $3) AND ($4::text IS NULL OR name = $4)";
         self.write(SQL, kind, &[&owner, &name]).await
+    }
+
+    async fn write_many(&self, kind: RecordKind, changes: Vec<Change>) -> Result<(), StoreError> {
+        const SQL: &str = "WITH changes AS (SELECT * FROM unnest($3::text[], $4::text[], $5::bytea[]) AS c (owner, name, value)),
+            removed AS (DELETE FROM mcp_sidecar_records WHERE state = $1 AND kind = $2
+                AND (owner, name) IN (SELECT owner, name FROM changes WHERE value IS NULL))
+            INSERT INTO mcp_sidecar_records (state, kind, owner, name, value)
+            SELECT $1, $2, owner, name, value FROM changes WHERE value IS NOT NULL ORDER BY owner, name
+            ON CONFLICT (state, kind, owner, name) DO UPDATE SET value = excluded.value, id = DEFAULT";
+        let columns = changes.into_iter().map(|it| (it.owner, it.name, it.value));
+        let (owners, names, values): (Vec<_>, Vec<_>, Vec<_>) = columns.collect();
+        let kind: &str = kind.into();
+        self.query(SQL, &[&self.state, &kind, &owners, &names, &values])
+            .await
+            .map(drop)
+    }
+
+    async fn trim(&self, kind: RecordKind, kept: u32) -> Result<(), StoreError> {
+        const SQL: &str =
+            "DELETE FROM mcp_sidecar_records WHERE state = $1 AND kind = $2 AND id IN (
+            SELECT id FROM mcp_sidecar_records WHERE state = $1 AND kind = $2
+            ORDER BY row_number() OVER (PARTITION BY owner ORDER BY id DESC), id DESC OFFSET $3)";
+        let kind: &str = kind.into();
+        self.query(SQL, &[&self.state, &kind, &i64::from(kept)])
+            .await
+            .map(drop)
     }
 }

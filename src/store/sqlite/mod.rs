@@ -24,7 +24,7 @@ pub use self::file::StateFile;
 use self::worker::Worker;
 use super::error::StoreError;
 use super::key::{RecordKey, RecordKind};
-use super::traits::{Coordinator, LockGuard, RecordStore, StoreRevision};
+use super::traits::{Change, Coordinator, LockGuard, RecordStore, StoreRevision};
 use crate::platform::files::LockFile;
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -151,6 +151,30 @@ impl RecordStore for Sqlite {
             rows::delete(connection, state, kind, owner.as_deref(), name.as_deref())
         })
         .await
+    }
+
+    async fn write_many(&self, kind: RecordKind, changes: Vec<Change>) -> Result<(), StoreError> {
+        let state = self.state.clone();
+        let write = move |transaction: &Connection| {
+            for Change { owner, name, value } in changes {
+                rows::delete(transaction, &state, kind, Some(&owner), Some(&name))?;
+                if let Some(value) = value {
+                    rows::upsert(
+                        transaction,
+                        &state,
+                        &RecordKey { kind, owner, name },
+                        &value,
+                    )?;
+                }
+            }
+            Ok(())
+        };
+        self.worker()?.write_in_group(write).await
+    }
+
+    async fn trim(&self, kind: RecordKind, kept: u32) -> Result<(), StoreError> {
+        self.query(move |connection, state| rows::trim(connection, state, kind, kept))
+            .await
     }
 }
 

@@ -8,7 +8,10 @@ pub fn select(connection: &Connection, state: &str, key: &RecordKey) -> Result<O
     const SQL: &str =
         "SELECT value FROM records WHERE state = ? AND kind = ? AND owner = ? AND name = ?";
     let key = [state, key.kind.into(), &key.owner, &key.name];
-    connection.query_row(SQL, key, |row| row.get(0)).optional()
+    connection
+        .prepare_cached(SQL)?
+        .query_row(key, |row| row.get(0))
+        .optional()
 }
 
 /// Every record of a state, but for those of a kind that this release doesn't know.
@@ -31,7 +34,9 @@ pub fn upsert(connection: &Connection, state: &str, key: &RecordKey, value: &[u8
     const SQL: &str = "INSERT INTO records (state, kind, owner, name, value) VALUES (?, ?, ?, ?, ?)
         ON CONFLICT DO UPDATE SET value = excluded.value WHERE value != excluded.value";
     let kind: &str = key.kind.into();
-    connection.execute(SQL, (state, kind, &key.owner, &key.name, value))?;
+    connection
+        .prepare_cached(SQL)?
+        .execute((state, kind, &key.owner, &key.name, value))?;
     Ok(())
 }
 
@@ -46,5 +51,15 @@ pub fn delete(
     sql.extend(owner.map(|_| " AND owner = ?"));
     sql.extend(name.map(|_| " AND name = ?"));
     let values = [state, kind.into()].into_iter().chain(owner).chain(name);
-    connection.execute(&sql, params_from_iter(values))
+    connection
+        .prepare_cached(&sql)?
+        .execute(params_from_iter(values))
+}
+
+pub fn trim(connection: &Connection, state: &str, kind: RecordKind, kept: u32) -> Result<()> {
+    const SQL: &str = "DELETE FROM records WHERE id IN (
+        SELECT id FROM records WHERE state = ? AND kind = ?
+        ORDER BY row_number() OVER (PARTITION BY owner ORDER BY id DESC), id DESC LIMIT -1 OFFSET ?)";
+    connection.execute(SQL, (state, <&str>::from(kind), kept))?;
+    Ok(())
 }

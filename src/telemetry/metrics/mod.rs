@@ -47,6 +47,9 @@ pub struct Metrics {
     pub client_connections: IntGauge,
     pub requests_in_flight: IntGauge,
     bytes_in_flight: IntGauge,
+    pub memory: IntGauge,
+    pub max_memory: IntGauge,
+    pub max_sessions: IntGauge,
     last_reload: IntGauge,
 }
 
@@ -123,6 +126,15 @@ impl Metrics {
                 "bytes_in_flight",
                 "Bytes held by messages above 16 KiB, and by waiting notifications and questions.",
             )),
+            memory: gauge(opts(
+                "memory_bytes",
+                "The memory of the proxy with its servers, as it is held against the limit.",
+            )),
+            max_memory: gauge(opts(
+                "max_memory_bytes",
+                "The limit on memory, or 0 without one.",
+            )),
+            max_sessions: gauge(opts("max_sessions", "The pool's size over all servers.")),
             registry,
         }
     }

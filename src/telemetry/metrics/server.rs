@@ -33,6 +33,7 @@ pub enum Eviction {
     Config,
     Requested,
     Lifetime,
+    Memory,
 }
 
 /// The phase of work in which a timeout ran out.
@@ -56,6 +57,8 @@ pub(super) struct ServerFamilies {
     queue_length: IntGaugeVec,
     warm_hits: IntCounterVec,
     warm_misses: IntCounterVec,
+    resets: IntCounterVec,
+    memory: IntGaugeVec,
     calls_in_flight: IntGaugeVec,
     sessions: IntGaugeVec,
     pub up: IntGaugeVec,
@@ -91,6 +94,15 @@ impl ServerFamilies {
                 "warm_misses_total",
                 &[],
                 "New scopes that found no warm session ready.",
+            ),
+            resets: counters(
+                "session_resets_total",
+                &[],
+                "Callers who came back to find that their session's state was lost.",
+            ),
+            memory: gauges(
+                "server_memory_bytes",
+                "The PSS of the server's processes, with all their descendants.",
             ),
             evictions: counters("evictions_total", &["reason"], "Sessions closed."),
             timeouts: counters("timeouts_total", &["phase"], "Time limits that ran out."),
@@ -146,6 +158,8 @@ impl ServerFamilies {
             queue_length: self.queue_length.with_label_values(&[name]),
             warm_hits: self.warm_hits.with_label_values(&[name]),
             warm_misses: self.warm_misses.with_label_values(&[name]),
+            resets: self.resets.with_label_values(&[name]),
+            memory: self.memory.with_label_values(&[name]),
             calls_in_flight: self.calls_in_flight.with_label_values(&[name]),
             sessions: self.sessions.with_label_values(&[name]),
             tools,
@@ -162,11 +176,12 @@ impl ServerFamilies {
         for family in [&self.duration, &self.queue_wait] {
             let _ = family.remove_label_values(&[name]);
         }
-        for family in [&self.warm_hits, &self.warm_misses] {
+        for family in [&self.warm_hits, &self.warm_misses, &self.resets] {
             let _ = family.remove_label_values(&[name]);
         }
         for family in [
             &self.calls_in_flight,
+            &self.memory,
             &self.queue_length,
             &self.sessions,
             &self.tools,
@@ -201,6 +216,8 @@ pub struct ServerMetrics {
     pub queue_length: IntGauge,
     warm_hits: IntCounter,
     warm_misses: IntCounter,
+    pub resets: IntCounter,
+    pub memory: IntGauge,
     pub calls_in_flight: IntGauge,
     pub sessions: IntGauge,
     pub tools: IntGauge,

@@ -34,7 +34,7 @@ class Story:
 
     steps: list[Step]
     sessions: list[str | None]
-    # Without their database, replicas know neither a caller's home nor her earlier session.
+    # A caller's earlier session is unknown to her next home if its row couldn't be written or read.
     outages: Outages
 
     def check_no_silent_restart(self) -> Counter[str]:
@@ -46,9 +46,9 @@ class Story:
         for place, (step, session) in enumerate(zip(self.steps, self.sessions, strict=True)):
             has_restarted, excuse = False, None
             if heard is not None and session not in (None, self.sessions[heard]):
-                # A replica that she strayed to in an outage takes her later return for no change.
-                first = self.sessions.index(session)
-                is_unknowable = self.meets_outage(heard, place) or (first < place and self.meets_outage(first, first))
+                began = self.sessions.index(self.sessions[heard])
+                is_new = self.sessions.index(session) > heard
+                is_unknowable = is_new and (self.meets_outage(began, began) or self.meets_outage(place, place))
                 has_restarted, excuse = True, "nothing, for a database outage" if is_unknowable else None
             if has_restarted and step.is_guarded:
                 assert warning or excuse, f"a guarded call ran on a blank session:\n{self.around(place)}"

@@ -71,6 +71,18 @@ impl Reply {
             .expect(&self.raw)
     }
 
+    /// How the caller is told that her session was lost: `notice`, `refusal`, or not at all.
+    pub fn reset(&self) -> &'static str {
+        let last = self.result()["content"].as_array().unwrap().last();
+        let is_said =
+            last.is_some_and(|it| it["text"].as_str().unwrap().contains("MCP_SESSION_RESET"));
+        match &self.result()["_meta"]["mcp-sidecar/notices"] {
+            codes if is_said && *codes == json!(["MCP_SESSION_RESET"]) => "notice",
+            _ if is_said && self.failure() == "MCP_SESSION_RESET not_sent" => "refusal",
+            _ => "",
+        }
+    }
+
     /// The code and outcome of the proxy's own failure, as in `MCP_DENIED not_sent`. Empty if there was none.
     pub fn failure(&self) -> String {
         let detail = &self.result()["_meta"]["mcp-sidecar/error"];
@@ -274,6 +286,11 @@ impl Client {
     pub fn start_call(&self, name: &str, arguments: Value) -> JoinHandle<Reply> {
         let (client, name) = (self.clone(), name.to_owned());
         tokio::spawn(async move { client.call(&name, arguments).await })
+    }
+
+    /// See [`Reply::reset`].
+    pub async fn reset(&self, tool: &str) -> &'static str {
+        self.call(tool, json!({})).await.reset()
     }
 
     pub async fn pid(&self, tool: &str) -> Value {

@@ -2,7 +2,7 @@
 //!
 //! `puppet FOLDER` reads `FOLDER/script.json` anew for each message, and appends to `FOLDER/journal`. The script
 //! says what it lists and how it misbehaves; a call's arguments say what the call does. A *gate* is a file in the
-//! folder, which the puppet waits for.
+//! folder, which the puppet waits for. With `ONLY_TAKE=N` it only takes N MiB, and waits.
 
 #![allow(clippy::unwrap_used)]
 
@@ -116,7 +116,11 @@ impl Puppet {
         let mut input = BufReader::new(tokio::io::stdin()).lines();
         while let Ok(Some(line)) = input.next_line().await {
             let stops_reading = line.contains("\"deafen\"");
-            tokio::spawn(self.clone().receive(line, Value::Null, outlet.clone()));
+            let blocks = line.contains("\"block\":true");
+            let serving = tokio::spawn(self.clone().receive(line, Value::Null, outlet.clone()));
+            if blocks {
+                serving.await.unwrap();
+            }
             if stops_reading {
                 std::future::pending::<()>().await;
             }
@@ -127,6 +131,10 @@ impl Puppet {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let folder = PathBuf::from(std::env::args_os().nth(1).unwrap());
+    if let Ok(mebibytes) = std::env::var("ONLY_TAKE") {
+        methods::take_memory(mebibytes.parse().unwrap());
+        return tokio::time::sleep(Duration::from_secs(120)).await;
+    }
     let puppet = Arc::new(Puppet {
         folder,
         listeners: Mutex::default(),

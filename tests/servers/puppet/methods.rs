@@ -1,6 +1,7 @@
 //! What the puppet answers. It is strict about its era.
 
 use std::collections::HashMap;
+use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -22,6 +23,10 @@ pub fn outline(text: &str) -> Value {
     let member = |key: &str| serde_json::from_str::<Value>(members[key].get()).unwrap();
     let params: HashMap<String, &RawValue> = serde_json::from_str(members["params"].get()).unwrap();
     json!({"id": member("id"), "method": member("method"), "params": {"_meta": params.get("_meta")}})
+}
+
+pub fn take_memory(mebibytes: u64) {
+    std::hint::black_box(vec![1_u8; (mebibytes << 20) as usize].leak());
 }
 
 fn note(method: &str, params: &Value) -> String {
@@ -134,6 +139,15 @@ impl Puppet {
                 &json!({"progressToken": params["_meta"]["progressToken"], "progress": step}),
             ));
         }
+        take_memory(orders["grow"].as_u64().unwrap_or(0));
+        let browser = orders["browser"].as_u64().map(|mebibytes| {
+            let mut browser = std::process::Command::new(std::env::current_exe().unwrap());
+            browser
+                .arg(&self.folder)
+                .env("ONLY_TAKE", mebibytes.to_string());
+            let browser = browser.process_group(0).stdout(Stdio::null()).spawn();
+            browser.unwrap().id()
+        });
         self.pass(&orders["gate"]).await;
         for level in orders["log"].as_array().into_iter().flatten() {
             let _ = outlet.send(note(
@@ -199,7 +213,7 @@ impl Puppet {
             .map(can_reach)
             .collect();
         let known = json!({
-            "reached": reached,
+            "reached": reached, "browser": browser,
             "server": script["name"], "pid": std::process::id(), "child": child, "params": params, "headers": headers, "answer": answer, "roots": *self.roots.lock(), "cwd": std::env::current_dir().unwrap(), "env": std::env::vars().collect::<HashMap<_, _>>(),
         });
         match (

@@ -1,11 +1,15 @@
 //! Sessions that are started ahead of need. Each is given to one new scope, and then replaced.
+//!
+//! A stateless server's processes are as good as new, so those in use count as warm too.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::{Dial, Pool, Session, SessionRequest};
+use super::Table;
+use crate::pool::{Dial, Pool, Session, SessionRequest};
+use crate::telemetry::metrics::Eviction;
 
 /// How soon to try again while a cool-off keeps a warm session from being started.
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -81,24 +85,53 @@ impl<D: Dial> WarmSessions<D> {
             request.server.metrics().used_warm_session(false);
         }
     }
+}
+
+impl<D: Dial> Table<D> {
+    /// Brings each server's warm sessions to their number, as far as there is free room. Returns
+    /// false if some are still missing.
+    fn replenish_warm_sessions(&mut self) -> bool {
+        for surplus in self.surplus_warm_sessions() {
+            self.remove(&surplus, Some(Eviction::Config));
+        }
+        for server in self.missing_warm_sessions() {
+            if self.has_free_room_for(&server)
+                && server.check(None).is_ok()
+                && let Ok(session) = self.start(&server, None)
+            {
+                self.warm.sessions.push(session);
+            }
+        }
+        self.missing_warm_sessions().is_empty()
+    }
+
+    fn warm_sessions_wanted(&self, server: &D) -> usize {
+        let members = self.groups.values().flat_map(|group| &group.members);
+        let in_use = members.filter(|it| it.server.id() == server.id());
+        let as_good_as_warm = server.concurrency().map_or(0, |_| in_use.count());
+        server.limits().warm.saturating_sub(as_good_as_warm)
+    }
 
     /// Each server, once for every warm session that it lacks.
-    pub fn missing(&self) -> Vec<Arc<D>> {
+    fn missing_warm_sessions(&self) -> Vec<Arc<D>> {
         let mut missing = Vec::new();
-        for server in &self.servers {
-            let count = server.limits().warm.saturating_sub(self.of(server).count());
+        for server in &self.warm.servers {
+            let wanted = self.warm_sessions_wanted(server);
+            let count = wanted.saturating_sub(self.warm.of(server).count());
             missing.extend(std::iter::repeat_n(server.clone(), count));
         }
         missing
     }
 
     /// The sessions that a reload has made too many.
-    pub fn surplus(&self) -> Vec<Arc<Session<D>>> {
+    fn surplus_warm_sessions(&self) -> Vec<Arc<Session<D>>> {
         let is_surplus = |session: &&Arc<Session<D>>| {
-            let mut wanted = self.of(&session.server).take(session.server.limits().warm);
+            let count = self.warm_sessions_wanted(&session.server);
+            let mut wanted = self.warm.of(&session.server).take(count);
             wanted.all(|other| other.id != session.id)
         };
-        self.sessions.iter().filter(is_surplus).cloned().collect()
+        let sessions = self.warm.sessions.iter();
+        sessions.filter(is_surplus).cloned().collect()
     }
 }
 

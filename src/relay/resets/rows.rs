@@ -1,0 +1,107 @@
+//! Keeps each caller's latest session in the store, for the next proxy and for other replicas.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::MAX_REMEMBERED;
+use crate::caller::Owner;
+use crate::store::{StoreError, Table};
+use crate::telemetry::id::SessionId;
+
+/// Changes that nobody waits for are gathered for this long, and written together.
+const GATHERING_TIME: Duration = Duration::from_millis(100);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
+/// The rows are brought back to their limit after about this many have been written.
+const TRIM_INTERVAL: usize = 1000;
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Row {
+    pub owner: Owner,
+    pub name: Arc<str>,
+}
+
+pub struct Rows {
+    table: Table,
+    /// A row with no session is to be removed.
+    unwritten: Mutex<HashMap<Row, Option<SessionId>>>,
+    changed: Notify,
+    /// Held while rows are written, so that those who wait meanwhile share the next write.
+    writing: tokio::sync::Mutex<()>,
+}
+
+impl Rows {
+    pub fn new(table: Table) -> Self {
+        Self {
+            table,
+            unwritten: Mutex::default(),
+            changed: Notify::new(),
+            writing: Default::default(),
+        }
+    }
+
+    /// Calls go on without the store, so a row that can't be read counts as none.
+    pub async fn read(&self, row: &Row) -> Option<SessionId> {
+        if let Some(&unwritten) = self.unwritten.lock().get(row) {
+            return unwritten;
+        }
+        if self.table.error().is_some() {
+            return None;
+        }
+        let stored = self.table.of(&row.owner).get::<String>(&row.name).await;
+        SessionId::parse(&stored.ok()??)
+    }
+
+    pub fn write(&self, row: &Row, session: Option<SessionId>) {
+        let mut unwritten = self.unwritten.lock();
+        if unwritten.len() < MAX_REMEMBERED as usize || unwritten.contains_key(row) {
+            unwritten.insert(row.clone(), session);
+            self.changed.notify_one();
+        }
+    }
+
+    /// What can't be written is kept for the next time.
+    pub async fn flush(&self) {
+        let _turn = self.writing.lock().await;
+        if self.table.error().is_some() || self.unwritten.lock().is_empty() {
+            return;
+        }
+        let batch = self.unwritten.lock().clone();
+        let records = batch
+            .iter()
+            .map(|(row, session)| (&row.owner, &*row.name, session.map(|id| id.to_string())));
+        if let Err(error) = self.table.write_many(records).await {
+            return tracing::debug!("can't store which sessions are in use: {error}");
+        }
+        self.unwritten
+            .lock()
+            .retain(|row, session| batch.get(row) != Some(session));
+        // By chance and not by a count, since a proxy may stop before it has written that many.
+        if fastrand::usize(..TRIM_INTERVAL) < batch.len() {
+            let table = self.table.clone();
+            tokio::spawn(async move { table.trim(MAX_REMEMBERED).await });
+        }
+    }
+
+    pub async fn keep_flushing(&self) {
+        loop {
+            if self.unwritten.lock().is_empty() {
+                self.changed.notified().await;
+            } else {
+                let _ = timeout(RETRY_INTERVAL, self.changed.notified()).await;
+            }
+            sleep(GATHERING_TIME).await;
+            self.flush().await;
+        }
+    }
+
+    pub async fn remove_all(&self, owner: &Owner) -> Result<(), StoreError> {
+        let _turn = self.writing.lock().await;
+        self.unwritten.lock().retain(|row, _| row.owner != *owner);
+        self.table.of(owner).remove_all().await
+    }
+}
