@@ -24,7 +24,7 @@ pub enum Audience {
 
 impl Audience {
     /// Whether anyone would receive a server request now.
-    pub(super) fn is_present(&self) -> bool {
+    pub fn is_present(&self) -> bool {
         match self {
             Self::Nobody => false,
             Self::Caller => true,

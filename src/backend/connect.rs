@@ -127,6 +127,7 @@ async fn attempt(
         watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
     }
     Ok(ServerConnection {
+        id: fastrand::u64(..),
         channel,
         negotiated,
         log_level: Mutex::default(),

@@ -22,6 +22,7 @@ mod roots;
 mod router;
 mod server_message;
 mod stderr;
+mod task;
 mod watch;
 mod workspace;
 
@@ -45,6 +46,7 @@ pub use self::launch::{Command, Launch, Target};
 pub use self::roots::{Roots, RootsState};
 pub use self::router::InputState;
 pub use self::server_message::{ServerMessage, ServerRequest};
+pub use self::task::TaskAddress;
 pub use self::watch::{Topic, Watch, WatchError};
 pub use self::workspace::Workspace;
 use crate::clock;
@@ -63,6 +65,8 @@ pub type ForwardedHeaders = Vec<(NamedHeader, HeaderValue)>;
 
 /// A connection to a server that has completed its handshake. Dropping the connection closes it.
 pub struct ServerConnection {
+    /// Random, so that no other process has the same.
+    id: u64,
     channel: Arc<Channel>,
     pub negotiated: Negotiated,
     /// The lowest log level that the proxy has asked a legacy server for.
@@ -101,16 +105,6 @@ impl ServerConnection {
     /// Drops the cookies of the chosen ones among the scopes that share the connection.
     pub fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {
         self.channel.transport.forget_scopes(choose);
-    }
-
-    /// Completes when the server has said that a task has ended, or it is no longer followed.
-    pub fn task_ended(&self, task: String) -> impl Future<Output = ()> + use<> {
-        let running = self.channel.router.watch_task(task);
-        async move {
-            if let Some(mut running) = running {
-                let _ = running.changed().await;
-            }
-        }
     }
 
     /// Queues a request. Dropping the exchange withdraws the request, or cancels it if it has
@@ -260,6 +254,11 @@ impl ServerConnection {
                 drop(probing);
             });
         }
+    }
+
+    /// Whether the server may still be working on a task, or on a call that was given up.
+    pub fn has_unfinished_work(&self) -> bool {
+        self.channel.router.has_unfinished_work()
     }
 
     pub fn has_answered_a_call(&self) -> bool {

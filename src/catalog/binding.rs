@@ -10,7 +10,7 @@ use super::entry::Entry;
 use super::instance::{Instance, Lease, Lists, Session, SessionRequest, Values};
 use super::server::Server;
 use super::view::Route;
-use crate::backend::{Access, ForwardedHeaders, RequestOptions, Workspace};
+use crate::backend::{Access, ForwardedHeaders, RequestOptions, TaskAddress, Workspace};
 use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Isolation};
 use crate::pool::{Dial, Holder, LeaseKind};
@@ -40,6 +40,8 @@ pub struct Binding {
     pub access: Option<Arc<Access>>,
     /// Set if the server is sessionless, so that the caller's scope shares her tenant's connection.
     pub own_scope: Option<Arc<Scope>>,
+    /// Set if the request is about a task.
+    pub task: Option<Arc<TaskAddress>>,
 }
 
 impl Binding {
@@ -100,7 +102,7 @@ impl Binding {
                 ..instance.session_key(scope)
             },
             server: instance,
-            pid: None,
+            task_home: None,
         };
         Ok(Self {
             own_scope,
@@ -115,7 +117,13 @@ impl Binding {
             access: (!is_base).then(|| session.server.access()).flatten(),
             session,
             own_scope: None,
+            task: None,
         }
+    }
+
+    pub fn about(mut self, task: Option<Arc<TaskAddress>>) -> Self {
+        self.session.task_home = task.as_ref().and_then(|task| task.home);
+        Self { task, ..self }
     }
 
     /// For a server that was taken for sessionless, and has turned out to hold a session.
@@ -156,7 +164,7 @@ impl Binding {
             key: newest.key?,
             server: newest.server,
             holders: vec![nobody],
-            pid: None,
+            task_home: None,
         };
         Some(Self::of(entry, session))
     }

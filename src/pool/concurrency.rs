@@ -5,91 +5,83 @@ use std::time::Duration;
 
 use hashlink::LruCache;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 /// A tool that is forgotten is only learned again.
 const MAX_TOOLS: usize = 1024;
 
-/// This many calls in a row must have waited their turn before a tool counts as serial.
-const CONVINCING_STREAK: u32 = 8;
-
-/// A tool counts as quick unless one of its calls has taken this long within `SLOW_FOR`.
-const SLOW_CALL: Duration = Duration::from_millis(50);
-const SLOW_FOR: Duration = Duration::from_secs(60);
+/// A tool is taken to hold a lock when it has this much evidence against it, and until it has none.
+const CONVINCING: i8 = 3;
+/// The most evidence that is kept either way, so that a verdict can change.
+const MAX_EVIDENCE: i8 = 8;
 
 pub struct Concurrency(Mutex<LruCache<u64, Tool>>);
 
 #[derive(Clone, Copy, Default)]
 pub struct Tool {
     /// Its process has answered pings during one of its calls.
-    answers_pings: bool,
-    /// How many of its calls in a row have run only after the call before them.
-    serial_streak: u32,
-    /// How long its last call took that had none before it.
-    time_alone: Option<Duration>,
-    /// When it will count as quick. `None` until one of its calls has ended.
-    quick_from: Option<Instant>,
-    /// It has put a question to its caller. Over stdio that names no call, so it can be passed on
-    /// only from a process that works for nobody else.
+    pub answers_pings: bool,
+    /// It has put a question to its caller.
     pub asks: bool,
+    has_ended_a_call: bool,
+    /// Some servers answer pings at any time, and yet run one call after another.
+    holds_lock: bool,
+    evidence_of_lock: i8,
+    /// A moving average over its calls that had none before them.
+    usual_time: Option<Duration>,
 }
 
-/// How a call ended, beside the other calls of its process.
+/// How a call ended, beside its process's other calls of the same tool.
 #[derive(Clone, Copy)]
 pub enum Timing {
     /// It had no call before it, and took this long.
     Alone(Duration),
     /// The call before it ended `waited` after this one was sent, and this one `ran` later.
-    Behind { waited: Duration, ran: Duration },
+    Behind {
+        waited: Duration,
+        ran: Duration,
+        /// Whether several later calls are still to end. One alone ends later by chance too often.
+        leads_a_line: bool,
+    },
     /// It has ended before an earlier call.
     Overtook,
 }
 
 impl Tool {
     pub fn overlaps(&self) -> bool {
-        self.answers_pings && !self.is_serial()
+        self.answers_pings && !self.holds_lock
     }
 
-    /// A quick tool's calls end too soon for pings to show whether they overlap.
-    pub fn is_quick(&self) -> bool {
-        self.quick_from.is_some_and(|from| from <= Instant::now())
-    }
-
-    pub fn is_worth_pinging(&self) -> bool {
-        !self.answers_pings
-    }
-
-    /// Some servers answer pings at any time, and yet hold a lock for each call.
-    fn is_serial(&self) -> bool {
-        self.serial_streak >= CONVINCING_STREAK
-    }
-
-    pub fn set_answers_pings(&mut self, answers: bool) {
-        self.answers_pings = answers;
+    /// Until one of its calls has ended, nothing shows that it doesn't.
+    pub fn may_ask(&self) -> bool {
+        self.asks || !self.has_ended_a_call
     }
 
     pub fn add_timing(&mut self, timing: Timing) {
-        match timing {
-            Timing::Alone(ran) | Timing::Behind { ran, .. } if ran > SLOW_CALL => {
-                self.quick_from = Some(Instant::now() + SLOW_FOR);
+        self.has_ended_a_call = true;
+        let evidence = &mut self.evidence_of_lock;
+        match (timing, self.usual_time) {
+            (Timing::Alone(time), usual) => {
+                self.usual_time = Some(usual.map_or(time, |usual| (usual * 3 + time) / 4));
             }
-            _ => self.quick_from = self.quick_from.or(Some(Instant::now())),
-        }
-        match (timing, self.time_alone) {
-            (Timing::Alone(time), before) => {
-                // The calls that seemed to wait may just have been longer ones.
-                if before.is_some_and(|before| time > before * 3 / 2) {
-                    self.serial_streak = 0;
+            (Timing::Overtook, _) => *evidence = -MAX_EVIDENCE,
+            (
+                Timing::Behind {
+                    waited,
+                    ran,
+                    leads_a_line,
+                },
+                Some(usual),
+            ) if waited > usual / 4 => {
+                let has_queued = ran > usual / 4 && waited + ran > usual * 7 / 5;
+                if !has_queued {
+                    *evidence -= i8::from(*evidence > 0);
+                } else if leads_a_line || self.holds_lock {
+                    *evidence = MAX_EVIDENCE.min(*evidence + 1);
                 }
-                self.time_alone = Some(time);
             }
-            (Timing::Behind { waited, ran }, Some(alone))
-                if waited > alone / 2 && ran > alone * 4 / 5 =>
-            {
-                self.serial_streak = self.serial_streak.saturating_add(1);
-            }
-            _ => self.serial_streak = 0,
+            (Timing::Behind { .. }, _) => {}
         }
+        self.holds_lock = *evidence >= CONVINCING || (self.holds_lock && *evidence > 0);
     }
 }
 
@@ -113,26 +105,32 @@ impl Concurrency {
 mod tests {
     use super::*;
 
-    const TIME: Duration = Duration::from_millis(200);
-
-    /// A tool that answers pings, whose calls each end this long after the one before.
-    fn after_calls_that_end(ran: Duration) -> Tool {
-        let mut tool = Tool::default();
-        tool.set_answers_pings(true);
-        tool.add_timing(Timing::Alone(TIME));
-        for _ in 0..CONVINCING_STREAK {
-            tool.add_timing(Timing::Behind { waited: TIME, ran });
+    /// A tool that answers pings, after a burst of calls that end at these times.
+    fn after_burst(ends_ms: &[u64]) -> Tool {
+        let mut tool = Tool {
+            answers_pings: true,
+            ..Tool::default()
+        };
+        let ends = Vec::from_iter(ends_ms.iter().copied().map(Duration::from_millis));
+        tool.add_timing(Timing::Alone(ends[0]));
+        for pair in ends.windows(2) {
+            tool.add_timing(Timing::Behind {
+                waited: pair[0],
+                ran: pair[1] - pair[0],
+                leads_a_line: true,
+            });
         }
         tool
     }
 
     #[test]
-    fn a_tool_is_serial_if_each_call_takes_its_whole_time_after_the_one_before() {
-        assert!(after_calls_that_end(TIME / 10).overlaps());
-        let mut tool = after_calls_that_end(TIME);
-        tool.add_timing(Timing::Alone(TIME));
+    fn a_tool_holds_a_lock_if_its_calls_end_one_after_another_until_one_overtakes() {
+        assert!(after_burst(&[200, 201, 203, 204, 230, 231]).overlaps());
+        assert!(!after_burst(&[2000, 4000, 6000, 8000]).overlaps());
+        let mut tool = after_burst(&[500, 560, 900, 1100, 1160, 1600, 1900]);
+        tool.add_timing(Timing::Alone(Duration::from_secs(5)));
         assert!(!tool.overlaps());
-        tool.add_timing(Timing::Alone(TIME * 2));
+        tool.add_timing(Timing::Overtook);
         assert!(tool.overlaps());
     }
 }

@@ -87,6 +87,16 @@ pub trait Poolable: Send + Sync + 'static {
         false
     }
 
+    /// Stands for the connection in the ids of its tasks.
+    fn task_home(&self) -> Option<u64> {
+        None
+    }
+
+    /// Whether the server may still be working on a task, or on a call that was given up.
+    fn has_unfinished_work(&self) -> bool {
+        false
+    }
+
     /// Drops what a sessionless connection keeps for the chosen ones among its scopes.
     fn forget_scopes(&self, _: &dyn Fn(&Scope) -> bool) {}
 

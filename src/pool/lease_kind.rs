@@ -26,6 +26,10 @@ pub struct Call {
     pub owner: Owner,
     /// Stands for the tool, or else for the method.
     pub tool: u64,
+    /// Stands for the caller, whom a server's question must find.
+    pub caller: u64,
+    /// Whether its server could put a question to its caller that doesn't name the call.
+    pub may_be_asked: bool,
     /// Set if scopes share a sessionless connection. Each has its own `maxConcurrentCalls`.
     pub scope: Option<Arc<Scope>>,
     /// Stands for the `requestState` of the round before, which one process alone may understand.
@@ -33,11 +37,13 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn new(owner: Owner, tool: u64) -> Self {
+    pub fn new(owner: Owner) -> Self {
         Self {
             id: Id::random(),
             owner,
-            tool,
+            tool: 0,
+            caller: 0,
+            may_be_asked: false,
             scope: None,
             continues: None,
         }

@@ -13,7 +13,7 @@ pub struct SessionRequest<D: Dial> {
     /// The session ends with the first of these to go, and isn't opened after that.
     pub holders: Vec<Holder>,
     /// Of a stateless server's processes, the one that has the task in question.
-    pub pid: Option<u32>,
+    pub task_home: Option<u64>,
 }
 
 /// Something that has sessions to itself, such as a client or a profile.
@@ -50,7 +50,7 @@ impl<D: Dial> Clone for SessionRequest<D> {
             key: self.key.clone(),
             launch: self.launch.clone(),
             holders: self.holders.clone(),
-            pid: self.pid,
+            task_home: self.task_home,
         }
     }
 }

@@ -14,11 +14,6 @@ const MAX_AWAITED_ROUNDS: usize = 1024;
 /// How long a process is kept for the next round of a call, while a person thinks.
 const ROUND_WAIT: Duration = Duration::from_secs(600);
 
-/// A process that has answered this recently is taken to be answering still.
-const IN_FULL_SWING: Duration = Duration::from_millis(20);
-/// The most quick calls that are in one process's pipe together.
-const MAX_PIPELINED: usize = 64;
-
 /// What a lease's holder reports of its call.
 pub enum CallEvent {
     Sent,
@@ -33,9 +28,8 @@ pub enum CallEvent {
 pub struct Workload {
     /// Oldest first.
     calls: Vec<Work>,
-    last_answer: Option<Instant>,
-    /// How many calls in a row it has been given in full swing, while others wanted it too.
-    run: usize,
+    /// When it last answered a call of each of the tools that it is running.
+    last_answers: Vec<(u64, Instant)>,
     /// Set from when a call is given up until the process shows that it isn't stuck in it.
     pub is_suspect: bool,
     pub is_being_pinged: bool,
@@ -45,9 +39,11 @@ pub struct Workload {
     needed_until: Option<Instant>,
 }
 
-struct Work {
+pub struct Work {
     id: Id,
-    tool: u64,
+    pub tool: u64,
+    pub caller: u64,
+    pub may_be_asked: bool,
     stage: Stage,
 }
 
@@ -60,31 +56,16 @@ enum Stage {
 }
 
 impl Workload {
-    /// `has_queue` says whether other calls are waiting for a process.
-    pub fn add(&mut self, call: &Call, has_queue: bool) {
-        let is_wanted = has_queue || !self.calls.is_empty();
-        self.run = match self.is_in_full_swing() {
-            true => self.run + usize::from(is_wanted),
-            false => 0,
-        };
+    pub fn add(&mut self, call: &Call) {
         self.awaited_rounds
             .retain(|&round| Some(round) != call.continues);
         self.calls.push(Work {
             id: call.id,
             tool: call.tool,
+            caller: call.caller,
+            may_be_asked: call.may_be_asked,
             stage: Stage::Leased,
         });
-    }
-
-    fn is_in_full_swing(&self) -> bool {
-        self.last_answer
-            .is_some_and(|at| at.elapsed() < IN_FULL_SWING)
-    }
-
-    /// Whether a call may be written behind quick ones, which saves the process from waiting for
-    /// each. Any of them may yet block, so the room grows only while it keeps answering.
-    pub fn has_room_in_pipe(&self) -> bool {
-        self.is_in_full_swing() && self.calls.len() < (self.run / 2).min(MAX_PIPELINED)
     }
 
     /// Returns whether the call was given up, so that the process must be probed.
@@ -92,6 +73,9 @@ impl Workload {
         let work = self.calls.extract_if(.., |work| work.id == call.id).next();
         let is_abandoned = work.is_some_and(|work| work.sent_at().is_some());
         self.is_suspect |= is_abandoned;
+        if self.calls.is_empty() {
+            self.last_answers.clear();
+        }
         is_abandoned
     }
 
@@ -103,8 +87,11 @@ impl Workload {
                 if let Some(timing) = self.timing_of(call) {
                     concurrency.learn(call.tool, |tool| tool.add_timing(timing));
                 }
-                self.last_answer = Some(Instant::now());
                 self.set_stage(call, Stage::Answered);
+                self.last_answers.retain(|&(tool, _)| tool != call.tool);
+                if self.running().any(|(_, tool)| tool == call.tool) {
+                    self.last_answers.push((call.tool, Instant::now()));
+                }
             }
             CallEvent::ToBeContinued(round) => {
                 if self.awaited_rounds.len() == MAX_AWAITED_ROUNDS {
@@ -128,13 +115,20 @@ impl Workload {
             .iter()
             .find(|work| work.id == call.id)?
             .sent_at()?;
-        let mut others = self.calls.iter().filter_map(Work::sent_at);
-        Some(match self.last_answer.filter(|&at| at > sent_at) {
-            _ if others.any(|at| at < sent_at) => Timing::Overtook,
+        let alike = self.calls.iter().filter(|work| work.tool == call.tool);
+        let mut sendings = alike.filter_map(Work::sent_at);
+        let leads_a_line = sendings.clone().count() > 2;
+        let last_answer = self
+            .last_answers
+            .iter()
+            .find(|&&(tool, at)| tool == call.tool && at > sent_at);
+        Some(match last_answer {
+            _ if sendings.any(|at| at < sent_at) => Timing::Overtook,
             None => Timing::Alone(sent_at.elapsed()),
-            Some(answered_at) => Timing::Behind {
+            Some(&(_, answered_at)) => Timing::Behind {
                 waited: answered_at - sent_at,
                 ran: answered_at.elapsed(),
+                leads_a_line,
             },
         })
     }
@@ -151,14 +145,13 @@ impl Workload {
         self.awaited_rounds.contains(&round)
     }
 
-    /// The tool of each call that the process is working on, or is about to be sent.
-    pub fn tools(&self) -> impl Iterator<Item = u64> {
-        let unanswered = self.calls.iter().filter(|it| it.stage != Stage::Answered);
-        unanswered.map(|work| work.tool)
+    /// The calls that the process is working on, or is about to be sent.
+    pub fn unanswered(&self) -> impl Iterator<Item = &Work> {
+        self.calls.iter().filter(|it| it.stage != Stage::Answered)
     }
 
     pub fn is_free(&self) -> bool {
-        !self.is_suspect && self.tools().next().is_none()
+        !self.is_suspect && self.unanswered().next().is_none()
     }
 
     /// The calls that the process has been sent and has not answered, with their tools.
@@ -174,32 +167,5 @@ impl Work {
             Stage::Sent(at) => Some(at),
             Stage::Leased | Stage::Answered => None,
         }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::caller::Owner;
-
-    fn after_quick_calls(has_queue: bool) -> Workload {
-        let (mut workload, concurrency) = (Workload::default(), Concurrency::default());
-        for _ in 0..20 {
-            let call = Call::new(Owner::user("ann"), 0);
-            workload.add(&call, has_queue);
-            workload.follow(&call, CallEvent::Sent, &concurrency);
-            workload.follow(&call, CallEvent::Answered, &concurrency);
-            workload.remove(&call);
-        }
-        workload
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn calls_wait_in_a_pipe_only_while_its_process_races_through_a_queue() {
-        assert!(!after_quick_calls(false).has_room_in_pipe());
-        let workload = after_quick_calls(true);
-        assert!(workload.has_room_in_pipe());
-        tokio::time::sleep(IN_FULL_SWING).await;
-        assert!(!workload.has_room_in_pipe());
     }
 }

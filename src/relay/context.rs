@@ -45,6 +45,13 @@ impl RequestContext {
         self.caller.id.owner()
     }
 
+    /// False for a call with an idempotency key whose callers have all hung up.
+    pub fn is_awaited(&self) -> bool {
+        self.keyed
+            .as_ref()
+            .is_none_or(|call| call.audience().is_present())
+    }
+
     /// The lists that are true for the caller, as far as they are known.
     pub async fn view(&self) -> Arc<View> {
         self.bind_all().await.view().await

@@ -53,7 +53,7 @@ fn pass_on(relay: &Relay, mut event: SessionEvent) {
     if let Some(caller) = &event.concerns {
         let seal = relay
             .task_ids
-            .seal_for(&event.server, event.task_pid, caller);
+            .seal_for(&event.server, event.task_home, caller);
         seal.rewrite_message(&mut event.message);
     }
     if let Some(message) = event.message.count_against(&owner, &relay.services.memory) {

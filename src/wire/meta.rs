@@ -92,6 +92,11 @@ pub fn can_answer(capabilities: &Json, method: &Method, params: &Object) -> bool
     }
 }
 
+pub fn takes_questions(capabilities: &Json) -> bool {
+    let capabilities = capabilities.object().unwrap_or_default();
+    capabilities.has("elicitation") || capabilities.has("sampling")
+}
+
 pub fn has_roots(capabilities: &Json) -> bool {
     can_answer(capabilities, &Method::ListRoots, &Object::default())
 }

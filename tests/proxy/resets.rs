@@ -271,3 +271,52 @@ async fn a_thread_may_be_named_where_the_config_says() {
     let refusal = proxy.client().call_with("s__t", json!({}), empty).await;
     assert!(refusal.code() == -32602 && refusal.raw.contains("vscode.conversationId"));
 }
+
+#[tokio::test]
+async fn a_lost_tasks_id_never_leads_to_another_task_with_the_same_id() {
+    for settings in [json!({"isolation": "shared"}), json!({"stateless": true})] {
+        let rig = Rig::new();
+        let puppet = rig.puppet(json!({})).await;
+        let proxy = rig
+            .serve(json!({"s": puppet.entry_with(settings)}), json!({}))
+            .await;
+        let begin = async |client: &Client| {
+            let task = json!({"result": {"task": {"taskId": "1"}}});
+            client.call("s__t", task).await.result()["task"].clone()
+        };
+        let (ann, bob) = (proxy.user("ann"), proxy.user("bob"));
+        let lost = begin(&ann).await;
+        crash(&proxy, &ann).await;
+        ann.request("tasks/get", lost.clone()).await.result();
+
+        let other = begin(&bob).await;
+        for (method, earlier) in [("tasks/get", 1), ("tasks/cancel", 0)] {
+            assert!(
+                ann.request(method, lost.clone())
+                    .await
+                    .raw
+                    .contains("MCP_SESSION_RESET")
+            );
+            assert_eq!(puppet.count(method), earlier);
+        }
+        bob.request("tasks/get", other).await.result();
+    }
+}
+
+#[tokio::test]
+async fn a_keyed_call_whose_caller_has_hung_up_has_told_nobody() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.thread("t");
+    crash(&proxy, &client).await;
+    let (caller, key) = (client.clone(), json!({"mcp-sidecar/idempotencyKey": "k"}));
+    let keyed =
+        tokio::spawn(async move { caller.call_with("s__t", json!({"gate": "go"}), key).await });
+    puppet.until("tools/call", 2).await;
+    keyed.abort();
+    proxy.until_metric("requests_in_flight", 0.0).await;
+    puppet.open("go");
+    proxy.until_metric("calls_in_flight", 0.0).await;
+    assert_told_once(&client, "exited").await;
+}

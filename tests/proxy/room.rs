@@ -32,6 +32,20 @@ async fn an_unfinished_task_keeps_its_session_until_it_ends_or_its_ttl_does() {
 }
 
 #[tokio::test]
+async fn a_session_that_has_only_listed_gives_way_before_one_with_state() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig
+        .serve(json!({"s": puppet.entry()}), json!({"maxSessions": 2}))
+        .await;
+    proxy.client().names().await;
+    let in_thread = |name| proxy.user("ann").header("x-mcp-thread", name);
+    let pid = in_thread("1").pid("s__t").await;
+    in_thread("2").pid("s__t").await;
+    assert_eq!(in_thread("1").pid("s__t").await, pid);
+}
+
+#[tokio::test]
 async fn a_tenant_is_held_to_its_limits_and_takes_nothing_from_a_smaller_one() {
     let rig = Rig::new();
     let puppet = rig.puppet(json!({})).await;

@@ -147,18 +147,41 @@ async fn a_tool_that_asks_gets_a_process_to_itself_so_that_its_question_finds_it
             .user(user)
             .answering(json!({"action": "accept", "content": {"by": user}}))
     };
-    client("first").call("s__t", json!({"ask": form()})).await;
-    let users = ["a", "b", "c"];
-    let calls =
-        users.map(|user| client(user).start_call("s__t", json!({"gate": "go", "ask": form()})));
-    puppet.until("tools/call", 4).await;
-    puppet.open("go");
-    for (user, reply) in users.iter().zip(join_all(calls).await) {
-        assert_eq!(
-            reply.unwrap().seen()["answer"]["result"]["content"]["by"],
-            *user
-        );
+    let given_up = proxy
+        .user("gone")
+        .start_call("s__t", json!({"gate": "never"}));
+    puppet.until("tools/call", 1).await;
+    given_up.abort();
+    // The first time, the tool isn't yet known to ask.
+    for (gate, calls_by_then) in [("first", 4), ("second", 7)] {
+        let users = ["a", "b", "c"];
+        let calls =
+            users.map(|user| client(user).start_call("s__t", json!({"gate": gate, "ask": form()})));
+        puppet.until("tools/call", calls_by_then).await;
+        puppet.open(gate);
+        for (user, reply) in users.iter().zip(join_all(calls).await) {
+            assert_eq!(
+                reply.unwrap().seen()["answer"]["result"]["content"]["by"],
+                *user
+            );
+        }
     }
+}
+
+#[tokio::test]
+async fn calls_that_wait_during_a_reload_go_to_the_changed_server() {
+    let rig = Rig::new();
+    let (puppet, proxy) = serve(&rig, json!({}), json!({"maxSessions": 1})).await;
+    let running = block(&proxy.user("ann"), "go");
+    puppet.until("tools/call", 1).await;
+    let waiting = block(&proxy.user("bob"), "go");
+    proxy.until_metric("queue_length", 1.0).await;
+    let entry = puppet.entry_with(json!({"stateless": true, "env": {"MODE": "new"}}));
+    rig.configure(json!({"s": entry}), json!({}));
+    proxy.reload().await;
+    puppet.open("go");
+    assert_eq!(running.await.unwrap().seen()["env"]["MODE"], Value::Null);
+    assert_eq!(waiting.await.unwrap().seen()["env"]["MODE"], "new");
 }
 
 #[tokio::test]

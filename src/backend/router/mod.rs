@@ -140,6 +140,15 @@ impl MessageRouter {
         self.state.lock().outstanding.watch(&Subject::Task(task))
     }
 
+    pub fn may_have_begun(&self, task: &str) -> bool {
+        let task = Subject::Task(task.into());
+        self.state.lock().outstanding.may_have_begun(&task)
+    }
+
+    pub fn has_unfinished_work(&self) -> bool {
+        self.state.lock().outstanding.has_any()
+    }
+
     /// Whether there is a legacy subscription to exactly this URI.
     pub fn has_subscriber(&self, uri: &str) -> bool {
         self.state

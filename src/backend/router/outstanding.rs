@@ -30,6 +30,7 @@ pub struct OutstandingWork {
     ambiguous_until: Option<Instant>,
     /// Oldest first.
     subjects: VecDeque<Begun>,
+    has_forgotten_subjects: bool,
 }
 
 /// A subject, with the request that began it and that request's caller.
@@ -83,6 +84,7 @@ impl OutstandingWork {
         });
         if self.subjects.len() > MAX_KEPT {
             self.subjects.pop_front();
+            self.has_forgotten_subjects = true;
         }
     }
 
@@ -145,6 +147,15 @@ impl OutstandingWork {
     /// The caller who has most recently begun `subject`.
     pub fn creator_of(&self, subject: &Subject) -> Option<&CallerId> {
         Some(&self.latest(subject)?.caller)
+    }
+
+    pub fn may_have_begun(&self, subject: &Subject) -> bool {
+        self.has_forgotten_subjects || self.latest(subject).is_some()
+    }
+
+    pub fn has_any(&self) -> bool {
+        let expiries = self.unfinished.values().map(|request| request.expires);
+        expiries.max().max(self.ambiguous_until) > Some(Instant::now())
     }
 
     /// The receiver is closed when the subject ends. `None` if it has.

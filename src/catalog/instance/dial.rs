@@ -38,8 +38,7 @@ macro_rules! log_session {
 /// A message that a session has received outside of any request. The relay passes it on.
 pub struct SessionEvent {
     pub server: String,
-    /// See [`Instance::task_pid`].
-    pub task_pid: Option<u32>,
+    pub task_home: Option<u64>,
     pub scope: Scope,
     pub message: ServerMessage,
     /// The caller who began the task or elicitation that the message is about.
@@ -99,11 +98,6 @@ impl Instance {
         Failure::unavailable(format!("it did not connect within {timeout}{hint}"))
     }
 
-    /// The process that a task begun on this session must be asked of, if there may be several.
-    pub fn task_pid(&self, session: &ServerConnection) -> Option<u32> {
-        self.concurrency().and(session.pid())
-    }
-
     fn pass_on(
         &self,
         session: Option<Arc<Session>>,
@@ -113,7 +107,7 @@ impl Instance {
     ) {
         let _ = self.upstream.context.session_events.try_send(SessionEvent {
             server: self.name().into(),
-            task_pid: session.and_then(|session| self.task_pid(&session)),
+            task_home: session.and_then(|session| session.task_home()),
             scope: key.scope.clone(),
             message,
             concerns,
@@ -288,6 +282,14 @@ impl Poolable for Session {
 
     fn is_sessionless(&self) -> bool {
         ServerConnection::is_sessionless(self)
+    }
+
+    fn task_home(&self) -> Option<u64> {
+        ServerConnection::task_home(self)
+    }
+
+    fn has_unfinished_work(&self) -> bool {
+        ServerConnection::has_unfinished_work(self)
     }
 
     fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {

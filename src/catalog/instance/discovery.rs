@@ -213,7 +213,7 @@ impl Instance {
             key,
             launch: self.launch.clone()?,
             holders: Vec::new(),
-            pid: None,
+            task_home: None,
         })
     }
 

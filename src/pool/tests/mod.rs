@@ -109,7 +109,7 @@ struct Rig {
 }
 
 fn call_of(user: &str) -> LeaseKind {
-    LeaseKind::Call(Call::new(Owner::user(user), 0))
+    LeaseKind::Call(Call::new(Owner::user(user)))
 }
 
 type Leasing = JoinHandle<Result<Lease<Server>, Failure>>;
@@ -158,7 +158,7 @@ impl Rig {
             key,
             launch: (),
             holders: Vec::new(),
-            pid: None,
+            task_home: None,
         }
     }
 

@@ -31,7 +31,7 @@ pub async fn dispatch(
     };
     let Answer {
         mut reply,
-        task_pid,
+        task_home,
     } = forward::send(request, outbound).await?;
     // The server wants other headers than its listed schema asks for, so the schema has changed.
     if reply.error_code() == Some(ErrorCode::HEADER_MISMATCH) {
@@ -39,7 +39,7 @@ pub async fn dispatch(
     }
     if let Reply::Result(result) = &mut reply {
         let task_ids = &request.relay.task_ids;
-        let seal = task_ids.seal_for(route.server.name(), task_pid, &request.caller.id);
+        let seal = task_ids.seal_for(route.server.name(), task_home, &request.caller.id);
         seal.rewrite_result(&route.server.features(), result);
     }
     Ok(reply)

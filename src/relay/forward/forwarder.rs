@@ -1,17 +1,14 @@
 //! Sends one request on a pooled session, and follows it to its reply.
 
-use std::hash::{BuildHasher, Hash};
-
-use foldhash::quality::FixedState;
-
 use super::deadline::{Deadline, Stop};
+use super::describe::{describe_call, round_of};
 use super::verify::{CalledTool, verify};
 use super::{Answer, reset, roots};
 use crate::backend::{
     Audience, CallerContext, Event, ForwardedHeaders, RequestOptions, RootsState, ServerMessage,
 };
 use crate::catalog::{Binding, Lease};
-use crate::pool::{Call, CallEvent, LeaseKind, Pass};
+use crate::pool::{CallEvent, Dial, LeaseKind, Pass};
 use crate::relay::client::held;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
@@ -90,10 +87,9 @@ impl<'a> Forwarder<'a> {
     }
 
     /// Finds the request's server anew, because the operator may have withdrawn the server or the
-    /// tool during a pause.
+    /// tool while the request waited.
     async fn find_successor(&self) -> Result<Binding, Failure> {
-        let withdrawn =
-            || Failure::denied("it was changed or withdrawn while its server was paused");
+        let withdrawn = || Failure::denied("it was changed or withdrawn while the request waited");
         if let Some(tool) = self.outbound.tool {
             let successor = route::find_successor(self.request, tool.route).await;
             return Ok(successor.ok_or_else(withdrawn)?.1);
@@ -102,9 +98,8 @@ impl<'a> Forwarder<'a> {
         let latest = relay.catalog.snapshot_for(&caller.id);
         let entry = latest.entry(self.binding().entry.name());
         let entry = entry.ok_or_else(withdrawn)?;
-        let mut successor = latest.bind_to(caller.requester(), entry).await?;
-        successor.session.pid = self.binding().session.pid;
-        Ok(successor)
+        let successor = latest.bind_to(caller.requester(), entry).await?;
+        Ok(successor.about(self.binding().task.clone()))
     }
 
     /// The request reaches the server at most once. It is offered to a new session only when there
@@ -135,10 +130,7 @@ impl<'a> Forwarder<'a> {
                 self.before_sending(settling).await?;
             }
 
-            let result = match self.verify(&lease).await {
-                Ok(()) => self.exchange_in_known_session(&lease).await,
-                Err(failure) => Err(failure),
-            };
+            let result = self.check_and_exchange(&lease).await;
             self.request.enter_stage(None);
             self.record_access(&result);
             let may_resend = result.as_ref().is_err_and(|failure| failure.may_resend);
@@ -152,10 +144,21 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    async fn verify(&self, lease: &Lease) -> Result<(), Failure> {
-        let Some(tool) = self.outbound.tool else {
-            return Ok(());
-        };
+    async fn check_and_exchange(&mut self, lease: &Lease) -> Result<Reply, Failure> {
+        if let Some(tool) = self.outbound.tool {
+            self.verify(lease, tool).await?;
+            return self.call_in_known_session(lease, tool).await;
+        }
+        let task = self.binding().task.clone();
+        let check_task = || task.as_ref().map_or(Ok(()), |task| lease.check_task(task));
+        check_task()?;
+        let reply = self.exchange(lease).await?;
+        // The session may have given the id to a new task meanwhile.
+        check_task().map_err(|failure| Failure::disconnected(Outcome::Unknown, failure.cause))?;
+        Ok(reply)
+    }
+
+    async fn verify(&self, lease: &Lease, tool: CalledTool<'_>) -> Result<(), Failure> {
         let verifying = verify(self.request, self.binding(), lease, tool);
         let verified = self.before_sending(verifying).await.flatten();
         verified.map_err(|mut failure| {
@@ -168,11 +171,14 @@ impl<'a> Forwarder<'a> {
     }
 
     /// Sees to it that a tool's caller is told if this isn't the session that she has used before.
-    async fn exchange_in_known_session(&mut self, lease: &Lease) -> Result<Reply, Failure> {
-        let has_state = self.binding().instance().keeps_state_in(lease);
-        let Some(tool) = self.outbound.tool.filter(|_| has_state) else {
+    async fn call_in_known_session(
+        &mut self,
+        lease: &Lease,
+        tool: CalledTool<'_>,
+    ) -> Result<Reply, Failure> {
+        if !self.binding().instance().keeps_state_in(lease) {
             return self.exchange(lease).await;
-        };
+        }
         let entering = reset::enter(
             self.request,
             self.binding(),
@@ -182,15 +188,13 @@ impl<'a> Forwarder<'a> {
         );
         let visit = self.before_sending(entering).await??;
         let result = self.exchange(lease).await;
-        reset::leave(visit, lease, result).await
+        reset::leave(self.request, visit, lease, result).await
     }
 
     /// Keeps the session for what follows from the last reply: a task, or the call's next round.
     pub fn finish(self, reply: Reply) -> Answer {
-        let mut task_pid = None;
         if let (Some(lease), Reply::Result(result)) = (&self.lease, &reply) {
-            let Binding { entry, session, .. } = self.binding();
-            task_pid = session.server.task_pid(lease);
+            let entry = &self.binding().entry;
             if let Some(task) = era::created_task(result).filter(|_| !lease.is_sessionless()) {
                 let ttl = era::task_ttl(result).unwrap_or(entry.config.max_call_time);
                 lease.hold_for_task(ttl, lease.task_ended(task));
@@ -198,7 +202,8 @@ impl<'a> Forwarder<'a> {
                 lease.report(CallEvent::ToBeContinued(round));
             }
         }
-        Answer { reply, task_pid }
+        let task_home = self.lease.and_then(|lease| lease.task_home());
+        Answer { reply, task_home }
     }
 
     fn record_access(&self, result: &Result<Reply, Failure>) {
@@ -231,17 +236,31 @@ impl<'a> Forwarder<'a> {
         }
     }
 
-    async fn lease_session(&self) -> Result<Lease, Failure> {
-        let tool = match self.outbound.tool {
-            Some(tool) => tool.route.item.signature.tool,
-            None => digest(self.request.method.as_ref()),
-        };
-        let mut call = Call::new(self.request.owner(), tool);
-        call.scope = self.binding().own_scope.clone();
-        call.continues = round_of(&self.outbound.params);
+    /// A request that has waited for a server whose entry was then changed goes to the new one.
+    async fn lease_session(&mut self) -> Result<Lease, Failure> {
+        let leased = self.lease_once().await;
+        let is_unavailable = |failure: &Failure| failure.code == FailureCode::ServerUnavailable;
+        if leased.as_ref().is_err_and(is_unavailable)
+            && self.binding().instance().is_retired()
+            && let Ok(successor) = self.before_sending(Box::pin(self.find_successor())).await?
+        {
+            self.successor = Some(successor.into());
+            return Box::pin(self.lease_once()).await;
+        }
+        leased
+    }
+
+    async fn lease_once(&self) -> Result<Lease, Failure> {
+        let binding = self.binding();
+        let call = describe_call(
+            self.request,
+            binding,
+            self.outbound.tool,
+            &self.outbound.params,
+        );
         let on_wait = |stage| self.request.enter_stage(Some(stage));
         let pool = &self.request.relay.pool;
-        let leasing = pool.lease_reporting(&self.binding().session, LeaseKind::Call(call), on_wait);
+        let leasing = pool.lease_reporting(&binding.session, LeaseKind::Call(call), on_wait);
         self.before_sending(leasing).await?
     }
 
@@ -306,10 +325,10 @@ impl<'a> Forwarder<'a> {
 
     fn pass_on(&mut self, lease: &Lease, mut message: ServerMessage) {
         let RequestContext { relay, caller, .. } = self.request;
-        let instance = self.binding().instance();
+        let server = self.binding().entry.name();
         let seal = relay
             .task_ids
-            .seal_for(instance.name(), instance.task_pid(lease), &caller.id);
+            .seal_for(server, lease.task_home(), &caller.id);
         seal.rewrite_message(&mut message);
         if let ServerMessage::Request(_) = message {
             lease.report(CallEvent::Asked);
@@ -331,13 +350,4 @@ impl<'a> Forwarder<'a> {
         }
         stop.failure(outcome)
     }
-}
-
-/// Stands for the `requestState` of a result, or of the request that continues it.
-fn round_of(payload: &Object) -> Option<u64> {
-    payload.str(REQUEST_STATE).map(digest)
-}
-
-fn digest(value: impl Hash) -> u64 {
-    FixedState::default().hash_one(value)
 }

@@ -1,6 +1,7 @@
 //! The server's edge of a request: lease a session, send at most once, and wait for the reply.
 
 mod deadline;
+mod describe;
 mod forwarder;
 mod reset;
 mod roots;
@@ -18,8 +19,8 @@ use crate::wire::{Era, Failure, Object, Reply, era};
 
 pub struct Answer {
     pub reply: Reply,
-    /// The process that must be asked about a task that the reply announces, if there are several.
-    pub task_pid: Option<u32>,
+    /// For the id of a task that the reply announces.
+    pub task_home: Option<u64>,
 }
 
 /// Sends a request to a server, and returns a reply that the client's era can take.

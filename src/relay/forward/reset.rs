@@ -31,13 +31,17 @@ pub async fn enter(
     if !must_refuse {
         return Ok(visit);
     }
-    visit.refused();
+    match request.is_awaited() {
+        true => visit.refused(),
+        false => visit.not_sent(),
+    }
     let cause = format!("{cause}. Set up again what this call relies on");
     Err(Failure::not_sent(FailureCode::SessionReset, cause))
 }
 
 /// A call that goes down with its session tells its caller so, and no notice follows.
 pub async fn leave(
+    request: &RequestContext,
     visit: Visit,
     lease: &Lease,
     mut result: Result<Reply, Failure>,
@@ -45,7 +49,9 @@ pub async fn leave(
     match &mut result {
         Err(failure) if failure.outcome == Outcome::NotSent => visit.not_sent(),
         Err(failure) if lease.is_lost() => {
-            visit.went_down();
+            if request.is_awaited() {
+                visit.went_down();
+            }
             if lease.trace().end() == Some(Eviction::Memory) {
                 failure.cause += ", as it took more memory than there was";
             }

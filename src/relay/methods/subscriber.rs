@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::backend::{RequestOptions, Topic, Watch, WatchError};
+use crate::backend::{RequestOptions, TaskAddress, Topic, Watch, WatchError};
 use crate::backoff::Backoff;
 use crate::catalog::{Binding, Lease};
 use crate::pool::LeaseKind;
@@ -23,8 +23,7 @@ pub struct Subscriber {
     relay: Arc<Relay>,
     caller: Arc<Caller>,
     server: String,
-    /// Of a stateless server's processes, the one that has the task.
-    pid: Option<u32>,
+    task: Option<Arc<TaskAddress>>,
     /// The URI or task id as the server knows it.
     topic: Topic,
     /// The URI or task id as the caller knows it.
@@ -48,7 +47,7 @@ impl Subscriber {
             relay: request.relay.clone(),
             caller: request.caller.clone(),
             server: binding.entry.name().into(),
-            pid: binding.session.pid,
+            task: binding.task.clone(),
             topic,
             client_name: client_name.into(),
         }
@@ -94,6 +93,13 @@ impl Subscriber {
             if let Some(mut subscription) = subscription {
                 let began = Instant::now();
                 while let Some((method, params)) = subscription.next_update().await {
+                    if self
+                        .task
+                        .iter()
+                        .any(|it| subscription.lease.check_task(it).is_err())
+                    {
+                        return;
+                    }
                     let memory = &self.relay.services.memory;
                     let params = self.rewrite_update(params);
                     if let Ok(params) = memory.hold_params(params, &self.caller.id.owner()) {
@@ -114,8 +120,7 @@ impl Subscriber {
     async fn renew(&self) -> Option<Subscription> {
         let snapshot = self.relay.catalog.snapshot_for(&self.caller.id);
         let binding = snapshot.bind_to(self.caller.requester(), snapshot.entry(&self.server)?);
-        let mut binding = binding.await.ok()?;
-        binding.session.pid = self.pid;
+        let binding = binding.await.ok()?.about(self.task.clone());
         self.subscribe(&binding).await.ok()
     }
 

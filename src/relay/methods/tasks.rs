@@ -1,5 +1,6 @@
 //! The `tasks/*` requests, which go to the server that a sealed task id names.
 
+use crate::backend::TaskAddress;
 use crate::catalog::Binding;
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, text_param};
@@ -16,7 +17,7 @@ pub async fn forward(request: &RequestContext, mut params: Object) -> Result<Rep
     if let Reply::Result(result) = &mut reply {
         let server = binding.server().await;
         let task_ids = &request.relay.task_ids;
-        let seal = task_ids.seal_for(server.name(), binding.session.pid, &request.caller.id);
+        let seal = task_ids.seal_for(server.name(), binding.session.task_home, &request.caller.id);
         seal.rewrite_task(&server.features(), result);
         // A modern task holds its tool's result. A legacy one answers with the result itself.
         let tool_result = match request.method {
@@ -51,10 +52,13 @@ pub async fn locate(
     } = request;
     let not_found = || RpcError::invalid_params("Task not found.");
     let opened = request.relay.task_ids.open(sealed, &caller.id);
-    let OpenedTaskId(name, own_id, pid) = opened.ok_or_else(not_found)?;
+    let OpenedTaskId(name, own_id, home) = opened.ok_or_else(not_found)?;
     let entry = snapshot.entry(&name).ok_or_else(not_found)?;
     let binding = snapshot.bind_to(caller.requester(), entry).await;
-    let mut binding = binding.map_err(|failure| RequestError::failed(&name, failure))?;
-    binding.session.pid = pid;
-    Ok((binding, own_id))
+    let binding = binding.map_err(|failure| RequestError::failed(&name, failure))?;
+    let task = TaskAddress {
+        own_id: own_id.clone(),
+        home,
+    };
+    Ok((binding.about(Some(task.into())), own_id))
 }

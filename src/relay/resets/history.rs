@@ -73,7 +73,7 @@ impl History {
         self.sessions.iter().position(|(it, _)| it.id == session)
     }
 
-    fn untold(&self) -> Option<Loss> {
+    pub fn untold(&self) -> Option<Loss> {
         self.loss.filter(|_| self.told_at.is_none())
     }
 

@@ -141,12 +141,17 @@ impl Resets {
         self.epoch.fetch_add(1, Relaxed);
     }
 
-    /// Returns the loss that the caller has yet to be told of. She counts as told from now on.
-    pub fn take_untold(&self, caller: &Caller, binding: &Binding) -> Option<Loss> {
+    /// Returns the loss that the caller has yet to be told of. If she `is_listening`, she counts as
+    /// told from now on.
+    pub fn untold(&self, caller: &Caller, binding: &Binding, is_listening: bool) -> Option<Loss> {
         let identity = Identity::of(caller, binding);
         let key = self.hasher.hash_one(&identity);
         let record = self.records.lock().get(&identity.owner, &key)?.clone();
-        record.history.lock().tell()
+        let mut history = record.history.lock();
+        match is_listening {
+            true => history.tell(),
+            false => history.untold(),
+        }
     }
 
     /// Writes to the store, shortly after each change.

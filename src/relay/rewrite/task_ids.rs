@@ -18,20 +18,19 @@ pub struct TaskIds {
     sealer: Arc<Sealer>,
 }
 
-/// What an id holds: the server's name, the task's id there, and for a stateless server the
-/// process that has the task.
+/// What an id holds: the server's name, the task's id there, and the connection that began it.
 #[derive(Serialize, Deserialize)]
 pub struct OpenedTaskId(
     pub String,
     pub String,
-    #[serde(default, skip_serializing_if = "Option::is_none")] pub Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")] pub Option<u64>,
 );
 
 /// Seals the ids in what one session has sent for one caller.
 pub struct TaskSeal<'a> {
     sealer: &'a Sealer,
     server: &'a str,
-    pid: Option<u32>,
+    home: Option<u64>,
     owner: &'a CallerId,
 }
 
@@ -49,13 +48,13 @@ impl TaskIds {
     pub fn seal_for<'a>(
         &'a self,
         server: &'a str,
-        pid: Option<u32>,
+        home: Option<u64>,
         owner: &'a CallerId,
     ) -> TaskSeal<'a> {
         TaskSeal {
             sealer: &self.sealer,
             server,
-            pid,
+            home,
             owner,
         }
     }
@@ -97,7 +96,7 @@ impl TaskSeal<'_> {
         let Some(own_id) = holder.str(TASK_ID) else {
             return;
         };
-        let payload = Json::of(&OpenedTaskId(self.server.into(), own_id.into(), self.pid));
+        let payload = Json::of(&OpenedTaskId(self.server.into(), own_id.into(), self.home));
         let binding = self.owner.binding(PURPOSE);
         let options = SealOptions::new().associated_data(binding.as_bytes());
         let sealed = self.sealer.seal(payload.text().as_bytes(), &options);

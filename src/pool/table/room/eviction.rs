@@ -40,7 +40,7 @@ impl Claimant {
 }
 
 impl<D: Dial> Table<D> {
-    /// A warm session goes first, and then a stateless server's spare process. After that it is the
+    /// A warm session goes first, and then one that nobody would miss. After that it is the
     /// least recently used idle session of the user who has the most of `sessions`, in the tenant
     /// that has the most. Nobody can take from one who has no more than they have.
     pub(super) fn choose_victim<'a>(
@@ -55,7 +55,10 @@ impl<D: Dial> Table<D> {
             .clone()
             .filter_map(|it| Some((it, it.idle_since()?)));
         let warm = idle.clone().find(|(session, _)| session.key().is_none());
-        let spare = || idle.clone().find(|(session, _)| self.is_spare(session));
+        let spare = || {
+            idle.clone()
+                .find(|(session, _)| self.is_spare(session) || has_only_listed(session))
+        };
         if let Some((session, _)) = warm.or_else(spare) {
             return Some(session.clone());
         }
@@ -69,6 +72,13 @@ impl<D: Dial> Table<D> {
         let (_, victim) = ranked.max_by_key(|(rank, _)| *rank)?;
         Some(victim.clone())
     }
+}
+
+fn has_only_listed<D: Dial>(session: &Session<D>) -> bool {
+    let is_for_lists = session
+        .key()
+        .is_some_and(|key| session.server.serves_everyone(key));
+    is_for_lists && !session.has_answered_a_call()
 }
 
 /// A tenant and a user in it, as in [`Owner`].

@@ -10,7 +10,7 @@ use super::max_processes;
 use crate::pool::queue::Shortage;
 use crate::pool::table::room::Claimant;
 use crate::pool::table::{Checkout, Table};
-use crate::pool::{Dial, Pool};
+use crate::pool::{Dial, Pool, SessionRequest};
 use crate::scope::SessionKey;
 
 const REVIEW_INTERVAL: Duration = Duration::from_millis(5);
@@ -24,6 +24,8 @@ pub struct Demand {
     /// The calls that have been given a process in this period.
     served: usize,
     last_served: Instant,
+    /// Whether the group needed a process, and got none.
+    pub(super) is_stunted: bool,
     _reviews: AbortOnDropHandle<()>,
 }
 
@@ -46,6 +48,7 @@ impl<D: Dial> Table<D> {
                 began: Instant::now(),
                 period_began: Instant::now(),
                 served: 0,
+                is_stunted: false,
                 last_served: Instant::now(),
                 _reviews: AbortOnDropHandle::new(reviews),
             })
@@ -78,17 +81,22 @@ impl<D: Dial> Table<D> {
         }
         let missing = self.missing_processes(key, self.queues.len(&shortage), server)?;
         self.queues.recheck(shortage);
-        for _ in 0..missing {
-            // A start that fails beside a running process has the cool-off of a warm one.
-            server.check(None).ok()?;
-            if !matches!(
-                self.open(&next.session, &Claimant::Growth),
-                Ok(Checkout::Granted(_))
-            ) {
-                break;
-            }
+        if missing > 0 {
+            let added = (0..missing)
+                .take_while(|_| self.add_process(&next.session))
+                .count();
+            self.groups.get_mut(key)?.demand.as_mut()?.is_stunted = added == 0;
         }
         Some(())
+    }
+
+    fn add_process(&mut self, request: &SessionRequest<D>) -> bool {
+        // A start that fails beside a running process has the cool-off of a warm one.
+        request.server.check(None).is_ok()
+            && matches!(
+                self.open(request, &Claimant::Growth),
+                Ok(Checkout::Granted(_))
+            )
     }
 
     /// At the end of a period, one for each call that the next would leave waiting. The group at

@@ -2,23 +2,24 @@
 //!
 //! A call that has been written can't be moved, so it goes only to a process that is known to be
 //! able to take it. That is one with no call, or one whose calls are all of tools that have been
-//! seen to overlap, or one that is racing through quick calls. Any other call waits in the pool,
-//! where users take turns and where the next free process gets it.
+//! seen to overlap. Any other call waits in the pool, where users take turns and where the next
+//! free process gets it.
 //!
 //! While calls wait, the busy processes are pinged to learn whether they could take more. If the
 //! queue still doesn't drain, the group grows. The oldest process is always preferred, so that the
 //! others fall idle when they are no longer needed.
 
+mod choice;
 mod growth;
 mod pings;
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use self::choice::Choice;
 pub use self::growth::Demand;
 use super::room::Claimant;
-use super::{Checkout, Table};
-use crate::pool::concurrency::Tool;
+use super::{Checkout, Group, Table};
 use crate::pool::queue::Shortage;
 use crate::pool::session::IdleTimeout;
 use crate::pool::{Call, Dial, LeaseKind, Session, SessionRequest};
@@ -43,16 +44,18 @@ impl<D: Dial> Table<D> {
         request: &SessionRequest<D>,
         kind: &LeaseKind,
     ) -> Checkout<D> {
-        let members = &self.groups[&request.key].members;
-        let call = match kind {
-            LeaseKind::Call(call) => Some(call),
-            _ => None,
+        let Group { members, demand } = &self.groups[&request.key];
+        let is_stunted = demand.as_ref().is_some_and(|demand| demand.is_stunted);
+        let choice = Choice {
+            members,
+            may_grow: members.len() < max_processes(&*request.server) && !is_stunted,
         };
-        let chosen = find_named(members, request.pid, call).or_else(|| match call {
-            Some(call) => find_able(members, call),
-            // A listing or a subscription does better to wait in a pipe than to start a process.
-            None => members.iter().find(|it| is_free(it)).or(members.first()),
-        });
+        let chosen = choice
+            .having_task(request.task_home)
+            .or_else(|| match kind {
+                LeaseKind::Call(call) => choice.for_call(call),
+                _ => choice.for_upkeep(),
+            });
         if let Some(chosen) = chosen {
             return Checkout::Granted(chosen.clone());
         }
@@ -67,10 +70,9 @@ impl<D: Dial> Table<D> {
 
     pub(super) fn add_work(&mut self, session: &Arc<Session<D>>, call: &Call) {
         self.check_still_answers(session);
+        session.workload.lock().add(call);
         let group = session.key().and_then(|key| self.groups.get_mut(key));
-        let demand = group.and_then(|group| group.demand.as_mut());
-        session.workload.lock().add(call, demand.is_some());
-        if let Some(demand) = demand {
+        if let Some(demand) = group.and_then(|group| group.demand.as_mut()) {
             demand.count_served();
         }
     }
@@ -101,54 +103,5 @@ impl<D: Dial> Table<D> {
         } else {
             IdleTimeout::After(configured)
         }
-    }
-}
-
-fn is_free<D: Dial>(process: &Session<D>) -> bool {
-    process.is_open() && process.workload.lock().is_free()
-}
-
-/// The process that has the task or the earlier round that a request is about, if that still runs.
-fn find_named<'a, D: Dial>(
-    members: &'a [Arc<Session<D>>],
-    pid: Option<u32>,
-    call: Option<&Call>,
-) -> Option<&'a Arc<Session<D>>> {
-    match (pid, call.and_then(|call| call.continues)) {
-        (Some(_), _) => members.iter().find(|it| it.pid() == pid),
-        (None, Some(round)) => members.iter().find(|it| it.workload.lock().awaits(round)),
-        (None, None) => None,
-    }
-}
-
-/// The process that can take a call now, if any can.
-fn find_able<'a, D: Dial>(
-    members: &'a [Arc<Session<D>>],
-    call: &Call,
-) -> Option<&'a Arc<Session<D>>> {
-    let server = &*members.first()?.server;
-    let concurrency = server.concurrency()?;
-    let max_calls = server.limits().max_calls;
-    let may_grow = members.len() < max_processes(server);
-    let has_room = |process: &Session<D>| process.usage.lock().calls < max_calls;
-    let can_take_more = |process: &Session<D>, allows: &dyn Fn(Tool) -> bool| {
-        let workload = process.workload.lock();
-        let mut tools = workload.tools().map(|tool| concurrency.of(tool));
-        let is_allowed = tools.all(|tool| allows(tool) && !(tool.asks && may_grow));
-        is_allowed && !workload.is_suspect && process.is_open()
-    };
-    let with_room = || members.iter().filter(|it| has_room(it));
-    let free = || with_room().find(|it| is_free(it));
-    let overlapping = || with_room().find(|it| can_take_more(it, &|tool| tool.overlaps()));
-    let pipelined = || {
-        let mut answering = with_room().filter(|it| it.workload.lock().has_room_in_pipe());
-        answering.find(|it| can_take_more(it, &|tool| tool.is_quick() || tool.overlaps()))
-    };
-    match concurrency.of(call.tool) {
-        tool if tool.asks => free(),
-        tool if tool.overlaps() => overlapping().or_else(pipelined),
-        tool if tool.is_quick() => free().or_else(overlapping).or_else(pipelined),
-        // It may block, and would then hold up the calls beside it.
-        _ => free().or_else(overlapping),
     }
 }

@@ -21,7 +21,7 @@ const RECHECK_INTERVAL: Duration = Duration::from_millis(250);
 impl<D: Dial> Table<D> {
     /// For a process that calls are waiting for.
     pub(super) fn find_out_if_blocked(&self, process: &Arc<Session<D>>, concurrency: &Concurrency) {
-        let is_unknown = |(_, tool)| concurrency.of(tool).is_worth_pinging();
+        let is_unknown = |(_, tool)| !concurrency.of(tool).answers_pings;
         if process.workload.lock().running().any(is_unknown) {
             self.ping(process);
         }
@@ -55,7 +55,7 @@ impl<D: Dial> Pool<D> {
     async fn learn_from_pings(self: Arc<Self>, process: Arc<Session<D>>, calls: Vec<(Id, u64)>) {
         if let Some(concurrency) = process.server.concurrency() {
             for tool in ping_during(&process, concurrency, calls).await {
-                concurrency.learn(tool, |tool| tool.set_answers_pings(true));
+                concurrency.learn(tool, |tool| tool.answers_pings = true);
             }
         }
         process.workload.lock().is_being_pinged = false;
@@ -81,7 +81,7 @@ async fn ping_during<D: Dial>(
         }
         let running: Vec<_> = process.workload.lock().running().collect();
         calls.retain(|call @ (_, tool)| {
-            concurrency.of(*tool).is_worth_pinging() && running.contains(call)
+            !concurrency.of(*tool).answers_pings && running.contains(call)
         });
         if calls.is_empty() || connection.is_lost() {
             return Vec::new();
@@ -93,10 +93,10 @@ async fn ping_during<D: Dial>(
 /// If one of them is not known to overlap, that explains the silence and the others are spared.
 fn distrust_running_tools<D: Dial>(process: &Session<D>, concurrency: &Concurrency) {
     let workload = process.workload.lock();
-    let is_trusted = |(_, tool)| !concurrency.of(tool).is_worth_pinging();
+    let is_trusted = |(_, tool)| concurrency.of(tool).answers_pings;
     if workload.running().all(is_trusted) {
         for (_, tool) in workload.running() {
-            concurrency.learn(tool, |tool| tool.set_answers_pings(false));
+            concurrency.learn(tool, |tool| tool.answers_pings = false);
         }
     }
 }
