@@ -149,12 +149,18 @@ impl<'a> Forwarder<'a> {
             self.verify(lease, tool).await?;
             return self.call_in_known_session(lease, tool).await;
         }
-        let task = self.binding().task.clone();
-        let check_task = || task.as_ref().map_or(Ok(()), |task| lease.check_task(task));
-        check_task()?;
+        Box::pin(self.exchange_about_task(lease)).await
+    }
+
+    /// The check is made twice, since the session may give the id to a new task meanwhile.
+    async fn exchange_about_task(&mut self, lease: &Lease) -> Result<Reply, Failure> {
+        let Some(task) = self.binding().task.clone() else {
+            return self.exchange(lease).await;
+        };
+        lease.check_task(&task)?;
         let reply = self.exchange(lease).await?;
-        // The session may have given the id to a new task meanwhile.
-        check_task().map_err(|failure| Failure::disconnected(Outcome::Unknown, failure.cause))?;
+        let late = |failure: Failure| Failure::disconnected(Outcome::Unknown, failure.cause);
+        lease.check_task(&task).map_err(late)?;
         Ok(reply)
     }
 
@@ -179,14 +185,8 @@ impl<'a> Forwarder<'a> {
         if !self.binding().instance().keeps_state_in(lease) {
             return self.exchange(lease).await;
         }
-        let entering = reset::enter(
-            self.request,
-            self.binding(),
-            lease,
-            tool,
-            &self.outbound.params,
-        );
-        let visit = self.before_sending(entering).await??;
+        let params = &self.outbound.params;
+        let visit = reset::enter(self.request, self.binding(), lease, tool, params).await?;
         let result = self.exchange(lease).await;
         reset::leave(self.request, visit, lease, result).await
     }
@@ -242,7 +242,7 @@ impl<'a> Forwarder<'a> {
         let is_unavailable = |failure: &Failure| failure.code == FailureCode::ServerUnavailable;
         if leased.as_ref().is_err_and(is_unavailable)
             && self.binding().instance().is_retired()
-            && let Ok(successor) = self.before_sending(Box::pin(self.find_successor())).await?
+            && let Ok(successor) = Box::pin(self.before_sending(self.find_successor())).await?
         {
             self.successor = Some(successor.into());
             return Box::pin(self.lease_once()).await;
