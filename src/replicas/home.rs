@@ -145,10 +145,19 @@ impl Homes {
             }
             None => Box::pin(self.find_unknown(home)).await,
         };
-        match holder? {
-            Holder::ThisReplica => None,
-            Holder::Peer(peer) => Some(peer),
-        }
+        holder?.into_peer()
+    }
+
+    /// For a home whose replica doesn't answer, while the database can't say who follows it.
+    pub async fn find_stand_in(&self, home: &Home) -> Option<Arc<Peer>> {
+        let lease = self.settle_among_peers(home).await?;
+        self.membership.holder_of(lease)?.into_peer()
+    }
+
+    async fn settle_among_peers(&self, home: &Home) -> Option<LeaseId> {
+        let lease = self.ask_peers(home).await.or(self.membership.own_lease())?;
+        self.remember(home, lease, None);
+        Some(lease)
     }
 
     async fn find_unknown(&self, home: &Home) -> Option<Holder> {
@@ -157,8 +166,7 @@ impl Homes {
         {
             return Some(holder);
         }
-        let lease = self.ask_peers(home).await.or(self.membership.own_lease());
-        lease.inspect(|&lease| self.remember(home, lease, None));
+        let lease = self.settle_among_peers(home).await;
         let confirmed = self.claim(home, lease).await;
         confirmed.or_else(|| self.membership.holder_of(lease?))
     }

@@ -46,6 +46,15 @@ pub enum Holder {
     Peer(Arc<Peer>),
 }
 
+impl Holder {
+    pub fn into_peer(self) -> Option<Arc<Peer>> {
+        match self {
+            Self::ThisReplica => None,
+            Self::Peer(peer) => Some(peer),
+        }
+    }
+}
+
 impl Membership {
     pub fn new(
         leases: Leases,

@@ -175,9 +175,11 @@ impl Replicas {
             Err(error) if error.outcome == Outcome::NotSent => error,
             sent => return Some(sent),
         };
-        // The replica may have left just now. Without the database, nobody can take its place.
-        self.membership.refresh().await.ok()?;
-        let successor = self.home_of(home).await?;
+        // The replica may have left just now.
+        let successor = match self.membership.refresh().await {
+            Ok(()) => self.home_of(home).await?,
+            Err(_) => self.homes.find_stand_in(home).await?,
+        };
         Some(match successor.lease == peer.lease {
             true => Err(error),
             false => successor.send(request).await,

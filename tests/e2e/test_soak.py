@@ -46,8 +46,8 @@ COUNTERS = {"stdio-legacy": 2, "stdio-modern": 2, "http-legacy": 12, "http-refus
 FLEET_COUNTERS = {"stdio-legacy": 4, "http-legacy": 4}
 # So many calls meet rolling restarts alone, before the other faults begin.
 ROLLING_CALLS = 500
-# The allocator keeps some of what the busiest moment took.
-MEMORY_SLACK = 16 * usage.MIB
+# The allocator keeps some of what the busiest moment took, and the proxy remembers which sessions callers have used.
+MEMORY_SLACK = 32 * usage.MIB
 
 MUST_HAPPEN = {
     *(f"fault {fault.__name__}" for lane in faults.LANES for fault in lane),

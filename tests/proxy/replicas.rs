@@ -632,6 +632,30 @@ async fn without_the_database_a_caller_stays_in_one_session_wherever_she_lands()
 }
 
 #[tokio::test]
+async fn a_caller_whose_home_dies_without_the_database_gets_one_new_session() {
+    let Some(fleet) = Fleet::plain().await else {
+        return;
+    };
+    let [home, b, c] = fleet.start().await;
+    for replica in [&home, &b, &c] {
+        replica.user("ann").pid("s__t").await;
+    }
+    fleet.database.stop();
+    home.stop(Signal::KILL).await;
+    let mut pids = HashSet::new();
+    for replica in [&b, &c, &b, &c] {
+        let ann = replica.user("ann");
+        // A hop on a connection that has just broken may fail.
+        until("a session", async || {
+            ann.call("s__t", json!({})).await.failure().is_empty()
+        })
+        .await;
+        pids.insert(ann.pid("s__t").await);
+    }
+    assert_eq!(pids.len(), 1);
+}
+
+#[tokio::test]
 async fn a_caller_who_comes_back_to_an_old_session_after_using_another_is_told() {
     let Some(fleet) = Fleet::plain().await else {
         return;
