@@ -48,7 +48,8 @@ class Story:
             if heard is not None and session not in (None, self.sessions[heard]):
                 began = self.sessions.index(self.sessions[heard])
                 is_new = self.sessions.index(session) > heard
-                is_unknowable = is_new and (self.meets_outage(began, began) or self.meets_outage(place, place))
+                # A replica that starts in an outage knows no other, and serves her itself until it has joined them.
+                is_unknowable = self.meets_outage(began, began) or (is_new and self.meets_outage(place, place))
                 has_restarted, excuse = True, "nothing, for a database outage" if is_unknowable else None
             if has_restarted and step.is_guarded:
                 assert warning or excuse, f"a guarded call ran on a blank session:\n{self.around(place)}"
