@@ -69,7 +69,7 @@ class Story:
         used: list[str] = []
         since = 0
         for place, (step, session) in enumerate(zip(self.steps, self.sessions, strict=True)):
-            if step.tells and not self.meets_outage(since, place):
+            if step.tells and not self.meets_outage(since, place) and not self.has_strayed_before(place):
                 following = next(filter(None, self.sessions[place:]), None)
                 assert {*used} - {following}, f"she was told of a loss, and had none:\n{self.around(place)}"
             if step.count:
@@ -83,6 +83,11 @@ class Story:
                 used.append(f"one that may have ended before it read {step.call.nonce}")
             if step.closed or step.went_down:
                 used.clear()
+
+    def has_strayed_before(self, place: int) -> bool:
+        """Whether her session before this one was begun in an outage. Its row is written late, and hides a newer."""
+        earlier = [it for it in self.sessions[:place] if it not in (None, self.sessions[place])]
+        return bool(earlier) and self.meets_outage(began := self.sessions.index(earlier[-1]), began)
 
     def meets_outage(self, first: int, last: int) -> bool:
         return any(began < self.steps[last].ended and self.steps[first].began < ended for began, ended in self.outages)
