@@ -36,6 +36,7 @@ mod projects;
 mod questions;
 mod read_only;
 mod reload;
+mod replica_failures;
 mod replicas;
 mod resets;
 mod resources;

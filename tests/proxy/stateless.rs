@@ -29,10 +29,6 @@ async fn pids_of(calls: impl IntoIterator<Item = JoinHandle<Reply>>) -> HashSet<
         .collect()
 }
 
-fn form() -> Value {
-    json!({"method": "elicitation/create", "params": {"message": "Go?", "requestedSchema": {"type": "object"}}})
-}
-
 #[tokio::test]
 async fn a_server_that_overlaps_its_calls_gets_them_all_at_once_and_gives_no_notices() {
     let rig = Rig::new();
@@ -123,7 +119,7 @@ async fn a_task_and_a_calls_next_round_go_to_the_process_that_began_them() {
     let client = proxy.user("bob").answering(json!({}));
     let task = json!({"result": {"resultType": "task", "taskId": "1", "status": "working"}});
     let task = client.call("s__t", task).await.result()["taskId"].clone();
-    let mut round = json!({"name": "s__t", "arguments": {"ask": form()}});
+    let mut round = json!({"name": "s__t", "arguments": {"ask": question()}});
     round["requestState"] =
         client.request("tools/call", round.clone()).await.result()["requestState"].clone();
     puppet.open("go");
@@ -155,8 +151,8 @@ async fn a_tool_that_asks_gets_a_process_to_itself_so_that_its_question_finds_it
     // The first time, the tool isn't yet known to ask.
     for (gate, calls_by_then) in [("first", 4), ("second", 7)] {
         let users = ["a", "b", "c"];
-        let calls =
-            users.map(|user| client(user).start_call("s__t", json!({"gate": gate, "ask": form()})));
+        let calls = users
+            .map(|user| client(user).start_call("s__t", json!({"gate": gate, "ask": question()})));
         puppet.until("tools/call", calls_by_then).await;
         puppet.open(gate);
         for (user, reply) in users.iter().zip(join_all(calls).await) {

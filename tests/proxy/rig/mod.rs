@@ -19,7 +19,7 @@ pub use client::{Client, ERAS, Era, Era::*, Reply, next_event, open_sse, web};
 pub use odd::{OddResponse, OddServer, OddTransport, Seen, event_stream, respond};
 pub use postgres::TestPostgres;
 pub use provider::{Browser, Provider};
-pub use puppet::{Puppet, example, tool};
+pub use puppet::{Puppet, example, question, tool};
 pub use rustix::process::Signal;
 pub use serde_json::{Value, json};
 pub use service::service;

@@ -23,6 +23,11 @@ pub fn tool(name: &str, more: Value) -> Value {
     )
 }
 
+/// A form for a puppet to ask.
+pub fn question() -> Value {
+    json!({"method": "elicitation/create", "params": {"message": "Go?", "requestedSchema": {"type": "object"}}})
+}
+
 pub struct Puppet {
     folder: PathBuf,
     remote: Option<Child>,
