@@ -36,10 +36,21 @@ pub struct Window {
     pub id: u128,
     /// Stays the same when it attaches to the next background proxy.
     pub lasting_id: u64,
+    pub account_name: Arc<str>,
     pub folder: Arc<Path>,
     pub environment: BTreeMap<String, String>,
     /// A guest is a command, which uses the sessions of the windows in its folder if there are any.
     pub is_guest: bool,
+}
+
+impl Window {
+    /// All windows are one user's, but each answers for its own unread messages.
+    pub fn account(&self) -> Owner {
+        Owner {
+            tenant: None,
+            user: self.account_name.clone(),
+        }
+    }
 }
 
 impl PartialEq for Window {
@@ -108,6 +119,12 @@ impl CallerId {
             tenant: self.tenant.clone(),
             user: self.user.clone(),
         }
+    }
+
+    /// Whom its requests in flight and their memory count against.
+    pub fn account(&self) -> Owner {
+        let window = self.window.as_ref();
+        window.map_or_else(|| self.owner(), |it| it.account())
     }
 
     /// The id under which to keep state that outlives one client's session.

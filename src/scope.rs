@@ -41,6 +41,15 @@ impl Scope {
         }
     }
 
+    /// The scope of a client that names no user and no thread.
+    pub fn of_client(profile: &Arc<str>, client: u128) -> Self {
+        Self {
+            profile: (&**profile != DEFAULT).then(|| profile.clone()),
+            client: Some(client),
+            ..Self::default()
+        }
+    }
+
     /// This scope, in the profile of `outer` if that has one.
     pub fn within(mut self, outer: &Self) -> Self {
         if outer.profile.is_some() {
@@ -105,7 +114,7 @@ pub struct SessionKey {
     pub scope: Scope,
     /// A server that speaks both eras has a second session for legacy callers.
     pub is_for_legacy: bool,
-    /// What the client has declared, if the scope is one client's.
+    /// What the client has declared, if the scope is one client's and `launch` doesn't stand for that.
     pub capabilities: Option<Json>,
 }
 

@@ -9,8 +9,7 @@ mod reloader;
 mod replication;
 mod serve;
 mod setup;
-mod status;
-mod visits;
+mod window_reading;
 
 pub use self::background::run_in_background;
 pub use self::error::AppError;

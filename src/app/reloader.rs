@@ -10,6 +10,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio::task::spawn_blocking;
 use tokio::time::MissedTickBehavior;
 
+use super::window_reading::WindowReading;
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::catalog::{Demand, SavedLists};
 use crate::config::{Config, Origin, ServerConfig};
@@ -30,9 +31,12 @@ pub struct Reloader {
     entries: Vec<Arc<ServerConfig>>,
     /// Set in the background proxy, which reads the file's servers only for each window.
     is_for_windows: bool,
+    /// Each window has at most one reading under way, which bounds this.
+    readings: mpsc::UnboundedSender<WindowReading>,
+    finished_readings: mpsc::UnboundedReceiver<WindowReading>,
 }
 
-/// Asks the reloader to run a new window's servers.
+/// Asks the reloader to read a new window's entries.
 pub struct Arrival {
     pub demand: Arc<Demand>,
     pub done: oneshot::Sender<()>,
@@ -55,7 +59,10 @@ impl Reloader {
     ) -> Self {
         let store_revision = setup.store.coordinator.revision().await.ok();
         report_problems(&mut setup.config, address, is_for_windows);
+        let (readings, finished_readings) = mpsc::unbounded_channel();
         let mut reloader = Self {
+            readings,
+            finished_readings,
             entries: setup.servers().await,
             setup,
             proxy,
@@ -76,6 +83,7 @@ impl Reloader {
             tokio::select! {
                 Some(request) = triggers.requests.recv() => self.on_request(request).await,
                 Some(arrival) = async { triggers.arrivals.as_mut()?.recv().await } => self.on_arrival(arrival).await,
+                Some(reading) = self.finished_readings.recv() => self.on_reading(reading),
                 () = triggers.signal.next() => self.on_signal().await,
                 _ = checks.tick() => {
                     self.check_files().await;
@@ -88,36 +96,32 @@ impl Reloader {
     async fn on_arrival(&mut self, arrival: Arrival) {
         // The window may have been set up a moment ago, by the same edit as its server.
         self.check_files().await;
-        self.read_for(arrival.demand).await;
-        let _ = arrival.done.send(());
+        self.read_for(arrival.demand, Some(arrival.done));
     }
 
-    /// Reads the servers that a window asks for, in its folder and with its environment.
-    async fn read_for(&mut self, demand: Arc<Demand>) {
-        let config = &self.setup.config;
-        let (entries, settings) = (config.entries.clone(), config.settings.clone());
-        let (id, mut sources) = (demand.window.id, self.setup.sources.for_reload());
-        let reading = spawn_blocking(move || {
-            let profile = settings.profiles.get(&demand.profile);
-            let only_server = demand.only_server.as_deref();
-            let is_wanted = |name: &str| {
-                only_server.is_none_or(|only| only == name)
-                    && profile.is_some_and(|profile| profile.includes(name))
-            };
-            let servers = entries.read_for(&demand.window, is_wanted, &settings, &mut sources);
-            (servers, sources)
-        });
-        let Ok((servers, sources)) = reading.await else {
-            return;
-        };
-        self.setup.sources.absorb(sources);
+    fn read_for(&self, demand: Arc<Demand>, done: Option<oneshot::Sender<()>>) {
+        WindowReading::start(demand, done, &self.setup.config, self.readings.clone());
+    }
+
+    fn on_reading(&mut self, reading: WindowReading) {
+        let WindowReading { demand, done, .. } = reading;
+        *demand.sources.lock() = Some(reading.sources.for_reload());
+        if !Arc::ptr_eq(&reading.entries, &self.setup.config.entries) {
+            return self.read_for(demand, done);
+        }
+        self.setup.sources.absorb(reading.sources);
         self.protect_files();
-        for server in &servers {
+        for server in &reading.servers {
             if let Some(error) = server.error() {
                 tracing::error!(server = server.name, "its entry is invalid: {error}");
             }
         }
-        self.proxy.catalog.serve_window(id, &servers);
+        let catalog = &self.proxy.catalog;
+        catalog.configure_window(demand.window.id, reading.servers);
+        match done {
+            Some(done) => drop(done.send(())),
+            None => catalog.retire_unused_by_windows(),
+        }
     }
 
     async fn on_request(&mut self, request: ReconcileRequest) {
@@ -211,7 +215,7 @@ impl Reloader {
         self.apply().await;
         if self.is_for_windows {
             for demand in self.proxy.catalog.demands() {
-                self.read_for(demand).await;
+                self.read_for(demand, None);
             }
             self.proxy.catalog.retire_unused_by_windows();
         }

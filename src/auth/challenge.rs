@@ -33,7 +33,8 @@ pub fn parameter<'a>(challenge: &'a str, name: &str) -> Option<&'a str> {
 /// Sends the server a request with no token, and returns the response's `WWW-Authenticate` header.
 pub async fn fetch(endpoints: &Endpoints, remote: &Remote) -> Option<String> {
     let mut params = Object::default();
-    era::adapt_request(&mut params, Era::Modern, &Json::EMPTY_OBJECT, None);
+    let info = Json::of(&crate::wire::identity());
+    era::adapt_request(&mut params, Era::Modern, &Json::EMPTY_OBJECT, &info, None);
     let probe = Message::Request(Request {
         id: Json::of(&0),
         method: Method::Discover,

@@ -1,7 +1,7 @@
 //! The client capabilities that the proxy declares in a handshake and in its own requests.
 
 use super::{ConnectOptions, Connector};
-use crate::wire::{Json, meta};
+use crate::wire::Json;
 
 /// For a session that callers share, unless `clientCapabilities` says otherwise. Some servers list
 /// more tools to a client that has these.
@@ -11,8 +11,8 @@ const SHARED_DEFAULT: Json = Json::literal(concat!(
 ));
 
 pub fn to_declare(connector: &Connector, options: &ConnectOptions) -> Json {
-    if let Some(owner) = options.owner_capabilities.as_ref().and_then(Json::object) {
-        return meta::portable_capabilities(owner);
+    if let Some(owner) = &options.owner {
+        return owner.capabilities.clone();
     }
     let configured = connector.connection.client_capabilities.clone();
     let shared = configured.unwrap_or(SHARED_DEFAULT);

@@ -1,6 +1,6 @@
 //! Carries messages to and from one server, before and after its handshake.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use arc_swap::ArcSwapOption;
@@ -16,8 +16,8 @@ use super::router::{MessageRouter, RoutedRequest};
 use super::{Access, ConnectOptions, Connector, Credentials, Roots, ServerRequest, capabilities};
 use crate::scope::Scope;
 use crate::wire::{
-    Era, ErrorCode, Failure, Frame, Json, Message, Method, Outcome, Priority, Reply, Request,
-    Reservation, SendSlot, meta,
+    Era, ErrorCode, Failure, Frame, Json, Message, Method, Object, Outcome, Priority, Reply,
+    Request, Reservation, SendSlot, era, meta,
 };
 
 /// How many notifications and answers may be on their way to one server. More are dropped.
@@ -60,6 +60,12 @@ pub struct Channel {
     pub upkeep_access: ArcSwapOption<Access>,
     /// The client capabilities that the proxy declares.
     pub capabilities: Json,
+    /// Whom the server is told that it speaks with.
+    pub client_info: Json,
+    /// Whether its owner is served this server alone, and so gets any request that it makes.
+    pub is_direct: bool,
+    /// How its process has ended, if that was not the proxy's doing.
+    pub crash: OnceLock<String>,
     /// Set if the session's owner has roots, or its project stands for them.
     pub roots: Option<Box<Roots>>,
     /// Cancelled when the channel's tasks are to end.
@@ -79,13 +85,19 @@ impl Channel {
         transport: Arc<dyn Transport>,
     ) -> Arc<Self> {
         let closing = CancellationToken::new();
-        let owner = options.owner_capabilities.as_ref();
+        let owner = options.owner.as_deref();
         let roots = match options.project_roots() {
             Some(known) => Some(Roots::known(known)),
-            None => owner.is_some_and(meta::has_roots).then(Roots::default),
+            None => owner
+                .is_some_and(|it| meta::has_roots(&it.capabilities))
+                .then(Roots::default),
         };
+        let client_info = owner.and_then(|it| it.info.clone());
         Arc::new(Self {
             capabilities: capabilities::to_declare(connector, options),
+            client_info: client_info.unwrap_or_else(|| Json::of(&crate::wire::identity())),
+            is_direct: owner.is_some_and(|it| it.is_direct),
+            crash: OnceLock::new(),
             roots: roots.map(Box::new),
             router: MessageRouter::new(options.on_unsolicited.clone()),
             connector: connector.clone(),
@@ -97,6 +109,13 @@ impl Channel {
             detached_sends: Arc::new(Semaphore::new(MAX_DETACHED_SENDS)),
             span: tracing::Span::current(),
         })
+    }
+
+    /// Makes the params of one of the proxy's own requests modern.
+    pub fn modern_params(&self, mut params: Object) -> Object {
+        let (capabilities, info) = (&self.capabilities, &self.client_info);
+        era::adapt_request(&mut params, Era::Modern, capabilities, info, None);
+        params
     }
 
     /// Has the session's own messages go with `access` from now on.
@@ -251,6 +270,7 @@ impl Channel {
         match request.method {
             Method::Elicit | Method::Sample | Method::ListRoots => self.ask_client(request, origin),
             Method::Ping => self.reply(request.id, Reply::empty()),
+            _ if self.is_direct => self.ask_client(request, origin),
             _ => {
                 let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
                 self.reply(request.id, unknown);
@@ -272,8 +292,10 @@ impl Channel {
 
         let draining = &self.connector.services.draining;
         let (request, answer) = ServerRequest::open(method, params, draining);
-        let routed =
-            request.and_then(|request| self.router.route_request(id.clone(), request, origin));
+        let routed = request.and_then(|mut request| {
+            request.is_direct = self.is_direct;
+            self.router.route_request(id.clone(), request, origin)
+        });
         let channel = self.clone();
         self.spawn(async move {
             let (reply, credentials) = match routed {

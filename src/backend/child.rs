@@ -8,6 +8,7 @@ use futures_util::future::{join_all, select_all};
 use tokio::task::JoinHandle;
 
 use super::channel::Channel;
+use super::connector::StderrTail;
 use super::pipe::{self, Pipe};
 use super::{Command, ConnectOptions, Connector, stderr};
 use crate::caller::Owner;
@@ -26,6 +27,8 @@ struct PipeTasks {
     stdin: JoinHandle<io::Result<()>>,
     stdout: JoinHandle<()>,
     stderr: JoinHandle<()>,
+    /// Set if a failure may quote it.
+    stderr_tail: Option<Arc<StderrTail>>,
 }
 
 /// Starts a server's process, and returns the channel to it. The process ends with the channel.
@@ -40,17 +43,26 @@ pub async fn spawn(
         services.processes.acquire().await,
     ];
     let (spec, folders) = prepare(connector, command, options).await?;
-    let launched = services.launcher.launch(spec.clone()).await;
+    let launched = match &command.delegate {
+        Some(delegate) => delegate.launch(&spec).await,
+        None => services.launcher.launch(spec.clone()).await,
+    };
     let (process, pipes) = launched.map_err(|error| explain(&spec, &error))?;
     tracing::debug!(pid = process.id(), "launched");
 
     let (pipe, queue) = Pipe::new(process.id());
     let channel = Channel::new(connector, options, pipe);
-    let key = options.key.clone();
+    let (key, tail) = (options.key.clone(), Arc::<StderrTail>::default());
     let tasks = PipeTasks {
         stdin: channel.spawn(pipe::write(queue, pipes.stdin)),
         stdout: channel.spawn(pipe::read(channel.clone(), pipes.stdout)),
-        stderr: channel.spawn(stderr::drain(channel.clone(), pipes.stderr, key)),
+        stderr: channel.spawn(stderr::drain(
+            channel.clone(),
+            pipes.stderr,
+            key,
+            tail.clone(),
+        )),
+        stderr_tail: options.shows_stderr.then_some(tail),
     };
     let supervising = supervise(channel.clone(), process, tasks, slots);
     channel.spawn(async move {
@@ -144,7 +156,10 @@ async fn supervise(
     };
     channel.mark_lost();
     let cause = match symptom {
-        Some(symptom) => diagnose(symptom, &mut process, &mut tasks).await,
+        Some(symptom) => {
+            let cause = diagnose(symptom, &mut process, &mut tasks).await;
+            channel.crash.get_or_init(|| cause).clone()
+        }
         None => "the proxy closed its session".into(),
     };
     tracing::debug!("{cause}");
@@ -152,9 +167,8 @@ async fn supervise(
 
     // A cancellation that is already queued gets its turn before the EOF.
     tokio::task::yield_now().await;
-    tasks.stdin.abort();
     let slot_wanted = select_all(slots.iter().map(|slot| Box::pin(slot.wanted())));
-    process.shut_down(slot_wanted).await;
+    process.shut_down(|| tasks.stdin.abort(), slot_wanted).await;
     tasks.stdout.abort();
     tasks.stderr.abort();
 }
@@ -165,8 +179,12 @@ async fn diagnose(symptom: &str, process: &mut Process, tasks: &mut PipeTasks) -
     let unfinished = readers.into_iter().filter(|task| !task.is_finished());
     let ended = async { tokio::join!(join_all(unfinished), process.exited()) };
     let _ = tokio::time::timeout(LAST_OUTPUT_WAIT, ended).await;
-    match process.exit_status() {
+    let end = match process.exit_status() {
         Some(status) => format!("the process ended ({status})"),
         None => symptom.into(),
+    };
+    match tasks.stderr_tail.as_ref().and_then(|tail| tail.quote()) {
+        Some(stderr) => format!("{end}, and its stderr ends with: {stderr}"),
+        None => end,
     }
 }

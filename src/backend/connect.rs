@@ -12,7 +12,7 @@ use super::remote::{self, Http, Variant};
 use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, Target, child, watch};
 use crate::config::{Protocol, RemoteKind};
 use crate::telemetry::logs::printable;
-use crate::wire::{Failure, FailureCode};
+use crate::wire::{Era, Failure, FailureCode, Hello};
 
 /// A legacy server may never answer `server/discover`, so the wait for an answer is limited while
 /// there are other variants left to try.
@@ -27,6 +27,15 @@ pub async fn connect(
     connector: &Arc<Connector>,
     options: &ConnectOptions,
 ) -> Result<ServerConnection, Failure> {
+    if is_probed_in_place(connector, options)
+        && let Ok(connection) = attempt(connector, None, options).await
+    {
+        *connector.known_protocol.lock() = match connection.era() {
+            Era::Legacy => KnownProtocol::Legacy,
+            Era::Modern => KnownProtocol::Modern,
+        };
+        return Ok(connection);
+    }
     let mut remaining = VecDeque::from(variants_to_try(connector, options));
     let mut errors: Vec<(Variant, HandshakeError)> = Vec::new();
     while let Some(variant) = remaining.pop_front() {
@@ -36,8 +45,8 @@ pub async fn connect(
         } else {
             Duration::MAX
         };
-        let error = match tokio::time::timeout(timeout, attempt(connector, variant, options)).await
-        {
+        let attempting = attempt(connector, Some(variant), options);
+        let error = match tokio::time::timeout(timeout, attempting).await {
             Ok(Ok(connection)) => {
                 let refused_legacy = errors
                     .iter()
@@ -66,6 +75,15 @@ pub async fn connect(
     }
     let failure = most_informative(errors).into_failure();
     Err(connect_failure(connector, options, failure))
+}
+
+/// A client that begins in the modern era would have got that from a program that speaks both.
+fn is_probed_in_place(connector: &Connector, options: &ConnectOptions) -> bool {
+    let is_probing = |owner: &Arc<Hello>| owner.is_direct && owner.is_modern;
+    options.owner.as_ref().is_some_and(is_probing)
+        && options.launch.command().is_some()
+        && connector.connection.protocol == Protocol::Auto
+        && *connector.known_protocol.lock() == KnownProtocol::Unknown
 }
 
 /// Returns the variants that the config allows, the most promising first.
@@ -97,10 +115,11 @@ fn variants_to_try(connector: &Connector, options: &ConnectOptions) -> Vec<Varia
 }
 
 /// Connects and shakes hands in one variant. Each attempt starts a process of its own, since
-/// some servers keep to the era of their first message.
+/// some servers keep to the era of their first message. With no variant, one process is asked in
+/// the modern era and then in the legacy one, as clients do.
 async fn attempt(
     connector: &Arc<Connector>,
-    variant: Variant,
+    variant: Option<Variant>,
     options: &ConnectOptions,
 ) -> Result<ServerConnection, HandshakeError> {
     let (channel, http) = match &options.launch.target {
@@ -109,21 +128,26 @@ async fn attempt(
             (channel.map_err(HandshakeError::Final)?, None)
         }
         Target::Url(url) => {
+            let variant = variant.unwrap_or(Variant::Modern);
             let http = Http::new(connector, url, variant).map_err(HandshakeError::Final)?;
             (Channel::new(connector, options, http.clone()), Some(http))
         }
     };
     let closer = channel.closing.clone().drop_guard();
-    if let (Variant::Sse, Some(http)) = (variant, &http) {
+    if let (Some(Variant::Sse), Some(http)) = (variant, &http) {
         remote::connect_sse(&channel, http)
             .await
             .map_err(|failure| HandshakeError::of(&channel, failure))?;
     }
     let negotiated = match variant {
-        Variant::Modern => handshake::modern(&channel).await?,
-        Variant::Legacy | Variant::Sse => handshake::legacy(&channel, http).await?,
+        Some(Variant::Modern) => handshake::modern(&channel).await?,
+        Some(Variant::Legacy | Variant::Sse) => handshake::legacy(&channel, http).await?,
+        None => match tokio::time::timeout(PROBE_TIMEOUT, handshake::modern(&channel)).await {
+            Ok(Ok(negotiated)) => negotiated,
+            _ => handshake::legacy(&channel, http).await?,
+        },
     };
-    if variant == Variant::Modern && negotiated.features.list_changes {
+    if negotiated.revision.era() == Era::Modern && negotiated.features.list_changes {
         watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
     }
     Ok(ServerConnection {

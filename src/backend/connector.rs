@@ -18,15 +18,18 @@ use crate::platform::process_limit::ProcessLimit;
 use crate::sandbox::Caches;
 use crate::scope::KeySlot;
 use crate::services::Services;
-use crate::wire::{Era, Json, Object, Share};
+use crate::wire::{Era, Hello, Object, Share};
 
 const STDERR_TAIL_LINES: usize = 30;
+const QUOTED_STDERR_BYTES: usize = 800;
 
 /// What one connection is opened for.
 pub struct ConnectOptions {
     pub key: KeySlot,
-    /// What the client that owns the connection has declared. `None` if callers share it.
-    pub owner_capabilities: Option<Json>,
+    /// `None` if callers share the connection.
+    pub owner: Option<Arc<Hello>>,
+    /// Whether all who could be told why its process has ended may read that process's stderr.
+    pub shows_stderr: bool,
     pub launch: Arc<Launch>,
     pub access: Option<Arc<Access>>,
     pub timeout: Duration,
@@ -43,7 +46,7 @@ impl ConnectOptions {
     /// connection.
     pub(super) fn project_roots(&self) -> Option<Object> {
         let folder = self.launch.project.as_ref();
-        let folder = folder.filter(|_| self.owner_capabilities.is_none())?;
+        let folder = folder.filter(|_| self.owner.is_none())?;
         let uri = Url::from_file_path(folder).ok()?;
         Some(Object::of(&json!({"roots": [{"uri": uri.as_str()}]})))
     }
@@ -79,7 +82,10 @@ pub struct Connector {
     secrets: Redactor,
     /// With `oauth.perUser`, these are never sent. Each user's are made from them.
     pub tokens: Option<Arc<Tokens>>,
+    /// The last lines of all its processes.
     pub stderr: StderrTail,
+    /// How many of its processes have ended unasked after their handshake, and how the last did.
+    pub crashes: Mutex<Option<(u32, String)>>,
     pub known_protocol: Mutex<KnownProtocol>,
     pub sandbox_caches: Caches,
     pub processes: Arc<ProcessLimit>,
@@ -105,6 +111,7 @@ impl Connector {
             secrets: config.secrets.clone(),
             tokens: Tokens::new(config, services.store.tokens.clone(), http_client.clone()),
             stderr: StderrTail::default(),
+            crashes: Mutex::default(),
             known_protocol: Mutex::default(),
             sandbox_caches: Caches::default(),
             processes: ProcessLimit::unlimited(),
@@ -149,13 +156,21 @@ impl Connector {
     }
 }
 
-/// The last lines on the stderr of all of a server's processes.
+/// The last lines of a stderr.
 #[derive(Default)]
 pub struct StderrTail(Mutex<VecDeque<String>>);
 
 impl StderrTail {
     pub fn lines(&self) -> Vec<String> {
         self.0.lock().iter().cloned().collect()
+    }
+
+    /// As many of the last lines as fit in a failure's message. `None` if there are none.
+    pub(super) fn quote(&self) -> Option<String> {
+        let text = self.lines().join(" | ");
+        let start = text.ceil_char_boundary(text.len().saturating_sub(QUOTED_STDERR_BYTES));
+        let ellipsis = if start > 0 { "…" } else { "" };
+        (!text.is_empty()).then(|| format!("{ellipsis}{}", &text[start..]))
     }
 
     pub(super) fn push(&self, line: String) {

@@ -13,7 +13,7 @@ use super::channel::Channel;
 use super::remote::{self, Http};
 use super::{Exchange, capabilities};
 use crate::wire::{
-    Era, ErrorCode, Failure, FailureCode, Json, Message, Method, Object, Reply, Revision, era, meta,
+    Era, ErrorCode, Failure, FailureCode, Json, Message, Method, Object, Reply, Revision, meta,
 };
 
 /// How long a legacy handshake waits for the standing stream to open. The wait is short because
@@ -25,6 +25,8 @@ pub struct Negotiated {
     pub revision: Revision,
     pub features: Features,
     pub instructions: Option<String>,
+    /// The server's whole answer.
+    pub result: Json,
 }
 
 /// The capabilities that the proxy acts on.
@@ -87,8 +89,7 @@ fn refused(method: &Method, why: impl Display) -> HandshakeError {
 
 /// Performs the modern era's handshake, `server/discover`.
 pub async fn modern(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError> {
-    let mut params = Object::default();
-    era::adapt_request(&mut params, Era::Modern, &channel.capabilities, None);
+    let params = channel.modern_params(Object::default());
     let mut reply = request(channel, Method::Discover, params.clone()).await?;
     // Version negotiation means trying again with a version that the error lists, even if that
     // version is the one just tried.
@@ -136,7 +137,7 @@ pub async fn legacy(
             "capabilities",
             capabilities::for_legacy_server(&channel.capabilities),
         )
-        .with("clientInfo", Json::of(&crate::wire::identity()));
+        .with("clientInfo", channel.client_info.clone());
     let (signal_initialized, initialized) = oneshot::channel();
     let (signal_stream_tried, stream_tried) = oneshot::channel();
     match &http {
@@ -202,6 +203,7 @@ impl Negotiated {
             revision,
             features,
             instructions,
+            result: result.to_json().detached(),
         }
     }
 }

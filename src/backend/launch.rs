@@ -7,16 +7,21 @@ use std::sync::Arc;
 use url::Url;
 
 use super::Workspace;
-use crate::platform::process::LaunchSpec;
+use crate::platform::process::{Delegate, LaunchSpec};
 use crate::sandbox::PrivateFolders;
+use crate::wire::Hello;
 
 /// How to start or reach a server, with every value resolved.
+#[derive(Clone)]
 pub struct Launch {
     pub target: Target,
     /// The folder of the project that the session is for.
     pub project: Option<Arc<Path>>,
+    /// Set if one client has the session to itself.
+    pub owner: Option<Arc<Hello>>,
 }
 
+#[derive(Clone)]
 pub enum Target {
     Command(Arc<Command>),
     Url(Url),
@@ -32,6 +37,8 @@ pub struct Command {
     /// `None` is the proxy's own folder, or else the sandbox's home.
     pub cwd: Option<PathBuf>,
     pub workspace: Option<Workspace>,
+    /// Who starts it, if not the proxy.
+    pub delegate: Option<Arc<Delegate>>,
 }
 
 impl Launch {

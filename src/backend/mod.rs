@@ -124,10 +124,13 @@ impl ServerConnection {
 
     /// Adapts a request to the server's era and transport, and returns what to send with it.
     fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> Credentials {
+        let channel = &self.channel;
+        let callers = options.capabilities.filter(|_| !channel.is_direct);
         era::adapt_request(
             params,
             self.era(),
-            options.capabilities.unwrap_or(&self.channel.capabilities),
+            callers.unwrap_or(&channel.capabilities),
+            &channel.client_info,
             options.log_level,
         );
         if self.channel.is_http() {
@@ -187,6 +190,13 @@ impl ServerConnection {
             .await
     }
 
+    /// Passes on a notification of the client that owns the session.
+    pub fn notify(&self, method: Method, params: Object) {
+        let notification = Message::Notification { method, params };
+        self.channel
+            .send_detached(notification, Credentials::default());
+    }
+
     /// `None` unless this is a legacy server whose session is owned by a client with roots.
     pub fn roots(&self) -> Option<&Roots> {
         self.channel
@@ -199,9 +209,7 @@ impl ServerConnection {
     pub fn announce_roots(&self, known: Option<Object>) {
         let Some(roots) = self.roots() else { return };
         roots.set_known(known);
-        let notification = Message::signal(Method::RootsChanged);
-        self.channel
-            .send_detached(notification, Credentials::default());
+        self.notify(Method::RootsChanged, Object::default());
     }
 
     /// Lowers a legacy server's log level to `level`. Such a server has one level for the whole
@@ -279,6 +287,11 @@ impl ServerConnection {
     /// ended.
     pub async fn close(&self) {
         self.channel.close().await;
+        if let Some(cause) = self.channel.crash.get() {
+            let mut crashes = self.channel.connector.crashes.lock();
+            let earlier = crashes.take().map_or(0, |(count, _)| count);
+            *crashes = Some((earlier + 1, cause.clone()));
+        }
     }
 
     /// The secrets that the server is given for a caller with this access.

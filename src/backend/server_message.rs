@@ -61,6 +61,8 @@ impl ServerMessage {
 pub struct ServerRequest {
     pub method: Method,
     pub params: Object,
+    /// Set if the server was told all of its client's capabilities, and so may ask for anything.
+    pub(super) is_direct: bool,
     answer: mpsc::Sender<Reply>,
 }
 
@@ -79,6 +81,7 @@ impl ServerRequest {
         let request = Self {
             method,
             params,
+            is_direct: false,
             answer,
         };
         let request = (!draining.is_cancelled()).then_some(request);
@@ -106,7 +109,11 @@ impl ServerRequest {
 
     /// Whether a client that has declared these capabilities can answer the request.
     pub fn fits(&self, capabilities: &Json) -> bool {
-        meta::can_answer(capabilities, &self.method, &self.params)
+        let is_known = matches!(
+            self.method,
+            Method::Elicit | Method::Sample | Method::ListRoots
+        );
+        meta::can_answer(capabilities, &self.method, &self.params) || (self.is_direct && !is_known)
     }
 
     /// Returns the request if a client with these capabilities can answer it.

@@ -8,6 +8,7 @@ use tokio_util::codec::FramedRead;
 
 use super::Credentials;
 use super::channel::Channel;
+use super::connector::StderrTail;
 use crate::platform::process::Stderr;
 use crate::scope::{KeySlot, Scope};
 use crate::telemetry::logs::{LogRate, printable};
@@ -18,8 +19,9 @@ const INITIAL_BUFFER_BYTES: usize = 512;
 /// One noisy server must not crowd everything else out of the log.
 const LOGGED_PER_SECOND: usize = 100;
 
-/// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail.
-pub async fn drain(channel: Arc<Channel>, stderr: Stderr, key: KeySlot) {
+/// Logs each line of a child's stderr, with secrets masked, and adds it to the server's tail and to
+/// the process's own.
+pub async fn drain(channel: Arc<Channel>, stderr: Stderr, key: KeySlot, tail: Arc<StderrTail>) {
     let connector = &channel.connector;
     let decoder =
         LineDecoder::new(MemoryBudget::with_message_limit(MAX_LINE_BYTES).reserve(Priority::Reply));
@@ -53,6 +55,7 @@ pub async fn drain(channel: Arc<Channel>, stderr: Stderr, key: KeySlot) {
                 "{line}"
             );
         }
+        tail.push(line.clone());
         connector.stderr.push(line);
         tokio::task::coop::consume_budget().await;
     }

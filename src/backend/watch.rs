@@ -10,7 +10,7 @@ use super::channel::Channel;
 use super::router::{Mail, Requester, UnsolicitedHandler};
 use super::{Credentials, Event, Exchange, RequestOptions, ServerConnection, ServerMessage};
 use crate::backoff::Backoff;
-use crate::wire::{Era, Failure, Json, ListKind, Method, Object, Outcome, Reply, RpcError, era};
+use crate::wire::{Era, Failure, Json, ListKind, Method, Object, Outcome, Reply, RpcError};
 
 /// How long the proxy waits for a server to acknowledge a `subscriptions/listen`.
 const ACKNOWLEDGEMENT_WAIT: Duration = Duration::from_secs(1);
@@ -201,8 +201,7 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
         // Dropping the sender ends the wait for the first acknowledgement.
         let mut acknowledge = Some(acknowledge);
         let mut backoff = LISTEN_BACKOFF;
-        let mut params = Object::default().with("notifications", WANTED);
-        era::adapt_request(&mut params, Era::Modern, &listener.capabilities, None);
+        let params = listener.modern_params(Object::default().with("notifications", WANTED));
         while !listener.is_lost() {
             let mut exchange = Exchange::start(
                 &listener,

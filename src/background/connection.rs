@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::Place;
 use super::protocol::{self, Build, ControlReply, ControlRequest, Greeting};
-use crate::platform::local_socket::BlockingStream;
+use crate::platform::local_socket::{self, BlockingStream};
 use crate::platform::{files, process};
 
 /// The hidden command that runs the background proxy.
@@ -18,16 +18,22 @@ pub const START_COMMAND: &str = "background";
 const MAX_ATTEMPTS: usize = 5;
 /// Only a proxy that hangs takes this long to answer a greeting.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
+/// Whoever runs `stop` may already know that it hangs.
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Connection {
     pub reader: BufReader<BlockingStream>,
     pub writer: BlockingStream,
+    /// Where the proxy orders processes to be started, if the visitor has offered that.
+    pub orders: Option<BlockingStream>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum ConnectError {
     #[error("No background proxy is running for this config.")]
     NotRunning,
+    #[error("The background proxy does not answer; `mcp-sidecar stop` ends it.")]
+    Frozen,
     #[error("{0}")]
     Refused(String),
     #[error("The background proxy could not start:\n{0}")]
@@ -44,12 +50,13 @@ impl Connection {
         request: &ControlRequest,
     ) -> Result<(Self, ControlReply), ConnectError> {
         use io::ErrorKind::{
-            BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof,
+            BrokenPipe, ConnectionRefused, ConnectionReset, NotFound, UnexpectedEof, WouldBlock,
         };
         match Self::greet(place, build, request) {
             Ok((_, ControlReply::Refused(reason))) => Err(ConnectError::Refused(reason)),
             Ok((_, ControlReply::Retiring)) => Err(ConnectError::NotRunning),
             Ok(opened) => Ok(opened),
+            Err(error) if error.kind() == WouldBlock => Err(ConnectError::Frozen),
             Err(error)
                 if matches!(
                     error.kind(),
@@ -75,21 +82,24 @@ impl Connection {
         };
         writer.write_all(&protocol::encode_line(&greeting)?)?;
 
-        // A list of tools waits for servers to start, within their own timeouts.
-        let timeout =
-            Some(GREETING_TIMEOUT).filter(|_| !matches!(request, ControlRequest::Tools(_)));
-        writer.set_read_timeout(timeout)?;
+        writer.set_read_timeout(match request {
+            // These wait for servers to start, within their own timeouts.
+            ControlRequest::Tools(_) | ControlRequest::Restart(_) => None,
+            ControlRequest::Stop => Some(STOP_TIMEOUT),
+            ControlRequest::Attach(_) | ControlRequest::Status => Some(GREETING_TIMEOUT),
+        })?;
+        let (first_byte, mut descriptors) = local_socket::receive_descriptors(&writer)?;
         let mut reader = BufReader::new(writer.try_clone()?);
-        let mut line = String::new();
-        reader
-            .read_line(&mut line)
-            .map_err(|error| match error.kind() {
-                io::ErrorKind::WouldBlock => io::Error::other("it does not answer"),
-                _ => error,
-            })?;
+        let mut line = vec![first_byte];
+        reader.read_until(b'\n', &mut line)?;
         // This fails on macOS if the proxy has closed its end, and then nothing is left to wait for.
         let _ = writer.set_read_timeout(None);
-        Ok((Self { reader, writer }, serde_json::from_str(&line)?))
+        let connection = Self {
+            reader,
+            writer,
+            orders: descriptors.pop().map(BlockingStream::from),
+        };
+        Ok((connection, serde_json::from_slice(&line)?))
     }
 }
 
@@ -100,6 +110,8 @@ pub struct Starter {
     pub build: Build,
     /// The options that name the config and the state.
     pub options: Vec<OsString>,
+    /// Whether this process has the variables of one server's entry.
+    pub is_stand_in: bool,
 }
 
 impl Starter {
@@ -112,6 +124,10 @@ impl Starter {
                     turn = Some(self.place.wait_for_turn_to_start()?)
                 }
                 Err(ConnectError::NotRunning) => self.start()?,
+                // It has not understood which command the window stands in for.
+                Ok((connection, _)) if self.is_stand_in && connection.orders.is_none() => {
+                    return Err(ConnectError::Refused(protocol::TOO_OLD.into()));
+                }
                 opened => return Ok(opened?.0),
             }
         }
@@ -127,8 +143,16 @@ impl Starter {
             &self.options[..],
         ]
         .concat();
+        // The traces of all servers must not go where one of them sends its own.
+        let is_servers_own = |name: &OsString| {
+            self.is_stand_in && (name == "RUST_LOG" || name.to_string_lossy().starts_with("OTEL_"))
+        };
+        let withheld = std::env::vars_os()
+            .map(|(name, _)| name)
+            .filter(is_servers_own);
+        let stdout = process::run_launcher(&self.program, &args, withheld, log)?;
         let mut answer = String::new();
-        BufReader::new(process::run_launcher(&self.program, &args, log)?).read_line(&mut answer)?;
+        BufReader::new(stdout).read_line(&mut answer)?;
         if answer == protocol::READY {
             return Ok(());
         }

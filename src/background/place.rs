@@ -25,12 +25,16 @@ pub fn runtime_folder() -> PathBuf {
 impl Place {
     /// `config` is the one name that all paths of the config file have.
     pub fn of(config: &str) -> io::Result<Self> {
-        let root = runtime_folder();
-        let folder = root.join(hex::encode(&Sha256::digest(config)[..8]));
-        let made =
-            local_socket::claim_folder(&root).and_then(|()| files::create_private_folder(&folder));
-        made.map_err(|error| io::Error::other(format!("{}: {error}", root.display())))?;
-        Ok(Self { folder })
+        let folder = runtime_folder().join(hex::encode(&Sha256::digest(config)[..8]));
+        let place = Self { folder };
+        place.create().map(|()| place)
+    }
+
+    pub fn create(&self) -> io::Result<()> {
+        let root = self.folder.parent().unwrap_or(&self.folder);
+        let made = local_socket::claim_folder(root)
+            .and_then(|()| files::create_private_folder(&self.folder));
+        made.map_err(|error| io::Error::other(format!("{}: {error}", root.display())))
     }
 
     pub fn socket(&self) -> PathBuf {

@@ -1,7 +1,7 @@
 //! What is said on the background proxy's socket.
 //!
 //! A client sends one line of JSON, a [`Greeting`], and gets one back, a [`ControlReply`]. After `attach`,
-//! the rest is MCP's stdio transport. A newer binary replaces an idle proxy through this protocol, so
+//! the rest is MCP's stdio transport. A shim gets a socket for orders with that reply. A newer binary replaces an idle proxy through this protocol, so
 //! the greeting and the replies to `attach` and `stop` must stay readable across releases.
 
 use std::collections::BTreeMap;
@@ -11,11 +11,15 @@ use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
 
-use crate::config::own_path;
+use crate::config::{Wrapped, own_path};
+pub use crate::platform::local_socket::encode_line;
 use crate::wire::Json;
 
 /// What a new proxy writes to its stdout once it listens.
 pub const READY: &str = "ready\n";
+
+pub const TOO_OLD: &str =
+    "The background proxy is too old for this request; run `mcp-sidecar stop`.";
 
 #[derive(Serialize, Deserialize)]
 pub struct Greeting {
@@ -31,6 +35,8 @@ pub enum ControlRequest {
     /// Asks what the `tools` command shows.
     Tools(Visitor),
     Status,
+    /// With a server's name.
+    Restart(String),
     /// The connection ends when the proxy has.
     Stop,
 }
@@ -48,6 +54,14 @@ pub struct Visitor {
     pub profile: Option<String>,
     pub server: Option<String>,
     pub is_guest: bool,
+    /// If this is set, `server` is not.
+    #[serde(default)]
+    pub wrapped: Option<Wrapped>,
+    #[serde(default)]
+    pub is_eager: bool,
+    /// Whether it takes orders to start its own servers.
+    #[serde(default)]
+    pub starts_servers: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +73,8 @@ pub enum ControlReply {
     },
     Tools(Json),
     Status(Box<Status>),
+    /// For each way in which the server is run: how many sessions were replaced, or why none was.
+    Restarted(Vec<Result<usize, String>>),
     Stopping,
     /// The proxy is stopping to make way for the client's newer binary.
     Retiring,
@@ -74,6 +90,7 @@ pub struct Status {
     /// Set while the file is rejected, and the last good config serves.
     pub config_error: Option<String>,
     pub page: String,
+    /// For `--open`. It is never printed.
     pub admin_token: String,
     pub max_memory_bytes: Option<u64>,
     pub windows: Vec<WindowStatus>,
@@ -103,14 +120,26 @@ pub struct WindowStatus {
     pub folder: PathBuf,
     pub profile: String,
     pub server: Option<String>,
+    /// The name that its client gives itself.
+    pub client: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// How a server fares for one window.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct ServerStatus {
     pub name: String,
+    pub client: Option<String>,
+    pub folder: PathBuf,
+    /// `None` if the server could not start, and the window has closed.
+    pub window: Option<u32>,
     pub state: String,
     pub tool_count: usize,
+    /// The ids of the processes that serve the window.
+    pub pids: Vec<u32>,
+    pub calls: usize,
+    /// How many of its processes have ended unasked.
+    pub crashes: u32,
     pub last_error: Option<String>,
 }
 
@@ -161,16 +190,13 @@ impl Visitor {
             profile,
             server: None,
             is_guest: false,
+            wrapped: None,
+            is_eager: false,
+            starts_servers: false,
         })
     }
 }
 
 fn random_id() -> u64 {
     u64::from_le_bytes(crate::platform::random())
-}
-
-pub fn encode_line(message: &impl Serialize) -> io::Result<Vec<u8>> {
-    let mut line = serde_json::to_vec(message)?;
-    line.push(b'\n');
-    Ok(line)
 }

@@ -1,9 +1,11 @@
 //! Relays a client's stdin and stdout to the background proxy, line for line and unchanged.
+//! It also starts the window's own servers, when the proxy says so.
 //!
 //! If the proxy ends, the requests in flight fail, and the client's next request starts a new one.
 //! No request that may run anything is ever sent twice.
 
 use std::io::{self, BufRead, Write};
+use std::net::Shutdown;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,7 +15,9 @@ use parking_lot::{Condvar, Mutex};
 use super::conversation::{Conversation, parse_line};
 use super::protocol::ControlRequest;
 use super::{ConnectError, Connection, Starter};
-use crate::platform::{self, local_socket::BlockingStream};
+use crate::platform;
+use crate::platform::local_socket::BlockingStream;
+use crate::platform::process::Parent;
 use crate::wire::{Failure, Message};
 
 /// How long a client that has closed its end may still wait for replies.
@@ -22,8 +26,8 @@ const LAST_REPLIES_WAIT: Duration = Duration::from_secs(25);
 const LARGE_LINE_BYTES: usize = 64 << 10;
 
 /// What the thread that reads the client shares with the one that reads the proxy.
-#[derive(Default)]
 struct Shared {
+    parent: Arc<Parent>,
     state: Mutex<State>,
     replied: Condvar,
 }
@@ -41,9 +45,14 @@ struct Shim {
     proxy: BlockingStream,
 }
 
-/// Returns when the client has closed its end and has its replies.
+/// Returns when the client has closed its end and has its replies, and its servers have ended. It fails
+/// only before it has read anything.
 pub fn run(starter: Starter, request: ControlRequest) -> Result<(), ConnectError> {
-    let shared = Arc::<Shared>::default();
+    let shared = Arc::new(Shared {
+        parent: Parent::new(starter.is_stand_in),
+        state: Mutex::default(),
+        replied: Condvar::new(),
+    });
     let proxy = shared.follow(starter.connect(&request)?)?;
     let mut shim = Shim {
         starter,
@@ -60,12 +69,18 @@ pub fn run(starter: Starter, request: ControlRequest) -> Result<(), ConnectError
         shim.send(line.into());
         release_memory_after(length);
     }
-    let Shared { state, replied } = &*shim.shared;
+    let Shared {
+        parent,
+        state,
+        replied,
+    } = &*shim.shared;
     replied.wait_while_for(
         &mut state.lock(),
         |state| state.conversation.awaits_replies(),
         LAST_REPLIES_WAIT,
     );
+    let _ = shim.proxy.shutdown(Shutdown::Write);
+    parent.wait_for_children();
     // The last reply may still be being written.
     drop(io::stdout().lock());
     Ok(())
@@ -121,6 +136,9 @@ impl Shim {
 impl Shared {
     /// Starts a thread that relays what the proxy says. Returns the end to write to.
     fn follow(self: &Arc<Self>, connection: Connection) -> io::Result<BlockingStream> {
+        if let Some(orders) = connection.orders {
+            self.parent.take_orders(orders)?;
+        }
         self.state.lock().is_connected = true;
         let shared = self.clone();
         std::thread::Builder::new().spawn(move || shared.relay_from(connection.reader))?;

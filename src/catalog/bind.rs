@@ -11,7 +11,7 @@ use super::entry::Entry;
 use super::server::Server;
 use super::snapshot::{Chosen, Snapshot};
 use super::view::{Route, View};
-use crate::wire::{Failure, ListKind};
+use crate::wire::{Failure, Json, ListKind};
 
 /// A request's bindings to some of a snapshot's servers.
 pub struct Bindings<'a> {
@@ -63,6 +63,17 @@ impl Snapshot {
         entry: &Arc<Entry>,
     ) -> Result<Binding, Failure> {
         Binding::new(entry, requester, self.holds.profile.as_ref()).await
+    }
+
+    /// The binding by which a caller may reach even what the proxy doesn't know of. She must be served
+    /// one server alone and whole, on a session that is her client's own.
+    pub async fn bind_direct(&self, requester: Requester<'_>) -> Option<Binding> {
+        let entry = self.entries.first().filter(|_| self.has_own_names)?;
+        if entry.config.is_restricted() || self.profile.restricts(&entry.prefix) {
+            return None;
+        }
+        let binding = self.bind_to(requester, entry).await.ok()?;
+        binding.session.key.scope.client.and(Some(binding))
     }
 
     async fn bind_those<'a>(
@@ -174,6 +185,24 @@ impl Bindings<'_> {
                 Err(RouteError::Unlisted(server, failure))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// The answer to the handshake of the one server that the caller is served. It takes as long, and
+    /// fails in the same cases, as it would with the server itself. `None` if it can't be had for her.
+    pub async fn own_handshake(&self) -> Result<Option<Json>, RouteError> {
+        let binding = self.bound().next();
+        let startable = binding.filter(|it| !it.entry.config.is_template());
+        // Any other caller's session would be one more beside that in which the server is listed.
+        if startable.is_none() || self.requester.id.window.is_none() {
+            self.await_startup().await?;
+        }
+        match startable {
+            None => Ok(binding.and_then(Binding::known_handshake)),
+            Some(binding) => match binding.handshake().await {
+                Ok(handshake) => Ok(Some(handshake)),
+                Err(failure) => Err(RouteError::Unlisted(binding.server().await, failure)),
+            },
         }
     }
 

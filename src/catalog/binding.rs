@@ -10,12 +10,12 @@ use super::entry::Entry;
 use super::instance::{Instance, Lease, Lists, Session, SessionRequest, Values};
 use super::server::Server;
 use super::view::Route;
-use crate::backend::{Access, ForwardedHeaders, RequestOptions, TaskAddress, Workspace};
+use crate::backend::{Access, ForwardedHeaders, Launch, RequestOptions, TaskAddress, Workspace};
 use crate::caller::CallerId;
 use crate::config::{ConnectionConfig, Isolation};
 use crate::pool::{Dial, Holder, LeaseKind};
 use crate::scope::{Scope, SessionKey};
-use crate::wire::{Era, Failure, Json, ListKind};
+use crate::wire::{Era, Failure, Hello, Json, ListKind};
 
 /// An open session may be busy with a call, and there are older lists to show instead.
 const SESSION_LIST_WAIT: Duration = Duration::from_secs(2);
@@ -28,6 +28,7 @@ pub struct Requester<'a> {
     pub capabilities: &'a Json,
     pub headers: &'a HeaderMap,
     pub client: Option<&'a Holder>,
+    pub hello: Option<&'a Arc<Hello>>,
 }
 
 /// It is made once for a request, from one snapshot, and later steps only read it.
@@ -90,15 +91,25 @@ impl Binding {
             true => &base.launch,
             false => &instance.launch,
         };
+        let mut launch = launch.clone().ok_or_else(Failure::disabled)?;
+        // A window's own instance stands for its client already.
+        let needs_hello = scope.client.is_some() && launch.owner.is_none();
+        if needs_hello {
+            let owner = requester.hello.cloned();
+            launch = Arc::new(Launch {
+                owner,
+                ..Launch::clone(&launch)
+            });
+        }
 
         let client = scope.client.and(requester.client);
         let profile = profile.filter(|_| scope.profile() == &*caller.profile);
         let session = SessionRequest {
-            launch: launch.clone().ok_or_else(Failure::disabled)?,
+            launch,
             holders: client.into_iter().chain(profile).cloned().collect(),
             key: SessionKey {
                 is_for_legacy,
-                capabilities: scope.client.map(|_| requester.capabilities.clone()),
+                capabilities: needs_hello.then(|| requester.capabilities.clone()),
                 ..instance.session_key(scope)
             },
             server: instance,
@@ -186,7 +197,7 @@ impl Binding {
             .collect()
     }
 
-    fn open_session(&self) -> Option<Arc<Session>> {
+    pub fn open_session(&self) -> Option<Arc<Session>> {
         let pool = &self.instance().upstream.context.pool;
         pool.connection(&self.session.key)
     }
@@ -195,7 +206,7 @@ impl Binding {
     pub(super) fn lists(&self) -> Option<Arc<Lists>> {
         let instance = self.instance();
         let own = self.open_session().and_then(|it| it.lists_for(instance));
-        own.or_else(|| instance.lists_in(Some(&self.session.key)))
+        own.or_else(|| instance.lists())
     }
 
     /// The server with the lists that are true for this caller.
@@ -204,6 +215,29 @@ impl Binding {
             Some(lists) => self.instance().serve(&lists, &self.entry.config).await,
             None => self.entry.unlisted(false),
         }
+    }
+
+    /// The server's answer to the handshake, as far as it is known to be true for this caller.
+    pub(super) fn known_handshake(&self) -> Option<Json> {
+        let own = self.open_session().map(|it| it.negotiated.result.clone());
+        own.or_else(|| self.lists()?.listing.handshake.clone())
+    }
+
+    /// Like [`Self::known_handshake`], but opens her session if need be. It doesn't wait for the
+    /// lists, which a server may hold back until its client has told it the roots.
+    pub(super) async fn handshake(&self) -> Result<Json, Failure> {
+        let instance = self.instance();
+        instance.restored().await;
+        instance.check_program_if_due().await;
+        if let Some(known) = self
+            .known_handshake()
+            .filter(|_| instance.source().has_good_lists())
+        {
+            return Ok(known);
+        }
+        let pool = &instance.upstream.context.pool;
+        let lease = Box::pin(pool.lease(&self.session, LeaseKind::KeepOpen)).await?;
+        Ok(lease.negotiated.result.clone())
     }
 
     /// Why the caller has no lists, if that is known.

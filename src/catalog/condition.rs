@@ -40,6 +40,12 @@ impl Entry {
         self.controls.sessions.load(Ordering::Relaxed)
     }
 
+    /// How many tools its base instance lists, whether or not they are served.
+    pub fn tool_count(&self) -> usize {
+        let lists = self.instance().and_then(|it| it.own_lists());
+        lists.map_or(0, |it| it.listing.tools.len())
+    }
+
     pub fn era(&self) -> Option<Era> {
         self.upstream()?.connector.known_protocol.lock().era()
     }

@@ -31,6 +31,8 @@ pub struct Controls {
     pub(super) pins: ArcSwap<Option<Pins>>,
     /// The latest lists with unapproved tools that only some callers have.
     pub(super) unapproved: Mutex<Option<Arc<Listing>>>,
+    /// Held while any of its lists are written to the store.
+    pub(super) saving: tokio::sync::Mutex<()>,
     reported_faults: Mutex<Vec<LeftOut>>,
 }
 
@@ -44,6 +46,7 @@ impl Controls {
             changed,
             pins: ArcSwap::default(),
             unapproved: Mutex::default(),
+            saving: Default::default(),
             reported_faults: Mutex::default(),
         })
     }

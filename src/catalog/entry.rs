@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::controls::Controls;
+use super::demand::Introduced;
 use super::instance::{Context, FirstLists, Instance, InstanceKey, Surroundings, Upstream};
 use super::offer::{Offer, names};
 use super::server::Server;
 use crate::backend::{Connector, Launch};
-use crate::caller::Window;
 use crate::config::{ConnectionConfig, ServerConfig};
 
 /// An entry never changes. Reading it again makes another, which has the same base instance if the
@@ -19,7 +19,7 @@ pub struct Entry {
     pub controls: Arc<Controls>,
     /// `None` if the server is disabled or its entry is broken.
     pub(super) base: Option<Base>,
-    prefix: String,
+    pub(super) prefix: String,
     /// The server for those who have no lists of it, without and with the tool for signing in.
     unlisted: [Arc<Server>; 2],
 }
@@ -36,7 +36,7 @@ pub(super) struct EntryInputs<'a> {
     pub context: &'a Arc<Context>,
     /// The entries that the new ones replace, or else those of the same servers for other windows.
     pub earlier: &'a [Arc<Entry>],
-    pub window: Option<&'a Window>,
+    pub window: Option<Introduced<'a>>,
     /// Wakes the listeners of all who are served the entry.
     pub changed: &'a watch::Sender<()>,
     pub saved_lists: SavedLists,
@@ -96,8 +96,10 @@ impl EntryInputs<'_> {
         earlier: Option<&Arc<Instance>>,
     ) -> Base {
         let surroundings = Surroundings::new(connection, self.window);
+        let owning_window = self.window.filter(|window| window.owns(connection));
         let key = InstanceKey {
             entry: surroundings.digest(config),
+            window: owning_window.map(|it| it.demand.window.id),
             ..InstanceKey::default()
         };
         let owner = Upstream::default_scope_of(config).owner();
@@ -110,18 +112,25 @@ impl EntryInputs<'_> {
         };
         let instances = &self.context.instances;
         let instance = instances.get(&key).filter(is_fit).unwrap_or_else(|| {
-            let connector = match earlier.filter(|it| it.connection() == connection) {
-                Some(earlier) => earlier.upstream.connector.clone(),
-                None => Connector::new(config, connection.clone(), self.context.services.clone()),
+            // How a window's own process has fared is no other window's concern.
+            let is_alike = |it: &&Arc<Instance>| {
+                it.connection() == connection && it.config().secrets == config.secrets
             };
-            let is_for_windows = self.window.is_some();
-            let upstream = Upstream::new(config, connector, controls, is_for_windows, self.context);
+            let connector = match earlier.filter(is_alike) {
+                Some(earlier) if !surroundings.is_delegated() => earlier.upstream.connector.clone(),
+                _ => Connector::new(config, connection.clone(), self.context.services.clone()),
+            };
+            let upstream = Upstream::new(config, connector, controls, self.window, self.context);
             let instance = Arc::new(Instance::new(key, upstream, launch.clone()));
             if launch.is_some() {
                 instance.discover(self.first_lists(connection, earlier));
             }
             instances.insert(instance, |_| false)
         });
+        // A new window is what a developer opens to try a server that she has just edited.
+        if self.window.is_some() {
+            instance.distrust_program();
+        }
         Base {
             instance,
             surroundings,

@@ -1,4 +1,4 @@
-//! The commands that start, use and stop the background proxy: `attach`, `logs` and `stop`.
+//! The commands that run and manage the background proxy: `restart`, `logs` and `stop`.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -7,27 +7,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::terminal::print_stdout;
-use super::{Exit, Options};
+use super::{Exit, Options, block_on};
 use crate::app::{default_state_name, run_in_background};
 use crate::background::protocol::{Build, ControlReply, ControlRequest, Visitor};
-use crate::background::{ConnectError, Connection, Place, START_COMMAND, Starter, shim};
+use crate::background::{ConnectError, Connection, Place, START_COMMAND};
 use crate::config;
-use crate::platform::process;
+use crate::platform::files::real_path;
+use crate::platform::{local_socket, process};
+use crate::telemetry::logs::printable;
 
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
-
-#[derive(clap::Args)]
-pub struct AttachArgs {
-    /// Serve just this server, under its own tool names
-    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
-    server: Option<String>,
-    /// The profile that the window gets
-    #[arg(long, value_name = "NAME")]
-    profile: Option<String>,
-    /// The window's folder, for a client that starts its servers elsewhere [default: the current one]
-    #[arg(long, value_name = "DIR")]
-    folder: Option<PathBuf>,
-}
 
 impl From<ConnectError> for Exit {
     fn from(error: ConnectError) -> Self {
@@ -35,7 +24,9 @@ impl From<ConnectError> for Exit {
             ConnectError::Refused(_) | ConnectError::FailedToStart(_) => {
                 Self::Misuse(error.to_string())
             }
-            ConnectError::NotRunning | ConnectError::Io(_) => Self::Failed(error.to_string()),
+            ConnectError::NotRunning | ConnectError::Frozen | ConnectError::Io(_) => {
+                Self::Failed(error.to_string())
+            }
         }
     }
 }
@@ -51,12 +42,12 @@ impl Options {
         Ok(default_state_name(&path).into())
     }
 
-    fn place(&self) -> Result<Place, Exit> {
+    pub(super) fn place(&self) -> Result<Place, Exit> {
         Ok(Place::of(&self.background_config()?.to_string_lossy())?)
     }
 
     /// These options, for a process in another folder.
-    fn as_arguments(&self) -> Result<Vec<OsString>, Exit> {
+    pub(super) fn as_arguments(&self) -> Result<Vec<OsString>, Exit> {
         let mut arguments = vec!["--config".into(), self.background_config()?.into()];
         if let Some(folder) = self.state_dir() {
             arguments.extend(["--state-dir".into(), std::path::absolute(folder)?.into()]);
@@ -85,29 +76,16 @@ pub fn unexpected_reply() -> Exit {
     Exit::Failed("The background proxy is of another release; run `mcp-sidecar stop`.".into())
 }
 
+/// The path by which this program was started. An upgrade may remove the file that it leads to, and
+/// keep the link.
 pub fn own_path() -> Result<PathBuf, Exit> {
-    config::own_path().map_err(|error| Exit::Failed(error.to_string()))
-}
-
-pub fn attach(args: AttachArgs, options: &Options) -> Result<(), Exit> {
-    let config = options.background_config()?;
-    if !config.exists() {
-        return Err(Exit::Misuse(format!(
-            "There is no config at {}. Run `mcp-sidecar import` to move your clients' servers there.",
-            config.display()
-        )));
-    }
-    let starter = Starter {
-        place: options.place()?,
-        program: own_path()?,
-        build: Build::own(),
-        options: options.as_arguments()?,
-    };
-    let visitor = Visitor {
-        server: args.server,
-        ..Visitor::this_process(args.folder, args.profile)?
-    };
-    Ok(shim::run(starter, ControlRequest::Attach(visitor))?)
+    let real = config::own_path().map_err(|error| Exit::Failed(error.to_string()))?;
+    let invoked = std::env::args_os().next().unwrap_or_default();
+    let candidates =
+        process::find_on_path(invoked).chain(process::find_on_path(env!("CARGO_PKG_NAME")));
+    let mut candidates = candidates.flat_map(std::path::absolute);
+    let is_link_to_it = |path: &PathBuf| path.is_symlink() && real_path(path) == real_path(&real);
+    Ok(candidates.find(is_link_to_it).unwrap_or(real.clone()))
 }
 
 /// Runs the background proxy. With `detach`, that is done by another process, in the config's folder.
@@ -115,15 +93,16 @@ pub fn run(detach: bool, options: &Options) -> Result<(), Exit> {
     if detach {
         let config = options.background_config()?;
         let args = [vec![START_COMMAND.into()], options.as_arguments()?].concat();
+        let folder = config.ancestors().skip(1).find(|it| it.is_dir());
         return Ok(process::launch_daemon(
             &own_path()?,
             &args,
-            config.parent().unwrap_or(&config),
+            folder.unwrap_or(&config),
         )?);
     }
     process::start_own_session();
     let place = options.place()?;
-    options.run(async |setup| Ok(run_in_background(setup, place).await?))
+    options.run_for_windows(async |setup| Ok(run_in_background(setup, place).await?))
 }
 
 pub fn stop(options: &Options) -> Result<(), Exit> {
@@ -134,10 +113,54 @@ pub fn stop(options: &Options) -> Result<(), Exit> {
                 "Stopped. A window that is still open starts a new proxy with its next request.",
             );
         }
+        Err(ConnectError::Frozen) => {
+            block_on(1, kill(options.place()?))?;
+            print_stdout("The background proxy did not answer, so it was killed.");
+        }
         Err(error @ ConnectError::NotRunning) => print_stdout(error),
         Err(error) => return Err(error.into()),
     }
     Ok(())
+}
+
+/// The kernel knows who listens on the socket, even if that process can't say so.
+async fn kill(place: Place) -> Result<(), Exit> {
+    let mut stream = local_socket::Stream::connect(place.socket()).await?;
+    let elsewhere = "The background proxy does not answer, and runs outside this container.";
+    process::kill(local_socket::peer_pid(&stream).ok_or(Exit::Failed(elsewhere.into()))?);
+    let _ = tokio::io::copy(&mut stream, &mut tokio::io::sink()).await;
+    Ok(())
+}
+
+pub fn restart(name: String, options: &Options) -> Result<(), Exit> {
+    let request = ControlRequest::Restart(name.clone());
+    let (_, ControlReply::Restarted(outcomes)) = options.ask_running(&request)? else {
+        return Err(unexpected_reply());
+    };
+    if outcomes.is_empty() {
+        return Err(Exit::Misuse(format!(
+            "No window has a server {name:?}; `mcp-sidecar status` shows those that they have."
+        )));
+    }
+    if outcomes.iter().any(Result::is_ok) {
+        let replaced: usize = outcomes.iter().flatten().sum();
+        print_stdout(format!(
+            "Restarted {name:?}. Sessions that end when their calls have finished: {replaced}."
+        ));
+    }
+    let explain = |cause: String| {
+        let cause = printable(&cause);
+        format!("A new process could not be listed, so the old ones stay: {cause}")
+    };
+    let failures: Vec<_> = outcomes
+        .into_iter()
+        .filter_map(Result::err)
+        .map(explain)
+        .collect();
+    match failures.is_empty() {
+        true => Ok(()),
+        false => Err(Exit::Failed(failures.join("\n"))),
+    }
 }
 
 pub fn logs(follow: bool, options: &Options) -> Result<(), Exit> {

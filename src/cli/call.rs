@@ -166,7 +166,7 @@ async fn similar_tool_name(catalog: &Catalog, profile: &str, given: &str) -> Opt
 /// Makes the call and follows it to its reply.
 async fn call(relay: &Arc<Relay>, profile: Arc<str>, params: Object) -> Reply {
     let client = relay.clients.sole();
-    if let Err(refusal) = client.initialize(&initialize_params()) {
+    if let Err(refusal) = client.initialize(&initialize_params(), false) {
         return refusal.into();
     }
     let transport = TransportInfo::local(profile, client.clone());

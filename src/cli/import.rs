@@ -1,4 +1,4 @@
-//! The `import` command moves clients' servers behind the background proxy, or back.
+//! The `import` command wraps clients' servers in `attach`, or unwraps them.
 
 use std::path::PathBuf;
 
@@ -6,7 +6,7 @@ use console::style;
 
 use super::terminal::{self, print_stdout, sanitize};
 use super::{Exit, Options, background};
-use crate::import::{self, AttachCommand, ImportError, Journal, Plan, Program};
+use crate::import::{self, ImportError, Journal, Plan, Program, Wrapper};
 use crate::telemetry::logs::printable;
 
 #[derive(clap::Args)]
@@ -39,7 +39,8 @@ pub async fn run(args: Args, options: &Options) -> Result<(), Exit> {
     let state_folder = options.state_dir().ok_or(Exit::Misuse(
         "There is no home folder; give --state-dir.".into(),
     ))?;
-    let journal = Journal::open(&state_folder, &config)?;
+    let on_wait = || print_stdout("Waiting for another import to finish.");
+    let journal = Journal::open(&state_folder, &config, on_wait)?;
     if args.undo {
         return undo(&args, journal).await;
     }
@@ -56,11 +57,11 @@ pub async fn run(args: Args, options: &Options) -> Result<(), Exit> {
     let plan = import::plan(&import::Options {
         files: &args.files,
         config: &config,
-        command: AttachCommand {
+        wrapper: Wrapper {
             program: program.lasting.clone(),
             options: attach_options,
+            share: args.share,
         },
-        share: args.share,
     })?;
     show(&plan);
     if plan.changes.is_empty() {
@@ -68,7 +69,7 @@ pub async fn run(args: Args, options: &Options) -> Result<(), Exit> {
         if program.needs_installing() && program.lasting.exists() {
             install(&program)?;
         }
-        print_stdout("There is nothing to move.");
+        print_stdout("There is nothing to change.");
         return Ok(());
     }
     confirm(&args).await?;

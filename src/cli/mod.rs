@@ -2,6 +2,7 @@
 //! Each command has a file, but for those of the background proxy, which share one.
 
 mod approve;
+mod attach;
 mod background;
 mod browser;
 mod call;
@@ -47,17 +48,20 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Move your clients' servers behind one background proxy
+    /// Put your clients' servers behind one background proxy, where they are
     #[command(after_help = "Examples:\n  mcp-sidecar import\n  mcp-sidecar import --undo")]
     Import(import::Args),
-    /// Relay a client's stdin and stdout to the background proxy, and start that if need be
+    /// Stand in for a server, by way of the background proxy
     #[command(
-        after_help = "Example, as a server's entry in a client:\n  \"git\": {\"command\": \"mcp-sidecar\", \"args\": [\"attach\", \"--server\", \"git\"]}"
+        after_help = "Example, as a server's entry in a client:\n  \"git\": {\"command\": \"mcp-sidecar\", \"args\": [\"attach\", \"--server\", \"git\", \"--\", \"uvx\", \"mcp-server-git\"]}"
     )]
-    Attach(background::AttachArgs),
+    Attach(attach::Args),
     /// Show the background proxy's windows, servers and processes
     #[command(after_help = "Example:\n  mcp-sidecar status")]
     Status(status::Args),
+    /// Replace a server's processes in the background proxy, unless a new one fails
+    #[command(after_help = "Example:\n  mcp-sidecar restart git")]
+    Restart { server: String },
     /// Print the background proxy's log
     #[command(after_help = "Example:\n  mcp-sidecar logs --follow")]
     Logs {
@@ -172,7 +176,8 @@ fn parse_arguments() -> Cli {
 fn dispatch(command: Command, options: &Options) -> Result<(), Exit> {
     match command {
         Command::Import(args) => block_on(1, import::run(args, options)),
-        Command::Attach(args) => background::attach(args, options),
+        Command::Attach(args) => attach::run(args, options),
+        Command::Restart { server } => background::restart(server, options),
         Command::Status(args) => status::run(&args, options),
         Command::Logs { follow } => background::logs(follow, options),
         Command::Stop => background::stop(options),

@@ -62,17 +62,15 @@ impl Options {
     /// Loads the config. If the default file is missing, the config has no servers until the file
     /// appears or the admin API adds some.
     pub fn load(&self) -> Result<(Config, Sources), Exit> {
-        let mut sources = Sources::default();
-        let loaded = Config::load(self.config_path(), &mut sources);
-        let loaded = if self.missing_config_advice().is_some() {
-            Config::parse(
-                self.config_path(),
-                br#"{"mcpServers": {}}"#,
-                &mut Sources::default(),
-            )
-        } else {
-            loaded
-        };
+        self.load_from(Sources::default(), self.missing_config_advice().is_some())
+    }
+
+    fn load_from(&self, mut sources: Sources, is_missing: bool) -> Result<(Config, Sources), Exit> {
+        let mut loaded = Config::load(self.config_path(), &mut sources);
+        if is_missing {
+            let empty = br#"{"mcpServers": {}}"#;
+            loaded = Config::parse(self.config_path(), empty, &mut Sources::default());
+        }
         let config = loaded.map_err(|error| Exit::Misuse(error.to_string()))?;
         Ok((config, sources))
     }
@@ -93,7 +91,23 @@ impl Options {
         &self,
         command: impl FnOnce(Setup) -> F,
     ) -> Result<(), Exit> {
-        let (config, sources) = self.load()?;
+        self.run_with(self.load()?, command)
+    }
+
+    /// Like [`Self::run`], for the background proxy, which needs no config.
+    pub fn run_for_windows<F: Future<Output = Result<(), Exit>>>(
+        &self,
+        command: impl FnOnce(Setup) -> F,
+    ) -> Result<(), Exit> {
+        let is_missing = is_absent(self.config_path());
+        self.run_with(self.load_from(Sources::for_windows(), is_missing)?, command)
+    }
+
+    fn run_with<F: Future<Output = Result<(), Exit>>>(
+        &self,
+        (config, sources): (Config, Sources),
+        command: impl FnOnce(Setup) -> F,
+    ) -> Result<(), Exit> {
         let tracer = Tracer::from_environment().map(Arc::new);
         let state_location = StateLocation::of(self.config_path(), &config.settings)?;
         let result = block_on(config.settings.workers, async {
@@ -129,6 +143,12 @@ impl Options {
             _ => command(setup).await,
         })
     }
+}
+
+/// False for a config that is merely out of reach, as behind a broken link. Its rules must not be skipped.
+pub fn is_absent(config: &Path) -> bool {
+    let found = config.symlink_metadata();
+    found.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)
 }
 
 /// Runs `work` on a new runtime. A single worker gets the current-thread runtime, which costs the

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::terminal::{print_stdout, sanitize, table};
 use super::{Exit, Options, background, browser};
 use crate::background::protocol::{
-    ControlReply, ControlRequest, FailedCall, ServerStatus, SessionStatus, Status, WindowStatus,
+    ControlReply, ControlRequest, FailedCall, ServerStatus, SessionStatus, Status,
 };
 use crate::platform::usage::{self, ProcessTable, ProcessTree};
 use crate::telemetry::logs::printable;
@@ -47,6 +47,9 @@ pub fn run(args: &Args, options: &Options) -> Result<(), Exit> {
 
 fn print_json(status: &Status, usages: &Usages) {
     let mut report = json!(status);
+    if let Some(members) = report.as_object_mut() {
+        members.shift_remove("adminToken");
+    }
     report["memoryBytes"] = json!(usage::of_process(status.pid));
     for (index, session) in status.sessions.iter().enumerate() {
         let usage = session.pid.and_then(|pid| usages.get(&pid));
@@ -62,7 +65,7 @@ fn print_tables(status: &Status, usages: &Usages) {
         format!(", and a limit of {} in all", memory(Some(limit)))
     });
     print_stdout(format!(
-        "mcp-sidecar {}, process {}, memory {}\nMemory: {} in servers{limit}\nConfig: {}\nPage:   {} (admin token {})",
+        "mcp-sidecar {}, process {}, memory {}\nMemory: {} in servers{limit}\nConfig: {}\nPage:   {} (`status --open` signs in to it)",
         status.version,
         status.pid,
         memory(usage::of_process(status.pid)),
@@ -74,7 +77,6 @@ fn print_tables(status: &Status, usages: &Usages) {
         ),
         show_path(&status.config),
         status.page,
-        status.admin_token
     ));
     if let Some(error) = &status.config_error {
         print_stdout(format!(
@@ -88,78 +90,92 @@ fn print_tables(status: &Status, usages: &Usages) {
             printable(&status.unconfirmed.join(", "))
         ));
     }
-    let windows: Vec<_> = status.windows.iter().map(window_row).collect();
-    print_table(
-        "windows",
-        ["WINDOW", "SERVER", "PROFILE", "FOLDER"],
-        &windows,
-    );
-    let servers: Vec<_> = status.servers.iter().map(server_row).collect();
-    print_table("servers", ["SERVER", "STATE", "TOOLS", "ERROR"], &servers);
-    let sessions: Vec<_> = status
-        .sessions
-        .iter()
-        .map(|session| session_row(session, usages))
-        .collect();
-    print_table(
-        "sessions",
-        [
-            "SESSION TO",
-            "PID",
-            "PROCESSES",
-            "MEMORY",
-            "IN FLIGHT",
-            "FOR",
-        ],
-        &sessions,
-    );
+    if status.windows.is_empty() {
+        print_stdout("\nNo windows.");
+    }
+    let is_beside =
+        |a: &ServerStatus, b: &ServerStatus| (&a.client, &a.folder) == (&b.client, &b.folder);
+    for servers in status.servers.chunk_by(is_beside) {
+        print_project(servers, usages);
+    }
+    let is_shown = |it: &&SessionStatus| {
+        let mut pids = status.servers.iter().flat_map(|server| &server.pids);
+        it.window.is_some() || pids.any(|pid| it.pid == Some(*pid))
+    };
+    let others = status.sessions.iter().filter(|it| !is_shown(it));
+    let others: Vec<_> = others.map(|it| session_row(it, usages)).collect();
+    print_table(["OTHER SESSION TO", "PID", "MEMORY", "IN FLIGHT"], &others);
     let failures: Vec<_> = status.failures.iter().map(failure_row).collect();
     print_table(
-        "failed calls",
         ["FAILED CALL", "STARTED", "TOOL", "OUTCOME", "ERROR"],
         &failures,
     );
 }
 
-fn print_table<const N: usize>(subject: &str, header: [&str; N], rows: &[[String; N]]) {
-    match rows.is_empty() {
-        true => print_stdout(format!("\nNo {subject}.")),
-        false => print_stdout(format!("\n{}", table(header, rows))),
+/// Prints the servers that one client has in one folder.
+fn print_project(servers: &[ServerStatus], usages: &Usages) {
+    let client = servers[0].client.as_deref().unwrap_or("A client");
+    let rows: Vec<_> = servers.iter().map(|it| server_row(it, usages)).collect();
+    let header = [
+        "SERVER",
+        "WINDOW",
+        "STATE",
+        "TOOLS",
+        "PID",
+        "PROCESSES",
+        "MEMORY",
+        "IN FLIGHT",
+    ];
+    let (client, folder) = (printable(client), show_path(&servers[0].folder));
+    print_stdout(format!("\n{client} in {folder}\n{}", table(header, &rows)));
+    for server in servers {
+        let crashes = match server.crashes {
+            0 => String::new(),
+            1 => " has crashed once".into(),
+            count => format!(" has crashed {count} times"),
+        };
+        if let Some(error) = &server.last_error {
+            print_stdout(printable(&format!("  {}{crashes}: {error}", server.name)));
+        }
     }
 }
 
-fn window_row(window: &WindowStatus) -> [String; 4] {
-    [
-        window.pid.to_string(),
-        printable(window.server.as_deref().unwrap_or("(all)")),
-        printable(&window.profile),
-        show_path(&window.folder),
-    ]
+fn print_table<const N: usize>(header: [&str; N], rows: &[[String; N]]) {
+    if !rows.is_empty() {
+        print_stdout(format!("\n{}", table(header, rows)));
+    }
 }
 
-fn server_row(server: &ServerStatus) -> [String; 4] {
+fn server_row(server: &ServerStatus, usages: &Usages) -> [String; 8] {
+    let trees = server.pids.iter().filter_map(|pid| usages.get(pid));
+    let pids: Vec<_> = server.pids.iter().map(u32::to_string).collect();
     [
         printable(&server.name),
+        server.window.map_or("closed".into(), |pid| pid.to_string()),
         server.state.replace('_', " "),
         server.tool_count.to_string(),
-        printable(server.last_error.as_deref().unwrap_or_default()),
+        if pids.is_empty() {
+            "-".into()
+        } else {
+            pids.join(",")
+        },
+        trees
+            .clone()
+            .map(|it| it.pids.len())
+            .sum::<usize>()
+            .to_string(),
+        memory(trees.map(|it| it.bytes).reduce(u64::saturating_add)),
+        server.calls.to_string(),
     ]
 }
 
-fn session_row(session: &SessionStatus, usages: &Usages) -> [String; 6] {
+fn session_row(session: &SessionStatus, usages: &Usages) -> [String; 4] {
     let usage = session.pid.and_then(|pid| usages.get(&pid));
-    let users = match (session.window, &session.folder) {
-        (Some(window), _) => format!("window {window}"),
-        (None, Some(folder)) => show_path(folder),
-        (None, None) => "all".into(),
-    };
     [
         printable(&session.server),
         session.pid.map_or("-".into(), |pid| pid.to_string()),
-        usage.map_or("-".into(), |usage| usage.pids.len().to_string()),
         memory(usage.map(|usage| usage.bytes)),
         session.calls.to_string(),
-        users,
     ]
 }
 

@@ -1,15 +1,14 @@
-//! A config file as `import` needs it: each entry as it is written and in the native shape, with no
-//! variable resolved.
+//! A config file as `import` needs it: each entry as it is written.
 
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::path::Path;
 
 use serde_json::Value as Json;
 
-use super::dialect::{self, Dialect, File};
 use super::node::{Entry, Node, Value};
-use super::problem::{ConfigError, Problem};
+use super::problem::ConfigError;
 use super::reader::Context;
-use super::{Redactor, native_key, syntax};
+use super::{Redactor, dialect, syntax};
 
 /// The keys of an entry, with their values.
 pub type Keys = serde_json::Map<String, Json>;
@@ -19,8 +18,6 @@ pub struct ClientFile {
     pub text: String,
     pub content: Json,
     pub entries: Vec<ClientEntry>,
-    /// Whether its client expands `$NAME` in the middle of a string.
-    pub has_inline_variables: bool,
     pub secrets: Redactor,
 }
 
@@ -28,18 +25,8 @@ pub struct ClientEntry {
     /// The keys that lead to it, as they are spelt. The last is its name.
     pub location: Vec<String>,
     /// Set for an entry in one project's section of `~/.claude.json`.
-    pub project: Option<PathBuf>,
+    project: Option<String>,
     pub written: Keys,
-    /// A key that the proxy doesn't know is kept as it is.
-    pub native: Result<Keys, UnreadableEntry>,
-}
-
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum UnreadableEntry {
-    #[error("it belongs to an editor extension")]
-    OfExtension,
-    #[error("{}", .0.message)]
-    Invalid(Problem),
 }
 
 impl ClientEntry {
@@ -48,7 +35,21 @@ impl ClientEntry {
     }
 }
 
+impl fmt::Display for ClientEntry {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match &self.project {
+            Some(project) => write!(formatter, "{} (in {project})", self.name()),
+            None => formatter.write_str(self.name()),
+        }
+    }
+}
+
 impl ClientFile {
+    /// `None` if the file is missing or broken.
+    pub fn read(path: &Path) -> Option<Self> {
+        Self::parse(path, &std::fs::read(path).ok()?).ok()
+    }
+
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
         let (text, root) = syntax::read(path, bytes)?;
         let (section, mut servers) = dialect::find_servers(&root, &mut Context::default());
@@ -56,14 +57,11 @@ impl ClientFile {
         if section.is_empty() && !path.to_string_lossy().ends_with("mcp.json") {
             servers.clear();
         }
-        let file = File { path, root: &root };
-        let dialect = Dialect::detect(file, section, &servers);
         let read = |entry: &Entry, project: Option<&str>| {
             Some(ClientEntry {
                 location: locate(&root, entry)?,
-                project: project.map(PathBuf::from),
+                project: project.map(String::from),
                 written: entry.node.to_json().as_object()?.clone(),
-                native: translate(dialect, entry, file),
             })
         };
         let mut entries: Vec<_> = servers
@@ -88,40 +86,8 @@ impl ClientFile {
             text,
             content: root.to_json(),
             entries,
-            has_inline_variables: dialect.has_inline_variables(),
             secrets,
         })
-    }
-}
-
-fn translate(dialect: Dialect, entry: &Entry, file: File) -> Result<Keys, UnreadableEntry> {
-    let mut context = Context::default();
-    let native = dialect
-        .translate(entry, file, &mut context)
-        .ok_or(UnreadableEntry::OfExtension)?;
-    if let Some(problem) = context.problems.iter().find(|problem| problem.is_error) {
-        return Err(UnreadableEntry::Invalid(problem.clone()));
-    }
-    let convert = |entry: &Entry| {
-        let value = match entry.is("args") || entry.is("env") {
-            true => with_numbers_as_text(&entry.node),
-            false => entry.node.to_json(),
-        };
-        (native_key(&entry.key).unwrap_or(entry.key.clone()), value)
-    };
-    Ok(native.node.entries().iter().map(convert).collect())
-}
-
-/// A program gets `1.10` as it is written.
-fn with_numbers_as_text(node: &Node) -> Json {
-    match &node.value {
-        Value::Number(number) => number.as_str().into(),
-        Value::List(items) => items.iter().map(with_numbers_as_text).collect(),
-        Value::Table(entries) => entries
-            .iter()
-            .map(|entry| (entry.key.clone(), with_numbers_as_text(&entry.node)))
-            .collect(),
-        _ => node.to_json(),
     }
 }
 

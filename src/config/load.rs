@@ -11,7 +11,9 @@ use super::problem::{ConfigError, Problem};
 use super::reader::Context;
 use super::template::Template;
 use super::variables::{Mode, Variables, own_path};
-use super::{ConnectionConfig, Origin, ServerConfig, Settings, Sources, misplaced, syntax};
+use super::{
+    ConnectionConfig, Origin, ServerConfig, Settings, Sources, Wrapped, misplaced, syntax,
+};
 use crate::caller::Window;
 
 /// A loaded config file.
@@ -72,6 +74,7 @@ impl Config {
             dialect,
             servers: entries,
         });
+        context.variables.skips_pipes = context.variables.sources.is_for_windows;
         let servers = entries.read(|_| true, &settings, &mut context, &mut problems);
         *sources = context.variables.sources;
 
@@ -105,11 +108,12 @@ impl Config {
 }
 
 impl Entries {
-    /// The servers that `is_wanted` picks by name, as they are for one window. `sources` gets the
-    /// files that they name.
+    /// The servers that `is_wanted` picks by name, as they are for one window. A command that the
+    /// window wraps takes the place of the file's. `sources` gets the files that they name.
     pub fn read_for(
         &self,
         window: &Arc<Window>,
+        wrapped: Option<&Wrapped>,
         is_wanted: impl Fn(&str) -> bool,
         settings: &Settings,
         sources: &mut Sources,
@@ -117,7 +121,11 @@ impl Entries {
         let mut variables = variables_of(&self.path, &self.root, std::mem::take(sources));
         variables.window = Some(window.clone());
         let mut context = Context::new(variables);
-        let mut servers = self.read(is_wanted, settings, &mut context, &mut Vec::new());
+        let mut servers = match wrapped {
+            None => self.read(is_wanted, settings, &mut context, &mut Vec::new()),
+            Some(wrapped) if !is_wanted(&wrapped.name) => Vec::new(),
+            Some(wrapped) => vec![wrapped.read(window, settings, &mut context).into()],
+        };
         *sources = context.variables.sources;
         servers.retain(|server| server.serves_folder(&window.folder));
         servers

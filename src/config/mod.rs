@@ -44,17 +44,18 @@ mod tool_override;
 mod values;
 mod variables;
 mod workspaces;
+mod wrapped;
 
 pub use added::{AddedProfile, ApiEntryError};
 pub use auth::{Auth, Jwt};
-pub use client_file::{ClientEntry, ClientFile, Keys, UnreadableEntry};
+pub use client_file::{ClientEntry, ClientFile, Keys};
 pub use confirmation::{Confirmation, Confirmer};
 pub use connection::{ConnectionConfig, Endpoint, Isolation, Protocol};
 pub use embeddings::Embeddings;
 pub use fill::{CallerValues, UnfitValue};
 pub use hook::{Hook, HookPoint, OnError};
 pub use invalid::InvalidValue;
-pub use load::{Config, default_path};
+pub use load::{Config, Entries, default_path};
 pub use name_source::NameSource;
 pub use node::normalize_key;
 pub use oauth::{AuthMethod, Grant, OAuth, Resource};
@@ -77,6 +78,7 @@ pub use tls::{ClientTls, crypto_provider, explain_tls_error};
 pub use values::{Globs, NamedHeader, parse_address};
 pub use variables::{own_path, read_callers_file};
 pub use workspaces::WorkspaceLayout;
+pub use wrapped::Wrapped;
 
 /// The top-level key of the proxy's own settings.
 const SECTION: &str = "sidecar";

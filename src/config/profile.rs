@@ -31,6 +31,16 @@ impl Profile {
         !name.is_empty() && name.chars().all(is_allowed)
     }
 
+    /// Whether it may hide any tool whose name starts with `prefix`.
+    pub fn restricts(&self, prefix: &str) -> bool {
+        let whole_server = format!("{prefix}*");
+        let allows_all = |globs: &Globs| globs.patterns().contains(&whole_server);
+        self.read_only
+            || self.search
+            || self.deny_tools.may_match_under(prefix)
+            || !self.allow_tools.as_ref().is_none_or(allows_all)
+    }
+
     pub fn includes(&self, server: &str) -> bool {
         self.servers
             .as_ref()

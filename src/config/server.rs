@@ -70,12 +70,13 @@ pub struct OwningProfile {
     pub tenant: Option<Arc<str>>,
 }
 
-/// Where an entry came from: the config file or the admin API.
+/// Where an entry came from: the config file, the admin API, or the command line of a window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
     File,
     Api,
+    Window,
 }
 
 /// Whether an entry can be used, and if so, how to connect to its server.
@@ -345,6 +346,14 @@ impl ServerConfig {
     /// Whether the entry is not disabled. A broken entry counts as enabled.
     pub fn is_enabled(&self) -> bool {
         !matches!(self.status, EntryStatus::Disabled)
+    }
+
+    /// Whether any of what it offers may be kept from its callers.
+    pub fn is_restricted(&self) -> bool {
+        self.allow_tools.is_some()
+            || !self.deny_tools.patterns().is_empty()
+            || self.pin != Pin::Off
+            || !ListKind::ALL.into_iter().all(|kind| self.exposes(kind))
     }
 
     pub fn exposes(&self, kind: ListKind) -> bool {

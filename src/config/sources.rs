@@ -19,13 +19,24 @@ pub struct Sources {
     unusable: usize,
     /// The files and folders that hold secrets.
     pub secret_paths: Vec<PathBuf>,
+    /// Set in the background proxy. A server's pipe may never be answered, so only the windows that
+    /// are served that server wait for it.
+    pub(super) is_for_windows: bool,
 }
 
 impl Sources {
+    pub fn for_windows() -> Self {
+        Self {
+            is_for_windows: true,
+            ..Self::default()
+        }
+    }
+
     /// The starting state for the next load, which reads files again but reuses pipes' content.
     pub fn for_reload(&self) -> Self {
         Self {
             pipes: self.pipes.clone(),
+            is_for_windows: self.is_for_windows,
             ..Self::default()
         }
     }
@@ -66,9 +77,9 @@ impl Sources {
 
     /// Reads each file again, and returns whether any differs from what was loaded.
     pub fn have_changed(&self) -> bool {
-        self.files
-            .iter()
-            .any(|(path, seen)| digest(&read_bounded(path)) != *seen)
+        // A pipe that has taken a file's place would block.
+        let now = |path: &Path| path.is_file().then(|| digest(&read_bounded(path)))?;
+        self.files.iter().any(|(path, seen)| now(path) != *seen)
     }
 }
 

@@ -284,6 +284,14 @@ impl Globs {
         self.set.is_match(name)
     }
 
+    /// False only if no name that starts with `prefix` can match.
+    pub fn may_match_under(&self, prefix: &str) -> bool {
+        self.patterns.iter().any(|pattern| {
+            let fixed = pattern.split(['*', '?', '[', '{', '\\']).next();
+            fixed.is_none_or(|it| it.starts_with(prefix) || prefix.starts_with(it))
+        })
+    }
+
     /// The patterns that match none of `names`.
     pub fn unmatched<'a>(&self, names: impl Iterator<Item = &'a str>) -> Vec<&str> {
         let matched: std::collections::HashSet<usize> =

@@ -14,7 +14,8 @@ use crate::caller::Window;
 
 /// Environment variables that are not redacted. Their values are not secret, and masking them would
 /// hide every path in an error message.
-const PUBLIC_VARIABLES: [&str; 7] = ["HOME", "LANG", "LOGNAME", "PATH", "PWD", "TMPDIR", "USER"];
+pub(super) const PUBLIC_VARIABLES: [&str; 7] =
+    ["HOME", "LANG", "LOGNAME", "PATH", "PWD", "TMPDIR", "USER"];
 
 /// How variables are treated in the entry that is being read.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -46,6 +47,8 @@ pub struct Variables {
     /// The defaults of VS Code's `inputs`.
     pub inputs: HashMap<String, String>,
     pub sources: Sources,
+    /// Whether a file that is a pipe counts as unreadable.
+    pub skips_pipes: bool,
     pub secrets: Redactor,
 }
 
@@ -245,6 +248,9 @@ impl Variables {
 
     /// Reads a file that the config refers to, and records the file so that it is watched.
     pub fn read_public_file(&mut self, path: &Path) -> Result<String, InvalidValue> {
+        if self.skips_pipes && path.exists() && !path.is_file() {
+            return Err(format!("{} is read only for a window", path.display()).into());
+        }
         let bytes = self
             .sources
             .read(path)

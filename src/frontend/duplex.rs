@@ -33,6 +33,7 @@ impl Duplex {
         let (outbox, mut replies) = mpsc::channel(OUTBOX_SIZE);
         let (standing_sender, mut standing_receiver) = mpsc::channel(STREAM_QUEUE);
         client.attach(standing_sender);
+        client.await_handshake();
         let replies = stream::poll_fn(move |context| replies.poll_recv(context));
         let standing = stream::poll_fn(move |context| standing_receiver.poll_recv(context))
             .map(move |message: Box<Message>| message.encode(framing));
@@ -72,6 +73,9 @@ impl Duplex {
             return Ok(());
         }
         let message = super::parse(&bytes).await?;
+        if !is_part_of_handshake(&message) {
+            self.client.begin();
+        }
         if let Message::Notification {
             method: Method::Initialized,
             ..
@@ -101,5 +105,16 @@ impl Duplex {
 
     pub async fn send(&self, message: Message) {
         let _ = self.outbox.send(message.encode(self.framing)).await;
+    }
+}
+
+fn is_part_of_handshake(message: &Message) -> bool {
+    match message {
+        Message::Request(request) => matches!(
+            request.method,
+            Method::Discover | Method::Initialize | Method::Ping
+        ),
+        Message::Notification { method, .. } => *method == Method::Cancelled,
+        Message::Response { .. } => false,
     }
 }

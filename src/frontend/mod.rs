@@ -135,7 +135,7 @@ impl Frontend {
                     .identifier
                     .identify_without_terms(transport, &params)
                 {
-                    self.relay.notify(&caller, &method, &params);
+                    self.relay.notify(caller, method, params);
                 }
                 return Ok(None);
             }
@@ -151,7 +151,10 @@ impl Frontend {
         if let Some(client) = &transport.client
             && mirrored_headers::is_initialize(&request)
         {
-            client.initialize(&request.params).map_err(invalid)?;
+            let is_direct = transport.only_server.is_some();
+            client
+                .initialize(&request.params, is_direct)
+                .map_err(invalid)?;
         }
         // A legacy client may ping before it has sent `initialize`.
         let is_legacy_ping =
@@ -164,7 +167,7 @@ impl Frontend {
             self.relay.identifier.identify(transport, &request.params)
         };
         let caller = caller.map_err(invalid)?;
-        let permit = match self.admission.admit_request(caller.id.owner(), body) {
+        let permit = match self.admission.admit_request(caller.id.account(), body) {
             Ok(permit) => Some(permit),
             // The held call is already under way, and its answer can only help it to end.
             Err(_) if relay::is_continuation(&caller, &request.params) => None,

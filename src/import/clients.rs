@@ -1,5 +1,6 @@
 //! The clients whose configs can be imported: where they keep them, and how they differ.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use crate::config::ClientFile;
@@ -15,16 +16,11 @@ pub struct Client {
     project_files: &'static [&'static str],
     /// A variable that names another folder for the first of its `user_files`.
     folder_variable: Option<&'static str>,
-    /// Whether it expands `${…}` in an entry.
-    pub expands_variables: bool,
-    /// Whether it is known to give its servers all of its own variables.
-    pub passes_all_variables: bool,
-    /// Whether it is known to start a project's servers in that project.
-    pub starts_in_project: bool,
-    /// Its `type` for a server that is a program.
-    pub stdio_type: &'static str,
-    /// Whether its `command` is a list that has the arguments too.
-    pub has_command_list: bool,
+    /// Where rules may name its servers by their commands. A relative path is looked for under the
+    /// home folder and in each project, and a folder stands for its files.
+    policy_files: &'static [&'static str],
+    /// Whether a project's entry overrides the user's key by key.
+    pub merges_entries: bool,
 }
 
 const OTHER: Client = Client {
@@ -32,11 +28,8 @@ const OTHER: Client = Client {
     user_files: &[],
     project_files: &[],
     folder_variable: None,
-    expands_variables: true,
-    passes_all_variables: false,
-    starts_in_project: false,
-    stdio_type: "stdio",
-    has_command_list: false,
+    policy_files: &[],
+    merges_entries: false,
 };
 
 const CLIENTS: [Client; 12] = [
@@ -45,14 +38,20 @@ const CLIENTS: [Client; 12] = [
         user_files: &[".claude.json"],
         project_files: &[".mcp.json"],
         folder_variable: Some("CLAUDE_CONFIG_DIR"),
-        passes_all_variables: true,
-        starts_in_project: true,
+        policy_files: &[
+            ".claude/settings.json",
+            ".claude/settings.local.json",
+            ".claude/remote-settings.json",
+            "/etc/claude-code/managed-settings.json",
+            "/etc/claude-code/managed-settings.d",
+            "/Library/Application Support/ClaudeCode/managed-settings.json",
+            "/Library/Application Support/ClaudeCode/managed-settings.d",
+        ],
         ..OTHER
     },
     Client {
         name: "Claude Desktop",
         user_files: &[".config/Claude/claude_desktop_config.json"],
-        expands_variables: false,
         ..OTHER
     },
     Client {
@@ -68,7 +67,7 @@ const CLIENTS: [Client; 12] = [
             ".config/Code - Insiders/User/mcp.json",
         ],
         project_files: &[".vscode/mcp.json"],
-        starts_in_project: true,
+        policy_files: &[".config/Code/User/settings.json", "/etc/vscode/policy.json"],
         ..OTHER
     },
     Client {
@@ -80,7 +79,6 @@ const CLIENTS: [Client; 12] = [
         name: "Gemini CLI",
         user_files: &[".gemini/settings.json"],
         project_files: &[".gemini/settings.json"],
-        starts_in_project: true,
         ..OTHER
     },
     Client {
@@ -103,7 +101,6 @@ const CLIENTS: [Client; 12] = [
         name: "Zed",
         user_files: &[".config/zed/settings.json"],
         project_files: &[".zed/settings.json"],
-        expands_variables: false,
         ..OTHER
     },
     Client {
@@ -113,9 +110,6 @@ const CLIENTS: [Client; 12] = [
             ".config/opencode/opencode.jsonc",
         ],
         project_files: &["opencode.json", "opencode.jsonc"],
-        starts_in_project: true,
-        stdio_type: "local",
-        has_command_list: true,
         ..OTHER
     },
     Client {
@@ -123,18 +117,32 @@ const CLIENTS: [Client; 12] = [
         user_files: &[".codex/config.toml"],
         project_files: &[".codex/config.toml"],
         folder_variable: Some("CODEX_HOME"),
-        expands_variables: false,
-        starts_in_project: true,
-        ..OTHER
+        policy_files: &["/etc/codex/requirements.toml"],
+        merges_entries: true,
     },
     Client {
         name: "Copilot CLI",
         user_files: &[".copilot/mcp-config.json"],
         folder_variable: Some("COPILOT_HOME"),
-        stdio_type: "local",
+        policy_files: &[
+            "/etc/github-copilot/managed-settings.json",
+            "/Library/Application Support/GitHubCopilot/managed-settings.json",
+        ],
         ..OTHER
     },
 ];
+
+impl Client {
+    pub fn is_known(&self) -> bool {
+        self.name != OTHER.name
+    }
+
+    /// Where a file of the user's is if the client's variable names another folder.
+    fn moved(&self, user_file: &str) -> Option<PathBuf> {
+        let folder = PathBuf::from(std::env::var_os(self.folder_variable?)?);
+        Some(folder.join(Path::new(user_file).file_name()?))
+    }
+}
 
 /// A client's config file.
 pub struct Source {
@@ -172,16 +180,20 @@ impl Source {
         }
     }
 
-    /// If git can't say, a project's file counts as shared. A user's own file never does, though
-    /// many keep those in git too.
-    pub fn is_shared_in_git(&self) -> bool {
-        let Some(project) = &self.project else {
-            return false;
-        };
-        if !project
-            .ancestors()
-            .any(|folder| folder.join(".git").exists())
-        {
+    /// The project that the file belongs to, and those that it lists, as Claude Code's and Codex's do.
+    pub fn projects(&self) -> Vec<PathBuf> {
+        let content = ClientFile::read(&self.path).map(|file| file.content);
+        let listed = content.iter().flat_map(|it| it["projects"].as_object());
+        let folders = listed.flat_map(|projects| projects.keys().map(PathBuf::from));
+        let folders = folders.filter(|folder| folder.is_absolute());
+        folders.chain(self.project.clone()).collect()
+    }
+
+    /// Goes by the file that a link leads to. If git can't say, a file in a repository counts.
+    pub fn is_tracked_in_git(&self) -> bool {
+        let path = real_path(&self.path);
+        let folder = path.parent().unwrap_or(&path);
+        if !folder.ancestors().any(|it| it.join(".git").exists()) {
             return false;
         }
         // The repository's own settings must not get to run a program.
@@ -191,8 +203,8 @@ impl Source {
                 .chain(args)
                 .map(AsRef::as_ref)
                 .collect();
-            args.push(self.path.as_os_str());
-            process::succeeds("git", &args, project).unwrap_or(false)
+            args.push(path.as_os_str());
+            process::succeeds("git", &args, folder).unwrap_or(false)
         };
         !git(&["ls-files", "--"]) || git(&["ls-files", "--error-unmatch", "--"])
     }
@@ -203,9 +215,7 @@ pub fn find_installed() -> Vec<Source> {
     let mut sources: Vec<Source> = user_sources()
         .filter(|source| source.path.is_file())
         .collect();
-    let listed = sources
-        .iter()
-        .flat_map(|source| listed_projects(&source.path));
+    let listed = sources.iter().flat_map(Source::projects);
     let projects: Vec<PathBuf> = std::env::current_dir().into_iter().chain(listed).collect();
     for project in projects {
         let paths = project_files().map(|(_, file)| project.join(file));
@@ -218,30 +228,32 @@ pub fn find_installed() -> Vec<Source> {
     sources
 }
 
-/// The folders under `projects`, which Claude Code and Codex both have.
-fn listed_projects(path: &Path) -> Vec<PathBuf> {
-    let file = std::fs::read(path)
-        .ok()
-        .and_then(|bytes| ClientFile::parse(path, &bytes).ok());
-    let projects = file
-        .as_ref()
-        .and_then(|file| file.content["projects"].as_object());
-    let folders = projects
-        .into_iter()
-        .flat_map(|projects| projects.keys().map(PathBuf::from));
-    folders.filter(|folder| folder.is_absolute()).collect()
+/// The files that may hold each client's rules, for these projects and the current folder.
+pub fn policy_files(projects: &BTreeSet<PathBuf>) -> Vec<(&'static Client, PathBuf)> {
+    let mut found = Vec::new();
+    for client in &CLIENTS {
+        let mut places = BTreeSet::new();
+        for file in client.policy_files {
+            places.extend(places_of(file).into_iter().chain(client.moved(file)));
+            places.extend(projects.iter().map(|project| project.join(file)));
+            places.extend(std::path::absolute(file));
+        }
+        let in_folders = places
+            .iter()
+            .flat_map(std::fs::read_dir)
+            .flatten()
+            .flatten();
+        let files = in_folders.map(|it| it.path()).chain(places.clone());
+        found.extend(files.filter(|it| it.is_file()).map(|path| (client, path)));
+    }
+    found
 }
 
 fn user_sources() -> impl Iterator<Item = Source> {
     CLIENTS.iter().flat_map(|client| {
         let usual = client.user_files.iter().flat_map(|file| places_of(file));
-        let moved = || {
-            Some(
-                PathBuf::from(std::env::var_os(client.folder_variable?)?)
-                    .join(Path::new(client.user_files[0]).file_name()?),
-            )
-        };
-        moved().into_iter().chain(usual).map(move |path| Source {
+        let moved = client.moved(client.user_files[0]);
+        moved.into_iter().chain(usual).map(move |path| Source {
             path,
             client,
             project: None,

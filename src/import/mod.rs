@@ -1,30 +1,29 @@
-//! Moves the servers of clients' configs into the proxy's, and leaves `attach` entries in their place.
+//! Wraps the commands in clients' configs in `attach`, and unwraps them again.
 //!
-//! [`plan`] works out every change without writing anything. The [`Journal`] then makes the changes,
-//! and keeps what it takes to undo them.
+//! Nothing else of an entry changes, so its client resolves it as ever. [`plan`] works out every
+//! change without writing anything. The [`Journal`] then makes the changes, and can undo them.
 
 mod change;
 mod clients;
+mod command_line;
 mod document;
-mod entry;
 mod journal;
-mod merge;
 mod obstacle;
 mod program;
-mod variables;
+mod wrap;
 
+use std::collections::HashSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use self::change::Edit;
 pub use self::change::FileChange;
 use self::clients::Source;
-pub use self::entry::AttachCommand;
-use self::entry::Movable;
 pub use self::journal::Journal;
-use self::merge::ProxyConfig;
+use self::obstacle::Obstacles;
 pub use self::program::Program;
+pub use self::wrap::Wrapper;
 use crate::config::{ClientFile, ConfigError};
+use crate::platform::process;
 
 #[derive(Debug, thiserror::Error)]
 pub enum ImportError {
@@ -53,67 +52,51 @@ pub struct Options<'a> {
     /// With none, the installed clients' configs are looked for.
     pub files: &'a [PathBuf],
     pub config: &'a Path,
-    pub command: AttachCommand,
-    pub share: bool,
+    pub wrapper: Wrapper,
 }
 
 #[derive(Default)]
 pub struct Plan {
-    /// In the order in which they are to be made, so that no client ever names a missing server.
     pub changes: Vec<FileChange>,
     /// A line for each server and each file, for the user.
     pub notes: Vec<String>,
 }
 
 pub fn plan(options: &Options) -> Result<Plan, ImportError> {
+    let named: Vec<_> = options.files.iter().map(|it| Source::named(it)).collect();
+    let installed = clients::find_installed();
+    let obstacles = Obstacles::find(named.iter().chain(&installed));
+    let are_named = !named.is_empty();
+    let own_config = options.config.canonicalize().ok();
+
     let mut plan = Plan::default();
-    let mut config = ProxyConfig::read(options.config)?;
-    let are_named = !options.files.is_empty();
-    let sources = match are_named {
-        true => options
-            .files
-            .iter()
-            .map(|path| Source::named(path))
-            .collect(),
-        false => clients::find_installed(),
-    };
-    let mut seen = Vec::new();
-    for source in sources {
+    let mut seen = HashSet::new();
+    for source in if are_named { &named } else { &installed } {
         let real_path = source.path.canonicalize().map_err(at(&source.path))?;
-        if options
-            .config
-            .canonicalize()
-            .is_ok_and(|config| config == real_path)
-        {
-            return Err(ImportError::OwnConfig(source.path));
+        if own_config.as_ref() == Some(&real_path) {
+            return Err(ImportError::OwnConfig(source.path.clone()));
         }
-        if seen.contains(&real_path) {
+        if !seen.insert(real_path) {
             continue;
         }
-        seen.push(real_path);
-        match plan_file(&source, are_named, options, &mut config) {
+        match plan_file(source, are_named, &options.wrapper, &obstacles) {
             Ok(mut part) => {
                 plan.changes.append(&mut part.changes);
                 plan.notes.append(&mut part.notes);
             }
-            // One client's broken file must not keep the others from moving.
+            // One client's broken file must not keep the others from being imported.
             Err(error) if !are_named => plan.notes.push(format!("Skipped {error}")),
             Err(error) => return Err(error),
         }
     }
-    if options.share {
-        plan.notes.extend(config.share());
-    }
-    plan.changes.splice(..0, config.into_change()?);
     Ok(plan)
 }
 
-/// `config` takes the file's servers only if the file can be changed.
 fn plan_file(
     source: &Source,
     is_named: bool,
-    options: &Options,
-    config: &mut ProxyConfig,
+    wrapper: &Wrapper,
+    obstacles: &Obstacles,
 ) -> Result<Plan, ImportError> {
     let path = &source.path;
     let bytes = std::fs::read(path).map_err(at(path))?;
@@ -122,56 +105,50 @@ fn plan_file(
         return Ok(plan);
     }
     let file = ClientFile::parse(path, &bytes)?;
-    let entries: Vec<_> = file
-        .entries
-        .iter()
-        .filter(|entry| !options.command.is_run_by(entry))
-        .collect();
-    if entries.is_empty() {
-        return Ok(plan);
+    let is_in_git = !file.entries.is_empty() && source.is_tracked_in_git();
+    let wrapper = if is_in_git {
+        &wrapper.for_any_machine()
+    } else {
+        wrapper
+    };
+    let mut edits = Vec::new();
+    for entry in &file.entries {
+        let obstacle = |words: &_| obstacles.to_wrapping(source.client, entry, words);
+        if let Some(step) = wrapper.step_for(entry, obstacle) {
+            plan.notes.push(format!("  {entry}: {}", step.note));
+            edits.extend(step.edit);
+        }
     }
-    plan.notes
-        .push(format!("{} ({})", path.display(), source.client.name));
-    if source.is_shared_in_git() {
+    if is_in_git && !edits.is_empty() {
         if !is_named {
-            plan.notes.push(
-                "  left alone, because it is shared in git; name it to import it all the same"
-                    .into(),
-            );
-            return Ok(plan);
+            edits.clear();
+            plan.notes.clear();
         }
-        plan.notes.push(
-            "  it is shared in git, and will have paths of this machine; don't commit the change"
-                .into(),
-        );
+        plan.notes.push(note_on_git(is_named));
     }
-
-    let mut servers = config.servers.clone();
-    let mut edits: Vec<Edit> = Vec::new();
-    for entry in entries {
-        let label = match &entry.project {
-            Some(project) => format!("{} (in {})", entry.name(), project.display()),
-            None => entry.name().into(),
-        };
-        match Movable::of(entry, source, file.has_inline_variables) {
-            Ok(movable) => {
-                let name = servers.add(entry.name(), &movable, source);
-                edits.push(movable.edit_for_client(&name, &options.command));
-                plan.notes.push(match name == entry.name() {
-                    true => format!("  {label}: moves"),
-                    false => format!("  {label}: moves, as {name}"),
-                });
-            }
-            Err(obstacle) => plan
-                .notes
-                .push(format!("  {label}: stays, because {obstacle}")),
-        }
+    if !plan.notes.is_empty() {
+        let heading = format!("{} ({})", path.display(), source.client.name);
+        plan.notes.insert(0, heading);
     }
     if !edits.is_empty() {
-        change::check_writable(path)?;
+        let after = change::apply(path, &bytes, &edits)?;
         plan.changes
-            .push(FileChange::editing(path, Some(bytes), edits)?);
+            .push(FileChange::new(path, bytes, Some(after))?);
     }
-    config.servers = servers;
     Ok(plan)
+}
+
+fn note_on_git(is_named: bool) -> String {
+    if !is_named {
+        return "  left alone, because it is tracked in git; name it to import it all the same"
+            .into();
+    }
+    let here = match process::find_on_path(wrap::BARE_PROGRAM).next() {
+        Some(_) => "",
+        None => ", where it is not on this machine yet",
+    };
+    format!(
+        "  it is tracked in git, so its entries use the default config, and need {} on PATH{here}",
+        wrap::BARE_PROGRAM
+    )
 }

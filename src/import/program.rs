@@ -5,6 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use super::{ImportError, at};
+use crate::platform::files::real_path;
 
 /// The folders from which `uvx` and `pipx run` start a program, and which they may empty.
 const CACHE_NAMES: [&str; 3] = [".cache", "Caches", "archive-v0"];
@@ -12,13 +13,13 @@ const CACHE_VARIABLES: [&str; 2] = ["XDG_CACHE_HOME", "UV_CACHE_DIR"];
 
 pub struct Program {
     running: PathBuf,
-    /// This differs from the one that is running if that is in a cache.
+    /// The path by which it was started, or that of a copy if it runs from a cache.
     pub lasting: PathBuf,
 }
 
 impl Program {
     pub fn new(running: PathBuf) -> Self {
-        let lasting = data_folder().filter(|_| is_in_cache(&running));
+        let lasting = data_folder().filter(|_| is_in_cache(&real_path(&running)));
         let name = env!("CARGO_PKG_NAME");
         Self {
             lasting: lasting.map_or(running.clone(), |folder| {

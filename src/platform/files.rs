@@ -103,6 +103,11 @@ pub fn open_regular(path: &Path) -> Option<File> {
     file.ok().map(File::from)
 }
 
+/// Whether an open file no longer has a name.
+pub fn is_removed(file: &File) -> io::Result<bool> {
+    Ok(file.metadata()?.nlink() == 0)
+}
+
 /// A lock that holds across processes. Its file is removed when it is dropped.
 pub struct LockFile {
     path: PathBuf,
@@ -119,7 +124,7 @@ impl LockFile {
             Err(TryLockError::Error(error)) => return Err(error),
         }
         // The last holder may have removed the file since it was opened, and then it locks nothing.
-        if file.metadata()?.nlink() == 0 {
+        if is_removed(&file)? {
             return Ok(None);
         }
         Ok(Some(Self {
@@ -159,14 +164,28 @@ pub fn now() -> SystemTime {
 
 /// Raises the soft limit on open files towards `wanted`, and returns the limit then in force.
 pub fn raise_descriptor_limit(wanted: u64) -> u64 {
-    let limit = process::getrlimit(Resource::Nofile);
+    let ceiling = descriptor_ceiling().unwrap_or(u64::MAX);
+    let (limit, wanted) = (process::getrlimit(Resource::Nofile), wanted.min(ceiling));
     if limit.current.is_some_and(|current| current < wanted) {
         let current = Some(limit.maximum.map_or(wanted, |maximum| maximum.min(wanted)));
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current, ..limit });
     }
-    process::getrlimit(Resource::Nofile)
-        .current
-        .unwrap_or(u64::MAX)
+    let current = process::getrlimit(Resource::Nofile).current;
+    current.map_or(ceiling, |current| current.min(ceiling))
+}
+
+/// macOS allows a process no more than this, even where its own limit says so.
+#[cfg(target_os = "macos")]
+fn descriptor_ceiling() -> Option<u64> {
+    use sysctl::Sysctl;
+
+    let setting = sysctl::Ctl::new("kern.maxfilesperproc").ok()?;
+    setting.value_string().ok()?.parse().ok()
+}
+
+#[cfg(not(target_os = "macos"))]
+fn descriptor_ceiling() -> Option<u64> {
+    None
 }
 
 /// The path with its links resolved, or as it is if there is nothing there.

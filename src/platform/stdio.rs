@@ -69,3 +69,8 @@ impl Drop for SavedModes {
         }
     }
 }
+
+/// Has all that this process writes to its stderr go to `file`.
+pub fn redirect_stderr(file: &std::fs::File) -> io::Result<()> {
+    Ok(rustix::stdio::dup2_stderr(file)?)
+}

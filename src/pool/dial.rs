@@ -25,13 +25,18 @@ pub trait Dial: Send + Sync + 'static {
     fn limits(&self) -> ServerLimits;
 
     /// How long the session with this key may go unused.
-    fn idle_timeout(&self, _: Option<&SessionKey>) -> Duration {
+    fn idle_timeout(&self, _: Option<&SessionKey>, _: Option<&Self::Connection>) -> Duration {
         self.limits().idle_timeout
     }
 
     fn metrics(&self) -> &ServerMetrics;
-    /// Whether each session is a process, and so counts under `maxStarting`.
+    /// Whether each session is a process.
     fn starts_processes(&self) -> bool;
+
+    /// Whether its starts count under `maxStarting`.
+    fn takes_turns_to_start(&self) -> bool {
+        self.starts_processes()
+    }
 
     /// Whether all users share one session.
     fn is_shared(&self) -> bool;

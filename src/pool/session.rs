@@ -276,7 +276,7 @@ impl<D: Dial> Session<D> {
         launch: Option<D::Launch>,
     ) -> Result<Arc<D::Connection>, Failure> {
         let dial = || self.server.clone().dial(self.key.clone(), launch);
-        if !self.server.starts_processes() {
+        if !self.server.takes_turns_to_start() {
             return dial().await;
         }
         let mut next_turn = pool.starts.enter(self.owner());

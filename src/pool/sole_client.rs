@@ -1,10 +1,11 @@
 //! The one client of `serve --stdio` or of a command, which owns every session.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::SetOnce;
 
-use crate::wire::Json;
+use crate::wire::Hello;
 
 /// Servers start with the proxy, a moment before the client's first message can be read. If none
 /// has come by now, they are greeted as for a shared session.
@@ -12,19 +13,19 @@ const FIRST_MESSAGE_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub struct SoleClient {
-    capabilities: SetOnce<Json>,
+    hello: SetOnce<Arc<Hello>>,
 }
 
 impl SoleClient {
     /// The first declaration stands.
-    pub fn declare(&self, capabilities: &Json) {
-        if !self.capabilities.initialized() {
-            let _ = self.capabilities.set(capabilities.detached());
+    pub fn declare(&self, hello: &Arc<Hello>) {
+        if !self.hello.initialized() {
+            let _ = self.hello.set(hello.clone());
         }
     }
 
-    pub async fn capabilities(&self) -> Option<Json> {
-        let declared = tokio::time::timeout(FIRST_MESSAGE_WAIT, self.capabilities.wait());
+    pub async fn hello(&self) -> Option<Arc<Hello>> {
+        let declared = tokio::time::timeout(FIRST_MESSAGE_WAIT, self.hello.wait());
         declared.await.ok().cloned()
     }
 }

@@ -67,7 +67,8 @@ impl RequestContext {
         let services = &self.relay.services;
         let (server_request, answer) = ServerRequest::open(method, params, &services.draining);
         if let Some(message) = server_request.map(ServerMessage::Request)
-            && let Some(message) = message.count_against(&self.owner(), &services.memory)
+            && let Some(message) =
+                message.count_against(&self.caller.id.account(), &services.memory)
         {
             self.outbox.send(message).await;
         }

@@ -44,8 +44,8 @@ pub fn feed_changes(relay: Arc<Relay>) -> impl Future<Output = ()> {
 /// the client that has the session to itself.
 fn pass_on(relay: &Relay, mut event: SessionEvent) {
     let (client_id, owner) = match &event.concerns {
-        Some(caller) => (caller.client, caller.owner()),
-        None => (event.scope.client, event.scope.owner()),
+        Some(caller) => (caller.client, caller.account()),
+        None => (event.scope.client, event.account),
     };
     let Some(client) = relay.clients.find(client_id) else {
         return;

@@ -151,13 +151,13 @@ impl Relay {
     }
 
     /// Acts on a client's notification.
-    pub fn notify(&self, caller: &Caller, method: &Method, params: &Object) {
-        match (method, &caller.client) {
+    pub fn notify(&self, caller: Caller, method: Method, params: Object) {
+        match (&method, &caller.client) {
             (Method::Cancelled, client) => {
                 let Some(id) = params.get("requestId") else {
                     return;
                 };
-                self.running_calls.cancel(caller, &id);
+                self.running_calls.cancel(&caller, &id);
                 if let Some(client) = client {
                     client.cancel(&id);
                 }
@@ -165,6 +165,10 @@ impl Relay {
             (Method::RootsChanged, Some(client)) => {
                 client.forget_projects();
                 self.announce_roots(client);
+            }
+            (Method::Other(_) | Method::Progress, Some(_)) if caller.id.only_server.is_some() => {
+                let snapshot = self.catalog.snapshot_for(&caller.id);
+                tokio::spawn(methods::unknown::notify(snapshot, caller, method, params));
             }
             _ => {}
         }

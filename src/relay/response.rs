@@ -144,7 +144,7 @@ impl ResponseStream {
     pub fn encode(&self, message: Message, framing: Framing) -> Bytes {
         let bytes = message.encode(framing);
         let memory = &self.relay.services.memory;
-        memory.hold_encoded(bytes, &self.caller.id.owner())
+        memory.hold_encoded(bytes, &self.caller.id.account())
     }
 
     /// Like [`Self::encode`], for a large reply.
@@ -152,7 +152,7 @@ impl ResponseStream {
         let memory = &self.relay.services.memory;
         let hold = |part| match part {
             Part::Shared(bytes) => bytes,
-            Part::Copied(bytes) => memory.hold_encoded(bytes, &self.caller.id.owner()),
+            Part::Copied(bytes) => memory.hold_encoded(bytes, &self.caller.id.account()),
         };
         message
             .encode_in_parts(Framing::Bare)

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::context::RequestContext;
 use super::error::{RequestError, clipped};
-use crate::catalog::{Binding, Route, RouteError, Snapshot};
+use crate::catalog::{Binding, Item, Route, RouteError, Snapshot};
 use crate::wire::{Failure, ListKind, RpcError};
 
 /// An item that the caller is shown, and how she reaches its server, if she can.
@@ -43,13 +43,27 @@ async fn find_in(
     kind: ListKind,
     name: &str,
 ) -> Result<Found, RouteError> {
-    let (route, binding) = snapshot
-        .bind(request.caller.requester(), kind, name)
-        .await?;
+    let (route, binding) = match snapshot.bind(request.caller.requester(), kind, name).await {
+        Err(RouteError::Unknown) => return Box::pin(unlisted(snapshot, request, name)).await,
+        bound => bound?,
+    };
     if kind == ListKind::Tools && !request.caller.may_see_tool(&route) {
         return Err(RouteError::Unknown);
     }
     Ok((route, binding))
+}
+
+/// A server may take names that it doesn't list, as an App's page calls them.
+async fn unlisted(
+    snapshot: &Snapshot,
+    request: &RequestContext,
+    name: &str,
+) -> Result<Found, RouteError> {
+    let binding = request.caller.bind_direct(snapshot).await;
+    let binding = binding.ok_or(RouteError::Unknown)?;
+    let server = binding.server().await;
+    let item = Arc::new(Item::unlisted(&server.config, name));
+    Ok((Route { server, item }, Ok(binding)))
 }
 
 pub fn explain(error: RouteError, kind: ListKind, name: &str) -> RequestError {

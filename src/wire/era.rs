@@ -111,6 +111,7 @@ pub fn adapt_request(
     params: &mut Object,
     era: Era,
     capabilities: &Json,
+    client_info: &Json,
     log_level: Option<LogLevel>,
 ) {
     const MODERN_VERSION: Json = Json::literal("\"2026-07-28\"");
@@ -132,7 +133,7 @@ pub fn adapt_request(
     let request_meta = params.object_or_insert(meta::META);
     request_meta.set(meta::PROTOCOL_VERSION, MODERN_VERSION);
     request_meta.set(meta::CLIENT_CAPABILITIES, capabilities.clone());
-    request_meta.set(meta::CLIENT_INFO, Json::of(&super::identity()));
+    request_meta.set(meta::CLIENT_INFO, client_info.clone());
     if let Some(level) = log_level {
         request_meta.set(meta::LOG_LEVEL, Json::of(&level));
     }

@@ -82,7 +82,7 @@ impl State {
     }
 
     pub fn owner_of(&self, id: u64) -> Option<Owner> {
-        Some(self.entries.get(&id)?.caller_context()?.id.owner())
+        Some(self.entries.get(&id)?.caller_context()?.id.account())
     }
 
     /// Puts a message in a request's mailbox, if there is room for it.

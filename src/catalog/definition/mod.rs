@@ -14,7 +14,7 @@ mod tests;
 mod walk;
 
 use self::walk::Walk;
-use crate::wire::{Json, ListKind};
+use crate::wire::{Json, ListKind, Object};
 
 /// A definition that clients accept.
 pub struct Checked {
@@ -34,11 +34,27 @@ pub enum Malformed {
     Required(&'static str),
 }
 
-pub fn check(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
+/// Checks only what the proxy itself relies on, and mends nothing.
+pub fn check_name(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
+    let name = unambiguous(definition)?.get(kind.name_key());
+    name.filter(Json::is_string)
+        .ok_or(Malformed::Required(kind.name_key()))?;
+    Ok(Checked {
+        definition: definition.clone(),
+        removed: Vec::new(),
+    })
+}
+
+fn unambiguous(definition: &Json) -> Result<Object, Malformed> {
     let object = definition.object().ok_or(Malformed::NoObject)?;
-    if object.ambiguous_key().is_some() {
-        return Err(Malformed::RepeatedKey);
+    match object.ambiguous_key() {
+        Some(_) => Err(Malformed::RepeatedKey),
+        None => Ok(object),
     }
+}
+
+pub fn check(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
+    unambiguous(definition)?;
     let mut walk = Walk::default();
     let definition = shape::mend_item(&mut walk, kind, definition).map_err(Malformed::Required)?;
     Ok(Checked {

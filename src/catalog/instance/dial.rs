@@ -9,16 +9,19 @@ use tokio::time::Instant;
 use super::Instance;
 use super::session::Session;
 use crate::backend::{self, ConnectOptions, Launch, ServerConnection, ServerMessage};
-use crate::caller::CallerId;
+use crate::caller::{CallerId, Owner};
 use crate::clock;
 use crate::config::OnReset;
 use crate::pool::{Blame, Concurrency, Dial, Poolable, ServerLimits, SessionEnd};
 use crate::scope::{KeySlot, Scope, SessionKey};
 use crate::telemetry::metrics::{Eviction, Phase, ServerMetrics};
-use crate::wire::{Failure, FailureCode, ListKind};
+use crate::wire::{Failure, FailureCode, Hello, ListKind};
 
 /// A session that is open only for its lists stays this long, in case it announces more.
 const LISTING_LINGER: Duration = Duration::from_secs(1);
+
+/// A window that has had to start its server to list it may well call it next.
+const UNCALLED_LINGER: Duration = Duration::from_secs(60);
 
 /// Logs an event with the server and the scope of its session.
 macro_rules! log_session {
@@ -40,6 +43,8 @@ pub struct SessionEvent {
     pub server: String,
     pub task_home: Option<u64>,
     pub scope: Scope,
+    /// Whom it counts against, unless it concerns a caller.
+    pub account: Owner,
     pub message: ServerMessage,
     /// The caller who began the task or elicitation that the message is about.
     pub concerns: Option<CallerId>,
@@ -52,10 +57,12 @@ impl Instance {
         launch: Arc<Launch>,
     ) -> Result<Arc<Session>, Failure> {
         let upstream = &self.upstream;
-        let key = slot.get();
-        let owner_capabilities = match &upstream.context.sole_client {
-            Some(client) => client.capabilities().await,
-            None => key.and_then(|key| key.capabilities.clone()),
+        let declared = slot.get().and_then(|key| key.capabilities.as_ref());
+        let owner = match (&upstream.context.sole_client, &launch.owner) {
+            (Some(client), _) => client.hello().await,
+            (None, Some(owner)) => Some(owner.clone()),
+            // A client that is known only by its session id has nothing else in that.
+            (None, None) => declared.map(|it| Hello::of_capabilities(it).into()),
         };
         let timeout = self.limits().connect_timeout;
         upstream.connector.processes.fit(self.limits().max_sessions);
@@ -66,7 +73,8 @@ impl Instance {
         let (instance, listener, source) = (self.clone(), session.clone(), slot.clone());
         let options = ConnectOptions {
             key: slot.clone(),
-            owner_capabilities,
+            owner,
+            shows_stderr: upstream.is_for_windows,
             launch,
             access: self.access(),
             timeout,
@@ -105,10 +113,12 @@ impl Instance {
         message: ServerMessage,
         concerns: Option<CallerId>,
     ) {
+        let window = self.upstream.owner.as_ref();
         let _ = self.upstream.context.session_events.try_send(SessionEvent {
             server: self.name().into(),
             task_home: session.and_then(|session| session.task_home()),
             scope: key.scope.clone(),
+            account: window.map_or_else(|| key.scope.owner(), |it| it.account()),
             message,
             concerns,
         });
@@ -198,10 +208,14 @@ impl Dial for Instance {
         }
     }
 
-    fn idle_timeout(&self, key: Option<&SessionKey>) -> Duration {
-        match key.is_none_or(|key| key.scope.has_callers()) {
-            true => self.config().idle_timeout,
-            false => LISTING_LINGER,
+    fn idle_timeout(&self, key: Option<&SessionKey>, session: Option<&Session>) -> Duration {
+        let configured = self.config().idle_timeout;
+        if key.is_some_and(|key| !key.scope.has_callers()) {
+            LISTING_LINGER
+        } else if self.upstream.is_for_windows && session.is_some_and(|it| !it.was_called()) {
+            configured.min(UNCALLED_LINGER)
+        } else {
+            configured
         }
     }
 
@@ -211,6 +225,12 @@ impl Dial for Instance {
 
     fn starts_processes(&self) -> bool {
         self.connection().remote().is_none()
+    }
+
+    /// A window's shim starts its servers at once, as its client would have.
+    fn takes_turns_to_start(&self) -> bool {
+        let command = self.launch.as_ref().and_then(|launch| launch.command());
+        self.starts_processes() && command.is_none_or(|it| it.delegate.is_none())
     }
 
     fn is_shared(&self) -> bool {
@@ -230,7 +250,7 @@ impl Dial for Instance {
     }
 
     fn serves_everyone(&self, key: &SessionKey) -> bool {
-        self.is_base() && self.is_listed_in(key)
+        self.is_base() && self.is_listed_in(key) && self.upstream.owner.is_none()
     }
 
     fn is_retired(&self) -> bool {

@@ -42,8 +42,7 @@ pub struct Discovery {
 }
 
 impl Instance {
-    /// Lists a new base instance, unless it has saved lists. That goes on if its window leaves, so
-    /// that the next window finds the lists.
+    /// Lists a new base instance, unless it has saved lists.
     pub(in crate::catalog) fn discover(self: &Arc<Self>, first_lists: FirstLists) {
         *self.discovery.lock() = Discovery {
             first_lists,
@@ -91,7 +90,7 @@ impl Instance {
 
     /// Whether this is a key under which the instance is listed for all its callers.
     pub(super) fn is_listed_in(&self, key: &SessionKey) -> bool {
-        let is_default = self.is_base() && key.scope == self.scope && self.project().is_none();
+        let is_default = self.is_base() && key.scope == self.scope;
         is_default || !key.scope.has_callers()
     }
 
@@ -125,7 +124,6 @@ impl Instance {
         self.lift_cool_offs();
         let mut known = self.known.lock();
         known.changes = known.changes.map(|count| count + 1);
-        known.by_capabilities.clear();
         known.is_outdated |= !self.is_base();
         if self.is_base() {
             *self.upstream.list_backoffs.lock() = Default::default();
@@ -208,6 +206,11 @@ impl Instance {
         if !self.is_listed_in(&key) || self.has_unfit_session(&key) {
             key.scope = self.scope.without_callers();
         }
+        self.request_for(key)
+    }
+
+    /// Asks for a session on no caller's behalf.
+    pub(super) fn request_for(self: &Arc<Self>, key: SessionKey) -> Option<SessionRequest> {
         Some(SessionRequest {
             server: self.clone(),
             key,
@@ -269,7 +272,7 @@ impl Instance {
         }
     }
 
-    fn record_listing(self: &Arc<Self>) {
+    pub(super) fn record_listing(self: &Arc<Self>) {
         self.known.lock().listed_at = Some(SystemTime::now());
         let mut discovery = self.discovery.lock();
         (discovery.cool_off, discovery.awaited_since) = (CoolOff::default(), None);

@@ -5,25 +5,20 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, SystemTime};
 
-use hashlink::LinkedHashMap;
 use tokio::time::Instant;
 
 use super::program_stamp::{self, ProgramStamp};
 use super::{Instance, Lists};
 use crate::catalog::offer::listing::ListOutcome;
 use crate::config::Pin;
-use crate::scope::SessionKey;
 use crate::telemetry::metrics::Eviction;
-use crate::wire::{Json, ListKind};
+use crate::wire::ListKind;
 
 /// A `ttlMs` of 0 must not turn every `tools/list` into a listing.
 const SHORTEST_TTL: Duration = Duration::from_secs(1);
 
 /// List requests have the program's files looked at no more often than this.
 const PROGRAM_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-
-/// How many kinds of client an instance keeps lists for.
-const MAX_CLIENT_KINDS: usize = 8;
 
 #[derive(Default)]
 pub struct Known {
@@ -33,8 +28,6 @@ pub struct Known {
     _kept: Option<Arc<Lists>>,
     /// Whether they differ from those of its stand-in, which then can't serve for them again.
     pub is_distinct: bool,
-    /// What windows' own sessions have listed otherwise, by the capabilities that they declared.
-    pub by_capabilities: LinkedHashMap<Json, Arc<Lists>>,
     /// When all the lists were last read.
     pub listed_at: Option<SystemTime>,
     /// The `ttlMs` that the server gave them.
@@ -45,7 +38,7 @@ pub struct Known {
     pub changes: [u64; 4],
     /// A session that opened before this may run an older version of the server.
     pub valid_from: Option<Instant>,
-    /// The program's files, and when they were looked at.
+    /// The program's files, and when they are to be looked at again.
     pub program: Option<(ProgramStamp, Instant)>,
 }
 
@@ -79,31 +72,9 @@ impl Instance {
         self.source().own_lists().or_else(|| self.own_lists())
     }
 
-    /// What a new session with this key is expected to list.
-    pub(in crate::catalog) fn lists_in(
-        self: &Arc<Self>,
-        key: Option<&SessionKey>,
-    ) -> Option<Arc<Lists>> {
-        let capabilities = key.and_then(|key| key.capabilities.as_ref());
-        let own = capabilities.and_then(|it| self.known.lock().by_capabilities.get(it).cloned());
-        own.or_else(|| self.lists())
-    }
-
-    /// Takes lists that are news from a window's session. They may be due to its capabilities, or
-    /// to a new version of the server. Only a listing of the instance can tell.
-    pub(super) fn publish_for(self: &Arc<Self>, capabilities: &Json, lists: Arc<Lists>) {
-        let mut known = self.known.lock();
-        known.by_capabilities.insert(capabilities.clone(), lists);
-        if known.by_capabilities.len() > MAX_CLIENT_KINDS {
-            known.by_capabilities.pop_front();
-        }
-        drop(known);
-        self.list_soon();
-    }
-
     /// Whether its lists may be shown without reading them first. Those of a base instance are
     /// refreshed behind the reply, however old they are.
-    pub(super) fn has_good_lists(&self) -> bool {
+    pub(in crate::catalog) fn has_good_lists(&self) -> bool {
         let known = self.known.lock();
         let is_too_old = || known.is_older_than(self.config().catalog_ttl);
         known.lists.upgrade().is_some() && !known.is_outdated && (self.is_base() || !is_too_old())
@@ -157,7 +128,6 @@ impl Instance {
         let has_changed = |kind| old.is_some_and(|old| old.of(kind) != lists.listing.of(kind));
         if has_changed(ListKind::Tools) {
             known.valid_from = known.valid_from.max(Some(opened));
-            known.by_capabilities.clear();
         }
         // A remote server changes under all its sessions at once, but a process doesn't.
         if self.connection().remote().is_some() {
@@ -199,30 +169,38 @@ impl Instance {
         }
     }
 
+    /// Has the program's files looked at for the next handshake or list.
+    pub(in crate::catalog) fn distrust_program(&self) {
+        if let Some((_, due)) = &mut self.known.lock().program {
+            *due = Instant::now();
+        }
+    }
+
     /// Like [`Self::check_program`], unless that has only just been done, or never.
     pub(in crate::catalog) async fn check_program_if_due(&self) {
         let program = self.known.lock().program;
-        if program.is_some_and(|(_, checked_at)| checked_at.elapsed() > PROGRAM_CHECK_INTERVAL) {
+        if program.is_some_and(|(_, due)| due <= Instant::now()) {
             self.check_program().await;
         }
     }
 
     /// Notices that the server's program or script has changed. The sessions that have been called
     /// go on with the old one, and keep their lists, unless they hold no state.
-    pub async fn check_program(&self) {
+    pub(super) async fn check_program(&self) {
         let Some(command) = self.launch.as_ref().and_then(|launch| launch.command()) else {
             return;
         };
         let stamp = program_stamp::of(command).await;
         {
             let mut known = self.known.lock();
-            let before = known.program.replace((stamp, Instant::now()));
+            let before = known
+                .program
+                .replace((stamp, Instant::now() + PROGRAM_CHECK_INTERVAL));
             if before.is_none_or(|(before, _)| before == stamp) {
                 return;
             }
             known.valid_from = Some(Instant::now());
             known.is_outdated = true;
-            known.by_capabilities.clear();
         }
         self.lift_cool_offs();
         self.upstream.context.pool.evict(Eviction::Config, |it| {

@@ -7,76 +7,48 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use super::environment::{inherited_by, lasting_value};
 use crate::backend::{Command, Launch, Target, Workspace};
-use crate::caller::{DEFAULT, Owner, Window};
+use crate::caller::{DEFAULT, Owner};
+use crate::catalog::demand::Introduced;
 use crate::config::{ConnectionConfig, Endpoint, Isolation, Program, ServerConfig};
 use crate::platform::files::real_path;
-
-/// What every server gets from the proxy or its window. Any other variable could hold a secret.
-const INHERITED: [&str; 22] = [
-    "PATH",
-    "HOME",
-    "USER",
-    "LOGNAME",
-    "SHELL",
-    "TERM",
-    "LANG",
-    "LANGUAGE",
-    "TZ",
-    "TMPDIR",
-    "TMP",
-    "TEMP",
-    "HTTP_PROXY",
-    "HTTPS_PROXY",
-    "ALL_PROXY",
-    "NO_PROXY",
-    "SSL_CERT_FILE",
-    "SSL_CERT_DIR",
-    "NODE_EXTRA_CA_CERTS",
-    "REQUESTS_CA_BUNDLE",
-    "CURL_CA_BUNDLE",
-    "GIT_SSL_CAINFO",
-];
-const INHERITED_PREFIXES: [&str; 2] = ["LC_", "XDG_"];
-
-/// The variables that change with every terminal or run, and so make no instance of their own.
-/// `docs/protocol.md` lists them too.
-const TRANSIENT: [&str; 16] = [
-    "_",
-    "PWD",
-    "OLDPWD",
-    "SHLVL",
-    "HOSTNAME",
-    "TERM",
-    "TERM_SESSION_ID",
-    "ITERM_SESSION_ID",
-    "TMUX_PANE",
-    "WINDOWID",
-    "GPG_TTY",
-    "SSH_TTY",
-    "SSH_CLIENT",
-    "SSH_CONNECTION",
-    "XDG_SESSION_ID",
-    "XDG_ACTIVATION_TOKEN",
-];
+use crate::platform::process::Delegate;
+use crate::wire::Hello;
 
 /// What a server takes from the proxy or the window that it is run for, beside its entry.
 pub struct Surroundings {
     project: Option<Arc<Path>>,
     /// In the order of their names.
     inherited: Arc<[(OsString, OsString)]>,
+    /// These two are set if the window has the server to itself.
+    hello: Option<Arc<Hello>>,
+    delegate: Option<Arc<Delegate>>,
 }
 
 impl Surroundings {
-    pub fn new(connection: &ConnectionConfig, window: Option<&Window>) -> Self {
+    pub fn new(connection: &ConnectionConfig, introduced: Option<Introduced>) -> Self {
+        let window = introduced.map(|it| &*it.demand.window);
         let project = window.filter(|_| connection.isolation > Isolation::Shared);
         let program = connection.program().into_iter();
         let mut inherited: Vec<_> = program.flat_map(|it| inherited_by(it, window)).collect();
         inherited.sort();
+        let owner = introduced.filter(|it| it.owns(connection));
+        // Only the proxy can confine a process.
+        let is_plain = connection.program().is_some() && !connection.is_sandboxed();
         Self {
             project: project.map(|window| window.folder.clone()),
             inherited: inherited.into(),
+            hello: owner.map(|it| it.hello.clone()),
+            delegate: owner
+                .filter(|_| is_plain)
+                .and_then(|it| it.demand.delegate.clone()),
         }
+    }
+
+    /// Whether its processes are started by a window's shim.
+    pub fn is_delegated(&self) -> bool {
+        self.delegate.is_some()
     }
 
     /// Equal for two entries if they run the same server in the same way. It is the same in every
@@ -88,14 +60,17 @@ impl Surroundings {
             config.fingerprint().unwrap_or_default(),
         ];
         let project = self.project.as_deref().unwrap_or("".as_ref());
-        let lasting = self.inherited.iter();
-        let lasting = lasting.filter(|(name, _)| !TRANSIENT.iter().any(|it| name == it));
-        let variables = lasting.flat_map(|(name, value)| [name, value]);
+        let variables = self.inherited.iter();
+        let lasting =
+            variables.flat_map(|(name, it)| Some([name.clone(), lasting_value(name, it)?]));
+        let variables: Vec<_> = lasting.flatten().collect();
+        let hello = self.hello.iter().flat_map(|hello| hello.texts());
         digest(
             (names.iter().map(String::as_bytes))
                 .chain([tenant.unwrap_or_default().as_bytes()])
                 .chain([project.as_os_str().as_encoded_bytes()])
-                .chain(variables.map(|text| text.as_encoded_bytes())),
+                .chain(hello.map(str::as_bytes))
+                .chain(variables.iter().map(|text| text.as_encoded_bytes())),
         )
     }
 
@@ -115,6 +90,7 @@ impl Surroundings {
         Arc::new(Launch {
             target,
             project: self.project.clone(),
+            owner: self.hello.clone(),
         })
     }
 
@@ -150,6 +126,7 @@ impl Surroundings {
             env: env.collect(),
             cwd,
             workspace,
+            delegate: self.delegate.clone(),
         }
     }
 }
@@ -167,19 +144,4 @@ pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> u128 {
 fn holds_home(folder: &Path) -> bool {
     let home = std::env::home_dir().and_then(|home| home.canonicalize().ok());
     home.is_none_or(|home| home.starts_with(folder))
-}
-
-/// The proxy's own variables hold its secrets, so no `inheritEnv` passes them on.
-fn inherited_by(program: &Program, window: Option<&Window>) -> Vec<(OsString, OsString)> {
-    let is_inherited = |name: &str| {
-        let is_standard = INHERITED.iter().any(|it| it.eq_ignore_ascii_case(name))
-            || INHERITED_PREFIXES.iter().any(|it| name.starts_with(it));
-        !name.starts_with("MCP_SIDECAR_") && (is_standard || program.inherit_env.matches(name))
-    };
-    let mut variables: Vec<(OsString, OsString)> = match window.map(|it| it.environment.iter()) {
-        Some(own) => Vec::from_iter(own.map(|(name, value)| (name.into(), value.into()))),
-        None => std::env::vars_os().collect(),
-    };
-    variables.retain(|(name, _)| name.to_str().is_some_and(is_inherited));
-    variables
 }

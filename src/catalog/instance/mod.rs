@@ -8,17 +8,22 @@
 //! without being asked, and its lists are saved. A caller's values and a workspace each make a
 //! further instance, which is listed over its caller's own session, and kept in memory.
 //!
+//! A window that has a server's sessions to itself has its own base instance, so that it never waits
+//! for another window or pays for its failures. Only the saved lists are shared.
+//!
 //! A session that has been called may go its own way, so each has lists of its own too. Those
 //! usually are the instance's.
 
 mod dial;
 mod discovery;
+mod environment;
 mod known;
 mod launch;
 mod list_backoff;
 mod lists;
 mod program_stamp;
 mod read;
+mod restart;
 mod saved;
 mod session;
 mod table;

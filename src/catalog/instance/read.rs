@@ -91,16 +91,20 @@ impl Session {
         announcements: [u64; 4],
     ) -> Arc<Lists> {
         let earlier = self.lists_for(instance);
-        let shown = earlier.clone().or_else(|| instance.lists_in(self.key()));
+        let shown = earlier.clone().or_else(|| instance.lists());
         let lists = instance.lists_after(shown.as_ref(), outcome, [true; 4]);
 
-        let is_new_process = earlier.is_none() && !self.is_for_listing(instance);
+        // A window's one session both lists and serves calls.
+        let is_for_calls = !self.is_for_listing(instance)
+            || (instance.upstream.is_for_windows && instance.has_good_lists());
+        let is_new_process = earlier.is_none() && is_for_calls;
         let tools = &lists.listing.tools;
         let expected = shown.as_ref().map(|it| &it.listing.tools);
         let unmet = expected.filter(|expected| is_new_process && *expected != tools);
         // A new process that only lacks tools may be about to announce them.
         if !unmet.is_some_and(|expected| is_subset(tools, expected)) {
-            self.share(instance, outcome);
+            let is_taken = ListKind::ALL.map(|kind| self.speaks_for(instance, kind));
+            instance.publish(outcome, self.opened, is_taken);
         }
         if unmet.is_some() {
             tokio::spawn(self.clone().read_all_when_settled(instance.clone()));
@@ -150,21 +154,6 @@ impl Session {
         readings.insert(instance.id, reading);
     }
 
-    /// Gives the instance those of the lists that a fresh session would have too.
-    fn share(&self, instance: &Arc<Instance>, outcome: &ListOutcome) {
-        let is_taken = ListKind::ALL.map(|kind| self.speaks_for(instance, kind));
-        let capabilities = self.key().and_then(|key| key.capabilities.as_ref());
-        let Some(capabilities) = capabilities.filter(|_| instance.is_base()) else {
-            return instance.publish(outcome, self.opened, is_taken);
-        };
-        if let Some(expected) = instance.lists_in(self.key()) {
-            let lists = instance.lists_after(Some(&expected), outcome, is_taken);
-            if !Arc::ptr_eq(&lists, &expected) {
-                instance.publish_for(capabilities, lists);
-            }
-        }
-    }
-
     /// A process with unexpected tools is another version, whose other lists may differ too.
     fn read_all_when_settled(self: Arc<Self>, instance: Arc<Instance>) -> BoxFuture<'static, ()> {
         Box::pin(async move {
@@ -191,7 +180,7 @@ impl Session {
         // Strangers have a base instance in common, so nothing of one caller's may come into it:
         // no client's roots, no sandbox's home and no resources.
         let has_owner = self.key().is_some_and(|key| key.capabilities.is_some());
-        let is_personal = (has_owner || connection.is_sandboxed()) && !upstream.is_for_windows;
+        let is_personal = has_owner || (connection.is_sandboxed() && !upstream.is_for_windows);
         let may_leak =
             instance.is_base() && !is_for_listing && (is_personal || kind == ListKind::Resources);
         Some(self.opened) >= instance.known.lock().valid_from && !has_own_state && !may_leak

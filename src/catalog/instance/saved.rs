@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::{Instance, Lists};
 use crate::backend::KnownProtocol;
 use crate::caller::Owner;
+use crate::catalog::controls::Controls;
 use crate::catalog::offer::listing::Listing;
 use crate::store::{StoreError, Table};
 
@@ -92,6 +93,8 @@ fn identity(instance: &Instance) -> String {
 
 /// An instance's saved lists and when they were read, if it has any that are still valid.
 pub async fn load(instance: &Instance) -> Option<(Arc<Lists>, Option<SystemTime>)> {
+    // Another window may have listed it a moment ago.
+    drop(instance.upstream.controls.saving.lock().await);
     let place = Place::of(instance);
     let table = place.table(place.record.as_deref());
     let saved: SavedListing = table.get(&place.server).await.ok()??;
@@ -108,7 +111,6 @@ pub async fn load(instance: &Instance) -> Option<(Arc<Lists>, Option<SystemTime>
 pub struct Saver {
     newest: Mutex<Option<SavedListing>>,
     saved_at: Mutex<Option<Instant>>,
-    writing: tokio::sync::Mutex<()>,
 }
 
 impl Saver {
@@ -132,12 +134,14 @@ impl Saver {
         };
         if self.newest.lock().replace(saved).is_none() {
             let place = Place::of(instance);
-            services.tasks.spawn(self.clone().write(place));
+            services
+                .tasks
+                .spawn(self.clone().write(place, upstream.controls.clone()));
         }
     }
 
-    async fn write(self: Arc<Self>, place: Place) {
-        let _writing = self.writing.lock().await;
+    async fn write(self: Arc<Self>, place: Place, controls: Arc<Controls>) {
+        let _saving = controls.saving.lock().await;
         let Some(saved) = self.newest.lock().take() else {
             return;
         };

@@ -213,7 +213,7 @@ impl Session {
     /// Its callers are served the instance's lists from now on, which may be others.
     pub(super) fn announce_end(&self) {
         for (_, reading) in &self.state.lock().readings {
-            let lists = reading.instance.lists_in(self.key());
+            let lists = reading.instance.lists();
             if !lists.is_some_and(|it| Arc::ptr_eq(&it, &reading.lists)) {
                 self.announce_change(&reading.instance);
             }

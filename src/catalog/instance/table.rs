@@ -21,6 +21,8 @@ pub struct InstanceKey {
     /// For a base instance, a digest of its entry's connection and surroundings. Any other has the
     /// id of its upstream here.
     pub entry: u128,
+    /// Set if one window has it to itself. Such instances with equal `entry` share their saved lists.
+    pub window: Option<u128>,
     /// Whom it counts against. `None` for a base instance.
     pub owner: Option<Owner>,
     /// Set if it runs in the workspace of one of its owner's threads.

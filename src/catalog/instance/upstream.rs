@@ -15,8 +15,9 @@ use super::Context;
 use super::list_backoff::ListBackoffs;
 use super::unauthorized::UnauthorizedCount;
 use crate::backend::Connector;
-use crate::caller::Owner;
+use crate::caller::{Owner, Window};
 use crate::catalog::controls::Controls;
+use crate::catalog::demand::Introduced;
 use crate::config::{Isolation, ServerConfig};
 use crate::pool::Concurrency;
 use crate::scope::Scope;
@@ -29,7 +30,9 @@ pub struct Upstream {
     /// The entry as it was last read.
     pub config: ArcSwap<ServerConfig>,
     pub is_for_windows: bool,
-    /// The scope of a caller who names nothing. For a profile's own server, it is in that profile.
+    /// Set if one window has it to itself.
+    pub owner: Option<Arc<Window>>,
+    /// The scope of a caller who names nothing. For a profile's or a window's own server, it is theirs.
     pub default_scope: Scope,
     /// Cancelled when a reload has replaced or removed the server.
     pub retired: CancellationToken,
@@ -53,18 +56,21 @@ impl Upstream {
         config: &Arc<ServerConfig>,
         connector: Arc<Connector>,
         controls: &Arc<Controls>,
-        is_for_windows: bool,
+        window: Option<Introduced>,
         context: &Arc<Context>,
     ) -> Arc<Self> {
         let connection = &connector.connection;
         let is_stateless_program = connection.is_stateless && connection.program().is_some();
+        let owner = window.filter(|it| it.owns(connection)).map(|it| it.demand);
+        let default_scope = owner.map(|it| Scope::of_client(&it.profile, it.window.id));
         Arc::new(Self {
             concurrency: is_stateless_program.then(Concurrency::default),
             id: crate::catalog::next_id(),
             connector,
             controls: controls.clone(),
-            is_for_windows,
-            default_scope: Self::default_scope_of(config),
+            is_for_windows: window.is_some(),
+            owner: owner.map(|it| it.window.clone()),
+            default_scope: default_scope.unwrap_or_else(|| Self::default_scope_of(config)),
             config: ArcSwap::new(config.clone()),
             retired: CancellationToken::new(),
             unauthorized: UnauthorizedCount::default(),

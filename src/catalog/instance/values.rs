@@ -77,6 +77,7 @@ impl Instance {
         }
         let key = InstanceKey {
             entry: self.upstream.id.into(),
+            window: None,
             owner: Some(scope.owner()),
             thread: connection.workspaces().and_then(|_| scope.named_thread()),
             values,

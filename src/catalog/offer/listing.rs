@@ -9,7 +9,7 @@ use tokio::time::Instant;
 
 use crate::backend::{Features, RequestOptions, ServerConnection};
 use crate::clock::timeout_at;
-use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object, Reply};
+use crate::wire::{ErrorCode, Failure, FailureCode, Json, ListKind, Object, Reply, meta};
 
 const MAX_PAGES: usize = 1000;
 const MAX_BYTES: usize = 64 << 20;
@@ -26,6 +26,9 @@ pub struct Listing {
     pub templates: Vec<Json>,
     pub instructions: Option<String>,
     pub features: Features,
+    /// The server's whole answer to the handshake, for those who are served it alone.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub handshake: Option<Json>,
     /// The lists that the server has but that have never been read, or failed the last time. They
     /// keep any items that they had.
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -38,6 +41,7 @@ pub struct ListOutcome {
     pub lists: [Option<Vec<Json>>; 4],
     instructions: Option<String>,
     features: Features,
+    handshake: Option<Json>,
     /// The shortest `ttlMs` that the server named.
     pub ttl: Option<Duration>,
     /// The other lists that couldn't be read. Their failure must not cost a server its tools.
@@ -65,6 +69,7 @@ pub async fn read(
     let mut outcome = ListOutcome {
         instructions: connection.negotiated.instructions.clone(),
         features,
+        handshake: Some(connection.negotiated.result.clone()),
         ..ListOutcome::default()
     };
     let read_list = async |kind: ListKind, timeout| {
@@ -124,11 +129,12 @@ impl ListOutcome {
     }
 
     /// The listing that `before` becomes with the lists of the kinds that are taken. The
-    /// instructions go with the tools.
+    /// handshake goes with the tools.
     pub fn applied_to(&self, before: Option<&Listing>, is_taken: [bool; 4]) -> Listing {
         let mut listing = before.cloned().unwrap_or_default();
         if is_taken[ListKind::Tools] && self.lists[ListKind::Tools].is_some() {
             listing.instructions.clone_from(&self.instructions);
+            listing.handshake.clone_from(&self.handshake);
             listing.features = self.features;
         }
         listing.unread.clear();
@@ -150,6 +156,16 @@ impl ListOutcome {
 }
 
 impl Listing {
+    /// Whether it declares a capability of which the proxy knows nothing.
+    pub fn may_speak_unasked(&self) -> bool {
+        let handshake = self.handshake.as_ref().and_then(Json::object);
+        let declared = handshake.and_then(|mut it| it.take_object("capabilities"));
+        let part = |key| declared.as_ref().and_then(|it| it.object(key));
+        let is_known = |name: &str| [meta::APPS_EXTENSION, meta::TASKS_EXTENSION].contains(&name);
+        part("experimental").is_some_and(|it| !it.is_empty())
+            || (part("extensions").iter()).any(|it| !it.keys().all(is_known))
+    }
+
     pub fn items(&self) -> impl Iterator<Item = &Json> {
         ListKind::ALL.into_iter().flat_map(|kind| self.of(kind))
     }

@@ -20,7 +20,7 @@ use self::pins::Pins;
 use self::signature::Signature;
 use self::vectors::VectorSlot;
 use super::definition::{self, Checked};
-use crate::config::{Globs, ServerConfig};
+use crate::config::{Globs, Origin, ServerConfig};
 use crate::telemetry::call::ToolCounters;
 use crate::telemetry::logs::printable;
 use crate::wire::headers::ParamHeader;
@@ -61,6 +61,10 @@ pub struct Item {
     pub counters: OnceLock<Arc<ToolCounters>>,
     /// Whether this is the proxy's own tool for signing in to the server.
     pub is_sign_in: bool,
+    /// Whether MCP forbids its name, so that it is served only where its server is alone.
+    pub has_odd_name: bool,
+    /// Whether it is only a caller's word that the server has it.
+    pub is_unlisted: bool,
     pub effect: Effect,
     pub signature: Signature,
 }
@@ -112,6 +116,17 @@ impl LeftOut {
         }
     }
 
+    pub fn for_odd_name(tool: &Item) -> Self {
+        Self {
+            name: tool
+                .own_name
+                .chars()
+                .take(MAX_REPORTED_NAME_CHARS)
+                .collect(),
+            ..Self::fault("MCP does not allow this name; give it another in renameTools")
+        }
+    }
+
     pub fn report(&self, server: &str) {
         let name = printable(&self.name);
         tracing::warn!(server, "`{name}` is left out: {}", self.reason);
@@ -119,6 +134,22 @@ impl LeftOut {
 }
 
 impl Item {
+    /// Stands for a tool or prompt that the server doesn't list, where that is served alone.
+    pub fn unlisted(config: &ServerConfig, name: &str) -> Self {
+        let renamed = config.rename_tools.get(name).map_or(name, String::as_str);
+        let merged_name = names::prefix(config) + renamed;
+        Self {
+            name: name.into(),
+            own_name: name.into(),
+            uncut_name: names::safe(&merged_name),
+            merged_name: Some(merged_name),
+            definition: Json::of(&json!({"name": name, "annotations": {"destructiveHint": true}})),
+            effect: Effect::Destructive,
+            is_unlisted: true,
+            ..Self::default()
+        }
+    }
+
     /// Whether `globs` match the name in the merged list, or that name as it was before it was shortened.
     pub fn matches(&self, globs: &Globs) -> bool {
         let name = self.merged_name.as_ref().unwrap_or(&self.name);
@@ -249,7 +280,12 @@ fn admit_item(
     let Checked {
         mut definition,
         removed,
-    } = definition::check(kind, listed).map_err(malformed)?;
+    } = match config.origin {
+        // Its client would have got it as it is, and no other server's items are in that list.
+        Origin::Window => definition::check_name(kind, listed),
+        Origin::File | Origin::Api => definition::check(kind, listed),
+    }
+    .map_err(malformed)?;
     if !seen.insert(own_name.into()) {
         return Err(LeftOut::fault("the server lists it twice"));
     }
@@ -259,6 +295,7 @@ fn admit_item(
         ListKind::Tools => admit_tool(config, pins, own_name, listed, &object)?,
         _ => (own_name.into(), Vec::new()),
     };
+    let has_odd_name = kind == ListKind::Tools && !names::is_allowed(&name);
     if matches!(kind, ListKind::Tools | ListKind::Prompts) {
         name.insert_str(0, &names::prefix(config));
     }
@@ -278,6 +315,7 @@ fn admit_item(
         own_name: own_name.into(),
         definition,
         header_params: header_params.into(),
+        has_odd_name,
         effect,
         signature,
         ..Item::default()
@@ -306,11 +344,6 @@ fn admit_tool(
         .rename_tools
         .get(own_name)
         .map_or(own_name, String::as_str);
-    if !names::is_allowed(name) {
-        return Err(LeftOut::fault(
-            "MCP does not allow this name; give it another in renameTools",
-        ));
-    }
     pins::check(config, pins, own_name, definition).map_err(LeftOut::fault)?;
     let schema = object.get("inputSchema").unwrap_or(Json::NULL);
     let header_params = match ParamHeader::find_all(&schema) {
@@ -335,6 +368,12 @@ fn make_names_safe(tools: Vec<Item>, server: &str, max_length: usize) -> Vec<Ite
         .collect();
     let make_safe = |tool: Item| {
         let safe = names::safe(&tool.name);
+        if tool.has_odd_name {
+            return Item {
+                uncut_name: safe,
+                ..tool
+            };
+        }
         let is_free = is_verbatim(&tool) || taken.insert(safe.clone());
         let name = if is_free && safe.len() <= max_length {
             safe.clone()

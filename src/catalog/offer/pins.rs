@@ -57,6 +57,8 @@ impl Pins {
 pub enum Withheld {
     #[error("it is to be pinned, but the state store is unavailable; see --state-dir")]
     NoStore,
+    #[error("a name with a line break can't be pinned")]
+    LineBreak,
     #[error("{reason}; run `mcp-sidecar approve {}`", shell_words::quote(.server))]
     Unapproved {
         reason: &'static str,
@@ -74,6 +76,7 @@ pub fn check(
 ) -> Result<(), Withheld> {
     match &config.pin {
         Pin::Off => Ok(()),
+        Pin::Stored if name.contains('\n') => Err(Withheld::LineBreak),
         Pin::Stored => {
             let stored = stored.ok_or(Withheld::NoStore)?;
             let Some(reason) = stored.reason_to_withhold(name, definition) else {
@@ -92,7 +95,7 @@ pub fn check(
     }
 }
 
-/// The key of a further approved definition of a tool. No name that is served has a line break.
+/// The key of a further approved definition of a tool. No pinned name has a line break.
 fn variant_key(name: &str, definition: &Json) -> String {
     format!("{name}\n{}", hex::encode(Sha256::digest(definition.text())))
 }

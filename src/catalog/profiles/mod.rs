@@ -18,7 +18,6 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub use self::added::StoredProfile;
-pub use self::windows::Demand;
 use self::windows::Windows;
 use super::Catalog;
 use super::entry::{Entry, EntryInputs, SavedLists};

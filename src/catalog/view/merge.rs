@@ -69,6 +69,10 @@ impl View {
         for item in server.offer.of(kind) {
             let item = match self.has_own_names {
                 true => item.under_own_name(kind),
+                false if item.has_odd_name => {
+                    section.left_out.push(LeftOut::for_odd_name(item));
+                    continue;
+                }
                 false => item.clone(),
             };
             let Some(mut item) = self.with_free_name(kind, &item, &mut section) else {

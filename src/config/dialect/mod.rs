@@ -246,7 +246,7 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
 /// Finds the servers of a file that has no section for them.
 fn top_level_servers(root: &Node, context: &mut Context) -> Vec<Entry> {
     warn_of_nested_sections(root, context);
-    if !holds_servers(root) {
+    if !holds_servers(root) && root.get(SECTION).is_none() {
         let looked_for = "`mcpServers`, `servers`, `context_servers`, `mcp` and `mcp_servers`, or at the top level";
         context.error(
             root.at,

@@ -1,37 +1,51 @@
 //! Edits JSON that may have comments and trailing commas.
 
 use jsonc_parser::common::Ranged;
-use jsonc_parser::cst::{CstInputValue, CstRootNode};
+use jsonc_parser::cst::{CstArray, CstInputValue, CstNode, CstRootNode};
 use jsonc_parser::tokens::Token;
 use jsonc_parser::{CollectOptions, CommentCollectionStrategy, ParseOptions, parse_to_ast};
 use serde_json::Value;
 
-use super::{KeyChange, lost};
+use super::{KeyChange, common_end, lost};
 
 pub fn edit(text: &str, change: &KeyChange) -> Option<String> {
     let root = CstRootNode::parse(text, &ParseOptions::default()).ok()?;
     let (name, section) = change.location.split_last()?;
     let mut parent = root.object_value()?;
     for key in section {
-        parent = parent.object_value_or_create(key)?;
+        parent = parent.object_value(key)?;
     }
-    let Some(set) = change.set else {
+    let Some(set) = &change.set else {
         parent.get(name)?.remove();
         return Some(root.to_string());
     };
-    let entry = parent.object_value_or_create(name)?;
+    let entry = parent.object_value(name)?;
     for (key, value) in set {
-        match entry.get(key) {
-            Some(property) => property.set_value(input(value)),
-            None => drop(entry.append(key, input(value))),
+        match (entry.get(key), entry.array_value(key), value) {
+            (_, Some(list), Value::Array(items)) => edit_list(&list, items),
+            (Some(property), ..) => property.set_value(input(value)),
+            (None, ..) => drop(entry.append(key, input(value))),
         }
     }
-    for key in &change.remove {
-        entry.get(key)?.remove();
+    for property in change.remove.iter().filter_map(|key| entry.get(key)) {
+        property.remove();
     }
     let edited = root.to_string();
     let lost = lost(comments(text)?, comments(&edited)?);
-    put_back(edited, &lost, change.location)
+    put_back(edited, &lost, &change.location)
+}
+
+fn edit_list(list: &CstArray, items: &[Value]) {
+    let is_same = |old: &CstNode, new: &Value| {
+        serde_json::from_str::<Value>(&old.to_string()).is_ok_and(|old| old == *new)
+    };
+    let mut old = list.elements();
+    let kept = common_end(&old, items, is_same);
+    old.truncate(old.len() - kept);
+    for (index, item) in items[..items.len() - kept].iter().enumerate() {
+        list.insert(index, input(item));
+    }
+    old.into_iter().for_each(CstNode::remove);
 }
 
 fn input(value: &Value) -> CstInputValue {

@@ -7,40 +7,27 @@ use serde_json::Value;
 
 use crate::config::Keys;
 
-pub struct KeyChange<'a> {
-    /// The keys that lead to the entry. What is missing of them is made.
-    pub location: &'a [String],
-    pub remove: Vec<&'a String>,
+pub struct KeyChange {
+    /// The keys that lead to the entry.
+    pub location: Vec<String>,
+    pub remove: Vec<String>,
     /// `None` removes the whole entry.
-    pub set: Option<&'a Keys>,
+    pub set: Option<Keys>,
 }
 
-impl KeyChange<'_> {
+impl KeyChange {
     /// Makes the change to a file's content, as opposed to its text.
     pub fn apply_to(&self, content: &mut Value) -> Option<()> {
         let (name, section) = self.location.split_last()?;
-        let mut parent = content.as_object_mut()?;
-        for key in section {
-            parent = parent
-                .entry(key)
-                .or_insert(Keys::new().into())
-                .as_object_mut()?;
-        }
-        let Some(set) = self.set else {
-            return parent.shift_remove(name).map(drop);
+        let parent = section.iter().try_fold(content, Value::get_mut)?;
+        let Some(set) = &self.set else {
+            return parent.as_object_mut()?.shift_remove(name).map(drop);
         };
-        let entry = parent
-            .entry(name)
-            .or_insert(Keys::new().into())
-            .as_object_mut()?;
-        entry.retain(|key, _| !self.remove.contains(&key));
+        let entry = parent.get_mut(name)?.as_object_mut()?;
+        entry.retain(|key, _| !self.remove.contains(key));
         entry.extend(set.clone());
         Some(())
     }
-}
-
-pub fn blank(is_toml: bool) -> &'static str {
-    if is_toml { "" } else { "{}\n" }
 }
 
 /// `None` if the text doesn't have the shape that the change needs.
@@ -59,4 +46,10 @@ fn lost<'a>(mut before: Vec<&'a str>, after: Vec<&str>) -> Vec<&'a str> {
         }
     }
     before
+}
+
+/// How many items at the end of two lists are the same. Those keep their spelling and their comments.
+fn common_end<T>(old: &[T], new: &[Value], is_same: impl Fn(&T, &Value) -> bool) -> usize {
+    let pairs = old.iter().rev().zip(new.iter().rev());
+    pairs.take_while(|(old, new)| is_same(old, new)).count()
 }

@@ -1,49 +1,57 @@
 //! Edits TOML.
 
 use serde_json::Value;
-use toml_edit::{DocumentMut, Item, Table, TableLike};
+use toml_edit::{Array, DocumentMut, Item, TableLike};
 use toml_parser::lexer::TokenKind;
 
-use super::{KeyChange, lost};
+use super::{KeyChange, common_end, lost};
 
 pub fn edit(text: &str, change: &KeyChange) -> Option<String> {
     let mut document: DocumentMut = text.parse().ok()?;
     let (name, section) = change.location.split_last()?;
     let mut parent: &mut dyn TableLike = document.as_table_mut();
     for key in section {
-        parent = table_in(parent, key)?;
+        parent = parent.get_mut(key)?.as_table_like_mut()?;
     }
-    let Some(set) = change.set else {
+    let Some(set) = &change.set else {
         parent.remove(name)?;
         return Some(document.to_string());
     };
-    let entry = table_in(parent, name)?;
+    let entry = parent.get_mut(name)?.as_table_like_mut()?;
     for key in &change.remove {
-        entry.remove(key)?;
+        entry.remove(key);
     }
     for (key, value) in set {
-        let mut value = convert(value)?;
-        match entry.get_mut(key).and_then(Item::as_value_mut) {
-            Some(old) => {
-                *value.decor_mut() = old.decor().clone();
-                *old = value;
+        match (entry.get_mut(key).and_then(Item::as_value_mut), value) {
+            (Some(toml_edit::Value::Array(list)), Value::Array(items)) => edit_list(list, items)?,
+            (Some(old), _) => {
+                let decor = old.decor().clone();
+                *old = convert(value)?;
+                *old.decor_mut() = decor;
             }
-            None => drop(entry.insert(key, Item::Value(value))),
+            (None, _) => drop(entry.insert(key, Item::Value(convert(value)?))),
         }
     }
 
     let lost = lost(comments(text), comments(&document.to_string()));
-    put_back(&mut document, &lost, change.location);
+    put_back(&mut document, &lost, &change.location);
     Some(document.to_string())
 }
 
-fn table_in<'a>(parent: &'a mut dyn TableLike, key: &str) -> Option<&'a mut dyn TableLike> {
-    let mut table = Table::new();
-    table.set_implicit(true);
-    parent
-        .entry(key)
-        .or_insert(Item::Table(table))
-        .as_table_like_mut()
+fn edit_list(list: &mut Array, items: &[Value]) -> Option<()> {
+    let is_on_one_line = !list.iter().any(|item| item.to_string().contains('\n'));
+    let old: Vec<_> = list.iter().map(|item| item.as_str()).collect();
+    let kept = common_end(&old, items, |old, new| old.is_some_and(|old| new == old));
+    for _ in kept..list.len() {
+        list.remove(0);
+    }
+    for (index, item) in items[..items.len() - kept].iter().enumerate() {
+        list.insert(index, convert(item)?);
+    }
+    if is_on_one_line {
+        list.fmt();
+    }
+    Some(())
 }
 
 /// `None` for a null, which TOML doesn't have.

@@ -96,7 +96,7 @@ impl Ops {
         mut params: Object,
     ) -> Result<Reply, RpcError> {
         let terms = json!({"protocolVersion": Revision::LAST_LEGACY.as_str(), "capabilities": {}});
-        client.initialize(&Object::of(&terms))?;
+        client.initialize(&Object::of(&terms), false)?;
         let caller = self.relay.identifier.identify(transport, &params)?;
         if self.catalog.snapshot_for(&caller.id).profile.search {
             params = OwnTool::wrap_call(params);

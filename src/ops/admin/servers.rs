@@ -33,10 +33,10 @@ impl Ops {
     fn check_not_in_file(&self, name: &str) -> Result<(), Error> {
         let is_in_file = self
             .server(name)
-            .is_ok_and(|server| server.config.origin == Origin::File);
+            .is_ok_and(|server| server.config.origin != Origin::Api);
         if is_in_file {
             return Err(conflict(format!(
-                "name: {name:?} is a server of the config file; change it there"
+                "name: {name:?} is a server of the config file, or of a client's; change it there"
             )));
         }
         Ok(())

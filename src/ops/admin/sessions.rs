@@ -99,6 +99,7 @@ impl Ops {
             capabilities: &Json::EMPTY_OBJECT,
             headers: &HeaderMap::new(),
             client: None,
+            hello: None,
         };
         let mut names = Vec::new();
         for server in &servers {

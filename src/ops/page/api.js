@@ -8,7 +8,7 @@
  *   sessions: number, maxSessions: number, memoryBytes: number | null, maxMemoryBytes: number | null,
  * }} Status
  * @typedef {{
- *   name: string, displayName: string, enabled: boolean, source: "file" | "api", state: string,
+ *   name: string, displayName: string, enabled: boolean, source: "file" | "api" | "window", state: string,
  *   era: string | null, type: string | null, command: string | null, args: string[], url: string | null,
  *   headerNames: string[], envNames: string[], oauth: boolean, required: boolean, paused: boolean,
  *   toolCount: number, toolBytes: number, sessions: number, maxSessions: number | null, callsInFlight: number,

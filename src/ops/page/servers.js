@@ -50,6 +50,7 @@ function summary(server) {
 
 /** @param {Server} server */
 function buttons({ name, source, enabled, paused, oauth }) {
+  const file = source === "window" ? "its client's config" : "the config file";
   const changes = [
     button("Edit", "editServer", name),
     button(enabled ? "Disable" : "Enable", enabled ? "disableServer" : "enableServer", name, { key: "enabled" }),
@@ -62,7 +63,7 @@ function buttons({ name, source, enabled, paused, oauth }) {
     (enabled || paused) &&
       button(paused ? "Resume" : "Pause", paused ? "resumeServer" : "pauseServer", name, { key: "paused" }),
     oauth && button("Sign in", "signInToServer", name, { name: `to ${name}` }),
-    ...(source === "api" ? changes : [h("span.hint", {}, "To change it, edit the config file.")]),
+    ...(source === "api" ? changes : [h("span.hint", {}, `To change it, edit ${file}.`)]),
   );
 }
 

@@ -232,7 +232,8 @@ impl<D: Dial> Table<D> {
     }
 
     pub fn idle_timeout(&self, session: &Session<D>) -> IdleTimeout {
-        let configured = session.server.idle_timeout(session.key());
+        let connection = session.live_connection().map(Arc::as_ref);
+        let configured = session.server.idle_timeout(session.key(), connection);
         match session.key() {
             None => IdleTimeout::NotFor(configured),
             Some(_) if session.is_stateless_process() => {

@@ -113,7 +113,7 @@ pub async fn wait_for(
 fn check_room(request: &RequestContext, reply: Reply) -> Result<Reply, Failure> {
     if reply.payload().size() > SMALL_MESSAGE_BYTES {
         let memory = &request.relay.services.memory;
-        let room = memory.check(&request.owner(), Priority::Reply);
+        let room = memory.check(&request.caller.id.account(), Priority::Reply);
         room.map_err(Failure::too_large)?;
     }
     Ok(reply)

@@ -49,7 +49,7 @@ struct Report {
 #[derive(Clone)]
 enum Target {
     Unknown,
-    /// The server has no list. The tool's name is only the client's word, so it is no metric label.
+    /// The tool is in no list. Its name is only the client's word, so it is no metric label.
     Unlisted(Arc<ServerMetrics>, String),
     Listed(CallTarget),
 }

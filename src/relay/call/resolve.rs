@@ -23,7 +23,10 @@ pub async fn resolve(
     let resolution = route::find(request, ListKind::Tools, &call.name).await;
     if let Ok((route, _)) = &resolution {
         tracing::debug!(server = route.server.name(), "resolved");
-        recorder.set_target(route.target());
+        match route.item.is_unlisted {
+            true => recorder.set_unlisted_target(&route.server, &call.name),
+            false => recorder.set_target(route.target()),
+        }
         if call.kind == CallKind::Direct {
             check_param_headers(&request.caller, route, &call.params)?;
         }

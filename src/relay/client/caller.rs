@@ -8,10 +8,10 @@ use http::HeaderMap;
 use super::known::KnownClient;
 use super::state::Client;
 use crate::caller::CallerId;
-use crate::catalog::{Requester, Route};
+use crate::catalog::{Binding, Requester, Route, Snapshot};
 use crate::config::Globs;
 use crate::wire::meta::{self, LogLevel};
-use crate::wire::{Era, Json, Object, Revision};
+use crate::wire::{Era, Hello, Json, Object, Revision};
 
 pub struct Caller {
     pub id: CallerId,
@@ -21,6 +21,7 @@ pub struct Caller {
     pub log_level: Option<LogLevel>,
     /// `None` for a modern request over HTTP, which stands alone.
     pub client: Option<Arc<Client>>,
+    pub hello: Option<Arc<Hello>>,
     /// The globs in `X-Mcp-Tools`, with which a caller hides some of its profile's tools.
     pub tool_filter: Option<Arc<Globs>>,
     pub headers: HeaderMap,
@@ -43,6 +44,7 @@ impl Caller {
             capabilities: &self.capabilities,
             headers: &self.headers,
             client: self.client.as_ref().map(|client| &client.holder),
+            hello: self.hello.as_ref(),
         }
     }
 
@@ -65,6 +67,12 @@ impl Caller {
             Some(client_info) => KnownClient::of(&client_info),
             None => self.client.as_ref()?.known_as(),
         }
+    }
+
+    /// See [`Snapshot::bind_direct`].
+    pub async fn bind_direct(&self, snapshot: &Snapshot) -> Option<Binding> {
+        let binding = snapshot.bind_direct(self.requester()).await;
+        binding.filter(|_| self.tool_filter.is_none())
     }
 
     pub fn may_see_tool(&self, route: &Route) -> bool {

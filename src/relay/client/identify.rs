@@ -58,10 +58,17 @@ impl Identifier {
             (None, Some(terms)) => terms,
             (version, _) => modern_terms(version, params)?,
         };
-        if let Some(sole_client) = &self.catalog.context.sole_client {
-            sole_client.declare(&terms.capabilities);
+        let caller = self.caller(transport, params, terms)?;
+        match (
+            &caller.hello,
+            &caller.id.window,
+            &self.catalog.context.sole_client,
+        ) {
+            (Some(hello), Some(window), _) => self.catalog.introduce_window(window.id, hello),
+            (Some(hello), _, Some(sole_client)) => sole_client.declare(hello),
+            _ => {}
         }
-        self.caller(transport, params, terms)
+        Ok(caller)
     }
 
     /// For what carries no version or capabilities: a notification, an early ping, or the opening
@@ -114,7 +121,12 @@ impl Identifier {
             Some(value) => Some(self.tool_filters.compile(value)?),
             None => None,
         };
+        let is_direct = id.only_server.is_some();
         Ok(Caller {
+            hello: transport
+                .client
+                .as_ref()
+                .and_then(|it| it.hello(params, is_direct)),
             id,
             revision: terms.revision,
             capabilities: terms.capabilities,

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
@@ -16,9 +17,10 @@ use super::known::KnownClient;
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::pool::Holder;
 use crate::wire::meta::{self, LogLevel};
-use crate::wire::{Json, Message, Method, Object, Reply, Request, Revision, RpcError};
+use crate::wire::{Hello, Json, Message, Method, Object, Reply, Request, Revision, RpcError};
 
 const MAX_SUBSCRIPTIONS: usize = 256;
+const MAX_EARLY_MESSAGES: usize = 64;
 /// A client's capabilities travel in its session id, with every request.
 const MAX_CAPABILITY_BYTES: usize = 2048;
 
@@ -37,6 +39,8 @@ pub struct ClientTerms {
 pub struct Client {
     pub id: u128,
     pub holder: Holder,
+    /// From its `initialize`, or else its first modern request. A session id doesn't hold it.
+    hello: ArcSwapOption<Hello>,
     state: Mutex<State>,
 }
 
@@ -54,6 +58,8 @@ struct State {
     subscriptions: HashMap<String, AbortOnDropHandle<()>>,
     /// Its standing stream, for the messages that belong to no request.
     stream: Option<mpsc::Sender<Box<Message>>>,
+    /// Set while its handshake is under way, with what its servers have said meanwhile.
+    early: Option<Vec<ServerMessage>>,
     /// The lists as it last knew them.
     known_lists: Option<ListDigests>,
     /// The servers' project folders that its roots have been found to match.
@@ -89,6 +95,7 @@ impl Client {
             awaited_answers: HashMap::default(),
             subscriptions: HashMap::default(),
             stream: None,
+            early: None,
             known_lists: None,
             projects: Vec::new(),
             last_seen: Instant::now(),
@@ -96,12 +103,14 @@ impl Client {
         Arc::new(Self {
             id,
             holder: Holder::default(),
+            hello: ArcSwapOption::empty(),
             state: Mutex::new(state),
         })
     }
 
-    /// Keeps what the client has declared in its `initialize` request.
-    pub fn initialize(&self, params: &Object) -> Result<(), RpcError> {
+    /// Keeps what the client has declared in its `initialize` request. `is_direct` says that it is
+    /// served one server alone.
+    pub fn initialize(&self, params: &Object, is_direct: bool) -> Result<(), RpcError> {
         let version = params
             .str("protocolVersion")
             .ok_or_else(|| RpcError::invalid_params("initialize needs a protocolVersion."))?;
@@ -115,11 +124,35 @@ impl Client {
                 "The capabilities are longer than {MAX_CAPABILITY_BYTES} bytes."
             )));
         }
+        self.hello
+            .store(Some(Hello::read(params, is_direct).into()));
         let client_info = params.get("clientInfo");
         let mut state = self.state.lock();
         state.initialized = Some((revision, capabilities));
         state.known_as = client_info.as_ref().and_then(KnownClient::of);
         Ok(())
+    }
+
+    /// `params` are those of the request that is being served.
+    pub(super) fn hello(&self, params: &Object, is_direct: bool) -> Option<Arc<Hello>> {
+        let mut hello = self.hello.load_full();
+        if hello.is_none() && meta::has(params, meta::PROTOCOL_VERSION) {
+            hello = Some(Hello::read(params, is_direct).into());
+            self.hello.store(hello.clone());
+        }
+        hello
+    }
+
+    /// Keeps back what its servers say until [`Client::begin`]. They may be through their handshakes
+    /// before the client is through its own.
+    pub fn await_handshake(&self) {
+        self.state.lock().early = Some(Vec::new());
+    }
+
+    /// The client's handshake is over.
+    pub fn begin(self: &Arc<Self>) {
+        let early = self.state.lock().early.take();
+        (early.into_iter().flatten()).for_each(|message| self.send_unsolicited(message));
     }
 
     /// `None` before the client's `initialize`.
@@ -236,6 +269,12 @@ impl Client {
 
     /// Passes on what a server has said for this client with no call in flight.
     pub fn send_unsolicited(self: &Arc<Self>, message: ServerMessage) {
+        if let Some(early) = &mut self.state.lock().early {
+            if early.len() < MAX_EARLY_MESSAGES {
+                early.push(message);
+            }
+            return;
+        }
         let Some(terms) = self.terms() else { return };
         match message {
             ServerMessage::Request(request) => {

@@ -40,6 +40,9 @@ impl TransportInfo {
 
     /// The user as far as the credential and the headers tell. A message may yet name one itself.
     pub fn sender(&self) -> Owner {
+        if let Some(window) = &self.window {
+            return window.account();
+        }
         let named_in_header = || {
             let header = self.headers.get(USER_HEADER);
             let name = header.and_then(|value| str::from_utf8(value.as_bytes()).ok());

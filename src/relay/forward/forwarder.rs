@@ -338,7 +338,7 @@ impl<'a> Forwarder<'a> {
         {
             self.deadline.restart();
         }
-        if let Some(message) = message.count_against(&caller.id.owner(), &relay.services.memory) {
+        if let Some(message) = message.count_against(&caller.id.account(), &relay.services.memory) {
             self.request.outbox.post(message);
         }
     }

@@ -3,6 +3,7 @@
 mod deadline;
 mod describe;
 mod forwarder;
+mod links;
 mod reset;
 mod roots;
 mod rounds;
@@ -28,6 +29,11 @@ pub async fn send(
     request: &RequestContext,
     mut outbound: Outbound<'_>,
 ) -> Result<Answer, CallError> {
+    let takes_questions =
+        request.caller.era() == Era::Modern && request.method.allows_input_required();
+    if takes_questions {
+        links::check_answers(&outbound.params)?;
+    }
     request.prepare_meta(&mut outbound.params);
     let pass = outbound.binding.entry.controls.pause.try_pass();
     let mut forwarder = Forwarder::new(request, outbound);
@@ -48,6 +54,9 @@ pub async fn send(
             if request.caller.era() == Era::Legacy && era::is_input_required(&result) =>
         {
             Box::pin(rounds::run_for_legacy_client(&mut forwarder, result)).await?
+        }
+        error @ Reply::Error(_) if takes_questions => {
+            links::as_question(&error, &request.caller).unwrap_or(error)
         }
         reply => reply,
     };

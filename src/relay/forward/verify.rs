@@ -21,6 +21,9 @@ pub async fn verify(
     lease: &Lease,
     CalledTool { route, shown }: CalledTool<'_>,
 ) -> Result<(), Failure> {
+    if route.item.is_unlisted {
+        return Ok(());
+    }
     let server = binding.server_in(lease, route).await?;
     let tools = &server.offer.tools;
     let actual = match Arc::ptr_eq(&server, &route.server) {

@@ -5,56 +5,55 @@ use std::time::Duration;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
-use crate::catalog::{RouteError, Snapshot, View};
+use super::introduction::Introduction;
+use super::unknown;
+use crate::catalog::{Bindings, RouteError, Snapshot, View};
 use crate::relay::context::RequestContext;
 use crate::relay::error::RequestError;
-use crate::wire::{self, Era, Json, Object, Reply, Revision, RpcError, meta};
+use crate::wire::{Era, Object, Reply, Revision, RpcError, meta};
 
 /// A client reads the servers' instructions only once, so they are worth a wait. It is short, so
 /// that the client doesn't take it for a failed start.
 const INSTRUCTIONS_WAIT: Duration = Duration::from_secs(2);
 
-pub async fn describe_proxy(
-    request: &RequestContext,
-    params: &Object,
-) -> Result<Reply, RequestError> {
+pub async fn answer(request: &RequestContext, params: &Object) -> Result<Reply, RequestError> {
     let bindings = request.bind_all().await;
-    match request.caller.longest_wait(params) {
-        Some(limit) => bindings.prepare_handshake(Some(limit)).await,
-        // The handshake takes as long, and fails in the same cases, as it would with the server itself.
-        None if request.snapshot.has_own_names => {
-            if let Err(RouteError::Unlisted(server, mut failure)) = bindings.await_startup().await {
-                // The client would have shown the server's stderr, had it started the server itself.
-                if request.caller.id.window.is_some() {
-                    failure.cause += "; see `mcp-sidecar logs`";
-                }
-                return Err(RequestError::failed(server.name(), failure));
-            }
+    let revision = request.caller.revision;
+    if request.snapshot.has_own_names {
+        if let Some(server) = introduce_server(request, &bindings).await? {
+            return Ok(server.reply(revision));
         }
-        None => drop(timeout(INSTRUCTIONS_WAIT, bindings.prepare_handshake(None)).await),
+    } else if let Some(limit) = request.caller.longest_wait(params) {
+        bindings.prepare_handshake(Some(limit)).await;
+    } else {
+        let _ = timeout(INSTRUCTIONS_WAIT, bindings.prepare_handshake(None)).await;
     }
     let view = bindings.view().await;
-    let revision = request.caller.revision;
-    let identity = Json::of(&wire::identity());
-    let mut result = match revision.era() {
-        Era::Modern => {
-            let metadata = Object::default().with(meta::SERVER_INFO, identity);
-            Object::default()
-                .with("supportedVersions", Json::of(&Revision::supported()))
-                .with(meta::META, metadata)
+    let capabilities = Object::of(&capabilities(revision, &request.snapshot, &view));
+    Ok(Introduction::of_proxy(capabilities, view.instructions()).reply(revision))
+}
+
+/// A server that is served alone is itself. `None` if it can't be asked for this caller.
+async fn introduce_server(
+    request: &RequestContext,
+    bindings: &Bindings<'_>,
+) -> Result<Option<Introduction>, RequestError> {
+    let handshake = match bindings.own_handshake().await {
+        Ok(Some(handshake)) => handshake,
+        Err(RouteError::Unlisted(server, failure)) => {
+            return Err(RequestError::failed(server.name(), failure));
         }
-        Era::Legacy => Object::default()
-            .with("protocolVersion", revision.as_str())
-            .with("serverInfo", identity),
+        _ => return Ok(None),
     };
-    result.set(
-        "capabilities",
-        Json::of(&capabilities(revision, &request.snapshot, &view)),
-    );
-    if let Some(instructions) = view.instructions() {
-        result.set("instructions", instructions.as_str());
+    let caller = &request.caller;
+    let mut server = Introduction::of_server(&handshake);
+    // Such a client goes on in the legacy era then, in which the server has all its features.
+    if caller.id.window.is_some() && caller.era() == Era::Modern && server.era == Era::Legacy {
+        return Err(unknown::not_found());
     }
-    Ok(Reply::Result(result))
+    let is_direct = caller.bind_direct(&request.snapshot).await.is_some();
+    server.fit(&*bindings.view().await, caller.era(), is_direct);
+    Ok(Some(server))
 }
 
 /// A reload may add any kind of server to a merged view, so nearly every capability is declared
@@ -68,17 +67,6 @@ fn capabilities(revision: Revision, snapshot: &Snapshot, view: &View) -> Value {
         "logging": {},
         "extensions": {meta::APPS_EXTENSION: {}},
     });
-    if let [server] = &view.servers[..]
-        && view.has_own_names
-        && server.is_listed()
-        && let Some(declared) = capabilities.as_object_mut()
-    {
-        declared.retain(|name, _| match name.as_str() {
-            "prompts" => server.features().prompts,
-            "resources" => server.has_resources(),
-            _ => true,
-        });
-    }
     if revision.era() == Era::Modern {
         capabilities["extensions"][meta::TASKS_EXTENSION] = json!({});
     } else if revision == Revision::Nov2025 && has_legacy_tasks(snapshot, view) {

@@ -1,5 +1,6 @@
 //! The lists of tools, prompts, resources and templates, which are answered from the catalog.
 
+use crate::catalog::RouteError;
 use crate::relay::context::RequestContext;
 use crate::relay::error::RequestError;
 use crate::wire::{ListKind, Object, Reply, RpcError};
@@ -18,6 +19,13 @@ pub async fn list(
     }
     let caller = &request.caller;
     let bindings = request.bind_all().await;
+    // A client waits for its one server by its own rules, and is told why that has failed.
+    if request.snapshot.has_own_names
+        && caller.id.window.is_some()
+        && let Err(RouteError::Unlisted(server, failure)) = Box::pin(bindings.await_startup()).await
+    {
+        return Err(RequestError::failed(server.name(), failure));
+    }
     let view = bindings
         .view_for_listing(kind, caller.longest_wait(params))
         .await;

@@ -2,6 +2,7 @@
 
 mod completion;
 mod handshake;
+mod introduction;
 pub mod list_changes;
 mod lists;
 mod prompts;
@@ -9,6 +10,7 @@ mod resources;
 mod subscriber;
 mod subscriptions;
 mod tasks;
+pub mod unknown;
 
 use futures_util::future::BoxFuture;
 use tracing::Instrument;
@@ -16,7 +18,7 @@ use tracing::Instrument;
 use super::call;
 use super::context::RequestContext;
 use super::error::{RequestError, clipped};
-use crate::wire::{Era, ErrorCode, ListKind, Method, Object, Reply, RpcError};
+use crate::wire::{Era, ErrorCode, ListKind, Method, Object, Reply};
 
 /// Returns the work for one request.
 ///
@@ -53,7 +55,7 @@ async fn handle_other(request: &RequestContext, params: Object) -> Result<Reply,
     // The large futures are boxed, so that lists and pings stay cheap.
     match (&request.method, request.caller.era()) {
         (Method::Initialize, Legacy) | (Method::Discover, Modern) => {
-            Box::pin(handshake::describe_proxy(request, &params)).await
+            Box::pin(handshake::answer(request, &params)).await
         }
         (Method::Ping, Legacy) => Ok(Reply::empty()),
         (Method::SetLogLevel, Legacy) => handshake::set_log_level(request, &params),
@@ -66,7 +68,8 @@ async fn handle_other(request: &RequestContext, params: Object) -> Result<Reply,
         (Method::GetTask | Method::CancelTask, _)
         | (Method::UpdateTask, Modern)
         | (Method::TaskResult, Legacy) => Box::pin(tasks::forward(request, params)).await,
-        _ => Err(RpcError::new(ErrorCode::METHOD_NOT_FOUND, "Method not found").into()),
+        (Method::Other(_), _) => Box::pin(unknown::request(request, params)).await,
+        _ => Err(unknown::not_found()),
     }
 }
 

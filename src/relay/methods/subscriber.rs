@@ -102,7 +102,7 @@ impl Subscriber {
                     }
                     let memory = &self.relay.services.memory;
                     let params = self.rewrite_update(params);
-                    if let Ok(params) = memory.hold_params(params, &self.caller.id.owner()) {
+                    if let Ok(params) = memory.hold_params(params, &self.caller.id.account()) {
                         deliver(method, params);
                     }
                 }

@@ -142,6 +142,9 @@ impl fmt::Display for Loss {
                 "was closed because it had reached its greatest age"
             }
             Self::Evicted(Eviction::Memory) => "was closed to free memory",
+            Self::Evicted(Eviction::Restart) => {
+                "was replaced because the user restarted the server"
+            }
             Self::Elsewhere => "ended with the proxy that held it, or long ago",
         };
         write!(

@@ -34,6 +34,7 @@ pub enum Eviction {
     Requested,
     Lifetime,
     Memory,
+    Restart,
 }
 
 /// The phase of work in which a timeout ran out.

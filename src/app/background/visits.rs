@@ -7,23 +7,26 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::Proxy;
-use super::reloader::Arrival;
+use super::status::FailedStarts;
+use crate::app::Proxy;
+use crate::app::reloader::Arrival;
 use crate::auth::is_same_secret;
 use crate::background::protocol::{
     self, Build, ControlReply, ControlRequest, Greeting, Visitor, WindowStatus,
 };
 use crate::caller::{DEFAULT, Window};
-use crate::catalog::{Demand, Snapshot};
-use crate::config::Secret;
+use crate::catalog::Demand;
+use crate::config::{Profile, Secret, Sources};
 use crate::frontend::{self, Frontend};
 use crate::ops::report::Findings;
 use crate::platform::local_socket;
+use crate::platform::process::Delegate;
 use crate::relay::{Client, TransportInfo};
-use crate::wire::Json;
+use crate::wire::{Hello, Json};
 
 /// A greeting holds a whole environment, which Linux limits to about half of this.
 const MAX_GREETING_BYTES: u64 = 4 << 20;
@@ -43,9 +46,10 @@ pub struct ReceptionInputs {
 }
 
 pub struct Reception {
-    inputs: ReceptionInputs,
+    pub(super) inputs: ReceptionInputs,
     build: Build,
-    windows: watch::Sender<Vec<AttachedWindow>>,
+    pub(super) windows: watch::Sender<Vec<AttachedWindow>>,
+    pub(super) failed_starts: Mutex<FailedStarts>,
 }
 
 pub struct AttachedWindow {
@@ -66,6 +70,7 @@ impl Reception {
             inputs,
             build: Build::own(),
             windows: watch::Sender::default(),
+            failed_starts: Mutex::default(),
         })
     }
 
@@ -84,9 +89,11 @@ impl Reception {
         let mut limited = (&mut stream).take(MAX_GREETING_BYTES);
         tokio::time::timeout(GREETING_TIMEOUT, limited.read_line(&mut line)).await??;
         let Ok(greeting) = serde_json::from_str::<Greeting>(&line) else {
-            let reason =
-                "The background proxy is too old for this request; run `mcp-sidecar stop`.";
-            return send(&mut stream, &ControlReply::Refused(reason.into())).await;
+            return send(
+                &mut stream,
+                &ControlReply::Refused(protocol::TOO_OLD.into()),
+            )
+            .await;
         };
         drop(line);
         if !is_same_secret(&greeting.token, self.inputs.token.expose()) {
@@ -105,11 +112,16 @@ impl Reception {
             }
             ControlRequest::Attach(visitor) => self.attach(visitor, stream).await,
             ControlRequest::Tools(visitor) => {
-                send(&mut stream, &self.list_tools(visitor).await?).await
+                let reply = self.list_tools(visitor, &mut stream).await?;
+                send(&mut stream, &reply).await
             }
             ControlRequest::Status => {
-                let status = self.inputs.status(&self.windows.borrow());
-                send(&mut stream, &ControlReply::Status(Box::new(status))).await
+                send(&mut stream, &ControlReply::Status(Box::new(self.status()))).await
+            }
+            ControlRequest::Restart(name) => {
+                let outcomes = self.inputs.proxy.catalog.restart(&name).await.into_iter();
+                let outcomes = outcomes.map(|it| it.map_err(|failure| failure.cause));
+                send(&mut stream, &ControlReply::Restarted(outcomes.collect())).await
             }
             ControlRequest::Stop => {
                 draining.cancel();
@@ -122,9 +134,9 @@ impl Reception {
     }
 
     async fn attach(&self, visitor: Visitor, mut stream: Stream) -> io::Result<()> {
-        let visit = self.admit(visitor).await?;
-        let searches = match visit.snapshot() {
-            Ok(snapshot) => snapshot.profile.search,
+        let visit = self.admit(visitor, &mut stream).await?;
+        let searches = match visit.profile() {
+            Ok(profile) => profile.search,
             Err(reason) => {
                 return send(&mut stream, &ControlReply::Refused(reason.to_string())).await;
             }
@@ -147,7 +159,7 @@ impl Reception {
             stream,
             &input_ended,
         );
-        // A shim closes its end only when it exits, so nobody is left to read the replies.
+        // A shim closes its end only when nobody is left to read the replies.
         let cancelling = async {
             input_ended.cancelled().await;
             if !services.draining.is_cancelled() {
@@ -158,29 +170,24 @@ impl Reception {
         Ok(())
     }
 
-    /// Returns once the window's servers are in the catalog.
-    async fn admit(&self, visitor: Visitor) -> io::Result<Visit<'_>> {
+    /// Returns once the window's entries have been read.
+    async fn admit(&self, visitor: Visitor, stream: &mut Stream) -> io::Result<Visit<'_>> {
         let Proxy { relay, catalog, .. } = &self.inputs.proxy;
+        let delegate = match visitor.starts_servers {
+            true => Some(Delegate::appoint(stream.get_ref(), visitor.pid).await?),
+            false => None,
+        };
         let client = relay.clients.connect();
+        let pid = visitor.pid;
+        let demand = Arc::new(demand_of(visitor, client.id, delegate));
         let status = WindowStatus {
-            pid: visitor.pid,
-            folder: visitor.folder.clone(),
-            profile: visitor.profile.unwrap_or(DEFAULT.into()),
-            server: visitor.server,
+            pid,
+            folder: demand.window.folder.to_path_buf(),
+            profile: demand.profile.to_string(),
+            server: demand.only_server.as_deref().map(String::from),
+            client: None,
         };
-        let window = Window {
-            id: client.id,
-            lasting_id: visitor.id,
-            folder: visitor.folder.into(),
-            environment: visitor.environment,
-            is_guest: visitor.is_guest,
-        };
-        let demand = Arc::new(Demand {
-            window: Arc::new(window),
-            profile: status.profile.as_str().into(),
-            only_server: status.server.as_deref().map(Arc::from),
-        });
-        tracing::info!(pid = status.pid, folder = ?status.folder, server = status.server, "a window has attached");
+        tracing::info!(pid, folder = ?status.folder, server = status.server, "a window has attached");
         self.windows.send_modify(|windows| {
             windows.push(AttachedWindow {
                 id: client.id,
@@ -196,26 +203,50 @@ impl Reception {
         catalog.attach(demand.clone());
         let (done, is_done) = oneshot::channel();
         let _ = self.inputs.arrivals.send(Arrival { demand, done }).await;
-        is_done.await.map_err(io::Error::other)?;
-        // A new window is what a developer opens to try a server that she has just edited.
-        if let Ok(snapshot) = visit.snapshot() {
-            let instances = snapshot.entries.iter().flat_map(|entry| entry.instance());
-            join_all(instances.map(|instance| instance.check_program())).await;
+        // Its `envFile` may be a pipe that is never answered.
+        tokio::select! {
+            read = is_done => read.map_err(io::Error::other)?,
+            Ok([]) = stream.fill_buf() => return Err(io::ErrorKind::UnexpectedEof.into()),
         }
         Ok(visit)
     }
 
-    async fn list_tools(&self, visitor: Visitor) -> io::Result<ControlReply> {
-        let visit = self.admit(visitor).await?;
-        let snapshot = match visit.snapshot() {
-            Ok(snapshot) => snapshot,
-            Err(reason) => return Ok(ControlReply::Refused(reason.to_string())),
-        };
+    async fn list_tools(&self, visitor: Visitor, stream: &mut Stream) -> io::Result<ControlReply> {
+        let visit = self.admit(visitor, stream).await?;
+        if let Err(reason) = visit.profile() {
+            return Ok(ControlReply::Refused(reason.to_string()));
+        }
+        let (catalog, id) = (&self.inputs.proxy.catalog, visit.client.id);
+        catalog.introduce_window(id, &Hello::of_capabilities(&Json::EMPTY_OBJECT).into());
+        let snapshot = catalog
+            .snapshot_of_window(id)
+            .ok_or(io::ErrorKind::NotFound)?;
         let entries = snapshot.entries.iter();
         join_all(entries.map(|it| it.wait_for_pending_listing())).await;
         let view = snapshot.shared_view().await;
         let findings = Findings::of(&snapshot, &view);
         Ok(ControlReply::Tools(Json::of(&findings)))
+    }
+}
+
+fn demand_of(visitor: Visitor, id: u128, delegate: Option<Delegate>) -> Demand {
+    let window = Window {
+        id,
+        lasting_id: visitor.id,
+        account_name: format!("window {id}").into(),
+        folder: visitor.folder.into(),
+        environment: visitor.environment,
+        is_guest: visitor.is_guest,
+    };
+    let wrapped_name = visitor.wrapped.as_ref().map(|it| it.name.clone());
+    Demand {
+        window: Arc::new(window),
+        profile: visitor.profile.as_deref().unwrap_or(DEFAULT).into(),
+        only_server: wrapped_name.or(visitor.server).map(Arc::from),
+        wrapped: visitor.wrapped,
+        is_eager: visitor.is_eager,
+        delegate: delegate.map(Arc::new),
+        sources: Mutex::new(Some(Sources::default())),
     }
 }
 
@@ -236,24 +267,27 @@ enum NothingToServe<'a> {
 }
 
 impl Visit<'_> {
-    /// What the window is served.
-    fn snapshot(&self) -> Result<Arc<Snapshot>, NothingToServe<'_>> {
+    /// The window's profile, if that has what the window asks for.
+    fn profile(&self) -> Result<Profile, NothingToServe<'_>> {
         let Demand {
             window,
             profile,
             only_server,
+            ..
         } = &*self.demand;
         let ReceptionInputs { proxy, config, .. } = &self.reception.inputs;
-        let snapshot = proxy.catalog.snapshot_of_window(window.id);
-        let snapshot = snapshot.ok_or(NothingToServe::NoProfile { config, profile })?;
+        let found = proxy.catalog.settings().profiles.get(profile).cloned();
+        let found = found.ok_or(NothingToServe::NoProfile { config, profile })?;
+        let is_served =
+            |name| found.includes(name) && proxy.catalog.has_for_window(window.id, name);
         match only_server {
-            Some(name) if snapshot.entry(name).is_none() => Err(NothingToServe::NoServer {
+            Some(name) if !is_served(name) => Err(NothingToServe::NoServer {
                 config,
                 profile,
                 name,
                 folder: &window.folder,
             }),
-            _ => Ok(snapshot),
+            _ => Ok(found),
         }
     }
 }
@@ -261,6 +295,7 @@ impl Visit<'_> {
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
         let Proxy { relay, catalog, .. } = &self.reception.inputs.proxy;
+        self.reception.remember_failed_starts(self.client.id);
         let windows = &self.reception.windows;
         windows.send_modify(|windows| windows.retain(|window| window.id != self.client.id));
         relay.disconnect_client(&self.client);

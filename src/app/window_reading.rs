@@ -1,0 +1,65 @@
+//! Reads the entries that a window asks for, in its folder and with its environment.
+//!
+//! An entry may name a pipe that is never answered. So each reading has a thread of its own, and holds
+//! up neither the reloader nor the runtime's few threads for blocking work.
+
+use std::sync::Arc;
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::catalog::Demand;
+use crate::config::{Config, Entries, ServerConfig, Settings, Sources};
+
+pub struct WindowReading {
+    pub demand: Arc<Demand>,
+    /// Set for a new window, which waits.
+    pub done: Option<oneshot::Sender<()>>,
+    /// The config that it was read under.
+    pub entries: Arc<Entries>,
+    pub servers: Vec<Arc<ServerConfig>>,
+    pub sources: Sources,
+}
+
+impl WindowReading {
+    /// Does nothing if one is under way for this window.
+    pub fn start(
+        demand: Arc<Demand>,
+        done: Option<oneshot::Sender<()>>,
+        config: &Config,
+        finished: mpsc::UnboundedSender<Self>,
+    ) {
+        let Some(sources) = demand.sources.lock().take() else {
+            return;
+        };
+        let mut reading = Self {
+            demand,
+            done,
+            entries: config.entries.clone(),
+            servers: Vec::new(),
+            sources,
+        };
+        let settings = config.settings.clone();
+        let read = move || {
+            reading.read(&settings);
+            let _ = finished.send(reading);
+        };
+        if let Err(error) = std::thread::Builder::new().spawn(read) {
+            tracing::error!("can't read a window's entries: {error}");
+        }
+    }
+
+    fn read(&mut self, settings: &Settings) {
+        let demand = &*self.demand;
+        let profile = settings.profiles.get(&demand.profile);
+        let is_wanted = |name: &str| {
+            demand
+                .only_server
+                .as_deref()
+                .is_none_or(|only| only == name)
+                && profile.is_some_and(|profile| profile.includes(name))
+        };
+        let (window, wrapped) = (&demand.window, demand.wrapped.as_ref());
+        self.servers =
+            (self.entries).read_for(window, wrapped, is_wanted, settings, &mut self.sources);
+    }
+}

@@ -1,0 +1,35 @@
+//! Replaces a server's processes, as after its code has been edited.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+
+use super::{Catalog, Instance};
+use crate::wire::Failure;
+
+impl Catalog {
+    /// For each way in which the server is run: how many sessions were replaced, or else why a new
+    /// one couldn't be listed, so that the old ones stay.
+    pub async fn restart(&self, name: &str) -> Vec<Result<usize, Failure>> {
+        // The windows that are closed just now must not get the old version's lists either.
+        self.store().listings.forget(name).await;
+        let mut kinds = HashMap::<_, Vec<_>>::new();
+        for instance in self.context.instances.all() {
+            let can_run = instance.launch.is_some() && !instance.upstream.retired.is_cancelled();
+            if instance.name() == name && can_run {
+                kinds.entry(instance.kind()).or_default().push(instance);
+            }
+        }
+        let outcomes = join_all(kinds.values().map(|alike| restart_alike(alike))).await;
+        self.start_eager_servers();
+        outcomes
+    }
+}
+
+/// One trial stands for all, so that ten idle windows don't start ten processes.
+async fn restart_alike(instances: &[Arc<Instance>]) -> Result<usize, Failure> {
+    let listing = instances[0].try_fresh().await?;
+    let replacing = instances.iter().map(|it| it.replace_sessions(&listing));
+    Ok(join_all(replacing).await.into_iter().sum())
+}

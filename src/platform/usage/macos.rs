@@ -1,0 +1,22 @@
+//! Asks the kernel. Memory is the resident size, which counts a shared page for each of its users.
+
+use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+
+/// Each process's id, with those of its parent and its session.
+pub fn processes() -> impl Iterator<Item = (u32, [u32; 2])> {
+    let mut system = System::new();
+    let wanted = ProcessRefreshKind::nothing();
+    system.refresh_processes_specifics(ProcessesToUpdate::All, true, wanted);
+    let described = system.processes().iter().filter_map(|(pid, process)| {
+        let leaders = [process.parent()?, process.session_id()?];
+        Some((pid.as_u32(), leaders.map(Pid::as_u32)))
+    });
+    Vec::from_iter(described).into_iter()
+}
+
+pub fn of_process(pid: u32) -> Option<u64> {
+    let (mut system, pid) = (System::new(), Pid::from_u32(pid));
+    let wanted = ProcessRefreshKind::nothing().with_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, wanted);
+    Some(system.process(pid)?.memory())
+}
