@@ -1,3 +1,4 @@
+import platform
 import shutil
 import threading
 from collections.abc import Iterator
@@ -7,6 +8,7 @@ import pytest
 from playwright.sync_api import Browser, expect, sync_playwright
 
 from provider_site import Site
+from real_clients.turn import why_no_namespaces
 from rig import Rig
 
 CHROMIUM_FLAGS = [
@@ -43,3 +45,11 @@ def browser() -> Iterator[Browser]:
     assert chromium, "chromium is not on the PATH"
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium, args=CHROMIUM_FLAGS)
+
+
+@pytest.fixture(scope="session")
+def applications_can_run() -> None:
+    if platform.machine() != "x86_64":
+        pytest.skip("the applications are installed for x86-64 only")
+    if reason := why_no_namespaces():
+        pytest.skip(f"real clients run only in a network namespace, and none can be made here: {reason}")

@@ -6,11 +6,13 @@
     MCP_SIDECAR_BIN=target/dist/mcp-sidecar tests/e2e/many_windows.py
 
 It needs Linux, Python 3.11, git and 6 GiB of free memory. It takes about ten minutes, and installs the servers on its
-first run. Memory is PSS, which counts a shared page once, summed over the servers, the shims and the proxy.
+first run. Memory is PSS, which counts a shared page once, summed over the servers, the shims and the proxy. The
+windows open with saved lists, as on any day but the first.
 """
 
 import time
 from collections.abc import Sequence
+from itertools import product
 from statistics import median, quantiles
 
 from load.usage import MIB
@@ -54,7 +56,7 @@ def measure_workloads(windows: Sequence[Window], servers: Sequence[Server]) -> l
 
 
 def measure_shims(laptop: Laptop, windows: Sequence[Window], servers: Sequence[Server]) -> dict[str, str]:
-    """The memory is that of the windows' shims, which have each relayed a list and a call."""
+    """The memory is that of the windows' shims, which have each relayed a list and a call, less their servers."""
     processes = memory_of_descendants()
     shims = [processes[client.process.pid] for window in windows for client in window.clients.values()]
     milliseconds = []
@@ -80,6 +82,8 @@ def main() -> None:
         with new_laptop(servers, set(PROJECT_OF_EACH_WINDOW)) as laptop:
             if import_flags is not None:
                 laptop.import_servers(import_flags)
+                for server, project in product(servers, set(PROJECT_OF_EACH_WINDOW)):
+                    laptop.save_lists(server.name, project)
             windows = [Window(laptop, project, servers) for project in PROJECT_OF_EACH_WINDOW]
             columns.append(measure_workloads(windows, servers))
             if setup == "Attached":

@@ -2,7 +2,6 @@
 
 import json
 import os
-import platform
 import re
 from pathlib import Path
 
@@ -10,25 +9,18 @@ import pytest
 
 from lost_sessions import DIGEST, SCRIPT, SERVERS, SIDECAR, TEXT, assert_told
 from real_clients.applications import ALL, CLAUDE_CODE, CODEX, GEMINI_CLI, NODE, OPENCODE, Application
-from real_clients.turn import Transport, Turn, project, why_no_namespaces
+from real_clients.turn import Transport, Turn, project
 from rig import BINARY, DEMO, HERE
 
 FILESYSTEM_SERVER = HERE / "node_modules/@modelcontextprotocol/server-filesystem/dist/index.js"
 FIRST_LAUNCHES = 5
 
+pytestmark = pytest.mark.usefixtures("applications_can_run")
 each_transport = pytest.mark.parametrize("transport", ["http", "stdio"])
 
 
 def label(value: Application | str) -> str:
     return value if isinstance(value, str) else value.name
-
-
-@pytest.fixture(scope="module", autouse=True)
-def applications_can_run() -> None:
-    if platform.machine() != "x86_64":
-        pytest.skip("the applications are installed for x86-64 only")
-    if reason := why_no_namespaces():
-        pytest.skip(f"real clients run only in a network namespace, and none can be made here: {reason}")
 
 
 @each_transport

@@ -19,6 +19,8 @@ PATIENCE_SECONDS = 60
 class Setting:
     """`server` is a URL, or the command line that starts it. The application knows it by `name`.
 
+    With no `projects`, the entry is in the user-wide config of every application.
+
     A rule of the application's own forbids the server's tool `denied`.
 
     Unless the server's tools are `approved` beforehand, Codex goes by their hints in asking for approval.
@@ -77,10 +79,13 @@ def claude_code(setting: Setting) -> Launch:
     entry = {"type": setting.by_transport("http", "stdio"), "alwaysLoad": setting.patient, **setting.entry()}
     config = {"mcpServers": {setting.name: entry}}
     # A project's servers can be in its own file, or in the user's list of projects. Both places get used.
-    first, *others = setting.projects
-    setting.write(first / ".mcp.json", config)
-    if others:
-        setting.write(".claude.json", {"projects": {str(first): {}, **{str(other): config for other in others}}})
+    match setting.projects:
+        case []:
+            setting.write(".claude.json", config)
+        case [first, *others]:
+            setting.write(first / ".mcp.json", config)
+            if others:
+                setting.write(".claude.json", {"projects": {str(first): {}, **{str(it): config for it in others}}})
     if setting.denied:
         setting.write(".claude/settings.json", {"permissions": {"deny": [f"mcp__{setting.name}__{setting.denied}"]}})
     env = {
@@ -147,8 +152,8 @@ def opencode(setting: Setting) -> Launch:
     config = {"model": "local/scripted", "provider": {"local": provider}, "mcp": {setting.name: entry}}
     if setting.denied:
         config["permission"] = {f"{setting.name}_{setting.denied}": "deny"}
-    for project in setting.projects:
-        setting.write(project / "opencode.json", config)
+    for folder in setting.projects or [Path(".config/opencode")]:
+        setting.write(folder / "opencode.json", config)
     env = {f"OPENCODE_DISABLE_{feature}": "1" for feature in ("AUTOUPDATE", "DEFAULT_PLUGINS", "MODELS_FETCH")}
     return Launch([INSTALLED / "opencode-linux-x64/bin/opencode", "run", PROMPT], env)
 

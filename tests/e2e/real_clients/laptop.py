@@ -42,7 +42,7 @@ class Laptop:
 
     @property
     def env(self) -> dict[str, str]:
-        return {"HOME": str(self.home), "PATH": SYSTEM_PATH, "TMPDIR": str(self.rig.folder / "tmp")}
+        return {"HOME": str(self.home), "PATH": f"{self.home}/bin:{SYSTEM_PATH}", "TMPDIR": f"{self.rig.folder}/tmp"}
 
     def answer(self, api: Api, request: Json) -> str:
         """The configs name one URL for the model, so the newest window's model answers there."""
@@ -109,9 +109,9 @@ class Laptop:
                 path.rmdir()
         return found
 
-    def write_notes(self, projects: list[str]) -> dict[str, Visit]:
+    def write_notes(self) -> dict[str, Visit]:
         # The path is relative, so the file lands wherever the server is working.
-        calls = {project: Call("write_file", {"path": "note.txt", "content": project}) for project in projects}
+        calls = {project: Call("write_file", {"path": "note.txt", "content": project}) for project in PROJECTS}
         return {application.name: self.visit(application, calls) for application in ALL}
 
     def try_denied_tool(self) -> dict[str, Visit]:
@@ -120,26 +120,22 @@ class Laptop:
 
 
 def play(laptop: Laptop) -> Story:
-    before = laptop.write_notes(PROJECTS[:1])
     configs_before = laptop.configs()
 
     laptop.run("import", "--yes")
     configs_imported = laptop.configs()
-    imported = laptop.write_notes(PROJECTS)
+    imported = laptop.write_notes()
     denied = laptop.try_denied_tool()
     configs_used = laptop.configs()
 
     laptop.run("import", "--undo", "--yes")
     configs_undone = laptop.configs()
-    undone = laptop.write_notes(PROJECTS[1:])
 
     laptop.run("stop")
     return Story(
         home=laptop.home,
-        before=before,
         imported=imported,
         denied=denied,
-        undone=undone,
         configs_before=configs_before,
         configs_imported=configs_imported,
         configs_used=configs_used,

@@ -33,10 +33,8 @@ class Story:
     """The visits are by application, and the configs are by their paths from the home folder."""
 
     home: Path
-    before: dict[str, Visit]
     imported: dict[str, Visit]
     denied: dict[str, Visit]
-    undone: dict[str, Visit]
     configs_before: dict[str, bytes]
     configs_imported: dict[str, bytes]
     configs_used: dict[str, bytes]

@@ -17,6 +17,7 @@ from windows.servers import Server
 class Laptop:
     def __init__(self, home: Path, servers: Sequence[Server], projects: set[str]) -> None:
         self.home, self.client_config, self.clients = home, home / ".claude.json", ExitStack()
+        self.other_processes = set(memory_of_descendants())
         # Nothing else is inherited, so the XDG folders all default to this home.
         self.env = {"HOME": str(home), "PATH": os.environ["PATH"], "MCP_SIDECAR_RUNTIME_DIR": str(home / "run")}
         entries = {server.name: {"command": server.command[0], "args": server.command[1:]} for server in servers}
@@ -41,12 +42,17 @@ class Laptop:
         )
         return self.clients.enter_context(closing(Client(process)))
 
+    def save_lists(self, server: str, project: str) -> None:
+        """Opens and closes a window. The first in a project must start its server to list it, and keeps it a while."""
+        with closing(self.start(server, project)) as client:
+            client.greet_and_list()
+
     def quit_everything(self) -> None:
         """Closes the windows and stops the proxy, so that no process is left to spoil the next measurement."""
         self.clients.close()
         # There is no proxy to stop if the servers were never imported.
         subprocess.run([BINARY, "stop"], env=self.env, capture_output=True)
-        until(lambda: not memory_of_descendants(), "every process to end")
+        until(lambda: set(memory_of_descendants()) <= self.other_processes, "every process to end")
 
     def _run(self, *argv: str | Path) -> None:
         done = subprocess.run(argv, cwd=self.home, env=self.env, capture_output=True, text=True)
