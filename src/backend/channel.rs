@@ -16,7 +16,7 @@ use super::router::{MessageRouter, RoutedRequest};
 use super::{Access, ConnectOptions, Connector, Credentials, Roots, ServerRequest, capabilities};
 use crate::scope::Scope;
 use crate::wire::{
-    Era, ErrorCode, Failure, Frame, Json, Message, Method, Object, Outcome, Priority, Reply,
+    Era, ErrorCode, Failure, Frame, Hello, Json, Message, Method, Object, Outcome, Priority, Reply,
     Request, Reservation, SendSlot, era, meta,
 };
 
@@ -62,8 +62,8 @@ pub struct Channel {
     pub capabilities: Json,
     /// Whom the server is told that it speaks with.
     pub client_info: Json,
-    /// Whether its owner is served this server alone, and so gets any request that it makes.
-    pub is_direct: bool,
+    /// Set if its owner is served this server alone, and so gets any request that the server makes.
+    pub direct_owner: Option<Arc<Hello>>,
     /// How its process has ended, if that was not the proxy's doing.
     pub crash: OnceLock<String>,
     /// Set if the session's owner has roots, or its project stands for them.
@@ -96,7 +96,7 @@ impl Channel {
         Arc::new(Self {
             capabilities: capabilities::to_declare(connector, options),
             client_info: client_info.unwrap_or_else(|| Json::of(&crate::wire::identity())),
-            is_direct: owner.is_some_and(|it| it.is_direct),
+            direct_owner: options.owner.clone().filter(|it| it.is_direct),
             crash: OnceLock::new(),
             roots: roots.map(Box::new),
             router: MessageRouter::new(options.on_unsolicited.clone()),
@@ -270,7 +270,7 @@ impl Channel {
         match request.method {
             Method::Elicit | Method::Sample | Method::ListRoots => self.ask_client(request, origin),
             Method::Ping => self.reply(request.id, Reply::empty()),
-            _ if self.is_direct => self.ask_client(request, origin),
+            _ if self.direct_owner.is_some() => self.ask_client(request, origin),
             _ => {
                 let unknown = Reply::error(ErrorCode::METHOD_NOT_FOUND, "Method not found");
                 self.reply(request.id, unknown);
@@ -293,7 +293,7 @@ impl Channel {
         let draining = &self.connector.services.draining;
         let (request, answer) = ServerRequest::open(method, params, draining);
         let routed = request.and_then(|mut request| {
-            request.is_direct = self.is_direct;
+            request.is_direct = self.direct_owner.is_some();
             self.router.route_request(id.clone(), request, origin)
         });
         let channel = self.clone();

@@ -130,9 +130,13 @@ pub async fn legacy(
     channel: &Arc<Channel>,
     http: Option<Arc<Http>>,
 ) -> Result<Negotiated, HandshakeError> {
+    let wanted = match &channel.direct_owner {
+        Some(owner) => owner.legacy_revision().await,
+        None => Revision::LAST_LEGACY,
+    };
     // `_meta` is left out, because some servers take any request that has it for a modern one.
     let params = Object::default()
-        .with("protocolVersion", Revision::LAST_LEGACY.as_str())
+        .with("protocolVersion", wanted.as_str())
         .with(
             "capabilities",
             capabilities::for_legacy_server(&channel.capabilities),

@@ -125,7 +125,9 @@ impl ServerConnection {
     /// Adapts a request to the server's era and transport, and returns what to send with it.
     fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> Credentials {
         let channel = &self.channel;
-        let callers = options.capabilities.filter(|_| !channel.is_direct);
+        let callers = options
+            .capabilities
+            .filter(|_| channel.direct_owner.is_none());
         era::adapt_request(
             params,
             self.era(),

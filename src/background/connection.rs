@@ -89,11 +89,12 @@ impl Connection {
             ControlRequest::Attach(_) | ControlRequest::Status => Some(GREETING_TIMEOUT),
         })?;
         let (first_byte, mut descriptors) = local_socket::receive_descriptors(&writer)?;
+        // The proxy is alive, and the rest may wait for a person to unlock an `envFile`. This fails on
+        // macOS if the proxy has closed its end, and then nothing is left to wait for.
+        let _ = writer.set_read_timeout(None);
         let mut reader = BufReader::new(writer.try_clone()?);
         let mut line = vec![first_byte];
         reader.read_until(b'\n', &mut line)?;
-        // This fails on macOS if the proxy has closed its end, and then nothing is left to wait for.
-        let _ = writer.set_read_timeout(None);
         let connection = Self {
             reader,
             writer,
@@ -116,13 +117,8 @@ pub struct Starter {
 
 impl Starter {
     pub fn connect(&self, request: &ControlRequest) -> Result<Connection, ConnectError> {
-        let mut turn = None;
         for _ in 0..MAX_ATTEMPTS {
             match Connection::open(&self.place, &self.build, request) {
-                // Whoever had the turn before may have started one, so that is looked at first.
-                Err(ConnectError::NotRunning) if turn.is_none() => {
-                    turn = Some(self.place.wait_for_turn_to_start()?)
-                }
                 Err(ConnectError::NotRunning) => self.start()?,
                 // It has not understood which command the window stands in for.
                 Ok((connection, _)) if self.is_stand_in && connection.orders.is_none() => {
@@ -134,8 +130,13 @@ impl Starter {
         Err(ConnectError::NotRunning)
     }
 
-    /// Returns once the new proxy listens.
+    /// Returns once a proxy listens.
     fn start(&self) -> Result<(), ConnectError> {
+        let _turn = self.place.wait_for_turn_to_start()?;
+        // Whoever had the turn before may have started one.
+        if Connection::open(&self.place, &self.build, &ControlRequest::Status).is_ok() {
+            return Ok(());
+        }
         let log = files::open_private(&self.place.log())?;
         let log_start = log.metadata()?.len();
         let args = [

@@ -14,7 +14,7 @@ use super::instance::{MAX_CACHED_BYTES, ProjectHold, size_in_memory};
 use super::server::Server;
 use super::view::View;
 use crate::caller::Owner;
-use crate::config::{Profile, Settings};
+use crate::config::{Isolation, Profile, Settings};
 use crate::fairness::SharedCache;
 use crate::pool::Holder;
 
@@ -174,6 +174,11 @@ impl Snapshot {
         }
         shared.store(new.clone());
         new
+    }
+
+    pub fn gives_clients_own_sessions(&self) -> bool {
+        let mut connections = self.entries.iter().flat_map(|it| it.config.connection());
+        connections.any(|it| it.isolation == Isolation::Client)
     }
 
     pub fn has_required_servers(&self) -> bool {

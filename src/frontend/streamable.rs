@@ -84,6 +84,13 @@ impl Frontend {
             return Ok(server::empty(StatusCode::ACCEPTED));
         };
         drop(bytes);
+        let may_own_sessions = new_session.is_some() && {
+            let snapshot = self
+                .relay
+                .catalog
+                .snapshot_for(&admitted.response.caller().id);
+            snapshot.gives_clients_own_sessions()
+        };
         let pending = PendingHttpResponse {
             admitted: Some(admitted),
         };
@@ -92,7 +99,10 @@ impl Frontend {
             response = server::lasting(response);
         }
         if let Some((client, transport)) = new_session
-            && let Some(session_id) = self.relay.clients.issue_session_id(&client, &transport)
+            && let Some(session_id) =
+                self.relay
+                    .clients
+                    .issue_session_id(&client, &transport, may_own_sessions)
             && let Ok(value) = HeaderValue::try_from(session_id)
         {
             response.headers_mut().insert(headers::SESSION_ID, value);

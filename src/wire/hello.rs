@@ -1,11 +1,12 @@
 //! What a client says of itself, for the servers whose sessions it owns.
 
-use super::{Json, Object, meta};
+use tokio::sync::SetOnce;
+
+use super::{Json, Object, Revision, meta};
 
 /// A larger part is not kept, since a proxy remembers thousands of clients.
 const MAX_PART_BYTES: usize = 4096;
 
-#[derive(Clone)]
 pub struct Hello {
     /// Its `clientInfo`.
     pub info: Option<Json>,
@@ -14,6 +15,9 @@ pub struct Hello {
     pub is_direct: bool,
     /// Whether it has begun in the modern era.
     pub is_modern: bool,
+    /// A client that probes for the modern era names this only once it has been turned away.
+    legacy_revision: SetOnce<Revision>,
+    is_revision_wanted: SetOnce<()>,
 }
 
 impl Hello {
@@ -34,6 +38,8 @@ impl Hello {
             capabilities: capabilities.detached(),
             is_direct,
             is_modern,
+            legacy_revision: SetOnce::new(),
+            is_revision_wanted: SetOnce::new(),
         }
     }
 
@@ -45,9 +51,31 @@ impl Hello {
         )
     }
 
+    /// The params that [`Self::read`] makes it of again.
+    pub fn to_params(&self) -> Object {
+        let params = Object::default().with("capabilities", self.capabilities.clone());
+        params.with("clientInfo", self.info.clone().unwrap_or(Json::NULL))
+    }
+
     /// What a server may go by in making its lists.
     pub fn texts(&self) -> [&str; 2] {
         let info = self.info.as_ref().map_or("", Json::text);
         [info, self.capabilities.text()]
+    }
+
+    /// The first one stands.
+    pub fn name_legacy_revision(&self, revision: Revision) {
+        let _ = self.legacy_revision.set(revision);
+    }
+
+    /// Waits until it is known which revision a legacy server is to be asked for.
+    pub async fn legacy_revision(&self) -> Revision {
+        let _ = self.is_revision_wanted.set(());
+        *self.legacy_revision.wait().await
+    }
+
+    /// Completes when a handshake with one of its servers has turned to the legacy era.
+    pub async fn legacy_revision_wanted(&self) {
+        self.is_revision_wanted.wait().await;
     }
 }

@@ -267,3 +267,32 @@ async fn commands_use_the_live_sessions_and_stop_ends_everything() {
     drop(window.process.stdin.take());
     assert!(window.process.wait().await.unwrap().success());
 }
+
+#[tokio::test]
+async fn the_proxy_survives_a_cleaner_of_its_folder() {
+    let laptop = Laptop::new();
+    laptop.configure(json!({}), json!({}));
+    let _window = laptop.window("a", &[]).await;
+    let pid = laptop.status().await["pid"].clone();
+    std::fs::rename(laptop.folder.join("run"), laptop.folder.join("old")).unwrap();
+    std::fs::remove_dir_all(laptop.folder.join("old")).unwrap();
+    until("its files", async || laptop.status().await["pid"] == pid).await;
+    let _second = laptop.window("b", &[]).await;
+    until("its log", async || {
+        laptop.run(&["logs"]).await.1.contains("/b")
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn stop_ends_a_frozen_proxy_and_its_servers() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({"stubborn": true})).await;
+    let mut window = laptop.wrap(&puppet, &[]).await;
+    let server = window.seen("t").await["pid"].clone();
+    let proxy = laptop.status().await["pid"].clone();
+    signal(&proxy, Signal::STOP);
+    assert_eq!(laptop.run(&["stop"]).await.0, 0);
+    until_gone(&proxy).await;
+    until_gone(&server).await;
+}

@@ -1,269 +1,250 @@
-//! Moving clients' servers behind the background proxy, and back.
+//! `import` wraps the commands in clients' configs, and changes nothing else.
 
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use crate::rig::*;
 
-fn read(path: impl AsRef<Path>) -> String {
-    std::fs::read_to_string(path).unwrap()
-}
+const PROGRAM: &str = env!("CARGO_BIN_EXE_mcp-sidecar");
 
-fn read_json(path: impl AsRef<Path>) -> Value {
-    serde_json::from_str(&read(path)).unwrap()
-}
-
-async fn import(laptop: &Laptop, flags: &[&str]) -> String {
-    let (status, output) = laptop.run(&[&["import", "--yes"], flags].concat()).await;
-    assert_eq!(status, 0, "{output}");
-    output
-}
-
-/// Starts an entry's command as its client would.
-async fn open(laptop: &Laptop, entry: &Value, project: &str) -> Window {
-    assert_eq!(entry["command"], env!("CARGO_BIN_EXE_mcp-sidecar"));
-    let args: Vec<&str> = entry["args"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|arg| arg.as_str().unwrap())
-        .collect();
-    Window::open(
-        laptop
-            .command_in(project, &args)
-            .env("SHELLS_OWN", "passed"),
-        Legacy,
+/// The arguments that wrap a command.
+fn wrapped(laptop: &Laptop, name: &str, command: &[&str]) -> Value {
+    let config = laptop.config().display().to_string();
+    json!(
+        [
+            &["attach", "--server", name, "--config", &config, "--"],
+            command
+        ]
+        .concat()
     )
-    .await
+}
+
+fn git(folder: &Path, args: &[&str]) {
+    let mut git = std::process::Command::new("git");
+    assert!(
+        git.args(args)
+            .current_dir(folder)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
 }
 
 #[tokio::test]
-async fn installed_clients_are_found_equal_servers_merged_and_projects_kept_apart() {
+async fn installed_clients_are_found_and_no_secret_is_copied_or_shown() {
     let laptop = Laptop::new();
     let puppet = laptop.puppet(json!({})).await;
-    let with_token = |token: &str| puppet.entry_with(json!({"env": {"TOKEN": token}}));
-    let [a, b] = ["a", "b"].map(|name| laptop.project(name).display().to_string());
-    let claude = json!({
-        "numStartups": 7,
-        "mcpServers": {"all": with(with_token("MARKER-all"), json!({"type": "stdio", "args": puppet.entry()["args"]}))},
-        "projects": {&a: {"mcpServers": {"db": with_token("MARKER-a")}}, &b: {"mcpServers": {"db": with_token("MARKER-b")}}},
-    });
+    let entry = puppet.entry_with(json!({"env": {"TOKEN": "MARKER-env"}, "timeout": 5}));
+    let keyed = json!({"command": "x", "args": ["--api-key", "MARKER-arg"]});
+    let project = laptop.project("a").display().to_string();
+    let claude = json!({"numStartups": 7, "projects": {&project: {"mcpServers": {"db": entry}}}});
     let files = [
         (".claude.json", format!("{claude:#}")),
         (
-            ".cursor/mcp.json",
-            json!({"mcpServers": {"same": with_token("MARKER-all")}}).to_string(),
-        ),
-        (
             "a/.mcp.json",
-            json!({"mcpServers": {"own": with_token("MARKER-own")}}).to_string(),
+            json!({"mcpServers": {"own": keyed}}).to_string(),
         ),
         (".gemini/settings.json", "{ broken".into()),
     ];
     files
         .iter()
-        .for_each(|(name, content)| laptop.write(name, content));
+        .for_each(|(name, text)| laptop.write(name, text));
 
     let (status, output) = laptop.run(&["import"]).await;
-    assert!(
-        status == 1 && output.contains("--yes") && !laptop.config().exists(),
-        "{output}"
-    );
-    let output = import(&laptop, &[]).await;
+    assert!(status == 1 && output.contains("--yes"), "{output}");
+    let output = laptop.import(&[]).await;
     assert!(
         !output.contains("MARKER") && output.contains("not valid JSON"),
         "{output}"
     );
-    let servers = read_json(laptop.config())["mcpServers"].clone();
+    let journals = std::fs::read_dir(laptop.folder.join(".local/state/mcp-sidecar/imports"));
+    let journal: String = journals
+        .unwrap()
+        .map(|it| laptop.read(it.unwrap().path()))
+        .collect();
     assert!(
-        servers
-            .as_object()
-            .unwrap()
-            .keys()
-            .eq(["all", "db", "db-b", "own"]),
-        "{servers}"
+        journal.len() < 2000 && !journal.contains("MARKER"),
+        "{journal}"
     );
-    for file in walkdir::WalkDir::new(&laptop.folder)
-        .into_iter()
-        .flatten()
-        .filter(|file| file.file_type().is_file())
-    {
-        let mode = file.metadata().unwrap().permissions().mode() & 0o777;
-        assert!(
-            mode == 0o600 || !read(file.path()).contains("MARKER"),
-            "{file:?}"
-        );
-    }
+    assert!(!laptop.config().exists());
 
-    let claude = read_json(laptop.folder.join(".claude.json"));
-    assert_eq!(claude["numStartups"], 7);
-    let seen = open(&laptop, &claude["projects"][&b]["mcpServers"]["db"], "b")
-        .await
-        .seen("t")
-        .await;
-    assert_eq!(
-        [
-            &seen["env"]["TOKEN"],
-            &seen["env"]["SHELLS_OWN"],
-            &seen["cwd"]
-        ],
-        ["MARKER-b", "passed", &b]
-    );
-    assert_eq!(
-        laptop.window("b", &[]).await.names().await,
-        ["all__t", "db-b__t"]
-    );
+    let words = [&entry["command"], &entry["args"][0]].map(|it| it.as_str().unwrap());
+    let args = wrapped(&laptop, "db", &words);
+    let mut expected = claude.clone();
+    expected["projects"][&project]["mcpServers"]["db"] =
+        with(entry.clone(), json!({"command": PROGRAM, "args": args}));
+    assert_eq!(laptop.read(".claude.json"), format!("{expected:#}"));
+    let args = Vec::from_iter(args.as_array().unwrap().iter().flat_map(Value::as_str));
+    let mut window = Window::open(&mut laptop.command_in("worktree", &args), Legacy).await;
+    assert_eq!(window.names().await, ["t"]);
 
-    assert!(import(&laptop, &[]).await.contains("nothing to move"));
-    import(&laptop, &["--undo"]).await;
-    assert!(
-        files
-            .iter()
-            .all(|(name, content)| read(laptop.folder.join(name)) == *content)
-    );
-    assert!(
-        !laptop.config().exists()
-            && import(&laptop, &["--undo"])
-                .await
-                .contains("nothing to undo")
-    );
+    assert!(laptop.import(&[]).await.contains("nothing to change"));
+    laptop.import(&["--undo"]).await;
+    assert!(files.iter().all(|(name, text)| laptop.read(name) == *text));
+    assert!(laptop.import(&["--undo"]).await.contains("nothing to undo"));
 }
 
 #[tokio::test]
-async fn each_client_gets_an_entry_of_its_own_form_that_keeps_its_settings_and_its_variables() {
+async fn each_clients_form_is_kept_with_its_variables_comments_and_numbers() {
     let laptop = Laptop::new();
-    laptop.write(
-        ".codex/config.toml",
-        r#"model = "m" # mine
-
-[mcp_servers.docs]
-# where it is
-url = "https://docs.test/mcp" # the live one
-bearer_token_env_var = "DOCS_TOKEN"
-tool_timeout_sec = 300
-
-[mcp_servers.local]
-command = "server"
-args = ["--header", "Key: ${KEY}"]
-disabled_tools = ["rm"]
-
-[mcp_servers.local.env]
-VERSION = "1.10" # pinned
-"#,
-    );
-    let gemini = json!({"command": "g", "cwd": "sub", "env": {"URL": "http://$HOST/x"}, "timeout": 5000, "trust": true});
-    laptop.write(
-        ".gemini/settings.json",
-        json!({"mcpServers": {"g": gemini}}),
-    );
-    let opencode =
-        json!({"type": "remote", "url": "https://o.test/mcp", "headers": {"Key": "{env:KEY}"}});
-    laptop.write(
-        ".config/opencode/opencode.json",
-        json!({"mcp": {"o": opencode}}),
-    );
-    laptop.write(
-        ".cursor/mcp.json",
-        json!({"mcpServers": {"c": {"command": "c", "args": ["${workspaceFolder}"]}}}),
-    );
-    import(&laptop, &[]).await;
-
-    let servers = read_json(laptop.config())["mcpServers"].clone();
-    assert_eq!(
-        [
-            &servers["docs"]["headers"]["Authorization"],
-            &servers["docs"]["callTimeout"]
-        ],
-        [&json!("Bearer ${DOCS_TOKEN}"), &json!(300)]
-    );
-    assert_eq!(servers["local"]["args"][1], "Key: $${KEY}");
-    assert_eq!(
-        [&servers["g"]["env"]["URL"], &servers["g"]["cwd"]],
-        ["http://${HOST}/x", "${workspaceFolder}/sub"]
-    );
-    assert_eq!(servers["g"]["callTimeout"], 5);
-
-    let codex = read(laptop.folder.join(".codex/config.toml"));
-    for kept in [
-        "# mine",
-        "# where it is",
-        "# the live one",
-        "# pinned",
-        "tool_timeout_sec = 300",
-        r#"env_vars = ["DOCS_TOKEN"]"#,
-        r#"disabled_tools = ["rm"]"#,
-    ] {
-        assert!(codex.contains(kept), "{kept}: {codex}");
-    }
-    assert!(
-        !codex.contains("docs.test") && !codex.contains("VERSION"),
-        "{codex}"
-    );
-    let gemini = &read_json(laptop.folder.join(".gemini/settings.json"))["mcpServers"]["g"];
-    assert_eq!(
-        [&gemini["env"], &gemini["timeout"], &gemini["trust"]],
-        [&json!({"HOST": "$HOST"}), &json!(5000), &json!(true)]
-    );
-    let opencode = &read_json(laptop.folder.join(".config/opencode/opencode.json"))["mcp"]["o"];
-    assert_eq!(
-        [
-            &opencode["type"],
-            &opencode["command"][1],
-            &opencode["environment"]["KEY"]
-        ],
-        ["local", "attach", "{env:KEY}"]
-    );
-    assert!(
-        read(laptop.folder.join(".cursor/mcp.json"))
-            .contains(r#""--folder", "${workspaceFolder}""#)
-    );
-}
-
-#[tokio::test]
-async fn what_cannot_be_moved_safely_stays_with_its_reason() {
-    let laptop = Laptop::new();
-    let staying = [
+    let config = laptop.config().display().to_string();
+    let attach = format!(r#""attach", "--server", "s", "--config", "{config}", "--", "x""#);
+    // `PROGRAM` and `ATTACH` stand for what the import is to add.
+    let cases = [
         (
-            json!({"command": "x", "env": {"KEY": "${input:key}"}}),
-            "prompts",
+            ".codex/config.toml",
+            "[mcp_servers.s] # mine\ncommand = \"x\" # why\nargs = ['${A}']\n\n[mcp_servers.s.env]\nV = \"1\"\n",
+            "[mcp_servers.s] # mine\ncommand = PROGRAM # why\nargs = [ATTACH, '${A}']\n\n[mcp_servers.s.env]\nV = \"1\"\n",
         ),
         (
-            json!({"command": "x", "args": ["${config:port}"]}),
-            "only its client knows",
-        ),
-        (json!({"command": "x", "disabled": true}), "switched off"),
-        (
-            json!({"command": "x", "sandboxEnabled": true}),
-            "sandboxEnabled",
-        ),
-        (json!({"url": "https://x.test/mcp"}), "sign-in"),
-        (
-            json!({"url": "http://localhost/mcp", "oauth": {"clientId": "x"}}),
-            "oauth",
+            ".config/opencode/opencode.json",
+            r#"{"mcp": {"s": {"type": "local", "command": ["x", "{env:KEY}"]}}}"#,
+            r#"{"mcp": {"s": {"type": "local", "command": [PROGRAM, ATTACH, "{env:KEY}"]}}}"#,
         ),
         (
-            json!({"url": "http://localhost/mcp", "headersHelper": "x"}),
-            "headersHelper",
+            ".config/zed/settings.json",
+            r#"{"context_servers": {"s": {"command": {"path": "x", "env": {}}}}}"#,
+            r#"{"context_servers": {"s": {"command": {"path": PROGRAM, "env": {}, "args": [ATTACH]}}}}"#,
         ),
         (
-            json!({"type": "ws", "url": "ws://localhost/mcp"}),
-            "transport",
+            ".cline/data/settings/cline_mcp_settings.json",
+            r#"{"mcpServers": {"s": {"transport": {"command": "x", "args": []}, "disabled": true}}}"#,
+            r#"{"mcpServers": {"s": {"transport": {"command": PROGRAM, "args": [ATTACH]}, "disabled": true}}}"#,
+        ),
+        (
+            ".vscode/mcp.json",
+            r#"{"servers": {"s": {"command": "x", "args": ["${input:key}", /* port */ 1.10]}}}"#,
+            r#"{"servers": {"s": {"command": PROGRAM, "args": [ATTACH, "${input:key}", /* port */ 1.10]}}}"#,
         ),
     ];
-    let servers: Value = staying
+    cases
         .iter()
-        .map(|(entry, reason)| (reason.replace(' ', "-"), entry.clone()))
-        .collect();
-    laptop.write("file.json", json!({"servers": servers}));
-    let output = import(&laptop, &["file.json"]).await;
-    for (_, reason) in staying {
-        let has_reason = |line: &str| {
-            line.split_once("stays, because")
-                .is_some_and(|(_, why)| why.contains(reason))
-        };
-        assert!(output.lines().any(has_reason), "{reason}: {output}");
+        .for_each(|(name, before, _)| laptop.write(name, before));
+    laptop.import(&[]).await;
+    for (name, _, after) in cases {
+        let after = after
+            .replace("PROGRAM", &format!("{PROGRAM:?}"))
+            .replace("ATTACH", &attach);
+        assert_eq!(laptop.read(name), after);
     }
-    assert!(!laptop.config().exists());
+}
+
+#[tokio::test]
+async fn what_would_mean_something_else_if_it_were_wrapped_stays_with_its_reason() {
+    let laptop = Laptop::new();
+    let project = laptop.project("a").display().to_string();
+    let rules = json!([{"serverCommand": ["npx", "bad"]}, {"serverCommand": ["/opt/x"]}]);
+    laptop.write(
+        "a/.claude/settings.local.json",
+        json!({"deniedMcpServers": rules}),
+    );
+    let staying = json!({"projects": {&project: {}}, "mcpServers": {
+        "remote": {"type": "http", "url": "http://localhost/mcp", "headers": {"Key": "k"}},
+        "settings.local.json": {"command": "npx", "args": ["bad"]},
+        "by its command": {"command": "${TOOLS}/x"},
+        "sandboxEnabled": {"command": "x", "sandboxEnabled": true},
+        "split": {"command": "npx -y server"},
+    }});
+    laptop.write(".claude.json", &staying);
+    let codex = format!("[projects.{project:?}]\n[mcp_servers.overrides]\ncommand = 'x'\n");
+    laptop.write(".codex/config.toml", &codex);
+    laptop.write(
+        "a/.codex/config.toml",
+        "[mcp_servers.overrides]\nargs = ['own']\n",
+    );
+
+    let output = laptop.import(&[]).await;
+    let names = staying["mcpServers"].as_object().unwrap().keys();
+    for name in names.map(String::as_str).chain(["overrides"]) {
+        let start = format!("  {name}: stays, because");
+        let mut reasons = output.lines().filter_map(|line| line.strip_prefix(&start));
+        assert!(
+            reasons.any(|reason| reason.contains(name)),
+            "{name}: {output}"
+        );
+    }
+    assert_eq!(
+        (
+            laptop.read_json(".claude.json"),
+            laptop.read(".codex/config.toml")
+        ),
+        (staying, codex)
+    );
+}
+
+#[tokio::test]
+async fn a_later_import_unwraps_what_a_policy_has_come_to_name() {
+    let laptop = Laptop::new();
+    let original = json!({"mcpServers": {"s": {"command": "x"}}});
+    laptop.write(".claude.json", &original);
+    laptop.import(&[]).await;
+    laptop.write(
+        ".claude/settings.json",
+        json!({"deniedMcpServers": [{"serverCommand": ["x"]}]}),
+    );
+    assert!(laptop.import(&[]).await.contains("is unwrapped"));
+    assert_eq!(laptop.read_json(".claude.json"), original);
+}
+
+#[tokio::test]
+async fn a_file_in_git_is_changed_only_when_it_is_named_and_gets_no_path() {
+    let laptop = Laptop::new();
+    let servers = json!({"mcpServers": {"git": {"command": "g"}, "web": {"command": "npx", "args": ["@playwright/mcp"]}}});
+    laptop.write("dotfiles/cursor.json", &servers);
+    git(&laptop.project("dotfiles"), &["init"]);
+    git(&laptop.project("dotfiles"), &["add", "."]);
+    std::os::unix::fs::symlink(
+        "../dotfiles/cursor.json",
+        laptop.project(".cursor").join("mcp.json"),
+    )
+    .unwrap();
+    assert!(laptop.import(&[]).await.contains("tracked in git"));
+    assert_eq!(laptop.read_json(".cursor/mcp.json"), servers);
+
+    assert!(
+        laptop
+            .import(&[".cursor/mcp.json", "--share"])
+            .await
+            .contains("not shared")
+    );
+    let expected = json!({
+        "git": {"command": "mcp-sidecar", "args": ["attach", "--server", "git", "--share", "--", "g"]},
+        "web": {"command": "mcp-sidecar", "args": ["attach", "--server", "web", "--", "npx", "@playwright/mcp"]},
+    });
+    assert_eq!(
+        laptop.read_json("dotfiles/cursor.json")["mcpServers"],
+        expected
+    );
+}
+
+#[tokio::test]
+async fn entries_name_the_link_that_an_upgrade_keeps_and_are_mended_if_it_goes() {
+    let laptop = Laptop::new();
+    let original = json!({"mcpServers": {"s": {"command": "x"}}});
+    laptop.write(".cursor/mcp.json", &original);
+    let link = laptop.project("bin").join("mcp-sidecar");
+    std::os::unix::fs::symlink(PROGRAM, &link).unwrap();
+    let mut command = std::process::Command::new("mcp-sidecar");
+    command
+        .args(["import", "--yes"])
+        .env_clear()
+        .current_dir(&laptop.folder);
+    command
+        .env("HOME", &laptop.folder)
+        .env("PATH", laptop.project("bin"));
+    assert!(command.output().unwrap().status.success());
+    let entry = || laptop.read_json(".cursor/mcp.json")["mcpServers"]["s"].take();
+    assert_eq!(entry()["command"], json!(link));
+
+    std::fs::remove_file(link).unwrap();
+    assert!(laptop.import(&[]).await.contains("is mended"));
+    assert_eq!(
+        entry(),
+        json!({"command": PROGRAM, "args": wrapped(&laptop, "s", &["x"])})
+    );
+    laptop.import(&["--undo"]).await;
+    assert_eq!(laptop.read(".cursor/mcp.json"), original.to_string());
 }
 
 #[tokio::test]
@@ -282,7 +263,7 @@ async fn a_file_keeps_its_comments_its_encoding_its_mode_and_its_link() {
         std::fs::write(&file, encode(text)).unwrap();
         std::fs::set_permissions(&file, PermissionsExt::from_mode(0o640)).unwrap();
         std::os::unix::fs::symlink(&file, &link).unwrap();
-        import(&laptop, &["link.json"]).await;
+        laptop.import(&["link.json"]).await;
 
         let bytes = std::fs::read(&file).unwrap();
         let mark = encode("");
@@ -303,78 +284,9 @@ async fn a_file_keeps_its_comments_its_encoding_its_mode_and_its_link() {
                 && link.is_symlink()
                 && file.metadata().unwrap().permissions().mode() & 0o777 == 0o640
         );
-        import(&laptop, &["--undo"]).await;
+        laptop.import(&["--undo"]).await;
         assert_eq!(std::fs::read(&file).unwrap(), encode(text));
     }
-}
-
-#[tokio::test]
-async fn undo_keeps_later_edits_and_mends_an_import_that_was_cut_short() {
-    let laptop = Laptop::new();
-    let original = json!({"mcpServers": {"s": {"command": "x", "env": {"A": "1"}}, "r": {"type": "http", "url": "http://localhost/mcp"}}});
-    laptop.write("edited.json", &original);
-    laptop.write("unreached.json", &original);
-    laptop.configure(json!({"mine": {"command": "m"}}), json!({}));
-    import(&laptop, &["edited.json", "unreached.json"]).await;
-    laptop.write("unreached.json", &original);
-    let mut edited = read_json(laptop.folder.join("edited.json"));
-    (edited["theme"], edited["mcpServers"]["s"]["autoApprove"]) = ("dark".into(), json!(["t"]));
-    laptop.write("edited.json", edited);
-    let mut config = read_json(laptop.config());
-    config["mcpServers"]["r"]["pin"] = true.into();
-    laptop.write(laptop.config(), config);
-
-    import(&laptop, &["--undo", "edited.json"]).await;
-    let mut expected = with(original.clone(), json!({"theme": "dark"}));
-    expected["mcpServers"]["s"]["autoApprove"] = json!(["t"]);
-    assert_eq!(read_json(laptop.folder.join("edited.json")), expected);
-    assert!(read_json(laptop.config())["mcpServers"]["s"].is_object());
-
-    assert!(import(&laptop, &["--undo"]).await.contains("r stays"));
-    assert_eq!(read_json(laptop.folder.join("unreached.json")), original);
-    assert!(
-        read_json(laptop.config())["mcpServers"]
-            .as_object()
-            .unwrap()
-            .keys()
-            .eq(["mine", "r"])
-    );
-}
-
-#[tokio::test]
-async fn a_teams_file_is_changed_only_when_it_is_named_and_browsers_are_not_shared() {
-    let laptop = Laptop::new();
-    let servers = json!({"mcpServers": {"git": {"command": "mcp-server-git"}, "web": {"command": "npx", "args": ["@playwright/mcp"]}}});
-    laptop.write("team/.mcp.json", &servers);
-    for args in [&["init", "--quiet"][..], &["add", ".mcp.json"]] {
-        let git = std::process::Command::new("git")
-            .args(args)
-            .current_dir(laptop.project("team"))
-            .status();
-        assert!(git.unwrap().success());
-    }
-    let output = laptop
-        .command_in("team", &["import", "--yes"])
-        .output()
-        .await
-        .unwrap();
-    assert!(
-        String::from_utf8(output.stdout)
-            .unwrap()
-            .contains("shared in git")
-    );
-    assert_eq!(read_json(laptop.folder.join("team/.mcp.json")), servers);
-
-    assert!(
-        import(&laptop, &["team/.mcp.json", "--share"])
-            .await
-            .contains("web is not shared")
-    );
-    let servers = &read_json(laptop.config())["mcpServers"];
-    assert_eq!(
-        [&servers["git"]["isolation"], &servers["web"]["isolation"]],
-        [&json!("project"), &Value::Null]
-    );
 }
 
 #[tokio::test]
@@ -399,52 +311,9 @@ async fn from_a_cache_it_installs_a_lasting_copy() {
     assert!(command.output().unwrap().status.success());
     std::fs::remove_file(cached).unwrap();
 
-    let entry = &read_json(laptop.folder.join(".cursor/mcp.json"))["mcpServers"]["s"];
+    let entry = &laptop.read_json(".cursor/mcp.json")["mcpServers"]["s"];
     let lasting = std::process::Command::new(entry["command"].as_str().unwrap())
         .arg("--version")
         .output();
     assert!(lasting.unwrap().status.success());
-}
-
-#[tokio::test]
-async fn undo_finds_a_renamed_entry_and_never_loses_a_definition() {
-    let laptop = Laptop::new();
-    let entry = |token| json!({"command": "x", "args": ["-e", format!("GH={token}")]});
-    let files = ["renamed.json", "moved.json", "emptied.json", "broken.json"];
-    for file in files {
-        laptop.write(
-            file,
-            json!({"mcpServers": {"s": entry(format!("MARKER-{file}"))}}),
-        );
-    }
-    assert!(!import(&laptop, &files).await.contains("MARKER"));
-    let attaching = read_json(laptop.folder.join("renamed.json"))["mcpServers"]["s"].clone();
-    laptop.write("renamed.json", json!({"mcpServers": {"work": attaching}}));
-    std::fs::remove_file(laptop.folder.join("moved.json")).unwrap();
-    laptop.write("emptied.json", json!({"mcpServers": {}}));
-    laptop.write("broken.json", "{");
-
-    let output = import(&laptop, &["--undo"]).await;
-    assert_eq!(
-        read_json(laptop.folder.join("renamed.json")),
-        json!({"mcpServers": {"work": entry("MARKER-renamed.json".into())}})
-    );
-    for file in &files[1..] {
-        assert!(output.contains(file), "{output}");
-        assert!(read(laptop.config()).contains(&format!("MARKER-{file}")));
-    }
-}
-
-#[tokio::test]
-async fn a_server_is_not_moved_into_another_folder_or_given_another_home() {
-    let laptop = Laptop::new();
-    let shared = json!({"command": "x", "inheritEnv": true, "isolation": "shared"});
-    laptop.configure(json!({"s": shared}), json!({}));
-    let servers = json!({"s": {"command": "x"}, "home": {"command": "y", "args": ["$HOME"]}});
-    laptop.write("client.json", json!({"mcpServers": servers}));
-    let output = import(&laptop, &["client.json"]).await;
-    assert!(
-        output.contains("s: moves, as s-") && output.contains("home: stays"),
-        "{output}"
-    );
 }

@@ -19,6 +19,7 @@ async fn a_projects_lists_and_instructions_are_its_own_and_are_saved() {
             let instructions = &window.greeting["result"]["instructions"];
             assert_eq!(*instructions, format!("notes of {project}"));
             assert_eq!(window.names().await, [project]);
+            assert_eq!(window.heard, [] as [Value; 0]);
         }
         let proxy = laptop.status().await["pid"].clone();
         assert_eq!(laptop.run(&["stop"]).await.0, 0);
@@ -74,20 +75,23 @@ async fn an_edited_script_is_listed_again_and_a_running_process_keeps_its_tools(
     let puppet = laptop.puppet(json!({"tools": ["t", "old"]})).await;
     laptop.configure(json!({"s": with_files(&puppet, &laptop)}), json!({}));
     let window = async || laptop.window("a", &["--server", "s"]).await;
-    let (mut running, mut idle) = (window().await, window().await);
+    let mut running = window().await;
     let pid = running.seen("t").await["pid"].clone();
+    let mut idle = window().await;
 
     laptop.write("data.db", "a row");
     assert_eq!(
         (window().await.names().await.len(), puppet.count("start")),
-        (2, 2)
+        (2, 1)
     );
 
     puppet.rescript(json!({"tools": ["t", "new"]}));
     laptop.write("server.py", "edited");
     assert_eq!(window().await.names().await, ["t", "new"]);
-    idle.until_heard(TOOLS_CHANGED).await;
-    assert_eq!(idle.names().await, ["t", "new"]);
+    until("the idle window to list it too", async || {
+        idle.names().await == ["t", "new"]
+    })
+    .await;
 
     // The first window's process is asked for its own list.
     puppet.rescript(json!({"tools": ["t", "old"]}));

@@ -4,6 +4,7 @@
 
 mod access;
 mod admin;
+mod alone;
 mod background;
 mod bounds;
 mod calls;
@@ -16,6 +17,7 @@ mod fidelity;
 mod fronts;
 mod idempotency;
 mod import;
+mod import_undo;
 mod instances;
 mod lists;
 mod long_results;
@@ -40,6 +42,7 @@ mod replica_failures;
 mod replicas;
 mod resets;
 mod resources;
+mod restart;
 mod result_hooks;
 mod rig;
 mod room;
@@ -57,3 +60,4 @@ mod tenants;
 mod tls;
 mod windows;
 mod workspaces;
+mod wrapped;

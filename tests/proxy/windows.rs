@@ -204,3 +204,63 @@ async fn a_keyed_call_opens_no_session_for_a_window_that_has_closed() {
     until("no process", async || puppet.running() == 0).await;
     assert_eq!(puppet.count("tools/call"), 0);
 }
+
+#[tokio::test]
+async fn a_window_that_reads_nothing_stops_no_other() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let limits = json!({"maxBytesInFlight": 4 << 20, "maxMessageBytes": 2 << 20});
+    laptop.configure(json!({"s": puppet.entry()}), limits);
+    let mut stalled = laptop.window("a", &[]).await;
+    for count in 1..=8 {
+        let params = json!({"name": "s__t", "arguments": {"bytes": 1 << 20, "gate": "go"}});
+        stalled.send("tools/call", params).await;
+        puppet.until("tools/call", count).await;
+    }
+    puppet.open("go");
+    until("a reply to be dropped", async || {
+        laptop.status().await["failures"] != json!([])
+    })
+    .await;
+    let mut other = laptop.window("b", &[]).await;
+    assert_eq!(
+        other
+            .call("s__t", json!({"bytes": 100_000}))
+            .await
+            .text()
+            .len(),
+        100_000
+    );
+}
+
+#[tokio::test]
+async fn an_env_file_that_is_an_unanswered_pipe_holds_up_only_its_own_window() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let pipe = laptop.folder.join("secrets");
+    assert!(
+        std::process::Command::new("mkfifo")
+            .arg(&pipe)
+            .status()
+            .unwrap()
+            .success()
+    );
+    let piped = puppet.entry_with(json!({"envFile": pipe}));
+    laptop.configure(json!({"piped": piped, "s": puppet.entry()}), json!({}));
+    let others = async {
+        until("the first window", async || {
+            laptop.status().await["windows"][0].is_object()
+        })
+        .await;
+        laptop.window("b", &["--server", "s"]).await.seen("t").await;
+        laptop.configure(json!({"piped": piped, "added": puppet.entry()}), json!({}));
+        laptop
+            .window("b", &["--server", "added"])
+            .await
+            .seen("t")
+            .await;
+        std::fs::write(&pipe, "TOKEN=given").unwrap();
+    };
+    let (mut waiting, ()) = tokio::join!(laptop.window("a", &["--server", "piped"]), others);
+    assert_eq!(waiting.seen("t").await["env"]["TOKEN"], "given");
+}

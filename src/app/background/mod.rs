@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use self::post::Post;
+use self::status::Reporter;
 use self::visits::{Reception, ReceptionInputs};
 use super::reloader::{ReloadTriggers, Reloader};
 use super::serve::{RECONCILE_QUEUE, admin_token, drain, random_token};
@@ -57,9 +58,13 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
         frontend: Frontend::new(proxy.relay.clone(), None, true),
         proxy: proxy.clone(),
         arrivals,
-        config,
-        page,
-        admin_token,
+        reporter: Reporter {
+            proxy: proxy.clone(),
+            config,
+            page,
+            admin_token,
+            failed_starts: Default::default(),
+        },
         token,
     });
     tracing::info!(

@@ -1,30 +1,42 @@
 //! What the background proxy tells the `status` command.
 
 use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use super::visits::{AttachedWindow, Reception};
+use parking_lot::Mutex;
+
 use crate::app::Proxy;
 use crate::background::protocol::{FailedCall, ServerStatus, SessionStatus, Status, WindowStatus};
 use crate::catalog::{Entry, ServerState, SessionInfo};
+use crate::config::Secret;
 use crate::ops::report::CallReport;
 
 const FAILURES_SHOWN: usize = 10;
 const FAILING: &str = "failing";
 
-/// The servers that could not start for windows that have closed, as a client closes them at once.
-#[derive(Default)]
-pub struct FailedStarts(VecDeque<ServerStatus>);
+pub struct Reporter {
+    pub proxy: Proxy,
+    pub config: PathBuf,
+    pub page: SocketAddr,
+    pub admin_token: Secret,
+    /// The servers that could not start for windows that have closed, as a client closes them at once.
+    pub failed_starts: Mutex<VecDeque<ServerStatus>>,
+}
 
-impl Reception {
-    pub(super) fn status(&self) -> Status {
+pub struct AttachedWindow {
+    pub id: u128,
+    pub status: WindowStatus,
+}
+
+impl Reporter {
+    pub fn status(&self, windows: &[AttachedWindow]) -> Status {
         let Proxy {
             pool,
             relay,
             services,
             ..
-        } = &self.inputs.proxy;
-        let windows = self.windows.borrow();
+        } = &self.proxy;
         let session_status = |session: &SessionInfo| {
             let client = session.scope().and_then(|scope| scope.client);
             let owner = windows.iter().find(|window| Some(window.id) == client);
@@ -43,7 +55,7 @@ impl Reception {
         let mut servers: Vec<_> = (windows.iter())
             .flat_map(|window| self.servers_of(window, &open))
             .collect();
-        let mut failed = self.failed_starts.lock().0.clone();
+        let mut failed = self.failed_starts.lock().clone();
         failed.retain(|failed| !servers.iter().any(|it| place_of(it) == place_of(failed)));
         servers.extend(failed);
         servers.sort_by(|a, b| place_of(a).cmp(&place_of(b)));
@@ -52,10 +64,10 @@ impl Reception {
         Status {
             pid: std::process::id(),
             version: env!("CARGO_PKG_VERSION").into(),
-            config: self.inputs.config.clone(),
+            config: self.config.clone(),
             config_error: services.config_error.lock().clone(),
-            page: format!("http://{}/", self.inputs.page),
-            admin_token: self.inputs.admin_token.expose().into(),
+            page: format!("http://{}/", self.page),
+            admin_token: self.admin_token.expose().into(),
             max_memory_bytes: pool.memory().and_then(|memory| memory.limit),
             windows: windows.iter().map(|it| self.window_status(it)).collect(),
             servers,
@@ -66,11 +78,9 @@ impl Reception {
     }
 
     /// Call it before the window is detached.
-    pub(super) fn remember_failed_starts(&self, id: u128) {
-        let windows = self.windows.borrow();
-        let leaving = windows.iter().filter(|window| window.id == id);
-        let FailedStarts(failed) = &mut *self.failed_starts.lock();
-        for mut server in leaving.flat_map(|window| self.servers_of(window, &[])) {
+    pub fn remember_failed_starts(&self, leaving: &AttachedWindow) {
+        let failed = &mut *self.failed_starts.lock();
+        for mut server in self.servers_of(leaving, &[]) {
             failed.retain(|earlier| place_of(earlier) != place_of(&server));
             // Some clients kill a server just before its window, which looks like a crash.
             if server.state == FAILING && server.crashes == 0 {
@@ -82,7 +92,7 @@ impl Reception {
     }
 
     fn window_status(&self, window: &AttachedWindow) -> WindowStatus {
-        let hello = self.inputs.proxy.catalog.hello_of_window(window.id);
+        let hello = self.proxy.catalog.hello_of_window(window.id);
         WindowStatus {
             client: hello.and_then(|it| it.info.as_ref()?.object()?.decode("name")),
             ..window.status.clone()
@@ -91,7 +101,7 @@ impl Reception {
 
     fn servers_of(&self, window: &AttachedWindow, open: &[SessionInfo]) -> Vec<ServerStatus> {
         let status = self.window_status(window);
-        let snapshot = self.inputs.proxy.catalog.snapshot_of_window(window.id);
+        let snapshot = self.proxy.catalog.snapshot_of_window(window.id);
         let entries = snapshot.iter().flat_map(|snapshot| &snapshot.entries);
         let served =
             entries.filter(|it| status.server.as_ref().is_none_or(|only| only == it.name()));
@@ -105,7 +115,7 @@ impl Reception {
     }
 
     fn latest_failures(&self) -> Vec<FailedCall> {
-        let records = self.inputs.proxy.relay.calls.newest_first();
+        let records = self.proxy.relay.calls.newest_first();
         let reports = records.iter().map(|record| CallReport::from(&**record));
         let describe = |report: CallReport| FailedCall {
             id: report.details.id,

@@ -1,8 +1,7 @@
 //! Serves one connection to the background proxy's socket: a window, or a command.
 
 use std::io;
-use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +10,7 @@ use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::status::FailedStarts;
+use super::status::{AttachedWindow, Reporter};
 use crate::app::Proxy;
 use crate::app::reloader::Arrival;
 use crate::auth::is_same_secret;
@@ -38,23 +37,15 @@ pub struct ReceptionInputs {
     pub proxy: Proxy,
     pub frontend: Arc<Frontend>,
     pub arrivals: mpsc::Sender<Arrival>,
-    pub config: PathBuf,
-    pub page: SocketAddr,
-    pub admin_token: Secret,
+    pub reporter: Reporter,
     /// What each greeting must have.
     pub token: Secret,
 }
 
 pub struct Reception {
-    pub(super) inputs: ReceptionInputs,
+    inputs: ReceptionInputs,
     build: Build,
-    pub(super) windows: watch::Sender<Vec<AttachedWindow>>,
-    pub(super) failed_starts: Mutex<FailedStarts>,
-}
-
-pub struct AttachedWindow {
-    pub id: u128,
-    pub status: WindowStatus,
+    windows: watch::Sender<Vec<AttachedWindow>>,
 }
 
 /// A window's stay. Its sessions end when this is dropped.
@@ -70,7 +61,6 @@ impl Reception {
             inputs,
             build: Build::own(),
             windows: watch::Sender::default(),
-            failed_starts: Mutex::default(),
         })
     }
 
@@ -116,7 +106,8 @@ impl Reception {
                 send(&mut stream, &reply).await
             }
             ControlRequest::Status => {
-                send(&mut stream, &ControlReply::Status(Box::new(self.status()))).await
+                let status = self.inputs.reporter.status(&self.windows.borrow());
+                send(&mut stream, &ControlReply::Status(Box::new(status))).await
             }
             ControlRequest::Restart(name) => {
                 let outcomes = self.inputs.proxy.catalog.restart(&name).await.into_iter();
@@ -275,7 +266,7 @@ impl Visit<'_> {
             only_server,
             ..
         } = &*self.demand;
-        let ReceptionInputs { proxy, config, .. } = &self.reception.inputs;
+        let Reporter { proxy, config, .. } = &self.reception.inputs.reporter;
         let found = proxy.catalog.settings().profiles.get(profile).cloned();
         let found = found.ok_or(NothingToServe::NoProfile { config, profile })?;
         let is_served =
@@ -295,9 +286,14 @@ impl Visit<'_> {
 impl Drop for Visit<'_> {
     fn drop(&mut self) {
         let Proxy { relay, catalog, .. } = &self.reception.inputs.proxy;
-        self.reception.remember_failed_starts(self.client.id);
-        let windows = &self.reception.windows;
-        windows.send_modify(|windows| windows.retain(|window| window.id != self.client.id));
+        let Reception {
+            windows, inputs, ..
+        } = self.reception;
+        windows.send_modify(|windows| {
+            for leaving in windows.extract_if(.., |window| window.id == self.client.id) {
+                inputs.reporter.remember_failed_starts(&leaving);
+            }
+        });
         relay.disconnect_client(&self.client);
         catalog.detach(self.client.id);
     }

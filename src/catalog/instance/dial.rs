@@ -61,7 +61,7 @@ impl Instance {
         let owner = match (&upstream.context.sole_client, &launch.owner) {
             (Some(client), _) => client.hello().await,
             (None, Some(owner)) => Some(owner.clone()),
-            // A client that is known only by its session id has nothing else in that.
+            // Not every session id holds its client's hello.
             (None, None) => declared.map(|it| Hello::of_capabilities(it).into()),
         };
         let timeout = self.limits().connect_timeout;

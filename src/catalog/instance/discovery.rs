@@ -257,7 +257,7 @@ impl Instance {
                 if failure.code == FailureCode::Overloaded && (is_second || !is_needed) => {}
             // The lists that it has are served, and the next call finds out if it is back.
             Err(_) if self.cool_off_remaining().is_some() => {
-                if is_needed && !self.needs_a_workspace() {
+                if is_needed && !self.needs_a_workspace() && !self.is_direct() {
                     self.list_soon();
                 }
             }
@@ -270,6 +270,12 @@ impl Instance {
                 self.list_soon();
             }
         }
+    }
+
+    /// A client that has this one server asks again by itself if it wants another start.
+    fn is_direct(&self) -> bool {
+        let owner = self.launch.as_ref().and_then(|it| it.owner.as_ref());
+        owner.is_some_and(|it| it.is_direct)
     }
 
     pub(super) fn record_listing(self: &Arc<Self>) {

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::listing::Listing;
-use crate::config::{Pin, ServerConfig, ToolHash};
+use crate::config::{Origin, Pin, ServerConfig, ToolHash};
 use crate::wire::Json;
 
 /// The approved definitions by tool name. This is also the stored format. Whole definitions are
@@ -64,6 +64,8 @@ pub enum Withheld {
         reason: &'static str,
         server: String,
     },
+    #[error("{0}; approve it on the page that `mcp-sidecar status --open` shows")]
+    UnapprovedInWindow(&'static str),
     #[error("it is new or has changed; to approve it, add {0} to `pin`")]
     UnlistedHash(ToolHash),
 }
@@ -83,7 +85,10 @@ pub fn check(
                 return Ok(());
             };
             let server = config.name.clone();
-            Err(Withheld::Unapproved { reason, server })
+            Err(match config.origin {
+                Origin::Window => Withheld::UnapprovedInWindow(reason),
+                Origin::File | Origin::Api => Withheld::Unapproved { reason, server },
+            })
         }
         Pin::Hashes(hashes) => {
             let hash = ToolHash::of(definition);

@@ -1,66 +1,96 @@
 //! Edits JSON that may have comments and trailing commas.
 
+use std::ops::Range;
+
+use jsonc_parser::ast::{Array, Object};
 use jsonc_parser::common::Ranged;
-use jsonc_parser::cst::{CstArray, CstInputValue, CstNode, CstRootNode};
+use jsonc_parser::cst::CstRootNode;
 use jsonc_parser::tokens::Token;
 use jsonc_parser::{CollectOptions, CommentCollectionStrategy, ParseOptions, parse_to_ast};
 use serde_json::Value;
 
 use super::{KeyChange, common_end, lost};
 
+/// A part of the text, and what takes its place.
+type Splice = (Range<usize>, String);
+
 pub fn edit(text: &str, change: &KeyChange) -> Option<String> {
-    let root = CstRootNode::parse(text, &ParseOptions::default()).ok()?;
-    let (name, section) = change.location.split_last()?;
-    let mut parent = root.object_value()?;
-    for key in section {
-        parent = parent.object_value(key)?;
-    }
+    let location = &change.location[..];
     let Some(set) = &change.set else {
-        parent.get(name)?.remove();
-        return Some(root.to_string());
+        let (name, section) = location.split_last()?;
+        return remove(text, section, std::slice::from_ref(name));
     };
-    let entry = parent.object_value(name)?;
+    let mut edited = text.to_owned();
     for (key, value) in set {
-        match (entry.get(key), entry.array_value(key), value) {
-            (_, Some(list), Value::Array(items)) => edit_list(&list, items),
-            (Some(property), ..) => property.set_value(input(value)),
-            (None, ..) => drop(entry.append(key, input(value))),
-        }
+        let (range, new) = setting(&edited, &object_at(&edited, location)?, key, value)?;
+        edited.replace_range(range, &new);
     }
-    for property in change.remove.iter().filter_map(|key| entry.get(key)) {
+    let edited = remove(&edited, location, &change.remove)?;
+    let lost = lost(comments(text)?, comments(&edited)?);
+    put_back(edited, &lost, location)
+}
+
+fn object_at<'a>(text: &'a str, location: &[String]) -> Option<Object<'a>> {
+    let parsed = parse_to_ast(text, &CollectOptions::default(), &ParseOptions::default());
+    let root = parsed.ok()?.value?;
+    let mut keys = location.iter();
+    let object = keys.try_fold(root.as_object()?, |object, key| object.get_object(key));
+    object.cloned()
+}
+
+fn remove(text: &str, location: &[String], keys: &[String]) -> Option<String> {
+    let root = CstRootNode::parse(text, &ParseOptions::default()).ok()?;
+    let mut object = root.object_value()?;
+    for key in location {
+        object = object.object_value(key)?;
+    }
+    for property in keys.iter().filter_map(|key| object.get(key)) {
         property.remove();
     }
-    let edited = root.to_string();
-    let lost = lost(comments(text)?, comments(&edited)?);
-    put_back(edited, &lost, &change.location)
+    Some(root.to_string())
 }
 
-fn edit_list(list: &CstArray, items: &[Value]) {
-    let is_same = |old: &CstNode, new: &Value| {
-        serde_json::from_str::<Value>(&old.to_string()).is_ok_and(|old| old == *new)
+fn setting(text: &str, entry: &Object, key: &str, value: &Value) -> Option<Splice> {
+    let Some(old) = entry.get(key).map(|property| &property.value) else {
+        let last = entry.properties.last()?;
+        let (separator, key) = (separator_at(text, last.start()), Value::from(key));
+        let property = format!("{separator}{key}: {}", render(value));
+        return Some((last.end()..last.end(), property));
     };
-    let mut old = list.elements();
-    let kept = common_end(&old, items, is_same);
-    old.truncate(old.len() - kept);
-    for (index, item) in items[..items.len() - kept].iter().enumerate() {
-        list.insert(index, input(item));
-    }
-    old.into_iter().for_each(CstNode::remove);
+    let lists = old.as_array().zip(value.as_array());
+    let start_of_list = lists.and_then(|(old, new)| new_start(text, old, new));
+    start_of_list.or_else(|| Some((old.start()..old.end(), render(value))))
 }
 
-fn input(value: &Value) -> CstInputValue {
+/// Replaces the items before those that stay. `None` if none stays.
+fn new_start(text: &str, list: &Array, items: &[Value]) -> Option<Splice> {
+    let old: Vec<_> = list
+        .elements
+        .iter()
+        .map(|it| it.start()..it.end())
+        .collect();
+    let is_same = |old: &Range<usize>, new: &Value| {
+        serde_json::from_str::<Value>(&text[old.clone()]).is_ok_and(|old| old == *new)
+    };
+    let kept = common_end(&old, items, is_same);
+    let replaced = old.first()?.start..old.get(old.len() - kept)?.start;
+    let separator = separator_at(text, replaced.start);
+    let new = items[..items.len() - kept].iter();
+    Some((replaced, new.map(|it| render(it) + &separator).collect()))
+}
+
+/// What goes between the item at `position` and a new neighbour, so that the layout stays.
+fn separator_at(text: &str, position: usize) -> String {
+    match text[..position].rsplit_once('\n') {
+        Some((_, indent)) if indent.trim().is_empty() => format!(",\n{indent}"),
+        _ => ", ".into(),
+    }
+}
+
+fn render(value: &Value) -> String {
     match value {
-        Value::Null => CstInputValue::Null,
-        Value::Bool(flag) => CstInputValue::Bool(*flag),
-        Value::Number(number) => CstInputValue::Number(number.to_string()),
-        Value::String(text) => CstInputValue::String(text.clone()),
-        Value::Array(items) => CstInputValue::Array(items.iter().map(input).collect()),
-        Value::Object(pairs) => CstInputValue::Object(
-            pairs
-                .iter()
-                .map(|(key, value)| (key.clone(), input(value)))
-                .collect(),
-        ),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(render)).join(", ")),
+        other => other.to_string(),
     }
 }
 
@@ -87,13 +117,7 @@ fn put_back(mut text: String, comments: &[&str], location: &[String]) -> Option<
     if comments.is_empty() {
         return Some(text);
     }
-    let root = parse_to_ast(&text, &CollectOptions::default(), &ParseOptions::default())
-        .ok()?
-        .value?;
-    let entry = location
-        .iter()
-        .try_fold(root.as_object()?, |object, key| object.get_object(key))?;
-    let first_key = entry.properties.first()?.start();
+    let first_key = object_at(&text, location)?.properties.first()?.start();
     let line = text[..first_key].rsplit('\n').next()?;
     let indent = &line[..line.len() - line.trim_start().len()];
     let lines: String = comments

@@ -7,7 +7,7 @@ use rustix::process::{self, Pid, Signal};
 use tokio::time::{sleep, timeout};
 
 use super::delegate::DelegatedChild;
-use crate::platform::usage::ProcessTable;
+use crate::platform::usage::{ProcessTable, is_running};
 
 /// The wait after EOF, and again after SIGTERM. Both waits and the SIGKILL fit in five seconds.
 const GRACE: Duration = Duration::from_secs(2);
@@ -64,8 +64,7 @@ impl Process {
             Child::Own(child) => drop(child.wait().await),
             Child::Delegated(child) => {
                 child.exited_or_orphaned().await;
-                let orphan = child.id.and_then(to_pid);
-                while orphan.is_some_and(|it| process::test_kill_process(it).is_ok()) {
+                while child.id.is_some_and(is_running) {
                     sleep(EXIT_POLL_INTERVAL).await;
                 }
                 child.id = None;
@@ -128,7 +127,7 @@ impl Family {
             Self::Members(members) => {
                 members.retain(|&member| match signal {
                     Some(signal) => process::kill_process(member, signal).is_ok(),
-                    None => process::test_kill_process(member).is_ok(),
+                    None => is_running(member.as_raw_nonzero().get().unsigned_abs()),
                 });
                 !members.is_empty()
             }

@@ -3,7 +3,7 @@
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::thread;
@@ -104,6 +104,12 @@ impl Parent {
         if let Some(cwd) = order.cwd {
             command.current_dir(cwd);
         }
+        // With a hook, the program is started by `execvp`, which has `sh` run a script with no `#!`.
+        // SAFETY: the hook does nothing.
+        #[allow(unsafe_code)]
+        unsafe {
+            command.pre_exec(|| Ok(()))
+        };
         command.args(order.args).envs(order.env);
         command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()
     }

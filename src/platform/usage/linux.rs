@@ -12,12 +12,21 @@ pub fn processes() -> impl Iterator<Item = (u32, [u32; 2])> {
     pids.filter_map(|pid| Some((pid, parent_and_session(pid)?)))
 }
 
+/// False for a process that has exited, even if nobody has reaped it.
+pub fn is_running(pid: u32) -> bool {
+    stat(pid).is_some_and(|fields| !fields.starts_with('Z'))
+}
+
 fn parent_and_session(pid: u32) -> Option<[u32; 2]> {
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
-    // After the name in parentheses come the state, the parent, the group and the session.
-    let (_, fields) = stat.rsplit_once(") ")?;
+    let fields = stat(pid)?;
     let field = |index| fields.split(' ').nth(index)?.parse().ok();
     Some([field(1)?, field(3)?])
+}
+
+/// What follows the name in parentheses: the state, the parent, the group, the session, and more.
+fn stat(pid: u32) -> Option<String> {
+    let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
+    Some(stat.rsplit_once(") ")?.1.into())
 }
 
 /// A process that can't be traced, as a setuid one, shows only its resident size.

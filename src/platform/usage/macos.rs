@@ -14,6 +14,11 @@ pub fn processes() -> impl Iterator<Item = (u32, [u32; 2])> {
     Vec::from_iter(described).into_iter()
 }
 
+/// False for a process that has exited, even if nobody has reaped it.
+pub fn is_running(pid: u32) -> bool {
+    of_process(pid).is_some_and(|bytes| bytes > 0)
+}
+
 pub fn of_process(pid: u32) -> Option<u64> {
     let (mut system, pid) = (System::new(), Pid::from_u32(pid));
     let wanted = ProcessRefreshKind::nothing().with_memory();

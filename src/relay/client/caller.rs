@@ -48,6 +48,11 @@ impl Caller {
         }
     }
 
+    /// Whether it has started its one server as far as it knows, and so waits for that by its own rules.
+    pub fn waits_for_its_server(&self) -> bool {
+        self.id.window.is_some() && self.id.only_server.is_some()
+    }
+
     /// How long the caller waits for its handshake and lists, if it is known to give up.
     pub fn longest_wait(&self, params: &Object) -> Option<Duration> {
         // A client waits for one server by its own rules, as it would if it had started that itself.

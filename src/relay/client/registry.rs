@@ -14,13 +14,18 @@ use super::known::KnownClient;
 use super::state::Client;
 use super::transport::TransportInfo;
 use crate::relay::sealer::Sealer;
-use crate::wire::{Json, Revision};
+use crate::wire::{Hello, Json, Revision};
 
 const SESSION_ID_TTL: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Most clients never delete their session, and their subscriptions keep pooled sessions busy.
 const IDLE_LIMIT: Duration = Duration::from_secs(30 * 60);
 const MAX_CLIENTS: usize = 50_000;
 const MAX_DELETED: usize = 100_000;
+
+/// No JSON has this in it.
+const HELLO_MARK: char = '\0';
+/// The id goes in a header of every request.
+const MAX_HELLO_BYTES: usize = 2048;
 
 /// Checking a signature is a twelfth of a small call, so a good result is kept for a moment.
 const VERIFIED_TTL: Duration = Duration::from_secs(5);
@@ -93,14 +98,26 @@ impl ClientRegistry {
         }
     }
 
-    /// Makes the client's `Mcp-Session-Id`. `None` before its `initialize`.
-    pub fn issue_session_id(&self, client: &Client, transport: &TransportInfo) -> Option<String> {
+    /// Makes the client's `Mcp-Session-Id`. `None` before its `initialize`. The id holds its hello too
+    /// if it `may_own_sessions`.
+    pub fn issue_session_id(
+        &self,
+        client: &Client,
+        transport: &TransportInfo,
+        may_own_sessions: bool,
+    ) -> Option<String> {
         let terms = client.terms()?;
+        let hello = client.known_hello().filter(|_| may_own_sessions);
+        let hello = hello.map(|it| format!("{HELLO_MARK}{}", it.to_params().to_json().text()));
+        let hello = hello
+            .filter(|it| it.len() <= MAX_HELLO_BYTES)
+            .unwrap_or_default();
         let payload = [
             &client.id.to_le_bytes(),
             terms.revision.as_str().as_bytes(),
             client.known_as().map_or("", |it| it.name).as_bytes(),
             terms.capabilities.text().as_bytes(),
+            hello.as_bytes(),
         ];
         let binding = binding(transport);
         let options = SealOptions::new()
@@ -125,11 +142,21 @@ impl ClientRegistry {
         // A revision is a date, so all of them have the same length.
         let revision_length = Revision::MODERN.as_str().len();
         let terms = str::from_utf8(terms).ok()?;
+        let (terms, hello) = terms.split_once(HELLO_MARK).unwrap_or((terms, ""));
         let (revision, rest) = terms.split_at_checked(revision_length)?;
         let (name, capabilities) = rest.split_at(rest.find('{')?);
         let revision = revision.parse().ok()?;
         let capabilities = Json::parse(capabilities.to_owned()).ok()?;
         let client = Client::new(id, Some((revision, capabilities)), KnownClient::named(name));
+        if let Some(params) = Json::parse(hello.to_owned())
+            .ok()
+            .and_then(|it| it.object())
+        {
+            client.introduce(
+                Hello::read(&params, transport.only_server.is_some()),
+                revision,
+            );
+        }
         Some(self.register(client))
     }
 

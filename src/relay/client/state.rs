@@ -39,7 +39,7 @@ pub struct ClientTerms {
 pub struct Client {
     pub id: u128,
     pub holder: Holder,
-    /// From its `initialize`, or else its first modern request. A session id doesn't hold it.
+    /// From its `initialize`, or else its first modern request.
     hello: ArcSwapOption<Hello>,
     state: Mutex<State>,
 }
@@ -124,8 +124,7 @@ impl Client {
                 "The capabilities are longer than {MAX_CAPABILITY_BYTES} bytes."
             )));
         }
-        self.hello
-            .store(Some(Hello::read(params, is_direct).into()));
+        self.introduce(Hello::read(params, is_direct), revision);
         let client_info = params.get("clientInfo");
         let mut state = self.state.lock();
         state.initialized = Some((revision, capabilities));
@@ -133,9 +132,21 @@ impl Client {
         Ok(())
     }
 
+    /// A client that has probed first keeps that hello, for which its server may be starting.
+    pub(super) fn introduce(&self, new: Hello, revision: Revision) {
+        let same = self.known_hello().filter(|it| it.texts() == new.texts());
+        let hello = same.unwrap_or_else(|| new.into());
+        hello.name_legacy_revision(revision);
+        self.hello.store(Some(hello));
+    }
+
+    pub(super) fn known_hello(&self) -> Option<Arc<Hello>> {
+        self.hello.load_full()
+    }
+
     /// `params` are those of the request that is being served.
     pub(super) fn hello(&self, params: &Object, is_direct: bool) -> Option<Arc<Hello>> {
-        let mut hello = self.hello.load_full();
+        let mut hello = self.known_hello();
         if hello.is_none() && meta::has(params, meta::PROTOCOL_VERSION) {
             hello = Some(Hello::read(params, is_direct).into());
             self.hello.store(hello.clone());

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use serde_json::{Value, json};
 use tokio::time::timeout;
 
@@ -38,17 +39,27 @@ async fn introduce_server(
     request: &RequestContext,
     bindings: &Bindings<'_>,
 ) -> Result<Option<Introduction>, RequestError> {
-    let handshake = match bindings.own_handshake().await {
+    // A client that is turned away goes on in the legacy era, in which such a server has all its
+    // features.
+    let caller = &request.caller;
+    let is_probe = caller.waits_for_its_server() && caller.era() == Era::Modern;
+    let prober = caller.hello.as_ref().filter(|_| is_probe);
+    let handshake = tokio::select! {
+        biased;
+        handshake = bindings.own_handshake() => handshake,
+        Some(()) = OptionFuture::from(prober.map(|it| it.legacy_revision_wanted())) => {
+            return Err(unknown::not_found());
+        }
+    };
+    let handshake = match handshake {
         Ok(Some(handshake)) => handshake,
         Err(RouteError::Unlisted(server, failure)) => {
             return Err(RequestError::failed(server.name(), failure));
         }
         _ => return Ok(None),
     };
-    let caller = &request.caller;
     let mut server = Introduction::of_server(&handshake);
-    // Such a client goes on in the legacy era then, in which the server has all its features.
-    if caller.id.window.is_some() && caller.era() == Era::Modern && server.era == Era::Legacy {
+    if is_probe && server.era == Era::Legacy {
         return Err(unknown::not_found());
     }
     let is_direct = caller.bind_direct(&request.snapshot).await.is_some();

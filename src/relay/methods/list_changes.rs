@@ -11,6 +11,12 @@ use crate::wire::{ListKind, Message, Method};
 /// The client also hears of what changed while it had no standing stream.
 pub async fn send_to_legacy_client(relay: &Relay, caller: &Caller) {
     let Some(client) = &caller.client else { return };
+    // Its first list request waits for these lists, so their coming is no news to it.
+    if caller.waits_for_its_server() {
+        let snapshot = relay.catalog.snapshot_for(&caller.id);
+        let bindings = Box::pin(snapshot.bind_all(caller.requester())).await;
+        let _ = Box::pin(bindings.await_startup()).await;
+    }
     let mut watcher = ListWatcher::new(relay, caller).await;
     watcher.known = client
         .swap_known_lists(watcher.known)

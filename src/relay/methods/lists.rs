@@ -19,9 +19,7 @@ pub async fn list(
     }
     let caller = &request.caller;
     let bindings = request.bind_all().await;
-    // A client waits for its one server by its own rules, and is told why that has failed.
-    if request.snapshot.has_own_names
-        && caller.id.window.is_some()
+    if caller.waits_for_its_server()
         && let Err(RouteError::Unlisted(server, failure)) = Box::pin(bindings.await_startup()).await
     {
         return Err(RequestError::failed(server.name(), failure));

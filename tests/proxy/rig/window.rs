@@ -58,6 +58,34 @@ impl Laptop {
         .await
     }
 
+    /// The command that stands in for a puppet, as the server `s`.
+    pub fn wrapping(&self, puppet: &Puppet, project: &str, flags: &[&str]) -> Command {
+        let entry = puppet.entry();
+        let words = [&entry["command"], &entry["args"][0]].map(|it| it.as_str().unwrap());
+        let args = [&["attach", "--server", "s"], flags, &["--"], &words].concat();
+        self.command_in(project, &args)
+    }
+
+    /// A legacy client of a wrapped puppet in the project `a`, after its handshake.
+    pub async fn wrap(&self, puppet: &Puppet, flags: &[&str]) -> Window {
+        Window::open(&mut self.wrapping(puppet, "a", flags), Legacy).await
+    }
+
+    /// Runs `import --yes`, which must succeed, and returns what it has said.
+    pub async fn import(&self, flags: &[&str]) -> String {
+        let (status, output) = self.run(&[&["import", "--yes"], flags].concat()).await;
+        assert_eq!(status, 0, "{output}");
+        output
+    }
+
+    pub fn read(&self, name: impl AsRef<Path>) -> String {
+        std::fs::read_to_string(self.folder.join(name)).unwrap()
+    }
+
+    pub fn read_json(&self, name: impl AsRef<Path>) -> Value {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
     /// Null if no proxy is running.
     pub async fn status(&self) -> Value {
         serde_json::from_str(&self.run(&["status", "--json"]).await.1).unwrap_or_default()
@@ -105,12 +133,17 @@ impl Window {
             window.greeting = window.request("server/discover", json!({})).await.json;
             return window;
         }
-        let terms = json!({"protocolVersion": "2025-11-25", "capabilities": capabilities, "clientInfo": {"name": "test"}});
-        window.greeting = window.request("initialize", terms).await.json;
+        window.initialize_in("2025-11-25", capabilities).await;
         window
-            .write(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))
+    }
+
+    /// Goes on in the legacy era.
+    pub async fn initialize_in(&mut self, version: &str, capabilities: Value) {
+        self.era = Legacy;
+        let terms = json!({"protocolVersion": version, "capabilities": capabilities, "clientInfo": {"name": "test"}});
+        self.greeting = self.request("initialize", terms).await.json;
+        self.write(json!({"jsonrpc": "2.0", "method": "notifications/initialized"}))
             .await;
-        window
     }
 
     pub async fn write(&mut self, message: Value) {
@@ -126,6 +159,7 @@ impl Window {
         if self.era == Modern {
             params["_meta"]["io.modelcontextprotocol/protocolVersion"] = "2026-07-28".into();
             params["_meta"]["io.modelcontextprotocol/clientCapabilities"] = json!({});
+            params["_meta"]["io.modelcontextprotocol/clientInfo"] = json!({"name": "test"});
         }
         self.last_id += 1;
         self.write(
@@ -157,11 +191,13 @@ impl Window {
         }
     }
 
-    pub async fn until_heard(&mut self, method: &str) {
+    /// Returns the first message of this method, and forgets all that it has heard.
+    pub async fn until_heard(&mut self, method: &str) -> Value {
         while self.heard.iter().all(|message| message["method"] != method) {
             self.read().await;
         }
-        self.heard.clear();
+        let mut heard = std::mem::take(&mut self.heard).into_iter();
+        heard.find(|message| message["method"] == method).unwrap()
     }
 
     pub async fn request(&mut self, method: &str, params: Value) -> Reply {

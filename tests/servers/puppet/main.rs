@@ -86,6 +86,9 @@ impl Puppet {
                     .and_then(|id| self.questions.lock().remove(&id))
                     .map(|sender| sender.send(message)),
             ),
+            (Some("notifications/initialized"), None) if self.script()["says"].is_object() => {
+                let _ = outlet.send(self.script()["says"].to_string());
+            }
             (Some("notifications/initialized" | "notifications/roots/list_changed"), None)
                 if self.script()["wantsRoots"] == true =>
             {
@@ -147,7 +150,8 @@ async fn main() {
     if script["transport"].is_string() {
         return http::serve(puppet).await;
     }
-    puppet.record(json!({"event": "start"}));
+    let (parent, args) = (std::os::unix::process::parent_id(), std::env::args());
+    puppet.record(json!({"event": "start", "parent": parent, "args": Vec::from_iter(args)}));
     if let Some(variable) = script["dieShowing"].as_str() {
         eprintln!("fatal: {variable} is {:?}", std::env::var(variable));
         std::process::exit(3);
