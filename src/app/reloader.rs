@@ -13,7 +13,7 @@ use tokio::time::MissedTickBehavior;
 use super::window_reading::WindowReading;
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::catalog::{Demand, SavedLists};
-use crate::config::{Config, Origin, ServerConfig};
+use crate::config::{Config, Origin, ServerConfig, Sources};
 use crate::ops::ReconcileRequest;
 use crate::platform::signals::ReloadSignal;
 use crate::store::StoreRevision;
@@ -96,19 +96,26 @@ impl Reloader {
     async fn on_arrival(&mut self, arrival: Arrival) {
         // The window may have been set up a moment ago, by the same edit as its server.
         self.check_files().await;
-        self.read_for(arrival.demand, Some(arrival.done));
+        self.read_for(arrival.demand, Some(arrival.done), Sources::default());
     }
 
-    fn read_for(&self, demand: Arc<Demand>, done: Option<oneshot::Sender<()>>) {
-        WindowReading::start(demand, done, &self.setup.config, self.readings.clone());
+    fn read_for(&self, demand: Arc<Demand>, done: Option<oneshot::Sender<()>>, sources: Sources) {
+        WindowReading::start(
+            demand,
+            done,
+            sources,
+            &self.setup.config,
+            self.readings.clone(),
+        );
     }
 
     fn on_reading(&mut self, reading: WindowReading) {
         let WindowReading { demand, done, .. } = reading;
-        *demand.sources.lock() = Some(reading.sources.for_reload());
+        let for_next_reading = reading.sources.for_reload();
         if !Arc::ptr_eq(&reading.entries, &self.setup.config.entries) {
-            return self.read_for(demand, done);
+            return self.read_for(demand, done, for_next_reading);
         }
+        *demand.sources.lock() = Some(for_next_reading);
         self.setup.sources.absorb(reading.sources);
         self.protect_files();
         for server in &reading.servers {
@@ -215,7 +222,11 @@ impl Reloader {
         self.apply().await;
         if self.is_for_windows {
             for demand in self.proxy.catalog.demands() {
-                self.read_for(demand, None);
+                // A reading that is under way finds out by itself that it is out of date.
+                let sources = demand.sources.lock().take();
+                if let Some(sources) = sources {
+                    self.read_for(demand, None, sources);
+                }
             }
             self.proxy.catalog.retire_unused_by_windows();
         }

@@ -21,16 +21,13 @@ pub struct WindowReading {
 }
 
 impl WindowReading {
-    /// Does nothing if one is under way for this window.
     pub fn start(
         demand: Arc<Demand>,
         done: Option<oneshot::Sender<()>>,
+        sources: Sources,
         config: &Config,
         finished: mpsc::UnboundedSender<Self>,
     ) {
-        let Some(sources) = demand.sources.lock().take() else {
-            return;
-        };
         let mut reading = Self {
             demand,
             done,

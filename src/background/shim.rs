@@ -49,7 +49,7 @@ struct Shim {
 /// only before it has read anything.
 pub fn run(starter: Starter, request: ControlRequest) -> Result<(), ConnectError> {
     let shared = Arc::new(Shared {
-        parent: Parent::new(starter.is_stand_in),
+        parent: Parent::new(starter.is_stand_in)?,
         state: Mutex::default(),
         replied: Condvar::new(),
     });

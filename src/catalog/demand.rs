@@ -19,7 +19,7 @@ pub struct Demand {
     pub is_eager: bool,
     /// Starts the processes that are its own.
     pub delegate: Option<Arc<Delegate>>,
-    /// What its entries were last read from. `None` while they are being read.
+    /// What its entries were last read from. `None` until they have been, and during a reading.
     pub sources: Mutex<Option<Sources>>,
 }
 

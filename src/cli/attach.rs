@@ -73,7 +73,7 @@ fn wrap(args: &Args) -> Result<Wrapped, Exit> {
         name: name.trim().into(),
         program,
         args: words,
-        is_shared: args.share,
+        is_shared: args.share.then_some(true),
     })
 }
 

@@ -145,7 +145,7 @@ pub fn restart(name: String, options: &Options) -> Result<(), Exit> {
     if outcomes.iter().any(Result::is_ok) {
         let replaced: usize = outcomes.iter().flatten().sum();
         print_stdout(format!(
-            "Restarted {name:?}. Sessions that end when their calls have finished: {replaced}."
+            "Restarted {name:?}. It had {replaced} running, whose calls finish first."
         ));
     }
     let explain = |cause: String| {

@@ -128,16 +128,22 @@ fn print_project(servers: &[ServerStatus], usages: &Usages) {
     ];
     let (client, folder) = (printable(client), show_path(&servers[0].folder));
     print_stdout(format!("\n{client} in {folder}\n{}", table(header, &rows)));
-    for server in servers {
-        let crashes = match server.crashes {
-            0 => String::new(),
-            1 => " has crashed once".into(),
-            count => format!(" has crashed {count} times"),
-        };
-        if let Some(error) = &server.last_error {
-            print_stdout(printable(&format!("  {}{crashes}: {error}", server.name)));
-        }
-    }
+    let mut problems: Vec<_> = servers.iter().filter_map(problem_of).collect();
+    problems.dedup();
+    problems.iter().for_each(|it| print_stdout(printable(it)));
+}
+
+fn problem_of(server: &ServerStatus) -> Option<String> {
+    let crashes = match server.crashes {
+        0 => String::new(),
+        1 => " has crashed once".into(),
+        count => format!(" has crashed {count} times"),
+    };
+    Some(format!(
+        "  {}{crashes}: {}",
+        server.name,
+        server.last_error.as_ref()?
+    ))
 }
 
 fn print_table<const N: usize>(header: [&str; N], rows: &[[String; N]]) {

@@ -22,8 +22,8 @@ pub struct Wrapped {
     pub name: String,
     pub program: String,
     pub args: Vec<String>,
-    /// Whether the windows of one instance share a process.
-    pub is_shared: bool,
+    /// Whether the windows of one instance share a process. `None` leaves that to `defaults`.
+    pub is_shared: Option<bool>,
 }
 
 impl Wrapped {
@@ -50,8 +50,8 @@ impl Wrapped {
     /// The command is left out, because reading an entry would expand and split it.
     fn entry_without_command(&self, settings: &Settings) -> Entry {
         let mut keys = json!({"command": "-", "inheritEnv": true});
-        if self.is_shared {
-            keys["isolation"] = "project".into();
+        if let Some(is_shared) = self.is_shared {
+            keys["isolation"] = if is_shared { "project" } else { "thread" }.into();
         }
         for key in TIMEOUT_KEYS {
             if !settings.defaults.iter().any(|default| default.is(key)) {

@@ -46,16 +46,19 @@ async fn the_old_process_stays_if_a_new_one_cannot_be_listed() {
     let (status, output) = laptop.run(&["restart", "s"]).await;
     assert!(status == 1 && output.contains("fatal: UNSET"), "{output}");
     assert_eq!(window.seen("t").await["pid"], old);
+    assert_eq!(laptop.status().await["servers"][0]["state"], "connected");
     assert_eq!(laptop.run(&["restart", "nothing"]).await.0, 2);
 }
 
 #[tokio::test]
-async fn an_eager_server_is_started_again_at_once() {
+async fn an_eager_server_is_started_again_unasked_and_also_after_a_crash() {
     let laptop = Laptop::new();
     let note = json!({"jsonrpc": "2.0", "method": "notifications/news"});
     let puppet = laptop.puppet(json!({"says": note})).await;
     let mut window = laptop.wrap(&puppet, &["--eager"]).await;
     window.until_heard("notifications/news").await;
     assert_eq!(laptop.run(&["restart", "s"]).await.0, 0);
+    window.until_heard("notifications/news").await;
+    signal(&window.seen("t").await["pid"], Signal::KILL);
     window.until_heard("notifications/news").await;
 }

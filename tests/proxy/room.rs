@@ -2,6 +2,7 @@
 
 use crate::rig::*;
 
+#[cfg(target_os = "linux")]
 const MIB: u64 = 1 << 20;
 
 #[tokio::test]

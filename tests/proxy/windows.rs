@@ -263,4 +263,14 @@ async fn an_env_file_that_is_an_unanswered_pipe_holds_up_only_its_own_window() {
     };
     let (mut waiting, ()) = tokio::join!(laptop.window("a", &["--server", "piped"]), others);
     assert_eq!(waiting.seen("t").await["env"]["TOKEN"], "given");
+    until("each window to have attached once", async || {
+        laptop
+            .run(&["logs"])
+            .await
+            .1
+            .matches("has attached")
+            .count()
+            == 3
+    })
+    .await;
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::ExitStatusExt;
 use std::process::Stdio;
 
 use tokio::io::AsyncReadExt;
@@ -79,6 +80,27 @@ async fn only_windows_of_one_instance_share() {
     until_gone(&pids[0]).await;
 }
 
+#[cfg(target_os = "linux")]
+#[tokio::test]
+async fn a_window_that_is_more_restricted_than_the_proxy_starts_even_a_shared_server_itself() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let mut first = laptop.wrap(&puppet, &["--share"]).await;
+    first.seen("t").await;
+    // Only what this thread starts is affected.
+    rustix::thread::set_no_new_privs(true).unwrap();
+    let mut confined = laptop.wrap(&puppet, &["--share"]).await;
+    confined.seen("t").await;
+    let parents = Vec::from_iter(puppet.events("start").iter().map(|it| it["parent"].clone()));
+    assert_eq!(
+        parents,
+        [
+            laptop.status().await["pid"].take(),
+            json!(confined.process.id())
+        ]
+    );
+}
+
 #[tokio::test]
 async fn the_configs_defaults_hooks_and_profile_apply_but_the_clients_values_win() {
     let laptop = Laptop::new();
@@ -129,6 +151,24 @@ async fn its_family_ends_with_its_window_however_that_ends() {
         assert!(is_alive(&seen["browser"]));
         signal(&seen["browser"], Signal::KILL);
     }
+}
+
+#[tokio::test]
+async fn a_signal_to_the_shim_is_the_servers_to_answer() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({"notesInterrupt": true})).await;
+    let mut running = laptop.wrap(&puppet, &[]).await;
+    let pid = running.seen("t").await["pid"].clone();
+    signal(&json!(running.process.id()), Signal::INT);
+    puppet.until("interrupt", 1).await;
+    assert_eq!(running.seen("t").await["pid"], pid);
+
+    for mut window in [laptop.wrap(&puppet, &[]).await, running] {
+        signal(&json!(window.process.id()), Signal::TERM);
+        let status = window.process.wait().await.unwrap();
+        assert_eq!(status.signal(), Some(Signal::TERM.as_raw()));
+    }
+    assert!(!is_alive(&pid));
 }
 
 #[tokio::test]

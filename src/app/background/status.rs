@@ -140,12 +140,13 @@ fn server_status(entry: &Entry, open: &[SessionInfo]) -> ServerStatus {
     let crashes = upstream.and_then(|it| it.connector.crashes.lock().clone());
     let (crashes, last_crash) = crashes.unzip();
     let state = match entry.state() {
-        ServerState::Down => FAILING,
-        state if !state.is_up() => state.into(),
+        ServerState::Down if connections.clone().next().is_none() => FAILING,
+        state if !state.is_up() && state != ServerState::Down => state.into(),
         _ if !sessions.is_empty() => ServerState::Connected.into(),
         _ if crashes.is_some() => FAILING,
         _ => ServerState::Idle.into(),
     };
+    let errors = entry.last_error().into_iter().chain(last_crash);
     ServerStatus {
         name: entry.name().into(),
         state: state.into(),
@@ -153,7 +154,7 @@ fn server_status(entry: &Entry, open: &[SessionInfo]) -> ServerStatus {
         pids: connections.filter_map(|it| it.pid()).collect(),
         calls: sessions.iter().map(|it| it.calls).sum(),
         crashes: crashes.unwrap_or(0),
-        last_error: entry.last_error().or(last_crash),
+        last_error: errors.reduce(|latest, crash| format!("{latest}. At its last crash, {crash}")),
         ..ServerStatus::default()
     }
 }

@@ -6,7 +6,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use parking_lot::Mutex;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::{mpsc, oneshot, watch};
 
@@ -19,7 +18,7 @@ use crate::background::protocol::{
 };
 use crate::caller::{DEFAULT, Window};
 use crate::catalog::Demand;
-use crate::config::{Profile, Secret, Sources};
+use crate::config::{Profile, Secret};
 use crate::frontend::{self, Frontend};
 use crate::ops::report::Findings;
 use crate::platform::local_socket;
@@ -164,7 +163,7 @@ impl Reception {
     /// Returns once the window's entries have been read.
     async fn admit(&self, visitor: Visitor, stream: &mut Stream) -> io::Result<Visit<'_>> {
         let Proxy { relay, catalog, .. } = &self.inputs.proxy;
-        let delegate = match visitor.starts_servers {
+        let delegate = match visitor.starts_servers || visitor.wrapped.is_some() {
             true => Some(Delegate::appoint(stream.get_ref(), visitor.pid).await?),
             false => None,
         };
@@ -220,7 +219,13 @@ impl Reception {
     }
 }
 
-fn demand_of(visitor: Visitor, id: u128, delegate: Option<Delegate>) -> Demand {
+fn demand_of(mut visitor: Visitor, id: u128, delegate: Option<Delegate>) -> Demand {
+    // The proxy starts a shared process, which must not be a way out of the window's sandbox.
+    if let Some(wrapped) = &mut visitor.wrapped
+        && !delegate.as_ref().is_some_and(|it| it.is_like_proxy)
+    {
+        wrapped.is_shared = Some(false);
+    }
     let window = Window {
         id,
         lasting_id: visitor.id,
@@ -237,7 +242,7 @@ fn demand_of(visitor: Visitor, id: u128, delegate: Option<Delegate>) -> Demand {
         wrapped: visitor.wrapped,
         is_eager: visitor.is_eager,
         delegate: delegate.map(Arc::new),
-        sources: Mutex::new(Some(Sources::default())),
+        sources: Default::default(),
     }
 }
 

@@ -95,6 +95,8 @@ pub struct Instance {
     discovery: Mutex<Discovery>,
     /// Held during a listing.
     turn: Arc<tokio::sync::Mutex<()>>,
+    /// Held by the task that keeps an eager server's session open.
+    keeping: tokio::sync::Mutex<()>,
     restored: OnceCell<()>,
     saver: Arc<Saver>,
     created: Instant,
@@ -120,6 +122,7 @@ impl Instance {
             publishing: Mutex::default(),
             discovery: Mutex::default(),
             turn: Arc::default(),
+            keeping: Default::default(),
             restored: OnceCell::new(),
             saver: Arc::default(),
             created: Instant::now(),

@@ -1,11 +1,11 @@
 //! Starts an instance's process although no call waits for it: with its window, or to replace it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Instance, InstanceKey};
+use super::{Instance, InstanceKey, ProjectHold};
 use crate::catalog::offer::listing::Listing;
 use crate::pool::{Health, LeaseKind};
 use crate::telemetry::metrics::Eviction;
@@ -13,25 +13,43 @@ use crate::wire::{Failure, ListKind};
 
 /// A wrapped server has no timeout of its own, and a person is waiting.
 const TRIAL_TIMEOUT: Duration = Duration::from_secs(120);
+const REOPEN_DELAY: Duration = Duration::from_secs(1);
 
 impl Instance {
-    /// Opens its window's session for good, if that `is_wanted` or the server may speak unasked.
+    /// Keeps its windows' session open, if that `is_wanted` or the server may speak unasked.
     pub(in crate::catalog) fn start_if_eager(self: &Arc<Self>, is_wanted: bool) {
         let instance = self.clone();
-        let project = self.upstream.hold_project();
+        let project = self.upstream.hold_project().as_ref().map(Arc::downgrade);
         tokio::spawn(async move {
-            let _project = project;
             instance.list(None).await;
-            let speaks_unasked = instance.own_lists()?.listing.may_speak_unasked();
-            if is_wanted || (speaks_unasked && instance.upstream.owner.is_some()) {
-                let request = instance.request_for(instance.session_key(instance.scope.clone()))?;
-                let pool = &instance.upstream.context.pool;
-                let lease = pool.lease(&request, LeaseKind::KeepOpen).await.ok()?;
-                let _ = lease.tools_for(&instance).await;
-                lease.mark_called();
+            let speaks_unasked = instance
+                .own_lists()
+                .is_some_and(|it| it.listing.may_speak_unasked());
+            if (is_wanted || (speaks_unasked && instance.upstream.owner.is_some()))
+                && let Ok(_keeping) = instance.keeping.try_lock()
+            {
+                instance.keep_open(project).await;
             }
-            Some(())
         });
+    }
+
+    /// Ends with the last window, and when the server fails to start or crashes again and again.
+    async fn keep_open(self: &Arc<Self>, project: Option<Weak<ProjectHold>>) -> Option<()> {
+        let request = self.request_for(self.session_key(self.scope.clone()))?;
+        let pool = &self.upstream.context.pool;
+        while project.as_ref().is_none_or(|it| it.strong_count() > 0) {
+            let lease = pool.lease(&request, LeaseKind::KeepOpen).await.ok()?;
+            let _ = lease.tools_for(self).await;
+            lease.mark_called();
+            lease.evicted().await;
+            let end = lease.trace().end();
+            drop(lease);
+            // Some clients kill a server just before its window.
+            if end != Some(Eviction::Restart) {
+                sleep(REOPEN_DELAY).await;
+            }
+        }
+        None
     }
 
     /// Equal for instances that differ only in the window that has them.

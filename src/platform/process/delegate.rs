@@ -20,6 +20,8 @@ pub struct Delegate {
     orders: Stream,
     /// False if the shim is in another PID namespace, whose ids mean nothing here.
     shares_pids: bool,
+    /// Whether a child of the proxy's would have the shim's umask, and be as confined as the shim is.
+    pub is_like_proxy: bool,
     /// macOS may discard a socket that is closed while it is being passed.
     _shims_end: BlockingStream,
 }
@@ -38,9 +40,11 @@ impl Delegate {
     pub async fn appoint(stream: &Stream, pid: u32) -> io::Result<Self> {
         let (orders, shims_end) = local_socket::pair()?;
         local_socket::send_descriptors(stream, &[shims_end.as_fd()]).await?;
+        let shares_pids = local_socket::peer_pid(stream) == Some(pid);
         Ok(Self {
             orders,
-            shares_pids: local_socket::peer_pid(stream) == Some(pid),
+            shares_pids,
+            is_like_proxy: shares_pids && restrictions(pid) == restrictions(std::process::id()),
             _shims_end: shims_end,
         })
     }
@@ -97,6 +101,18 @@ impl DelegatedChild {
             (self.id, self.status) = (None, Some(ExitStatus::from_raw(wait_status)));
         }
     }
+}
+
+/// Every sandbox that needs no privilege sets `NoNewPrivs`. Without `/proc`, nothing is known.
+fn restrictions(pid: u32) -> Vec<String> {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+    let keys = ["Umask:", "NoNewPrivs:", "Seccomp"];
+    let is_restriction = |line: &&str| keys.iter().any(|key| line.starts_with(key));
+    status
+        .lines()
+        .filter(is_restriction)
+        .map(String::from)
+        .collect()
 }
 
 fn order_for(spec: &LaunchSpec) -> Order {

@@ -4,13 +4,18 @@
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Child, Command};
+use std::process::{Child, Command, ExitStatus};
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
+use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
+use signal_hook::consts::{SIGINT, SIGTERM};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::emulate_default_handler;
+use signal_hook::low_level::siginfo::Origin;
 
 use super::orders::{Order, Report};
 use crate::platform::local_socket::{self, BlockingStream, encode_line};
@@ -21,16 +26,45 @@ const CHILDREN_WAIT: Duration = Duration::from_secs(5);
 pub struct Parent {
     /// Whether the shim stands in for the process, which then has all its variables and its stderr.
     is_stand_in: bool,
-    /// Each child's thread holds a read lock.
-    children: RwLock<()>,
+    children: Mutex<Children>,
+    /// The thread of each order holds a read lock.
+    orders: RwLock<()>,
+}
+
+#[derive(Default)]
+struct Children {
+    /// A child is reaped only as it leaves this list, so these ids are never another process's.
+    running: Vec<Pid>,
+    /// The signal by which the shim is to end once they have.
+    ending: Option<i32>,
 }
 
 impl Parent {
-    pub fn new(is_stand_in: bool) -> Arc<Self> {
-        Arc::new(Self {
+    /// From now on, SIGINT and SIGTERM are for the children.
+    pub fn new(is_stand_in: bool) -> io::Result<Arc<Self>> {
+        let parent = Arc::new(Self {
             is_stand_in,
-            children: RwLock::default(),
-        })
+            children: Mutex::default(),
+            orders: RwLock::default(),
+        });
+        let mut signals = SignalsInfo::<WithOrigin>::new([SIGINT, SIGTERM])?;
+        let receiver = parent.clone();
+        let passing = move || signals.forever().for_each(|it| receiver.pass_on(it));
+        thread::Builder::new().spawn(passing)?;
+        Ok(parent)
+    }
+
+    fn pass_on(&self, origin: Origin) {
+        // A terminal signals the whole group, and so does a client that has made one for its server.
+        let has_reached_all = origin.process.is_none() || process::getpgrp() == process::getpid();
+        let mut children = self.children.lock();
+        if let Some(signal) = Signal::from_named_raw(origin.signal).filter(|_| !has_reached_all) {
+            for &child in &children.running {
+                let _ = process::kill_process(child, signal);
+            }
+        }
+        children.ending = Some(origin.signal);
+        children.end_shim_if_due();
     }
 
     /// Takes one proxy's orders on a thread, until that proxy has gone.
@@ -47,12 +81,12 @@ impl Parent {
 
     /// A client takes the shim's end for its server's, and may kill whatever is left then.
     pub fn wait_for_children(&self) {
-        drop(self.children.try_write_for(CHILDREN_WAIT));
+        drop(self.orders.try_write_for(CHILDREN_WAIT));
     }
 
     /// Follows one process from its order to its end.
     fn run(&self, descriptors: Vec<OwnedFd>) -> io::Result<()> {
-        let _running = self.children.read();
+        let _running = self.orders.read();
         let [stdin, stdout, stderr, lifeline] = descriptors
             .try_into()
             .map_err(|_| io::ErrorKind::InvalidData)?;
@@ -63,7 +97,8 @@ impl Parent {
         let mut order = String::new();
         from_proxy.read_line(&mut order)?;
 
-        let child = match self.start(serde_json::from_str(&order)?, [stdin, stdout, stderr]) {
+        let mut children = self.children.lock();
+        let mut child = match self.start(serde_json::from_str(&order)?, [stdin, stdout, stderr]) {
             Ok(child) => child,
             Err(error) => {
                 let errno = error.raw_os_error();
@@ -71,29 +106,43 @@ impl Parent {
                 return Err(error);
             }
         };
+        let pid = Pid::from_child(&child);
+        children.running.push(pid);
+        drop(children);
         report(Report::Started { pid: child.id() });
-        let (pid, child) = (Pid::from_child(&child), Mutex::new(child));
+
         let report_exit = || {
-            // It is reaped only under the lock, so that it is never killed after that.
-            let options = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
-            let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(pid), options));
-            if let Ok(status) = child.lock().wait() {
-                let wait_status = status.into_raw();
-                report(Report::Exited { wait_status });
-            }
+            let wait_status = self.reap(&mut child)?.into_raw();
+            report(Report::Exited { wait_status });
+            io::Result::Ok(())
         };
         thread::scope(|scope| {
-            if thread::Builder::new()
-                .spawn_scoped(scope, report_exit)
-                .is_ok()
-            {
+            let waiting = thread::Builder::new().spawn_scoped(scope, report_exit);
+            if waiting.is_ok() {
                 if self.is_stand_in {
                     let _ = io::copy(&mut from_proxy, &mut io::stderr());
                 }
                 let _ = io::copy(&mut from_proxy, &mut io::sink());
             }
-            child.lock().kill()
+            let children = self.children.lock();
+            if children.running.contains(&pid) {
+                process::kill_process(pid, Signal::KILL)?;
+            }
+            Ok(())
         })
+    }
+
+    fn reap(&self, child: &mut Child) -> io::Result<ExitStatus> {
+        let (pid, options) = (
+            Pid::from_child(child),
+            WaitIdOptions::EXITED | WaitIdOptions::NOWAIT,
+        );
+        rustix::io::retry_on_intr(|| process::waitid(WaitId::Pid(pid), options))?;
+        let mut children = self.children.lock();
+        children.running.retain(|&other| other != pid);
+        let status = child.wait();
+        children.end_shim_if_due();
+        status
     }
 
     fn start(&self, order: Order, [stdin, stdout, stderr]: [OwnedFd; 3]) -> io::Result<Child> {
@@ -112,5 +161,13 @@ impl Parent {
         };
         command.args(order.args).envs(order.env);
         command.stdin(stdin).stdout(stdout).stderr(stderr).spawn()
+    }
+}
+
+impl Children {
+    fn end_shim_if_due(&self) {
+        if let Some(signal) = self.ending.filter(|_| self.running.is_empty()) {
+            let _ = emulate_default_handler(signal);
+        }
     }
 }

@@ -4,10 +4,9 @@ use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
 
 /// Each process's id, with those of its parent and its session.
 pub fn processes() -> impl Iterator<Item = (u32, [u32; 2])> {
-    let mut system = System::new();
-    let wanted = ProcessRefreshKind::nothing();
-    system.refresh_processes_specifics(ProcessesToUpdate::All, true, wanted);
-    let described = system.processes().iter().filter_map(|(pid, process)| {
+    let system = read(ProcessesToUpdate::All, ProcessRefreshKind::nothing());
+    let processes = system.iter().flat_map(System::processes);
+    let described = processes.filter_map(|(pid, process)| {
         let leaders = [process.parent()?, process.session_id()?];
         Some((pid.as_u32(), leaders.map(Pid::as_u32)))
     });
@@ -20,8 +19,14 @@ pub fn is_running(pid: u32) -> bool {
 }
 
 pub fn of_process(pid: u32) -> Option<u64> {
-    let (mut system, pid) = (System::new(), Pid::from_u32(pid));
+    let pid = Pid::from_u32(pid);
     let wanted = ProcessRefreshKind::nothing().with_memory();
-    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[pid]), true, wanted);
+    let system = read(ProcessesToUpdate::Some(&[pid]), wanted)?;
     Some(system.process(pid)?.memory())
+}
+
+fn read(processes: ProcessesToUpdate, wanted: ProcessRefreshKind) -> Option<System> {
+    let mut system = System::new().ok()?;
+    system.refresh_processes_specifics(processes, true, wanted);
+    Some(system)
 }

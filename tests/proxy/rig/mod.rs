@@ -214,6 +214,7 @@ impl Proxy {
         std::fs::read_to_string(&self.log).unwrap()
     }
 
+    #[cfg(target_os = "linux")]
     pub fn pid(&self) -> u32 {
         self.process.id().unwrap()
     }

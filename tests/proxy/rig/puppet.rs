@@ -113,6 +113,7 @@ impl Puppet {
     }
 
     /// `sandbox` holds what is granted beside the puppet's own folder.
+    #[cfg(target_os = "linux")]
     pub fn sandboxed(&self, sandbox: Value) -> Value {
         self.entry_with(json!({"sandbox": with(json!({"write": [self.folder]}), sandbox)}))
     }

@@ -147,6 +147,14 @@ async fn main() {
     let script = puppet.script();
     let _ignored = (script["stubborn"] == true)
         .then(|| tokio::signal::unix::signal(tokio::signal::unix::SignalKind::terminate()));
+    if script["notesInterrupt"] == true {
+        let interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt());
+        let (mut interrupts, puppet) = (interrupts.unwrap(), puppet.clone());
+        tokio::spawn(async move {
+            interrupts.recv().await;
+            puppet.record(json!({"event": "interrupt"}));
+        });
+    }
     if script["transport"].is_string() {
         return http::serve(puppet).await;
     }
