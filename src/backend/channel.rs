@@ -13,7 +13,10 @@ use tracing::Instrument;
 
 use super::incoming::{self, Salvage};
 use super::router::{MessageRouter, RoutedRequest};
-use super::{Access, ConnectOptions, Connector, Credentials, Roots, ServerRequest, capabilities};
+use super::{
+    Access, ConnectOptions, Connector, Credentials, Roots, ServerMessage, ServerRequest,
+    capabilities,
+};
 use crate::scope::Scope;
 use crate::wire::{
     Era, ErrorCode, Failure, Frame, Hello, Json, Message, Method, Object, Outcome, Priority, Reply,
@@ -93,13 +96,18 @@ impl Channel {
                 .then(Roots::default),
         };
         let client_info = owner.and_then(|it| it.info.clone());
+        let direct_owner = options.owner.clone().filter(|it| it.is_direct);
+        let router = MessageRouter::new(options.on_unsolicited.clone());
+        if direct_owner.is_some() {
+            router.keep_questions();
+        }
         Arc::new(Self {
             capabilities: capabilities::to_declare(connector, options),
             client_info: client_info.unwrap_or_else(|| Json::of(&crate::wire::identity())),
-            direct_owner: options.owner.clone().filter(|it| it.is_direct),
+            direct_owner,
             crash: OnceLock::new(),
             roots: roots.map(Box::new),
-            router: MessageRouter::new(options.on_unsolicited.clone()),
+            router,
             connector: connector.clone(),
             upkeep_access: options.access.clone().into(),
             lost: closing.child_token(),
@@ -210,6 +218,13 @@ impl Channel {
         drop(frame);
         // A burst must not overflow a mailbox before its reader has had a turn.
         tokio::task::coop::consume_budget().await;
+        // A server that has only this client may be held up by it, as it would be without the proxy.
+        if self.direct_owner.is_some()
+            && !self.is_http()
+            && let Some(mailbox) = self.router.crowded_mailbox()
+        {
+            ServerMessage::room_in(&mailbox).await;
+        }
     }
 
     /// Routes one of a frame's messages. If the frame was too large, the message is only an outline.

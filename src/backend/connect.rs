@@ -4,15 +4,16 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 
 use super::channel::Channel;
-use super::handshake::{self, HandshakeError};
+use super::handshake::{self, HandshakeError, Negotiated};
 use super::remote::{self, Http, Variant};
 use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, Target, child, watch};
 use crate::config::{Protocol, RemoteKind};
 use crate::telemetry::logs::printable;
-use crate::wire::{Era, Failure, FailureCode, Hello};
+use crate::wire::{Era, Failure, FailureCode};
 
 /// A legacy server may never answer `server/discover`, so the wait for an answer is limited while
 /// there are other variants left to try.
@@ -79,8 +80,7 @@ pub async fn connect(
 
 /// A client that begins in the modern era would have got that from a program that speaks both.
 fn is_probed_in_place(connector: &Connector, options: &ConnectOptions) -> bool {
-    let is_probing = |owner: &Arc<Hello>| owner.is_direct && owner.is_modern;
-    options.owner.as_ref().is_some_and(is_probing)
+    options.owner.as_ref().is_some_and(|owner| owner.probes())
         && options.launch.command().is_some()
         && connector.connection.protocol == Protocol::Auto
         && *connector.known_protocol.lock() == KnownProtocol::Unknown
@@ -142,10 +142,7 @@ async fn attempt(
     let negotiated = match variant {
         Some(Variant::Modern) => handshake::modern(&channel).await?,
         Some(Variant::Legacy | Variant::Sse) => handshake::legacy(&channel, http).await?,
-        None => match tokio::time::timeout(PROBE_TIMEOUT, handshake::modern(&channel)).await {
-            Ok(Ok(negotiated)) => negotiated,
-            _ => handshake::legacy(&channel, http).await?,
-        },
+        None => probe_in_place(&channel).await?,
     };
     if negotiated.revision.era() == Era::Modern && negotiated.features.list_changes {
         watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
@@ -159,6 +156,20 @@ async fn attempt(
         probing: Arc::default(),
         _closer: closer,
     })
+}
+
+/// The probe is given up when its client gives it up.
+async fn probe_in_place(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError> {
+    let given_up = OptionFuture::from(channel.direct_owner.as_ref().map(|it| it.turned_legacy()));
+    tokio::select! {
+        probed = tokio::time::timeout(PROBE_TIMEOUT, handshake::modern(channel)) => {
+            if let Ok(Ok(negotiated)) = probed {
+                return Ok(negotiated);
+            }
+        }
+        Some(()) = given_up => {}
+    }
+    handshake::legacy(channel, None).await
 }
 
 /// Updates what is known of the server's protocol after a handshake in `variant` succeeded.

@@ -49,6 +49,10 @@ impl Launch {
         }
     }
 
+    pub fn delegate(&self) -> Option<&Delegate> {
+        self.command()?.delegate.as_deref()
+    }
+
     pub fn workspace(&self) -> Option<&Workspace> {
         self.command()?.workspace.as_ref()
     }

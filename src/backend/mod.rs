@@ -97,6 +97,11 @@ impl ServerConnection {
         self.negotiated.revision.era()
     }
 
+    /// Whether one client has the session to itself, and is served no other server.
+    pub fn is_direct(&self) -> bool {
+        self.channel.direct_owner.is_some()
+    }
+
     /// A modern remote server keeps nothing for a connection.
     pub fn is_sessionless(&self) -> bool {
         self.era() == Era::Modern && self.channel.is_http()
@@ -125,9 +130,7 @@ impl ServerConnection {
     /// Adapts a request to the server's era and transport, and returns what to send with it.
     fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> Credentials {
         let channel = &self.channel;
-        let callers = options
-            .capabilities
-            .filter(|_| channel.direct_owner.is_none());
+        let callers = options.capabilities.filter(|_| !self.is_direct());
         era::adapt_request(
             params,
             self.era(),

@@ -20,6 +20,18 @@ impl ServerMessage {
     /// The last places in a queue are for server requests, and the very last is for the reply.
     const KEPT_FROM_NOTIFICATIONS: usize = 65;
 
+    /// Whether a queue has too few free places to take a notification.
+    pub(super) fn is_crowded<T>(queue: &mpsc::Sender<T>) -> bool {
+        queue.capacity() <= Self::KEPT_FROM_NOTIFICATIONS
+    }
+
+    /// Waits until a queue can take a notification, or is closed.
+    pub async fn room_in<T>(queue: &mpsc::Sender<T>) {
+        if Self::is_crowded(queue) {
+            let _ = Box::pin(queue.reserve_many(Self::KEPT_FROM_NOTIFICATIONS + 1)).await;
+        }
+    }
+
     /// Returns the message if a queue with this many free places may take it. Otherwise a
     /// notification is dropped, and a server request is refused so that its call can go on.
     pub fn if_room(self, free_places: usize) -> Option<Self> {

@@ -16,10 +16,8 @@ pub const START_COMMAND: &str = "background";
 
 /// A proxy may stop between any two steps of attaching, so that is tried a few times.
 const MAX_ATTEMPTS: usize = 5;
-/// Only a proxy that hangs takes this long to answer a greeting.
-const GREETING_TIMEOUT: Duration = Duration::from_secs(30);
-/// Whoever runs `stop` may already know that it hangs.
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// Only a proxy that hangs takes this long to begin its answer, and Codex gives a server 10 s.
+const GREETING_TIMEOUT: Duration = Duration::from_secs(8);
 
 pub struct Connection {
     pub reader: BufReader<BlockingStream>,
@@ -82,12 +80,12 @@ impl Connection {
         };
         writer.write_all(&protocol::encode_line(&greeting)?)?;
 
-        writer.set_read_timeout(match request {
-            // These wait for servers to start, within their own timeouts.
-            ControlRequest::Tools(_) | ControlRequest::Restart(_) => None,
-            ControlRequest::Stop => Some(STOP_TIMEOUT),
-            ControlRequest::Attach(_) | ControlRequest::Status => Some(GREETING_TIMEOUT),
-        })?;
+        // These wait for servers to start, within their own timeouts.
+        let is_slow = matches!(
+            request,
+            ControlRequest::Tools(_) | ControlRequest::Restart(_)
+        );
+        writer.set_read_timeout((!is_slow).then_some(GREETING_TIMEOUT))?;
         let (first_byte, mut descriptors) = local_socket::receive_descriptors(&writer)?;
         // The proxy is alive, and the rest may wait for a person to unlock an `envFile`. This fails on
         // macOS if the proxy has closed its end, and then nothing is left to wait for.

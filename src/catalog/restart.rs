@@ -29,7 +29,10 @@ impl Catalog {
 
 /// One trial stands for all, so that ten idle windows don't start ten processes.
 async fn restart_alike(instances: &[Arc<Instance>]) -> Result<usize, Failure> {
-    let listing = instances[0].try_fresh().await?;
+    let is_awake = |it: &&Arc<Instance>| !it.delegate().is_some_and(|shim| shim.is_suspended());
+    let awake = instances.iter().find(is_awake);
+    let awake = awake.ok_or_else(|| Failure::unavailable("its window is suspended"))?;
+    let listing = awake.try_fresh().await?;
     let replacing = instances.iter().map(|it| it.replace_sessions(&listing));
     Ok(join_all(replacing).await.into_iter().sum())
 }

@@ -16,6 +16,8 @@ use crate::platform::files::real_path;
 use crate::platform::{local_socket, process};
 use crate::telemetry::logs::printable;
 
+pub const OTHER_RELEASE: &str =
+    "The background proxy is of another release; run `mcp-sidecar stop`.";
 const FOLLOW_INTERVAL: Duration = Duration::from_millis(200);
 
 impl From<ConnectError> for Exit {
@@ -73,7 +75,7 @@ pub fn guest(profile: Option<String>) -> io::Result<Visitor> {
 }
 
 pub fn unexpected_reply() -> Exit {
-    Exit::Failed("The background proxy is of another release; run `mcp-sidecar stop`.".into())
+    Exit::Failed(OTHER_RELEASE.into())
 }
 
 /// The path by which this program was started. An upgrade may remove the file that it leads to, and

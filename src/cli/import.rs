@@ -6,6 +6,7 @@ use console::style;
 
 use super::terminal::{self, print_stdout, sanitize};
 use super::{Exit, Options, background};
+use crate::background::protocol::{ControlReply, ControlRequest};
 use crate::import::{self, ImportError, Journal, Plan, Program, Wrapper};
 use crate::telemetry::logs::printable;
 
@@ -64,6 +65,11 @@ pub async fn run(args: Args, options: &Options) -> Result<(), Exit> {
         },
     })?;
     show(&plan);
+    if journal.has_moved_servers() {
+        print_stdout(
+            "An earlier import has moved servers to the proxy's config. To wrap them where they were, run `import --undo`, and then `import`.",
+        );
+    }
     if plan.changes.is_empty() {
         // Running a newer release from a cache is how its lasting copy is upgraded.
         if program.needs_installing() && program.lasting.exists() {
@@ -80,6 +86,11 @@ pub async fn run(args: Args, options: &Options) -> Result<(), Exit> {
     print_stdout(
         "Done. Restart your clients. `status` shows what runs, and `import --undo` puts everything back.",
     );
+    if let Ok((_, ControlReply::Status(status))) = options.ask_running(&ControlRequest::Status)
+        && status.version != env!("CARGO_PKG_VERSION")
+    {
+        print_stdout(background::OTHER_RELEASE);
+    }
     Ok(())
 }
 

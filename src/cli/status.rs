@@ -90,6 +90,9 @@ fn print_tables(status: &Status, usages: &Usages) {
             printable(&status.unconfirmed.join(", "))
         ));
     }
+    if status.version != env!("CARGO_PKG_VERSION") {
+        return print_stdout(format!("\n{}", background::OTHER_RELEASE));
+    }
     if status.windows.is_empty() {
         print_stdout("\nNo windows.");
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use super::Relay;
-use super::client::{Caller, Outbox};
+use super::client::{Caller, Outbox, Turn};
 use super::idempotency::IdempotentCall;
 use crate::backend::{ServerMessage, ServerRequest};
 use crate::caller::Owner;
@@ -24,6 +24,7 @@ pub struct RequestContext {
     pub method: Method,
     /// Takes the notifications and server requests that go to the client before the reply.
     pub outbox: Outbox,
+    pub turn: Turn,
     /// The OpenTelemetry span, if traces are on.
     pub span: Option<Arc<Span>>,
     /// Set once the request has been read as a tool call.
@@ -35,6 +36,9 @@ pub struct RequestContext {
 impl RequestContext {
     /// Notes in a tool call's record what it waits for from now on, if anything.
     pub fn enter_stage(&self, stage: Option<Stage>) {
+        if !matches!(stage, None | Some(Stage::Connect)) {
+            self.turn.pass();
+        }
         if let Some(record) = self.record.get() {
             record.progress().enter(stage);
         }
@@ -64,6 +68,7 @@ impl RequestContext {
 
     /// Puts a server request to the client, as part of this request.
     pub async fn ask_client(&self, method: Method, params: Object) -> Reply {
+        self.turn.pass();
         let services = &self.relay.services;
         let (server_request, answer) = ServerRequest::open(method, params, &services.draining);
         if let Some(message) = server_request.map(ServerMessage::Request)

@@ -65,7 +65,7 @@ use crate::services::Services;
 use crate::telemetry::audit::AuditLog;
 use crate::telemetry::recent_calls::RecentCalls;
 use crate::telemetry::traces::Tracer;
-use crate::wire::{Method, Object, Request, Revision};
+use crate::wire::{Method, Object, Request};
 
 pub struct Relay {
     pub clients: Arc<ClientRegistry>,
@@ -148,10 +148,10 @@ impl Relay {
     /// Starts to serve a client's request.
     pub fn serve(self: &Arc<Self>, caller: Caller, request: Request) -> ResponseStream {
         // A modern client that goes on without `initialize` leaves the revision to the proxy.
-        if let Some(hello) = caller.hello.as_ref().filter(|it| it.is_modern)
+        if let Some(hello) = caller.hello.as_ref().filter(|it| it.probes())
             && request.method != Method::Discover
         {
-            hello.name_legacy_revision(Revision::LAST_LEGACY);
+            hello.name_legacy_revision(None);
         }
         ResponseStream::start(self, caller, request)
     }

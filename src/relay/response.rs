@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 use bytes::Bytes;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::client::{Caller, CancelHandle, InFlight, Outbox, Output, held};
+use super::client::{Caller, CancelHandle, InFlight, Outbox, Output, Turn, held};
 use super::context::RequestContext;
 use super::{Relay, methods};
 use crate::backend::{ServerMessage, ServerRequest};
@@ -47,6 +47,10 @@ impl ResponseStream {
             let tracer = relay.tracer.as_ref();
             let span =
                 tracer.map(|it| it.start(&method, &id, &params, &caller.id, &caller.headers));
+            let window = caller
+                .client
+                .as_ref()
+                .filter(|_| caller.waits_for_its_server());
             let context = RequestContext {
                 relay: relay.clone(),
                 snapshot: relay.catalog.snapshot_for(&caller.id),
@@ -54,6 +58,7 @@ impl ResponseStream {
                 id: id.clone(),
                 method: method.clone(),
                 outbox,
+                turn: window.map_or_else(Turn::default, |it| Turn::among_calls_of(it)),
                 span: span.map(Arc::new),
                 record: OnceLock::new(),
                 keyed: None,

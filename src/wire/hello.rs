@@ -14,9 +14,10 @@ pub struct Hello {
     /// Whether it is served one server alone, and so can be passed whatever that server sends.
     pub is_direct: bool,
     /// Whether it has begun in the modern era.
-    pub is_modern: bool,
-    /// A client that probes for the modern era names this only once it has been turned away.
-    legacy_revision: SetOnce<Revision>,
+    is_modern: bool,
+    /// That of its `initialize`, which may come only after a probe for the modern era. `None` if it has
+    /// gone on in that era.
+    legacy_revision: SetOnce<Option<Revision>>,
     is_revision_wanted: SetOnce<()>,
 }
 
@@ -63,15 +64,30 @@ impl Hello {
         [info, self.capabilities.text()]
     }
 
+    /// Whether a program that speaks both eras is asked in the modern one first.
+    pub fn probes(&self) -> bool {
+        self.is_direct && self.is_modern
+    }
+
     /// The first one stands.
-    pub fn name_legacy_revision(&self, revision: Revision) {
+    pub fn name_legacy_revision(&self, revision: Option<Revision>) {
         let _ = self.legacy_revision.set(revision);
     }
 
     /// Waits until it is known which revision a legacy server is to be asked for.
     pub async fn legacy_revision(&self) -> Revision {
         let _ = self.is_revision_wanted.set(());
-        *self.legacy_revision.wait().await
+        self.legacy_revision
+            .wait()
+            .await
+            .unwrap_or(Revision::LAST_LEGACY)
+    }
+
+    /// Completes when the client has sent `initialize`.
+    pub async fn turned_legacy(&self) {
+        if self.legacy_revision.wait().await.is_none() {
+            std::future::pending().await
+        }
     }
 
     /// Completes when a handshake with one of its servers has turned to the legacy era.

@@ -237,6 +237,20 @@ async fn a_probing_client_gets_the_servers_own_era_from_one_process() {
 }
 
 #[tokio::test]
+async fn the_era_that_one_window_has_found_is_not_forced_on_a_client_that_begins_in_the_other() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    laptop.wrap(&puppet, &[]).await.names().await;
+    puppet.rescript(json!({"era": "modern"}));
+    let probing = Window::open(&mut laptop.wrapping(&puppet, "a", &[]), Modern).await;
+    assert!(
+        probing.greeting["result"].is_object(),
+        "{}",
+        probing.greeting
+    );
+}
+
+#[tokio::test]
 async fn a_client_that_stays_modern_is_served_a_legacy_server_all_the_same() {
     let laptop = Laptop::new();
     let puppet = laptop.puppet(json!({})).await;
@@ -319,4 +333,58 @@ async fn a_legacy_servers_link_is_a_question_for_a_modern_client() {
         None
     );
     assert_eq!(client.call("s__t", arguments.clone()).await.code(), -32603);
+}
+
+#[tokio::test]
+async fn calls_that_wait_for_the_server_to_start_reach_it_in_their_order() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    for round in 1..=2 {
+        let mut window = laptop.wrap(&puppet, &[]).await;
+        for number in 0..100 {
+            let arguments = json!({"n": number, "gate": "never"});
+            window
+                .send("tools/call", json!({"name": "t", "arguments": arguments}))
+                .await;
+        }
+        puppet.until("tools/call", 100 * round).await;
+    }
+    let calls = puppet.events("tools/call");
+    let numbers = calls
+        .iter()
+        .flat_map(|it| it["message"]["params"]["arguments"]["n"].as_u64());
+    assert_eq!(
+        Vec::from_iter(numbers),
+        Vec::from_iter((0..100).chain(0..100))
+    );
+}
+
+#[tokio::test]
+async fn a_burst_of_notifications_arrives_whole() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let mut window = laptop.wrap(&puppet, &[]).await;
+    window
+        .call("t", json!({"log": vec!["error"; 10_000]}))
+        .await
+        .seen();
+    assert_eq!(window.heard.len(), 10_000);
+}
+
+#[tokio::test]
+async fn a_question_outlasts_the_call_during_which_it_was_asked() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let mut window = laptop.wrap(&puppet, &[]).await;
+    let question = json!({"jsonrpc": "2.0", "id": "own", "method": "vendor/ask"});
+    window.call("t", json!({"tell": question})).await.seen();
+    let id = window.until_heard("vendor/ask").await["id"].take();
+    window
+        .write(json!({"jsonrpc": "2.0", "id": id, "result": {"a": 1}}))
+        .await;
+    puppet.until("answer", 1).await;
+    assert_eq!(
+        puppet.events("answer")[0]["message"]["result"],
+        json!({"a": 1})
+    );
 }

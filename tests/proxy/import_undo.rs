@@ -120,7 +120,7 @@ async fn servers_that_a_release_has_moved_come_back_byte_for_byte() {
         laptop
             .import(&["client.json"])
             .await
-            .contains("nothing to change")
+            .contains("run `import --undo`")
     );
     laptop.import(&["--undo"]).await;
     assert_eq!(laptop.read("client.json"), original);

@@ -62,3 +62,21 @@ async fn an_eager_server_is_started_again_unasked_and_also_after_a_crash() {
     signal(&window.seen("t").await["pid"], Signal::KILL);
     window.until_heard("notifications/news").await;
 }
+
+#[tokio::test]
+async fn suspended_windows_hold_up_no_restart() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let mut awake = laptop.wrap(&puppet, &[]).await;
+    let old = awake.seen("t").await["pid"].clone();
+    let mut suspended = Vec::new();
+    for project in ["a", "a", "a", "b"] {
+        let mut window = Window::open(&mut laptop.wrapping(&puppet, project, &[]), Legacy).await;
+        window.names().await;
+        signal(&json!(window.process.id()), Signal::STOP);
+        suspended.push(window);
+    }
+    let (status, output) = laptop.run(&["restart", "s"]).await;
+    assert!(status == 1 && output.contains("suspended"), "{output}");
+    assert_ne!(awake.seen("t").await["pid"], old);
+}

@@ -249,6 +249,24 @@ async fn a_crash_between_calls_shows_in_the_status() {
 }
 
 #[tokio::test]
+async fn the_status_says_when_pins_withhold_tools() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    laptop.configure(json!({}), json!({"defaults": {"pin": true}}));
+    laptop.wrap(&puppet, &[]).await.names().await;
+    puppet.rescript(json!({"tools": ["t", "new"]}));
+    let mut window = Window::open(&mut laptop.wrapping(&puppet, "b", &[]), Legacy).await;
+    assert_eq!(window.names().await, ["t"]);
+    assert!(
+        laptop
+            .run(&["status"])
+            .await
+            .1
+            .contains("1 of its tools wait")
+    );
+}
+
+#[tokio::test]
 async fn commands_reach_what_the_windows_in_their_folder_have_wrapped() {
     let laptop = Laptop::new();
     let puppet = laptop.puppet(json!({})).await;

@@ -146,7 +146,16 @@ fn server_status(entry: &Entry, open: &[SessionInfo]) -> ServerStatus {
         _ if crashes.is_some() => FAILING,
         _ => ServerState::Idle.into(),
     };
-    let errors = entry.last_error().into_iter().chain(last_crash);
+    let withheld = entry
+        .review()
+        .changes
+        .into_iter()
+        .filter(|it| it.after.is_some())
+        .count();
+    let unapproved =
+        format!("{withheld} of its tools wait for approval; see `mcp-sidecar status --open`");
+    let problem = entry.last_error().or((withheld > 0).then_some(unapproved));
+    let errors = problem.into_iter().chain(last_crash);
     ServerStatus {
         name: entry.name().into(),
         state: state.into(),

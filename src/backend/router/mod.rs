@@ -74,6 +74,19 @@ impl MessageRouter {
         }
     }
 
+    /// Lets a server request stay open after the requests that may have caused it have ended. That is
+    /// for a session whose one client can be asked at any time.
+    pub fn keep_questions(&self) {
+        self.state.lock().keeps_questions = true;
+    }
+
+    /// A mailbox that would drop the next notification.
+    pub fn crowded_mailbox(&self) -> Option<mpsc::Sender<Box<Mail>>> {
+        let state = self.state.lock();
+        let mut mailboxes = state.entries.values().map(|entry| &entry.mailbox);
+        mailboxes.find(|it| ServerMessage::is_crowded(it)).cloned()
+    }
+
     /// Registers a request, and returns its id and mailbox. If the router is closed, the mailbox is
     /// closed from the start.
     pub fn enter(&self, requester: Requester) -> (u64, mpsc::Receiver<Box<Mail>>) {

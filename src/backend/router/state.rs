@@ -55,6 +55,7 @@ pub struct State {
     pub server_requests: Vec<OpenServerRequest>,
     pub messages_received: u64,
     pub has_answered_a_call: bool,
+    pub keeps_questions: bool,
     /// Why the router was closed, or `None` while it is open.
     pub close_cause: Option<String>,
 }
@@ -62,7 +63,9 @@ pub struct State {
 impl State {
     /// Removes a request, along with the server requests that no other request can have caused.
     pub fn remove(&mut self, id: u64) -> Option<Box<Entry>> {
-        self.server_requests.retain(|open| open.candidates != [id]);
+        if !self.keeps_questions {
+            self.server_requests.retain(|open| open.candidates != [id]);
+        }
         for open in &mut self.server_requests {
             open.candidates.retain(|&candidate| candidate != id);
         }

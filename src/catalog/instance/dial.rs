@@ -229,8 +229,7 @@ impl Dial for Instance {
 
     /// A window's shim starts its servers at once, as its client would have.
     fn takes_turns_to_start(&self) -> bool {
-        let command = self.launch.as_ref().and_then(|launch| launch.command());
-        self.starts_processes() && command.is_none_or(|it| it.delegate.is_none())
+        self.starts_processes() && self.delegate().is_none()
     }
 
     fn is_shared(&self) -> bool {

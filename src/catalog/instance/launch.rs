@@ -64,7 +64,8 @@ impl Surroundings {
         let lasting =
             variables.flat_map(|(name, it)| Some([name.clone(), lasting_value(name, it)?]));
         let variables: Vec<_> = lasting.flatten().collect();
-        let hello = self.hello.iter().flat_map(|hello| hello.texts());
+        let era = self.hello.iter().filter(|it| it.probes()).map(|_| "modern");
+        let hello = self.hello.iter().flat_map(|it| it.texts()).chain(era);
         digest(
             (names.iter().map(String::as_bytes))
                 .chain([tenant.unwrap_or_default().as_bytes()])

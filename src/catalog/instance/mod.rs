@@ -53,6 +53,7 @@ use super::changes::UserChanges;
 use super::server::Server;
 use crate::backend::{Access, Launch, ServerConnection};
 use crate::config::{ConnectionConfig, Secret, ServerConfig};
+use crate::platform::process::Delegate;
 use crate::pool::{self, Health, SoleClient};
 use crate::scope::{Scope, SessionKey};
 use crate::services::Services;
@@ -163,6 +164,11 @@ impl Instance {
     /// The folder of the project that its sessions are for.
     pub fn project(&self) -> Option<&std::path::Path> {
         self.launch.as_ref()?.project.as_deref()
+    }
+
+    /// The shim that starts its processes, if one does.
+    pub(super) fn delegate(&self) -> Option<&Delegate> {
+        self.launch.as_ref()?.delegate()
     }
 
     pub(super) fn session_key(&self, scope: Scope) -> SessionKey {

@@ -75,6 +75,10 @@ impl Journal {
         })
     }
 
+    pub fn has_moved_servers(&self) -> bool {
+        self.records.iter().any(Record::has_moved_servers)
+    }
+
     pub fn import(mut self, plan: &Plan) -> Result<(), ImportError> {
         for change in &plan.changes {
             let after = change.after.as_deref().unwrap_or_default();

@@ -14,12 +14,13 @@ use tokio_util::io::InspectReader;
 use super::orders::{Order, Report};
 use super::{LaunchSpec, Pipes};
 use crate::platform::local_socket::{self, BlockingStream, Stream, encode_line};
+use crate::platform::usage;
 
 /// The proxy's end of a shim's socket for orders.
 pub struct Delegate {
     orders: Stream,
-    /// False if the shim is in another PID namespace, whose ids mean nothing here.
-    shares_pids: bool,
+    /// `None` if the shim is in another PID namespace, whose ids mean nothing here.
+    pid: Option<u32>,
     /// Whether a child of the proxy's would have the shim's umask, and be as confined as the shim is.
     pub is_like_proxy: bool,
     /// macOS may discard a socket that is closed while it is being passed.
@@ -43,10 +44,15 @@ impl Delegate {
         let shares_pids = local_socket::peer_pid(stream) == Some(pid);
         Ok(Self {
             orders,
-            shares_pids,
+            pid: shares_pids.then_some(pid),
             is_like_proxy: shares_pids && restrictions(pid) == restrictions(std::process::id()),
             _shims_end: shims_end,
         })
+    }
+
+    /// As after Ctrl-Z. It starts nothing until it is continued.
+    pub fn is_suspended(&self) -> bool {
+        self.pid.is_some_and(usage::is_suspended)
     }
 
     pub(super) async fn start(&self, spec: &LaunchSpec) -> io::Result<(DelegatedChild, Pipes)> {
@@ -83,7 +89,7 @@ impl Delegate {
             stderr: Box::new(InspectReader::new(stderr, copy_to_shim)),
         };
         let child = DelegatedChild {
-            id: self.shares_pids.then_some(pid),
+            id: self.pid.and(Some(pid)),
             status: None,
             reports,
             _lifeline: lifeline,

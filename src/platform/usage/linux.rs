@@ -17,6 +17,10 @@ pub fn is_running(pid: u32) -> bool {
     stat(pid).is_some_and(|fields| !fields.starts_with('Z'))
 }
 
+pub fn is_suspended(pid: u32) -> bool {
+    stat(pid).is_some_and(|fields| fields.starts_with('T'))
+}
+
 fn parent_and_session(pid: u32) -> Option<[u32; 2]> {
     let fields = stat(pid)?;
     let field = |index| fields.split(' ').nth(index)?.parse().ok();

@@ -1,6 +1,6 @@
 //! Asks the kernel. Memory is the resident size, which counts a shared page for each of its users.
 
-use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System};
+use sysinfo::{Pid, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System};
 
 /// Each process's id, with those of its parent and its session.
 pub fn processes() -> impl Iterator<Item = (u32, [u32; 2])> {
@@ -16,6 +16,15 @@ pub fn processes() -> impl Iterator<Item = (u32, [u32; 2])> {
 /// False for a process that has exited, even if nobody has reaped it.
 pub fn is_running(pid: u32) -> bool {
     of_process(pid).is_some_and(|bytes| bytes > 0)
+}
+
+pub fn is_suspended(pid: u32) -> bool {
+    let pid = Pid::from_u32(pid);
+    let system = read(
+        ProcessesToUpdate::Some(&[pid]),
+        ProcessRefreshKind::nothing(),
+    );
+    system.and_then(|it| Some(it.process(pid)?.status())) == Some(ProcessStatus::Stop)
 }
 
 pub fn of_process(pid: u32) -> Option<u64> {

@@ -6,7 +6,7 @@ mod system;
 
 use std::collections::{HashMap, HashSet};
 
-pub use self::system::{is_running, of_process};
+pub use self::system::{is_running, is_suspended, of_process};
 
 /// The processes that were running at one moment.
 pub struct ProcessTable {

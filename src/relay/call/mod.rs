@@ -94,6 +94,7 @@ async fn run_pipeline(
     call: ToolCall,
     recorder: &mut CallRecorder,
 ) -> Result<Reply, CallError> {
+    request.turn.take().await;
     let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
@@ -117,6 +118,10 @@ async fn run_pipeline(
 
     project::check(request, &call.route.server, &call.params).await?;
 
+    // A keyed call may only wait for an earlier one, and a stateless server's may get another process.
+    if key.is_some() || call.binding.instance().connection().is_stateless {
+        request.turn.pass();
+    }
     match key {
         Some(key) => Box::pin(keyed::run_once(request, *key, call, recorder)).await,
         None => check_and_execute(request, call, None).await,

@@ -10,6 +10,7 @@ mod registry;
 mod state;
 mod tool_filter;
 mod transport;
+mod turn;
 
 pub use self::caller::Caller;
 pub use self::held::HeldCalls;
@@ -19,3 +20,4 @@ pub use self::outbox::{Outbox, OutboxReceiver};
 pub use self::registry::ClientRegistry;
 pub use self::state::{CancelHandle, Client, ListDigests};
 pub use self::transport::TransportInfo;
+pub use self::turn::Turn;

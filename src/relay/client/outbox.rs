@@ -24,6 +24,11 @@ impl Outbox {
         }
     }
 
+    /// Waits until a message that is posted is not dropped.
+    pub async fn room(&self) {
+        ServerMessage::room_in(&self.0).await;
+    }
+
     /// Waits for room.
     pub async fn send(&self, message: ServerMessage) {
         let _ = self.0.send(Box::new(message)).await;

@@ -39,6 +39,7 @@ pub struct ClientTerms {
 pub struct Client {
     pub id: u128,
     pub holder: Holder,
+    pub(super) calls_in_order: Arc<tokio::sync::Mutex<()>>,
     /// From its `initialize`, or else its first modern request.
     hello: ArcSwapOption<Hello>,
     state: Mutex<State>,
@@ -103,6 +104,7 @@ impl Client {
         Arc::new(Self {
             id,
             holder: Holder::default(),
+            calls_in_order: Arc::default(),
             hello: ArcSwapOption::empty(),
             state: Mutex::new(state),
         })
@@ -136,7 +138,7 @@ impl Client {
     pub(super) fn introduce(&self, new: Hello, revision: Revision) {
         let same = self.known_hello().filter(|it| it.texts() == new.texts());
         let hello = same.unwrap_or_else(|| new.into());
-        hello.name_legacy_revision(revision);
+        hello.name_legacy_revision(Some(revision));
         self.hello.store(Some(hello));
     }
 

@@ -288,10 +288,18 @@ impl<'a> Forwarder<'a> {
         tracing::debug!(pid = lease.pid(), "sending");
         let mut exchange = lease.send(method, params, options, Some(context));
         lease.report(CallEvent::Sent);
+        self.request.turn.pass();
+        let outbox = &self.request.outbox;
         loop {
+            let next_event = async {
+                if lease.is_direct() {
+                    outbox.room().await;
+                }
+                exchange.next().await
+            };
             tokio::select! {
                 biased;
-                event = exchange.next() => match event {
+                event = next_event => match event {
                     Event::Done(result) => {
                         lease.report(CallEvent::Answered);
                         lease.check_session_after(&result, options);
