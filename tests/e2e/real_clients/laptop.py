@@ -4,6 +4,7 @@ This runs in namespaces of its own, and leaves a `Story` of what happened for th
 """
 
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -99,7 +100,9 @@ class Laptop:
     def take(self, name: str) -> dict[str, str | None]:
         """Finds and removes all that has this name, so that each call is judged by what it alone made."""
         found: dict[str, str | None] = {}
-        for path in list(self.home.rglob(name)):
+        # Running applications make and remove folders. `rglob` fails if one goes as it is read; `os.walk` doesn't.
+        paths = [Path(folder, name) for folder, folders, files in os.walk(self.home) if name in folders + files]
+        for path in paths:
             place = str(path.relative_to(self.home))
             if path.is_file():
                 found[place] = path.read_text()

@@ -18,6 +18,7 @@ UNSHARE = ["/usr/bin/unshare", "--map-root-user", "--net", "--pid", "--fork", "-
 SYSTEM_PATH = "/usr/bin:/bin:/usr/sbin:/sbin"
 TURN_FILE, SEEN_FILE = "turn.pickle", "seen.pickle"
 TURN_SECONDS = 240
+TRACEBACK_CHARS = 800
 
 Transport = Literal["http", "stdio"]
 
@@ -41,8 +42,7 @@ class Turn:
     def play(self) -> Seen:
         self.folder.mkdir(exist_ok=True)
         (self.folder / TURN_FILE).write_bytes(pickle.dumps(self))
-        status = run_in_namespaces("real_clients.inside", self.folder, TURN_SECONDS)
-        assert status == 0, f"{self.application.name} did not finish its turn"
+        run_in_namespaces("real_clients.inside", self.folder, TURN_SECONDS)
         seen: Seen = pickle.loads((self.folder / SEEN_FILE).read_bytes())
         return seen
 
@@ -54,15 +54,17 @@ def project(folder: Path) -> Path:
     return path
 
 
-def run_in_namespaces(module: str, folder: Path, seconds: float) -> int:
-    """Runs a module, which is given the folder and the argument for `enter_namespaces`. Returns its exit status."""
+def run_in_namespaces(module: str, folder: Path, seconds: float) -> None:
+    """Runs a module, which is given the folder and the argument for `enter_namespaces`, and must succeed."""
     env = {"PATH": SYSTEM_PATH, "E2E_TOOLS": str(TOOLS.resolve()), "MCP_SIDECAR_BIN": str(BINARY)}
     argv = [*UNSHARE, sys.executable, "-B", "-m", module, str(folder), network_namespace()]
+    output = folder / "namespaces.log"
     try:
-        with (folder / "namespaces.log").open("wb") as log:
-            return subprocess.call(
+        with output.open("wb") as log:
+            status = subprocess.call(
                 argv, cwd=HERE, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log, timeout=seconds
             )
+        assert status == 0, f"{module} failed: {output.read_text(errors='replace')[-TRACEBACK_CHARS:]}"
     finally:
         # Pytest shows this if the test fails.
         for path in sorted(folder.glob("*.log")):
