@@ -39,7 +39,8 @@ fn splice(original: &Object) {
     ];
     for era in [Era::Legacy, Era::Modern] {
         let mut params = original.clone();
-        era::adapt_request(&mut params, era, &Json::EMPTY_OBJECT, None);
+        let empty = &Json::EMPTY_OBJECT;
+        era::adapt_request(&mut params, era, empty, empty, None);
         outputs.push(Some(params.to_json()));
     }
     for (method, revision) in [

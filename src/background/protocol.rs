@@ -1,8 +1,10 @@
 //! What is said on the background proxy's socket.
 //!
 //! A client sends one line of JSON, a [`Greeting`], and gets one back, a [`ControlReply`]. After `attach`,
-//! the rest is MCP's stdio transport. A shim gets a socket for orders with that reply. A newer binary replaces an idle proxy through this protocol, so
-//! the greeting and the replies to `attach` and `stop` must stay readable across releases.
+//! the rest is MCP's stdio transport. A shim gets a socket for orders with that reply.
+//!
+//! A newer binary replaces an idle proxy through this protocol, so the greeting and the replies to
+//! `attach` and `stop` must stay readable across releases.
 
 use std::collections::BTreeMap;
 use std::io;

@@ -145,7 +145,7 @@ impl Options {
     }
 }
 
-/// False for a config that is merely out of reach, as behind a broken link. Its rules must not be skipped.
+/// False for a config that is merely out of reach, as behind a broken link: its rules still hold.
 pub fn is_absent(config: &Path) -> bool {
     let found = config.symlink_metadata();
     found.is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound)

@@ -157,22 +157,16 @@ fn print_table<const N: usize>(header: [&str; N], rows: &[[String; N]]) {
 
 fn server_row(server: &ServerStatus, usages: &Usages) -> [String; 8] {
     let trees = server.pids.iter().filter_map(|pid| usages.get(pid));
-    let pids: Vec<_> = server.pids.iter().map(u32::to_string).collect();
+    let pids = server.pids.iter().map(u32::to_string);
+    let pids = pids.reduce(|all, pid| format!("{all},{pid}"));
+    let processes: usize = trees.clone().map(|it| it.pids.len()).sum();
     [
         printable(&server.name),
         server.window.map_or("closed".into(), |pid| pid.to_string()),
         server.state.replace('_', " "),
         server.tool_count.to_string(),
-        if pids.is_empty() {
-            "-".into()
-        } else {
-            pids.join(",")
-        },
-        trees
-            .clone()
-            .map(|it| it.pids.len())
-            .sum::<usize>()
-            .to_string(),
+        pids.unwrap_or("-".into()),
+        processes.to_string(),
         memory(trees.map(|it| it.bytes).reduce(u64::saturating_add)),
         server.calls.to_string(),
     ]

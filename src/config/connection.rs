@@ -140,6 +140,11 @@ impl ConnectionConfig {
         self.program()?.workspaces.as_ref()
     }
 
+    /// Whether its calls are spread over several processes.
+    pub fn is_stateless_program(&self) -> bool {
+        self.is_stateless && self.program().is_some()
+    }
+
     pub fn is_sandboxed(&self) -> bool {
         self.program().is_some_and(|it| it.sandbox.is_some())
     }

@@ -159,8 +159,7 @@ fn check_warm(
     if config.warm == 0 {
         return;
     }
-    let has_many_processes = connection.is_stateless && connection.program().is_some();
-    if connection.isolation == Isolation::Shared && !has_many_processes {
+    if connection.isolation == Isolation::Shared && !connection.is_stateless_program() {
         context.warn(
             entry.at,
             "`warm` does nothing with `isolation: shared`, which has just one session",

@@ -163,7 +163,10 @@ async fn a_signal_to_the_shim_is_the_servers_to_answer() {
     puppet.until("interrupt", 1).await;
     assert_eq!(running.seen("t").await["pid"], pid);
 
-    for mut window in [laptop.wrap(&puppet, &[]).await, running] {
+    let mut leading = laptop.wrapping(&puppet, "a", &[]);
+    let mut leader = Window::open(leading.process_group(0), Legacy).await;
+    leader.seen("t").await;
+    for mut window in [laptop.wrap(&puppet, &[]).await, running, leader] {
         signal(&json!(window.process.id()), Signal::TERM);
         let status = window.process.wait().await.unwrap();
         assert_eq!(status.signal(), Some(Signal::TERM.as_raw()));

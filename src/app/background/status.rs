@@ -146,12 +146,8 @@ fn server_status(entry: &Entry, open: &[SessionInfo]) -> ServerStatus {
         _ if crashes.is_some() => FAILING,
         _ => ServerState::Idle.into(),
     };
-    let withheld = entry
-        .review()
-        .changes
-        .into_iter()
-        .filter(|it| it.after.is_some())
-        .count();
+    let changes = entry.review().changes;
+    let withheld = changes.iter().filter(|it| it.after.is_some()).count();
     let unapproved =
         format!("{withheld} of its tools wait for approval; see `mcp-sidecar status --open`");
     let problem = entry.last_error().or((withheld > 0).then_some(unapproved));

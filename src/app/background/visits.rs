@@ -78,11 +78,8 @@ impl Reception {
         let mut limited = (&mut stream).take(MAX_GREETING_BYTES);
         tokio::time::timeout(GREETING_TIMEOUT, limited.read_line(&mut line)).await??;
         let Ok(greeting) = serde_json::from_str::<Greeting>(&line) else {
-            return send(
-                &mut stream,
-                &ControlReply::Refused(protocol::TOO_OLD.into()),
-            )
-            .await;
+            let refusal = ControlReply::Refused(protocol::TOO_OLD.into());
+            return send(&mut stream, &refusal).await;
         };
         drop(line);
         if !is_same_secret(&greeting.token, self.inputs.token.expose()) {

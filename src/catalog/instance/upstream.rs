@@ -60,11 +60,10 @@ impl Upstream {
         context: &Arc<Context>,
     ) -> Arc<Self> {
         let connection = &connector.connection;
-        let is_stateless_program = connection.is_stateless && connection.program().is_some();
         let owner = window.filter(|it| it.owns(connection)).map(|it| it.demand);
         let default_scope = owner.map(|it| Scope::of_client(&it.profile, it.window.id));
         Arc::new(Self {
-            concurrency: is_stateless_program.then(Concurrency::default),
+            concurrency: connection.is_stateless_program().then(Concurrency::default),
             id: crate::catalog::next_id(),
             connector,
             controls: controls.clone(),

@@ -36,12 +36,8 @@ impl Attached {
 
     /// Ends the instances that it has to itself, but for those that `successors` carry on.
     fn retire_own(&self, successors: &[Arc<Entry>]) {
-        let is_kept = |id| {
-            successors
-                .iter()
-                .flat_map(|it| it.upstream())
-                .any(|it| it.id == id)
-        };
+        let kept = successors.iter().flat_map(|it| it.upstream());
+        let is_kept = |id| kept.clone().any(|it| it.id == id);
         for upstream in self.entries().iter().flat_map(|entry| entry.upstream()) {
             if upstream.owner.as_ref() == Some(&self.demand.window) && !is_kept(upstream.id) {
                 upstream.retire();
@@ -111,13 +107,8 @@ impl Catalog {
 
     /// What a window's client has said of itself, if it has.
     pub fn hello_of_window(&self, id: u128) -> Option<Arc<Hello>> {
-        self.profiles
-            .windows
-            .lock()
-            .attached
-            .get(&id)?
-            .hello
-            .clone()
+        let windows = self.profiles.windows.lock();
+        windows.attached.get(&id)?.hello.clone()
     }
 
     /// Whether an entry of this name has been read for the window, or added for all.

@@ -114,11 +114,8 @@ fn restrictions(pid: u32) -> Vec<String> {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     let keys = ["Umask:", "NoNewPrivs:", "Seccomp"];
     let is_restriction = |line: &&str| keys.iter().any(|key| line.starts_with(key));
-    status
-        .lines()
-        .filter(is_restriction)
-        .map(String::from)
-        .collect()
+    let restrictions = status.lines().filter(is_restriction);
+    restrictions.map(String::from).collect()
 }
 
 fn order_for(spec: &LaunchSpec) -> Order {

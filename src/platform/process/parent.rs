@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::SignalsInfo;
@@ -22,6 +22,9 @@ use crate::platform::local_socket::{self, BlockingStream, encode_line};
 
 /// The proxy ends a process within this time.
 const CHILDREN_WAIT: Duration = Duration::from_secs(5);
+/// A server that may have got a signal already has this long to end, since a second one often cuts
+/// its clean-up short.
+const GROUP_SIGNAL_WAIT: Duration = Duration::from_secs(2);
 
 pub struct Parent {
     /// Whether the shim stands in for the process, which then has all its variables and its stderr.
@@ -55,16 +58,22 @@ impl Parent {
     }
 
     fn pass_on(&self, origin: Origin) {
-        // A terminal signals the whole group, and so does a client that has made one for its server.
-        let has_reached_all = origin.process.is_none() || process::getpgrp() == process::getpid();
         let mut children = self.children.lock();
-        if let Some(signal) = Signal::from_named_raw(origin.signal).filter(|_| !has_reached_all) {
+        children.ending = Some(origin.signal);
+        children.end_shim_if_due();
+        // A terminal signals the whole group.
+        if origin.process.is_none() {
+            return;
+        }
+        // A client that has made a group for its server does so too, but `kill PID` doesn't.
+        if process::getpgrp() == process::getpid() {
+            MutexGuard::unlocked(&mut children, || thread::sleep(GROUP_SIGNAL_WAIT));
+        }
+        if let Some(signal) = Signal::from_named_raw(origin.signal) {
             for &child in &children.running {
                 let _ = process::kill_process(child, signal);
             }
         }
-        children.ending = Some(origin.signal);
-        children.end_shim_if_due();
     }
 
     /// Takes one proxy's orders on a thread, until that proxy has gone.
