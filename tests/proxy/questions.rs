@@ -2,10 +2,6 @@
 
 use crate::rig::*;
 
-fn form() -> Value {
-    json!({"method": "elicitation/create", "params": {"message": "Which?", "requestedSchema": {"type": "object"}}})
-}
-
 #[tokio::test]
 async fn every_kind_of_question_crosses_every_pair_of_eras_and_a_legacy_tool_runs_once() {
     let rig = Rig::new();
@@ -13,7 +9,7 @@ async fn every_kind_of_question_crosses_every_pair_of_eras_and_a_legacy_tool_run
     let proxy = rig.serve(servers, json!({})).await;
     let url = json!({"method": "elicitation/create", "params": {"mode": "url", "url": "https://example.com"}});
     let questions = [
-        form(),
+        question(),
         url,
         json!({"method": "sampling/createMessage", "params": {"maxTokens": 1}}),
         json!({"method": "roots/list"}),
@@ -61,7 +57,7 @@ async fn a_client_that_cannot_answer_is_not_asked() {
         let client = proxy.client().in_era(era).await;
         assert_eq!(
             client
-                .call("legacy__t", json!({"ask": form()}))
+                .call("legacy__t", json!({"ask": question()}))
                 .await
                 .seen()["answer"]["error"]["code"],
             -32601
@@ -72,7 +68,7 @@ async fn a_client_that_cannot_answer_is_not_asked() {
         .client()
         .in_era(Legacy)
         .await
-        .call("modern__t", json!({"ask": form()}))
+        .call("modern__t", json!({"ask": question()}))
         .await;
     assert_eq!(unanswered.failure(), "MCP_CONNECTION_CLOSED unknown");
 }
@@ -90,7 +86,7 @@ async fn a_question_or_log_that_could_be_anothers_is_refused_even_after_they_gav
     let asker = proxy.client().answering(json!({})).in_era(Legacy).await;
     let is_answered = async || {
         asker
-            .call("s__t", json!({"ask": form(), "log": ["info"]}))
+            .call("s__t", json!({"ask": question(), "log": ["info"]}))
             .await
             .seen()["answer"]["result"]
             .is_object()
@@ -114,7 +110,7 @@ async fn a_held_call_is_bound_to_its_caller_and_request_and_resumes_once() {
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
     let (owner, params) = (
         proxy.client().answering(json!({})),
-        json!({"name": "s__t", "arguments": {"ask": form()}}),
+        json!({"name": "s__t", "arguments": {"ask": question()}}),
     );
     let state = |reply: Reply| {
         with(
@@ -175,7 +171,7 @@ async fn a_held_call_outlives_the_call_timeout_but_not_the_absolute_limit() {
         .await;
     let (owner, params) = (
         proxy.client().answering(json!({})),
-        json!({"name": "s__t", "arguments": {"ask": form()}}),
+        json!({"name": "s__t", "arguments": {"ask": question()}}),
     );
     let held = owner.request("tools/call", params.clone()).await;
     puppet.until("answer", 1).await;
@@ -239,12 +235,12 @@ async fn each_of_one_callers_calls_gets_its_own_question() {
     client
         .request(
             "tools/call",
-            json!({"name": "s__t", "arguments": {"ask": form()}}),
+            json!({"name": "s__t", "arguments": {"ask": question()}}),
         )
         .await
         .result();
     assert_eq!(
-        client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["result"]["action"],
+        client.call("s__t", json!({"ask": question()})).await.seen()["answer"]["result"]["action"],
         "accept"
     );
 }
@@ -261,7 +257,7 @@ async fn a_malformed_or_oversized_answer_ends_the_question_as_an_error() {
     for answer in [json!(7), json!({"content": "x".repeat(60_000)})] {
         let client = proxy.client().answering(answer).in_era(Legacy).await;
         assert_eq!(
-            client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["error"]["code"],
+            client.call("s__t", json!({"ask": question()})).await.seen()["answer"]["error"]["code"],
             -32600
         );
     }
@@ -277,7 +273,7 @@ async fn a_drain_ends_an_open_question_whose_answer_could_not_get_in() {
         )
         .await;
     let client = proxy.client().answering(Value::Null).in_era(Legacy).await;
-    let call = client.start_call("s__t", json!({"ask": form()}));
+    let call = client.start_call("s__t", json!({"ask": question()}));
     until("the question", async || {
         !client.heard("elicitation/create").is_empty()
     })
@@ -303,12 +299,12 @@ async fn a_tasks_question_never_reaches_another_caller_on_a_shared_session() {
         .call("s__t", json!({"result": {"task": {"taskId": "own-id"}}}))
         .await
         .result();
-    let mut related = form();
+    let mut related = question();
     related["params"]["_meta"] =
         json!({"io.modelcontextprotocol/related-task": {"taskId": "own-id"}});
     for (client, question, is_asked) in [
         (&other, &related, false),
-        (&other, &form(), false),
+        (&other, &question(), false),
         (&owner, &related, true),
     ] {
         assert_eq!(
@@ -332,7 +328,7 @@ async fn a_question_travels_on_a_request_that_can_carry_it() {
         .await;
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
     let client = proxy.client().answering(json!({}));
-    let asking = client.start_call("s__t", json!({"gate": "go", "ask": form()}));
+    let asking = client.start_call("s__t", json!({"gate": "go", "ask": question()}));
     puppet.until("tools/call", 1).await;
     let completion = json!({"ref": {"type": "ref/prompt", "name": "s__greet"}});
     let _newer =
@@ -364,7 +360,7 @@ async fn a_held_call_resumes_through_two_proxies() {
             .in_era(era)
             .await;
         assert_eq!(
-            client.call("s__t", json!({"ask": form()})).await.seen()["answer"]["result"]["action"],
+            client.call("s__t", json!({"ask": question()})).await.seen()["answer"]["result"]["action"],
             "accept"
         );
     }
@@ -390,7 +386,7 @@ async fn a_finished_task_no_longer_keeps_others_from_being_asked() {
         .clone();
     owner.request("tasks/get", task).await.result();
     assert!(
-        other.call("s__t", json!({"ask": form()})).await.seen()["answer"]["result"].is_object()
+        other.call("s__t", json!({"ask": question()})).await.seen()["answer"]["result"].is_object()
     );
 }
 

@@ -89,12 +89,8 @@ pub struct Mended {
 
 impl Mended {
     fn new(name: String, removed: &[String]) -> Self {
-        let shorten = |place: &String| place.chars().take(MAX_REPORTED_NAME_CHARS).collect();
-        let removed = removed
-            .iter()
-            .take(MAX_REPORTED_REMOVALS)
-            .map(shorten)
-            .collect();
+        let reported = removed.iter().take(MAX_REPORTED_REMOVALS);
+        let removed = reported.map(|place| cut_for_report(place)).collect();
         Self { name, removed }
     }
 }
@@ -118,11 +114,7 @@ impl LeftOut {
 
     pub fn for_odd_name(tool: &Item) -> Self {
         Self {
-            name: tool
-                .own_name
-                .chars()
-                .take(MAX_REPORTED_NAME_CHARS)
-                .collect(),
+            name: cut_for_report(&tool.own_name),
             ..Self::fault("MCP does not allow this name; give it another in renameTools")
         }
     }
@@ -136,8 +128,7 @@ impl LeftOut {
 impl Item {
     /// Stands for a tool or prompt that the server doesn't list, where that is served alone.
     pub fn unlisted(config: &ServerConfig, name: &str) -> Self {
-        let renamed = config.rename_tools.get(name).map_or(name, String::as_str);
-        let merged_name = names::prefix(config) + renamed;
+        let merged_name = names::prefix(config) + renamed(config, name);
         Self {
             name: name.into(),
             own_name: name.into(),
@@ -240,7 +231,7 @@ impl Offer {
         for definition in listing.of(kind) {
             let object = definition.object().unwrap_or_default();
             let own_name = object.str(kind.name_key()).unwrap_or_default();
-            let shown_name = || own_name.chars().take(MAX_REPORTED_NAME_CHARS).collect();
+            let shown_name = || cut_for_report(&own_name);
             match admit_item(config, pins, kind, &own_name, definition, &mut seen) {
                 Ok((item, removed)) => {
                     items.push(item);
@@ -340,10 +331,7 @@ fn admit_tool(
     {
         return Err(LeftOut::configured("it is not in allowTools"));
     }
-    let name = config
-        .rename_tools
-        .get(own_name)
-        .map_or(own_name, String::as_str);
+    let name = renamed(config, own_name);
     pins::check(config, pins, own_name, definition).map_err(LeftOut::fault)?;
     let schema = object.get("inputSchema").unwrap_or(Json::NULL);
     let header_params = match ParamHeader::find_all(&schema) {
@@ -390,4 +378,13 @@ fn make_names_safe(tools: Vec<Item>, server: &str, max_length: usize) -> Vec<Ite
         }
     };
     tools.into_iter().map(make_safe).collect()
+}
+
+fn renamed<'a>(config: &'a ServerConfig, own_name: &'a str) -> &'a str {
+    let other = config.rename_tools.get(own_name);
+    other.map_or(own_name, String::as_str)
+}
+
+fn cut_for_report(text: &str) -> String {
+    text.chars().take(MAX_REPORTED_NAME_CHARS).collect()
 }
