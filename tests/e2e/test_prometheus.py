@@ -18,6 +18,7 @@ SERVERS = {
     "demo": DEMO | {"callTimeout": "2m"},
     "hasty": DEMO | {"callTimeout": "500ms"},
     "broken": {"command": "/bin/false"},
+    "missing": {"command": "npx", "args": ["-y", "no-such-package"], "env": {"npm_config_offline": "true"}},
     "off": DEMO | {"enabled": False},
 }
 MAX_MEMORY = 2**40
@@ -110,6 +111,7 @@ def test_the_rendered_alerts_fire_on_real_series(monitored: Monitored) -> None:
     assert (unknown["job"], unknown["server"]) == (JOB, "hasty")
     assert monitored.await_series('ALERTS{alertname="McpSidecarReloadFailed"}')
     assert monitored.await_series('ALERTS{alertname="McpSidecarServerDown", server="broken"}')
+    assert monitored.await_series('ALERTS{alertname="McpSidecarInstallFailed", server="missing"}')
 
 
 def test_a_disabled_server_is_not_down(monitored: Monitored) -> None:
@@ -117,7 +119,7 @@ def test_a_disabled_server_is_not_down(monitored: Monitored) -> None:
 
 
 def test_every_alert_names_metrics_and_labels_that_exist(monitored: Monitored) -> None:
-    assert len(monitored.rules) == 8
+    assert len(monitored.rules) == 13
     for rule in monitored.rules:
         monitored.assert_names_exist(rule["expr"])
 

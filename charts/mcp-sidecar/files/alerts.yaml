@@ -17,8 +17,38 @@ groups:
         labels:
           severity: warning
         annotations:
-          summary: The server {{ $labels.server }} is down for at least one proxy.
-          description: The status page has its last error and the tail of its stderr.
+          summary: The server {{ $labels.server }} is down, or refuses calls, for at least one proxy.
+          description: >-
+            It can't be connected to or listed, or its last three calls were refused (401, 403) or got no reply. The
+            status page says which. After a mend, refresh it there, or wait for a call to get a reply.
+
+      # The second half is any result in the same time. increase() would miss a series' first one.
+      - alert: McpSidecarCallsFailing
+        expr: |
+          sum by (namespace, job, server) (
+            increase(mcp_sidecar_tool_calls_total{job="mcp-sidecar", outcome=~"rpc_error|not_sent|unknown"}[10m])
+          ) >= 10
+          unless
+          count by (namespace, job, server) (
+            mcp_sidecar_tool_calls_total{job="mcp-sidecar", outcome=~"ok|tool_error"}
+            unless
+            mcp_sidecar_tool_calls_total{job="mcp-sidecar"} == mcp_sidecar_tool_calls_total{job="mcp-sidecar"} offset 10m
+          )
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: Every recent call to {{ $labels.server }} has failed.
+          description: The status page's Calls tab has each call's error. Calls that the proxy refused count too.
+
+      - alert: McpSidecarInstallFailed
+        expr: max by (namespace, job, server) (mcp_sidecar_server_install_failed{job="mcp-sidecar"}) == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: The package of {{ $labels.server }} can't be installed or updated.
+          description: An earlier version goes on serving, if there is one. The status page has the reason.
 
       - alert: McpSidecarTimeouts
         expr: sum by (namespace, job, server, phase) (increase(mcp_sidecar_timeouts_total{job="mcp-sidecar"}[10m])) > 3
@@ -102,3 +132,32 @@ groups:
         annotations:
           summary: A changed config was refused.
           description: The last good one is still serving, but a new pod would not start. The log has the line and the mend.
+
+      # The chart always mounts a state folder. A proxy that runs without a writable one raises this too.
+      - alert: McpSidecarStoreDown
+        expr: mcp_sidecar_store_up{job="mcp-sidecar"} == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: The proxy at {{ $labels.instance }} can't use its state store.
+          description: >-
+            What needs the state fails, such as sign-ins, users' secrets and idempotency keys. The status page has the
+            error. Check the database, or that the state volume is writable.
+
+      - alert: McpSidecarAuditDropped
+        expr: increase(mcp_sidecar_audit_dropped_total{job="mcp-sidecar"}[10m]) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: The proxy at {{ $labels.instance }} has lost lines of its audit log.
+          description: Calls go on without a record. Check that the disk of sidecar.auditLog has room and keeps up.
+
+      - alert: McpSidecarWorkspacesFull
+        expr: mcp_sidecar_workspace_used_ratio{job="mcp-sidecar"} >= 0.95
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: The workspace volume of {{ $labels.instance }} is {{ $value | humanizePercentage }} full.
+          description: It is short of bytes or inodes. The proxy never deletes a workspace, so remove old ones or grow it.

@@ -30,8 +30,68 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, job: mcp-sidecar, server: git}
             exp_annotations:
-              summary: The server git is down for at least one proxy.
-              description: The status page has its last error and the tail of its stderr.
+              summary: The server git is down, or refuses calls, for at least one proxy.
+              description: >-
+                It can't be connected to or listed, or its last three calls were refused (401, 403) or got no reply. The
+                status page says which. After a mend, refresh it there, or wait for a call to get a reply.
+
+  - name: calls that all fail alert until one gets a result, whatever is cancelled meanwhile
+    interval: 1m
+    input_series:
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="git", outcome="ok"}'
+        values: 0+5x10 50x19 51x5
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="git", outcome="rpc_error"}'
+        values: 0+0.5x40
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="git", outcome="not_sent"}'
+        values: 0+0.4x40
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="git", outcome="unknown"}'
+        values: 0+0.3x40
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="git", outcome="cancelled"}'
+        values: 0+1x40
+    alert_rule_test:
+      - {eval_time: 24m, alertname: McpSidecarCallsFailing}
+      - eval_time: 25m
+        alertname: McpSidecarCallsFailing
+        exp_alerts: &failing
+          - exp_labels: {severity: warning, job: mcp-sidecar, server: git}
+            exp_annotations:
+              summary: Every recent call to git has failed.
+              description: The status page's Calls tab has each call's error. Calls that the proxy refused count too.
+      - {eval_time: 31m, alertname: McpSidecarCallsFailing}
+
+  - name: a server that never gave a result alerts, and a few failures, a tool's own errors or a first result do not
+    interval: 1m
+    input_series:
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="git", outcome="not_sent"}'
+        values: 0+5x20
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="quiet", outcome="rpc_error"}'
+        values: 0+0.5x20
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="strict", outcome="rpc_error"}'
+        values: 0+5x20
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="strict", outcome="tool_error"}'
+        values: 0+1x20
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="mended", outcome="rpc_error"}'
+        values: 0+5x20
+      - series: 'mcp_sidecar_tool_calls_total{job="mcp-sidecar", server="mended", outcome="ok"}'
+        values: _x15 1x5
+    alert_rule_test:
+      - {eval_time: 20m, alertname: McpSidecarCallsFailing, exp_alerts: *failing}
+
+  - name: an install that stays failed on one replica alerts, and one that a retry mends does not
+    interval: 1m
+    input_series:
+      - {series: 'mcp_sidecar_server_install_failed{job="mcp-sidecar", instance="a", server="git"}', values: 1x20}
+      - {series: 'mcp_sidecar_server_install_failed{job="mcp-sidecar", instance="b", server="git"}', values: 0x20}
+      - {series: 'mcp_sidecar_server_install_failed{job="mcp-sidecar", instance="a", server="web"}', values: 1x9 0x10}
+    alert_rule_test:
+      - {eval_time: 9m, alertname: McpSidecarInstallFailed}
+      - eval_time: 15m
+        alertname: McpSidecarInstallFailed
+        exp_alerts:
+          - exp_labels: {severity: warning, job: mcp-sidecar, server: git}
+            exp_annotations:
+              summary: The package of git can't be installed or updated.
+              description: An earlier version goes on serving, if there is one. The status page has the reason.
 
   - name: repeated timeouts alert until they stop, and a single one does not
     interval: 1m
@@ -153,3 +213,52 @@ tests:
               summary: A changed config was refused.
               description: The last good one is still serving, but a new pod would not start. The log has the line and the mend.
       - {eval_time: 2h6m, alertname: McpSidecarReloadFailed}
+
+  - name: a store that stays down alerts, and a failover does not
+    interval: 1m
+    input_series:
+      - {series: 'mcp_sidecar_store_up{job="mcp-sidecar", instance="a"}', values: 1 0x4 1x5}
+      - {series: 'mcp_sidecar_store_up{job="mcp-sidecar", instance="b"}', values: 1 1 0 0 1x5}
+    alert_rule_test:
+      - eval_time: 3m
+        alertname: McpSidecarStoreDown
+        exp_alerts:
+          - exp_labels: {severity: critical, job: mcp-sidecar, instance: a}
+            exp_annotations:
+              summary: The proxy at a can't use its state store.
+              description: >-
+                What needs the state fails, such as sign-ins, users' secrets and idempotency keys. The status page has
+                the error. Check the database, or that the state volume is writable.
+      - {eval_time: 6m, alertname: McpSidecarStoreDown}
+
+  - name: one lost audit line alerts for ten minutes
+    interval: 1m
+    input_series:
+      - {series: 'mcp_sidecar_audit_dropped_total{job="mcp-sidecar", instance="a"}', values: 0x4 1x20}
+    alert_rule_test:
+      - {eval_time: 4m, alertname: McpSidecarAuditDropped}
+      - eval_time: 5m
+        alertname: McpSidecarAuditDropped
+        exp_alerts:
+          - exp_labels: {severity: warning, job: mcp-sidecar, instance: a}
+            exp_annotations:
+              summary: The proxy at a has lost lines of its audit log.
+              description: Calls go on without a record. Check that the disk of sidecar.auditLog has room and keeps up.
+      - {eval_time: 16m, alertname: McpSidecarAuditDropped}
+
+  - name: a workspace volume that stays full alerts, and a peak, room to spare or no workspaces does not
+    interval: 1m
+    input_series:
+      - {series: 'mcp_sidecar_workspace_used_ratio{job="mcp-sidecar", instance="full"}', values: 0.95x10 0.5x5}
+      - {series: 'mcp_sidecar_workspace_used_ratio{job="mcp-sidecar", instance="peak"}', values: 0.5x7 1x2 0.5x5}
+      - {series: 'mcp_sidecar_workspace_used_ratio{job="mcp-sidecar", instance="roomy"}', values: 0.94x16}
+      - {series: 'mcp_sidecar_workspace_used_ratio{job="mcp-sidecar", instance="none"}', values: 0x16}
+    alert_rule_test:
+      - eval_time: 10m
+        alertname: McpSidecarWorkspacesFull
+        exp_alerts:
+          - exp_labels: {severity: warning, job: mcp-sidecar, instance: full}
+            exp_annotations:
+              summary: The workspace volume of full is 95% full.
+              description: It is short of bytes or inodes. The proxy never deletes a workspace, so remove old ones or grow it.
+      - {eval_time: 11m, alertname: McpSidecarWorkspacesFull}
