@@ -71,6 +71,7 @@ tmp:
 workspaces:
   # Runs each stdio session in /workspaces/USER/THREAD, which your `containers` see too.
   enabled: false
+  # A gateway that may run several replicas needs one that they share, such as a ReadWriteMany claim.
   volume: {}
 
 extraVolumes: []

@@ -1,6 +1,7 @@
 """The Helm chart, against a real API server and the real binary."""
 
 import json
+import re
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,6 +17,7 @@ from rig import DEMO, HERE, TOOLS, Rig, free_port, http, until
 NAME = f"{RELEASE}-mcp-sidecar"
 OPEN_GATEWAY = ["--set=mode=gateway", "--set=config.sidecar.auth.anonymous=true"]
 STORE = f"--values={CHART}/ci/store-values.yaml"
+CLAIM = {"persistentVolumeClaim": {"claimName": "shared"}}
 SHARED_KINDS = {"ConfigMap", "Secret", "Deployment", "PodMonitor", "PrometheusRule"}
 GATEWAY_KINDS = {"Service", "HorizontalPodAutoscaler", "PodDisruptionBudget", "NetworkPolicy"}
 
@@ -157,6 +159,12 @@ def test_what_is_rendered_runs_the_proxy(rig: Rig, shape: str, host: str) -> Non
     )
 
 
+@pytest.mark.parametrize("flags", [[], OPEN_GATEWAY], ids=["sidecar", "gateway"])
+def test_a_default_install_has_a_store_that_is_up(rig: Rig, flags: list[str]) -> None:
+    proxy = Pod(rig, render(*flags, values=free_ports())).start()
+    until(lambda: proxy.metric("mcp_sidecar_store_up") == 1, "the store")
+
+
 def test_a_running_gateway_takes_an_edited_config_and_a_rotated_key(rig: Rig) -> None:
     values = free_ports()
     pod = Pod(rig, render(*every_option("gateway"), values=values) | users_secrets())
@@ -191,6 +199,56 @@ def test_the_app_is_held_back_while_a_required_server_is_down(rig: Rig) -> None:
 def test_an_open_gateway_is_refused(auth: Any) -> None:
     with pytest.raises(AssertionError, match="set config.sidecar.auth.keys"):
         template(values={"mode": "gateway", "config": {"sidecar": {"auth": auth}}})
+
+
+def workspaces_on(volume: Any) -> dict[str, Any]:
+    return {"workspaces": {"enabled": True, "volume": volume}}
+
+
+def workspaces_in(root: str, volume: Any = CLAIM, **mount: str) -> dict[str, Any]:
+    """Workspaces that only the config names, beside a volume at /data."""
+    return {
+        "config": {"sidecar": {"work_spaces": {"Root": root}}},
+        "extraVolumes": [{"name": "data", **volume}],
+        "extraVolumeMounts": [{"name": "data", "mountPath": "/data/", **mount}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "place"),
+    [
+        (workspaces_on({}), "/workspaces (emptyDir)"),
+        (workspaces_on({}) | {"existingConfigMap": "mine"}, "/workspaces (emptyDir)"),
+        (workspaces_on({}) | workspaces_in("${ROOT}"), "/workspaces (emptyDir)"),
+        (workspaces_on({"ephemeral": {"volumeClaimTemplate": {}}}), "/workspaces (ephemeral)"),
+        (workspaces_on({"hostPath": {"path": "/srv"}}), "/workspaces (hostPath)"),
+        (workspaces_on(CLAIM) | workspaces_in("/tmp/work"), "/tmp/work (emptyDir)"),
+        (workspaces_in("/data/work", {}), "/data/work (emptyDir)"),
+        (workspaces_in("/data", subPathExpr="$(POD)"), "/data (a subPathExpr)"),
+        (workspaces_in("/database"), "/database (no volume)"),
+        (workspaces_in("work"), "work (no volume)"),
+    ],
+)
+def test_replicas_with_workspaces_of_their_own_are_refused(values: Any, place: str) -> None:
+    for replicas in ["gateway.replicas=2", "gateway.replicas=1,gateway.autoscaling.enabled=true"]:
+        with pytest.raises(AssertionError, match=f"{re.escape(place)} is not shared.*ReadWriteMany"):
+            template(*OPEN_GATEWAY, f"--set={replicas}", values=values)
+    template(*OPEN_GATEWAY, "--set=gateway.replicas=1", values=values)
+    template("--set=sidecar.replicas=2", values=values)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        workspaces_on(CLAIM),
+        workspaces_on({"nfs": {"server": "files.invalid", "path": "/"}}),
+        workspaces_in("/data"),
+        workspaces_in("/tmp/data/work", mountPath="/tmp/data"),
+        workspaces_in("${ROOT}"),
+    ],
+)
+def test_replicas_may_share_their_workspaces(values: Any) -> None:
+    template(*OPEN_GATEWAY, values=values)
 
 
 @pytest.mark.parametrize(
@@ -231,7 +289,7 @@ def test_a_users_own_config_and_secret_replace_the_charts() -> None:
 def test_the_chart_reads_the_config_in_any_spelling() -> None:
     settings = {"Auth": {"Anonymous": "true"}, "TLS": {"cert": "c", "key": "k"}, "work_spaces": {"mount-as": "/mnt"}}
     config = {"context_servers": {"docs": {"url": "https://docs.invalid"}}, "Sidecar": settings}
-    objects = render(values={"mode": "gateway", "workspaces": {"enabled": True}, "config": config})
+    objects = render(values={"mode": "gateway", "workspaces": {"enabled": True, "volume": CLAIM}, "config": config})
     assert objects["Service", NAME]["spec"]["ports"][0]["appProtocol"] == "https"
     with_root = settings | {"work_spaces": {"mount-as": "/mnt", "root": "/workspaces"}}
     assert config_of(objects) == config | {"Sidecar": with_root}

@@ -5,6 +5,9 @@ config:
     auth:
       keys:
         - key: ${file:/secrets/tokens/client}
+workspaces:
+  volume:
+    persistentVolumeClaim: {claimName: workspaces}
 gateway:
   service:
     annotations: {example.com/owner: platform}

@@ -164,3 +164,8 @@ mcp-sidecar/instance: {{ include "mcp-sidecar.fullname" . | quote }}
 {{- $drain = regexMatch "[${]" $drain | ternary "25" $drain | include "mcp-sidecar.seconds" }}
 {{- add $before (ceil $drain) 10 }}
 {{- end }}
+
+{{/* The most replicas that a gateway may run. */}}
+{{- define "mcp-sidecar.maxReplicas" -}}
+{{- with .Values.gateway }}{{ .autoscaling.enabled | ternary .autoscaling.maxReplicas .replicas }}{{ end }}
+{{- end }}

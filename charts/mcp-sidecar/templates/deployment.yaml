@@ -1,5 +1,8 @@
 {{- if ne .Values.mode "embedded" }}
 {{- $isGateway := eq .Values.mode "gateway" }}
+{{- if $isGateway }}
+{{- include "mcp-sidecar.checkWorkspaces" . }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
