@@ -52,6 +52,10 @@ store:
 stateKey:
   existingSecret: ""
   key: key
+# The key that `stateKey` replaces, until `mcp-sidecar state rekey` has run.
+previousStateKey:
+  existingSecret: ""
+  key: key
 
 logFormat: json
 # What the listeners that serve beyond the pod bind. On an IPv6 cluster: "[::]".

@@ -343,6 +343,17 @@ def test_a_sidecar_shares_a_store_and_advertises_nothing() -> None:
     assert "MCP_SIDECAR_STATE_NAME" in env and "MCP_SIDECAR_ADVERTISE" not in env
 
 
+def test_the_previous_state_key_is_passed_only_while_it_is_named() -> None:
+    name, new = "MCP_SIDECAR_PREVIOUS_STATE_KEY", "--set=stateKey.existingSecret=new"
+    env = variables(render(new, "--set=previousStateKey.existingSecret=old"))
+    assert env["MCP_SIDECAR_STATE_KEY"] == {"secretKeyRef": {"name": "new", "key": "key"}}
+    assert env[name] == {"secretKeyRef": {"name": "old", "key": "key"}}
+    own = {"previousStateKey": {"existingSecret": "old"}, "env": [{"name": name, "value": "mine"}]}
+    assert variables(render(new, values=own))[name] == "mine"
+    assert name not in variables(render(new))
+    assert name not in variables(render(new, "--set=previousStateKey=null"))
+
+
 def test_a_users_own_state_name_and_address_win() -> None:
     own = [{"name": "MCP_SIDECAR_ADVERTISE", "value": "replica.invalid:7300"}]
     env = variables(render(*OPEN_GATEWAY, STORE, values={"env": own, "config": {"sidecar": {"state_name": "mine"}}}))

@@ -90,12 +90,12 @@ calls them with this chart's context: `include "mcp-sidecar.container" (index .S
 {{- define "mcp-sidecar.optionalEnv" -}}
 - {name: HOME, value: /tmp}
 {{- /* `helm upgrade --reuse-values` may leave out the defaults of values.yaml. */}}
-{{- $keys := dict "MCP_SIDECAR_STORE" "url" "MCP_SIDECAR_STATE_KEY" "key" }}
-{{- range $name, $source := dict "MCP_SIDECAR_STORE" .Values.store "MCP_SIDECAR_STATE_KEY" .Values.stateKey }}
+{{- $sources := dict "MCP_SIDECAR_STORE" .Values.store "MCP_SIDECAR_STATE_KEY" .Values.stateKey "MCP_SIDECAR_PREVIOUS_STATE_KEY" .Values.previousStateKey }}
+{{- range $name, $source := $sources }}
 {{- if ($source).existingSecret }}
 - name: {{ $name }}
   valueFrom:
-    secretKeyRef: {name: {{ quote $source.existingSecret }}, key: {{ $source.key | default (get $keys $name) | quote }}}
+    secretKeyRef: {name: {{ quote $source.existingSecret }}, key: {{ $source.key | default (eq $name "MCP_SIDECAR_STORE" | ternary "url" "key") | quote }}}
 {{- end }}
 {{- end }}
 {{- if include "mcp-sidecar.hasStore" . }}
