@@ -178,6 +178,9 @@ podSpec:
     runAsGroup: 65532
     fsGroup: 65532
     fsGroupChangePolicy: OnRootMismatch
+# OpenShift assigns the ids, so there each 65532 above is left out. `auto` looks for its API group, which
+# `helm template` can't: set true for that.
+openshift: auto
 
 monitoring:
   # `labels` must match what your Prometheus selects, such as {release: kube-prometheus-stack}.

@@ -18,6 +18,8 @@ NAME = f"{RELEASE}-mcp-sidecar"
 OPEN_GATEWAY = ["--set=mode=gateway", "--set=config.sidecar.auth.anonymous=true"]
 STORE = f"--values={CHART}/ci/store-values.yaml"
 CLAIM = {"persistentVolumeClaim": {"claimName": "shared"}}
+OPENSHIFT = "--api-versions=security.openshift.io/v1"
+DEFAULT_IDS = {"runAsUser": 65532, "runAsGroup": 65532, "fsGroup": 65532}
 SHARED_KINDS = {"ConfigMap", "Secret", "Deployment", "PodMonitor", "PrometheusRule"}
 GATEWAY_KINDS = {"Service", "HorizontalPodAutoscaler", "PodDisruptionBudget", "NetworkPolicy"}
 
@@ -268,6 +270,31 @@ def test_the_grace_period_outlasts_the_pre_stop_sleep_and_the_drain(drain: Any, 
     spec = only(objects, "Deployment")["spec"]["template"]["spec"]
     pre_stop = spec["containers"][0]["lifecycle"]["preStop"]["sleep"]["seconds"]
     assert spec["terminationGracePeriodSeconds"] == pre_stop + seconds + 10
+
+
+@pytest.mark.parametrize(
+    ("flags", "ids"),
+    [
+        ([], DEFAULT_IDS),
+        ([OPENSHIFT], {}),
+        ([OPENSHIFT, *OPEN_GATEWAY], {}),
+        ([OPENSHIFT, "--set=openshift=null"], {}),
+        (["--set=openshift=true"], {}),
+        ([OPENSHIFT, "--set=openshift=false"], DEFAULT_IDS),
+        ([OPENSHIFT, "--set=podSpec.securityContext.runAsUser=1000680001"], {"runAsUser": 1000680001}),
+    ],
+)
+def test_openshift_is_left_to_assign_the_ids(cluster: Cluster, flags: list[str], ids: dict[str, int]) -> None:
+    spec = only(render(*flags), "Deployment")["spec"]["template"]["spec"]
+    assert spec["securityContext"] == ids | {"fsGroupChangePolicy": "OnRootMismatch"}
+    for container in spec.get("initContainers", []) + spec["containers"]:
+        assert not DEFAULT_IDS.keys() & container["securityContext"].keys()
+    cluster.admit(template(*flags))
+
+
+def test_a_parent_chart_has_no_ids_on_openshift(parent: Path) -> None:
+    assert "runAsUser: 65532" in template(chart=parent)
+    assert "65532" not in template(OPENSHIFT, chart=parent)
 
 
 def test_a_network_policy_with_no_peers_admits_nobody() -> None:

@@ -15,9 +15,7 @@ spec:
     spec:
       terminationGracePeriodSeconds: {{ include "mcp-sidecar.gracePeriod" $mcp }}
       securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        seccompProfile: {type: RuntimeDefault}
+        {{- include "mcp-sidecar.podSecurityContext" $mcp | nindent 8 }}
       initContainers:
         {{- include "mcp-sidecar.container" $mcp | nindent 8 }}
       containers:
@@ -28,7 +26,9 @@ spec:
           volumeMounts:
             {{- include "mcp-sidecar.appVolumeMounts" $mcp | nindent 12 }}
           securityContext:
+            runAsNonRoot: true
             allowPrivilegeEscalation: false
             capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
       volumes:
         {{- include "mcp-sidecar.volumes" $mcp | nindent 8 }}

@@ -138,6 +138,20 @@ calls them with this chart's context: `include "mcp-sidecar.container" (index .S
 {{- end }}
 {{- end }}
 
+{{/* The pod's `securityContext`. OpenShift assigns ids and refuses others, so there the chart's own are left out. */}}
+{{- define "mcp-sidecar.podSecurityContext" -}}
+{{- $context := deepCopy ((.Values.podSpec).securityContext | default dict) }}
+{{- $isDetected := .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+{{- if kindIs "bool" .Values.openshift | ternary .Values.openshift $isDetected }}
+{{- range list "runAsUser" "runAsGroup" "fsGroup" }}
+{{- if eq (get $context . | int) 65532 }}
+{{- $_ := unset $context . }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- toYaml $context }}
+{{- end }}
+
 {{/* The label by which the PodMonitor finds the pod. A parent's pod has `app.kubernetes.io` labels of its own. */}}
 {{- define "mcp-sidecar.podLabels" -}}
 mcp-sidecar/instance: {{ include "mcp-sidecar.fullname" . | quote }}

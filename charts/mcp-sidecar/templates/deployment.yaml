@@ -31,7 +31,9 @@ spec:
       {{- end }}
     spec:
       terminationGracePeriodSeconds: {{ include "mcp-sidecar.gracePeriod" . }}
-      {{- with .Values.podSpec }}
+      securityContext:
+        {{- include "mcp-sidecar.podSecurityContext" . | nindent 8 }}
+      {{- with omit (.Values.podSpec | default dict) "securityContext" }}
       {{- toYaml . | nindent 6 }}
       {{- end }}
       {{- if $isGateway }}
