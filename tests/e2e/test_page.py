@@ -129,6 +129,21 @@ def test_all_is_not_well_while_memory_is_short(rig: Rig, page: Page) -> None:
     expect(headline(page)).to_contain_text("all is well")
 
 
+def test_all_is_not_well_while_the_workspace_volume_is_full(rig: Rig, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {}, "sidecar": {"workspaces": {"root": str(rig.folder)}}})
+    status = proxy.admin("GET", "/status")
+    assert 0 < status["workspaceUsedRatio"] <= 1 and status["workspaceFreeBytes"] > 0
+    status |= {"workspaceUsedRatio": 0.95, "workspaceFreeBytes": 50 * 2**20}
+    page.route("**/api/v1/status", lambda route: route.fulfill(json=status))
+    sign_in(page, proxy)
+    expect(headline(page)).to_contain_text("the workspace volume")
+    expect(page.get_by_role("alert")).to_contain_text("95% of its bytes or inodes are in use, with 50 MiB free")
+
+    status["workspaceUsedRatio"] = 0.949
+    expect(headline(page)).to_contain_text("all is well")
+    expect(page.locator("#problems")).to_be_empty()
+
+
 def test_a_rejected_config_is_shown_line_by_line_until_it_is_mended(rig: Rig, page: Page) -> None:
     proxy = rig.proxy({"mcpServers": {}})
     sign_in(page, proxy)

@@ -6,6 +6,7 @@
  * @typedef {{
  *   version: string, configError: string | null, storeError: string | null, captureCalls: boolean,
  *   sessions: number, maxSessions: number, memoryBytes: number | null, maxMemoryBytes: number | null,
+ *   workspaceUsedRatio: number | null, workspaceFreeBytes: number | null,
  * }} Status
  * @typedef {{
  *   name: string, displayName: string, enabled: boolean, source: "file" | "api" | "window", state: string,
@@ -31,7 +32,8 @@
  *   confirmMs?: number, confirmedBy?: "client" | "operator", confirmerName?: string,
  * }} Call
  * @typedef {Scope & {
- *   id: string, server: string, tool: string, arguments: string, startedAt: string, expiresAt: string,
+ *   id: string, server: string, tool: string, arguments: string, argumentsCut: boolean, argumentsBytes: number,
+ *   startedAt: string, expiresAt: string,
  * }} Confirmation
  * @typedef {Confirmation & {msLeft: number}} WaitingCall The page works out `msLeft` when it fetches the call.
  * @typedef {{tool: string, before: Entry | null, after: Entry | null}} Change
@@ -66,14 +68,14 @@ export const statusOf = (error) => (error instanceof ApiError ? error.status : 0
  * @param {string} method
  * @param {string} path
  * @param {Entry | string} [body] A string is JSON text already.
- * @param {AbortSignal} [signal]
+ * @param {AbortSignal} [signal] It replaces a read's time limit.
  */
 export async function request(method, path, body, signal) {
   const response = await fetch(`api/v1/${path}`, {
     method,
     headers: { Authorization: `Bearer ${sessionStorage.getItem(TOKEN_KEY) ?? ""}`, "Content-Type": "application/json" },
     body: typeof body === "object" ? JSON.stringify(body) : body,
-    signal: method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : signal,
+    signal: signal ?? (method === "GET" ? AbortSignal.timeout(READ_TIMEOUT_MS) : null),
   }).catch(() => Promise.reject(new ApiError(0, "The proxy does not answer.")));
   if (response.ok) return response;
   const refusal = await response.json().catch(() => null);

@@ -10,6 +10,7 @@ import { count, memory, number, size } from "./format.js";
 const BROKEN_STATES = ["down", "invalid", "needs_auth"];
 /** From this share of the limit, idle sessions give way and new processes wait. */
 const SHORT_OF_MEMORY = 0.9;
+const WORKSPACES_FULL = 0.95;
 
 /** @param {Server} server */
 export const needsAttention = (server) =>
@@ -30,6 +31,16 @@ const isShortOfMemory = ({ memoryBytes, maxMemoryBytes }) =>
   memoryBytes !== null && maxMemoryBytes !== null && memoryBytes >= SHORT_OF_MEMORY * maxMemoryBytes;
 
 /** @param {Status} status */
+function workspaceShortage({ workspaceUsedRatio, workspaceFreeBytes }) {
+  const used = workspaceUsedRatio ?? 0;
+  if (used < WORKSPACES_FULL) return null;
+  return (
+    `${Math.round(used * 100)}% of its bytes or inodes are in use, with ${memory(workspaceFreeBytes ?? 0)} free. ` +
+    "The proxy never deletes a workspace: remove old ones, or grow the volume."
+  );
+}
+
+/** @param {Status} status */
 function memoryUse(status) {
   const used = status.memoryBytes === null ? "–" : memory(status.memoryBytes);
   const limit = status.maxMemoryBytes === null ? "no limit" : `of ${memory(status.maxMemoryBytes)} allowed`;
@@ -46,6 +57,7 @@ function headline(status, servers, waiting) {
     ...(status.configError === null ? [] : ["the config file"]),
     ...(status.storeError === null ? [] : ["the state store"]),
     ...(isShortOfMemory(status) ? ["memory"] : []),
+    ...(workspaceShortage(status) === null ? [] : ["the workspace volume"]),
     ...(waiting.error === null ? [] : ["the list of waiting calls"]),
     ...servers.filter(needsAttention).map((server) => server.displayName),
   ];
@@ -80,6 +92,7 @@ export function drawOverview(status, servers, waiting) {
     "problems",
     problem("The config file was rejected. The last good config is still in use.", status.configError),
     problem("The state store can't be used.", status.storeError),
+    problem("The workspace volume is full, or nearly so.", workspaceShortage(status)),
     problem("Calls may be waiting for your decision, but they can't be listed.", waiting.error),
   );
   render(

@@ -154,7 +154,7 @@ export const serverActions = {
   async pauseServer(name) {
     try {
       await api("POST", `${serverPath(name)}/pause`);
-      return `Paused ${name}. New calls wait until it is resumed.`;
+      return `Paused ${name}. New calls wait until it is resumed, even after a restart.`;
     } catch (error) {
       // A conflict only means that it was resumed before its calls had finished.
       if (statusOf(error) !== 409) throw error;
