@@ -6,11 +6,12 @@ from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 from playwright.sync_api import Locator, Page, expect
 
-from rig import BINARY, DEMO, Proxy, Rig, until
+from rig import BINARY, DEMO, MODERN, ROOT, Proxy, Rig, until
 from status_page import (
     MARKUP,
     MAY_RUN_COMMANDS,
@@ -29,6 +30,7 @@ from status_page import (
 )
 
 CONFIRMED = {"confirmTools": ["echo"], "confirmBy": "operator"}
+SHOW_ALL = "Show all the arguments"
 REVIEW = "Review the call to demo__echo"
 
 
@@ -47,6 +49,17 @@ class Callers:
         reply = self.pool.submit(self.proxy.call, "demo__echo", {"text": text}, headers={"X-Mcp-User": user})
         until(lambda: user in self.waiting(), "the call to wait")
         return reply
+
+    def start_raw(self, user: str, arguments: str) -> None:
+        """Sends this very text, which `json.dumps` would respell."""
+        terms = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
+        params = {"name": "demo__echo", "arguments": "ARGUMENTS", "_meta": terms}
+        message = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params})
+        headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": "tools/call", "Mcp-Name": "demo__echo"}
+        headers |= {"X-Mcp-User": user, "Content-Type": "application/json"}
+        request = Request(self.proxy.url, message.replace('"ARGUMENTS"', arguments).encode(), headers)
+        self.pool.submit(lambda: build_opener(ProxyHandler({})).open(request).close())
+        until(lambda: user in self.waiting(), "the call to wait")
 
     def deny(self, user: str) -> None:
         self.proxy.admin("POST", f"/confirmations/{self.waiting()[user]}/deny", {})
@@ -135,25 +148,102 @@ def test_a_tried_tool_is_approved_with_its_exact_arguments(callers: Callers, pag
     shown = panel(decision(page), "Arguments").text_content() or ""
     assert shown == call["arguments"].replace("\N{HANGUL FILLER}", r"\u{3164}")
     assert "3164" in shown
-    expect(page.get_by_text("Scroll it to read them all")).to_be_hidden()
+    expect(page.get_by_text("Scroll it to read on")).to_be_hidden()
     press(decision(page), "Approve")
     expect(trial.get_by_role("status")).to_contain_text("It answered.")
 
 
 def test_long_arguments_are_whole_and_leave_the_page_afterwards(callers: Callers, page: Page) -> None:
-    callers.start("ada", "word " * 20_000 + "the end")
+    callers.start("ada", "word " * 6_000 + "the end")
     [call] = callers.proxy.admin("GET", "/confirmations")
     sign_in(page, callers.proxy)
     dialog = review(page, "ada")
-    arguments = panel(dialog, "Arguments (100.0 kB, 1 line)")
+    arguments = panel(dialog, "Arguments (30.0 kB, 1 line)")
     assert arguments.text_content() == call["arguments"]
-    expect(dialog.get_by_text("Scroll it to read them all")).to_be_visible()
+    expect(dialog.get_by_text("Scroll it to read on")).to_be_visible()
+    expect(button(dialog, SHOW_ALL)).to_have_count(0)
     expect(button(dialog, "Approve")).to_be_in_viewport()
 
     press(dialog, "Close")
     press(page, "Sign out")
     expect(page.locator("body")).not_to_contain_text("word word")
     expect(page).to_have_title("mcp-sidecar")
+
+
+def invisible_characters() -> str:
+    """All that the proxy escapes in the list of waiting calls."""
+    source = (ROOT / "src/relay/confirmations.rs").read_text().partition("fn is_invisible")[2].partition("\n}")[0]
+    ranges = re.findall(r"'\\u\{(\w+)\}'(?:\.\.='\\u\{(\w+)\}')?", source)
+    assert ranges
+    return "".join(chr(code) for low, high in ranges for code in range(int(low, 16), int(high or low, 16) + 1))
+
+
+def saved(page: Page) -> str:
+    with page.expect_download() as download:
+        press(decision(page), "Download all the arguments")
+    return download.value.path().read_text()
+
+
+def test_cut_arguments_say_so_and_can_be_read_whole_and_exact(callers: Callers, page: Page) -> None:
+    # The first part would end between the halves of the tag character.
+    start = '{"text": "'.ljust(32 * 1024 - 1, "a")
+    hidden = "\N{TAG LATIN CAPITAL LETTER A}" + invisible_characters()
+    end = "b" * 40_000 + f'é{MARKUP}", "id": 12345678901234567891, "price": 1.10, "twice": 1, "twice": 2}}'
+    whole = start + json.dumps(hidden)[1:-1] + end
+    callers.start_raw("ada", start + hidden + end)
+    sign_in(page, callers.proxy)
+    dialog = review(page, "ada")
+    expect(dialog).to_contain_text(re.compile(r"The arguments are cut: this is only the start of 7\d\.\d kB"))
+    expect(panel(dialog, "Arguments (only the start)")).not_to_contain_text("twice")
+
+    press(dialog, SHOW_ALL)
+    parts = []
+    for number in (1, 2, 3):
+        parts.append(panel(dialog, f"Arguments (part {number} of 3)").text_content() or "")
+        press(dialog, "Next part")
+    assert "".join(parts) == whole
+    assert saved(page) == whole
+    expect(button(dialog, "Approve")).to_be_in_viewport()
+    press(dialog, "Approve")
+    expect(toast(page)).to_have_text("Approved the call to demo__echo.")
+    expect(page.locator("#decision")).not_to_contain_text("aaaa")
+
+
+def test_huge_arguments_do_not_freeze_the_tab(callers: Callers, page: Page) -> None:
+    callers.start_raw("ada", '{"text": "' + "a\N{ZERO WIDTH SPACE}" * 5_000_000 + 'the end"}')
+    sign_in(page, callers.proxy)
+    dialog = review(page, "ada")
+    expect(dialog).to_contain_text("only the start of 20.0 MB")
+    page.evaluate("""() => {
+        window.longest = 0;
+        new PerformanceObserver((tasks) => {
+            for (const task of tasks.getEntries()) window.longest = Math.max(window.longest, task.duration);
+        }).observe({ type: "longtask" });
+    }""")
+    press(dialog, SHOW_ALL)
+    press(dialog, "Previous part")
+    expect(panel(dialog, "Arguments")).to_contain_text("the end")
+    assert saved(page).count(r"a\u200b") == 5_000_000
+    assert page.evaluate("window.longest") < 2000
+
+
+def test_whole_arguments_that_fail_or_come_late_are_not_shown(callers: Callers, page: Page) -> None:
+    callers.start("ada", "ada's " * 10_000)
+    callers.start("bob", "bob's")
+    page.route("**/arguments", lambda route: route.fulfill(status=503, json={"error": "no answer"}))
+    sign_in(page, callers.proxy)
+    dialog = review(page, "ada")
+    press(dialog, SHOW_ALL)
+    expect(verdict(page)).to_have_text("no answer")
+    expect(dialog).to_contain_text("The arguments are cut")
+
+    page.route("**/arguments", lambda _: None)
+    with page.expect_request("**/arguments"):
+        press(dialog, SHOW_ALL)
+    with page.expect_event("requestfailed"):
+        press(dialog, "Close")
+    expect(panel(review(page, "bob"), "Arguments")).to_contain_text("bob's")
+    expect(dialog).not_to_contain_text(re.compile("ada's|cut|does not answer"))
 
 
 def test_no_click_approves_a_call_that_was_not_shown(callers: Callers, page: Page) -> None:
