@@ -107,10 +107,26 @@ impl Owner {
     }
 }
 
+/// Whom an operator has asked to forget.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Users {
+    One(Owner),
+    OfTenant(Arc<str>),
+}
+
+impl Users {
+    pub fn include(&self, owner: &Owner) -> bool {
+        match self {
+            Self::One(user) => user == owner,
+            Self::OfTenant(tenant) => owner.tenant.as_ref() == Some(tenant),
+        }
+    }
+}
+
 /// Something in memory that holds data of users. `relay::user_data` has the list of them all.
 pub trait UserData {
-    /// Drops all that is hers.
-    fn forget(&self, owner: &Owner);
+    /// Drops all that is theirs.
+    fn forget(&self, users: &Users);
 
     /// Drops what has expired. This is called every few seconds.
     fn sweep(&self) {}

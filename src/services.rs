@@ -15,6 +15,7 @@ use crate::auth::links::SignInLinks;
 use crate::auth::{UserSecrets, UserTokens};
 use crate::http::client::HttpClient;
 use crate::memory::Memory;
+use crate::platform::files::VolumeUse;
 use crate::platform::launcher::Launcher;
 use crate::platform::process_limit::ProcessLimit;
 use crate::replicas;
@@ -38,6 +39,8 @@ pub struct Services {
     pub config_error: Mutex<Option<String>>,
     /// Why the state can't be used, as of the latest check.
     pub store_error: Mutex<Option<String>>,
+    /// As of the latest check. `None` without workspaces.
+    pub workspace_volume: Mutex<Option<VolumeUse>>,
     /// Set while this is a replica that another may not know of. It can then be nobody's home.
     pub is_outsider: Arc<AtomicBool>,
     /// Cancelled when the proxy begins to shut down.
@@ -63,6 +66,7 @@ impl Services {
             memory: Memory::new(),
             metrics: Arc::new(Metrics::new()),
             config_error: Mutex::default(),
+            workspace_volume: Mutex::default(),
             is_outsider: Arc::default(),
             draining: CancellationToken::new(),
             tasks: TaskTracker::new(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::StatusCode;
 use tokio_rustls::rustls::ServerConfig;
 
+use super::waking::Waking;
 use crate::frontend::{Frontend, Passed};
 use crate::http::server::{self, Handler, Request, Response};
 use crate::ops::{Ops, PASSED_PREFIX};
@@ -14,6 +15,8 @@ pub struct McpListener {
     pub frontend: Arc<Frontend>,
     pub ops: Arc<Ops>,
     pub replicas: Option<Arc<Replicas>>,
+    /// Set if other machines share the store.
+    pub waking: Option<Arc<Waking>>,
 }
 
 impl Handler for McpListener {
@@ -53,6 +56,9 @@ impl Handler for McpListener {
                 return Box::pin(self.ops.clone().serve_passed(request)).await;
             }
             request.extensions_mut().insert(Passed);
+        }
+        if let Some(waking) = self.waking.as_ref().filter(|it| it.was_frozen()) {
+            Box::pin(waking.catch_up()).await;
         }
         self.frontend.clone().handle(request).await
     }

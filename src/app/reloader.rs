@@ -16,7 +16,7 @@ use crate::catalog::{Demand, SavedLists};
 use crate::config::{Config, Origin, ServerConfig, Sources};
 use crate::ops::ReconcileRequest;
 use crate::platform::signals::ReloadSignal;
-use crate::store::StoreRevision;
+use crate::store::{Change, ChangeReader, StoreError};
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -25,8 +25,9 @@ pub struct Reloader {
     proxy: Proxy,
     /// Where MCP is served, if anywhere.
     address: Option<SocketAddr>,
-    /// The store's revision when it was last read in full.
-    store_revision: Option<StoreRevision>,
+    changes: ChangeReader,
+    /// Set when a change could not be taken up, so that all that is shared is read again.
+    is_behind: bool,
     /// The file's servers and those from the admin API, as they were last applied.
     entries: Vec<Arc<ServerConfig>>,
     /// Set in the background proxy, which reads the file's servers only for each window.
@@ -57,17 +58,24 @@ impl Reloader {
         address: Option<SocketAddr>,
         is_for_windows: bool,
     ) -> Self {
-        let store_revision = setup.store.coordinator.revision().await.ok();
+        // What changes from here on is in the log, whether or not the start sees it too.
+        let mut changes = setup.store.change_reader();
+        let _ = changes.next().await;
+        let added = setup.added_servers().await;
+        let is_behind = added.is_err() || proxy.catalog.load_pauses().await.is_err();
+        let mut entries = setup.config.servers.clone();
+        entries.extend(added.unwrap_or_default());
         report_problems(&mut setup.config, address, is_for_windows);
         let (readings, finished_readings) = mpsc::unbounded_channel();
         let mut reloader = Self {
             readings,
             finished_readings,
-            entries: setup.servers().await,
+            entries,
             setup,
             proxy,
             address,
-            store_revision,
+            changes,
+            is_behind,
             is_for_windows,
         };
         let (catalog, servers) = (&reloader.proxy.catalog, reloader.own_servers());
@@ -87,7 +95,7 @@ impl Reloader {
                 () = triggers.signal.next() => self.on_signal().await,
                 _ = checks.tick() => {
                     self.check_files().await;
-                    self.check_store().await;
+                    let _ = self.check_store().await;
                 }
             }
         }
@@ -132,13 +140,10 @@ impl Reloader {
     }
 
     async fn on_request(&mut self, request: ReconcileRequest) {
-        let result = if request.reread_file {
-            self.reload().await
-        } else {
-            self.apply().await;
-            Ok(())
-        };
-        let _ = request.done.send(result.map_err(Box::from));
+        match request {
+            ReconcileRequest::File(done) => drop(done.send(self.reload().await.map_err(Box::from))),
+            ReconcileRequest::Store(done) => drop(done.send(self.check_store().await)),
+        }
     }
 
     async fn on_signal(&mut self) {
@@ -156,58 +161,84 @@ impl Reloader {
         }
     }
 
-    /// Notices that another process has changed a server, a profile, pins, secrets or a sign-in.
-    async fn check_store(&mut self) {
-        let revision = self.setup.store.coordinator.revision().await;
+    /// Takes up all that has changed in the store, whichever process has changed it.
+    async fn check_store(&mut self) -> Result<(), StoreError> {
+        let followed = self.follow_changes().await;
+        self.is_behind |= followed.is_err();
+        let error = followed.clone().err().or(self.setup.store.error());
         let services = &self.proxy.services;
-        services.metrics.store_up.set(revision.is_ok().into());
-        *services.store_error.lock() = revision.as_ref().err().map(ToString::to_string);
-        let Ok(revision) = revision else {
-            return;
-        };
-        let known = self.store_revision.replace(revision);
-        let has_changed = |part: fn(StoreRevision) -> i64| known.map(part) != Some(part(revision));
-        if has_changed(|revision| revision.catalog) {
-            self.apply().await;
-            self.load_profiles().await;
+        services.metrics.store_up.set(error.is_none().into());
+        *services.store_error.lock() = error.map(|error| error.to_string());
+        followed
+    }
+
+    async fn follow_changes(&mut self) -> Result<(), StoreError> {
+        loop {
+            let changes = self.changes.next().await?;
+            if changes.is_empty() {
+                break;
+            }
+            for change in changes {
+                self.is_behind |= self.take_up(change).await.is_err();
+            }
         }
-        if has_changed(|revision| revision.pins) {
-            self.proxy.catalog.reload_pins().await;
+        if self.setup.store.error().is_some() {
+            return Ok(());
         }
-        let have_credentials_changed = has_changed(|revision| revision.credentials);
-        if have_credentials_changed {
-            self.reload_credentials();
+        if self.proxy.relay.sealer.is_provisional() {
+            self.load_signing_key().await;
         }
-        let sealer = &self.proxy.relay.sealer;
-        if (have_credentials_changed || sealer.is_provisional())
-            && let Some(key) = self.setup.signing_key().await
-        {
-            sealer.set_key(key);
+        if std::mem::take(&mut self.is_behind) {
+            self.load_all_shared().await?;
+        }
+        Ok(())
+    }
+
+    async fn take_up(&mut self, change: Change) -> Result<(), StoreError> {
+        let Proxy {
+            catalog,
+            services,
+            relay,
+            ..
+        } = &self.proxy;
+        match change {
+            Change::Everything => {
+                services.user_secrets.forget_all();
+                services.user_tokens.forget_all();
+                self.is_behind = true;
+            }
+            Change::Servers => self.apply().await,
+            Change::Profile(name) => catalog.load_profile(&name).await?,
+            Change::Pins(server) => catalog.reload_pins(Some(&server)).await,
+            Change::Pauses => catalog.load_pauses().await?,
+            Change::Keys => self.load_signing_key().await,
+            Change::Tokens(Some(owner), server) => services.user_tokens.reload(&owner, &server),
+            Change::Tokens(None, server) => catalog.reload_shared_tokens(Some(&server)),
+            Change::Secret(owner, name) => catalog.reload_secret(owner, &name).await,
+            Change::Forgotten(users) => relay.forget(&users),
+        }
+        Ok(())
+    }
+
+    /// Reads all that is no one user's.
+    async fn load_all_shared(&mut self) -> Result<(), StoreError> {
+        let catalog = self.proxy.catalog.clone();
+        catalog.load_pauses().await?;
+        self.load_signing_key().await;
+        self.apply().await;
+        catalog.reload_pins(None).await;
+        catalog.reload_shared_tokens(None);
+        catalog.load_profiles().await
+    }
+
+    async fn load_signing_key(&self) {
+        if let Some(key) = self.setup.signing_key().await {
+            self.proxy.relay.sealer.set_key(key);
         }
     }
 
-    /// After a failure, the next check of the store reads them again.
     async fn load_profiles(&mut self) {
-        if self.proxy.catalog.load_profiles().await.is_err() {
-            self.store_revision = None;
-        }
-    }
-
-    fn reload_credentials(&self) {
-        self.proxy.services.user_secrets.forget_all_cached();
-        self.proxy.services.user_tokens.forget_all_cached();
-        for instance in self.proxy.catalog.base_instances() {
-            let Some(tokens) = instance.upstream.connector.tokens.clone() else {
-                continue;
-            };
-            let catalog = self.proxy.catalog.clone();
-            // This gets a task of its own, because it waits for any renewal that is under way.
-            tokio::spawn(async move {
-                if tokens.reload_from_store().await {
-                    catalog.begin_refresh(&instance.upstream.controls);
-                }
-            });
-        }
+        self.is_behind |= self.proxy.catalog.load_profiles().await.is_err();
     }
 
     /// After any error, the last good config goes on serving.
@@ -308,7 +339,7 @@ impl Reloader {
             Err(error) => {
                 // The servers from the API stay as they are, and the next check reads them again.
                 tracing::warn!("{error}");
-                self.store_revision = None;
+                self.is_behind = true;
                 let is_kept = |entry: &&Arc<ServerConfig>| {
                     entry.origin == Origin::Api && !self.setup.has_server_in_file(&entry.name)
                 };

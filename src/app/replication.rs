@@ -7,7 +7,6 @@ use tokio::task::JoinHandle;
 
 use super::Proxy;
 use crate::catalog::Pool;
-use crate::ops::Ops;
 use crate::replicas::{AdvertisedAddress, Home, Replicas, ReplicasInputs};
 use crate::scope::Scope;
 
@@ -54,9 +53,7 @@ pub struct Joined {
 }
 
 impl Joined {
-    pub async fn join(replicas: Arc<Replicas>, proxy: &Proxy, ops: &Ops) -> Self {
-        replicas.look_around().await;
-        ops.adopt_pauses(&replicas).await;
+    pub async fn join(replicas: Arc<Replicas>, proxy: &Proxy) -> Self {
         replicas.join().await;
         let renewed = replicas.clone();
         let renewing = async move { renewed.run().await };

@@ -13,6 +13,7 @@ use super::listener::McpListener;
 use super::reloader::{ReloadTriggers, Reloader};
 use super::replication::{self, Joined};
 use super::setup::from_environment;
+use super::waking::Waking;
 use super::{AppError, Proxy, Setup, descriptors};
 use crate::config::Secret;
 use crate::frontend::{self, Frontend};
@@ -83,7 +84,7 @@ impl Serve {
             mcp_address,
         });
         let joined = match replicas.clone() {
-            Some(replicas) => Some(Joined::join(replicas, &proxy, &ops).await),
+            Some(replicas) => Some(Joined::join(replicas, &proxy).await),
             None => None,
         };
 
@@ -94,7 +95,9 @@ impl Serve {
             frontends.spawn(serving);
         }
         if let Some(listener) = mcp_listener {
+            let is_shared = proxy.services.store.is_shared();
             let handler = Arc::new(McpListener {
+                waking: is_shared.then(|| Waking::start(ops.clone(), replicas.clone())),
                 frontend,
                 ops: ops.clone(),
                 replicas,

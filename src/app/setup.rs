@@ -10,7 +10,7 @@ use crate::background;
 use crate::config::{Config, ServerConfig, Settings, Sources, StoreUrl};
 use crate::platform;
 use crate::sandbox::Protected;
-use crate::store::{Location, Store, StoreError};
+use crate::store::{Location, StateKeys, Store, StoreError};
 use crate::telemetry::traces::Tracer;
 
 const SHORTEST_SAFE_KEY: usize = 16;
@@ -130,13 +130,13 @@ impl StateLocation {
         folder: Option<&Path>,
         servers: &[Arc<ServerConfig>],
     ) -> Result<Store, AppError> {
-        let state_key = state_key();
+        let keys = state_keys();
         let location = match &self.url {
             Some(url) => Location::Postgres(url),
             None if self.is_named_by_path => Location::Folder(folder, servers),
             None => Location::Folder(folder, &[]),
         };
-        let store = Store::open(location, &self.name, state_key.as_deref()).await;
+        let store = Store::open(location, &self.name, keys.as_ref()).await;
         match store.error().filter(StoreError::needs_operator) {
             Some(error) => Err(AppError::State(error)),
             None => Ok(store),
@@ -156,8 +156,11 @@ pub fn default_state_name(config: &Path) -> String {
     resolved.unwrap_or(absolute).display().to_string()
 }
 
-pub fn state_key() -> Option<String> {
-    key_from_environment("MCP_SIDECAR_STATE_KEY")
+pub fn state_keys() -> Option<StateKeys> {
+    Some(StateKeys {
+        current: key_from_environment("MCP_SIDECAR_STATE_KEY")?,
+        previous: from_environment("MCP_SIDECAR_PREVIOUS_STATE_KEY"),
+    })
 }
 
 pub(super) fn from_environment(variable: &str) -> Option<String> {

@@ -19,6 +19,16 @@ pub struct Credential {
 }
 
 impl Credential {
+    /// What a legacy client's session is tied to, beside its tenant. A tenant's keys for the same
+    /// user are alike here, so that a session outlives the rotation of its key.
+    pub fn session_holder(&self) -> Option<Arc<str>> {
+        let is_key = |id: &Arc<str>| !id.starts_with(JWT_ID_PREFIX);
+        match self.tenant.is_some() && self.id.as_ref().is_some_and(is_key) {
+            true => (self.user.as_ref()).map(|user| format!("user:{user}").into()),
+            false => self.id.clone(),
+        }
+    }
+
     /// Whether the credential may use `profile`.
     pub fn allows_profile(&self, profile: &str) -> bool {
         self.profiles

@@ -15,7 +15,7 @@ use super::clients::is_same_secret;
 use super::login::{SignIn, SignInError, random_text};
 use super::record::Record;
 use super::tokens::{Holder, Tokens};
-use crate::caller::{DEFAULT, Owner, UserData};
+use crate::caller::{DEFAULT, Owner, UserData, Users};
 use crate::fairness::SharedCache;
 use crate::platform;
 use crate::store::StoreError;
@@ -160,8 +160,8 @@ impl SignInLinks {
 }
 
 impl UserData for SignInLinks {
-    fn forget(&self, owner: &Owner) {
-        for link in self.links.lock().values_of(owner) {
+    fn forget(&self, users: &Users) {
+        for link in self.links.lock().forget(users) {
             link.progress.lock().stage = Stage::Over;
         }
     }

@@ -21,6 +21,6 @@ pub use clients::{Authenticator, bearer_token, is_same_secret};
 pub use credential::{Credential, Unauthorized};
 pub use login::{SignIn, SignInError};
 pub use redirect::listen_for_redirect;
-pub use secrets::UserSecrets;
+pub use secrets::{SecretChange, UserSecrets};
 pub use tokens::Tokens;
 pub use user_tokens::UserTokens;

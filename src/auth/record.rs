@@ -67,6 +67,11 @@ impl Issuer {
 }
 
 impl Record {
+    /// Whether it has a token that is good, or one to get another with.
+    pub fn is_signed_in(&self) -> bool {
+        self.refresh_token.is_some() || self.access.as_ref().is_some_and(|it| !it.has_expired())
+    }
+
     /// Updates the record from a token endpoint's response, and returns the access token if there
     /// is one. The old refresh token and scope are kept unless the response replaces them.
     pub fn apply_token_response(&mut self, response: &Value) -> Option<Access> {

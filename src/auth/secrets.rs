@@ -1,21 +1,15 @@
 //! The secrets that are stored for each user, with a cache that keeps calls away from the store.
 
-use std::collections::BTreeMap;
-use std::sync::Arc;
-
 use parking_lot::Mutex;
 
-use crate::caller::Owner;
+use crate::caller::{Owner, UserData, Users};
 use crate::config::Secret;
 use crate::fairness::FairCache;
 use crate::store::{StoreError, Table};
 
 const MAX_CACHED_BYTES: usize = 8 << 20;
-/// Roughly what a user takes in the cache beside the text of her secrets.
-const USER_OVERHEAD: usize = 512;
-
-/// One user's secrets by name.
-pub type Secrets = Arc<BTreeMap<String, Secret>>;
+/// Roughly what a secret takes in the cache beside its name and its text.
+const OVERHEAD: usize = 512;
 
 pub struct UserSecrets {
     table: Table,
@@ -23,15 +17,22 @@ pub struct UserSecrets {
 }
 
 struct Cache {
-    users: FairCache<(), Secrets>,
+    /// By name. It also remembers that a user has no such secret.
+    secrets: FairCache<String, Option<Secret>>,
     /// Counts the changes, so that what was read before one of them is not cached after it.
     generation: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum SecretChange {
+    Replaced,
+    Removed,
 }
 
 impl UserSecrets {
     pub fn new(table: Table) -> Self {
         let cache = Cache {
-            users: FairCache::new(MAX_CACHED_BYTES),
+            secrets: FairCache::new(MAX_CACHED_BYTES),
             generation: 0,
         };
         Self {
@@ -40,70 +41,59 @@ impl UserSecrets {
         }
     }
 
-    pub async fn of(&self, owner: &Owner) -> Result<Secrets, StoreError> {
+    pub async fn get(&self, owner: &Owner, name: &str) -> Result<Option<Secret>, StoreError> {
         let generation = {
             let mut cache = self.cache.lock();
-            if let Some(secrets) = cache.users.get(owner, &()) {
-                return Ok(secrets.clone());
+            if let Some(secret) = cache.secrets.get(owner, name) {
+                return Ok(secret.clone());
             }
             cache.generation
         };
-        let stored: Vec<(String, String)> = self.table.of(owner).all().await?;
-        let size: usize = stored
-            .iter()
-            .map(|(name, value)| name.len() + value.len())
-            .sum();
-        let secrets = stored
-            .into_iter()
-            .map(|(name, value)| (name, Secret::new(value)));
-        let secrets = Secrets::new(secrets.collect());
+        let secret = self.read(owner, name).await?;
+        let size = OVERHEAD + name.len() + secret.as_ref().map_or(0, |it| it.expose().len());
         let mut cache = self.cache.lock();
         if cache.generation == generation {
             cache
-                .users
-                .insert(owner, (), secrets.clone(), size + USER_OVERHEAD);
+                .secrets
+                .insert(owner, name.into(), secret.clone(), size);
         }
-        Ok(secrets)
+        Ok(secret)
     }
 
-    /// Returns whether the value is a new one.
-    pub async fn put(&self, owner: &Owner, name: &str, value: &str) -> Result<bool, StoreError> {
-        let table = self.table.of(owner);
-        if table
-            .get::<String>(name)
-            .await
-            .is_ok_and(|old| old.as_deref() == Some(value))
+    async fn read(&self, owner: &Owner, name: &str) -> Result<Option<Secret>, StoreError> {
+        let stored: Option<String> = self.table.of(owner).get(name).await?;
+        Ok(stored.map(Secret::new))
+    }
+
+    /// For when a secret's record has been written. `None` if its value is the one in use.
+    pub async fn reload(&self, owner: &Owner, name: &str) -> Option<SecretChange> {
+        let stored = self.read(owner, name).await;
+        let mut cache = self.cache.lock();
+        cache.generation += 1;
+        if let Ok(stored) = &stored
+            && cache.secrets.get(owner, name) == Some(stored)
         {
-            return Ok(false);
+            return None;
         }
-        table.put(name, &value).await?;
-        self.forget_cached(owner);
-        Ok(true)
+        cache.secrets.remove(owner, &name.into());
+        Some(match stored {
+            Ok(Some(_)) => SecretChange::Replaced,
+            Ok(None) | Err(_) => SecretChange::Removed,
+        })
     }
 
-    /// Returns whether there was such a secret.
-    pub async fn remove(&self, owner: &Owner, name: &str) -> Result<bool, StoreError> {
-        let was_there = self.table.of(owner).remove(name).await?;
-        self.forget_cached(owner);
-        Ok(was_there)
-    }
-
-    pub async fn remove_all(&self, owner: &Owner) -> Result<(), StoreError> {
-        self.table.of(owner).remove_all().await?;
-        self.forget_cached(owner);
-        Ok(())
-    }
-
-    fn forget_cached(&self, owner: &Owner) {
+    /// For when it isn't known which secrets have changed.
+    pub fn forget_all(&self) {
         let mut cache = self.cache.lock();
         cache.generation += 1;
-        cache.users.remove(owner, &());
+        cache.secrets = FairCache::new(MAX_CACHED_BYTES);
     }
+}
 
-    /// For when another process has written to the store.
-    pub fn forget_all_cached(&self) {
+impl UserData for UserSecrets {
+    fn forget(&self, users: &Users) {
         let mut cache = self.cache.lock();
         cache.generation += 1;
-        cache.users = FairCache::new(MAX_CACHED_BYTES);
+        cache.secrets.forget(users);
     }
 }

@@ -86,6 +86,11 @@ impl Tokens {
         &self.client.oauth
     }
 
+    /// The server's state name.
+    pub fn server(&self) -> &str {
+        &self.client.server
+    }
+
     pub(super) fn settings_digest(&self) -> &str {
         &self.client.settings_digest
     }
@@ -100,13 +105,7 @@ impl Tokens {
 
     /// Whether there is a token that is good, or that can be renewed.
     pub(super) async fn is_signed_in(&self) -> Result<bool, StoreError> {
-        let is_usable = |record: &Record| {
-            self.can_renew(record)
-                || record
-                    .access
-                    .as_ref()
-                    .is_some_and(|access| !access.has_expired())
-        };
+        let is_usable = |record: &Record| self.can_renew(record) || record.is_signed_in();
         if let Some(record) = self.current.load().as_deref() {
             return Ok(is_usable(record));
         }
@@ -127,9 +126,9 @@ impl Tokens {
     /// Puts the tokens of a sign-in in place of any others.
     pub async fn adopt(&self, mut record: Record) -> Result<(), StoreError> {
         let mut last_failure = self.last_failure.lock().await;
-        let _cross_process_lock = self.table.lock(&self.client.server).await;
+        let _cross_process_lock = self.table.lock(self.server()).await;
         record.serial = self.load().await.serial + 1;
-        self.table.put(&self.client.server, &record).await?;
+        self.table.put(self.server(), &record).await?;
         self.current.store(Some(Arc::new(record)));
         self.was_refused.store(false, Ordering::Relaxed);
         *last_failure = None;
@@ -140,8 +139,8 @@ impl Tokens {
     pub async fn sign_out(&self) -> Result<bool, StoreError> {
         // Without the locks, a renewal that is under way could put the tokens back.
         let _renewal_lock = self.last_failure.lock().await;
-        let _cross_process_lock = self.table.lock(&self.client.server).await;
-        let was_stored = self.table.remove(&self.client.server).await?;
+        let _cross_process_lock = self.table.lock(self.server()).await;
+        let was_stored = self.table.remove(self.server()).await?;
         self.current.store(None);
         Ok(was_stored)
     }
@@ -190,10 +189,8 @@ impl Tokens {
         refused: Option<HeaderValue>,
     ) -> Result<Option<HeaderValue>, Failure> {
         let mut last_failure = self.last_failure.lock().await;
-        let locking = tokio::time::timeout(
-            FETCH_LIMITS.timeout * 2,
-            self.table.lock(&self.client.server),
-        );
+        let locking =
+            tokio::time::timeout(FETCH_LIMITS.timeout * 2, self.table.lock(self.server()));
         let _cross_process_lock = match self.is_stored() {
             true => Some(locking.await),
             false => None,
@@ -248,7 +245,7 @@ impl Tokens {
                     ..record
                 })
             };
-            let _ = self.table.update(&self.client.server, set_challenge).await;
+            let _ = self.table.update(self.server(), set_challenge).await;
         }
         self.sign_in_needed("the server wants a sign-in")
     }
@@ -256,15 +253,16 @@ impl Tokens {
     /// Picks up a sign-in or sign-out made by another process, and returns whether there was one.
     pub async fn reload_from_store(&self) -> bool {
         let _renewal_lock = self.last_failure.lock().await;
-        let old_serial = self.current.load().as_ref().map(|record| record.serial);
-        let stored = self.table.get::<Record>(&self.client.server).await;
-        if stored.is_ok_and(|record| record.is_none()) && self.can_be_reloaded() {
-            self.current.store(None);
-        }
-        let Some(old_serial) = old_serial else {
+        let old = self.current.load_full();
+        let Some(old) = old.filter(|_| self.can_be_reloaded()) else {
             return false;
         };
-        self.load().await.serial != old_serial
+        let stored = self.table.get::<Record>(self.server()).await;
+        // If the store is down again, these must be read before they are used.
+        let own = stored.map(|it| it.filter(|record| self.is_own(record)));
+        let new = own.map(|it| Arc::new(it.unwrap_or_else(|| self.blank_record())));
+        self.current.store(new.as_ref().ok().cloned());
+        new.is_ok_and(|new| new.serial != old.serial)
     }
 
     fn is_stored(&self) -> bool {
@@ -300,7 +298,7 @@ impl Tokens {
                 "sign in through the admin API".into()
             }
             (Holder::Everyone, Grant::AuthorizationCode) => {
-                let server = shell_words::quote(&self.client.server);
+                let server = shell_words::quote(self.server());
                 format!("run `mcp-sidecar login {server}` with the proxy's --config")
             }
             (Holder::Everyone, _) => "check its `oauth` settings".into(),
@@ -325,7 +323,7 @@ impl Tokens {
     /// Returns and caches the newer of the stored record and the one in memory, which is ahead if
     /// saving failed.
     async fn try_load(&self) -> Result<Record, StoreError> {
-        let stored = self.table.get::<Record>(&self.client.server).await?;
+        let stored = self.table.get::<Record>(self.server()).await?;
         let in_memory = self.current.load().as_deref().cloned();
         let record = match (in_memory, stored.filter(|record| self.is_own(record))) {
             (Some(in_memory), Some(stored)) if in_memory.serial > stored.serial => in_memory,
@@ -339,17 +337,33 @@ impl Tokens {
     }
 
     async fn save(self: &Arc<Self>, record: Record) {
-        let server = &self.client.server;
-        if self.is_stored()
-            && let Err(error) = self.table.put(server, &record).await
-        {
+        let kept = match self.is_stored() {
+            true => self.write_unless_overtaken(&record).await,
+            false => Ok(record.clone()),
+        };
+        if let Err(error) = &kept {
+            let server = self.server();
             tracing::warn!(server, "its tokens are only in memory for now: {error}");
             // A provider that rotates refresh tokens no longer takes the stored one.
             if record.refresh_token.is_some() && !self.is_unsaved.swap(true, Ordering::Relaxed) {
                 tokio::spawn(self.clone().save_after_outage());
             }
         }
-        self.current.store(Some(Arc::new(record)));
+        self.current.store(Some(Arc::new(kept.unwrap_or(record))));
+    }
+
+    /// Returns the record that stands. A process that hangs loses its lock, and meanwhile another
+    /// may have renewed the tokens, or their user may have been forgotten.
+    async fn write_unless_overtaken(&self, record: &Record) -> Result<Record, StoreError> {
+        let choose = |stored: Option<Record>| match stored.filter(|it| self.is_own(it)) {
+            Some(it) if it.serial >= record.serial && it.refresh_token.is_some() => {
+                Err(Box::new(it))
+            }
+            None if matches!(self.holder, Holder::User(_)) => Err(Box::new(self.blank_record())),
+            _ => Ok(record.clone()),
+        };
+        let written = self.table.update(self.server(), choose).await?;
+        Ok(written.unwrap_or_else(|standing| *standing))
     }
 
     async fn save_after_outage(self: Arc<Self>) {
@@ -365,10 +379,10 @@ impl Tokens {
 
     /// A sign-in or a sign-out that has been stored meanwhile stands.
     async fn save_newest(&self) -> Result<(), StoreError> {
-        let _cross_process_lock = self.table.lock(&self.client.server).await?;
+        let _cross_process_lock = self.table.lock(self.server()).await?;
         let newest = self.try_load().await?;
         match newest.refresh_token {
-            Some(_) => self.table.put(&self.client.server, &newest).await,
+            Some(_) => self.write_unless_overtaken(&newest).await.map(drop),
             None => Ok(()),
         }
     }

@@ -8,8 +8,9 @@ use sha2::{Digest, Sha256};
 
 use super::clients::bearer_token;
 use super::credential::JWT_ID_PREFIX;
+use super::record::Record;
 use super::tokens::{Holder, Tokens};
-use crate::caller::{CallerId, Owner};
+use crate::caller::{CallerId, Owner, UserData, Users};
 use crate::config::Secret;
 use crate::fairness::FairCache;
 use crate::store::{StoreError, Table};
@@ -92,23 +93,33 @@ impl UserTokens {
         tokens
     }
 
-    /// Signs a user out of every server.
-    pub async fn remove_all(&self, owner: &Owner) -> Result<(), StoreError> {
-        let cached: Vec<_> = self.cache.lock().values_of(owner).cloned().collect();
-        for tokens in cached {
-            if let Holder::User(_) = tokens.holder {
-                tokens.sign_out().await?;
-            }
-        }
-        self.table.of(owner).remove_all().await?;
-        self.cache.lock().forget(owner);
-        Ok(())
+    /// The state names of the servers that a user is signed in to.
+    pub async fn sign_ins(&self, owner: &Owner) -> Result<Vec<String>, StoreError> {
+        let records: Vec<(String, Record)> = self.table.of(owner).all().await?;
+        let usable = records.into_iter().filter(|(_, it)| it.is_signed_in());
+        Ok(usable.map(|(server, _)| server).collect())
     }
 
-    /// For when another process has written to the store.
-    pub fn forget_all_cached(&self) {
+    /// For when the record of a user's tokens for a server has been written.
+    pub fn reload(&self, owner: &Owner, server: &str) {
+        let cache = self.cache.lock();
+        for tokens in cache.values_of(owner).filter(|it| it.server() == server) {
+            let tokens = tokens.clone();
+            // This gets a task of its own, because it waits for any renewal that is under way.
+            tokio::spawn(async move { tokens.reload_from_store().await });
+        }
+    }
+
+    /// For when it isn't known whose tokens have changed.
+    pub fn forget_all(&self) {
         self.cache
             .lock()
             .retain(|_, tokens| !tokens.can_be_reloaded());
+    }
+}
+
+impl UserData for UserTokens {
+    fn forget(&self, users: &Users) {
+        self.cache.lock().forget(users);
     }
 }

@@ -50,7 +50,7 @@ pub use self::router::InputState;
 pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::task::TaskAddress;
 pub use self::watch::{Topic, Watch, WatchError};
-pub use self::workspace::Workspace;
+pub use self::workspace::{Workspace, remove_workspaces};
 use crate::clock;
 use crate::config::{NamedHeader, Redactor};
 use crate::scope::Scope;

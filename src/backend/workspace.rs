@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use crate::caller::Users;
 use crate::config::WorkspaceLayout;
 use crate::platform::files;
 
@@ -38,6 +39,43 @@ impl Workspace {
         };
         tokio::task::spawn_blocking(create).await?
     }
+}
+
+/// Removes all the workspaces of these users.
+pub async fn remove_workspaces(layout: WorkspaceLayout, users: Users) -> io::Result<()> {
+    let remove = move || {
+        let (start, names) = layout.way_to(&users);
+        let mut found = Vec::from_iter(existing(start)?);
+        for name in names {
+            let mut below = Vec::new();
+            for folder in found {
+                match &name {
+                    Some(name) => below.extend(existing(folder.join(name))?),
+                    None => below.extend(threads_folders(&folder)?),
+                }
+            }
+            found = below;
+        }
+        found.iter().try_for_each(|it| files::remove_tree(it))
+    };
+    tokio::task::spawn_blocking(remove).await?
+}
+
+/// On a volume that ignores letter case, the folder that a name leads to may be somebody else's.
+fn existing(folder: PathBuf) -> io::Result<Option<PathBuf>> {
+    let is_there = folder.try_exists()? && files::is_spelled_as_on_disk(&folder)?;
+    Ok(is_there.then_some(folder))
+}
+
+fn threads_folders(parent: &Path) -> io::Result<Vec<PathBuf>> {
+    let mut folders = Vec::new();
+    for entry in fs::read_dir(parent)? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() && !WorkspaceLayout::is_a_tenants(&entry.file_name()) {
+            folders.push(entry.path());
+        }
+    }
+    Ok(folders)
 }
 
 /// On a volume that ignores letter case, `Ann` would otherwise get the folder of `ann`.

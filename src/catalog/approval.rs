@@ -105,13 +105,14 @@ impl Catalog {
         Ok(())
     }
 
-    /// Takes up the pins that another process has approved.
-    pub async fn reload_pins(&self) {
+    /// Takes up the pins that another process has approved, for the server of one state name or for all.
+    pub async fn reload_pins(&self, name: Option<&str>) {
         let table = &self.store().pins;
         for instance in self.base_instances() {
             let config = instance.upstream.config.load_full();
             let known = instance.upstream.controls.pins.load_full();
             if config.pin == Pin::Stored
+                && name.is_none_or(|name| name == config.state_name())
                 && let Ok(stored) = table.get::<Pins>(&config.state_name()).await
                 && (known.is_none() || *known != stored)
             {

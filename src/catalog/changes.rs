@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use crate::caller::Owner;
+use crate::caller::{Owner, Users};
 
 /// Each user's channel counts the changes to her secrets and sign-ins.
 #[derive(Default)]
@@ -16,16 +16,18 @@ impl UserChanges {
     }
 
     pub fn lists_changed(&self, owner: &Owner) {
-        self.send(owner, 0);
-    }
-
-    pub fn credentials_changed(&self, owner: &Owner) {
-        self.send(owner, 1);
-    }
-
-    fn send(&self, owner: &Owner, credential_changes: u64) {
         if let Some(channel) = self.0.lock().get(owner) {
-            channel.send_modify(|count| *count += credential_changes);
+            channel.send_modify(|_| ());
+        }
+    }
+
+    pub fn credentials_changed(&self, users: &Users) {
+        let channels = self.0.lock();
+        let count = |channel: &watch::Sender<u64>| channel.send_modify(|count| *count += 1);
+        match users {
+            Users::One(owner) => channels.get(owner).into_iter().for_each(count),
+            Users::OfTenant(_) => (channels.iter().filter(|(owner, _)| users.include(owner)))
+                .for_each(|(_, channel)| count(channel)),
         }
     }
 

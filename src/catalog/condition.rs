@@ -11,6 +11,7 @@ use crate::install::InstallStatus;
 use crate::wire::{Era, Failure, FailureCode, meta};
 
 const MAX_VERSION_WIDTH: usize = 24;
+const CONVINCING_FAILURES: u32 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::IntoStaticStr)]
 #[serde(rename_all = "snake_case")]
@@ -96,24 +97,28 @@ impl Entry {
 
     /// What operators are told is wrong with the server, if anything is.
     pub fn last_error(&self) -> Option<String> {
-        let refusal = "its latest calls were refused with 401 Unauthorized";
         let cause = self.failure().map(|failure| failure.cause);
-        cause.or_else(|| self.is_refusing_calls().then(|| refusal.into()))
+        cause.or_else(|| Some(self.trouble_with_calls()?.1))
     }
 
-    fn is_refusing_calls(&self) -> bool {
-        self.upstream()
-            .is_some_and(|upstream| upstream.unauthorized.are_convincing())
+    /// A server may connect and list well, and yet refuse or fail every call.
+    fn trouble_with_calls(&self) -> Option<(ServerState, String)> {
+        if let Some(status) = self.upstream()?.unauthorized.convincing_status() {
+            let cause = format!("its latest calls were refused with {status}");
+            return Some((ServerState::NeedsAuth, cause));
+        }
+        let failures = self.controls.metrics.failures_in_a_row();
+        let cause = || format!("its last {failures} calls got no reply");
+        (failures >= CONVINCING_FAILURES).then(|| (ServerState::Down, cause()))
     }
 
     pub fn state(&self) -> ServerState {
-        match self.connection_state() {
-            state if state.is_up() && self.is_refusing_calls() => ServerState::NeedsAuth,
-            state => state,
-        }
+        let state = self.connection_state();
+        let trouble = self.trouble_with_calls().filter(|_| state.is_up());
+        trouble.map_or(state, |(state, _)| state)
     }
 
-    /// Refused calls don't count here, as they must not for readiness. Only a call can clear them,
+    /// Refused and failed calls don't count here, as they must not for readiness. Only a call can clear them,
     /// and none comes to a proxy that isn't ready.
     pub(super) fn connection_state(&self) -> ServerState {
         let is_unproven = self.config.required && self.start_time().is_none();

@@ -86,7 +86,11 @@ impl EntryInputs<'_> {
             Some(_) => metrics.server_of_profile(&config.name),
             None => metrics.server(&config.name),
         };
-        Controls::new(metrics, self.changed.clone())
+        let controls = Controls::new(metrics, self.changed.clone());
+        if self.context.paused.lock().contains(&config.state_name()) {
+            controls.pause.pause();
+        }
+        controls
     }
 
     fn base(

@@ -10,6 +10,7 @@ mod binding;
 mod changes;
 mod condition;
 mod controls;
+mod credentials;
 mod definition;
 mod demand;
 mod entry;
@@ -17,6 +18,7 @@ mod filter_warnings;
 mod instance;
 mod offer;
 mod own_tools;
+mod pauses;
 mod profiles;
 mod restart;
 mod search;
@@ -56,10 +58,12 @@ pub use self::profiles::{ProfileRefusal, StoredProfile};
 use self::search::Embedder;
 pub use self::server::Server;
 pub use self::sign_in::{Account, AccountError};
-use self::snapshot::OwnViews;
 pub use self::snapshot::Snapshot;
-pub use self::view::{APP_SCHEME, CallTarget, DigestMemo, Route, Signatures, View, alias};
-use crate::caller::{Owner, UserData};
+use self::snapshot::ViewCache;
+pub use self::view::{
+    APP_SCHEME, CallTarget, DigestMemo, Route, Signatures, ToolFilter, View, alias,
+};
+use crate::caller::{Owner, UserData, Users};
 use crate::config::{ServerConfig, Settings};
 use crate::install::{Installs, Package};
 use crate::pool::{Dial, PoolLimits, SoleClient};
@@ -107,8 +111,9 @@ impl Catalog {
                 installs,
                 lists: ListCache::new(),
                 user_changes: UserChanges::default(),
+                paused: Default::default(),
             }),
-            current: ArcSwap::from_pointee(Snapshot::new(settings, Vec::new(), OwnViews::new())),
+            current: ArcSwap::from_pointee(Snapshot::new(settings, Vec::new(), ViewCache::new())),
             changed: watch::Sender::default(),
             profiles: Profiles::default(),
             started: SetOnce::new(),
@@ -181,7 +186,7 @@ impl Catalog {
             saved_lists,
         };
         let entries = inputs.entries(configs);
-        let new = Snapshot::new(settings.clone(), entries.clone(), old.own_views.clone());
+        let new = Snapshot::new(settings.clone(), entries.clone(), old.views.clone());
         self.current.store(Arc::new(new));
         if !self.has_started() || !Arc::ptr_eq(&old.settings, &settings) {
             self.reconfigure_profiles();
@@ -219,6 +224,7 @@ impl Catalog {
                 store.tokens.forget(&name).await;
                 store.listings.forget(&name).await;
                 store.vectors.forget(&name).await;
+                store.pauses.forget(&name).await;
                 // A server of the file may be back in a moment, and must not be trusted anew then.
                 if old.profile.is_some() {
                     store.pins.forget(&name).await;
@@ -262,6 +268,7 @@ impl Catalog {
     /// Returns the sessions' readings, which needn't be awaited.
     pub fn begin_refresh(&self, server: &Controls) -> Vec<JoinHandle<()>> {
         *server.unapproved.lock() = None;
+        server.metrics.forget_failures();
         self.instances_of(server).for_each(|it| it.refresh());
         let sessions = self.context.pool.sessions().into_iter();
         let sessions = sessions.filter(|it| it.server.server_id() == server.id);
@@ -279,25 +286,6 @@ impl Catalog {
         let bases = self.instances_of(&entry.controls).filter(|it| it.is_base());
         join_all(bases.map(async |it| it.list(None).await)).await;
         let _ = tokio::time::timeout(SESSIONS_WAIT, join_all(readings)).await;
-    }
-
-    /// Ends a pause. What has failed while the server was away must not fail the calls that waited.
-    pub fn resume(&self, entry: &Entry) {
-        if entry.controls.pause.is_paused() {
-            for instance in self.instances_of(&entry.controls) {
-                match instance.failure() {
-                    Some(_) => instance.refresh(),
-                    None => instance.lift_cool_offs(),
-                }
-            }
-        }
-        entry.controls.pause.resume();
-    }
-
-    /// Drops the lists that a user's secrets or sign-ins have brought her, and tells her clients.
-    pub fn credentials_changed(&self, owner: &Owner) {
-        self.context.instances.forget(owner);
-        self.context.user_changes.credentials_changed(owner);
     }
 
     /// The package that an entry would install, without running the server.
@@ -338,17 +326,17 @@ impl Catalog {
 }
 
 impl UserData for Catalog {
-    fn forget(&self, owner: &Owner) {
+    fn forget(&self, users: &Users) {
         for instance in self.base_instances() {
-            instance.upstream.connector.sandbox_caches.forget(owner);
+            instance.upstream.connector.sandbox_caches.forget(users);
         }
-        self.credentials_changed(owner);
+        self.credentials_changed(users);
     }
 
     fn sweep(&self) {
         self.stop_idle_profiles();
         self.context.instances.sweep();
-        self.current.load().own_views.sweep();
+        self.current.load().views.sweep();
         self.context.lists.sweep();
         self.context.installs.sweep_if_due();
         self.context.user_changes.sweep();

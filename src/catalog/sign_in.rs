@@ -8,7 +8,7 @@ use url::Url;
 use super::{Catalog, Entry};
 use crate::auth::Tokens;
 use crate::auth::links::{ConfirmError, LinkRequest};
-use crate::caller::Owner;
+use crate::caller::{Owner, Users};
 use crate::config::Grant;
 use crate::pool::Dial;
 use crate::store::StoreError;
@@ -102,7 +102,7 @@ impl Account<'_> {
             it.server.server_id() == controls.id && user.is_none_or(|user| it.is_of(user))
         });
         match user {
-            Some(user) => self.catalog.credentials_changed(user),
+            Some(user) => self.catalog.credentials_changed(&Users::One(user.clone())),
             None => drop(self.catalog.begin_refresh(controls)),
         }
     }

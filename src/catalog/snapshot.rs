@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::entry::{self, Entry};
 use super::instance::{MAX_CACHED_BYTES, ProjectHold, size_in_memory};
 use super::server::Server;
-use super::view::View;
+use super::view::{SharedSections, View, ViewInputs};
 use crate::caller::Owner;
 use crate::config::{Isolation, Profile, Settings};
 use crate::fairness::SharedCache;
@@ -36,7 +36,7 @@ pub struct Snapshot {
     shared: OnceLock<ArcSwap<View>>,
     /// The snapshots of its servers one by one, as far as they have been asked for.
     singles: Mutex<HashMap<String, Arc<Snapshot>>>,
-    pub(super) own_views: Arc<OwnViews>,
+    pub(super) views: Arc<ViewCache>,
 }
 
 /// What the sessions that are opened under a snapshot end with.
@@ -46,8 +46,12 @@ pub(super) struct Holds {
     pub _projects: Vec<Arc<ProjectHold>>,
 }
 
-/// The views in which some of the lists are a caller's own, by the ids of all their servers.
-pub(super) struct OwnViews(Mutex<SharedCache<Vec<u64>, ExpiringView>>);
+/// What all snapshots share.
+pub(super) struct ViewCache {
+    /// The views in which some of the lists are a caller's own, by the ids of all their servers.
+    own: Mutex<SharedCache<Vec<u64>, ExpiringView>>,
+    sections: SharedSections,
+}
 
 type ExpiringView = (Arc<View>, Instant);
 
@@ -63,7 +67,7 @@ impl Snapshot {
     pub(super) fn new(
         settings: Arc<Settings>,
         entries: Vec<Arc<Entry>>,
-        own_views: Arc<OwnViews>,
+        views: Arc<ViewCache>,
     ) -> Self {
         Self {
             id: super::next_id(),
@@ -74,13 +78,13 @@ impl Snapshot {
             holds: Holds::default(),
             shared: OnceLock::new(),
             singles: Mutex::default(),
-            own_views,
+            views,
         }
     }
 
     /// A snapshot with the same settings, and just these servers.
     pub(super) fn with_entries(&self, entries: Vec<Arc<Entry>>) -> Self {
-        Self::new(self.settings.clone(), entries, self.own_views.clone())
+        Self::new(self.settings.clone(), entries, self.views.clone())
     }
 
     /// What a profile is served. Its `own` servers come first, and hide any that have their names.
@@ -142,14 +146,14 @@ impl Snapshot {
         let ids = shared.servers.iter().map(|server| server.id);
         let mut key: Vec<_> = ids.chain([self.id]).collect();
         own.clone().for_each(|it| key[it.position] = it.server.id);
-        if let Some((view, _)) = self.own_views.0.lock().get(&key) {
+        if let Some((view, _)) = self.views.own.lock().get(&key) {
             return view.clone();
         }
-        let view = with_chosen(&shared, own.clone());
+        let view = self.views.with_chosen(&shared, own.clone());
         let listings = own.map(|it| it.server.listing.as_deref());
         let size = listings.map(size_in_memory).sum();
         let cached = (view.clone(), Instant::now() + VIEW_TTL);
-        self.own_views.0.lock().insert(&owner(), key, cached, size);
+        self.views.own.lock().insert(&owner(), key, cached, size);
         view
     }
 
@@ -158,15 +162,20 @@ impl Snapshot {
     fn updated_shared_view(&self, chosen: &[Chosen]) -> Arc<View> {
         let shared = self.shared.get_or_init(|| {
             let servers: Vec<_> = self.entries.iter().map(|it| it.unlisted(false)).collect();
-            let (profile, name_length) = (self.profile.clone(), self.settings.max_tool_name_length);
-            View::new(&servers, profile, self.has_own_names, name_length).into()
+            let inputs = ViewInputs {
+                profile: self.profile.clone(),
+                has_own_names: self.has_own_names,
+                keeps_lists: self.holds.profile.is_none(),
+                max_name_length: self.settings.max_tool_name_length,
+            };
+            View::new(&servers, inputs, &self.views.sections).into()
         });
         let old = shared.load_full();
         let is_news = |it: &&Chosen| it.is_shared && old.servers[it.position].id != it.server.id;
         if !chosen.iter().any(|it| is_news(&it)) {
             return old;
         }
-        let new = with_chosen(&old, chosen.iter().filter(is_news));
+        let new = self.views.with_chosen(&old, chosen.iter().filter(is_news));
         let left_out = new.left_out_since(&old).into_iter();
         let faults = left_out.filter(|(_, it)| it.is_fault);
         for (server, item) in faults.take(MAX_REPORTED_CLASHES) {
@@ -189,19 +198,23 @@ impl Snapshot {
     }
 }
 
-fn with_chosen<'a>(view: &Arc<View>, chosen: impl Iterator<Item = &'a Chosen>) -> Arc<View> {
-    let mut servers = view.servers.clone();
-    chosen.for_each(|it| servers[it.position] = it.server.clone());
-    view.with_servers(&servers)
-}
-
-impl OwnViews {
+impl ViewCache {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self(Mutex::new(SharedCache::new(MAX_CACHED_BYTES))))
+        Arc::new(Self {
+            own: Mutex::new(SharedCache::new(MAX_CACHED_BYTES)),
+            sections: SharedSections::default(),
+        })
+    }
+
+    fn with_chosen<'a>(&self, view: &View, chosen: impl Iterator<Item = &'a Chosen>) -> Arc<View> {
+        let mut servers = view.servers.clone();
+        chosen.for_each(|it| servers[it.position] = it.server.clone());
+        view.with_servers(&servers, &self.sections)
     }
 
     pub fn sweep(&self) {
         let now = Instant::now();
-        self.0.lock().retain(|(_, expires)| now < *expires);
+        self.own.lock().retain(|(_, expires)| now < *expires);
+        self.sections.sweep();
     }
 }

@@ -1,10 +1,10 @@
-//! The `state copy` command copies a state from SQLite to where the config now keeps it.
+//! The `state` commands: `copy` moves a state out of SQLite, and `rekey` moves it to a new key.
 
 use std::path::Path;
 
 use super::terminal::print_stdout;
 use super::{Exit, Options};
-use crate::app::{StateLocation, default_state_name, state_key};
+use crate::app::{StateLocation, default_state_name, state_keys};
 use crate::store::StoreError;
 use crate::store::copy::SourceState;
 
@@ -24,16 +24,51 @@ pub enum Command {
         #[arg(long)]
         replace: bool,
     },
+    /// Encrypt the state under MCP_SIDECAR_STATE_KEY, from MCP_SIDECAR_PREVIOUS_STATE_KEY
+    #[command(after_help = "Proxies that have both keys can go on running. Give them both first.")]
+    Rekey,
 }
 
 impl From<StoreError> for Exit {
     fn from(error: StoreError) -> Self {
-        Self::Failed(format!("Can't copy: {error}"))
+        Self::Failed(format!("Not finished: {error}"))
     }
 }
 
 pub async fn run(command: Command, options: &Options) -> Result<(), Exit> {
-    let Command::Copy { from, replace } = command;
+    match command {
+        Command::Copy { from, replace } => copy(from, replace, options).await,
+        Command::Rekey => rekey(options).await,
+    }
+}
+
+async fn rekey(options: &Options) -> Result<(), Exit> {
+    if state_keys().is_none_or(|keys| keys.previous.is_none_or(|it| it == keys.current)) {
+        return Err(Exit::Misuse(
+            "Set MCP_SIDECAR_STATE_KEY to the new key, and MCP_SIDECAR_PREVIOUS_STATE_KEY to the old one.".into(),
+        ));
+    }
+    let (config, _) = options.load()?;
+    let place = StateLocation::of(options.config_path(), &config.settings)?;
+    let store = place
+        .open(options.state_dir().as_deref(), &config.servers)
+        .await?;
+    // With a wrong --config or --state-dir, success would have the old key thrown away.
+    if store.is_unused().await? {
+        return Err(Exit::Misuse(format!(
+            "No proxy has used the state {:?}. Give the same --config, --state-dir and environment as to `serve`.",
+            place.name
+        )));
+    }
+    let moved = store.rekey().await?;
+    print_stdout(format!(
+        "The state {:?} is under the new key. Values encrypted anew: {moved}. MCP_SIDECAR_PREVIOUS_STATE_KEY can now be removed.",
+        place.name
+    ));
+    Ok(())
+}
+
+async fn copy(from: Option<String>, replace: bool, options: &Options) -> Result<(), Exit> {
     let (config, _) = options.load()?;
     let place = StateLocation::of(options.config_path(), &config.settings)?;
     let folder = options.state_dir().ok_or(StoreError::NoFolder)?;
@@ -79,7 +114,7 @@ async fn find_source(
         ));
     }
     for name in &names {
-        if let Some(source) = SourceState::open(folder, name, state_key().as_deref()).await? {
+        if let Some(source) = SourceState::open(folder, name, state_keys().as_ref()).await? {
             return Ok((name.clone(), source));
         }
     }

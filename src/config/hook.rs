@@ -5,10 +5,10 @@ use std::time::Duration;
 use http::HeaderMap;
 use url::Url;
 
-use super::Globs;
 use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::{Timeout, keywords, setting};
+use super::{Globs, NamedHeader};
 
 /// A service that the proxy asks about each matching tool call.
 pub struct Hook {
@@ -16,6 +16,9 @@ pub struct Hook {
     pub url: Url,
     pub headers: HeaderMap,
     pub tools: Option<Globs>,
+    /// What it is shown of the client's request.
+    pub show_headers: Vec<NamedHeader>,
+    pub show_meta: Vec<String>,
     pub timeout: Duration,
     pub on_error: OnError,
 }
@@ -56,6 +59,11 @@ impl Section for Option<Hook> {
             .get("headers", "Headers sent with each request to it.")
             .unwrap_or_default();
         let tools = keys.get("tools", "Globs over listed tool names. Default: all.");
+        let show_headers = keys.get(
+            "showHeaders",
+            "Headers of the client's request that it is shown.",
+        );
+        let show_meta = keys.get("showMeta", "Keys of the request's _meta that it is shown.");
         let timeout = keys
             .get("timeout", "Default: 5s.")
             .map_or(Duration::from_secs(5), |Timeout(time)| time);
@@ -67,6 +75,8 @@ impl Section for Option<Hook> {
             url: url?,
             headers,
             tools,
+            show_headers: show_headers.unwrap_or_default(),
+            show_meta: show_meta.unwrap_or_default(),
             timeout,
             on_error,
         })

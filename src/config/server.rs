@@ -312,6 +312,12 @@ impl ServerConfig {
         }
     }
 
+    /// The reverse of [`Self::state_name`]: the added profile, if any, and the server.
+    pub fn split_state_name(name: &str) -> (Option<&str>, &str) {
+        let (profile, server) = name.split_once('\n').unzip();
+        (profile, server.unwrap_or(name))
+    }
+
     pub(super) fn serves_folder(&self, folder: &Path) -> bool {
         self.projects
             .as_ref()

@@ -1,5 +1,6 @@
 //! The `sidecar.workspaces` section, and which folder each scope gets.
 
+use std::ffi::OsStr;
 use std::path::{Component, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
@@ -9,6 +10,7 @@ use super::InvalidValue;
 use super::node::Node;
 use super::reader::{Context, Keys, Section, Setting};
 use super::values::setting;
+use crate::caller::Users;
 
 /// What the name of a tenant's folder starts with. No encoded name of a user does.
 const TENANT_MARK: char = '@';
@@ -110,11 +112,7 @@ impl Segments {
 impl WorkspaceLayout {
     /// A scope's workspace, which need not exist yet.
     pub fn folder(&self, tenant: Option<&str>, user: &str, thread: &str) -> PathBuf {
-        let mut folder = self.root.clone();
-        if let Some(tenant) = tenant {
-            let name = folder_name(tenant, MAX_FOLDER_NAME_BYTES - TENANT_MARK.len_utf8());
-            folder.push(format!("{TENANT_MARK}{name}"));
-        }
+        let mut folder = self.tenants_folder(tenant);
         for segment in &self.path.0 {
             match segment {
                 Segment::User => folder.push(folder_name(user, MAX_FOLDER_NAME_BYTES)),
@@ -123,6 +121,35 @@ impl WorkspaceLayout {
             }
         }
         folder
+    }
+
+    fn tenants_folder(&self, tenant: Option<&str>) -> PathBuf {
+        let Some(tenant) = tenant else {
+            return self.root.clone();
+        };
+        let name = folder_name(tenant, MAX_FOLDER_NAME_BYTES - TENANT_MARK.len_utf8());
+        self.root.join(format!("{TENANT_MARK}{name}"))
+    }
+
+    /// The way to all that belongs to these users: a folder, and the name at each level below it.
+    /// `None` stands for any thread's.
+    pub fn way_to(&self, users: &Users) -> (PathBuf, Vec<Option<String>>) {
+        let owner = match users {
+            Users::One(owner) => owner,
+            Users::OfTenant(tenant) => return (self.tenants_folder(Some(tenant)), Vec::new()),
+        };
+        let above = self.path.0.iter().take_while(|it| **it != Segment::User);
+        let names = above.map(|segment| match segment {
+            Segment::Fixed(name) => Some(name.clone()),
+            Segment::User | Segment::Thread => None,
+        });
+        let own = Some(folder_name(&owner.user, MAX_FOLDER_NAME_BYTES));
+        let start = self.tenants_folder(owner.tenant.as_deref());
+        (start, names.chain([own]).collect())
+    }
+
+    pub fn is_a_tenants(name: &OsStr) -> bool {
+        name.to_string_lossy().starts_with(TENANT_MARK)
     }
 }
 

@@ -1,5 +1,6 @@
 //! A cache that makes room at the expense of whoever has the most in it.
 
+use std::borrow::Borrow;
 use std::collections::BTreeSet;
 use std::hash::Hash;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use hashlink::LinkedHashMap;
 
-use crate::caller::{Owner, Tenant};
+use crate::caller::{Owner, Tenant, Users};
 
 /// When the sizes add up to more than the capacity, the largest user of the largest tenant loses
 /// their least recently used entry.
@@ -72,7 +73,10 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
     }
 
     /// Counts as a use of the entry.
-    pub fn get(&mut self, owner: &Owner, key: &K) -> Option<&V> {
+    pub fn get<Q: Hash + Eq + ?Sized>(&mut self, owner: &Owner, key: &Q) -> Option<&V>
+    where
+        K: Borrow<Q>,
+    {
         let (value, _) = self.holdings.get_mut(owner)?.entries.to_back(key)?;
         Some(value)
     }
@@ -134,11 +138,23 @@ impl<K: Hash + Eq, V> FairCache<K, V> {
         });
     }
 
-    pub fn forget(&mut self, owner: &Owner) {
-        self.edit(owner, |holding| {
-            holding.entries.clear();
-            holding.size = 0;
-        });
+    /// Returns what they had.
+    pub fn forget(&mut self, users: &Users) -> Vec<V> {
+        let mut removed = Vec::new();
+        for owner in self.owners_among(users) {
+            self.edit(&owner, |holding| {
+                removed.extend(holding.entries.drain().map(|(_, (value, _))| value));
+                holding.size = 0;
+            });
+        }
+        removed
+    }
+
+    fn owners_among(&self, users: &Users) -> Vec<Owner> {
+        match users {
+            Users::One(owner) => vec![owner.clone()],
+            _ => Vec::from_iter(self.holdings.keys().filter(|it| users.include(it)).cloned()),
+        }
     }
 
     /// Changes one owner's holding, and brings the totals in line with it.

@@ -5,7 +5,7 @@ use std::hash::Hash;
 use foldhash::HashMap;
 
 use super::FairCache;
-use crate::caller::Owner;
+use crate::caller::{Owner, Users};
 
 /// An entry counts against whoever has put it in.
 pub struct SharedCache<K, V> {
@@ -42,6 +42,12 @@ impl<K: Hash + Eq + Clone, V> SharedCache<K, V> {
         if let Some(owner) = self.owners.remove(key) {
             self.entries.remove(&owner, key);
         }
+    }
+
+    /// Returns what they had.
+    pub fn forget(&mut self, users: &Users) -> Vec<V> {
+        self.owners.retain(|_, owner| !users.include(owner));
+        self.entries.forget(users)
     }
 
     /// Call this now and then, even if nothing is to be dropped.

@@ -41,7 +41,7 @@ impl StreamKey {
         Self {
             client,
             profile: transport.profile.clone(),
-            credential: transport.credential.id.clone(),
+            credential: transport.credential.session_holder(),
             tenant: transport.credential.tenant.clone(),
         }
     }

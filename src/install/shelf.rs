@@ -231,7 +231,7 @@ impl Shelf {
             if own_files::has_only_copy(&folder) {
                 tracing::debug!(?folder, "an old install is kept for its server's files");
             } else {
-                fs::remove_dir_all(folder)?;
+                files::remove_tree(&folder)?;
             }
         }
         if has_expired {

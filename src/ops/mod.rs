@@ -21,15 +21,14 @@ use crate::http::server::{self, ClientCertificate, Handler, Request, Response, S
 use crate::relay::Relay;
 use crate::replicas::Replicas;
 use crate::services::Services;
+use crate::store::StoreError;
 
 const MAX_CONNECTIONS: usize = 512;
 
-/// Asks the app to bring the running servers in line with what is configured.
-pub struct ReconcileRequest {
-    /// Whether to read the config file again. The state store is read again in either case.
-    pub reread_file: bool,
-    /// Carries the outcome back to whoever asked.
-    pub done: oneshot::Sender<Result<(), Box<dyn Error + Send + Sync>>>,
+/// Asks the app to bring the running proxy in line with something, and to say when it has.
+pub enum ReconcileRequest {
+    File(oneshot::Sender<Result<(), Box<dyn Error + Send + Sync>>>),
+    Store(oneshot::Sender<Result<(), StoreError>>),
 }
 
 pub struct OpsInputs {

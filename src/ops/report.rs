@@ -70,7 +70,7 @@ impl ServerReport {
         let config = &entry.config;
         let tools = view.tools_of(server.name());
         let mut left_out = server.offer.left_out.clone();
-        left_out.extend(view.left_out_of(server.name()).cloned());
+        left_out.extend(view.left_out_of(server.name()));
         let connection = config.connection();
         let remote = connection.and_then(ConnectionConfig::remote).into_iter();
         let header_names = remote.flat_map(|remote| remote.header_names());
@@ -94,8 +94,8 @@ impl ServerReport {
             stateless: connection.is_some_and(|it| it.is_stateless),
             required: config.required,
             paused: server.controls.pause.is_paused(),
-            tool_count: tools.len(),
-            tool_bytes: tools.iter().map(|it| it.item.definition.text().len()).sum(),
+            tool_count: tools.clone().count(),
+            tool_bytes: tools.map(|it| it.item.definition.text().len()).sum(),
             sessions: entry.session_count(),
             max_sessions: config.max_sessions,
             memory_bytes: server.controls.metrics.memory.get(),
@@ -114,17 +114,11 @@ impl ServerReport {
     }
 }
 
-/// A server may connect and list well, and yet fail every call.
 fn warnings_of(entry: &Entry, server: &Server) -> Vec<String> {
-    const NOTABLE_FAILURES: u32 = 3;
     let mut warnings = server.filter_warnings();
     warnings.extend(entry.install_status().and_then(|it| it.problem));
     let upstream = entry.upstream().into_iter();
     warnings.extend(upstream.flat_map(|it| it.connector.endpoint_warnings()));
-    let failures = server.controls.metrics.failures_in_a_row();
-    if failures >= NOTABLE_FAILURES {
-        warnings.push(format!("its last {failures} calls got no reply"));
-    }
     warnings
 }
 

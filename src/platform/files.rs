@@ -24,6 +24,46 @@ pub fn create_private_folder(path: &Path) -> io::Result<()> {
         .create(path)
 }
 
+/// Removes a folder with all that is in it, and follows no link. Folders that have been made
+/// read-only, as Go's module cache is, go too.
+pub fn remove_tree(path: &Path) -> io::Result<()> {
+    if std::fs::remove_dir_all(path).is_ok() || !path.try_exists()? {
+        return Ok(());
+    }
+    let mut folders = vec![path.to_owned()];
+    while let Some(folder) = folders.pop() {
+        if folder.symlink_metadata().is_ok_and(|it| it.is_dir()) {
+            let _ = std::fs::set_permissions(&folder, Permissions::from_mode(PRIVATE_FOLDER));
+            let entries = folder.read_dir().into_iter().flatten().flatten();
+            folders.extend(entries.map(|entry| entry.path()));
+        }
+    }
+    std::fs::remove_dir_all(path)
+}
+
+/// How full a file system is.
+#[derive(Clone, Copy)]
+pub struct VolumeUse {
+    /// The larger of the used shares of its bytes and of its inodes.
+    pub ratio: f64,
+    pub free_bytes: u64,
+}
+
+/// Of the volume that a folder is on, or would be made on.
+pub fn volume_use(folder: &Path) -> Option<VolumeUse> {
+    let volume = folder.ancestors().find_map(|it| fs::statvfs(it).ok())?;
+    // As in `df`, what is reserved for root is neither used nor available.
+    let ratio = |all: u64, free: u64, available: u64| {
+        let used = all.saturating_sub(free) as f64;
+        used / (used + available as f64).max(1.0)
+    };
+    let of_bytes = ratio(volume.f_blocks, volume.f_bfree, volume.f_bavail);
+    Some(VolumeUse {
+        ratio: of_bytes.max(ratio(volume.f_files, volume.f_ffree, volume.f_favail)),
+        free_bytes: volume.f_bavail.saturating_mul(volume.f_frsize),
+    })
+}
+
 /// Opens a file, and creates it for its owner alone if it is missing.
 pub fn open_private(path: &Path) -> io::Result<File> {
     OpenOptions::new()

@@ -2,7 +2,7 @@
 //! that may replace or withhold its result.
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderValue, StatusCode};
+use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Serialize;
 
 use crate::caller::CallerId;
@@ -24,6 +24,11 @@ pub struct HookRequest<'a> {
     pub profile: &'a str,
     pub user: &'a str,
     pub thread: &'a str,
+    /// Those of the hook's `showHeaders` and `showMeta` that the request has.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub headers: Option<Json>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub meta: Option<Json>,
 }
 
 impl<'a> HookRequest<'a> {
@@ -42,7 +47,28 @@ impl<'a> HookRequest<'a> {
             profile: &caller.profile,
             user: &caller.user,
             thread: &caller.thread,
+            headers: None,
+            meta: None,
         }
+    }
+
+    /// Adds what this hook may see of the request's headers and `_meta`.
+    pub fn showing(mut self, hook: &Hook, headers: &HeaderMap, meta: Option<&Json>) -> Self {
+        let mut shown = Object::default();
+        for NamedHeader { name, spelling } in &hook.show_headers {
+            let values = headers.get_all(name).iter();
+            let values = Vec::from_iter(values.map(|it| String::from_utf8_lossy(it.as_bytes())));
+            if !values.is_empty() {
+                shown.push(spelling, values.join(", ").as_str());
+            }
+        }
+        self.headers = (!hook.show_headers.is_empty()).then(|| shown.to_json());
+        self.meta = (!hook.show_meta.is_empty()).then(|| {
+            let mut shown = meta.and_then(Json::object).unwrap_or_default();
+            shown.retain(|key| hook.show_meta.iter().any(|it| it == key));
+            shown.to_json()
+        });
+        self
     }
 }
 

@@ -196,6 +196,14 @@ impl<D: Dial> Pool<D> {
         self.forget_scopes(|_, scope| choose(scope));
     }
 
+    /// Waits until the processes of the sessions that were closed on request are gone.
+    pub async fn closed_processes_gone(&self) {
+        const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+        while self.table.lock().is_closing_on_request() {
+            tokio::time::sleep(CHECK_INTERVAL).await;
+        }
+    }
+
     /// Does for the chosen scopes what closing their sessions would, where they share a sessionless
     /// connection instead.
     pub fn forget_scopes(&self, choose: impl Fn(&D, &Scope) -> bool) {

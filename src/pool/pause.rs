@@ -36,9 +36,12 @@ impl PauseGate {
         self.state.lock().is_paused
     }
 
-    /// Pauses at once, and waits for the calls under way. Returns false if it is resumed first.
-    pub async fn pause(&self) -> bool {
+    pub fn pause(&self) {
         self.state.lock().is_paused = true;
+    }
+
+    /// Waits for the calls under way. Returns false if the server is resumed first.
+    pub async fn drained(&self) -> bool {
         let state = self
             .wait_for(|state| state.calls == 0 || !state.is_paused)
             .await;

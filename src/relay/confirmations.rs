@@ -2,6 +2,7 @@
 //! its rounds to the next.
 
 use std::collections::HashMap;
+use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -11,10 +12,11 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::fingerprint::Fingerprint;
-use crate::caller::{Owner, UserData};
+use crate::caller::{Owner, UserData, Users};
 use crate::fairness::{FairCache, Permit, Quota};
 use crate::telemetry::id::CallId;
 use crate::telemetry::record::{CallRecord, Consent};
+use crate::wire::Json;
 
 const MAX_WAITING: usize = 1024;
 const MAX_NEXT_ROUNDS: usize = 4096;
@@ -32,9 +34,40 @@ pub struct ConfirmationRequest {
     pub server: String,
     /// The tool's listed name.
     pub tool: String,
-    /// The JSON text of the arguments, fit to be shown.
-    pub arguments: String,
+    /// They share the request's buffer, which counts against its user.
+    pub arguments: Json,
     pub expires: Instant,
+}
+
+impl ConfirmationRequest {
+    /// About the first `limit` bytes of the arguments, fit to be shown, and whether more follow.
+    ///
+    /// Characters that could hide or reorder what a person reads are escaped. The whole stays JSON
+    /// of the same value.
+    pub fn shown_arguments(&self, limit: usize) -> (String, bool) {
+        let mut shown = String::new();
+        for letter in self.arguments.text().chars() {
+            if shown.len() >= limit {
+                return (shown, true);
+            }
+            if is_invisible(letter) {
+                for unit in letter.encode_utf16(&mut [0; 2]) {
+                    let _ = write!(shown, "\\u{unit:04x}");
+                }
+            } else {
+                shown.push(letter);
+            }
+        }
+        (shown, false)
+    }
+}
+
+/// Control and format characters, variation selectors, and the letters that are drawn as blanks.
+fn is_invisible(letter: char) -> bool {
+    matches!(letter,
+        '\u{7f}'..='\u{9f}' | '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{180e}'
+        | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{2800}'
+        | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{e0000}'..='\u{e01ef}')
 }
 
 pub struct Confirmations {
@@ -149,13 +182,13 @@ impl Confirmations {
 
 impl UserData for Confirmations {
     /// Denies a user's waiting calls, and takes back the consent that her others carry.
-    fn forget(&self, owner: &Owner) {
+    fn forget(&self, users: &Users) {
         let mut waiting = self.waiting.lock();
-        for (_, call) in waiting.extract_if(|_, call| call.question.record.owner == *owner) {
+        for (_, call) in waiting.extract_if(|_, call| users.include(&call.question.record.owner)) {
             let _ = call
                 .decision
                 .send(Decision::No(Some("the user was removed".into())));
         }
-        self.next_rounds.lock().forget(owner);
+        self.next_rounds.lock().forget(users);
     }
 }

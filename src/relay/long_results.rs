@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::{AcquireError, OwnedSemaphorePermit, Semaphore};
 use tokio::time::Instant;
 
-use crate::caller::{CallerId, Owner, UserData};
+use crate::caller::{CallerId, Owner, UserData, Users};
 use crate::fairness::FairCache;
 
 const MAX_BYTES: usize = 64 << 20;
@@ -25,26 +25,46 @@ pub struct Cursor {
     id: u128,
     /// In bytes.
     pub offset: usize,
+    /// For a search, how many bytes have been given already of what it finds next.
+    pub skip: usize,
 }
 
 impl Cursor {
     pub fn parse(text: &str) -> Option<Self> {
-        let (id, offset) = text.trim().split_once('-')?;
+        let (id, place) = text.trim().split_once('-')?;
+        let (offset, skip) = place.split_once('-').unwrap_or((place, "0"));
         Some(Self {
             id: u128::from_str_radix(id, 16).ok()?,
             offset: offset.parse().ok()?,
+            skip: skip.parse().ok()?,
         })
     }
 
-    pub fn at(self, offset: usize) -> Self {
-        Self { offset, ..self }
+    pub fn at(self, offset: usize, skip: usize) -> Self {
+        Self {
+            offset,
+            skip,
+            ..self
+        }
     }
 }
 
 impl fmt::Display for Cursor {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{:x}-{}", self.id, self.offset)
+        write!(formatter, "{:x}-{}", self.id, self.offset)?;
+        match self.skip {
+            0 => Ok(()),
+            skip => write!(formatter, "-{skip}"),
+        }
     }
+}
+
+/// What a cursor leads to.
+pub struct Found {
+    id: u128,
+    pub text: Arc<str>,
+    /// Set if the cursor goes on with a search of the text.
+    pub pattern: Option<Arc<str>>,
 }
 
 pub struct LongResults {
@@ -54,13 +74,16 @@ pub struct LongResults {
     lines: Mutex<HashMap<Owner, Arc<Semaphore>>>,
 }
 
-/// The right to keep a thread busy with a search, until it is dropped.
+/// The right to keep a thread busy with a search for a moment, until it is dropped.
 pub struct Turn {
     _permits: [Result<OwnedSemaphorePermit, AcquireError>; 2],
 }
 
 struct Kept {
+    /// A result's text, or a search's pattern.
     text: Arc<str>,
+    /// For a search, the id of the result. Its matches are found page by page, and never kept.
+    searched: Option<u128>,
     /// See [`CallerId::binding`].
     reader: String,
     last_read: Mutex<Instant>,
@@ -79,26 +102,45 @@ impl Default for LongResults {
 impl LongResults {
     /// Returns a cursor at the start of the text.
     pub fn keep(&self, caller: &CallerId, text: &str) -> Cursor {
+        self.insert(caller, text, None)
+    }
+
+    /// Returns a cursor at the start of a search.
+    pub fn keep_search(&self, caller: &CallerId, result: &Found, pattern: &str) -> Cursor {
+        self.insert(caller, pattern, Some(result.id))
+    }
+
+    fn insert(&self, caller: &CallerId, text: &str, searched: Option<u128>) -> Cursor {
         let id = u128::from_ne_bytes(crate::platform::random());
         let kept = Kept {
             text: text.into(),
+            searched,
             reader: caller.binding(PURPOSE),
             last_read: Mutex::new(Instant::now()),
         };
         let size = ENTRY_OVERHEAD + text.len();
         self.texts.lock().insert(&caller.owner(), id, kept, size);
-        Cursor { id, offset: 0 }
+        Cursor {
+            id,
+            offset: 0,
+            skip: 0,
+        }
     }
 
-    /// Returns the whole text that the cursor points into, if it is kept for this caller.
-    pub fn find(&self, caller: &CallerId, cursor: Cursor) -> Option<Arc<str>> {
+    /// `None` unless the text that the cursor points into is kept for this caller.
+    pub fn find(&self, caller: &CallerId, cursor: Cursor) -> Option<Found> {
+        let (owner, reader) = (caller.owner(), caller.binding(PURPOSE));
         let mut cache = self.texts.lock();
-        let kept = cache.get(&caller.owner(), &cursor.id)?;
-        if kept.reader != caller.binding(PURPOSE) || !kept.text.is_char_boundary(cursor.offset) {
-            return None;
-        }
-        *kept.last_read.lock() = Instant::now();
-        Some(kept.text.clone())
+        let mut read = |id| {
+            let kept = cache.get(&owner, &id).filter(|it| it.reader == reader)?;
+            *kept.last_read.lock() = Instant::now();
+            Some((kept.text.clone(), kept.searched))
+        };
+        let (id, text, pattern) = match read(cursor.id)? {
+            (text, None) => (cursor.id, text, None),
+            (pattern, Some(id)) => (id, read(id)?.0, Some(pattern)),
+        };
+        (text.is_char_boundary(cursor.offset)).then_some(Found { id, text, pattern })
     }
 
     pub async fn turn_to_search(&self, owner: &Owner) -> Turn {
@@ -118,8 +160,8 @@ impl LongResults {
 }
 
 impl UserData for LongResults {
-    fn forget(&self, owner: &Owner) {
-        self.texts.lock().forget(owner);
+    fn forget(&self, users: &Users) {
+        self.texts.lock().forget(users);
     }
 
     fn sweep(&self) {
@@ -145,7 +187,7 @@ mod tests {
         results.find(&caller, read);
         tokio::time::advance(TTL / 2).await;
         results.sweep();
-        assert_eq!(results.find(&caller, read).as_deref(), Some("one"));
-        assert_eq!(results.find(&caller, unread), None);
+        assert_eq!(&*results.find(&caller, read).unwrap().text, "one");
+        assert!(results.find(&caller, unread).is_none());
     }
 }

@@ -8,7 +8,8 @@ use tokio::sync::mpsc;
 
 use super::Relay;
 use crate::catalog::SessionEvent;
-use crate::platform;
+use crate::platform::{self, files};
+use crate::services::Services;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 
@@ -33,6 +34,33 @@ pub async fn run(relay: Arc<Relay>, mut events: mpsc::Receiver<SessionEvent>) {
 pub async fn sweep_keys(relay: Arc<Relay>) {
     let calls = &relay.services.store.calls;
     calls.maintain(|| relay.settings().idempotency).await;
+}
+
+/// This is a task of its own, because a network volume can hang.
+pub async fn watch_workspace_volume(relay: Arc<Relay>) {
+    loop {
+        let settings = relay.settings();
+        let root = settings
+            .workspaces
+            .as_ref()
+            .map(|it| it.layout.root.clone());
+        let mut used = None;
+        if let Some(root) = root {
+            let measuring = tokio::task::spawn_blocking(move || files::volume_use(&root));
+            used = measuring.await.ok().flatten();
+        }
+        let Services {
+            metrics,
+            workspace_volume,
+            ..
+        } = &*relay.services;
+        metrics.workspace_used.set(used.map_or(0.0, |it| it.ratio));
+        metrics
+            .workspace_free
+            .set(used.map_or(0, |it| it.free_bytes as i64));
+        *workspace_volume.lock() = used;
+        tokio::time::sleep(SWEEP_INTERVAL).await;
+    }
 }
 
 pub fn feed_changes(relay: Arc<Relay>) -> impl Future<Output = ()> {

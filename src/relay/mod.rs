@@ -138,6 +138,10 @@ impl Relay {
         let maintenance = maintenance::run(relay.clone(), session_events);
         services.spawn_vital("maintenance", maintenance);
         services.spawn_vital("idempotency", maintenance::sweep_keys(relay.clone()));
+        services.spawn_vital(
+            "workspaces",
+            maintenance::watch_workspace_volume(relay.clone()),
+        );
         services.spawn_vital("change feed", maintenance::feed_changes(relay.clone()));
         let saver = relay.clone();
         services.spawn_vital(

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use foldhash::quality::RandomState;
 use parking_lot::Mutex;
 
-use crate::caller::{CallerId, DEFAULT, Owner, UserData};
+use crate::caller::{CallerId, DEFAULT, Owner, UserData, Users};
 use crate::catalog::{Item, Signature, Signatures, View};
 use crate::fairness::FairCache;
 use crate::scope::Scope;
@@ -42,7 +42,7 @@ impl ShownTools {
     /// Notes that the caller has been listed all the tools of a view.
     pub fn listed(&self, caller: &CallerId, view: &View) {
         self.update(caller, |record| {
-            record.listed = view.signatures().clone();
+            record.listed = view.signatures();
             record.told.clear();
         });
     }
@@ -101,7 +101,7 @@ impl ShownTools {
 }
 
 impl UserData for ShownTools {
-    fn forget(&self, owner: &Owner) {
-        self.records.lock().forget(owner);
+    fn forget(&self, users: &Users) {
+        self.records.lock().forget(users);
     }
 }

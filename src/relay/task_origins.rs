@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::changed_files::Baseline;
-use crate::caller::{Owner, UserData};
+use crate::caller::{Owner, UserData, Users};
 use crate::catalog::Item;
 use crate::fairness::FairCache;
 use crate::wire::Json;
@@ -18,6 +18,8 @@ const ENTRY_OVERHEAD: usize = 1024;
 pub struct OriginatingCall {
     pub tool: Arc<Item>,
     pub arguments: Json,
+    /// Kept only for the hooks on results.
+    pub meta: Option<Json>,
     /// Set if the files that the call changes are to be named.
     pub baseline: Option<Baseline>,
 }
@@ -34,17 +36,19 @@ impl Default for TaskOrigins {
 impl TaskOrigins {
     pub fn remember(&self, owner: &Owner, task_id: String, mut origin: OriginatingCall) {
         origin.arguments = origin.arguments.detached();
-        let size = ENTRY_OVERHEAD + task_id.len() + origin.arguments.text().len();
+        origin.meta = origin.meta.as_ref().map(Json::detached);
+        let texts = origin.meta.iter().chain([&origin.arguments]);
+        let size = ENTRY_OVERHEAD + task_id.len() + texts.map(|it| it.text().len()).sum::<usize>();
         self.0.lock().insert(owner, task_id, origin, size);
     }
 
     pub fn find(&self, owner: &Owner, task_id: &str) -> Option<OriginatingCall> {
-        self.0.lock().get(owner, &task_id.into()).cloned()
+        self.0.lock().get(owner, task_id).cloned()
     }
 }
 
 impl UserData for TaskOrigins {
-    fn forget(&self, owner: &Owner) {
-        self.0.lock().forget(owner);
+    fn forget(&self, users: &Users) {
+        self.0.lock().forget(users);
     }
 }

@@ -1,12 +1,11 @@
 //! Everything that holds a user's data, for forgetting her and for dropping what has expired.
 
 use super::Relay;
-use crate::caller::{Owner, UserData};
-use crate::store::StoreError;
+use crate::caller::{UserData, Users};
 
 impl Relay {
     /// The pattern names every field, so that a new one must be considered here.
-    pub(super) fn user_data(&self) -> [&dyn UserData; 12] {
+    pub(super) fn user_data(&self) -> [&dyn UserData; 15] {
         let Self {
             services,
             running_calls,
@@ -20,7 +19,7 @@ impl Relay {
             shown_tools,
             resets,
             catalog,
-            // Its sessions are closed in `forget_in_memory`, and it expires them by itself.
+            // Its sessions are closed in `forget`, and it expires them by itself.
             pool: _,
             // These hold no more of a user than her name.
             audit: _,
@@ -37,6 +36,9 @@ impl Relay {
         } = self;
         [
             &services.sign_in_links,
+            &services.user_secrets,
+            &services.user_tokens,
+            &*services.store.calls,
             running_calls,
             left_calls,
             confirmations,
@@ -51,24 +53,12 @@ impl Relay {
         ]
     }
 
-    /// Her workspaces stay, since the proxy never deletes one.
-    pub async fn forget_user(&self, owner: &Owner) -> Result<(), StoreError> {
-        // First, so that no sign-in or call that is under way writes to the store afterwards.
-        self.forget_in_memory(owner);
-        let services = &self.services;
-        services.user_secrets.remove_all(owner).await?;
-        services.user_tokens.remove_all(owner).await?;
-        services.store.calls.forget_results(owner).await?;
-        self.resets.forget_stored(owner).await?;
-        // A request may have opened a session with her secrets meanwhile.
-        self.forget_in_memory(owner);
-        Ok(())
-    }
-
-    fn forget_in_memory(&self, owner: &Owner) {
+    /// Drops all that this process has of these users, and closes their sessions.
+    pub fn forget(&self, users: &Users) {
         for holder in self.user_data() {
-            holder.forget(owner);
+            holder.forget(users);
         }
-        self.pool.close_scopes(|scope| scope.owner() == *owner);
+        self.pool
+            .close_scopes(|scope| users.include(&scope.owner()));
     }
 }

@@ -2,6 +2,10 @@
 //!
 //! A replica can be a home only while the others know of it. Otherwise they would take its callers
 //! too, in an outage of the database.
+//!
+//! The leases that it finds at its start may be in a restored copy of the database, and belong to
+//! replicas that serve from the original. So it passes nothing to such a replica until that has
+//! renewed its lease here, or has found this replica's own.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -9,24 +13,21 @@ use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use futures_util::future::join_all;
-use http::{Method, StatusCode};
+use http::StatusCode;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout};
 
-use super::peer::Peer;
+use super::peer::{KNOWN, Peer};
 use crate::store::StoreError;
-use crate::store::leases::{LEASE_TIME, LeaseId, Leases, Member};
+use crate::store::leases::{LEASE_TIME, Lease, LeaseId, Leases, Member};
 use crate::telemetry::metrics::Metrics;
 
 const RENEW_INTERVAL: Duration = Duration::from_secs(1);
-/// Two replicas that advertise one address would otherwise end each other's leases without pause.
-const SHORTEST_ROUND: Duration = Duration::from_millis(100);
 /// A replica that asks about its lease must have the answer before it gives up.
 const LOOKUP_TIMEOUT: Duration = Duration::from_millis(500);
 
 /// A replica is asked at this path whether it knows the lease that follows.
 pub const KNOWS_PATH: &str = "/.replica/knows/";
-const KNOWN: StatusCode = StatusCode::NO_CONTENT;
 const NOT_IN_ROSTER: StatusCode = StatusCode::GONE;
 const CANNOT_LOOK: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
 
@@ -124,14 +125,12 @@ impl Membership {
         serving.cloned().collect()
     }
 
-    /// Renews the lease every second and whenever a replica has come or gone, and ends the leases
-    /// of dead replicas.
+    /// Renews the lease every second, and ends the leases of dead replicas.
     pub async fn run(&self) {
         let mut in_touch_since = Instant::now();
         loop {
             let round_start = Instant::now();
-            let _ = timeout(RENEW_INTERVAL, self.leases.changed()).await;
-            tokio::time::sleep_until(round_start + SHORTEST_ROUND).await;
+            tokio::time::sleep(RENEW_INTERVAL).await;
             let renewed = self.keep_place().await;
             if renewed.is_err() || round_start.elapsed() > LEASE_TIME / 2 {
                 // Whatever kept this replica from the database may have kept the others from it too.
@@ -153,7 +152,7 @@ impl Membership {
         if let Some(lease) = lease.filter(|_| is_in_doubt) {
             let path = format!("{KNOWS_PATH}{lease}");
             let peers = self.serving_peers();
-            let answers = join_all(peers.iter().map(|peer| peer.ask(Method::GET, &path))).await;
+            let answers = join_all(peers.iter().map(|peer| peer.ask_if_known(&path))).await;
             // A lease that has just been renewed is missing only for a replica that lacks the state
             // key. That one is about to be replaced, and must not hold up its successors.
             let has_ended = renewed.is_err() && answers.contains(&Some(NOT_IN_ROSTER));
@@ -181,7 +180,7 @@ impl Membership {
         let mut own = self.own.lock().await;
         own.member.uses_tls = (self.uses_tls)();
         if let Some(lease) = own.lease
-            && !self.leases.renew(lease, own.member.uses_tls).await?
+            && !self.leases.renew(lease, &own.member).await?
         {
             tracing::warn!(
                 "this replica has lost its lease, and its users get new homes; it was out of touch with the store, or another advertises its address"
@@ -225,34 +224,39 @@ impl Membership {
 
     async fn read_roster(&self, own: &mut OwnLease) -> Result<(), StoreError> {
         let read_at = Instant::now();
-        let mut members = self.leases.members().await?;
-        own.read_at = Some(read_at);
+        let mut leases = self.leases.all().await?;
+        let is_first_reading = own.read_at.replace(read_at).is_none();
         let before = self.roster.load_full();
         let mut known_leases = before
             .peers
             .iter()
             .map(|peer| peer.lease)
             .chain(before.own_lease);
-        if known_leases.any(|known| members.iter().all(|(lease, _)| *lease != known)) {
+        if known_leases.any(|known| leases.iter().all(|lease| lease.id != known)) {
             (self.on_lease_ended)();
         }
-        let serving = members.iter().filter(|(_, member)| !member.is_draining);
+        let serving = leases.iter().filter(|it| !it.member.is_draining);
         self.metrics.replicas.set(serving.count() as i64);
         // Any other with this replica's address has died, and asking it would be asking oneself.
-        members.retain(|(_, member)| member.address != own.member.address);
+        leases.retain(|it| it.member.address != own.member.address);
 
         for peer in &before.peers {
-            if members
-                .iter()
-                .all(|(_, member)| member.id != peer.member.id)
-            {
+            if leases.iter().all(|it| it.member.id != peer.member.id) {
                 tracing::info!(address = peer.member.address, "a replica has gone");
                 peer.gone.cancel();
             }
         }
-        let peers = members
-            .into_iter()
-            .filter_map(|(lease, member)| self.peer_for(lease, member, &before));
+        let peers = leases.into_iter().filter_map(|lease| {
+            let expires_at = lease.expires_at;
+            let peer = self.peer_for(lease, &before)?;
+            if is_first_reading {
+                let own_lease = own.lease.unwrap_or_default();
+                peer.set_doubt(Some(format!("{KNOWS_PATH}{own_lease}")));
+            } else if expires_at != peer.first_expiry {
+                peer.set_doubt(None);
+            }
+            Some(peer)
+        });
         self.roster.store(Arc::new(Roster {
             own_lease: own.lease,
             peers: peers.collect(),
@@ -261,9 +265,10 @@ impl Membership {
     }
 
     /// A replica that is unchanged keeps its connections.
-    fn peer_for(&self, lease: LeaseId, member: Member, before: &Roster) -> Option<Arc<Peer>> {
+    fn peer_for(&self, lease: Lease, before: &Roster) -> Option<Arc<Peer>> {
+        let member = &lease.member;
         let gone = match before.peers.iter().find(|peer| peer.member.id == member.id) {
-            Some(peer) if peer.lease == lease && peer.member == member => {
+            Some(peer) if peer.lease == lease.id && peer.member == *member => {
                 return Some(peer.clone());
             }
             Some(peer) => peer.gone.clone(),
@@ -272,6 +277,6 @@ impl Membership {
                 Default::default()
             }
         };
-        Peer::new(lease, member, gone, self.metrics.clone()).map(Arc::new)
+        Peer::new(lease, gone, self.metrics.clone()).map(Arc::new)
     }
 }

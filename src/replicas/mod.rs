@@ -99,11 +99,6 @@ impl Replicas {
         })
     }
 
-    /// Learns who the other replicas are. If the database is down, there are none for now.
-    pub async fn look_around(&self) {
-        let _ = self.membership.refresh().await;
-    }
-
     /// If this fails, [`Self::run`] tries again.
     pub async fn join(&self) {
         let _ = self.membership.keep_place().await;
@@ -121,7 +116,7 @@ impl Replicas {
         if peers.is_empty() {
             return;
         }
-        // The database's notification may be late, and a request that meets a closing listener is lost.
+        // They read the roster only every second, and a request that meets a closing listener is lost.
         let path = format!("{RESIGNED_PATH}{}", self.id);
         let telling = join_all(peers.iter().map(|peer| peer.signal(Method::POST, &path)));
         let _ = tokio::time::timeout(RESIGN_TIMEOUT, telling).await;

@@ -2,21 +2,25 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use http::header::{self, HeaderMap, HeaderName, HeaderValue};
 use http::{Method, StatusCode, Uri};
+use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
 use super::secret::{HopSecret, SERVER_NAME};
 use crate::http::client::{Host, HttpClient, HttpError, Response};
-use crate::store::leases::{LeaseId, Member};
+use crate::store::leases::{Lease, LeaseId, Member};
 use crate::telemetry::metrics::Metrics;
 use crate::wire::{Failure, FailureCode, Outcome, SendSlot};
 
 /// Marks a request as passed, so that it is not passed again. Its value is the receiver's token.
 pub const HOP_HEADER: HeaderName = HeaderName::from_static("mcp-sidecar-hop");
+
+/// The answer of a replica that knows the lease that it was asked about.
+pub(super) const KNOWN: StatusCode = StatusCode::NO_CONTENT;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const ASK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -27,6 +31,11 @@ const LAST_BYTES_WAIT: Duration = Duration::from_secs(1);
 pub struct Peer {
     pub(super) lease: LeaseId,
     pub member: Member,
+    /// When its lease was to expire as this replica first saw it.
+    pub(super) first_expiry: SystemTime,
+    /// Set while it may be using another database, of which this one is a copy. This is the path
+    /// at which it is then asked whether it knows this replica's lease.
+    doubt: Mutex<Option<String>>,
     /// Cancelled when the replica has no lease any more. A hung one closes no connection by itself.
     pub(super) gone: CancellationToken,
     /// Set if it has said that it drains, which the database may not show yet.
@@ -74,18 +83,20 @@ pub struct Answer {
 impl Peer {
     /// `None` if its address is not one.
     pub(super) fn new(
-        lease: LeaseId,
-        member: Member,
+        lease: Lease,
         gone: CancellationToken,
         metrics: Arc<Metrics>,
     ) -> Option<Self> {
+        let member = lease.member;
         let secret = HopSecret::new(&member.secret);
         let scheme = if member.uses_tls { "https" } else { "http" };
         let url = format!("{scheme}://{}", member.address).parse().ok()?;
         let client = HttpClient::direct(secret.client_config(), SERVER_NAME, CONNECT_TIMEOUT);
         Some(Self {
-            lease,
+            lease: lease.id,
             member,
+            first_expiry: lease.expires_at,
+            doubt: Mutex::default(),
             gone,
             has_resigned: AtomicBool::new(false),
             is_failing: AtomicBool::new(false),
@@ -97,6 +108,12 @@ impl Peer {
 
     /// Sends a request once.
     pub async fn send(&self, request: &PassedRequest<'_>) -> Result<Answer, HopError> {
+        if !self.shares_database().await {
+            return Err(HopError {
+                outcome: Outcome::NotSent,
+                cause: "it has shown no sign of using this database".into(),
+            });
+        }
         let answer = self.exchange(request).await;
         self.metrics.hopped(answer.is_ok());
         if !self.is_failing.swap(answer.is_err(), Relaxed)
@@ -108,6 +125,17 @@ impl Peer {
             );
         }
         answer
+    }
+
+    pub(super) fn set_doubt(&self, question: Option<String>) {
+        *self.doubt.lock() = question;
+    }
+
+    async fn shares_database(&self) -> bool {
+        let Some(question) = self.doubt.lock().clone() else {
+            return true;
+        };
+        Box::pin(self.ask_if_known(&question)).await == Some(KNOWN)
     }
 
     pub(super) fn note_resigned(&self) {
@@ -134,13 +162,24 @@ impl Peer {
             headers: &HeaderMap::new(),
             body: None,
         };
-        Some(self.fetch(&request).await.ok()?.status())
+        let response = self.exchange(&request).await.ok()?.read().await;
+        Some(response.ok()?.status())
     }
 
     /// Asks a question that has a status for its answer. `None` from a replica that is dead or hung.
     pub(super) async fn ask(&self, method: Method, path: &str) -> Option<StatusCode> {
-        let asking = self.signal(method, path);
+        let asking = (self.shares_database().await).then(|| self.signal(method, path))?;
         tokio::time::timeout(ASK_TIMEOUT, asking).await.ok()?
+    }
+
+    /// Asks whether it knows this replica's lease, which any deployment's replica may be asked.
+    pub(super) async fn ask_if_known(&self, path: &str) -> Option<StatusCode> {
+        let asking = self.signal(Method::GET, path);
+        let answer = tokio::time::timeout(ASK_TIMEOUT, asking).await.ok()?;
+        if answer == Some(KNOWN) {
+            self.set_doubt(None);
+        }
+        answer
     }
 
     async fn exchange(&self, request: &PassedRequest<'_>) -> Result<Answer, HopError> {

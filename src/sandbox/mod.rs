@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 pub use self::grants::Protected;
 use self::grants::{GrantError, Grants};
 use self::scratch::{Scratch, ScratchFolder};
-use crate::caller::Owner;
+use crate::caller::{Owner, Users};
 use crate::config::Sandbox;
 use crate::platform::confinement::{self, Confinement};
 use crate::platform::process::LaunchSpec;
@@ -72,8 +72,8 @@ impl Default for Caches {
 }
 
 impl Caches {
-    pub fn forget(&self, owner: &Owner) {
-        self.0.lock().remove(owner);
+    pub fn forget(&self, users: &Users) {
+        self.0.lock().retain(|owner, _| !users.include(owner));
     }
 }
 

@@ -48,8 +48,7 @@ impl Scratch {
 
     pub fn remove(&self) {
         if let Some((root, _lock)) = self.0.lock().take() {
-            // This fails if a folder's own removal is racing it, but the second try finishes.
-            let _ = fs::remove_dir_all(&root).or_else(|_| fs::remove_dir_all(&root));
+            let _ = files::remove_tree(&root);
         }
     }
 }
@@ -62,7 +61,7 @@ fn remove_abandoned_roots(temp: &Path) {
             && is_own_folder(&root)
             && let Ok(Some(_lock)) = LockFile::try_acquire(&root.join(LOCK_NAME))
         {
-            let _ = fs::remove_dir_all(root);
+            let _ = files::remove_tree(&root);
         }
     }
 }
@@ -86,7 +85,7 @@ impl Drop for ScratchFolder {
     fn drop(&mut self) {
         let path = std::mem::take(&mut self.0);
         if let Ok(runtime) = tokio::runtime::Handle::try_current() {
-            runtime.spawn_blocking(move || fs::remove_dir_all(path));
+            runtime.spawn_blocking(move || files::remove_tree(&path));
         }
     }
 }

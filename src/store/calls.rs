@@ -1,21 +1,23 @@
 //! The idempotency keys of calls that may have run, and their results.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::convert::Infallible;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
+use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 use tokio::time::Instant;
 
-use super::cipher::Cipher;
+use super::Vault;
 use super::error::StoreError;
-use super::key::{RecordKey, owner_text};
+use super::key::{Owners, RecordKey, owner_text};
 pub use super::traits::Claim;
-use super::traits::{CallKey, CallStore};
-use crate::caller::Owner;
+use super::traits::{CallKey, CallRow};
+use crate::caller::{Owner, UserData, Users};
 use crate::config::Idempotency;
+use crate::fairness::FairCache;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// After a suspend or a jump of the clock, a running call's row looks expired. Its process has this
@@ -23,6 +25,8 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const SWEEPS_OF_GRACE: usize = 6;
 /// How long a result waits in memory for a store that is out of reach.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
+/// The room for all such results.
+const MAX_UNSTORED_BYTES: usize = 32 << 20;
 const OUTAGE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// How many may wait to be released. A store that can only be read fails every claim.
 const MAX_FAILED_CLAIMS: usize = 64;
@@ -31,14 +35,42 @@ const MAX_FAILED_CLAIMS: usize = 64;
 const MAX_BYTES_IN_MEMORY: u64 = 64 << 20;
 
 pub struct Calls {
-    rows: Arc<dyn CallStore>,
-    cipher: Cipher,
+    vault: Vault,
+    unstored: Mutex<Unstored>,
     is_in_memory: bool,
     /// The size of all results when they were last measured, and of those that have come since.
     /// Measuring reads every row, so it is done only when this passes the limit.
     bytes_at_most: AtomicU64,
     overfull: Notify,
     failed_claims: Semaphore,
+}
+
+/// The calls that have ended while the store was down or full. Their retries are answered from here.
+struct Unstored {
+    /// With each one's owner and fingerprint.
+    calls: HashMap<CallKey, (Owner, [u8; 32])>,
+    /// In their stored form. One that has had to give way counts as dropped.
+    results: FairCache<CallKey, Arc<[u8]>>,
+}
+
+impl Unstored {
+    fn result(&mut self, key: &CallKey) -> Option<Arc<[u8]>> {
+        let (owner, _) = self.calls.get(key)?;
+        Some(self.results.get(owner, key).cloned().unwrap_or_default())
+    }
+
+    fn row(&mut self, key: &CallKey) -> Option<CallRow> {
+        Some(CallRow {
+            fingerprint: self.calls.get(key)?.1.into(),
+            result: self.result(key).map(|result| result.to_vec()),
+        })
+    }
+
+    fn remove(&mut self, key: &CallKey) {
+        if let Some((owner, _)) = self.calls.remove(key) {
+            self.results.remove(&owner, key);
+        }
+    }
 }
 
 /// What is stored for a key.
@@ -61,7 +93,7 @@ pub struct StoredResult {
 
 /// A result in the form in which it is stored, by which a later round replaces just that one.
 #[derive(Clone)]
-pub struct ResultVersion(Vec<u8>);
+pub struct ResultVersion(Arc<[u8]>);
 
 impl Claim {
     /// Unless the call is finished or released, its key is taken for at least `lifetime`.
@@ -84,11 +116,14 @@ impl Claim {
 }
 
 impl Calls {
-    pub(super) fn new(rows: Arc<dyn CallStore>, cipher: Cipher, is_in_memory: bool) -> Self {
+    pub(super) fn new(vault: Vault, is_in_memory: bool) -> Self {
         const UNKNOWN: u64 = u64::MAX / 2;
         Self {
-            rows,
-            cipher,
+            vault,
+            unstored: Mutex::new(Unstored {
+                calls: HashMap::new(),
+                results: FairCache::new(MAX_UNSTORED_BYTES),
+            }),
             is_in_memory,
             bytes_at_most: AtomicU64::new(UNKNOWN),
             overfull: Notify::new(),
@@ -97,15 +132,24 @@ impl Calls {
     }
 
     pub async fn find(&self, key: CallKey) -> Result<Option<StoredCall>, StoreError> {
-        let Some(row) = self.rows.find(key, time_in(Duration::ZERO)).await? else {
-            return Ok(None);
-        };
+        let mut row = self.unstored.lock().row(&key);
+        if row.is_none() {
+            row = self
+                .vault
+                .database
+                .find(key, time_in(Duration::ZERO))
+                .await?;
+        }
+        let Some(row) = row else { return Ok(None) };
         let end = match row.result {
             None => StoredEnd::Open,
             Some(stored) if stored.is_empty() => StoredEnd::Dropped,
             Some(stored) => StoredEnd::Result(StoredResult {
-                bytes: self.cipher.decode(&RecordKey::of_call(&key), &stored)?,
-                version: ResultVersion(stored),
+                bytes: self
+                    .vault
+                    .cipher
+                    .decode(&RecordKey::of_call(&key), &stored)?,
+                version: ResultVersion(stored.into()),
             }),
         };
         Ok(Some(StoredCall {
@@ -116,7 +160,10 @@ impl Calls {
 
     /// Notes that a call is about to be sent, and returns whether it may be.
     pub async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.rows.claim(claim, time_in(Duration::ZERO)).await
+        self.vault
+            .database
+            .claim(claim, time_in(Duration::ZERO))
+            .await
     }
 
     /// Renews a claim whenever the clock says that it has expired. Run it beside the call.
@@ -127,7 +174,7 @@ impl Calls {
                 continue;
             }
             let later = *claim.renewed_to.get_or_insert(time_in(lifetime));
-            if self.rows.update(claim, None, later).await.is_ok() {
+            if self.vault.database.update(claim, None, later).await.is_ok() {
                 claim.expires_at = later;
                 claim.renewed_to = None;
             }
@@ -137,26 +184,60 @@ impl Calls {
     /// Stores a call's result, which must start as JSON does. Returns false if the key's row has
     /// since been ended or claimed anew.
     ///
-    /// This waits a while for a store that is restarting. No new call is claimed meanwhile, so the
-    /// results that wait are few.
+    /// After an error the result waits in memory, and [`Self::finish_later`] must follow.
     pub async fn finish(
         &self,
         claim: &Claim,
+        owner: &Owner,
         result: Vec<u8>,
         settings: Idempotency,
     ) -> Result<bool, StoreError> {
-        let max_bytes = self.max_bytes(settings);
-        let stored = match result.len() as u64 <= max_bytes {
-            true => self.cipher.encode(&RecordKey::of_call(&claim.key), result),
-            false => Vec::new(),
-        };
-        let size = stored.len() as u64;
+        let record = RecordKey::of_call(&claim.key);
+        let fits = result.len() as u64 <= self.max_bytes(settings);
+        let encoded = fits.then(|| self.vault.cipher.encode(&record, result).ok());
+        let stored: Arc<[u8]> = encoded.flatten().unwrap_or_default().into();
+        let written = self.write_result(claim, stored.clone(), settings).await;
+        if written.is_err() {
+            let Unstored { calls, results } = &mut *self.unstored.lock();
+            calls.insert(claim.key, (owner.clone(), claim.fingerprint));
+            let size = stored.len();
+            if size <= MAX_UNSTORED_BYTES {
+                results.insert(owner, claim.key, stored, size);
+            }
+        }
+        written
+    }
+
+    /// Waits a while for a store that is restarting, to write what [`Self::finish`] couldn't.
+    pub async fn finish_later(
+        &self,
+        claim: &Claim,
+        settings: Idempotency,
+    ) -> Result<bool, StoreError> {
         let write = || {
-            self.rows
-                .update(claim, Some(stored.clone()), time_in(settings.ttl))
+            let stored = self.unstored.lock().result(&claim.key);
+            self.write_result(claim, stored.unwrap_or_default(), settings)
         };
-        let is_written = despite_outage(LONGEST_OUTAGE, write).await?;
-        if self.bytes_at_most.fetch_add(size, Ordering::Relaxed) + size > max_bytes {
+        let written = despite_outage(LONGEST_OUTAGE, write).await;
+        self.unstored.lock().remove(&claim.key);
+        written
+    }
+
+    async fn write_result(
+        &self,
+        claim: &Claim,
+        stored: Arc<[u8]>,
+        settings: Idempotency,
+    ) -> Result<bool, StoreError> {
+        let (size, expires_at) = (stored.len() as u64, time_in(settings.ttl));
+        let writing = self
+            .vault
+            .database
+            .update(claim, Some(stored.clone()), expires_at);
+        let is_written = writing.await?;
+        let record = RecordKey::of_call(&claim.key);
+        self.vault.keep_up_with_rekey(record, &stored).await;
+        if self.bytes_at_most.fetch_add(size, Ordering::Relaxed) + size > self.max_bytes(settings) {
             self.overfull.notify_one();
         }
         Ok(is_written)
@@ -174,20 +255,12 @@ impl Calls {
     pub async fn release(&self, claim: &Claim, settings: Idempotency) -> Result<(), StoreError> {
         let write = || async {
             match claim.follows.clone() {
-                None => self.rows.release(claim).await,
-                earlier => {
-                    let restoring = self.rows.update(claim, earlier, time_in(settings.ttl));
-                    restoring.await.map(drop)
-                }
+                None => self.vault.database.release(claim).await,
+                Some(earlier) => self.write_result(claim, earlier, settings).await.map(drop),
             }
         };
         let time_left = u64::try_from(claim.expires_at - time_in(Duration::ZERO));
         despite_outage(Duration::from_millis(time_left.unwrap_or(0)), write).await
-    }
-
-    /// Her keys stay, so that none of her calls can run twice.
-    pub async fn forget_results(&self, owner: &Owner) -> Result<(), StoreError> {
-        self.rows.trim_results(Some(owner_text(owner)), 0).await
     }
 
     /// Removes expired keys, and keeps the results within their room, for ever.
@@ -218,7 +291,7 @@ impl Calls {
     /// An open row goes only if it had expired by `earlier`.
     pub(super) async fn sweep(&self, earlier: i64, max_bytes: u64) -> Result<(), StoreError> {
         let now = time_in(Duration::ZERO);
-        while self.rows.remove_expired(now, earlier).await? > 0 {}
+        while self.vault.database.remove_expired(now, earlier).await? > 0 {}
 
         let estimate = self.bytes_at_most.load(Ordering::Relaxed);
         if estimate <= max_bytes {
@@ -226,17 +299,24 @@ impl Calls {
         }
         // Leaving a quarter free puts the next measuring off.
         let target = max_bytes - max_bytes / 4;
-        let sizes = self.rows.result_sizes().await?;
+        let sizes = self.vault.database.result_sizes().await?;
         let mut total: u64 = sizes.iter().sum();
         if total > target {
-            self.rows
-                .trim_results(None, fair_share(sizes, target))
+            self.vault
+                .database
+                .trim_results(Owners::all(), fair_share(sizes, target))
                 .await?;
             total = target;
         }
         self.bytes_at_most.fetch_add(total, Ordering::Relaxed);
         self.bytes_at_most.fetch_sub(estimate, Ordering::Relaxed);
         Ok(())
+    }
+}
+
+impl UserData for Calls {
+    fn forget(&self, users: &Users) {
+        self.unstored.lock().results.forget(users);
     }
 }
 

@@ -10,7 +10,7 @@ use super::cipher::Cipher;
 use super::key::{RecordKey, RecordKind};
 use super::sqlite::{ExportedCall, Sqlite, StateFile};
 use super::traits::Coordinator;
-use super::{Store, StoreError};
+use super::{StateKeys, Store, StoreError};
 
 /// A state in SQLite that has something in it.
 pub struct SourceState {
@@ -28,12 +28,12 @@ impl SourceState {
     pub async fn open(
         folder: &Path,
         state: &str,
-        state_key: Option<&str>,
+        keys: Option<&StateKeys>,
     ) -> Result<Option<Self>, StoreError> {
         if !may_exist(folder, state).await? {
             return Ok(None);
         }
-        let database = Sqlite::open(StateFile::new(folder, state, Cipher::new(state_key)));
+        let database = Sqlite::open(StateFile::new(folder, state, Cipher::new(keys)));
         if let Some(error) = database.open_error() {
             return Err(error);
         }
@@ -60,10 +60,12 @@ impl SourceState {
             ) {
                 continue;
             }
-            let Some(existing) = target.database.get(key.clone()).await? else {
+            let Some(existing) = target.vault.database.get(key.clone()).await? else {
                 continue;
             };
-            if target.cipher.decode(key, &existing)? != target.cipher.decode(key, value)? {
+            if target.vault.cipher.decode(key, &existing)?
+                != target.vault.cipher.decode(key, value)?
+            {
                 conflicts.push(format!("{} {:?}", <&str>::from(key.kind), key.name));
             }
         }
@@ -77,7 +79,7 @@ impl SourceState {
             idempotency_keys: 0,
         };
         for (key, value) in self.records {
-            target.database.put(key, value).await?;
+            target.vault.database.put(key, value).await?;
         }
         let now = time_in(Duration::ZERO);
         let mut last_id = 0;
@@ -96,10 +98,11 @@ impl SourceState {
 /// A key that the target already has is left alone, because its call may be running there.
 async fn copy_call(row: ExportedCall, target: &Store, now: i64) -> Result<(), StoreError> {
     let ExportedCall { claim, result, .. } = row;
-    if target.database.claim(&claim, now).await? && result.is_some() {
+    if target.vault.database.claim(&claim, now).await? && result.is_some() {
         target
+            .vault
             .database
-            .update(&claim, result, claim.expires_at)
+            .update(&claim, result.map(Into::into), claim.expires_at)
             .await?;
     }
     Ok(())

@@ -31,12 +31,22 @@ impl StoreError {
         )
     }
 
-    /// Whether the file could not be opened only because another process has it locked.
-    pub fn is_locked(&self) -> bool {
+    /// Whether the file could not be opened only for now: another process has it locked, or its
+    /// disk is full or failing.
+    pub fn may_pass(&self) -> bool {
+        use io::ErrorKind::{QuotaExceeded, StorageFull};
+        use rusqlite::ErrorCode::{CannotOpen, DatabaseBusy, DiskFull, SystemIoFailure};
         let Self::Open { cause, .. } = self else {
             return false;
         };
-        matches!(&**cause, Cause::Sqlite(error) if error.sqlite_error_code() == Some(rusqlite::ErrorCode::DatabaseBusy))
+        match &**cause {
+            Cause::Io(error) => matches!(error.kind(), QuotaExceeded | StorageFull),
+            Cause::Sqlite(error) => matches!(
+                error.sqlite_error_code(),
+                Some(CannotOpen | DatabaseBusy | DiskFull | SystemIoFailure)
+            ),
+            _ => false,
+        }
     }
 }
 

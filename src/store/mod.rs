@@ -4,30 +4,35 @@
 //! needs. A database provides those parts by implementing the traits in `traits.rs`.
 
 pub mod calls;
+mod changes;
 mod cipher;
 pub mod copy;
 mod error;
 mod key;
 mod postgres;
+mod rekey;
 mod sqlite;
 mod table;
 #[cfg(test)]
 mod tests;
 mod traits;
+mod users;
 
 use std::path::Path;
 use std::sync::Arc;
 
 use self::calls::Calls;
+pub use self::changes::{Change, ChangeReader};
 use self::cipher::Cipher;
+pub use self::cipher::StateKeys;
 pub use self::error::StoreError;
 use self::key::RecordKind;
 use self::postgres::Postgres;
 pub use self::postgres::leases;
 use self::sqlite::{Sqlite, StateFile};
 pub use self::table::Table;
+pub use self::traits::CallKey;
 use self::traits::Database;
-pub use self::traits::{CallKey, Coordinator, StoreRevision};
 use crate::config::{ServerConfig, StoreUrl};
 
 #[derive(Clone)]
@@ -50,10 +55,17 @@ pub struct Store {
     pub keys: Table,
     /// The session that each caller has last used with each server.
     pub sessions: Table,
+    /// The servers that an operator has paused.
+    pub pauses: Table,
     pub calls: Arc<Calls>,
-    pub coordinator: Arc<dyn Coordinator>,
     /// Only a database that several machines can reach has leases.
     pub leases: Option<leases::Leases>,
+    vault: Vault,
+}
+
+/// A database, and the keys to what is encrypted in it.
+#[derive(Clone)]
+struct Vault {
     database: Arc<dyn Database>,
     cipher: Cipher,
 }
@@ -68,12 +80,12 @@ pub enum Location<'a> {
 }
 
 impl Store {
-    /// Opens the state of one name. With a `state_key`, its secrets are encrypted.
+    /// Opens the state of one name. With `keys`, its secrets are encrypted.
     ///
     /// The proxy can serve without a store, so this never fails. A store that can't be opened
     /// refuses each use with the reason.
-    pub async fn open(location: Location<'_>, state: &str, state_key: Option<&str>) -> Self {
-        let cipher = Cipher::new(state_key);
+    pub async fn open(location: Location<'_>, state: &str, keys: Option<&StateKeys>) -> Self {
+        let cipher = Cipher::new(keys);
         match location {
             Location::Folder(folder, servers) => Self::in_sqlite(folder.map(|folder| StateFile {
                 servers: servers.into(),
@@ -97,11 +109,12 @@ impl Store {
         };
         let is_absent = database.is_absent();
         let mut store = Self::on(Arc::new(database), cipher.unwrap_or_default());
-        // Keys that are in a file can't be done without, or a call could run twice. With no file,
-        // there are none from before.
+        // Keys and pauses that are in a file can't be done without, or a call could run twice, or
+        // while it shouldn't. With no file, there are none from before.
         if is_absent {
-            let in_memory = Arc::new(Sqlite::in_memory());
-            store.calls = Arc::new(Calls::new(in_memory, Cipher::default(), true));
+            let in_memory = Self::on(Arc::new(Sqlite::in_memory()), Cipher::default());
+            store.calls = Arc::new(Calls::new(in_memory.vault, true));
+            store.pauses = in_memory.pauses;
         }
         store
     }
@@ -115,10 +128,9 @@ impl Store {
     }
 
     fn on(database: Arc<dyn Database>, cipher: Cipher) -> Self {
+        let vault = Vault { database, cipher };
         let table = |kind| Table {
-            records: database.clone(),
-            coordinator: database.clone(),
-            cipher: cipher.clone(),
+            vault: vault.clone(),
             kind,
             owner: String::new(),
         };
@@ -132,11 +144,10 @@ impl Store {
             secrets: table(RecordKind::Secrets),
             keys: table(RecordKind::Keys),
             sessions: table(RecordKind::Sessions),
-            calls: Arc::new(Calls::new(database.clone(), cipher.clone(), false)),
-            coordinator: database.clone(),
+            pauses: table(RecordKind::Pauses),
+            calls: Arc::new(Calls::new(vault.clone(), false)),
             leases: None,
-            database,
-            cipher,
+            vault,
         }
     }
 
@@ -147,6 +158,6 @@ impl Store {
 
     /// Why the store could not be opened, if it could not.
     pub fn error(&self) -> Option<StoreError> {
-        self.coordinator.open_error()
+        self.vault.database.open_error()
     }
 }

@@ -1,22 +1,18 @@
 //! Typed access to the records of one kind.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::cipher::Cipher;
+use super::Vault;
 use super::error::{Cause, StoreError};
-use super::key::{RecordKey, RecordKind, owner_text};
-use super::traits::{Change, Coordinator, LockGuard, RecordStore};
+use super::key::{Owners, RecordKey, RecordKind, owner_text};
+use super::traits::{LockGuard, Write};
 use crate::caller::Owner;
 
 /// Records by name. The module that owns the records chooses their type.
 #[derive(Clone)]
 pub struct Table {
-    pub(super) records: Arc<dyn RecordStore>,
-    pub(super) coordinator: Arc<dyn Coordinator>,
-    pub(super) cipher: Cipher,
+    pub(super) vault: Vault,
     pub(super) kind: RecordKind,
     pub(super) owner: String,
 }
@@ -40,17 +36,17 @@ impl Table {
 
     fn decode<T: DeserializeOwned>(&self, name: &str, stored: &[u8]) -> Result<T, Cause> {
         Ok(serde_json::from_slice(
-            &self.cipher.decode(&self.key(name), stored)?,
+            &self.vault.cipher.decode(&self.key(name), stored)?,
         )?)
     }
 
     /// Why the store could not be opened, if it could not.
     pub fn error(&self) -> Option<StoreError> {
-        self.coordinator.open_error()
+        self.vault.database.open_error()
     }
 
     pub async fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StoreError> {
-        let stored = self.records.get(self.key(name)).await?;
+        let stored = self.vault.database.get(self.key(name)).await?;
         Ok(stored
             .map(|stored| self.decode(name, &stored))
             .transpose()?)
@@ -60,12 +56,13 @@ impl Table {
     /// doesn't cost the others.
     pub async fn all<T: DeserializeOwned>(&self) -> Result<Vec<(String, T)>, StoreError> {
         let mut records = Vec::new();
-        for (name, stored) in self.records.all(self.kind, &self.owner).await? {
+        for (name, stored) in self.vault.database.all(self.kind, &self.owner).await? {
             match self.decode(&name, &stored) {
                 Ok(record) => records.push((name, record)),
-                // Another process has encrypted the state. Its records must not pass for deleted.
-                Err(cause @ Cause::NoKey) => return Err(cause.into()),
                 Err(_) => {
+                    // If the state is now under a key that this process lacks, its records must not
+                    // pass for deleted.
+                    self.vault.follow_key().await?;
                     let table: &str = self.kind.into();
                     tracing::warn!(name, "its record in the stored {table} is unreadable");
                 }
@@ -74,10 +71,16 @@ impl Table {
         Ok(records)
     }
 
+    pub async fn names(&self) -> Result<Vec<String>, StoreError> {
+        self.vault.database.names(self.kind, &self.owner).await
+    }
+
     pub async fn put(&self, name: &str, record: &impl Serialize) -> Result<(), StoreError> {
-        let key = self.key(name);
-        let value = self.cipher.encode(&key, serde_json::to_vec(record)?);
-        self.records.put(key, value).await
+        let (key, vault) = (self.key(name), &self.vault);
+        let value = vault.cipher.encode(&key, serde_json::to_vec(record)?)?;
+        vault.database.put(key.clone(), value.clone()).await?;
+        vault.keep_up_with_rekey(key, &value).await;
+        Ok(())
     }
 
     /// Writes or removes many users' records at once. They must be of a kind that isn't encrypted.
@@ -86,20 +89,20 @@ impl Table {
         records: impl Iterator<Item = (&Owner, &str, Option<T>)>,
     ) -> Result<(), StoreError> {
         debug_assert!(!self.kind.is_sensitive());
-        let mut changes = Vec::new();
+        let mut writes = Vec::new();
         for (owner, name, record) in records {
-            changes.push(Change {
+            writes.push(Write {
                 owner: owner_text(owner),
                 name: name.into(),
                 value: record.as_ref().map(serde_json::to_vec).transpose()?,
             });
         }
-        self.records.write_many(self.kind, changes).await
+        self.vault.database.write_many(self.kind, writes).await
     }
 
     /// Removes all but `kept` of all users' records. Whoever has the most loses their oldest.
     pub async fn trim(&self, kept: u32) -> Result<(), StoreError> {
-        self.records.trim(self.kind, kept).await
+        self.vault.database.trim(self.kind, kept).await
     }
 
     /// Replaces a record with what `decide` makes of it. If `decide` refuses, nothing changes.
@@ -112,10 +115,10 @@ impl Table {
     ) -> Result<Result<T, E>, StoreError> {
         let key = self.key(name);
         loop {
-            let stored = self.records.get(key.clone()).await?;
+            let stored = self.vault.database.get(key.clone()).await?;
             let old_json = stored
                 .as_ref()
-                .map(|stored| self.cipher.decode(&key, stored))
+                .map(|stored| self.vault.cipher.decode(&key, stored))
                 .transpose()?;
             let old = old_json
                 .as_deref()
@@ -129,12 +132,11 @@ impl Table {
             if old_json.as_ref() == Some(&new_json) {
                 return Ok(Ok(new));
             }
-            let value = self.cipher.encode(&key, new_json);
-            if self
-                .records
-                .compare_and_swap(key.clone(), stored, value)
-                .await?
-            {
+            let Vault { database, cipher } = &self.vault;
+            let value = cipher.encode(&key, new_json)?;
+            let swapping = database.compare_and_swap(key.clone(), stored, value.clone());
+            if swapping.await? {
+                self.vault.keep_up_with_rekey(key, &value).await;
                 return Ok(Ok(new));
             }
         }
@@ -142,23 +144,16 @@ impl Table {
 
     /// Returns whether there was such a record.
     pub async fn remove(&self, name: &str) -> Result<bool, StoreError> {
-        let removed = self
-            .records
-            .remove(self.kind, Some(&self.owner), Some(name));
+        let owners = Owners::only(&self.owner);
+        let removed = self.vault.database.remove(self.kind, owners, Some(name));
         Ok(removed.await? > 0)
-    }
-
-    pub async fn remove_all(&self) -> Result<(), StoreError> {
-        self.records
-            .remove(self.kind, Some(&self.owner), None)
-            .await?;
-        Ok(())
     }
 
     /// Removes a record that nothing needs any more, and each user's record of that name. A failure
     /// is only logged.
     pub async fn forget(&self, name: &str) {
-        if let Err(error) = self.records.remove(self.kind, None, Some(name)).await {
+        let database = &self.vault.database;
+        if let Err(error) = database.remove(self.kind, Owners::all(), Some(name)).await {
             let table: &str = self.kind.into();
             tracing::warn!(name, "can't drop its stored {table}: {error}");
         }
@@ -167,6 +162,6 @@ impl Table {
     /// Waits for a lock on one record that holds across processes. Only other takers of the lock
     /// are kept out.
     pub async fn lock(&self, name: &str) -> Result<LockGuard, StoreError> {
-        self.coordinator.lock(self.key(name)).await
+        self.vault.database.lock(self.key(name)).await
     }
 }

@@ -4,16 +4,26 @@
 #[allow(dead_code)]
 mod postgres;
 
+use std::pin::pin;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{FusedFuture, join_all};
 
 use self::postgres::TestPostgres;
 use super::calls::{Calls, Claim, ResultVersion, StoredEnd};
-use super::{Location, Store};
-use crate::caller::Owner;
+use super::{Change, ChangeReader, Location, StateKeys, Store};
+use crate::caller::{Owner, Users};
 use crate::config::{Idempotency, StoreUrl};
+
+/// From `current`, or `current previous`.
+pub fn keys(given: &str) -> StateKeys {
+    let (current, previous) = given.split_once(' ').unzip();
+    StateKeys {
+        current: current.unwrap_or(given).into(),
+        previous: previous.map(String::from),
+    }
+}
 
 enum TestDatabase {
     Sqlite(tempfile::TempDir),
@@ -28,13 +38,19 @@ impl TestDatabase {
 
     /// Each store has connections of its own, as another process would.
     async fn open_with(&self, state: &str, state_key: Option<&str>) -> Store {
+        let keys = state_key.map(keys);
         match self {
             Self::Sqlite(folder) => {
-                Store::open(Location::Folder(Some(folder.path()), &[]), state, state_key).await
+                Store::open(
+                    Location::Folder(Some(folder.path()), &[]),
+                    state,
+                    keys.as_ref(),
+                )
+                .await
             }
             Self::Postgres(server) => {
                 let url = StoreUrl::parse(&server.url()).unwrap();
-                Store::open(Location::Postgres(&url), state, state_key).await
+                Store::open(Location::Postgres(&url), state, keys.as_ref()).await
             }
         }
     }
@@ -64,7 +80,8 @@ async fn records_belong_to_one_state_and_keep_their_order_when_edited() {
 #[tokio::test]
 async fn records_are_removed_by_owner_by_name_or_by_both() {
     for database in TestDatabase::each() {
-        let tokens = database.open().await.tokens;
+        let store = database.open().await;
+        let tokens = &store.tokens;
         let [ann, bob, eve] = ["ann", "bob", "eve'\0"].map(|user| tokens.of(&Owner::user(user)));
         for table in [&ann, &bob, &eve] {
             for name in ["x", "y", "z"] {
@@ -73,7 +90,10 @@ async fn records_are_removed_by_owner_by_name_or_by_both() {
         }
         assert!(ann.remove("x").await.unwrap());
         assert!(!ann.remove("x").await.unwrap());
-        bob.remove_all().await.unwrap();
+        store
+            .remove_users(&Users::One(Owner::user("bob")))
+            .await
+            .unwrap();
         tokens.forget("y").await;
         for (table, left) in [(ann, &["z"][..]), (bob, &[]), (eve, &["x", "z"])] {
             let records = table.all::<u8>().await.unwrap();
@@ -128,25 +148,145 @@ async fn updates_from_two_connections_lose_nothing() {
 }
 
 #[tokio::test]
-async fn a_write_changes_the_revision_that_other_processes_see() {
+async fn a_tenants_users_are_paged_and_removed_without_those_of_a_similar_tenant() {
     for database in TestDatabase::each() {
-        let (writer, reader) = (database.open().await, database.open().await);
-        let before = reader.coordinator.revision().await.unwrap();
-        writer.servers.put("s", &1).await.unwrap();
-        writer.tokens.put("s", &1).await.unwrap();
-        let has_noticed = async {
-            loop {
-                let after = reader.coordinator.revision().await.unwrap();
-                if after.catalog != before.catalog && after.credentials != before.credentials {
-                    break;
-                }
-                tokio::task::yield_now().await;
+        let store = database.open().await;
+        let own = ["a/ ", "a/B", "a/a", "a/a b", "a/z\"", "a/é"].map(Owner::user);
+        let others = ["a", "A/a", "aa/a", "a\",/a", "a/default"].map(Owner::user);
+        let tables = [&store.secrets, &store.tokens, &store.sessions];
+        for (owner, table) in own.iter().chain(&others).zip(tables.iter().cycle()) {
+            table.of(owner).put("x", &0).await.unwrap();
+            store.tokens.of(owner).put("y", &0).await.unwrap();
+        }
+        let mut listed = Vec::new();
+        loop {
+            let page = store.users(&own[0].tenant, listed.last(), 2).await.unwrap();
+            if page.is_empty() {
+                break;
             }
-        };
-        tokio::time::timeout(Duration::from_secs(60), has_noticed)
-            .await
-            .unwrap();
+            listed.extend(page);
+        }
+        listed.sort();
+        assert_eq!(listed, own);
+
+        let tenant = Users::OfTenant("a".into());
+        store.remove_users(&tenant).await.unwrap();
+        for owner in own.iter().chain(&others) {
+            let left = store.tokens.of(owner).names().await.unwrap();
+            assert_eq!(left.is_empty(), tenant.include(owner), "{owner:?}");
+        }
     }
+}
+
+async fn new_reader(store: &Store) -> ChangeReader {
+    let mut reader = store.change_reader();
+    assert_eq!(reader.next().await.unwrap(), [Change::Everything]);
+    reader
+}
+
+#[tokio::test]
+async fn the_log_has_the_latest_change_of_each_record_that_others_must_follow() {
+    for database in TestDatabase::each() {
+        let (writer, ann) = (database.open().await, Owner::user("acme/ann"));
+        let mut reader = new_reader(&database.open().await).await;
+        writer.servers.put("s", &1).await.unwrap();
+        writer.secrets.of(&ann).put("t", &1).await.unwrap();
+        writer.listings.put("s", &1).await.unwrap();
+        writer.sessions.of(&ann).put("s", &1).await.unwrap();
+        run(&writer.calls, "ann", 1, "{}").await;
+        let other_state = database.open_with("b", None).await;
+        other_state.pins.put("s", &1).await.unwrap();
+        writer.servers.remove("s").await.unwrap();
+        let tenant = Users::OfTenant("acme".into());
+        writer.log_forgotten(&tenant).await.unwrap();
+
+        let secret = Change::Secret(ann, "t".into());
+        assert_eq!(
+            reader.next().await.unwrap(),
+            [secret, Change::Servers, Change::Forgotten(tenant)]
+        );
+        assert_eq!(reader.next().await.unwrap(), []);
+        let rows = &writer.vault.database;
+        rows.remove_changes_before(i64::MAX).await.unwrap();
+        assert_eq!(rows.latest_revision().await.unwrap(), 0);
+        writer.pauses.put("s", &true).await.unwrap();
+        assert_eq!(reader.next().await.unwrap(), [Change::Pauses]);
+    }
+}
+
+#[tokio::test]
+async fn a_reader_misses_none_of_the_changes_that_are_made_at_once() {
+    for database in TestDatabase::each() {
+        let stores = [database.open().await, database.open().await];
+        let mut reader = new_reader(&stores[0]).await;
+        let names = Vec::from_iter((0..200).map(|number| number.to_string()));
+        let writes = names.iter().zip(stores.iter().cycle());
+        let writing = join_all(writes.map(|(name, store)| store.profiles.put(name, &0)));
+        let mut writing = Box::pin(writing).fuse();
+        let mut seen = 0;
+        loop {
+            let is_last_round = writing.is_terminated();
+            let mut reading = pin!(reader.next());
+            seen += tokio::select! {
+                changes = &mut reading => changes.unwrap().len(),
+                _ = &mut writing => reading.await.unwrap().len(),
+            };
+            if is_last_round {
+                break;
+            }
+        }
+        assert_eq!(seen, names.len());
+    }
+}
+
+#[tokio::test]
+async fn a_key_is_rotated_under_processes_that_have_the_old_one_or_both() {
+    for database in TestDatabase::each() {
+        let old = database.open_with("a", Some("old")).await;
+        let both = database.open_with("a", Some("new old")).await;
+        let asleep = database.open_with("a", Some("new old")).await;
+        let users = Vec::from_iter((1..40).map(|number| Owner::user(format!("u{number}"))));
+        for (key, user) in (1..).zip(&users) {
+            both.secrets.of(user).put("t", &key).await.unwrap();
+            run(&both.calls, "ann", key, "{result}").await;
+        }
+        both.servers.put("s", &1).await.unwrap();
+        assert_eq!(old.servers.get("s").await.unwrap(), Some(1));
+
+        assert_eq!(both.rekey().await.unwrap(), 2 * users.len() + 2);
+        assert_eq!(both.rekey().await.unwrap(), 0);
+        asleep.tokens.put("late", &1).await.unwrap();
+        // With only the old key, records don't pass for deleted, and none is written any more.
+        assert!(old.servers.all::<u8>().await.is_err());
+        assert!(old.servers.put("s", &2).await.is_err());
+
+        let new = database.open_with("a", Some("new")).await;
+        assert_eq!(new.tokens.get("late").await.unwrap(), Some(1));
+        for (key, user) in (1..).zip(&users) {
+            assert_eq!(new.secrets.of(user).get("t").await.unwrap(), Some(key));
+            assert_eq!(found(&new.calls, key).await, "{result}");
+        }
+        let refused = database.open_with("a", Some("old")).await;
+        assert!(refused.error().unwrap().needs_operator());
+    }
+}
+
+#[tokio::test]
+async fn results_that_wait_for_the_store_give_way_where_a_tenant_has_too_many() {
+    let calls = Store::none().calls;
+    let settings = Idempotency {
+        max_bytes: u64::MAX,
+        ..SETTINGS
+    };
+    for key in 0..5 {
+        let owner = Owner::user(if key == 0 { "quiet/u" } else { "noisy/u" });
+        let claim = Claim::new([key; 32], &owner, [0; 32], None, SETTINGS.ttl);
+        let finished = calls.finish(&claim, &owner, vec![b'{'; 10 << 20], settings);
+        assert!(finished.await.is_err());
+    }
+    let kept = join_all((0..5).map(|key| found(&calls, key))).await;
+    let is_kept = Vec::from_iter(kept.iter().map(|it| it != "dropped"));
+    assert_eq!(is_kept, [true, false, false, true, true]);
 }
 
 #[tokio::test]
@@ -236,7 +376,13 @@ async fn claim(
 
 pub async fn run(calls: &Calls, user: &str, key: u8, result: &str) {
     let claim = claim(calls, user, key, None).await.unwrap();
-    assert!(calls.finish(&claim, result.into(), SETTINGS).await.unwrap());
+    assert!(finish(calls, &claim, result, SETTINGS).await);
+}
+
+async fn finish(calls: &Calls, claim: &Claim, result: &str, settings: Idempotency) -> bool {
+    let owner = super::key::parse_owner(&claim.owner).unwrap();
+    let finished = calls.finish(claim, &owner, result.into(), settings);
+    finished.await.unwrap()
 }
 
 /// What a retry would find, in a word.
@@ -284,12 +430,12 @@ async fn a_key_is_free_again_when_it_is_released_or_has_expired() {
             };
             for _ in 0..2 {
                 let claim = claim(calls, "ann", 1, None).await.unwrap();
-                calls.finish(&claim, b"{}".into(), at_once).await.unwrap();
+                finish(calls, &claim, "{}", at_once).await;
                 assert_eq!(found(calls, 1).await, "free");
             }
             calls.sweep(0, SETTINGS.max_bytes).await.unwrap();
         }
-        let row_of_any_age = store.database.find([1; 32], 0).await.unwrap();
+        let row_of_any_age = store.vault.database.find([1; 32], 0).await.unwrap();
         assert!(row_of_any_age.is_none());
     }
 }
@@ -305,8 +451,7 @@ async fn a_running_calls_key_is_not_freed_by_the_clock_and_its_result_restores_a
 
         calls.sweep(i64::MAX, SETTINGS.max_bytes).await.unwrap();
         assert_eq!(found(&calls, 1).await, "free");
-        let finished = calls.finish(expired.as_ref().unwrap(), b"{}".into(), SETTINGS);
-        assert!(finished.await.unwrap());
+        assert!(finish(&calls, &expired.unwrap(), "{}", SETTINGS).await);
         assert_eq!(found(&calls, 1).await, "{}");
     }
 }
@@ -325,12 +470,7 @@ async fn the_sweep_takes_an_abandoned_key_but_not_one_whose_call_renews_it() {
         () = async { while found(&calls, 2).await != "free" {} } => {}
     }
     assert_eq!(found(&calls, 1).await, "open");
-    assert!(
-        calls
-            .finish(&running, b"{}".into(), SETTINGS)
-            .await
-            .unwrap()
-    );
+    assert!(finish(&calls, &running, "{}", SETTINGS).await);
 }
 
 #[tokio::test]
@@ -343,7 +483,7 @@ async fn a_write_that_is_repeated_leaves_the_keys_next_claim_alone() {
         assert!(second.is_some());
 
         calls.release(&first, SETTINGS).await.unwrap();
-        assert!(!calls.finish(&first, b"{}".into(), SETTINGS).await.unwrap());
+        assert!(!finish(&calls, &first, "{}", SETTINGS).await);
         assert_eq!(found(&calls, 1).await, "open");
     }
 }
@@ -368,7 +508,8 @@ async fn a_later_round_is_granted_once_and_gives_way_to_the_earlier_result_if_it
 #[tokio::test]
 async fn the_oldest_results_of_whoever_has_the_most_give_way_but_their_keys_stay() {
     for database in TestDatabase::each() {
-        let calls = database.open().await.calls;
+        let store = database.open().await;
+        let calls = store.calls.clone();
         let result = "{".repeat(200);
         run(&calls, "quiet", 0, &result).await;
         for key in 1..=9 {
@@ -385,7 +526,10 @@ async fn the_oldest_results_of_whoever_has_the_most_give_way_but_their_keys_stay
         });
         assert!(kept.iter().eq(expected), "{kept:?}");
 
-        calls.forget_results(&Owner::user("quiet")).await.unwrap();
+        store
+            .remove_users(&Users::One(Owner::user("quiet")))
+            .await
+            .unwrap();
         assert_eq!(
             [found(&calls, 0).await, found(&calls, 9).await],
             ["dropped", &result]

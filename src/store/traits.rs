@@ -1,9 +1,11 @@
 //! What the proxy needs of a database, with one trait for each purpose.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 
 use super::error::StoreError;
-use super::key::{RecordKey, RecordKind};
+use super::key::{Owners, RecordKey, RecordKind};
 
 /// Keeps small values. A write is on disk before it returns.
 #[async_trait]
@@ -17,6 +19,17 @@ pub trait RecordStore: Send + Sync {
         owner: &str,
     ) -> Result<Vec<(String, Vec<u8>)>, StoreError>;
 
+    /// The names of an owner's records of one kind, in order.
+    async fn names(&self, kind: RecordKind, owner: &str) -> Result<Vec<String>, StoreError>;
+
+    /// The first `limit` of these owners who have a record of this kind, in order.
+    async fn owners(
+        &self,
+        kind: RecordKind,
+        among: Owners,
+        limit: u32,
+    ) -> Result<Vec<String>, StoreError>;
+
     async fn put(&self, key: RecordKey, value: Vec<u8>) -> Result<(), StoreError>;
 
     /// Writes `value` only if the record is still `expected`, and returns whether it was.
@@ -27,24 +40,24 @@ pub trait RecordStore: Send + Sync {
         value: Vec<u8>,
     ) -> Result<bool, StoreError>;
 
-    /// Removes the records of one kind that have this owner and this name, and returns how many
-    /// there were. `None` matches any.
+    /// Removes the records of one kind that have one of these owners and this name, and returns
+    /// how many there were. `None` matches any name.
     async fn remove(
         &self,
         kind: RecordKind,
-        owner: Option<&str>,
+        owners: Owners,
         name: Option<&str>,
     ) -> Result<usize, StoreError>;
 
-    /// Makes many changes with one wait for the disk. Other processes are not told of them.
-    async fn write_many(&self, kind: RecordKind, changes: Vec<Change>) -> Result<(), StoreError>;
+    /// Makes many writes with one wait for the disk.
+    async fn write_many(&self, kind: RecordKind, writes: Vec<Write>) -> Result<(), StoreError>;
 
     /// Removes all but `kept` of the records of one kind. Whoever has the most loses their oldest.
     async fn trim(&self, kind: RecordKind, kept: u32) -> Result<(), StoreError>;
 }
 
 /// A record that is written as if it were new, or without a value removed.
-pub struct Change {
+pub struct Write {
     pub owner: String,
     pub name: String,
     pub value: Option<Vec<u8>>,
@@ -71,7 +84,7 @@ pub struct Claim {
     /// A later expiry, which the row may or may not have been given.
     pub renewed_to: Option<i64>,
     /// For a later round of a call, the stored result of the round before.
-    pub follows: Option<Vec<u8>>,
+    pub follows: Option<Arc<[u8]>>,
 }
 
 /// Keeps idempotency keys. A write is on disk before it returns. Times are milliseconds since the
@@ -91,7 +104,7 @@ pub trait CallStore: Send + Sync {
     async fn update(
         &self,
         claim: &Claim,
-        result: Option<Vec<u8>>,
+        result: Option<Arc<[u8]>>,
         expires_at: i64,
     ) -> Result<bool, StoreError>;
 
@@ -105,18 +118,45 @@ pub trait CallStore: Send + Sync {
     /// How many bytes of results each owner has.
     async fn result_sizes(&self) -> Result<Vec<u64>, StoreError>;
 
-    /// Drops all but the newest `bytes` of one owner's results, or of each owner's. The rows stay.
-    async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError>;
+    /// Drops all but the newest `bytes` of each of these owners' results. The rows stay.
+    async fn trim_results(&self, owners: Owners, bytes: u64) -> Result<(), StoreError>;
+
+    /// The first `limit` keys after this one that have a result, in order.
+    async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError>;
+
+    /// Writes `result` only if the key's result is still `expected`, and returns whether it was.
+    async fn swap_result(
+        &self,
+        key: CallKey,
+        expected: &[u8],
+        result: Vec<u8>,
+    ) -> Result<bool, StoreError>;
 }
 
-/// Numbers that change whenever another process has written such records, and perhaps more often.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub struct StoreRevision {
-    /// Servers and profiles.
-    pub catalog: i64,
-    pub pins: i64,
-    /// Tokens, secrets and the session key.
-    pub credentials: i64,
+/// When a change was made, in microseconds since the Unix epoch. The changes of one state are
+/// committed in the order of their revisions, and no two have the same.
+pub type Revision = i64;
+
+/// Says which records have been written or removed, by any process. The database's own triggers
+/// keep it, with one row for each record's latest change. Lists, vectors and used sessions are left
+/// out, since no process has to follow those.
+#[async_trait]
+pub trait ChangeStore: Send + Sync {
+    /// Zero if the log is empty.
+    async fn latest_revision(&self) -> Result<Revision, StoreError>;
+
+    /// The first `limit` changes after this revision, oldest first.
+    async fn changes_after(
+        &self,
+        revision: Revision,
+        limit: u32,
+    ) -> Result<Vec<(Revision, RecordKey)>, StoreError>;
+
+    /// Logs a change that has no record.
+    async fn log_change(&self, key: RecordKey) -> Result<(), StoreError>;
+
+    /// This takes other states' changes too, since their proxies may never run again.
+    async fn remove_changes_before(&self, revision: Revision) -> Result<(), StoreError>;
 }
 
 /// Lets the processes that share a store keep out of each other's way.
@@ -125,16 +165,15 @@ pub trait Coordinator: Send + Sync {
     /// Why this process could not open the store, if it could not.
     fn open_error(&self) -> Option<StoreError>;
 
-    async fn revision(&self) -> Result<StoreRevision, StoreError>;
-
     /// Waits for a lock on one record that holds across processes.
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError>;
 }
 
-/// The lock is released when this is dropped, or when the process dies.
+/// The lock is released when this is dropped, or when the process dies. In PostgreSQL, a process
+/// that hangs loses it too.
 pub type LockGuard = Box<dyn Send + Sync>;
 
 /// All that a database provides.
-pub trait Database: RecordStore + CallStore + Coordinator {}
+pub trait Database: RecordStore + CallStore + ChangeStore + Coordinator {}
 
-impl<T: RecordStore + CallStore + Coordinator> Database for T {}
+impl<T: RecordStore + CallStore + ChangeStore + Coordinator> Database for T {}

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::id::CallId;
 use super::logs::LogRate;
 use super::record::CallRecord;
-use crate::caller::{Owner, UserData};
+use crate::caller::{UserData, Users};
 
 const MAX_ENDED_CALLS: usize = 1000;
 /// A server that is down fails calls as fast as they come. The records and the metrics have them all.
@@ -99,12 +99,15 @@ impl RecentCalls {
 
 impl UserData for RecentCalls {
     /// A call in flight stays listed, but loses what was captured of it.
-    fn forget(&self, owner: &Owner) {
+    fn forget(&self, users: &Users) {
         let mut calls = self.calls.lock();
-        calls.ended.retain(|record| record.owner != *owner);
+        calls.ended.retain(|record| !users.include(&record.owner));
         let in_flight: Vec<_> = calls.in_flight.values().cloned().collect();
         drop(calls);
-        for record in in_flight.iter().filter(|record| record.owner == *owner) {
+        for record in in_flight
+            .iter()
+            .filter(|record| users.include(&record.owner))
+        {
             record.progress().capture = None;
         }
     }

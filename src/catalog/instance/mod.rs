@@ -32,6 +32,7 @@ mod unauthorized;
 mod upstream;
 mod values;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use arc_swap::{ArcSwapOption, Guard};
@@ -75,6 +76,8 @@ pub struct Context {
     pub installs: Arc<Installs>,
     pub lists: ListCache,
     pub user_changes: UserChanges,
+    /// The state names of the servers that are paused, whether or not they have an entry just now.
+    pub paused: Mutex<HashSet<String>>,
 }
 
 pub struct Instance {

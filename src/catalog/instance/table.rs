@@ -9,7 +9,7 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 
 use super::Instance;
-use crate::caller::Owner;
+use crate::caller::{Owner, Users};
 use crate::config::Secret;
 use crate::fairness::FairCache;
 
@@ -71,13 +71,12 @@ impl Instances {
         table.all.values().filter_map(Weak::upgrade).collect()
     }
 
-    /// Drops a user's instances, with her values and her lists.
-    pub fn forget(&self, owner: &Owner) {
+    /// Drops some users' instances, with their values and their lists.
+    pub fn forget(&self, users: &Users) {
         let Table { all, kept } = &mut *self.0.lock();
-        for instance in kept.values_of(owner) {
+        for instance in kept.forget(users) {
             all.remove(&instance.key);
         }
-        kept.forget(owner);
     }
 
     pub fn sweep(&self) {

@@ -195,12 +195,10 @@ async fn stored_secret(
     if !owner.is_named() {
         return Ok(None);
     }
-    match services.user_secrets.of(&owner).await {
-        Ok(secrets) => Ok(secrets.get(name).cloned()),
-        Err(_) => Err(Failure::unavailable(
-            "it needs a stored secret, and the state store is unavailable",
-        )),
-    }
+    let secret = services.user_secrets.get(&owner, name).await;
+    secret.map_err(|_| {
+        Failure::unavailable("it needs a stored secret, and the state store is unavailable")
+    })
 }
 
 /// The file is read for each request, so that a change to it counts at once.

@@ -143,8 +143,14 @@ impl Item {
 
     /// Whether `globs` match the name in the merged list, or that name as it was before it was shortened.
     pub fn matches(&self, globs: &Globs) -> bool {
-        let name = self.merged_name.as_ref().unwrap_or(&self.name);
-        globs.matches(name) || globs.matches(&self.uncut_name)
+        self.names().any(|name| globs.matches(name))
+    }
+
+    /// The names that filters go by.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        let name = self.merged_name.as_deref().unwrap_or(&self.name);
+        let uncut = Some(self.uncut_name.as_str()).filter(|uncut| *uncut != name);
+        [name].into_iter().chain(uncut)
     }
 
     /// The item as its server names it, with no prefix and no renaming.

@@ -253,7 +253,7 @@ impl Catalog {
     }
 
     pub(super) fn stop_idle_profiles(&self) {
-        let is_unused = |it: &Arc<Entry>| it.session_count() == 0 && !it.controls.pause.is_paused();
+        let is_unused = |it: &Arc<Entry>| it.session_count() == 0;
         for slot in self.profiles.slots() {
             let mut state = slot.state.lock();
             if slot.is_added()
@@ -264,6 +264,17 @@ impl Catalog {
                 self.stop(&mut state);
             }
         }
+    }
+
+    /// The proxy's own entries, the windows', and those of the added profiles that are running.
+    pub(super) fn all_entries(&self) -> Vec<Arc<Entry>> {
+        let mut entries = self.current.load().entries.clone();
+        entries.extend_from_slice(&self.profiles.windows.lock().latest);
+        for slot in self.profiles.slots() {
+            let state = slot.state.lock();
+            entries.extend(state.running.iter().flat_map(|it| &it.own).cloned());
+        }
+        entries
     }
 
     /// For an added profile: fires when its own servers change, and when its holder has left.

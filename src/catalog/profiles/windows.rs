@@ -18,7 +18,7 @@ pub struct Windows {
     /// By id.
     attached: HashMap<u128, Attached>,
     /// Each server's entry as it was last read for any window. This is the one that operators see.
-    latest: Vec<Arc<Entry>>,
+    pub(super) latest: Vec<Arc<Entry>>,
 }
 
 struct Attached {

@@ -29,6 +29,10 @@ const MAX_BATCHES_AT_ONCE: usize = 2;
 /// After a failure, searches go by words for this long, and don't each wait to fail again.
 const COOL_OFF: Duration = Duration::from_secs(10);
 
+/// Any endpoint that works at all can embed this, and quickly.
+const PROBE_TEXT: &str = "hello";
+const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
+
 pub struct Embedder {
     services: Arc<Services>,
     turns: Semaphore,
@@ -186,16 +190,25 @@ impl Embedder {
         {
             return Err(NotEmbedded::EndpointDown);
         }
-        let embedded = endpoint::embed(&self.services.http_client, config, texts, timeout).await;
-        embedded.map_err(|error| {
-            tracing::warn!("the embeddings endpoint has failed, and search goes by words where it must: {error}");
-            // One user's query must not take the endpoint from the others.
-            if error.may_be_due_to_input() {
-                return NotEmbedded::InputRefused;
-            }
-            *self.last_failure.lock() = Some((config.clone(), Instant::now()));
-            NotEmbedded::EndpointDown
-        })
+        let http_client = &self.services.http_client;
+        let error = match endpoint::embed(http_client, config, texts, timeout).await {
+            Ok(vectors) => return Ok(vectors),
+            Err(error) => error,
+        };
+        tracing::warn!(
+            "the embeddings endpoint has failed, and search goes by words where it must: {error}"
+        );
+        // One text must not take the endpoint from all users. Its status doesn't tell whose fault
+        // the failure was: llama.cpp answers 500 to a text that is too long.
+        let patience = PROBE_TIMEOUT.min(timeout);
+        if endpoint::embed(http_client, config, &[PROBE_TEXT], patience)
+            .await
+            .is_ok()
+        {
+            return Err(NotEmbedded::InputRefused);
+        }
+        *self.last_failure.lock() = Some((config.clone(), Instant::now()));
+        Err(NotEmbedded::EndpointDown)
     }
 }
 

@@ -25,20 +25,6 @@ pub enum EndpointError {
     Malformed,
 }
 
-impl EndpointError {
-    /// Whether the text that was sent may be at fault, and not the endpoint.
-    pub fn may_be_due_to_input(&self) -> bool {
-        matches!(
-            self,
-            Self::Status(
-                StatusCode::BAD_REQUEST
-                    | StatusCode::PAYLOAD_TOO_LARGE
-                    | StatusCode::UNPROCESSABLE_ENTITY
-            )
-        )
-    }
-}
-
 #[derive(Deserialize)]
 struct Answer {
     data: Vec<Embedding>,

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use super::section::Section;
-use super::{Route, View, resources};
+use super::part::Part;
+use super::section::{Section, SharedSections};
+use super::{Route, View, ViewInputs, resources};
+use crate::catalog::Server;
 use crate::catalog::offer::{Item, LeftOut, names};
-use crate::catalog::{OwnTool, Server};
-use crate::config::Profile;
 use crate::wire::{Json, ListKind};
 
 /// Resources come first, because a tool's definition may refer to one.
@@ -18,26 +18,22 @@ const ORDER: [ListKind; 4] = [
 ];
 
 impl View {
-    pub fn new(
-        servers: &[Arc<Server>],
-        profile: Arc<Profile>,
-        has_own_names: bool,
-        max_name_length: usize,
-    ) -> Arc<Self> {
+    pub fn new(servers: &[Arc<Server>], inputs: ViewInputs, shared: &SharedSections) -> Arc<Self> {
         let view = Self {
             servers: Vec::new(),
-            profile,
-            has_own_names,
-            max_name_length,
+            profile: inputs.profile,
+            has_own_names: inputs.has_own_names,
+            keeps_lists: inputs.keeps_lists,
+            max_name_length: inputs.max_name_length,
             tables: Default::default(),
             signatures: Default::default(),
         };
-        view.with_servers(servers)
+        view.with_servers(servers, shared)
     }
 
     /// This view with other lists for some of its servers. `servers` must have the same names, in
     /// the same order, as those that the view was built from.
-    pub fn with_servers(&self, servers: &[Arc<Server>]) -> Arc<Self> {
+    pub fn with_servers(&self, servers: &[Arc<Server>], shared: &SharedSections) -> Arc<Self> {
         let mut view = Self {
             servers: servers.into(),
             profile: self.profile.clone(),
@@ -48,16 +44,18 @@ impl View {
         for kind in ORDER {
             let mut changed_names = Vec::new();
             for (position, server) in servers.iter().enumerate() {
-                let section = match self.sections(kind).get(position) {
-                    None => Arc::new(view.next_section(kind, server)),
-                    Some(old) if old.is_outdated(server, &changed_names) => {
+                let part = match self.parts(kind).get(position) {
+                    Some(old) if !old.section.is_outdated(server, &changed_names) => old.clone(),
+                    old => {
                         let new = view.next_section(kind, server);
-                        changed_names.extend(new.names_beside(old).chain(old.names_beside(&new)));
-                        Arc::new(new)
+                        if let Some(old) = old.map(|it| &it.section) {
+                            changed_names.extend(new.names_beside(old));
+                            changed_names.extend(old.names_beside(&new));
+                        }
+                        Part::new(shared.share(kind, new), kind, &self.profile)
                     }
-                    Some(old) => old.clone(),
                 };
-                view.tables[kind].sections.push(section);
+                view.tables[kind].parts.push(part);
             }
         }
         Arc::new(view)
@@ -92,44 +90,10 @@ impl View {
                     }
                 }
             }
-            let route = Route {
-                server: server.clone(),
-                item,
-            };
-            if kind == ListKind::Tools
-                && let Some(why) = self.reason_to_hide(&route)
-            {
-                section.add_hidden(&route.item, why);
-            } else {
-                section.add(route);
-            }
+            let server = server.clone();
+            section.add(Route { server, item });
         }
         section
-    }
-
-    fn reason_to_hide(&self, tool: &Route) -> Option<LeftOut> {
-        let Route { item, .. } = tool;
-        let profile = &self.profile;
-        let allowed = profile.allow_tools.as_ref();
-        let is_filtered_out = allowed.is_some_and(|globs| !tool.is_allowed_by(globs))
-            || tool.matches(&profile.deny_tools);
-        let (reason, is_fault) = if is_filtered_out {
-            ("the profile hides it", false)
-        } else if profile.read_only && !tool.is_read_only() {
-            (
-                "the profile is read-only, and it has no readOnlyHint",
-                false,
-            )
-        } else if !profile.search && OwnTool::named(profile, &item.name).is_some() {
-            ("one of the proxy's own tools has this name", true)
-        } else {
-            return None;
-        };
-        Some(LeftOut {
-            name: item.own_name.clone(),
-            reason: reason.into(),
-            is_fault,
-        })
     }
 
     /// A long result loses its structured content, and clients reject that if they hold a schema for it.
@@ -182,7 +146,7 @@ impl View {
     }
 
     fn holder_of(&self, kind: ListKind, name: &str, newest: &Section) -> Option<Arc<Server>> {
-        let earlier = self.sections(kind).iter().map(Arc::as_ref);
+        let earlier = self.sections(kind);
         let holder = earlier
             .chain([newest])
             .find(|section| section.holds_name(name))?;

@@ -37,7 +37,7 @@ impl View {
         {
             return Some((&route.server, &route.item.own_name));
         }
-        let mut tool_sections = self.sections(ListKind::Tools).iter();
+        let mut tool_sections = self.sections(ListKind::Tools);
         if let Some(section) = tool_sections.find(|section| section.apps.contains(uri)) {
             return Some((&section.server, uri));
         }

@@ -8,7 +8,6 @@ use crate::catalog::offer::Item;
 use crate::catalog::offer::effect::{Effect, is_marked_idempotent};
 use crate::config::{Confirmation, Globs};
 use crate::telemetry::metrics::ServerMetrics;
-use crate::wire::{Era, Json, ListKind, era};
 
 /// A listed item and the server that it comes from.
 #[derive(Clone)]
@@ -80,16 +79,5 @@ impl Route {
             && (self.is_read_only() || !earlier.is_read_only())
             && confirmer(self) == confirmer(earlier)
             && (confirmer(self).is_none() || keeps_consent())
-    }
-
-    /// The item's definition as a client of `era` is to get it.
-    pub fn definition(&self, kind: ListKind, era: Era) -> Json {
-        if kind == ListKind::Tools
-            && era == Era::Legacy
-            && let Some(edited) = era::legacy_tool(&self.item.definition)
-        {
-            return edited;
-        }
-        self.item.definition.clone()
     }
 }

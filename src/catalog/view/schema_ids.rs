@@ -25,7 +25,7 @@ impl View {
         section.depends_on_others = true;
 
         let is_taken = |id: &String| {
-            let mut earlier = self.sections(ListKind::Tools).iter();
+            let mut earlier = self.sections(ListKind::Tools);
             earlier.any(|section| {
                 section
                     .schema_ids

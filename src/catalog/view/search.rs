@@ -15,19 +15,23 @@ impl View {
         embeddings: Option<(&Arc<Embedder>, &Arc<Embeddings>)>,
     ) -> impl Iterator<Item = &'a Route> + use<'a> {
         self.build_indexes().await;
-        let sections = self.sections(ListKind::Tools);
-        let indexes: Vec<_> = sections.iter().map(|section| section.index()).collect();
-        let mut scores = search::score(&indexes, query);
+        let parts = self.parts(ListKind::Tools);
+        let indexes: Vec<_> = parts.iter().map(|part| part.section.index()).collect();
+        // An index is shared with other profiles, so it also has the tools that this one hides.
+        let positions = parts.iter().flat_map(|part| {
+            (0..part.section.routes.len()).map(|position| part.is_served(position))
+        });
+        let scores = search::score(&indexes, query).into_iter().zip(positions);
+        let mut scores: Vec<f32> = scores
+            .filter_map(|(it, is_served)| is_served.then_some(it))
+            .collect();
 
         if let Some((embedder, config)) = embeddings
             && let Some((query, vectors)) = embedder.vectors_for(config, query, &self.servers).await
         {
             let mut similarities = Vec::new();
-            for (section, vectors) in sections.iter().zip(vectors) {
-                let of_tools = section
-                    .routes
-                    .iter()
-                    .map(|route| vectors.get(&route.item.own_name));
+            for (part, vectors) in parts.iter().zip(vectors) {
+                let of_tools = part.routes().map(|route| vectors.get(&route.item.own_name));
                 similarities.extend(of_tools.map(|vector| Some(vector?.similarity(&query))));
             }
             search::mix_in(&mut scores, &similarities);
@@ -44,9 +48,9 @@ impl View {
 
     /// Indexing thousands of tools takes too long for the thread that serves everyone's calls.
     async fn build_indexes(&self) {
-        for section in self.sections(ListKind::Tools) {
-            if !section.is_indexed() {
-                let section = section.clone();
+        for part in self.parts(ListKind::Tools) {
+            if !part.section.is_indexed() {
+                let section = part.section.clone();
                 let _ = tokio::task::spawn_blocking(move || _ = section.index()).await;
             }
         }

@@ -1,22 +1,24 @@
-//! One server's part of one list in a view. The next view shares it unless it has changed.
+//! One server's part of one list, under the names that its items have among their neighbours.
+//!
+//! It takes as much memory as the list is long, so all the views in which it comes out the same
+//! share it. What a profile hides of it is a [`Part`](super::part::Part)'s business.
 
 use std::collections::HashSet;
-use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use foldhash::HashMap;
+use parking_lot::Mutex;
 
 use super::Route;
 use crate::catalog::Server;
-use crate::catalog::offer::{Item, LeftOut};
+use crate::catalog::offer::LeftOut;
 use crate::catalog::search::Index;
-use crate::config::Globs;
-use crate::wire::Json;
+use crate::wire::{Era, Json, ListKind, era};
 
 pub struct Section {
     pub server: Arc<Server>,
     pub routes: Vec<Route>,
-    /// The items that the profile hides, or that lost their name to another item.
+    /// The items that lost their name to another item.
     pub left_out: Vec<LeftOut>,
     /// The names that an item of this server wanted, but found taken.
     pub contested: HashSet<String>,
@@ -27,11 +29,12 @@ pub struct Section {
     /// Whether a tool names an App's page or has such an id, so that any other server's lists may
     /// bear on it.
     pub depends_on_others: bool,
-    /// Each name's position in `routes`. A hidden tool has none, but still holds its name.
-    names: HashMap<String, Option<usize>>,
+    /// Each name's position in `routes`.
+    names: HashMap<String, usize>,
     /// What all of `names` start with. It rules most sections out without hashing.
     common_prefix: String,
-    digest: OnceLock<Option<u64>>,
+    /// For tools, their definitions as legacy clients get them.
+    legacy: OnceLock<Vec<Json>>,
     index: OnceLock<Index>,
 }
 
@@ -47,32 +50,24 @@ impl Section {
             depends_on_others: false,
             names: HashMap::default(),
             common_prefix: String::new(),
-            digest: OnceLock::new(),
+            legacy: OnceLock::new(),
             index: OnceLock::new(),
         }
     }
 
     pub fn add(&mut self, route: Route) {
-        self.take_name(&route.item.name, Some(self.routes.len()));
-        self.routes.push(route);
-    }
-
-    pub fn add_hidden(&mut self, item: &Item, why: LeftOut) {
-        self.take_name(&item.name, None);
-        self.left_out.push(why);
-    }
-
-    fn take_name(&mut self, name: &str, position: Option<usize>) {
+        let name = &route.item.name;
         if self.names.is_empty() {
             self.common_prefix = name.into();
         }
         while !name.starts_with(&self.common_prefix) {
             self.common_prefix.pop();
         }
-        self.names.insert(name.into(), position);
+        self.names.insert(name.into(), self.routes.len());
+        self.routes.push(route);
     }
 
-    fn entry(&self, name: &str) -> Option<Option<usize>> {
+    pub fn position(&self, name: &str) -> Option<usize> {
         if !name.starts_with(&self.common_prefix) {
             return None;
         }
@@ -80,11 +75,20 @@ impl Section {
     }
 
     pub fn holds_name(&self, name: &str) -> bool {
-        self.entry(name).is_some()
+        self.position(name).is_some()
     }
 
-    pub fn find(&self, name: &str) -> Option<&Route> {
-        self.routes.get(self.entry(name)??)
+    /// The definition of the tool at a position, as a client of `era` is to get it.
+    pub fn tool_definition(&self, position: usize, era: Era) -> &Json {
+        if era == Era::Modern {
+            return &self.routes[position].item.definition;
+        }
+        let for_legacy = |Route { item, .. }: &Route| {
+            era::legacy_tool(&item.definition).unwrap_or_else(|| item.definition.clone())
+        };
+        &self
+            .legacy
+            .get_or_init(|| self.routes.iter().map(for_legacy).collect())[position]
     }
 
     /// Whether the section could come out differently for `server`, now that earlier sections have
@@ -100,23 +104,18 @@ impl Section {
         names.filter(|name| !other.holds_name(name)).cloned()
     }
 
-    pub fn matching<'a>(&'a self, filter: Option<&'a Globs>) -> impl Iterator<Item = &'a Route> {
-        let routes = self.routes.iter();
-        routes.filter(move |route| filter.is_none_or(|globs| route.is_allowed_by(globs)))
-    }
-
-    /// A hash of the definitions, or `None` if there are none.
-    pub fn digest(&self) -> Option<u64> {
-        *self.digest.get_or_init(|| self.digest_of_matching(None))
-    }
-
-    pub fn digest_of_matching(&self, filter: Option<&Globs>) -> Option<u64> {
-        let mut hasher = None;
-        for route in self.matching(filter) {
-            let hasher = hasher.get_or_insert_with(DefaultHasher::new);
-            route.item.definition.hash(hasher);
-        }
-        hasher.map(|hasher| hasher.finish())
+    /// For a section of the same server and kind. Its items are then the same but for these edits.
+    fn is_same_as(&self, other: &Self) -> bool {
+        let is_same_item = |(one, other): (&Route, &Route)| {
+            let (one, other) = (&one.item, &other.item);
+            Arc::ptr_eq(one, other)
+                || (&one.name, &one.merged_name, &one.definition)
+                    == (&other.name, &other.merged_name, &other.definition)
+        };
+        self.routes.len() == other.routes.len()
+            && self.routes.iter().zip(&other.routes).all(is_same_item)
+            && (&self.left_out, &self.contested) == (&other.left_out, &other.contested)
+            && (&self.apps, &self.schema_ids) == (&other.apps, &other.schema_ids)
     }
 
     pub fn is_indexed(&self) -> bool {
@@ -126,5 +125,34 @@ impl Section {
     pub fn index(&self) -> &Index {
         let tools = self.routes.iter().map(|route| &*route.item);
         self.index.get_or_init(|| Index::new(tools))
+    }
+}
+
+/// Finds the section that is equal to a new one, among those that any view has.
+#[derive(Default)]
+pub struct SharedSections(Mutex<HashMap<ServerAndKind, Vec<Weak<Section>>>>);
+
+type ServerAndKind = (u64, usize);
+
+impl SharedSections {
+    pub fn share(&self, kind: ListKind, new: Section) -> Arc<Section> {
+        if new.routes.is_empty() {
+            return Arc::new(new);
+        }
+        let mut sections = self.0.lock();
+        let known = sections.entry((new.server.id, kind as usize)).or_default();
+        let mut live = known.iter().filter_map(Weak::upgrade);
+        live.find(|it| it.is_same_as(&new)).unwrap_or_else(|| {
+            let new = Arc::new(new);
+            known.push(Arc::downgrade(&new));
+            new
+        })
+    }
+
+    pub fn sweep(&self) {
+        self.0.lock().retain(|_, known| {
+            known.retain(|section| section.strong_count() > 0);
+            !known.is_empty()
+        });
     }
 }

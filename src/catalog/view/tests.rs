@@ -53,14 +53,47 @@ fn servers(config: &Config, random: &mut fastrand::Rng) -> Vec<Arc<Server>> {
 }
 
 fn view(servers: &[Arc<Server>], profile: &Profile) -> Arc<View> {
-    View::new(servers, Arc::new(profile.clone()), false, MAX_NAME_LENGTH)
+    view_sharing(servers, profile, &SharedSections::default())
+}
+
+fn view_sharing(servers: &[Arc<Server>], profile: &Profile, shared: &SharedSections) -> Arc<View> {
+    let inputs = ViewInputs {
+        profile: Arc::new(profile.clone()),
+        has_own_names: false,
+        keeps_lists: true,
+        max_name_length: MAX_NAME_LENGTH,
+    };
+    View::new(servers, inputs, shared)
+}
+
+#[test]
+fn views_share_just_the_sections_that_come_out_the_same() {
+    let config = config();
+    let (hiding, plain) = (&config.settings.profiles["default"], Profile::default());
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..200 {
+        let (servers, shared) = (servers(&config, &mut random), SharedSections::default());
+        let views = [hiding, &plain].map(|profile| view_sharing(&servers, profile, &shared));
+        let [one, other] = views.each_ref().map(|it| it.sections(ListKind::Tools));
+        assert!(
+            one.zip(other)
+                .all(|(a, b)| a.routes.is_empty() || std::ptr::eq(a, b))
+        );
+
+        // Without the first server, others may get the names that it had.
+        let fewer = view_sharing(&servers[1..], hiding, &shared);
+        for kind in ListKind::ALL {
+            let fresh = view(&servers[1..], hiding).list(kind, Era::Legacy, None);
+            assert_eq!(fewer.list(kind, Era::Legacy, None), fresh);
+        }
+    }
 }
 
 #[test]
 fn a_carried_over_view_equals_a_fresh_one() {
     let config = config();
     let profile = &config.settings.profiles["default"];
-    let filter = Globs::new(vec!["*t2".into()]).unwrap();
+    let filter = ToolFilter::parse(&"*t2".parse().unwrap()).ok().unwrap();
     let mut random = fastrand::Rng::with_seed(1);
     let mut servers = servers(&config, &mut random);
     let mut carried = view(&servers, profile);
@@ -68,7 +101,7 @@ fn a_carried_over_view_equals_a_fresh_one() {
     for _ in 0..500 {
         let changed = &mut servers[random.usize(..5)];
         *changed = server(&changed.config, random_listing(&mut random));
-        carried = carried.with_servers(&servers);
+        carried = carried.with_servers(&servers, &SharedSections::default());
         let fresh = view(&servers, profile);
         for kind in ListKind::ALL {
             assert_eq!(
@@ -102,7 +135,7 @@ fn a_change_rebuilds_no_section_that_it_cannot_affect() {
     servers[4] = server(&servers[4].config, only_tool("x"));
     let before = view(&servers, &Profile::default());
     servers[0] = server(&servers[0].config, only_tool("y"));
-    let after = before.with_servers(&servers);
-    let last_section = |view: &View| view.sections(ListKind::Tools)[4].clone();
+    let after = before.with_servers(&servers, &SharedSections::default());
+    let last_section = |view: &View| view.parts(ListKind::Tools)[4].clone();
     assert!(Arc::ptr_eq(&last_section(&before), &last_section(&after)));
 }

@@ -1,8 +1,7 @@
 //! The list of tools of a profile to which the proxy adds tools of its own.
 
-use super::{Route, View};
+use super::{Route, ToolFilter, View};
 use crate::catalog::OwnTool;
-use crate::config::Globs;
 use crate::wire::{Era, Json, ListKind};
 
 /// Clients cut a tool's description at about two thousand characters.
@@ -10,18 +9,21 @@ const SERVERS_DESCRIPTION_CHARS: usize = 1600;
 const MAX_SERVERS_DESCRIBED: usize = 40;
 
 impl View {
-    /// The definitions in `tools/list`.
-    pub(super) fn listed_tools(&self, era: Era, filter: Option<&Globs>) -> Vec<Json> {
-        let sections = self.sections(ListKind::Tools).iter();
-        let routes = sections.flat_map(|section| section.matching(filter));
-        let listed = routes.filter(|route| self.lists_directly(route));
-        let mut definitions: Vec<Json> = listed
-            .map(|route| route.definition(ListKind::Tools, era))
-            .collect();
+    /// The array in `tools/list`.
+    pub(super) fn listed_tools(&self, era: Era, filter: Option<&ToolFilter>) -> Json {
+        let mut definitions = Vec::new();
+        for part in self.parts(ListKind::Tools) {
+            let listed = part
+                .matching(filter)
+                .filter(|(_, it)| self.lists_directly(it));
+            definitions.extend(listed.map(|(at, _)| part.section.tool_definition(at, era)));
+        }
         let describe_servers = || self.describe_servers(filter);
         let own_tools = OwnTool::all_of(&self.profile);
-        definitions.extend(own_tools.map(|tool| tool.definition(&self.profile, describe_servers)));
-        definitions
+        let own = own_tools.map(|tool| tool.definition(&self.profile, describe_servers));
+        let own: Vec<Json> = own.collect();
+        definitions.extend(&own);
+        Json::array(definitions.iter().copied())
     }
 
     /// Whether a client is listed the tool, and so can call it by its name.
@@ -33,12 +35,12 @@ impl View {
     }
 
     /// Tells a model what there is to find: each server, with as many of its tools' names as fit.
-    pub fn describe_servers(&self, filter: Option<&Globs>) -> String {
+    pub fn describe_servers(&self, filter: Option<&ToolFilter>) -> String {
         let mut servers = Vec::new();
-        for section in self.sections(ListKind::Tools) {
-            let tools: Vec<&Route> = section.matching(filter).collect();
+        for part in self.parts(ListKind::Tools) {
+            let tools: Vec<&Route> = part.matching(filter).map(|(_, it)| it).collect();
             if !tools.is_empty() {
-                servers.push((section.server.name(), tools));
+                servers.push((part.section.server.name(), tools));
             }
         }
         if servers.is_empty() {

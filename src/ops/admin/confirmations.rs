@@ -3,6 +3,7 @@
 use std::time::SystemTime;
 
 use http::StatusCode;
+use http::header::CACHE_CONTROL;
 use humantime::format_rfc3339_millis;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -10,13 +11,16 @@ use tokio::time::Instant;
 use super::{ApiRequest, ApiResult, Error, bad_request, not_found, ok};
 use crate::caller::MAX_NAME_BYTES;
 use crate::config::Confirmer;
-use crate::http::server;
+use crate::http::server::{self, ResponseExt};
 use crate::ops::Ops;
 use crate::relay::{ConfirmationRequest, Decision};
 use crate::telemetry::id::CallId;
 use crate::telemetry::record::{Consent, wall_time};
+use crate::wire::headers;
 
 const MAX_REASON_BYTES: usize = 1000;
+/// Of each call's arguments. A list has up to a thousand calls, and the page asks for it often.
+const MAX_LISTED_BYTES: usize = 32 << 10;
 
 impl Ops {
     pub(super) fn list_confirmations(&self) -> ApiResult {
@@ -25,6 +29,16 @@ impl Ops {
             .iter()
             .map(|question| report(question))
             .collect::<Vec<_>>())
+    }
+
+    /// The very bytes that the call holds, so that looking at a large one takes no memory.
+    pub(super) fn show_arguments(&self, id: &str) -> ApiResult {
+        let questions = self.relay.confirmations.waiting();
+        let wanted = CallId::parse(id);
+        let question = questions.iter().find(|it| Some(it.record.id) == wanted);
+        let arguments = question.ok_or_else(|| not_waiting(id))?.arguments.clone();
+        let response = server::with_body(StatusCode::OK, headers::JSON, arguments.into_bytes());
+        Ok(response.with(CACHE_CONTROL, "no-store"))
     }
 
     pub(super) fn approve_call(&self, id: &str, request: &ApiRequest) -> ApiResult {
@@ -42,12 +56,16 @@ impl Ops {
 
     fn decide(&self, id: &str, decision: Decision) -> ApiResult {
         if !CallId::parse(id).is_some_and(|id| self.relay.confirmations.decide(id, decision)) {
-            let message =
-                format!("no call {id:?} is waiting; it has been decided, cancelled or timed out");
-            return Err(not_found(message));
+            return Err(not_waiting(id));
         }
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
+}
+
+fn not_waiting(id: &str) -> Error {
+    not_found(format!(
+        "no call {id:?} is waiting; it has been decided, cancelled or timed out"
+    ))
 }
 
 /// Reads a body that is empty, or has just this one text.
@@ -68,6 +86,7 @@ fn read_remark(request: &ApiRequest, key: &str, max_bytes: usize) -> Result<Opti
 fn report(question: &ConfirmationRequest) -> Value {
     let record = &question.record;
     let expires_at = SystemTime::now() + question.expires.saturating_duration_since(Instant::now());
+    let (arguments, is_cut) = question.shown_arguments(MAX_LISTED_BYTES);
     json!({
         "id": record.id.to_string(),
         "tenant": record.owner.tenant,
@@ -76,7 +95,9 @@ fn report(question: &ConfirmationRequest) -> Value {
         "thread": record.thread,
         "server": question.server,
         "tool": question.tool,
-        "arguments": question.arguments,
+        "arguments": arguments,
+        "argumentsCut": is_cut,
+        "argumentsBytes": question.arguments.text().len(),
         "startedAt": format_rfc3339_millis(wall_time(record.began)).to_string(),
         "expiresAt": format_rfc3339_millis(expires_at).to_string(),
     })

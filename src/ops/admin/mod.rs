@@ -9,6 +9,7 @@ mod search;
 mod servers;
 mod sessions;
 mod sign_ins;
+mod sync;
 mod users;
 
 use std::fmt::Display;
@@ -160,6 +161,7 @@ impl Ops {
             (Method::POST, ["calls"]) => self.try_tool(&request.body).await,
             (Method::GET, ["calls", id]) => self.show_call(id),
             (Method::GET, ["confirmations"]) => self.list_confirmations(),
+            (Method::GET, ["confirmations", id, "arguments"]) => self.show_arguments(id),
             (Method::POST, ["confirmations", id, "approve"]) => self.approve_call(id, request),
             (Method::POST, ["confirmations", id, "deny"]) => self.deny_call(id, request),
             (Method::GET, ["sessions"]) => self.list_sessions(query),
@@ -170,7 +172,9 @@ impl Ops {
                 self.close_session("")
             }
             (Method::DELETE, ["sessions"]) => self.close_sessions(query),
-            (Method::DELETE, ["users", name]) => self.forget_user(&user(name)?).await,
+            (Method::GET, ["users"]) => self.list_users(query).await,
+            (Method::DELETE, ["users", name]) => self.forget_user(name, query).await,
+            (Method::DELETE, ["tenants", name]) => self.forget_tenant(name, query).await,
             (Method::GET, ["users", name, "secrets"]) => self.list_secrets(&user(name)?).await,
             (Method::PUT, ["users", name, "secrets", secret]) => {
                 self.put_secret(&user(name)?, secret, request.object()?)
@@ -183,10 +187,13 @@ impl Ops {
                 _,
                 [
                     "servers" | "test" | "reload" | "status" | "tools" | "sessions" | "calls"
-                    | "profiles" | "confirmations",
+                    | "profiles" | "confirmations" | "users",
                 ]
-                | ["confirmations", _, "approve" | "deny"]
-                | ["servers" | "sessions" | "calls" | "users" | "profiles", _]
+                | ["confirmations", _, "approve" | "deny" | "arguments"]
+                | [
+                    "servers" | "sessions" | "calls" | "users" | "tenants" | "profiles",
+                    _,
+                ]
                 | ["users", _, "secrets"]
                 | ["users", _, "secrets", _]
                 | [
@@ -211,8 +218,8 @@ impl Ops {
         match action {
             ["refresh"] => self.refresh(&server).await,
             ["approve"] => self.approve(&server, request.object()?).await,
-            ["pause"] => self.pause(server).await,
-            ["resume"] => self.resume(&server),
+            ["pause"] => self.pause(&server, request).await,
+            ["resume"] => self.resume(&server).await,
             ["login"] => self.login(&server, &sign_in()?),
             ["login", "confirm"] => self.confirm_login(&server, &sign_in()?).await,
             ["logout"] => self.logout(&server, &sign_in()?).await,
@@ -280,14 +287,19 @@ impl ApiRequest {
             return Err(bad_request("the body broke off, or is larger than 256 KiB"));
         };
         let path = head.uri.path().trim_start_matches(prefix);
+        let query = head.uri.query().map(String::from);
+        Ok(Self::new(head.method, path, query, body.to_bytes()))
+    }
+
+    fn new(method: Method, path: &str, query: Option<String>, body: Bytes) -> Self {
         let decode = |segment| percent_decode_str(segment).decode_utf8_lossy().into_owned();
-        Ok(Self {
-            method: head.method,
+        Self {
+            method,
             path: path.into(),
             decoded_segments: path.trim_end_matches('/').split('/').map(decode).collect(),
-            query: head.uri.query().map(String::from),
-            body: body.to_bytes(),
-        })
+            query,
+            body,
+        }
     }
 
     fn segments(&self) -> Vec<&str> {

@@ -16,6 +16,7 @@ impl Ops {
     pub(super) fn show_status(&self) -> ApiResult {
         let settings = self.catalog.settings();
         let memory = self.pool.memory();
+        let volume = *self.services.workspace_volume.lock();
         ok(&json!({
             "version": env!("CARGO_PKG_VERSION"),
             "configError": *self.services.config_error.lock(),
@@ -25,6 +26,8 @@ impl Ops {
             "maxSessions": settings.max_sessions,
             "memoryBytes": memory.map(|memory| memory.used),
             "maxMemoryBytes": memory.and_then(|memory| memory.limit),
+            "workspaceUsedRatio": volume.map(|it| it.ratio),
+            "workspaceFreeBytes": volume.map(|it| it.free_bytes),
         }))
     }
 

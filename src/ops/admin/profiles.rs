@@ -98,6 +98,7 @@ impl Ops {
             keys,
         };
         let is_new = self.catalog.put_profile(name, stored).await?;
+        self.publish().await?;
         let status = match is_new {
             true => StatusCode::CREATED,
             false => StatusCode::OK,
@@ -110,6 +111,7 @@ impl Ops {
         if !self.catalog.remove_profile(name).await? {
             return Err(no_such_profile(name));
         }
+        self.publish().await?;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 

@@ -2,7 +2,6 @@
 //! change the store, which every replica follows.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -20,23 +19,18 @@ use crate::replicas::{Home, HopError, PassedRequest, Peer, Replicas};
 /// Where a replica's MCP listener takes the admin requests that other replicas pass to it.
 pub const PASSED_PREFIX: &str = "/.replica/";
 
-/// The wait for a replica whose answer can be done without.
-const BRIEF_TIMEOUT: Duration = Duration::from_secs(2);
-
 type Fetched = http::Response<Bytes>;
 
 /// Which replicas a request concerns.
 enum Reach {
     Here,
-    /// It changes the store. The others are told to read that before the client is answered.
-    HereThenSync,
     Home(Home),
     All(Merge),
 }
 
 /// How the responses of all replicas become one.
 #[derive(Clone, Copy)]
-enum Merge {
+pub(super) enum Merge {
     SessionLists,
     /// With the most calls that were asked for.
     CallLists(usize),
@@ -52,12 +46,10 @@ impl Ops {
     pub async fn serve_passed(self: Arc<Self>, request: Request) -> Response {
         let served = async move {
             let request = ApiRequest::read(request, PASSED_PREFIX).await?;
-            match &request.segments()[..] {
-                ["sync", "profiles", name] => self.catalog.load_profile(name).await?,
-                ["sync", ..] => self.reconcile(false).await?,
-                _ => return self.route(&request).await,
+            match request.segments()[..] {
+                ["sync", ..] => self.serve_sync(&request).await,
+                _ => self.route(&request).await,
             }
-            Ok(server::empty(StatusCode::NO_CONTENT))
         };
         run_to_its_end(async { served.await.unwrap_or_else(Response::from) }).await
     }
@@ -68,13 +60,11 @@ impl Ops {
         };
         match reach_of(request) {
             Reach::Here => self.route(request).await,
-            Reach::HereThenSync => {
-                let response = self.route(request).await?;
-                ask_all_briefly(replicas, Method::POST, &format!("sync/{}", request.path)).await;
-                Ok(response)
-            }
             Reach::Home(home) => self.route_at_home(replicas, &home, request).await,
-            Reach::All(merge) => self.route_everywhere(replicas, merge, request).await,
+            Reach::All(merge) => {
+                self.route_everywhere(replicas, merge, request, self.route(request))
+                    .await
+            }
         }
     }
 
@@ -101,17 +91,19 @@ impl Ops {
         self.route(request).await
     }
 
-    async fn route_everywhere(
+    /// `own` is this replica's part.
+    pub(super) async fn route_everywhere(
         &self,
         replicas: &Replicas,
         merge: Merge,
         request: &ApiRequest,
+        own: impl Future<Output = ApiResult>,
     ) -> ApiResult {
         let (uri, headers) = (passed_uri(request)?, HeaderMap::new());
         let passed = passed(request, &uri, &headers);
         let peers = replicas.peers();
         let asking = join_all(peers.iter().map(|peer| peer.fetch(&passed)));
-        let (own, others) = tokio::join!(self.route(request), asking);
+        let (own, others) = tokio::join!(own, asking);
 
         let mut responses = vec![collect(own.unwrap_or_else(Response::from)).await];
         let mut silence = None;
@@ -131,41 +123,6 @@ impl Ops {
             _ => merge.apply(responses),
         }
     }
-
-    /// Pauses the servers that other replicas have paused, or a new replica would let calls through.
-    pub async fn adopt_pauses(&self, replicas: &Replicas) {
-        let responses = ask_all_briefly(replicas, Method::GET, "servers").await;
-        for report in responses.iter().flat_map(items) {
-            if report["paused"] == true
-                && let Ok(server) = self.server(report["name"].as_str().unwrap_or_default())
-            {
-                server.controls.pause.pause().await;
-            }
-        }
-    }
-}
-
-/// Returns the responses of the replicas that have answered in time.
-async fn ask_all_briefly(replicas: &Replicas, method: Method, path: &str) -> Vec<Fetched> {
-    let Ok(uri) = format!("{PASSED_PREFIX}{path}").parse() else {
-        return Vec::new();
-    };
-    let passed = PassedRequest {
-        method: &method,
-        uri: &uri,
-        headers: &HeaderMap::new(),
-        body: None,
-    };
-    let peers = replicas.peers();
-    let asking = peers
-        .iter()
-        .map(|peer| tokio::time::timeout(BRIEF_TIMEOUT, peer.fetch(&passed)));
-    join_all(asking)
-        .await
-        .into_iter()
-        .flatten()
-        .flatten()
-        .collect()
 }
 
 fn reach_of(request: &ApiRequest) -> Reach {
@@ -178,33 +135,25 @@ fn reach_of(request: &ApiRequest) -> Reach {
         },
         (&Method::GET, ["confirmations"]) => Reach::All(Merge::ConfirmationLists),
         (&Method::DELETE, ["sessions", _])
-        | (&Method::GET, ["calls", _])
+        | (&Method::GET, ["calls", _] | ["confirmations", _, "arguments"])
         | (&Method::POST, ["confirmations", _, _]) => Reach::All(Merge::FromItsHolder),
-        (&Method::DELETE, ["users", _])
-        | (&Method::POST, ["servers", _, "pause" | "resume" | "refresh"]) => {
-            Reach::All(Merge::AllMustSucceed)
-        }
-        (&Method::PUT | &Method::DELETE, ["users", user, "secrets", _]) => {
-            Reach::Home(home_of(request, Some(user)))
-        }
+        (&Method::POST, ["servers", _, "refresh"]) => Reach::All(Merge::AllMustSucceed),
         (&Method::POST, ["sessions" | "calls"] | ["servers", _, "login" | "logout", ..]) => {
-            Reach::Home(home_of(request, None))
+            Reach::Home(home_of(request))
         }
-        (&Method::GET, _) => Reach::Here,
-        (_, ["servers" | "profiles", ..]) => Reach::HereThenSync,
         _ => Reach::Here,
     }
 }
 
 /// The home of whomever a request is about. If it names them wrongly, any replica can say so.
-fn home_of(request: &ApiRequest, user_in_path: Option<&str>) -> Home {
+fn home_of(request: &ApiRequest) -> Home {
     let body = request.object().unwrap_or_default();
     let in_body = |key| body.get(key).and_then(Value::as_str);
     let [_, tenant] =
         read_query(request.query.as_deref(), ["profile", "tenant"]).unwrap_or_default();
     let owner = Owner {
         tenant: tenant.as_deref().or(in_body("tenant")).map(Arc::from),
-        user: user_in_path.or(in_body("user")).unwrap_or(DEFAULT).into(),
+        user: in_body("user").unwrap_or(DEFAULT).into(),
     };
     Home::new(owner, in_body("thread").unwrap_or(DEFAULT), None)
 }
@@ -219,7 +168,7 @@ impl Merge {
         };
         let chosen = match (self, position(false)) {
             (Self::FromItsHolder, _) => position(true).unwrap_or(0),
-            (_, Some(failed)) => failed,
+            (_, Some(failed)) => return Err(refusal(&responses[failed])),
             (Self::AllMustSucceed, None) => 0,
             (Self::SessionLists, None) => {
                 let mut sessions: Vec<Value> = responses.iter().flat_map(items).collect();
@@ -284,6 +233,11 @@ fn parse(response: &Fetched) -> Value {
 
 fn items(response: &Fetched) -> Vec<Value> {
     serde_json::from_slice(response.body()).unwrap_or_default()
+}
+
+fn refusal(response: &Fetched) -> Error {
+    let message = parse(response)["error"].as_str().map(String::from);
+    Error(response.status(), message.unwrap_or_default())
 }
 
 fn no_answer(peer: &Peer, error: &HopError) -> Error {

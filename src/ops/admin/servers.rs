@@ -3,12 +3,10 @@
 
 use std::collections::HashMap;
 use std::net::SocketAddr;
-use std::sync::Arc;
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use tokio::sync::oneshot;
 
 use super::{
     ApiRequest, ApiResult, Error, bad_request, conflict, json_response, no_such_server, ok,
@@ -40,20 +38,6 @@ impl Ops {
             )));
         }
         Ok(())
-    }
-
-    /// Asks the app to apply what is configured and stored, and waits until it has done so.
-    pub(super) async fn reconcile(&self, reread_file: bool) -> Result<(), Error> {
-        let (done, receiver) = oneshot::channel();
-        let request = ReconcileRequest { reread_file, done };
-        let _ = self.reconcile.send(request).await;
-        match receiver.await {
-            Ok(result) => result.map_err(bad_request),
-            Err(_) => Err(Error(
-                StatusCode::SERVICE_UNAVAILABLE,
-                "the proxy is shutting down".into(),
-            )),
-        }
     }
 
     /// Reports on each server whose name `is_wanted` accepts.
@@ -101,7 +85,7 @@ impl Ops {
                 None => Ok(entry.clone()),
             })
             .await??;
-        self.reconcile(false).await?;
+        self.publish().await?;
         self.show(StatusCode::CREATED, &name).await
     }
 
@@ -125,7 +109,7 @@ impl Ops {
             Ok(entry)
         };
         self.store().servers.update(name, apply).await??;
-        self.reconcile(false).await?;
+        self.publish().await?;
         self.show(StatusCode::OK, name).await
     }
 
@@ -134,7 +118,7 @@ impl Ops {
         if !self.store().servers.remove(name).await? {
             return Err(no_such_server(name));
         }
-        self.reconcile(false).await?;
+        self.publish().await?;
         self.store().pins.forget(name).await;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
@@ -163,22 +147,21 @@ impl Ops {
             )));
         }
         self.catalog.approve(server, &review).await?;
+        self.publish().await?;
         ok(&json!({"approved": review.withheld_tools()}))
     }
 
-    /// Answers once the server's calls have finished.
-    pub(super) async fn pause(&self, server: Arc<catalog::Entry>) -> ApiResult {
-        let gate = server.controls.pause.clone();
-        if !gate.pause().await {
-            return Err(conflict(
-                "the server was resumed before its calls had finished",
-            ));
-        }
+    /// Answers once the server's calls have finished, on every replica.
+    pub(super) async fn pause(&self, server: &catalog::Entry, request: &ApiRequest) -> ApiResult {
+        self.catalog.store_pause(server, true).await?;
+        self.sync_everywhere(&request.path, request.query.clone())
+            .await?;
         ok(&json!({"paused": true}))
     }
 
-    pub(super) fn resume(&self, server: &catalog::Entry) -> ApiResult {
-        self.catalog.resume(server);
+    pub(super) async fn resume(&self, server: &catalog::Entry) -> ApiResult {
+        self.catalog.store_pause(server, false).await?;
+        self.publish().await?;
         ok(&json!({"paused": false}))
     }
 
@@ -204,7 +187,9 @@ impl Ops {
     }
 
     pub(super) async fn reload(&self) -> ApiResult {
-        self.reconcile(true).await?;
+        self.reconcile(ReconcileRequest::File)
+            .await?
+            .map_err(bad_request)?;
         ok(&json!({"ok": true}))
     }
 }

@@ -1,25 +1,62 @@
-//! The routes about one user: her secrets, and forgetting her.
+//! The routes about users and tenants: listing them, their secrets, and forgetting them.
 
 use http::StatusCode;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::{ApiResult, Error, bad_request, conflict, not_found, ok};
-use crate::caller::Owner;
-use crate::catalog::SessionInfo;
-use crate::config::{CallerVariable, check_secret_name};
+use super::sync::PROCESSES;
+use super::{
+    ApiResult, Error, bad_request, conflict, named_user, not_found, ok, read_count, read_query,
+    scope_name, tenant_name,
+};
+use crate::backend::remove_workspaces;
+use crate::caller::{Owner, Users};
+use crate::config::{ServerConfig, check_secret_name};
 use crate::http::server;
 use crate::ops::Ops;
-use crate::pool::Dial;
-use crate::telemetry::metrics::Eviction;
 
+const DEFAULT_PAGE: usize = 100;
+const MAX_PAGE: usize = 1000;
 /// Linux takes no larger variable than 128 KiB.
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const MAX_SECRETS_PER_USER: usize = 256;
 
 impl Ops {
+    pub(super) async fn list_users(&self, query: Option<&str>) -> ApiResult {
+        let [tenant, after, limit] = read_query(query, ["tenant", "after", "limit"])?;
+        let tenant = tenant_name(tenant)?;
+        let after = after.map(|user| Owner {
+            tenant: tenant.clone(),
+            user: user.into(),
+        });
+        let limit = read_count("limit", limit)?.unwrap_or(DEFAULT_PAGE);
+        if !(1..=MAX_PAGE).contains(&limit) {
+            return Err(bad_request(format!("limit: expected 1 to {MAX_PAGE}")));
+        }
+        let users = self.store().users(&tenant, after.as_ref(), limit as u32);
+        let mut reports = Vec::new();
+        // One at a time, since calls need the store too.
+        for owner in users.await? {
+            reports.push(self.report_user(&owner).await?);
+        }
+        ok(&reports)
+    }
+
+    async fn report_user(&self, owner: &Owner) -> Result<Value, Error> {
+        let sign_ins = self.services.user_tokens.sign_ins(owner).await?;
+        let sign_ins = sign_ins.iter().map(|name| {
+            let (profile, server) = ServerConfig::split_state_name(name);
+            json!({"server": server, "profile": profile})
+        });
+        Ok(json!({
+            "tenant": owner.tenant,
+            "user": owner.user,
+            "secrets": self.store().secrets.of(owner).names().await?,
+            "signIns": Vec::from_iter(sign_ins),
+        }))
+    }
+
     pub(super) async fn list_secrets(&self, owner: &Owner) -> ApiResult {
-        let secrets = self.services.user_secrets.of(owner).await?;
-        ok(&secrets.keys().collect::<Vec<_>>())
+        ok(&self.store().secrets.of(owner).names().await?)
     }
 
     pub(super) async fn put_secret(
@@ -30,45 +67,79 @@ impl Ops {
     ) -> ApiResult {
         check_secret_name(name).map_err(|error| bad_request(format!("name: {error}")))?;
         let value = read_value(&body)?;
-        let secrets = &self.services.user_secrets;
-        let known = secrets.of(owner).await?;
-        if known.len() >= MAX_SECRETS_PER_USER && !known.contains_key(name) {
+        let secrets = self.store().secrets.of(owner);
+        let known = secrets.names().await?;
+        if known.len() >= MAX_SECRETS_PER_USER && !known.iter().any(|it| it == name) {
             return Err(conflict(format!(
                 "a user may have {MAX_SECRETS_PER_USER} secrets; delete one"
             )));
         }
-        if secrets.put(owner, name, value).await? {
-            // A remote session gets the new value with its next request, but a process can't.
-            self.pool.evict(Eviction::Config, |session| {
-                holds_secret(session, owner, name) && session.server.starts_processes()
-            });
-            self.catalog.credentials_changed(owner);
+        // Platforms store a secret again before each run, and that must close no session.
+        let old = secrets.get::<String>(name).await;
+        if !old.is_ok_and(|old| old.as_deref() == Some(value)) {
+            secrets.put(name, &value).await?;
+            self.publish().await?;
         }
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
     pub(super) async fn delete_secret(&self, owner: &Owner, name: &str) -> ApiResult {
-        if !self.services.user_secrets.remove(owner, name).await? {
+        if !self.store().secrets.of(owner).remove(name).await? {
             return Err(not_found(format!("this user has no secret {name:?}")));
         }
-        self.pool.evict(Eviction::Config, |session| {
-            holds_secret(session, owner, name)
-        });
-        self.catalog.credentials_changed(owner);
+        self.publish().await?;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    pub(super) async fn forget_user(&self, owner: &Owner) -> ApiResult {
-        self.relay.forget_user(owner).await?;
+    pub(super) async fn forget_user(&self, name: &str, query: Option<&str>) -> ApiResult {
+        let [tenant, workspaces] = read_query(query, ["tenant", "workspaces"])?;
+        let user = Users::One(named_user(tenant, name.into())?);
+        self.forget(user, read_flag("workspaces", workspaces)?)
+            .await
+    }
+
+    pub(super) async fn forget_tenant(&self, name: &str, query: Option<&str>) -> ApiResult {
+        let [workspaces] = read_query(query, ["workspaces"])?;
+        let with_workspaces = read_flag("workspaces", workspaces)?;
+        let tenant = scope_name("tenant", Some(name.into()))?;
+        // Another replica may have added a profile a moment ago.
+        self.follow_store().await?;
+        for (profile, its_tenant) in self.catalog.added_profile_names() {
+            if its_tenant.as_ref() == Some(&tenant) {
+                self.catalog.remove_profile(&profile).await?;
+            }
+        }
+        self.forget(Users::OfTenant(tenant), with_workspaces).await
+    }
+
+    async fn forget(&self, users: Users, with_workspaces: bool) -> ApiResult {
+        let store = self.store();
+        // First, so that no sign-in or call that is under way writes to the store afterwards.
+        store.log_forgotten(&users).await?;
+        self.publish().await?;
+        store.remove_users(&users).await?;
+        // A request may have opened a session with their secrets meanwhile.
+        store.log_forgotten(&users).await?;
+        self.publish().await?;
+
+        let settings = self.catalog.settings();
+        if let Some(workspaces) = settings.workspaces.as_ref().filter(|_| with_workspaces) {
+            // A process that is ending may still write to its workspace.
+            self.sync_everywhere(PROCESSES, None).await?;
+            let removed = remove_workspaces(workspaces.layout.clone(), users).await;
+            removed.map_err(|error| {
+                let message =
+                    format!("all else is forgotten, but a workspace can't be removed: {error}");
+                Error(StatusCode::INTERNAL_SERVER_ERROR, message)
+            })?;
+        }
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 }
 
-fn holds_secret(session: &SessionInfo, owner: &Owner, name: &str) -> bool {
-    let is_that_secret =
-        |variable: &CallerVariable| matches!(variable, CallerVariable::Secret(own) if own == name);
-    let variables = &session.server.connection().caller_variables;
-    session.is_of(owner) && variables.iter().any(is_that_secret)
+fn read_flag(key: &str, given: Option<String>) -> Result<bool, Error> {
+    let flag = given.map_or(Ok(false), |text| text.parse());
+    flag.map_err(|_| bad_request(format!("{key}: expected true or false")))
 }
 
 /// A value that is pasted or piped in often ends in a line break, which no server expects of a token.

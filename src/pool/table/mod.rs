@@ -80,6 +80,10 @@ impl<D: Dial> Table<D> {
         members.chain(&self.warm.sessions)
     }
 
+    pub fn is_closing_on_request(&self) -> bool {
+        self.leaving.iter().any(|it| it.aborted.is_cancelled())
+    }
+
     /// The oldest, if the key has several.
     pub fn session(&self, key: &SessionKey) -> Option<&Arc<Session<D>>> {
         self.groups.get(key)?.members.first()

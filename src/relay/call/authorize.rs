@@ -9,7 +9,7 @@ use crate::catalog::{Binding, Route};
 use crate::config::{HookPoint, Settings};
 use crate::policy::hooks::HookRequest;
 use crate::relay::context::RequestContext;
-use crate::wire::{Failure, Json, Object};
+use crate::wire::{Failure, Json, Object, meta};
 
 /// A call that has been bound to its server. The hooks may change its params and headers.
 pub struct BoundCall {
@@ -46,7 +46,7 @@ fn check_read_only(route: &Route, kind: CallKind) -> Result<(), Failure> {
     Ok(())
 }
 
-fn check_rate(request: &RequestContext) -> Result<(), Failure> {
+pub fn check_rate(request: &RequestContext) -> Result<(), Failure> {
     let caller = &request.caller.id;
     let rates = &request.relay.rates;
     match request.snapshot.profile.rate_limit {
@@ -68,7 +68,11 @@ async fn consult_hooks(
         }
         let Route { server, item } = &call.route;
         let tool = Some(item.own_name.as_str());
-        let hook_request = HookRequest::new(caller, server.name(), tool, call.arguments());
+        let hook_request = HookRequest::new(caller, server.name(), tool, call.arguments()).showing(
+            hook,
+            &request.caller.headers,
+            call.params.get(meta::META).as_ref(),
+        );
         let response = request.consult_hook(hook, number, &hook_request).await?;
         tracing::debug!(hook = number, "the hook allowed the call");
         if let Some(arguments) = response.arguments {

@@ -2,8 +2,6 @@
 //!
 //! It comes after the hooks, so the arguments that the person sees are those that are sent.
 
-use std::fmt::Write;
-
 use humantime::format_duration;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
@@ -20,6 +18,9 @@ use crate::relay::route;
 use crate::telemetry::record::{Consent, Stage};
 use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Failure, Method, Object};
+
+/// The most of a call's arguments that a client is asked to show.
+const MAX_FORM_BYTES: usize = 1 << 20;
 
 /// A person's yes to one call.
 pub struct Confirmed {
@@ -102,7 +103,7 @@ async fn ask(request: &RequestContext, call: &BoundCall) -> Result<Consent, Call
         record: record.clone(),
         server: call.route.server.name().into(),
         tool: call.route.item.name.clone(),
-        arguments: with_invisible_characters_escaped(call.arguments().text()),
+        arguments: call.arguments(),
         expires,
     };
     request.enter_stage(Some(Stage::Confirm));
@@ -142,7 +143,8 @@ async fn decide(
     question: ConfirmationRequest,
 ) -> Result<Decision, NotAsked> {
     if confirmation.by == Confirmer::Client
-        && let Some(answer) = request.elicit(&form(&question)).await
+        && let Some(form) = form(&question)
+        && let Some(answer) = request.elicit(&form).await
     {
         return read_answer(&answer);
     }
@@ -158,14 +160,15 @@ async fn decide(
 }
 
 /// Some clients accept every form without showing it. They can't fill in a required field.
-fn form(question: &ConfirmationRequest) -> Value {
-    let ConfirmationRequest {
-        server,
-        tool,
-        arguments,
-        ..
-    } = question;
-    json!({
+///
+/// `None` if the arguments are too long for a form, which must never show just a part of them.
+fn form(question: &ConfirmationRequest) -> Option<Value> {
+    let ConfirmationRequest { server, tool, .. } = question;
+    let (arguments, is_cut) = question.shown_arguments(MAX_FORM_BYTES);
+    if is_cut {
+        return None;
+    }
+    Some(json!({
         "message": format!("Allow the tool {tool} of the server {server} to run with these arguments?\n\n{arguments}"),
         "requestedSchema": {
             "type": "object",
@@ -175,7 +178,7 @@ fn form(question: &ConfirmationRequest) -> Value {
             },
             "required": ["allow"],
         },
-    })
+    }))
 }
 
 fn read_answer(answer: &Object) -> Result<Decision, NotAsked> {
@@ -196,27 +199,4 @@ fn read_answer(answer: &Object) -> Result<Decision, NotAsked> {
         confirmed_by: Confirmer::Client,
         confirmer_name: name.map(|name| clipped(&name).into()),
     }))
-}
-
-/// Such characters could hide or reorder what a person reads. The text stays JSON of the same value.
-fn with_invisible_characters_escaped(json: &str) -> String {
-    let mut shown = String::with_capacity(json.len());
-    for letter in json.chars() {
-        if is_invisible(letter) {
-            for unit in letter.encode_utf16(&mut [0; 2]) {
-                let _ = write!(shown, "\\u{unit:04x}");
-            }
-        } else {
-            shown.push(letter);
-        }
-    }
-    shown
-}
-
-/// Control and format characters, variation selectors, and the letters that are drawn as blanks.
-fn is_invisible(letter: char) -> bool {
-    matches!(letter,
-        '\u{7f}'..='\u{9f}' | '\u{ad}' | '\u{34f}' | '\u{61c}' | '\u{115f}' | '\u{1160}' | '\u{180e}'
-        | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{206f}' | '\u{2800}'
-        | '\u{3164}' | '\u{fe00}'..='\u{fe0f}' | '\u{feff}' | '\u{ffa0}' | '\u{e0000}'..='\u{e01ef}')
 }

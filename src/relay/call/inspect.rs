@@ -34,6 +34,8 @@ pub async fn inspect(
             result: Some(result.to_json()),
             ..HookRequest::new(&request.caller.id, server.name(), own_name, arguments)
         };
+        let meta = origin.and_then(|origin| origin.meta.as_ref());
+        let hook_request = hook_request.showing(hook, &request.caller.headers, meta);
         let response = request.consult_hook(hook, number, &hook_request).await?;
         if let Some(replacement) = response.result {
             *result = replacement;

@@ -21,6 +21,7 @@ use crate::relay::error::CallError;
 use crate::relay::forward::Stop;
 use crate::relay::idempotency::{self, Earlier, IdempotencyKey, STORE_TIMEOUT};
 use crate::relay::shared::{NotEntered, SharedCall, Sharing, no_room};
+use crate::store::StoreError;
 use crate::store::calls::Claim;
 use crate::wire::{Failure, Outcome, Reply};
 
@@ -93,20 +94,31 @@ impl KeyedRun {
             result => result,
         };
 
-        // Until the store knows how the call has ended, its retries are answered from memory.
-        let mut storing = pin!(async {
-            self.store(&request, &result).await;
-            request.relay.running_calls.leave(&self.new_key.key.id);
-        });
-        let is_late = timeout(STORE_TIMEOUT, &mut storing).await.is_err();
-        // A call that its caller has cancelled is recorded as that, unless it got its reply after all.
-        match result.is_err() && running.cancelled.is_cancelled() {
-            true => drop(recorder),
-            false => drop(recorder.finish(result.clone())),
-        }
-        running.finish(result.clone());
-        if is_late {
-            storing.await;
+        // Until the store has been offered the call's end, its retries are answered from here.
+        let is_waiting_for_store = {
+            let mut storing = pin!(async {
+                let is_done = self.store(&request, &result).await;
+                request.relay.running_calls.leave(&self.new_key.key.id);
+                !is_done
+            });
+            let in_time = timeout(STORE_TIMEOUT, &mut storing).await;
+            // A call that its caller has cancelled is recorded as that, unless it got its reply after all.
+            match result.is_err() && running.cancelled.is_cancelled() {
+                true => drop(recorder),
+                false => drop(recorder.finish(result.clone())),
+            }
+            running.finish(result.clone());
+            match in_time {
+                Ok(is_waiting) => is_waiting,
+                Err(_) => storing.await,
+            }
+        };
+        // The reply and the request count against a budget that other tenants need too.
+        if let Some(claim) = self.claim.take().filter(|_| is_waiting_for_store) {
+            let calls = request.relay.services.store.calls.clone();
+            let settings = request.snapshot.settings.idempotency;
+            drop((self, running, request, result));
+            report(calls.finish_later(&claim, settings).await);
         }
     }
 
@@ -138,9 +150,12 @@ impl KeyedRun {
         }
     }
 
-    /// Stores how the call has ended, or frees the key if a retry should run.
-    async fn store(&self, request: &RequestContext, result: &Result<Reply, CallError>) {
-        let Some(claim) = &self.claim else { return };
+    /// Stores how the call has ended, or frees the key if a retry should run. Returns false if its
+    /// result has been left to wait for the store.
+    async fn store(&self, request: &RequestContext, result: &Result<Reply, CallError>) -> bool {
+        let Some(claim) = &self.claim else {
+            return true;
+        };
         let kept = match result {
             Ok(reply) => Some(Ok(reply)),
             Err(CallError::Declined(failure)) => Some(Err(failure)),
@@ -151,25 +166,27 @@ impl KeyedRun {
         };
         let calls = &request.relay.services.store.calls;
         let settings = request.snapshot.settings.idempotency;
-        let written = match kept {
-            Some(_) if self.running.is_forgotten() => {
-                calls.finish(claim, Vec::new(), settings).await
+        let stored = match kept {
+            Some(_) if self.running.is_forgotten() => Vec::new(),
+            Some(kept) => idempotency::stored_form(&self.running.target, kept),
+            None => {
+                report(calls.release(claim, settings).await.map(|()| true));
+                return true;
             }
-            Some(kept) => {
-                let stored = idempotency::stored_form(&self.running.target, kept);
-                calls.finish(claim, stored, settings).await
-            }
-            None => calls.release(claim, settings).await.map(|()| true),
         };
-        match written {
-            Ok(true) => {}
-            Ok(false) => {
-                tracing::warn!("a keyed call has ended, but its key's row was no longer open")
-            }
-            Err(error) => {
-                tracing::warn!("a retry of a keyed call won't learn how it ended: {error}")
-            }
-        }
+        let written = calls
+            .finish(claim, &request.owner(), stored, settings)
+            .await;
+        written.map(|was_open| report(Ok(was_open))).is_ok()
+    }
+}
+
+/// `Ok` says whether the key's row was still open.
+fn report(written: Result<bool, StoreError>) {
+    match written {
+        Ok(true) => {}
+        Ok(false) => tracing::warn!("a keyed call has ended, but its key's row was no longer open"),
+        Err(error) => tracing::warn!("a retry of a keyed call won't learn how it ended: {error}"),
     }
 }
 

@@ -27,6 +27,7 @@ mod dispatch;
 mod explain;
 mod inspect;
 mod keyed;
+mod matching_lines;
 mod notify;
 mod outlast;
 mod paginate;
@@ -59,7 +60,7 @@ use super::context::RequestContext;
 use super::error::CallError;
 use super::rewrite::Mount;
 use super::task_origins::OriginatingCall;
-use crate::wire::{Object, Reply, era};
+use crate::wire::{Object, Reply, era, meta};
 
 /// Serves `tools/call`.
 pub async fn call_tool(request: &Arc<RequestContext>, params: Object) -> Reply {
@@ -76,12 +77,12 @@ pub async fn call_tool(request: &Arc<RequestContext>, params: Object) -> Reply {
         }
         CallKind::Search => {
             let found = Box::pin(search::answer(request, call.arguments())).await;
-            found.map(Reply::Result).map_err(CallError::from)
+            found.map(Reply::Result)
         }
         CallKind::ReadResult => {
             let page_size = page_size.unwrap_or(usize::MAX);
             let page = Box::pin(read_result::answer(request, call.arguments(), page_size)).await;
-            Ok(Reply::Result(page))
+            page.map(Reply::Result).map_err(CallError::from)
         }
         CallKind::Mistaken(mistake) => mistake.reply(&call.name).map_err(CallError::from),
     };
@@ -160,6 +161,7 @@ async fn execute(
     let origin = (is_wrapped || edits_results).then(|| OriginatingCall {
         tool: call.route.item.clone(),
         arguments: call.arguments(),
+        meta: call.params.get(meta::META).filter(|_| is_inspected),
         baseline: mount.as_ref().and_then(|it| it.baseline_for(&call.route)),
     });
 

@@ -69,7 +69,16 @@ impl<'a> Page<'a> {
         let end = offset + text.len();
         Self {
             text,
-            next: (end < whole.len()).then(|| (cursor().at(end), whole.len() - end)),
+            next: (end < whole.len()).then(|| (cursor().at(end, 0), whole.len() - end)),
+            structured: None,
+        }
+    }
+
+    /// A page of a search's matches. `next` has how many bytes are yet to be searched.
+    pub fn of_matches(text: &'a str, next: Option<(Cursor, usize)>) -> Self {
+        Self {
+            text,
+            next,
             structured: None,
         }
     }
@@ -120,7 +129,7 @@ pub fn is_longer(text: &str, limit: usize) -> bool {
 }
 
 /// At most `limit` characters, ending at the end of a line if there is one among them.
-fn first_page(text: &str, limit: usize) -> &str {
+pub fn first_page(text: &str, limit: usize) -> &str {
     let Some((end, _)) = text.char_indices().nth(limit) else {
         return text;
     };

@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use serde_json::json;
 
+use super::authorize::check_rate;
 use super::paginate::is_longer;
 use crate::catalog::{Route, View};
 use crate::relay::context::RequestContext;
-use crate::relay::error::clipped;
+use crate::relay::error::{CallError, clipped};
 use crate::wire::era::{self, STRUCTURED_CONTENT};
 use crate::wire::{Json, ListKind, Object, RpcError};
 
@@ -23,14 +24,16 @@ struct Search<'a> {
     limit: Option<usize>,
 }
 
-pub async fn answer(request: &RequestContext, arguments: Object) -> Result<Object, RpcError> {
+pub async fn answer(request: &RequestContext, arguments: Object) -> Result<Object, CallError> {
     let query = arguments.str("query");
     let server = arguments.str("server").filter(|server| !server.is_empty());
     if query.is_none() && server.is_none() {
         return Err(RpcError::invalid_params(
             "search_tools needs a query or a server, as a string.",
-        ));
+        )
+        .into());
     }
+    check_rate(request)?;
     let count = |key| arguments.decode::<f64>(key).map(|count| count as usize);
     let bindings = request.bind_all().await;
     let search = Search {

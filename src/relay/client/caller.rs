@@ -8,8 +8,7 @@ use http::HeaderMap;
 use super::known::KnownClient;
 use super::state::Client;
 use crate::caller::CallerId;
-use crate::catalog::{Binding, Requester, Route, Snapshot};
-use crate::config::Globs;
+use crate::catalog::{Binding, Requester, Route, Snapshot, ToolFilter};
 use crate::wire::meta::{self, LogLevel};
 use crate::wire::{Era, Hello, Json, Object, Revision};
 
@@ -23,7 +22,7 @@ pub struct Caller {
     pub client: Option<Arc<Client>>,
     pub hello: Option<Arc<Hello>>,
     /// The globs in `X-Mcp-Tools`, with which a caller hides some of its profile's tools.
-    pub tool_filter: Option<Arc<Globs>>,
+    pub tool_filter: Option<Arc<ToolFilter>>,
     pub headers: HeaderMap,
 }
 
@@ -82,7 +81,7 @@ impl Caller {
 
     pub fn may_see_tool(&self, route: &Route) -> bool {
         let filter = self.tool_filter.as_ref();
-        filter.is_none_or(|globs| route.is_allowed_by(globs))
+        filter.is_none_or(|filter| filter.allows(route))
     }
 
     /// Whether the caller wants this log message. A modern caller wants none unless it names a

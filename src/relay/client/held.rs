@@ -15,7 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::caller::Caller;
 use super::in_flight::InFlight;
 use crate::backend::ServerRequest;
-use crate::caller::{Owner, UserData};
+use crate::caller::{Owner, UserData, Users};
 use crate::fairness::{Permit, Quota};
 use crate::relay::fingerprint;
 use crate::relay::sealer::Sealer;
@@ -164,8 +164,10 @@ impl HeldCalls {
 }
 
 impl UserData for HeldCalls {
-    fn forget(&self, owner: &Owner) {
-        self.calls.lock().retain(|_, call| call.owner != *owner);
+    fn forget(&self, users: &Users) {
+        self.calls
+            .lock()
+            .retain(|_, call| !users.include(&call.owner));
     }
 }
 

@@ -10,10 +10,9 @@ use serde_json::json;
 use super::caller::Caller;
 use super::registry::ClientRegistry;
 use super::state::ClientTerms;
-use super::tool_filter::ToolFilterCache;
 use super::transport::{THREAD_HEADER, TOOLS_HEADER, TransportInfo, USER_HEADER};
 use crate::caller::{CallerId, MAX_NAME_BYTES};
-use crate::catalog::Catalog;
+use crate::catalog::{Catalog, ToolFilter};
 use crate::config::NameSource;
 use crate::scope::Scope;
 use crate::wire::{ErrorCode, Json, Object, Revision, RpcError, era, headers, meta, same_key};
@@ -38,16 +37,11 @@ static THREAD_SOURCES: [NameSource; 2] = [
 pub struct Identifier {
     clients: Arc<ClientRegistry>,
     catalog: Arc<Catalog>,
-    tool_filters: ToolFilterCache,
 }
 
 impl Identifier {
     pub fn new(clients: Arc<ClientRegistry>, catalog: Arc<Catalog>) -> Self {
-        Self {
-            clients,
-            catalog,
-            tool_filters: ToolFilterCache::default(),
-        }
+        Self { clients, catalog }
     }
 
     /// A request that names its protocol version is modern. Any other is on the terms of its
@@ -119,7 +113,7 @@ impl Identifier {
     ) -> Result<Caller, RpcError> {
         let id = self.caller_id(&transport, params)?;
         let tool_filter = match transport.single_header(&TOOLS_HEADER)? {
-            Some(value) => Some(self.tool_filters.compile(value)?),
+            Some(value) => Some(Arc::new(ToolFilter::parse(value)?)),
             None => None,
         };
         let is_direct = id.only_server.is_some();

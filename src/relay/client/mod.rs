@@ -8,7 +8,6 @@ mod known;
 mod outbox;
 mod registry;
 mod state;
-mod tool_filter;
 mod transport;
 mod turn;
 

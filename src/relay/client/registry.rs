@@ -205,7 +205,8 @@ impl ClientRegistry {
 /// Ties a session id to its profile, credential and tenant. This is part of the format of session
 /// ids. It is unambiguous because a profile's name has no space in it, and a tenant's is quoted.
 fn binding(transport: &TransportInfo) -> Vec<u8> {
-    let credential = transport.credential.id.as_deref().unwrap_or_default();
+    let holder = transport.credential.session_holder();
+    let credential = holder.as_deref().unwrap_or_default();
     let tenant = transport.credential.tenant.as_ref().map(Json::of);
     let tenant = tenant.as_ref().map_or("", Json::text);
     let parts = [tenant, "session ", &transport.profile, " ", credential];

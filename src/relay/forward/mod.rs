@@ -16,6 +16,7 @@ pub use self::verify::CalledTool;
 use super::context::RequestContext;
 use super::error::{CallError, RequestError};
 use crate::backend::Exchange;
+use crate::caller::Users;
 use crate::catalog::{Binding, Entry, sign_in_tool};
 use crate::wire::{Era, Failure, Json, Object, Outcome, Reply, era};
 
@@ -55,7 +56,8 @@ pub async fn send(
     let sent = sent.map_err(|error| match error {
         CallError::Failed(failure) if failure.wants_sign_in => {
             // The user's list must now offer her the tool for signing in.
-            request.relay.catalog.credentials_changed(&request.owner());
+            let user = Users::One(request.owner());
+            request.relay.catalog.credentials_changed(&user);
             with_sign_in_link(request, &forwarder.outbound.binding.entry, failure).into()
         }
         error => error,

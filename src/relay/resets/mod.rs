@@ -23,12 +23,11 @@ use self::history::{History, Stored};
 use self::identity::Identity;
 use self::rows::{Row, Rows};
 use super::client::Caller;
-use crate::caller::{Owner, UserData};
+use crate::caller::{UserData, Users};
 use crate::catalog::{Binding, Lease};
 use crate::fairness::FairCache;
 use crate::pool::Holder;
 use crate::services::Services;
-use crate::store::StoreError;
 use crate::telemetry::id::SessionId;
 
 /// Pairs of a caller and a server, in memory and again in the store.
@@ -167,15 +166,12 @@ impl Resets {
     pub async fn save(&self) {
         let _ = timeout(STORE_WAIT, self.rows.flush()).await;
     }
-
-    pub async fn forget_stored(&self, owner: &Owner) -> Result<(), StoreError> {
-        self.rows.remove_all(owner).await
-    }
 }
 
 impl UserData for Resets {
-    fn forget(&self, owner: &Owner) {
-        self.records.lock().forget(owner);
+    fn forget(&self, users: &Users) {
+        self.records.lock().forget(users);
+        self.rows.forget_unwritten(users);
     }
 
     /// Forgets the sessions that were closed on request, and the clients that have left.

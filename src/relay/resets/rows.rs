@@ -10,8 +10,8 @@ use tokio::time::{sleep, timeout};
 
 use super::history::Stored;
 use super::{MAX_REMEMBERED, STORE_WAIT};
-use crate::caller::Owner;
-use crate::store::{Store, StoreError, Table};
+use crate::caller::{Owner, Users};
+use crate::store::{Store, Table};
 use crate::telemetry::id::SessionId;
 
 /// Changes that nobody waits for are gathered for this long, and written together.
@@ -106,9 +106,8 @@ impl Rows {
         }
     }
 
-    pub async fn remove_all(&self, owner: &Owner) -> Result<(), StoreError> {
-        let _turn = self.writing.lock().await;
-        self.unwritten.lock().retain(|row, _| row.owner != *owner);
-        self.table.of(owner).remove_all().await
+    pub fn forget_unwritten(&self, users: &Users) {
+        let mut unwritten = self.unwritten.lock();
+        unwritten.retain(|row, _| !users.include(&row.owner));
     }
 }

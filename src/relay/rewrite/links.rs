@@ -4,7 +4,7 @@
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-use crate::caller::{CallerId, Owner, UserData};
+use crate::caller::{CallerId, UserData, Users};
 use crate::catalog::{APP_SCHEME, Server, View, alias};
 use crate::fairness::FairCache;
 use crate::relay::context::RequestContext;
@@ -51,8 +51,8 @@ impl SeenLinks {
 }
 
 impl UserData for SeenLinks {
-    fn forget(&self, owner: &Owner) {
-        self.0.lock().forget(owner);
+    fn forget(&self, users: &Users) {
+        self.0.lock().forget(users);
     }
 }
 

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::call::{SharedCall, Sharing};
-use crate::caller::{Owner, UserData};
+use crate::caller::{Owner, UserData, Users};
 use crate::fairness::FairCache;
 use crate::store::CallKey;
 
@@ -120,8 +120,8 @@ impl LeftCalls {
 }
 
 impl UserData for LeftCalls {
-    fn forget(&self, owner: &Owner) {
-        self.0.lock().forget(owner);
+    fn forget(&self, users: &Users) {
+        self.0.lock().forget(users);
     }
 
     fn sweep(&self) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::call::SharedCall;
-use crate::caller::{CallerId, Owner, UserData};
+use crate::caller::{CallerId, UserData, Users};
 use crate::fairness::{Permit, Quota};
 use crate::relay::client::Caller;
 use crate::store::CallKey;
@@ -145,9 +145,9 @@ impl Table {
 }
 
 impl UserData for RunningCalls {
-    fn forget(&self, owner: &Owner) {
+    fn forget(&self, users: &Users) {
         self.for_each(|call| {
-            if call.caller.owner() == *owner {
+            if users.include(&call.caller.owner()) {
                 call.forget();
             }
         });

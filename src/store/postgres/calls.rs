@@ -1,9 +1,12 @@
 //! The statements on the table of idempotency keys.
 
+use std::sync::Arc;
+
 use async_trait::async_trait;
 
 use super::{Parameters, Postgres};
 use crate::store::error::StoreError;
+use crate::store::key::Owners;
 use crate::store::traits::{CallKey, CallRow, CallStore, Claim};
 
 #[async_trait]
@@ -34,7 +37,7 @@ impl CallStore for Postgres {
             &claim.fingerprint.as_slice(),
             &claim.expires_at,
             &now,
-            &claim.follows,
+            &claim.follows.as_deref(),
         ];
         Ok(!self.query(SQL, values).await?.is_empty())
     }
@@ -42,7 +45,7 @@ impl CallStore for Postgres {
     async fn update(
         &self,
         claim: &Claim,
-        result: Option<Vec<u8>>,
+        result: Option<Arc<[u8]>>,
         expires_at: i64,
     ) -> Result<bool, StoreError> {
         const SQL: &str = "INSERT INTO mcp_sidecar_calls AS old (state, key, owner, fingerprint, expires_at, result) VALUES ($1, $2, $3, $4, $5, $6)
@@ -54,7 +57,7 @@ impl CallStore for Postgres {
             &claim.owner,
             &claim.fingerprint.as_slice(),
             &expires_at,
-            &result,
+            &result.as_deref(),
             &claim.expires_at,
             &claim.renewed_to,
         ];
@@ -87,15 +90,35 @@ impl CallStore for Postgres {
     }
 
     /// A row whose next round has begun meanwhile has no result, and must stay so.
-    async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError> {
-        const SQL: &str = "WITH totals AS (
+    async fn trim_results(&self, owners: Owners, bytes: u64) -> Result<(), StoreError> {
+        const SQL: &str = r#"WITH totals AS (
                 SELECT key, sum(length(result)) OVER (PARTITION BY owner ORDER BY id DESC) AS total
-                FROM mcp_sidecar_calls WHERE state = $1 AND ($2::text IS NULL OR owner = $2) AND length(result) > 0
+                FROM mcp_sidecar_calls WHERE state = $1 AND owner COLLATE "C" BETWEEN $2 AND $3 AND length(result) > 0
             )
             UPDATE mcp_sidecar_calls SET result = '' WHERE state = $1 AND length(result) > 0
-            AND key IN (SELECT key FROM totals WHERE total > $3)";
+            AND key IN (SELECT key FROM totals WHERE total > $4)"#;
         let bytes = i64::try_from(bytes).unwrap_or(i64::MAX);
-        self.query(SQL, &[&self.state, &owner, &bytes]).await?;
-        Ok(())
+        let values: Parameters = &[&self.state, &owners.first, &owners.last, &bytes];
+        self.query(SQL, values).await.map(drop)
+    }
+
+    async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError> {
+        const SQL: &str = "SELECT key FROM mcp_sidecar_calls
+            WHERE state = $1 AND key > $2 AND length(result) > 0 ORDER BY key LIMIT $3";
+        let values: Parameters = &[&self.state, &after.as_slice(), &i64::from(limit)];
+        let keys: Vec<Vec<u8>> = self.column(SQL, values).await?;
+        Ok(keys.into_iter().flat_map(CallKey::try_from).collect())
+    }
+
+    async fn swap_result(
+        &self,
+        key: CallKey,
+        expected: &[u8],
+        result: Vec<u8>,
+    ) -> Result<bool, StoreError> {
+        const SQL: &str = "UPDATE mcp_sidecar_calls SET result = $4
+            WHERE state = $1 AND key = $2 AND result = $3 RETURNING 1";
+        let values: Parameters = &[&self.state, &key.as_slice(), &expected, &result];
+        Ok(!self.query(SQL, values).await?.is_empty())
     }
 }

@@ -1,15 +1,13 @@
-//! Keeps the control connection open, and takes in what it hears.
+//! Keeps the control connection open, and notes whether the database can be reached.
 
 use std::convert::Infallible;
-use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio_postgres::{AsyncMessage, Client};
+use tokio_postgres::Client;
 
 use super::{Postgres, Status, schema, within};
 use crate::store::error::{Cause, StoreError};
-use crate::store::key::RecordKind;
 
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(500);
 const PING_INTERVAL: Duration = Duration::from_secs(2);
@@ -17,9 +15,6 @@ const PING_INTERVAL: Duration = Duration::from_secs(2);
 pub const SILENCE_LIMIT: Duration = Duration::from_secs(5);
 /// Encrypting a state rewrites all its results.
 const UPGRADE_TIMEOUT: Duration = Duration::from_secs(240);
-
-/// The subject of the notification that a replica has come or gone.
-pub const REPLICAS: &str = "replicas";
 
 pub async fn stay_connected(database: Arc<Postgres>) {
     loop {
@@ -31,19 +26,13 @@ pub async fn stay_connected(database: Arc<Postgres>) {
 
 impl Postgres {
     async fn run_control_connection(&self) -> Result<Infallible, Cause> {
-        let (client, mut connection) =
-            within(SILENCE_LIMIT, self.connector.connect_control()).await??;
-        let listen = async {
-            while let Some(message) = poll_fn(|context| connection.poll_message(context)).await {
-                if let AsyncMessage::Notification(notification) = message? {
-                    self.hear(notification.payload());
-                }
-            }
-            Err(Cause::Postgres("it has closed the connection".into()))
-        };
+        let (client, connection) = self.connector.connect_control().await?;
         tokio::select! {
             biased;
-            ended = listen => ended,
+            ended = connection => {
+                ended?;
+                Err(Cause::Postgres("it has closed the connection".into()))
+            }
             ended = self.prepare_and_ping(client) => ended,
         }
     }
@@ -54,17 +43,6 @@ impl Postgres {
             schema::upgrade(&mut client, &self.state, &self.cipher),
         )
         .await??;
-        within(
-            SILENCE_LIMIT,
-            client.batch_execute(&format!("LISTEN {}", self.channel)),
-        )
-        .await??;
-
-        // Anything may have changed while nobody was listening.
-        for kind in [RecordKind::Servers, RecordKind::Pins, RecordKind::Tokens] {
-            self.note_change(kind);
-        }
-        self.replicas_changed.notify_one();
         let client = Arc::new(client);
         let before = self.status.send_replace(Status::Connected(client.clone()));
         if !matches!(before, Status::Opening) {
@@ -72,36 +50,8 @@ impl Postgres {
         }
         loop {
             tokio::time::sleep(PING_INTERVAL).await;
-            within(SILENCE_LIMIT, client.check_connection()).await??;
-        }
-    }
-
-    fn hear(&self, payload: &str) {
-        let Some((sender, subject)) = payload.split_once(' ') else {
-            return;
-        };
-        if sender == self.sender_id {
-            return;
-        }
-        if subject == REPLICAS {
-            self.replicas_changed.notify_one();
-        } else if let Ok(kind) = subject.parse() {
-            self.note_change(kind);
-        }
-    }
-
-    fn note_change(&self, kind: RecordKind) {
-        let mut revision = self.revision.lock();
-        match kind {
-            RecordKind::Servers | RecordKind::Profiles => revision.catalog += 1,
-            RecordKind::Pins => revision.pins += 1,
-            RecordKind::Tokens | RecordKind::Secrets | RecordKind::Keys => {
-                revision.credentials += 1
-            }
-            RecordKind::Listings
-            | RecordKind::Vectors
-            | RecordKind::Sessions
-            | RecordKind::Calls => {}
+            // A pooler can answer anything less than a query by itself.
+            within(SILENCE_LIMIT, client.batch_execute("SELECT")).await??;
         }
     }
 

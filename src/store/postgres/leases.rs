@@ -4,13 +4,12 @@
 //! can be renewed, and their homes stand. All times are the database's.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use sha2::{Digest, Sha256};
 use tokio_postgres::Row;
 
-use super::control::{REPLICAS, SILENCE_LIMIT};
-use super::{Parameters, Postgres, within};
+use super::{Parameters, Postgres};
 use crate::store::error::StoreError;
 use crate::store::key::RecordKey;
 
@@ -19,7 +18,7 @@ pub const LEASE_TIME: Duration = Duration::from_secs(5);
 /// How long a home is kept after it was last asked for.
 pub const HOME_TIME: Duration = Duration::from_secs(30 * 60);
 
-/// No two leases ever have the same number.
+/// It is random, so that no lease in a copy of the database has the number of one in the original.
 pub type LeaseId = i64;
 
 /// What replicas know of each other.
@@ -32,6 +31,13 @@ pub struct Member {
     /// Whoever knows this can pass requests to the replica.
     pub secret: String,
     pub is_draining: bool,
+}
+
+/// A replica's lease, as the database shows it.
+pub struct Lease {
+    pub id: LeaseId,
+    pub member: Member,
+    pub expires_at: SystemTime,
 }
 
 /// The leases of the replicas that share a state and can reach each other.
@@ -54,20 +60,18 @@ impl Leases {
         Self { network, ..self }
     }
 
-    /// Completes when another replica may have come or gone.
-    pub async fn changed(&self) {
-        self.database.replicas_changed.notified().await;
-    }
-
     pub fn was_down_within(&self, time: Duration) -> bool {
         let failed_at = *self.database.failed_at.lock();
         failed_at.is_some_and(|at| at.elapsed() < time)
     }
 
-    /// Uses the control connection, so that a busy pool can't cost a replica its lease.
     async fn query(&self, sql: &str, parameters: Parameters<'_>) -> Result<Vec<Row>, StoreError> {
-        let client = self.database.control_connection()?;
-        Ok(within(SILENCE_LIMIT, client.query(sql, parameters)).await??)
+        self.database.query_promptly(sql, parameters).await
+    }
+
+    fn stored_secret(&self, member: &Member) -> Result<Vec<u8>, StoreError> {
+        let (key, secret) = (RecordKey::of_replica(&member.id), member.secret.clone());
+        Ok(self.database.cipher.encode(&key, secret.into())?)
     }
 
     /// Takes a new lease in place of the replica's last. That of a replica which has died at the
@@ -77,48 +81,36 @@ impl Leases {
                 DELETE FROM mcp_sidecar_replicas WHERE state = $1 AND network = $2
                 AND (id = $3 OR (address = $4 AND NOT is_draining AND NOT $7))
             )
-            INSERT INTO mcp_sidecar_replicas (state, network, id, address, uses_tls, secret, is_draining, expires_at)
-            VALUES ($1, $2, $3, $4, $5, $6, $7, now() + make_interval(secs => $8)) RETURNING lease, pg_notify($9, $10)";
-        let database = &self.database;
-        let secret = database.cipher.encode(
-            &RecordKey::of_replica(&member.id),
-            member.secret.clone().into(),
-        );
+            INSERT INTO mcp_sidecar_replicas (state, network, id, address, uses_tls, secret, is_draining, expires_at, lease)
+            OVERRIDING SYSTEM VALUE VALUES ($1, $2, $3, $4, $5, $6, $7, now() + make_interval(secs => $8), $9)";
+        let lease = LeaseId::from_ne_bytes(crate::platform::random());
         let parameters: Parameters = &[
-            &database.state,
+            &self.database.state,
             &self.network,
             &member.id,
             &member.address,
             &member.uses_tls,
-            &secret,
+            &self.stored_secret(member)?,
             &member.is_draining,
             &LEASE_TIME.as_secs_f64(),
-            &database.channel,
-            &database.announcement(REPLICAS),
+            &lease,
         ];
-        let client = database.control_connection()?;
-        Ok(within(SILENCE_LIMIT, client.query_one(SQL, parameters))
-            .await??
-            .try_get(0)?)
+        self.query(SQL, parameters).await.map(|_| lease)
     }
 
-    /// Returns false if the lease has ended.
-    pub async fn renew(&self, lease: LeaseId, uses_tls: bool) -> Result<bool, StoreError> {
-        const SQL: &str = "UPDATE mcp_sidecar_replicas SET expires_at = now() + make_interval(secs => $2), uses_tls = $3
+    /// Returns false if the lease has ended. The secret is written anew, in case the state has been
+    /// moved to another key.
+    pub async fn renew(&self, lease: LeaseId, member: &Member) -> Result<bool, StoreError> {
+        const SQL: &str = "UPDATE mcp_sidecar_replicas SET expires_at = now() + make_interval(secs => $2), uses_tls = $3, secret = $4
             WHERE lease = $1 RETURNING 1";
-        Ok(!self
-            .query(SQL, &[&lease, &LEASE_TIME.as_secs_f64(), &uses_tls])
-            .await?
-            .is_empty())
+        let (time, secret) = (LEASE_TIME.as_secs_f64(), self.stored_secret(member)?);
+        let parameters: Parameters = &[&lease, &time, &member.uses_tls, &secret];
+        Ok(!self.query(SQL, parameters).await?.is_empty())
     }
 
     pub async fn end(&self, lease: LeaseId) -> Result<(), StoreError> {
-        const SQL: &str =
-            "DELETE FROM mcp_sidecar_replicas WHERE lease = $1 RETURNING pg_notify($2, $3)";
-        let announcement = self.database.announcement(REPLICAS);
-        self.query(SQL, &[&lease, &self.database.channel, &announcement])
-            .await?;
-        Ok(())
+        const SQL: &str = "DELETE FROM mcp_sidecar_replicas WHERE lease = $1";
+        self.query(SQL, &[&lease]).await.map(drop)
     }
 
     /// Ends the leases that have not been renewed in time, and returns how many. Those of other
@@ -126,29 +118,17 @@ impl Leases {
     pub async fn end_expired(&self) -> Result<usize, StoreError> {
         const SQL: &str = "DELETE FROM mcp_sidecar_replicas WHERE state = $1
             AND expires_at < now() - CASE WHEN network = $2 THEN interval '0' ELSE interval '1 hour' END
-            RETURNING pg_notify($3, $4)";
-        let database = &self.database;
-        let announcement = database.announcement(REPLICAS);
-        let ended = self
-            .query(
-                SQL,
-                &[
-                    &database.state,
-                    &self.network,
-                    &database.channel,
-                    &announcement,
-                ],
-            )
-            .await?;
-        Ok(ended.len())
+            RETURNING 1";
+        let parameters: Parameters = &[&self.database.state, &self.network];
+        Ok(self.query(SQL, parameters).await?.len())
     }
 
     /// A replica whose secret this process has no key to is left out.
-    pub async fn members(&self) -> Result<Vec<(LeaseId, Member)>, StoreError> {
+    pub async fn all(&self) -> Result<Vec<Lease>, StoreError> {
         const SQL: &str =
-            "SELECT lease, id, address, uses_tls, secret, is_draining FROM mcp_sidecar_replicas
+            "SELECT lease, id, address, uses_tls, secret, is_draining, expires_at FROM mcp_sidecar_replicas
             WHERE state = $1 AND network = $2 ORDER BY lease";
-        let mut members = Vec::new();
+        let mut leases = Vec::new();
         for row in self
             .query(SQL, &[&self.database.state, &self.network])
             .await?
@@ -166,9 +146,13 @@ impl Leases {
                 secret: String::from_utf8_lossy(&secret).into(),
                 is_draining: row.try_get("is_draining")?,
             };
-            members.push((row.try_get("lease")?, member));
+            leases.push(Lease {
+                id: row.try_get("lease")?,
+                member,
+                expires_at: row.try_get("expires_at")?,
+            });
         }
-        Ok(members)
+        Ok(leases)
     }
 
     /// Returns the lease that holds a home, and renews the home. A free one goes to `lease`, unless

@@ -1,73 +1,74 @@
-//! Locks that hold across machines, as advisory locks of the control connection.
-//!
-//! They are polled for and not waited for, so that any number of them share that one connection.
+//! Locks that hold across machines. Each is a row that its holder keeps renewing, so a process that
+//! hangs loses its locks as it loses its lease.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use tokio_postgres::Client;
-use tokio_postgres::types::Type;
+use tokio::sync::oneshot;
+use tokio::time::{sleep, timeout};
 
-use super::Postgres;
-use crate::store::error::StoreError;
+use super::leases::LEASE_TIME;
+use super::{Parameters, Postgres};
+use crate::store::error::{Cause, StoreError};
 use crate::store::key::RecordKey;
+use crate::store::traits::LockGuard;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+const RENEW_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The lock is released when this is dropped, or when the connection ends.
-pub struct AdvisoryLock {
-    id: i64,
-    client: Arc<Client>,
-    taken_here: Arc<Mutex<HashSet<i64>>>,
-    may_be_held: bool,
+struct Lock {
+    database: Arc<Postgres>,
+    key: Vec<u8>,
+    /// Tells this attempt's row from any other's.
+    holder: i64,
 }
 
-pub async fn acquire(database: &Postgres, key: &RecordKey) -> Result<AdvisoryLock, StoreError> {
-    let digest = Sha256::digest(format!("{}\0{}", database.state, key.identity()));
-    let id = i64::from_be_bytes(std::array::from_fn(|index| digest[index]));
-    loop {
-        if let Some(lock) = try_acquire(database, id).await? {
-            return Ok(lock);
-        }
-        tokio::time::sleep(POLL_INTERVAL).await;
-    }
-}
-
-async fn try_acquire(database: &Postgres, id: i64) -> Result<Option<AdvisoryLock>, StoreError> {
-    let client = database.control_connection()?;
-    // PostgreSQL would grant a lock again to the connection that has it.
-    if !database.locks.lock().insert(id) {
-        return Ok(None);
-    }
-    // The guard is made first, so that a lock is released even if nobody waits for the answer.
-    let mut lock = AdvisoryLock {
-        id,
-        client,
-        taken_here: database.locks.clone(),
-        may_be_held: true,
+pub async fn acquire(database: Arc<Postgres>, key: &RecordKey) -> Result<LockGuard, StoreError> {
+    let lock = Lock {
+        key: Sha256::digest(format!("{}\0{}", database.state, key.identity())).to_vec(),
+        holder: i64::from_ne_bytes(crate::platform::random()),
+        database,
     };
-    let answer = lock
-        .client
-        .query_typed_one("SELECT pg_try_advisory_lock($1)", &[(&id, Type::INT8)])
-        .await?;
-    lock.may_be_held = answer.try_get(0)?;
-    Ok(lock.may_be_held.then_some(lock))
+    let (guard, dropped) = oneshot::channel::<()>();
+    let (sender, acquired) = oneshot::channel();
+    // In a task of its own, so that the lock is released even if nobody waits for it any more.
+    tokio::spawn(lock.hold(sender, dropped));
+    acquired.await.or(Err(Cause::ThreadEnded))??;
+    Ok(Box::new(guard))
 }
 
-impl Drop for AdvisoryLock {
-    fn drop(&mut self) {
-        let (id, may_be_held) = (self.id, self.may_be_held);
-        let (client, taken_here) = (self.client.clone(), self.taken_here.clone());
-        tokio::spawn(async move {
-            if may_be_held {
-                let _ = client
-                    .query_typed("SELECT pg_advisory_unlock($1)", &[(&id, Type::INT8)])
-                    .await;
-            }
-            taken_here.lock().remove(&id);
-        });
+impl Lock {
+    async fn hold(
+        self,
+        acquired: oneshot::Sender<Result<(), StoreError>>,
+        mut dropped: oneshot::Receiver<()>,
+    ) {
+        let mut taken = self.take().await;
+        while matches!(taken, Ok(false)) && !acquired.is_closed() {
+            sleep(POLL_INTERVAL).await;
+            taken = self.take().await;
+        }
+        let _ = acquired.send(taken.map(drop));
+        while timeout(RENEW_INTERVAL, &mut dropped).await.is_err() {
+            let _ = self.take().await;
+        }
+        self.release().await;
+    }
+
+    /// Takes the lock if it is free, and renews it if it is held already.
+    async fn take(&self) -> Result<bool, StoreError> {
+        const SQL: &str = "INSERT INTO mcp_sidecar_locks AS old VALUES ($1, $2, now() + make_interval(secs => $3))
+            ON CONFLICT (key) DO UPDATE SET holder = $2, expires_at = excluded.expires_at
+            WHERE old.holder = $2 OR old.expires_at < now() RETURNING 1";
+        let values: Parameters = &[&self.key, &self.holder, &LEASE_TIME.as_secs_f64()];
+        Ok(!self.database.query(SQL, values).await?.is_empty())
+    }
+
+    /// This also removes the rows that dead processes have left.
+    async fn release(&self) {
+        const SQL: &str = "DELETE FROM mcp_sidecar_locks
+            WHERE (key = $1 AND holder = $2) OR expires_at < now() - interval '1 hour'";
+        let _ = self.database.query(SQL, &[&self.key, &self.holder]).await;
     }
 }

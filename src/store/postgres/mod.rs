@@ -1,34 +1,37 @@
 //! The store in PostgreSQL, which proxies on many machines can share.
 //!
-//! Queries go through a small pool. One more connection, the *control connection*, hears of other
-//! processes' writes, holds this process's locks, and tells whether the database can be reached.
+//! Queries go through a small pool. One more connection, the *control connection*, tells whether
+//! the database can be reached, and runs the few queries that must never wait for the pool. Nothing
+//! is kept in a connection's session, so any connection pooler can be in between.
 
 mod calls;
+mod changes;
 mod connect;
 mod control;
 pub mod leases;
 mod locks;
 mod records;
 mod schema;
+mod statement;
 mod tls;
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use deadpool_postgres::{Manager, ManagerConfig, Object, Pool, PoolError};
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
-use tokio::sync::{Notify, watch};
-use tokio_postgres::types::ToSql;
-use tokio_postgres::{Client, Row};
+use tokio::sync::watch;
+use tokio_postgres::types::FromSqlOwned;
+use tokio_postgres::{Client, Config, Row};
 
 use self::connect::Connector;
+use self::control::SILENCE_LIMIT;
+use self::statement::Parameters;
 use super::cipher::Cipher;
 use super::error::{Cause, StoreError};
 use super::key::RecordKey;
-use super::traits::{Coordinator, LockGuard, StoreRevision};
+use super::traits::{Coordinator, LockGuard};
 use crate::clock;
 use crate::config::StoreUrl;
 
@@ -36,24 +39,16 @@ use crate::config::StoreUrl;
 const POOL_SIZE: usize = 8;
 const QUERY_TIMEOUT: Duration = Duration::from_secs(30);
 
-type Parameters<'a> = &'a [&'a (dyn ToSql + Sync)];
-
 pub struct Postgres {
     connector: Connector,
     state: String,
     cipher: Cipher,
     pool: Pool,
     status: watch::Sender<Status>,
-    /// The channel of the notifications about this state.
-    channel: String,
-    /// Tells this process's own notifications from those of others.
-    sender_id: String,
-    revision: Mutex<StoreRevision>,
-    replicas_changed: Notify,
     /// When the control connection last failed.
     failed_at: Mutex<Option<Instant>>,
-    /// The locks that this process holds or is asking for.
-    locks: Arc<Mutex<HashSet<i64>>>,
+    /// For the tasks that hold locks.
+    this: Weak<Self>,
 }
 
 enum Status {
@@ -68,24 +63,17 @@ impl Postgres {
     /// Returns after the first attempt to connect. If that has failed, more follow.
     pub async fn open(url: &StoreUrl, state: &str, cipher: Cipher) -> Arc<Self> {
         let connector = Connector::new(url);
-        let manager = Manager::from_connect(
-            url.connection.clone(),
-            connector.clone(),
-            ManagerConfig::default(),
-        );
+        let manager =
+            Manager::from_connect(Config::new(), connector.clone(), ManagerConfig::default());
         let pool = Pool::builder(manager).max_size(POOL_SIZE).build();
-        let database = Arc::new(Self {
+        let database = Arc::new_cyclic(|this| Self {
             connector,
             state: state.into(),
             cipher,
             pool: pool.expect("a pool with no timeouts needs no runtime"),
             status: watch::Sender::new(Status::Opening),
-            channel: format!("mcp_sidecar_{}", hex::encode(&Sha256::digest(state)[..16])),
-            sender_id: hex::encode(crate::platform::random::<8>()),
-            revision: Mutex::default(),
-            replicas_changed: Notify::new(),
             failed_at: Mutex::default(),
-            locks: Arc::default(),
+            this: this.clone(),
         });
         let mut status = database.status.subscribe();
         tokio::spawn(control::stay_connected(database.clone()));
@@ -110,16 +98,35 @@ impl Postgres {
             Err(PoolError::Backend(error)) => return Err(error.into()),
             Err(error) => return Err(Cause::Postgres(error.to_string()).into()),
         };
-        let query = async {
-            let statement = client.prepare_cached(sql).await?;
-            client.query(&statement, parameters).await
-        };
+        let connection: &Client = &client;
+        let query = statement::run(connection, sql, parameters);
         let answer = self.while_reachable(query).await;
         if answer.is_err() {
             // The next query would wait behind this one.
             drop(Object::take(client));
         }
         Ok(answer??)
+    }
+
+    /// Runs a query whose rows have one column.
+    async fn column<T: FromSqlOwned>(
+        &self,
+        sql: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<T>, StoreError> {
+        let rows = self.query(sql, parameters).await?;
+        rows.iter().map(|row| Ok(row.try_get(0)?)).collect()
+    }
+
+    /// Uses the control connection, so that a busy pool can't cost a replica its lease, or keep a
+    /// change from it.
+    async fn query_promptly(
+        &self,
+        sql: &str,
+        parameters: Parameters<'_>,
+    ) -> Result<Vec<Row>, StoreError> {
+        let client = self.control_connection()?;
+        Ok(within(SILENCE_LIMIT, statement::run(&*client, sql, parameters)).await??)
     }
 
     /// Gives up as soon as the control connection does.
@@ -138,11 +145,6 @@ impl Postgres {
             () = lost => Err(Cause::Timeout),
         }
     }
-
-    /// The payload of a notification that this process has changed something.
-    fn announcement(&self, subject: &str) -> String {
-        format!("{} {subject}", self.sender_id)
-    }
 }
 
 async fn within<F: Future>(limit: Duration, work: F) -> Result<F::Output, Cause> {
@@ -158,12 +160,8 @@ impl Coordinator for Postgres {
         }
     }
 
-    async fn revision(&self) -> Result<StoreRevision, StoreError> {
-        self.control_connection()?;
-        Ok(*self.revision.lock())
-    }
-
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError> {
-        Ok(Box::new(locks::acquire(self, &key).await?))
+        let database = self.this.upgrade().ok_or(Cause::ThreadEnded)?;
+        locks::acquire(database, &key).await
     }
 }

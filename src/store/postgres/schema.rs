@@ -2,13 +2,14 @@
 
 use tokio_postgres::{Client, Transaction};
 
+use super::statement::run;
 use crate::store::cipher::Cipher;
 use crate::store::error::Cause;
 use crate::store::key::RecordKey;
 
 /// Each format with the statements that lead to it from the one before. The numbers are those of
 /// the SQLite file. Never change a released entry: add one instead.
-const MIGRATIONS: &[(u32, &str)] = &[(2, FORMAT_2)];
+const MIGRATIONS: &[(u32, &str)] = &[(2, FORMAT_2), (3, FORMAT_3)];
 const NEWEST_FORMAT: u32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 
 /// `records` and `calls` are as in SQLite. A row of `replicas` is a lease, and the homes that it
@@ -60,6 +61,52 @@ const FORMAT_2: &str = "
     CREATE INDEX ON mcp_sidecar_homes (expires_at);
 ";
 
+/// The log of changes, and locks as rows. Owners are ordered byte by byte, as in SQLite.
+///
+/// The advisory lock lasts until the commit, so a reader who has seen a revision has seen all the
+/// earlier ones.
+const FORMAT_3: &str = r#"
+    ALTER TABLE mcp_sidecar_records ALTER owner TYPE text COLLATE "C";
+
+    CREATE TABLE mcp_sidecar_locks (
+        key bytea PRIMARY KEY,
+        holder bigint NOT NULL,
+        expires_at timestamptz NOT NULL
+    );
+
+    CREATE TABLE mcp_sidecar_changes (
+        state text NOT NULL,
+        kind text NOT NULL,
+        owner text NOT NULL,
+        name text NOT NULL,
+        revision bigint NOT NULL,
+        PRIMARY KEY (state, kind, owner, name)
+    );
+    CREATE INDEX ON mcp_sidecar_changes (state, revision);
+
+    CREATE OR REPLACE FUNCTION mcp_sidecar_log_change(text, text, text, text) RETURNS void LANGUAGE plpgsql AS $$
+    BEGIN
+        PERFORM pg_advisory_xact_lock(hashtext('mcp_sidecar_changes'), hashtext($1));
+        INSERT INTO mcp_sidecar_changes
+        SELECT $1, $2, $3, $4, greatest(max(revision) + 1, (extract(epoch FROM clock_timestamp()) * 1e6)::bigint)
+        FROM mcp_sidecar_changes WHERE state = $1
+        ON CONFLICT (state, kind, owner, name) DO UPDATE SET revision = excluded.revision;
+    END $$;
+
+    CREATE OR REPLACE FUNCTION mcp_sidecar_log_record() RETURNS trigger LANGUAGE plpgsql AS $$
+    DECLARE
+        changed record;
+    BEGIN
+        IF TG_OP = 'DELETE' THEN changed := OLD; ELSE changed := NEW; END IF;
+        IF changed.kind NOT IN ('listings', 'vectors', 'sessions') THEN
+            PERFORM mcp_sidecar_log_change(changed.state, changed.kind, changed.owner COLLATE "default", changed.name);
+        END IF;
+        RETURN NULL;
+    END $$;
+    CREATE TRIGGER log_change AFTER INSERT OR UPDATE OR DELETE ON mcp_sidecar_records
+    FOR EACH ROW EXECUTE FUNCTION mcp_sidecar_log_record();
+"#;
+
 /// The advisory lock under which one process at a time upgrades.
 const UPGRADE_LOCK: i64 = i64::from_be_bytes(*b"mcp-sidc");
 
@@ -72,9 +119,14 @@ pub async fn upgrade(client: &mut Client, state: &str, cipher: &Cipher) -> Resul
     {
         return Ok(());
     }
-    transaction
-        .execute("SELECT pg_advisory_xact_lock($1)", &[&UPGRADE_LOCK])
-        .await?;
+    // Nor may this one keep the others waiting if it hangs.
+    (transaction.batch_execute("SET LOCAL idle_in_transaction_session_timeout = '30s'")).await?;
+    run(
+        &transaction,
+        "SELECT pg_advisory_xact_lock($1)",
+        &[&UPGRADE_LOCK],
+    )
+    .await?;
     migrate(&transaction).await?;
     if needs_encrypting(&transaction, state, cipher).await? {
         encrypt_records(&transaction, state, cipher).await?;
@@ -90,9 +142,12 @@ async fn migrate(transaction: &Transaction<'_>) -> Result<(), Cause> {
     }
     for (format, statements) in MIGRATIONS.iter().filter(|(format, _)| *format > version) {
         transaction.batch_execute(statements).await?;
-        transaction
-            .execute("UPDATE mcp_sidecar_format SET version = $1", &[format])
-            .await?;
+        run(
+            transaction,
+            "UPDATE mcp_sidecar_format SET version = $1",
+            &[format],
+        )
+        .await?;
     }
     Ok(())
 }
@@ -100,13 +155,11 @@ async fn migrate(transaction: &Transaction<'_>) -> Result<(), Cause> {
 async fn version(transaction: &Transaction<'_>) -> Result<u32, tokio_postgres::Error> {
     const EXISTS: &str =
         "SELECT FROM pg_class WHERE relname = 'mcp_sidecar_format' AND pg_table_is_visible(oid)";
-    if transaction.query_opt(EXISTS, &[]).await?.is_none() {
+    if run(transaction, EXISTS, &[]).await?.is_empty() {
         return Ok(0);
     }
-    transaction
-        .query_one("SELECT version FROM mcp_sidecar_format", &[])
-        .await?
-        .try_get(0)
+    let row = transaction.query_typed_one("SELECT version FROM mcp_sidecar_format", &[]);
+    row.await?.try_get(0)
 }
 
 /// Fails if the state is already encrypted, and not under this process's key.
@@ -118,8 +171,8 @@ async fn needs_encrypting(
     const SQL: &str =
         "SELECT value FROM mcp_sidecar_records WHERE state = $1 AND kind = 'keys' AND name = $2";
     let check = RecordKey::state_key_check();
-    match transaction.query_opt(SQL, &[&state, &check.name]).await? {
-        Some(row) => cipher.decode(&check, row.try_get(0)?).map(|_| false),
+    match run(transaction, SQL, &[&state, &check.name]).await?.first() {
+        Some(row) => cipher.follow(row.try_get(0)?).map(|()| false),
         None => Ok(cipher.has_key()),
     }
 }
@@ -131,13 +184,19 @@ async fn encrypt_records(
 ) -> Result<(), Cause> {
     const ADD_CHECK: &str = "INSERT INTO mcp_sidecar_records (state, kind, owner, name, value) VALUES ($1, 'keys', '', $2, 'true')";
     const SELECT: &str =
-        "SELECT kind, owner, name, value FROM mcp_sidecar_records WHERE state = $1 FOR UPDATE";
+        "SELECT kind, owner, name, value FROM mcp_sidecar_records WHERE state = $1";
     const UPDATE: &str = "UPDATE mcp_sidecar_records SET value = $5 WHERE state = $1 AND kind = $2 AND owner = $3 AND name = $4";
+    // A writer locks its rows before the log of changes, and any other order could deadlock.
     transaction
-        .execute(ADD_CHECK, &[&state, &RecordKey::state_key_check().name])
+        .batch_execute("LOCK mcp_sidecar_records IN EXCLUSIVE MODE")
         .await?;
-    let update = transaction.prepare(UPDATE).await?;
-    for row in transaction.query(SELECT, &[&state]).await? {
+    run(
+        transaction,
+        ADD_CHECK,
+        &[&state, &RecordKey::state_key_check().name],
+    )
+    .await?;
+    for row in run(transaction, SELECT, &[&state]).await? {
         let kind_name: &str = row.try_get(0)?;
         let Ok(kind) = kind_name.parse() else {
             continue;
@@ -149,13 +208,13 @@ async fn encrypt_records(
         };
         let value: Vec<u8> = row.try_get(3)?;
         if cipher.would_encrypt(&key, &value) {
-            let value = cipher.encode(&key, value);
-            transaction
-                .execute(
-                    &update,
-                    &[&state, &kind_name, &key.owner, &key.name, &value],
-                )
-                .await?;
+            let value = cipher.encode(&key, value)?;
+            run(
+                transaction,
+                UPDATE,
+                &[&state, &kind_name, &key.owner, &key.name, &value],
+            )
+            .await?;
         }
     }
     Ok(())
@@ -166,15 +225,14 @@ async fn encrypt_results(
     state: &str,
     cipher: &Cipher,
 ) -> Result<(), Cause> {
-    const SELECT: &str = "SELECT key, result FROM mcp_sidecar_calls WHERE state = $1 AND length(result) > 0 FOR UPDATE";
+    // Results may be large, so only a few are in memory at a time.
+    const NEXT_PAGE: &str = "SELECT key, result FROM mcp_sidecar_calls
+        WHERE state = $1 AND key > $2 AND length(result) > 0 ORDER BY key LIMIT 16 FOR UPDATE";
     const UPDATE: &str = "UPDATE mcp_sidecar_calls SET result = $3 WHERE state = $1 AND key = $2";
-    /// Results may be large, so only a few are in memory at a time.
-    const PAGE_ROWS: i32 = 32;
 
-    let update = transaction.prepare(UPDATE).await?;
-    let results = transaction.bind(SELECT, &[&state]).await?;
+    let mut after = Vec::<u8>::new();
     loop {
-        let page = transaction.query_portal(&results, PAGE_ROWS).await?;
+        let page = run(transaction, NEXT_PAGE, &[&state, &after]).await?;
         if page.is_empty() {
             return Ok(());
         }
@@ -182,10 +240,10 @@ async fn encrypt_results(
             let (key, result): (&[u8], Vec<u8>) = (row.try_get(0)?, row.try_get(1)?);
             let record = RecordKey::of_call(key);
             if cipher.would_encrypt(&record, &result) {
-                transaction
-                    .execute(&update, &[&state, &key, &cipher.encode(&record, result)])
-                    .await?;
+                let result = cipher.encode(&record, result)?;
+                run(transaction, UPDATE, &[&state, &key, &result]).await?;
             }
+            after = key.into();
         }
     }
 }

@@ -20,8 +20,12 @@ use tokio_rustls::rustls::{
 use crate::config::{CertificateCheck, StoreUrl, crypto_provider};
 
 pub fn client_config(url: &StoreUrl) -> Result<ClientConfig, Box<dyn Error>> {
-    let builder = ClientConfig::builder_with_provider(crypto_provider())
-        .with_safe_default_protocol_versions()?;
+    let versions = match url.needs_tls_1_3 {
+        true => &[&rustls::version::TLS13][..],
+        false => rustls::DEFAULT_VERSIONS,
+    };
+    let builder =
+        ClientConfig::builder_with_provider(crypto_provider()).with_protocol_versions(versions)?;
     let builder = match (&url.authorities, url.check) {
         (None, CertificateCheck::IssuerAndName) => builder.with_platform_verifier()?,
         (file, check) => {
@@ -43,6 +47,7 @@ pub fn client_config(url: &StoreUrl) -> Result<ClientConfig, Box<dyn Error>> {
     };
     // `sslnegotiation=direct` needs this.
     config.alpn_protocols = vec![b"postgresql".into()];
+    config.enable_sni = url.sends_host_name;
     Ok(config)
 }
 

@@ -1,20 +1,26 @@
 //! The statements on the table `calls`. Its writes are committed in groups.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, OptionalExtension, Params};
+use rusqlite::{Connection, OptionalExtension};
 use sha2::{Digest, Sha256};
 
 use super::Sqlite;
 use crate::store::cipher::Cipher;
-use crate::store::error::StoreError;
-use crate::store::key::RecordKey;
+use crate::store::error::{Cause, StoreError};
+use crate::store::key::{Owners, RecordKey};
 use crate::store::traits::{CallKey, CallRow, CallStore, Claim};
 
 /// The column `key` starts with this much of a digest of the state's name. That keeps states apart
 /// without a long path in each entry of the index.
 const STATE_DIGEST_BYTES: usize = 8;
+
+/// A larger result is written by itself. If it doesn't fit on the disk, it takes no group with it.
+const MAX_GROUPED_BYTES: usize = 64 << 10;
+/// Removed results are overwritten, and calls wait meanwhile. So only about this much goes at a time.
+const BYTES_REMOVED_AT_ONCE: u32 = 4 << 20;
 
 pub struct ExportedCall {
     pub id: i64,
@@ -25,17 +31,6 @@ pub struct ExportedCall {
 impl Sqlite {
     fn row_key(&self, key: CallKey) -> Vec<u8> {
         [key_prefix(&self.state), key.into()].concat()
-    }
-
-    /// Returns how many rows the statement has changed.
-    async fn write(
-        &self,
-        sql: &'static str,
-        values: impl Params + Send + 'static,
-    ) -> Result<usize, StoreError> {
-        self.worker()?
-            .write_in_group(move |connection| connection.prepare_cached(sql)?.execute(values))
-            .await
     }
 
     /// A page of the state's rows that have not expired. `after` is the last id of the page before.
@@ -111,12 +106,15 @@ impl CallStore for Sqlite {
     async fn update(
         &self,
         claim: &Claim,
-        result: Option<Vec<u8>>,
+        result: Option<Arc<[u8]>>,
         expires_at: i64,
     ) -> Result<bool, StoreError> {
         const SQL: &str = "INSERT INTO calls (state, key, owner, fingerprint, expires_at, result) VALUES (?1, ?2, ?3, ?4, ?5, ?6)
             ON CONFLICT (key) DO UPDATE SET expires_at = ?5, result = ?6
             WHERE result IS NULL AND expires_at IN (?7, ?8)";
+        let is_large = result
+            .as_ref()
+            .is_some_and(|it| it.len() > MAX_GROUPED_BYTES);
         let values = (
             self.state.clone(),
             self.row_key(claim.key),
@@ -127,7 +125,11 @@ impl CallStore for Sqlite {
             claim.expires_at,
             claim.renewed_to,
         );
-        Ok(self.write(SQL, values).await? > 0)
+        let changed = match is_large {
+            true => (self.query(move |connection, _| connection.execute(SQL, values))).await?,
+            false => self.write(SQL, values).await?,
+        };
+        Ok(changed > 0)
     }
 
     async fn release(&self, claim: &Claim) -> Result<(), StoreError> {
@@ -140,12 +142,18 @@ impl CallStore for Sqlite {
     /// This takes other states' rows too, since their proxies may never run again.
     async fn remove_expired(&self, now: i64, earlier: i64) -> Result<usize, StoreError> {
         const ANY: &str = "SELECT 1 FROM calls WHERE expires_at <= ?";
-        const DELETE: &str = "DELETE FROM calls WHERE id IN
-            (SELECT id FROM calls WHERE expires_at <= ? AND (result IS NOT NULL OR expires_at <= ?) LIMIT 500)";
+        const DELETE: &str = "WITH expired AS (
+                SELECT id, coalesce(length(result), 0) AS size FROM calls
+                WHERE expires_at <= ? AND (typeof(result) = 'blob' OR expires_at <= ?) LIMIT 500
+            ), totals AS (SELECT id, sum(size) OVER (ORDER BY id) - size AS before FROM expired)
+            DELETE FROM calls WHERE id IN (SELECT id FROM totals WHERE before < ?)";
         // Looking first spares an idle proxy the write lock.
         let any = self.query(move |connection, _| connection.prepare_cached(ANY)?.exists([now]));
         match any.await? {
-            true => self.write(DELETE, [now, earlier]).await,
+            true => {
+                self.write(DELETE, (now, earlier, BYTES_REMOVED_AT_ONCE))
+                    .await
+            }
             false => Ok(0),
         }
     }
@@ -168,31 +176,37 @@ impl CallStore for Sqlite {
         .await
     }
 
-    async fn trim_results(&self, owner: Option<String>, bytes: u64) -> Result<(), StoreError> {
+    async fn trim_results(&self, owners: Owners, bytes: u64) -> Result<(), StoreError> {
         const NEWEST_FIRST: &str = "SELECT id, owner, length(result) FROM calls
-            WHERE state = ?1 AND (?2 IS NULL OR owner = ?2) AND length(result) > 0 ORDER BY id DESC";
+            WHERE state = ? AND owner BETWEEN ? AND ? AND length(result) > 0 ORDER BY id DESC";
         const DROP: &str = "UPDATE calls SET result = x'' WHERE id = ? AND length(result) > 0";
-        /// Calls wait while a group is written, so the work is cut into several.
-        const DROPS_IN_A_GROUP: usize = 2000;
+        /// What a result counts as at the least, since dropping it rewrites a page.
+        const PAGE_BYTES: u32 = 4096;
 
         let find_surplus = move |connection: &mut Connection, state: &str| {
             let mut newer = HashMap::<String, u64>::new();
-            let mut surplus = Vec::new();
+            let mut groups = Vec::new();
+            let mut last_group_bytes = BYTES_REMOVED_AT_ONCE;
             for row in connection
                 .prepare(NEWEST_FIRST)?
-                .query_map((state, owner), |row| row.try_into())?
+                .query_map((state, owners.first, owners.last), |row| row.try_into())?
             {
                 let (id, owner, size): (i64, String, u32) = row?;
                 let total = newer.entry(owner).or_default();
                 *total += u64::from(size);
-                if *total > bytes {
-                    surplus.push(id);
+                if *total <= bytes {
+                    continue;
                 }
+                if last_group_bytes >= BYTES_REMOVED_AT_ONCE {
+                    groups.push(Vec::new());
+                    last_group_bytes = 0;
+                }
+                groups.last_mut().into_iter().for_each(|ids| ids.push(id));
+                last_group_bytes += size.max(PAGE_BYTES);
             }
-            Ok(surplus)
+            Ok(groups)
         };
-        for ids in self.query(find_surplus).await?.chunks(DROPS_IN_A_GROUP) {
-            let ids = ids.to_vec();
+        for ids in self.query(find_surplus).await? {
             let drop_all = move |connection: &Connection| {
                 let mut statement = connection.prepare_cached(DROP)?;
                 ids.into_iter()
@@ -201,6 +215,24 @@ impl CallStore for Sqlite {
             self.worker()?.write_in_group(drop_all).await?;
         }
         Ok(())
+    }
+
+    async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError> {
+        const SQL: &str = "SELECT substr(key, -32) FROM calls
+            WHERE key > ? AND key <= ? AND length(result) > 0 ORDER BY key LIMIT ?";
+        let values = (self.row_key(after), self.row_key([u8::MAX; 32]), limit);
+        self.column(SQL, values).await
+    }
+
+    async fn swap_result(
+        &self,
+        key: CallKey,
+        expected: &[u8],
+        result: Vec<u8>,
+    ) -> Result<bool, StoreError> {
+        const SQL: &str = "UPDATE calls SET result = ? WHERE key = ? AND result = ?";
+        let values = (result, self.row_key(key), expected.to_vec());
+        Ok(self.write(SQL, values).await? > 0)
     }
 }
 
@@ -220,7 +252,7 @@ pub fn encrypt_results(
     transaction: &Connection,
     state: &str,
     cipher: &Cipher,
-) -> rusqlite::Result<()> {
+) -> Result<(), Cause> {
     let mut select = transaction
         .prepare("SELECT id, key, result FROM calls WHERE state = ? AND length(result) > 0")?;
     let mut update = transaction.prepare("UPDATE calls SET result = ? WHERE id = ?")?;
@@ -228,7 +260,7 @@ pub fn encrypt_results(
         let (id, key, result): (i64, Vec<u8>, Vec<u8>) = row?;
         let record = RecordKey::of_call(key.get(STATE_DIGEST_BYTES..).unwrap_or_default());
         if cipher.would_encrypt(&record, &result) {
-            update.execute((cipher.encode(&record, result), id))?;
+            update.execute((cipher.encode(&record, result)?, id))?;
         }
     }
     Ok(())

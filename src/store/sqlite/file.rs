@@ -59,8 +59,9 @@ impl StateFile {
         connection.execute_batch("PRAGMA secure_delete = ON; PRAGMA temp_store = MEMORY")?;
         // Lists are read once, so a large cache would only take memory.
         connection.execute_batch("PRAGMA cache_size = -128")?;
-        // A group of writes may outgrow the cache, and each spill would wait for the disk.
-        connection.execute_batch("PRAGMA cache_spill = OFF")?;
+        // A group of writes may outgrow the cache, and each spill waits for the disk. So it spills
+        // only beyond this many pages, which bounds the memory of any transaction.
+        connection.execute_batch("PRAGMA cache_spill = 2048")?;
         self.upgrade(&mut connection, migrations)?;
         connection.busy_timeout(BUSY_TIMEOUT)?;
         // A restored backup may have come with a wider mode.
@@ -148,13 +149,13 @@ impl StateFile {
     fn needs_encrypting(&self, connection: &Connection) -> Result<bool, Cause> {
         let check = RecordKey::state_key_check();
         match rows::select(connection, &self.state, &check)? {
-            Some(value) => self.cipher.decode(&check, &value).map(|_| false),
+            Some(value) => self.cipher.follow(&value).map(|()| false),
             None => Ok(self.cipher.has_key()),
         }
     }
 
     /// Returns whether the state had any records yet.
-    fn encrypt(&self, transaction: &Connection) -> rusqlite::Result<bool> {
+    fn encrypt(&self, transaction: &Connection) -> Result<bool, Cause> {
         let mut records = rows::select_all(transaction, &self.state)?;
         let had_records = !records.is_empty();
         records.push((RecordKey::state_key_check(), b"true".into()));
@@ -164,7 +165,7 @@ impl StateFile {
                     transaction,
                     &self.state,
                     &key,
-                    &self.cipher.encode(&key, value),
+                    &self.cipher.encode(&key, value)?,
                 )?;
             }
         }

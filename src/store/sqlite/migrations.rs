@@ -3,7 +3,7 @@
 /// Entry N takes the file from format N to N + 1. Never change a released entry: add one instead.
 ///
 /// The temporary table `opening` has the name of the state that is being opened.
-pub const MIGRATIONS: &[&str] = &[FORMAT_1, FORMAT_2];
+pub const MIGRATIONS: &[&str] = &[FORMAT_1, FORMAT_2, FORMAT_3];
 
 const FORMAT_1: &str = "
     CREATE TABLE secrets (name TEXT PRIMARY KEY, value BLOB NOT NULL) STRICT;
@@ -50,3 +50,35 @@ const FORMAT_2: &str = r#"
     ) STRICT;
     CREATE INDEX calls_by_expiry ON calls (expires_at);
 "#;
+
+/// The log of changes. SQLite has no stored procedures, so a row that is inserted into the view
+/// `log_change` does the work of one.
+const FORMAT_3: &str = "
+    CREATE TABLE changes (
+        state TEXT NOT NULL,
+        kind TEXT NOT NULL,
+        owner TEXT NOT NULL,
+        name TEXT NOT NULL,
+        revision INTEGER NOT NULL,
+        PRIMARY KEY (state, kind, owner, name)
+    ) STRICT, WITHOUT ROWID;
+    CREATE INDEX changes_in_order ON changes (state, revision);
+
+    CREATE VIEW log_change AS SELECT state, kind, owner, name FROM changes;
+    CREATE TRIGGER log_change INSTEAD OF INSERT ON log_change
+    WHEN new.kind NOT IN ('listings', 'vectors', 'sessions') BEGIN
+        INSERT INTO changes VALUES (new.state, new.kind, new.owner, new.name, max(
+            CAST(unixepoch('subsec') * 1000000 AS INTEGER),
+            coalesce((SELECT max(revision) + 1 FROM changes WHERE state = new.state), 0)
+        )) ON CONFLICT DO UPDATE SET revision = excluded.revision;
+    END;
+    CREATE TRIGGER log_insert AFTER INSERT ON records BEGIN
+        INSERT INTO log_change VALUES (new.state, new.kind, new.owner, new.name);
+    END;
+    CREATE TRIGGER log_update AFTER UPDATE OF value ON records BEGIN
+        INSERT INTO log_change VALUES (new.state, new.kind, new.owner, new.name);
+    END;
+    CREATE TRIGGER log_delete AFTER DELETE ON records BEGIN
+        INSERT INTO log_change VALUES (old.state, old.kind, old.owner, old.name);
+    END;
+";

@@ -4,6 +4,7 @@
 
 mod backup;
 mod calls;
+mod changes;
 mod file;
 mod migrations;
 mod orphans;
@@ -16,15 +17,16 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use rusqlite::{Connection, TransactionBehavior};
+use rusqlite::types::FromSql;
+use rusqlite::{Connection, Params};
 use sha2::{Digest, Sha256};
 
 pub use self::calls::ExportedCall;
 pub use self::file::StateFile;
 use self::worker::Worker;
 use super::error::StoreError;
-use super::key::{RecordKey, RecordKind};
-use super::traits::{Change, Coordinator, LockGuard, RecordStore, StoreRevision};
+use super::key::{Owners, RecordKey, RecordKind};
+use super::traits::{Coordinator, LockGuard, RecordStore, Write};
 use crate::platform::files::LockFile;
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
@@ -91,6 +93,30 @@ impl Sqlite {
             .run(move |connection| query(connection, &state))
             .await
     }
+
+    /// Runs a statement in the next group of writes, and returns how many rows it has changed.
+    async fn write(
+        &self,
+        sql: &'static str,
+        values: impl Params + Send + 'static,
+    ) -> Result<usize, StoreError> {
+        self.worker()?
+            .write_in_group(move |connection| connection.prepare_cached(sql)?.execute(values))
+            .await
+    }
+
+    /// Runs a query whose rows have one column.
+    async fn column<T: FromSql + Send + 'static>(
+        &self,
+        sql: &'static str,
+        values: impl Params + Send + 'static,
+    ) -> Result<Vec<T>, StoreError> {
+        self.query(move |connection, _| {
+            let mut statement = connection.prepare_cached(sql)?;
+            statement.query_map(values, |row| row.get(0))?.collect()
+        })
+        .await
+    }
 }
 
 #[async_trait]
@@ -115,6 +141,27 @@ impl RecordStore for Sqlite {
         .await
     }
 
+    async fn names(&self, kind: RecordKind, owner: &str) -> Result<Vec<String>, StoreError> {
+        const SQL: &str =
+            "SELECT name FROM records WHERE state = ? AND kind = ? AND owner = ? ORDER BY name";
+        let kind: &str = kind.into();
+        let values = (self.state.clone(), kind, owner.to_owned());
+        self.column(SQL, values).await
+    }
+
+    async fn owners(
+        &self,
+        kind: RecordKind,
+        among: Owners,
+        limit: u32,
+    ) -> Result<Vec<String>, StoreError> {
+        const SQL: &str = "SELECT DISTINCT owner FROM records
+            WHERE state = ? AND kind = ? AND owner BETWEEN ? AND ? ORDER BY owner LIMIT ?";
+        let kind: &str = kind.into();
+        let values = (self.state.clone(), kind, among.first, among.last, limit);
+        self.column(SQL, values).await
+    }
+
     async fn put(&self, key: RecordKey, value: Vec<u8>) -> Result<(), StoreError> {
         self.query(move |connection, state| rows::upsert(connection, state, &key, &value))
             .await
@@ -126,45 +173,44 @@ impl RecordStore for Sqlite {
         expected: Option<Vec<u8>>,
         value: Vec<u8>,
     ) -> Result<bool, StoreError> {
-        self.query(move |connection, state| {
-            let transaction =
-                connection.transaction_with_behavior(TransactionBehavior::Immediate)?;
-            if rows::select(&transaction, state, &key)? != expected {
-                return Ok(false);
+        let state = self.state.clone();
+        let swap = move |transaction: &Connection| {
+            let is_as_expected = rows::select(transaction, &state, &key)? == expected;
+            if is_as_expected {
+                rows::upsert(transaction, &state, &key, &value)?;
             }
-            rows::upsert(&transaction, state, &key, &value)?;
-            transaction.commit()?;
-            Ok(true)
-        })
-        .await
+            Ok(is_as_expected)
+        };
+        self.worker()?.write_in_group(swap).await
     }
 
     async fn remove(
         &self,
         kind: RecordKind,
-        owner: Option<&str>,
+        owners: Owners,
         name: Option<&str>,
     ) -> Result<usize, StoreError> {
-        let owner = owner.map(String::from);
         let name = name.map(String::from);
         self.query(move |connection, state| {
-            rows::delete(connection, state, kind, owner.as_deref(), name.as_deref())
+            rows::delete(connection, state, kind, &owners, name.as_deref())
         })
         .await
     }
 
-    async fn write_many(&self, kind: RecordKind, changes: Vec<Change>) -> Result<(), StoreError> {
+    async fn write_many(&self, kind: RecordKind, writes: Vec<Write>) -> Result<(), StoreError> {
         let state = self.state.clone();
         let write = move |transaction: &Connection| {
-            for Change { owner, name, value } in changes {
-                rows::delete(transaction, &state, kind, Some(&owner), Some(&name))?;
+            for Write { owner, name, value } in writes {
+                rows::delete(
+                    transaction,
+                    &state,
+                    kind,
+                    &Owners::only(&owner),
+                    Some(&name),
+                )?;
                 if let Some(value) = value {
-                    rows::upsert(
-                        transaction,
-                        &state,
-                        &RecordKey { kind, owner, name },
-                        &value,
-                    )?;
+                    let key = RecordKey { kind, owner, name };
+                    rows::upsert(transaction, &state, &key, &value)?;
                 }
             }
             Ok(())
@@ -182,18 +228,6 @@ impl RecordStore for Sqlite {
 impl Coordinator for Sqlite {
     fn open_error(&self) -> Option<StoreError> {
         self.worker().map_or_else(Some, Worker::open_error)
-    }
-
-    async fn revision(&self) -> Result<StoreRevision, StoreError> {
-        let version = self
-            .worker()?
-            .run(|connection| connection.pragma_query_value(None, "data_version", |row| row.get(0)))
-            .await?;
-        Ok(StoreRevision {
-            catalog: version,
-            pins: version,
-            credentials: version,
-        })
     }
 
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError> {

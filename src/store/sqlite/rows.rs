@@ -2,7 +2,7 @@
 
 use rusqlite::{Connection, OptionalExtension, Result, params_from_iter};
 
-use crate::store::key::{RecordKey, RecordKind};
+use crate::store::key::{Owners, RecordKey, RecordKind};
 
 pub fn select(connection: &Connection, state: &str, key: &RecordKey) -> Result<Option<Vec<u8>>> {
     const SQL: &str =
@@ -44,13 +44,17 @@ pub fn delete(
     connection: &Connection,
     state: &str,
     kind: RecordKind,
-    owner: Option<&str>,
+    Owners { first, last }: &Owners,
     name: Option<&str>,
 ) -> Result<usize> {
-    let mut sql = String::from("DELETE FROM records WHERE state = ? AND kind = ?");
-    sql.extend(owner.map(|_| " AND owner = ?"));
-    sql.extend(name.map(|_| " AND name = ?"));
-    let values = [state, kind.into()].into_iter().chain(owner).chain(name);
+    // SQLite chooses its index by the statement, and not by the values.
+    let mut sql = String::from("DELETE FROM records WHERE state = ?1 AND kind = ?2 AND owner ");
+    sql += match first == last {
+        true => "= ?3 AND owner = ?4",
+        false => "BETWEEN ?3 AND ?4",
+    };
+    sql.extend(name.map(|_| " AND name = ?5"));
+    let values = [state, kind.into(), first, last].into_iter().chain(name);
     connection
         .prepare_cached(&sql)?
         .execute(params_from_iter(values))

@@ -9,7 +9,7 @@ use super::migrations::MIGRATIONS;
 use crate::caller::Owner;
 use crate::store::Store;
 use crate::store::cipher::Cipher;
-use crate::store::tests::run;
+use crate::store::tests::{keys, run};
 
 const CONFIG: &str = "/a.json";
 
@@ -18,7 +18,7 @@ fn open(folder: &Path, state_key: Option<&str>) -> Store {
 }
 
 fn state_file(folder: &Path, state_key: Option<&str>) -> StateFile {
-    StateFile::new(folder, CONFIG, Cipher::new(state_key))
+    StateFile::new(folder, CONFIG, Cipher::new(state_key.map(keys).as_ref()))
 }
 
 /// The bytes of every file in the folder.

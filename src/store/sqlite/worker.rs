@@ -45,7 +45,7 @@ struct Database {
 }
 
 impl Worker {
-    /// Fails if the file can't be opened, unless it is only locked. Each query then tries again.
+    /// Fails if the file can't be opened, unless that may pass. Each query then tries again.
     pub fn start(file: StateFile) -> Result<Self, StoreError> {
         let mut database = Database {
             file,
@@ -53,7 +53,7 @@ impl Worker {
             open_error: Arc::default(),
         };
         if let Err(error) = database.open(FIRST_OPEN_WAIT)
-            && !error.is_locked()
+            && !error.may_pass()
         {
             return Err(error);
         }

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use prometheus::{IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
+use prometheus::{Gauge, IntCounter, IntGauge, IntGaugeVec, Opts, Registry, TextEncoder};
 use strum::VariantNames;
 
 use self::endpoints::EndpointFamilies;
@@ -54,6 +54,8 @@ pub struct Metrics {
     pub memory: IntGauge,
     pub max_memory: IntGauge,
     pub max_sessions: IntGauge,
+    pub workspace_used: Gauge,
+    pub workspace_free: IntGauge,
     last_reload: IntGauge,
 }
 
@@ -140,6 +142,17 @@ impl Metrics {
                 "The limit on memory, or 0 without one.",
             )),
             max_sessions: gauge(opts("max_sessions", "The pool's size over all servers.")),
+            workspace_used: register(
+                &registry,
+                Gauge::with_opts(opts(
+                    "workspace_used_ratio",
+                    "How full the workspaces' volume is, in bytes or in inodes. 0 without workspaces.",
+                )),
+            ),
+            workspace_free: gauge(opts(
+                "workspace_free_bytes",
+                "The room that is left on the workspaces' volume.",
+            )),
             registry,
         }
     }

@@ -119,7 +119,7 @@ impl ServerFamilies {
             sessions: gauges("sessions", "Pooled sessions, open or opening."),
             up: gauges(
                 "server_up",
-                "1 if the server has a list and its last connect did not fail.",
+                "1 if the server has a list, and neither its last connect nor its last three calls have failed.",
             ),
             install_failed: gauges(
                 "server_install_failed",
@@ -278,7 +278,7 @@ impl ServerMetrics {
     pub fn record(&self, call: CallEnd, tool: Option<(&str, &OnceLock<Arc<ToolCounters>>)>) {
         self.duration.observe(call.duration.as_secs_f64());
         match call.has_server_replied() {
-            Some(true) => self.failures_in_a_row.store(0, Ordering::Relaxed),
+            Some(true) => self.forget_failures(),
             Some(false) => drop(self.failures_in_a_row.fetch_add(1, Ordering::Relaxed)),
             None => {}
         }
@@ -291,6 +291,10 @@ impl ServerMetrics {
     /// How many calls have failed since the server last replied to one.
     pub fn failures_in_a_row(&self) -> u32 {
         self.failures_in_a_row.load(Ordering::Relaxed)
+    }
+
+    pub fn forget_failures(&self) {
+        self.failures_in_a_row.store(0, Ordering::Relaxed);
     }
 
     fn count(&self, tool: &str, handles: &OnceLock<Arc<ToolCounters>>, outcome: CallOutcome) {
