@@ -169,6 +169,9 @@ impl Catalog {
         let services = &self.context.services;
         let memory = &services.memory;
         memory.resize(settings.max_message_bytes, settings.max_bytes_in_flight);
+        // Beside that budget, so that an outage of the store leaves calls their room.
+        let calls = &services.store.calls;
+        calls.limit_unstored(settings.max_bytes_in_flight / 2);
         memory.limit_shares(
             settings.per_user.max_bytes_in_flight,
             settings.per_tenant.max_bytes_in_flight,

@@ -13,7 +13,8 @@ use crate::caller::{Owner, Tenant, Users};
 /// When the sizes add up to more than the capacity, the largest user of the largest tenant loses
 /// their least recently used entry.
 pub struct FairCache<K, V> {
-    capacity: usize,
+    /// A smaller one takes effect with the next insertion.
+    pub capacity: usize,
     size: usize,
     holdings: HashMap<Owner, Holding<K, V>>,
     ranking: Ranking,

@@ -267,3 +267,31 @@ pub fn is_spelled_as_on_disk(path: &Path) -> io::Result<bool> {
     let mut entries = std::fs::read_dir(folder)?.flatten();
     Ok(entries.any(|entry| entry.file_name() == name))
 }
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests {
+    use rustix::thread::{self, CapabilitySet};
+
+    use super::*;
+
+    #[test]
+    fn a_tree_with_read_only_folders_is_removed_but_not_what_it_links_to() {
+        // Root could remove it anyway. Capabilities belong to the thread.
+        let mut capabilities = thread::capabilities(None).unwrap();
+        capabilities.effective = CapabilitySet::empty();
+        thread::set_capabilities(None, capabilities).unwrap();
+
+        let temp = tempfile::tempdir().unwrap();
+        let [tree, inner, outside] = ["tree", "tree/a/b", "outside"].map(|it| temp.path().join(it));
+        for folder in [&inner, &outside] {
+            std::fs::create_dir_all(folder).unwrap();
+        }
+        std::os::unix::fs::symlink(&outside, inner.join("link")).unwrap();
+        for (folder, mode) in [(&outside, 0o555), (&inner, 0o555), (&tree.join("a"), 0)] {
+            std::fs::set_permissions(folder, Permissions::from_mode(mode)).unwrap();
+        }
+        remove_tree(&tree).unwrap();
+        assert!(!tree.exists());
+        assert_eq!(outside.metadata().unwrap().mode() & 0o777, 0o555);
+    }
+}

@@ -25,8 +25,6 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const SWEEPS_OF_GRACE: usize = 6;
 /// How long a result waits in memory for a store that is out of reach.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(60);
-/// The room for all such results.
-const MAX_UNSTORED_BYTES: usize = 32 << 20;
 const OUTAGE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// How many may wait to be released. A store that can only be read fails every claim.
 const MAX_FAILED_CLAIMS: usize = 64;
@@ -122,13 +120,18 @@ impl Calls {
             vault,
             unstored: Mutex::new(Unstored {
                 calls: HashMap::new(),
-                results: FairCache::new(MAX_UNSTORED_BYTES),
+                results: FairCache::new(0),
             }),
             is_in_memory,
             bytes_at_most: AtomicU64::new(UNKNOWN),
             overfull: Notify::new(),
             failed_claims: Semaphore::new(MAX_FAILED_CLAIMS),
         }
+    }
+
+    /// Sets the room for the results that wait for the store. There is none until then.
+    pub fn limit_unstored(&self, bytes: usize) {
+        self.unstored.lock().results.capacity = bytes;
     }
 
     pub async fn find(&self, key: CallKey) -> Result<Option<StoredCall>, StoreError> {
@@ -201,7 +204,7 @@ impl Calls {
             let Unstored { calls, results } = &mut *self.unstored.lock();
             calls.insert(claim.key, (owner.clone(), claim.fingerprint));
             let size = stored.len();
-            if size <= MAX_UNSTORED_BYTES {
+            if size <= results.capacity {
                 results.insert(owner, claim.key, stored, size);
             }
         }

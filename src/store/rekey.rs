@@ -40,7 +40,9 @@ impl Store {
         for kind in ENCRYPTED_KINDS {
             moved += vault.move_records(kind).await?;
         }
-        Ok(moved + vault.move_results().await?)
+        moved += vault.move_results().await?;
+        vault.database.remove_copies();
+        Ok(moved)
     }
 }
 

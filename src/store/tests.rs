@@ -274,14 +274,11 @@ async fn a_key_is_rotated_under_processes_that_have_the_old_one_or_both() {
 #[tokio::test]
 async fn results_that_wait_for_the_store_give_way_where_a_tenant_has_too_many() {
     let calls = Store::none().calls;
-    let settings = Idempotency {
-        max_bytes: u64::MAX,
-        ..SETTINGS
-    };
+    calls.limit_unstored(32);
     for key in 0..5 {
         let owner = Owner::user(if key == 0 { "quiet/u" } else { "noisy/u" });
         let claim = Claim::new([key; 32], &owner, [0; 32], None, SETTINGS.ttl);
-        let finished = calls.finish(&claim, &owner, vec![b'{'; 10 << 20], settings);
+        let finished = calls.finish(&claim, &owner, vec![b'{'; 10], SETTINGS);
         assert!(finished.await.is_err());
     }
     let kept = join_all((0..5).map(|key| found(&calls, key))).await;
@@ -334,6 +331,34 @@ async fn a_state_that_gets_a_key_keeps_everything_and_opens_only_with_that_key()
         }
         assert!(database.open_with("b", None).await.error().is_none());
     }
+}
+
+#[tokio::test]
+async fn a_database_of_format_2_is_upgraded_and_an_older_replicas_writes_are_followed() {
+    let Some(server) = TestPostgres::start() else {
+        return;
+    };
+    let add_secret = |name: &str| {
+        server.sql(&format!(
+            r#"INSERT INTO mcp_sidecar_records (state, kind, owner, name, value) VALUES ('a', 'secrets', '[null,"ann"]', '{name}', '7')"#
+        ))
+    };
+    server.sql(super::postgres::FORMAT_2);
+    server.sql("UPDATE mcp_sidecar_format SET version = 2");
+    add_secret("before");
+
+    let url = StoreUrl::parse(&server.url()).unwrap();
+    let (store, ann) = (
+        Store::open(Location::Postgres(&url), "a", None).await,
+        Owner::user("ann"),
+    );
+    assert_eq!(store.secrets.of(&ann).get("before").await.unwrap(), Some(7));
+    let mut reader = new_reader(&store).await;
+    add_secret("after");
+    assert_eq!(
+        reader.next().await.unwrap(),
+        [Change::Secret(ann, "after".into())]
+    );
 }
 
 #[tokio::test]

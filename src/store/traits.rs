@@ -165,6 +165,9 @@ pub trait Coordinator: Send + Sync {
     /// Why this process could not open the store, if it could not.
     fn open_error(&self) -> Option<StoreError>;
 
+    /// Removes any copies that the store has kept of itself, which have its secrets as they were.
+    fn remove_copies(&self) {}
+
     /// Waits for a lock on one record that holds across processes.
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError>;
 }

@@ -433,3 +433,29 @@ async fn a_form_that_is_accepted_without_a_yes_in_it_runs_nothing() {
     }
     assert_eq!(puppet.count("tools/call"), 0);
 }
+
+#[tokio::test]
+async fn long_arguments_are_cut_in_the_list_given_whole_on_request_and_never_cut_in_a_form() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let entry = puppet.entry_with(json!({"confirmTools": ["t"]}));
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    let client = saying(&proxy, "accept", Legacy).await;
+    let arguments = json!({"text": "\u{7f}".repeat(500_000)});
+    let call = client.start_call("s__t", arguments.clone());
+
+    let listed = waiting(&proxy, 1).await[0].take();
+    assert!(listed.to_string().len() < 50_000 && client.heard(ELICIT).is_empty());
+    assert_eq!(
+        json!([listed["argumentsCut"], listed["argumentsBytes"]]),
+        json!([true, arguments.to_string().len()])
+    );
+    let path = format!(
+        "/confirmations/{}/arguments",
+        listed["id"].as_str().unwrap()
+    );
+    assert!(proxy.admin("GET", &path, Value::Null).await == (200, arguments));
+    assert_eq!(decide(&proxy, &listed, "deny", Value::Null).await, 204);
+    assert_eq!(call.await.unwrap().failure(), DENIED);
+    assert_eq!(proxy.admin("GET", &path, Value::Null).await.0, 404);
+}

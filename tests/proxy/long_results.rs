@@ -190,3 +190,19 @@ async fn no_form_of_text_defeats_the_limit_and_a_short_result_is_untouched() {
             .contains(&fitting)
     );
 }
+
+#[tokio::test]
+async fn a_search_that_matches_everywhere_leaves_the_result_that_it_searches() {
+    let rig = Rig::new();
+    let (proxy, _puppet) = serve(&rig, json!({})).await;
+    let client = proxy.client();
+    // Its matches would not fit beside it in the room for long results.
+    let first = client.call("s__t", json!({"bytes": 25_000_000})).await;
+    let cursor = &first.result()["_meta"][CURSOR];
+    let search = json!({"cursor": cursor, "pattern": "x.*y|x"});
+    let matches = client.call("read_result", search).await;
+    assert!(matches.text().starts_with("…xxx"));
+    for cursor in [cursor, &matches.result()["_meta"][CURSOR]] {
+        assert!(read(&client, cursor).await["isError"].is_null());
+    }
+}

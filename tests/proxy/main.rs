@@ -16,7 +16,10 @@ mod controls;
 mod endpoints;
 mod failures;
 mod fidelity;
+mod following;
 mod fronts;
+#[cfg(target_os = "linux")]
+mod heavy_users;
 mod idempotency;
 mod import;
 mod import_undo;
@@ -53,6 +56,7 @@ mod room;
 mod sandbox;
 mod sdk;
 mod search;
+mod second_day;
 mod secrets;
 mod sign_ins;
 mod state;

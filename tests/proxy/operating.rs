@@ -86,7 +86,7 @@ async fn three_refusals_in_a_row_show_until_a_call_succeeds_and_leave_the_proxy_
 }
 
 #[tokio::test]
-async fn a_server_that_lists_but_fails_every_call_has_a_warning_until_it_replies() {
+async fn a_server_that_lists_but_fails_every_call_is_down_but_ready_until_it_replies() {
     let rig = Rig::new();
     let puppet = rig.puppet(json!({})).await;
     let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
@@ -96,12 +96,15 @@ async fn a_server_that_lists_but_fails_every_call_has_a_warning_until_it_replies
             .call("s__t", json!({"exit": true}))
             .await;
     }
+    let report = get(&proxy, "/servers/s").await;
     assert_eq!(
-        get(&proxy, "/servers/s").await["warnings"],
-        json!(["its last 3 calls got no reply"])
+        json!([report["state"], report["lastError"]]),
+        json!(["down", "its last 3 calls got no reply"])
     );
+    assert_eq!(proxy.metric("server_up", "").await, 0.0);
+    assert_eq!(proxy.get("readyz").await.0, 200);
     proxy.client().pid("s__t").await;
-    assert_eq!(get(&proxy, "/servers/s").await["warnings"], json!([]));
+    assert_eq!(proxy.metric("server_up", "").await, 1.0);
 }
 
 #[tokio::test]

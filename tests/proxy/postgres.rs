@@ -213,10 +213,10 @@ async fn a_key_whose_call_was_not_sent_during_an_outage_is_free_after_it() {
     };
     let rig = Rig::new();
     let puppet = rig.puppet(json!({"transport": "http"})).await;
-    let servers = json!({"s": puppet.entry()});
+    let servers = json!({"s": puppet.entry_with(json!({"maxConcurrentCalls": 1}))});
     let proxy = rig.serve(servers, json!({"store": database.url()})).await;
-    proxy.user("ann").pid("s__t").await;
-    proxy.admin("POST", "/servers/s/pause", Value::Null).await;
+    proxy.user("ann").start_call("s__t", json!({"gate": "go"}));
+    puppet.until("tools/call", 1).await;
 
     let refuse_during_outage = async {
         until("the key to be taken", async || {
@@ -228,7 +228,7 @@ async fn a_key_whose_call_was_not_sent_during_an_outage_is_free_after_it() {
         .await;
         database.stop();
         puppet.rescript(json!({"accepts": []}));
-        proxy.admin("POST", "/servers/s/resume", Value::Null).await;
+        puppet.open("go");
     };
     let (refused, ()) = tokio::join!(keyed(&proxy), refuse_during_outage);
     assert_eq!(refused.failure(), "MCP_AUTH_REQUIRED not_sent");
@@ -236,4 +236,30 @@ async fn a_key_whose_call_was_not_sent_during_an_outage_is_free_after_it() {
     puppet.rescript(json!({"accepts": null}));
     database.resume();
     until("the call", async || keyed(&proxy).await.text() == "xxx").await;
+}
+
+#[tokio::test]
+async fn the_primary_is_found_behind_a_silent_host_and_one_that_only_reads() {
+    let (Some(standby), Some(primary)) = (TestPostgres::start(), TestPostgres::start()) else {
+        return;
+    };
+    standby.sql("ALTER DATABASE postgres SET default_transaction_read_only = on");
+    let silent = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let host =
+        |database: &TestPostgres| database.url().split(['@', '/']).nth(3).unwrap().to_owned();
+    let hosts = [
+        silent.local_addr().unwrap().to_string(),
+        host(&standby),
+        host(&primary),
+    ];
+    let query = "gssencmode=disable&keepalives_count=3&sslsni=0&client_encoding=UTF8";
+    let url = format!("postgres://test@{}/postgres?{query}", hosts.join(","));
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({}), json!({"store": url})).await;
+    proxy.until_metric("store_up", 1.0).await;
+    proxy.put_secret("ann", "token", "value").await;
+    assert_eq!(
+        primary.sql("SELECT name FROM mcp_sidecar_records WHERE kind = 'secrets'"),
+        "token"
+    );
 }

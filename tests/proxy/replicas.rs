@@ -15,7 +15,7 @@ pub struct Fleet {
 
 impl Fleet {
     /// The config has the puppet as `s`. `None` if PostgreSQL is not installed.
-    async fn new(entry: Value, sidecar: Value) -> Option<Self> {
+    pub async fn new(entry: Value, sidecar: Value) -> Option<Self> {
         let database = TestPostgres::start()?;
         let mut rig = Rig::new();
         rig.env.push(("MCP_SIDECAR_STORE", database.url()));

@@ -148,3 +148,27 @@ async fn a_tasks_result_is_inspected_and_paged_even_after_a_restart() {
     assert_eq!(ended.result()["result"]["content"][0]["text"], "maske");
     assert_eq!(seen.lock().last().unwrap()["tool"], Value::Null);
 }
+
+#[tokio::test]
+async fn a_hook_is_shown_just_the_headers_and_meta_keys_that_it_names() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let seen = Arc::<Mutex<Vec<Value>>>::default();
+    let journal = seen.clone();
+    let url = service(move |_, body| {
+        let body: Value = serde_json::from_str(body).unwrap();
+        journal.lock().push(json!([body["headers"], body["meta"]]));
+        (200, json!({}))
+    })
+    .await;
+    let showing = |on: &str| json!({"url": url, "on": on, "showHeaders": ["X-Run-Secret", "X-Absent"], "showMeta": ["mcp-sidecar/run"]});
+    let hooks = json!({"hooks": [showing("call"), {"url": url}, showing("result")]});
+    let proxy = rig.serve(json!({"s": puppet.entry()}), hooks).await;
+    let client = proxy.user("u").header("x-run-secret", "MARKER-1");
+    let meta = json!({"mcp-sidecar/run": {"token": "MARKER-2"}, "other": 1});
+    let reply = client.call_with("s__t", json!({}), meta).await;
+
+    let shown = json!([{"X-Run-Secret": "MARKER-1"}, {"mcp-sidecar/run": {"token": "MARKER-2"}}]);
+    assert_eq!(*seen.lock(), [shown.clone(), json!([null, null]), shown]);
+    assert!(!reply.raw.contains("MARKER") && !proxy.log().contains("MARKER"));
+}

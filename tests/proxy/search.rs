@@ -244,7 +244,11 @@ async fn call_tool_takes_json_text_and_explains_what_it_can_not_take() {
     assert_eq!(unexplained.result()["content"], failure["content"]);
 }
 
-/// Knows two meanings, takes one text at a time, and notes each.
+/// What the proxy asks an endpoint that has failed.
+const PROBE: &str = "hello";
+
+/// Knows two meanings, takes one text at a time, and notes each. Like llama.cpp, it answers 500 to
+/// some.
 async fn embeddings_endpoint(status: Arc<AtomicU16>, texts: Arc<Mutex<Vec<String>>>) -> String {
     service(move |path, body| {
         let body: Value = serde_json::from_str(body).unwrap();
@@ -258,7 +262,10 @@ async fn embeddings_endpoint(status: Arc<AtomicU16>, texts: Arc<Mutex<Vec<String
         if inputs.len() > 1 {
             return (413, json!({}));
         }
-        texts.lock().extend(inputs);
+        if inputs[0].contains("overlong") {
+            return (500, json!({}));
+        }
+        texts.lock().extend(inputs.into_iter().filter(|it| it != PROBE));
         (status.load(Relaxed), json!({"data": data}))
     })
     .await
@@ -270,7 +277,9 @@ async fn embeddings_find_by_meaning_are_stored_and_can_be_done_without() {
     let (status, texts) = (Arc::new(AtomicU16::new(200)), Arc::default());
     let endpoint = embeddings_endpoint(status.clone(), Arc::clone(&texts)).await;
     let fetch = described("fetch", "Gets a URL.");
-    let puppet = rig.puppet(json!({"tools": ["add", fetch]})).await;
+    let puppet = rig
+        .puppet(json!({"tools": ["overlong", "add", fetch]}))
+        .await;
     let embeddings = json!({"url": format!("{endpoint}/v1"), "model": "tiny", "timeout": "60s"});
     let sidecar = with(searching(json!({})), json!({"embeddings": embeddings}));
     let proxy = rig.serve(json!({"s": puppet.entry()}), sidecar).await;
@@ -286,9 +295,7 @@ async fn embeddings_find_by_meaning_are_stored_and_can_be_done_without() {
     assert_eq!(*texts.lock(), ["web page", "subtract:  "]);
 
     // A query that is refused costs no other query its vectors.
-    status.store(400, Relaxed);
-    assert_eq!(found(&client, "add").await, ["s__add"]);
-    status.store(200, Relaxed);
+    assert_eq!(found(&client, "add overlong").await, ["s__add"]);
     assert_eq!(found(&client, "web page").await[0], "s__fetch");
     status.store(500, Relaxed);
     assert_eq!(found(&client, "add").await, ["s__add"]);
@@ -310,4 +317,53 @@ async fn under_a_limit_fewer_whole_definitions_are_returned_even_through_the_wra
     let answer = proxy.client().call("call_tool", wrapped).await.seen();
     assert_eq!(answer["tools"].as_array().unwrap().len(), 2);
     assert_eq!(answer["hint"], "More follow from offset 2.");
+}
+
+#[tokio::test]
+async fn searches_count_against_the_rate_limit_but_plain_pages_do_not() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let profile = json!({"maxResultChars": 500, "rateLimit": {"perSecond": 0.001, "burst": 2}});
+    let proxy = rig
+        .serve(json!({"s": puppet.entry()}), searching(profile))
+        .await;
+    let client = proxy.client();
+    assert_eq!(found(&client, "s__t").await, ["s__t"]);
+    let long = client
+        .call(
+            "call_tool",
+            json!({"name": "s__t", "arguments": {"bytes": 900}}),
+        )
+        .await;
+    let cursor = &long.result()["_meta"]["mcp-sidecar/cursor"];
+    for (tool, arguments, failure) in [
+        (
+            "search_tools",
+            json!({"query": "t"}),
+            "MCP_RATE_LIMITED not_sent",
+        ),
+        (
+            "read_result",
+            json!({"cursor": cursor, "pattern": "x"}),
+            "MCP_RATE_LIMITED not_sent",
+        ),
+        ("read_result", json!({"cursor": cursor}), ""),
+    ] {
+        assert_eq!(client.call(tool, arguments).await.failure(), failure);
+    }
+}
+
+#[tokio::test]
+async fn profiles_that_share_an_index_each_find_only_their_own_tools() {
+    let rig = Rig::new();
+    let tools = ["a", "b"].map(|name| described(name, "word"));
+    let puppet = rig.puppet(json!({"tools": tools})).await;
+    let hiding = |tool: &str| json!({"search": true, "denyTools": [tool]});
+    let profiles = json!({"profiles": {"default": hiding("s__a"), "other": hiding("s__b")}});
+    let proxy = rig.serve(json!({"s": puppet.entry()}), profiles).await;
+    assert_eq!(found(&proxy.client(), "word").await, ["s__b"]);
+    assert_eq!(
+        found(&proxy.client().profile("other"), "word").await,
+        ["s__a"]
+    );
 }

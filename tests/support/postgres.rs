@@ -97,6 +97,16 @@ impl TestPostgres {
         String::from_utf8(output.stdout).unwrap().trim().into()
     }
 
+    /// Restores a dump of the database as another one.
+    pub fn copy_to(&self, name: &str) {
+        let dump = self.folder.path().join("dump");
+        let dump = dump.to_str().unwrap();
+        self.sql(&format!("CREATE DATABASE {name}"));
+        assert!(self.run("pg_dump", &["-Fc", "-f", dump, &self.url()]));
+        let copy = self.url().replace("/postgres", &format!("/{name}"));
+        assert!(self.run("pg_restore", &["-d", &copy, dump]));
+    }
+
     fn run(&self, program: &str, args: &[&str]) -> bool {
         let mut command = Command::new(self.programs.join(program));
         command

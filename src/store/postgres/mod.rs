@@ -27,6 +27,8 @@ use tokio_postgres::{Client, Config, Row};
 
 use self::connect::Connector;
 use self::control::SILENCE_LIMIT;
+#[cfg(test)]
+pub use self::schema::FORMAT_2;
 use self::statement::Parameters;
 use super::cipher::Cipher;
 use super::error::{Cause, StoreError};

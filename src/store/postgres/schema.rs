@@ -14,7 +14,7 @@ const NEWEST_FORMAT: u32 = MIGRATIONS[MIGRATIONS.len() - 1].0;
 
 /// `records` and `calls` are as in SQLite. A row of `replicas` is a lease, and the homes that it
 /// holds go with it.
-const FORMAT_2: &str = "
+pub const FORMAT_2: &str = "
     CREATE TABLE mcp_sidecar_format (version oid NOT NULL);
     INSERT INTO mcp_sidecar_format VALUES (0);
 

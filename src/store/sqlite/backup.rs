@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use rusqlite::Connection;
 
+use super::migrations::MIGRATIONS;
 use crate::store::error::Cause;
 
 fn path_of(file: &Path, format: u32) -> PathBuf {
@@ -23,11 +24,11 @@ pub fn create(file: &Path, format: u32) -> Result<PathBuf, Cause> {
     Ok(path)
 }
 
-/// For when a state is encrypted, since the copies of older formats have its secrets in plain text.
-pub fn remove_all(file: &Path, current_format: u32) {
-    for path in (1..current_format).map(|format| path_of(file, format)) {
+/// For when a state is given a key, since the copies of older formats have its secrets without it.
+pub fn remove_all(file: &Path) {
+    for path in (1..MIGRATIONS.len() as u32).map(|format| path_of(file, format)) {
         if fs::remove_file(&path).is_ok() {
-            tracing::warn!("removed {path:?}, which had the secrets that are now encrypted");
+            tracing::warn!("removed {path:?}, which had the secrets that are now under a new key");
         }
     }
 }

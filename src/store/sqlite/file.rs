@@ -107,7 +107,7 @@ impl StateFile {
             tracing::warn!("this config has taken over the state of {orphan:?}, which is gone");
         }
         if is_encrypting {
-            backup::remove_all(&self.path(), format);
+            backup::remove_all(&self.path());
         }
         Ok(())
     }

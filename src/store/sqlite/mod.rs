@@ -230,6 +230,10 @@ impl Coordinator for Sqlite {
         self.worker().map_or_else(Some, Worker::open_error)
     }
 
+    fn remove_copies(&self) {
+        backup::remove_all(&self.folder.join(file::NAME));
+    }
+
     async fn lock(&self, key: RecordKey) -> Result<LockGuard, StoreError> {
         self.worker()?;
         let digest = Sha256::digest(format!("{}\0{}", self.state, key.identity()));

@@ -9,6 +9,7 @@ use super::migrations::MIGRATIONS;
 use crate::caller::Owner;
 use crate::store::Store;
 use crate::store::cipher::Cipher;
+use crate::store::error::{Cause, StoreError};
 use crate::store::tests::{keys, run};
 
 const CONFIG: &str = "/a.json";
@@ -159,6 +160,22 @@ async fn an_older_release_leaves_a_newer_file_alone() {
             .contains("newer")
     );
     assert!(contents(folder.path()) == before);
+}
+
+#[test]
+fn a_full_disk_is_tried_again_and_a_corrupt_file_is_not() {
+    use rusqlite::ffi::{Error, SQLITE_FULL, SQLITE_IOERR_WRITE, SQLITE_NOTADB};
+    let of_sqlite = |code| Cause::Sqlite(rusqlite::Error::SqliteFailure(Error::new(code), None));
+    for (cause, may_pass) in [
+        (Cause::Io(std::io::ErrorKind::StorageFull.into()), true),
+        (of_sqlite(SQLITE_FULL), true),
+        (of_sqlite(SQLITE_IOERR_WRITE), true),
+        (of_sqlite(SQLITE_NOTADB), false),
+        (Cause::Corrupt, false),
+    ] {
+        let (place, cause) = (String::new(), cause.into());
+        assert_eq!(StoreError::Open { place, cause }.may_pass(), may_pass);
+    }
 }
 
 #[tokio::test]
