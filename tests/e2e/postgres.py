@@ -42,6 +42,12 @@ class Postgres:
         self.process.send_signal(mode)
         self.process.wait(60)
 
+    def query(self, sql: str, url: str | None = None) -> list[str]:
+        """The rows, with `|` between their columns."""
+        flags = ["--no-psqlrc", "--quiet", "--tuples-only", "--no-align"]
+        argv = [str(self.programs / "psql"), *flags, "--dbname", url or self.url, "--command", sql]
+        return subprocess.run(argv, stdout=subprocess.PIPE, text=True, check=True).stdout.splitlines()
+
     def _spawn(self, program: str, *arguments: str) -> subprocess.Popen[bytes]:
         return self.rig.spawn("postgres", [self.programs / program, "-D", self.folder, *arguments], **self.options)
 
