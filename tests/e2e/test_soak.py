@@ -1,13 +1,14 @@
-"""Three soaks. In the first, calls with side effects come from many scopes and both eras, while everything that can go
+"""Four soaks. In the first, calls with side effects come from many scopes and both eras, while everything that can go
 wrong does. In the second, a well-behaved user shares the proxy with a hostile neighbour. In the third, three
-replicas behind nginx are killed, added and rolled, and their PostgreSQL restarts. In the first and the third,
+replicas behind nginx are killed, added and rolled, and their PostgreSQL restarts. In the fourth, those replicas
+are frozen past their leases while an operator makes changes and rotates the state key. In the first and the third,
 some callers keep a count in their session, which must never restart without their being told.
 
 The short forms run by default. The long ones:
 
     SOAK_SECONDS=600 SOAK_CALLS=100000 tests/e2e/run -s test_soak.py
 
-SOAK_SEED picks the calls and faults of the first and the third (their timing is the machine's). SOAK_WORKERS sets the
+SOAK_SEED picks the calls and faults of all but the second (their timing is the machine's). SOAK_WORKERS sets the
 proxy's `workers`.
 """
 
@@ -26,7 +27,7 @@ from load import usage
 from load.client import Connection
 from postgres import running_postgres
 from rig import Proxy, Rig, http, until
-from soak import audit, faults, fleet, hostile, resets
+from soak import audit, faults, fleet, freezing, hostile, resets
 from soak.counting import CountingCaller, gather_callers
 from soak.fleet import Fleet
 from soak.roaming import RoamingClient
@@ -274,4 +275,38 @@ def test_replicas_run_no_call_twice_whatever_is_killed(rig: Rig, replicas: Fleet
     print_events(record)
     print_restarts(resets.check_counts(replicas.journal, counters, replicas.outages))
     assert answered > len(calls) / 2
+    assert not [log for log in rig.folder.glob("replica-*.log") if "panicked" in log.read_text()]
+
+
+@pytest.fixture
+def operator(rig: Rig) -> Iterator[freezing.Operator]:
+    with running_postgres(rig) as database:
+        yield freezing.Operator(Fleet(rig, database, WORKERS, freezing.entries(rig)), Random(SEED), Record())
+
+
+async def soak_frozen_replicas(operator: freezing.Operator) -> None:
+    seeds, port = Random(SEED), operator.fleet.port
+    clients = [RoamingClient(number, port, Random(seeds.random()), operator.record) for number in range(FLEET_CLIENTS)]
+    end = time.monotonic() + SECONDS
+    async with roaming(clients, [], may_overlap=True):
+        await asyncio.to_thread(operator.rotate_key)
+        while time.monotonic() < end:
+            await asyncio.to_thread(operator.rotate_key)
+    await asyncio.to_thread(until, operator.fleet.is_settled, "the replicas to settle")
+    await asyncio.gather(*(client.await_service() for client in clients))
+
+
+def test_frozen_replicas_miss_no_admin_change_and_no_key_rotation(rig: Rig, operator: freezing.Operator) -> None:
+    """The database stays up, since a replica that wakes without it rightly serves with what it has."""
+    replicas, record = operator.fleet, operator.record
+
+    asyncio.run(soak_frozen_replicas(operator))
+    for replica in list(replicas.replicas):
+        replicas.remove(replica)
+    until(lambda: not replicas.stdio_servers(), "the servers of all replicas to end")
+
+    runs = audit.check_journal(replicas.journal, freezing.SERVERS, record)
+    print(f"\nseed {SEED}, workers {WORKERS}: {len(record.calls)} calls, of which {runs.total()} ran")
+    print_events(record)
+    assert operator.rekey() == 0, "values were left under the previous key"
     assert not [log for log in rig.folder.glob("replica-*.log") if "panicked" in log.read_text()]

@@ -96,8 +96,9 @@ class Server:
         if given.get("end") == "rpc_error":
             return {"error": {"code": 1, "message": given["nonce"]}}
         content = [{"type": "text", "text": given["nonce"].ljust(given.get("size", 0))}]
-        counted = {"structuredContent": {"count": count}} if count else {}
-        return {"result": {"content": content, **counted, "isError": given.get("end") == "tool_error"}}
+        facts = {name: value for name, value in {"count": count, "mark": self.options.mark}.items() if value}
+        structured = {"structuredContent": facts} if facts else {}
+        return {"result": {"content": content, **structured, "isError": given.get("end") == "tool_error"}}
 
 
 def tool(number: int) -> Message:
@@ -190,6 +191,7 @@ if __name__ == "__main__":
     parser.add_argument("--tools", type=int, default=2, help="how many to list")
     parser.add_argument("--destructive", action="store_true", help="also list `destroy`, with that hint")
     parser.add_argument("--blocking", action="store_true", help="do nothing else while a call takes its time")
+    parser.add_argument("--mark", help="return this as structured content, to show what the process was given")
     parser.add_argument("--port", type=int, help="serve HTTP, and not stdio")
     parser.add_argument("--keep-alive", type=float, help="close connections that are idle for so many seconds")
     server = Server(parser.parse_args())

@@ -3,5 +3,13 @@
 import pytest
 
 pytest.register_assert_rewrite(
-    "soak.audit", "soak.counting", "soak.resets", "soak.fleet", "soak.roaming", "soak.traffic", "soak.well_behaved"
+    "soak.audit",
+    "soak.counting",
+    "soak.fleet",
+    "soak.freezing",
+    "soak.probes",
+    "soak.resets",
+    "soak.roaming",
+    "soak.traffic",
+    "soak.well_behaved",
 )

@@ -1,7 +1,7 @@
 """Replicas that share a PostgreSQL store behind nginx, and what goes wrong with them."""
 
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from random import Random
@@ -16,6 +16,7 @@ from rig import Proxy, Rig, until
 from .stage import Server, Servers
 
 REPLICAS = 3
+JOURNAL = "journal"
 # The seconds that replicas are given to find their database again, and to write what they have kept back.
 RECOVERY = 3
 # Users keep moving, and processes are dear to start, so a replica has one for all of them.
@@ -27,9 +28,11 @@ SERVERS: Servers = {
 
 
 class Fleet:
-    def __init__(self, rig: Rig, database: Postgres, workers: int) -> None:
-        self.rig, self.database, self.journal = rig, database, rig.folder / "journal"
-        entries: dict[str, dict[str, Any]] = {}
+    def __init__(self, rig: Rig, database: Postgres, workers: int, more_entries: Mapping[str, Any] = {}) -> None:
+        self.rig, self.database, self.journal = rig, database, rig.folder / JOURNAL
+        # What the next replica is started with.
+        self.env = {"MCP_SIDECAR_STORE": database.url, "MCP_SIDECAR_STATE_KEY": "0123456789abcdef" * 4}
+        entries: dict[str, dict[str, Any]] = dict(more_entries)
         for name, server in SERVERS.items():
             arguments = [name, server.era, f"--journal={self.journal}", "--destructive"]
             entry = HttpBackend(rig, *arguments).entry() if server.transport == "http" else stdio_entry(*arguments)
@@ -50,12 +53,14 @@ class Fleet:
         self.started += 1
         port = port or self.spare_ports[0]
         self.spare_ports.remove(port)
-        env = {"MCP_SIDECAR_STORE": self.database.url, "MCP_SIDECAR_STATE_KEY": "0123456789abcdef" * 4}
-        self.replicas.append(self.rig.proxy(self.config, env, f"replica-{self.started}", port))
+        self.replicas.append(self.rig.proxy(self.config, self.env, f"replica-{self.started}", port))
         return self.replicas[-1]
 
     def remove(self, replica: Proxy, how: signal.Signals = signal.SIGTERM) -> None:
         replica.process.send_signal(how)
+        self.await_exit(replica, how)
+
+    def await_exit(self, replica: Proxy, how: signal.Signals = signal.SIGTERM) -> None:
         assert replica.process.wait(60) == (0 if how == signal.SIGTERM else -how)
         self.replicas.remove(replica)
         self.spare_ports.append(replica.port)
@@ -74,12 +79,13 @@ class Fleet:
             for replica in self.replicas
         )
 
-    def stdio_servers(self) -> list[str]:
-        """The ids of those that are running, even if their replica is not."""
+    def stdio_servers(self, having: str = "") -> list[str]:
+        """The ids of those that are running with this in their arguments, even if their replica is not."""
         found = []
         for path in Path("/proc").glob("[0-9]*/cmdline"):
             with suppress(OSError):
-                if bytes(self.journal) in (arguments := path.read_bytes()) and b"--port" not in arguments:
+                arguments = path.read_bytes()
+                if bytes(self.journal) in arguments and having.encode() in arguments and b"--port" not in arguments:
                     found.append(path.parent.name)
         return found
 

@@ -21,6 +21,8 @@ THREADS = 3
 # One user leaves and another comes after so many calls, since only new users make their home on a new replica.
 CALLS_PER_NEW_USER = 50
 RETRY_PAUSE = 0.2
+# The proxy's own progress, for a call that a pause has held for long.
+WAITING = "The call is waiting for its turn."
 
 
 @dataclass(frozen=True)
@@ -179,6 +181,8 @@ class RoamingClient:
             return str(response.status), "no_session"
         assert (response.status, response.reply["id"]) == (200, id), response
         for note in response.messages[:-1]:
+            if note["params"]["message"] == WAITING:
+                continue
             assert note["params"] == {"progressToken": "token", "progress": 1, "message": order.call.nonce}, response
             self.record.events["progress"] += 1
         # The failure of a hop names no server.
