@@ -4,7 +4,6 @@ Each change is checked twice. A call that is sent to a frozen replica after the 
 though that call is the first thing that the replica sees. And soon afterwards, every replica must report it.
 """
 
-import json
 import os
 import re
 import signal
@@ -126,7 +125,9 @@ class Operator:
         self.pause(resumed)
         # Their results are written on waking, when the state may be under another key.
         slow = [self.probe(it, PERSONAL, user, is_keyed=True, seconds=1) for user, it in keepers.items()]
-        until(lambda: {it.call.nonce for it in slow} <= self.ran(), "the slow calls to begin")
+        # These end while their replica is frozen, and their users are forgotten before it has read the results.
+        orphans = [self.probe(victims[0], PERSONAL, users[0], is_keyed=True, seconds=1) for users in (early, late)]
+        until(lambda: {it.call.nonce for it in slow + orphans} <= self.ran(), "the slow calls to begin")
         with self.frozen(victims):
             at_once(
                 partial(self.resume, resumed),
@@ -153,7 +154,7 @@ class Operator:
             assert probe.finish() == "not_sent", probe.response
         for probe in renewed:
             assert probe.finish() != "ok" or probe.mark == self.secrets[probe.caller.user], probe.response
-        for kind, probes in {"resumed": released, "raced": raced, "slow": slow}.items():
+        for kind, probes in {"resumed": released, "raced": raced, "slow": slow, "orphaned": orphans}.items():
             for probe in probes:
                 self.record.events[f"{kind} call across a freeze: {probe.finish()}"] += 1
         self.stored += [it for it in slow + raced if "ok" in it.call.outcomes]
@@ -286,11 +287,10 @@ class Operator:
         until(lambda: not any(map(self.fleet.stdio_servers, self.ended_secrets)), "their processes to end")
         self.ended_secrets.clear()
         assert self.forgotten.isdisjoint(it["user"] for it in self.desk.admin("GET", "/sessions"))
-        owners = self.fleet.database.query(
-            "SELECT owner FROM mcp_sidecar_records UNION SELECT owner FROM mcp_sidecar_calls WHERE length(result) > 0"
-        )
-        users = {json.loads(owner)[1] for owner in owners if owner}
-        assert self.secrets.keys() <= users and not self.forgotten & users
+        rows = self.fleet.database.query("SELECT owner::json->>1, kind FROM mcp_sidecar_records WHERE owner LIKE '[%'")
+        assert {f"{user}|secrets" for user in self.secrets} <= {*rows}
+        left = [row for row in rows if row.partition("|")[0] in self.forgotten]
+        assert not left, f"the store has these of forgotten users: {left}"
 
     def check_all_opens(self) -> None:
         """Every replica has been started with the new key alone."""
