@@ -37,6 +37,8 @@ pub struct Services {
     pub processes: Arc<ProcessLimit>,
     /// Why the config file is not the one in force, until it is mended.
     pub config_error: Mutex<Option<String>>,
+    /// What is ignored of the config in use, or hidden by it.
+    pub config_warnings: Mutex<Vec<String>>,
     /// Why the state can't be used, as of the latest check.
     pub store_error: Mutex<Option<String>>,
     /// As of the latest check. `None` without workspaces.
@@ -66,6 +68,7 @@ impl Services {
             memory: Memory::new(),
             metrics: Arc::new(Metrics::new()),
             config_error: Mutex::default(),
+            config_warnings: Mutex::default(),
             workspace_volume: Mutex::default(),
             is_outsider: Arc::default(),
             draining: CancellationToken::new(),

@@ -81,6 +81,7 @@ impl Reloader {
         let (catalog, servers) = (&reloader.proxy.catalog, reloader.own_servers());
         catalog.start(&servers, SavedLists::Use).await;
         reloader.load_profiles().await;
+        reloader.show_warnings().await;
         reloader
     }
 
@@ -353,6 +354,12 @@ impl Reloader {
         catalog
             .forget_obsolete_state(&old_entries, &self.entries)
             .await;
+        self.show_warnings().await;
+    }
+
+    async fn show_warnings(&self) {
+        let warnings = self.setup.warnings().await;
+        *self.proxy.services.config_warnings.lock() = warnings;
     }
 
     /// The servers that are run as the proxy itself has read them.

@@ -61,6 +61,21 @@ impl Setup {
         Ok(servers)
     }
 
+    /// The file's own warnings, and what it hides of that which was added through the admin API.
+    pub(super) async fn warnings(&self) -> Vec<String> {
+        let mut servers = self.store.servers.names().await.unwrap_or_default();
+        servers.retain(|name| self.has_server_in_file(name));
+        let mut profiles = self.store.profiles.names().await.unwrap_or_default();
+        profiles.retain(|name| self.config.settings.profiles.contains_key(&**name));
+        let mut warnings = self.config.warnings.clone();
+        for (kind, names) in [("server", servers), ("profile", profiles)] {
+            warnings.extend(names.iter().map(|name| {
+                format!("the config file's {kind} {name:?} hides the one from the admin API")
+            }));
+        }
+        warnings
+    }
+
     /// What sandboxed servers must be kept from.
     pub(super) fn protected(&self) -> Protected {
         let settings = &self.config.settings;

@@ -11,6 +11,7 @@ use super::entry::Entry;
 use super::server::Server;
 use super::snapshot::{Chosen, Snapshot};
 use super::view::{Route, View};
+use crate::telemetry::record::Stage;
 use crate::wire::{Failure, Json, ListKind};
 
 /// A request's bindings to some of a snapshot's servers.
@@ -40,12 +41,18 @@ impl Snapshot {
         requester: Requester<'_>,
         kind: ListKind,
         name: &str,
+        on_wait: impl Fn(Option<Stage>),
     ) -> Result<(Route, Result<Binding, Failure>), RouteError> {
         let could_own = |entry: &Entry| self.has_own_names || entry.could_own(name);
         let bindings = self.bind_those(requester, could_own).await;
         let route = match bindings.find(kind, name).await {
             Some(route) if bindings.is_settled(&route) => route,
-            _ => Box::pin(bindings.find_after_listings(kind, name)).await?,
+            _ => {
+                on_wait(Some(Stage::List));
+                let found = Box::pin(bindings.find_after_listings(kind, name)).await;
+                on_wait(None);
+                found?
+            }
         };
         let binding = bindings.take(route.server.name());
         Ok((route, binding))

@@ -242,8 +242,9 @@ pub(super) fn hand_over(old: &[Arc<Entry>], new: &[Arc<Entry>]) {
         if let Some(upstream) = entry.upstream().filter(|it| Some(it.id) != carried_on) {
             upstream.retire();
         }
-        if successor.is_none() {
-            entry.controls.pause.resume();
+        match successor {
+            Some(it) => it.controls.pause.set_disabled(!it.config.is_enabled()),
+            None => entry.controls.pause.resume(),
         }
     }
 }

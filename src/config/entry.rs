@@ -147,8 +147,8 @@ fn joined_errors(context: &Context) -> Option<String> {
 fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
     let show = |template: &Template| secrets.redact(&template.to_string());
     let (program, remote) = (keys.program.as_ref(), keys.remote.as_ref());
-    let urls = remote.iter().flat_map(|remote| remote.urls());
-    let urls: Vec<_> = urls.map(|url| secrets.redact_url(url)).collect();
+    let urls = remote.iter().flat_map(|remote| &remote.addresses);
+    let urls: Vec<_> = urls.map(|address| address.shown(secrets)).collect();
     Summary {
         kind: keys.type_name(),
         command: program.map(|program| show(&program.command)),

@@ -7,6 +7,7 @@ use url::Url;
 
 use super::node::Node;
 use super::reader::{Context, Keys, Setting};
+use super::secret::Redactor;
 use super::template::Template;
 use super::values::{Headers, parse_url, setting};
 use super::{ClientTls, OAuth};
@@ -44,6 +45,20 @@ pub struct Address {
     pub url: Url,
     /// Set if the URL has such variables.
     pub template: Option<Template>,
+}
+
+impl Address {
+    /// The URL without its secrets. It may be edited and sent back, so its variables stay variables.
+    pub(super) fn shown(&self, secrets: &Redactor) -> String {
+        let mut shown = secrets.redact_url(&self.url);
+        let mut scratch = self.url.clone();
+        for variable in self.template.iter().flat_map(Template::caller_variables) {
+            let written = variable.to_string();
+            scratch.set_path(&written);
+            shown = shown.replace(&scratch.path()[1..], &written);
+        }
+        shown
+    }
 }
 
 setting!(Address, {"type": "string"}, |node, context| {

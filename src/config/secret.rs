@@ -93,8 +93,7 @@ impl Redactor {
         let query = url.query().unwrap_or_default();
         let query_values = query
             .split('&')
-            .filter_map(|pair| pair.split_once('='))
-            .map(|(_, value)| value);
+            .map(|pair| pair.split_once('=').map_or(pair, |(_, value)| value));
         let credential = url.password().unwrap_or(url.username());
         for secret in query_values.chain([credential]) {
             self.add(secret);
@@ -145,10 +144,13 @@ impl Redactor {
         } else {
             "***@"
         };
-        let keys: Vec<String> = url
-            .query_pairs()
-            .map(|(key, _)| format!("{key}={MASK}"))
-            .collect();
+        // A parameter with no `=` may be a key, and not a key's name.
+        let mask = |pair: &str| match pair.split_once('=') {
+            Some((name, value)) if value.contains(|it| it != '=') => format!("{name}={MASK}"),
+            _ => MASK.into(),
+        };
+        let pairs = url.query().unwrap_or_default().split('&');
+        let keys = Vec::from_iter(pairs.filter(|pair| !pair.is_empty()).map(mask));
         let query = if keys.is_empty() {
             String::new()
         } else {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use crate::catalog::{
     Entry, LeftOut, Mended, OwnTool, Route, Server, ServerState, SessionInfo, Snapshot, View,
 };
-use crate::config::{ConnectionConfig, Origin, Summary};
+use crate::config::{ConnectionConfig, Isolation, Origin, Summary};
 use crate::install::InstallStatus;
 use crate::scope::Scope;
 use crate::telemetry::call::CallOutcome;
@@ -23,6 +23,8 @@ pub struct ServerReport {
     pub enabled: bool,
     pub source: Origin,
     pub state: ServerState,
+    /// Whether the proxy has connected to it since it was started or changed.
+    pub checked: bool,
     pub era: Option<Era>,
     pub version: Option<String>,
     pub install: Option<InstallStatus>,
@@ -53,6 +55,8 @@ pub struct ServerReport {
     pub left_out: Vec<LeftOut>,
     pub mended: Vec<Mended>,
     pub awaiting_approval: Vec<String>,
+    /// How many tools are new, changed or removed since the last approval.
+    pub pending_changes: usize,
     pub warnings: Vec<String>,
     /// For a server added through the admin API, the keys of its entry that can't hold a secret.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -76,12 +80,14 @@ impl ServerReport {
         let header_names = remote.flat_map(|remote| remote.header_names());
         let program = connection.and_then(ConnectionConfig::program).into_iter();
         let retry_after = entry.failure().and_then(|failure| failure.retry_after);
+        let review = entry.review();
         Self {
             name: config.name.clone(),
             display_name: config.display_name.clone(),
             enabled: config.is_enabled(),
             source: config.origin,
             state: entry.state(),
+            checked: entry.start_time().is_some(),
             era: entry.era(),
             version: entry.version(),
             install: entry.install_status(),
@@ -107,7 +113,8 @@ impl ServerReport {
             stderr: entry.stderr(),
             left_out,
             mended: server.offer.mended.clone(),
-            awaiting_approval: entry.review().withheld_tools(),
+            awaiting_approval: review.withheld_tools(),
+            pending_changes: review.changes.len(),
             warnings: warnings_of(entry, server),
             settings: None,
         }
@@ -176,6 +183,8 @@ pub struct SessionReport<'a> {
     state: SessionState,
     era: Option<Era>,
     stateless: bool,
+    /// Whether it serves any user who calls, and not only the one that it names.
+    shared: bool,
     pid: Option<u32>,
     memory_bytes: Option<u64>,
     calls: usize,
@@ -199,6 +208,11 @@ impl<'a> From<&'a SessionInfo> for SessionReport<'a> {
     fn from(session: &'a SessionInfo) -> Self {
         let scope = session.scope();
         let connection = session.connection.as_ref();
+        let config = session.server.connection();
+        let is_stateless = config.is_stateless || connection.is_some_and(|it| it.is_sessionless());
+        let is_shared = |scope: &Scope| {
+            config.isolation == Isolation::Shared || (is_stateless && !scope.owner().is_named())
+        };
         Self {
             id: session.id.to_string(),
             server: session.server.name(),
@@ -214,8 +228,8 @@ impl<'a> From<&'a SessionInfo> for SessionReport<'a> {
             },
             era: connection.map(|connection| connection.era()),
             pid: connection.and_then(|connection| connection.pid()),
-            stateless: session.server.connection().is_stateless
-                || connection.is_some_and(|it| it.is_sessionless()),
+            stateless: is_stateless,
+            shared: scope.is_some_and(is_shared),
             memory_bytes: session.memory,
             calls: session.calls,
             age_seconds: session.age.as_secs(),

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CallEvent, Dial, LeaseKind, Pool, Session, SessionId, SessionTrace};
+use crate::telemetry::record::Stage;
 use crate::wire::Failure;
 
 /// Keeps a session busy until it is dropped.
@@ -27,12 +28,16 @@ impl<D: Dial> Lease<D> {
         pool: Arc<Pool<D>>,
         session: Arc<Session<D>>,
         kind: LeaseKind,
+        on_wait: impl Fn(Stage),
     ) -> Result<Self, Failure> {
         let guard = LeaseGuard {
             pool,
             session,
             kind,
         };
+        if !guard.session.is_open() {
+            Box::pin(guard.session.follow_dial(on_wait)).await;
+        }
         let connection = guard.session.connection().await?;
         Ok(Self { connection, guard })
     }

@@ -166,10 +166,7 @@ impl<D: Dial> Pool<D> {
                 Box::pin(place.wait(self, &request.server)).await?
             }
         };
-        if !session.is_open() {
-            on_wait(Stage::Connect);
-        }
-        Lease::when_open(self.clone(), session, kind).await
+        Lease::when_open(self.clone(), session, kind, on_wait).await
     }
 
     /// Evicts the chosen sessions and returns how many there were. With [`Eviction::Requested`]

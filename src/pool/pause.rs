@@ -15,6 +15,8 @@ pub struct PauseGate {
 #[derive(Clone, Copy, Default)]
 struct State {
     is_paused: bool,
+    /// A server that is disabled stays paused, but nothing waits for it.
+    is_disabled: bool,
     calls: usize,
 }
 
@@ -30,6 +32,16 @@ impl PauseGate {
         }
         state.calls += 1;
         Some(Pass(self.clone()))
+    }
+
+    /// Waits until the server is resumed. `None` if it is disabled first.
+    pub async fn pass(self: &Arc<Self>) -> Option<Pass> {
+        while !self.released().await.is_disabled {
+            if let Some(pass) = self.try_pass() {
+                return Some(pass);
+            }
+        }
+        None
     }
 
     pub fn is_paused(&self) -> bool {
@@ -53,8 +65,19 @@ impl PauseGate {
         self.changed.notify_waiters();
     }
 
+    pub fn set_disabled(&self, is_disabled: bool) {
+        self.state.lock().is_disabled = is_disabled;
+        self.changed.notify_waiters();
+    }
+
+    /// Also ends if the server is disabled.
     pub async fn resumed(&self) {
-        self.wait_for(|state| !state.is_paused).await;
+        self.released().await;
+    }
+
+    async fn released(&self) -> State {
+        self.wait_for(|state| !state.is_paused || state.is_disabled)
+            .await
     }
 
     async fn wait_for(&self, is_reached: impl Fn(State) -> bool) -> State {

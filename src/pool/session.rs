@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, SetOnce};
+use tokio::sync::{Notify, SetOnce, watch};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
@@ -15,6 +15,7 @@ use crate::caller::Owner;
 use crate::scope::{KeySlot, Scope, SessionKey};
 use crate::telemetry::id::SessionId;
 use crate::telemetry::metrics::Eviction;
+use crate::telemetry::record::Stage;
 use crate::wire::Failure;
 
 /// A server may have any time to start, but one that has started must show life sooner. A tool that
@@ -35,6 +36,8 @@ pub(super) struct Session<D: Dial> {
     /// Cancelled when the session must close without waiting for its leases. This also cancels
     /// `evicted`.
     pub aborted: CancellationToken,
+    /// What the dial is doing.
+    dial_stage: watch::Sender<Stage>,
     /// The result of the dial, once it has ended.
     connection: SetOnce<Result<Arc<D::Connection>, Failure>>,
     /// Set when a request was given up, so that the task checks whether the server is alive.
@@ -110,6 +113,7 @@ impl<D: Dial> Session<D> {
             },
             evicted: aborted.child_token(),
             aborted,
+            dial_stage: watch::Sender::new(Stage::Connect),
             connection: SetOnce::new(),
             needs_probe: AtomicBool::new(false),
             woken: Notify::new(),
@@ -142,6 +146,19 @@ impl<D: Dial> Session<D> {
     /// Waits for the result of the dial.
     pub async fn connection(&self) -> Result<Arc<D::Connection>, Failure> {
         self.connection.wait().await.clone()
+    }
+
+    /// Waits until the dial has ended, and tells `on_wait` of each stage that it is in.
+    pub async fn follow_dial(&self, on_wait: impl Fn(Stage)) {
+        let mut stage = self.dial_stage.subscribe();
+        loop {
+            on_wait(*stage.borrow_and_update());
+            tokio::select! {
+                biased;
+                _ = stage.changed() => {}
+                _ = self.connection.wait() => return,
+            }
+        }
     }
 
     pub fn is_open(&self) -> bool {
@@ -288,7 +305,9 @@ impl<D: Dial> Session<D> {
             return turn.run(dial()).await;
         }
         let waiting = self.server.metrics().enter_queue();
+        self.dial_stage.send_replace(Stage::StartQueue);
         let turn = next_turn.await.expect("the pool outlives its sessions");
+        self.dial_stage.send_replace(Stage::Connect);
         drop(waiting);
         // A start that has failed meanwhile shows that this one would too.
         self.server.check(self.key())?;

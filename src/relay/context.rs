@@ -42,7 +42,11 @@ pub struct RequestContext {
 impl RequestContext {
     /// Notes in a tool call's record what it waits for from now on, if anything.
     pub fn enter_stage(&self, stage: Option<Stage>) {
-        if !matches!(stage, None | Some(Stage::Connect)) {
+        // Calls that wait for the same start keep their order.
+        if !matches!(
+            stage,
+            None | Some(Stage::List | Stage::StartQueue | Stage::Connect)
+        ) {
             self.turn.pass();
         }
         if let Some(record) = self.record.get() {

@@ -43,7 +43,8 @@ async fn find_in(
     kind: ListKind,
     name: &str,
 ) -> Result<Found, RouteError> {
-    let (route, binding) = match snapshot.bind(request.caller.requester(), kind, name).await {
+    let (requester, on_wait) = (request.caller.requester(), |it| request.enter_stage(it));
+    let (route, binding) = match snapshot.bind(requester, kind, name, on_wait).await {
         Err(RouteError::Unknown) => return Box::pin(unlisted(snapshot, request, name)).await,
         bound => bound?,
     };

@@ -33,8 +33,20 @@ pub struct Progress {
     pub server: Option<Arc<ServerMetrics>>,
     /// The id of the session that it was last sent on.
     pub session: Option<SessionId>,
+    /// How many times it was sent, less those that are known not to have reached the server.
+    pub sends: u32,
+    /// Whether it goes on with a call whose first round was sent in an earlier request.
+    pub is_later_round: bool,
+    /// Whether the server has replied, whatever became of that reply.
+    pub is_answered: bool,
+    /// The code of the JSON-RPC error that it ended in.
+    pub rpc_code: Option<i64>,
+    /// Whether an operator has made it, through the admin API.
+    pub is_trial: bool,
     /// Whether the call ran nothing, and was given the end of an earlier one.
     pub is_replay: bool,
+    /// That earlier call, if this proxy still had it.
+    pub joined: Option<CallId>,
     /// Set once a person has agreed to the call.
     pub consent: Option<Box<Consent>>,
     /// `None` while the call is in flight.
@@ -61,11 +73,15 @@ pub struct Consent {
 #[derive(Clone, Copy, EnumCount, EnumIter, IntoStaticStr)]
 #[strum(serialize_all = "snake_case")]
 pub enum Stage {
+    /// For its server's list, to find the tool in.
+    List,
     Hook,
     /// For a person to agree.
     Confirm,
     /// For room in the pool, or for a paused server.
     Queue,
+    /// For its process's turn under `maxStarting`.
+    StartQueue,
     Connect,
     Server,
 }
@@ -114,7 +130,7 @@ impl Progress {
     }
 
     pub fn was_sent(&self) -> bool {
-        self.session.is_some()
+        self.sends > 0
     }
 
     /// What the call is doing, for its caller. `None` once it has been sent, or has ended.
@@ -123,8 +139,10 @@ impl Progress {
             _ if self.was_sent() || self.end.is_some() => return None,
             Some(Stage::Hook) => "waiting to be checked",
             Some(Stage::Confirm) => "waiting for a person to confirm it",
-            Some(Stage::Queue) => "waiting for its turn",
-            Some(Stage::Connect | Stage::Server) | None => "waiting for its server to start",
+            Some(Stage::Queue | Stage::StartQueue) => "waiting for its turn",
+            Some(Stage::List | Stage::Connect | Stage::Server) | None => {
+                "waiting for its server to start"
+            }
         };
         Some(wait)
     }
@@ -157,17 +175,24 @@ impl Progress {
             outcome: end.map(|end| end.outcome.into()),
             code: end.and_then(|end| end.code).map(Into::into),
             error: self.error.clone(),
+            rpc_code: self.rpc_code.map(|code| code.to_string()),
+            sent: self.was_sent() || self.is_later_round,
+            answered: self.is_answered,
+            tried: self.is_trial,
+            joined: self.joined.map(|id| id.to_string()),
             new_session: self.time_in(Stage::Connect).is_some(),
             trace_id: record.trace_id.clone(),
             duration_ms: milliseconds(
                 end.map_or_else(|| record.began.elapsed(), |end| end.duration),
             ),
+            list_ms: spent_in(Stage::List),
             hook_ms: spent_in(Stage::Hook),
             confirm_ms: self
                 .time_in(Stage::Confirm)
                 .map(|time| milliseconds(time.total)),
             consent: self.consent.clone(),
             queue_ms: spent_in(Stage::Queue),
+            start_queue_ms: spent_in(Stage::StartQueue),
             connect_ms: spent_in(Stage::Connect),
             server_ms: spent_in(Stage::Server),
         }
@@ -187,16 +212,28 @@ pub struct CallDetails {
     pub outcome: Option<&'static str>,
     pub code: Option<&'static str>,
     pub error: Option<String>,
+    /// The code of the JSON-RPC error that it ended in.
+    pub rpc_code: Option<String>,
+    /// Whether the request went out to the server. If not, it has not run.
+    pub sent: bool,
+    /// Whether the server has replied, whatever became of that reply.
+    pub answered: bool,
+    /// Whether an operator has made the call, with `POST /calls`.
+    pub tried: bool,
+    /// The id of the earlier call whose end it has waited for or was given.
+    pub joined: Option<String>,
     /// Whether the call had to wait for its session to open.
     pub new_session: bool,
     pub trace_id: Option<String>,
     pub duration_ms: f64,
+    pub list_ms: f64,
     pub hook_ms: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub confirm_ms: Option<f64>,
     #[serde(flatten)]
     pub consent: Option<Box<Consent>>,
     pub queue_ms: f64,
+    pub start_queue_ms: f64,
     pub connect_ms: f64,
     pub server_ms: f64,
 }

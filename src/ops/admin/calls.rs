@@ -24,6 +24,7 @@ use crate::wire::{
 /// Two more values for the filter `outcome`.
 const IN_FLIGHT: &str = "in_flight";
 const FAILED: &str = "failed";
+const ID_DIGITS: usize = 16;
 
 /// The body of `POST /calls`.
 #[derive(Deserialize)]
@@ -59,7 +60,7 @@ impl Ops {
         let wanted = CallId::parse(id);
         let record = records.iter().find(|record| Some(record.id) == wanted);
         let record = record
-            .ok_or_else(|| not_found(format!("there is no call {id:?} among the recent ones")))?;
+            .ok_or_else(|| not_found(format!("there is no call {id:?} among the recent ones; look for it in the proxy's log or the audit log")))?;
         let captured = record.progress().capture.as_ref().map(|it| it.text());
         ok(&CapturedCall {
             call: CallReport::from(&**record),
@@ -97,7 +98,8 @@ impl Ops {
     ) -> Result<Reply, RpcError> {
         let terms = json!({"protocolVersion": Revision::LAST_LEGACY.as_str(), "capabilities": {}});
         client.initialize(&Object::of(&terms), false)?;
-        let caller = self.relay.identifier.identify(transport, &params)?;
+        let mut caller = self.relay.identifier.identify(transport, &params)?;
+        caller.is_trial = true;
         if self.catalog.snapshot_for(&caller.id).profile.search {
             params = OwnTool::wrap_call(params);
         }
@@ -155,7 +157,7 @@ impl CallFilter {
         Ok(Self {
             names,
             outcome,
-            search: Search::new(search),
+            search: Search::new(search.map(|text| quoted_id(&text).unwrap_or(text))),
             limit: read_count("limit", limit)?.unwrap_or(usize::MAX),
         })
     }
@@ -183,4 +185,12 @@ impl CallFilter {
         let text = || [&names[..], &texts].concat().join("\n");
         has_names(&self.names, &names) && has_outcome && self.search.matches(text)
     }
+}
+
+/// The id in a pasted failure, which has it as `(call 3f9c…)`.
+fn quoted_id(text: &str) -> Option<String> {
+    let words = Vec::from_iter(text.split(|letter: char| !letter.is_ascii_alphanumeric()));
+    let mut pairs = words.windows(2).filter(|pair| pair[0] == "call");
+    let quoted = pairs.rfind(|pair| pair[1].len() == ID_DIGITS && CallId::parse(pair[1]).is_some());
+    Some(quoted?[1].into())
 }

@@ -20,6 +20,7 @@ impl Ops {
         ok(&json!({
             "version": env!("CARGO_PKG_VERSION"),
             "configError": *self.services.config_error.lock(),
+            "configWarnings": *self.services.config_warnings.lock(),
             "storeError": *self.services.store_error.lock(),
             "captureCalls": settings.capture_calls,
             "sessions": self.pool.places_taken(),

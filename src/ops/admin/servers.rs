@@ -125,6 +125,9 @@ impl Ops {
 
     pub(super) async fn refresh(&self, server: &catalog::Entry) -> ApiResult {
         self.catalog.refresh(server).await;
+        if server.has_only_own_lists() {
+            return ok(&ServerCheck::left_to_callers());
+        }
         ok(&ServerCheck::of(server, &*server.server().await))
     }
 
@@ -136,15 +139,20 @@ impl Ops {
             )));
         }
         let request: ApproveRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
+        // Another replica may have approved a moment ago.
+        self.follow_store().await?;
         // Lists may change at any moment, so they are read just once.
         let review = server.review();
         if request
             .version
             .is_some_and(|version| version != review.version())
         {
-            return Err(conflict(format!(
-                "the tools of {name:?} have changed again; look at the new changes"
-            )));
+            return Err(conflict(match review.changes.is_empty() {
+                true => format!("the changes to {name:?} are already approved, or were undone"),
+                false => {
+                    format!("the tools of {name:?} have changed again; look at the new changes")
+                }
+            }));
         }
         self.catalog.approve(server, &review).await?;
         self.publish().await?;
@@ -175,13 +183,7 @@ impl Ops {
         entry.insert("pin".into(), false.into());
         let config = validate(&name, &entry, &settings, self.mcp_address)?;
         if config.is_template() {
-            let error = Some(
-                "it is reached with each caller's own values, so only a caller can try it".into(),
-            );
-            return ok(&ServerCheck {
-                error,
-                ..ServerCheck::default()
-            });
+            return ok(&ServerCheck::left_to_callers());
         }
         ok(&self.catalog.test_server(config, ServerCheck::of).await)
     }
@@ -213,6 +215,8 @@ pub(super) fn show_changes(server: &catalog::Entry) -> ApiResult {
 #[serde(rename_all = "camelCase")]
 struct ServerCheck {
     ok: bool,
+    /// False if only a caller can try the server, so that nothing is known.
+    checked: bool,
     tool_count: usize,
     error: Option<String>,
     stderr: Vec<String>,
@@ -220,6 +224,14 @@ struct ServerCheck {
 }
 
 impl ServerCheck {
+    fn left_to_callers() -> Self {
+        let reason = "it is reached with each caller's own values, so only a caller can try it";
+        Self {
+            error: Some(reason.into()),
+            ..Self::default()
+        }
+    }
+
     fn of(entry: &catalog::Entry, server: &Server) -> Self {
         let error = match entry.failure() {
             Some(failure) => Some(failure.cause),
@@ -228,6 +240,7 @@ impl ServerCheck {
         };
         Self {
             ok: error.is_none(),
+            checked: true,
             tool_count: server.offer.tools.len(),
             error,
             stderr: entry.stderr(),

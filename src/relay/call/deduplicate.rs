@@ -88,7 +88,7 @@ pub async fn join(
         return Err(idempotency::different_call().into());
     }
     recorder.set_target(running.target.clone());
-    recorder.set_replayed(&request.snapshot, None);
+    recorder.set_joined(&running.record);
     request.enter_stage(Some(Stage::Server));
     wait_for(request, running, request.wait_for(running), recorder).await
 }

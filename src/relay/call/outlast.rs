@@ -173,7 +173,7 @@ impl Attendance<'_> {
     /// Answers a retry from what has become of the earlier call.
     async fn return_to(&mut self, mut claim: Claim, params: &Object) -> Result<Reply, CallError> {
         let (request, call) = (self.request, claim.call.clone());
-        self.recorder.set_replayed(&request.snapshot, None);
+        self.recorder.set_joined(&call.record);
         request.enter_stage(Some(Stage::Server));
         let mut result = match call.result() {
             Some(Ok(Reply::Result(result))) if era::has_tool_output(&result) => result,

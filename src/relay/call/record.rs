@@ -27,7 +27,6 @@ const MAX_ERROR_BYTES: usize = 1024;
 pub struct CallRecorder {
     record: Arc<CallRecord>,
     target: Target,
-    is_later_round: bool,
     /// `None` once the work that outlives this request has taken it over.
     report: Option<Report>,
 }
@@ -68,17 +67,20 @@ impl CallRecorder {
         let record = request
             .record
             .get_or_init(|| CallRecord::new(&request.caller.id, clipped(&call.name), trace_id));
+        let mut progress = record.progress();
+        progress.is_later_round = era::is_later_round(&call.params);
+        progress.is_trial = request.caller.is_trial;
         if request.snapshot.settings.capture_calls {
-            record.progress().capture = Some(Box::new(Capture::InFlight {
+            progress.capture = Some(Box::new(Capture::InFlight {
                 arguments: arguments(),
                 secrets: known_secrets(request),
             }));
         }
+        drop(progress);
         relay.calls.begin(record.clone());
         Self {
             record: record.clone(),
             target: Target::Unknown,
-            is_later_round: era::is_later_round(&call.params),
             report: Some(Report {
                 relay: relay.clone(),
                 caller: request.caller.clone(),
@@ -100,7 +102,6 @@ impl CallRecorder {
         Self {
             record: self.record.clone(),
             target: self.target.clone(),
-            is_later_round: self.is_later_round,
             report: self.report.take(),
         }
     }
@@ -134,6 +135,13 @@ impl CallRecorder {
         }
     }
 
+    /// Notes that the call is a retry, which waits for the end of this `earlier` one.
+    pub fn set_joined(&mut self, earlier: &CallRecord) {
+        let mut progress = self.record.progress();
+        progress.is_replay = true;
+        progress.joined = Some(earlier.id);
+    }
+
     /// The first target that is set stands.
     fn aim_at(&mut self, target: Target) {
         if let (Target::Unknown, Some(server)) = (&self.target, target.server()) {
@@ -165,6 +173,9 @@ impl CallRecorder {
             audit.result_bytes = reply.payload().to_json().text().len();
         }
         let mut progress = self.record.progress();
+        if let Reply::Error(error) = &reply {
+            progress.rpc_code = error.decode("code");
+        }
         // A replay has had no session, so the secrets that its result may hold are not known.
         if !progress.is_replay
             && let Some(capture) = &mut progress.capture
@@ -176,7 +187,7 @@ impl CallRecorder {
 
     fn fail(&mut self, mut failure: Failure) -> Reply {
         // Whatever became of this round, the call's first one has run.
-        if self.is_later_round {
+        if self.record.progress().is_later_round {
             failure.outcome = Outcome::Unknown;
         }
         if let Some(report) = &mut self.report {

@@ -24,6 +24,8 @@ pub struct Caller {
     /// The globs in `X-Mcp-Tools`, with which a caller hides some of its profile's tools.
     pub tool_filter: Option<Arc<ToolFilter>>,
     pub headers: HeaderMap,
+    /// Whether it is an operator, who tries a tool through the admin API.
+    pub is_trial: bool,
 }
 
 impl Caller {

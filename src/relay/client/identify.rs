@@ -118,6 +118,7 @@ impl Identifier {
         };
         let is_direct = id.only_server.is_some();
         Ok(Caller {
+            is_trial: false,
             hello: transport
                 .client
                 .as_ref()

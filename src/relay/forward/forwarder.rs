@@ -68,21 +68,16 @@ impl<'a> Forwarder<'a> {
         let server = &self.outbound.binding.entry.controls;
         let _waiting = server.metrics.enter_queue();
         self.request.enter_stage(Some(Stage::Queue));
-        let passing = async {
-            loop {
-                server.pause.resumed().await;
-                if let Some(pass) = server.pause.try_pass() {
-                    return pass;
-                }
-            }
-        };
-        let passing = relay.services.draining.run_until_cancelled(passing);
+        let passing = relay
+            .services
+            .draining
+            .run_until_cancelled(server.pause.pass());
         let pass = self.before_sending(passing).await.map_err(|mut failure| {
             failure.cause += ", as the server is paused";
             failure
         })?;
         let stopped = || Failure::unavailable("it is paused, and the proxy is shutting down");
-        let pass = pass.ok_or_else(stopped)?;
+        let pass = pass.ok_or_else(stopped)?.ok_or_else(withdrawn)?;
         self.successor = Some(self.before_sending(self.find_successor()).await??.into());
         Ok(pass)
     }
@@ -96,7 +91,6 @@ impl<'a> Forwarder<'a> {
     /// Finds the request's server anew, because the operator may have withdrawn the server or the
     /// tool while the request waited.
     async fn find_successor(&self) -> Result<Binding, Failure> {
-        let withdrawn = || Failure::denied("it was changed or withdrawn while the request waited");
         if let Some(tool) = self.outbound.tool {
             let successor = route::find_successor(self.request, tool.route).await;
             return Ok(successor.ok_or_else(withdrawn)?.1);
@@ -233,6 +227,7 @@ impl<'a> Forwarder<'a> {
         };
         let mut progress = record.progress();
         progress.session = Some(lease.session_id());
+        progress.sends += 1;
         progress.enter(Some(Stage::Server));
         if let Some(capture) = &mut progress.capture {
             let mut secrets = lease.secrets(self.binding().access.as_deref());
@@ -240,6 +235,21 @@ impl<'a> Forwarder<'a> {
                 secrets.add(&String::from_utf8_lossy(value.as_bytes()));
             }
             capture.add_secrets(secrets);
+        }
+    }
+
+    fn record_end(&self, result: &Result<Reply, Failure>) {
+        let Some(record) = self.request.record.get() else {
+            return;
+        };
+        let mut progress = record.progress();
+        progress.is_answered = result.is_ok();
+        // A request that was turned away with an HTTP status has not run, but it has arrived.
+        if let Err(failure) = result
+            && failure.outcome == Outcome::NotSent
+            && failure.http_status.is_none()
+        {
+            progress.sends -= 1;
         }
     }
 
@@ -298,7 +308,7 @@ impl<'a> Forwarder<'a> {
         self.request.turn.pass();
         let request = self.request;
         let mut unanswered = ProbeOnDrop(Some(lease));
-        loop {
+        let result = loop {
             let next_event = async {
                 if lease.is_direct() {
                     request.room().await;
@@ -312,7 +322,7 @@ impl<'a> Forwarder<'a> {
                         unanswered.0 = None;
                         lease.report(CallEvent::Answered);
                         lease.check_session_after(&result, options);
-                        return result;
+                        break result;
                     }
                     Event::ServerMessage(message) => self.pass_on(lease, message),
                 },
@@ -326,10 +336,12 @@ impl<'a> Forwarder<'a> {
                 }
                 if let Err(stop) = checked {
                     let outcome = self.give_up(exchange, stop);
-                    return Err(self.stopped(stop, outcome));
+                    break Err(self.stopped(stop, outcome));
                 }
             }
-        }
+        };
+        self.record_end(&result);
+        result
     }
 
     fn give_up(&mut self, mut exchange: Exchange, stop: Stop) -> Outcome {
@@ -382,6 +394,10 @@ impl<'a> Forwarder<'a> {
         }
         stop.failure(outcome)
     }
+}
+
+fn withdrawn() -> Failure {
+    Failure::denied("it was changed or withdrawn while the request waited")
 }
 
 /// A request that is given up may have found its server hung, which a probe then shows.
