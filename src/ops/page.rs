@@ -43,6 +43,7 @@ fn script(path: &str) -> Option<&'static str> {
         "/entry-form.js" => include_str!("page/entry-form.js"),
         "/feedback.js" => include_str!("page/feedback.js"),
         "/format.js" => include_str!("page/format.js"),
+        "/json.js" => include_str!("page/json.js"),
         "/login.js" => include_str!("page/login.js"),
         "/overview.js" => include_str!("page/overview.js"),
         "/patch.js" => include_str!("page/patch.js"),

@@ -5,8 +5,8 @@ import { api, forgetToken, hasToken, keepToken, statusOf } from "./api.js";
 import { callActions } from "./calls.js";
 import { NONE_WAITING, confirmationActions, drawTitle, drawWaiting, fetchWaiting } from "./confirmations.js";
 import { decisionActions } from "./decision.js";
-import { byId, fieldOf, formById, h, render } from "./dom.js";
-import { dismissToast } from "./feedback.js";
+import { byId, fieldOf, formById, h, render, steadily } from "./dom.js";
+import { dismissToast, toastChecker, withdrawComplaint } from "./feedback.js";
 import { messageOf } from "./format.js";
 import { drawOutage, drawOverview, updateReadiness } from "./overview.js";
 import { serverActions } from "./servers.js";
@@ -21,6 +21,8 @@ const signInForm = formById("sign-in");
 const tokenInput = fieldOf(signInForm, "token");
 /** Updates overlap, and only the one that started last may draw. */
 let latestUpdate = 0;
+/** Whether the operator has done something whose effect is not drawn yet. Only then may rows move under the pointer. */
+let isRedrawOwed = false;
 let typingTimer = 0;
 
 /** @param {"api-off" | "sign-in" | "dashboard"} view */
@@ -58,8 +60,10 @@ function explain(error) {
   }
 }
 
-async function update() {
+async function update({ isPoll = false } = {}) {
   const own = ++latestUpdate;
+  isRedrawOwed ||= !isPoll;
+  const checkToast = toastChecker();
   const tab = openTab();
   try {
     // These go one after the other, so that a wrong token is refused once.
@@ -70,10 +74,17 @@ async function update() {
       h("p.empty.bad", {}, messageOf(error)),
     ]);
     if (own !== latestUpdate) return;
-    drawOverview(status, servers, waiting);
-    drawWaiting(waiting);
-    drawServerChoices(servers);
-    drawTab(tab, content);
+    const draw = () => {
+      byId("held").hidden = true;
+      drawOverview(status, servers, waiting);
+      drawWaiting(waiting);
+      drawServerChoices(servers);
+      drawTab(tab, content);
+    };
+    if (isRedrawOwed) draw();
+    else steadily(draw);
+    isRedrawOwed = false;
+    checkToast(servers, status);
     show("dashboard");
   } catch (error) {
     if (own === latestUpdate) explain(error);
@@ -94,7 +105,7 @@ async function updateTitleIfSignedIn() {
 
 async function poll() {
   if (document.hidden) await updateTitleIfSignedIn();
-  else await Promise.all([updateReadiness(), updateIfSignedIn()]);
+  else await Promise.all([updateReadiness(), byId("dashboard").hidden || update({ isPoll: true })]);
   setTimeout(poll, POLL_MS);
 }
 
@@ -135,6 +146,7 @@ for (const filters of document.querySelectorAll(".filters")) {
 }
 for (const dialog of document.querySelectorAll("dialog")) {
   dialog.querySelector(".closes")?.addEventListener("click", () => dialog.close());
+  dialog.addEventListener("input", () => withdrawComplaint(dialog));
   // A dialog may have changed something.
   dialog.addEventListener("close", updateIfSignedIn);
 }

@@ -1,54 +1,65 @@
 // The dialog that shows a pinned server's changes, and approves exactly those.
 
-import { api, serverPath, statusOf } from "./api.js";
+import { api, apiText, serverPath, statusOf } from "./api.js";
 import { diffView, revealed } from "./diff.js";
 import { byId, dialogById, formById, h, render } from "./dom.js";
-import { onSubmit, toast } from "./feedback.js";
-import { count } from "./format.js";
+import { isAnyDialogOpen, onSubmit, openDialog, toast } from "./feedback.js";
+import { count, messageOf } from "./format.js";
+import { itemsOf, textAt } from "./json.js";
 import { empty } from "./widgets.js";
 
-/** @import { Change } from "./api.js" */
+/** @typedef {{name: string, version: string, changes: string[]}} Review Each change is JSON text. */
 
 const dialog = dialogById("approval");
-let shown = { name: "", version: "" };
+/** @type {Review} */
+let shown = { name: "", version: "", changes: [] };
 
-/** @param {Change} change */
-function changeView({ tool, before, after }) {
-  const kind = (before === null && "new") || (after === null && "removed") || "changed";
-  const title = h("h3.title", {}, h("code", {}, ...revealed(tool)), h("span.tag.warn", {}, kind));
+/** @param {string} change */
+function changeView(change) {
+  const [tool, before, after] = ["tool", "before", "after"].map((key) => textAt(change, key));
+  const kind = (before === "null" && "new") || (after === "null" && "removed") || "changed";
+  const title = h("h3.title", {}, h("code", {}, ...revealed(JSON.parse(tool))), h("span.tag.warn", {}, kind));
   return h("div.panel", {}, title, diffView(before, after));
 }
 
 /** @param {string} name */
-async function showChanges(name) {
-  /** @type {{version: string, changes: Change[]}} */
-  const { version, changes } = await api("GET", `${serverPath(name)}/changes`);
-  shown = { name, version };
+async function fetchReview(name) {
+  const text = await apiText("GET", `${serverPath(name)}/changes`);
+  return { name, version: JSON.parse(textAt(text, "version")), changes: itemsOf(textAt(text, "changes")) };
+}
+
+/** @param {Review} review */
+function show(review) {
+  const { name, changes } = review;
   render("approval-title", `Changes to ${name}`);
   render("approval-changes", ...(changes.length > 0 ? changes.map(changeView) : [empty("Nothing awaits approval.")]));
   byId("approve").hidden = changes.length === 0;
+  shown = review;
 }
 
 /** @param {string} name */
 export async function openApproval(name) {
-  await showChanges(name);
+  const review = await fetchReview(name);
+  if (isAnyDialogOpen()) return;
+  show(review);
   render("approval-status");
-  dialog.showModal();
+  openDialog(dialog);
 }
 
-onSubmit(formById("approval-form"), async () => {
-  const { name, version } = shown;
+onSubmit(formById("approval-form"), async (isShown) => {
+  const { name, version, changes } = shown;
   try {
-    const { approved } = await api("POST", `${serverPath(name)}/approve`, { version });
-    dialog.close();
-    toast(`Approved ${count(approved.length, "change")}.`, "good");
+    await api("POST", `${serverPath(name)}/approve`, { version });
+    if (isShown()) dialog.close();
+    toast(`Approved ${count(changes.length, "change")} to ${name}.`, "good");
   } catch (error) {
     if (statusOf(error) !== 409) throw error;
-    await showChanges(name);
-    // The focus leaves the button, so that a held key can't approve what has not been read.
-    byId("approval-title").focus();
-    throw new Error("Nothing was approved: the tools changed again while you were reading. Here they are now.", {
-      cause: error,
-    });
+    const review = await fetchReview(name);
+    if (isShown()) {
+      show(review);
+      // The focus leaves the button, so that a held key can't approve what has not been read.
+      byId("approval-title").focus();
+    }
+    throw new Error(`Your approval had no effect: ${messageOf(error)}.`, { cause: error });
   }
 });

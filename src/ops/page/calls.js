@@ -1,31 +1,26 @@
 // The table of recent calls, and the dialog that explains one of them.
 
-import { api, withQuery } from "./api.js";
+import { api, statusOf, withQuery } from "./api.js";
 import { dialogById, filledFields, formById, h, render } from "./dom.js";
-import { count, shortDuration, time, userOf } from "./format.js";
+import { isAnyDialogOpen, openDialog } from "./feedback.js";
+import { asksAgain, count, shortDuration, time, userOf } from "./format.js";
 import { PAGE_SIZE, button, empty, facts, pill, table, textPanel } from "./widgets.js";
 
 /** @import { Call } from "./api.js" */
 
-/** The parts of a call's time, in the order in which they begin. Each name is also the class of its colour. */
+/** The parts of a call's time, in the order in which they begin: each one's name, colour and field. */
 const PHASES = /** @type {const} */ ([
-  ["hooks", "hookMs"],
-  ["confirm", "confirmMs"],
-  ["queue", "queueMs"],
-  ["connect", "connectMs"],
-  ["server", "serverMs"],
+  ["first list", "phase-list", "listMs"],
+  ["hooks", "phase-hooks", "hookMs"],
+  ["confirm", "phase-confirm", "confirmMs"],
+  ["queue", "phase-queue", "queueMs"],
+  ["turn to start", "phase-turn", "startQueueMs"],
+  ["connect", "phase-connect", "connectMs"],
+  ["server", "phase-server", "serverMs"],
 ]);
-
-/** @type {Record<string, string>} */
-const OUTCOME_MEANINGS = {
-  in_flight: "It has not ended yet.",
-  ok: "The tool answered.",
-  tool_error: "The tool answered with an error.",
-  rpc_error: "It was answered with a protocol error.",
-  cancelled: "Its caller gave up on it. It may have run.",
-  not_sent: "It never reached the server, so it is safe to repeat.",
-  unknown: "It may have reached the server, so it may have run.",
-};
+const CALL_ID = /\b[\da-f]{16}\b/i;
+/** After these, the same call would be refused again, or should be checked first. */
+const NOT_TO_REPEAT = ["MCP_AUTH_REQUIRED", "MCP_TOOL_CHANGED", "MCP_SESSION_RESET"];
 
 const filters = formById("calls-filters");
 const dialog = dialogById("call");
@@ -33,17 +28,70 @@ let limit = PAGE_SIZE;
 /** @type {Call | null} */
 let explained = null;
 
-/** @param {Call} call */
-const outcomeOf = (call) => call.outcome ?? "in_flight";
-
-/** @param {Call} call */
-const failureOf = (call) => [call.code, call.error].filter((part) => part !== null).join(": ");
-
 /**
- * The name and length of each phase. Only a call that waited for a person has `confirm`.
+ * The outcome, or a truer name where the outcome's own would mislead.
  * @param {Call} call
  */
-const phasesOf = (call) => PHASES.flatMap(([name, key]) => (call[key] === undefined ? [] : { name, ms: call[key] }));
+function outcomeOf({ outcome, code, sent, answered }) {
+  if (outcome === null) return "in_flight";
+  if (asksAgain(code)) return "ask_again";
+  if (outcome === "not_sent") return sent ? "turned_away" : outcome;
+  return answered && code === "MCP_DENIED" ? "withheld" : outcome;
+}
+
+/**
+ * What became of a call, and above all whether it ran.
+ * @param {Call} call
+ */
+function meaningOf(call) {
+  const { code, sent, answered, replay } = call;
+  const outcome = outcomeOf(call);
+  if (outcome === "in_flight") {
+    if (replay) return "It waits for an earlier call, and runs nothing itself.";
+    return `It has not ended yet. It has ${sent ? "" : "not "}been sent.`;
+  }
+  if (outcome === "ask_again") return "It has not failed: its caller was told to ask again for the result.";
+  if (replay) {
+    const earlier = outcome === "unknown" || outcome === "cancelled" ? " That call may have run." : "";
+    return `It repeated an earlier call, and ran nothing itself.${earlier}`;
+  }
+  if (outcome === "turned_away") return "The server turned it away, so it did not run.";
+  if (outcome === "withheld") return "It ran, but its result was withheld.";
+  if (answered) {
+    if (outcome === "ok") return "The tool answered.";
+    if (outcome === "tool_error") return "The tool answered with an error.";
+    if (outcome === "rpc_error") return "The server answered with an error of its own.";
+    return "The server answered, but its caller did not get that answer.";
+  }
+  if (sent) {
+    if (outcome === "cancelled") return "Its caller gave up after it was sent, so it may have run.";
+    return "It was sent, or may have been, and no usable answer came. It may have run.";
+  }
+  if (outcome === "unknown") return "This request was not sent, but an earlier attempt or round may have run.";
+  if (outcome === "cancelled") return "Its caller gave up before it was sent, so it did not run.";
+  if (code === "MCP_DENIED") return "It was denied, so it was not sent and did not run.";
+  if (outcome !== "not_sent") return "The proxy answered it, and sent nothing to a server.";
+  if (NOT_TO_REPEAT.includes(String(code))) return "It was not sent, so it did not run.";
+  return "It never reached the server, so it is safe to repeat.";
+}
+
+/** @param {Call} call */
+function failureOf({ code, rpcCode, answered, error }) {
+  if (asksAgain(code)) return "";
+  const protocolError = rpcCode === null ? null : `${answered ? "The server's error" : "Error"} ${rpcCode}`;
+  return [code ?? protocolError, error].filter((part) => part !== null).join(": ");
+}
+
+/** @param {string} id */
+const whereElse = (id) =>
+  `The proxy keeps only its last thousand calls, until it restarts. Look for ${id} in its logs, or in the audit log.`;
+
+/**
+ * The name, colour and length of each phase. Only a call that waited for a person has `confirm`.
+ * @param {Call} call
+ */
+const phasesOf = (call) =>
+  PHASES.flatMap(([name, colour, key]) => (call[key] === undefined ? [] : { name, colour, ms: call[key] }));
 
 /** @param {Call} call */
 function confirmerOf({ confirmedBy, confirmerName }) {
@@ -61,9 +109,9 @@ function timeBar(call) {
   const measured = phases.reduce((sum, { ms }) => sum + ms, 0);
   const whole = Math.max(call.durationMs, measured) || 1;
   let start = 0;
-  const parts = phases.map(({ name, ms }) => {
+  const parts = phases.map(({ colour, ms }) => {
     const share = (100 * ms) / whole;
-    const part = h(`rect.phase-${name}`, { x: `${start}%`, width: `${share}%`, height: "100%" });
+    const part = h(`rect.${colour}`, { x: `${start}%`, width: `${share}%`, height: "100%" });
     start += share;
     return part;
   });
@@ -74,8 +122,8 @@ function timeBar(call) {
 /** @param {Call} [call] With a call, each phase has its duration. */
 function legend(call) {
   const items = call
-    ? phasesOf(call).map(({ name, ms }) => h(`span.phase-${name}`, {}, `${name} ${shortDuration(ms)}`))
-    : PHASES.map(([name]) => h(`span.phase-${name}`, {}, name));
+    ? phasesOf(call).map(({ name, colour, ms }) => h(`span.${colour}`, {}, `${name} ${shortDuration(ms)}`))
+    : PHASES.map(([name, colour]) => h(`span.${colour}`, {}, name));
   return h("div.legend", {}, ...items, h("span.phase-other", {}, "other"));
 }
 
@@ -86,7 +134,7 @@ const COLUMNS = {
     h(
       "div",
       {},
-      h("code", {}, call.tool),
+      h("span.title", {}, h("code", {}, call.tool), call.tried && h("span.tag", {}, "tried")),
       call.confirmedBy !== undefined && h("span.brief", {}, `Confirmed by ${confirmerOf(call)}`),
       h("span.brief.failure", {}, failureOf(call)),
     ),
@@ -100,13 +148,12 @@ const COLUMNS = {
 /** @param {Call} call */
 function explain(call) {
   explained = call;
-  const outcome = outcomeOf(call);
   const failure = failureOf(call);
   const isCaptured = typeof call.arguments === "string";
   render("call-title", call.tool);
   render(
     "call-body",
-    h("p.outcome", {}, pill(outcome), OUTCOME_MEANINGS[outcome] ?? ""),
+    h("p.outcome", {}, pill(outcomeOf(call)), meaningOf(call)),
     failure !== "" && h("p.note.bad", {}, failure),
     h("div.timing", {}, h("h3", {}, `Took ${shortDuration(call.durationMs)}`), timeBar(call), legend(call)),
     facts({
@@ -117,10 +164,11 @@ function explain(call) {
       User: call.user,
       Thread: call.thread,
       "Confirmed by": confirmerOf(call),
-      Reply: call.replay && "replayed from an earlier call",
+      "Made by": call.tried && "an operator, with Try or the admin API",
     }),
     facts({
       "Call id": h("code", {}, call.id),
+      "Earlier call": call.joined !== null && h("code", {}, call.joined),
       [call.newSession ? "Session, opened for it" : "Session"]: call.session !== null && h("code", {}, call.session),
       "Trace id": call.traceId !== null && h("code", {}, call.traceId),
     }),
@@ -130,15 +178,41 @@ function explain(call) {
   );
 }
 
+/**
+ * @param {string} id
+ * @returns {Promise<Call | null>} `null` if it has been forgotten.
+ */
+async function fetchCall(id) {
+  try {
+    return await api("GET", `calls/${encodeURIComponent(id)}`);
+  } catch (error) {
+    if (statusOf(error) === 404) return null;
+    throw error;
+  }
+}
+
 /** @param {string} id */
-const fetchCall = (id) => api("GET", `calls/${encodeURIComponent(id)}`);
+function explainForgotten(id) {
+  explained = null;
+  render("call-title", `Call ${id}`);
+  render("call-body", h("p.note.warn", {}, `This call has been forgotten. ${whereElse(id)}`));
+}
 
 /** Keeps the dialog up to date until its call ends. */
 async function followExplainedCall() {
   if (explained?.outcome !== null) return;
-  // A call may have been forgotten meanwhile, which is no reason to fail the table.
-  const call = await fetchCall(explained.id).catch(() => null);
-  if (call && call.id === explained?.id) explain(call);
+  const { id } = explained;
+  const call = await fetchCall(id);
+  if (id !== explained?.id) return;
+  if (call) explain(call);
+  else explainForgotten(id);
+}
+
+/** @param {Record<string, string>} chosen */
+function whyNone(chosen) {
+  const id = chosen.search?.match(CALL_ID)?.[0];
+  if (id) return `No call matches. ${whereElse(id)}`;
+  return Object.keys(chosen).length > 0 ? "No call matches." : "No calls yet.";
 }
 
 export async function callsView() {
@@ -149,7 +223,7 @@ export async function callsView() {
     api("GET", withQuery("calls", { ...chosen, limit: limit + 1 })),
     followExplainedCall(),
   ]);
-  if (calls.length === 0) return [empty(Object.keys(chosen).length > 0 ? "No call matches." : "No calls yet.")];
+  if (calls.length === 0) return [empty(whyNone(chosen))];
   const shown = calls.slice(0, limit);
   /** @param {Call} call */
   const details = (call) => button("Details", "explainCall", call.id, { name: `of the call to ${call.tool}` });
@@ -168,8 +242,11 @@ export const callActions = {
     limit += PAGE_SIZE;
   },
   async explainCall(id) {
-    explain(await fetchCall(id));
-    dialog.showModal();
+    const call = await fetchCall(id);
+    if (isAnyDialogOpen()) return;
+    if (call) explain(call);
+    else explainForgotten(id);
+    openDialog(dialog);
   },
 };
 

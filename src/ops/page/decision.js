@@ -3,6 +3,7 @@
 import { api, request, statusOf } from "./api.js";
 import { revealed } from "./diff.js";
 import { byId, dialogById, h, render } from "./dom.js";
+import { openDialog } from "./feedback.js";
 import { count, duration, number, size, time } from "./format.js";
 import { button, facts, panel } from "./widgets.js";
 
@@ -155,7 +156,7 @@ export function openDecision(call) {
   nameInput.value = sessionStorage.getItem(NAME_KEY) ?? "";
   reasonInput.value = "";
   followDecision([call]);
-  dialog.showModal();
+  openDialog(dialog);
   if (call.argumentsCut) {
     drawCut(
       `The arguments are cut: this is only the start of ${size(call.argumentsBytes)}. Approving sends all of them.`,

@@ -3,17 +3,18 @@
 import { api, serverPath } from "./api.js";
 import { byId, dialogById, h, render } from "./dom.js";
 import { field, fillForm, form, readForm, showKind } from "./entry-form.js";
-import { ask, onSubmit, press, toast } from "./feedback.js";
+import { ask, onSubmit, openDialog, press, toast } from "./feedback.js";
 import { count, messageOf } from "./format.js";
+import { isFailing, whileServer } from "./overview.js";
 import { lossFrom, patchFor } from "./patch.js";
 import { stderrPanel } from "./widgets.js";
 
-/** @import { Entry, Listing, Server } from "./api.js" */
+/** @import { Listing, Server } from "./api.js" */
 
 const dialog = dialogById("editor");
 /**
- * The entry as the form first showed it, masks and all. It is `null` while adding.
- * @type {Entry | null}
+ * The entry's JSON text as the form first showed it, masks and all. It is `null` while adding.
+ * @type {string | null}
  */
 let original = null;
 let runningTest = new AbortController();
@@ -24,7 +25,7 @@ function withdrawVerdict() {
   render("verdict");
 }
 
-/** @param {Server} [server] */
+/** @param {string} [server] The JSON text of the server to edit. */
 export function openEditor(server) {
   form.reset();
   if (server) fillForm(server);
@@ -34,16 +35,17 @@ export function openEditor(server) {
   byId("mask-note").hidden = !server;
   // A test needs the whole entry, and the page never has a saved one's secrets.
   byId("test").hidden = Boolean(server);
-  render("editor-title", server ? `Edit ${server.name}` : "Add a server");
+  render("editor-title", server ? `Edit ${field("name").value}` : "Add a server");
   withdrawVerdict();
-  dialog.showModal();
+  openDialog(dialog);
   field(server ? "displayName" : "name").focus();
 }
 
 /** @param {Listing} listing */
-function verdictView({ ok, toolCount, error, warnings, stderr }) {
+function verdictView({ ok, checked, toolCount, error, warnings, stderr }) {
+  const failure = checked ? h("p.note.bad", {}, error) : h("p.note.warn", {}, `It was not checked: ${error}`);
   return [
-    ok ? h("p.note.good", {}, `It works, and offers ${count(toolCount, "tool")}.`) : h("p.note.bad", {}, error),
+    ok ? h("p.note.good", {}, `It works, and offers ${count(toolCount, "tool")}.`) : failure,
     ...warnings.map((warning) => h("p.note.warn", {}, warning)),
     stderrPanel(stderr),
   ];
@@ -67,29 +69,37 @@ async function test() {
  * @param {string} name
  */
 async function checkSaved(name) {
+  const isUnchecked = whileServer(name, (server) => !server.checked);
   try {
     /** @type {Listing} */
-    const { error, warnings } = await api("POST", `${serverPath(name)}/refresh`);
-    if (error !== null) toast(`Saved ${name}, but it does not work: ${error}`, "bad");
-    else if (warnings.length > 0) toast([`Saved ${name}, with a warning:`, ...warnings].join("\n"), "warn");
+    const { checked, error, warnings } = await api("POST", `${serverPath(name)}/refresh`);
+    if (!checked) {
+      toast(`Saved ${name}, but it was not checked: ${error}`, "warn", isUnchecked);
+    } else if (error !== null) {
+      toast(`Saved ${name}, but it does not work: ${error}`, "bad", whileServer(name, isFailing));
+    } else if (warnings.length > 0) {
+      const hasWarnings = whileServer(name, (server) => server.warnings.length > 0);
+      toast([`Saved ${name}, with a warning:`, ...warnings].join("\n"), "warn", hasWarnings);
+    }
   } catch (error) {
-    toast(`Saved ${name}, but could not check it: ${messageOf(error)}`, "warn");
+    toast(`Saved ${name}, but could not check it: ${messageOf(error)}`, "warn", isUnchecked);
   }
 }
 
-async function save() {
+/** @type {import("./feedback.js").Work} */
+async function save(isShown) {
   const entry = readForm();
   /** @type {Server} */
   let saved;
   if (original) {
-    const patch = patchFor(original, entry);
-    const loss = lossFrom(original, patch);
-    if (loss && !(await ask("Move", `${original.name} to another origin`, loss))) return;
-    saved = await api("PATCH", serverPath(original.name), patch);
+    const [before, patch] = [JSON.parse(original), patchFor(original, entry)];
+    const loss = lossFrom(before, JSON.parse(patch));
+    if (loss && !(await ask("Move", `${before.name} to another origin`, loss))) return;
+    saved = await api("PATCH", serverPath(before.name), patch);
   } else {
     saved = await api("POST", "servers", entry);
   }
-  dialog.close();
+  if (isShown()) dialog.close();
   toast(`Saved ${saved.name}.`, "good");
   // This is not awaited, so that a slow server doesn't keep the Save button busy.
   if (saved.enabled) checkSaved(saved.name);

@@ -55,5 +55,11 @@ export function time(timestamp) {
 /** @param {Scope} scope */
 export const userOf = ({ tenant, user }) => (tenant === null ? user : `${user} (${tenant})`);
 
+/**
+ * Whether a code only tells the caller of a long call to ask again, which is no failure.
+ * @param {unknown} code
+ */
+export const asksAgain = (code) => code === "MCP_STILL_RUNNING" || code === "MCP_EARLIER_CALL";
+
 /** @param {unknown} error */
 export const messageOf = (error) => (error instanceof Error ? error.message : String(error));

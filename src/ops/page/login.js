@@ -2,7 +2,7 @@
 
 import { api, serverPath } from "./api.js";
 import { byId, dialogById, fieldOf, filledFields, formById, h, render } from "./dom.js";
-import { ask, onSubmit, press, toast } from "./feedback.js";
+import { ask, onSubmit, openDialog, press, toast } from "./feedback.js";
 
 const dialog = dialogById("login");
 const whoForm = formById("login-who");
@@ -24,30 +24,33 @@ export function openLogin(name) {
   withdrawLink();
   render("login-title", `Sign in to ${name}`);
   render("login-command", `mcp-sidecar login ${name}`);
-  dialog.showModal();
+  openDialog(dialog);
 }
 
-onSubmit(whoForm, async () => {
-  const { signInUrl } = await api("POST", `${serverPath(server)}/login`, filledFields(whoForm));
+onSubmit(whoForm, async (isShown) => {
+  const who = JSON.stringify(filledFields(whoForm));
+  const { signInUrl } = await api("POST", `${serverPath(server)}/login`, who);
+  if (!isShown() || who !== JSON.stringify(filledFields(whoForm))) return;
   render("login-status");
   render("login-link", h("a", { href: signInUrl, target: "_blank", rel: "noreferrer" }, "Open the sign-in page"));
   codeForm.hidden = false;
 });
 
-onSubmit(codeForm, async () => {
-  const code = fieldOf(codeForm, "code").value.trim();
-  await api("POST", `${serverPath(server)}/login/confirm`, { ...filledFields(whoForm), code });
-  dialog.close();
-  toast(`Signed in to ${server}.`, "good");
+onSubmit(codeForm, async (isShown) => {
+  const [name, code] = [server, fieldOf(codeForm, "code").value.trim()];
+  await api("POST", `${serverPath(name)}/login/confirm`, { ...filledFields(whoForm), code });
+  if (isShown()) dialog.close();
+  toast(`Signed in to ${name}.`, "good");
 });
 
-async function signOut() {
-  const who = filledFields(whoForm);
+/** @type {import("./feedback.js").Work} */
+async function signOut(isShown) {
+  const [name, who] = [server, filledFields(whoForm)];
   const tokens = who.user ? `The tokens of ${who.user}` : "The tokens that all callers share";
-  if (!(await ask("Sign out", `of ${server}`, `${tokens} are forgotten, and their sessions end.`))) return;
-  await api("POST", `${serverPath(server)}/logout`, who);
-  dialog.close();
-  toast(`Signed out of ${server}.`, "good");
+  if (!(await ask("Sign out", `of ${name}`, `${tokens} are forgotten, and their sessions end.`))) return;
+  await api("POST", `${serverPath(name)}/logout`, who);
+  if (isShown()) dialog.close();
+  toast(`Signed out of ${name}.`, "good");
 }
 
 byId("logout").addEventListener("click", () => press(byId("logout"), signOut));

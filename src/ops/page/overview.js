@@ -13,10 +13,26 @@ const SHORT_OF_MEMORY = 0.9;
 const WORKSPACES_FULL = 0.95;
 
 /** @param {Server} server */
+export const isFailing = (server) => BROKEN_STATES.includes(server.state) || server.lastError !== null;
+
+/** @param {Server} server */
 export const needsAttention = (server) =>
-  BROKEN_STATES.includes(server.state) ||
-  server.lastError !== null ||
-  (server.enabled && (server.paused || server.awaitingApproval.length > 0 || server.warnings.length > 0));
+  isFailing(server) || (server.enabled && (server.paused || server.pendingChanges > 0 || server.warnings.length > 0));
+
+/**
+ * A server that the proxy has never connected to is idle to the API, but nobody knows whether it works.
+ * @param {Server} server
+ */
+export const stateOf = ({ state, checked }) => (state === "idle" && !checked ? "unchecked" : state);
+
+/**
+ * For a toast that holds only while this is so of an enabled server.
+ * @param {string} name
+ * @param {(server: Server) => boolean} isSo
+ * @returns {import("./feedback.js").Holds}
+ */
+export const whileServer = (name, isSo) => (servers) =>
+  servers.some((server) => server.name === name && server.enabled && isSo(server));
 
 /**
  * @param {string} label
@@ -36,7 +52,7 @@ function workspaceShortage({ workspaceUsedRatio, workspaceFreeBytes }) {
   if (used < WORKSPACES_FULL) return null;
   return (
     `${Math.round(used * 100)}% of its bytes or inodes are in use, with ${memory(workspaceFreeBytes ?? 0)} free. ` +
-    "The proxy never deletes a workspace: remove old ones, or grow the volume."
+    "Grow the volume, or remove old workspaces with DELETE /users/{user} or /tenants/{tenant} and ?workspaces=true."
   );
 }
 
@@ -54,7 +70,7 @@ function memoryUse(status) {
  */
 function headline(status, servers, waiting) {
   const troubles = [
-    ...(status.configError === null ? [] : ["the config file"]),
+    ...(status.configError === null && status.configWarnings.length === 0 ? [] : ["the config file"]),
     ...(status.storeError === null ? [] : ["the state store"]),
     ...(isShortOfMemory(status) ? ["memory"] : []),
     ...(workspaceShortage(status) === null ? [] : ["the workspace volume"]),
@@ -66,16 +82,19 @@ function headline(status, servers, waiting) {
     const remark = [...(calls > 0 ? [`${count(calls, "call")} waiting`] : []), ...troubles].join(", ");
     return total("Need attention", number(calls + troubles.length), remark, troubles.length > 0 ? "bad" : "warn");
   }
-  const connecting = servers.filter((server) => server.state === "connecting").length;
-  return total("Need attention", "0", connecting > 0 ? `${count(connecting, "server")} connecting` : "all is well");
+  const unknowns = Object.entries({ connecting: "connecting", unchecked: "not checked" }).flatMap(([state, words]) => {
+    const found = servers.filter((server) => stateOf(server) === state).length;
+    return found > 0 ? `${count(found, "server")} ${words}` : [];
+  });
+  return total("Need attention", "0", unknowns.join(", ") || "all is well");
 }
 
 /**
  * @param {string} title
  * @param {string | null} error
  */
-const problem = (title, error) =>
-  error !== null && h("div.note.bad", { "data-key": title }, h("strong", {}, title), h("pre", {}, error));
+const problem = (title, error, tone = "bad") =>
+  error !== null && h(`div.note.${tone}`, { "data-key": title }, h("strong", {}, title), h("pre", {}, error));
 
 /**
  * @param {Status} status
@@ -84,13 +103,14 @@ const problem = (title, error) =>
  */
 export function drawOverview(status, servers, waiting) {
   const enabled = servers.filter((server) => server.enabled);
-  const up = enabled.filter((server) => server.state === "connected" || server.state === "idle");
+  const up = enabled.filter((server) => ["connected", "idle"].includes(stateOf(server)));
   /** @param {"toolCount" | "toolBytes" | "callsInFlight" | "queued"} key */
   const sum = (key) => servers.reduce((sum, server) => sum + server[key], 0);
   render("version", status.version);
   render(
     "problems",
     problem("The config file was rejected. The last good config is still in use.", status.configError),
+    problem("The config has warnings.", status.configWarnings.join("\n") || null, "warn"),
     problem("The state store can't be used.", status.storeError),
     problem("The workspace volume is full, or nearly so.", workspaceShortage(status)),
     problem("Calls may be waiting for your decision, but they can't be listed.", waiting.error),

@@ -1,43 +1,29 @@
 // Works out what to send for an edit of a server's entry, whose secrets the page knows only as masks.
 
+import { indented, isObjectText, membersOf, objectText, textAt } from "./json.js";
+
 /** @import { Entry } from "./api.js" */
 
 export const MASK = "***";
 
 /**
- * @param {unknown} value
- * @returns {value is Entry}
+ * The members of the JSON Merge Patch from one object's text to another's.
+ * @param {string} beforeText
+ * @param {string} afterText
+ * @returns {Map<string, string>}
  */
-export const isObject = (value) => typeof value === "object" && value !== null && !Array.isArray(value);
-
-/**
- * @param {string} text
- * @param {string} complaint What to throw if it is not a JSON object.
- */
-export function parseObject(text, complaint) {
-  try {
-    const value = JSON.parse(text);
-    if (isObject(value)) return value;
-  } catch {
-    // It is refused below, like any other text that is not an object.
-  }
-  throw new Error(complaint);
-}
-
-/**
- * The JSON Merge Patch from one entry to another.
- * @param {Entry} before
- * @param {Entry} after
- * @returns {Entry}
- */
-function difference(before, after) {
+function difference(beforeText, afterText) {
+  const [before, after] = [new Map(membersOf(beforeText)), new Map(membersOf(afterText))];
+  const patch = new Map();
   // Removals come first, or respelling a header's name would set it and then clear it.
-  const removed = Object.keys(before).filter((key) => !Object.hasOwn(after, key));
-  const changed = Object.keys(after).filter((key) => JSON.stringify(before[key]) !== JSON.stringify(after[key]));
-  /** @param {string} key */
-  const change = (key) =>
-    isObject(before[key]) && isObject(after[key]) ? difference(before[key], after[key]) : after[key];
-  return Object.fromEntries([...removed.map((key) => [key, null]), ...changed.map((key) => [key, change(key)])]);
+  for (const key of before.keys()) if (!after.has(key)) patch.set(key, "null");
+  for (const [key, text] of after) {
+    const old = before.get(key);
+    if (old === undefined) patch.set(key, text);
+    else if (indented(old) === indented(text)) continue;
+    else patch.set(key, isObjectText(old) && isObjectText(text) ? objectText([...difference(old, text)]) : text);
+  }
+  return patch;
 }
 
 /** @param {unknown} value */
@@ -65,19 +51,24 @@ function keepMaskedArguments(before, after) {
 
 /**
  * What to send for an edit. A mask is never sent: it would overwrite the secret that it stands for.
- * @param {Entry} before
- * @param {Entry} after
+ * @param {string} beforeText
+ * @param {string} afterText
  */
-export function patchFor(before, after) {
-  const patch = difference(before, after);
+export function patchFor(beforeText, afterText) {
+  const patch = difference(beforeText, afterText);
   // A command stored as one line is shown split into words, so half of it can't be replaced alone.
-  if ("command" in patch || "args" in patch) {
-    if (after.command && !isMasked(after.command)) patch.command = after.command;
-    if (after.args) patch.args = keepMaskedArguments(before.args ?? [], after.args);
+  if (patch.has("command") || patch.has("args")) {
+    const [before, { command, args }] = [JSON.parse(beforeText), JSON.parse(afterText)];
+    if (command && !isMasked(command)) patch.set("command", JSON.stringify(command));
+    if (Array.isArray(args) && isMasked(args)) {
+      patch.set("args", JSON.stringify(keepMaskedArguments(before.args ?? [], args)));
+    } else if (args) {
+      patch.set("args", textAt(afterText, "args"));
+    }
   }
-  const masked = ["url", "urls", "headers", "command", "args", "env"].find((key) => isMasked(patch[key]));
+  const masked = ["url", "urls", "headers", "command", "args", "env"].find((key) => patch.get(key)?.includes(MASK));
   if (masked) throw new Error(`${masked}: to change it, type the secret again in place of ${MASK}`);
-  return patch;
+  return objectText([...patch]);
 }
 
 /** @param {string} url One that can't be parsed stands for itself. */

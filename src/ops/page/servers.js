@@ -1,13 +1,13 @@
 // The list of servers, and what can be done to each.
 
-import { api, serverPath, statusOf } from "./api.js";
+import { api, apiText, serverPath, statusOf } from "./api.js";
 import { openApproval } from "./approval.js";
 import { filledFields, formById, h } from "./dom.js";
 import { openEditor } from "./editor.js";
-import { ask, toast } from "./feedback.js";
+import { ask, isAnyDialogOpen, toast } from "./feedback.js";
 import { count, duration, memory, number, size } from "./format.js";
 import { openLogin } from "./login.js";
-import { needsAttention } from "./overview.js";
+import { isFailing, needsAttention, stateOf, whileServer } from "./overview.js";
 import { button, empty, facts, panel, pill, stderrPanel } from "./widgets.js";
 
 /** @import { Listing, Server } from "./api.js" */
@@ -22,7 +22,7 @@ function poolUse({ sessions, maxSessions }) {
 
 /** @param {Server} server */
 function summary(server) {
-  const waiting = server.awaitingApproval.length;
+  const waiting = server.pendingChanges;
   const { package: name, progress } = server.install ?? {};
   const title = h(
     "span.title",
@@ -43,7 +43,7 @@ function summary(server) {
     {},
     h("span.who", {}, title, h("span.endpoint", {}, endpoint(server))),
     h("span.figures", {}, ...figures.map((figure) => h("span", {}, figure))),
-    pill(server.state),
+    pill(stateOf(server)),
     server.lastError !== null && h("span.remark.bad", {}, server.lastError),
     typeof progress === "string" && h("span.remark.calm", {}, `Installing ${name}: ${progress}`),
     ...server.warnings.map((warning) => h("span.remark.warn", {}, warning)),
@@ -71,11 +71,13 @@ function buttons({ name, source, enabled, paused, oauth }) {
 
 /** @param {Server} server */
 function body(server) {
-  const { name } = server;
+  const { name, awaitingApproval, pendingChanges } = server;
+  const removed = pendingChanges - awaitingApproval.length;
+  const pending = [...awaitingApproval, ...(removed > 0 ? [count(removed, "removed tool")] : [])];
   const approval = h(
     "div.note.warn.approval",
     {},
-    h("span", {}, h("strong", {}, "Awaiting approval: "), h("code", {}, server.awaitingApproval.join(", "))),
+    h("span", {}, h("strong", {}, "Awaiting approval: "), h("code", {}, pending.join(", "))),
     button("Review", "reviewChanges", name),
   );
   const links = h(
@@ -102,7 +104,7 @@ function body(server) {
       Environment: server.envNames.join(", "),
     }),
     h("div.controls", {}, buttons(server), links),
-    server.awaitingApproval.length > 0 && approval,
+    pendingChanges > 0 && approval,
     panel("Left out", "div.rows", leftOut),
     stderrPanel(server.stderr),
   );
@@ -124,7 +126,10 @@ export function serversView(servers) {
 /** @type {import("./actions.js").Actions} */
 export const serverActions = {
   addServer: () => openEditor(),
-  editServer: async (name) => openEditor(await api("GET", serverPath(name))),
+  async editServer(name) {
+    const server = await apiText("GET", serverPath(name));
+    if (!isAnyDialogOpen()) openEditor(server);
+  },
   reviewChanges: openApproval,
   signInToServer: openLogin,
   async reloadConfig() {
@@ -133,15 +138,16 @@ export const serverActions = {
       return "Reloaded the config.";
     } catch (error) {
       if (statusOf(error) !== 400) throw error;
-      // The overview gives the reason for as long as it holds, whereas a toast would outlive it.
-      toast("The config file was rejected. The reason is at the top of the page.", "bad", true);
+      const reason = "The config file was rejected. The reason is at the top of the page.";
+      toast(reason, "bad", (_servers, { configError }) => configError !== null);
     }
   },
   async refreshServer(name) {
     /** @type {Listing} */
-    const listing = await api("POST", `${serverPath(name)}/refresh`);
-    if (!listing.ok) throw new Error(`${name}: ${listing.error}`);
-    return `${name} offers ${count(listing.toolCount, "tool")}.`;
+    const { ok, checked, error, toolCount } = await api("POST", `${serverPath(name)}/refresh`);
+    if (!checked) return toast(`${name} was not checked: ${error}`, "warn", whileServer(name, (it) => !it.checked));
+    if (!ok) return toast(`${name}: ${error}`, "bad", whileServer(name, isFailing));
+    return `${name} offers ${count(toolCount, "tool")}.`;
   },
   async enableServer(name) {
     await api("PATCH", serverPath(name), { enabled: true });

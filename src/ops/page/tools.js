@@ -2,6 +2,7 @@
 
 import { request, withQuery } from "./api.js";
 import { filledFields, formById, h } from "./dom.js";
+import { itemsOf } from "./json.js";
 import { openTrial } from "./trial.js";
 import { PAGE_SIZE, button, clampOffset, empty, pager, table } from "./widgets.js";
 
@@ -29,7 +30,7 @@ export async function toolsView() {
     offset = clampOffset(start, total);
     return toolsView();
   }
-  tools = await response.json();
+  tools = itemsOf(await response.text()).map((text) => ({ ...JSON.parse(text), text }));
   if (total === 0) return [empty(Object.keys(chosen).length > 0 ? "No tool matches." : "No tools are listed.")];
   /** @param {Tool} tool */
   const tryIt = (tool) => button("Try", "tryTool", tool.name);

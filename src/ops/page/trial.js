@@ -1,15 +1,20 @@
 // The dialog that calls a tool, for real, with arguments that the operator types.
 
-import { api } from "./api.js";
+import { apiText, statusOf } from "./api.js";
 import { byId, dialogById, fieldOf, filledFields, formById, h, render } from "./dom.js";
-import { onSubmit } from "./feedback.js";
-import { parseObject } from "./patch.js";
+import { onSubmit, openDialog } from "./feedback.js";
+import { asksAgain } from "./format.js";
+import { indented, membersFrom, objectText, textAt, typedObject } from "./json.js";
 import { textPanel } from "./widgets.js";
 
 /** @import { Entry, Tool } from "./api.js" */
 
 /** @type {Entry} */
 const BLANK_VALUES = { string: "", number: 0, integer: 0, boolean: false, array: [], object: {} };
+
+const LOST =
+  "The connection was lost before the answer came, so the call may have run. " +
+  "Look for it in the Calls tab before you repeat it.";
 
 const dialog = dialogById("trial");
 const form = formById("trial-form");
@@ -30,34 +35,43 @@ function blankArguments(schema) {
 /** @param {Tool} tool */
 export function openTrial(tool) {
   const { description, inputSchema } = tool.definition;
-  shown = { ...tool };
+  shown = tool;
   fieldOf(form, "arguments").value = JSON.stringify(blankArguments(inputSchema), null, 2);
   render("trial-title", `Try ${tool.name}`);
   render("trial-description", typeof description === "string" && description);
-  render("trial-schema", textPanel("Input schema", JSON.stringify(inputSchema, null, 2)));
+  render("trial-schema", textPanel("Input schema", indented(textAt(tool.text, "definition", "inputSchema"))));
   render("trial-status");
-  // A call that is still running belongs to the last tool, and must not hold this one up.
-  byId("trial-call").ariaDisabled = null;
-  dialog.showModal();
+  openDialog(dialog);
 }
 
-/** @param {{result?: Entry, error?: {code: unknown, message: string}}} reply */
-function replyView({ result, error }) {
-  if (error) return [h("p.note.bad", {}, `${error.message} (${error.code})`)];
-  const verdict = result?.isError ? h("p.note.bad", {}, "The call failed.") : h("p.note.good", {}, "It answered.");
-  return [verdict, textPanel("Result", JSON.stringify(result, null, 2))];
+/** @param {string} reply */
+function replyView(reply) {
+  const { result, error } = JSON.parse(reply);
+  if (error) {
+    const verdict = h("p.note.bad", {}, `${error.message} (${textAt(reply, "error", "code")})`);
+    return [verdict, textPanel("Error", indented(textAt(reply, "error")))];
+  }
+  let verdict = result?.isError ? h("p.note.bad", {}, "The call failed.") : h("p.note.good", {}, "It answered.");
+  if (asksAgain(result?._meta?.["mcp-sidecar/error"]?.code)) {
+    verdict = h("p.note.calm", {}, "It has not failed. Make the same call again to get its result.");
+  }
+  return [verdict, textPanel("Result", indented(textAt(reply, "result")))];
 }
 
-onSubmit(form, async () => {
-  const tool = shown;
-  const { arguments: text = "{}", ...scope } = filledFields(form);
-  parseObject(text, 'Arguments: expected a JSON object, such as {"text": "hello"}');
+onSubmit(form, async (isShown) => {
+  const text = typedObject("Arguments", fieldOf(form, "arguments").value);
+  const fields = membersFrom({ tool: shown?.name, ...filledFields(form), arguments: undefined });
   render("trial-status", h("p.note.calm", {}, "Calling…"));
-  // The arguments go as they were typed, since parsing them would round large integers.
-  const fields = JSON.stringify({ tool: tool?.name, ...scope }).slice(1, -1);
-  const reply = await api("POST", "calls", `{${fields},"arguments":${text}}`);
-  if (tool !== shown) return;
-  render("trial-status", ...replyView(reply));
+  try {
+    const reply = await apiText("POST", "calls", objectText([...fields, ["arguments", text]]));
+    if (!isShown()) return;
+    render("trial-status", ...replyView(reply));
+  } catch (error) {
+    if (statusOf(error) !== 0) throw error;
+    if (!isShown()) throw new Error(LOST, { cause: error });
+    // Unlike a complaint, this stays true when the arguments are changed.
+    render("trial-status", h("p.note.bad", {}, LOST));
+  }
   byId("trial-call").scrollIntoView({ block: "nearest" });
 });
 

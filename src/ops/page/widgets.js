@@ -14,6 +14,7 @@ export const PAGE_SIZE = 50;
 const STATES = {
   connected: ["Connected", "good"],
   idle: ["Idle", "calm"],
+  unchecked: ["Not checked", "off"],
   busy: ["Busy", "good"],
   warm: ["Warm", "calm"],
   connecting: ["Connecting", "warn"],
@@ -29,6 +30,9 @@ const STATES = {
   cancelled: ["Cancelled", "off"],
   not_sent: ["Not sent", "bad"],
   unknown: ["Unknown", "bad"],
+  turned_away: ["Turned away", "bad"],
+  withheld: ["Withheld", "bad"],
+  ask_again: ["Ask again", "calm"],
 };
 
 /** @param {string} state */
