@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import pytest
-from playwright.sync_api import Browser, Locator, Page, expect
+from playwright.sync_api import Browser, Locator, Page, Route, expect
 
-from rig import ADMIN_TOKEN, Proxy, Rig
+from rig import ADMIN_TOKEN, Proxy, Rig, until
 
 MAY_RUN_COMMANDS = {"sidecar": {"adminMayRunCommands": True}}
 MARKUP = "<img src=x onerror=console.error(1)><b>bold</b>"
@@ -92,3 +92,13 @@ def save_edit(page: Page) -> Any:
         press(page, "Save")
     expect(page.get_by_role("dialog")).to_be_hidden()
     return sent.value.post_data_json
+
+
+def press_and_hold(page: Page, within: Page | Locator, name: str, pattern: str) -> Route:
+    """Presses a button, and returns its request, which waits until the test lets it go on."""
+    held: list[Route] = []
+    page.route(pattern, lambda route: held.append(route), times=1)
+    press(within, name)
+    # Playwright runs a route's handler only while it is being called.
+    until(lambda: page.title() and held, f"a request to {pattern}")
+    return held[0]

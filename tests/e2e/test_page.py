@@ -138,6 +138,7 @@ def test_all_is_not_well_while_the_workspace_volume_is_full(rig: Rig, page: Page
     sign_in(page, proxy)
     expect(headline(page)).to_contain_text("the workspace volume")
     expect(page.get_by_role("alert")).to_contain_text("95% of its bytes or inodes are in use, with 50 MiB free")
+    expect(page.get_by_role("alert")).to_contain_text("?workspaces=true")
 
     status["workspaceUsedRatio"] = 0.949
     expect(headline(page)).to_contain_text("all is well")
@@ -255,3 +256,29 @@ def test_the_keyboard_is_enough_and_polls_leave_it_alone(rig: Rig, page: Page) -
     expect(close).to_have_count(0)
     expect(page.get_by_role("heading", name="Sessions")).to_be_focused()
     assert [session["thread"] for session in proxy.admin("GET", "/sessions")] == ["a", "default"]
+
+
+def test_all_is_not_well_while_the_config_has_warnings(rig: Rig, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {}})
+    proxy.admin("POST", "/servers", {"name": "demo", "url": f"http://127.0.0.1:{rig.reserve_port()}/mcp"})
+    proxy.config.write_text(json.dumps({"mcpServers": {"demo": DEMO}, "maxSessions": 5}))
+    proxy.admin("POST", "/reload")
+    sign_in(page, proxy)
+    expect(headline(page)).to_contain_text("the config file")
+    for text in ["`maxSessions` is ignored", '"demo" hides']:
+        expect(page.get_by_role("alert")).to_contain_text(text)
+
+
+def test_long_names_have_room_on_a_phone(rig: Rig, page: Page) -> None:
+    name = "customer-support-knowledge-base-for-europe-and-asia"
+    user = "margaret.hamilton@flight-software.engineering.example.com"
+    proxy = rig.proxy({"mcpServers": {name: DEMO}})
+    proxy.call(f"{name}__now", headers={"X-Mcp-User": user})
+    page.set_viewport_size({"width": 360, "height": 700})
+    sign_in(page, proxy)
+    for tab, texts in {"Servers": [name], "Tools": [name], "Calls": [name, user], "Sessions": [name, user]}.items():
+        open_tab(page, tab)
+        for text in texts:
+            box = page.locator(":is(td, .who):visible").filter(has_text=text).first.bounding_box()
+            assert box and box["width"] > 250, (tab, text)
+        assert page.evaluate("document.documentElement.scrollWidth") <= 360

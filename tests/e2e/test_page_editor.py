@@ -1,10 +1,12 @@
 """The status page's editor of servers."""
 
+import json
 import re
 
 from playwright.sync_api import Page, Route, expect
 
 import scripted_server
+from raw_server import RawServer, raw_server  # noqa: F401
 from rig import DEMO, Proxy, Rig
 from status_page import (
     MAY_RUN_COMMANDS,
@@ -12,6 +14,7 @@ from status_page import (
     button,
     panel,
     press,
+    press_and_hold,
     save_edit,
     server,
     sign_in,
@@ -183,3 +186,72 @@ def test_a_slow_test_says_nothing_of_a_url_typed_since(rig: Rig, page: Page) -> 
     expect(verdict(page)).to_be_empty()
     press(page, "Test")
     expect(verdict(page)).to_contain_text("refused")
+
+
+def test_a_url_keeps_its_variable_and_hides_a_bare_query(rig: Rig, raw: RawServer, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {}})
+    proxy.admin("POST", "/servers", {"name": "own", "url": raw.origin + "/users/${caller:user}/mcp"})
+    proxy.admin("POST", "/servers", {"name": "keyed", "url": f"{raw.origin}/mcp?SECRET"})
+    edit(page, proxy, "own")
+    expect(server(page, "keyed").locator(".endpoint")).to_have_text(f"{raw.origin}/mcp?***")
+    page.get_by_label("URL").fill(page.get_by_label("URL").input_value() + "/v2")
+    save_edit(page)
+    expect(toast(page)).to_contain_text("Saved own, but it was not checked")
+    proxy.call("own__act", headers={"X-Mcp-User": "ada"})
+    assert [path for path, _, _ in raw.calls] == ["/users/ada/mcp/v2"]
+
+
+def test_nothing_that_is_typed_is_dropped_or_rounded(rig: Rig, raw: RawServer, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {}})
+    settings = {"maxMemoryBytes": 9007199254740993}
+    proxy.admin("POST", "/servers", {"name": "raw", "headers": {"x-key": "old"}} | raw.entry | settings)
+    edit(page, proxy, "raw")
+    headers, others = page.get_by_label("Headers"), page.get_by_label("Other keys")
+    expect(others).to_have_value(json.dumps(settings, indent=2))
+    for text, complaint in [
+        ('{"headers": {"x-more": "1"}}', "headers is set by its own field"),
+        ('{"urls": []}', "urls is set by its own field"),
+        ('{"oauth": {"scope": "a", "scope": "b"}}', "scope is given twice"),
+        ('{\n  "warm" 1\n}', "expected a colon at line 2, column 10"),
+    ]:
+        others.fill(text)
+        press(page, "Save")
+        expect(verdict(page)).to_contain_text(f"Other keys: {complaint}")
+
+    # As floats, the two numbers are equal.
+    others.fill('{"maxMemoryBytes": 9007199254740992}')
+    headers.fill("x-key: one\nX-Key: two")
+    press(page, "Save")
+    expect(verdict(page)).to_have_text("headers: X-Key is given twice")
+    headers.fill("x-key: new\nx-key: ***")
+    assert save_edit(page) == {"headers": {"x-key": "new"}, "maxMemoryBytes": 9007199254740992}
+    proxy.call("raw__act")
+    assert [sent["x-key"] for _, sent, _ in raw.calls] == ["new"]
+
+
+def test_a_late_answer_leaves_the_next_form_alone(rig: Rig, raw: RawServer, page: Page) -> None:
+    proxy = rig.proxy({"mcpServers": {}})
+    proxy.admin("POST", "/servers", {"name": "raw"} | raw.entry)
+    sign_in(page, proxy)
+    unfold(page, "raw")
+    name = page.get_by_label("Name", exact=True)
+    for others, news in [('{"warm": "many"}', "Edit raw: warm"), ("", "Saved raw.")]:
+        press(page, "Edit raw")
+        page.get_by_label("Other keys").fill(others)
+        held = press_and_hold(page, page, "Save", "**/api/v1/servers/raw")
+        press(page, "Cancel")
+        press(page, "Add server")
+        name.fill("next")
+        expect(button(page, "Save")).to_be_enabled()
+        held.continue_()
+        expect(toast(page)).to_contain_text(news)
+        expect(name).to_have_value("next")
+        expect(verdict(page)).to_be_empty()
+        press(page, "Cancel")
+
+    held = press_and_hold(page, page, "Edit raw", "**/api/v1/servers/raw")
+    press(page, "Add server")
+    name.fill("next")
+    held.continue_()
+    expect(page.locator('[data-action="editServer"]')).to_be_enabled()
+    expect(name).to_have_value("next")
