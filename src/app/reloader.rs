@@ -166,7 +166,9 @@ impl Reloader {
     async fn check_store(&mut self) -> Result<(), StoreError> {
         let followed = self.follow_changes().await;
         self.is_behind |= followed.is_err();
-        let error = followed.clone().err().or(self.setup.store.error());
+        let store = &self.setup.store;
+        let error = followed.clone().err().or(store.error());
+        let error = error.or_else(|| store.calls.write_error());
         let services = &self.proxy.services;
         services.metrics.store_up.set(error.is_none().into());
         *services.store_error.lock() = error.map(|error| error.to_string());

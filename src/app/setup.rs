@@ -154,6 +154,9 @@ impl StateLocation {
         let store = Store::open(location, &self.name, keys.as_ref()).await;
         match store.error().filter(StoreError::needs_operator) {
             Some(error) => Err(AppError::State(error)),
+            None if store.error().is_none() && store.lacks_previous_key().await => {
+                Err(AppError::State(StoreError::UnfinishedRekey))
+            }
             None => Ok(store),
         }
     }

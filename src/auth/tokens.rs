@@ -214,6 +214,12 @@ impl Tokens {
             .filter(|(failed_at, _)| failed_at.elapsed() < MIN_RETRY_INTERVAL);
         let failure = match recent_failure {
             Some((_, failure)) => failure.clone(),
+            // The provider may replace the refresh token, and its successor would be lost.
+            None if record.refresh_token.is_some() && self.table.is_locked_out().await => {
+                Failure::unavailable(
+                    "its token can't be renewed, as this proxy lacks the state's new key",
+                )
+            }
             None => match self.obtain_and_save(record).await {
                 Ok(access) => return Ok(access.header()),
                 Err(failure) => {

@@ -52,7 +52,8 @@ impl ClientFile {
 
     pub fn parse(path: &Path, bytes: &[u8]) -> Result<Self, ConfigError> {
         let (text, root) = syntax::read(path, bytes)?;
-        let (section, mut servers) = dialect::find_servers(&root, &mut Context::default());
+        let (section, mut servers) =
+            dialect::find_servers(dialect::File { path, root: &root }, &mut Context::default());
         // In a file of general settings, a top-level `url` or `command` is about something else.
         if section.is_empty() && !path.to_string_lossy().ends_with("mcp.json") {
             servers.clear();

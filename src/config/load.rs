@@ -57,12 +57,12 @@ impl Config {
         let absolute = std::path::absolute(path).unwrap_or(path.into());
         let mut context = Context::new(variables_of(&absolute, &root, std::mem::take(sources)));
         let settings = read_settings(&root, &mut context);
-        let (section, entries) = dialect::find_servers(&root, &mut context);
-        misplaced::report(&root, &entries, &mut context);
         let file = File {
             path: &absolute,
             root: &root,
         };
+        let (section, entries) = dialect::find_servers(file, &mut context);
+        misplaced::report(&root, &entries, &mut context);
         let dialect = Dialect::detect(file, section, &entries);
         let mut problems = std::mem::take(&mut context.problems);
         // An error so far concerns the whole file. Later errors each affect only one server.

@@ -42,6 +42,11 @@ pub fn report(root: &Node, servers: &[Entry], context: &mut Context) {
             context.error(entry.at, format!("`{key}` would do nothing here; {hint}"));
         } else if is_ours || entry.is("allowTools") || entry.is("denyTools") {
             context.warn(entry.at, format!("`{key}` is ignored here; {hint}"));
+        } else if entry.is("mcpInterceptors") && !is_blank(node) {
+            let advice = format!(
+                "the proxy runs no Python; to check or change calls, use `{SECTION}.hooks`"
+            );
+            context.warn(entry.at, format!("`{key}` is ignored: {advice}"));
         }
     }
     for entry in servers {

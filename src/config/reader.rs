@@ -161,7 +161,10 @@ impl Keys<'_> {
             let unknown = format!("unknown key `{}`", entry.key.escape_debug());
             if let Some(key) = closest(&entry.key, &self.known) {
                 let message = format!("{unknown}; did you mean `{key}`?");
-                self.context.error(entry.at, message);
+                match !self.context.strict && restricts_nothing(key) {
+                    true => self.context.warn(entry.at, message),
+                    false => self.context.error(entry.at, message),
+                }
             } else if self.context.strict {
                 let message = format!("{unknown}; remove it");
                 self.context.error(entry.at, message);
@@ -231,6 +234,14 @@ fn max_typos(key: &str) -> usize {
     } else {
         1
     }
+}
+
+/// Whether a server is no more exposed without this key, so that a misspelling needn't cost the server.
+fn restricts_nothing(key: &str) -> bool {
+    let key = normalize_key(key);
+    ["timeout", "description", "displayname"]
+        .iter()
+        .any(|word| key.contains(word))
 }
 
 /// Whether an unknown key seems meant to restrict tools. Such a key is an error, because ignoring

@@ -1,5 +1,6 @@
 //! The kinds of value that keys take.
 
+use std::collections::HashSet;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -271,43 +272,57 @@ impl NamedHeader {
 
 setting!(NamedHeader, {"type": "string"}, |node, context| NamedHeader::parse(&String::read(node, context)?));
 
+const WILDCARDS: [char; 6] = ['*', '?', '[', '{', '}', '\\'];
+
 /// A compiled set of glob patterns. Two sets are equal if their patterns are.
 #[derive(Clone, Debug, Default)]
 pub struct Globs {
     patterns: Vec<String>,
+    /// The patterns with no wildcard. Compiling one takes many times its size.
+    names: HashSet<String>,
+    /// The others, in their order.
     set: GlobSet,
 }
 
 impl Globs {
     pub fn new(patterns: Vec<String>) -> Result<Self, InvalidValue> {
-        let globs: Result<Vec<_>, _> = patterns.iter().map(|pattern| Glob::new(pattern)).collect();
+        let (wild, names): (Vec<_>, Vec<_>) =
+            patterns.iter().partition(|it| it.contains(WILDCARDS));
+        let names = names.into_iter().cloned().collect();
+        let globs: Result<Vec<_>, _> = wild.into_iter().map(|pattern| Glob::new(pattern)).collect();
         let set = globs
             .and_then(GlobSet::new)
             .map_err(|error| error.to_string())?;
-        Ok(Self { patterns, set })
+        Ok(Self {
+            patterns,
+            names,
+            set,
+        })
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        self.set.is_match(name)
+        self.names.contains(name) || self.set.is_match(name)
     }
 
     /// False only if no name that starts with `prefix` can match.
     pub fn may_match_under(&self, prefix: &str) -> bool {
         self.patterns.iter().any(|pattern| {
-            let fixed = pattern.split(['*', '?', '[', '{', '\\']).next();
+            let fixed = pattern.split(WILDCARDS).next();
             fixed.is_none_or(|it| it.starts_with(prefix) || prefix.starts_with(it))
         })
     }
 
     /// The patterns that match none of `names`.
     pub fn unmatched<'a>(&self, names: impl Iterator<Item = &'a str>) -> Vec<&str> {
-        let matched: std::collections::HashSet<usize> =
-            names.flat_map(|name| self.set.matches(name)).collect();
-        let patterns = self.patterns.iter().enumerate();
-        patterns
-            .filter(|(index, _)| !matched.contains(index))
-            .map(|(_, pattern)| pattern.as_str())
-            .collect()
+        let names: HashSet<&str> = names.collect();
+        let matched: HashSet<usize> = names.iter().flat_map(|it| self.set.matches(it)).collect();
+        let mut matches_of_set = (0..).map(|index| matched.contains(&index));
+        let is_unmatched = |pattern: &&str| match pattern.contains(WILDCARDS) {
+            true => matches_of_set.next() == Some(false),
+            false => !names.contains(pattern),
+        };
+        let patterns = self.patterns.iter().map(String::as_str);
+        patterns.filter(is_unmatched).collect()
     }
 
     pub fn patterns(&self) -> &[String] {

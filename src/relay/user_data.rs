@@ -5,10 +5,9 @@ use crate::caller::{UserData, Users};
 
 impl Relay {
     /// The pattern names every field, so that a new one must be considered here.
-    pub(super) fn user_data(&self) -> [&dyn UserData; 15] {
+    pub(super) fn user_data(&self) -> [&dyn UserData; 14] {
         let Self {
             services,
-            running_calls,
             left_calls,
             confirmations,
             held_calls,
@@ -21,6 +20,8 @@ impl Relay {
             catalog,
             // Its sessions are closed in `forget`, and it expires them by itself.
             pool: _,
+            // Their records are among `calls`, and their keys' rows take no result.
+            running_calls: _,
             // These hold no more of a user than her name.
             audit: _,
             change_feed: _,
@@ -39,7 +40,6 @@ impl Relay {
             &services.user_secrets,
             &services.user_tokens,
             &*services.store.calls,
-            running_calls,
             left_calls,
             confirmations,
             held_calls,

@@ -18,6 +18,7 @@ use super::traits::{CallKey, CallRow};
 use crate::caller::{Owner, UserData, Users};
 use crate::config::Idempotency;
 use crate::fairness::FairCache;
+use crate::platform;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 /// After a suspend or a jump of the clock, a running call's row looks expired. Its process has this
@@ -29,13 +30,13 @@ const OUTAGE_RETRY_INTERVAL: Duration = Duration::from_millis(250);
 /// How many may wait to be released. A store that can only be read fails every claim.
 const MAX_FAILED_CLAIMS: usize = 64;
 
-/// Without a file, results are kept in memory, which has less room.
-const MAX_BYTES_IN_MEMORY: u64 = 64 << 20;
-
 pub struct Calls {
     vault: Vault,
     unstored: Mutex<Unstored>,
-    is_in_memory: bool,
+    /// For results, as the database has last told.
+    room: AtomicU64,
+    /// Set from a claim that has failed until one succeeds.
+    write_error: Mutex<Option<StoreError>>,
     /// The size of all results when they were last measured, and of those that have come since.
     /// Measuring reads every row, so it is done only when this passes the limit.
     bytes_at_most: AtomicU64,
@@ -114,7 +115,7 @@ impl Claim {
 }
 
 impl Calls {
-    pub(super) fn new(vault: Vault, is_in_memory: bool) -> Self {
+    pub(super) fn new(vault: Vault) -> Self {
         const UNKNOWN: u64 = u64::MAX / 2;
         Self {
             vault,
@@ -122,7 +123,8 @@ impl Calls {
                 calls: HashMap::new(),
                 results: FairCache::new(0),
             }),
-            is_in_memory,
+            room: AtomicU64::new(u64::MAX),
+            write_error: Mutex::default(),
             bytes_at_most: AtomicU64::new(UNKNOWN),
             overfull: Notify::new(),
             failed_claims: Semaphore::new(MAX_FAILED_CLAIMS),
@@ -163,10 +165,27 @@ impl Calls {
 
     /// Notes that a call is about to be sent, and returns whether it may be.
     pub async fn claim(&self, claim: &Claim) -> Result<bool, StoreError> {
-        self.vault
-            .database
-            .claim(claim, time_in(Duration::ZERO))
-            .await
+        let now = time_in(Duration::ZERO);
+        let claimed = self.vault.database.claim(claim, now).await;
+        *self.write_error.lock() = claimed.as_ref().err().cloned();
+        claimed
+    }
+
+    /// A store that is full or read-only can be read as ever, and yet no keyed call can run.
+    pub fn write_error(&self) -> Option<StoreError> {
+        self.write_error.lock().clone()
+    }
+
+    /// Finds out whether a store that has failed takes writes again, if no call does.
+    async fn try_writing(&self) {
+        let nobody = Owner {
+            tenant: None,
+            user: "".into(),
+        };
+        let claim = Claim::new(platform::random(), &nobody, [0; 32], None, Duration::ZERO);
+        if self.claim(&claim).await.is_ok() {
+            let _ = self.vault.database.release(&claim).await;
+        }
     }
 
     /// Renews a claim whenever the clock says that it has expired. Run it beside the call.
@@ -272,7 +291,12 @@ impl Calls {
         let mut sweeps = VecDeque::from([0; SWEEPS_OF_GRACE]);
         let mut last_counted = Instant::now();
         loop {
+            let room = self.vault.database.room().await;
+            self.room.store(room.unwrap_or(u64::MAX), Ordering::Relaxed);
             let _ = tokio::time::timeout(SWEEP_INTERVAL, self.overfull.notified()).await;
+            if self.write_error().is_some() {
+                self.try_writing().await;
+            }
             let began = time_in(Duration::ZERO);
             if let Err(error) = self.sweep(sweeps[0], self.max_bytes(settings())).await {
                 tracing::debug!("can't sweep the idempotency keys: {error}");
@@ -285,10 +309,7 @@ impl Calls {
     }
 
     fn max_bytes(&self, settings: Idempotency) -> u64 {
-        match self.is_in_memory {
-            true => settings.max_bytes.min(MAX_BYTES_IN_MEMORY),
-            false => settings.max_bytes,
-        }
+        settings.max_bytes.min(self.room.load(Ordering::Relaxed))
     }
 
     /// An open row goes only if it had expired by `earlier`.

@@ -96,6 +96,10 @@ impl Cipher {
         (index > 0).then(|| seal(&keys.known[0], record, value))
     }
 
+    pub fn is_locked_out(&self) -> bool {
+        (self.0.as_ref()).is_some_and(|keys| keys.in_force.lock().is_none())
+    }
+
     pub fn is_current_key_in_force(&self) -> bool {
         (self.0.as_ref()).is_some_and(|keys| *keys.in_force.lock() == Some(0))
     }

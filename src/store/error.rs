@@ -13,6 +13,11 @@ pub enum StoreError {
     NoFolder,
     #[error("the state store is unavailable: it is not used here")]
     NotUsed,
+    #[error(
+        "`state rekey` has not finished. Set MCP_SIDECAR_STATE_KEY and MCP_SIDECAR_PREVIOUS_STATE_KEY as they \
+         were for it, and run it again"
+    )]
+    UnfinishedRekey,
     #[error("the state store is unavailable: {place}: {cause}")]
     Open { place: String, cause: Arc<Cause> },
     #[error("the state store is unavailable: {0}")]
@@ -69,7 +74,9 @@ pub enum Cause {
     NewerFormat(u32),
     #[error("it is encrypted; set MCP_SIDECAR_STATE_KEY to its key")]
     NoKey,
-    #[error("MCP_SIDECAR_STATE_KEY is not the key that it was encrypted with; nothing was changed")]
+    #[error(
+        "MCP_SIDECAR_STATE_KEY is not the key that it was encrypted with, nor is MCP_SIDECAR_PREVIOUS_STATE_KEY; nothing was changed"
+    )]
     WrongKey,
     #[error(
         "several configs that are gone have left a state with this config's servers. To go on with \

@@ -35,7 +35,7 @@ impl RecordKind {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct RecordKey {
     pub kind: RecordKind,
     /// Empty for a record that is no one user's.
@@ -50,6 +50,14 @@ impl RecordKey {
             kind: RecordKind::Keys,
             owner: String::new(),
             name: "state-key-check".into(),
+        }
+    }
+
+    /// It is there while some values may still be under the previous key, and is under that itself.
+    pub fn unfinished_rekey() -> Self {
+        Self {
+            name: "unfinished-rekey".into(),
+            ..Self::state_key_check()
         }
     }
 

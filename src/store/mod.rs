@@ -113,7 +113,7 @@ impl Store {
         // while it shouldn't. With no file, there are none from before.
         if is_absent {
             let in_memory = Self::on(Arc::new(Sqlite::in_memory()), Cipher::default());
-            store.calls = Arc::new(Calls::new(in_memory.vault, true));
+            store.calls = in_memory.calls;
             store.pauses = in_memory.pauses;
         }
         store
@@ -145,7 +145,7 @@ impl Store {
             keys: table(RecordKind::Keys),
             sessions: table(RecordKind::Sessions),
             pauses: table(RecordKind::Pauses),
-            calls: Arc::new(Calls::new(vault.clone(), false)),
+            calls: Arc::new(Calls::new(vault.clone())),
             leases: None,
             vault,
         }

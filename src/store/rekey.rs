@@ -35,6 +35,11 @@ impl Store {
     /// Returns how many values it has moved. If it is cut short, it can be run again.
     pub async fn rekey(&self) -> Result<usize, StoreError> {
         let (vault, check) = (&self.vault, RecordKey::state_key_check());
+        let mark = RecordKey::unfinished_rekey();
+        if !vault.cipher.is_current_key_in_force() {
+            let under_previous_key = vault.cipher.encode(&mark, b"true".into())?;
+            vault.database.put(mark.clone(), under_previous_key).await?;
+        }
         let stored = vault.database.get(check.clone()).await?;
         let mut moved = usize::from(vault.move_value(check, &stored.unwrap_or_default()).await?);
         for kind in ENCRYPTED_KINDS {
@@ -42,7 +47,15 @@ impl Store {
         }
         moved += vault.move_results().await?;
         vault.database.remove_copies();
+        self.keys.remove(&mark.name).await?;
         Ok(moved)
+    }
+
+    /// Whether a rekey is under way or was cut short, and this process lacks the key that it is from.
+    pub async fn lacks_previous_key(&self) -> bool {
+        let (vault, mark) = (&self.vault, RecordKey::unfinished_rekey());
+        let stored = vault.database.get(mark.clone()).await.ok().flatten();
+        stored.is_some_and(|stored| vault.cipher.decode(&mark, &stored).is_err())
     }
 }
 
@@ -88,7 +101,9 @@ impl Vault {
             for (name, stored) in self.database.all(kind, owner).await? {
                 let owner = owner.clone();
                 let key = RecordKey { kind, owner, name };
-                moved += usize::from(self.move_value(key, &stored).await?);
+                if key != RecordKey::unfinished_rekey() {
+                    moved += usize::from(self.move_value(key, &stored).await?);
+                }
             }
             Ok::<_, StoreError>(moved)
         };

@@ -45,6 +45,13 @@ impl Table {
         self.vault.database.open_error()
     }
 
+    /// Whether the state has been moved to a key that this process lacks. Unlike an outage, that
+    /// won't pass, so what it keeps in memory meanwhile will never be stored.
+    pub async fn is_locked_out(&self) -> bool {
+        let cipher = &self.vault.cipher;
+        cipher.has_key() && self.vault.follow_key().await.is_err() && cipher.is_locked_out()
+    }
+
     pub async fn get<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, StoreError> {
         let stored = self.vault.database.get(self.key(name)).await?;
         Ok(stored

@@ -121,6 +121,14 @@ pub trait CallStore: Send + Sync {
     /// Drops all but the newest `bytes` of each of these owners' results. The rows stay.
     async fn trim_results(&self, owners: Owners, bytes: u64) -> Result<(), StoreError>;
 
+    /// Ends these owners' open rows as if their results had been dropped.
+    async fn close_open(&self, owners: Owners) -> Result<(), StoreError>;
+
+    /// How many bytes of results it has room for, if it knows of a bound.
+    async fn room(&self) -> Option<u64> {
+        None
+    }
+
     /// The first `limit` keys after this one that have a result, in order.
     async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError>;
 

@@ -44,6 +44,8 @@ impl Store {
         for kind in USERS_KINDS {
             database.remove(kind, Owners::of(users), None).await?;
         }
+        // A call that is under way, even in a frozen process, then has nowhere to put its result.
+        database.close_open(Owners::of(users)).await?;
         database.trim_results(Owners::of(users), 0).await
     }
 }

@@ -101,7 +101,8 @@ impl RecentCalls {
 }
 
 impl UserData for RecentCalls {
-    /// A call in flight stays listed, but loses what was captured of it.
+    /// A call in flight stays listed, but loses what was captured of it. It is not sent if it
+    /// hasn't been yet.
     fn forget(&self, users: &Users) {
         let mut calls = self.calls.lock();
         calls.ended.retain(|record| !users.include(&record.owner));
@@ -112,6 +113,7 @@ impl UserData for RecentCalls {
             .filter(|record| users.include(&record.owner))
         {
             record.progress().capture = None;
+            let _ = record.forgotten.set(());
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use parking_lot::{Mutex, MutexGuard};
 use strum::{EnumCount, EnumIter, IntoStaticStr};
+use tokio::sync::SetOnce;
 
 use super::call::CallEnd;
 use super::capture::Capture;
@@ -23,6 +24,8 @@ pub struct CallRecord {
     pub tool: Box<str>,
     /// Set while traces are on.
     pub trace_id: Option<String>,
+    /// Set if its user is forgotten while it is in flight.
+    pub forgotten: SetOnce<()>,
     progress: Mutex<Progress>,
 }
 
@@ -102,6 +105,7 @@ impl CallRecord {
             thread: caller.thread.clone(),
             tool: tool.into(),
             trace_id,
+            forgotten: SetOnce::new(),
             progress: Mutex::default(),
         })
     }

@@ -111,7 +111,9 @@ The rules are those of src/config/reader.rs and misplaced.rs. The templates belo
 {{- $word := include "mcp-sidecar.normalize" $key }}
 {{- if not (has $word $accepted) }}
 {{- with include "mcp-sidecar.closest" (list $key $lists.known) }}
+{{- if not (regexMatch "(?i)timeout|description|display_?name" .) }}
 - {{ $path }}: unknown key `{{ $key }}`; did you mean `{{ . }}`?
+{{- end }}
 {{- else }}
 {{- if regexMatch (regexMatch "tool|list" $word | ternary $verbs (printf "^(%s).{0,2}$" $verbs)) $word }}
 - {{ $path }}: unknown key `{{ $key }}`; filter tools with `allowTools` or `denyTools`

@@ -13,6 +13,10 @@ mod shape;
 mod tests;
 mod walk;
 
+use std::sync::LazyLock;
+
+use regex_automata::meta::Regex;
+
 use self::walk::Walk;
 use crate::wire::{Json, ListKind, Object};
 
@@ -58,7 +62,30 @@ pub fn check(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
     let mut walk = Walk::default();
     let definition = shape::mend_item(&mut walk, kind, definition).map_err(Malformed::Required)?;
     Ok(Checked {
-        definition,
+        definition: without_lone_surrogates(definition),
         removed: walk.removed,
     })
+}
+
+/// Text that was cut by its UTF-16 length may end in half of an emoji, which the Python SDK can't parse.
+fn without_lone_surrogates(definition: Json) -> Json {
+    // Other escapes are matched too, so that an escaped backslash begins none.
+    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+        let (high, low) = (r"\\u[dD][89abAB]..", r"\\u[dD][c-fC-F]..");
+        Regex::new(&format!(r"{high}{low}|{high}|{low}|\\.")).expect("the pattern is valid")
+    });
+    const REPLACEMENT: &str = r"\ufffd";
+
+    let text = definition.text();
+    if !text.contains(r"\ud") && !text.contains(r"\uD") {
+        return definition;
+    }
+    let mut mended = text.to_owned();
+    for lone in ESCAPE
+        .find_iter(text)
+        .filter(|it| it.len() == REPLACEMENT.len())
+    {
+        mended.replace_range(lone.range(), REPLACEMENT);
+    }
+    Json::parse(mended).unwrap_or(definition)
 }

@@ -1,6 +1,7 @@
 //! What is served of one server's lists after its filters, renames and pins, and what is left out
 //! and why.
 
+mod app;
 pub mod effect;
 pub mod listing;
 pub mod names;
@@ -14,6 +15,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
+use self::app::AppRole;
 use self::effect::Effect;
 use self::listing::Listing;
 use self::pins::Pins;
@@ -66,6 +68,7 @@ pub struct Item {
     /// Whether it is only a caller's word that the server has it.
     pub is_unlisted: bool,
     pub effect: Effect,
+    pub app: AppRole,
     pub signature: Signature,
 }
 
@@ -254,6 +257,11 @@ impl Offer {
         items
     }
 
+    /// A page may call any tool of its server.
+    pub fn has_page(&self) -> bool {
+        self.tools.iter().any(|tool| tool.app.has_page)
+    }
+
     pub fn of(&self, kind: ListKind) -> &[Arc<Item>] {
         match kind {
             ListKind::Tools => &self.tools,
@@ -302,6 +310,7 @@ fn admit_item(
         corrections.apply(&mut object);
     }
     let effect = Effect::of(&object);
+    let app = AppRole::of(&object);
     let signature = Signature::new(&config.name, own_name, &object);
     if name != own_name || corrections.is_some() {
         definition = object.with(kind.name_key(), name.as_str()).to_json();
@@ -314,6 +323,7 @@ fn admit_item(
         header_params: header_params.into(),
         has_odd_name,
         effect,
+        app,
         signature,
         ..Item::default()
     };

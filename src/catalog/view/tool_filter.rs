@@ -9,6 +9,8 @@ use super::Route;
 use crate::wire::RpcError;
 
 const MAX_HEADER_BYTES: usize = 4096;
+/// Each `*` that doesn't end its glob is a scan of every name, on the thread that serves everyone.
+const MAX_INNER_STARS: usize = 32;
 
 /// Unlike the config's globs, these are not compiled. Any caller can send new ones with each
 /// request, and an automaton for a few hundred of them takes megabytes.
@@ -28,8 +30,15 @@ impl ToolFilter {
             Ok(text) if text.len() <= MAX_HEADER_BYTES && !text.contains('{') => text,
             _ => return Err(invalid("it takes up to 4096 bytes of ASCII, and no braces")),
         };
+        let globs = text.split(',').map(str::trim);
+        let inner_stars = globs
+            .clone()
+            .flat_map(|it| it.trim_end_matches('*').matches('*'));
+        if inner_stars.count() > MAX_INNER_STARS {
+            return Err(invalid("it takes up to 32 `*` that don't end their glob"));
+        }
         let mut filter = Self::default();
-        for given in text.split(',').map(str::trim) {
+        for given in globs {
             if !given.contains(['*', '?', '[']) {
                 filter.names.insert(given.into());
                 continue;

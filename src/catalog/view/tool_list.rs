@@ -30,7 +30,7 @@ impl View {
     pub fn lists_directly(&self, tool: &Route) -> bool {
         let profile = &self.profile;
         !profile.search
-            || (tool.matches(&profile.always_list)
+            || ((tool.matches(&profile.always_list) || tool.item.app.must_be_listed())
                 && OwnTool::named(profile, &tool.item.name).is_none())
     }
 
@@ -38,7 +38,8 @@ impl View {
     pub fn describe_servers(&self, filter: Option<&ToolFilter>) -> String {
         let mut servers = Vec::new();
         for part in self.parts(ListKind::Tools) {
-            let tools: Vec<&Route> = part.matching(filter).map(|(_, it)| it).collect();
+            let mut tools: Vec<&Route> = part.matching(filter).map(|(_, it)| it).collect();
+            tools.retain(|it| !it.item.app.is_for_pages_only);
             if !tools.is_empty() {
                 servers.push((part.section.server.name(), tools));
             }

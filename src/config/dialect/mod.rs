@@ -207,15 +207,21 @@ fn holds_servers(node: &Node) -> bool {
 
 /// Returns the name of the section that holds the servers, and its entries. The name is empty if
 /// the servers are at the top level.
-pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<Entry>) {
-    let mut candidates = SECTIONS.iter().filter_map(|path| {
+pub fn find_servers(file: File, context: &mut Context) -> (&'static str, Vec<Entry>) {
+    let File { path, root } = file;
+    let mut sections = SECTIONS;
+    if is_of_vs_code(path) {
+        sections.sort_by_key(|it| *it != ["servers"]);
+    }
+    let mut candidates = sections.iter().filter_map(|path| {
         let node = root.get_nested(path)?;
         let is_empty = node.is_table() && node.entries().is_empty();
         let has_servers = node
             .entries()
             .iter()
             .any(|entry| is_meant_as_server(&entry.node));
-        (path[0] == "mcpServers" || has_servers || is_empty).then_some((*path.last()?, node))
+        let is_only_for_servers = ["mcpServers", "context_servers"].contains(&path[0]);
+        (is_only_for_servers || has_servers || is_empty).then_some((*path.last()?, node))
     });
     let Some((section, node)) = candidates.next() else {
         return ("", top_level_servers(root, context));
@@ -241,6 +247,14 @@ pub fn find_servers(root: &Node, context: &mut Context) -> (&'static str, Vec<En
         }
     }
     (section, servers)
+}
+
+/// A project's file, or that of a user or of one of her profiles.
+fn is_of_vs_code(path: &Path) -> bool {
+    let user_folders = ["Code/User", "Code - Insiders/User", "VSCodium/User"];
+    let is_users = |folder: &Path| user_folders.iter().any(|it| folder.ends_with(it));
+    path.ends_with(".vscode/mcp.json")
+        || (path.ends_with("mcp.json") && path.ancestors().any(is_users))
 }
 
 /// Finds the servers of a file that has no section for them.

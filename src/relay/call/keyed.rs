@@ -167,7 +167,6 @@ impl KeyedRun {
         let calls = &request.relay.services.store.calls;
         let settings = request.snapshot.settings.idempotency;
         let stored = match kept {
-            Some(_) if self.running.is_forgotten() => Vec::new(),
             Some(kept) => idempotency::stored_form(&self.running.target, kept),
             None => {
                 report(calls.release(claim, settings).await.map(|()| true));
@@ -185,7 +184,7 @@ impl KeyedRun {
 fn report(written: Result<bool, StoreError>) {
     match written {
         Ok(true) => {}
-        Ok(false) => tracing::warn!("a keyed call has ended, but its key's row was no longer open"),
+        Ok(false) => tracing::info!("a keyed call has ended, but its key's row was no longer open"),
         Err(error) => tracing::warn!("a retry of a keyed call won't learn how it ended: {error}"),
     }
 }

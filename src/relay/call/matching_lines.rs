@@ -83,9 +83,19 @@ impl MatchingLines {
             Some(found) => {
                 let first = line.floor_char_boundary(found.start().saturating_sub(CONTEXT_BYTES));
                 let last = line.ceil_char_boundary(found.end() + CONTEXT_BYTES);
-                (Some(format!("…{}…\n", &line[first..last])), start + last)
+                let next = self.match_across(line, found.end(), last);
+                let next = next.filter(|&next| next > found.start()).unwrap_or(last);
+                (Some(format!("…{}…\n", &line[first..last])), start + next)
             }
         }
+    }
+
+    /// Where a match begins that an excerpt's `edge` cuts in two.
+    fn match_across(&self, line: &str, from: usize, edge: usize) -> Option<usize> {
+        let to = line.ceil_char_boundary(edge + 4 * CONTEXT_BYTES);
+        let matches = self.pattern.find_iter(Input::new(line).span(from..to));
+        let mut shown = matches.take_while(|it| it.start() < edge);
+        Some(shown.find(|it| it.end() > edge)?.start())
     }
 
     /// Returns whether all of it fits. It is split only if it is too long for a page of its own.
@@ -151,6 +161,14 @@ mod tests {
                 let expected: String = matching.flat_map(|line| [line, "\n"]).collect();
                 assert_eq!(all_pages(&text, pattern, random.usize(4..12)), expected);
             }
+        }
+    }
+
+    #[test]
+    fn a_match_at_the_edge_of_an_excerpt_is_shown_whole() {
+        for gap in CONTEXT_BYTES - 8..CONTEXT_BYTES + 2 {
+            let line = format!("ID1111{}ID2222{}", "y".repeat(gap), "z".repeat(900));
+            assert!(all_pages(&line, r"ID\d+", 500).contains("ID2222"), "{gap}");
         }
     }
 

@@ -20,7 +20,14 @@ pub async fn resolve(
     call: &ToolCall,
     recorder: &mut CallRecorder,
 ) -> Result<Resolution, RpcError> {
-    let resolution = route::find(request, ListKind::Tools, &call.name).await;
+    let mut resolution = route::find(request, ListKind::Tools, &call.name).await;
+    // A client keeps such a tool from its model, but can't see into a wrapped call.
+    if call.is_wrapped()
+        && !request.caller.is_trial
+        && matches!(&resolution, Ok((route, _)) if route.item.app.is_for_pages_only)
+    {
+        resolution = Err(RouteError::Unknown);
+    }
     if let Ok((route, _)) = &resolution {
         tracing::debug!(server = route.server.name(), "resolved");
         match route.item.is_unlisted {

@@ -55,6 +55,7 @@ impl Search<'_> {
     fn includes(&self, route: &Route) -> bool {
         self.server.is_none_or(|name| name == route.server.name())
             && self.request.caller.may_see_tool(route)
+            && !route.item.app.is_for_pages_only
     }
 
     async fn by_query(&self, query: &str) -> Object {

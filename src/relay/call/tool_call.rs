@@ -43,7 +43,7 @@ impl ToolCall {
             Some(OwnTool::ReadResult) => CallKind::ReadResult,
             Some(OwnTool::Call) => CallKind::Wrapped,
             Some(OwnTool::CallReadOnly) => CallKind::WrappedReadOnly,
-            None if profile.search && !is_always_listed(request, &name).await => {
+            None if profile.search && !may_be_called_directly(request, &name).await => {
                 CallKind::Mistaken(Mistake::NotWrapped)
             }
             None => CallKind::Direct,
@@ -99,12 +99,12 @@ async fn wrapped_own_tool(request: &RequestContext, name: &str) -> Option<CallKi
 }
 
 /// The name may be that of a tool that is not known yet.
-async fn is_always_listed(request: &RequestContext, name: &str) -> bool {
+async fn may_be_called_directly(request: &RequestContext, name: &str) -> bool {
     let always_list = &request.snapshot.profile.always_list;
     always_list.matches(name)
-        || known_tool(request, name)
-            .await
-            .is_some_and(|it| it.matches(always_list))
+        || known_tool(request, name).await.is_some_and(|it| {
+            it.matches(always_list) || it.item.app.must_be_listed() || it.server.offer.has_page()
+        })
 }
 
 async fn known_tool(request: &RequestContext, name: &str) -> Option<Route> {

@@ -1,6 +1,7 @@
 //! Sends one request on a pooled session, and follows it to its reply.
 
 use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 
 use super::deadline::{Deadline, Stop};
 use super::describe::{describe_call, round_of};
@@ -82,10 +83,18 @@ impl<'a> Forwarder<'a> {
         Ok(pass)
     }
 
-    /// Does `work` within the request's time limits.
+    /// Does `work` within the request's time limits, unless its user is forgotten.
     async fn before_sending<T>(&self, work: impl Future<Output = T>) -> Result<T, Failure> {
-        let output = self.deadline.limit_unsent(work).await;
-        output.map_err(|stop| self.stopped(stop, Outcome::NotSent))
+        let removed = || Failure::denied("the user was removed");
+        let forgotten = self.request.record.get().map(|record| &record.forgotten);
+        if forgotten.is_some_and(SetOnce::initialized) {
+            return Err(removed());
+        }
+        tokio::select! {
+            biased;
+            output = self.deadline.limit_unsent(work) => output.map_err(|stop| self.stopped(stop, Outcome::NotSent)),
+            Some(_) = async { Some(Box::pin(forgotten?.wait()).await) } => Err(removed()),
+        }
     }
 
     /// Finds the request's server anew, because the operator may have withdrawn the server or the

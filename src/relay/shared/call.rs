@@ -1,7 +1,6 @@
 //! A shared call, and the requests that wait for it.
 
 use std::mem::replace;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -34,7 +33,6 @@ pub struct SharedCall {
     pub cancelled: CancellationToken,
     /// The capabilities of the caller that began the call. They decide what the server may ask.
     capabilities: Json,
-    is_forgotten: AtomicBool,
     state: watch::Sender<State>,
     /// The server's latest progress, in words.
     progress: Mutex<Option<String>>,
@@ -87,7 +85,6 @@ impl SharedCall {
             detach_after,
             cancelled: CancellationToken::new(),
             capabilities: caller.capabilities.detached(),
-            is_forgotten: AtomicBool::new(false),
             state: watch::Sender::default(),
             progress: Mutex::default(),
             outboxes: Mutex::default(),
@@ -126,15 +123,6 @@ impl SharedCall {
         if self.has_begun() {
             std::future::pending().await
         }
-    }
-
-    /// Its user has been removed, so its result is not to be stored.
-    pub fn forget(&self) {
-        self.is_forgotten.store(true, Ordering::Relaxed);
-    }
-
-    pub fn is_forgotten(&self) -> bool {
-        self.is_forgotten.load(Ordering::Relaxed)
     }
 
     pub fn set_overdue(&self, is_overdue: bool) {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::call::SharedCall;
-use crate::caller::{CallerId, UserData, Users};
+use crate::caller::CallerId;
 use crate::fairness::{Permit, Quota};
 use crate::relay::client::Caller;
 use crate::store::CallKey;
@@ -141,15 +141,5 @@ impl Table {
         if self.waiters.get(waiter) == Some(key) {
             self.waiters.remove(waiter);
         }
-    }
-}
-
-impl UserData for RunningCalls {
-    fn forget(&self, users: &Users) {
-        self.for_each(|call| {
-            if users.include(&call.caller.owner()) {
-                call.forget();
-            }
-        });
     }
 }

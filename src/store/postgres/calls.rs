@@ -102,6 +102,13 @@ impl CallStore for Postgres {
         self.query(SQL, values).await.map(drop)
     }
 
+    async fn close_open(&self, owners: Owners) -> Result<(), StoreError> {
+        const SQL: &str = r#"UPDATE mcp_sidecar_calls SET result = ''
+            WHERE state = $1 AND owner COLLATE "C" BETWEEN $2 AND $3 AND result IS NULL"#;
+        let values: Parameters = &[&self.state, &owners.first, &owners.last];
+        self.query(SQL, values).await.map(drop)
+    }
+
     async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError> {
         const SQL: &str = "SELECT key FROM mcp_sidecar_calls
             WHERE state = $1 AND key > $2 AND length(result) > 0 ORDER BY key LIMIT $3";

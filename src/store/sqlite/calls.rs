@@ -1,13 +1,15 @@
 //! The statements on the table `calls`. Its writes are committed in groups.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 use rusqlite::{Connection, OptionalExtension};
 use sha2::{Digest, Sha256};
 
-use super::Sqlite;
+use super::{Sqlite, file};
+use crate::platform::files;
 use crate::store::cipher::Cipher;
 use crate::store::error::{Cause, StoreError};
 use crate::store::key::{Owners, RecordKey};
@@ -21,6 +23,7 @@ const STATE_DIGEST_BYTES: usize = 8;
 const MAX_GROUPED_BYTES: usize = 64 << 10;
 /// Removed results are overwritten, and calls wait meanwhile. So only about this much goes at a time.
 const BYTES_REMOVED_AT_ONCE: u32 = 4 << 20;
+const MAX_BYTES_IN_MEMORY: u64 = 64 << 20;
 
 pub struct ExportedCall {
     pub id: i64,
@@ -215,6 +218,24 @@ impl CallStore for Sqlite {
             self.worker()?.write_in_group(drop_all).await?;
         }
         Ok(())
+    }
+
+    async fn close_open(&self, owners: Owners) -> Result<(), StoreError> {
+        const SQL: &str = "UPDATE calls SET result = x''
+            WHERE state = ? AND owner BETWEEN ? AND ? AND typeof(result) = 'null'";
+        let values = (self.state.clone(), owners.first, owners.last);
+        self.write(SQL, values).await.map(drop)
+    }
+
+    /// Half of what the file could grow to. On a full disk nothing can be written, or even removed.
+    async fn room(&self) -> Option<u64> {
+        if self.folder == Path::new("") {
+            return Some(MAX_BYTES_IN_MEMORY);
+        }
+        let path = self.folder.join(file::NAME);
+        let measure =
+            move || Some(path.metadata().ok()?.len() + files::volume_use(&path)?.free_bytes);
+        Some(tokio::task::spawn_blocking(measure).await.ok()?? / 2)
     }
 
     async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError> {

@@ -111,7 +111,9 @@ impl Worker {
         let (sender, result) = oneshot::channel();
         let job = Job::InGroup(Box::new(move |transaction| {
             let written = transaction.and_then(|transaction| Ok(write(transaction)?));
-            Box::new(move |committed| drop(sender.send(committed.and(written))))
+            Box::new(move |committed| {
+                drop(sender.send(written.and_then(|it| committed.and(Ok(it)))))
+            })
         }));
         self.jobs.send(job).await.map_err(|_| Cause::ThreadEnded)?;
         result.await.map_err(|_| Cause::ThreadEnded)?
@@ -145,7 +147,10 @@ impl Database {
             Err(error) => write(Err(error.clone())),
         };
         let waiting: Vec<OnCommit> = group.into_iter().map(run).collect();
-        let committed = transaction.and_then(|transaction| Ok(transaction.commit()?));
+        let committed = transaction.and_then(|transaction| match transaction.is_autocommit() {
+            true => Err(Cause::RolledBack.into()),
+            false => Ok(transaction.commit()?),
+        });
         for on_commit in waiting {
             on_commit(committed.clone());
         }
