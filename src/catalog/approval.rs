@@ -12,7 +12,7 @@ use crate::store::StoreError;
 use crate::wire::Json;
 
 /// A tool that is new, that is gone, or that differs from its approved definition.
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 pub struct Change {
     pub tool: String,
     pub before: Option<Json>,

@@ -26,7 +26,7 @@ pub struct ConfirmTools {
     pub includes_destructive: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Confirmer {
     /// The person at the client that made the call.

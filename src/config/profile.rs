@@ -90,7 +90,7 @@ impl Section for Profile {
 }
 
 /// How many tool calls each user of a profile may make.
-#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct RateLimit {
     pub per_second: f64,

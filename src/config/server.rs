@@ -72,7 +72,7 @@ pub struct OwningProfile {
 }
 
 /// Where an entry came from: the config file, the admin API, or the command line of a window.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Origin {
     File,
@@ -90,7 +90,7 @@ pub enum EntryStatus {
 }
 
 /// How the server is reached, with secrets masked so that the summary can be shown.
-#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, schemars::JsonSchema)]
 pub struct Summary {
     #[serde(rename = "type")]
     pub kind: Option<&'static str>,

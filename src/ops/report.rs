@@ -15,8 +15,9 @@ use crate::telemetry::record::{CallDetails, CallRecord, wall_time};
 use crate::wire::{Era, Json, ListKind};
 
 /// A server's config and state, for the admin API and the `tools` command.
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "Server")]
 pub struct ServerReport {
     pub name: String,
     pub display_name: String,
@@ -26,7 +27,9 @@ pub struct ServerReport {
     /// Whether the proxy has connected to it since it was started or changed.
     pub checked: bool,
     pub era: Option<Era>,
+    /// That of its installed package, or else the one in its handshake.
     pub version: Option<String>,
+    /// Set if the proxy installs its package.
     pub install: Option<InstallStatus>,
     #[serde(flatten)]
     pub summary: Summary,
@@ -38,25 +41,34 @@ pub struct ServerReport {
     pub sandboxed: bool,
     pub stateless: bool,
     pub required: bool,
+    /// Whether its new calls are held back.
     pub paused: bool,
     pub tool_count: usize,
     /// The size of the server's tool definitions, which a model reads with every request.
     pub tool_bytes: usize,
+    /// Open or opening, warm ones included.
     pub sessions: usize,
     pub max_sessions: Option<usize>,
+    /// The PSS of its processes, with all their descendants.
     pub memory_bytes: i64,
     pub calls_in_flight: i64,
     /// The calls that wait for room, or for the server to be resumed.
     pub queued: i64,
+    /// How long its last successful connect took.
     pub start_ms: Option<u128>,
+    /// Why it can't be used just now.
     pub last_error: Option<String>,
+    /// What is left of its cool-off.
     pub retry_after_ms: Option<u128>,
+    /// The last lines of its processes.
     pub stderr: Vec<String>,
     pub left_out: Vec<LeftOut>,
     pub mended: Vec<Mended>,
+    /// The own names of the tools that `pin` withholds.
     pub awaiting_approval: Vec<String>,
     /// How many tools are new, changed or removed since the last approval.
     pub pending_changes: usize,
+    /// Such as of a filter that matches nothing.
     pub warnings: Vec<String>,
     /// For a server added through the admin API, the keys of its entry that can't hold a secret.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -149,8 +161,9 @@ impl<'a> Findings<'a> {
 }
 
 /// A tool under its listed name, with the name that its server knows it by.
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "Tool")]
 pub struct ToolReport<'a> {
     pub name: &'a str,
     pub server: &'a str,
@@ -170,23 +183,27 @@ impl<'a> From<&'a Route> for ToolReport<'a> {
 }
 
 /// A session in the pool: whose it is, and what it is doing.
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "Session")]
 pub struct SessionReport<'a> {
     id: String,
     pub server: &'a str,
     pub tenant: Option<&'a str>,
-    /// A warm session has no scope yet, so these three are empty.
+    /// A warm session has no scope yet, so this, `user` and `thread` are empty.
     pub profile: &'a str,
     pub user: &'a str,
     pub thread: &'a str,
     state: SessionState,
     era: Option<Era>,
+    /// Also true of a connection to a modern remote server.
     stateless: bool,
     /// Whether it serves any user who calls, and not only the one that it names.
     shared: bool,
     pid: Option<u32>,
+    /// Not set until it has been measured, or for a remote server.
     memory_bytes: Option<u64>,
+    /// In flight.
     calls: usize,
     age_seconds: u64,
     idle_seconds: u64,
@@ -195,7 +212,7 @@ pub struct SessionReport<'a> {
     pub replica: Option<&'a str>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "lowercase")]
 enum SessionState {
     Opening,
@@ -239,8 +256,9 @@ impl<'a> From<&'a SessionInfo> for SessionReport<'a> {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(rename = "Call")]
 pub struct CallReport {
     #[serde(flatten)]
     pub details: CallDetails,

@@ -24,8 +24,11 @@ pub struct CallEnd {
 pub struct ToolCounters(pub(super) [OnceLock<IntCounter>; CallOutcome::COUNT]);
 
 /// How a tool call ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, EnumCount, IntoStaticStr, VariantNames, schemars::JsonSchema,
+)]
 #[strum(serialize_all = "snake_case")]
+#[schemars(rename_all = "snake_case")]
 pub enum CallOutcome {
     Ok,
     ToolError,

@@ -16,7 +16,7 @@ pub enum Capture {
     Ended(CapturedText),
 }
 
-#[derive(Clone, serde::Serialize)]
+#[derive(Clone, serde::Serialize, schemars::JsonSchema)]
 pub struct CapturedText {
     arguments: String,
     result: Option<String>,

@@ -7,7 +7,7 @@ use parking_lot::{Mutex, MutexGuard};
 use strum::{EnumCount, EnumIter, IntoStaticStr};
 use tokio::sync::SetOnce;
 
-use super::call::CallEnd;
+use super::call::{CallEnd, CallOutcome};
 use super::capture::Capture;
 use super::id::{CallId, SessionId};
 use super::metrics::ServerMetrics;
@@ -63,7 +63,7 @@ pub struct Progress {
 }
 
 /// Who has agreed to a call.
-#[derive(Clone, serde::Serialize)]
+#[derive(Clone, serde::Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Consent {
     pub confirmed_by: Confirmer,
@@ -203,7 +203,7 @@ impl Progress {
     }
 }
 
-#[derive(serde::Serialize)]
+#[derive(serde::Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct CallDetails {
     pub id: String,
@@ -211,10 +211,14 @@ pub struct CallDetails {
     pub user: Arc<str>,
     pub thread: Arc<str>,
     pub server: Option<String>,
+    /// The listed name.
     pub tool: String,
     pub session: Option<String>,
+    /// Not set while it is in flight.
+    #[schemars(with = "Option<CallOutcome>")]
     pub outcome: Option<&'static str>,
     pub code: Option<&'static str>,
+    /// The proxy's own words.
     pub error: Option<String>,
     /// The code of the JSON-RPC error that it ended in.
     pub rpc_code: Option<String>,

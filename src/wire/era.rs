@@ -18,7 +18,18 @@ pub const INPUT_REQUIRED: &str = "input_required";
 pub const URL_ELICITATION_REQUIRED: ErrorCode = ErrorCode(-32042);
 
 /// A family of protocol revisions that share a connection model.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, IntoStaticStr)]
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    PartialEq,
+    Eq,
+    Hash,
+    Serialize,
+    Deserialize,
+    IntoStaticStr,
+    schemars::JsonSchema,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Era {

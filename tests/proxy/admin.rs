@@ -156,7 +156,7 @@ async fn refresh_lifts_a_cool_off_and_a_test_keeps_nothing() {
         false
     );
     puppet.rescript(json!({"errors": {}}));
-    let good = json!({"ok": true, "toolCount": 1, "error": null, "stderr": [], "warnings": []});
+    let good = json!({"ok": true, "checked": true, "toolCount": 1, "error": null, "stderr": [], "warnings": []});
     assert_eq!(
         proxy.admin("POST", "/servers/s/refresh", NONE).await.1,
         good
@@ -246,52 +246,25 @@ async fn a_corrupt_store_is_reported_and_left_alone_while_the_proxy_serves() {
 }
 
 #[tokio::test]
-async fn the_openapi_file_describes_exactly_the_routes_and_their_answers() {
-    let spec: Value = serde_json::from_str(include_str!("../../docs/openapi.json")).unwrap();
+async fn the_openapi_file_is_current_and_describes_the_answers() {
     let rig = Rig::new();
     let remote = rig.puppet(json!({"transport": "http"})).await;
     let entry = remote.entry_with(json!({"name": "r", "pin": true}));
     let proxy = rig.serve(json!({}), json!({})).await;
-    let paths = [
-        "/calls",
-        "/confirmations",
-        "/confirmations/{id}/approve",
-        "/confirmations/{id}/deny",
-        "/calls/{id}",
-        "/profiles",
-        "/profiles/{name}",
-        "/reload",
-        "/servers",
-        "/servers/{name}",
-        "/servers/{name}/approve",
-        "/servers/{name}/changes",
-        "/servers/{name}/login",
-        "/servers/{name}/login/confirm",
-        "/servers/{name}/logout",
-        "/servers/{name}/pause",
-        "/servers/{name}/refresh",
-        "/servers/{name}/resume",
-        "/sessions",
-        "/sessions/{id}",
-        "/status",
-        "/test",
-        "/tools",
-        "/users/{user}",
-        "/users/{user}/secrets",
-        "/users/{user}/secrets/{secret}",
-    ];
-    assert_eq!(
-        spec["paths"]
-            .as_object()
-            .unwrap()
-            .keys()
-            .map(String::as_str)
-            .collect::<BTreeSet<_>>(),
-        paths.into()
+    let spec = proxy.admin("GET", "/openapi.json", NONE).await.1;
+    let file = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/openapi.json");
+    let current = format!("{spec:#}\n");
+    if std::env::var_os("UPDATE_OPENAPI").is_some() {
+        std::fs::write(file, &current).unwrap();
+    }
+    assert!(
+        std::fs::read_to_string(file).unwrap() == current,
+        "run this test with UPDATE_OPENAPI=1"
     );
-    for (path, verb) in paths
-        .into_iter()
-        .flat_map(|path| ["get", "post", "put", "patch", "delete"].map(|verb| (path, verb)))
+
+    let paths = spec["paths"].as_object().unwrap().keys();
+    for (path, verb) in
+        paths.flat_map(|path| ["get", "post", "put", "patch", "delete"].map(|verb| (path, verb)))
     {
         proxy.admin("POST", "/servers", entry.clone()).await;
         let (status, answer) = proxy

@@ -73,7 +73,7 @@ pub struct Item {
 }
 
 /// An item that a server lists but that clients aren't served.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct LeftOut {
     pub name: String,
     pub reason: String,
@@ -83,7 +83,7 @@ pub struct LeftOut {
 }
 
 /// An item that is served without the invalid parts of its definition.
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, schemars::JsonSchema)]
 pub struct Mended {
     pub name: String,
     /// The JSON Pointers of the first of those parts.

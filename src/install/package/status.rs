@@ -9,7 +9,7 @@ use super::Package;
 use crate::install::record::TreeRecord;
 
 /// What operators are shown.
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase", default)]
 pub struct InstallStatus {
     pub package: String,

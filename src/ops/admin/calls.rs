@@ -6,10 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use strum::VariantNames;
 
-use super::search::{Search, has_names};
-use super::{
-    ApiResult, Error, bad_request, not_found, ok, read_count, read_query, scope_name, tenant_name,
-};
+use super::request::{ApiRequest, Query, scope_name, tenant_name};
+use super::search::Search;
+use super::{ApiResult, Error, bad_request, not_found, ok};
 use crate::catalog::OwnTool;
 use crate::ops::Ops;
 use crate::ops::report::CallReport;
@@ -27,9 +26,9 @@ const FAILED: &str = "failed";
 const ID_DIGITS: usize = 16;
 
 /// The body of `POST /calls`.
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct TryRequest {
+pub struct TryRequest {
     tool: String,
     arguments: Option<Json>,
     tenant: Option<String>,
@@ -38,24 +37,34 @@ struct TryRequest {
     thread: Option<String>,
 }
 
-#[derive(Serialize)]
-struct CapturedCall {
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct CapturedCall {
     #[serde(flatten)]
     call: CallReport,
     #[serde(flatten)]
     captured: Option<CapturedText>,
 }
 
+/// As a client would have got it.
+#[derive(Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum CallAnswer {
+    Result(Json),
+    Error(Json),
+}
+
 impl Ops {
-    pub(super) fn list_calls(&self, query: Option<&str>) -> ApiResult {
-        let filter = CallFilter::parse(query)?;
+    pub(super) async fn list_calls(&self, request: &ApiRequest) -> ApiResult {
+        let filter = CallFilter::new(request)?;
+        let limit = request.count(Query::Limit)?.unwrap_or(usize::MAX);
         let records = self.relay.calls.newest_first();
         let reports = records.iter().map(|record| CallReport::from(&**record));
         let chosen = reports.filter(|report| filter.matches(report));
-        ok(&chosen.take(filter.limit).collect::<Vec<_>>())
+        ok(&chosen.take(limit).collect::<Vec<_>>())
     }
 
-    pub(super) fn show_call(&self, id: &str) -> ApiResult {
+    pub(super) async fn show_call(&self, request: &ApiRequest) -> ApiResult {
+        let id = request.segment("id");
         let records = self.relay.calls.newest_first();
         let wanted = CallId::parse(id);
         let record = records.iter().find(|record| Some(record.id) == wanted);
@@ -69,17 +78,20 @@ impl Ops {
     }
 
     /// Makes a real call, through all the checks that a client's would meet.
-    pub(super) async fn try_tool(&self, body: &[u8]) -> ApiResult {
-        let request: TryRequest = serde_json::from_slice(body).map_err(bad_request)?;
-        let tenant = tenant_name(request.tenant)?;
-        let profile = scope_name("profile", request.profile)?;
+    pub(super) async fn try_tool(&self, request: &ApiRequest) -> ApiResult {
+        let request: TryRequest = serde_json::from_slice(&request.body).map_err(bad_request)?;
+        let tenant = tenant_name(request.tenant.as_deref())?;
+        let profile = scope_name("profile", request.profile.as_deref())?;
         self.open_profile(&profile, tenant.as_ref())?;
         let mut params = Object::default()
             .with("name", request.tool.as_str())
             .with("arguments", request.arguments.unwrap_or(Json::EMPTY_OBJECT));
         let scope = params.object_or_insert(meta::META);
-        scope.set(meta::USER, &*scope_name("user", request.user)?);
-        scope.set(meta::THREAD, &*scope_name("thread", request.thread)?);
+        scope.set(meta::USER, &*scope_name("user", request.user.as_deref())?);
+        scope.set(
+            meta::THREAD,
+            &*scope_name("thread", request.thread.as_deref())?,
+        );
 
         let clients = &self.relay.clients;
         let client = clients.connect();
@@ -116,13 +128,10 @@ impl Ops {
 }
 
 fn call_response(reply: &Reply) -> ApiResult {
-    let key = match reply {
-        Reply::Result(_) => "result",
-        Reply::Error(_) => "error",
-    };
-    ok(&Object::default()
-        .with(key, reply.payload().to_json())
-        .to_json())
+    ok(&match reply {
+        Reply::Result(result) => CallAnswer::Result(result.to_json()),
+        Reply::Error(error) => CallAnswer::Error(error.to_json()),
+    })
 }
 
 /// The answer to `POST /calls` if the call has failed on its way to the caller's home.
@@ -130,49 +139,34 @@ pub(super) fn failed_call(failure: &Failure) -> ApiResult {
     call_response(&failure.reply(&Method::CallTool, None, None))
 }
 
-pub(super) struct CallFilter {
-    /// The tenant, profile, user, thread, server and tool, in that order. `None` matches any value.
-    names: [Option<String>; 6],
-    outcome: Option<String>,
+struct CallFilter<'a> {
+    request: &'a ApiRequest,
     search: Search,
-    pub limit: usize,
 }
 
-impl CallFilter {
-    pub(super) fn parse(query: Option<&str>) -> Result<Self, Error> {
-        let keys = [
-            "tenant", "profile", "user", "thread", "server", "tool", "outcome", "search", "limit",
-        ];
-        let [names @ .., outcome, search, limit] = read_query(query, keys)?;
+impl<'a> CallFilter<'a> {
+    fn new(request: &'a ApiRequest) -> Result<Self, Error> {
         let outcomes = [CallOutcome::VARIANTS, &[IN_FLIGHT, FAILED]].concat();
-        if outcome
-            .as_deref()
-            .is_some_and(|outcome| !outcomes.contains(&outcome))
-        {
-            return Err(bad_request(format!(
-                "outcome: expected one of {}",
-                outcomes.join(", ")
-            )));
+        if (request.query(Query::Outcome)).is_some_and(|outcome| !outcomes.contains(&outcome)) {
+            let outcomes = outcomes.join(", ");
+            return Err(bad_request(format!("outcome: expected one of {outcomes}")));
         }
-        Ok(Self {
-            names,
-            outcome,
-            search: Search::new(search.map(|text| quoted_id(&text).unwrap_or(text))),
-            limit: read_count("limit", limit)?.unwrap_or(usize::MAX),
-        })
+        let words = request.query(Query::Search);
+        let search = Search::new(words.and_then(quoted_id).or(words));
+        Ok(Self { request, search })
     }
 
     fn matches(&self, report: &CallReport) -> bool {
         let call = &report.details;
         let names = [
-            report.tenant.as_deref().unwrap_or_default(),
-            &call.profile,
-            &call.user,
-            &call.thread,
-            call.server.as_deref().unwrap_or_default(),
-            &call.tool,
+            (Query::Tenant, report.tenant.as_deref().unwrap_or_default()),
+            (Query::Profile, &call.profile),
+            (Query::User, &call.user),
+            (Query::Thread, &call.thread),
+            (Query::Server, call.server.as_deref().unwrap_or_default()),
+            (Query::Tool, &call.tool),
         ];
-        let has_outcome = match self.outcome.as_deref() {
+        let has_outcome = match self.request.query(Query::Outcome) {
             None => true,
             Some(FAILED) => report.has_failed(),
             Some(wanted) => call.outcome.unwrap_or(IN_FLIGHT) == wanted,
@@ -182,15 +176,19 @@ impl CallFilter {
             call.code.unwrap_or_default(),
             call.error.as_deref().unwrap_or_default(),
         ];
-        let text = || [&names[..], &texts].concat().join("\n");
-        has_names(&self.names, &names) && has_outcome && self.search.matches(text)
+        let text = || {
+            [&names.map(|(_, name)| name)[..], &texts]
+                .concat()
+                .join("\n")
+        };
+        self.request.selects(&names) && has_outcome && self.search.matches(text)
     }
 }
 
 /// The id in a pasted failure, which has it as `(call 3f9c…)`.
-fn quoted_id(text: &str) -> Option<String> {
+fn quoted_id(text: &str) -> Option<&str> {
     let words = Vec::from_iter(text.split(|letter: char| !letter.is_ascii_alphanumeric()));
     let mut pairs = words.windows(2).filter(|pair| pair[0] == "call");
     let quoted = pairs.rfind(|pair| pair[1].len() == ID_DIGITS && CallId::parse(pair[1]).is_some());
-    Some(quoted?[1].into())
+    Some(quoted?[1])
 }

@@ -1,11 +1,13 @@
 //! The routes about the calls that wait for an operator to agree.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use http::StatusCode;
 use http::header::CACHE_CONTROL;
 use humantime::format_rfc3339_millis;
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::Value;
 use tokio::time::Instant;
 
 use super::{ApiRequest, ApiResult, Error, bad_request, not_found, ok};
@@ -22,8 +24,30 @@ const MAX_REASON_BYTES: usize = 1000;
 /// Of each call's arguments. A list has up to a thousand calls, and the page asks for it often.
 const MAX_LISTED_BYTES: usize = 32 << 10;
 
+/// A call that waits for an operator to agree.
+#[derive(Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Confirmation {
+    /// That of the call's record.
+    id: String,
+    tenant: Option<Arc<str>>,
+    profile: Arc<str>,
+    user: Arc<str>,
+    thread: Arc<str>,
+    server: String,
+    /// The listed name.
+    tool: String,
+    /// Text, because a reader that parsed them could round a number or drop a key. Nothing is masked.
+    arguments: String,
+    /// Whether `arguments` is only their start.
+    arguments_cut: bool,
+    arguments_bytes: usize,
+    started_at: String,
+    expires_at: String,
+}
+
 impl Ops {
-    pub(super) fn list_confirmations(&self) -> ApiResult {
+    pub(super) async fn list_confirmations(&self, _: &ApiRequest) -> ApiResult {
         let questions = self.relay.confirmations.waiting();
         ok(&questions
             .iter()
@@ -32,7 +56,8 @@ impl Ops {
     }
 
     /// The very bytes that the call holds, so that looking at a large one takes no memory.
-    pub(super) fn show_arguments(&self, id: &str) -> ApiResult {
+    pub(super) async fn show_arguments(&self, request: &ApiRequest) -> ApiResult {
+        let id = request.segment("id");
         let questions = self.relay.confirmations.waiting();
         let wanted = CallId::parse(id);
         let question = questions.iter().find(|it| Some(it.record.id) == wanted);
@@ -41,17 +66,17 @@ impl Ops {
         Ok(response.with(CACHE_CONTROL, "no-store"))
     }
 
-    pub(super) fn approve_call(&self, id: &str, request: &ApiRequest) -> ApiResult {
+    pub(super) async fn approve_call(&self, request: &ApiRequest) -> ApiResult {
         let consent = Consent {
             confirmed_by: Confirmer::Operator,
             confirmer_name: read_remark(request, "name", MAX_NAME_BYTES)?,
         };
-        self.decide(id, Decision::Yes(consent))
+        self.decide(request.segment("id"), Decision::Yes(consent))
     }
 
-    pub(super) fn deny_call(&self, id: &str, request: &ApiRequest) -> ApiResult {
+    pub(super) async fn deny_call(&self, request: &ApiRequest) -> ApiResult {
         let reason = read_remark(request, "reason", MAX_REASON_BYTES)?;
-        self.decide(id, Decision::No(reason))
+        self.decide(request.segment("id"), Decision::No(reason))
     }
 
     fn decide(&self, id: &str, decision: Decision) -> ApiResult {
@@ -82,23 +107,22 @@ fn read_remark(request: &ApiRequest, key: &str, max_bytes: usize) -> Result<Opti
     }
 }
 
-/// The arguments are text, because a reader that parsed them could round a number or drop a key.
-fn report(question: &ConfirmationRequest) -> Value {
+fn report(question: &ConfirmationRequest) -> Confirmation {
     let record = &question.record;
     let expires_at = SystemTime::now() + question.expires.saturating_duration_since(Instant::now());
     let (arguments, is_cut) = question.shown_arguments(MAX_LISTED_BYTES);
-    json!({
-        "id": record.id.to_string(),
-        "tenant": record.owner.tenant,
-        "profile": record.profile,
-        "user": record.owner.user,
-        "thread": record.thread,
-        "server": question.server,
-        "tool": question.tool,
-        "arguments": arguments,
-        "argumentsCut": is_cut,
-        "argumentsBytes": question.arguments.text().len(),
-        "startedAt": format_rfc3339_millis(wall_time(record.began)).to_string(),
-        "expiresAt": format_rfc3339_millis(expires_at).to_string(),
-    })
+    Confirmation {
+        id: record.id.to_string(),
+        tenant: record.owner.tenant.clone(),
+        profile: record.profile.clone(),
+        user: record.owner.user.clone(),
+        thread: record.thread.clone(),
+        server: question.server.clone(),
+        tool: question.tool.clone(),
+        arguments,
+        arguments_cut: is_cut,
+        arguments_bytes: question.arguments.text().len(),
+        started_at: format_rfc3339_millis(wall_time(record.began)).to_string(),
+        expires_at: format_rfc3339_millis(expires_at).to_string(),
+    }
 }

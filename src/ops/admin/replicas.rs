@@ -5,12 +5,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
-use http::{HeaderMap, Method, StatusCode, Uri};
+use http::{HeaderMap, StatusCode, Uri};
 use http_body_util::BodyExt;
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use super::calls::{CallFilter, failed_call};
-use super::{ApiRequest, ApiResult, Error, bad_request, ok, read_query, run_to_its_end};
+use super::calls::failed_call;
+use super::router::{Merge, Reach, Route};
+use super::routes::AMONG_REPLICAS;
+use super::sessions::Closed;
+use super::{ApiRequest, ApiResult, Error, Query, bad_request, ok, run_to_its_end};
 use crate::caller::{DEFAULT, Owner};
 use crate::http::server::{self, Request, Response};
 use crate::ops::Ops;
@@ -21,60 +24,40 @@ pub const PASSED_PREFIX: &str = "/.replica/";
 
 type Fetched = http::Response<Bytes>;
 
-/// Which replicas a request concerns.
-enum Reach {
-    Here,
-    Home(Home),
-    All(Merge),
-}
-
-/// How the responses of all replicas become one.
-#[derive(Clone, Copy)]
-pub(super) enum Merge {
-    SessionLists,
-    /// With the most calls that were asked for.
-    CallLists(usize),
-    ConfirmationLists,
-    ClosedCounts,
-    /// One replica has what was asked for, and the others answer 404.
-    FromItsHolder,
-    AllMustSucceed,
-}
-
 impl Ops {
     /// Serves a request that another replica has authenticated and passed here.
     pub async fn serve_passed(self: Arc<Self>, request: Request) -> Response {
         let served = async move {
-            let request = ApiRequest::read(request, PASSED_PREFIX).await?;
-            match request.segments()[..] {
-                ["sync", ..] => self.serve_sync(&request).await,
-                _ => self.route(&request).await,
-            }
+            let (route, request) = AMONG_REPLICAS.read(request, PASSED_PREFIX).await?;
+            route.serve(&self, &request).await
         };
         run_to_its_end(async { served.await.unwrap_or_else(Response::from) }).await
     }
 
-    pub(super) async fn route_among_replicas(&self, request: &ApiRequest) -> ApiResult {
-        let Some(replicas) = &self.replicas else {
-            return self.route(request).await;
-        };
-        match reach_of(request) {
-            Reach::Here => self.route(request).await,
-            Reach::Home(home) => self.route_at_home(replicas, &home, request).await,
-            Reach::All(merge) => {
-                self.route_everywhere(replicas, merge, request, self.route(request))
-                    .await
+    pub(super) async fn serve_among_replicas(
+        &self,
+        route: &Route,
+        request: &ApiRequest,
+    ) -> ApiResult {
+        match (&self.replicas, route.reach) {
+            (None, _) | (_, Reach::Here) => route.serve(self, request).await,
+            (Some(replicas), Reach::Home | Reach::CallAtHome) => {
+                self.serve_at_home(replicas, route, request).await
+            }
+            (Some(replicas), Reach::All(merge)) => {
+                self.serve_everywhere(replicas, merge, route, request).await
             }
         }
     }
 
-    async fn route_at_home(
+    async fn serve_at_home(
         &self,
         replicas: &Replicas,
-        home: &Home,
+        route: &Route,
         request: &ApiRequest,
     ) -> ApiResult {
         let (uri, headers) = (passed_uri(request)?, HeaderMap::new());
+        let home = &home_of(request);
         if let Some(peer) = replicas.home_of(home).await
             && let Some(answer) = replicas
                 .pass_home(&peer, home, &passed(request, &uri, &headers))
@@ -83,27 +66,25 @@ impl Ops {
             let response = async { answer?.read().await };
             return match response.await {
                 Ok(response) => Ok(server::relayed(response)),
-                // Unlike any other request, a tool call is not safe to repeat.
-                Err(error) if request.segments()[..] == ["calls"] => failed_call(&error.into()),
+                Err(error) if route.reach == Reach::CallAtHome => failed_call(&error.into()),
                 Err(error) => Err(no_answer(&peer, &error)),
             };
         }
-        self.route(request).await
+        route.serve(self, request).await
     }
 
-    /// `own` is this replica's part.
-    pub(super) async fn route_everywhere(
+    async fn serve_everywhere(
         &self,
         replicas: &Replicas,
         merge: Merge,
+        route: &Route,
         request: &ApiRequest,
-        own: impl Future<Output = ApiResult>,
     ) -> ApiResult {
         let (uri, headers) = (passed_uri(request)?, HeaderMap::new());
         let passed = passed(request, &uri, &headers);
         let peers = replicas.peers();
         let asking = join_all(peers.iter().map(|peer| peer.fetch(&passed)));
-        let (own, others) = tokio::join!(own, asking);
+        let (own, others) = tokio::join!(route.serve(self, request), asking);
 
         let mut responses = vec![collect(own.unwrap_or_else(Response::from)).await];
         let mut silence = None;
@@ -120,28 +101,8 @@ impl Ops {
                 .any(|response| response.status().is_success());
         match silence {
             Some(error) if !is_settled => Err(error),
-            _ => merge.apply(responses),
+            _ => merge.apply(request, responses),
         }
-    }
-}
-
-fn reach_of(request: &ApiRequest) -> Reach {
-    match (&request.method, &request.segments()[..]) {
-        (&Method::GET, ["sessions"]) => Reach::All(Merge::SessionLists),
-        (&Method::DELETE, ["sessions"]) => Reach::All(Merge::ClosedCounts),
-        (&Method::GET, ["calls"]) => match CallFilter::parse(request.query.as_deref()) {
-            Ok(filter) => Reach::All(Merge::CallLists(filter.limit)),
-            Err(_) => Reach::Here,
-        },
-        (&Method::GET, ["confirmations"]) => Reach::All(Merge::ConfirmationLists),
-        (&Method::DELETE, ["sessions", _])
-        | (&Method::GET, ["calls", _] | ["confirmations", _, "arguments"])
-        | (&Method::POST, ["confirmations", _, _]) => Reach::All(Merge::FromItsHolder),
-        (&Method::POST, ["servers", _, "refresh"]) => Reach::All(Merge::AllMustSucceed),
-        (&Method::POST, ["sessions" | "calls"] | ["servers", _, "login" | "logout", ..]) => {
-            Reach::Home(home_of(request))
-        }
-        _ => Reach::Here,
     }
 }
 
@@ -149,10 +110,11 @@ fn reach_of(request: &ApiRequest) -> Reach {
 fn home_of(request: &ApiRequest) -> Home {
     let body = request.object().unwrap_or_default();
     let in_body = |key| body.get(key).and_then(Value::as_str);
-    let [_, tenant] =
-        read_query(request.query.as_deref(), ["profile", "tenant"]).unwrap_or_default();
     let owner = Owner {
-        tenant: tenant.as_deref().or(in_body("tenant")).map(Arc::from),
+        tenant: request
+            .query(Query::Tenant)
+            .or(in_body("tenant"))
+            .map(Arc::from),
         user: in_body("user").unwrap_or(DEFAULT).into(),
     };
     Home::new(owner, in_body("thread").unwrap_or(DEFAULT), None)
@@ -160,7 +122,7 @@ fn home_of(request: &ApiRequest) -> Home {
 
 impl Merge {
     /// This replica's own response comes first.
-    fn apply(self, mut responses: Vec<Fetched>) -> ApiResult {
+    fn apply(self, request: &ApiRequest, mut responses: Vec<Fetched>) -> ApiResult {
         let position = |is_success| {
             responses
                 .iter()
@@ -178,12 +140,12 @@ impl Merge {
                 });
                 return ok(&sessions);
             }
-            (Self::CallLists(limit), None) => {
+            (Self::CallLists, None) => {
                 let mut calls: Vec<Value> = responses.iter().flat_map(items).collect();
                 calls.sort_by(|one, other| {
                     other["startedAt"].as_str().cmp(&one["startedAt"].as_str())
                 });
-                calls.truncate(limit);
+                calls.truncate(request.count(Query::Limit)?.unwrap_or(usize::MAX));
                 return ok(&calls);
             }
             (Self::ConfirmationLists, None) => {
@@ -195,7 +157,9 @@ impl Merge {
                 let counts = responses
                     .iter()
                     .filter_map(|response| parse(response)["closed"].as_u64());
-                return ok(&json!({"closed": counts.sum::<u64>()}));
+                return ok(&Closed {
+                    closed: counts.sum::<u64>() as usize,
+                });
             }
         };
         Ok(server::relayed(responses.swap_remove(chosen)))
@@ -203,12 +167,7 @@ impl Merge {
 }
 
 fn passed_uri(request: &ApiRequest) -> Result<Uri, Error> {
-    let query = request.query.as_ref().map(|query| format!("?{query}"));
-    let uri = format!(
-        "{PASSED_PREFIX}{}{}",
-        request.path,
-        query.unwrap_or_default()
-    );
+    let uri = format!("{}{}", PASSED_PREFIX.trim_end_matches('/'), request.target);
     uri.parse().map_err(bad_request)
 }
 

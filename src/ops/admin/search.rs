@@ -1,10 +1,10 @@
-//! The parameters that narrow a list.
+//! The parameter `search`, which narrows a list.
 
 /// Words that must all occur, in any letter case.
 pub struct Search(Vec<String>);
 
 impl Search {
-    pub fn new(given: Option<String>) -> Self {
+    pub fn new(given: Option<&str>) -> Self {
         let given = given.unwrap_or_default();
         Self(given.split_whitespace().map(str::to_lowercase).collect())
     }
@@ -17,10 +17,4 @@ impl Search {
         let text = text().to_lowercase();
         self.0.iter().all(|word| text.contains(word))
     }
-}
-
-/// A `wanted` name of `None` matches any.
-pub fn has_names(wanted: &[Option<String>], actual: &[&str]) -> bool {
-    let mut names = wanted.iter().zip(actual);
-    names.all(|(wanted, actual)| wanted.as_ref().is_none_or(|wanted| wanted == actual))
 }

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use http::StatusCode;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::{
     ApiRequest, ApiResult, Error, bad_request, conflict, json_response, no_such_server, ok,
@@ -21,9 +21,31 @@ use crate::ops::{Ops, ReconcileRequest};
 const MAX_NAME_BYTES: usize = 128;
 
 /// The body of `POST /servers/{name}/approve`.
-#[derive(Deserialize)]
-struct ApproveRequest {
+#[derive(Deserialize, schemars::JsonSchema)]
+pub struct ApproveRequest {
+    /// That of the changes which were looked at. If they are others by now, the answer is 409.
     version: Option<String>,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct Approved {
+    approved: Vec<String>,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct Changes {
+    version: String,
+    changes: Vec<Change>,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct Paused {
+    paused: bool,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct Reloaded {
+    ok: bool,
 }
 
 impl Ops {
@@ -41,7 +63,7 @@ impl Ops {
     }
 
     /// Reports on each server whose name `is_wanted` accepts.
-    pub(super) async fn reports(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ServerReport> {
+    async fn reports(&self, is_wanted: impl Fn(&str) -> bool) -> Vec<ServerReport> {
         let stored = self.store().servers.all().await;
         let mut stored_entries: HashMap<String, Entry> = stored.into_iter().flatten().collect();
         let snapshot = self.catalog.snapshot();
@@ -65,13 +87,22 @@ impl Ops {
             .collect()
     }
 
-    pub(super) async fn show(&self, status: StatusCode, name: &str) -> ApiResult {
+    pub(super) async fn list_servers(&self, _: &ApiRequest) -> ApiResult {
+        ok(&self.reports(|_| true).await)
+    }
+
+    pub(super) async fn show_server(&self, request: &ApiRequest) -> ApiResult {
+        self.show(StatusCode::OK, request.segment("name")).await
+    }
+
+    async fn show(&self, status: StatusCode, name: &str) -> ApiResult {
         let reports = self.reports(|server_name| server_name == name).await;
         let report = reports.first().ok_or_else(|| no_such_server(name))?;
         Ok(json_response(status, report))
     }
 
-    pub(super) async fn add(&self, mut entry: Entry) -> ApiResult {
+    pub(super) async fn add_server(&self, request: &ApiRequest) -> ApiResult {
+        let mut entry = read_entry(request)?;
         let name = take_name(&mut entry)?.ok_or_else(|| bad_request("name: missing"))?;
         // Patching an empty entry drops the keys that are null.
         let entry = entries::patch(Entry::new(), entry);
@@ -89,7 +120,8 @@ impl Ops {
         self.show(StatusCode::CREATED, &name).await
     }
 
-    pub(super) async fn edit(&self, name: &str, mut changes: Entry) -> ApiResult {
+    pub(super) async fn edit_server(&self, request: &ApiRequest) -> ApiResult {
+        let (name, mut changes) = (request.segment("name"), read_entry(request)?);
         self.check_not_in_file(name)?;
         if take_name(&mut changes)?.is_some_and(|given| given != name) {
             return Err(bad_request(
@@ -113,7 +145,8 @@ impl Ops {
         self.show(StatusCode::OK, name).await
     }
 
-    pub(super) async fn delete(&self, name: &str) -> ApiResult {
+    pub(super) async fn delete_server(&self, request: &ApiRequest) -> ApiResult {
+        let name = request.segment("name");
         self.check_not_in_file(name)?;
         if !self.store().servers.remove(name).await? {
             return Err(no_such_server(name));
@@ -123,7 +156,8 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    pub(super) async fn refresh(&self, server: &catalog::Entry) -> ApiResult {
+    pub(super) async fn refresh(&self, request: &ApiRequest) -> ApiResult {
+        let server = &self.server_of(request)?;
         self.catalog.refresh(server).await;
         if server.has_only_own_lists() {
             return ok(&ServerCheck::left_to_callers());
@@ -131,14 +165,23 @@ impl Ops {
         ok(&ServerCheck::of(server, &*server.server().await))
     }
 
-    pub(super) async fn approve(&self, server: &catalog::Entry, body: Entry) -> ApiResult {
+    pub(super) async fn show_changes(&self, request: &ApiRequest) -> ApiResult {
+        let review = self.server_of(request)?.review();
+        ok(&Changes {
+            version: review.version(),
+            changes: review.changes,
+        })
+    }
+
+    pub(super) async fn approve(&self, request: &ApiRequest) -> ApiResult {
+        let server = &self.server_of(request)?;
         let name = server.name();
         if server.config.pin != Pin::Stored {
             return Err(conflict(format!(
                 "the server {name:?} does not have `pin: true`"
             )));
         }
-        let request: ApproveRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
+        let request: ApproveRequest = request.decode()?;
         // Another replica may have approved a moment ago.
         self.follow_store().await?;
         // Lists may change at any moment, so they are read just once.
@@ -156,25 +199,29 @@ impl Ops {
         }
         self.catalog.approve(server, &review).await?;
         self.publish().await?;
-        ok(&json!({"approved": review.withheld_tools()}))
+        ok(&Approved {
+            approved: review.withheld_tools(),
+        })
     }
 
     /// Answers once the server's calls have finished, on every replica.
-    pub(super) async fn pause(&self, server: &catalog::Entry, request: &ApiRequest) -> ApiResult {
+    pub(super) async fn pause(&self, request: &ApiRequest) -> ApiResult {
+        let server = &self.server_of(request)?;
         self.catalog.store_pause(server, true).await?;
-        self.sync_everywhere(&request.path, request.query.clone())
-            .await?;
-        ok(&json!({"paused": true}))
+        self.sync_everywhere(&request.target).await?;
+        ok(&Paused { paused: true })
     }
 
-    pub(super) async fn resume(&self, server: &catalog::Entry) -> ApiResult {
+    pub(super) async fn resume(&self, request: &ApiRequest) -> ApiResult {
+        let server = &self.server_of(request)?;
         self.catalog.store_pause(server, false).await?;
         self.publish().await?;
-        ok(&json!({"paused": false}))
+        ok(&Paused { paused: false })
     }
 
     /// Connects to the server that an entry describes, without storing the entry.
-    pub(super) async fn test(&self, mut entry: Entry) -> ApiResult {
+    pub(super) async fn test(&self, request: &ApiRequest) -> ApiResult {
+        let mut entry = read_entry(request)?;
         let name = take_name(&mut entry)?.unwrap_or("test".into());
         let settings = self.catalog.settings();
         // The entry is validated as given first, so that the overrides below can't hide a mistake.
@@ -188,32 +235,19 @@ impl Ops {
         ok(&self.catalog.test_server(config, ServerCheck::of).await)
     }
 
-    pub(super) async fn reload(&self) -> ApiResult {
+    pub(super) async fn reload(&self, _: &ApiRequest) -> ApiResult {
         self.reconcile(ReconcileRequest::File)
             .await?
             .map_err(bad_request)?;
-        ok(&json!({"ok": true}))
+        ok(&Reloaded { ok: true })
     }
-}
-
-pub(super) fn show_changes(server: &catalog::Entry) -> ApiResult {
-    /// A `Value` would lose what makes two definitions differ, such as a repeated key.
-    #[derive(Serialize)]
-    struct Changes {
-        version: String,
-        changes: Vec<Change>,
-    }
-    let review = server.review();
-    ok(&Changes {
-        version: review.version(),
-        changes: review.changes,
-    })
 }
 
 /// Whether a server could list its tools, as the `test` and `refresh` routes report it.
-#[derive(Default, Serialize)]
+#[derive(Default, Serialize, schemars::JsonSchema)]
 #[serde(rename_all = "camelCase")]
-struct ServerCheck {
+#[schemars(rename = "Trial")]
+pub struct ServerCheck {
     ok: bool,
     /// False if only a caller can try the server, so that nothing is known.
     checked: bool,
@@ -250,7 +284,7 @@ impl ServerCheck {
 }
 
 /// Reads a request's body as a server entry, with its keys in their native spelling.
-pub(super) fn read_entry(request: &ApiRequest) -> Result<Entry, Error> {
+fn read_entry(request: &ApiRequest) -> Result<Entry, Error> {
     entries::normalize(request.object()?).map_err(bad_request)
 }
 

@@ -3,14 +3,10 @@
 use std::sync::Arc;
 
 use http::{HeaderMap, StatusCode};
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
 
-use super::search::has_names;
-use super::{
-    ApiResult, Error, bad_request, conflict, json_response, not_found, ok, read_query, scope_name,
-    tenant_name,
-};
+use super::request::{scope_name, tenant_name};
+use super::{ApiRequest, ApiResult, Error, Query, conflict, json_response, not_found, ok};
 use crate::caller::{CallerId, UserData};
 use crate::catalog::{Entry, Requester, SessionInfo, Snapshot};
 use crate::http::server;
@@ -21,9 +17,10 @@ use crate::telemetry::metrics::Eviction;
 use crate::wire::{Era, Json};
 
 /// The body of `POST /sessions`.
-#[derive(Deserialize)]
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct OpenRequest {
+pub struct OpenRequest {
+    /// Without one, all of the profile's servers.
     server: Option<String>,
     tenant: Option<String>,
     profile: Option<String>,
@@ -31,12 +28,22 @@ struct OpenRequest {
     thread: Option<String>,
 }
 
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct Opening<'a> {
+    /// The servers' names.
+    opening: Vec<&'a str>,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+pub struct Closed {
+    pub closed: usize,
+}
+
 impl Ops {
-    pub(super) fn list_sessions(&self, query: Option<&str>) -> ApiResult {
-        let filter = SessionFilter::parse(query)?;
+    pub(super) async fn list_sessions(&self, request: &ApiRequest) -> ApiResult {
         let sessions = self.pool.sessions();
-        let chosen = sessions.iter().filter(|session| filter.matches(session));
-        let mut reports: Vec<SessionReport> = chosen.map(SessionReport::from).collect();
+        let mut reports = Vec::from_iter(sessions.iter().map(SessionReport::from));
+        reports.retain(|report| selects(request, names_in(report)));
         for report in &mut reports {
             report.replica = self.replicas.as_ref().map(|it| it.address.as_str());
         }
@@ -44,9 +51,12 @@ impl Ops {
         ok(&reports)
     }
 
-    pub(super) fn close_sessions(&self, query: Option<&str>) -> ApiResult {
-        let filter = SessionFilter::parse(query)?;
-        let closed = self.close_those(|session| filter.matches(session));
+    pub(super) async fn close_sessions(&self, request: &ApiRequest) -> ApiResult {
+        if request.target.trim_end_matches('/') == "/sessions" && request.target.ends_with('/') {
+            // An id that a script has left empty must not close every session.
+            return self.close_session(request).await;
+        }
+        let closed = self.close_those(|session| selects(request, names_in(&session.into())));
         self.pool.forget_scopes(|server, scope| {
             let tenant = scope.tenant().unwrap_or_default();
             let names = [
@@ -56,12 +66,13 @@ impl Ops {
                 scope.user(),
                 scope.thread(),
             ];
-            has_names(&filter.0, &names)
+            selects(request, names)
         });
-        ok(&json!({"closed": closed}))
+        ok(&Closed { closed })
     }
 
-    pub(super) fn close_session(&self, id: &str) -> ApiResult {
+    pub(super) async fn close_session(&self, request: &ApiRequest) -> ApiResult {
+        let id = request.segment("id");
         match self.close_those(|session| session.id.to_string() == id) {
             0 => Err(not_found(format!("there is no session {id:?}"))),
             _ => Ok(server::empty(StatusCode::NO_CONTENT)),
@@ -78,14 +89,14 @@ impl Ops {
     }
 
     /// Starts to open a scope's sessions, under the same limits as its first call would.
-    pub(super) async fn open_sessions(&self, body: Map<String, Value>) -> ApiResult {
-        let request: OpenRequest = serde_json::from_value(body.into()).map_err(bad_request)?;
+    pub(super) async fn open_sessions(&self, request: &ApiRequest) -> ApiResult {
+        let request: OpenRequest = request.decode()?;
         let caller = CallerId {
             credential: None,
-            tenant: tenant_name(request.tenant)?,
-            profile: scope_name("profile", request.profile)?,
-            user: scope_name("user", request.user)?,
-            thread: scope_name("thread", request.thread)?,
+            tenant: tenant_name(request.tenant.as_deref())?,
+            profile: scope_name("profile", request.profile.as_deref())?,
+            user: scope_name("user", request.user.as_deref())?,
+            thread: scope_name("thread", request.thread.as_deref())?,
             client: None,
             only_server: None,
             window: None,
@@ -121,7 +132,7 @@ impl Ops {
         }
         Ok(json_response(
             StatusCode::ACCEPTED,
-            &json!({"opening": names}),
+            &Opening { opening: names },
         ))
     }
 
@@ -157,19 +168,14 @@ impl Ops {
     }
 }
 
-/// The server, tenant, profile, user and thread that a session must have, in that order. `None` matches
-/// any value.
-#[derive(Default)]
-struct SessionFilter([Option<String>; 5]);
-
-impl SessionFilter {
-    fn parse(query: Option<&str>) -> Result<Self, Error> {
-        read_query(query, ["server", "tenant", "profile", "user", "thread"]).map(Self)
-    }
-
-    fn matches(&self, session: &SessionInfo) -> bool {
-        has_names(&self.0, &names_in(&session.into()))
-    }
+fn selects(request: &ApiRequest, [server, tenant, profile, user, thread]: [&str; 5]) -> bool {
+    request.selects(&[
+        (Query::Server, server),
+        (Query::Tenant, tenant),
+        (Query::Profile, profile),
+        (Query::User, user),
+        (Query::Thread, thread),
+    ])
 }
 
 fn names_in<'a>(it: &SessionReport<'a>) -> [&'a str; 5] {

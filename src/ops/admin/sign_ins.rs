@@ -1,31 +1,40 @@
 //! The routes with which a platform signs a user, or everyone, in to a server and out of it.
 
 use http::StatusCode;
-use serde::Deserialize;
-use serde_json::{Map, Value, json};
+use serde::{Deserialize, Serialize};
 use url::Url;
 
-use super::{ApiResult, Error, bad_request, named_user, ok};
+use super::request::named_user;
+use super::{ApiRequest, ApiResult, Error, Query, bad_request, ok};
 use crate::auth::links::ConfirmError;
 use crate::catalog::{Account, AccountError, Entry};
 use crate::http::server;
 use crate::ops::Ops;
 
-/// The body of each of these routes.
-#[derive(Deserialize)]
+/// The body of each route about sign-ins.
+#[derive(Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct SignInRequest {
     tenant: Option<String>,
     /// Without one, it is the sign-in that all callers share.
     user: Option<String>,
+    /// For `login`: where the browser is sent with the code.
     return_to: Option<String>,
+    /// For `login/confirm`.
     code: Option<String>,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct SignInLink {
+    sign_in_url: String,
 }
 
 impl SignInRequest {
     /// The tenant may also be in the query, as on the routes about users.
-    pub fn parse(body: Map<String, Value>, tenant: Option<String>) -> Result<Self, Error> {
-        let request: Self = serde_json::from_value(body.into()).map_err(bad_request)?;
+    fn parse(request: &ApiRequest) -> Result<Self, Error> {
+        let tenant = request.query(Query::Tenant).map(String::from);
+        let request: Self = request.decode()?;
         if request.tenant.is_some() && tenant.is_some() {
             return Err(bad_request("tenant: given twice"));
         }
@@ -48,7 +57,7 @@ impl Ops {
         server: &'a Entry,
         request: &SignInRequest,
     ) -> Result<Account<'a>, Error> {
-        let user = match (request.user.clone(), request.tenant.clone()) {
+        let user = match (&request.user, request.tenant.as_deref()) {
             (Some(user), tenant) => Some(named_user(tenant, user)?),
             (None, Some(_)) => {
                 return Err(bad_request(
@@ -60,7 +69,8 @@ impl Ops {
         Ok(self.catalog.account(server, user)?)
     }
 
-    pub(super) fn login(&self, server: &Entry, request: &SignInRequest) -> ApiResult {
+    pub(super) async fn login(&self, request: &ApiRequest) -> ApiResult {
+        let (server, request) = (&self.server_of(request)?, &SignInRequest::parse(request)?);
         let parse = |text: &str| {
             let url = Url::parse(text)
                 .ok()
@@ -69,10 +79,13 @@ impl Ops {
         };
         let return_to = request.return_to.as_deref().map(parse).transpose()?;
         let link = self.account(server, request)?.link(return_to)?;
-        ok(&json!({"signInUrl": link.as_str()}))
+        ok(&SignInLink {
+            sign_in_url: link.into(),
+        })
     }
 
-    pub(super) async fn confirm_login(&self, server: &Entry, request: &SignInRequest) -> ApiResult {
+    pub(super) async fn confirm_login(&self, request: &ApiRequest) -> ApiResult {
+        let (server, request) = (&self.server_of(request)?, &SignInRequest::parse(request)?);
         let code = request
             .code
             .as_deref()
@@ -84,7 +97,8 @@ impl Ops {
         }
     }
 
-    pub(super) async fn logout(&self, server: &Entry, request: &SignInRequest) -> ApiResult {
+    pub(super) async fn logout(&self, request: &ApiRequest) -> ApiResult {
+        let (server, request) = (&self.server_of(request)?, &SignInRequest::parse(request)?);
         self.account(server, request)?.sign_out().await?;
         Ok(server::empty(StatusCode::NO_CONTENT))
     }

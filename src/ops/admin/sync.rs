@@ -11,17 +11,14 @@ use http::{HeaderMap, Method, StatusCode, Uri};
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::replicas::Merge;
-use super::{ApiRequest, ApiResult, Error, conflict, read_query};
+use super::routes::AMONG_REPLICAS;
+use super::{ApiRequest, ApiResult, Error, conflict};
 use crate::http::server;
 use crate::ops::{Ops, ReconcileRequest};
 use crate::replicas::PassedRequest;
 
 /// The wait for a replica that will catch up by itself otherwise.
 const BRIEF_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Asks each replica to wait until the processes of forgotten users have ended.
-pub(super) const PROCESSES: &str = "processes";
 
 impl Ops {
     /// Hands a request to the app, and waits for its answer.
@@ -55,43 +52,36 @@ impl Ops {
         tokio::join!(self.follow_store(), timeout(BRIEF_TIMEOUT, telling)).0
     }
 
-    /// Like [`Self::publish`], but each replica must answer, after it has waited for `subject` too.
-    pub(super) async fn sync_everywhere(
-        &self,
-        subject: &str,
-        query: Option<String>,
-    ) -> Result<(), Error> {
-        let request = ApiRequest::new(
-            Method::POST,
-            &format!("sync/{subject}"),
-            query,
-            Bytes::new(),
-        );
-        let own = self.serve_sync(&request);
-        let Some(replicas) = &self.replicas else {
-            return own.await.map(drop);
-        };
-        let merged = self.route_everywhere(replicas, Merge::AllMustSucceed, &request, own);
-        merged.await.map(drop)
+    /// Like [`Self::publish`], but each replica must answer, after it has served `/sync{subject}`.
+    pub(super) async fn sync_everywhere(&self, subject: &str) -> Result<(), Error> {
+        let target = format!("/sync{subject}");
+        let (route, request) = AMONG_REPLICAS.find(Method::POST, &target, Bytes::new())?;
+        self.serve_among_replicas(route, &request).await.map(drop)
     }
 
-    pub(super) async fn serve_sync(&self, request: &ApiRequest) -> ApiResult {
+    pub(super) async fn sync(&self, _: &ApiRequest) -> ApiResult {
         self.follow_store().await?;
-        match request.segments()[..] {
-            [_, "servers", name, "pause"] => {
-                let [profile, _] = read_query(request.query.as_deref(), ["profile", "tenant"])?;
-                // A replica that lacks the server has no calls to wait for.
-                if let Ok(server) = self.server_in(name, profile.as_deref())
-                    && !server.controls.pause.drained().await
-                {
-                    return Err(conflict(
-                        "the server was resumed before its calls had finished",
-                    ));
-                }
-            }
-            [_, PROCESSES] => self.pool.closed_processes_gone().await,
-            _ => {}
-        }
         Ok(server::empty(StatusCode::NO_CONTENT))
+    }
+
+    /// Also waits until the processes of forgotten users have ended.
+    pub(super) async fn sync_processes(&self, request: &ApiRequest) -> ApiResult {
+        let synced = self.sync(request).await?;
+        self.pool.closed_processes_gone().await;
+        Ok(synced)
+    }
+
+    /// Also waits for the calls of a server that has been paused.
+    pub(super) async fn sync_pause(&self, request: &ApiRequest) -> ApiResult {
+        let synced = self.sync(request).await?;
+        // A replica that lacks the server has no calls to wait for.
+        if let Ok(server) = self.server_of(request)
+            && !server.controls.pause.drained().await
+        {
+            return Err(conflict(
+                "the server was resumed before its calls had finished",
+            ));
+        }
+        Ok(synced)
     }
 }

@@ -1,13 +1,13 @@
 //! The routes about users and tenants: listing them, their secrets, and forgetting them.
 
-use http::StatusCode;
-use serde_json::{Map, Value, json};
+use std::sync::Arc;
 
-use super::sync::PROCESSES;
-use super::{
-    ApiResult, Error, bad_request, conflict, named_user, not_found, ok, read_count, read_query,
-    scope_name, tenant_name,
-};
+use http::StatusCode;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::request::{named_user, scope_name, tenant_name};
+use super::{ApiRequest, ApiResult, Error, Query, bad_request, conflict, not_found, ok};
 use crate::backend::remove_workspaces;
 use crate::caller::{Owner, Users};
 use crate::config::{ServerConfig, check_secret_name};
@@ -20,15 +20,32 @@ const MAX_PAGE: usize = 1000;
 const MAX_SECRET_BYTES: usize = 64 << 10;
 const MAX_SECRETS_PER_USER: usize = 256;
 
+#[derive(Serialize, schemars::JsonSchema)]
+#[serde(rename_all = "camelCase")]
+#[schemars(rename = "User")]
+pub struct UserReport {
+    tenant: Option<Arc<str>>,
+    user: Arc<str>,
+    /// Their names.
+    secrets: Vec<String>,
+    sign_ins: Vec<SignIn>,
+}
+
+#[derive(Serialize, schemars::JsonSchema)]
+struct SignIn {
+    server: String,
+    /// Set if the server is an added profile's own.
+    profile: Option<String>,
+}
+
 impl Ops {
-    pub(super) async fn list_users(&self, query: Option<&str>) -> ApiResult {
-        let [tenant, after, limit] = read_query(query, ["tenant", "after", "limit"])?;
-        let tenant = tenant_name(tenant)?;
-        let after = after.map(|user| Owner {
+    pub(super) async fn list_users(&self, request: &ApiRequest) -> ApiResult {
+        let tenant = tenant_name(request.query(Query::Tenant))?;
+        let after = request.query(Query::After).map(|user| Owner {
             tenant: tenant.clone(),
             user: user.into(),
         });
-        let limit = read_count("limit", limit)?.unwrap_or(DEFAULT_PAGE);
+        let limit = request.count(Query::Limit)?.unwrap_or(DEFAULT_PAGE);
         if !(1..=MAX_PAGE).contains(&limit) {
             return Err(bad_request(format!("limit: expected 1 to {MAX_PAGE}")));
         }
@@ -41,30 +58,33 @@ impl Ops {
         ok(&reports)
     }
 
-    async fn report_user(&self, owner: &Owner) -> Result<Value, Error> {
+    async fn report_user(&self, owner: &Owner) -> Result<UserReport, Error> {
         let sign_ins = self.services.user_tokens.sign_ins(owner).await?;
         let sign_ins = sign_ins.iter().map(|name| {
             let (profile, server) = ServerConfig::split_state_name(name);
-            json!({"server": server, "profile": profile})
+            SignIn {
+                server: server.into(),
+                profile: profile.map(String::from),
+            }
         });
-        Ok(json!({
-            "tenant": owner.tenant,
-            "user": owner.user,
-            "secrets": self.store().secrets.of(owner).names().await?,
-            "signIns": Vec::from_iter(sign_ins),
-        }))
+        Ok(UserReport {
+            tenant: owner.tenant.clone(),
+            user: owner.user.clone(),
+            secrets: self.store().secrets.of(owner).names().await?,
+            sign_ins: sign_ins.collect(),
+        })
     }
 
-    pub(super) async fn list_secrets(&self, owner: &Owner) -> ApiResult {
-        ok(&self.store().secrets.of(owner).names().await?)
+    pub(super) async fn list_secrets(&self, request: &ApiRequest) -> ApiResult {
+        ok(&self.store().secrets.of(&user_of(request)?).names().await?)
     }
 
-    pub(super) async fn put_secret(
-        &self,
-        owner: &Owner,
-        name: &str,
-        body: Map<String, Value>,
-    ) -> ApiResult {
+    pub(super) async fn put_secret(&self, request: &ApiRequest) -> ApiResult {
+        let (owner, name, body) = (
+            &user_of(request)?,
+            request.segment("secret"),
+            request.object()?,
+        );
         check_secret_name(name).map_err(|error| bad_request(format!("name: {error}")))?;
         let value = read_value(&body)?;
         let secrets = self.store().secrets.of(owner);
@@ -83,7 +103,8 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    pub(super) async fn delete_secret(&self, owner: &Owner, name: &str) -> ApiResult {
+    pub(super) async fn delete_secret(&self, request: &ApiRequest) -> ApiResult {
+        let (owner, name) = (&user_of(request)?, request.segment("secret"));
         if !self.store().secrets.of(owner).remove(name).await? {
             return Err(not_found(format!("this user has no secret {name:?}")));
         }
@@ -91,17 +112,14 @@ impl Ops {
         Ok(server::empty(StatusCode::NO_CONTENT))
     }
 
-    pub(super) async fn forget_user(&self, name: &str, query: Option<&str>) -> ApiResult {
-        let [tenant, workspaces] = read_query(query, ["tenant", "workspaces"])?;
-        let user = Users::One(named_user(tenant, name.into())?);
-        self.forget(user, read_flag("workspaces", workspaces)?)
-            .await
+    pub(super) async fn forget_user(&self, request: &ApiRequest) -> ApiResult {
+        let user = Users::One(user_of(request)?);
+        self.forget(user, request.flag(Query::Workspaces)?).await
     }
 
-    pub(super) async fn forget_tenant(&self, name: &str, query: Option<&str>) -> ApiResult {
-        let [workspaces] = read_query(query, ["workspaces"])?;
-        let with_workspaces = read_flag("workspaces", workspaces)?;
-        let tenant = scope_name("tenant", Some(name.into()))?;
+    pub(super) async fn forget_tenant(&self, request: &ApiRequest) -> ApiResult {
+        let with_workspaces = request.flag(Query::Workspaces)?;
+        let tenant = scope_name("tenant", Some(request.segment("tenant")))?;
         // Another replica may have added a profile a moment ago.
         self.follow_store().await?;
         for (profile, its_tenant) in self.catalog.added_profile_names() {
@@ -125,7 +143,7 @@ impl Ops {
         let settings = self.catalog.settings();
         if let Some(workspaces) = settings.workspaces.as_ref().filter(|_| with_workspaces) {
             // A process that is ending may still write to its workspace.
-            self.sync_everywhere(PROCESSES, None).await?;
+            self.sync_everywhere("/processes").await?;
             let removed = remove_workspaces(workspaces.layout.clone(), users).await;
             removed.map_err(|error| {
                 let message =
@@ -137,9 +155,8 @@ impl Ops {
     }
 }
 
-fn read_flag(key: &str, given: Option<String>) -> Result<bool, Error> {
-    let flag = given.map_or(Ok(false), |text| text.parse());
-    flag.map_err(|_| bad_request(format!("{key}: expected true or false")))
+fn user_of(request: &ApiRequest) -> Result<Owner, Error> {
+    named_user(request.query(Query::Tenant), request.segment("user"))
 }
 
 /// A value that is pasted or piped in often ends in a line break, which no server expects of a token.
