@@ -259,6 +259,7 @@ async fn a_key_is_rotated_under_processes_that_have_the_old_one_or_both() {
         // With only the old key, records don't pass for deleted, and none is written any more.
         assert!(old.servers.all::<u8>().await.is_err());
         assert!(old.servers.put("s", &2).await.is_err());
+        assert!(old.tokens.is_locked_out().await && !both.tokens.is_locked_out().await);
 
         let new = database.open_with("a", Some("new")).await;
         assert_eq!(new.tokens.get("late").await.unwrap(), Some(1));
@@ -268,6 +269,60 @@ async fn a_key_is_rotated_under_processes_that_have_the_old_one_or_both() {
         }
         let refused = database.open_with("a", Some("old")).await;
         assert!(refused.error().unwrap().needs_operator());
+    }
+}
+
+#[tokio::test]
+async fn a_rekey_that_is_cut_short_is_noticed_by_whoever_lacks_the_previous_key() {
+    for database in TestDatabase::each() {
+        let both = {
+            database.open_with("a", Some("old")).await;
+            database.open_with("a", Some("new old")).await
+        };
+        for number in 0..100 {
+            both.servers.put(&number.to_string(), &0).await.unwrap();
+        }
+        let has_begun = async {
+            while !both.vault.cipher.is_current_key_in_force() {
+                both.vault.follow_key().await.unwrap();
+            }
+        };
+        tokio::select! {
+            _ = both.rekey() => unreachable!("it has a hundred values to move"),
+            () = has_begun => {}
+        }
+        for keys in ["new", "newer new"] {
+            assert!(
+                database
+                    .open_with("a", Some(keys))
+                    .await
+                    .lacks_previous_key()
+                    .await
+            );
+        }
+        assert!(!both.lacks_previous_key().await);
+        both.rekey().await.unwrap();
+        assert!(
+            !database
+                .open_with("a", Some("new"))
+                .await
+                .lacks_previous_key()
+                .await
+        );
+    }
+}
+
+#[tokio::test]
+async fn a_call_that_ends_after_its_user_was_removed_keeps_its_key_but_no_result() {
+    for database in TestDatabase::each() {
+        let store = database.open().await;
+        let hers = claim(&store.calls, "ann", 1, None).await.unwrap();
+        let his = claim(&store.calls, "bob", 2, None).await.unwrap();
+        let ann = crate::caller::Users::One(Owner::user("ann"));
+        store.remove_users(&ann).await.unwrap();
+        assert!(!finish(&store.calls, &hers, "{result}", SETTINGS).await);
+        assert!(finish(&store.calls, &his, "{result}", SETTINGS).await);
+        assert_eq!(found(&store.calls, 1).await, "dropped");
     }
 }
 

@@ -2,8 +2,6 @@
 
 import signal
 
-import pytest
-
 from load.backends import stdio_entry
 from load.client import Caller
 from postgres import running_postgres
@@ -12,11 +10,6 @@ from soak.probes import Probe
 from soak.traffic import Call
 
 
-class ResultKept(AssertionError):
-    """Keeps any other failure from passing as the expected one."""
-
-
-@pytest.mark.xfail(raises=ResultKept, reason="a replica that wakes stores the result before it learns of the change")
 def test_a_replica_that_wakes_stores_no_result_for_a_forgotten_user(rig: Rig) -> None:
     journal = rig.folder / "journal"
     entry = stdio_entry("s", "legacy", f"--journal={journal}") | {"isolation": "user"}
@@ -34,5 +27,4 @@ def test_a_replica_that_wakes_stores_no_result_for_a_forgotten_user(rig: Rig) ->
         b.process.terminate()
         assert b.process.wait(60) == 0
 
-        if database.query("SELECT owner FROM mcp_sidecar_calls WHERE length(result) > 0"):
-            raise ResultKept
+        assert not database.query("SELECT owner FROM mcp_sidecar_calls WHERE length(result) > 0")

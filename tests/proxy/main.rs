@@ -43,6 +43,7 @@ mod profiles;
 mod projects;
 mod questions;
 mod read_only;
+mod records;
 mod reload;
 mod replica_failures;
 mod replicas;

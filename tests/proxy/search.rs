@@ -367,3 +367,42 @@ async fn profiles_that_share_an_index_each_find_only_their_own_tools() {
         ["s__a"]
     );
 }
+
+#[tokio::test]
+async fn an_app_works_under_search_and_keeps_its_own_tools_from_the_model() {
+    let rig = Rig::new();
+    let with_ui = |name, ui| tool(name, json!({"_meta": {"ui": ui}}));
+    let tools = json!([
+        with_ui("show_cart", json!({"resourceUri": "ui://cart"})),
+        with_ui("pay_cart", json!({"visibility": ["app"]})),
+        "count_cart",
+    ]);
+    let shop = rig.puppet(json!({"tools": tools})).await;
+    let plain = rig.puppet(json!({})).await;
+    let servers = json!({"s": shop.entry(), "plain": plain.entry()});
+    let proxy = rig.serve(servers, searching(json!({}))).await;
+    let client = proxy.client();
+    let listed = ["s__show_cart", "s__pay_cart", "search_tools", "call_tool"];
+    assert_eq!(client.names().await, listed);
+
+    let told = [
+        client.tools().await[2].clone(),
+        search(&client, json!({"query": "s__pay_cart"})).await,
+        search(&client, json!({"server": "s"})).await,
+    ];
+    for text in told.map(|it| it.to_string()) {
+        assert!(
+            text.contains("s__count_cart") && !text.contains("pay_cart"),
+            "{text}"
+        );
+    }
+    let wrapped = client
+        .call("call_tool", json!({"name": "s__pay_cart"}))
+        .await;
+    assert_eq!((wrapped.code(), shop.count("tools/call")), (-32602, 0));
+
+    for by_the_page in ["s__show_cart", "s__pay_cart", "s__count_cart"] {
+        client.call(by_the_page, json!({})).await.seen();
+    }
+    assert_eq!(client.call("plain__t", json!({})).await.code(), -32602);
+}

@@ -24,13 +24,33 @@ fn removed_from(key: &str, property: &Value) -> Vec<String> {
 
 #[test]
 fn a_valid_definition_keeps_its_bytes() {
-    let text = r##"{ "name":"t", "x":null, "description":"\ud800", "inputSchema": {"type":"object",
+    let text = r##"{ "name":"t", "x":null, "description":"\ud83d\ude00 \\ud800", "inputSchema": {"type":"object",
         "properties":{"n":{"maximum":1e999, "default":null}, "t":true, "s":{"$ref":"#"}}} }"##;
     let definition = Json::parse(text).unwrap();
     assert_eq!(
         check(ListKind::Tools, &definition).unwrap().definition,
         definition
     );
+}
+
+#[test]
+fn half_of_a_surrogate_pair_is_replaced_wherever_it_is() {
+    let with = |text: &str| {
+        let schema = format!(r#"{{"type":"object","properties":{{"a":{{"enum":["{text}"]}}}}}}"#);
+        Json::parse(format!(
+            r#"{{"name":"t","title":"{text}","inputSchema":{schema}}}"#
+        ))
+        .unwrap()
+    };
+    for (given, mended) in [
+        (r"cut \ud83d", r"cut \ufffd"),
+        (r"\uDE00\uD83D\n", r"\ufffd\ufffd\n"),
+        (r"\ud83d\ud83d\ude00", r"\ufffd\ud83d\ude00"),
+        (r"\\\ud83d\\ude00", r"\\\ufffd\\ude00"),
+    ] {
+        let checked = check(ListKind::Tools, &with(given)).unwrap();
+        assert_eq!(checked.definition, with(mended));
+    }
 }
 
 #[test]

@@ -342,3 +342,45 @@ fn the_redirect_is_the_one_that_the_client_has_registered() {
         "x"
     );
 }
+
+#[test]
+fn vs_code_reads_its_own_section_first() {
+    let file = json!({"mcpServers": {"other": {"url": URL}}, "servers": {"own": {"url": URL}}});
+    for (path, name) in [
+        ("/p/.vscode/mcp.json", "own"),
+        ("/h/Code/User/profiles/1/mcp.json", "own"),
+        ("/p/.cursor/mcp.json", "other"),
+    ] {
+        assert_eq!(load(path, &file).servers[0].name, name);
+    }
+}
+
+#[test]
+fn what_is_ignored_is_named_and_costs_no_server() {
+    let servers = json!({"s": {"url": URL}});
+    for (file, named, served) in [
+        (
+            json!({"context_servers": {"ext": {"settings": {}}}}),
+            "ext: skipped",
+            0,
+        ),
+        (
+            json!({"mcpServers": {"s": {"url": URL, "timeout_ms": 5}}}),
+            "`timeout_ms`",
+            1,
+        ),
+        (
+            json!({"mcpServers": servers, "mcpInterceptors": ["a:b"]}),
+            "`mcpInterceptors`",
+            1,
+        ),
+    ] {
+        let config = load("settings.json", file);
+        assert!(
+            config.warnings.concat().contains(named),
+            "{:?}",
+            config.warnings
+        );
+        assert_eq!(config.servers.len(), served);
+    }
+}

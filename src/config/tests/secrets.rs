@@ -49,3 +49,16 @@ fn the_whole_value_of_a_secret_flag_is_masked() {
             .unwrap();
     assert_eq!(config.servers[0].summary.args, ["--password", "***"]);
 }
+
+#[test]
+fn a_url_is_shown_with_its_variables_and_without_its_keys() {
+    for (given, shown) in [
+        ("/u/${caller:user}/a%7Bb", "/u/${caller:user}/a%7Bb"),
+        ("/${header:x-team}?k=SECRET", "/${header:x-team}?k=***"),
+        ("/mcp?SECRET", "/mcp?***"),
+        ("/mcp?a=1&SECRET==", "/mcp?a=***&***"),
+    ] {
+        let config = parse(format!(r#"{{"s": {{"url": "http://h{given}"}}}}"#)).unwrap();
+        assert_eq!(config.servers[0].summary.urls, [format!("http://h{shown}")]);
+    }
+}

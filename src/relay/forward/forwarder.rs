@@ -74,7 +74,9 @@ impl<'a> Forwarder<'a> {
             .draining
             .run_until_cancelled(server.pause.pass());
         let pass = self.before_sending(passing).await.map_err(|mut failure| {
-            failure.cause += ", as the server is paused";
+            if failure.code != FailureCode::Denied {
+                failure.cause += ", as the server is paused";
+            }
             failure
         })?;
         let stopped = || Failure::unavailable("it is paused, and the proxy is shutting down");

@@ -8,8 +8,7 @@ use async_trait::async_trait;
 use rusqlite::{Connection, OptionalExtension};
 use sha2::{Digest, Sha256};
 
-use super::{Sqlite, file};
-use crate::platform::files;
+use super::Sqlite;
 use crate::store::cipher::Cipher;
 use crate::store::error::{Cause, StoreError};
 use crate::store::key::{Owners, RecordKey};
@@ -227,15 +226,13 @@ impl CallStore for Sqlite {
         self.write(SQL, values).await.map(drop)
     }
 
-    /// Half of what the file could grow to. On a full disk nothing can be written, or even removed.
+    /// A quarter of what the file could grow to. One more result may come on top, and dropping
+    /// results takes their size again in the journal. On a full disk nothing can even be removed.
     async fn room(&self) -> Option<u64> {
         if self.folder == Path::new("") {
             return Some(MAX_BYTES_IN_MEMORY);
         }
-        let path = self.folder.join(file::NAME);
-        let measure =
-            move || Some(path.metadata().ok()?.len() + files::volume_use(&path)?.free_bytes);
-        Some(tokio::task::spawn_blocking(measure).await.ok()?? / 2)
+        Some(self.largest_file_size().await? / 4)
     }
 
     async fn keys_after(&self, after: CallKey, limit: u32) -> Result<Vec<CallKey>, StoreError> {

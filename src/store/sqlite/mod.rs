@@ -27,7 +27,7 @@ use self::worker::Worker;
 use super::error::StoreError;
 use super::key::{Owners, RecordKey, RecordKind};
 use super::traits::{Coordinator, LockGuard, RecordStore, Write};
-use crate::platform::files::LockFile;
+use crate::platform::files::{LockFile, volume_use};
 
 const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(25);
 
@@ -77,6 +77,13 @@ impl Sqlite {
             folder: PathBuf::new(),
             state: String::new(),
         }
+    }
+
+    /// What the file could grow to on its disk.
+    async fn largest_file_size(&self) -> Option<u64> {
+        let path = self.folder.join(file::NAME);
+        let measure = move || Some(path.metadata().ok()?.len() + volume_use(&path)?.free_bytes);
+        tokio::task::spawn_blocking(measure).await.ok()?
     }
 
     fn worker(&self) -> Result<&Worker, StoreError> {
