@@ -200,14 +200,15 @@ impl Negotiated {
             logging: has("logging"),
             tasks: has("tasks") || declared["extensions"][meta::TASKS_EXTENSION].is_object(),
         };
-        let instructions = result
-            .decode::<String>("instructions")
+        let result = result.to_json().detached().without_lone_surrogates();
+        let instructions = (result.object())
+            .and_then(|result| result.decode::<String>("instructions"))
             .filter(|text| !text.trim().is_empty());
         Self {
             revision,
             features,
             instructions,
-            result: result.to_json().detached(),
+            result,
         }
     }
 }

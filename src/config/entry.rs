@@ -145,7 +145,16 @@ fn joined_errors(context: &Context) -> Option<String> {
 }
 
 fn summarize(keys: &ConnectionKeys, secrets: &Redactor) -> Summary {
-    let show = |template: &Template| secrets.redact(&template.to_string());
+    // It may be edited and sent back, so it is escaped, unless that could hide a secret from the mask.
+    let show = |template: &Template| {
+        let text = template.to_string();
+        let masked = secrets.redact(&text);
+        if masked == text {
+            template.written()
+        } else {
+            masked
+        }
+    };
     let (program, remote) = (keys.program.as_ref(), keys.remote.as_ref());
     let urls = remote.iter().flat_map(|remote| &remote.addresses);
     let urls: Vec<_> = urls.map(|address| address.shown(secrets)).collect();

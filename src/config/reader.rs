@@ -239,7 +239,7 @@ fn max_typos(key: &str) -> usize {
 /// Whether a server is no more exposed without this key, so that a misspelling needn't cost the server.
 fn restricts_nothing(key: &str) -> bool {
     let key = normalize_key(key);
-    ["timeout", "description", "displayname"]
+    ["timeout", "ttl", "description", "displayname"]
         .iter()
         .any(|word| key.contains(word))
 }

@@ -11,6 +11,7 @@ use super::secret::Redactor;
 use super::template::Template;
 use super::values::{Headers, parse_url, setting};
 use super::{ClientTls, OAuth};
+use crate::platform;
 
 /// The keys that apply only to an entry with a `url`.
 pub(super) const REMOTE_KEYS: [&str; 3] = ["headers", "oauth", "tls"];
@@ -50,14 +51,20 @@ pub struct Address {
 impl Address {
     /// The URL without its secrets. It may be edited and sent back, so its variables stay variables.
     pub(super) fn shown(&self, secrets: &Redactor) -> String {
-        let mut shown = secrets.redact_url(&self.url);
-        let mut scratch = self.url.clone();
-        for variable in self.template.iter().flat_map(Template::caller_variables) {
-            let written = variable.to_string();
-            scratch.set_path(&written);
-            shown = shown.replace(&scratch.path()[1..], &written);
-        }
-        shown
+        // Plain words stand in for them meanwhile, since a URL encodes braces.
+        let mut variables = Vec::new();
+        let stand_in = |variable: &_| {
+            let word = hex::encode(platform::random::<16>());
+            variables.push((word.clone(), ToString::to_string(variable)));
+            word
+        };
+        let written = self.template.as_ref().map(|it| it.with_variables(stand_in));
+        let url = written.and_then(|text| Url::parse(&text).ok());
+        let is_variable = |value: &str| variables.iter().any(|(word, _)| word == value);
+        let shown = secrets.redact_url(url.as_ref().unwrap_or(&self.url), is_variable);
+        (variables.iter()).fold(shown, |shown, (word, variable)| {
+            shown.replace(word, variable)
+        })
     }
 }
 

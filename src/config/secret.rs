@@ -137,8 +137,9 @@ impl Redactor {
         }
     }
 
-    /// Formats a URL with its credentials, its query values and every recorded secret masked.
-    pub fn redact_url(&self, url: &url::Url) -> String {
+    /// Formats a URL with its credentials, every recorded secret, and the query values that aren't
+    /// `is_public` masked.
+    pub fn redact_url(&self, url: &url::Url, is_public: impl Fn(&str) -> bool) -> String {
         let user = if url.username().is_empty() && url.password().is_none() {
             ""
         } else {
@@ -146,6 +147,7 @@ impl Redactor {
         };
         // A parameter with no `=` may be a key, and not a key's name.
         let mask = |pair: &str| match pair.split_once('=') {
+            Some((_, value)) if is_public(value) => pair.into(),
             Some((name, value)) if value.contains(|it| it != '=') => format!("{name}={MASK}"),
             _ => MASK.into(),
         };

@@ -112,6 +112,26 @@ impl Template {
         self.0.iter().map(show).collect()
     }
 
+    /// The text that would be read as this template.
+    pub(super) fn written(&self) -> String {
+        let write = |part: &Part| match part {
+            Part::Text(text) => text.replace("${", "$${"),
+            Part::Workspace => "${workspace}".into(),
+            Part::Caller(variable) => variable.to_string(),
+        };
+        self.0.iter().map(write).collect()
+    }
+
+    /// The string with what `show` makes of each caller's variable. It must have no `${workspace}`.
+    pub(super) fn with_variables(&self, mut show: impl FnMut(&CallerVariable) -> String) -> String {
+        let write = |part: &Part| match part {
+            Part::Text(text) => text.clone(),
+            Part::Workspace => String::new(),
+            Part::Caller(variable) => show(variable),
+        };
+        self.0.iter().map(write).collect()
+    }
+
     /// The string, if it has no variables left.
     pub fn as_text(&self) -> Option<&str> {
         match &self.0[..] {

@@ -226,7 +226,7 @@ fn parent_context(params: &Object, headers: &http::HeaderMap) -> Context {
 /// A URI may have a password or a token in it.
 fn showable_uri(uri: &str) -> String {
     let masked = match url::Url::parse(uri) {
-        Ok(url) if url.has_authority() => Redactor::default().redact_url(&url),
+        Ok(url) if url.has_authority() => Redactor::default().redact_url(&url, |_| false),
         _ => uri.into(),
     };
     masked.chars().take(MAX_URI_CHARS).collect()

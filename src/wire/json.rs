@@ -2,9 +2,11 @@
 
 use std::borrow::Cow;
 use std::fmt;
+use std::sync::LazyLock;
 
 use bytes::Bytes;
 use bytestring::ByteString;
+use regex_automata::meta::Regex;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_bytes::ByteBuf;
@@ -73,6 +75,29 @@ impl Json {
     pub fn to_lossy_string(&self) -> Option<String> {
         let bytes: ByteBuf = self.is_string().then(|| self.decode())??;
         Some(String::from_utf8_lossy(&bytes).into_owned())
+    }
+
+    /// Text that was cut by its UTF-16 length may end in half of an emoji, which the Python SDK can't parse.
+    pub fn without_lone_surrogates(self) -> Self {
+        // Other escapes are matched too, so that an escaped backslash begins none.
+        static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
+            let (high, low) = (r"\\u[dD][89abAB]..", r"\\u[dD][c-fC-F]..");
+            Regex::new(&format!(r"{high}{low}|{high}|{low}|\\.")).expect("the pattern is valid")
+        });
+        const REPLACEMENT: &str = r"\ufffd";
+
+        let text = self.text();
+        if !text.contains(r"\ud") && !text.contains(r"\uD") {
+            return self;
+        }
+        let mut mended = text.to_owned();
+        for lone in ESCAPE
+            .find_iter(text)
+            .filter(|it| it.len() == REPLACEMENT.len())
+        {
+            mended.replace_range(lone.range(), REPLACEMENT);
+        }
+        Self(mended.into())
     }
 
     pub fn decode<T: DeserializeOwned>(&self) -> Option<T> {

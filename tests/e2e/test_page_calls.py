@@ -228,6 +228,7 @@ def test_what_is_said_of_a_call_is_what_became_of_it(rig: Rig, raw: RawServer, p
     call("astray", "raw__nothing")
     for _ in range(2):
         call("keyed", "raw__act", {"mcp-sidecar/idempotencyKey": "once"})
+        call("again", "raw__act", {"mcp-sidecar/idempotencyKey": "held"}, deny="/result")
         call("patient", "long__act", hold=True)
     with leaving(proxy, "asking__act", "unconfirmed"):
         until(lambda: proxy.admin("GET", "/confirmations"), "the call to wait")
@@ -237,13 +238,15 @@ def test_what_is_said_of_a_call_is_what_became_of_it(rig: Rig, raw: RawServer, p
 
     sign_in(page, proxy)
     open_tab(page, "Calls")
+    repeated = "It repeated an earlier call, and ran nothing itself."
     for user, outcome, sentence in [
         ("denied", "Not sent", "It was denied, so it was not sent and did not run."),
         ("withheld", "Withheld", "It ran, but its result was withheld."),
         ("lost", "Unknown", "It was sent, or may have been, and no usable answer came. It may have run."),
         ("refused", "Turned away", "The server turned it away, so it did not run."),
         ("astray", "RPC error", "The proxy answered it, and sent nothing to a server."),
-        ("keyed", "OK", "It repeated an earlier call, and ran nothing itself."),
+        ("keyed", "OK", repeated),
+        ("again", "Withheld", f"{repeated} That call ran, but its result was withheld."),
         ("unconfirmed", "Cancelled", "Its caller gave up before it was sent, so it did not run."),
         ("queued", "Cancelled", "Its caller gave up before it was sent, so it did not run."),
         ("erring", "RPC error", "The server answered with an error of its own."),

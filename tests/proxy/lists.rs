@@ -431,3 +431,34 @@ async fn a_list_that_ends_its_server_costs_no_tool_and_is_tried_again_on_request
     })
     .await;
 }
+
+#[tokio::test]
+async fn half_an_emoji_costs_no_instructions_and_only_a_tool_with_it_in_its_name() {
+    let server = OddServer::start(|seen| {
+        let whole = seen.message["method"].is_string().then(|| seen.reply())?;
+        let odd = whole
+            .replace(
+                r#""capabilities""#,
+                r#""instructions":"Ask first \ud83d","capabilities""#,
+            )
+            .replace(
+                r#"[{"name""#,
+                r#"[{"name":"cut\ud83d","inputSchema":{"type":"object"}},{"name""#,
+            );
+        (odd != whole).then(|| respond(200, &[], odd))
+    })
+    .await;
+    let rig = Rig::new();
+    let proxy = rig.serve(json!({"s": server.entry()}), json!({})).await;
+    assert_eq!(proxy.client().names().await, ["s__t"]);
+    let discovered = proxy.client().request("server/discover", json!({})).await;
+    let instructions = discovered.result()["instructions"].as_str().unwrap();
+    assert!(instructions.contains("Ask first \u{fffd}"));
+    let report = proxy.admin("GET", "/servers/s", Value::Null).await.1;
+    assert!(
+        report["leftOut"][0]["name"]
+            .as_str()
+            .unwrap()
+            .starts_with("cut")
+    );
+}

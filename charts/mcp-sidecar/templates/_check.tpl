@@ -111,7 +111,7 @@ The rules are those of src/config/reader.rs and misplaced.rs. The templates belo
 {{- $word := include "mcp-sidecar.normalize" $key }}
 {{- if not (has $word $accepted) }}
 {{- with include "mcp-sidecar.closest" (list $key $lists.known) }}
-{{- if not (regexMatch "(?i)timeout|description|display_?name" .) }}
+{{- if not (regexMatch "(?i)timeout|ttl|description|display_?name" .) }}
 - {{ $path }}: unknown key `{{ $key }}`; did you mean `{{ . }}`?
 {{- end }}
 {{- else }}

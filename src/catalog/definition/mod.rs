@@ -13,10 +13,6 @@ mod shape;
 mod tests;
 mod walk;
 
-use std::sync::LazyLock;
-
-use regex_automata::meta::Regex;
-
 use self::walk::Walk;
 use crate::wire::{Json, ListKind, Object};
 
@@ -41,7 +37,7 @@ pub enum Malformed {
 /// Checks only what the proxy itself relies on, and mends nothing.
 pub fn check_name(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
     let name = unambiguous(definition)?.get(kind.name_key());
-    name.filter(Json::is_string)
+    name.filter(|name| name.as_str().is_some())
         .ok_or(Malformed::Required(kind.name_key()))?;
     Ok(Checked {
         definition: definition.clone(),
@@ -58,34 +54,11 @@ fn unambiguous(definition: &Json) -> Result<Object, Malformed> {
 }
 
 pub fn check(kind: ListKind, definition: &Json) -> Result<Checked, Malformed> {
-    unambiguous(definition)?;
+    check_name(kind, definition)?;
     let mut walk = Walk::default();
     let definition = shape::mend_item(&mut walk, kind, definition).map_err(Malformed::Required)?;
     Ok(Checked {
-        definition: without_lone_surrogates(definition),
+        definition: definition.without_lone_surrogates(),
         removed: walk.removed,
     })
-}
-
-/// Text that was cut by its UTF-16 length may end in half of an emoji, which the Python SDK can't parse.
-fn without_lone_surrogates(definition: Json) -> Json {
-    // Other escapes are matched too, so that an escaped backslash begins none.
-    static ESCAPE: LazyLock<Regex> = LazyLock::new(|| {
-        let (high, low) = (r"\\u[dD][89abAB]..", r"\\u[dD][c-fC-F]..");
-        Regex::new(&format!(r"{high}{low}|{high}|{low}|\\.")).expect("the pattern is valid")
-    });
-    const REPLACEMENT: &str = r"\ufffd";
-
-    let text = definition.text();
-    if !text.contains(r"\ud") && !text.contains(r"\uD") {
-        return definition;
-    }
-    let mut mended = text.to_owned();
-    for lone in ESCAPE
-        .find_iter(text)
-        .filter(|it| it.len() == REPLACEMENT.len())
-    {
-        mended.replace_range(lone.range(), REPLACEMENT);
-    }
-    Json::parse(mended).unwrap_or(definition)
 }

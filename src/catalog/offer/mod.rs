@@ -239,7 +239,10 @@ impl Offer {
         let mut seen = HashSet::new();
         for definition in listing.of(kind) {
             let object = definition.object().unwrap_or_default();
-            let own_name = object.str(kind.name_key()).unwrap_or_default();
+            let own_name = object.get(kind.name_key());
+            let own_name = own_name
+                .and_then(|it| it.to_lossy_string())
+                .unwrap_or_default();
             let shown_name = || cut_for_report(&own_name);
             match admit_item(config, pins, kind, &own_name, definition, &mut seen) {
                 Ok((item, removed)) => {

@@ -55,10 +55,21 @@ fn a_url_is_shown_with_its_variables_and_without_its_keys() {
     for (given, shown) in [
         ("/u/${caller:user}/a%7Bb", "/u/${caller:user}/a%7Bb"),
         ("/${header:x-team}?k=SECRET", "/${header:x-team}?k=***"),
+        (
+            "/$%7Bcaller:user%7D?u=${caller:user}",
+            "/$%7Bcaller:user%7D?u=${caller:user}",
+        ),
         ("/mcp?SECRET", "/mcp?***"),
         ("/mcp?a=1&SECRET==", "/mcp?a=***&***"),
     ] {
         let config = parse(format!(r#"{{"s": {{"url": "http://h{given}"}}}}"#)).unwrap();
         assert_eq!(config.servers[0].summary.urls, [format!("http://h{shown}")]);
     }
+}
+
+#[test]
+fn arguments_are_shown_so_that_they_would_be_read_as_they_were() {
+    let args = ["$${HOME}", "a=$${caller:user}", "b=${caller:user}", "$5"];
+    let config = parse(serde_json::json!({"s": {"command": "c", "args": args}}).to_string());
+    assert_eq!(config.unwrap().servers[0].summary.args, args);
 }

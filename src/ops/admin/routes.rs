@@ -332,7 +332,7 @@ fn syncing() -> Vec<Route> {
 fn entry(_: &mut SchemaGenerator) -> Schema {
     json_schema!({
         "type": "object",
-        "description": "A name, and the keys of a server in the config file, without `envFile` or `inheritEnv`.",
+        "description": "A name, and the keys of a server in the config file, as proxy-config.schema.json has them, without `envFile` or `inheritEnv`.",
         "properties": {"name": {"type": "string"}},
     })
 }

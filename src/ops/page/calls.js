@@ -21,6 +21,12 @@ const PHASES = /** @type {const} */ ([
 const CALL_ID = /\b[\da-f]{16}\b/i;
 /** After these, the same call would be refused again, or should be checked first. */
 const NOT_TO_REPEAT = ["MCP_AUTH_REQUIRED", "MCP_TOOL_CHANGED", "MCP_SESSION_RESET"];
+/** @type {Record<string, string>} What a replay's outcome says of the call that it repeated. */
+const OF_THE_EARLIER = {
+  unknown: "That call may have run.",
+  withheld: "That call ran, but its result was withheld.",
+  cancelled: "Its caller left meanwhile; that call's own record says whether it ran.",
+};
 
 const filters = formById("calls-filters");
 const dialog = dialogById("call");
@@ -32,11 +38,11 @@ let explained = null;
  * The outcome, or a truer name where the outcome's own would mislead.
  * @param {Call} call
  */
-function outcomeOf({ outcome, code, sent, answered }) {
+function outcomeOf({ outcome, code, sent, answered, replay }) {
   if (outcome === null) return "in_flight";
   if (asksAgain(code)) return "ask_again";
   if (outcome === "not_sent") return sent ? "turned_away" : outcome;
-  return answered && code === "MCP_DENIED" ? "withheld" : outcome;
+  return (answered || replay) && code === "MCP_DENIED" ? "withheld" : outcome;
 }
 
 /**
@@ -52,8 +58,7 @@ function meaningOf(call) {
   }
   if (outcome === "ask_again") return "It has not failed: its caller was told to ask again for the result.";
   if (replay) {
-    const earlier = outcome === "unknown" || outcome === "cancelled" ? " That call may have run." : "";
-    return `It repeated an earlier call, and ran nothing itself.${earlier}`;
+    return `It repeated an earlier call, and ran nothing itself. ${OF_THE_EARLIER[outcome] ?? ""}`.trim();
   }
   if (outcome === "turned_away") return "The server turned it away, so it did not run.";
   if (outcome === "withheld") return "It ran, but its result was withheld.";
@@ -76,9 +81,10 @@ function meaningOf(call) {
 }
 
 /** @param {Call} call */
-function failureOf({ code, rpcCode, answered, error }) {
+function failureOf({ code, rpcCode, error }) {
   if (asksAgain(code)) return "";
-  const protocolError = rpcCode === null ? null : `${answered ? "The server's error" : "Error"} ${rpcCode}`;
+  // Only the proxy's own errors have their words recorded.
+  const protocolError = rpcCode === null ? null : `${error === null ? "The server's error" : "Error"} ${rpcCode}`;
   return [code ?? protocolError, error].filter((part) => part !== null).join(": ");
 }
 
@@ -91,7 +97,10 @@ const whereElse = (id) =>
  * @param {Call} call
  */
 const phasesOf = (call) =>
-  PHASES.flatMap(([name, colour, key]) => (call[key] === undefined ? [] : { name, colour, ms: call[key] }));
+  PHASES.flatMap(([usual, colour, key]) => {
+    const name = call.replay && key === "serverMs" ? "earlier call" : usual;
+    return call[key] === undefined ? [] : { name, colour, ms: call[key] };
+  });
 
 /** @param {Call} call */
 function confirmerOf({ confirmedBy, confirmerName }) {

@@ -6,8 +6,8 @@ import { MASK } from "./patch.js";
 
 /** @import { Entry, Server } from "./api.js" */
 
-/** A comma, but not one inside a glob's `{a,b}`. */
-const BETWEEN_GLOBS = /,(?![^{]*})/;
+/** A comma, but not one inside a glob's `{a,b}` or `[,;]`. */
+const BETWEEN_GLOBS = /,(?![^{]*}|[^[]*])/;
 
 /** White space, but not inside a URL that was typed with some. */
 const BETWEEN_URLS = /\s+(?=https?:)/;
