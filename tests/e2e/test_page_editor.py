@@ -29,6 +29,8 @@ def edit(page: Page, proxy: Proxy, name: str) -> None:
     sign_in(page, proxy)
     unfold(page, name)
     press(page, f"Edit {name}")
+    # The form is filled once the server has been fetched.
+    expect(page.locator("#editor")).to_be_visible()
 
 
 def test_a_remote_server_is_tested_added_edited_disabled_and_deleted(rig: Rig, page: Page) -> None:

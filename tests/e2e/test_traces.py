@@ -198,10 +198,10 @@ def test_a_collector_that_refuses_is_logged_once_without_secrets(rig: Rig, recei
     }
     receiver.status = 401
     proxy = start(rig, env)
-    # A call to no tool has no stages, and so is one span.
+    # A call to no tool only waits for the lists, and so is two spans.
     proxy.call("made_up")
     proxy.call("made_up")
-    until(lambda: len(receiver.exports) == 2, "both refusals")
+    until(lambda: len(receiver.exports) == 4, "both refusals")
     receiver.status = 200
     proxy.call("mirror__params")
     stop(proxy)
