@@ -1,8 +1,7 @@
-"""Generates what the chart knows of the proxy's config from proxy-config.schema.json: `python3 chart_schema.py`.
+"""Generates the chart's schema for `config` from proxy-config.schema.json: `python3 chart_schema.py`.
 
-That schema has only the spellings of the docs, so it is widened here to all that the proxy reads. An unknown key in
-a server's entry is an error only if it is near a known one, which no schema of a sane size can say. The chart's
-`_check.tpl` decides that, from the lists of keys that are written here.
+That schema has only the spellings of the docs, so it is widened here to all that the proxy reads. Unknown keys in a
+server's entry are left to the proxy, since other clients' files have keys of their own there.
 """
 
 import json
@@ -14,19 +13,10 @@ from typing import Any
 ROOT = Path(__file__).resolve().parents[2]
 SOURCE = ROOT / "proxy-config.schema.json"
 VALUES_SCHEMA = ROOT / "charts/mcp-sidecar/values.schema.json"
-KEY_LISTS = ROOT / "charts/mcp-sidecar/files/config-keys.json"
 
 Schema = dict[str, Any]
 
-# What src/config/dialect reads beside the native keys. The tests compare these with the binary.
-TRANSLATED_KEYS = """transport transportType environment env_vars serverUrl httpUrl http_headers env_http_headers
-    bearer_token_env_var disabled isActive tools includeTools enabled_tools excludeTools disabledTools tool_name_prefix
-    timeout startup_timeout_sec startup_timeout_ms requestTimeout session_init_timeout tool_timeout_sec
-    tool_call_timeout"""
-OTHER_KEYS = """autoApprove alwaysAllow trust default_tools_approval_mode comment description dev gallery metadata
-    remoteConfigured settings supports_parallel_tool_calls source version scopes oauthScopes oauth_resource
-    oauth_client_id oauth_client_secret oauth_callback_port"""
-OTHER_OAUTH_KEYS = "enabled grantType callbackPort callbackUrl scopes audiences"
+# What other clients call the types of server.
 OTHER_TYPES = ["local", "remote", "streamable-http"]
 # Top-level lists that may turn a server off.
 SERVER_LISTS = "disabledMcpServers disabledMcpjsonServers deniedMcpServers allowMCPServers excludeMCPServers"
@@ -121,18 +111,46 @@ def server(native: Schema) -> Schema:
     # The proxy doesn't judge an entry that is turned off, nor the keys of the other type of server.
     program, remote = PROGRAM_KEYS.split(), REMOTE_KEYS.split()
     is_on = [where("enabled isActive", {"enum": [True, None]}), where("disabled", {"enum": [False, None]})]
+    # The first two choices are there for Helm's message. An extension of Zed has only `settings`.
+    targets = [
+        {"required": ["command"]},
+        {"required": ["url"]},
+        {"not": lacks("command url serverUrl httpUrl transport settings")},
+    ]
     return {
         "type": "object",
         "properties": section(native, False)["properties"],
         "if": {"allOf": is_on},
         "then": {
             "allOf": [
+                {"anyOf": targets},
                 only(key for key in checked if key not in program + remote),
                 {"if": lacks("url serverUrl httpUrl transport"), "then": only(program)},
                 {"if": lacks("command transport"), "then": only(remote)},
             ]
         },
     }
+
+
+def misplaced(settings: Schema, native: Schema) -> Schema:
+    """Refuses a setting that restricts access when it is outside `sidecar`, where it would do nothing.
+
+    Other programs have top-level keys of these names too, so one counts only if all that is in it is the proxy's.
+    """
+
+    def holds_only(keys: Iterable[str]) -> Schema:
+        return {"type": "object", "propertyNames": {"pattern": spellings(*keys)}}
+
+    hook = holds_only(settings["hooks"]["items"]["properties"])
+    profile = holds_only(settings["profiles"]["additionalProperties"]["properties"])
+    shapes = {
+        "auth": holds_only(settings["auth"]["properties"]),
+        # With a command or a URL, it is a server of that name.
+        "defaults": holds_only(key for key in native if key not in ("command", "url")),
+        "hooks": {"type": "array", "items": hook},
+        "profiles": {"type": "object", "additionalProperties": profile},
+    }
+    return {"patternProperties": {spellings(key): {"if": shape, "then": ref("blank")} for key, shape in shapes.items()}}
 
 
 def definitions(source: Schema) -> Schema:
@@ -154,35 +172,13 @@ def definitions(source: Schema) -> Schema:
             spellings("sidecar"): ref("sidecar"),
             spellings("mcpServers"): {"type": ["object", "null"]},
         },
+        "allOf": [misplaced(source["properties"]["sidecar"]["properties"], native)],
         "if": {"allOf": none_is_off},
         "then": where("mcpServers", {"additionalProperties": ref("server")}),
     }
     parts = {"root": root, "sidecar": settings, "server": server(native), "defaults": section(native, True)}
+    parts["blank"] = {"type": ["object", "array", "null"], "maxItems": 0, "additionalProperties": ref("blank")}
     return {f"config.{name}": schema for name, schema in (parts | SCALARS).items()}
-
-
-def key_lists(source: Schema) -> Schema:
-    """For each section, the keys that a misspelling is measured against, and others that it may have."""
-    native, settings = source["$defs"]["server"]["properties"], source["properties"]["sidecar"]["properties"]
-
-    def keys_of(name: str) -> list[str]:
-        [table] = (it for it in native[name].get("anyOf", [native[name]]) if "properties" in it)
-        return list(table["properties"])
-
-    return {
-        "server": {"known": [*native, *TRANSLATED_KEYS.split()], "other": OTHER_KEYS.split()},
-        "oauth": {"known": keys_of("oauth"), "other": OTHER_OAUTH_KEYS.split()},
-        "sandbox": {"known": keys_of("sandbox"), "other": []},
-        "tls": {"known": keys_of("tls"), "other": []},
-        "settings": list(settings),
-        "sections": {
-            "auth": list(settings["auth"]["properties"]),
-            "defaults": list(native),
-            "hooks": list(settings["hooks"]["items"]["properties"]),
-            "profiles": list(settings["profiles"]["additionalProperties"]["properties"]),
-        },
-        "serverLists": SERVER_LISTS.split(),
-    }
 
 
 def dump(value: Any, indent: str = "", lead: int = 0) -> str:
@@ -201,14 +197,13 @@ def is_leaf(value: Schema | list[Any]) -> bool:
     return isinstance(value, dict) and value.keys() in ({"$ref"}, {"description"})
 
 
-def generate() -> dict[Path, str]:
-    """The text of each file. Of the values' schema, only the definitions named `config.*` are replaced."""
+def generate() -> str:
+    """The text of the values' schema. Only the definitions named `config.*` are replaced."""
     source, values = json.loads(SOURCE.read_text()), json.loads(VALUES_SCHEMA.read_text())
     kept = {name: schema for name, schema in values["definitions"].items() if not name.startswith("config.")}
     values["definitions"] = kept | definitions(source)
-    return {VALUES_SCHEMA: dump(values) + "\n", KEY_LISTS: dump(key_lists(source)) + "\n"}
+    return dump(values) + "\n"
 
 
 if __name__ == "__main__":
-    for path, text in generate().items():
-        path.write_text(text)
+    VALUES_SCHEMA.write_text(generate())

@@ -116,7 +116,7 @@ def test_the_notes_say_what_several_replicas_lose(cluster: Cluster, settings: st
 def test_a_misspelt_key_fails_an_upgrade_and_leaves_the_config(cluster: Cluster) -> None:
     cluster.helm("install", "typo", CHART, "--set=config.mcpServers.a.command=server")
     before = cluster.kubectl("get", "configmap", "typo-mcp-sidecar", "-o", "json")
-    for setting, key in [("sidecar.maxSesions=9", "maxSesions"), ("mcpServers.a.denyTool={x}", "denyTool")]:
+    for setting, key in [("sidecar.maxSesions=9", "maxSesions"), ("mcpServers.b.comand=server", "command")]:
         with pytest.raises(AssertionError, match=key):
             cluster.helm("upgrade", "typo", CHART, "--reuse-values", f"--set=config.{setting}")
     assert cluster.kubectl("get", "configmap", "typo-mcp-sidecar", "-o", "json") == before

@@ -3,7 +3,6 @@
 import json
 import re
 import subprocess
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +32,7 @@ def refusal(config: Any) -> str:
     try:
         rendered(config)
     except AssertionError as error:
-        assert re.search("don't meet the specifications|The proxy would refuse", str(error)), error
+        assert re.search("don't meet the specifications|is given twice", str(error)), error
         return str(error)
     return ""
 
@@ -52,9 +51,8 @@ def parse_jsonc(text: str) -> Any:
     return json.loads(re.sub(rf"{string}|,(?=\s*[\]}}])", r"\1", bare))
 
 
-def test_the_generated_files_are_current() -> None:
-    for path, text in chart_schema.generate().items():
-        assert path.read_text() == text, "run python3 tests/e2e/chart_schema.py"
+def test_the_generated_schema_is_current() -> None:
+    assert chart_schema.VALUES_SCHEMA.read_text() == chart_schema.generate(), "run python3 tests/e2e/chart_schema.py"
 
 
 CLIENT_FILES = sorted((ROOT / "tests/dialects").rglob("*.json"))
@@ -151,22 +149,16 @@ REFUSED: list[Any] = [
     settings(allowedHosts="a.invalid"),
     settings(hooks=[REMOTE | {"onError": "ignore"}]),
     settings() | {"Sidecar": {"workers": 2}},
-    {"mcpServers": {}, "sidcar": {"max_sessions": 9}},
-    {"mcpServer": {"a": STDIO}},
     {"mcpServers": {}, "auth": {"keys": [{"key": "k"}]}},
     {"mcpServers": {}, "defaults": {"denyTools": ["*"]}},
     {"mcpServers": {}, "hooks": [REMOTE]},
     {"mcpServers": {}, "profiles": {"a": {"servers": ["a"]}}},
     {"mcpServers": {"sidecar": {"workers": 2}}},
     {"mcpServers": []},
-    {"servers": {"a": {"comand": "server"}}},
-    {"mcp": {"a": STDIO | {"enviroment": {}}}},
     entry("server"),
     entry({"program": "server"}),
-    entry({"transport": REMOTE | {"heders": {}}}),
     entry(STDIO | {"enabled": True, "args": "--flag"}),
     entry(STDIO | {"isolation": "threads"}),
-    entry(REMOTE | {"auth": "bearer"}),
     entry(REMOTE | {"type": "websocket"}),
 ]
 
@@ -184,37 +176,16 @@ def test_what_the_proxy_refuses_is_refused(tmp_path: Path, config: Any) -> None:
     assert refusal(config)
 
 
-def variants(word: str) -> list[str]:
-    """The word, and some that are one, two and three edits from it."""
-    swapped = word[1:2] + word[:1] + word[2:]
-    return [word.upper(), swapped, f"q{word[:-1]}", f"q{swapped}q"]
+LEFT_TO_THE_PROXY: list[Any] = [
+    {"mcpServers": {}, "sidcar": {"max_sessions": 9}},
+    {"mcpServer": {"a": STDIO}},
+    {"servers": {"a": {"comand": "server"}}},
+    {"mcp": {"a": STDIO | {"enviroment": {}}}},
+    entry({"transport": REMOTE | {"heders": {}}}),
+    entry(REMOTE | {"auth": "bearer"}),
+]
 
 
-# Where a key may stand, and the sources of the keys that the proxy knows there.
-PLACES: dict[str, tuple[Callable[[Any], Any], list[str]]] = {
-    "server": (
-        lambda keys: STDIO | keys,
-        ["server", "connection", "program", "remote", "dialect/keys", "dialect/oauth"],
-    ),
-    "oauth": (lambda keys: REMOTE | {"oauth": keys}, ["oauth", "dialect/oauth"]),
-    "sandbox": (lambda keys: STDIO | {"sandbox": keys}, ["sandbox"]),
-    "tls": (lambda keys: REMOTE | {"tls": keys}, ["tls"]),
-}
-
-
-@pytest.mark.parametrize("place", PLACES)
-def test_the_same_keys_of_an_entry_count_as_misspelt(tmp_path: Path, place: str) -> None:
-    """The words come from the proxy's source, so a key that it learns fails this test until the chart knows it."""
-    to_entry, modules = PLACES[place]
-    source = "".join((ROOT / f"src/config/{module}.rs").read_text() for module in modules)
-    words = set(re.findall(r'"([a-zA-Z_]{2,})"', source))
-    keys = {*words, "blocked", "hiddenTools", "white-list", "onlyYou", "filtering"}
-    keys |= {variant for word in words for variant in variants(word) if variant}
-    servers = {f"s{index}": to_entry({key: "${FLAG}"}) for index, key in enumerate(sorted(keys))}
-
-    # In this section the schema checks no values, so only the keys are judged.
-    config = {"servers": servers}
-    errors = {it["name"]: it["error"] or "" for it in json.loads(check(tmp_path, config).stdout)["servers"]}
-    by_proxy = {name for name, error in errors.items() if "unknown key" in error}
-    by_chart = set(re.findall(r"^- (s\d+)\S*: unknown key", refusal(config), re.MULTILINE))
-    assert by_proxy and [servers[name] for name in by_proxy ^ by_chart] == []
+@pytest.mark.parametrize("config", LEFT_TO_THE_PROXY, ids=json.dumps)
+def test_the_chart_hides_no_mistake_from_the_proxy(tmp_path: Path, config: Any) -> None:
+    assert check(tmp_path, rendered(config)).returncode == 2

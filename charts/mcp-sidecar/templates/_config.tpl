@@ -43,48 +43,11 @@ A template can return only text, so these return JSON.
 {{- end }}
 {{- end }}
 
-{{/* An entry's keys as they are written, with those that some clients nest in `transport` or `command` lifted out. */}}
-{{- define "mcp-sidecar.flatEntry" -}}
-{{- $flat := dict }}
-{{- if kindIs "map" . }}
-{{- range $key, $value := . }}
-{{- if and (kindIs "map" $value) (has (include "mcp-sidecar.normalize" $key) (list "transport" "command")) }}
-{{- range $inner, $nested := $value }}
-{{- $_ := set $flat (eq (include "mcp-sidecar.normalize" $inner) "path" | ternary "command" $inner) $nested }}
-{{- end }}
-{{- else if not (kindIs "invalid" $value) }}
-{{- $_ := set $flat $key $value }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- toJson $flat }}
-{{- end }}
-
-{{/* The same, normalized. */}}
-{{- define "mcp-sidecar.entry" -}}
-{{ include "mcp-sidecar.flatEntry" . | fromJson | include "mcp-sidecar.normalized" }}
-{{- end }}
-
+{{/* Whether an entry has a command or a URL, which some clients nest in `transport`. */}}
 {{- define "mcp-sidecar.isServer" -}}
-{{ if pick (include "mcp-sidecar.entry" . | fromJson) "command" "url" "serverurl" "httpurl" }}true{{ end }}
-{{- end }}
-
-{{/* Whether an entry is a server, or would be one but for a misspelt key. */}}
-{{- define "mcp-sidecar.isMeantAsServer" -}}
-{{- if include "mcp-sidecar.isServer" . }}true
-{{- else }}
-{{- range $key, $value := include "mcp-sidecar.normalized" . | fromJson }}
-{{- if not (kindIs "map" $value) }}
-{{- include "mcp-sidecar.closest" (list $key (list "command" "url" "serverUrl" "httpUrl")) }}
-{{- end }}
-{{- end }}
-{{- end }}
-{{- end }}
-
-{{/* Whether a normalized entry is surely on. A variable may turn it off. */}}
-{{- define "mcp-sidecar.isOn" -}}
-{{- $switches := list (dig "enabled" true .) (dig "isactive" true .) (dig "disabled" false .) }}
-{{- if regexMatch `(?i)^\s*true\s*,\s*true\s*,\s*false\s*$` (join "," $switches) }}true{{ end }}
+{{- $entry := include "mcp-sidecar.normalized" . | fromJson }}
+{{- $transport := include "mcp-sidecar.normalized" $entry.transport | fromJson }}
+{{- if pick (merge $entry $transport) "command" "url" "serverurl" "httpurl" }}true{{ end }}
 {{- end }}
 
 {{/* The servers' entries by name, from the first section that has any, or else from the top level. */}}
@@ -95,7 +58,7 @@ A template can return only text, so these return JSON.
 {{- range $section := list $root.servers $root.contextservers $nested $root.mcp }}
 {{- if and (kindIs "invalid" $servers) (kindIs "map" $section) }}
 {{- range $section }}
-{{- if include "mcp-sidecar.isMeantAsServer" . }}
+{{- if include "mcp-sidecar.isServer" . }}
 {{- $servers = $section }}
 {{- end }}
 {{- end }}

@@ -1,5 +1,5 @@
 {{- if not .Values.existingConfigMap }}
-{{- include "mcp-sidecar.checkConfig" . }}
+{{- include "mcp-sidecar.checkDuplicates" . }}
 {{- $config := deepCopy (.Values.config | default dict) }}
 {{- $settings := include "mcp-sidecar.settings" . | fromJson }}
 {{- $auth := include "mcp-sidecar.normalized" $settings.auth | fromJson }}
@@ -7,8 +7,9 @@
 {{- if and (eq .Values.mode "gateway") (not (or $auth.keys $auth.jwt $isAnonymous)) }}
 {{- fail "A gateway can be reached by other pods: set config.sidecar.auth.keys or config.sidecar.auth.jwt, or config.sidecar.auth.anonymous=true to let anyone call its tools." }}
 {{- end }}
-{{- /* The proxy refuses a file with no section of servers, and an empty one would hide another client's. */}}
-{{- if not (include "mcp-sidecar.servers" . | fromJson) }}
+{{- /* The proxy refuses a file with no section of servers, and an empty one would hide another client's, or a misspelt one. */}}
+{{- $others := omit (include "mcp-sidecar.normalized" $config | fromJson) "sidecar" "schema" }}
+{{- if not (values $others | compact) }}
 {{- include "mcp-sidecar.setDefault" (list $config (list "mcpServers") dict) }}
 {{- end }}
 {{- if .Values.workspaces.enabled }}
