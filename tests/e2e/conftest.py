@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import Browser, expect, sync_playwright
 
-from provider_site import Site
-from real_clients.turn import why_no_namespaces
+from clients.real.turn import why_no_namespaces
+from oauth.provider_site import Site
 from rig import Rig
 
 CHROMIUM_FLAGS = [

@@ -1,5 +1,7 @@
 # shellcheck shell=bash
-# Sourced by the scripts beside it: goes to this folder, and puts what `install` installed on the PATH.
+# Goes to this folder, and puts what `install` installed on the PATH. Scripts source this file.
+# A relative path must survive the change of folder.
+[ -z "${MCP_SIDECAR_BIN:-}" ] || MCP_SIDECAR_BIN=$(realpath "$MCP_SIDECAR_BIN")
 cd "$(dirname "${BASH_SOURCE[0]}")" || exit
 root=$(cd ../.. && pwd)
 export E2E_TOOLS=${E2E_TOOLS:-$root/target/e2e}

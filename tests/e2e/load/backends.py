@@ -4,13 +4,13 @@ import socket
 import sys
 from typing import Any
 
-from rig import HERE, Rig, free_port, until
+from rig import E2E, Rig, free_port, until
 
 MODULE = ["-B", "-S", "-m", "load.server"]
 
 
 def stdio_entry(*arguments: str) -> dict[str, Any]:
-    return {"command": sys.executable, "args": [*MODULE, *arguments], "cwd": str(HERE)}
+    return {"command": sys.executable, "args": [*MODULE, *arguments], "cwd": str(E2E)}
 
 
 class HttpBackend:
@@ -24,11 +24,11 @@ class HttpBackend:
 
     def start(self) -> None:
         """Tries until it listens: while it was down, an outgoing connection may have borrowed its port."""
-        self.process = self.rig.spawn(self.name, self.argv, cwd=HERE)
+        self.process = self.rig.spawn(self.name, self.argv, cwd=E2E)
         until(self._listens, self.name)
 
     def _listens(self) -> bool:
         if self.process.poll() is not None:
-            self.process = self.rig.spawn(self.name, self.argv, cwd=HERE)
+            self.process = self.rig.spawn(self.name, self.argv, cwd=E2E)
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0

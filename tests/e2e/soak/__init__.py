@@ -1,4 +1,4 @@
-"""The parts of `test_soak.py`."""
+"""The soaks, and their clients, faults and audits."""
 
 import pytest
 

@@ -8,10 +8,10 @@ from random import Random
 from time import monotonic, sleep
 from typing import Any
 
-from balancer import start_balancer
 from load.backends import HttpBackend, stdio_entry
-from postgres import FAST, IMMEDIATE, Postgres
 from rig import Proxy, Rig, until
+from rig.balancer import start_balancer
+from rig.postgres import FAST, IMMEDIATE, Postgres
 
 from .stage import Server, Servers
 

@@ -1,0 +1,1 @@
+"""Tests with real client applications and agent frameworks."""

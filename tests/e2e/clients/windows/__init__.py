@@ -1,0 +1,1 @@
+"""Plays the windows of an MCP client on a laptop, with no real application."""

@@ -1,0 +1,1 @@
+"""Tests of the Helm chart, and of the proxy in a container and a pod."""

@@ -1,0 +1,1 @@
+"""Tests of signing in to servers, with a real authorization server."""

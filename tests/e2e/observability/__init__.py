@@ -1,0 +1,1 @@
+"""Tests of metrics, alerts and traces."""

@@ -1,0 +1,1 @@
+"""Tests of several proxies that act as one, and of the state that they share."""

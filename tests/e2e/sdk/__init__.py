@@ -1,0 +1,1 @@
+"""The official SDKs' clients, in a form that tests can drive."""
