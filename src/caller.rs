@@ -40,8 +40,8 @@ pub struct Window {
     pub account_name: Arc<str>,
     pub folder: Arc<Path>,
     pub environment: BTreeMap<String, String>,
-    /// A guest is a command, which uses the sessions of the windows in its folder if there are any.
-    pub is_guest: bool,
+    /// A command, such as `call`, uses the sessions of the windows in its folder if there are any.
+    pub is_command: bool,
     /// A little less than how long its client waits for a call, if that is limited.
     pub detach_after: Option<Duration>,
 }

@@ -12,7 +12,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::window_reading::WindowReading;
 use super::{AppError, Proxy, Setup, descriptors};
-use crate::catalog::{Demand, SavedLists};
+use crate::catalog::{SavedLists, WindowSpec};
 use crate::config::{Config, Origin, ServerConfig, Sources};
 use crate::ops::ReconcileRequest;
 use crate::platform::signals::ReloadSignal;
@@ -39,7 +39,7 @@ pub struct Reloader {
 
 /// Asks the reloader to read a new window's entries.
 pub struct Arrival {
-    pub demand: Arc<Demand>,
+    pub spec: Arc<WindowSpec>,
     pub done: oneshot::Sender<()>,
 }
 
@@ -105,12 +105,12 @@ impl Reloader {
     async fn on_arrival(&mut self, arrival: Arrival) {
         // The window may have been set up a moment ago, by the same edit as its server.
         self.check_files().await;
-        self.read_for(arrival.demand, Some(arrival.done), Sources::default());
+        self.read_for(arrival.spec, Some(arrival.done), Sources::default());
     }
 
-    fn read_for(&self, demand: Arc<Demand>, done: Option<oneshot::Sender<()>>, sources: Sources) {
+    fn read_for(&self, spec: Arc<WindowSpec>, done: Option<oneshot::Sender<()>>, sources: Sources) {
         WindowReading::start(
-            demand,
+            spec,
             done,
             sources,
             &self.setup.config,
@@ -119,12 +119,12 @@ impl Reloader {
     }
 
     fn on_reading(&mut self, reading: WindowReading) {
-        let WindowReading { demand, done, .. } = reading;
+        let WindowReading { spec, done, .. } = reading;
         let for_next_reading = reading.sources.for_reload();
         if !Arc::ptr_eq(&reading.entries, &self.setup.config.entries) {
-            return self.read_for(demand, done, for_next_reading);
+            return self.read_for(spec, done, for_next_reading);
         }
-        *demand.sources.lock() = Some(for_next_reading);
+        *spec.sources.lock() = Some(for_next_reading);
         self.setup.sources.absorb(reading.sources);
         self.protect_files();
         for server in &reading.servers {
@@ -133,7 +133,7 @@ impl Reloader {
             }
         }
         let catalog = &self.proxy.catalog;
-        catalog.configure_window(demand.window.id, reading.servers);
+        catalog.configure_window(spec.window.id, reading.servers);
         match done {
             Some(done) => drop(done.send(())),
             None => catalog.retire_unused_by_windows(),
@@ -255,11 +255,11 @@ impl Reloader {
         let old_settings = self.proxy.catalog.settings();
         self.apply().await;
         if self.is_for_windows {
-            for demand in self.proxy.catalog.demands() {
+            for spec in self.proxy.catalog.demands() {
                 // A reading that is under way finds out by itself that it is out of date.
-                let sources = demand.sources.lock().take();
+                let sources = spec.sources.lock().take();
                 if let Some(sources) = sources {
-                    self.read_for(demand, None, sources);
+                    self.read_for(spec, None, sources);
                 }
             }
             self.proxy.catalog.retire_unused_by_windows();

@@ -6,12 +6,11 @@ use std::sync::Arc;
 use sha2::{Digest, Sha256};
 
 use super::AppError;
-use crate::background;
 use crate::config::{Config, ServerConfig, Settings, Sources, StoreUrl};
-use crate::platform;
 use crate::sandbox::Protected;
 use crate::store::{Location, StateKeys, Store, StoreError};
 use crate::telemetry::traces::Tracer;
+use crate::{background, platform};
 
 const SHORTEST_SAFE_KEY: usize = 16;
 

@@ -24,7 +24,7 @@ pub struct Waking {
     replicas: Option<Arc<Replicas>>,
     awake_at: Mutex<Instant>,
     /// Held by whoever does the catching up for all.
-    turn: tokio::sync::Mutex<()>,
+    one_at_a_time: tokio::sync::Mutex<()>,
 }
 
 impl Waking {
@@ -33,7 +33,7 @@ impl Waking {
             ops,
             replicas,
             awake_at: Mutex::new(Instant::now()),
-            turn: Default::default(),
+            one_at_a_time: Default::default(),
         });
         tokio::spawn(waking.clone().beat());
         waking
@@ -55,7 +55,7 @@ impl Waking {
     }
 
     pub async fn catch_up(&self) {
-        let _turn = self.turn.lock().await;
+        let _guard = self.one_at_a_time.lock().await;
         if !self.was_frozen() {
             return;
         }

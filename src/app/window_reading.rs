@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use tokio::sync::{mpsc, oneshot};
 
-use crate::catalog::Demand;
+use crate::catalog::WindowSpec;
 use crate::config::{Config, Entries, ServerConfig, Settings, Sources};
 
 pub struct WindowReading {
-    pub demand: Arc<Demand>,
+    pub spec: Arc<WindowSpec>,
     /// Set for a new window, which waits.
     pub done: Option<oneshot::Sender<()>>,
     /// The config that it was read under.
@@ -22,14 +22,14 @@ pub struct WindowReading {
 
 impl WindowReading {
     pub fn start(
-        demand: Arc<Demand>,
+        spec: Arc<WindowSpec>,
         done: Option<oneshot::Sender<()>>,
         sources: Sources,
         config: &Config,
         finished: mpsc::UnboundedSender<Self>,
     ) {
         let mut reading = Self {
-            demand,
+            spec,
             done,
             entries: config.entries.clone(),
             servers: Vec::new(),
@@ -46,16 +46,13 @@ impl WindowReading {
     }
 
     fn read(&mut self, settings: &Settings) {
-        let demand = &*self.demand;
-        let profile = settings.profiles.get(&demand.profile);
+        let spec = &*self.spec;
+        let profile = settings.profiles.get(&spec.profile);
         let is_wanted = |name: &str| {
-            demand
-                .only_server
-                .as_deref()
-                .is_none_or(|only| only == name)
+            spec.only_server.as_deref().is_none_or(|only| only == name)
                 && profile.is_some_and(|profile| profile.includes(name))
         };
-        let (window, wrapped) = (&demand.window, demand.wrapped.as_ref());
+        let (window, wrapped) = (&spec.window, spec.wrapped.as_ref());
         self.servers =
             (self.entries).read_for(window, wrapped, is_wanted, settings, &mut self.sources);
     }

@@ -8,11 +8,12 @@ use futures_util::future::OptionFuture;
 use parking_lot::Mutex;
 use url::Url;
 
-use super::channel::Channel;
 use super::endpoints::Load;
 use super::handshake::{self, HandshakeError, Negotiated};
 use super::remote::{self, Http, Variant};
-use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, Target, child, watch};
+use super::rpc::RpcClient;
+use super::stdio::child;
+use super::{ConnectOptions, Connector, KnownProtocol, ServerConnection, Target, watch};
 use crate::config::{Protocol, RemoteKind};
 use crate::telemetry::logs::printable;
 use crate::wire::{Era, Failure, FailureCode};
@@ -126,9 +127,9 @@ async fn attempt(
 ) -> Result<ServerConnection, HandshakeError> {
     let (urls, endpoints) = match (&options.launch.target, &connector.endpoints) {
         (Target::Command(command), _) => {
-            let channel = child::spawn(connector, command, options).await;
-            let channel = channel.map_err(HandshakeError::Final)?;
-            return shake_hands(channel, None, variant, options).await;
+            let rpc = child::spawn(connector, command, options).await;
+            let rpc = rpc.map_err(HandshakeError::Final)?;
+            return shake_hands(rpc, None, variant, options).await;
         }
         (Target::Urls(urls), endpoints) => (urls, endpoints.as_ref().expect("it is remote")),
     };
@@ -143,8 +144,8 @@ async fn attempt(
             variant.unwrap_or(Variant::Modern),
         );
         let http = http.map_err(HandshakeError::Final)?;
-        let channel = Channel::new(connector, options, http.clone());
-        shake_hands(channel, Some(http), variant, options).await
+        let rpc = RpcClient::new(connector, options, http.clone());
+        shake_hands(rpc, Some(http), variant, options).await
     };
     let is_final = |error: &HandshakeError| holds_at_every_endpoint(connector, urls, error);
     endpoints.shake_hands(first, at_endpoint, is_final).await
@@ -162,28 +163,28 @@ fn holds_at_every_endpoint(connector: &Connector, urls: &[Url], error: &Handshak
 }
 
 async fn shake_hands(
-    channel: Arc<Channel>,
+    rpc: Arc<RpcClient>,
     http: Option<Arc<Http>>,
     variant: Option<Variant>,
     options: &ConnectOptions,
 ) -> Result<ServerConnection, HandshakeError> {
-    let closer = channel.closing.clone().drop_guard();
+    let closer = rpc.closing.clone().drop_guard();
     if let (Some(Variant::Sse), Some(http)) = (variant, &http) {
-        remote::connect_sse(&channel, http)
+        remote::connect_sse(&rpc, http)
             .await
-            .map_err(|failure| HandshakeError::of(&channel, failure))?;
+            .map_err(|failure| HandshakeError::of(&rpc, failure))?;
     }
     let negotiated = match variant {
-        Some(Variant::Modern) => handshake::modern(&channel).await?,
-        Some(Variant::Legacy | Variant::Sse) => handshake::legacy(&channel, http).await?,
-        None => probe_in_place(&channel).await?,
+        Some(Variant::Modern) => handshake::modern(&rpc).await?,
+        Some(Variant::Legacy | Variant::Sse) => handshake::legacy(&rpc, http).await?,
+        None => probe_in_place(&rpc).await?,
     };
     if negotiated.revision.era() == Era::Modern && negotiated.features.list_changes {
-        watch::follow_lists(&channel, options.on_unsolicited.clone()).await;
+        watch::follow_lists(&rpc, options.on_unsolicited.clone()).await;
     }
     Ok(ServerConnection {
         id: fastrand::u64(..),
-        channel,
+        rpc,
         negotiated,
         log_level: Mutex::default(),
         unsubscribing: Arc::default(),
@@ -193,17 +194,17 @@ async fn shake_hands(
 }
 
 /// The probe is given up when its client gives it up.
-async fn probe_in_place(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError> {
-    let given_up = OptionFuture::from(channel.direct_owner.as_ref().map(|it| it.turned_legacy()));
+async fn probe_in_place(rpc: &Arc<RpcClient>) -> Result<Negotiated, HandshakeError> {
+    let given_up = OptionFuture::from(rpc.direct_owner.as_ref().map(|it| it.turned_legacy()));
     tokio::select! {
-        probed = tokio::time::timeout(PROBE_TIMEOUT, handshake::modern(channel)) => {
+        probed = tokio::time::timeout(PROBE_TIMEOUT, handshake::modern(rpc)) => {
             if let Ok(Ok(negotiated)) = probed {
                 return Ok(negotiated);
             }
         }
         Some(()) = given_up => {}
     }
-    handshake::legacy(channel, None).await
+    handshake::legacy(rpc, None).await
 }
 
 /// Updates what is known of the server's protocol after a handshake in `variant` succeeded.

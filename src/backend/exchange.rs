@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use tokio::sync::mpsc;
 
-use super::channel::{Channel, Delivery};
 use super::router::{InputState, Mail, Requester};
+use super::rpc::{Delivery, RpcClient};
 use super::{CallerContext, Credentials, ServerMessage};
 use crate::wire::{
     Failure, Json, Message, Method, Object, Outcome, Reply, Request, SendSlot, meta,
@@ -20,7 +20,7 @@ pub enum Event {
 /// A request in flight. Dropping the exchange withdraws the request, or cancels it if it has
 /// already been sent.
 pub struct Exchange {
-    channel: Arc<Channel>,
+    rpc: Arc<RpcClient>,
     id: u64,
     slot: SendSlot,
     mailbox: mpsc::Receiver<Box<Mail>>,
@@ -32,9 +32,9 @@ pub struct Exchange {
 }
 
 impl Exchange {
-    /// Registers a request with the channel's router, and hands it to the transport.
+    /// Registers a request with the connection's router, and hands it to the transport.
     pub(super) fn start(
-        channel: &Arc<Channel>,
+        rpc: &Arc<RpcClient>,
         method: Method,
         mut params: Object,
         credentials: Credentials,
@@ -45,7 +45,7 @@ impl Exchange {
             None if method == Method::Listen => Requester::Listener,
             None => Requester::Proxy,
         };
-        let (id, mailbox) = channel.router.enter(requester);
+        let (id, mailbox) = rpc.router.enter(requester);
         let wire_id = Json::of(&id);
         // Two callers may choose the same progress token, so the token is replaced with the
         // request's id, which is unique on its connection. A tool call always gets one, since
@@ -54,15 +54,15 @@ impl Exchange {
             let meta = params.object_or_insert(meta::META);
             meta.set(meta::PROGRESS_TOKEN, wire_id.clone());
         }
-        let is_cancellable = method != Method::Initialize && !channel.cancels_by_hanging_up();
+        let is_cancellable = method != Method::Initialize && !rpc.cancels_by_hanging_up();
         let request = Message::Request(Request {
             id: wire_id,
             method,
             params,
         });
-        let (slot, delivery) = channel.deliver(&request, credentials, Some(id));
+        let (slot, delivery) = rpc.deliver(&request, credentials, Some(id));
         Self {
-            channel: channel.clone(),
+            rpc: rpc.clone(),
             id,
             slot,
             mailbox,
@@ -83,7 +83,7 @@ impl Exchange {
                 delivered = delivery => {
                     self.delivery = None;
                     if let Err(failure) = delivered {
-                        self.channel.router.fail(self.id, failure);
+                        self.rpc.router.fail(self.id, failure);
                     }
                 }
             }
@@ -93,7 +93,7 @@ impl Exchange {
             Some(Mail::End(end)) => Event::Done(end),
             None => {
                 let outcome = self.slot.withdraw();
-                let cause = self.channel.router.why_closed();
+                let cause = self.rpc.router.why_closed();
                 Event::Done(Err(Failure::disconnected(outcome, cause)))
             }
         }
@@ -109,7 +109,7 @@ impl Exchange {
     }
 
     pub fn input_state(&self) -> InputState {
-        self.channel.router.input_state(self.id)
+        self.rpc.router.input_state(self.id)
     }
 
     /// Keeps the request from being written if it hasn't been, and says whether it may have run.
@@ -123,7 +123,7 @@ impl Exchange {
         if !std::mem::take(&mut self.is_cancellable) {
             return false;
         }
-        if let Some(credentials) = self.channel.router.await_late_reply(self.id) {
+        if let Some(credentials) = self.rpc.router.await_late_reply(self.id) {
             self.send_cancellation(credentials);
         }
         true
@@ -131,14 +131,14 @@ impl Exchange {
 
     fn send_cancellation(&self, credentials: Credentials) {
         let cancellation = Message::cancellation(Json::of(&self.id));
-        self.channel.send_detached(cancellation, credentials);
+        self.rpc.send_detached(cancellation, credentials);
     }
 }
 
 impl Drop for Exchange {
     fn drop(&mut self) {
         let outcome = self.slot.withdraw();
-        let unanswered = self.channel.router.leave(self.id, outcome);
+        let unanswered = self.rpc.router.leave(self.id, outcome);
         if let Some(credentials) = unanswered
             && outcome == Outcome::Unknown
             && self.is_cancellable

@@ -8,10 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::sync::oneshot;
 
-use super::Credentials;
-use super::channel::Channel;
 use super::remote::{self, Http};
-use super::{Exchange, capabilities};
+use super::rpc::RpcClient;
+use super::{Credentials, Exchange, capabilities};
 use crate::wire::{
     Era, ErrorCode, Failure, FailureCode, Json, Message, Method, Object, Reply, Revision, meta,
 };
@@ -53,11 +52,11 @@ pub enum HandshakeError {
 
 impl HandshakeError {
     /// Classifies the failure of a request that was part of a handshake.
-    pub fn of(channel: &Channel, failure: Failure) -> Self {
+    pub fn of(rpc: &RpcClient, failure: Failure) -> Self {
         match failure.code {
             FailureCode::AuthRequired | FailureCode::RateLimited => Self::Final(failure),
-            _ if channel.is_http() && channel.is_lost() => Self::Final(failure),
-            FailureCode::ServerUnavailable if channel.is_http() => Self::Refused(failure),
+            _ if rpc.is_http() && rpc.is_lost() => Self::Final(failure),
+            FailureCode::ServerUnavailable if rpc.is_http() => Self::Refused(failure),
             _ => Self::Broke(failure),
         }
     }
@@ -70,14 +69,14 @@ impl HandshakeError {
 
 /// Sends one request of a handshake, and waits for the reply.
 async fn request(
-    channel: &Arc<Channel>,
+    rpc: &Arc<RpcClient>,
     method: Method,
     params: Object,
 ) -> Result<Reply, HandshakeError> {
-    Exchange::start(channel, method, params, Credentials::default(), None)
+    Exchange::start(rpc, method, params, Credentials::default(), None)
         .reply()
         .await
-        .map_err(|failure| HandshakeError::of(channel, failure))
+        .map_err(|failure| HandshakeError::of(rpc, failure))
 }
 
 fn refused(method: &Method, why: impl Display) -> HandshakeError {
@@ -88,13 +87,13 @@ fn refused(method: &Method, why: impl Display) -> HandshakeError {
 }
 
 /// Performs the modern era's handshake, `server/discover`.
-pub async fn modern(channel: &Arc<Channel>) -> Result<Negotiated, HandshakeError> {
-    let params = channel.modern_params(Object::default());
-    let mut reply = request(channel, Method::Discover, params.clone()).await?;
+pub async fn modern(rpc: &Arc<RpcClient>) -> Result<Negotiated, HandshakeError> {
+    let params = rpc.modern_params(Object::default());
+    let mut reply = request(rpc, Method::Discover, params.clone()).await?;
     // Version negotiation means trying again with a version that the error lists, even if that
     // version is the one just tried.
     if suggests_modern_revision(&reply) {
-        reply = request(channel, Method::Discover, params).await?;
+        reply = request(rpc, Method::Discover, params).await?;
     }
     let result = reply
         .into_result()
@@ -127,10 +126,10 @@ fn lists_modern_revision(versions: Option<Vec<String>>) -> bool {
 
 /// Performs the legacy era's handshake: `initialize`, and then `notifications/initialized`.
 pub async fn legacy(
-    channel: &Arc<Channel>,
+    rpc: &Arc<RpcClient>,
     http: Option<Arc<Http>>,
 ) -> Result<Negotiated, HandshakeError> {
-    let wanted = match &channel.direct_owner {
+    let wanted = match &rpc.direct_owner {
         Some(owner) => owner.legacy_revision().await,
         None => Revision::LAST_LEGACY,
     };
@@ -139,25 +138,21 @@ pub async fn legacy(
         .with("protocolVersion", wanted.as_str())
         .with(
             "capabilities",
-            capabilities::for_legacy_server(&channel.capabilities),
+            capabilities::for_legacy_server(&rpc.capabilities),
         )
-        .with("clientInfo", channel.client_info.clone());
+        .with("clientInfo", rpc.client_info.clone());
     let (signal_initialized, initialized) = oneshot::channel();
     let (signal_stream_tried, stream_tried) = oneshot::channel();
     match &http {
         Some(http) if http.has_standing_stream() => {
-            let keep = remote::keep_session(
-                channel.clone(),
-                http.clone(),
-                initialized,
-                signal_stream_tried,
-            );
-            channel.spawn(keep);
+            let keep =
+                remote::keep_session(rpc.clone(), http.clone(), initialized, signal_stream_tried);
+            rpc.spawn(keep);
         }
         _ => drop(signal_stream_tried),
     }
 
-    let reply = request(channel, Method::Initialize, params).await?;
+    let reply = request(rpc, Method::Initialize, params).await?;
     let result = reply
         .into_result()
         .map_err(|error| refused(&Method::Initialize, error))?;
@@ -176,7 +171,7 @@ pub async fn legacy(
     }
 
     let notification = Message::signal(Method::Initialized);
-    if let (_, Some(delivery)) = channel.deliver(&notification, Credentials::default(), None) {
+    if let (_, Some(delivery)) = rpc.deliver(&notification, Credentials::default(), None) {
         delivery.await.map_err(HandshakeError::Final)?;
     }
     let _ = signal_initialized.send(());

@@ -1,29 +1,26 @@
 //! One connection to one server, over any transport and in either era.
 //!
 //! [`connect`] opens a [`ServerConnection`], and each request on that connection is an
-//! [`Exchange`]. Underneath, a `Channel` carries the messages, and its `MessageRouter` decides whom
+//! [`Exchange`]. Underneath, a `RpcClient` carries the messages, and its `MessageRouter` decides whom
 //! each incoming message is for.
 
 mod caller;
 mod capabilities;
-mod channel;
-mod child;
 mod connect;
 mod connector;
 mod credentials;
 mod endpoints;
 mod exchange;
-mod forgotten;
 mod handshake;
 mod incoming;
 mod launch;
-mod pipe;
 mod quick_losses;
 mod remote;
 mod roots;
 mod router;
+mod rpc;
 mod server_message;
-mod stderr;
+mod stdio;
 mod task;
 mod watch;
 mod workspace;
@@ -37,7 +34,6 @@ use tokio::sync::RwLock;
 use tokio_util::sync::DropGuard;
 
 pub use self::caller::{Audience, CallerContext};
-use self::channel::Channel;
 pub use self::connect::connect;
 pub use self::connector::{ConnectOptions, Connector, KnownProtocol};
 pub use self::credentials::Access;
@@ -45,8 +41,10 @@ use self::credentials::Credentials;
 pub use self::exchange::{Event, Exchange};
 pub use self::handshake::{Features, Negotiated};
 pub use self::launch::{Command, Launch, Target};
+use self::remote::forgotten;
 pub use self::roots::{Roots, RootsState};
 pub use self::router::InputState;
+use self::rpc::RpcClient;
 pub use self::server_message::{ServerMessage, ServerRequest};
 pub use self::task::TaskAddress;
 pub use self::watch::{Topic, Watch, WatchError};
@@ -69,7 +67,7 @@ pub type ForwardedHeaders = Vec<(NamedHeader, HeaderValue)>;
 pub struct ServerConnection {
     /// Random, so that no other process has the same.
     id: u64,
-    channel: Arc<Channel>,
+    rpc: Arc<RpcClient>,
     pub negotiated: Negotiated,
     /// The lowest log level that the proxy has asked a legacy server for.
     log_level: Mutex<Option<LogLevel>>,
@@ -101,17 +99,17 @@ impl ServerConnection {
 
     /// Whether one client has the session to itself, and is served no other server.
     pub fn is_direct(&self) -> bool {
-        self.channel.direct_owner.is_some()
+        self.rpc.direct_owner.is_some()
     }
 
     /// A modern remote server keeps nothing for a connection.
     pub fn is_sessionless(&self) -> bool {
-        self.era() == Era::Modern && self.channel.is_http()
+        self.era() == Era::Modern && self.rpc.is_http()
     }
 
     /// Drops the cookies of the chosen ones among the scopes that share the connection.
     pub fn forget_scopes(&self, choose: &dyn Fn(&Scope) -> bool) {
-        self.channel.transport.forget_scopes(choose);
+        self.rpc.transport.forget_scopes(choose);
     }
 
     /// Queues a request. Dropping the exchange withdraws the request, or cancels it if it has
@@ -126,23 +124,23 @@ impl ServerConnection {
         caller_context: Option<CallerContext>,
     ) -> Exchange {
         let credentials = self.prepare_request(&mut params, options);
-        Exchange::start(&self.channel, method, params, credentials, caller_context)
+        Exchange::start(&self.rpc, method, params, credentials, caller_context)
     }
 
     /// Adapts a request to the server's era and transport, and returns what to send with it.
     fn prepare_request(&self, params: &mut Object, options: RequestOptions) -> Credentials {
-        let channel = &self.channel;
+        let rpc = &self.rpc;
         let callers = options.capabilities.filter(|_| !self.is_direct());
         era::adapt_request(
             params,
             self.era(),
-            callers.unwrap_or(&channel.capabilities),
-            &channel.client_info,
+            callers.unwrap_or(&rpc.capabilities),
+            &rpc.client_info,
             options.log_level,
         );
-        if self.channel.is_http() {
+        if self.rpc.is_http() {
             if let Some(access) = options.access {
-                self.channel.keep_up_with(access);
+                self.rpc.keep_up_with(access);
             }
             return self.http_credentials(params, options);
         }
@@ -200,13 +198,12 @@ impl ServerConnection {
     /// Passes on a notification of the client that owns the session.
     pub fn notify(&self, method: Method, params: Object) {
         let notification = Message::Notification { method, params };
-        self.channel
-            .send_detached(notification, Credentials::default());
+        self.rpc.send_detached(notification, Credentials::default());
     }
 
     /// `None` unless this is a legacy server whose session is owned by a client with roots.
     pub fn roots(&self) -> Option<&Roots> {
-        self.channel
+        self.rpc
             .roots
             .as_deref()
             .filter(|_| self.era() == Era::Legacy)
@@ -243,7 +240,7 @@ impl ServerConnection {
     /// Sends a harmless request, and returns whether that request ends or the server sends any
     /// other message within `timeout`.
     pub async fn probe(&self, timeout: Duration) -> bool {
-        let heard_before = self.channel.router.messages_received();
+        let heard_before = self.rpc.router.messages_received();
         let method = if self.era() == Era::Modern {
             Method::Discover
         } else {
@@ -251,7 +248,7 @@ impl ServerConnection {
         };
         let request = self.request(method, Object::default());
         let has_ended = clock::timeout(timeout, request).await.is_ok();
-        has_ended || self.channel.router.messages_received() != heard_before
+        has_ended || self.rpc.router.messages_received() != heard_before
     }
 
     /// Takes the end of a request. If that may mean that a remote server has forgotten the session,
@@ -259,12 +256,12 @@ impl ServerConnection {
     pub fn check_session_after(&self, end: &Result<Reply, Failure>, options: RequestOptions) {
         if let Some(error) = forgotten::SuspectError::of(end)
             && self.era() == Era::Legacy
-            && self.channel.is_http()
+            && self.rpc.is_http()
             && let Ok(probing) = self.probing.clone().try_lock_owned()
         {
             let credentials = self.http_credentials(&Object::default(), options);
-            let probe = forgotten::probe(self.channel.clone(), credentials, error);
-            self.channel.spawn(async move {
+            let probe = forgotten::probe(self.rpc.clone(), credentials, error);
+            self.rpc.spawn(async move {
                 probe.await;
                 drop(probing);
             });
@@ -273,29 +270,29 @@ impl ServerConnection {
 
     /// Whether the server may still be working on a task, or on a call that was given up.
     pub fn has_unfinished_work(&self) -> bool {
-        self.channel.router.has_unfinished_work()
+        self.rpc.router.has_unfinished_work()
     }
 
     pub fn has_answered_a_call(&self) -> bool {
-        self.channel.router.has_answered_a_call()
+        self.rpc.router.has_answered_a_call()
     }
 
     /// Whether the connection can take no new requests.
     pub fn is_lost(&self) -> bool {
-        self.channel.is_lost()
+        self.rpc.is_lost()
     }
 
     /// Completes once the connection can take no new requests.
     pub async fn lost(&self) {
-        self.channel.lost().await;
+        self.rpc.lost().await;
     }
 
     /// Fails the requests in flight, and returns once the process is gone or the remote session has
     /// ended.
     pub async fn close(&self) {
-        self.channel.close().await;
-        if let Some(cause) = self.channel.crash.get() {
-            let mut crashes = self.channel.connector.crashes.lock();
+        self.rpc.close().await;
+        if let Some(cause) = self.rpc.crash.get() {
+            let mut crashes = self.rpc.connector.crashes.lock();
             let earlier = crashes.take().map_or(0, |(count, _)| count);
             *crashes = Some((earlier + 1, cause.clone()));
         }
@@ -303,16 +300,16 @@ impl ServerConnection {
 
     /// The secrets that the server is given for a caller with this access.
     pub fn secrets(&self, access: Option<&Access>) -> Redactor {
-        self.channel.connector.secrets(access)
+        self.rpc.connector.secrets(access)
     }
 
     /// Makes a text that the server has sent for such a request fit to be logged and shown.
     pub fn redact(&self, options: RequestOptions, text: &str) -> String {
         let access = options.access.map(Arc::as_ref);
-        printable(&self.channel.connector.mask_secrets(access, text))
+        printable(&self.rpc.connector.mask_secrets(access, text))
     }
 
     pub fn pid(&self) -> Option<u32> {
-        self.channel.pid()
+        self.rpc.pid()
     }
 }

@@ -22,7 +22,7 @@ pub enum RootsState {
 pub struct Roots {
     pub state: watch::Sender<RootsState>,
     /// Held by the one call that sees to the roots.
-    pub turn: Mutex<()>,
+    pub one_at_a_time: Mutex<()>,
     /// The client's result, if the proxy has asked for it. The proxy then answers for the client.
     known: parking_lot::Mutex<Option<Object>>,
 }

@@ -20,7 +20,7 @@ impl ServerConnection {
     /// A server may keep its tasks beyond their session, so another session may be asked. But it
     /// may also count from 1 in each, and the same id then means someone else's task.
     pub fn check_task(&self, task: &TaskAddress) -> Result<(), Failure> {
-        if task.home == self.task_home() || !self.channel.router.may_have_begun(&task.own_id) {
+        if task.home == self.task_home() || !self.rpc.router.may_have_begun(&task.own_id) {
             return Ok(());
         }
         let cause = "the session that had this task is gone, and the task with it";
@@ -29,7 +29,7 @@ impl ServerConnection {
 
     /// Completes when the server has said that a task has ended, or it is no longer followed.
     pub fn task_ended(&self, task: String) -> impl Future<Output = ()> + use<> {
-        let running = self.channel.router.watch_task(task);
+        let running = self.rpc.router.watch_task(task);
         async move {
             if let Some(mut running) = running {
                 let _ = running.changed().await;

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use tokio::sync::{RwLock, mpsc, oneshot};
 
-use super::channel::Channel;
 use super::router::{Mail, Requester, UnsolicitedHandler};
+use super::rpc::RpcClient;
 use super::{Credentials, Event, Exchange, RequestOptions, ServerConnection, ServerMessage};
 use crate::backoff::Backoff;
 use crate::wire::{Era, Failure, Json, ListKind, Method, Object, Outcome, Reply, RpcError};
@@ -54,7 +54,7 @@ enum WatchKind {
 
 /// One caller's share in a legacy session's subscription to a URI.
 struct LegacySubscription {
-    channel: Arc<Channel>,
+    rpc: Arc<RpcClient>,
     id: u64,
     uri: String,
     mailbox: mpsc::Receiver<Box<Mail>>,
@@ -113,9 +113,9 @@ impl ServerConnection {
     async fn subscribe(&self, uri: &str, options: RequestOptions<'_>) -> Result<Watch, WatchError> {
         let mut params = Object::default().with("uri", uri);
         let credentials = self.prepare_request(&mut params, options);
-        let (id, mailbox) = self.channel.router.enter(Requester::Subscriber(uri.into()));
+        let (id, mailbox) = self.rpc.router.enter(Requester::Subscriber(uri.into()));
         let subscription = Box::new(LegacySubscription {
-            channel: self.channel.clone(),
+            rpc: self.rpc.clone(),
             id,
             uri: uri.into(),
             mailbox,
@@ -126,7 +126,7 @@ impl ServerConnection {
         // Wait for any unsubscribe in flight. A server that handles requests concurrently could
         // otherwise let it undo the new subscription.
         drop(self.unsubscribing.write().await);
-        let exchange = Exchange::start(&self.channel, Method::Subscribe, params, credentials, None);
+        let exchange = Exchange::start(&self.rpc, Method::Subscribe, params, credentials, None);
         let reply = exchange.reply().await?;
         match reply {
             Reply::Result(_) => Ok(Watch(WatchKind::Legacy(subscription))),
@@ -162,15 +162,11 @@ impl Watch {
 
 impl Drop for LegacySubscription {
     fn drop(&mut self) {
-        let was_registered = self
-            .channel
-            .router
-            .leave(self.id, Outcome::NotSent)
-            .is_some();
-        if !was_registered || self.channel.is_lost() {
+        let was_registered = self.rpc.router.leave(self.id, Outcome::NotSent).is_some();
+        if !was_registered || self.rpc.is_lost() {
             return;
         }
-        let channel = self.channel.clone();
+        let rpc = self.rpc.clone();
         let unsubscribing = self.unsubscribing.clone();
         let uri = std::mem::take(&mut self.uri);
         let params = std::mem::take(&mut self.params);
@@ -178,25 +174,25 @@ impl Drop for LegacySubscription {
         let unsubscribe = async move {
             let _in_flight = unsubscribing.read().await;
             // A legacy session has one subscription for a URI, however many callers share it.
-            if !channel.router.has_subscriber(&uri) {
+            if !rpc.router.has_subscriber(&uri) {
                 let exchange =
-                    Exchange::start(&channel, Method::Unsubscribe, params, credentials, None);
+                    Exchange::start(&rpc, Method::Unsubscribe, params, credentials, None);
                 let _ = tokio::time::timeout(UNSUBSCRIBE_WAIT, exchange.reply()).await;
             }
         };
-        let closing = self.channel.closing.clone();
-        self.channel
+        let closing = self.rpc.closing.clone();
+        self.rpc
             .spawn(closing.run_until_cancelled_owned(unsubscribe));
     }
 }
 
-/// Keeps a modern server's list changes coming for as long as the channel lives.
-pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: UnsolicitedHandler) {
+/// Keeps a modern server's list changes coming for as long as the connection lives.
+pub(super) async fn follow_lists(rpc: &Arc<RpcClient>, on_unsolicited: UnsolicitedHandler) {
     const WANTED: Json = Json::literal(
         r#"{"toolsListChanged":true,"promptsListChanged":true,"resourcesListChanged":true}"#,
     );
     let (acknowledge, acknowledged) = oneshot::channel::<()>();
-    let listener = channel.clone();
+    let listener = rpc.clone();
     let listen = async move {
         // Dropping the sender ends the wait for the first acknowledgement.
         let mut acknowledge = Some(acknowledge);
@@ -232,6 +228,6 @@ pub(super) async fn follow_lists(channel: &Arc<Channel>, on_unsolicited: Unsolic
             tokio::time::sleep(backoff.increase()).await;
         }
     };
-    channel.spawn(channel.closing.clone().run_until_cancelled_owned(listen));
+    rpc.spawn(rpc.closing.clone().run_until_cancelled_owned(listen));
     let _ = tokio::time::timeout(ACKNOWLEDGEMENT_WAIT, acknowledged).await;
 }

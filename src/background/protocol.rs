@@ -34,9 +34,9 @@ pub struct Greeting {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum ControlRequest {
-    Attach(Visitor),
+    Attach(Attachment),
     /// Asks what the `tools` command shows.
-    Tools(Visitor),
+    Tools(Attachment),
     Status,
     /// With a server's name.
     Restart(String),
@@ -49,7 +49,7 @@ pub enum ControlRequest {
 /// A window, or a command that acts as one.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Visitor {
+pub struct Attachment {
     /// By this, the next background proxy knows it again.
     #[serde(default = "random_id")]
     pub id: u64,
@@ -58,7 +58,8 @@ pub struct Visitor {
     pub environment: BTreeMap<String, String>,
     pub profile: Option<String>,
     pub server: Option<String>,
-    pub is_guest: bool,
+    #[serde(rename = "isGuest")]
+    pub is_command: bool,
     /// If this is set, `server` is not.
     #[serde(default)]
     pub wrapped: Option<Wrapped>,
@@ -184,7 +185,7 @@ impl Build {
     }
 }
 
-impl Visitor {
+impl Attachment {
     /// This process, in `folder` or else in its working folder.
     pub fn this_process(folder: Option<PathBuf>, profile: Option<String>) -> io::Result<Self> {
         let folder = folder.unwrap_or(".".into());
@@ -199,7 +200,7 @@ impl Visitor {
             environment: std::env::vars_os().filter_map(as_text).collect(),
             profile,
             server: None,
-            is_guest: false,
+            is_command: false,
             wrapped: None,
             is_eager: false,
             starts_servers: false,

@@ -59,7 +59,7 @@ impl Binding {
         let connector = &upstream.connector;
         let connection = &connector.connection;
         check_workspace_user(connection, caller)?;
-        if let Some(binding) = Self::for_guest(entry, &base.instance, caller) {
+        if let Some(binding) = Self::for_command(entry, &base.instance, caller) {
             return Ok(binding);
         }
 
@@ -157,13 +157,13 @@ impl Binding {
     }
 
     /// A command borrows the newest session that a window in its folder has with the same server.
-    fn for_guest(entry: &Arc<Entry>, base: &Instance, caller: &CallerId) -> Option<Self> {
-        let guest = caller.window.as_ref().filter(|window| window.is_guest)?;
+    fn for_command(entry: &Arc<Entry>, base: &Instance, caller: &CallerId) -> Option<Self> {
+        let command = caller.window.as_ref().filter(|window| window.is_command)?;
         let sessions = base.upstream.context.pool.sessions().into_iter();
         let fitting = sessions.filter(|session| {
             session.server.server_id() == base.server_id()
                 && session.server.connection() == base.connection()
-                && session.server.project() == Some(&guest.folder)
+                && session.server.project() == Some(&command.folder)
                 && session.scope().is_some_and(Scope::has_callers)
         });
         let newest = fitting.min_by_key(|session| session.age)?;

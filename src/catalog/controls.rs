@@ -7,9 +7,9 @@ use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 
-use super::offer::LeftOut;
-use super::offer::listing::Listing;
-use super::offer::pins::Pins;
+use super::served::LeftOut;
+use super::served::listing::Listing;
+use super::served::pins::Pins;
 use crate::config::{Pin, ServerConfig};
 use crate::pool::PauseGate;
 use crate::store::Table;

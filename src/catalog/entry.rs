@@ -5,10 +5,10 @@ use std::sync::Arc;
 use tokio::sync::watch;
 
 use super::controls::Controls;
-use super::demand::Introduced;
 use super::instance::{Context, FirstLists, Instance, InstanceKey, Surroundings, Upstream};
-use super::offer::{Offer, names};
+use super::served::{ServedLists, names};
 use super::server::Server;
+use super::window_spec::Introduced;
 use crate::backend::{Connector, Launch};
 use crate::config::{ConnectionConfig, ServerConfig};
 use crate::install::Package;
@@ -70,7 +70,10 @@ impl EntryInputs<'_> {
             Some(base) => base.instance.reconfigure(config.clone()),
             None => config.clone(),
         };
-        let unlisted = [Offer::default(), Offer::default().with_sign_in(&config)];
+        let unlisted = [
+            ServedLists::default(),
+            ServedLists::default().with_sign_in(&config),
+        ];
         Arc::new(Entry {
             unlisted: unlisted.map(|it| Server::new(&config, &controls, None, it)),
             prefix: names::prefix(&config),
@@ -105,7 +108,7 @@ impl EntryInputs<'_> {
         let owning_window = self.window.filter(|window| window.owns(connection));
         let key = InstanceKey {
             entry: surroundings.digest(config),
-            window: owning_window.map(|it| it.demand.window.id),
+            window: owning_window.map(|it| it.spec.window.id),
             ..InstanceKey::default()
         };
         let owner = Upstream::default_scope_of(config).owner();

@@ -1,6 +1,6 @@
 //! Warns of tool filters that match nothing. Such a `denyTools` protects nothing.
 
-use super::offer::names;
+use super::served::names;
 use super::{Server, Snapshot, View};
 use crate::config::{Globs, ServerConfig};
 use crate::wire::ListKind;

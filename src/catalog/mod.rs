@@ -2,30 +2,25 @@
 //!
 //! A request takes the [`Snapshot`] of its profile or window, which has an [`Entry`] for each server.
 //! `bind` resolves an entry into the caller's [`Instance`] and session. Their `Listing` becomes an
-//! `Offer` by the server's filters, renames and pins, and a [`View`] merges the offers.
+//! `ServedLists` by the server's filters, renames and pins, and a [`View`] merges the offers.
 
-mod approval;
 mod bind;
 mod binding;
 mod changes;
-mod condition;
 mod controls;
-mod credentials;
 mod definition;
-mod demand;
 mod entry;
 mod filter_warnings;
 mod instance;
-mod offer;
+mod operations;
 mod own_tools;
-mod pauses;
 mod profiles;
-mod restart;
 mod search;
+mod served;
 mod server;
-mod sign_in;
 mod snapshot;
 mod view;
+mod window_spec;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -36,33 +31,33 @@ use futures_util::future::join_all;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::task::JoinHandle;
 
-pub use self::approval::Change;
 pub use self::bind::{Bindings, RouteError};
 pub use self::binding::{Binding, Requester};
 use self::changes::UserChanges;
-pub use self::condition::ServerState;
 use self::controls::Controls;
-pub use self::demand::Demand;
 use self::entry::EntryInputs;
 pub use self::entry::{Entry, SavedLists};
 pub use self::filter_warnings::prefixed_filter_warnings;
 use self::instance::{Context, Instances, ListCache, Surroundings};
 pub use self::instance::{Instance, Lease, Pool, SessionEvent, SessionInfo};
-pub use self::offer::effect::{Effect, is_marked_destructive};
-pub use self::offer::names::{could_own, prefix, sign_in_tool};
-pub use self::offer::signature::Signature;
-pub use self::offer::{Item, LeftOut, Mended};
+pub use self::operations::approval::Change;
+pub use self::operations::condition::ServerState;
+pub use self::operations::sign_in::{Account, AccountError};
 pub use self::own_tools::OwnTool;
 use self::profiles::Profiles;
 pub use self::profiles::{ProfileRefusal, StoredProfile};
 use self::search::Embedder;
+pub use self::served::effect::{Effect, is_marked_destructive};
+pub use self::served::names::{could_own, prefix, sign_in_tool};
+pub use self::served::signature::Signature;
+pub use self::served::{Item, LeftOut, Mended};
 pub use self::server::Server;
-pub use self::sign_in::{Account, AccountError};
 pub use self::snapshot::Snapshot;
 use self::snapshot::ViewCache;
 pub use self::view::{
     APP_SCHEME, CallTarget, DigestMemo, Route, Signatures, ToolFilter, View, alias,
 };
+pub use self::window_spec::WindowSpec;
 use crate::caller::{Owner, UserData, Users};
 use crate::config::{ServerConfig, Settings};
 use crate::install::{Installs, Package};

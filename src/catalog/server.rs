@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 use super::controls::Controls;
-use super::offer::listing::Listing;
-use super::offer::{Offer, names};
+use super::served::listing::Listing;
+use super::served::{ServedLists, names};
 use crate::backend::Features;
 use crate::config::ServerConfig;
 use crate::wire::ListKind;
@@ -15,7 +15,7 @@ pub struct Server {
     pub(super) id: u64,
     pub config: Arc<ServerConfig>,
     pub controls: Arc<Controls>,
-    pub offer: Offer,
+    pub served: ServedLists,
     pub(super) listing: Option<Arc<Listing>>,
     /// Set if its tools are those of a base instance, and so are no one caller's.
     pub(super) is_everyones: AtomicBool,
@@ -26,13 +26,13 @@ impl Server {
         config: &Arc<ServerConfig>,
         controls: &Arc<Controls>,
         listing: Option<Arc<Listing>>,
-        offer: Offer,
+        served: ServedLists,
     ) -> Arc<Self> {
         Arc::new(Self {
             id: super::next_id(),
             config: config.clone(),
             controls: controls.clone(),
-            offer,
+            served,
             listing,
             is_everyones: AtomicBool::new(false),
         })
@@ -66,8 +66,8 @@ impl Server {
 
     /// The own names of all its tools, whether or not they are served.
     pub(super) fn own_names(&self) -> impl Iterator<Item = &str> + Clone {
-        let served = self.offer.tools.iter().map(|tool| tool.own_name.as_str());
-        served.chain(self.offer.left_out.iter().map(|tool| tool.name.as_str()))
+        let served = self.served.tools.iter().map(|tool| tool.own_name.as_str());
+        served.chain(self.served.left_out.iter().map(|tool| tool.name.as_str()))
     }
 
     /// Strips the server's prefix from `name`. Use this only to name a tool that is in no list.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::background::own_path;
 use super::options::is_absent;
 use super::{Exit, Options};
-use crate::background::protocol::{Build, ControlRequest, Visitor};
+use crate::background::protocol::{Attachment, Build, ControlRequest};
 use crate::background::{Starter, shim};
 use crate::config::{Wrapped, parse_timeout};
 use crate::platform::process;
@@ -89,13 +89,13 @@ fn attach(args: &Args, wrapped: Option<Wrapped>, options: &Options) -> Result<()
         options: options.as_arguments()?,
         is_stand_in: wrapped.is_some(),
     };
-    let visitor = Visitor {
+    let attachment = Attachment {
         server: args.server.clone().filter(|_| wrapped.is_none()),
         wrapped,
         is_eager: args.eager,
         starts_servers: true,
         detach_after: args.detach_after,
-        ..Visitor::this_process(args.folder.clone(), args.profile.clone())?
+        ..Attachment::this_process(args.folder.clone(), args.profile.clone())?
     };
-    Ok(shim::run(starter, ControlRequest::Attach(visitor))?)
+    Ok(shim::run(starter, ControlRequest::Attach(attachment))?)
 }

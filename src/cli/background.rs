@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::terminal::print_stdout;
 use super::{Exit, Options, block_on};
 use crate::app::{default_state_name, run_in_background};
-use crate::background::protocol::{Build, ControlReply, ControlRequest, Visitor};
+use crate::background::protocol::{Attachment, Build, ControlReply, ControlRequest};
 use crate::background::{ConnectError, Connection, Place, START_COMMAND};
 use crate::config;
 use crate::platform::files::real_path;
@@ -69,11 +69,11 @@ impl Options {
     }
 }
 
-/// This command, as a guest of the windows in the current folder.
-pub fn guest(profile: Option<String>) -> io::Result<Visitor> {
-    Ok(Visitor {
-        is_guest: true,
-        ..Visitor::this_process(None, profile)?
+/// This command, which uses the sessions of the windows in the current folder.
+pub fn command_attachment(profile: Option<String>) -> io::Result<Attachment> {
+    Ok(Attachment {
+        is_command: true,
+        ..Attachment::this_process(None, profile)?
     })
 }
 

@@ -59,8 +59,8 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 
 pub async fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
     let arguments = read_arguments(args.arguments.as_deref())?;
-    let guest = ControlRequest::Attach(background::guest(args.profile.clone())?);
-    let (mut proxy, ControlReply::Attached { searches }) = options.ask_running(&guest)? else {
+    let request = ControlRequest::Attach(background::command_attachment(args.profile.clone())?);
+    let (mut proxy, ControlReply::Attached { searches }) = options.ask_running(&request)? else {
         return Err(background::unexpected_reply());
     };
     let mut send = |message: Message| proxy.writer.write_all(&message.encode(Framing::Line));

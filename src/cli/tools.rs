@@ -91,7 +91,7 @@ pub async fn run(args: Args, setup: Setup) -> Result<(), Exit> {
 }
 
 pub fn run_on_running(args: Args, options: &Options) -> Result<(), Exit> {
-    match options.ask_running(&ControlRequest::Tools(background::guest(
+    match options.ask_running(&ControlRequest::Tools(background::command_attachment(
         args.profile.clone(),
     )?))? {
         (_, ControlReply::Tools(findings)) => report(&findings, &args),

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::node::{Entry, Node, Value};
-use super::reader::{Context, Setting, expected};
+use super::read::node::{Entry, Node, Value};
+use super::read::reader::{Context, Setting, expected};
+use super::read::variables::{Mode, Variables};
 use super::server::OwningProfile;
-use super::variables::{Mode, Variables};
 use super::{Origin, Profile, ServerConfig, Settings};
 
 const SERVERS_KEY: &str = "mcpServers";

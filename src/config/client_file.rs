@@ -5,10 +5,11 @@ use std::path::Path;
 
 use serde_json::Value as Json;
 
-use super::node::{Entry, Node, Value};
-use super::problem::ConfigError;
-use super::reader::Context;
-use super::{Redactor, dialect, syntax};
+use super::read::node::{Entry, Node, Value};
+use super::read::problem::ConfigError;
+use super::read::reader::Context;
+use super::read::syntax;
+use super::{Redactor, dialect};
 
 /// The keys of an entry, with their values.
 pub type Keys = serde_json::Map<String, Json>;
@@ -120,7 +121,7 @@ fn gather_secrets(node: &Node, is_secret: bool, secrets: &mut Redactor) {
         Value::Table(entries) => {
             for entry in entries {
                 let names_a_secret =
-                    entry.node.text().is_some() && super::secret::names_a_secret(&entry.key);
+                    entry.node.text().is_some() && super::read::secret::names_a_secret(&entry.key);
                 let is_secret =
                     is_secret || names_a_secret || SECRET_KEYS.iter().any(|key| entry.is(key));
                 gather_secrets(&entry.node, is_secret, secrets);

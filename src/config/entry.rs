@@ -4,14 +4,14 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::path::Path;
 use std::sync::Arc;
 
-use super::connection::ConnectionKeys;
-use super::defaults::with_defaults;
 use super::entry_checks::{check_connection, check_entry};
-use super::node::{Entry, Node};
-use super::reader::{Context, Setting};
+use super::read::node::{Entry, Node};
+use super::read::reader::{Context, Setting};
+use super::read::template::Template;
+use super::read::variables::{Mode, Variables};
+use super::server::connection::ConnectionKeys;
+use super::server::defaults::with_defaults;
 use super::server::{Draft, Prefix};
-use super::template::Template;
-use super::variables::{Mode, Variables};
 use super::{
     ConnectionConfig, EntryStatus, Origin, Program, Redactor, Sandbox, ServerConfig, Settings,
     Summary,

@@ -1,8 +1,8 @@
 //! The checks of an entry's keys against each other and against the proxy's settings.
 
-use super::node::Entry;
-use super::reader::Context;
-use super::template::{CallerVariable, Template};
+use super::read::node::Entry;
+use super::read::reader::Context;
+use super::read::template::{CallerVariable, Template};
 use super::{
     ConnectionConfig, Isolation, OAuth, OnReset, Redactor, Resource, ServerConfig, Settings,
 };

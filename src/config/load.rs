@@ -4,15 +4,15 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::SECTION;
 use super::dialect::{self, Dialect, File};
-use super::node::{Entry, Node};
-use super::problem::{ConfigError, Problem};
-use super::reader::Context;
-use super::template::Template;
-use super::variables::{Mode, Variables, own_path};
+use super::read::node::{Entry, Node};
+use super::read::problem::{ConfigError, Problem};
+use super::read::reader::Context;
+use super::read::syntax;
+use super::read::template::Template;
+use super::read::variables::{Mode, Variables, own_path};
 use super::{
-    ConnectionConfig, Origin, ServerConfig, Settings, Sources, Wrapped, misplaced, syntax,
+    ConnectionConfig, Origin, SECTION, ServerConfig, Settings, Sources, Wrapped, misplaced,
 };
 use crate::caller::Window;
 

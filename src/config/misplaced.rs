@@ -3,10 +3,9 @@
 
 use serde_json::Value as Schema;
 
-use super::SECTION;
-use super::node::{Entry, Node, Value};
-use super::reader::{Context, Setting, closest};
-use super::{Settings, dialect};
+use super::read::node::{Entry, Node, Value};
+use super::read::reader::{Context, Setting, closest};
+use super::{SECTION, Settings, dialect};
 
 /// Settings that restrict access. Misplacing one is an error rather than a warning.
 const SECURITY_KEYS: [&str; 4] = ["auth", "defaults", "hooks", "profiles"];

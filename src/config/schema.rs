@@ -3,8 +3,8 @@
 use serde_json::json;
 
 use super::Settings;
-use super::node::normalize_key;
-use super::reader::Setting;
+use super::read::node::normalize_key;
+use super::read::reader::Setting;
 use super::server::Draft;
 
 /// The spelling that the docs use for a server's key.

@@ -11,9 +11,9 @@ use tokio_rustls::rustls::sign::{CertifiedKey, SingleCertAndKey};
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
 use super::InvalidValue;
-use super::node::Node;
-use super::reader::{Context, Keys, Section, Setting};
-use super::values::setting;
+use super::read::node::Node;
+use super::read::reader::{Context, Keys, Section, Setting};
+use super::read::values::setting;
 
 const PEM_START: &str = "-----BEGIN ";
 

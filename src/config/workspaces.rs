@@ -7,9 +7,9 @@ use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use sha2::{Digest, Sha256};
 
 use super::InvalidValue;
-use super::node::Node;
-use super::reader::{Context, Keys, Section, Setting};
-use super::values::setting;
+use super::read::node::Node;
+use super::read::reader::{Context, Keys, Section, Setting};
+use super::read::values::setting;
 use crate::caller::Users;
 
 /// What the name of a tenant's folder starts with. No encoded name of a user does.

@@ -5,10 +5,10 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::node::{Entry, Node};
-use super::reader::Context;
-use super::template::Template;
-use super::variables::PUBLIC_VARIABLES;
+use super::read::node::{Entry, Node};
+use super::read::reader::Context;
+use super::read::template::Template;
+use super::read::variables::PUBLIC_VARIABLES;
 use super::{Endpoint, EntryStatus, Origin, Program, Redactor, ServerConfig, Settings};
 use crate::caller::Window;
 

@@ -6,8 +6,7 @@ use http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use hyper::body::{Body as _, Incoming};
 
-use super::admission;
-use super::{Frontend, Refusal};
+use super::{Frontend, Refusal, admission};
 use crate::http::server::STALL_TIMEOUT;
 use crate::relay::{Client, TransportInfo};
 use crate::telemetry::metrics::Rejection;

@@ -2,7 +2,7 @@
 //! directly.
 //!
 //! A *recipe* is what such a command asks for. Each install of it makes a [`Tree`], whose code
-//! never changes afterwards. A recipe's trees are on one *shelf*, a folder whose *record* says which is
+//! never changes afterwards. A recipe's trees are in one folder, whose *record* says which is
 //! current and which is the *candidate* to follow it. The folder is the only truth, so proxies and
 //! commands can share it.
 //!
@@ -13,9 +13,9 @@ mod installer;
 mod npm;
 mod own_files;
 mod package;
+mod package_dir;
 mod recipe;
 mod record;
-mod shelf;
 mod tree;
 mod uv;
 
@@ -30,7 +30,7 @@ use tokio::time::Instant;
 
 use self::package::is_shelf_name;
 pub use self::package::{Check, InstallStatus, Package, PackageInputs, Plan, Trial};
-use self::shelf::Shelf;
+use self::package_dir::PackageDir;
 pub use self::tree::Tree;
 use crate::services::Services;
 
@@ -45,7 +45,7 @@ pub struct Installs {
     folder: Option<PathBuf>,
     services: Arc<Services>,
     /// By the path of their record.
-    shelves: Mutex<HashMap<PathBuf, Weak<Shelf>>>,
+    dirs: Mutex<HashMap<PathBuf, Weak<PackageDir>>>,
     installing: Semaphore,
     /// Checks that nobody waits for run one at a time.
     in_background: Semaphore,
@@ -57,21 +57,21 @@ impl Installs {
         Arc::new(Self {
             folder,
             services,
-            shelves: Mutex::default(),
+            dirs: Mutex::default(),
             installing: Semaphore::new(MAX_INSTALLING),
             in_background: Semaphore::new(1),
             next_sweep: Mutex::new(Instant::now() + FIRST_SWEEP_DELAY),
         })
     }
 
-    fn shelf(&self, name: &str, is_locked: bool) -> Option<Arc<Shelf>> {
-        let new = Shelf::new(self.folder.as_ref()?.join(name), is_locked);
-        let mut shelves = self.shelves.lock();
-        shelves.retain(|_, shelf| shelf.strong_count() > 0);
-        let known = shelves.entry(new.record_path()).or_default();
-        let shelf = known.upgrade().unwrap_or_else(|| Arc::new(new));
-        *known = Arc::downgrade(&shelf);
-        Some(shelf)
+    fn dir(&self, name: &str, is_locked: bool) -> Option<Arc<PackageDir>> {
+        let new = PackageDir::new(self.folder.as_ref()?.join(name), is_locked);
+        let mut dirs = self.dirs.lock();
+        dirs.retain(|_, dir| dir.strong_count() > 0);
+        let known = dirs.entry(new.record_path()).or_default();
+        let dir = known.upgrade().unwrap_or_else(|| Arc::new(new));
+        *known = Arc::downgrade(&dir);
+        Some(dir)
     }
 
     pub fn sweep_if_due(self: &Arc<Self>) {
@@ -85,16 +85,13 @@ impl Installs {
 
     /// Removes the trees that nothing names or runs. This blocks.
     pub fn sweep(&self) {
-        let shelves = self.folder.iter().flat_map(std::fs::read_dir).flatten();
+        let dirs = self.folder.iter().flat_map(std::fs::read_dir).flatten();
         // The folder may have been chosen badly, and hold other things too.
-        for entry in shelves
-            .flatten()
-            .filter(|it| is_shelf_name(&it.file_name()))
-        {
-            let shelf = Shelf::new(entry.path(), false);
+        for entry in dirs.flatten().filter(|it| is_shelf_name(&it.file_name())) {
+            let dir = PackageDir::new(entry.path(), false);
             // A server that runs for weeks in one session doesn't look at its record.
-            let is_wanted = self.shelves.lock().contains_key(&shelf.record_path());
-            let _ = shelf.sweep(is_wanted);
+            let is_wanted = self.dirs.lock().contains_key(&dir.record_path());
+            let _ = dir.sweep(is_wanted);
         }
     }
 }

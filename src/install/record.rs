@@ -1,4 +1,4 @@
-//! Which of a shelf's trees are in use, and how the last check went. This is the stored format.
+//! Which of a package's trees are in use, and how the last check went. This is the stored format.
 
 use std::time::{Duration, UNIX_EPOCH};
 

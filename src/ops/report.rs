@@ -85,7 +85,7 @@ impl ServerReport {
     fn new(entry: &Entry, server: &Server, view: &View) -> Self {
         let config = &entry.config;
         let tools = view.tools_of(server.name());
-        let mut left_out = server.offer.left_out.clone();
+        let mut left_out = server.served.left_out.clone();
         left_out.extend(view.left_out_of(server.name()));
         let connection = config.connection();
         let remote = connection.and_then(ConnectionConfig::remote).into_iter();
@@ -124,7 +124,7 @@ impl ServerReport {
             last_error: entry.last_error(),
             stderr: entry.stderr(),
             left_out,
-            mended: server.offer.mended.clone(),
+            mended: server.served.mended.clone(),
             awaiting_approval: review.withheld_tools(),
             pending_changes: review.changes.len(),
             warnings: warnings_of(entry, server),

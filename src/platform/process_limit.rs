@@ -12,7 +12,7 @@ pub struct ProcessLimit {
     limit: AtomicUsize,
     alive: AtomicUsize,
     /// Held by the launch that is next in line.
-    turn: Mutex<()>,
+    one_at_a_time: Mutex<()>,
     freed: Notify,
     /// Wakes the process that has been ending for the longest.
     room_wanted: Notify,
@@ -31,7 +31,7 @@ impl ProcessLimit {
         Arc::new(Self {
             limit: usize::MAX.into(),
             alive: 0.into(),
-            turn: Mutex::default(),
+            one_at_a_time: Mutex::default(),
             freed: Notify::new(),
             room_wanted: Notify::new(),
         })
@@ -49,7 +49,7 @@ impl ProcessLimit {
 
     /// At the limit, this has a process that is ending killed, and waits for its slot.
     pub async fn acquire(self: &Arc<Self>) -> ProcessSlot {
-        let _turn = self.turn.lock().await;
+        let _guard = self.one_at_a_time.lock().await;
         loop {
             let freed = self.freed.notified();
             if !self.is_full() {

@@ -300,18 +300,18 @@ impl<D: Dial> Session<D> {
         if !self.server.takes_turns_to_start() {
             return dial().await;
         }
-        let mut next_turn = pool.starts.enter(self.owner());
-        if let Ok(turn) = next_turn.try_recv() {
-            return turn.run(dial()).await;
+        let mut next_permit = pool.starts.enter(self.owner());
+        if let Ok(permit) = next_permit.try_recv() {
+            return permit.run(dial()).await;
         }
         let waiting = self.server.metrics().enter_queue();
         self.dial_stage.send_replace(Stage::StartQueue);
-        let turn = next_turn.await.expect("the pool outlives its sessions");
+        let permit = next_permit.await.expect("the pool outlives its sessions");
         self.dial_stage.send_replace(Stage::Connect);
         drop(waiting);
         // A start that has failed meanwhile shows that this one would too.
         self.server.check(self.key())?;
-        turn.run(dial()).await
+        permit.run(dial()).await
     }
 
     /// Watches the session until it is unresponsive, idle for too long or too old. Then it evicts

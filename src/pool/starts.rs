@@ -19,11 +19,11 @@ pub struct StartGate(Mutex<State>);
 struct State {
     limit: usize,
     starting: usize,
-    waiters: FairQueue<oneshot::Sender<Turn>>,
+    waiters: FairQueue<oneshot::Sender<StartPermit>>,
 }
 
 /// Counts as one start until it is dropped.
-pub struct Turn(Arc<StartGate>);
+pub struct StartPermit(Arc<StartGate>);
 
 impl StartGate {
     pub fn new(limit: usize) -> Arc<Self> {
@@ -40,21 +40,21 @@ impl StartGate {
     }
 
     /// Joins the queue, in which users take turns. If there is room, the turn is there at once.
-    pub fn enter(self: &Arc<Self>, owner: Owner) -> oneshot::Receiver<Turn> {
-        let (sender, turn) = oneshot::channel();
+    pub fn enter(self: &Arc<Self>, owner: Owner) -> oneshot::Receiver<StartPermit> {
+        let (sender, permit) = oneshot::channel();
         self.0.lock().waiters.push(owner, sender);
         self.hand_out_turns();
-        turn
+        permit
     }
 
     fn hand_out_turns(self: &Arc<Self>) {
         // The lock is not held while sending, because a turn that nobody receives is dropped.
         while let Some(waiter) = self.admit_next() {
-            let _ = waiter.send(Turn(self.clone()));
+            let _ = waiter.send(StartPermit(self.clone()));
         }
     }
 
-    fn admit_next(&self) -> Option<oneshot::Sender<Turn>> {
+    fn admit_next(&self) -> Option<oneshot::Sender<StartPermit>> {
         let mut state = self.0.lock();
         if state.starting >= state.limit {
             return None;
@@ -66,7 +66,7 @@ impl StartGate {
     }
 }
 
-impl Turn {
+impl StartPermit {
     pub async fn run<F: Future>(self, start: F) -> F::Output {
         let mut start = pin!(start);
         if let Ok(output) = tokio::time::timeout(LONGEST_COUNTED, &mut start).await {
@@ -77,7 +77,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for StartPermit {
     fn drop(&mut self) {
         self.0.0.lock().starting -= 1;
         self.0.hand_out_turns();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::client::{Caller, Outbox, Turn};
+use super::client::{CallOrder, Caller, Outbox};
 use super::shared::{SharedCall, Waiter};
 use super::{Relay, resets};
 use crate::backend::{ServerMessage, ServerRequest};
@@ -26,7 +26,7 @@ pub struct RequestContext {
     pub method: Method,
     /// Takes the notifications and server requests that go to the client before the reply.
     pub outbox: Outbox,
-    pub turn: Turn,
+    pub order: CallOrder,
     /// The OpenTelemetry span, if traces are on.
     pub span: Option<Arc<Span>>,
     /// Set once the request has been read as a tool call.
@@ -47,7 +47,7 @@ impl RequestContext {
             stage,
             None | Some(Stage::List | Stage::StartQueue | Stage::Connect)
         ) {
-            self.turn.pass();
+            self.order.release();
         }
         if let Some(record) = self.record.get() {
             record.progress().enter(stage);
@@ -68,7 +68,7 @@ impl RequestContext {
             id: self.id.clone(),
             method: self.method.clone(),
             outbox: self.outbox.clone(),
-            turn: self.turn.clone(),
+            order: self.order.clone(),
             span: self.span.clone(),
             record: self.record.clone(),
             history: OnceLock::new(),
@@ -128,7 +128,7 @@ impl RequestContext {
 
     /// Puts a server request to the client, as part of this request.
     pub async fn ask_client(&self, method: Method, params: Object) -> Reply {
-        self.turn.pass();
+        self.order.release();
         let services = &self.relay.services;
         let (server_request, answer) = ServerRequest::open(method, params, &services.draining);
         if let Some(message) = server_request.map(ServerMessage::Request)

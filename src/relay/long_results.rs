@@ -75,7 +75,7 @@ pub struct LongResults {
 }
 
 /// The right to keep a thread busy with a search for a moment, until it is dropped.
-pub struct Turn {
+pub struct SearchPermit {
     _permits: [Result<OwnedSemaphorePermit, AcquireError>; 2],
 }
 
@@ -143,7 +143,7 @@ impl LongResults {
         (text.is_char_boundary(cursor.offset)).then_some(Found { id, text, pattern })
     }
 
-    pub async fn turn_to_search(&self, owner: &Owner) -> Turn {
+    pub async fn permit_to_search(&self, owner: &Owner) -> SearchPermit {
         let new_line = || Arc::new(Semaphore::new(1));
         let line = self
             .lines
@@ -153,7 +153,7 @@ impl LongResults {
             .clone();
         let own = line.acquire_owned().await;
         let shared = self.searches.clone().acquire_owned().await;
-        Turn {
+        SearchPermit {
             _permits: [own, shared],
         }
     }

@@ -7,7 +7,7 @@ use futures_util::future::OptionFuture;
 use tokio::sync::Notify;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::client::{Caller, CancelHandle, InFlight, Outbox, Output, Turn, held};
+use super::client::{CallOrder, Caller, CancelHandle, InFlight, Outbox, Output, held};
 use super::context::RequestContext;
 use super::progress::Progress;
 use super::{Relay, methods};
@@ -66,7 +66,7 @@ impl ResponseStream {
                 id: id.clone(),
                 method: method.clone(),
                 outbox,
-                turn: window.map_or_else(Turn::default, |it| Turn::among_calls_of(it)),
+                order: window.map_or_else(CallOrder::default, |it| CallOrder::among_calls_of(it)),
                 span: span.map(Arc::new),
                 record: OnceLock::new(),
                 history: OnceLock::new(),

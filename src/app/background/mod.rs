@@ -1,8 +1,8 @@
 //! Runs the background proxy, which serves windows on a private socket until none has come for a while.
 
-mod post;
+mod connections;
+mod socket;
 mod status;
-mod visits;
 
 use std::io::{self, Write};
 use std::net::{Ipv4Addr, SocketAddr};
@@ -13,9 +13,9 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use self::post::Post;
+use self::connections::{SocketServer, SocketServerInputs};
+use self::socket::OwnedSocket;
 use self::status::Reporter;
-use self::visits::{Reception, ReceptionInputs};
 use super::reloader::{ReloadTriggers, Reloader};
 use super::serve::{RECONCILE_QUEUE, admin_token, drain, random_token};
 use super::{AppError, Proxy, Setup, descriptors};
@@ -27,7 +27,7 @@ use crate::ops::{Ops, OpsInputs};
 use crate::platform::signals::{ReloadSignal, StopSignals};
 
 pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), AppError> {
-    let lock = post::occupy(&place).await?;
+    let lock = socket::occupy(&place).await?;
     descriptors::fit_limits(&mut setup.config);
     let mut stop_signals = StopSignals::new()?;
     let (reconcile, requests) = mpsc::channel(RECONCILE_QUEUE);
@@ -53,8 +53,8 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
     });
     let page = serve_page(ops)?;
     let token = random_token();
-    let post = Post::open(place, lock, token.clone())?;
-    let reception = Reception::new(ReceptionInputs {
+    let socket = OwnedSocket::open(place, lock, token.clone())?;
+    let server = SocketServer::new(SocketServerInputs {
         frontend: Frontend::new(proxy.relay.clone(), None, true),
         proxy: proxy.clone(),
         arrivals,
@@ -74,16 +74,16 @@ pub async fn run_in_background(mut setup: Setup, place: Place) -> Result<(), App
     // Whoever has started the proxy may have gone already.
     let _ = io::stdout().write_all(READY.as_bytes());
 
-    let visits = TaskTracker::new();
+    let connections = TaskTracker::new();
     tokio::select! {
-        () = accept(post, &reception, &visits) => {}
-        () = until_unwanted(&proxy, &reception) => tracing::info!("no window is left"),
+        () = accept(socket, &server, &connections) => {}
+        () = until_unwanted(&proxy, &server) => tracing::info!("no window is left"),
         () = proxy.services.draining.cancelled() => {}
         () = stop_signals.next() => {}
     }
     // The socket is closed by now, and a new proxy may start while this one drains.
     reloader.abort();
-    drain(&proxy, &visits, &mut stop_signals).await;
+    drain(&proxy, &connections, &mut stop_signals).await;
     Ok(())
 }
 
@@ -95,16 +95,16 @@ fn serve_page(ops: Arc<Ops>) -> io::Result<SocketAddr> {
     Ok(address)
 }
 
-async fn accept(mut post: Post, reception: &Arc<Reception>, visits: &TaskTracker) {
+async fn accept(mut socket: OwnedSocket, server: &Arc<SocketServer>, connections: &TaskTracker) {
     loop {
-        visits.spawn(reception.clone().serve(post.accept().await));
+        connections.spawn(server.clone().serve(socket.accept().await));
     }
 }
 
 /// Completes when there has been no window for `exitAfter`, and the listings have ended. The next
 /// window then finds their lists saved.
-async fn until_unwanted(proxy: &Proxy, reception: &Reception) {
-    let mut windows = reception.windows();
+async fn until_unwanted(proxy: &Proxy, server: &SocketServer) {
+    let mut windows = server.windows();
     loop {
         let _ = windows.wait_for(|windows| windows.is_empty()).await;
         let waiting = async {

@@ -1,6 +1,7 @@
 //! Remote servers: Streamable HTTP in both eras, and the older HTTP+SSE.
 
 mod cookies;
+pub mod forgotten;
 mod lost_session;
 mod request;
 mod session;
@@ -15,8 +16,8 @@ use self::request::{Answered, HttpRequest};
 pub use self::session::{Http, Variant};
 pub use self::streams::{connect_sse, keep_session};
 use super::Credentials;
-use super::channel::{Channel, Delivery, Transport, TransportKind};
 use super::endpoints::Endpoint;
+use super::rpc::{Delivery, RpcClient, Transport, TransportKind};
 use crate::scope::Scope;
 use crate::wire::{self, Era, Failure, Frame, Framing, Message, Outcome, SendSlot};
 
@@ -30,7 +31,7 @@ impl Transport for Http {
 
     fn send(
         self: Arc<Self>,
-        channel: &Arc<Channel>,
+        rpc: &Arc<RpcClient>,
         message: &Message,
         mut credentials: Credentials,
         request: Option<u64>,
@@ -49,8 +50,8 @@ impl Transport for Http {
             slot: slot.clone(),
             request,
         };
-        let channel = channel.clone();
-        let delivery = async move { post(&channel, &self, &posting).await };
+        let rpc = rpc.clone();
+        let delivery = async move { post(&rpc, &self, &posting).await };
         (slot, Some(Box::pin(delivery)))
     }
 
@@ -70,7 +71,7 @@ struct Posting {
 }
 
 /// Posts a message. The response to a request is read into that request's mailbox.
-async fn post(channel: &Arc<Channel>, http: &Http, posting: &Posting) -> Result<(), Failure> {
+async fn post(rpc: &Arc<RpcClient>, http: &Http, posting: &Posting) -> Result<(), Failure> {
     let (credentials, request) = (&posting.credentials, posting.request);
     let http_request = HttpRequest {
         method: Method::POST,
@@ -78,12 +79,12 @@ async fn post(channel: &Arc<Channel>, http: &Http, posting: &Posting) -> Result<
         credentials,
         slot: Some(&posting.slot),
     };
-    let is_handshake = !channel.is_established();
+    let is_handshake = !rpc.is_established();
     let Answered {
         response,
         load,
         redirected_to,
-    } = request::send(channel, http, http_request).await?;
+    } = request::send(rpc, http, http_request).await?;
     let endpoint = Arc::clone(&load);
     // Any other request that lasts is a subscription, which is no work for the server.
     let _load = posting.is_call.then_some(load);
@@ -92,7 +93,7 @@ async fn post(channel: &Arc<Channel>, http: &Http, posting: &Posting) -> Result<
     }
     let status = response.status;
     if !status.is_success() {
-        let interpreting = status::interpret(channel, http, credentials, response, request);
+        let interpreting = status::interpret(rpc, http, credentials, response, request);
         let interpreted = Box::pin(interpreting).await;
         // A legacy server says 404 of a session, but a modern one has no such reason.
         let is_at_fault = status == StatusCode::INTERNAL_SERVER_ERROR
@@ -118,22 +119,22 @@ async fn post(channel: &Arc<Channel>, http: &Http, posting: &Posting) -> Result<
         }
     };
     if streams::is_event_stream(&response) {
-        let reading = streams::read_reply(channel, http, credentials, response, id, note_affinity);
+        let reading = streams::read_reply(rpc, http, credentials, response, id, note_affinity);
         let read = Box::pin(reading).await;
         if let Err(failure) = &read
-            && !channel.router.is_cancelled(id)
+            && !rpc.router.is_cancelled(id)
         {
             endpoint.fail(failure);
         }
         return read;
     }
-    let body = response.read(channel.reserve()).await;
+    let body = response.read(rpc.reserve()).await;
     let body = body.inspect_err(|error| endpoint.fail(error));
     let body = body.map_err(|error| Failure::disconnected(Outcome::Unknown, error.to_string()))?;
     let frame = Frame::Whole(body.map_err(Failure::too_large)?);
     note_affinity(&frame);
-    channel.receive(frame, Some(id)).await;
-    if !channel.router.is_waiting(id) {
+    rpc.receive(frame, Some(id)).await;
+    if !rpc.router.is_waiting(id) {
         return Ok(());
     }
 

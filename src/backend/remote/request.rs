@@ -6,12 +6,11 @@ use std::sync::Arc;
 use http::header::{AUTHORIZATION, LOCATION};
 use http::{Method, StatusCode};
 
-use super::Http;
 use super::cookies::Jar;
-use super::session;
+use super::{Http, session};
 use crate::backend::Credentials;
-use crate::backend::channel::Channel;
 use crate::backend::endpoints::{Endpoint, Load};
+use crate::backend::rpc::RpcClient;
 use crate::http::client::{HttpError, Response, Target};
 use crate::wire::{Failure, Outcome, SendSlot};
 
@@ -38,7 +37,7 @@ pub struct Answered {
 
 /// Sends a request, following redirects and renewing a refused token once.
 pub async fn send(
-    channel: &Channel,
+    rpc: &RpcClient,
     http: &Http,
     http_request: HttpRequest<'_>,
 ) -> Result<Answered, Failure> {
@@ -49,22 +48,22 @@ pub async fn send(
         slot,
     } = http_request;
     let message = slot.and_then(SendSlot::waiting);
-    let access = channel.access_for(credentials);
+    let access = rpc.access_for(credentials);
     let headers = || http.headers(&method, access.as_deref(), &credentials.headers);
-    let tokens = channel.connector.tokens_for(access.as_deref());
+    let tokens = rpc.connector.tokens_for(access.as_deref());
     // A caller's own credential wins over the proxy's token.
     let mut tokens = tokens.filter(|_| !headers().contains_key(AUTHORIZATION));
     let mut bearer = match tokens {
         Some(tokens) => Box::pin(tokens.bearer()).await?,
         None => None,
     };
-    let jar = if channel.is_established() {
+    let jar = if rpc.is_established() {
         Jar::Caller(credentials)
     } else {
         Jar::Handshake
     };
-    let failure = |error| transport_failure(channel, &error, slot);
-    let mut load = http.place(channel, preferred).await.map_err(failure)?;
+    let failure = |error| transport_failure(rpc, &error, slot);
+    let mut load = http.place(rpc, preferred).await.map_err(failure)?;
     let mut redirected_to: Option<Box<Target>> = None;
     let (mut redirects, mut moves) = (0, 0);
     let response = loop {
@@ -80,7 +79,7 @@ pub async fn send(
             Err(HttpError::Connect(_)) if moves < MAX_MOVES => {
                 moves += 1;
                 redirected_to = None;
-                load = http.place(channel, None).await.map_err(failure)?;
+                load = http.place(rpc, None).await.map_err(failure)?;
                 continue;
             }
             Err(error) => return Err(failure(error)),
@@ -152,10 +151,10 @@ fn redirect_target(
     }
 }
 
-/// Turns an HTTP error into a failure, and marks the channel as lost if connecting failed.
-fn transport_failure(channel: &Channel, error: &HttpError, slot: Option<&SendSlot>) -> Failure {
+/// Turns an HTTP error into a failure, and marks the connection as lost if connecting failed.
+fn transport_failure(rpc: &RpcClient, error: &HttpError, slot: Option<&SendSlot>) -> Failure {
     if let HttpError::Connect(_) = error {
-        channel.mark_lost();
+        rpc.mark_lost();
     }
     let outcome = slot.map_or(Outcome::NotSent, SendSlot::withdraw);
     Failure::disconnected(outcome, error.to_string())

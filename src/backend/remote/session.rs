@@ -9,8 +9,8 @@ use tokio_util::sync::CancellationToken;
 use url::Url;
 
 use super::cookies::Cookies;
-use crate::backend::channel::Channel;
 use crate::backend::endpoints::{Endpoint, Endpoints, Load};
+use crate::backend::rpc::RpcClient;
 use crate::backend::{Access, Connector};
 use crate::http::client::{HttpError, Target};
 use crate::wire::{Failure, Message, Revision, headers};
@@ -98,18 +98,18 @@ impl Http {
         self.variant == Variant::Modern
     }
 
-    /// Whether any endpoint may serve the channel's next request.
-    fn is_balanced(&self, channel: &Channel) -> bool {
-        self.is_modern() && channel.is_established()
+    /// Whether any endpoint may serve the connection's next request.
+    fn is_balanced(&self, rpc: &RpcClient) -> bool {
+        self.is_modern() && rpc.is_established()
     }
 
     /// Finds the endpoint for a request. A balanced one may have a `preferred` endpoint.
     pub(super) async fn place(
         &self,
-        channel: &Channel,
+        rpc: &RpcClient,
         preferred: Option<&Arc<Endpoint>>,
     ) -> Result<Load, HttpError> {
-        if !self.is_balanced(channel) {
+        if !self.is_balanced(rpc) {
             let home = self.home.lock().endpoint.clone();
             return match self.endpoints.return_to(&home).await {
                 Err(error) => Box::pin(self.move_from(&home)).await.ok_or(error),

@@ -9,7 +9,7 @@ use super::lost_session::{self, Evidence, is_transport_error};
 use super::{Http, Variant};
 use crate::auth::read_challenge;
 use crate::backend::Credentials;
-use crate::backend::channel::Channel;
+use crate::backend::rpc::RpcClient;
 use crate::http::client::Response;
 use crate::wire::{CountedBytes, Failure, FailureCode, Message, Outcome, Reply};
 
@@ -38,7 +38,7 @@ const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
 /// Turns a response with an error status into a failure. Returns `Ok` instead if the body held the
 /// server's own reply to `request`, which is then in the request's mailbox.
 pub async fn interpret(
-    channel: &Channel,
+    rpc: &RpcClient,
     http: &Http,
     credentials: &Credentials,
     response: Response,
@@ -49,7 +49,7 @@ pub async fn interpret(
     let retry_after = retry_after(&response.headers).unwrap_or(DEFAULT_RETRY_AFTER);
     // A body that is unreadable or too large counts as empty.
     let body = response
-        .read(channel.reserve())
+        .read(rpc.reserve())
         .await
         .ok()
         .and_then(Result::ok)
@@ -70,8 +70,8 @@ pub async fn interpret(
     let evidence = lost_session::evidence(status, &body, own_reply, stray.as_ref());
     if has_session && evidence != Evidence::None {
         match http.has_moved() {
-            true => channel.mark_lost(),
-            false => channel.mark_forgotten(),
+            true => rpc.mark_lost(),
+            false => rpc.mark_forgotten(),
         }
         let failure = match evidence {
             Evidence::Proof => Failure::session_lost("it no longer knows the session"),
@@ -80,25 +80,17 @@ pub async fn interpret(
                 format!("it answered {status}, and may have lost the session"),
             ),
         };
-        return Err(channel.connector.quick_losses.explain(failure));
+        return Err(rpc.connector.quick_losses.explain(failure));
     }
     let wants_sign_in = status == StatusCode::UNAUTHORIZED
         || (status == StatusCode::FORBIDDEN && (own.is_none() || challenge.is_some()));
     let mut failure = if wants_sign_in {
-        sign_in_failure(channel, credentials, status, challenge).await
+        sign_in_failure(rpc, credentials, status, challenge).await
     } else if let Some((id, reply)) = own {
-        channel.router.finish(&id, Ok(reply));
+        rpc.router.finish(&id, Ok(reply));
         return Ok(());
     } else {
-        status_failure(
-            channel,
-            http,
-            credentials,
-            status,
-            evidence,
-            stray,
-            retry_after,
-        )
+        status_failure(rpc, http, credentials, status, evidence, stray, retry_after)
     };
     failure.http_status = Some(status);
     if has_session && lost_session::is_mentioned(&body) {
@@ -108,13 +100,13 @@ pub async fn interpret(
 }
 
 async fn sign_in_failure(
-    channel: &Channel,
+    rpc: &RpcClient,
     credentials: &Credentials,
     status: StatusCode,
     challenge: Option<String>,
 ) -> Failure {
-    let access = channel.access_for(credentials);
-    if let Some(tokens) = channel.connector.tokens_for(access.as_deref()) {
+    let access = rpc.access_for(credentials);
+    if let Some(tokens) = rpc.connector.tokens_for(access.as_deref()) {
         return tokens.record_refusal(challenge).await;
     }
     let advice = if access.is_some() {
@@ -143,7 +135,7 @@ fn retry_after(headers: &HeaderMap) -> Option<Duration> {
 /// Returns the failure for an error status that came without a reply to the request. Marks the
 /// channel as lost if a legacy server may have taken a modern server's place.
 fn status_failure(
-    channel: &Channel,
+    rpc: &RpcClient,
     http: &Http,
     credentials: &Credentials,
     status: StatusCode,
@@ -153,20 +145,15 @@ fn status_failure(
 ) -> Failure {
     // The next handshake will find out whether the server has been replaced by a legacy one.
     let may_be_replaced = http.is_modern()
-        && channel.is_established()
+        && rpc.is_established()
         && status == StatusCode::BAD_REQUEST
         && stray_reply.as_ref().is_some_and(is_transport_error);
     if may_be_replaced {
-        channel.mark_lost();
+        rpc.mark_lost();
     }
     let detail = stray_reply
         .and_then(|reply| reply.into_result().err())
-        .map(|error| {
-            format!(
-                ": {}",
-                channel.mask_secrets(credentials, &error.to_string())
-            )
-        })
+        .map(|error| format!(": {}", rpc.mask_secrets(credentials, &error.to_string())))
         .unwrap_or_default();
     let cause = format!("it answered {status}{detail}");
     if status == StatusCode::TOO_MANY_REQUESTS {

@@ -11,10 +11,9 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::request::{self, Answered, HttpRequest};
-use super::session;
-use super::{Http, Variant, status};
+use super::{Http, Variant, session, status};
 use crate::backend::Credentials;
-use crate::backend::channel::Channel;
+use crate::backend::rpc::RpcClient;
 use crate::backoff::Backoff;
 use crate::http::client::{HttpError, Response};
 use crate::wire::{Failure, Frame, Outcome, SseDecoder, SseEvent, headers};
@@ -47,12 +46,12 @@ struct EventStream {
 }
 
 impl EventStream {
-    fn new(channel: &Channel, mut response: Response) -> Self {
+    fn new(rpc: &RpcClient, mut response: Response) -> Self {
         // The headers would keep a read buffer in memory for as long as the stream lasts.
         response.headers = HeaderMap::new();
         Self {
             response,
-            decoder: SseDecoder::new(channel.reserve()),
+            decoder: SseDecoder::new(rpc.reserve()),
             unread: Bytes::new(),
             error: None,
         }
@@ -74,20 +73,15 @@ impl EventStream {
         }
     }
 
-    /// Passes messages to the channel until the stream ends or the request `origin` has its reply.
-    async fn relay(
-        &mut self,
-        channel: &Arc<Channel>,
-        origin: Option<u64>,
-        inspect: impl Fn(&Frame),
-    ) {
-        while origin.is_none_or(|id| channel.router.is_waiting(id)) {
+    /// Passes messages to the connection until the stream ends or the request `origin` has its reply.
+    async fn relay(&mut self, rpc: &Arc<RpcClient>, origin: Option<u64>, inspect: impl Fn(&Frame)) {
+        while origin.is_none_or(|id| rpc.router.is_waiting(id)) {
             let Some(event) = self.next().await else {
                 break;
             };
             if matches!(event.name.as_str(), "" | "message") {
                 inspect(&event.data);
-                channel.receive(event.data, origin).await;
+                rpc.receive(event.data, origin).await;
             }
         }
     }
@@ -107,7 +101,7 @@ impl EventStream {
 
 /// Requests a stream with a GET. With a `last_id`, the stream resumes after that event.
 async fn open_stream(
-    channel: &Channel,
+    rpc: &RpcClient,
     http: &Http,
     mut credentials: Credentials,
     last_id: Option<&str>,
@@ -123,28 +117,28 @@ async fn open_stream(
         credentials: &credentials,
         slot: None,
     };
-    Ok(request::send(channel, http, http_request).await?.response)
+    Ok(request::send(rpc, http, http_request).await?.response)
 }
 
 /// Reads a request's stream up to the reply. If a legacy stream with event ids breaks, it is
 /// resumed, which does not send the request again. `inspect` sees each message first.
 pub async fn read_reply(
-    channel: &Arc<Channel>,
+    rpc: &Arc<RpcClient>,
     http: &Http,
     credentials: &Credentials,
     response: Response,
     id: u64,
     inspect: impl Fn(&Frame),
 ) -> Result<(), Failure> {
-    let mut events = EventStream::new(channel, response);
+    let mut events = EventStream::new(rpc, response);
     let mut idle_resumptions = 0;
     loop {
         let resumed_from = events.decoder.last_id.clone();
-        events.relay(channel, Some(id), &inspect).await;
-        if !channel.router.is_waiting(id) {
+        events.relay(rpc, Some(id), &inspect).await;
+        if !rpc.router.is_waiting(id) {
             // The stream should end right after the reply, and its HTTP connection can be reused
             // only if the stream is read to its end.
-            channel.spawn(timeout(DRAIN_TIMEOUT, events.response.discard()));
+            rpc.spawn(timeout(DRAIN_TIMEOUT, events.response.discard()));
             return Ok(());
         }
         let detail = events
@@ -170,36 +164,36 @@ pub async fn read_reply(
             return Err(ended());
         }
         sleep(retry.unwrap_or(FIRST_DELAY).min(LONGEST_DELAY)).await;
-        let response = open_stream(channel, http, credentials.clone(), last_id.as_deref())
+        let response = open_stream(rpc, http, credentials.clone(), last_id.as_deref())
             .await
             .ok()
             .filter(|response| response.status.is_success() && is_event_stream(response))
             .ok_or_else(ended)?;
-        events = EventStream::new(channel, response);
+        events = EventStream::new(rpc, response);
         events.decoder.last_id = last_id;
         events.decoder.retry = retry;
     }
 }
 
-/// Maintains a legacy session from its `initialize` on, and deletes the session when the channel
+/// Maintains a legacy session from its `initialize` on, and deletes the session when the connection
 /// closes.
 ///
 /// Once `initialized` fires, this task holds the standing stream open. It drops `stream_tried`
 /// after the first attempt to open that stream.
 pub async fn keep_session(
-    channel: Arc<Channel>,
+    rpc: Arc<RpcClient>,
     http: Arc<Http>,
     initialized: oneshot::Receiver<()>,
     stream_tried: oneshot::Sender<()>,
 ) {
     let keep = async {
         if initialized.await.is_ok() {
-            listen(&channel, &http, stream_tried).await;
+            listen(&rpc, &http, stream_tried).await;
         }
         http.stream_gone.cancel();
         std::future::pending::<()>().await;
     };
-    channel.closing.run_until_cancelled(Box::pin(keep)).await;
+    rpc.closing.run_until_cancelled(Box::pin(keep)).await;
     if http.session_id.get().is_some() {
         let delete = HttpRequest {
             method: Method::DELETE,
@@ -207,29 +201,25 @@ pub async fn keep_session(
             credentials: &Credentials::default(),
             slot: None,
         };
-        let _ = timeout(
-            DELETE_TIMEOUT,
-            Box::pin(request::send(&channel, &http, delete)),
-        )
-        .await;
+        let _ = timeout(DELETE_TIMEOUT, Box::pin(request::send(&rpc, &http, delete))).await;
     }
 }
 
 /// Holds a legacy session's standing stream open, and opens it again, with backoff, when it ends.
-async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Sender<()>) {
+async fn listen(rpc: &Arc<RpcClient>, http: &Http, stream_tried: oneshot::Sender<()>) {
     let mut stream_tried = Some(stream_tried);
     let mut has_worked = false;
     let mut backoff = Backoff::new(FIRST_DELAY, LONGEST_DELAY);
     let mut last_id: Option<String> = None;
-    while !channel.is_lost() {
-        let response = open_stream(channel, http, Credentials::default(), last_id.as_deref()).await;
+    while !rpc.is_lost() {
+        let response = open_stream(rpc, http, Credentials::default(), last_id.as_deref()).await;
         let opened_at = Instant::now();
         stream_tried.take();
         let mut requested_delay = Duration::ZERO;
         match response {
             Ok(response) if response.status.is_success() && is_event_stream(&response) => {
-                let mut events = EventStream::new(channel, response);
-                events.relay(channel, None, |_| {}).await;
+                let mut events = EventStream::new(rpc, response);
+                events.relay(rpc, None, |_| {}).await;
                 has_worked = true;
                 last_id = events.decoder.last_id.or(last_id);
                 if opened_at.elapsed() > LONGEST_DELAY {
@@ -242,10 +232,9 @@ async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Send
             Ok(response) if !has_worked && !response.status.is_server_error() => return,
             // The server may be refusing the event id and not the session, so try without the id.
             Ok(_) if last_id.is_some() => last_id = None,
-            // `interpret` marks the channel as lost if the server no longer knows the session.
+            // `interpret` marks the connection as lost if the server no longer knows the session.
             Ok(response) => {
-                let _ =
-                    status::interpret(channel, http, &Credentials::default(), response, None).await;
+                let _ = status::interpret(rpc, http, &Credentials::default(), response, None).await;
             }
             Err(_) => {}
         }
@@ -256,7 +245,7 @@ async fn listen(channel: &Arc<Channel>, http: &Http, stream_tried: oneshot::Send
 }
 
 /// Opens the stream of an HTTP+SSE server. The session lasts exactly as long as the stream.
-pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Failure> {
+pub async fn connect_sse(rpc: &Arc<RpcClient>, http: &Http) -> Result<(), Failure> {
     let http_request = HttpRequest {
         method: Method::GET,
         preferred: None,
@@ -267,9 +256,9 @@ pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Fail
         response,
         load,
         redirected_to,
-    } = request::send(channel, http, http_request).await?;
+    } = request::send(rpc, http, http_request).await?;
     if !response.status.is_success() {
-        return status::interpret(channel, http, &Credentials::default(), response, None).await;
+        return status::interpret(rpc, http, &Credentials::default(), response, None).await;
     }
     let target = http.target(&Method::GET, &load);
     let base = &redirected_to.as_deref().unwrap_or(target).url;
@@ -277,7 +266,7 @@ pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Fail
     if !is_event_stream(&response) {
         return Err(no_endpoint());
     }
-    let mut events = EventStream::new(channel, response);
+    let mut events = EventStream::new(rpc, response);
     let address = events.read_endpoint().await.ok_or_else(no_endpoint)?;
     let url = base
         .join(String::from_utf8_lossy(&address).trim())
@@ -287,8 +276,8 @@ pub async fn connect_sse(channel: &Arc<Channel>, http: &Http) -> Result<(), Fail
     let post_target = Box::new(session::target(&url)?);
     http.post_target.get_or_init(|| post_target);
 
-    let reader = channel.clone();
-    channel.spawn(async move {
+    let reader = rpc.clone();
+    rpc.spawn(async move {
         reader
             .closing
             .run_until_cancelled(events.relay(&reader, None, |_| {}))

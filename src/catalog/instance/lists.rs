@@ -12,9 +12,9 @@ use tokio::task::spawn_blocking;
 
 use super::Upstream;
 use crate::caller::Owner;
-use crate::catalog::offer::Offer;
-use crate::catalog::offer::listing::Listing;
-use crate::catalog::offer::pins::Pins;
+use crate::catalog::served::ServedLists;
+use crate::catalog::served::listing::Listing;
+use crate::catalog::served::pins::Pins;
 use crate::catalog::server::Server;
 use crate::config::ServerConfig;
 use crate::fairness::SharedCache;
@@ -91,17 +91,17 @@ impl Lists {
         let pins = controls.pins_for(&store.pins, config, listing).await;
         let make_offer = {
             let (config, listing, pins) = (config.clone(), listing.clone(), pins.clone());
-            move || Offer::new(&config, &listing, Option::as_ref(&pins))
+            move || ServedLists::new(&config, &listing, Option::as_ref(&pins))
         };
-        let mut offer = match listing.items().nth(MAX_INLINE_ITEMS) {
+        let mut served = match listing.items().nth(MAX_INLINE_ITEMS) {
             None => make_offer(),
             Some(_) => spawn_blocking(make_offer).await.unwrap_or_default(),
         };
         if offers_sign_in {
-            offer = offer.with_sign_in(config);
+            served = served.with_sign_in(config);
         }
-        controls.report(&offer.left_out);
-        let server = Server::new(config, controls, Some(listing.clone()), offer);
+        controls.report(&served.left_out);
+        let server = Server::new(config, controls, Some(listing.clone()), served);
         Checked { server, pins }
     }
 }

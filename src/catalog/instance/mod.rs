@@ -15,20 +15,13 @@
 //! usually are the instance's.
 
 mod dial;
-mod discovery;
-mod environment;
-mod known;
 mod launch;
-mod list_backoff;
+mod listing;
 mod lists;
-mod program_stamp;
-mod read;
 mod restart;
-mod saved;
 mod session;
 mod table;
 mod trial;
-mod unauthorized;
 mod upstream;
 mod values;
 
@@ -41,12 +34,12 @@ use tokio::sync::{OnceCell, mpsc};
 use tokio::time::Instant;
 
 pub use self::dial::SessionEvent;
-use self::discovery::Discovery;
-pub use self::discovery::FirstLists;
-use self::known::Known;
 pub use self::launch::Surroundings;
+use self::listing::discovery::Discovery;
+pub use self::listing::discovery::FirstLists;
+use self::listing::known::Known;
+use self::listing::saved::Saver;
 pub use self::lists::{ListCache, Lists, MAX_CACHED_BYTES, size_in_memory};
-use self::saved::Saver;
 pub use self::session::Session;
 pub use self::table::{InstanceKey, Instances};
 pub use self::upstream::{ProjectHold, Upstream};
@@ -101,7 +94,7 @@ pub struct Instance {
     publishing: Mutex<()>,
     discovery: Mutex<Discovery>,
     /// Held during a listing.
-    turn: Arc<tokio::sync::Mutex<()>>,
+    listing_lock: Arc<tokio::sync::Mutex<()>>,
     /// Held by the task that keeps an eager server's session open.
     keeping: tokio::sync::Mutex<()>,
     restored: OnceCell<()>,
@@ -128,7 +121,7 @@ impl Instance {
             known: Mutex::default(),
             publishing: Mutex::default(),
             discovery: Mutex::default(),
-            turn: Arc::default(),
+            listing_lock: Arc::default(),
             keeping: Default::default(),
             restored: OnceCell::new(),
             saver: Arc::default(),

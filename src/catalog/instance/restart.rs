@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{Instance, InstanceKey, ProjectHold};
-use crate::catalog::offer::listing::Listing;
+use crate::catalog::served::listing::Listing;
 use crate::pool::{Health, LeaseKind};
 use crate::telemetry::metrics::Eviction;
 use crate::wire::{Failure, ListKind};

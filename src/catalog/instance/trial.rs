@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::Instance;
 use crate::backend::{self, ConnectOptions, Launch, RequestOptions, ServerConnection};
-use crate::catalog::offer::listing;
+use crate::catalog::served::listing;
 use crate::clock;
 use crate::install::{Package, Plan, Trial};
 use crate::wire::{Failure, ListKind};

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 
 use super::Served;
-use crate::catalog::demand::{Demand, Introduced};
 use crate::catalog::entry::{self, Entry, EntryInputs, SavedLists};
 use crate::catalog::snapshot::Holds;
+use crate::catalog::window_spec::{Introduced, WindowSpec};
 use crate::catalog::{Catalog, Snapshot};
 use crate::config::{Origin, ServerConfig};
 use crate::wire::Hello;
@@ -22,7 +22,7 @@ pub struct Windows {
 }
 
 struct Attached {
-    demand: Arc<Demand>,
+    spec: Arc<WindowSpec>,
     configs: Vec<Arc<ServerConfig>>,
     hello: Option<Arc<Hello>>,
     /// `None` until its client has introduced itself, and if its profile is unknown.
@@ -39,7 +39,7 @@ impl Attached {
         let kept = successors.iter().flat_map(|it| it.upstream());
         let is_kept = |id| kept.clone().any(|it| it.id == id);
         for upstream in self.entries().iter().flat_map(|entry| entry.upstream()) {
-            if upstream.owner.as_ref() == Some(&self.demand.window) && !is_kept(upstream.id) {
+            if upstream.owner.as_ref() == Some(&self.spec.window) && !is_kept(upstream.id) {
                 upstream.retire();
             }
         }
@@ -47,9 +47,9 @@ impl Attached {
 
     /// Only a client that is served one server alone listens for what that says unasked.
     fn start_eager_servers(&self) {
-        if self.demand.is_eager || self.demand.only_server.is_some() {
+        if self.spec.is_eager || self.spec.only_server.is_some() {
             for instance in self.entries().iter().flat_map(|entry| entry.instance()) {
-                instance.start_if_eager(self.demand.is_eager);
+                instance.start_if_eager(self.spec.is_eager);
             }
         }
     }
@@ -72,15 +72,15 @@ impl Catalog {
         Some(served.snapshot(&self.current.load()))
     }
 
-    pub fn attach(&self, demand: Arc<Demand>) {
+    pub fn attach(&self, spec: Arc<WindowSpec>) {
         let window = Attached {
-            demand,
+            spec,
             configs: Vec::new(),
             hello: None,
             served: None,
         };
         let attached = &mut self.profiles.windows.lock().attached;
-        attached.insert(window.demand.window.id, window);
+        attached.insert(window.spec.window.id, window);
     }
 
     /// The sessions of its project end too, unless another window has them.
@@ -100,9 +100,9 @@ impl Catalog {
         }
     }
 
-    pub fn demands(&self) -> Vec<Arc<Demand>> {
+    pub fn demands(&self) -> Vec<Arc<WindowSpec>> {
         let attached = &self.profiles.windows.lock().attached;
-        attached.values().map(|it| it.demand.clone()).collect()
+        attached.values().map(|it| it.spec.clone()).collect()
     }
 
     /// What a window's client has said of itself, if it has.
@@ -151,7 +151,7 @@ impl Catalog {
             context: &self.context,
             earlier: latest,
             window: Some(Introduced {
-                demand: &window.demand,
+                spec: &window.spec,
                 hello: window.hello.as_ref()?,
             }),
             changed: &self.changed,
@@ -165,11 +165,7 @@ impl Catalog {
             }
         }
         window.retire_own(&own);
-        let profile = self
-            .settings()
-            .profiles
-            .get(&window.demand.profile)
-            .cloned();
+        let profile = self.settings().profiles.get(&window.spec.profile).cloned();
         for lent in lent_to(window, attached) {
             let is_included = profile.as_ref().is_some_and(|it| it.includes(lent.name()));
             if is_included && entry::find(&own, lent.name()).is_none() {
@@ -222,10 +218,10 @@ fn lent_to<'a>(
     command: &'a Attached,
     attached: &'a HashMap<u128, Attached>,
 ) -> impl Iterator<Item = &'a Arc<Entry>> {
-    let guest = Some(&command.demand.window).filter(|it| it.is_guest);
-    let is_beside = move |it: &&Attached| {
-        let host = &it.demand.window;
-        !host.is_guest && guest.is_some_and(|guest| guest.folder == host.folder)
+    let own = &command.spec.window;
+    let is_beside = move |other: &&Attached| {
+        let other = &other.spec.window;
+        own.is_command && !other.is_command && own.folder == other.folder
     };
     let entries = attached
         .values()

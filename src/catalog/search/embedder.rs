@@ -14,11 +14,10 @@ use sha2::{Digest, Sha256};
 use tokio::sync::{Semaphore, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::endpoint;
-use super::{shortened, words};
+use super::{endpoint, shortened, words};
 use crate::catalog::Server;
-use crate::catalog::offer::Item;
-use crate::catalog::offer::vectors::{Attempt, ToolVectors, Vector};
+use crate::catalog::served::Item;
+use crate::catalog::served::vectors::{Attempt, ToolVectors, Vector};
 use crate::config::Embeddings;
 use crate::services::Services;
 
@@ -35,7 +34,7 @@ const PROBE_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub struct Embedder {
     services: Arc<Services>,
-    turns: Semaphore,
+    permits: Semaphore,
     /// The settings under which the endpoint has last failed, and when.
     last_failure: Mutex<Option<(Arc<Embeddings>, Instant)>>,
 }
@@ -60,7 +59,7 @@ impl Embedder {
     pub fn new(services: Arc<Services>) -> Arc<Self> {
         Arc::new(Self {
             services,
-            turns: Semaphore::new(MAX_BATCHES_AT_ONCE),
+            permits: Semaphore::new(MAX_BATCHES_AT_ONCE),
             last_failure: Mutex::default(),
         })
     }
@@ -98,8 +97,8 @@ impl Embedder {
         model: &str,
         server: &Server,
     ) -> Attempt {
-        let tools = &server.offer.tools;
-        let mut slot = server.offer.vectors.0.lock();
+        let tools = &server.served.tools;
+        let mut slot = server.served.vectors.0.lock();
         if let Some(attempt) = slot.as_ref().filter(|attempt| attempt.model == model) {
             let vectors = attempt.vectors.borrow();
             let has_failed = vectors
@@ -150,7 +149,7 @@ impl Embedder {
         let mut batches: Vec<_> = missing.chunks(BATCH_SIZE).rev().collect();
         // If nobody waits any more, the server has other tools by now.
         while let Some(batch) = batches.pop().filter(|_| !job.done.is_closed()) {
-            let _turn = self.turns.acquire().await;
+            let _permit = self.permits.acquire().await;
             let (batch_hashes, texts): (Vec<_>, Vec<_>) = batch
                 .iter()
                 .map(|(hash, text)| (hash.clone(), text.as_str()))

@@ -7,7 +7,7 @@ use http::{HeaderValue, StatusCode};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::catalog::offer::vectors::Vector;
+use crate::catalog::served::vectors::Vector;
 use crate::config::Embeddings;
 use crate::http::client::{FetchError, FetchLimits, HttpClient};
 use crate::wire::{Json, headers};

@@ -5,7 +5,7 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use super::shortened;
 use super::words::{Term, terms};
-use crate::catalog::offer::Item;
+use crate::catalog::served::Item;
 use crate::wire::Object;
 
 /// A word in a tool's name says more than one in its description, and one in a parameter less.

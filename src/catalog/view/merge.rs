@@ -1,4 +1,4 @@
-//! Builds a view from its servers' offers. Of two items with one name, the earlier server's wins.
+//! Builds a view from its servers' lists. Of two items with one name, the earlier server's wins.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use super::part::Part;
 use super::section::{Section, SharedSections};
 use super::{Route, View, ViewInputs, resources};
 use crate::catalog::Server;
-use crate::catalog::offer::{Item, LeftOut, names};
+use crate::catalog::served::{Item, LeftOut, names};
 use crate::wire::{Json, ListKind};
 
 /// Resources come first, because a tool's definition may refer to one.
@@ -64,7 +64,7 @@ impl View {
     /// Builds the section that follows those that the view has so far.
     fn next_section(&self, kind: ListKind, server: &Arc<Server>) -> Section {
         let mut section = Section::new(server);
-        for item in server.offer.of(kind) {
+        for item in server.served.of(kind) {
             let item = match self.has_own_names {
                 true => item.under_own_name(kind),
                 false if item.has_odd_name => {

@@ -26,7 +26,7 @@ use self::section::Section;
 pub use self::section::SharedSections;
 pub use self::tool_filter::ToolFilter;
 use super::Server;
-use super::offer::LeftOut;
+use super::served::LeftOut;
 use crate::config::Profile;
 use crate::wire::{Era, Json, ListKind};
 

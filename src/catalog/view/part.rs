@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use super::section::Section;
 use super::{Route, ToolFilter};
 use crate::catalog::OwnTool;
-use crate::catalog::offer::LeftOut;
+use crate::catalog::served::LeftOut;
 use crate::config::Profile;
 use crate::wire::ListKind;
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::catalog::Server;
-use crate::catalog::offer::Item;
-use crate::catalog::offer::effect::{Effect, is_marked_idempotent};
+use crate::catalog::served::Item;
+use crate::catalog::served::effect::{Effect, is_marked_idempotent};
 use crate::config::{Confirmation, Globs};
 use crate::telemetry::metrics::ServerMetrics;
 

@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 
 use super::Route;
 use crate::catalog::Server;
-use crate::catalog::offer::LeftOut;
 use crate::catalog::search::Index;
+use crate::catalog::served::LeftOut;
 use crate::wire::{Era, Json, ListKind, era};
 
 pub struct Section {

@@ -4,8 +4,8 @@ use serde_json::json;
 
 use super::*;
 use crate::catalog::controls::Controls;
-use crate::catalog::offer::Offer;
-use crate::catalog::offer::listing::Listing;
+use crate::catalog::served::ServedLists;
+use crate::catalog::served::listing::Listing;
 use crate::config::{Config, ServerConfig, Sources};
 use crate::telemetry::metrics::Metrics;
 
@@ -43,8 +43,8 @@ fn random_listing(random: &mut fastrand::Rng) -> Option<Arc<Listing>> {
 
 fn server(config: &Arc<ServerConfig>, listing: Option<Arc<Listing>>) -> Arc<Server> {
     let controls = Controls::new(Metrics::new().server(&config.name), Default::default());
-    let offer = Offer::new(config, listing.as_ref().unwrap(), None);
-    Server::new(config, &controls, listing, offer)
+    let served = ServedLists::new(config, listing.as_ref().unwrap(), None);
+    Server::new(config, &controls, listing, served)
 }
 
 fn servers(config: &Config, random: &mut fastrand::Rng) -> Vec<Arc<Server>> {

@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use crate::config::node::{Entry, Node, Value};
-use crate::config::reader::{Context, expected};
+use crate::config::read::node::{Entry, Node, Value};
+use crate::config::read::reader::{Context, expected};
 
 /// Top-level keys that only these files have.
 const OWN_KEYS: [&str; 3] = ["toolAliases", "toolsSettings", "useLegacyMcpJson"];

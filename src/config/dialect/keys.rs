@@ -1,8 +1,8 @@
 //! The keys that other clients use in a server entry, and the native keys that they become.
 
 use super::{Dialect, oauth};
-use crate::config::node::{Entry, Node, Value, normalize_key};
-use crate::config::reader::{Context, expected};
+use crate::config::read::node::{Entry, Node, Value, normalize_key};
+use crate::config::read::reader::{Context, expected};
 
 /// A `timeout` up to this number is read as seconds if the dialect is unknown.
 const MAX_GUESSED_SECONDS: f64 = 3600.0;

@@ -12,8 +12,8 @@ use std::path::{Path, PathBuf};
 
 pub use keys::foreign_keys;
 
-use super::node::{Entry, Node, Value, normalize_key};
-use super::reader::{Context, closest, expected};
+use super::read::node::{Entry, Node, Value, normalize_key};
+use super::read::reader::{Context, closest, expected};
 use crate::config::SECTION;
 
 /// Where each client keeps its servers, in the order in which they are looked for.

@@ -5,7 +5,7 @@ use base64::prelude::BASE64_URL_SAFE_NO_PAD;
 use sha2::{Digest, Sha256};
 
 use super::Dialect;
-use crate::config::node::{Entry, Node, Value, normalize_key};
+use crate::config::read::node::{Entry, Node, Value, normalize_key};
 
 /// The settings that stand in the entry itself, with the names that they have inside `oauth`.
 const LOOSE_KEYS: [(&str, &str); 6] = [

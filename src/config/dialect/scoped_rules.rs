@@ -5,8 +5,8 @@
 //! all, and a server that one may not use at all is left out.
 
 use super::{keys, switches};
-use crate::config::node::{Entry, Node, Value};
-use crate::config::reader::Context;
+use crate::config::read::node::{Entry, Node, Value};
+use crate::config::read::reader::Context;
 
 const ALL_TOOLS: &str = "*";
 

@@ -4,8 +4,8 @@
 use std::collections::BTreeSet;
 
 use super::{Dialect, agent};
-use crate::config::node::{Entry, Node, Value};
-use crate::config::reader::{Context, expected};
+use crate::config::read::node::{Entry, Node, Value};
+use crate::config::read::reader::{Context, expected};
 
 /// The path of each list of server names, with `true` for an allow-list and `false` for a
 /// deny-list.

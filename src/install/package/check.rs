@@ -9,9 +9,9 @@ use std::time::{Duration, SystemTime};
 use tokio::time::{sleep, timeout};
 
 use super::Package;
+use crate::install::package_dir::NewTree;
 use crate::install::recipe::{Contents, Settings};
 use crate::install::record::{Record, TreeRecord};
-use crate::install::shelf::NewTree;
 use crate::install::{own_files, unblock};
 use crate::platform::process::LaunchSpec;
 use crate::telemetry::logs::printable;
@@ -40,21 +40,21 @@ enum Built {
 impl Package {
     /// Has the package checked in the background, unless that has been done lately.
     pub fn check_if_due(self: &Arc<Self>) {
-        let shelf = &self.shelf;
-        let is_fixed = shelf.is_locked || self.recipe().is_exact();
+        let dir = &self.dir;
+        let is_fixed = dir.is_locked || self.recipe().is_exact();
         let is_due = move |it: &Record| it.is_due() && (!is_fixed || it.current.is_none());
-        let is_wanted = is_due(&shelf.record.lock()) && !self.is_bypassed.load(Relaxed);
-        if !is_wanted || shelf.is_check_scheduled.swap(true, Relaxed) {
+        let is_wanted = is_due(&dir.record.lock()) && !self.is_bypassed.load(Relaxed);
+        if !is_wanted || dir.is_check_scheduled.swap(true, Relaxed) {
             return;
         }
         let package = self.clone();
         tokio::spawn(async move {
             sleep(CHECK_DELAY).await;
-            let _turn = package.installs.in_background.acquire().await;
-            if !package.shelf.is_read_only() {
+            let _guard = package.installs.in_background.acquire().await;
+            if !package.dir.is_read_only() {
                 package.run_check(Check::Update, is_due).await;
             }
-            package.shelf.is_check_scheduled.store(false, Relaxed);
+            package.dir.is_check_scheduled.store(false, Relaxed);
         });
     }
 
@@ -62,7 +62,7 @@ impl Package {
     pub async fn check(self: &Arc<Self>, check: Check) {
         let is_due = move |it: &Record| check != Check::Presence || it.current.is_none();
         self.run_check(check, is_due).await;
-        (self.shelf.is_trial_awaited).store(check == Check::Renewal, Relaxed);
+        (self.dir.is_trial_awaited).store(check == Check::Renewal, Relaxed);
     }
 
     /// `is_due` is asked when no one else installs. The check outlasts whoever waits for it.
@@ -73,11 +73,11 @@ impl Package {
     ) {
         let (package, services) = (self.clone(), &self.installs.services);
         let checking = async move {
-            let shelf = &package.shelf;
-            let _turn = shelf.turn.lock().await;
+            let dir = &package.dir;
+            let _guard = dir.install_lock.lock().await;
             let checked = package.check_in_turn(check, is_due).await;
-            *shelf.fault.lock() = checked.err().map(|error| error.to_string());
-            *shelf.progress.lock() = None;
+            *dir.fault.lock() = checked.err().map(|error| error.to_string());
+            *dir.progress.lock() = None;
         };
         let checking = (services.draining.clone()).run_until_cancelled_owned(checking);
         let _ = services.tasks.spawn(checking).await;
@@ -90,15 +90,15 @@ impl Package {
     ) -> io::Result<()> {
         let _lock = timeout(INSTALL_TIMEOUT, self.lock_for_install()).await??;
         let package = self.clone();
-        unblock(move || package.shelf.open(package.recipe())).await?;
-        let before = self.shelf.record.lock().clone();
+        unblock(move || package.dir.open(package.recipe())).await?;
+        let before = self.dir.record.lock().clone();
         if !is_due(&before) {
             return Ok(());
         }
         self.report("starting");
-        let _turn = self.installs.installing.acquire().await;
-        let shelf = self.shelf.clone();
-        let new = Arc::new(unblock(move || shelf.new_tree()).await?);
+        let _guard = self.installs.installing.acquire().await;
+        let dir = self.dir.clone();
+        let new = Arc::new(unblock(move || dir.new_tree()).await?);
         let built = timeout(INSTALL_TIMEOUT, self.build(&new, check, &before)).await;
         let too_slow = |_| Err(io::Error::other("it took more than 15 minutes"));
         let (package, built) = (self.recipe().name(), built.unwrap_or_else(too_slow));
@@ -111,8 +111,8 @@ impl Package {
         }
         // A full disk has room for the record only once the failed tree has gone.
         let _kept = matches!(built, Ok(Built::New(_))).then_some(new);
-        let shelf = self.shelf.clone();
-        let _ = unblock(move || shelf.sweep(true)).await;
+        let dir = self.dir.clone();
+        let _ = unblock(move || dir.sweep(true)).await;
         let recording = self.change(move |record| match built {
             Ok(Built::Known(digest)) => record.confirm(&digest),
             Ok(Built::New(tree)) => record.add(tree),
@@ -123,8 +123,8 @@ impl Package {
 
     async fn lock_for_install(&self) -> io::Result<File> {
         loop {
-            let shelf = self.shelf.clone();
-            if let Some(lock) = unblock(move || shelf.try_lock_for_install()).await? {
+            let dir = self.dir.clone();
+            if let Some(lock) = unblock(move || dir.try_lock_for_install()).await? {
                 return Ok(lock);
             }
             self.report("waiting for another process that installs it");
@@ -185,6 +185,6 @@ impl Package {
     }
 
     fn report(&self, progress: &str) {
-        *self.shelf.progress.lock() = Some(progress.into());
+        *self.dir.progress.lock() = Some(progress.into());
     }
 }

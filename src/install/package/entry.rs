@@ -1,4 +1,4 @@
-//! What an entry asks to have installed, and the shelf that this goes on.
+//! What an entry asks to have installed, and the folder that this goes in.
 
 use std::collections::BTreeMap;
 use std::ffi::OsStr;

@@ -15,9 +15,9 @@ pub use self::entry::is_shelf_name;
 use self::entry::{recipe_of, shelf_name};
 pub use self::status::InstallStatus;
 use super::installer::Installer;
+use super::package_dir::{PackageDir, Trees};
 use super::recipe::Recipe;
 use super::record::Record;
-use super::shelf::{Shelf, Trees};
 use super::tree::Tree;
 use super::{Installs, own_files, unblock};
 use crate::config::{Install, Program, ServerConfig};
@@ -31,7 +31,7 @@ const LONGEST_TRIAL: Duration = Duration::from_secs(60);
 
 pub struct Package {
     installer: Installer,
-    shelf: Arc<Shelf>,
+    dir: Arc<PackageDir>,
     installs: Arc<Installs>,
     is_awaited: bool,
     /// Whether the launcher had a copy of its own to run, when that was last looked at.
@@ -73,7 +73,7 @@ impl Package {
         let (sandbox, secrets) = (program.sandbox.as_ref(), config.secrets.clone());
         let services = installs.services.clone();
         Some(Arc::new(Self {
-            shelf: installs.shelf(&name, program.install == Install::Locked)?,
+            dir: installs.dir(&name, program.install == Install::Locked)?,
             installer: Installer::new(recipe, launch, sandbox, secrets, services),
             installs: installs.clone(),
             is_awaited: inputs.is_awaited,
@@ -93,7 +93,7 @@ impl Package {
     async fn trees(self: &Arc<Self>, cwd: Option<&Path>) -> Option<Trees> {
         let (package, cwd) = (self.clone(), cwd.map(PathBuf::from));
         let looking = unblock(move || {
-            let trees = package.shelf.open(package.recipe()).unwrap_or_default();
+            let trees = package.dir.open(package.recipe()).unwrap_or_default();
             let current = trees.current.as_deref();
             let is_bypassed = package.installer.is_bypassed_in(cwd.as_deref(), current);
             package.is_bypassed.store(is_bypassed, Relaxed);
@@ -106,15 +106,14 @@ impl Package {
 
     /// Waits for the first install, if that has never been tried.
     pub async fn install_once(self: &Arc<Self>, cwd: Option<&Path>) {
-        if self.is_awaited && self.trees(cwd).await.is_some() && self.shelf.record.lock().is_blank()
-        {
+        if self.is_awaited && self.trees(cwd).await.is_some() && self.dir.record.lock().is_blank() {
             self.run_check(Check::Presence, Record::is_blank).await;
         }
     }
 
     /// Call [`Self::current`] first, which reads whether there is a candidate.
     pub async fn plan(self: &Arc<Self>, cwd: Option<&Path>) -> Plan {
-        let has_candidate = self.shelf.record.lock().candidate.is_some();
+        let has_candidate = self.dir.record.lock().candidate.is_some();
         let handed_over = match has_candidate {
             true => self.hand_over().await,
             false => None,
@@ -122,7 +121,7 @@ impl Package {
         let Trees { current, candidate } = self.trees(cwd).await.unwrap_or_default();
         let last_trial = current.as_ref().and_then(|it| it.record.trial_ms);
         if let Some((tree, handed_over)) = candidate.zip(handed_over) {
-            let is_awaited = self.shelf.is_trial_awaited.swap(false, Relaxed);
+            let is_awaited = self.dir.is_trial_awaited.swap(false, Relaxed);
             let usual = last_trial
                 .filter(|_| !is_awaited)
                 .map(Duration::from_millis);
@@ -138,7 +137,7 @@ impl Package {
             };
         }
         // A first tree is held against the launcher, if the verdict can be kept.
-        let is_untried = last_trial.is_none() && !self.shelf.is_read_only();
+        let is_untried = last_trial.is_none() && !self.dir.is_read_only();
         match current {
             Some(tree) if is_untried && self.may_run_launcher(&tree).await => Plan {
                 trial: Some(Trial {
@@ -159,7 +158,7 @@ impl Package {
             return Some(SystemTime::now());
         }
         let package = self.clone();
-        let handing_over = unblock(move || package.shelf.hand_over(package.recipe()));
+        let handing_over = unblock(move || package.dir.hand_over(package.recipe()));
         handing_over.await.ok()?
     }
 
@@ -167,7 +166,7 @@ impl Package {
     pub async fn may_run_launcher(&self, tree: &Arc<Tree>) -> bool {
         let tree = tree.clone();
         let has_own_files = unblock(move || Ok(tree.has_own_files()));
-        !self.shelf.is_locked
+        !self.dir.is_locked
             && !self.installer.is_confined()
             && has_own_files.await.is_ok_and(|has| !has)
     }
@@ -209,10 +208,10 @@ impl Package {
         change: impl FnOnce(&mut Record) + Send + 'static,
     ) -> io::Result<()> {
         let package = self.clone();
-        unblock(move || package.shelf.change(package.recipe(), change)).await
+        unblock(move || package.dir.change(package.recipe(), change)).await
     }
 
     pub fn is_locked(&self) -> bool {
-        self.shelf.is_locked
+        self.dir.is_locked
     }
 }

@@ -42,14 +42,14 @@ impl Package {
 
     /// `None` if the launcher has a copy of its own to run.
     pub fn status(&self) -> Option<InstallStatus> {
-        let record = self.shelf.record.lock().clone();
+        let record = self.dir.record.lock().clone();
         let version_of = |tree: &TreeRecord| tree.contents.version.clone();
         let version = record.current.as_ref().map(version_of);
         let (task, fallback) = match &version {
             Some(version) => ("updated", format!("version {version} stays")),
             None => ("installed", "its command runs as it is".into()),
         };
-        let failure = self.shelf.fault.lock().clone().or(record.failure);
+        let failure = self.dir.fault.lock().clone().or(record.failure);
         let failure = failure.map(|cause| format!("it can't be {task}, so {fallback}: {cause}"));
         let rejection = record.rejected.map(|it| {
             let (new, cause) = (it.version, it.cause);
@@ -64,7 +64,7 @@ impl Package {
             package: self.recipe().name().into(),
             version,
             next_version: record.candidate.as_ref().map(version_of),
-            progress: self.shelf.progress.lock().clone(),
+            progress: self.dir.progress.lock().clone(),
             problem: failure.or(rejection),
         })
     }

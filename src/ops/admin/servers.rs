@@ -275,7 +275,7 @@ impl ServerCheck {
         Self {
             ok: error.is_none(),
             checked: true,
-            tool_count: server.offer.tools.len(),
+            tool_count: server.served.tools.len(),
             error,
             stderr: entry.stderr(),
             warnings: server.filter_warnings(),

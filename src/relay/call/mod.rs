@@ -99,7 +99,7 @@ async fn run_pipeline(
     call: ToolCall,
     recorder: &mut CallRecorder,
 ) -> Result<Reply, CallError> {
-    request.turn.take().await;
+    request.order.wait_for_earlier().await;
     let mut resolution = resolve(request, &call, recorder).await?;
 
     // A retry skips the route and the checks, whose refusal would deny that the first call had run.
@@ -125,7 +125,7 @@ async fn run_pipeline(
 
     // A keyed call may only wait for an earlier one, and a stateless server's may get another process.
     if key.is_some() || call.binding.instance().connection().is_stateless {
-        request.turn.pass();
+        request.order.release();
     }
     match key {
         Some(key) => Box::pin(keyed::run_once(request, *key, call, recorder)).await,

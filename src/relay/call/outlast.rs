@@ -39,7 +39,7 @@ pub async fn run(
     if let Some(client) = &request.caller.client {
         client.settle_cancellations().await;
     }
-    let mut attendance = Attendance {
+    let mut guard = CallGuard {
         request,
         recorder,
         route: call.route.clone(),
@@ -47,23 +47,23 @@ pub async fn run(
         work: None,
         claim: None,
     };
-    if let Some(claim) = attendance.find_earlier() {
-        return Box::pin(attendance.return_to(claim, &call.params)).await;
+    if let Some(claim) = guard.find_earlier() {
+        return Box::pin(guard.return_to(claim, &call.params)).await;
     }
     let detach_after = request.detach_after(&call.route, &call.params);
     let own_request = request.clone();
     let work = async move { super::check_and_execute(&own_request, call, None).await };
-    attendance.work = Some(Box::pin(work));
+    guard.work = Some(Box::pin(work));
     if detach_after.is_none() {
-        return attendance.run_in_place().await;
+        return guard.run_in_place().await;
     }
-    let (claim, waiter) = attendance.share(detach_after).ok_or_else(no_room)?;
-    Box::pin(attendance.wait(claim, waiter)).await
+    let (claim, waiter) = guard.share(detach_after).ok_or_else(no_room)?;
+    Box::pin(guard.wait(claim, waiter)).await
 }
 
 /// One request's part in a call. If it is dropped while it has the work or the claim, its caller
 /// has cancelled.
-struct Attendance<'a> {
+struct CallGuard<'a> {
     request: &'a Arc<RequestContext>,
     recorder: &'a mut CallRecorder,
     route: Route,
@@ -73,7 +73,7 @@ struct Attendance<'a> {
     claim: Option<Claim>,
 }
 
-impl Attendance<'_> {
+impl CallGuard<'_> {
     fn key(&self) -> CallKey {
         implied_key(&self.request.caller, &self.route, &self.arguments)
     }
@@ -201,7 +201,7 @@ impl Attendance<'_> {
     }
 }
 
-impl Drop for Attendance<'_> {
+impl Drop for CallGuard<'_> {
     fn drop(&mut self) {
         let is_worth_keeping =
             |it: &Self| it.recorder.record().progress().was_sent() && !it.route.is_repeatable();

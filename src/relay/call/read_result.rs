@@ -18,7 +18,7 @@ use crate::wire::{Failure, Object, era};
 const MAX_COMPILED_BYTES: usize = 128 << 10;
 const MAX_PATTERN_BYTES: usize = 1024;
 /// A search gives up its thread this often. So others get their turns, and it ends with its caller.
-const TURN: Duration = Duration::from_millis(20);
+const TIME_SLICE: Duration = Duration::from_millis(20);
 /// After this long, the page has what has been found so far, and a cursor to go on from.
 const LONGEST_SEARCH: Duration = Duration::from_secs(10);
 
@@ -120,7 +120,7 @@ async fn search(
     let began = Instant::now();
     while !lines.is_done() && began.elapsed() < LONGEST_SEARCH {
         let go_on = move || {
-            lines.search_until(Instant::now() + TURN);
+            lines.search_until(Instant::now() + TIME_SLICE);
             lines
         };
         lines = take_turn(request, go_on).await?;
@@ -134,10 +134,10 @@ async fn take_turn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<T, JoinError> {
     let long_results = &request.relay.long_results;
-    let turn = long_results.turn_to_search(&request.owner()).await;
+    let permit = long_results.permit_to_search(&request.owner()).await;
     tokio::task::spawn_blocking(move || {
         // The thread keeps the turn, because it goes on if the caller hangs up.
-        let _turn = turn;
+        let _permit = permit;
         work()
     })
     .await

@@ -103,7 +103,7 @@ async fn may_be_called_directly(request: &RequestContext, name: &str) -> bool {
     let always_list = &request.snapshot.profile.always_list;
     always_list.matches(name)
         || known_tool(request, name).await.is_some_and(|it| {
-            it.matches(always_list) || it.item.app.must_be_listed() || it.server.offer.has_page()
+            it.matches(always_list) || it.item.app.must_be_listed() || it.server.served.has_page()
         })
 }
 

@@ -198,9 +198,9 @@ impl<'a> Forwarder<'a> {
             return self.exchange(lease).await;
         }
         let params = &self.outbound.params;
-        let visit = reset::enter(self.request, self.binding(), lease, tool, params).await?;
+        let session_use = reset::enter(self.request, self.binding(), lease, tool, params).await?;
         let result = self.exchange(lease).await;
-        reset::leave(self.request, visit, lease, result).await
+        reset::leave(self.request, session_use, lease, result).await
     }
 
     /// Keeps the session for what follows from the last reply: a task, or the call's next round.
@@ -316,7 +316,7 @@ impl<'a> Forwarder<'a> {
         tracing::debug!(pid = lease.pid(), "sending");
         let mut exchange = lease.send(method, params, options, Some(context));
         lease.report(CallEvent::Sent);
-        self.request.turn.pass();
+        self.request.order.release();
         let request = self.request;
         let mut unanswered = ProbeOnDrop(Some(lease));
         let result = loop {

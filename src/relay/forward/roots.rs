@@ -20,7 +20,7 @@ const TIME_TO_APPLY: Duration = Duration::from_millis(250);
 
 /// Returns when the server has the roots, doesn't want them, or can't be given them.
 pub async fn settle(request: &RequestContext, connection: &ServerConnection, roots: &Roots) {
-    let Ok(_turn) = timeout(WAIT * 2, roots.turn.lock()).await else {
+    let Ok(_guard) = timeout(WAIT * 2, roots.one_at_a_time.lock()).await else {
         return;
     };
 

@@ -25,7 +25,7 @@ pub async fn verify(
         return Ok(());
     }
     let server = binding.server_in(lease, route).await?;
-    let tools = &server.offer.tools;
+    let tools = &server.served.tools;
     let actual = match Arc::ptr_eq(&server, &route.server) {
         true => Some(&route.item),
         false => tools.iter().find(|it| it.own_name == route.item.own_name),

@@ -50,7 +50,7 @@ impl<'a> Identity<'a> {
     pub fn row(&self, caller: &Caller) -> Option<Row> {
         let is_known = caller.id.is_named() || self.client.is_some();
         let is_sole_client = caller.client.is_some() && caller.id.client.is_none();
-        let is_command = caller.id.window.as_ref().is_some_and(|it| it.is_guest);
+        let is_command = caller.id.window.as_ref().is_some_and(|it| it.is_command);
         (is_known && !is_sole_client && !is_command).then(|| {
             let client = self.client.map(|id| id.to_string());
             let values = Vec::from_iter(self.values.iter().map(Secret::expose));

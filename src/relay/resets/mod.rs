@@ -70,7 +70,7 @@ impl Record {
 }
 
 /// One call's use of a session.
-pub struct Visit {
+pub struct SessionUse {
     pub record: Arc<Record>,
     session: SessionId,
     rows: Arc<Rows>,
@@ -89,7 +89,7 @@ impl Resets {
     }
 
     /// Notes that a call is about to be sent on this session.
-    pub async fn visit(&self, caller: &Caller, binding: &Binding, lease: &Lease) -> Visit {
+    pub async fn enter(&self, caller: &Caller, binding: &Binding, lease: &Lease) -> SessionUse {
         let (identity, session) = (Identity::of(caller, binding), lease.trace());
         let record = self.find_or_make(caller, &identity);
         let epoch = self.epoch.load(Relaxed);
@@ -110,23 +110,23 @@ impl Resets {
         if arrival.has_lost_state {
             binding.entry.controls.metrics.resets.inc();
         }
-        let mut visit = Visit {
+        let mut session_use = SessionUse {
             record,
             session: session.id,
             rows: self.rows.clone(),
             saving: None,
         };
         if arrival.is_first
-            && let Some(row) = &visit.record.row
+            && let Some(row) = &session_use.record.row
         {
             self.rows.write(row, Some(session.id));
             // On a session that is in use, it waits only where a new caller costs a query anyway.
             if !lease.was_called() || self.services.store.is_shared() {
                 let rows = self.rows.clone();
-                visit.saving = Some(tokio::spawn(async move { rows.flush().await }));
+                session_use.saving = Some(tokio::spawn(async move { rows.flush().await }));
             }
         }
-        visit
+        session_use
     }
 
     fn find_or_make(&self, caller: &Caller, identity: &Identity) -> Arc<Record> {
@@ -191,7 +191,7 @@ impl UserData for Resets {
     }
 }
 
-impl Visit {
+impl SessionUse {
     /// The loss that the caller couldn't know of when she made a call that `began` then. Calls that
     /// were made together are so refused together.
     pub fn loss_unknown_at(&self, began: Option<Instant>) -> Option<Loss> {

@@ -2,6 +2,7 @@
 
 mod authority;
 mod client;
+pub mod fleet;
 mod odd;
 #[path = "../../support/postgres.rs"]
 mod postgres;
