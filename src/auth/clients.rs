@@ -11,9 +11,6 @@ use super::{Credential, Unauthorized};
 use crate::config::Auth;
 use crate::http::client::HttpClient;
 
-/// How many bytes of a hash go into a static key's credential id.
-const KEY_ID_BYTES: usize = 8;
-
 /// Checks bearer tokens against the `auth` settings.
 pub struct Authenticator {
     jwt_keys: KeyCache,
@@ -38,30 +35,21 @@ impl Authenticator {
             return Ok(Credential::default());
         }
         let token = bearer_token(headers).ok_or(Unauthorized::Missing)?;
-        let digest = Sha256::digest(token);
-        // Every key is compared, even after a match, so that the time taken doesn't reveal which
-        // key came close.
-        let mut matching_key = None;
-        for key in &auth.keys {
-            if bool::from(key.digest.ct_eq(&digest)) {
-                matching_key = Some(key);
-            }
-        }
-        match (matching_key, &auth.jwt) {
-            (Some(key), _) => {
-                let id = format!(
-                    "key:{}",
-                    hex::encode(&Sha256::digest(digest)[..KEY_ID_BYTES])
-                );
-                Ok(Credential {
-                    id: Some(id.into()),
-                    tenant: key.tenant.clone(),
-                    user: key.user.clone(),
-                    profiles: key.profiles.clone(),
-                })
-            }
+        // The time that a look-up takes can tell only of the digest, which says nothing of the key.
+        let digest: [u8; 32] = Sha256::digest(token).into();
+        match (auth.keys.get(&digest), &auth.jwt) {
+            (Some(key), _) => Ok(Credential {
+                id: Some(key.id.clone()),
+                tenant: key.tenant.clone(),
+                user: key.user.clone(),
+                profiles: key.profiles.clone(),
+            }),
             (None, Some(jwt)) => {
-                Box::pin(self.jwt_keys.verify(jwt, token, &resource_paths())).await
+                let presented = (digest, resource_paths());
+                match self.jwt_keys.recall(jwt, &presented) {
+                    Some(credential) => Ok(credential),
+                    None => Box::pin(self.jwt_keys.verify(jwt, token, presented)).await,
+                }
             }
             (None, None) => Err(Unauthorized::Invalid("it is not a known key")),
         }

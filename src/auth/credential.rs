@@ -15,7 +15,7 @@ pub struct Credential {
     /// `None` for an application's credential. An application may name its own users.
     pub user: Option<Arc<str>>,
     /// The profiles that the credential may use. `None` means all of them.
-    pub(super) profiles: Option<Vec<String>>,
+    pub(super) profiles: Option<Arc<[String]>>,
 }
 
 impl Credential {

@@ -2,9 +2,10 @@
 //! rotations take effect.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwapOption;
+use hashlink::LruCache;
 use jsonwebtoken::errors::ErrorKind;
 use jsonwebtoken::jwk::Jwk;
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
@@ -26,6 +27,8 @@ const KEYS_TTL: Duration = Duration::from_secs(300);
 /// The shortest time between two fetches, so that forged tokens can't cause a flood of requests to
 /// the issuer.
 const MIN_FETCH_INTERVAL: Duration = Duration::from_secs(2);
+/// A token that is crowded out is only checked again.
+const MAX_VERIFIED: usize = 8192;
 const FETCH_LIMITS: FetchLimits = FetchLimits {
     timeout: Duration::from_secs(5),
     max_bytes: 1 << 20,
@@ -47,6 +50,19 @@ struct KeySet {
     url: Url,
     fetched_at: Instant,
     keys: Vec<PublicKey>,
+    /// Checking a signature costs more than all the rest of a call. The results go with the keys,
+    /// so a withdrawn key's tokens are refused as soon as they would be otherwise.
+    verified: parking_lot::Mutex<LruCache<Presented, Verified>>,
+}
+
+/// A token's SHA-256, and the paths of the request that it came with.
+pub type Presented = ([u8; 32], Vec<String>);
+
+struct Verified {
+    /// The settings that the token was checked against.
+    jwt: Arc<Jwt>,
+    expires: SystemTime,
+    credential: Credential,
 }
 
 /// One of the issuer's keys, with its `kid` if it has one.
@@ -108,13 +124,23 @@ impl KeyCache {
         }))
     }
 
+    /// The credential of a token that [`Self::verify`] has accepted, and would accept again.
+    pub fn recall(&self, jwt: &Arc<Jwt>, presented: &Presented) -> Option<Credential> {
+        let key_set = self.cached(&jwt.jwks_url)?;
+        let mut all = key_set.verified.lock();
+        let verified = all.get(presented)?;
+        let holds = Arc::ptr_eq(&verified.jwt, jwt) && SystemTime::now() < verified.expires;
+        holds.then(|| verified.credential.clone())
+    }
+
     /// Checks a token's signature and claims, and returns the credential that the token proves.
     pub async fn verify(
         &self,
-        jwt: &Jwt,
+        jwt: &Arc<Jwt>,
         token: &str,
-        resource_paths: &[String],
+        presented: Presented,
     ) -> Result<Credential, Unauthorized> {
+        let (_, resource_paths) = &presented;
         let header = jsonwebtoken::decode_header(token).map_err(|_| {
             Unauthorized::Invalid("it is neither a known key nor a JWT of a supported algorithm")
         })?;
@@ -132,20 +158,32 @@ impl KeyCache {
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
         validation.validate_nbf = true;
 
-        let decode =
-            |key_set: Arc<KeySet>| key_set.decode(token, header.kid.as_deref(), &validation);
-        let claims = match self.cached(&jwt.jwks_url).and_then(decode) {
-            Some(claims) => claims,
+        let decode = |key_set: Arc<KeySet>| {
+            let claims = key_set.decode(token, header.kid.as_deref(), &validation)?;
+            Some((claims, key_set))
+        };
+        let (claims, key_set) = match self.cached(&jwt.jwks_url).and_then(decode) {
+            Some(decoded) => decoded,
             None => {
                 // No cached key signed the token, but the issuer may have rotated its keys.
                 let _ = self.refresh(&jwt.jwks_url).await;
                 let key_set = self.cached(&jwt.jwks_url).ok_or(Unauthorized::NoKeys)?;
-                decode(key_set).unwrap_or(Err(Unauthorized::Invalid(
+                decode(key_set).ok_or(Unauthorized::Invalid(
                     "it is not signed with one of the issuer's keys",
-                )))
+                ))?
             }
         };
-        credential_from_claims(jwt, &claims?)
+        let claims = claims?;
+        let credential = credential_from_claims(jwt, &claims)?;
+        if let Some(expires) = expiry(&claims) {
+            let verified = Verified {
+                jwt: jwt.clone(),
+                expires,
+                credential: credential.clone(),
+            };
+            key_set.verified.lock().insert(presented, verified);
+        }
+        Ok(credential)
     }
 
     /// The cached keys from `url`. Stale keys are still returned, while new ones are fetched in the
@@ -188,6 +226,7 @@ impl Shared {
                     url,
                     fetched_at: Instant::now(),
                     keys,
+                    verified: LruCache::new(MAX_VERIFIED).into(),
                 };
                 self.key_set.store(Some(Arc::new(key_set)));
             }
@@ -212,6 +251,11 @@ fn accepted_audiences(jwt: &Jwt, resource_paths: &[String]) -> Vec<String> {
         }
     }
     accepted
+}
+
+fn expiry(claims: &Value) -> Option<SystemTime> {
+    let seconds = Duration::try_from_secs_f64(claims["exp"].as_f64()?).ok()?;
+    SystemTime::UNIX_EPOCH.checked_add(seconds)
 }
 
 /// Reads a JWK set. A key of an unsupported kind is skipped, so that the other keys stay usable.
@@ -266,7 +310,7 @@ fn credential_from_claims(jwt: &Jwt, claims: &Value) -> Result<Credential, Unaut
             .map(String::from)
             .collect(),
         Some(Value::String(names)) => names.split_whitespace().map(String::from).collect(),
-        _ => Vec::new(),
+        _ => Arc::default(),
     });
     Ok(Credential {
         id: Some(format!("{JWT_ID_PREFIX}{user}").into()),

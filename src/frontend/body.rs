@@ -114,10 +114,12 @@ impl Frontend {
 }
 
 fn has_json_content_type(request_headers: &HeaderMap) -> bool {
-    let media_type = request_headers
-        .get(CONTENT_TYPE)
-        .and_then(|value| value.to_str().ok()?.split(';').next());
-    media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case(headers::JSON))
+    let value = request_headers.get(CONTENT_TYPE);
+    let media_type = value.and_then(|value| value.as_bytes().split(|&byte| byte == b';').next());
+    media_type.is_some_and(|it| {
+        it.trim_ascii()
+            .eq_ignore_ascii_case(headers::JSON.as_bytes())
+    })
 }
 
 /// Refuses a message of which only the outline was kept. If the message answered a server request,

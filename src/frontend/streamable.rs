@@ -170,10 +170,8 @@ impl Frontend {
         let Some(id) = transport.headers.get(headers::SESSION_ID) else {
             return Ok(None);
         };
-        let client = id
-            .to_str()
-            .ok()
-            .and_then(|id| self.relay.clients.resume(id, transport));
+        let id = str::from_utf8(id.as_bytes()).ok();
+        let client = id.and_then(|id| self.relay.clients.resume(id, transport));
         match client {
             Some(client) => Ok(Some(client)),
             None => Err(Refusal::unknown_session(request_id)),
@@ -245,12 +243,14 @@ impl Frontend {
 /// Chooses the format from `Accept`. A client that accepts `*/*` may not understand event streams,
 /// so it gets one only if it names that media type or its request is a `Method::Listen`.
 fn negotiate_reply_format(transport: &TransportInfo, message: &Message) -> ReplyFormat {
+    let values = transport.headers.get_all(ACCEPT);
+    // Nearly every client sends just this, and a search takes ten times as long as a comparison.
+    if values.iter().any(|value| value == headers::ACCEPT_BOTH) {
+        return ReplyFormat::Either;
+    }
     let accepts = |media_type| {
-        transport
-            .headers
-            .get_all(ACCEPT)
-            .iter()
-            .any(|value| value.to_str().is_ok_and(|types| types.contains(media_type)))
+        let mut texts = values.iter().flat_map(HeaderValue::to_str);
+        texts.any(|types| types.contains(media_type))
     };
     if accepts(headers::EVENT_STREAM) {
         if accepts(headers::JSON) || accepts("*/*") {

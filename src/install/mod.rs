@@ -28,7 +28,7 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
-use self::package::is_shelf_name;
+use self::package::is_dir_name;
 pub use self::package::{Check, InstallStatus, Package, PackageInputs, Plan, Trial};
 use self::package_dir::PackageDir;
 pub use self::tree::Tree;
@@ -87,7 +87,7 @@ impl Installs {
     pub fn sweep(&self) {
         let dirs = self.folder.iter().flat_map(std::fs::read_dir).flatten();
         // The folder may have been chosen badly, and hold other things too.
-        for entry in dirs.flatten().filter(|it| is_shelf_name(&it.file_name())) {
+        for entry in dirs.flatten().filter(|it| is_dir_name(&it.file_name())) {
             let dir = PackageDir::new(entry.path(), false);
             // A server that runs for weeks in one session doesn't look at its record.
             let is_wanted = self.dirs.lock().contains_key(&dir.record_path());

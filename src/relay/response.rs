@@ -184,8 +184,8 @@ impl ResponseStream {
     pub fn encode_in_parts(&self, message: Message) -> Vec<Bytes> {
         let memory = &self.relay.services.memory;
         let hold = |part| match part {
-            Part::Shared(bytes) => bytes,
-            Part::Copied(bytes) => memory.hold_encoded(bytes, &self.caller.id.account()),
+            Part::Counted(bytes) => bytes,
+            Part::Uncounted(bytes) => memory.hold_encoded(bytes, &self.caller.id.account()),
         };
         message
             .encode_in_parts(Framing::Bare)

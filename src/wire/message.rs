@@ -209,44 +209,51 @@ impl Message {
     pub fn encode_in_parts(&self, framing: Framing) -> Vec<Part> {
         let Output { text, parts } = self.write(framing, Some(Vec::new()));
         let mut parts = parts.unwrap_or_default();
-        parts.push(Part::Copied(text.into()));
+        parts.push(Part::Uncounted(text.into()));
         parts
     }
 
     fn write(&self, framing: Framing, parts: Option<Vec<Part>>) -> Output {
         const ENVELOPE_BYTES: usize = 96;
         let (prefix, suffix) = framing.affixes();
-        let (id, method, key, payload) = match self {
+        let (id, method, head, payload) = match self {
             Self::Request(Request { id, method, params }) => {
-                (Some(id), Some(method), "params", params)
+                (Some(id), Some(method), r#","params":"#, params)
             }
-            Self::Notification { method, params } => (None, Some(method), "params", params),
+            Self::Notification { method, params } => (None, Some(method), r#","params":"#, params),
             Self::Response {
                 id,
                 reply: Reply::Result(result),
-            } => (Some(id), None, "result", result),
+            } => (Some(id), None, r#","result":"#, result),
             Self::Response {
                 id,
                 reply: Reply::Error(error),
-            } => (Some(id), None, "error", error),
+            } => (Some(id), None, r#","error":"#, error),
         };
         let payload_size = if parts.is_some() { 0 } else { payload.size() };
         let size =
             prefix.len() + ENVELOPE_BYTES + id.map_or(0, |id| id.text().len()) + payload_size;
         let mut out = String::with_capacity(size);
-        out.extend([prefix, r#"{"jsonrpc":"2.0""#]);
+        out += prefix;
+        out += r#"{"jsonrpc":"2.0""#;
         if let Some(id) = id {
-            out.extend([r#","id":"#, id.text()]);
+            out += r#","id":"#;
+            out += id.text();
         }
         match method {
             Some(Method::Other(name)) => out.extend([r#","method":"#, Json::of(name).text()]),
-            Some(known) => out.extend([r#","method":""#, known.as_ref(), "\""]),
+            Some(known) => {
+                out += r#","method":""#;
+                out += known.as_ref();
+                out += "\"";
+            }
             None => {}
         }
-        out.extend([",\"", key, "\":"]);
+        out += head;
         let mut output = Output { text: out, parts };
         payload.write(&mut output);
-        output.text.extend(["}", suffix]);
+        output.text += "}";
+        output.text += suffix;
         output
     }
 }

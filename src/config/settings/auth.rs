@@ -1,5 +1,6 @@
 //! The `sidecar.auth` section.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
@@ -11,11 +12,15 @@ use crate::config::read::node::{Node, Value};
 use crate::config::read::reader::{Context, Keys, Section, Setting};
 use crate::config::read::values::setting;
 
+/// How many bytes of a hash go into a static key's id.
+const KEY_ID_BYTES: usize = 8;
+
 /// The credentials that the proxy accepts from clients.
 #[derive(Default)]
 pub struct Auth {
-    pub keys: Vec<Key>,
-    pub jwt: Option<Jwt>,
+    /// By the SHA-256 of the bearer token.
+    pub keys: HashMap<[u8; 32], Key>,
+    pub jwt: Option<Arc<Jwt>>,
     pub anonymous: bool,
 }
 
@@ -26,7 +31,7 @@ impl Auth {
 
     pub fn has_tenants(&self) -> bool {
         let has_claim = self.jwt.iter().any(|jwt| jwt.tenant_claim.is_some());
-        has_claim || self.keys.iter().any(|key| key.tenant.is_some())
+        has_claim || self.keys.values().any(|key| key.tenant.is_some())
     }
 }
 
@@ -34,11 +39,13 @@ impl Section for Auth {
     fn read(keys: &mut Keys) -> Self {
         let listed: Option<Vec<Key>> = keys.get("keys", "Static bearer tokens.");
         let has_empty_list = listed.as_ref().is_some_and(Vec::is_empty);
+        let listed = listed.unwrap_or_default();
+        let count = listed.len();
         let auth = Self {
-            keys: listed.unwrap_or_default(),
+            keys: listed.into_iter().map(|key| (key.digest, key)).collect(),
             jwt: keys
                 .get("jwt", "Bearer tokens signed by an identity provider.")
-                .flatten(),
+                .and_then(|jwt: Option<Jwt>| jwt.map(Arc::new)),
             anonymous: keys
                 .get(
                     "anonymous",
@@ -59,27 +66,21 @@ impl Section for Auth {
                 "`keys` is empty; add a key, or remove `keys` to turn authentication off",
             );
         }
-        if has_duplicate(&auth.keys) {
+        if auth.keys.len() < count {
             keys.error("keys", "two entries of `keys` have the same key");
         }
         auth
     }
 }
 
-fn has_duplicate(keys: &[Key]) -> bool {
-    keys.iter().enumerate().any(|(index, key)| {
-        let earlier = &keys[..index];
-        earlier.iter().any(|other| other.digest == key.digest)
-    })
-}
-
 /// A static bearer token that a client may present, and what the token grants.
 pub struct Key {
-    /// The SHA-256 of the bearer token.
-    pub digest: [u8; 32],
+    digest: [u8; 32],
+    /// Names the key without revealing it. Session ids and stored results are tied to it.
+    pub id: Arc<str>,
     pub tenant: Option<Arc<str>>,
     pub user: Option<Arc<str>>,
-    pub profiles: Option<Vec<String>>,
+    pub profiles: Option<Arc<[String]>>,
 }
 
 impl Section for Key {
@@ -88,10 +89,12 @@ impl Section for Key {
         if key.as_ref().is_some_and(|key| key.expose().is_empty()) {
             keys.error("key", "`key` is empty");
         }
+        let digest = key.map(|key| Sha256::digest(key.expose()).into());
+        let digest: [u8; 32] = digest.unwrap_or_default();
+        let id = hex::encode(&Sha256::digest(digest)[..KEY_ID_BYTES]);
         Self {
-            digest: key
-                .map(|key| Sha256::digest(key.expose()).into())
-                .unwrap_or_default(),
+            digest,
+            id: format!("key:{id}").into(),
             tenant: keys
                 .get::<Name>("tenant", "The tenant whose users call with it.")
                 .map(|tenant| tenant.0),
@@ -101,7 +104,9 @@ impl Section for Key {
                     "Whose key it is. Without one, its holder may name users.",
                 )
                 .map(|user| user.0),
-            profiles: keys.get("profiles", "The profiles that it opens. Default: all."),
+            profiles: keys
+                .get::<Vec<String>>("profiles", "The profiles that it opens. Default: all.")
+                .map(Arc::from),
         }
     }
 }

@@ -355,8 +355,8 @@ impl Settings {
                 );
             }
         }
-        for key in &self.auth.keys {
-            for name in key.profiles.iter().flatten() {
+        for key in self.auth.keys.values() {
+            for name in key.profiles.as_deref().unwrap_or_default() {
                 if !self.profiles.contains_key(name.as_str()) {
                     keys.warn(
                         "auth",

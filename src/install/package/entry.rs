@@ -48,7 +48,7 @@ pub fn recipe_of(program: &Program) -> Option<Recipe> {
 }
 
 /// The same wherever the same would be installed, as in an image's build and in its container.
-pub fn shelf_name(recipe: &Recipe, launch: &LaunchSpec, inputs: &PackageInputs) -> String {
+pub fn dir_name(recipe: &Recipe, launch: &LaunchSpec, inputs: &PackageInputs) -> String {
     let settings: BTreeMap<_, _> = (launch.env.iter())
         .filter(|(name, _)| recipe.is_setting(name))
         .map(|(name, it)| (name.to_string_lossy().to_uppercase(), it.to_string_lossy()))
@@ -70,7 +70,7 @@ pub fn shelf_name(recipe: &Recipe, launch: &LaunchSpec, inputs: &PackageInputs) 
     format!("{label:.48}-{}", hex::encode(&digest[..DIGEST_BYTES]))
 }
 
-pub fn is_shelf_name(name: &OsStr) -> bool {
+pub fn is_dir_name(name: &OsStr) -> bool {
     let digest = name.to_str().and_then(|name| name.rsplit('-').next());
     digest.is_some_and(|it| hex::decode_to_slice(it, &mut [0; DIGEST_BYTES]).is_ok())
 }

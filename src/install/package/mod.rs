@@ -11,8 +11,8 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 
 pub use self::check::Check;
-pub use self::entry::is_shelf_name;
-use self::entry::{recipe_of, shelf_name};
+pub use self::entry::is_dir_name;
+use self::entry::{dir_name, recipe_of};
 pub use self::status::InstallStatus;
 use super::installer::Installer;
 use super::package_dir::{PackageDir, Trees};
@@ -69,7 +69,7 @@ impl Package {
         let (config, program) = (inputs.config, inputs.program);
         let recipe = recipe_of(program)?;
         let launch = (inputs.launch)();
-        let name = shelf_name(&recipe, &launch, &inputs);
+        let name = dir_name(&recipe, &launch, &inputs);
         let (sandbox, secrets) = (program.sandbox.as_ref(), config.secrets.clone());
         let services = installs.services.clone();
         Some(Arc::new(Self {

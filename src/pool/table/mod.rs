@@ -13,7 +13,7 @@ use tracing::Instrument;
 
 use self::room::Claimant;
 pub use self::room::MemoryUse;
-use self::stateless::WindowSpec;
+use self::stateless::Demand;
 use self::warm::WarmSessions;
 use super::queue::{QueuedRequest, Queues, Shortage};
 use super::session::{IdleTimeout, Usage};
@@ -49,7 +49,7 @@ struct Group<D: Dial> {
     /// Oldest first, and never empty.
     members: Vec<Arc<Session<D>>>,
     /// Set while calls wait for a member.
-    spec: Option<Box<WindowSpec>>,
+    demand: Option<Box<Demand>>,
 }
 
 /// The result of one attempt to lease a session without waiting.
@@ -181,7 +181,7 @@ impl<D: Dial> Table<D> {
         };
         let group = self.groups.entry(key.clone()).or_insert_with(|| Group {
             members: Vec::with_capacity(1),
-            spec: None,
+            demand: None,
         });
         group.members.push(session.clone());
         Ok(Checkout::Granted(session))

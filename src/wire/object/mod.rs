@@ -60,6 +60,7 @@ enum Slot {
 pub struct Value(Slot);
 
 impl Key {
+    #[inline]
     fn text<'a>(&'a self, source: &'a str) -> &'a str {
         match self {
             Self::Unchanged(span) => &source[span.clone()],
@@ -69,6 +70,7 @@ impl Key {
     }
 
     /// Most keys that are looked for are absent, and differ from the others in length.
+    #[inline(always)]
     fn is(&self, wanted: &str, source: &str) -> bool {
         match self {
             Self::Unchanged(span) => {

@@ -11,8 +11,8 @@ const MIN_SHARED_BYTES: usize = 64 << 10;
 /// A piece of an encoded message.
 pub enum Part {
     /// A slice of the message that came in, which already counts against its user's memory.
-    Shared(Bytes),
-    Copied(Bytes),
+    Counted(Bytes),
+    Uncounted(Bytes),
 }
 
 /// Collects an encoded message.
@@ -21,6 +21,19 @@ pub struct Output {
     pub text: String,
     /// `None` if everything is to be copied into `text`.
     pub parts: Option<Vec<Part>>,
+}
+
+impl Output {
+    /// Adds a value, which `share` makes a part of its own if it is large.
+    fn push_value(&mut self, value: &str, share: impl FnOnce() -> Part) {
+        match &mut self.parts {
+            Some(parts) if value.len() >= MIN_SHARED_BYTES => {
+                parts.push(Part::Uncounted(std::mem::take(&mut self.text).into()));
+                parts.push(share());
+            }
+            _ => self.text.push_str(value),
+        }
+    }
 }
 
 impl Object {
@@ -55,7 +68,7 @@ impl Object {
 
     /// Whether some of its values are worth sending as they lie, without a copy.
     pub fn has_parts_to_share(&self) -> bool {
-        self.is_counted && self.source.len() >= MIN_SHARED_BYTES
+        self.size() >= MIN_SHARED_BYTES
     }
 
     pub(in crate::wire) fn write(&self, output: &mut Output) {
@@ -67,28 +80,34 @@ impl Object {
             }
             match &member.key {
                 _ if !member.head.is_empty() => output.text.push_str(&source[member.head.clone()]),
-                Key::Fixed(key) => output.text.extend(["\"", key, "\":"]),
-                other => output
-                    .text
-                    .extend([Json::of(other.text(source)).text(), ":"]),
+                Key::Fixed(key) => {
+                    output.text.push('"');
+                    output.text.push_str(key);
+                    output.text.push_str("\":");
+                }
+                other => {
+                    output.text.push_str(Json::of(other.text(source)).text());
+                    output.text.push(':');
+                }
             }
             match &member.value {
-                Slot::Unchanged(span) => self.write_unchanged(&source[span.clone()], output),
-                Slot::Text(json) => output.text.push_str(json.text()),
+                Slot::Unchanged(span) if self.is_counted => {
+                    let value = &source[span.clone()];
+                    let share = || Part::Counted(self.source.slice_ref(value).into_bytes());
+                    output.push_value(value, share);
+                }
+                // A slice would keep all of the source in memory, and nobody would answer for it.
+                Slot::Unchanged(span) => output.text.push_str(&source[span.clone()]),
+                Slot::Text(json) => {
+                    output.push_value(json.text(), || Part::Uncounted(json.clone().into_bytes()));
+                }
                 Slot::Split(object) => object.write(output),
             }
-            output.text.push_str(&source[member.tail.clone()]);
-        }
-        output.text.extend([&source[self.padding.clone()], "}"]);
-    }
-
-    fn write_unchanged(&self, value: &str, output: &mut Output) {
-        match &mut output.parts {
-            Some(parts) if self.is_counted && value.len() >= MIN_SHARED_BYTES => {
-                parts.push(Part::Copied(std::mem::take(&mut output.text).into()));
-                parts.push(Part::Shared(self.source.slice_ref(value).into_bytes()));
+            if !member.tail.is_empty() {
+                output.text.push_str(&source[member.tail.clone()]);
             }
-            _ => output.text.push_str(value),
         }
+        output.text.push_str(&source[self.padding.clone()]);
+        output.text.push('}');
     }
 }

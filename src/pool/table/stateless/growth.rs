@@ -18,7 +18,7 @@ const REVIEW_INTERVAL: Duration = Duration::from_millis(5);
 const PERIOD: Duration = Duration::from_millis(200);
 
 /// How a group is keeping up with the calls that wait for it.
-pub struct WindowSpec {
+pub struct Demand {
     began: Instant,
     period_began: Instant,
     /// The calls that have been given a process in this period.
@@ -29,7 +29,7 @@ pub struct WindowSpec {
     _reviews: AbortOnDropHandle<()>,
 }
 
-impl WindowSpec {
+impl Demand {
     pub(super) fn count_served(&mut self) {
         self.served += 1;
         self.last_served = Instant::now();
@@ -42,9 +42,9 @@ impl<D: Dial> Table<D> {
         let Some(group) = self.groups.get_mut(key) else {
             return;
         };
-        group.spec.get_or_insert_with(|| {
+        group.demand.get_or_insert_with(|| {
             let reviews = tokio::spawn(review_again_and_again(self.pool.clone(), key.clone()));
-            Box::new(WindowSpec {
+            Box::new(Demand {
                 began: Instant::now(),
                 period_began: Instant::now(),
                 served: 0,
@@ -61,7 +61,10 @@ impl<D: Dial> Table<D> {
             return false;
         };
         self.groups.get(&**key).is_some_and(|group| {
-            let has_served = group.spec.iter().any(|it| it.last_served.elapsed() < time);
+            let has_served = group
+                .demand
+                .iter()
+                .any(|it| it.last_served.elapsed() < time);
             has_served || group.members.iter().any(|it| !it.is_open())
         })
     }
@@ -69,7 +72,7 @@ impl<D: Dial> Table<D> {
     fn review(&mut self, key: &SessionKey) -> Option<()> {
         let shortage = Shortage::Processes(key.clone().into());
         let Some(next) = self.queues.peek(&shortage, 0) else {
-            self.groups.get_mut(key)?.spec = None;
+            self.groups.get_mut(key)?.demand = None;
             return None;
         };
         let server = &*next.session.server;
@@ -82,7 +85,7 @@ impl<D: Dial> Table<D> {
             let added = (0..missing)
                 .take_while(|_| self.add_process(&next.session))
                 .count();
-            self.groups.get_mut(key)?.spec.as_mut()?.is_stunted = added == 0;
+            self.groups.get_mut(key)?.demand.as_mut()?.is_stunted = added == 0;
         }
         Some(())
     }
@@ -100,17 +103,17 @@ impl<D: Dial> Table<D> {
     /// most doubles, since the new processes may serve more than one call each.
     fn missing_processes(&mut self, key: &SessionKey, waiting: usize, server: &D) -> Option<usize> {
         let group = self.groups.get_mut(key)?;
-        let spec = group.spec.as_mut()?;
+        let demand = group.demand.as_mut()?;
         let total = group.members.len();
         let open = group.members.iter().filter(|it| it.is_open()).count();
         // Until the first is open, nothing is known of how many calls one can take.
-        if open > 0 && spec.period_began.elapsed() < PERIOD {
+        if open > 0 && demand.period_began.elapsed() < PERIOD {
             return Some(0);
         }
-        spec.period_began = Instant::now();
-        let served = std::mem::take(&mut spec.served);
+        demand.period_began = Instant::now();
+        let served = std::mem::take(&mut demand.served);
         // A burst that would be over before a new process has started needs none either.
-        let horizon = server.start_time().saturating_sub(spec.began.elapsed());
+        let horizon = server.start_time().saturating_sub(demand.began.elapsed());
         let periods = horizon.div_duration_f64(PERIOD).max(1.0);
         let served_by_all = (served * total).checked_div(open)?;
         let expected = (served_by_all as f64 * periods) as usize + (total - open);
@@ -124,7 +127,7 @@ impl<D: Dial> Table<D> {
     }
 }
 
-/// It is ended by the drop of its group's [`WindowSpec`].
+/// It is ended by the drop of its group's [`Demand`].
 async fn review_again_and_again<D: Dial>(pool: Weak<Pool<D>>, key: SessionKey) {
     loop {
         sleep(REVIEW_INTERVAL).await;

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::choice::Choice;
-pub use self::growth::WindowSpec;
+pub use self::growth::Demand;
 use super::room::Claimant;
 use super::{Checkout, Group, Table};
 use crate::pool::queue::Shortage;
@@ -44,8 +44,8 @@ impl<D: Dial> Table<D> {
         request: &SessionRequest<D>,
         kind: &LeaseKind,
     ) -> Checkout<D> {
-        let Group { members, spec } = &self.groups[&request.key];
-        let is_stunted = spec.as_ref().is_some_and(|spec| spec.is_stunted);
+        let Group { members, demand } = &self.groups[&request.key];
+        let is_stunted = demand.as_ref().is_some_and(|demand| demand.is_stunted);
         let choice = Choice {
             members,
             may_grow: members.len() < max_processes(&*request.server) && !is_stunted,
@@ -72,8 +72,8 @@ impl<D: Dial> Table<D> {
         self.check_still_answers(session);
         session.workload.lock().add(call);
         let group = session.key().and_then(|key| self.groups.get_mut(key));
-        if let Some(spec) = group.and_then(|group| group.spec.as_mut()) {
-            spec.count_served();
+        if let Some(demand) = group.and_then(|group| group.demand.as_mut()) {
+            demand.count_served();
         }
     }
 
