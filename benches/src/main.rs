@@ -14,11 +14,11 @@ mod subject;
 use std::path::Path;
 use std::process::{Command, ExitCode};
 
-/// Measurements that need Node, PostgreSQL or the admin API are scripts in `tests/e2e`, which has the means.
+/// Measurements that need Node, PostgreSQL or the admin API are in `scripts`, and use the rig of `tests/e2e`.
 const SCRIPTS: [(&str, &str); 3] = [
-    ("warm", "warm_start.py"),
-    ("memory", "memory_each.py"),
-    ("replicas", "replica_hop.py"),
+    ("warm", "warm_start"),
+    ("memory", "memory_each"),
+    ("replicas", "replica_hop"),
 ];
 
 fn main() -> ExitCode {
@@ -59,7 +59,7 @@ fn report(words: &[&str]) -> ExitCode {
 
 fn run_script(script: &str) -> bool {
     println!();
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/e2e");
-    let status = Command::new(folder.join(script)).status();
+    let runner = Path::new(env!("CARGO_MANIFEST_DIR")).join("scripts/run");
+    let status = Command::new(runner).arg(script).status();
     status.is_ok_and(|status| status.success())
 }

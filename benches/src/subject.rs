@@ -1,5 +1,6 @@
 //! A proxy under measurement, with its servers.
 
+use std::ffi::c_int;
 use std::fs;
 use std::net::{TcpListener, TcpStream};
 use std::path::{Path, PathBuf};
@@ -138,8 +139,21 @@ impl Subject {
 
 impl Drop for Subject {
     fn drop(&mut self) {
+        unsafe extern "C" {
+            safe fn kill(pid: u32, signal: c_int) -> c_int;
+        }
+        const SIGKILL: c_int = 9;
+        const SIGTERM: c_int = 15;
         for process in self.processes.iter_mut().rev() {
-            let _ = process.kill();
+            // A build that records a profile writes it only if it ends by itself.
+            kill(
+                process.id(),
+                if self.kind == Kind::Sidecar {
+                    SIGTERM
+                } else {
+                    SIGKILL
+                },
+            );
             let _ = process.wait();
         }
         let _ = fs::remove_dir_all(&self.folder);
