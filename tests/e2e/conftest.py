@@ -20,7 +20,26 @@ CHROMIUM_FLAGS = [
     "--no-first-run",
 ]
 
+# These take longest. They start first, so that no worker is left alone with one at the end.
+SLOWEST_FILES = [
+    "test_soak.py",
+    "test_packages.py",
+    "test_differential.py",
+    "test_chart.py",
+    "test_long_calls.py",
+    "test_real_clients.py",
+    "test_conformance_client.py",
+    "test_real_windows.py",
+    "test_frameworks.py",
+    "test_server_replicas.py",
+]
+
 expect.set_options(timeout=30_000)
+
+
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    ranks = {name: rank for rank, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: ranks.get(item.path.name, len(ranks)))
 
 
 @pytest.fixture

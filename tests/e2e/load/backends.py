@@ -23,12 +23,10 @@ class HttpBackend:
         return {"url": f"http://127.0.0.1:{self.port}/mcp"}
 
     def start(self) -> None:
-        """Tries until it listens: while it was down, an outgoing connection may have borrowed its port."""
         self.process = self.rig.spawn(self.name, self.argv, cwd=E2E)
         until(self._listens, self.name)
 
     def _listens(self) -> bool:
-        if self.process.poll() is not None:
-            self.process = self.rig.spawn(self.name, self.argv, cwd=E2E)
+        assert self.process.poll() is None, (self.rig.folder / f"{self.name}.log").read_text()
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", self.port)) == 0

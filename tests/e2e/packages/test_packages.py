@@ -132,8 +132,8 @@ def install_of(proxy: Proxy, server: str) -> Any:
 
 
 def list_until(proxy: Proxy, condition: Callable[[], Any], what: str) -> None:
-    """A client's list request sets off the checks that are due."""
-    until(lambda: proxy.request("tools/list", {}) and condition(), what)
+    """A client's list request sets off the checks that are due, unless its thread has called the server already."""
+    until(lambda: proxy.request("tools/list", {}, {"X-Mcp-Thread": "with-no-session"}) and condition(), what)
 
 
 def downloads(registry: Registry) -> list[str]:

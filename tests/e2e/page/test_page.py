@@ -24,7 +24,7 @@ from page.status_page import (
     unfold,
     watched_page,  # noqa: F401
 )
-from rig import ADMIN_TOKEN, DEMO, Rig, serving, until
+from rig import ADMIN_TOKEN, DEMO, Rig, free_port, serving, until
 from servers import scripted_server
 
 
@@ -260,7 +260,7 @@ def test_the_keyboard_is_enough_and_polls_leave_it_alone(rig: Rig, page: Page) -
 
 def test_all_is_not_well_while_the_config_has_warnings(rig: Rig, page: Page) -> None:
     proxy = rig.proxy({"mcpServers": {}})
-    proxy.admin("POST", "/servers", {"name": "demo", "url": f"http://127.0.0.1:{rig.reserve_port()}/mcp"})
+    proxy.admin("POST", "/servers", {"name": "demo", "url": f"http://127.0.0.1:{free_port()}/mcp"})
     proxy.config.write_text(json.dumps({"mcpServers": {"demo": DEMO}, "maxSessions": 5}))
     proxy.admin("POST", "/reload")
     sign_in(page, proxy)

@@ -20,7 +20,7 @@ from page.status_page import (
     verdict,
     watched_page,  # noqa: F401
 )
-from rig import DEMO, Proxy, Rig
+from rig import DEMO, Proxy, Rig, free_port
 from servers import scripted_server
 from servers.raw_server import RawServer, raw_server  # noqa: F401
 
@@ -129,7 +129,7 @@ def test_an_argument_is_changed_without_retyping_the_masked_ones(rig: Rig, page:
 
 def test_a_disabled_server_shows_its_headers_and_its_url_as_stored(rig: Rig, page: Page) -> None:
     proxy = rig.proxy({"mcpServers": {}})
-    url = f"http://127.0.0.1:{rig.reserve_port()}/group%2Fproject/mcp"
+    url = f"http://127.0.0.1:{free_port()}/group%2Fproject/mcp"
     proxy.admin("POST", "/servers", {"name": "git", "url": url, "headers": {"X-Key": "secret"}, "enabled": False})
     edit(page, proxy, "git")
     expect(page.get_by_label("URL")).to_have_value(url)
@@ -142,7 +142,7 @@ def test_a_disabled_server_shows_its_headers_and_its_url_as_stored(rig: Rig, pag
 
 def test_it_asks_before_a_new_origin_drops_the_secrets(rig: Rig, page: Page) -> None:
     proxy = rig.proxy({"mcpServers": {}})
-    old, new = (f"http://127.0.0.1:{rig.reserve_port()}/mcp" for _ in range(2))
+    old, new = (f"http://127.0.0.1:{free_port()}/mcp" for _ in range(2))
     proxy.admin("POST", "/servers", {"name": "docs", "url": old, "headers": {"x-key": "secret"}})
     edit(page, proxy, "docs")
     page.get_by_label("URL").fill(new)
@@ -184,7 +184,7 @@ def test_a_slow_test_says_nothing_of_a_url_typed_since(rig: Rig, page: Page) -> 
 
     # The request is given up, so its answer can never be shown.
     with page.expect_event("requestfailed", lambda request: request.url.endswith("/test")):
-        page.get_by_label("URL").fill(f"http://127.0.0.1:{rig.reserve_port()}/mcp")
+        page.get_by_label("URL").fill(f"http://127.0.0.1:{free_port()}/mcp")
     expect(verdict(page)).to_be_empty()
     press(page, "Test")
     expect(verdict(page)).to_contain_text("refused")

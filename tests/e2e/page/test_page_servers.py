@@ -63,7 +63,7 @@ def test_a_pin_is_approved_only_as_it_was_shown(rig: Rig, page: Page) -> None:
 
 def test_a_double_click_on_disable_does_not_enable_again(rig: Rig, page: Page) -> None:
     proxy = rig.proxy({"mcpServers": {}})
-    proxy.admin("POST", "/servers", {"name": "docs", "url": f"http://127.0.0.1:{rig.reserve_port()}/mcp"})
+    proxy.admin("POST", "/servers", {"name": "docs", "url": f"http://127.0.0.1:{free_port()}/mcp"})
     sign_in(page, proxy)
     patches: list[Any] = []
     page.on("request", lambda request: patches.append(request.post_data_json) if request.method == "PATCH" else None)
@@ -264,7 +264,7 @@ def test_the_page_is_exact_across_two_replicas(rig: Rig, raw: RawServer, page: P
 
 def test_a_server_that_nobody_has_reached_is_not_counted_as_up(rig: Rig, page: Page) -> None:
     tools_file = rig.folder / "tools.json"
-    per_caller = {"url": f"http://127.0.0.1:{rig.reserve_port()}" + "/${caller:user}/mcp"}
+    per_caller = {"url": f"http://127.0.0.1:{free_port()}" + "/${caller:user}/mcp"}
     config = {"mcpServers": {"saved": scripted_server.entry(tools_file, {"read": ""}), "own": per_caller}}
     first = rig.proxy(config)
     first.process.terminate()

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 from itertools import cycle, product
 from typing import Literal, get_args
 
+import pytest
+
 from load.client import Caller, Connection
 from remote.delaying_relay import delaying_relay
 from rig import Rig
@@ -107,6 +109,8 @@ async def run_all(rig: Rig, lanes: list[Lane]) -> None:
         await asyncio.gather(*(run_after(lane, place / len(lanes)) for place, lane in enumerate(lanes)))
 
 
+# On a busy machine the calls would miss the moment that they aim at.
+@pytest.mark.alone
 def test_no_call_is_lost_to_an_idle_connection_and_the_proxy_opens_few_by_itself(rig: Rig) -> None:
     variants = product(LIMITS, get_args(Ending), (False, True), get_args(Aim))
     lanes = [Lane(ClosingServer(limit, ending, states_limit), aim) for limit, ending, states_limit, aim in variants]

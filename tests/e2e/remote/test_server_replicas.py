@@ -16,7 +16,7 @@ import pytest
 from clients.real.turn import run_in_namespaces, why_no_namespaces
 from remote.callers import SERVER, Caller, audit
 from remote.replicas import PROGRAMS, Replica, journal, start_all
-from rig import Proxy, Rig, until
+from rig import Proxy, Rig, free_port, until
 
 # The longest pause between each one's calls. The slowest often miss a whole restart, and meet the new process.
 PAUSES = [0.1] * 6 + [0.3] * 6 + [3.0] * 3
@@ -70,7 +70,7 @@ class Traffic:
 
 @pytest.mark.parametrize("sdk", PROGRAMS)
 def test_no_call_runs_twice_and_no_count_restarts_untold_as_replicas_are_rolled_and_killed(rig: Rig, sdk: str) -> None:
-    replicas = [Replica(rig, PROGRAMS[sdk], name, "127.0.0.1", rig.reserve_port()) for name in "abc"]
+    replicas = [Replica(rig, PROGRAMS[sdk], name, "127.0.0.1", free_port()) for name in "abc"]
     start_all(replicas)
     # The Python SDK speaks both eras, and would keep no session for these modern callers.
     entry = {"urls": [f"http://127.0.0.1:{replica.port}/mcp" for replica in replicas], "protocol": "legacy"}

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from rig import E2E, Proxy, Rig, until
+from rig import E2E, Proxy, Rig, free_port, until
 from rig.postgres import Postgres, running_postgres
 
 # There are fewer server connections than the replicas open. They take turns, and each is wiped after every
@@ -46,7 +46,7 @@ class Pooler:
 def pooler(rig: Rig) -> Iterator[Pooler]:
     with running_postgres(rig) as database:
         # Like PostgreSQL, it refuses to run as root, so its file is where that one's user can read it.
-        port, path = rig.reserve_port(), database.folder / "pgbouncer.ini"
+        port, path = free_port(), database.folder / "pgbouncer.ini"
         path.write_text(PGBOUNCER.format(database_port=database.port, port=port))
         path.chmod(0o644)
         process = rig.spawn("pgbouncer", ["pgbouncer", path], **database.options)
@@ -73,7 +73,7 @@ def runs(rig: Rig) -> Counter[str]:
 def check_changes_spread(rig: Rig, a: Proxy, b: Proxy) -> None:
     a.admin("PUT", "/profiles/team", {"servers": ["ledger"]})
     until(lambda: b.admin("GET", "/profiles"), "the profile to reach b")
-    b.admin("POST", "/servers", {"name": "added", "url": f"http://127.0.0.1:{rig.reserve_port()}", "enabled": False})
+    b.admin("POST", "/servers", {"name": "added", "url": f"http://127.0.0.1:{free_port()}", "enabled": False})
     until(lambda: "added" in [it["name"] for it in a.admin("GET", "/servers")], "the server to reach a")
 
     a.admin("PUT", "/users/ann/secrets/token", {"value": "hers"})

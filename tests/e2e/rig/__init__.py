@@ -9,7 +9,7 @@ import time
 import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -24,19 +24,43 @@ DEMO = {"command": "${self}", "args": ["demo-server"]}
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 CONFORMANCE_SUITE = E2E / "node_modules/@modelcontextprotocol/conformance"
 
+# These are below the kernel's ephemeral ports, so no outgoing connection takes one before its server has.
+PORTS = range(11_000, 32_000)
+PORTS_IN_A_BLOCK = 200
+
 T = TypeVar("T")
-_given_ports: set[int] = set()
+
+
+def _bind(port: int) -> socket.socket | None:
+    holder = socket.socket()
+    try:
+        holder.bind(("127.0.0.1", port))
+    except OSError:
+        holder.close()
+        return None
+    return holder
+
+
+def _own_ports() -> Iterator[int]:
+    """Tests run in several processes at once. Each claims a block of ports by holding on to the block's first."""
+    with ExitStack() as claims:
+        for first in PORTS[::PORTS_IN_A_BLOCK]:
+            if not (claim := _bind(first)):
+                continue
+            claims.enter_context(claim)
+            for port in range(first + 1, first + PORTS_IN_A_BLOCK):
+                if probe := _bind(port):
+                    probe.close()
+                    yield port
+
+
+_ports, _ports_lock = _own_ports(), threading.Lock()
 
 
 def free_port() -> int:
-    """Never the same port twice: one handed out earlier may not be bound yet."""
-    while True:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port: int = probe.getsockname()[1]
-        if port not in _given_ports:
-            _given_ports.add(port)
-            return port
+    """A port that no other test is given, so a server may bind it late, or stop and come back on it."""
+    with _ports_lock:
+        return next(_ports)
 
 
 def until(condition: Callable[[], T | None], what: str, seconds: float = 60) -> T:
@@ -118,16 +142,6 @@ class Rig:
 
     folder: Path
     processes: list[subprocess.Popen[bytes]] = field(default_factory=list)
-    reservations: list[socket.socket] = field(default_factory=list)
-
-    def reserve_port(self) -> int:
-        """A port for a server that comes and goes. No outgoing connection borrows it meanwhile."""
-        # A server that also sets SO_REUSEADDR can bind beside a socket that doesn't listen.
-        holder = socket.socket()
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", port := free_port()))
-        self.reservations.append(holder)
-        return port
 
     def spawn(self, name: str, argv: Sequence[str | Path], **options: Any) -> subprocess.Popen[bytes]:
         with (self.folder / f"{name}.log").open("ab") as log:
@@ -165,5 +179,3 @@ class Rig:
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
-        for holder in self.reservations:
-            holder.close()

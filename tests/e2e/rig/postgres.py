@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from rig import Rig, until
+from rig import Rig, free_port, until
 
 # At the first, the server shuts down in order. After the second, it has to recover as from a crash.
 FAST, IMMEDIATE = signal.SIGINT, signal.SIGQUIT
@@ -20,7 +20,7 @@ class Postgres:
     def __init__(self, rig: Rig, folder: Path) -> None:
         versions = sorted(Path("/usr/lib/postgresql").glob("*/bin"))
         assert versions, "PostgreSQL is not installed"
-        self.rig, self.folder, self.programs, self.port = rig, folder, versions[-1], rig.reserve_port()
+        self.rig, self.folder, self.programs, self.port = rig, folder, versions[-1], free_port()
         self.url = f"postgres://test@127.0.0.1:{self.port}/postgres"
         self.options: dict[str, Any] = {"cwd": folder}
         # PostgreSQL refuses to run as root.

@@ -9,7 +9,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from load.backends import HttpBackend, stdio_entry
-from rig import Proxy, Rig, until
+from rig import Proxy, Rig, free_port, until
 from rig.balancer import start_balancer
 from rig.postgres import FAST, IMMEDIATE, Postgres
 
@@ -39,7 +39,7 @@ class Fleet:
             entries[name] = entry | {"isolation": server.isolation}
         self.config = {"mcpServers": entries, "sidecar": {"workers": workers, "stateName": "soak"}}
         # The port that has been unused the longest comes first.
-        self.spare_ports = [rig.reserve_port() for _ in range(REPLICAS + 2)]
+        self.spare_ports = [free_port() for _ in range(REPLICAS + 2)]
         self.port = start_balancer(rig, self.spare_ports)
         self.replicas: list[Proxy] = []
         self.started = 0

@@ -53,6 +53,7 @@ class Neighbour:
     def __init__(self, proxy: Proxy) -> None:
         self.proxy, self.serials = proxy, itertools.count()
         self.effects: Counter[str] = Counter()
+        self.unanswered: list[bytes] = []
         self.abuses = [
             self.start_in_a_broken_workspace,
             self.kill_sessions,
@@ -75,6 +76,10 @@ class Neighbour:
             for abuse in self.abuses:
                 group.create_task(self.repeat(abuse))
 
+    async def collect_abandoned_results(self) -> None:
+        """Repeats the calls that she hung up on. The proxy would hold their results for two minutes otherwise."""
+        await asyncio.gather(*map(self.ask, list(self.unanswered)))
+
     async def repeat(self, abuse: Callable[[], Awaitable[bool]]) -> None:
         while True:
             had_effect = await abuse()
@@ -93,7 +98,7 @@ class Neighbour:
         with ExitStack() as unread:
             while True:
                 connection = unread.enter_context(await Connection.open(self.proxy.port, window=4096))
-                head = await connection.begin(request)
+                head = await self.begin(connection, request)
                 if int(head.headers["content-length"]) < LARGE:
                     refusal = await connection.finish(head)
                     break
@@ -170,4 +175,11 @@ class Neighbour:
 
     async def ask(self, request: bytes) -> Response:
         with await Connection.open(self.proxy.port) as connection:
-            return await connection.ask(request)
+            return await connection.finish(await self.begin(connection, request))
+
+    async def begin(self, connection: Connection, request: bytes) -> Response:
+        """If this is cancelled, the request stays among the `unanswered`."""
+        self.unanswered.append(request)
+        head = await connection.begin(request)
+        self.unanswered.remove(request)
+        return head

@@ -131,6 +131,8 @@ async def soak(stage: Stage, record: Record) -> list[CountingCaller]:
     return counters
 
 
+# Its timeouts are so short that a busy machine refuses the calls that it needs to see through.
+@pytest.mark.alone
 def test_soak(rig: Rig) -> None:
     stage, record = Stage(rig, WORKERS), Record()
     proxy = stage.proxy
@@ -196,6 +198,8 @@ def test_a_hostile_neighbour_costs_another_user_no_call_and_no_session(rig: Rig)
     print(*(f"{count:9} {abuse}" for abuse, count in sorted(neighbour.effects.items())), sep="\n")
     assert proxy.metric("mcp_sidecar_evictions_total", reason="capacity") > 0
     assert proxy.metric("mcp_sidecar_queue_wait_seconds_count", server="shared") > 0
+    until(lambda: not proxy.metric("mcp_sidecar_client_connections"), "the proxy to notice that she has hung up")
+    asyncio.run(neighbour.collect_abandoned_results())
     gauges = ["calls_in_flight", "requests_in_flight", "bytes_in_flight", "queue_length"]
     until(
         lambda: not any(proxy.metric(f"mcp_sidecar_{gauge}") for gauge in gauges),
