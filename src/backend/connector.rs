@@ -15,7 +15,7 @@ use super::router::UnsolicitedHandler;
 use super::{Access, Launch};
 use crate::auth::Tokens;
 use crate::config::{ConnectionConfig, Protocol, Redactor, ServerConfig};
-use crate::install::Tree;
+use crate::install::{InterimRun, Tree};
 use crate::platform::process_limit::ProcessLimit;
 use crate::sandbox::Caches;
 use crate::scope::KeySlot;
@@ -37,6 +37,8 @@ pub struct ConnectOptions {
     pub launch: Arc<Launch>,
     /// What is run in place of the command's launcher.
     pub tree: Option<Arc<Tree>>,
+    /// Kept for as long as the process runs.
+    pub interim: Option<Arc<InterimRun>>,
     pub access: Option<Arc<Access>>,
     pub timeout: Duration,
     pub on_unsolicited: UnsolicitedHandler,

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use http::HeaderMap;
 
 use crate::auth::Tokens;
+use crate::caller::Owner;
 use crate::config::Redactor;
 use crate::scope::Scope;
 
@@ -30,4 +31,11 @@ pub struct Credentials {
     pub access: Option<Arc<Access>>,
     /// Whose cookies it carries, if several scopes share the connection.
     pub scope: Option<Arc<Scope>>,
+}
+
+impl Credentials {
+    /// Whom what the connection keeps for these requests counts against.
+    pub fn owner(&self) -> Owner {
+        self.scope.as_deref().unwrap_or(&Scope::default()).owner()
+    }
 }

@@ -19,6 +19,9 @@ pub enum Event {
 
 /// A request in flight. Dropping the exchange withdraws the request, or cancels it if it has
 /// already been sent.
+///
+/// Whatever the server says about the request arrives in its mailbox, in order and with the reply
+/// last. That holds over HTTP too, since a reply need not come on its request's own response.
 pub struct Exchange {
     rpc: Arc<RpcClient>,
     id: u64,

@@ -1,8 +1,16 @@
 //! One connection to one server, over any transport and in either era.
 //!
-//! [`connect`] opens a [`ServerConnection`], and each request on that connection is an
-//! [`Exchange`]. Underneath, a `RpcClient` carries the messages, and its `MessageRouter` decides whom
-//! each incoming message is for.
+//! [`connect`] opens a [`ServerConnection`], and each request on it is an [`Exchange`]. Three layers
+//! make up a connection:
+//!
+//! | Layer | Speaks | Knows of |
+//! |---|---|---|
+//! | [`ServerConnection`] | MCP | What the handshake agreed, and how to fit a request to that era |
+//! | `RpcClient` | JSON-RPC | Ids, and through its `MessageRouter` whom each incoming message is for |
+//! | `Transport` | Bytes | A process's pipes in `stdio`, or HTTP in `remote` |
+//!
+//! A [`Connector`] outlives them. It has what all connections to one server share, such as its
+//! tokens and the era that it was found to speak.
 
 mod caller;
 mod capabilities;

@@ -1,4 +1,4 @@
-//! Carries messages to and from one server, before and after its handshake.
+//! The JSON-RPC layer of a connection.
 
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -56,6 +56,11 @@ pub enum TransportKind {
     Http(Era),
 }
 
+/// Carries messages to and from one server, before and after its handshake.
+///
+/// It owns every task of the connection, and ends in two steps. Once it is *lost*, it takes no new
+/// requests, but those with an HTTP stream of their own may still get their replies. Once it is
+/// *closed*, every request has failed or ended, and so have the tasks and the process.
 pub struct RpcClient {
     pub router: MessageRouter,
     pub connector: Arc<Connector>,

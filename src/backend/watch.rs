@@ -4,6 +4,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rmcp::model::SubscriptionFilter;
 use tokio::sync::{RwLock, mpsc, oneshot};
 
 use super::router::{Mail, Requester, UnsolicitedHandler};
@@ -188,16 +189,19 @@ impl Drop for LegacySubscription {
 
 /// Keeps a modern server's list changes coming for as long as the connection lives.
 pub(super) async fn follow_lists(rpc: &Arc<RpcClient>, on_unsolicited: UnsolicitedHandler) {
-    const WANTED: Json = Json::literal(
-        r#"{"toolsListChanged":true,"promptsListChanged":true,"resourcesListChanged":true}"#,
-    );
+    let wanted = SubscriptionFilter::builder()
+        .tools_list_changed()
+        .prompts_list_changed()
+        .resources_list_changed()
+        .build();
     let (acknowledge, acknowledged) = oneshot::channel::<()>();
     let listener = rpc.clone();
     let listen = async move {
         // Dropping the sender ends the wait for the first acknowledgement.
         let mut acknowledge = Some(acknowledge);
         let mut backoff = LISTEN_BACKOFF;
-        let params = listener.modern_params(Object::default().with("notifications", WANTED));
+        let params =
+            listener.modern_params(Object::default().with("notifications", Json::of(&wanted)));
         while !listener.is_lost() {
             let mut exchange = Exchange::start(
                 &listener,

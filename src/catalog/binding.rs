@@ -31,7 +31,14 @@ pub struct Requester<'a> {
     pub hello: Option<&'a Arc<Hello>>,
 }
 
-/// It is made once for a request, from one snapshot, and later steps only read it.
+/// The answer to "which server, session and credentials does this request get?"
+///
+/// One entry can run in many ways, by its caller's values, workspace or window. [`Binding::new`] is
+/// the one place that chooses among them. Making a binding starts nothing: it only names the session,
+/// which the pool opens when a request is sent.
+///
+/// Later steps only read it. A call that has waited for a person or a paused server is bound again,
+/// since the answer may have changed meanwhile.
 #[derive(Clone)]
 pub struct Binding {
     pub entry: Arc<Entry>,

@@ -1,6 +1,7 @@
 //! The tools that the proxy itself adds to a profile.
 
-use serde_json::{Value, json};
+use rmcp::model::{JsonObject, Tool, ToolAnnotations};
+use rmcp::object;
 use strum::{IntoStaticStr, VariantArray};
 
 use crate::config::Profile;
@@ -74,17 +75,16 @@ impl OwnTool {
                 read_result_schema(),
             ),
         };
-        let mut definition =
-            json!({"name": self.name(), "description": description, "inputSchema": schema});
+        let mut tool = Tool::new(self.name(), description, schema);
         if self != Self::Call || profile.read_only {
-            definition["annotations"] = json!({"readOnlyHint": true});
+            tool = tool.annotate(ToolAnnotations::new().read_only(true));
         }
-        Json::of(&definition)
+        Json::of(&tool)
     }
 }
 
-fn search_schema() -> Value {
-    json!({"type": "object", "properties": {
+fn search_schema() -> JsonObject {
+    object!({"type": "object", "properties": {
         "query": {"type": "string", "description": "What you want to do, in a few words."},
         "server": {"type": "string", "description": "Only this server's tools."},
         "limit": {"type": "integer", "minimum": 1, "maximum": 50, "description": "Default: 5, or 50 with no query."},
@@ -92,15 +92,15 @@ fn search_schema() -> Value {
     }})
 }
 
-fn call_schema() -> Value {
-    json!({"type": "object", "required": ["name"], "properties": {
+fn call_schema() -> JsonObject {
+    object!({"type": "object", "required": ["name"], "properties": {
         "name": {"type": "string", "description": "The tool's name, exactly as it was found."},
         "arguments": {"type": "object", "description": "As its inputSchema describes."},
     }})
 }
 
-fn read_result_schema() -> Value {
-    json!({"type": "object", "required": ["cursor"], "properties": {
+fn read_result_schema() -> JsonObject {
+    object!({"type": "object", "required": ["cursor"], "properties": {
         "cursor": {"type": "string", "description": "The cursor that came with the page before."},
         "pattern": {"type": "string", "description": "A regular expression. Gives the matching lines of the whole result."},
     }})

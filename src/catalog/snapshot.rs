@@ -21,8 +21,14 @@ use crate::pool::Holder;
 const VIEW_TTL: Duration = Duration::from_secs(60);
 const MAX_REPORTED_CLASHES: usize = 50;
 
-/// What one profile or window is served under one config. Its entries never change: a reload makes
-/// a new snapshot, so a request that holds one needs no lock. Lists change within their instances.
+/// What one profile or window is served under one config.
+///
+/// A request takes a snapshot when it arrives and keeps it to its end, so it never sees half of a
+/// reload and needs no lock. A reload makes new snapshots, whose unchanged entries have the same
+/// instances as before. Their sessions and lists therefore carry over.
+///
+/// Only lists change under a snapshot, since servers decide those. They live in the instances, and
+/// a [`View`] merges them when a request needs that.
 pub struct Snapshot {
     pub(super) id: u64,
     pub settings: Arc<Settings>,

@@ -1,6 +1,7 @@
 //! Answers a server's elicitation request by prompting the user at the terminal.
 
-use serde_json::{Map, Value, json};
+use rmcp::model::{ElicitResult, ElicitationAction};
+use serde_json::{Map, Value};
 
 use super::terminal::{confirm, print_stderr, prompt, sanitize};
 use crate::wire::Object;
@@ -24,7 +25,7 @@ pub async fn ask(params: &Object) -> Object {
     // A form that can be sent back blank asks only for consent, which a mere Enter must not give.
     let has_defaults = fields.values().any(|field| field.get("default").is_some());
     if required.is_empty() && !has_defaults && !confirm("Accept?").await {
-        return Object::default().with("action", "decline");
+        return Object::of(&ElicitResult::new(ElicitationAction::Decline));
     }
     let mut content = Map::new();
     for (name, field) in fields {
@@ -34,10 +35,10 @@ pub async fn ask(params: &Object) -> Object {
             Some(value) => {
                 content.insert(name, value);
             }
-            None => return Object::default().with("action", "cancel"),
+            None => return Object::of(&ElicitResult::new(ElicitationAction::Cancel)),
         }
     }
-    Object::of(&json!({"action": "accept", "content": content}))
+    Object::of(&ElicitResult::new(ElicitationAction::Accept).with_content(content.into()))
 }
 
 /// Prompts for one field until the answer is valid. Returns `Value::Null` for an optional field

@@ -28,7 +28,7 @@ pub use self::routing::Passed;
 use self::routing::Router;
 use crate::auth::Authenticator;
 use crate::http::server::{self, Handler, Request, Response, ResponseExt, Site};
-use crate::relay::{self, Relay, ResponseStream, TransportInfo};
+use crate::relay::{Relay, ResponseStream, TransportInfo};
 use crate::replicas::Replicas;
 use crate::services::Services;
 use crate::telemetry::metrics::Rejection;
@@ -170,7 +170,7 @@ impl Frontend {
         let permit = match self.admission.admit_request(caller.id.account(), body) {
             Ok(permit) => Some(permit),
             // The held call is already under way, and its answer can only help it to end.
-            Err(_) if relay::is_continuation(&caller, &request.params) => None,
+            Err(_) if self.relay.continues_held_call(&caller, &request) => None,
             Err(limit) => {
                 let may_follow_a_call = admission::may_follow_a_call(&request, &caller.headers);
                 return Err(admission::overloaded(

@@ -58,12 +58,14 @@ const CLIENTS: [Client; 12] = [
     },
     Client {
         name: "Claude Desktop",
+        // The shortest limit that its users report.
         call_limit: CallLimit::seconds(60),
         user_files: &[".config/Claude/claude_desktop_config.json"],
         ..OTHER
     },
     Client {
         name: "Cursor",
+        // The shortest limit that its users report.
         call_limit: CallLimit::seconds(60),
         user_files: &[".cursor/mcp.json"],
         project_files: &[".cursor/mcp.json"],

@@ -30,6 +30,7 @@ use tokio::time::Instant;
 
 use self::package::is_dir_name;
 pub use self::package::{Check, InstallStatus, Package, PackageInputs, Plan, Trial};
+pub use self::package_dir::InterimRun;
 use self::package_dir::PackageDir;
 pub use self::tree::Tree;
 use crate::services::Services;

@@ -46,7 +46,11 @@ pub struct PackageDir {
     pub is_trial_awaited: AtomicBool,
     /// All sessions of a tree share one descriptor.
     tree_locks: Mutex<HashMap<String, Weak<File>>>,
+    interim_run: Mutex<Weak<InterimRun>>,
 }
+
+/// Shared by the processes that run the launcher because the first of them found no tree.
+pub struct InterimRun;
 
 /// The trees that a record names.
 #[derive(Default)]
@@ -74,6 +78,7 @@ impl PackageDir {
             is_check_scheduled: false.into(),
             is_trial_awaited: false.into(),
             tree_locks: Mutex::default(),
+            interim_run: Mutex::default(),
         }
     }
 
@@ -120,6 +125,17 @@ impl PackageDir {
             current: record.current.and_then(hold),
             candidate: record.candidate.and_then(hold),
         })
+    }
+
+    pub fn has_interim_run(&self) -> bool {
+        self.interim_run.lock().upgrade().is_some()
+    }
+
+    pub fn join_interim_run(&self) -> Arc<InterimRun> {
+        let mut latest = self.interim_run.lock();
+        let run = latest.upgrade().unwrap_or_else(|| Arc::new(InterimRun));
+        *latest = Arc::downgrade(&run);
+        run
     }
 
     /// Gives the candidate the files that the server has written in the current tree, and returns

@@ -8,7 +8,11 @@ use super::{CallEvent, Dial, LeaseKind, Pool, Session, SessionId, SessionTrace};
 use crate::telemetry::record::Stage;
 use crate::wire::Failure;
 
-/// Keeps a session busy until it is dropped.
+/// Keeps a session busy until it is dropped, and derefs to its connection.
+///
+/// A lease is not exclusive: MCP requests have ids, so many calls share a session. It counts against
+/// the limits on calls, and keeps the session from being closed as idle. The session can still be
+/// lost, as when its process dies, and the holder then asks for another.
 pub struct Lease<D: Dial> {
     connection: Arc<D::Connection>,
     guard: LeaseGuard<D>,

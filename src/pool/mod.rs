@@ -76,10 +76,19 @@ impl From<&Settings> for PoolLimits {
 }
 
 /// The sessions of all servers, with one for each [`SessionKey`] unless its server is stateless.
+///
+/// A caller asks for a [`Lease`] on its key. It gets the open session, shares the wait for one that
+/// is starting, or has one started. If that would pass a limit, the pool first closes an idle
+/// session of whoever holds the most. If there is none, the caller waits in a queue in which
+/// tenants and users take turns.
+///
+/// All of those decisions are made in `Table`, under one lock that is never held across an await.
+/// The pool knows nothing of MCP or of configs. [`Dial`] tells it how to open a session and what
+/// the server's limits are, so its tests run against fakes on a paused clock.
 pub struct Pool<D: Dial> {
     table: Mutex<Table<D>>,
     starts: Arc<StartGate>,
-    round: tokio::sync::Mutex<()>,
+    pacing: tokio::sync::Mutex<()>,
     shutdown: CancellationToken,
     tasks: TaskTracker,
 }
@@ -89,7 +98,7 @@ impl<D: Dial> Pool<D> {
         Arc::new_cyclic(|pool| Self {
             table: Mutex::new(Table::new(pool.clone(), limits)),
             starts: StartGate::new(limits.max_starting),
-            round: Default::default(),
+            pacing: Default::default(),
             shutdown: CancellationToken::new(),
             tasks: TaskTracker::new(),
         })
@@ -103,13 +112,13 @@ impl<D: Dial> Pool<D> {
         output
     }
 
-    /// Lets one session begin to open or to close in each round of the runtime, so that a burst of
+    /// Lets one session begin to open or to close in each tick of the runtime, so that a burst of
     /// them doesn't get ahead of the calls on open ones.
-    async fn wait_for_own_round(self: &Arc<Self>) {
+    async fn pace(self: &Arc<Self>) {
         // The lock is held by a task, because a caller whose client has stopped reading isn't polled.
         let pool = self.clone();
         let waiting = tokio::spawn(async move {
-            let _round = pool.round.lock().await;
+            let _guard = pool.pacing.lock().await;
             tokio::task::yield_now().await;
         });
         let _ = AbortOnDropHandle::new(waiting).await;
@@ -148,7 +157,7 @@ impl<D: Dial> Pool<D> {
     ) -> Result<Lease<D>, Failure> {
         // Opening a session costs many times what a call on an open one does.
         if self.table.lock().session(&request.key).is_none() {
-            self.wait_for_own_round().await;
+            self.pace().await;
         }
         let placed = self.change(|table| {
             Ok::<_, Failure>(match table.check_out(request, &kind)? {

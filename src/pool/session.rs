@@ -285,7 +285,7 @@ impl<D: Dial> Session<D> {
             let woken = self.woken.notified();
             self.aborted.run_until_cancelled(woken).await;
         }
-        pool.wait_for_own_round().await;
+        pool.pace().await;
         connection.close().await;
         pool.change(|table| table.closed(&self));
     }

@@ -44,6 +44,7 @@ pub struct Work {
     pub tool: u64,
     pub caller: u64,
     pub may_be_asked: bool,
+    has_asked: bool,
     stage: Stage,
 }
 
@@ -64,6 +65,7 @@ impl Workload {
             tool: call.tool,
             caller: call.caller,
             may_be_asked: call.may_be_asked,
+            has_asked: false,
             stage: Stage::Leased,
         });
     }
@@ -82,7 +84,12 @@ impl Workload {
     pub fn follow(&mut self, call: &Call, event: CallEvent, concurrency: &Concurrency) {
         match event {
             CallEvent::Sent => self.set_stage(call, Stage::Sent(Instant::now())),
-            CallEvent::Asked => concurrency.learn(call.tool, |tool| tool.asks = true),
+            CallEvent::Asked => {
+                concurrency.learn(call.tool, |tool| tool.asks = true);
+                for work in &mut self.calls {
+                    work.has_asked |= work.id == call.id;
+                }
+            }
             CallEvent::Answered => {
                 if let Some(timing) = self.timing_of(call) {
                     concurrency.learn(call.tool, |tool| tool.add_timing(timing));
@@ -101,6 +108,11 @@ impl Workload {
                 self.keep_for(ROUND_WAIT);
             }
         }
+    }
+
+    /// Whether one of its calls has put a question, and so may take as long as a person does.
+    pub fn has_asked(&self) -> bool {
+        self.unanswered().any(|work| work.has_asked)
     }
 
     fn set_stage(&mut self, call: &Call, stage: Stage) {

@@ -3,7 +3,8 @@
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use tokio::sync::Notify;
+use rmcp::model::ElicitRequestParams;
+use tokio::sync::SetOnce;
 
 use super::client::{CallOrder, Caller, Outbox};
 use super::shared::{SharedCall, Waiter};
@@ -17,6 +18,14 @@ use crate::telemetry::record::{CallRecord, Stage};
 use crate::telemetry::traces::Span;
 use crate::wire::{Failure, Json, Method, Object, Reply, meta, same_key};
 
+/// One request, as each step of its handler sees it.
+///
+/// The first fields are fixed when the request arrives. Those in a `OnceLock` are set by one step
+/// for the later ones. It has nothing of the transport, and a handler doesn't need the client's era:
+/// it talks to the client only through [`Self::post`], [`Self::ask_client`] and its reply.
+///
+/// A call that outlives its request takes the context along to a task of its own. From then on,
+/// what it posts goes to whichever requests are waiting for it.
 pub struct RequestContext {
     pub relay: Arc<Relay>,
     /// The settings and the servers that the request is served under, from its start to its end.
@@ -35,8 +44,11 @@ pub struct RequestContext {
     pub history: OnceLock<Arc<resets::Record>>,
     /// Set once the request only waits for a call that may outlive it.
     pub shared: OnceLock<Arc<SharedCall>>,
-    /// Notified if the client stops listening for the reply, but doesn't cancel.
-    pub hung_up: Notify,
+    /// Set if the client stops listening for the reply, but doesn't cancel.
+    pub hung_up: SetOnce<()>,
+    /// Whether it answers a question of a call that is no longer held. With an idempotency key, it
+    /// can still get that call's result.
+    pub is_stale_continuation: bool,
 }
 
 impl RequestContext {
@@ -73,7 +85,8 @@ impl RequestContext {
             record: self.record.clone(),
             history: OnceLock::new(),
             shared: self.shared.clone(),
-            hung_up: Notify::new(),
+            hung_up: SetOnce::new(),
+            is_stale_continuation: self.is_stale_continuation,
         }
     }
 
@@ -85,10 +98,17 @@ impl RequestContext {
         call.join(&self.caller, &self.outbox)
     }
 
-    /// False for a shared call whose callers have all left.
+    /// False once all who have asked for the reply have left.
     pub fn is_awaited(&self) -> bool {
-        let shared = self.shared.get();
-        shared.is_none_or(|call| call.audience().is_present())
+        match self.shared.get() {
+            Some(call) => call.audience().is_present(),
+            None => !self.hung_up.initialized(),
+        }
+    }
+
+    /// Whether what the reply says will be read by the caller whose session it is about.
+    pub fn informs_caller(&self) -> bool {
+        self.is_awaited() && !self.caller.is_trial
     }
 
     /// Passes a message to whoever waits for the reply.
@@ -159,7 +179,7 @@ impl RequestContext {
     }
 
     /// Has the client put a form or a link to its user. `None` if it can't.
-    pub async fn elicit(&self, params: &serde_json::Value) -> Option<Object> {
+    pub async fn elicit(&self, params: &ElicitRequestParams) -> Option<Object> {
         let params = Object::of(params);
         if !meta::can_answer(&self.caller.capabilities, &Method::Elicit, &params) {
             return None;

@@ -22,9 +22,10 @@ mod route;
 
 mod context;
 
+mod shared;
+
 mod idempotency;
 mod resets;
-mod shared;
 
 mod client;
 
@@ -47,7 +48,6 @@ use tokio_util::task::TaskTracker;
 
 use self::change_feed::ChangeFeed;
 use self::changed_files::RecentChanges;
-pub use self::client::held::is_continuation;
 pub use self::client::{Caller, Client, ClientRegistry, TransportInfo, unsupported_version};
 use self::client::{HeldCalls, Identifier};
 use self::confirmations::Confirmations;
@@ -57,7 +57,7 @@ use self::resets::Resets;
 pub use self::response::ResponseStream;
 use self::rewrite::{SeenLinks, TaskIds};
 use self::sealer::Sealer;
-use self::shared::{LeftCalls, RunningCalls};
+use self::shared::{DetachedCalls, LeftCalls, RunningCalls};
 use self::shown::ShownTools;
 use self::task_origins::TaskOrigins;
 use crate::catalog::{Catalog, Pool, SessionEvent};
@@ -89,6 +89,7 @@ pub struct Relay {
     held_calls: HeldCalls,
     running_calls: RunningCalls,
     left_calls: LeftCalls,
+    detached_calls: DetachedCalls,
     late_replies: Quota,
     recent_changes: RecentChanges,
     seen_links: SeenLinks,
@@ -128,6 +129,7 @@ impl Relay {
             held_calls: HeldCalls::new(sealer.clone()),
             running_calls: RunningCalls::default(),
             left_calls: LeftCalls::default(),
+            detached_calls: DetachedCalls::new(&services.store),
             late_replies: Quota::default(),
             recent_changes: RecentChanges::default(),
             seen_links: SeenLinks::default(),
@@ -165,6 +167,12 @@ impl Relay {
             hello.name_legacy_revision(None);
         }
         ResponseStream::start(self, caller, request)
+    }
+
+    /// Whether a request brings the answer that a held call is waiting for.
+    pub fn continues_held_call(&self, caller: &Caller, request: &Request) -> bool {
+        self.held_calls
+            .has(caller, &request.method, &request.params)
     }
 
     /// Acts on a client's notification.

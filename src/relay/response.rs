@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use tokio::sync::Notify;
+use tokio::sync::SetOnce;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::client::{CallOrder, Caller, CancelHandle, InFlight, Outbox, Output, held};
@@ -15,6 +15,10 @@ use crate::backend::{ServerMessage, ServerRequest};
 use crate::wire::{Era, Framing, Json, Message, Method, Object, Part, Reply, Request, era, meta};
 
 /// The messages to send to the client for one request. Dropping it cancels the request.
+///
+/// It owns the request's handler, which runs only while the stream is polled. So a usual call needs
+/// no task of its own. A frontend that is about to wait for a slow client calls [`Self::detach`]
+/// first, or the call's timeouts would stand still.
 pub struct ResponseStream {
     relay: Arc<Relay>,
     caller: Arc<Caller>,
@@ -44,11 +48,10 @@ impl ResponseStream {
         let progress = Progress::asked_for(&method, &params);
         let params_if_holdable = held::is_holdable(&caller, &method).then(|| params.clone());
 
-        let (in_flight, context) = if held::is_continuation(&caller, &params) {
-            (
-                relay.held_calls.resume(&caller, &method, &params),
-                Weak::new(),
-            )
+        let is_continuation = held::is_continuation(&caller, &params);
+        let resumed = is_continuation.then(|| relay.held_calls.resume(&caller, &method, &params));
+        let (in_flight, context) = if let Some(in_flight) = resumed.flatten() {
+            (in_flight, Weak::new())
         } else {
             held::unescape_state(&mut params);
             let (outbox, messages) = Outbox::new();
@@ -71,7 +74,8 @@ impl ResponseStream {
                 record: OnceLock::new(),
                 history: OnceLock::new(),
                 shared: OnceLock::new(),
-                hung_up: Notify::new(),
+                hung_up: SetOnce::new(),
+                is_stale_continuation: is_continuation,
             });
             let weak = Arc::downgrade(&context);
             (
@@ -159,7 +163,7 @@ impl ResponseStream {
     /// Runs the request to its end for a client that no longer listens, but hasn't cancelled.
     pub async fn outlive_client(&mut self) {
         if let Some(context) = self.context.upgrade() {
-            context.hung_up.notify_one();
+            let _ = context.hung_up.set(());
         }
         self.progress = None;
         self.reply().await;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::context::RequestContext;
 use super::error::{RequestError, clipped};
 use crate::catalog::{Binding, Item, Route, RouteError, Snapshot};
+use crate::config::Hook;
 use crate::wire::{Failure, ListKind, RpcError};
 
 /// An item that the caller is shown, and how she reaches its server, if she can.
@@ -32,9 +33,14 @@ pub async fn find_successor(request: &RequestContext, earlier: &Route) -> Option
     let latest = request.relay.catalog.snapshot_for(&request.caller.id);
     let found = find_in(&latest, request, ListKind::Tools, &earlier.item.name).await;
     let (route, binding) = found.ok()?;
-    route
-        .may_stand_in_for(earlier)
-        .then_some((route, binding.ok()?))
+    let has_same_hooks = hooks_on(&route, &latest).eq(hooks_on(earlier, &request.snapshot));
+    let binding = binding.ok()?;
+    (route.may_stand_in_for(earlier) && has_same_hooks).then_some((route, binding))
+}
+
+fn hooks_on<'a>(route: &Route, snapshot: &'a Snapshot) -> impl Iterator<Item = &'a Hook> {
+    let hooks = snapshot.settings.hooks.iter();
+    hooks.filter(|hook| hook.tools.as_ref().is_none_or(|tools| route.matches(tools)))
 }
 
 async fn find_in(

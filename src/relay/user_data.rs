@@ -22,6 +22,8 @@ impl Relay {
             pool: _,
             // Their records are among `calls`, and their keys' rows take no result.
             running_calls: _,
+            // These are in the store alone.
+            detached_calls: _,
             // These hold no more of a user than her name.
             audit: _,
             change_feed: _,

@@ -98,7 +98,11 @@ fn read(RecordKey { kind, owner, name }: RecordKey) -> Option<Change> {
         RecordKind::Tokens => Change::Tokens(parse_owner(&owner), name),
         RecordKind::Secrets => Change::Secret(parse_owner(&owner)?, name),
         RecordKind::Forgotten => Change::Forgotten(parse_users(&owner)?),
-        RecordKind::Listings | RecordKind::Vectors | RecordKind::Sessions | RecordKind::Calls => {
+        RecordKind::Listings
+        | RecordKind::Vectors
+        | RecordKind::Sessions
+        | RecordKind::Detached
+        | RecordKind::Calls => {
             return None;
         }
     })

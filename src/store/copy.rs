@@ -56,6 +56,7 @@ impl SourceState {
                 RecordKind::Listings
                     | RecordKind::Vectors
                     | RecordKind::Sessions
+                    | RecordKind::Detached
                     | RecordKind::Keys
             ) {
                 continue;

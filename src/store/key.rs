@@ -18,6 +18,7 @@ pub enum RecordKind {
     Secrets,
     Keys,
     Sessions,
+    Detached,
     Pauses,
     /// Only in the log of changes. Its owner is a user or a tenant, and it has no name.
     Forgotten,
@@ -30,7 +31,12 @@ impl RecordKind {
     pub fn is_sensitive(self) -> bool {
         !matches!(
             self,
-            Self::Listings | Self::Vectors | Self::Pins | Self::Sessions | Self::Pauses
+            Self::Listings
+                | Self::Vectors
+                | Self::Pins
+                | Self::Sessions
+                | Self::Detached
+                | Self::Pauses
         )
     }
 }

@@ -55,6 +55,8 @@ pub struct Store {
     pub keys: Table,
     /// The session that each caller has last used with each server.
     pub sessions: Table,
+    /// The calls that each caller has been told to come back for.
+    pub detached: Table,
     /// The servers that an operator has paused.
     pub pauses: Table,
     pub calls: Arc<Calls>,
@@ -144,6 +146,7 @@ impl Store {
             secrets: table(RecordKind::Secrets),
             keys: table(RecordKind::Keys),
             sessions: table(RecordKind::Sessions),
+            detached: table(RecordKind::Detached),
             pauses: table(RecordKind::Pauses),
             calls: Arc::new(Calls::new(vault.clone())),
             leases: None,

@@ -3,6 +3,9 @@
 //! [`Store::rekey`] first moves the check record, and then every other value. A proxy with both
 //! keys reads the check record again after each write. So a value that it has written under the
 //! previous key is moved by one of the two, however long the proxy was held up in between.
+//!
+//! Until the check record has moved, such a proxy still writes under the previous key. So replicas
+//! that lack the new one can read its values, and be restarted one by one.
 
 use futures_util::future::try_join_all;
 

@@ -146,8 +146,8 @@ pub trait CallStore: Send + Sync {
 pub type Revision = i64;
 
 /// Says which records have been written or removed, by any process. The database's own triggers
-/// keep it, with one row for each record's latest change. Lists, vectors and used sessions are left
-/// out, since no process has to follow those.
+/// keep it, with one row for each record's latest change. Lists, vectors, used sessions and detached
+/// calls are left out, since no process has to follow those.
 #[async_trait]
 pub trait ChangeStore: Send + Sync {
     /// Zero if the log is empty.

@@ -7,10 +7,11 @@ use super::{Store, StoreError};
 use crate::caller::{Owner, Tenant, Users};
 
 /// The kinds of record that belong to a user.
-const USERS_KINDS: [RecordKind; 3] = [
+const USERS_KINDS: [RecordKind; 4] = [
     RecordKind::Secrets,
     RecordKind::Tokens,
     RecordKind::Sessions,
+    RecordKind::Detached,
 ];
 
 impl Store {

@@ -40,6 +40,13 @@ pub enum Outcome {
 }
 
 /// Why the proxy could not complete a request.
+///
+/// Callers decide by `outcome` whether to retry a call with side effects, so it must never be a
+/// guess. [`Outcome::NotSent`] takes proof: the request was never handed to a transport, its
+/// `SendSlot` was withdrawn, or the server refused it in a way that rules out having run it. Code
+/// that wraps a failure may weaken that to `Unknown`, but never the reverse.
+///
+/// A server's own errors are not failures. They are replies, and are relayed as they are.
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{cause}")]
 pub struct Failure {

@@ -7,6 +7,8 @@ use super::{Json, Object, Revision, meta};
 /// A larger part is not kept, since a proxy remembers thousands of clients.
 const MAX_PART_BYTES: usize = 4096;
 
+/// How a client has introduced itself. A server that it has to itself is told the same, since that
+/// may change what the server lists.
 pub struct Hello {
     /// Its `clientInfo`.
     pub info: Option<Json>,

@@ -161,6 +161,10 @@ impl SocketServer {
             }
         };
         tokio::join!(serving, cancelling);
+        // The guard's drop would cancel the window's detached calls.
+        if services.draining.is_cancelled() {
+            relay.work.wait().await;
+        }
         Ok(())
     }
 

@@ -9,9 +9,7 @@ use parking_lot::Mutex;
 
 use super::endpoint::Endpoint;
 use crate::backend::Credentials;
-use crate::caller::Owner;
 use crate::fairness::FairCache;
-use crate::scope::Scope;
 use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Frame, Message, Method, Reply, Request, meta};
 
@@ -37,7 +35,7 @@ impl Affinity {
     /// Remembers the handle in a reply from this endpoint, if it has one.
     pub fn note(&self, frame: &Frame, credentials: &Credentials, endpoint: &Arc<Endpoint>) {
         if let Some(handle) = handle_in_reply(frame) {
-            let (owner, key) = (owner_of(credentials), self.hasher.hash_one(handle));
+            let (owner, key) = (credentials.owner(), self.hasher.hash_one(handle));
             let mut endpoints = self.endpoints.lock();
             endpoints.insert(&owner, key, endpoint.clone(), 1);
         }
@@ -46,13 +44,8 @@ impl Affinity {
     pub fn of(&self, request: &Request, credentials: &Credentials) -> Option<Arc<Endpoint>> {
         let key = self.hasher.hash_one(handle_in_request(request)?);
         let mut endpoints = self.endpoints.lock();
-        endpoints.get(&owner_of(credentials), &key).cloned()
+        endpoints.get(&credentials.owner(), &key).cloned()
     }
-}
-
-fn owner_of(credentials: &Credentials) -> Owner {
-    let scope = credentials.scope.as_deref();
-    scope.map_or_else(|| Scope::default().owner(), Scope::owner)
 }
 
 fn handle_in_reply(frame: &Frame) -> Option<String> {

@@ -143,6 +143,5 @@ fn identify(credentials: &Credentials) -> (Owner, JarKey) {
         }
     }
     let scope = credentials.scope.clone();
-    let owner = scope.as_deref().unwrap_or(&Scope::default()).owner();
-    (owner, (scope, digest.finalize().into()))
+    (credentials.owner(), (scope, digest.finalize().into()))
 }

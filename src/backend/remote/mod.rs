@@ -41,7 +41,7 @@ impl Transport for Http {
         let posting = Posting {
             is_call: matches!(message, Message::Request(it) if it.method == wire::Method::CallTool),
             preferred: match message {
-                Message::Request(it) if self.is_modern() => {
+                Message::Request(it) if self.is_modern() && self.endpoints.are_several() => {
                     self.endpoints.affinity.of(it, &credentials)
                 }
                 _ => None,

@@ -44,7 +44,7 @@ pub async fn spawn(
         services.processes.acquire().await,
     ];
     let (mut spec, folders) = prepare(connector, command, options).await?;
-    let tree = options.tree.clone();
+    let (tree, interim) = (options.tree.clone(), options.interim.clone());
     if let Some(tree) = tree.clone() {
         let replacing = tokio::task::spawn_blocking(move || tree.replace_launcher(spec));
         spec = replacing.await.map_err(|_| shutting_down())?;
@@ -68,7 +68,7 @@ pub async fn spawn(
     let supervising = supervise(rpc.clone(), process, tasks, slots);
     rpc.spawn(async move {
         supervising.await;
-        drop((folders, tree));
+        drop((folders, tree, interim));
     });
     Ok(rpc)
 }

@@ -78,6 +78,7 @@ impl Instance {
             shows_stderr: upstream.is_for_windows,
             launch,
             tree: None,
+            interim: None,
             access: self.access(),
             timeout,
             on_unsolicited: Arc::new(move |message, concerns| {

@@ -40,8 +40,20 @@ impl Instance {
         let Some((package, cwd)) = package_of(&options.launch) else {
             return Ok((backend::connect(connector, options).await?, began));
         };
-        let Plan { trial, tree } = package.plan(cwd).await;
-        let installed = options.running(tree.clone());
+        let Plan {
+            trial,
+            tree,
+            interim,
+        } = package.plan(cwd).await;
+        // The drain has cut the install short, and a launcher would begin it all over.
+        let is_draining = self.upstream.context.services.draining.is_cancelled();
+        if is_draining && package.awaits_first_install() {
+            return Err(Failure::unavailable("the proxy is shutting down"));
+        }
+        let installed = ConnectOptions {
+            interim,
+            ..options.running(tree.clone())
+        };
         if let Some(trial) = trial {
             return Box::pin(self.connect_on_trial(&installed, package, trial)).await;
         }

@@ -9,6 +9,7 @@ use crate::catalog::served::Item;
 use crate::wire::Object;
 
 /// A word in a tool's name says more than one in its description, and one in a parameter less.
+/// The weights were chosen on other queries of MetaTool's than the manual reports on.
 const NAME_WEIGHT: f32 = 3.0;
 const PARAMETER_WEIGHT: f32 = 0.3;
 /// A stop word can only tell apart tools that match anyway, such as `turn_on` and `turn_off`.

@@ -12,11 +12,12 @@ pub mod vectors;
 use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
+use rmcp::model::{Tool, ToolAnnotations};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use self::app::AppRole;
-use self::effect::Effect;
+use self::effect::{Effect, is_marked_idempotent};
 use self::listing::Listing;
 use self::pins::Pins;
 use self::signature::Signature;
@@ -129,6 +130,12 @@ impl LeftOut {
 }
 
 impl Item {
+    /// Whether the tool says that running it twice does no harm.
+    pub fn is_repeatable(&self) -> bool {
+        self.effect == Effect::ReadOnly
+            || is_marked_idempotent(&self.definition.object().unwrap_or_default())
+    }
+
     /// Stands for a tool or prompt that the server doesn't list, where that is served alone.
     pub fn unlisted(config: &ServerConfig, name: &str) -> Self {
         let merged_name = names::prefix(config) + renamed(config, name);
@@ -199,19 +206,17 @@ impl ServedLists {
     pub fn with_sign_in(mut self, config: &ServerConfig) -> Self {
         let name = names::sign_in_tool(config);
         let server = &config.display_name;
-        let definition = json!({
-            "name": name,
-            "title": format!("Sign in to {server}"),
-            "description": format!(
-                "Signs the user in to {server}, after which its tools are listed. Call it with no arguments to get a \
-                 link for the user. When the user has opened the link and tells you the code that it showed, call it \
-                 with that code."
-            ),
-            "inputSchema": {"type": "object", "properties": {
-                "code": {"type": "string", "description": "The code that the user was shown after signing in."},
-            }},
-            "annotations": {"destructiveHint": false},
-        });
+        let description = format!(
+            "Signs the user in to {server}, after which its tools are listed. Call it with no arguments to get a \
+             link for the user. When the user has opened the link and tells you the code that it showed, call it \
+             with that code."
+        );
+        let schema = rmcp::object!({"type": "object", "properties": {
+            "code": {"type": "string", "description": "The code that the user was shown after signing in."},
+        }});
+        let definition = Tool::new(name.clone(), description, schema)
+            .with_title(format!("Sign in to {server}"))
+            .annotate(ToolAnnotations::new().destructive(false));
         self.tools.push(Arc::new(Item {
             uncut_name: name.clone(),
             name,

@@ -30,7 +30,11 @@ use super::served::LeftOut;
 use crate::config::Profile;
 use crate::wire::{Era, Json, ListKind};
 
-/// The merged lists of one profile's servers.
+/// The merged lists of one profile's servers, as some callers see them at one moment.
+///
+/// It answers list requests, and finds the [`Route`] that a listed name leads to. Callers whose
+/// servers list the same share a view. One who has lists of her own gets a view that shares the
+/// parts of all the other servers.
 pub struct View {
     pub profile: Arc<Profile>,
     /// The profile's servers, the disabled and the broken included.

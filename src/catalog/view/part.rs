@@ -59,7 +59,7 @@ impl Part {
     ) -> impl Iterator<Item = (usize, &'a Route)> + Clone {
         let routes = self.section.routes.iter().enumerate();
         routes.filter(move |(position, route)| {
-            self.is_served(*position) && filter.is_none_or(|filter| filter.allows(route))
+            self.is_served(*position) && filter.is_none_or(|filter| route.passes(filter))
         })
     }
 

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::ToolFilter;
 use crate::catalog::Server;
 use crate::catalog::served::Item;
-use crate::catalog::served::effect::{Effect, is_marked_idempotent};
+use crate::catalog::served::effect::Effect;
 use crate::config::{Confirmation, Globs};
 use crate::telemetry::metrics::ServerMetrics;
 
@@ -41,15 +42,14 @@ impl Route {
         self.item.is_sign_in || self.matches(globs)
     }
 
+    /// Like [`Self::is_allowed_by`], for a caller's own filter.
+    pub fn passes(&self, filter: &ToolFilter) -> bool {
+        self.item.is_sign_in || self.item.names().any(|name| filter.matches(name))
+    }
+
     /// A sign-in counts, since the tools that only read are out of reach without it.
     pub fn is_read_only(&self) -> bool {
         self.item.is_sign_in || self.item.effect == Effect::ReadOnly
-    }
-
-    /// Whether the tool says that running it twice does no harm.
-    pub fn is_repeatable(&self) -> bool {
-        self.is_read_only()
-            || is_marked_idempotent(&self.item.definition.object().unwrap_or_default())
     }
 
     pub fn detach_after(&self) -> Option<Duration> {

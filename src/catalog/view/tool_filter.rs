@@ -2,7 +2,6 @@
 
 use http::HeaderValue;
 
-use super::Route;
 use crate::wire::RpcError;
 
 const MAX_HEADER_BYTES: usize = 4096;
@@ -84,12 +83,7 @@ impl ToolFilter {
         *set(&mut self.words[place / BITS]) |= 1 << (place % BITS);
     }
 
-    /// A sign-in always passes, since the tools that the filter names are out of reach without it.
-    pub fn allows(&self, tool: &Route) -> bool {
-        tool.item.is_sign_in || tool.item.names().any(|name| self.matches(name))
-    }
-
-    fn matches(&self, name: &str) -> bool {
+    pub fn matches(&self, name: &str) -> bool {
         let mut reached = Vec::from_iter(self.words.iter().map(|it| it.starts));
         for letter in name.chars() {
             let letter = (letter as usize).min(OTHER_LETTER.into());

@@ -75,7 +75,8 @@ impl Sources {
         self.unusable
     }
 
-    /// Reads each file again, and returns whether any differs from what was loaded.
+    /// Reads each file again, and returns whether any differs from what was loaded. Contents are
+    /// compared, so that a swapped link or a rotated secret is noticed whatever its times say.
     pub fn have_changed(&self) -> bool {
         // A pipe that has taken a file's place would block.
         let now = |path: &Path| path.is_file().then(|| digest(&read_bounded(path)))?;

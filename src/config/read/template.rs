@@ -104,33 +104,33 @@ impl Template {
     /// The string with `workspace` in place of each `${workspace}`. A caller's variable is shown as
     /// it is written.
     pub fn with_workspace(&self, workspace: &str) -> String {
-        let show = |part: &Part| match part {
-            Part::Text(text) => text.clone(),
-            Part::Workspace => workspace.into(),
-            Part::Caller(variable) => variable.to_string(),
-        };
-        self.0.iter().map(show).collect()
+        self.render(str::to_owned, workspace, CallerVariable::to_string)
     }
 
     /// The text that would be read as this template.
     pub(in crate::config) fn written(&self) -> String {
-        let write = |part: &Part| match part {
-            Part::Text(text) => text.replace("${", "$${"),
-            Part::Workspace => "${workspace}".into(),
-            Part::Caller(variable) => variable.to_string(),
-        };
-        self.0.iter().map(write).collect()
+        let escape = |text: &str| text.replace("${", "$${");
+        self.render(escape, "${workspace}", CallerVariable::to_string)
     }
 
     /// The string with what `show` makes of each caller's variable. It must have no `${workspace}`.
     pub(in crate::config) fn with_variables(
         &self,
-        mut show: impl FnMut(&CallerVariable) -> String,
+        show: impl FnMut(&CallerVariable) -> String,
+    ) -> String {
+        self.render(str::to_owned, "", show)
+    }
+
+    fn render(
+        &self,
+        write_text: impl Fn(&str) -> String,
+        workspace: &str,
+        mut write_variable: impl FnMut(&CallerVariable) -> String,
     ) -> String {
         let write = |part: &Part| match part {
-            Part::Text(text) => text.clone(),
-            Part::Workspace => String::new(),
-            Part::Caller(variable) => show(variable),
+            Part::Text(text) => write_text(text),
+            Part::Workspace => workspace.into(),
+            Part::Caller(variable) => write_variable(variable),
         };
         self.0.iter().map(write).collect()
     }

@@ -11,6 +11,7 @@ use crate::config::read::values::{Timeout, keywords, setting};
 use crate::config::{Globs, NamedHeader};
 
 /// A service that the proxy asks about each matching tool call.
+#[derive(PartialEq)]
 pub struct Hook {
     pub on: HookPoint,
     pub url: Url,

@@ -49,11 +49,17 @@ pub fn recipe_of(program: &Program) -> Option<Recipe> {
 
 /// The same wherever the same would be installed, as in an image's build and in its container.
 pub fn dir_name(recipe: &Recipe, launch: &LaunchSpec, inputs: &PackageInputs) -> String {
-    let settings: BTreeMap<_, _> = (launch.env.iter())
+    let mut settings: BTreeMap<_, _> = (launch.env.iter())
         .filter(|(name, _)| recipe.is_setting(name))
         .map(|(name, it)| (name.to_string_lossy().to_uppercase(), it.to_string_lossy()))
         .filter(|(name, _)| !INCIDENTAL_SETTINGS.iter().any(|it| name.contains(it)))
         .collect();
+    // Another home has other files of settings, which may name another registry.
+    let own_home = std::env::var_os("HOME");
+    let other_home = launch
+        .variable("HOME")
+        .filter(|it| Some(*it) != own_home.as_deref());
+    settings.extend(other_home.map(|home| ("HOME".into(), home.to_string_lossy())));
     // What one profile's credentials have fetched is not another's to run.
     let profile = inputs.config.profile.as_ref();
     let identity = serde_json::json!([

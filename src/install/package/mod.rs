@@ -15,7 +15,7 @@ pub use self::entry::is_dir_name;
 use self::entry::{dir_name, recipe_of};
 pub use self::status::InstallStatus;
 use super::installer::Installer;
-use super::package_dir::{PackageDir, Trees};
+use super::package_dir::{InterimRun, PackageDir, Trees};
 use super::recipe::Recipe;
 use super::record::Record;
 use super::tree::Tree;
@@ -54,6 +54,8 @@ pub struct Plan {
     pub trial: Option<Trial>,
     /// `None` is the command as it is.
     pub tree: Option<Arc<Tree>>,
+    /// To be kept for as long as the launcher runs, if that only stands in for the first install.
+    pub interim: Option<Arc<InterimRun>>,
 }
 
 pub struct Trial {
@@ -106,9 +108,13 @@ impl Package {
 
     /// Waits for the first install, if that has never been tried.
     pub async fn install_once(self: &Arc<Self>, cwd: Option<&Path>) {
-        if self.is_awaited && self.trees(cwd).await.is_some() && self.dir.record.lock().is_blank() {
+        if self.is_awaited && self.trees(cwd).await.is_some() && self.awaits_first_install() {
             self.run_check(Check::Presence, Record::is_blank).await;
         }
+    }
+
+    pub fn awaits_first_install(&self) -> bool {
+        self.is_awaited && !self.is_bypassed.load(Relaxed) && self.dir.record.lock().is_blank()
     }
 
     /// Call [`Self::current`] first, which reads whether there is a candidate.
@@ -118,7 +124,18 @@ impl Package {
             true => self.hand_over().await,
             false => None,
         };
-        let Trees { current, candidate } = self.trees(cwd).await.unwrap_or_default();
+        let Some(Trees { current, candidate }) = self.trees(cwd).await else {
+            return Plan::default();
+        };
+        if self
+            .must_run_launcher(current.as_ref().or(candidate.as_ref()))
+            .await
+        {
+            return Plan {
+                interim: Some(self.dir.join_interim_run()),
+                ..Plan::default()
+            };
+        }
         let last_trial = current.as_ref().and_then(|it| it.record.trial_ms);
         if let Some((tree, handed_over)) = candidate.zip(handed_over) {
             let is_awaited = self.dir.is_trial_awaited.swap(false, Relaxed);
@@ -134,6 +151,7 @@ impl Package {
             return Plan {
                 trial: Some(trial),
                 tree: current,
+                interim: None,
             };
         }
         // A first tree is held against the launcher, if the verdict can be kept.
@@ -145,9 +163,22 @@ impl Package {
                     patience: Duration::MAX,
                     replaces: None,
                 }),
-                tree: None,
+                ..Plan::default()
             },
-            tree => Plan { trial: None, tree },
+            tree => Plan {
+                tree,
+                ..Plan::default()
+            },
+        }
+    }
+
+    /// A server that the launcher still runs may yet write beside its code. All windows must see
+    /// those files, so none gets the tree until then.
+    async fn must_run_launcher(&self, current: Option<&Arc<Tree>>) -> bool {
+        match current {
+            _ if self.is_awaited => false,
+            None => true,
+            Some(tree) => self.dir.has_interim_run() && self.may_run_launcher(tree).await,
         }
     }
 

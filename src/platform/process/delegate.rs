@@ -22,6 +22,7 @@ pub struct Delegate {
     /// `None` if the shim is in another PID namespace, whose ids mean nothing here.
     pid: Option<u32>,
     /// Whether a child of the proxy's would have the shim's umask, and be as confined as the shim is.
+    /// A window that differs shares no process, so `--share` is no way out of a client's sandbox.
     pub is_like_proxy: bool,
     /// macOS may discard a socket that is closed while it is being passed.
     _shims_end: BlockingStream,

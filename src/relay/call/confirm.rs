@@ -3,7 +3,8 @@
 //! It comes after the hooks, so the arguments that the person sees are those that are sent.
 
 use humantime::format_duration;
-use serde_json::{Value, json};
+use rmcp::model::{ElicitRequestParams, ElicitationSchema};
+use serde_json::json;
 use sha2::{Digest, Sha256};
 use tokio::time::{Instant, timeout_at};
 
@@ -162,23 +163,24 @@ async fn decide(
 /// Some clients accept every form without showing it. They can't fill in a required field.
 ///
 /// `None` if the arguments are too long for a form, which must never show just a part of them.
-fn form(question: &ConfirmationRequest) -> Option<Value> {
+fn form(question: &ConfirmationRequest) -> Option<ElicitRequestParams> {
     let ConfirmationRequest { server, tool, .. } = question;
     let (arguments, is_cut) = question.shown_arguments(MAX_FORM_BYTES);
     if is_cut {
         return None;
     }
-    Some(json!({
-        "message": format!("Allow the tool {tool} of the server {server} to run with these arguments?\n\n{arguments}"),
-        "requestedSchema": {
-            "type": "object",
-            "properties": {
-                "allow": {"type": "boolean", "title": "Allow this call"},
-                "name": {"type": "string", "title": "Your name, for the record (optional)"},
-            },
-            "required": ["allow"],
-        },
-    }))
+    Some(ElicitRequestParams::FormElicitationParams {
+        meta: None,
+        message: format!(
+            "Allow the tool {tool} of the server {server} to run with these arguments?\n\n{arguments}"
+        ),
+        requested_schema: ElicitationSchema::builder()
+            .required_bool_with("allow", |field| field.title("Allow this call"))
+            .optional_string_with("name", |field| {
+                field.title("Your name, for the record (optional)")
+            })
+            .build_unchecked(),
+    })
 }
 
 fn read_answer(answer: &Object) -> Result<Decision, NotAsked> {

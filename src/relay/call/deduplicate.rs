@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::inspect::has_result_hooks;
 use super::record::CallRecorder;
 use super::resolve::Resolution;
 use super::tool_call::ToolCall;
@@ -99,14 +100,15 @@ pub async fn wait_for(
     mut waiter: Waiter,
     recorder: &CallRecorder,
 ) -> Result<Reply, CallError> {
+    let shows_progress = !has_result_hooks(&request.snapshot.settings);
     tokio::select! {
         biased;
         result = waiter.result() => return Ok(check_room(request, result?)?),
-        failure = call.detached(recorder.record().began) => return Err(failure.into()),
+        failure = call.detached(recorder.record().began, shows_progress) => return Err(failure.into()),
         () = call.timed_out() => {}
     }
     call.target.server.timed_out(Phase::Call);
-    let mut failure = Stop::CallTimeout(call.call_timeout).failure(Outcome::Unknown);
+    let mut failure = Stop::CallTimeout(call.config.call_timeout).failure(Outcome::Unknown);
     failure.cause += "; the call goes on, and the same idempotency key gets its result";
     Err(failure.into())
 }

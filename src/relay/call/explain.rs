@@ -7,6 +7,7 @@ use serde_json::Number;
 
 use crate::relay::error::clipped;
 use crate::relay::task_origins::OriginatingCall;
+use crate::wire::notice::Notices;
 use crate::wire::{ErrorCode, Json, Object, Reply, era};
 
 const MAX_PROBLEMS: usize = 10;
@@ -15,10 +16,17 @@ pub fn explain(origin: &OriginatingCall, reply: &mut Reply) {
     let is_invalid_params = reply.error_code() == Some(ErrorCode::INVALID_PARAMS);
     match reply {
         Reply::Result(result) if result.get("isError") == Some(Json::TRUE) => {
-            let blocks = result.get("content").and_then(|content| content.elements());
-            if let (Some(mut blocks), Some(explanation)) = (blocks, explanation(origin)) {
+            let Some(explanation) = explanation(origin) else {
+                return;
+            };
+            // The notices stay last.
+            let notices = Notices::take_from(result);
+            if let Some(mut blocks) = result.get("content").and_then(|it| it.elements()) {
                 blocks.push(era::text_block(&explanation).to_json());
                 result.set("content", Json::array(&blocks));
+            }
+            if let Some(notices) = notices {
+                notices.append_to(result);
             }
         }
         Reply::Error(error) if is_invalid_params => {

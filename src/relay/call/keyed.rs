@@ -97,9 +97,9 @@ impl KeyedRun {
         // Until the store has been offered the call's end, its retries are answered from here.
         let is_waiting_for_store = {
             let mut storing = pin!(async {
-                let is_done = self.store(&request, &result).await;
+                let is_waiting = self.store(&request, &result).await.is_err();
                 request.relay.running_calls.leave(&self.new_key.key.id);
-                !is_done
+                is_waiting
             });
             let in_time = timeout(STORE_TIMEOUT, &mut storing).await;
             // A call that its caller has cancelled is recorded as that, unless it got its reply after all.
@@ -150,11 +150,15 @@ impl KeyedRun {
         }
     }
 
-    /// Stores how the call has ended, or frees the key if a retry should run. Returns false if its
+    /// Stores how the call has ended, or frees the key if a retry should run. After an error, its
     /// result has been left to wait for the store.
-    async fn store(&self, request: &RequestContext, result: &Result<Reply, CallError>) -> bool {
+    async fn store(
+        &self,
+        request: &RequestContext,
+        result: &Result<Reply, CallError>,
+    ) -> Result<(), StoreError> {
         let Some(claim) = &self.claim else {
-            return true;
+            return Ok(());
         };
         let kept = match result {
             Ok(reply) => Some(Ok(reply)),
@@ -170,13 +174,13 @@ impl KeyedRun {
             Some(kept) => idempotency::stored_form(&self.running.target, kept),
             None => {
                 report(calls.release(claim, settings).await.map(|()| true));
-                return true;
+                return Ok(());
             }
         };
         let written = calls
             .finish(claim, &request.owner(), stored, settings)
             .await;
-        written.map(|was_open| report(Ok(was_open))).is_ok()
+        written.map(|was_open| report(Ok(was_open)))
     }
 }
 

@@ -4,10 +4,11 @@
 //! |---|---|
 //! | `resolve` | Binds the call to the server that the tool's name leads to |
 //! | `deduplicate` | Gives a retry the result of the call that had its idempotency key |
+//! | `rejoin` | Without a key, gives a retry the call that its caller has left |
 //! | `sign_in` | Has a user sign in to a server that needs her own tokens |
 //! | `project` | Refuses a client that is in another project than the server works on |
 //! | `keyed` | With an idempotency key, runs the following steps once, in a task that outlives the request |
-//! | `outlast` | Without one, keeps a call that outlasts its caller's patience, and gives it to the retry |
+//! | `outlast` | Without one, keeps a call that outlasts its caller's patience |
 //! | `authorize` | Applies the rate limit and the hooks. A new check on calls goes here |
 //! | `confirm` | Holds the call until a person agrees |
 //! | `dispatch` | Sends the call, at most once, and waits for the reply |
@@ -34,6 +35,7 @@ mod paginate;
 mod project;
 mod read_result;
 mod record;
+mod rejoin;
 mod resolve;
 mod search;
 mod sign_in;
@@ -52,10 +54,12 @@ use self::keyed::KeyedRun;
 use self::notify::notify_of_reset;
 use self::paginate::paginate;
 use self::record::CallRecorder;
+use self::rejoin::rejoin;
 use self::resolve::resolve;
 pub use self::task_result::finish_task_result;
 use self::tool_call::{CallKind, ToolCall};
 use self::transform::transform;
+use super::client::held;
 use super::context::RequestContext;
 use super::error::CallError;
 use super::rewrite::Mount;
@@ -107,6 +111,14 @@ async fn run_pipeline(
         Attempt::First(key) => key,
         Attempt::Retry(reply) => return Ok(reply),
     };
+    if request.is_stale_continuation {
+        return Err(held::invalid_state().into());
+    }
+    if key.is_none()
+        && let Some(result) = rejoin(request, &call, recorder).await
+    {
+        return result;
+    }
 
     if let Some(server) = sign_in::server_to_sign_in_to(&resolution) {
         let tool_call = resolution.is_ok().then_some(&call);

@@ -10,7 +10,7 @@ pub fn notify_of_reset(request: &RequestContext, binding: &Binding, result: &mut
     let look_up = || request.relay.resets.find(&request.caller, binding);
     if era::has_tool_output(result)
         && let Some(history) = request.history.get().cloned().or_else(look_up)
-        && let Some(loss) = history.untold(request.is_awaited())
+        && let Some(loss) = history.untold(request.informs_caller())
     {
         let server = binding.entry.name();
         let text = format!("server {server:?}: {loss}. This call ran without it.");

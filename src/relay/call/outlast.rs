@@ -1,32 +1,27 @@
 //! A step of a call with no idempotency key: keep it when it outlasts its caller's patience, so that
-//! the same call again gets its result and doesn't run it twice.
+//! the same call again gets its result and doesn't run it twice. `rejoin` answers that retry.
 //!
 //! Most calls end in time. So a call runs in its request's own task, unless it has a `detachAfter`,
 //! and is shared only at the moment that its caller leaves.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use humantime::{format_duration, format_rfc3339_seconds};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::Instrument;
 
 use super::authorize::BoundCall;
 use super::record::CallRecorder;
+use super::rejoin::{self, ClaimGuard};
 use crate::catalog::Route;
 use crate::relay::context::RequestContext;
 use crate::relay::error::CallError;
 use crate::relay::forward::Stop;
-use crate::relay::idempotency::implied_key;
+use crate::relay::idempotency::ImpliedKey;
 use crate::relay::shared::{Claim, SharedCall, Sharing, Waiter, no_room};
-use crate::store::CallKey;
-use crate::telemetry::record::Stage;
-use crate::wire::notice::{self, NoticeCode};
-use crate::wire::{
-    Era, Failure, FailureCode, Json, Object, Outcome, Priority, Reply, SMALL_MESSAGE_BYTES, era,
-};
+use crate::wire::{Failure, Json, Outcome, Priority, Reply, SMALL_MESSAGE_BYTES};
 
 /// The steps that follow this one.
 type Work = BoxFuture<'static, Result<Reply, CallError>>;
@@ -36,63 +31,46 @@ pub async fn run(
     call: Box<BoundCall>,
     recorder: &mut CallRecorder,
 ) -> Result<Reply, CallError> {
-    if let Some(client) = &request.caller.client {
-        client.settle_cancellations().await;
-    }
-    let mut guard = CallGuard {
-        request,
-        recorder,
-        route: call.route.clone(),
-        arguments: call.arguments(),
-        work: None,
-        claim: None,
-    };
-    if let Some(claim) = guard.find_earlier() {
-        return Box::pin(guard.return_to(claim, &call.params)).await;
-    }
-    let detach_after = request.detach_after(&call.route, &call.params);
+    let (route, arguments) = (call.route.clone(), call.arguments());
+    let detach_after = request.detach_after(&route, &call.params);
     let own_request = request.clone();
     let work = async move { super::check_and_execute(&own_request, call, None).await };
-    guard.work = Some(Box::pin(work));
-    if detach_after.is_none() {
-        return guard.run_in_place().await;
+    let mut guard = WorkGuard {
+        request,
+        recorder,
+        route,
+        arguments,
+        work: Some(Box::pin(work)),
+    };
+    match detach_after {
+        None => guard.run_in_place().await,
+        Some(patience) => Box::pin(guard.run_detachable(patience)).await,
     }
-    let (claim, waiter) = guard.share(detach_after).ok_or_else(no_room)?;
-    Box::pin(guard.wait(claim, waiter)).await
 }
 
-/// One request's part in a call. If it is dropped while it has the work or the claim, its caller
-/// has cancelled.
-struct CallGuard<'a> {
+/// Holds a call that runs in its request's task. If it is dropped meanwhile, its caller has cancelled.
+struct WorkGuard<'a> {
     request: &'a Arc<RequestContext>,
     recorder: &'a mut CallRecorder,
     route: Route,
     /// As the caller gave them. A hook may send others.
     arguments: Json,
     work: Option<Work>,
-    claim: Option<Claim>,
 }
 
-impl CallGuard<'_> {
-    fn key(&self) -> CallKey {
-        implied_key(&self.request.caller, &self.route, &self.arguments)
-    }
-
-    fn leave(&self, claim: Claim) {
-        self.request.relay.left_calls.leave(self.key(), claim);
-    }
-
-    fn find_earlier(&self) -> Option<Claim> {
-        let (left_calls, owner) = (&self.request.relay.left_calls, self.request.owner());
-        if !left_calls.has_any_of(&owner) {
-            return None;
-        }
-        let key = self.key();
-        let mut claims = std::iter::from_fn(|| left_calls.take(&owner, key));
-        claims.find(|claim| !is_void(&claim.call, &self.route))
+impl WorkGuard<'_> {
+    fn key(&self) -> ImpliedKey {
+        let Route { server, item } = &self.route;
+        ImpliedKey::new(
+            &self.request.caller,
+            &item.name,
+            &self.arguments,
+            &server.config,
+        )
     }
 
     async fn run_in_place(&mut self) -> Result<Reply, CallError> {
+        let mut has_hung_up = false;
         while let Some(work) = &mut self.work {
             tokio::select! {
                 biased;
@@ -100,19 +78,35 @@ impl CallGuard<'_> {
                     self.work = None;
                     return result;
                 }
-                () = self.request.hung_up.notified() => {}
+                _ = self.request.hung_up.wait(), if !has_hung_up => has_hung_up = true,
             }
-            if !self.route.is_repeatable()
-                && let Some((claim, _)) = self.share(None)
+            if !self.route.item.is_repeatable()
+                && let Some((claim, _)) = self.share(self.key(), None)
             {
-                self.leave(claim);
+                self.request.relay.left_calls.leave(claim);
             }
         }
-        Err(hung_up())
+        Err(rejoin::hung_up())
+    }
+
+    async fn run_detachable(&mut self, patience: Duration) -> Result<Reply, CallError> {
+        let (request, key) = (self.request, self.key());
+        if !self.route.item.is_repeatable()
+            && let Some(began) = request.relay.detached_calls.take_orphan(&key).await
+        {
+            return Err(rejoin::orphaned(began));
+        }
+        let (claim, waiter) = self.share(key, Some(patience)).ok_or_else(no_room)?;
+        let began = self.recorder.record().began;
+        ClaimGuard::new(request, claim).wait(waiter, began).await
     }
 
     /// Moves the work to a task of its own, if there is room for one more.
-    fn share(&mut self, detach_after: Option<Duration>) -> Option<(Claim, Waiter)> {
+    fn share(
+        &mut self,
+        key: ImpliedKey,
+        detach_after: Option<Duration>,
+    ) -> Option<(Claim, Waiter)> {
         let request = self.request;
         let sharing = detach_after.map_or(Sharing::Abandoned, |_| Sharing::Detachable);
         let id = std::array::from_fn(|_| fastrand::u8(..));
@@ -128,7 +122,7 @@ impl CallGuard<'_> {
         request.relay.running_calls.enter(&call).ok()?;
 
         let waiter = request.wait_for(&call);
-        let (claim, unwanted) = Claim::new(call.clone());
+        let (claim, unwanted) = Claim::new(call.clone(), key);
         let task = SharedRun {
             request: request.clone(),
             call,
@@ -139,124 +133,18 @@ impl CallGuard<'_> {
         tokio::spawn(running.in_current_span());
         Some((claim, waiter))
     }
-
-    /// The claim is used up only by the call's result.
-    async fn wait(&mut self, claim: Claim, mut waiter: Waiter) -> Result<Reply, CallError> {
-        // A legacy client's questions stay open after the request that they came with.
-        let caller = &self.request.caller;
-        let client = caller
-            .client
-            .as_ref()
-            .filter(|_| caller.era() == Era::Legacy);
-        let client = client.map(|it| it.id);
-        if let Some((_, number)) = claim.asked.filter(|(asked, _)| Some(*asked) == client) {
-            waiter.last_asked = number;
-        }
-        let call = self.claim.insert(claim).call.clone();
-        let (answer, is_heard) = tokio::select! {
-            biased;
-            () = call.cancelled.cancelled() => (may_have_run(&call), true),
-            () = self.request.hung_up.notified() => (hung_up(), false),
-            result = waiter.result() => {
-                self.claim = None;
-                return result;
-            }
-            failure = call.detached(self.recorder.record().began) => (failure.into(), true),
-        };
-        if let Some(mut claim) = self.claim.take() {
-            claim.asked = client.filter(|_| is_heard).zip(Some(waiter.last_asked));
-            self.leave(claim);
-        }
-        Err(answer)
-    }
-
-    /// Answers a retry from what has become of the earlier call.
-    async fn return_to(&mut self, mut claim: Claim, params: &Object) -> Result<Reply, CallError> {
-        let (request, call) = (self.request, claim.call.clone());
-        self.recorder.set_joined(&call.record);
-        request.enter_stage(Some(Stage::Server));
-        let mut result = match call.result() {
-            Some(Ok(Reply::Result(result))) if era::has_tool_output(&result) => result,
-            Some(Ok(reply)) => return Ok(reply),
-            _ if call.cancelled.is_cancelled() => return Err(may_have_run(&call)),
-            Some(Err(error)) => return Err(error),
-            None => return self.wait(claim, request.wait_for(&call)).await,
-        };
-
-        let earlier = format!(
-            "the same call was made {}, and has ended since",
-            when(&call)
-        );
-        let would_hide_notice =
-            result.has(era::STRUCTURED_CONTENT) && request.caller.hides_notices(params);
-        if would_hide_notice && !std::mem::replace(&mut claim.is_announced, true) {
-            self.leave(claim);
-            return Err(Failure::new(FailureCode::EarlierCall, Outcome::Unknown, earlier).into());
-        }
-        let text = format!(
-            "{earlier}. This is its result; nothing ran now. Calling again runs the tool anew."
-        );
-        notice::add(&mut result, NoticeCode::EarlierCall, &text);
-        Ok(Reply::Result(result))
-    }
 }
 
-impl Drop for CallGuard<'_> {
+impl Drop for WorkGuard<'_> {
     fn drop(&mut self) {
-        let is_worth_keeping =
-            |it: &Self| it.recorder.record().progress().was_sent() && !it.route.is_repeatable();
-        if self.work.is_some() && is_worth_keeping(self) {
-            self.claim = self.share(None).map(|(claim, _)| claim);
-        }
-        if let Some(claim) = self.claim.take() {
-            claim.call.cancelled.cancel();
-            if !is_void(&claim.call, &self.route) {
-                self.leave(claim);
-            }
+        if self.work.is_some()
+            && self.recorder.record().progress().was_sent()
+            && !self.route.item.is_repeatable()
+            && let Some((claim, _)) = self.share(self.key(), None)
+        {
+            rejoin::cancel(self.request, claim);
         }
     }
-}
-
-/// Whether the same call had better run anew than be told of this one.
-fn is_void(call: &SharedCall, route: &Route) -> bool {
-    use FailureCode::{Overloaded, RateLimited, ServerUnavailable, ToolTimeout};
-    let is_cancelled = call.cancelled.is_cancelled();
-    match call.result() {
-        // Such a reason may have passed by now.
-        Some(Err(CallError::Failed(failure))) if failure.outcome == Outcome::NotSent => {
-            is_cancelled
-                || matches!(
-                    failure.code,
-                    Overloaded | RateLimited | ServerUnavailable | ToolTimeout
-                )
-        }
-        _ => is_cancelled && (route.is_repeatable() || !call.record.progress().was_sent()),
-    }
-}
-
-fn when(call: &SharedCall) -> String {
-    let elapsed = call.record.began.elapsed();
-    let time = format_rfc3339_seconds(SystemTime::now() - elapsed);
-    let ago = format_duration(Duration::from_secs(elapsed.as_secs()));
-    format!("{ago} ago, at {time}")
-}
-
-fn may_have_run(call: &SharedCall) -> CallError {
-    let cause = format!(
-        "the same call was made {}, and was given up with no reply. Nothing ran now, and calling again runs the tool",
-        when(call)
-    );
-    Failure::new(FailureCode::ToolTimeout, Outcome::Unknown, cause).into()
-}
-
-/// Nobody reads this.
-fn hung_up() -> CallError {
-    Failure::new(
-        FailureCode::StillRunning,
-        Outcome::Unknown,
-        "its caller hung up",
-    )
-    .into()
 }
 
 /// The task of a shared call.

@@ -3,7 +3,7 @@
 //! Until she has, the server's only tool is the proxy's own `sign_in`, and every call gives her a
 //! link. A client that can put a link and a form to its user does all of it within one call.
 
-use serde_json::json;
+use rmcp::model::{ElicitRequestParams, ElicitationSchema};
 
 use super::resolve::Resolution;
 use super::tool_call::ToolCall;
@@ -70,18 +70,20 @@ async fn ask_user(
     account: &Account<'_>,
 ) -> Option<String> {
     let server = &server.config.display_name;
-    let link = json!({
-        "mode": "url",
-        "url": account.link(None).ok()?.as_str(),
-        "message": format!("Sign in to {server}. You will be shown a code to enter here."),
-    });
+    let link = ElicitRequestParams::UrlElicitationParams {
+        meta: None,
+        message: format!("Sign in to {server}. You will be shown a code to enter here."),
+        url: account.link(None).ok()?.as_str().into(),
+        elicitation_id: fastrand::u64(..).to_string(),
+    };
     elicit(request, &link).await?;
-    let form = json!({
-        "message": format!("Enter the code that you were shown after signing in to {server}."),
-        "requestedSchema": {"type": "object", "required": ["code"], "properties": {
-            "code": {"type": "string", "title": "Code"},
-        }},
-    });
+    let form = ElicitRequestParams::FormElicitationParams {
+        meta: None,
+        message: format!("Enter the code that you were shown after signing in to {server}."),
+        requested_schema: ElicitationSchema::builder()
+            .required_string_with("code", |field| field.title("Code"))
+            .build_unchecked(),
+    };
     elicit(request, &form)
         .await?
         .object("content")?
@@ -89,7 +91,7 @@ async fn ask_user(
 }
 
 /// Returns the client's answer if its user has accepted.
-async fn elicit(request: &RequestContext, params: &serde_json::Value) -> Option<Object> {
+async fn elicit(request: &RequestContext, params: &ElicitRequestParams) -> Option<Object> {
     let answer = request.elicit(params).await?;
     (answer.str("action")? == "accept").then_some(answer)
 }

@@ -83,7 +83,7 @@ impl Caller {
 
     pub fn may_see_tool(&self, route: &Route) -> bool {
         let filter = self.tool_filter.as_ref();
-        filter.is_none_or(|filter| filter.allows(route))
+        filter.is_none_or(|filter| route.passes(filter))
     }
 
     /// Whether the caller wants this log message. A modern caller wants none unless it names a

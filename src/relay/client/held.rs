@@ -140,26 +140,29 @@ impl HeldCalls {
     }
 
     /// Gives the server a continuation's answer, and returns the call that was held. A client that
-    /// has brought no answer is asked again.
-    pub fn resume(&self, caller: &Caller, method: &Method, params: &Object) -> InFlight {
-        let Some(mut call) = self.take(caller, method, params) else {
-            return InFlight::finished(invalid_state().into());
-        };
+    /// has brought no answer is asked again. `None` if no such call is held.
+    pub fn resume(&self, caller: &Caller, method: &Method, params: &Object) -> Option<InFlight> {
+        let id = self.id_in(caller, method, params)?;
+        let mut call = self.calls.lock().remove(id.as_slice())?;
         let answers = params.object(INPUT_RESPONSES);
         match answers.and_then(|answers| answers.get(INPUT_KEY)?.object()) {
             Some(answer) => call.request.answer(Reply::Result(answer)),
             None if call.request.is_wanted() => call.in_flight.repeat(call.request),
             None => {}
         }
-        call.in_flight
+        Some(call.in_flight)
     }
 
-    fn take(&self, caller: &Caller, method: &Method, params: &Object) -> Option<HeldCall> {
+    pub fn has(&self, caller: &Caller, method: &Method, params: &Object) -> bool {
+        let id = self.id_in(caller, method, params);
+        id.is_some_and(|id| self.calls.lock().contains_key(id.as_slice()))
+    }
+
+    fn id_in(&self, caller: &Caller, method: &Method, params: &Object) -> Option<Vec<u8>> {
         let state = params.str(REQUEST_STATE)?;
         let sealed = state.strip_prefix(PREFIX)?;
         let binding = binding(caller, method, params);
-        let id = self.sealer.open(sealed, &binding)?;
-        self.calls.lock().remove(id.as_slice())
+        self.sealer.open(sealed, &binding)
     }
 }
 

@@ -2,7 +2,6 @@
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::outbox::OutboxReceiver;
@@ -36,12 +35,6 @@ impl InFlight {
             messages,
             repeated: None,
         }
-    }
-
-    /// A request that has its reply from the start.
-    pub fn finished(reply: Reply) -> Self {
-        let (_, no_messages) = mpsc::channel(1);
-        Self::new(std::future::ready(reply).boxed(), no_messages)
     }
 
     /// Has a server request that the client didn't answer come out again.

@@ -8,7 +8,8 @@ use super::verify::CalledTool;
 use crate::catalog::Binding;
 use crate::pool::{Call, Dial};
 use crate::relay::context::RequestContext;
-use crate::wire::era::REQUEST_STATE;
+use crate::relay::fingerprint;
+use crate::wire::era::{self, REQUEST_STATE};
 use crate::wire::{Era, Object, meta};
 
 pub fn describe_call(
@@ -28,14 +29,17 @@ pub fn describe_call(
         call.may_be_asked = binding.entry.era() != Some(Era::Modern)
             && tool.is_some()
             && meta::takes_questions(&caller.capabilities);
-        call.continues = round_of(params);
+        call.continues = era::is_later_round(params).then(|| round_of(request, params, params));
     }
     call
 }
 
-/// Stands for the `requestState` of a result, or of the request that continues it.
-pub fn round_of(payload: &Object) -> Option<u64> {
-    payload.str(REQUEST_STATE).map(digest)
+/// Stands for one round of the call with these `params`. `holder` is the result that asks for the
+/// round, or that round's own params. Two processes may well issue the same `requestState`.
+pub fn round_of(request: &RequestContext, params: &Object, holder: &Object) -> u64 {
+    let subject = request.method.subject_key().and_then(|key| params.str(key));
+    let call = fingerprint::of_call(&subject.unwrap_or_default(), params);
+    digest((&request.caller.id, call, holder.str(REQUEST_STATE)))
 }
 
 fn digest(value: impl Hash) -> u64 {

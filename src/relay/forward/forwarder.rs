@@ -210,7 +210,8 @@ impl<'a> Forwarder<'a> {
             if let Some(task) = era::created_task(result).filter(|_| !lease.is_sessionless()) {
                 let ttl = era::task_ttl(result).unwrap_or(entry.config.max_call_time);
                 lease.hold_for_task(ttl, lease.task_ended(task));
-            } else if let Some(round) = round_of(result) {
+            } else if era::is_input_required(result) {
+                let round = round_of(self.request, &self.outbound.params, result);
                 lease.report(CallEvent::ToBeContinued(round));
             }
         }
@@ -342,6 +343,7 @@ impl<'a> Forwarder<'a> {
             // Checked after a message too, so that a server that never stops talking can time out.
             if self.deadline.is_due() {
                 let checked = self.deadline.check(exchange.input_state());
+                // A keyed call goes on, and a server that has hung must not be waited for that long.
                 if self.deadline.has_run_out() {
                     lease.request_probe();
                 }

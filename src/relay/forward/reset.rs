@@ -41,7 +41,7 @@ pub async fn enter(
     if !must_refuse {
         return Ok(session_use);
     }
-    match request.is_awaited() {
+    match request.informs_caller() {
         true => session_use.refused(),
         false => session_use.not_sent(),
     }
@@ -59,7 +59,7 @@ pub async fn leave(
     match &mut result {
         Err(failure) if failure.outcome == Outcome::NotSent => session_use.not_sent(),
         Err(failure) if lease.is_lost() => {
-            if request.is_awaited() {
+            if request.informs_caller() {
                 session_use.went_down();
             }
             if lease.trace().end() == Some(Eviction::Memory) {

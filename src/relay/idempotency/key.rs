@@ -1,10 +1,10 @@
 //! The idempotency key of a request.
 
+use http::header::AUTHORIZATION;
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::caller::CallerId;
-use crate::catalog::Route;
+use crate::caller::{CallerId, Owner};
 use crate::config::{ConnectionConfig, ServerConfig};
 use crate::relay::client::Caller;
 use crate::relay::fingerprint::{self, Fingerprint};
@@ -65,23 +65,58 @@ impl IdempotencyKey {
     }
 }
 
-/// Stands in for a key where a call has none: it is equal for one caller's equal calls.
-pub fn implied_key(caller: &Caller, route: &Route, arguments: &Json) -> CallKey {
-    let server = &route.server.config;
-    let mut digest =
-        Sha256::new_with_prefix(fingerprint::of_arguments(&route.item.own_name, arguments));
-    if !caller.id.owner().is_named() {
-        // Only these values tell such callers apart, and none may get another's result.
-        let forwarded = server.forward_headers.iter().map(|header| &header.name);
-        for name in variable_headers(server).chain(forwarded) {
-            let values = caller.headers.get_all(name).iter();
-            values.for_each(|value| digest.update([value.as_bytes(), b"\r"].concat()));
-            digest.update("\n");
+/// Stands in for a key where a call has none.
+pub struct ImpliedKey {
+    pub owner: Owner,
+    /// See [`implied_id`].
+    pub id: CallKey,
+    /// See [`header_values`].
+    pub values: Fingerprint,
+}
+
+impl ImpliedKey {
+    pub fn new(caller: &Caller, tool: &str, arguments: &Json, server: &ServerConfig) -> Self {
+        Self {
+            owner: caller.id.owner(),
+            id: implied_id(caller, tool, arguments),
+            values: header_values(caller, server),
         }
     }
-    let client = caller.id.client.filter(|_| !caller.id.is_named());
-    let call = hex::encode(digest.finalize());
-    identify(&caller.id, &format!("{call} {client:?} {}", server.name))
+
+    /// Its name in the store. Unnamed callers with other values are other people.
+    pub fn record_name(&self) -> String {
+        let values: &[u8] = if self.owner.is_named() {
+            &[]
+        } else {
+            &self.values
+        };
+        hex::encode(Sha256::digest([&self.id, values].concat()))
+    }
+}
+
+/// Is equal for one caller's equal calls, in any process. `tool` is the listed name, so that a retry
+/// is known even if that name no longer leads anywhere.
+pub fn implied_id(caller: &Caller, tool: &str, arguments: &Json) -> CallKey {
+    let call = hex::encode(fingerprint::of_arguments(tool, arguments));
+    let window = caller.id.window.as_ref().map(|it| it.lasting_id.into());
+    let client = window.or(caller.client.as_ref().map(|client| client.id));
+    let client = client.filter(|_| !caller.id.is_named());
+    identify(&caller.id, &format!("{call} {client:?}"))
+}
+
+/// Stands for those of a request's headers that may say whose account the call is for. A named
+/// user's own token and forwarded headers, such as a request id, change from one attempt to the next.
+pub fn header_values(caller: &Caller, server: &ServerConfig) -> Fingerprint {
+    let is_named = caller.id.owner().is_named();
+    let forwarded = server.forward_headers.iter().map(|header| &header.name);
+    let variables = variable_headers(server).filter(|&name| !is_named || name != AUTHORIZATION);
+    let mut digest = Sha256::new();
+    for name in variables.chain(forwarded.filter(|_| !is_named)) {
+        let values = caller.headers.get_all(name).iter();
+        values.for_each(|value| digest.update([value.as_bytes(), b"\r"].concat()));
+        digest.update("\n");
+    }
+    digest.finalize().into()
 }
 
 /// A named user's key outlives a change of the platform's credential. This is part of the stored

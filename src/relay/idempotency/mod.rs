@@ -7,7 +7,7 @@
 mod key;
 mod replay;
 
-pub use self::key::{IdempotencyKey, implied_key};
+pub use self::key::{IdempotencyKey, ImpliedKey, header_values, implied_id};
 pub use self::replay::{
     Earlier, Replay, STORE_TIMEOUT, different_call, look_up, no_result, no_store, stored_form,
 };

@@ -1,5 +1,7 @@
 //! `completion/complete`, which goes to the server of the prompt or resource that it refers to.
 
+use rmcp::model::CompletionInfo;
+
 use super::{prompts, resources};
 use crate::relay::context::RequestContext;
 use crate::relay::error::{RequestError, text_param};
@@ -31,7 +33,7 @@ pub async fn complete(request: &RequestContext, mut params: Object) -> Result<Re
     let reply = forward::send_plain(request, &binding, params).await?;
     // The proxy declares completion for every server, so one without it has nothing to suggest.
     if reply.error_code() == Some(ErrorCode::METHOD_NOT_FOUND) {
-        let nothing = Json::literal(r#"{"values":[]}"#);
+        let nothing = Json::of(&CompletionInfo::default());
         return Ok(Reply::Result(Object::default().with("completion", nothing)));
     }
     Ok(reply)

@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use futures_util::future::OptionFuture;
-use serde_json::{Value, json};
+use rmcp::model::{JsonObject, ServerCapabilities};
+use serde_json::json;
 use tokio::time::timeout;
 
 use super::introduction::Introduction;
@@ -69,19 +70,26 @@ async fn introduce_server(
 
 /// A reload may add any kind of server to a merged view, so nearly every capability is declared
 /// from the start.
-fn capabilities(revision: Revision, snapshot: &Snapshot, view: &View) -> Value {
-    let mut capabilities = json!({
-        "tools": {"listChanged": true},
-        "prompts": {"listChanged": true},
-        "resources": {"listChanged": true, "subscribe": true},
-        "completions": {},
-        "logging": {},
-        "extensions": {meta::APPS_EXTENSION: {}},
-    });
+fn capabilities(revision: Revision, snapshot: &Snapshot, view: &View) -> ServerCapabilities {
+    let mut capabilities = ServerCapabilities::builder()
+        .enable_completions()
+        .enable_prompts()
+        .enable_resources()
+        .enable_tools()
+        .enable_tool_list_changed()
+        .enable_prompts_list_changed()
+        .enable_resources_list_changed()
+        .enable_resources_subscribe()
+        .build();
+    capabilities.logging = Some(JsonObject::new());
+    let extensions = capabilities.extensions.get_or_insert_default();
+    extensions.insert(meta::APPS_EXTENSION.into(), JsonObject::new());
     if revision.era() == Era::Modern {
-        capabilities["extensions"][meta::TASKS_EXTENSION] = json!({});
+        extensions.insert(meta::TASKS_EXTENSION.into(), JsonObject::new());
     } else if revision == Revision::Nov2025 && has_legacy_tasks(snapshot, view) {
-        capabilities["tasks"] = json!({"cancel": {}, "requests": {"tools": {"call": {}}}});
+        // rmcp has no type for that revision's tasks.
+        let tasks = json!({"cancel": {}, "requests": {"tools": {"call": {}}}});
+        capabilities.extra.insert("tasks".into(), tasks);
     }
     capabilities
 }

@@ -18,6 +18,7 @@ use futures_util::future::BoxFuture;
 use tracing::Instrument;
 
 use super::call;
+use super::client::held;
 use super::context::RequestContext;
 use super::error::{RequestError, clipped};
 use crate::wire::{Era, ErrorCode, ListKind, Method, Object, Reply};
@@ -51,6 +52,9 @@ pub fn handle(request: Arc<RequestContext>, params: Object) -> BoxFuture<'static
 async fn handle_other(request: &RequestContext, params: Object) -> Result<Reply, RequestError> {
     use Era::{Legacy, Modern};
     tracing::debug!(method = clipped(request.method.as_ref()), "request");
+    if request.is_stale_continuation {
+        return Err(held::invalid_state().into());
+    }
     if let Some(kind) = ListKind::listed_by(&request.method) {
         return lists::list(request, kind, &params).await;
     }

@@ -34,7 +34,7 @@ use crate::telemetry::id::SessionId;
 const MAX_REMEMBERED: u32 = 20_000;
 
 /// How long a call waits for a store that is slow.
-const STORE_WAIT: Duration = Duration::from_secs(1);
+pub const STORE_WAIT: Duration = Duration::from_secs(1);
 
 pub struct Resets {
     /// By a hash of the [`Identity`].

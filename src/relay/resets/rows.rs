@@ -14,7 +14,8 @@ use crate::caller::{Owner, Users};
 use crate::store::{Store, Table};
 use crate::telemetry::id::SessionId;
 
-/// Changes that nobody waits for are gathered for this long, and written together.
+/// Changes that nobody waits for are gathered for this long, and written together. If the proxy is
+/// killed meanwhile, their callers are not told of the restart.
 const GATHERING_TIME: Duration = Duration::from_millis(100);
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// The rows are brought back to their limit after about this many have been written.

@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::backend::{Audience, ServerMessage, ServerRequest};
 use crate::caller::CallerId;
 use crate::catalog::{CallTarget, Route};
+use crate::config::ServerConfig;
 use crate::relay::client::{Caller, Outbox};
 use crate::relay::error::{CallError, clipped};
 use crate::relay::fingerprint::Fingerprint;
@@ -19,6 +20,10 @@ use crate::store::CallKey;
 use crate::telemetry::record::CallRecord;
 use crate::wire::{Failure, FailureCode, Json, Method, Object, Outcome, Reply};
 
+/// The meeting point of a call's task and the requests that wait for it.
+///
+/// The task posts the server's messages here, and finally the result. Requests come and go: the
+/// first may time out, and a retry may join later and be asked a question that is still open.
 pub struct SharedCall {
     /// Its idempotency key's id, or else a random one.
     pub id: CallKey,
@@ -27,7 +32,7 @@ pub struct SharedCall {
     pub record: Arc<CallRecord>,
     /// The caller that began it.
     pub caller: CallerId,
-    pub call_timeout: Duration,
+    pub config: Arc<ServerConfig>,
     /// How long each request waits before it is told that the call goes on.
     pub detach_after: Option<Duration>,
     pub cancelled: CancellationToken,
@@ -81,7 +86,7 @@ impl SharedCall {
             target: route.target(),
             record,
             caller: caller.id.clone(),
-            call_timeout: route.server.config.call_timeout,
+            config: route.server.config.clone(),
             detach_after,
             cancelled: CancellationToken::new(),
             capabilities: caller.capabilities.detached(),
@@ -134,7 +139,7 @@ impl SharedCall {
     pub async fn timed_out(&self) {
         let mut changes = self.state.subscribe();
         let _ = changes.wait_for(|state| state.has_begun).await.is_ok();
-        tokio::time::sleep(self.call_timeout).await;
+        tokio::time::sleep(self.config.call_timeout).await;
         let _ = changes.wait_for(|state| state.is_overdue).await;
     }
 
@@ -208,7 +213,9 @@ impl SharedCall {
     }
 
     /// Completes when a request that came at `since` has waited for `detachAfter`, with its answer.
-    pub async fn detached(&self, since: std::time::Instant) -> Failure {
+    ///
+    /// Progress is the server's text, which must not reach a model past a hook on results.
+    pub async fn detached(&self, since: std::time::Instant, shows_progress: bool) -> Failure {
         let Some(patience) = self.detach_after else {
             return std::future::pending().await;
         };
@@ -218,7 +225,7 @@ impl SharedCall {
         let mut cause = format!("the call has not ended after {elapsed}, and goes on");
         if let Some(wait) = self.record.progress().wait_before_sending() {
             cause += &format!(". It is {wait}");
-        } else if let Some(progress) = &*self.progress.lock() {
+        } else if shows_progress && let Some(progress) = &*self.progress.lock() {
             cause += &format!(". Its latest progress: {progress}");
         }
         cause += match self.is_keyed() {

@@ -11,13 +11,15 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use super::call::{SharedCall, Sharing};
 use crate::caller::{Owner, UserData, Users};
 use crate::fairness::FairCache;
+use crate::relay::fingerprint::Fingerprint;
+use crate::relay::idempotency::ImpliedKey;
 use crate::store::CallKey;
 
 /// Their results count against their users' memory.
 const MAX_CALLS: usize = 4096;
 
 /// How long the result of a detached call waits.
-const RESULT_TTL: Duration = Duration::from_secs(600);
+pub const RESULT_TTL: Duration = Duration::from_secs(600);
 /// For how long the same call is taken for a retry of one that was abandoned.
 const RETRY_WINDOW: Duration = Duration::from_secs(120);
 
@@ -28,6 +30,11 @@ pub struct LeftCalls(Mutex<FairCache<CallKey, VecDeque<Claim>>>);
 /// dropped, nobody can want the call any more.
 pub struct Claim {
     pub call: Arc<SharedCall>,
+    pub key: ImpliedKey,
+    /// Whether the store has a note of it.
+    pub is_marked: bool,
+    /// The other header values with which its user has last been told of it.
+    pub warned: Option<Fingerprint>,
     /// Whether its caller has been told that the result is an old one.
     pub is_announced: bool,
     /// A client that has its server requests already, and the number of the last.
@@ -38,10 +45,13 @@ pub struct Claim {
 
 impl Claim {
     /// The token is cancelled when the claim is dropped.
-    pub fn new(call: Arc<SharedCall>) -> (Self, CancellationToken) {
+    pub fn new(call: Arc<SharedCall>, key: ImpliedKey) -> (Self, CancellationToken) {
         let unwanted = CancellationToken::new();
         let claim = Self {
             call,
+            key,
+            is_marked: false,
+            warned: None,
             is_announced: false,
             asked: None,
             left_at: Instant::now(),
@@ -73,9 +83,9 @@ impl LeftCalls {
         self.0.lock().values_of(owner).next().is_some()
     }
 
-    pub fn leave(&self, key: CallKey, mut claim: Claim) {
+    pub fn leave(&self, mut claim: Claim) {
         claim.left_at = Instant::now();
-        let owner = claim.call.caller.owner();
+        let (owner, key) = (claim.key.owner.clone(), claim.key.id);
         self.edit(&owner, key, |claims| {
             claims.push_back(claim);
             // The cache would drop them all at once.
@@ -85,8 +95,16 @@ impl LeftCalls {
         });
     }
 
-    pub fn take(&self, owner: &Owner, key: CallKey) -> Option<Claim> {
-        self.edit(owner, key, VecDeque::pop_front)
+    /// Takes the oldest claim with this key that `fits`.
+    pub fn take(
+        &self,
+        owner: &Owner,
+        key: CallKey,
+        fits: impl Fn(&Claim) -> bool,
+    ) -> Option<Claim> {
+        self.edit(owner, key, |claims| {
+            claims.remove(claims.iter().position(fits)?)
+        })
     }
 
     /// Changes the live claims that have one key.

@@ -98,7 +98,7 @@ const FORMAT_3: &str = r#"
         changed record;
     BEGIN
         IF TG_OP = 'DELETE' THEN changed := OLD; ELSE changed := NEW; END IF;
-        IF changed.kind NOT IN ('listings', 'vectors', 'sessions') THEN
+        IF changed.kind NOT IN ('listings', 'vectors', 'sessions', 'detached') THEN
             PERFORM mcp_sidecar_log_change(changed.state, changed.kind, changed.owner COLLATE "default", changed.name);
         END IF;
         RETURN NULL;

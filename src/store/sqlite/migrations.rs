@@ -10,10 +10,10 @@ const FORMAT_1: &str = "
     CREATE TABLE records (
         id INTEGER PRIMARY KEY AUTOINCREMENT,
         config TEXT NOT NULL,
-        dir TEXT NOT NULL,
+        shelf TEXT NOT NULL,
         server TEXT NOT NULL,
         value TEXT NOT NULL,
-        UNIQUE (config, dir, server)
+        UNIQUE (config, shelf, server)
     ) STRICT;
 ";
 
@@ -32,7 +32,7 @@ const FORMAT_2: &str = r#"
         UNIQUE (state, kind, owner, name)
     ) STRICT;
     CREATE INDEX records_by_name ON records (state, kind, name);
-    INSERT INTO records SELECT id, config, dir, '', server, CAST(value AS BLOB) FROM old_records;
+    INSERT INTO records SELECT id, config, shelf, '', server, CAST(value AS BLOB) FROM old_records;
     INSERT INTO records (state, kind, owner, name, value)
         SELECT config, 'keys', '', name, CAST('"' || lower(hex(value)) || '"' AS BLOB)
         FROM secrets, (SELECT config FROM old_records UNION SELECT state FROM opening);
@@ -66,7 +66,7 @@ const FORMAT_3: &str = "
 
     CREATE VIEW log_change AS SELECT state, kind, owner, name FROM changes;
     CREATE TRIGGER log_change INSTEAD OF INSERT ON log_change
-    WHEN new.kind NOT IN ('listings', 'vectors', 'sessions') BEGIN
+    WHEN new.kind NOT IN ('listings', 'vectors', 'sessions', 'detached') BEGIN
         INSERT INTO changes VALUES (new.state, new.kind, new.owner, new.name, max(
             CAST(unixepoch('subsec') * 1000000 AS INTEGER),
             coalesce((SELECT max(revision) + 1 FROM changes WHERE state = new.state), 0)

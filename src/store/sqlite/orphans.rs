@@ -108,7 +108,7 @@ fn has_any_of(
 
 fn has_more_than_lists(database: &Connection, state: &str) -> rusqlite::Result<bool> {
     const SQL: &str =
-        "SELECT 1 FROM records WHERE state = ?1 AND kind NOT IN ('listings', 'vectors', 'sessions', 'keys')
+        "SELECT 1 FROM records WHERE state = ?1 AND kind NOT IN ('listings', 'vectors', 'sessions', 'detached', 'keys')
         UNION ALL SELECT 1 FROM calls WHERE state = ?1";
     database.prepare(SQL)?.exists([state])
 }

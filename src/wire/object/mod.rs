@@ -13,8 +13,15 @@ use serde::de::DeserializeOwned;
 pub use self::write::{Output, Part};
 use super::{Json, json};
 
-/// The members of a JSON object, in their original order. Keys are compared after unescaping. If a
-/// key is repeated, reads see its last value and edits apply to every occurrence.
+/// The members of a JSON object, in their original order.
+///
+/// This is how the proxy edits a message without changing the rest of it. A member is a span of the
+/// text that arrived, until it is replaced or split further. Writing the object copies the untouched
+/// spans back, so unknown fields, big numbers, escapes and white space all survive. A clone copies
+/// the list of members, but none of the text.
+///
+/// Keys are compared after unescaping. If a key is repeated, reads see its last value and edits apply
+/// to every occurrence.
 #[derive(Clone, Debug, Default)]
 pub struct Object {
     /// The text that the object was read from. Members point into it, and so share one reference to it.

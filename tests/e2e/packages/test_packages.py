@@ -374,8 +374,15 @@ def test_a_wrapped_entry_runs_its_launcher_only_until_the_package_is_installed(p
         publisher.registry.write_settings(laptop.home)
         laptop.import_servers([])
         with closing(laptop.start("notes", "shop")) as window:
-            assert process_of(window).parent != window.process.pid
+            first = process_of(window)
+            assert first.parent != window.process.pid
             until(lambda: laptop.installed_versions() == ["1.0.0"], "the install in the background")
+            # The first may yet write beside its code, and the second must see that.
+            with closing(laptop.start("notes", "blog")) as other:
+                second = process_of(other)
+                assert second.file == first.file
+        pids = [first.pid, first.parent, second.pid, second.parent]
+        until(lambda: not any(Path(f"/proc/{pid}").exists() for pid in pids), "the launchers' end")
         publisher.registry.go_down()
 
         window = laptop.start("notes", "blog")

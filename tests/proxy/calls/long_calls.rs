@@ -405,3 +405,112 @@ async fn a_server_that_answers_nothing_after_its_caller_gave_up_is_replaced() {
     assert_eq!(proxy.metric("evictions_total", "unresponsive").await, 1.0);
     assert_eq!(client.reset("s__t").await, "notice");
 }
+
+#[tokio::test]
+async fn a_detached_call_is_not_run_again_unawares_by_the_next_process() {
+    let rig = Rig::new();
+    let (puppet, first) = serve(&rig, json!({}), json!({"detachAfter": "100ms"})).await;
+    let collected = json!({"gate": "early"});
+    for arguments in [gated(), collected.clone()] {
+        let reply = first.user("ann").call("s__t", arguments).await;
+        assert_eq!(reply.failure(), STILL_RUNNING);
+    }
+    puppet.open("early");
+    collect(&first.user("ann"), collected.clone()).await.seen();
+    puppet.until("tools/call", 2).await;
+    first.stop(Signal::KILL).await;
+    puppet.open("go");
+
+    let next = rig.start().await;
+    let ann = next.user("ann");
+    assert_eq!(collect(&ann, gated()).await.failure(), MAY_HAVE_RUN);
+    assert_eq!(puppet.count("tools/call"), 2);
+    collect(&ann, gated()).await.seen();
+    collect(&ann, collected).await.seen();
+}
+
+#[tokio::test]
+async fn stop_lets_a_windows_detached_call_finish_and_the_next_proxy_knows_of_it() {
+    let laptop = Laptop::new();
+    let puppet = laptop.puppet(json!({})).await;
+    let mut window = laptop.wrap(&puppet, &["--detach-after", "100ms"]).await;
+    let written = laptop.folder.join("written");
+    let arguments = json!({"gate": "go", "write": written});
+    assert_eq!(
+        window.call("t", arguments.clone()).await.failure(),
+        STILL_RUNNING
+    );
+    puppet.until("tools/call", 1).await;
+
+    let first = laptop.status().await["pid"].take();
+    signal(&first, Signal::TERM);
+    until("the next proxy", async || {
+        window.call("t", arguments.clone()).await.failure() == MAY_HAVE_RUN
+    })
+    .await;
+    puppet.open("go");
+    until_gone(&first).await;
+    assert!(written.exists());
+    assert_eq!(puppet.count("tools/call"), 1);
+}
+
+#[tokio::test]
+async fn a_detached_call_is_collected_even_if_its_server_has_been_withdrawn() {
+    for edit in [
+        json!({"enabled": false}),
+        json!({"command": "no-such-program"}),
+        json!({"denyTools": ["t"]}),
+    ] {
+        let rig = Rig::new();
+        let (puppet, proxy) = serve(&rig, json!({}), json!({"detachAfter": "100ms"})).await;
+        let client = proxy.user("ann");
+        assert_eq!(client.call("s__t", gated()).await.failure(), STILL_RUNNING);
+        puppet.until("tools/call", 1).await;
+        rig.configure(json!({"s": puppet.entry_with(edit)}), json!({}));
+        proxy.reload().await;
+        puppet.open("go");
+        collect(&client, gated()).await.seen();
+        assert_eq!(puppet.count("tools/call"), 1);
+    }
+}
+
+#[tokio::test]
+async fn a_call_for_another_account_never_gets_a_detached_calls_result() {
+    let rig = Rig::new();
+    let settings = json!({"detachAfter": "100ms", "env": {"ACCOUNT": "${header:X-Account}"}});
+    let (puppet, proxy) = serve(&rig, json!({}), settings).await;
+    let [live, test] = ["live", "test"].map(|it| proxy.user("ann").header("x-account", it));
+    assert_eq!(live.call("s__t", gated()).await.failure(), STILL_RUNNING);
+    puppet.open("go");
+    assert_eq!(test.call("s__t", gated()).await.failure(), MAY_HAVE_RUN);
+    assert_eq!(
+        collect(&test, gated()).await.seen()["env"]["ACCOUNT"],
+        "test"
+    );
+    assert_eq!(
+        collect(&live, gated()).await.seen()["env"]["ACCOUNT"],
+        "live"
+    );
+    assert_eq!(puppet.count("tools/call"), 2);
+}
+
+#[tokio::test]
+async fn a_servers_progress_does_not_reach_the_model_past_a_hook_on_results() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let hook = json!({"on": "result", "url": service(|_, _| (200, json!({}))).await});
+    let entry = puppet.entry_with(json!({"detachAfter": "100ms"}));
+    let proxy = rig
+        .serve(json!({"s": entry}), json!({"hooks": [hook]}))
+        .await;
+    let (client, arguments) = (proxy.client(), json!({"progress": ["one"], "gate": "go"}));
+    let call = || client.call_with("s__t", arguments.clone(), json!({"progressToken": 1}));
+    let opening = async {
+        puppet.until("tools/call", 1).await;
+        puppet.open("one");
+    };
+    tokio::join!(call(), opening);
+    let reply = call().await;
+    assert_eq!(reply.failure(), STILL_RUNNING);
+    assert!(!reply.text().contains("progress"), "{reply:?}");
+}

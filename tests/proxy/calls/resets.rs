@@ -320,3 +320,31 @@ async fn a_keyed_call_whose_caller_has_hung_up_has_told_nobody() {
     proxy.until_metric("calls_in_flight", 0.0).await;
     assert_told_once(&client, "exited").await;
 }
+
+#[tokio::test]
+async fn a_notice_that_the_model_cannot_have_read_is_given_again() {
+    let rig = Rig::new();
+    let reader = tool("read", json!({"annotations": {"readOnlyHint": true}}));
+    let puppet = rig
+        .puppet(json!({"tools": [tool("t", json!({})), reader]}))
+        .await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    let client = proxy.user("ann").in_era(Legacy).await;
+
+    crash(&proxy, &client).await;
+    let trial = json!({"tool": "s__t", "user": "ann"});
+    assert_eq!(proxy.admin("POST", "/calls", trial).await.0, 200);
+    assert_told_once(&client, "exited").await;
+
+    crash(&proxy, &client).await;
+    let before = puppet.count("tools/call");
+    let connections = async || proxy.metric("client_connections", "").await;
+    let unread = client.start_call("s__read", json!({"gate": "go"}));
+    puppet.until("tools/call", before + 1).await;
+    let open = connections().await;
+    unread.abort();
+    until("the hang-up", async || connections().await < open).await;
+    puppet.open("go");
+    proxy.until_metric("calls_in_flight", 0.0).await;
+    assert_told_once(&client, "exited").await;
+}

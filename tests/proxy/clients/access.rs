@@ -232,6 +232,31 @@ async fn an_issuer_that_is_down_is_not_a_bad_token_and_keys_without_ids_rotate_t
 }
 
 #[tokio::test]
+async fn a_jwt_that_was_accepted_is_refused_once_it_expires_or_the_settings_change() {
+    let (rig, key) = (Rig::new(), signing_key());
+    let public = json!({"keys": [Jwk::from_encoding_key(&key, Algorithm::ES256).unwrap()]});
+    let issuer = service(move |_, _| (200, public.clone())).await;
+    let auth = |audience| json!({"auth": {"jwt": {"issuer": issuer, "audience": audience, "jwksUrl": issuer}}});
+    let proxy = rig.serve(json!({}), auth("proxy")).await;
+    let expiring = |exp: u64| {
+        let claims = json!({"iss": issuer, "aud": "proxy", "exp": exp, "sub": "ann"});
+        let token = jsonwebtoken::encode(&Header::new(Algorithm::ES256), &claims, &key);
+        bearer(proxy.client(), &token.unwrap())
+    };
+    let lasting = expiring(u32::MAX.into());
+    assert_eq!(status(lasting.clone()).await, 200);
+
+    // A minute is allowed for clocks that differ.
+    let brief = expiring(jsonwebtoken::get_current_timestamp() - 54);
+    assert_eq!(status(brief.clone()).await, 200);
+    until("its expiry", async || status(brief.clone()).await == 401).await;
+
+    rig.configure(json!({}), auth("other"));
+    proxy.reload().await;
+    assert_eq!(status(lasting).await, 401);
+}
+
+#[tokio::test]
 async fn listening_beyond_loopback_needs_a_decision() {
     let rig = Rig::new();
     rig.configure(json!({}), json!({}));

@@ -459,3 +459,44 @@ async fn long_arguments_are_cut_in_the_list_given_whole_on_request_and_never_cut
     assert_eq!(call.await.unwrap().failure(), DENIED);
     assert_eq!(proxy.admin("GET", &path, Value::Null).await.0, 404);
 }
+
+#[tokio::test]
+async fn a_keyed_request_that_brings_the_yes_can_be_repeated() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let entry = puppet.entry_with(json!({"confirmTools": ["t"]}));
+    let proxy = rig.serve(json!({"s": entry}), json!({})).await;
+    let client = saying(&proxy, "accept", Modern).await;
+    let mut params = json!({"name": "s__t", "_meta": keyed("k")});
+    let asked = client.request("tools/call", params.clone()).await;
+    params["requestState"] = asked.result()["requestState"].clone();
+    params["inputResponses"] =
+        json!({"question": {"action": "accept", "content": {"allow": true}}});
+    let first = client.request("tools/call", params.clone()).await.seen();
+    assert_eq!(
+        client.request("tools/call", params.clone()).await.seen(),
+        first
+    );
+
+    params["_meta"] = keyed("unknown");
+    assert_eq!(client.request("tools/call", params).await.code(), -32602);
+    assert_eq!(puppet.count("tools/call"), 1);
+}
+
+#[tokio::test]
+async fn a_pause_does_not_let_a_call_slip_past_a_new_hook() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let proxy = rig.serve(json!({"s": puppet.entry()}), json!({})).await;
+    proxy.client().names().await;
+    proxy.admin("POST", "/servers/s/pause", Value::Null).await;
+    let held = proxy.client().start_call("s__t", json!({}));
+    proxy.until_metric("queue_length", 1.0).await;
+
+    let hook = json!({"url": service(|_, _| (200, json!({}))).await});
+    rig.configure(json!({"s": puppet.entry()}), json!({"hooks": [hook]}));
+    proxy.reload().await;
+    proxy.admin("POST", "/servers/s/resume", Value::Null).await;
+    assert_eq!(held.await.unwrap().failure(), DENIED);
+    assert_eq!(puppet.count("tools/call"), 0);
+}

@@ -317,3 +317,56 @@ async fn a_remote_server_that_goes_back_to_sessions_gets_one_for_each_scope() {
     }
     assert_eq!(sessions.len(), 3);
 }
+
+#[tokio::test]
+async fn two_processes_that_issue_the_same_request_state_each_get_their_own_callers_answer() {
+    let rig = Rig::new();
+    let (puppet, proxy) = serve(&rig, json!({"era": "modern"}), json!({})).await;
+    let asking =
+        json!({"name": "s__t", "arguments": {"block": true, "gate": "go", "ask": question()}});
+    let [ann, bob] = ["ann", "bob"].map(|user| proxy.user(user).answering(json!({})));
+    let second = async {
+        puppet.until("tools/call", 1).await;
+        bob.request("tools/call", asking.clone()).await
+    };
+    let opening = async {
+        puppet.until("tools/call", 2).await;
+        puppet.open("go");
+    };
+    tokio::join!(ann.request("tools/call", asking.clone()), second, opening);
+
+    let first_rounds = puppet.events("tools/call");
+    let answer = with(
+        asking,
+        json!({"requestState": "asked", "inputResponses": {"q": {}}}),
+    );
+    for (client, first) in [(&bob, &first_rounds[1]), (&ann, &first_rounds[0])] {
+        let reply = client.request("tools/call", answer.clone()).await;
+        assert_eq!(reply.seen()["pid"], first["pid"]);
+    }
+}
+
+#[tokio::test]
+async fn one_users_open_questions_do_not_keep_another_from_the_tool() {
+    let rig = Rig::new();
+    let (_puppet, proxy) = serve(&rig, json!({}), json!({})).await;
+    let accept = json!({"action": "accept"});
+    let arguments = json!({"ask": question()});
+    for thread in 0..8 {
+        let ann = proxy
+            .user("ann")
+            .header("x-mcp-thread", &thread.to_string());
+        let asking = json!({"name": "s__t", "arguments": arguments});
+        let asked = ann
+            .answering(accept.clone())
+            .request("tools/call", asking)
+            .await;
+        assert_eq!(asked.result()["resultType"], "input_required");
+    }
+    let reply = proxy
+        .user("bob")
+        .answering(accept)
+        .call("s__t", arguments)
+        .await;
+    assert_eq!(reply.seen()["answer"]["result"]["action"], "accept");
+}

@@ -117,7 +117,7 @@ impl<D: Dial> Table<D> {
         let periods = horizon.div_duration_f64(PERIOD).max(1.0);
         let served_by_all = (served * total).checked_div(open)?;
         let expected = (served_by_all as f64 * periods) as usize + (total - open);
-        let limit = max_processes(server);
+        let limit = max_processes(server, &group.members);
         Some(
             waiting
                 .saturating_sub(expected)

@@ -30,11 +30,14 @@ const DEFAULT_MAX_PROCESSES: usize = 8;
 /// A process beyond the first is closed when it has been unused for this long.
 const SPARE_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 
-fn max_processes(server: &impl Dial) -> usize {
+/// By default, the processes that wait for a person don't count. A few open forms would otherwise
+/// keep all other users from the tool.
+fn max_processes<D: Dial>(server: &D, members: &[Arc<Session<D>>]) -> usize {
     let limits = server.limits();
-    limits
-        .max_sessions
-        .unwrap_or(DEFAULT_MAX_PROCESSES.max(limits.warm))
+    limits.max_sessions.unwrap_or_else(|| {
+        let asking = members.iter().filter(|it| it.workload.lock().has_asked());
+        DEFAULT_MAX_PROCESSES.max(limits.warm) + asking.count()
+    })
 }
 
 impl<D: Dial> Table<D> {
@@ -48,7 +51,7 @@ impl<D: Dial> Table<D> {
         let is_stunted = demand.as_ref().is_some_and(|demand| demand.is_stunted);
         let choice = Choice {
             members,
-            may_grow: members.len() < max_processes(&*request.server) && !is_stunted,
+            may_grow: members.len() < max_processes(&*request.server, members) && !is_stunted,
         };
         let chosen = choice
             .having_task(request.task_home)
