@@ -5,9 +5,10 @@
 
 FROM rust:1.95-bookworm AS build
 WORKDIR /src
+RUN rustup component add llvm-tools
 COPY . .
 RUN --mount=type=cache,target=/usr/local/cargo/registry --mount=type=cache,target=/src/target \
-    cargo build --profile dist --locked --bin mcp-sidecar && cp target/dist/mcp-sidecar .
+    scripts/build-dist && cp target/dist/mcp-sidecar .
 
 # The minimal image's files: the binary, its libraries, CA certificates, and what scanners need to identify them.
 RUN <<ROOTFS
