@@ -35,7 +35,9 @@ pub struct Unanswered {
 
 /// The messages on one line. Whatever is malformed is the proxy's to refuse.
 pub fn parse_line(line: &Bytes) -> Vec<Message> {
-    let messages = Message::parse_batch(line).unwrap_or_else(|| vec![Message::parse(line.clone())]);
+    // A message with a line break in it is checked twice, and copied.
+    let line = line.slice_ref(line.trim_ascii_end());
+    let messages = Message::parse_batch(&line).unwrap_or_else(|| vec![Message::parse(line)]);
     messages.into_iter().flatten().collect()
 }
 

@@ -1,6 +1,7 @@
 //! Hooks are HTTP services that may refuse a call, change its arguments or add headers to it, and
 //! that may replace or withhold its result.
 
+use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
 use serde::Serialize;
@@ -16,8 +17,9 @@ pub struct HookRequest<'a> {
     pub server: &'a str,
     /// This and `arguments` are null for a task whose call is no longer known.
     pub tool: Option<&'a str>,
+    #[serde(skip)]
     pub arguments: Json,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(skip)]
     pub result: Option<Json>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<&'a str>,
@@ -70,6 +72,15 @@ impl<'a> HookRequest<'a> {
         });
         self
     }
+
+    /// The large members are spliced in, since serde would parse them all over again.
+    fn encode(&self) -> Bytes {
+        let mut body = Object::of(self).with("arguments", self.arguments.clone());
+        if let Some(result) = &self.result {
+            body.set("result", result.clone());
+        }
+        body.to_json().into_bytes()
+    }
 }
 
 /// The changes that a hook makes to a call that it allows.
@@ -120,7 +131,7 @@ pub async fn consult(
 ) -> Result<HookResponse, Failure> {
     let mut headers = hook.headers.clone();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static(headers::JSON));
-    let body = Json::of(request).into_bytes();
+    let body = request.encode();
     let limits = FetchLimits {
         timeout: hook.timeout,
         max_bytes: max_response_bytes,

@@ -109,9 +109,12 @@ impl Mount {
         arguments.splice_strings(|_, text| {
             if paths.len() < MAX_NAMED_FILES && text.len() <= prefix::MAX_PATH_BYTES {
                 let in_workspace = Path::new(text).strip_prefix(&*self.mount_as);
-                paths.push(folder.join(in_workspace.unwrap_or(text.as_ref())));
-                paths.push(cwd.join(text));
-                paths.dedup();
+                let in_workspace = folder.join(in_workspace.unwrap_or(text.as_ref()));
+                for path in [in_workspace, cwd.join(text)] {
+                    if paths.last() != Some(&path) {
+                        paths.push(path);
+                    }
+                }
             }
             None
         });
