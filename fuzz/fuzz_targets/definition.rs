@@ -15,7 +15,8 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
         let Ok(checked) = definition::check(kind, &listed) else {
             continue;
         };
-        assert_eq!(checked.removed.is_empty(), checked.definition == listed);
+        let is_whole = checked.definition == listed.clone().without_lone_surrogates();
+        assert_eq!(checked.removed.is_empty(), is_whole);
         let mended = Json::parse(checked.definition.text().to_owned()).expect("it is still JSON");
         let again = definition::check(kind, &mended).expect("it is still a definition");
         assert_eq!(again.removed, [""; 0]);

@@ -3,9 +3,11 @@
 #![no_main]
 
 use bytes::Bytes;
+use mcp_sidecar_fuzz::incoming;
 use mcp_sidecar_fuzz::wire::headers::ParamHeader;
 use mcp_sidecar_fuzz::wire::{
-    Era, Framing, Json, JsonError, Malformed, Message, Method, Object, Reply, Revision, era,
+    Collector, Era, Framing, Json, JsonError, Malformed, MemoryBudget, Message, Method, Object,
+    Priority, Reply, Revision, era,
 };
 
 fn is_json(bytes: &[u8]) -> bool {
@@ -67,6 +69,11 @@ fn splice(original: &Object) {
 libfuzzer_sys::fuzz_target!(|data: &[u8]| {
     let bytes = Bytes::copy_from_slice(data);
     Message::parse_batch(&bytes);
+    if let Err(fault) = Message::parse(bytes.clone()) {
+        let budget = MemoryBudget::with_message_limit(usize::MAX);
+        let frame = Collector::new(budget.reserve(Priority::Reply)).finish(bytes.clone());
+        incoming::salvage(&frame, fault);
+    }
     let message = match Message::parse(bytes) {
         Ok(message) => message,
         Err(Malformed::Syntax(JsonError::TooWide(_))) => return,
