@@ -39,10 +39,12 @@ pub fn add(result: &mut Object, code: NoticeCode, text: &str) {
 impl Notices {
     /// Removes their block. `None` if the result has no notices.
     pub fn take_from(result: &mut Object) -> Option<Self> {
-        let codes = meta::get(result, meta::NOTICES)?.decode()?;
+        let codes: Vec<String> = meta::get(result, meta::NOTICES)?.decode()?;
         let mut blocks = result.get("content")?.elements()?;
         let last = blocks.pop_if(|block| block.text().len() <= MAX_BYTES)?;
-        let text = last.object()?.decode("text")?;
+        let text: String = last.object()?.decode("text")?;
+        // A hook may have replaced the blocks, and kept `_meta`.
+        text.strip_prefix('[')?.strip_prefix(codes.first()?)?;
         result.set("content", Json::array(&blocks));
         Some(Self { codes, text })
     }
@@ -56,5 +58,29 @@ impl Notices {
         result
             .object_or_insert(meta::META)
             .set(meta::NOTICES, codes);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_block_that_has_replaced_the_notices_is_not_taken_for_them() {
+        let block = json!({"type": "text", "text": "redacted", "annotations": {"priority": 1}});
+        let replaced = json!({"content": [block], "_meta": {meta::NOTICES: ["MCP_FILES_CHANGED"]}});
+        let mut result = Json::of(&replaced).object().unwrap();
+
+        add(&mut result, NoticeCode::SessionReset, "lost");
+        add(&mut result, NoticeCode::EarlierCall, "old");
+
+        let text = "[MCP_SESSION_RESET: lost]\n[MCP_EARLIER_CALL: old]";
+        let expected = json!({
+            "content": [block, {"type": "text", "text": text}],
+            "_meta": {meta::NOTICES: ["MCP_SESSION_RESET", "MCP_EARLIER_CALL"]},
+        });
+        assert_eq!(result.to_json().decode::<Value>(), Some(expected));
     }
 }
