@@ -323,7 +323,8 @@ def test_proxies_that_start_together_share_one_install_which_outlasts_connect_ti
     [tree] = host.trees("notes")
     assert [host.tree_of(it) for it in processes] == [tree] * 6
     assert len([path for path in registry.requests if path in ("/npm/notes", "/simple/notes/")]) == 1
-    assert [install_of(it, "notes")["progress"] for it in proxies] == [None] * 3
+    # Each proxy's check in the background also takes the lock for a moment.
+    until(lambda: not any(install_of(it, "notes")["progress"] for it in proxies), "no proxy to show progress")
 
 
 def test_install_fills_a_folder_that_may_then_be_read_only(host: Host, publisher: Publisher) -> None:
