@@ -3,7 +3,7 @@
     tests/e2e/install && cargo build --profile dist
     MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run pooling [memory] [blocking] [throughput]
 
-It needs Linux, Node, Python 3.11, 6 GiB of memory and about five minutes. Run no other Node meanwhile, since PSS
+It needs Linux, Node, Python 3.11, 6 GiB of memory and about six minutes. Run no other Node meanwhile, since PSS
 divides a page among all who share it. BENCH_CONVERSATIONS, BENCH_USERS, BENCH_POOL and BENCH_ROUNDS change the sizes.
 """
 
@@ -11,13 +11,15 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import Awaitable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
+from direct import DirectSession, direct_session
 from load import usage
 from load.client import Caller, Connection
 from measuring import ROUNDS, SCRIPTS, temporary_rig
@@ -29,6 +31,8 @@ POOL_SIZE = int(os.environ.get("BENCH_POOL", 10))
 WARM_UP_SECONDS, ROUND_SECONDS, BLOCKING_SECONDS = 2, 1, 10
 # A pool that is not full by then is measured as it is, and the table shows its size.
 GROWTH_SECONDS = 60
+# A process that is still starting has yet to take its memory.
+SETTLING_SECONDS = 2
 
 MEMORY = {"command": str(E2E / "node_modules/.bin/mcp-server-memory"), "env": {"MEMORY_FILE_PATH": "/dev/null"}}
 EVERYTHING = {"command": str(E2E / "node_modules/.bin/mcp-server-everything")}
@@ -48,6 +52,10 @@ class Work:
     async def call(self, connection: Connection, caller: Caller) -> None:
         response = await connection.ask(caller.call(f"s__{self.tool}", self.arguments))
         assert not response.failure and self.expected in response.text, response
+
+    async def call_directly(self, session: DirectSession) -> None:
+        result = await session.request("tools/call", {"name": self.tool, "arguments": self.arguments})
+        assert not result.get("isError") and self.expected in result["content"][0]["text"], result
 
 
 SMALL = Work("`server-memory`", MEMORY, "read_graph", {}, "entities")
@@ -90,37 +98,53 @@ async def hold_conversations(settings: Mapping[str, Any], at_once: int) -> tuple
 
     with proxy_for(SMALL, settings) as proxy:
         await asyncio.gather(*(converse(proxy) for _ in range(at_once)))
-        # A process that is still starting has yet to take its memory.
-        await asyncio.sleep(2)
+        await asyncio.sleep(SETTLING_SECONDS)
         processes = usage.children(proxy)
         return len(processes), sum(map(pss_mib, processes))
+
+
+async def hold_conversations_directly() -> float:
+    """The MiB of a process for each conversation."""
+    async with AsyncExitStack() as sessions:
+        pids = []
+        for _ in range(CONVERSATIONS):
+            session = await sessions.enter_async_context(direct_session(SMALL.entry))
+            await SMALL.call_directly(session)
+            pids.append(session.pid)
+        await asyncio.sleep(SETTLING_SECONDS)
+        return sum(map(pss_mib, pids))
 
 
 @dataclass
 class Service:
     calls_a_second: float
     median_ms: float
-    processes: int
 
 
-async def serve_crowd(work: Work, proxy: Proxy, during: Awaitable[None]) -> Service:
+async def time_crowd(users: Sequence[Callable[[], Awaitable[None]]], during: Awaitable[None]) -> Service:
     """Each user calls again as soon as she has a reply. Her first wait doesn't count, as the queue was still short."""
     waits: list[float] = []
     began, period = time.perf_counter(), asyncio.ensure_future(during)
 
-    async def keep_calling(caller: Caller) -> None:
-        with await Connection.open(proxy.port) as connection:
-            await work.call(connection, caller)
-            while True:
-                asked = time.perf_counter()
-                await work.call(connection, caller)
-                waits.append(time.perf_counter() - asked)
-                if period.done():
-                    return
+    async def keep_calling(call: Callable[[], Awaitable[None]]) -> None:
+        await call()
+        while True:
+            asked = time.perf_counter()
+            await call()
+            waits.append(time.perf_counter() - asked)
+            if period.done():
+                return
 
-    await asyncio.gather(period, *(keep_calling(Caller(f"u{number}")) for number in range(USERS)))
-    rate = (USERS + len(waits)) / (time.perf_counter() - began)
-    return Service(rate, median(waits) * 1000, len(usage.children(proxy)))
+    await asyncio.gather(period, *map(keep_calling, users))
+    rate = (len(users) + len(waits)) / (time.perf_counter() - began)
+    return Service(rate, median(waits) * 1000)
+
+
+async def serve_crowd(work: Work, proxy: Proxy, during: Awaitable[None]) -> Service:
+    with ExitStack() as cleanup:
+        connections = [cleanup.enter_context(await Connection.open(proxy.port)) for _ in range(USERS)]
+        users = [partial(work.call, connection, Caller(f"u{number}")) for number, connection in enumerate(connections)]
+        return await time_crowd(users, during)
 
 
 async def start_server(work: Work, proxy: Proxy) -> None:
@@ -154,26 +178,25 @@ def print_head(*titles: str) -> None:
 
 
 async def memory() -> None:
-    title = f"{CONVERSATIONS} conversations with {SMALL.name}"
-    print_head(title, "Default: processes", "PSS", "Stateless: processes", "PSS", "Ratio")
-    for arrival, at_once in (("One after another", 1), ("All at once", CONVERSATIONS)):
-        own_processes, own = await hold_conversations({}, at_once)
-        pooled_processes, pooled = await hold_conversations(STATELESS, at_once)
-        ratio = f"1/{own / pooled:.0f}"
-        print_row(arrival, own_processes, f"{own:,.0f} MiB", pooled_processes, f"{pooled:,.0f} MiB", ratio)
+    print_head(f"{CONVERSATIONS} conversations with {SMALL.name}", "Processes", "PSS")
+    print_row("Direct, one after another", CONVERSATIONS, f"{await hold_conversations_directly():,.0f} MiB")
+    for name, settings in (("The default", {}), ("`stateless`", STATELESS)):
+        for arrival, at_once in (("one after another", 1), ("all at once", CONVERSATIONS)):
+            processes, mib = await hold_conversations(settings, at_once)
+            print_row(f"{name}, {arrival}", processes, f"{mib:,.0f} MiB")
 
 
 async def blocking() -> None:
-    print_head(f"{USERS} users", "One process: median wait", "Pool: median wait", "Processes", "Grown after", "Ratio")
-    with proxy_for(BLOCKING, SHARED) as proxy:
-        await start_server(BLOCKING, proxy)
-        one = await serve_crowd(BLOCKING, proxy, asyncio.sleep(BLOCKING_SECONDS))
+    print_head(f"{USERS} users", "Direct: median wait", "Pool: median wait", "Processes", "Grown after", "Ratio")
+    async with direct_session(BLOCKING.entry) as session:
+        one = await time_crowd([partial(BLOCKING.call_directly, session)] * USERS, asyncio.sleep(BLOCKING_SECONDS))
     with proxy_for(BLOCKING, {**STATELESS, "maxSessions": POOL_SIZE}) as proxy:
         await start_server(BLOCKING, proxy)
         seconds = await grow_pool(proxy)
         pool = await serve_crowd(BLOCKING, proxy, asyncio.sleep(BLOCKING_SECONDS))
+        processes = len(usage.children(proxy))
     waits = [f"{service.median_ms:,.0f} ms" for service in (one, pool)]
-    print_row(BLOCKING.name, *waits, pool.processes, f"{seconds:.1f} s", f"1/{one.median_ms / pool.median_ms:.1f}")
+    print_row(BLOCKING.name, *waits, processes, f"{seconds:.1f} s", f"1/{one.median_ms / pool.median_ms:.1f}")
 
 
 async def throughput() -> None:
@@ -182,12 +205,13 @@ async def throughput() -> None:
     for work in KEEPING_UP:
         with proxy_for(work, SHARED) as shared, proxy_for(work, STATELESS) as stateless:
             rounds: list[list[Service]] = []
+            processes = 0
             for proxy in (shared, stateless):
                 await start_server(work, proxy)
             for seconds in (WARM_UP_SECONDS, *[ROUND_SECONDS] * ROUNDS):
                 rounds.append([await serve_crowd(work, proxy, asyncio.sleep(seconds)) for proxy in (shared, stateless)])
+                processes = max(processes, len(usage.children(stateless)))
         one, pool = (median(services[side].calls_a_second for services in rounds[1:]) for side in (0, 1))
-        processes = max(pooled.processes for _, pooled in rounds)
         print_row(work.name, f"{one:,.0f}", f"{pool:,.0f}", processes, f"{pool / one:.2f}")
 
 
