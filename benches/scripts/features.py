@@ -1,6 +1,6 @@
 """Measures what a small and a large call cost by each way in, and with each feature. Prints Markdown tables.
 
-    MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run features
+    MCP_SIDECAR_BIN=target/release/mcp-sidecar benches/scripts/run features
 
 It needs Linux, Python 3.11 and openssl, and takes about a minute. Each figure is the proxy's own CPU time for one
 checked reply, and the median of rounds that visit every row in turn. Calls go one at a time to a legacy stdio server,

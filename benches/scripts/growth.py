@@ -1,7 +1,7 @@
 """Measures the cost of a call, and resident memory, at the usual size and at ten times it. Prints a Markdown table.
 
-    cargo build --profile dist
-    MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run growth
+    cargo build --release
+    MCP_SIDECAR_BIN=target/release/mcp-sidecar benches/scripts/run growth
 
 It needs Linux, Python 3.11 and 16,000 descriptors. The figure for a call is the proxy's own CPU time, and the median
 of rounds that alternate between the two sizes. Calls are a legacy client's, to legacy HTTP servers.

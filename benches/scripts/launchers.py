@@ -1,8 +1,8 @@
 """Measures real servers as installed packages, against `npx` and `uvx` with warm caches. Prints Markdown tables.
 
     tests/e2e/install
-    cargo build --profile dist
-    MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run launchers
+    cargo build --release
+    MCP_SIDECAR_BIN=target/release/mcp-sidecar benches/scripts/run launchers
 
 It needs Linux with Landlock, Python 3.11, git and 4 GiB of free memory. It takes about seven minutes, and fetches the
 servers on its first run. Their registry is on loopback, so a launcher waits less for it than for a public one.

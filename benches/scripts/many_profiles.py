@@ -1,7 +1,7 @@
 """Measures a call and a change with 20 added profiles and with 2,000, all in use. Prints a Markdown table.
 
-    cargo build --profile dist
-    MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run many_profiles
+    cargo build --release
+    MCP_SIDECAR_BIN=target/release/mcp-sidecar benches/scripts/run many_profiles
 
 It needs Linux and Python 3.11. Each figure is the proxy's own CPU time, and the median of rounds that alternate
 between the two sizes. Each profile has one HTTP server of its own, with ten tools.

@@ -1,8 +1,8 @@
 """Measures ten windows with ten real servers, started directly, attached and shared. Prints Markdown tables.
 
     tests/e2e/install
-    cargo build --profile dist
-    MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run many_windows
+    cargo build --release
+    MCP_SIDECAR_BIN=target/release/mcp-sidecar benches/scripts/run many_windows
 
 It needs Linux, Python 3.11, git and 8 GiB of free memory. It takes about ten minutes, and fetches the servers on its
 first run. The entries are `npx` and `uvx` commands, whose registry is on loopback. Memory is PSS, which counts a shared

@@ -1,7 +1,7 @@
 """Measures what `stateless: true` saves and costs, with real servers. Prints Markdown tables.
 
-    tests/e2e/install && cargo build --profile dist
-    MCP_SIDECAR_BIN=target/dist/mcp-sidecar benches/scripts/run pooling [memory] [blocking] [throughput]
+    tests/e2e/install && cargo build --release
+    MCP_SIDECAR_BIN=target/release/mcp-sidecar benches/scripts/run pooling [memory] [blocking] [throughput]
 
 It needs Linux, Node, Python 3.11, 6 GiB of memory and about six minutes. Run no other Node meanwhile, since PSS
 divides a page among all who share it. BENCH_CONVERSATIONS, BENCH_USERS, BENCH_POOL and BENCH_ROUNDS change the sizes.
