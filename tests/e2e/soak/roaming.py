@@ -14,15 +14,13 @@ from load.client import Caller, Connection
 
 from .audit import ANSWERED
 from .fleet import SERVERS
-from .traffic import AWAITED_TOOL, FOREVER, Call, Record, outcome_of
+from .traffic import AWAITED_TOOL, FOREVER, Call, Record, count_progress, outcome_of
 
 USERS = 24
 THREADS = 3
 # One user leaves and another comes after so many calls, since only new users make their home on a new replica.
 CALLS_PER_NEW_USER = 50
 RETRY_PAUSE = 0.2
-# The proxy's own progress, for a call that a pause has held for long.
-WAITING = "The call is waiting for its turn."
 
 
 @dataclass(frozen=True)
@@ -180,11 +178,7 @@ class RoamingClient:
         if response.status in (404, 503) and order.caller.session:
             return str(response.status), "no_session"
         assert (response.status, response.reply["id"]) == (200, id), response
-        for note in response.messages[:-1]:
-            if note["params"]["message"] == WAITING:
-                continue
-            assert note["params"] == {"progressToken": "token", "progress": 1, "message": order.call.nonce}, response
-            self.record.events["progress"] += 1
+        self.record.events["progress"] += count_progress(order.call, response)
         # The failure of a hop names no server.
         if response.failure:
             return response.failure["code"], response.failure["outcome"]

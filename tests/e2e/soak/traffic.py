@@ -129,9 +129,7 @@ class Client:
     async def ask(self, call: Call, request: bytes, connection: Connection | None = None) -> None:
         response = await (connection or self.connection).ask(request)
         assert (response.status, response.reply["id"]) == (200, self.serial), response
-        for note in response.messages[:-1]:
-            assert note["params"] == {"progressToken": "token", "progress": 1, "message": call.nonce}, response
-            self.record.events["progress"] += 1
+        self.record.events["progress"] += count_progress(call, response)
         if has_notice(response) or response.failure.get("code") == RESET:
             assert SERVERS[call.server].holds_state, f"{call} had no state to lose: {response}"
         outcome = outcome_of(call, response)
@@ -141,6 +139,14 @@ class Client:
         self.record.outlasted[call.server, call.tool] += b"the call goes on" in response.body
         if outcome in ("not_sent", "disabled"):
             await asyncio.sleep(0.02)
+
+
+def count_progress(call: Call, response: Response) -> int:
+    """Counts the server's progress, which must be this call's. The proxy sends its own while a call waits."""
+    notes = [note["params"] for note in response.messages[:-1]]
+    relayed = [note for note in notes if not note["message"].startswith("The call is waiting")]
+    assert all(note == {"progressToken": "token", "progress": 1, "message": call.nonce} for note in relayed), response
+    return len(relayed)
 
 
 def has_notice(response: Response) -> bool:
