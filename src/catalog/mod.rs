@@ -27,6 +27,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
+use foldhash::HashSet;
 use futures_util::future::join_all;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::task::JoinHandle;
@@ -198,7 +199,14 @@ impl Catalog {
         entry::hand_over(old, new);
         let instances: Vec<_> = new.iter().flat_map(|it| it.instance()).cloned().collect();
         let limits = PoolLimits::from(&*self.settings());
-        self.context.pool.configure(limits, &instances);
+        let pool = &self.context.pool;
+        pool.configure(limits, &instances);
+        // Only these can have changed. To wake all would make each profile's start cost everyone.
+        let upstreams = old.iter().filter_map(|entry| entry.upstream());
+        let upstreams: HashSet<_> = upstreams.map(|upstream| upstream.id).collect();
+        if !upstreams.is_empty() {
+            pool.recheck_sessions(|it| upstreams.contains(&it.upstream.id));
+        }
     }
 
     fn publish_change(&self) {

@@ -124,8 +124,7 @@ impl<D: Dial> Pool<D> {
         let _ = AbortOnDropHandle::new(waiting).await;
     }
 
-    /// Applies new limits, and has every session read its server's limits again. `servers` are
-    /// those that are new or may have changed.
+    /// Applies new limits. `servers` are those that are new or may have changed.
     pub fn configure(&self, limits: PoolLimits, servers: &[Arc<D>]) {
         self.starts.resize(limits.max_starting);
         self.change(|table| {
@@ -133,10 +132,15 @@ impl<D: Dial> Pool<D> {
             table.shrink_to_limits(servers);
             table.warm.update_servers(servers);
             table.queues.recheck_all();
-            for session in table.all_sessions() {
-                session.wake();
-            }
         });
+    }
+
+    /// Has the sessions of the chosen servers read their timeouts again.
+    pub fn recheck_sessions(&self, choose: impl Fn(&D) -> bool) {
+        let table = self.table.lock();
+        for session in table.all_sessions().filter(|it| choose(&it.server)) {
+            session.wake();
+        }
     }
 
     /// Leases a session, and opens it if need be. It is cancel safe. Every failure is `not_sent`.

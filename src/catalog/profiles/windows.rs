@@ -209,6 +209,8 @@ impl Catalog {
         }
         drop(windows);
         self.hand_over(&[], &[]);
+        let pool = &self.context.pool;
+        pool.recheck_sessions(|it| it.upstream.is_for_windows);
         self.publish_change();
     }
 }

@@ -150,6 +150,7 @@ impl Rig {
         change(&mut limits, &mut self.server.limits.lock());
         self.pool
             .configure(limits, std::slice::from_ref(&self.server));
+        self.pool.recheck_sessions(|_| true);
     }
 
     fn request(&self, key: SessionKey) -> SessionRequest<Server> {

@@ -106,6 +106,20 @@ async fn two_agents_each_have_a_jira_that_no_other_tenant_can_reach() {
 }
 
 #[tokio::test]
+async fn a_shorter_idle_timeout_reaches_a_session_that_is_open() {
+    let rig = Rig::new();
+    let puppet = rig.puppet(json!({})).await;
+    let sidecar = json!({"adminMayRunCommands": true});
+    let proxy = rig.serve(json!({}), sidecar).await;
+    let keys = |idle| json!({"mcpServers": {"s": puppet.entry_with(json!({"idleTimeout": idle}))}});
+    put(&proxy, "p", keys("1h")).await;
+    let pid = proxy.client().profile("p").pid("s__t").await;
+
+    put(&proxy, "p", keys("200ms")).await;
+    until_gone(&pid).await;
+}
+
+#[tokio::test]
 async fn a_change_restarts_only_what_changed_and_a_removal_closes_everything() {
     let rig = Rig::new();
     let puppet = rig.puppet(json!({})).await;
