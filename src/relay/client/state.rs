@@ -386,8 +386,9 @@ impl Client {
     /// How long the client has had no request in flight and no stream open. `None` while it has.
     pub(super) fn idle_time(&self) -> Option<Duration> {
         let mut state = self.state.lock();
-        let stream = state.stream.as_ref();
-        if !state.requests.is_empty() || stream.is_some_and(|stream| !stream.is_closed()) {
+        // The client is kept long after its stream closes, but the channel need not be.
+        state.stream.take_if(|stream| stream.is_closed());
+        if !state.requests.is_empty() || state.stream.is_some() {
             state.last_seen = Instant::now();
             return None;
         }
