@@ -18,6 +18,8 @@ AWAITED_TOOL, ABANDONED_TOOL = "tool0", "tool1"
 # Far beyond every timeout in the config: a call that takes this long will never end.
 FOREVER = 60
 RESET = "MCP_SESSION_RESET"
+# The proxy's own progress, for a call that a pause or a frozen server has held for long.
+WAITING = ("The call is waiting for its turn.", "The call is waiting for its server to start.")
 
 
 @dataclass(slots=True)
@@ -142,9 +144,9 @@ class Client:
 
 
 def count_progress(call: Call, response: Response) -> int:
-    """Counts the server's progress, which must be this call's. The proxy sends its own while a call waits."""
+    """Counts the server's progress, which must be this call's."""
     notes = [note["params"] for note in response.messages[:-1]]
-    relayed = [note for note in notes if not note["message"].startswith("The call is waiting")]
+    relayed = [note for note in notes if note["message"] not in WAITING]
     assert all(note == {"progressToken": "token", "progress": 1, "message": call.nonce} for note in relayed), response
     return len(relayed)
 
