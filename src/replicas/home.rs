@@ -168,7 +168,9 @@ impl Homes {
         let rank = |lease: &LeaseId| Sha256::digest(format!("{lease}{path}"));
         let able = saying(COULD_SERVE).chain(self.membership.own_lease());
         let serving = saying(SERVES).chain(self.own_claim(home)).min_by_key(rank);
-        let lease = serving.or_else(|| able.min_by_key(rank))?;
+        // A replica that doesn't know this one tells it nothing, and may be the one that serves.
+        let can_choose = !self.membership.is_outsider();
+        let lease = serving.or_else(|| able.min_by_key(rank).filter(|_| can_choose))?;
         if let Some(peer) = peers
             .iter()
             .find(|it| serving.is_none() && it.lease == lease)

@@ -100,9 +100,14 @@ impl Membership {
         }
     }
 
+    /// Whether another replica may not know of this one.
+    pub fn is_outsider(&self) -> bool {
+        self.is_outsider.load(Relaxed)
+    }
+
     /// `None` while this replica can be nobody's home.
     pub fn own_lease(&self) -> Option<LeaseId> {
-        let can_be_home = !self.is_outsider.load(Relaxed) && !self.has_resigned.load(Relaxed);
+        let can_be_home = !self.is_outsider() && !self.has_resigned.load(Relaxed);
         self.roster.load().own_lease.filter(|_| can_be_home)
     }
 
@@ -147,7 +152,7 @@ impl Membership {
     /// Renews the lease, and asks the others about it if there is any doubt that they know it.
     pub async fn keep_place(&self) -> Result<(), StoreError> {
         let renewed = self.renew().await;
-        let is_in_doubt = renewed.is_err() || self.is_outsider.load(Relaxed);
+        let is_in_doubt = renewed.is_err() || self.is_outsider();
         let lease = self.roster.load().own_lease;
         if let Some(lease) = lease.filter(|_| is_in_doubt) {
             let path = format!("{KNOWS_PATH}{lease}");

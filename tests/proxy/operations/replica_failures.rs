@@ -234,22 +234,55 @@ async fn a_replica_that_the_others_have_given_up_is_unready_and_keeps_no_caller(
         return;
     };
     let [other] = fleet.start().await;
-    let sql = |statement| fleet.database.sql(statement);
-    sql("CREATE ROLE second LOGIN SUPERUSER");
-    let url = fleet.database.url().replace("test@", "second@");
-    fleet.rig.env.push(("MCP_SIDECAR_STORE", url));
-    let cut_off = fleet.rig.start().await;
+    let cut_off = start_as_second_role(&mut fleet).await;
     cut_off.user("ann").pid("s__t").await;
 
-    sql("ALTER ROLE second NOLOGIN");
-    sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'second'");
+    shut_out_second_role(&fleet);
     until("unreadiness", async || cut_off.get("readyz").await.0 == 503).await;
     let moved = other.user("ann").call("s__t", json!({})).await;
     assert_eq!(moved.reset(), "notice");
     assert_eq!(cut_off.user("ann").pid("s__t").await, moved.seen()["pid"]);
 
-    sql("ALTER ROLE second LOGIN");
+    fleet.database.sql("ALTER ROLE second LOGIN");
     until("readiness", async || cut_off.get("readyz").await.0 == 200).await;
+}
+
+#[tokio::test]
+async fn a_replica_that_a_home_has_not_heard_of_gives_its_caller_to_no_other() {
+    let Some(mut fleet) = Fleet::plain().await else {
+        return;
+    };
+    let [other] = fleet.start().await;
+    let home = start_as_second_role(&mut fleet).await;
+    let pid = home.user("ann").pid("s__t").await;
+
+    // The outage reaches the home first, and the newcomer joins in between.
+    shut_out_second_role(&fleet);
+    let keep_leases = "UPDATE mcp_sidecar_replicas SET expires_at = now() + interval '1 hour'";
+    fleet.database.sql(keep_leases);
+    let newcomer = fleet.rig.start().await;
+    other.until_metric("replicas", 3.0).await;
+    fleet.database.stop();
+
+    let refused = newcomer.user("ann").call("s__t", json!({})).await;
+    assert_eq!(refused.failure(), "MCP_SERVER_UNAVAILABLE not_sent");
+    assert_eq!(other.user("ann").pid("s__t").await, pid);
+}
+
+/// Starts a replica that can lose the database while the others keep it.
+async fn start_as_second_role(fleet: &mut Fleet) -> Proxy {
+    fleet.database.sql("CREATE ROLE second LOGIN SUPERUSER");
+    let url = fleet.database.url().replace("test@", "second@");
+    fleet.rig.env.push(("MCP_SIDECAR_STORE", url));
+    let replica = fleet.rig.start().await;
+    fleet.rig.env.pop();
+    replica
+}
+
+fn shut_out_second_role(fleet: &Fleet) {
+    let sql = |statement| fleet.database.sql(statement);
+    sql("ALTER ROLE second NOLOGIN");
+    sql("SELECT pg_terminate_backend(pid) FROM pg_stat_activity WHERE usename = 'second'");
 }
 
 #[tokio::test]
