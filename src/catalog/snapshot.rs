@@ -155,7 +155,9 @@ impl Snapshot {
         if let Some((view, _)) = self.views.own.lock().get(&key) {
             return view.clone();
         }
+        // It is charged only for its own lists, but a joined one would hold the shared servers' too.
         let view = self.views.with_chosen(&shared, own.clone());
+        let view = Arc::new(view.keeping_no_lists());
         let listings = own.map(|it| it.server.listing.as_deref());
         let size = listings.map(size_in_memory).sum();
         let cached = (view.clone(), Instant::now() + VIEW_TTL);
@@ -181,7 +183,7 @@ impl Snapshot {
         if !chosen.iter().any(|it| is_news(&it)) {
             return old;
         }
-        let new = self.views.with_chosen(&old, chosen.iter().filter(is_news));
+        let new = Arc::new(self.views.with_chosen(&old, chosen.iter().filter(is_news)));
         let left_out = new.left_out_since(&old).into_iter();
         let faults = left_out.filter(|(_, it)| it.is_fault);
         for (server, item) in faults.take(MAX_REPORTED_CLASHES) {
@@ -212,7 +214,7 @@ impl ViewCache {
         })
     }
 
-    fn with_chosen<'a>(&self, view: &View, chosen: impl Iterator<Item = &'a Chosen>) -> Arc<View> {
+    fn with_chosen<'a>(&self, view: &View, chosen: impl Iterator<Item = &'a Chosen>) -> View {
         let mut servers = view.servers.clone();
         chosen.for_each(|it| servers[it.position] = it.server.clone());
         view.with_servers(&servers, &self.sections)

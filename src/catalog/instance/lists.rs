@@ -142,7 +142,7 @@ impl ListCache {
 }
 
 pub fn size_in_memory(listing: Option<&Listing>) -> usize {
-    // An item's text is held as it was listed, as it is served, and in the joined list.
+    // An item's text is held as it was listed, and as it is served in each era.
     let items = listing.into_iter().flat_map(Listing::items);
     let sizes = items.map(|item| 3 * item.text().len() + ITEM_OVERHEAD);
     LISTS_OVERHEAD + sizes.sum::<usize>()

@@ -28,12 +28,12 @@ impl View {
             tables: Default::default(),
             signatures: Default::default(),
         };
-        view.with_servers(servers, shared)
+        Arc::new(view.with_servers(servers, shared))
     }
 
     /// This view with other lists for some of its servers. `servers` must have the same names, in
     /// the same order, as those that the view was built from.
-    pub fn with_servers(&self, servers: &[Arc<Server>], shared: &SharedSections) -> Arc<Self> {
+    pub fn with_servers(&self, servers: &[Arc<Server>], shared: &SharedSections) -> Self {
         let mut view = Self {
             servers: servers.into(),
             profile: self.profile.clone(),
@@ -58,7 +58,13 @@ impl View {
                 view.tables[kind].parts.push(part);
             }
         }
-        Arc::new(view)
+        view
+    }
+
+    /// Has it join its lists for each request, and keep no copy.
+    pub fn keeping_no_lists(mut self) -> Self {
+        self.keeps_lists = false;
+        self
     }
 
     /// Builds the section that follows those that the view has so far.

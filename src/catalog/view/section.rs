@@ -141,6 +141,8 @@ impl SharedSections {
         }
         let mut sections = self.0.lock();
         let known = sections.entry((new.server.id, kind as usize)).or_default();
+        // A weak pointer keeps its allocation, and views may come and go by the thousand between sweeps.
+        known.retain(|section| section.strong_count() > 0);
         let mut live = known.iter().filter_map(Weak::upgrade);
         live.find(|it| it.is_same_as(&new)).unwrap_or_else(|| {
             let new = Arc::new(new);
@@ -150,9 +152,7 @@ impl SharedSections {
     }
 
     pub fn sweep(&self) {
-        self.0.lock().retain(|_, known| {
-            known.retain(|section| section.strong_count() > 0);
-            !known.is_empty()
-        });
+        let is_live = |section: &Weak<Section>| section.strong_count() > 0;
+        self.0.lock().retain(|_, known| known.iter().any(is_live));
     }
 }

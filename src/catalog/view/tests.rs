@@ -101,7 +101,7 @@ fn a_carried_over_view_equals_a_fresh_one() {
     for _ in 0..500 {
         let changed = &mut servers[random.usize(..5)];
         *changed = server(&changed.config, random_listing(&mut random));
-        carried = carried.with_servers(&servers, &SharedSections::default());
+        carried = Arc::new(carried.with_servers(&servers, &SharedSections::default()));
         let fresh = view(&servers, profile);
         for kind in ListKind::ALL {
             assert_eq!(

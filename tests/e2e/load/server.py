@@ -75,6 +75,8 @@ class Server:
                 tools = [tool(number) for number in range(self.options.tools)]
                 if self.options.destructive:
                     tools.append(tool(0) | {"name": "destroy", "annotations": {"destructiveHint": True}})
+                if self.options.personal:
+                    tools.append(tool(0) | {"name": "personal", "description": os.urandom(8).hex()})
                 reply = {"result": {**fresh, "tools": tools}}
             case "ping":
                 reply = {"result": {}}
@@ -190,6 +192,7 @@ if __name__ == "__main__":
     parser.add_argument("--journal", default=os.devnull)
     parser.add_argument("--tools", type=int, default=2, help="how many to list")
     parser.add_argument("--destructive", action="store_true", help="also list `destroy`, with that hint")
+    parser.add_argument("--personal", action="store_true", help="also list a tool that differs each time")
     parser.add_argument("--blocking", action="store_true", help="do nothing else while a call takes its time")
     parser.add_argument("--mark", help="return this as structured content, to show what the process was given")
     parser.add_argument("--port", type=int, help="serve HTTP, and not stdio")

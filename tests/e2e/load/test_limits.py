@@ -215,6 +215,27 @@ def test_memory_comes_back_after_a_burst_of_large_messages(rig: Rig) -> None:
     until(lambda: usage.memory(proxy) < before + 16 * MIB, "the memory to come back")
 
 
+def test_users_with_tools_of_their_own_keep_no_copy_of_the_shared_ones(rig: Rig) -> None:
+    users, shared_tools = 60, 2500
+    shared = HttpBackend(rig, "shared", "modern", f"--tools={shared_tools}").entry()
+    own = HttpBackend(rig, "own", "modern", "--tools=0", "--personal").entry()
+    own["headers"] = {"X-User": "${caller:user}"}
+    proxy = rig.proxy({"mcpServers": {"shared": shared, "own": own}, "sidecar": {"discoveryWait": "60s"}})
+
+    async def list_as(user: int) -> int:
+        with await Connection.open(proxy.port) as connection:
+            response = await connection.ask(Caller(user=f"u{user}").rpc("tools/list", {}))
+        tools = response.reply["result"]["tools"]
+        assert len(tools) == shared_tools + 1
+        return len(json.dumps(tools))
+
+    size = asyncio.run(list_as(0))
+    before = usage.memory(proxy)
+    for user in range(1, users):
+        asyncio.run(list_as(user))
+    assert usage.memory(proxy) - before < users * size / 3
+
+
 def test_under_a_low_descriptor_limit_the_proxy_warns_and_serves(rig: Rig) -> None:
     config = {"mcpServers": {"demo": DEMO}}
     proxy = rig.proxy(config, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128)))
