@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
 use tokio::sync::watch;
 
 use super::controls::Controls;
@@ -235,6 +236,11 @@ impl Entry {
 
 pub(super) fn find<'a>(entries: &'a [Arc<Entry>], name: &str) -> Option<&'a Arc<Entry>> {
     entries.iter().find(|entry| entry.name() == name)
+}
+
+pub(super) fn upstream_ids(entries: &[Arc<Entry>]) -> HashSet<u64> {
+    let upstreams = entries.iter().filter_map(|entry| entry.upstream());
+    upstreams.map(|upstream| upstream.id).collect()
 }
 
 /// Ends what the `old` entries have running that the `new` ones don't carry on.

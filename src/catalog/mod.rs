@@ -27,7 +27,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
-use foldhash::HashSet;
 use futures_util::future::join_all;
 use tokio::sync::{SetOnce, mpsc, watch};
 use tokio::task::JoinHandle;
@@ -202,8 +201,7 @@ impl Catalog {
         let pool = &self.context.pool;
         pool.configure(limits, &instances);
         // Only these can have changed. To wake all would make each profile's start cost everyone.
-        let upstreams = old.iter().filter_map(|entry| entry.upstream());
-        let upstreams: HashSet<_> = upstreams.map(|upstream| upstream.id).collect();
+        let upstreams = entry::upstream_ids(old);
         if !upstreams.is_empty() {
             pool.recheck_sessions(|it| upstreams.contains(&it.upstream.id));
         }

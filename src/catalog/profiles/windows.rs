@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashMap;
 
 use super::Served;
 use crate::catalog::entry::{self, Entry, EntryInputs, SavedLists};
@@ -196,8 +196,7 @@ impl Catalog {
         let mut windows = self.profiles.windows.lock();
         let in_use = windows.attached.values().flat_map(Attached::entries);
         let in_use: Vec<_> = in_use.cloned().collect();
-        let upstreams = in_use.iter().filter_map(|entry| entry.upstream());
-        let upstreams: HashSet<_> = upstreams.map(|upstream| upstream.id).collect();
+        let upstreams = entry::upstream_ids(&in_use);
         for upstream in self.base_instances().iter().map(|it| &it.upstream) {
             if upstream.is_for_windows && !upstreams.contains(&upstream.id) {
                 upstream.retire();
