@@ -53,7 +53,7 @@ pub use self::served::signature::Signature;
 pub use self::served::{Item, LeftOut, Mended};
 pub use self::server::Server;
 pub use self::snapshot::Snapshot;
-use self::snapshot::ViewCache;
+use self::view::ViewCache;
 pub use self::view::{
     APP_SCHEME, CallTarget, DigestMemo, Route, Signatures, ToolFilter, View, alias,
 };

@@ -1,24 +1,20 @@
 //! The settings and the servers' entries that one request is served under.
 
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use foldhash::HashMap;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use tokio::time::Instant;
 
 use super::entry::{self, Entry};
-use super::instance::{MAX_CACHED_BYTES, ProjectHold, size_in_memory};
+use super::instance::ProjectHold;
 use super::server::Server;
-use super::view::{SharedSections, View, ViewInputs};
+use super::view::{View, ViewCache, ViewInputs};
 use crate::caller::Owner;
 use crate::config::{Isolation, Profile, Settings};
-use crate::fairness::SharedCache;
 use crate::pool::Holder;
 
-const VIEW_TTL: Duration = Duration::from_secs(60);
 const MAX_REPORTED_CLASHES: usize = 50;
 
 /// What one profile or window is served under one config.
@@ -52,21 +48,18 @@ pub(super) struct Holds {
     pub _projects: Vec<Arc<ProjectHold>>,
 }
 
-/// What all snapshots share.
-pub(super) struct ViewCache {
-    /// The views in which some of the lists are a caller's own, by the ids of all their servers.
-    own: Mutex<SharedCache<Vec<u64>, ExpiringView>>,
-    sections: SharedSections,
-}
-
-type ExpiringView = (Arc<View>, Instant);
-
 /// The lists that a caller has of the server at `position` in a snapshot.
 pub(super) struct Chosen {
     pub position: usize,
     pub server: Arc<Server>,
     /// Whether they are those of its base instance.
     pub is_shared: bool,
+}
+
+impl Chosen {
+    fn placed(&self) -> (usize, &Arc<Server>) {
+        (self.position, &self.server)
+    }
 }
 
 impl Snapshot {
@@ -149,20 +142,8 @@ impl Snapshot {
         if own.clone().next().is_none() {
             return shared;
         }
-        let ids = shared.servers.iter().map(|server| server.id);
-        let mut key: Vec<_> = ids.chain([self.id]).collect();
-        own.clone().for_each(|it| key[it.position] = it.server.id);
-        if let Some((view, _)) = self.views.own.lock().get(&key) {
-            return view.clone();
-        }
-        // It is charged only for its own lists, but a joined one would hold the shared servers' too.
-        let view = self.views.with_chosen(&shared, own.clone());
-        let view = Arc::new(view.keeping_no_lists());
-        let listings = own.map(|it| it.server.listing.as_deref());
-        let size = listings.map(size_in_memory).sum();
-        let cached = (view.clone(), Instant::now() + VIEW_TTL);
-        self.views.own.lock().insert(&owner(), key, cached, size);
-        view
+        self.views
+            .own_view(self.id, &shared, own.map(Chosen::placed), owner)
     }
 
     /// The sections of servers whose lists are unchanged are carried over, so a change costs in
@@ -183,7 +164,8 @@ impl Snapshot {
         if !chosen.iter().any(|it| is_news(&it)) {
             return old;
         }
-        let new = Arc::new(self.views.with_chosen(&old, chosen.iter().filter(is_news)));
+        let servers = old.servers_with(chosen.iter().filter(is_news).map(Chosen::placed));
+        let new = Arc::new(old.with_servers(&servers, &self.views.sections));
         let left_out = new.left_out_since(&old).into_iter();
         let faults = left_out.filter(|(_, it)| it.is_fault);
         for (server, item) in faults.take(MAX_REPORTED_CLASHES) {
@@ -203,26 +185,5 @@ impl Snapshot {
             .iter()
             .filter(|entry| entry.config.required && entry.config.is_enabled())
             .all(|entry| entry.connection_state().is_up() || entry.controls.pause.is_paused())
-    }
-}
-
-impl ViewCache {
-    pub fn new() -> Arc<Self> {
-        Arc::new(Self {
-            own: Mutex::new(SharedCache::new(MAX_CACHED_BYTES)),
-            sections: SharedSections::default(),
-        })
-    }
-
-    fn with_chosen<'a>(&self, view: &View, chosen: impl Iterator<Item = &'a Chosen>) -> View {
-        let mut servers = view.servers.clone();
-        chosen.for_each(|it| servers[it.position] = it.server.clone());
-        view.with_servers(&servers, &self.sections)
-    }
-
-    pub fn sweep(&self) {
-        let now = Instant::now();
-        self.own.lock().retain(|(_, expires)| now < *expires);
-        self.sections.sweep();
     }
 }

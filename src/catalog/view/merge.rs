@@ -31,6 +31,16 @@ impl View {
         Arc::new(view.with_servers(servers, shared))
     }
 
+    /// Its servers, with others at some positions.
+    pub fn servers_with<'a>(
+        &self,
+        others: impl Iterator<Item = (usize, &'a Arc<Server>)>,
+    ) -> Vec<Arc<Server>> {
+        let mut servers = self.servers.clone();
+        others.for_each(|(position, server)| servers[position] = server.clone());
+        servers
+    }
+
     /// This view with other lists for some of its servers. `servers` must have the same names, in
     /// the same order, as those that the view was built from.
     pub fn with_servers(&self, servers: &[Arc<Server>], shared: &SharedSections) -> Self {
@@ -62,7 +72,7 @@ impl View {
     }
 
     /// Has it join its lists for each request, and keep no copy.
-    pub fn keeping_no_lists(mut self) -> Self {
+    pub(super) fn keeping_no_lists(mut self) -> Self {
         self.keeps_lists = false;
         self
     }

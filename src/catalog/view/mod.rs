@@ -1,6 +1,7 @@
 //! Everything that one profile is served: the tables that route its names, and its lists, ready to
 //! be sent.
 
+mod cache;
 mod merge;
 mod part;
 mod resources;
@@ -19,11 +20,11 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
+pub use self::cache::ViewCache;
 use self::part::Part;
 pub use self::resources::{APP_SCHEME, alias};
 pub use self::route::{CallTarget, Route};
 use self::section::Section;
-pub use self::section::SharedSections;
 pub use self::tool_filter::ToolFilter;
 use super::Server;
 use super::served::LeftOut;

@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
+use super::section::SharedSections;
 use super::*;
+use crate::caller::Owner;
 use crate::catalog::controls::Controls;
 use crate::catalog::served::ServedLists;
 use crate::catalog::served::listing::Listing;
@@ -39,6 +41,14 @@ fn random_listing(random: &mut fastrand::Rng) -> Option<Arc<Listing>> {
             .extend(random.bool().then(|| Json::of(&resource)));
     }
     Some(Arc::new(listing))
+}
+
+fn only_tool(name: &str) -> Option<Arc<Listing>> {
+    let tool = json!({"name": name, "inputSchema": {"type": "object"}});
+    Some(Arc::new(Listing {
+        tools: vec![Json::of(&tool)],
+        ..Listing::default()
+    }))
 }
 
 fn server(config: &Arc<ServerConfig>, listing: Option<Arc<Listing>>) -> Arc<Server> {
@@ -123,19 +133,28 @@ fn a_change_rebuilds_no_section_that_it_cannot_affect() {
     let config = config();
     let mut random = fastrand::Rng::with_seed(1);
     let mut servers = servers(&config, &mut random);
-    let only_tool = |name: &str| {
-        let tools = vec![Json::of(
-            &json!({"name": name, "inputSchema": {"type": "object"}}),
-        )];
-        Some(Arc::new(Listing {
-            tools,
-            ..Listing::default()
-        }))
-    };
     servers[4] = server(&servers[4].config, only_tool("x"));
     let before = view(&servers, &Profile::default());
     servers[0] = server(&servers[0].config, only_tool("y"));
     let after = before.with_servers(&servers, &SharedSections::default());
     let last_section = |view: &View| view.parts(ListKind::Tools)[4].clone();
     assert!(Arc::ptr_eq(&last_section(&before), &last_section(&after)));
+}
+
+#[test]
+fn a_change_in_a_callers_own_lists_rebuilds_none_of_her_others() {
+    let servers = servers(&config(), &mut fastrand::Rng::with_seed(1));
+    let (shared, cache) = (view(&servers, &Profile::default()), ViewCache::new());
+    let lasting = server(&servers[4].config, only_tool("x"));
+    let last_part = |snapshot, first_tool| {
+        let changing = server(&servers[0].config, only_tool(first_tool));
+        let own = [(0, &changing), (4, &lasting)].into_iter();
+        let view = cache.own_view(snapshot, &shared, own, || Owner::user("ann"));
+        assert!(view.find(ListKind::Tools, first_tool).is_some());
+        view.parts(ListKind::Tools)[4].clone()
+    };
+    let before = last_part(1, "y");
+    assert!(Arc::ptr_eq(&before, &last_part(1, "z")));
+    // Another snapshot may have another profile, which hides other tools.
+    assert!(!Arc::ptr_eq(&before, &last_part(2, "z")));
 }
