@@ -70,8 +70,9 @@ class Deployment:
             "Open client streams": f"{self.streams:,}",
         }
         empty = rig.proxy({"mcpServers": {}}, name=f"empty{groups}")
-        self.resident = usage.memory(empty, "VmRSS")
-        self.column["Memory with no servers"] = in_mib(self.resident)
+        self.column["Memory with no servers"] = in_mib(usage.memory(empty, "VmRSS"))
+        # Growth leaves out the executable's pages, which the kernel drops and reads again as it likes.
+        self.resident = usage.memory(empty)
         empty.process.terminate()
         self.proxy = rig.proxy({"mcpServers": self.servers, "sidecar": self.settings()}, name=f"proxy{groups}")
 
@@ -137,7 +138,7 @@ class Deployment:
         self.proxy.admin("DELETE", "/sessions")
         await asyncio.sleep(CACHE_SECONDS)
         await settle()
-        self.left = usage.memory(self.proxy, "VmRSS") - self.resident_unused
+        self.left = usage.memory(self.proxy) - self.resident_unused
         self.column["Left of sessions and streams, a minute after they close"] = in_mib(self.left)
 
     async def connect(self) -> Connection:
@@ -145,7 +146,7 @@ class Deployment:
 
     async def note_growth(self, row: str, count: int | None = None) -> None:
         await settle()
-        resident = usage.memory(self.proxy, "VmRSS")
+        resident = usage.memory(self.proxy)
         added = resident - self.resident
         self.resident = resident
         self.column[row] = in_mib(added)
