@@ -5,6 +5,7 @@ This runs in namespaces of its own, and leaves what the model and the servers we
 
 import json
 import os
+import re
 import resource
 import shutil
 import subprocess
@@ -131,9 +132,12 @@ def definitions(tools: list[Json]) -> Json:
 
 
 def passages(value: Any, phrase: str) -> Iterator[str]:
-    """Each paragraph with the phrase, wherever in its request an application has put it."""
+    """Each line with the phrase, between the two that frame it, wherever in its request an application has put it.
+
+    What lies further out depends on the date, and on the order of the servers, which may change from run to run.
+    """
     if isinstance(value, str):
-        yield from (paragraph for paragraph in value.split("\n\n") if phrase in paragraph)
+        yield from re.findall(rf"^(?:.+\n)?.*{re.escape(phrase)}.*(?:\n.+)?", value, re.MULTILINE)
     elif isinstance(value, dict | list):
         for member in value.values() if isinstance(value, dict) else value:
             yield from passages(member, phrase)
