@@ -30,6 +30,8 @@ const LOOKUP_TIMEOUT: Duration = Duration::from_millis(500);
 pub const KNOWS_PATH: &str = "/.replica/knows/";
 const NOT_IN_ROSTER: StatusCode = StatusCode::GONE;
 const CANNOT_LOOK: StatusCode = StatusCode::SERVICE_UNAVAILABLE;
+/// A replica that has never read the roster takes no callers, so it need not know of the others.
+const NOT_JOINED: StatusCode = StatusCode::TOO_EARLY;
 
 pub struct Membership {
     leases: Leases,
@@ -176,6 +178,7 @@ impl Membership {
         }
         match timeout(LOOKUP_TIMEOUT, self.refresh()).await {
             Ok(Ok(())) => self.holder_of(lease).map_or(NOT_IN_ROSTER, |_| KNOWN),
+            _ if self.roster.load().own_lease.is_none() => NOT_JOINED,
             _ => CANNOT_LOOK,
         }
     }

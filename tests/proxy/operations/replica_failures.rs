@@ -234,7 +234,7 @@ async fn a_replica_that_the_others_have_given_up_is_unready_and_keeps_no_caller(
         return;
     };
     let [other] = fleet.start().await;
-    let cut_off = start_as_second_role(&mut fleet).await;
+    let cut_off = start_as_second_role(&mut fleet, "LOGIN SUPERUSER").await;
     cut_off.user("ann").pid("s__t").await;
 
     shut_out_second_role(&fleet);
@@ -253,7 +253,7 @@ async fn a_replica_that_a_home_has_not_heard_of_gives_its_caller_to_no_other() {
         return;
     };
     let [other] = fleet.start().await;
-    let home = start_as_second_role(&mut fleet).await;
+    let home = start_as_second_role(&mut fleet, "LOGIN SUPERUSER").await;
     let pid = home.user("ann").pid("s__t").await;
 
     // The outage reaches the home first, and the newcomer joins in between.
@@ -269,9 +269,29 @@ async fn a_replica_that_a_home_has_not_heard_of_gives_its_caller_to_no_other() {
     assert_eq!(other.user("ann").pid("s__t").await, pid);
 }
 
+#[tokio::test]
+async fn a_replica_that_has_a_lease_but_has_never_read_the_others_keeps_none_of_them_unready() {
+    let Some(mut fleet) = Fleet::plain().await else {
+        return;
+    };
+    let [first] = fleet.start().await;
+    let all_but_reading_leases = "LOGIN;
+        GRANT ALL ON SCHEMA public TO second;
+        GRANT ALL ON ALL TABLES IN SCHEMA public TO second;
+        REVOKE SELECT ON mcp_sidecar_replicas FROM second;
+        GRANT SELECT (state, network, id, address, is_draining, lease) ON mcp_sidecar_replicas TO second";
+    let half_joined = start_as_second_role(&mut fleet, all_but_reading_leases).await;
+    first.until_metric("replicas", 2.0).await;
+
+    let next = fleet.rig.start().await;
+
+    until("readiness", async || next.get("readyz").await.0 == 200).await;
+    assert_eq!(half_joined.get("readyz").await.0, 503);
+}
+
 /// Starts a replica that can lose the database while the others keep it.
-async fn start_as_second_role(fleet: &mut Fleet) -> Proxy {
-    fleet.database.sql("CREATE ROLE second LOGIN SUPERUSER");
+async fn start_as_second_role(fleet: &mut Fleet, rights: &str) -> Proxy {
+    fleet.database.sql(&format!("CREATE ROLE second {rights}"));
     let url = fleet.database.url().replace("test@", "second@");
     fleet.rig.env.push(("MCP_SIDECAR_STORE", url));
     let replica = fleet.rig.start().await;
